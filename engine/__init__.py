@@ -1,0 +1,34 @@
+"""Lanework's engine. The names in `__all__` are public; the submodules are not."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import InputError, LaneworkError, RunError
+from .results import Run
+from .run_file import load_run, save_run
+from .settings import Settings
+
+if TYPE_CHECKING:
+    from .experiment import run_experiment
+    from .workloads.workload import Workload
+
+__all__ = [
+    "InputError",
+    "LaneworkError",
+    "Run",
+    "RunError",
+    "Settings",
+    "Workload",
+    "load_run",
+    "run_experiment",
+    "save_run",
+]
+
+# These import torch, which a process that only reads Runs must not pay for.
+_ON_DEMAND = {"Workload": ".workloads.workload", "run_experiment": ".experiment"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_DEMAND:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_ON_DEMAND[name], __name__), name)

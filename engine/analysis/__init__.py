@@ -1,0 +1,1 @@
+"""Numbers derived from measurements. No torch, so that pages and reports can use them."""

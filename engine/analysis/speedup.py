@@ -1,0 +1,80 @@
+"""Who won, by how much, and which part of the gain is overlap."""
+
+from dataclasses import dataclass
+
+from ..results import Run, ScheduleResult
+from ..schedules import BASELINE, EAGER
+from .overlap import overlap_of
+
+
+@dataclass(frozen=True)
+class Factors:
+    """Multiplied together they give the speedup over eager; the last two give that over serial."""
+
+    launch: float | None  # Eager over serial.
+    rewrites: float | None  # Serial over this schedule's tape on one lane.
+    overlap: float | None  # That tape on one lane over the same on all of them.
+
+
+def factors(run: Run, result: ScheduleResult) -> Factors:
+    eager, serial, one_lane_ms = run.result(EAGER), run.baseline, result.one_lane_step_ms
+    if result.schedule == EAGER or serial is None or result.speedup is None:
+        return Factors(None, None, None)
+    return Factors(
+        launch=eager.step_ms / serial.step_ms if eager else None,
+        rewrites=serial.step_ms / one_lane_ms if one_lane_ms else None,
+        overlap=one_lane_ms / result.step_ms if one_lane_ms else None,
+    )
+
+
+def challengers(run: Run) -> list[ScheduleResult]:
+    return [result for result in run.results if result.schedule not in (EAGER, BASELINE)]
+
+
+def best(run: Run) -> ScheduleResult | None:
+    """The fastest challenger that passed its check."""
+    valid = [result for result in challengers(run) if result.check.passed and result.speedup]
+    return min(valid, key=lambda result: result.step_ms, default=None)
+
+
+def clearly_wins(result: ScheduleResult) -> bool:
+    return result.speedup_interval is not None and result.speedup_interval[0] > 1
+
+
+def clearly_loses(result: ScheduleResult) -> bool:
+    return result.speedup_interval is not None and result.speedup_interval[1] < 1
+
+
+def verdict(run: Run) -> str:
+    serial, winner = run.baseline, best(run)
+    if failed := [result.schedule for result in run.results if not result.check.passed]:
+        return (
+            f"The numerical check failed for {' and '.join(failed)}, so do not rely on this run's speedups."
+        )
+    if serial is None or serial.speedup is None:
+        return "This run ended before its schedules were timed side by side."
+    if winner is None or winner.speedup is None:
+        return f"{BASELINE} takes {serial.step_ms:.3g} ms a step; no parallel schedule ran beside it."
+    times = f"{winner.step_ms:.3g} ms a step against {serial.step_ms:.3g} ms"
+    if clearly_wins(winner):
+        caveat = "" if winner.same_maths else ", but changes the maths"
+        return f"{winner.schedule} trains {winner.speedup:.2f}× as fast as {BASELINE}{caveat}: {times}."
+    if clearly_loses(winner):
+        return f"{BASELINE} is fastest here: the next, {winner.schedule}, runs at {winner.speedup:.2f}×, {times}."
+    return f"No schedule beats {BASELINE} beyond noise: the best, {winner.schedule}, takes {times}."
+
+
+def samples_per_second(run: Run, result: ScheduleResult) -> float:
+    return run.settings.batch / result.step_ms * 1e3
+
+
+def matched_share(result: ScheduleResult) -> float | None:
+    """The share of traced kernels whose layer and lane are known."""
+    if not result.timeline:
+        return None
+    return sum(kernel.lane is not None for kernel in result.timeline) / len(result.timeline)
+
+
+def traced_over_untraced(result: ScheduleResult) -> float | None:
+    """The timeline's length over the step's time: how much tracing distorts it."""
+    return overlap_of(result.timeline).span_us / 1e3 / result.step_ms if result.timeline else None

@@ -1,0 +1,46 @@
+"""Errors whose message is written for the user and needs no traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class LaneworkError(Exception):
+    exit_status = 1
+
+
+class InputError(LaneworkError):
+    """A name, setting or file cannot be used as given."""
+
+    exit_status = 2
+
+
+class RunError(LaneworkError):
+    """The input was accepted, but the run could not finish."""
+
+
+class TapeError(RunError):
+    """The step does something that a replay would not repeat faithfully."""
+
+
+class RaceError(RunError):
+    """A plan leaves two conflicting uses of memory unordered."""
+
+
+class UnavailableError(LaneworkError):
+    """An instrument is missing on this machine. The run goes on without it."""
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a misspelt name: it lists the choices if few, and the nearest if many."""
+    choices = list(known)
+    if len(choices) <= 16:
+        return InputError(f"Unknown {kind} {name!r}. Choose from: {', '.join(choices)}.")
+    nearest = get_close_matches(name, choices, n=3)
+    hint = f" Did you mean {' or '.join(nearest)}?" if nearest else ""
+    return InputError(f"Unknown {kind} {name!r}.{hint}")
+
+
+def first_line(error: BaseException) -> str:
+    """PyTorch's messages run to many lines of advice; the cause is in the first."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

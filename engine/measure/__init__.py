@@ -1,0 +1,1 @@
+"""Instruments: step times, operation costs, kernel timelines, NVML and numerical agreement."""

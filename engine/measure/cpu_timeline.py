@@ -1,0 +1,96 @@
+"""A measured CPU timeline: when each operation started and ended on its thread."""
+
+import time
+from collections.abc import Callable
+from difflib import SequenceMatcher
+from typing import Any
+
+from torch import nn
+
+from ..planning.graph import Graph, tasks_of
+from ..planning.plan import Plan
+from ..results import Kernel
+from ..runtime.threads import ThreadExecutor
+from ..tape.origins import OriginTracker
+from ..tape.tape import Origin, Tape
+from ..torch_private import Operator, TorchDispatchMode, operator_name
+from .timing import Step
+
+_TRACED_STEPS = 3
+
+
+def planned_timeline(
+    step: Step, executor: ThreadExecutor, tape: Tape, graph: Graph, plan: Plan
+) -> tuple[Kernel, ...]:
+    tasks = tasks_of(graph)
+
+    def trace() -> list[Kernel]:
+        step()
+        zero_ns = min(start for start, _ in executor.spans_ns)
+        return [
+            _kernel(
+                tape.operations[launch.operation].name,
+                tape.operations[launch.operation].origin,
+                executor.spans_ns[launch.operation],
+                zero_ns,
+                lane=launch.lane,
+                operation=launch.operation,
+                alone_us=tasks[launch.operation].cost_us,
+            )
+            for launch in plan.launches
+        ]
+
+    return _typical(trace)
+
+
+def eager_timeline(step: Step, model: nn.Module, tape: Tape | None) -> tuple[Kernel, ...]:
+    """Eager's operators, numbered as on serial's tape wherever the two line up."""
+
+    def trace() -> list[Kernel]:
+        tracker = OriginTracker(model)
+        with tracker.following(), _Stopwatch(tracker) as watch:
+            step()
+        ours = [(name, origin.layer) for name, origin, _ in watch.calls]
+        theirs = [(operation.name, operation.origin.layer) for operation in tape.operations] if tape else []
+        blocks = SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks()
+        numbers = {block.a + n: block.b + n for block in blocks for n in range(block.size)}
+        zero_ns = watch.calls[0][2][0]
+        return [
+            _kernel(*call, zero_ns, lane=0, operation=numbers.get(at)) for at, call in enumerate(watch.calls)
+        ]
+
+    return _typical(trace)
+
+
+class _Stopwatch(TorchDispatchMode):
+    def __init__(self, tracker: OriginTracker) -> None:
+        super().__init__()
+        self._tracker = tracker
+        self.calls: list[tuple[str, Origin, tuple[int, int]]] = []
+
+    def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        start_ns = time.perf_counter_ns()
+        result = func(*args, **(kwargs or {}))
+        end_ns = time.perf_counter_ns()
+        if not func.is_view and func.namespace != "profiler":
+            self.calls.append((operator_name(func), self._tracker.current(), (start_ns, end_ns)))
+        return result
+
+
+def _kernel(name: str, origin: Origin, span_ns: tuple[int, int], zero_ns: int, **more: Any) -> Kernel:
+    return Kernel(
+        name=name,
+        start_us=(span_ns[0] - zero_ns) / 1e3,
+        duration_us=(span_ns[1] - span_ns[0]) / 1e3,
+        layer=origin.layer,
+        phase=origin.phase,
+        fragment=origin.fragment,
+        **more,
+    )
+
+
+def _typical(trace: Callable[[], list[Kernel]]) -> tuple[Kernel, ...]:
+    traces = sorted(
+        (trace() for _ in range(_TRACED_STEPS)), key=lambda kernels: max(k.end_us for k in kernels)
+    )
+    return tuple(sorted(traces[len(traces) // 2], key=lambda kernel: kernel.start_us))

@@ -1,0 +1,115 @@
+"""A measured GPU timeline: trace some steps, keep a typical one, and match its kernels to operations."""
+
+import tempfile
+import warnings
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from ..analysis.device_events import DeviceEvent, device_events
+from ..analysis.matching import match_events
+from ..errors import UnavailableError, first_line
+from ..json_input import parse_json
+from ..planning.placement import one_lane
+from ..planning.plan import Plan
+from ..results import BATCH, Kernel
+from ..runtime.cuda_graph import CudaGraphExecutor
+from ..tape.effects import operation_graph
+from ..tape.tape import Tape
+from ..torch_private import SPIN_KERNEL, spin
+from .timing import Step
+
+_TRACED_STEPS = 6
+_CYCLES_PER_MS = 2_000_000  # Roughly; it only sets how long the GPU is held back.
+
+
+def kernels_by_operation(tape: Tape) -> list[list[DeviceEvent]]:
+    """Trace the tape on one lane with a marker kernel before each operation, and cut at the markers."""
+    with closing(CudaGraphExecutor(tape, one_lane(operation_graph(tape)), lambda _: spin(1))) as executor:
+        executor.step()
+        groups = _cut_at_markers(_trace(executor.step, tape.device))
+    if len(groups) != len(tape.operations):
+        raise UnavailableError(f"the profiler saw {len(groups)} of {len(tape.operations)} operations")
+    return groups
+
+
+def trace_step(step: Step, step_ms: float, device: torch.device) -> list[DeviceEvent]:
+    """One step's events. The first traced step is stretched, so this is the median of the later ones."""
+
+    def steps() -> None:
+        # Tracing slows the launches. Hold the GPU back until they are queued, as they are untraced.
+        spin(int(step_ms * _CYCLES_PER_MS))
+        for _ in range(_TRACED_STEPS):
+            spin(1)
+            step()
+
+    later = [events for events in _cut_at_markers(_trace(steps, device)) if events][1:]
+    if not later:
+        raise UnavailableError("the profiler recorded no GPU kernel")
+    later.sort(key=lambda events: max(event.end_us for event in events) - events[0].start_us)
+    return later[len(later) // 2]
+
+
+def label_events(
+    events: list[DeviceEvent], expected: list[list[DeviceEvent]], tape: Tape, plan: Plan, inputs: int
+) -> tuple[Kernel, ...]:
+    """`inputs` events copy the batch. A graph that draws random numbers adds some to set their offset."""
+    launch = events[-1].correlation
+    in_graph = sum(event.correlation == launch for event in events) > len(events) / 2
+    lead = sum(event.correlation != launch for event in events) if in_graph else inputs
+    lane_of = {launch.operation: launch.lane for launch in plan.launches}
+    zero_us = events[0].start_us
+    kernels = [event.as_kernel(zero_us, layer=BATCH, phase="input", lane=0) for event in events[:lead]]
+    for event, match in zip(events[lead:], match_events(events[lead:], expected, plan), strict=True):
+        if match is None:
+            kernels.append(event.as_kernel(zero_us))
+            continue
+        origin = tape.operations[match.operation].origin
+        kernels.append(
+            event.as_kernel(
+                zero_us,
+                layer=origin.layer,
+                phase=origin.phase,
+                fragment=origin.fragment,
+                lane=lane_of[match.operation],
+                operation=match.operation,
+                alone_us=expected[match.operation][match.kernel].duration_us,
+            )
+        )
+    return tuple(kernels)
+
+
+def _trace(work: Callable[[], None], device: torch.device) -> list[DeviceEvent]:
+    if ProfilerActivity.CUDA not in torch.profiler.supported_activities():
+        raise UnavailableError("this build of PyTorch cannot profile CUDA kernels")
+    torch.cuda.synchronize(device)
+    with tempfile.TemporaryDirectory(prefix="lanework-") as folder, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*clears events at the end of each cycle")
+        path = Path(folder, "trace.json")
+        try:
+            with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+                work()
+                torch.cuda.synchronize(device)
+            profiler.export_chrome_trace(str(path))
+            content = path.read_bytes()
+        except (torch.AcceleratorError, torch.OutOfMemoryError):
+            raise
+        except (RuntimeError, OSError) as error:
+            raise UnavailableError(f"the profiler failed: {first_line(error)}") from error
+    events = device_events(parse_json(content, "The profiler's trace")["traceEvents"])
+    if not events:
+        raise UnavailableError("the profiler recorded no GPU kernel; CUPTI may be missing or in use")
+    return events
+
+
+def _cut_at_markers(events: list[DeviceEvent]) -> list[list[DeviceEvent]]:
+    groups: list[list[DeviceEvent]] = []
+    for event in events:
+        if SPIN_KERNEL in event.name:
+            groups.append([])
+        elif groups:
+            groups[-1].append(event)
+    return groups

@@ -1,0 +1,159 @@
+"""What NVML reports while one schedule replays steadily."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from statistics import fmean, linear_regression
+from typing import Any, TypeVar
+
+import pynvml
+import torch
+
+from ..hardware import MIB, synchronize
+from ..results import Nvml, NvmlSample
+from .timing import Step, steps_in
+
+T = TypeVar("T")
+
+METRICS = tuple(name for name in NvmlSample.model_fields if name != "time_s")
+ENERGY = "energy_j_per_step"
+# Utilization and power are averages over the recent past, so the first readings describe other work.
+_STALE_S, _WINDOW_S, _PERIOD_S = 0.5, 1.1, 0.1
+_GPM_METRICS = {
+    "sm_activity_percent": pynvml.NVML_GPM_METRIC_SM_UTIL,
+    "sm_occupancy_percent": pynvml.NVML_GPM_METRIC_SM_OCCUPANCY,
+}
+
+
+def unavailable(reason: str) -> Nvml:
+    return Nvml(unavailable=dict.fromkeys((*METRICS, ENERGY), reason))
+
+
+def watch(step: Step, device: torch.device) -> Nvml:
+    if device.type != "cuda":
+        return unavailable("this run used no GPU")
+    # CUDA and NVML number the devices differently, but agree on the UUID.
+    uuid = str(torch.cuda.get_device_properties(device).uuid)
+    chunk = steps_in(50.0, step, device)
+
+    def work() -> int:
+        for _ in range(chunk):
+            step()
+        synchronize(device)
+        return chunk
+
+    return sample_during(work, uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}")
+
+
+def sample_during(work: Callable[[], int], uuid: str) -> Nvml:
+    """Call `work`, which says how many steps it ran, over and over, and read the device meanwhile."""
+    with ExitStack() as cleanup:
+        try:
+            pynvml.nvmlInit()
+            cleanup.callback(pynvml.nvmlShutdown)
+            reader = _Reader(pynvml.nvmlDeviceGetHandleByUUID(uuid), cleanup)
+        except pynvml.NVMLError as error:
+            return unavailable(f"NVML says: {error}")
+        _work_for(work, _STALE_S)
+        stop = threading.Event()
+        thread = threading.Thread(target=reader.read_until, args=(stop,), name="nvml")
+        thread.start()
+        try:
+            step_s = _work_for(work, _WINDOW_S)
+        finally:
+            stop.set()
+            thread.join()
+        return reader.summary(step_s)
+
+
+def _work_for(work: Callable[[], int], seconds: float) -> float:
+    """Gives the mean time of a step, in seconds."""
+    started, steps = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - started) < seconds:
+        steps += work()
+    return elapsed / steps
+
+
+class _Reader:
+    def __init__(self, handle: Any, cleanup: ExitStack) -> None:
+        self._handle, self._cleanup = handle, cleanup
+        self._reasons: dict[str, str] = {}
+        self._samples: list[NvmlSample] = []
+        self._energy: list[tuple[float, float]] = []
+        self._gpm = self._attempt(self._start_gpm, *_GPM_METRICS)
+
+    def read_until(self, stop: threading.Event) -> None:
+        handle, started = self._handle, time.perf_counter()
+        self._attempt(self._read_gpm, *_GPM_METRICS)  # Starts the first interval.
+        while not stop.wait(_PERIOD_S):
+            millijoules = self._attempt(lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(handle), ENERGY)
+            time_s = time.perf_counter() - started
+            if millijoules is not None:
+                self._energy.append((time_s, millijoules / 1e3))
+            readers = {
+                "utilization_percent": lambda: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu,
+                "power_w": self._power_w,
+                "memory_mib": lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).used / MIB,
+            }
+            values = {name: self._attempt(read, name) for name, read in readers.items()}
+            values |= self._attempt(self._read_gpm, *_GPM_METRICS) or {}
+            if not stop.is_set():
+                self._samples.append(NvmlSample(time_s=round(time_s, 3), **values))
+
+    def summary(self, step_s: float) -> Nvml:
+        means: dict[str, Any] = {}
+        for name in METRICS:
+            if values := [v for sample in self._samples if (v := getattr(sample, name)) is not None]:
+                means[name] = fmean(values)
+        if len(self._energy) > 2:  # The counter moves in coarse ticks; a fitted slope sees through them.
+            watts = linear_regression(*zip(*self._energy, strict=True)).slope
+            means[ENERGY] = watts * step_s
+        missing = [name for name in (*METRICS, ENERGY) if name not in means]
+        processes = self._attempt(lambda: pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle))
+        return Nvml(
+            **means,
+            other_processes=None if processes is None else max(len(processes) - 1, 0),
+            samples=tuple(self._samples),
+            unavailable={name: self._reasons.get(name, "NVML gave no reading in time") for name in missing},
+        )
+
+    def _attempt(self, read: Callable[[], T], *metrics: str) -> T | None:
+        try:
+            return read()
+        except pynvml.NVMLError as error:
+            for metric in metrics:
+                needs = " (it needs a Hopper or later GPU)" if metric in _GPM_METRICS else ""
+                self._reasons.setdefault(metric, f"NVML says: {error}{needs}")
+            return None
+
+    def _power_w(self) -> float:
+        with suppress(pynvml.NVMLError):  # The older call, below, averages over the last second.
+            field = pynvml.nvmlDeviceGetFieldValues(self._handle, [pynvml.NVML_FI_DEV_POWER_INSTANT])[0]
+            if field.nvmlReturn == pynvml.NVML_SUCCESS:
+                return float(field.value.uiVal) / 1e3
+        return float(pynvml.nvmlDeviceGetPowerUsage(self._handle)) / 1e3
+
+    def _start_gpm(self) -> list[Any]:
+        if not pynvml.nvmlGpmQueryDeviceSupport(self._handle).isSupportedDevice:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        samples = [pynvml.nvmlGpmSampleAlloc() for _ in range(2)]
+        for sample in samples:
+            self._cleanup.callback(pynvml.nvmlGpmSampleFree, sample)
+        pynvml.nvmlGpmSampleGet(self._handle, samples[1])
+        return samples
+
+    def _read_gpm(self) -> dict[str, Any]:
+        """GPM metrics are averages between two samples: the last one, and a new one."""
+        if self._gpm is None:
+            return {}
+        self._gpm.reverse()
+        pynvml.nvmlGpmSampleGet(self._handle, self._gpm[1])
+        query = pynvml.c_nvmlGpmMetricsGet_t()
+        query.version, query.numMetrics = pynvml.NVML_GPM_METRICS_GET_VERSION, len(_GPM_METRICS)
+        query.sample1, query.sample2 = self._gpm
+        for slot, metric in zip(query.metrics, _GPM_METRICS.values(), strict=False):
+            slot.metricId = metric
+        pynvml.nvmlGpmMetricsGet(query)
+        answers = zip(_GPM_METRICS, query.metrics, strict=False)
+        return {name: a.value for name, a in answers if a.nvmlReturn == pynvml.NVML_SUCCESS and a.value >= 0}

@@ -1,0 +1,94 @@
+"""The operation graph: which operations must wait for which, from the bytes that each one touches."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TypeAlias
+
+import networkx as nx
+
+# Nodes are positions on the tape, so their order is topological. Each holds its Task under "task".
+Graph: TypeAlias = "nx.DiGraph[int]"
+
+
+@dataclass(frozen=True, slots=True)
+class Access:
+    buffer: int
+    start: int
+    stop: int
+    writes: bool
+
+    def conflicts_with(self, other: "Access") -> bool:
+        return (self.writes or other.writes) and self.start < other.stop and other.start < self.stop
+
+    def covers(self, other: "Access") -> bool:
+        return self.start <= other.start and other.stop <= self.stop
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """All that planning knows of an operation."""
+
+    label: str
+    cost_us: float
+    accesses: tuple[Access, ...] = ()
+    allocates: tuple[int, ...] = ()
+    draws_random: bool = False
+    site: int | None = None  # Where in the forward pass its layer was called.
+
+
+def build_graph(tasks: Sequence[Task], kept: Iterable[int] = ()) -> Graph:
+    """Join tasks by read-after-write, write-after-read and write-after-write.
+
+    `kept` names the buffers that outlive the step, which a plan must not free.
+    """
+    graph: Graph = nx.DiGraph(kept=frozenset(kept))
+    history: dict[int, list[tuple[int, Access]]] = defaultdict(list)
+    for index, task in enumerate(tasks):
+        graph.add_node(index, task=task)
+        for access in task.accesses:
+            earlier = history[access.buffer]
+            graph.add_edges_from(
+                (other, index) for other, past in earlier if other != index and past.conflicts_with(access)
+            )
+            if access.writes:
+                earlier[:] = [(other, past) for other, past in earlier if not access.covers(past)]
+            earlier.append((index, access))
+    return graph
+
+
+def tasks_of(graph: Graph) -> list[Task]:
+    return [graph.nodes[index]["task"] for index in range(len(graph))]
+
+
+def random_order(graph: Graph) -> list[tuple[int, int]]:
+    """Neighbouring random operations. Issued in another order, they would draw other numbers."""
+    return list(pairwise(index for index, task in enumerate(tasks_of(graph)) if task.draws_random))
+
+
+def buffer_users(graph: Graph) -> dict[int, set[int]]:
+    users: dict[int, set[int]] = defaultdict(set)
+    for index, task in enumerate(tasks_of(graph)):
+        for access in task.accesses:
+            users[access.buffer].add(index)
+    return users
+
+
+def remaining_us(graph: Graph, costs_us: Sequence[float]) -> list[float]:
+    """For each operation, the longest path from its start to the end of the step."""
+    remaining = [0.0] * len(graph)
+    for index in reversed(range(len(graph))):
+        remaining[index] = costs_us[index] + max((remaining[after] for after in graph.succ[index]), default=0)
+    return remaining
+
+
+def critical_path(graph: Graph, costs_us: Sequence[float]) -> list[int]:
+    """The chain of dependent operations that takes longest. No schedule can beat its length."""
+    remaining = remaining_us(graph, costs_us)
+    path: list[int] = []
+    choices: list[int] = list(graph)
+    while choices:
+        path.append(max(choices, key=remaining.__getitem__))
+        choices = list(graph.succ[path[-1]])
+    return path

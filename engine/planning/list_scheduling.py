@@ -1,0 +1,81 @@
+"""List scheduling: when a lane falls free, give it the ready operation with the longest way to go."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from .graph import Graph, random_order, remaining_us, tasks_of
+from .plan import Slot
+
+# What waiting on another lane costs beyond the wait itself.
+CROSS_LANE_US = 2.0
+
+
+@dataclass
+class _Queue:
+    """The operations, with every dependency placed, that may use the same lanes."""
+
+    lanes: tuple[int, ...]
+    arriving: list[tuple[float, int]] = field(default_factory=list)
+    ready: list[tuple[float, int]] = field(default_factory=list)
+
+    def next_start_us(self, free_us: Sequence[float]) -> float:
+        lane_free_us = min(free_us[lane] for lane in self.lanes)
+        return lane_free_us if self.ready else max(lane_free_us, self.arriving[0][0])
+
+
+def list_schedule(graph: Graph, allowed: Sequence[tuple[int, ...]]) -> list[Slot]:
+    """Put each operation on one of its `allowed` lanes. The slots come in an order fit to issue."""
+    costs_us = [task.cost_us for task in tasks_of(graph)]
+    remaining = remaining_us(graph, costs_us)
+    next_random = dict(random_order(graph))
+    unplaced = [len(graph.pred[index]) for index in range(len(graph))]
+    for later in next_random.values():
+        unplaced[later] += 1
+
+    queues = {lanes: _Queue(lanes) for lanes in sorted(set(allowed))}
+    free_us = [0.0] * (max((max(lanes) for lanes in queues), default=0) + 1)
+    newest: list[int | None] = [None] * len(free_us)
+    slots: dict[int, Slot] = {}
+
+    def arrive(operation: int) -> None:
+        ready_us = max((slots[before].end_us for before in graph.pred[operation]), default=0.0)
+        heapq.heappush(queues[allowed[operation]].arriving, (ready_us, operation))
+
+    def start_on(lane: int, operation: int) -> float:
+        earlier = (slots[before] for before in graph.pred[operation])
+        return max([free_us[lane], *(s.end_us + CROSS_LANE_US * (s.lane != lane) for s in earlier)])
+
+    def choose_lane(operation: int) -> int:
+        # Kernels stretch when they share the GPU, so a lane that is only just free is a risk,
+        # unless its last operation is one that this one has to wait for anyway.
+        return min(
+            allowed[operation],
+            key=lambda lane: (
+                start_on(lane, operation),
+                newest[lane] not in graph.pred[operation],
+                free_us[lane],
+            ),
+        )
+
+    for operation, count in enumerate(unplaced):
+        if count == 0:
+            arrive(operation)
+    while len(slots) < len(graph):
+        waiting = [queue for queue in queues.values() if queue.ready or queue.arriving]
+        queue = min(waiting, key=lambda queue: queue.next_start_us(free_us))
+        now_us = queue.next_start_us(free_us)
+        while queue.arriving and queue.arriving[0][0] <= now_us:
+            operation = heapq.heappop(queue.arriving)[1]
+            heapq.heappush(queue.ready, (-remaining[operation], operation))
+        operation = heapq.heappop(queue.ready)[1]
+        lane = choose_lane(operation)
+        start_us = start_on(lane, operation)
+        free_us[lane], newest[lane] = start_us + costs_us[operation], operation
+        slots[operation] = Slot(operation, lane, start_us, free_us[lane])
+        followers = [*graph.succ[operation], *([next_random[operation]] if operation in next_random else [])]
+        for after in followers:
+            unplaced[after] -= 1
+            if unplaced[after] == 0:
+                arrive(after)
+    return list(slots.values())

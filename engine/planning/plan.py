@@ -1,0 +1,110 @@
+"""A Plan, and how the waits and frees follow from a choice of lanes."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from .graph import Graph, buffer_users, tasks_of
+
+# A lane adds a wait only to get memory back when that returns this share of all that the step
+# allocates, and the users should have ended this share of the step ago. So the wait seldom stalls it.
+_RECLAIM_BYTES_SHARE = 0.01
+_RECLAIM_AGE_SHARE = 0.03
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """On `lane`: wait for some operations, give back some buffers, then run `operation`."""
+
+    operation: int
+    lane: int
+    waits: tuple[int, ...] = ()
+    frees: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Plan:
+    launches: tuple[Launch, ...]  # In the order that they are issued.
+    lanes: int
+    urgent_lanes: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """Where, and by prediction when, an operation runs."""
+
+    operation: int
+    lane: int
+    start_us: float
+    end_us: float
+
+
+class Clocks:
+    """A vector clock a lane: for each lane, how many of its operations are known to have ended."""
+
+    def __init__(self, lanes: int) -> None:
+        self._now = [[0] * lanes for _ in range(lanes)]
+        self.after: dict[int, tuple[int, ...]] = {}
+        self.lane_of: dict[int, int] = {}
+
+    def covers(self, lane: int, operation: int) -> bool:
+        """Has `operation` certainly ended before the next launch on `lane`?"""
+        home = self.lane_of.get(operation)
+        return home is not None and self._now[lane][home] >= self.after[operation][home]
+
+    def wait(self, lane: int, operation: int) -> None:
+        self._now[lane] = list(map(max, self._now[lane], self.after[operation]))
+
+    def run(self, lane: int, operation: int) -> None:
+        self._now[lane][lane] += 1
+        self.after[operation] = tuple(self._now[lane])
+        self.lane_of[operation] = lane
+
+
+def synchronise(graph: Graph, slots: Sequence[Slot], urgent_lanes: tuple[int, ...] = ()) -> Plan:
+    """Add the fewest waits that keep every dependency, and free each buffer as soon as is safe.
+
+    PyTorch's allocator hands a freed block only to the stream that allocated it. So a buffer is
+    freed on that lane, once the lane's clock covers every user.
+    """
+    lanes = max((slot.lane for slot in slots), default=0) + 1
+    tasks, users, clocks = tasks_of(graph), buffer_users(graph), Clocks(lanes)
+    issued = {slot.operation: position for position, slot in enumerate(slots)}
+    size = {
+        access.buffer: access.stop
+        for task in tasks
+        for access in task.accesses
+        if access.buffer in task.allocates and access.buffer not in graph.graph["kept"]
+    }
+    last_used: dict[int, list[int]] = defaultdict(list)
+    for buffer in size:
+        last_used[max(issued[user] for user in users[buffer])].append(buffer)
+    idle_from_us = {buffer: max(slots[issued[user]].end_us for user in users[buffer]) for buffer in size}
+    worth_bytes = _RECLAIM_BYTES_SHARE * sum(size.values())
+    age_us = _RECLAIM_AGE_SHARE * max((slot.end_us for slot in slots), default=0)
+
+    def wait_for(lane: int, operations: Iterable[int]) -> list[int]:
+        waits = []
+        for other in sorted(operations, key=issued.__getitem__, reverse=True):
+            if not clocks.covers(lane, other):
+                clocks.wait(lane, other)
+                waits.append(other)
+        return waits
+
+    launches = []
+    home: dict[int, int] = {}
+    spent: list[set[int]] = [set() for _ in range(lanes)]
+    for position, slot in enumerate(slots):
+        lane, operation = slot.lane, slot.operation
+        waits = wait_for(lane, graph.pred[operation])
+        stale = [buffer for buffer in spent[lane] if idle_from_us[buffer] + age_us <= slot.start_us]
+        if tasks[operation].allocates and sum(size[buffer] for buffer in stale) > worth_bytes:
+            waits += wait_for(lane, {user for buffer in stale for user in users[buffer]})
+        frees = {b for b in spent[lane] if all(clocks.covers(lane, user) for user in users[b])}
+        spent[lane] -= frees
+        launches.append(Launch(operation, lane, tuple(waits), tuple(sorted(frees))))
+        clocks.run(lane, operation)
+        home.update(dict.fromkeys(tasks[operation].allocates, lane))
+        for buffer in last_used[position]:
+            spent[home[buffer]].add(buffer)
+    return Plan(tuple(launches), lanes, urgent_lanes)

@@ -1,0 +1,200 @@
+"""A Run: everything that one experiment measured. What was not measured is None, never 0."""
+
+from datetime import datetime
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
+
+from .schedules import BASELINE
+from .settings import Settings
+
+FORMAT = 1
+Phase = Literal["input", "forward", "loss", "backward", "update"]
+Shape = tuple[int, ...]
+
+# Stand-ins for a layer's name, where work belongs to no submodule.
+TOP_LEVEL, LOSS, OPTIMIZER, BATCH = "(top level)", "(loss)", "(optimizer)", "(batch)"
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Device(Record):
+    type: Literal["cuda", "cpu"]
+    name: str
+    cores: int | None = None
+    memory_mib: float | None = None
+    sm_count: int | None = None
+    threads_per_sm: int | None = None
+    registers_per_sm: int | None = None
+    shared_bytes_per_sm: int | None = None
+
+
+class Layer(Record):
+    name: str
+    kind: str
+    parameters: int
+    output_shape: Shape | None = None
+
+
+class WorkloadFacts(Record):
+    parameters: int
+    input_shapes: tuple[Shape, ...]
+    data: str
+    synthetic: bool
+    held_out_samples: int
+    layers: tuple[Layer, ...] = ()
+
+
+class Kernel(Record):
+    """One measured kernel, copy or fill; on a CPU, one operation. Unmatched ones have no lane."""
+
+    name: str
+    start_us: float
+    duration_us: NonNegativeFloat
+    layer: str | None = None
+    phase: Phase | None = None
+    lane: NonNegativeInt | None = None
+    operation: NonNegativeInt | None = None
+    fragment: int | None = None
+    alone_us: NonNegativeFloat | None = None
+    grid: Shape | None = None
+    block: Shape | None = None
+    registers: int | None = None
+    shared_bytes: int | None = None
+
+    @property
+    def end_us(self) -> float:
+        return self.start_us + self.duration_us
+
+
+class OperationNode(Record):
+    """One node of the operation graph. `after` holds the positions of those it depends on."""
+
+    name: str
+    layer: str
+    phase: Phase
+    cost_us: NonNegativeFloat
+    fragment: int | None = None
+    after: tuple[NonNegativeInt, ...] = ()
+    input_shapes: tuple[Shape, ...] = ()
+    output_shapes: tuple[Shape, ...] = ()
+
+
+class PlannedLaunch(Record):
+    operation: NonNegativeInt
+    lane: NonNegativeInt
+    waits: tuple[NonNegativeInt, ...] = ()
+
+
+class Deviation(Record):
+    """How far one tensor lies from eager PyTorch's, relative to its norm. None: not a finite number."""
+
+    kind: Literal["loss", "gradient", "update", "optimizer state", "buffer"]
+    name: str
+    error: float | None
+    allowed: float
+
+
+class Check(Record):
+    passed: bool
+    message: str = ""
+    reference: str = "eager PyTorch"
+    bit_identical: bool = False
+    tensors: int = 0
+    worst: tuple[Deviation, ...] = ()
+
+
+class NvmlSample(Record):
+    time_s: float
+    utilization_percent: float | None = None
+    sm_activity_percent: float | None = None
+    sm_occupancy_percent: float | None = None
+    power_w: float | None = None
+    memory_mib: float | None = None
+
+
+class Nvml(Record):
+    """Readings during steady replay. `unavailable` gives the reason for each metric that is None."""
+
+    utilization_percent: float | None = None
+    sm_activity_percent: float | None = None
+    sm_occupancy_percent: float | None = None
+    power_w: float | None = None
+    memory_mib: float | None = None
+    energy_j_per_step: float | None = None
+    other_processes: int | None = None
+    samples: tuple[NvmlSample, ...] = ()
+    unavailable: dict[str, str] = {}
+
+
+class Timing(Record):
+    """A step's time, and its speedup over serial in the same rounds."""
+
+    step_ms: PositiveFloat
+    speedup: PositiveFloat | None = None
+    speedup_interval: tuple[float, float] | None = None
+    rounds_ms: tuple[float, ...] = ()
+    peak_memory_mib: float | None = None
+    setup_s: float | None = None
+
+
+class Peer(Timing):
+    """Another way to run the step, timed for comparison only."""
+
+    name: str
+
+
+class ScheduleResult(Timing):
+    schedule: str
+    lanes: int = 1
+    fragments: int = 1
+    one_lane_step_ms: PositiveFloat | None = None
+    load_ms: float | None = None
+    data_wait_ms: float | None = None
+    losses: tuple[float | None, ...] = ()
+    accuracy: float | None = None
+    same_maths: bool = True
+    maths_note: str | None = None
+    check: Check
+    overlap_share: float | None = None
+    timeline: tuple[Kernel, ...] | None = None
+    timeline_note: str | None = None
+    nvml: Nvml = Nvml()
+    operations: tuple[OperationNode, ...] = ()
+    plan: tuple[PlannedLaunch, ...] = ()
+    urgent_lanes: tuple[int, ...] = ()
+
+    @model_validator(mode="after")
+    def _references_hold(self) -> Self:
+        if any(before >= at for at, node in enumerate(self.operations) for before in node.after):
+            raise ValueError("an operation depends on a later one")
+        named = [index for launch in self.plan for index in (launch.operation, *launch.waits)]
+        named += [kernel.operation for kernel in self.timeline or () if kernel.operation is not None]
+        if named and max(named) >= len(self.operations):
+            raise ValueError(f"operation {max(named)} is named, but there are {len(self.operations)}")
+        return self
+
+
+class Run(Record):
+    format: int = FORMAT
+    network: str
+    title: str | None = None
+    created: datetime
+    status: Literal["complete", "incomplete", "failed", "cancelled"] = "complete"
+    error: str | None = None
+    notes: tuple[str, ...] = ()
+    device: Device
+    settings: Settings
+    versions: dict[str, str]
+    workload: WorkloadFacts
+    results: tuple[ScheduleResult, ...]
+    peers: tuple[Peer, ...] = ()
+
+    def result(self, schedule: str) -> ScheduleResult | None:
+        return next((result for result in self.results if result.schedule == schedule), None)
+
+    @property
+    def baseline(self) -> ScheduleResult | None:
+        return self.result(BASELINE)

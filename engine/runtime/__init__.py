@@ -1,0 +1,1 @@
+"""Execute a Plan: as a CUDA graph over several streams, or on CPU threads."""

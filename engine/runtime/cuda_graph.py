@@ -1,0 +1,81 @@
+"""A Plan replayed once over CUDA streams inside a graph capture. After that, Python is out of the way."""
+
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from ..errors import TapeError, first_line
+from ..planning.plan import Plan
+from ..tape.tape import Tape
+from .buffers import Buffers
+from .executor import LaunchHook
+
+_URGENT_PRIORITY = -1  # CUDA runs lower numbers first.
+
+
+class CudaGraphExecutor:
+    def __init__(self, tape: Tape, plan: Plan, before_launch: LaunchHook | None = None) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        streams = [
+            torch.cuda.Stream(tape.device, priority=_URGENT_PRIORITY if lane in plan.urgent_lanes else 0)
+            for lane in range(plan.lanes)
+        ]
+        buffers = Buffers(tape)
+        torch.cuda.synchronize(tape.device)
+        with torch.cuda.stream(streams[0]):
+            self._graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                _issue(tape, plan, buffers, streams, before_launch)
+            except BaseException:
+                # Ending a broken capture fails too, and that error would hide the cause.
+                with suppress(RuntimeError):
+                    self._graph.capture_end()
+                raise
+            self._graph.capture_end()
+        self._outputs = buffers.take_outputs()
+        self._tape = tape  # The graph holds bare addresses; the tape keeps its constants alive.
+
+    def step(self) -> None:
+        self._graph.replay()
+
+    def outputs(self) -> list[Tensor | None]:
+        return self._outputs
+
+    def close(self) -> None:
+        self._outputs = []
+        self._graph.reset()
+
+
+def _issue(
+    tape: Tape, plan: Plan, buffers: Buffers, streams: list[torch.cuda.Stream], hook: LaunchHook | None
+) -> None:
+    awaited = {operation for launch in plan.launches for operation in launch.waits}
+    ended: dict[int, torch.cuda.Event] = {}
+    first, *others = streams
+    for stream in others:
+        stream.wait_stream(first)
+    try:
+        for launch in plan.launches:
+            stream, operation = streams[launch.lane], tape.operations[launch.operation]
+            torch.cuda.set_stream(stream)
+            for other in launch.waits:
+                stream.wait_event(ended[other])
+            buffers.free(launch.frees)
+            if hook:
+                hook(launch)
+            try:
+                buffers.run(operation)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                raise TapeError(
+                    f"Cannot capture {operation.label} in a CUDA graph: {first_line(error)}"
+                ) from error
+            if launch.operation in awaited:
+                ended[launch.operation] = stream.record_event()
+    finally:
+        torch.cuda.set_stream(first)
+        with suppress(RuntimeError):  # Only a broken capture refuses, and capture_end reports that.
+            for stream in others:
+                first.wait_stream(stream)

@@ -1,0 +1,22 @@
+"""branch-parallel: the whole step as one graph, with all else beside the critical path.
+
+    lane 0 (urgent)   stem ─ long branch ─ join ─ loss ─ ∂join ─ ∂long branch ─ ∂stem
+    lane 1                 └ short branch ┘                    └ ∂short branch ┘
+    lane 2                                               weight gradients ··· updates
+
+Even a plain chain gains: no earlier layer waits for a weight gradient or an update.
+"""
+
+from dataclasses import replace
+from functools import partial
+
+from ..planning.placement import around_critical_path
+from ..tape.rewrites import split_weight_gradients, update_early
+from .recipe import Options, Recipe
+
+DEFAULT_LANES = 8
+
+
+def extend(recipe: Recipe, options: Options) -> Recipe:
+    place = partial(around_critical_path, lanes=options.lanes or DEFAULT_LANES)
+    return replace(recipe.rewriting(split_weight_gradients, update_early), place=place)

@@ -1,0 +1,1 @@
+"""Record one real training step as a list of operations on buffers, and rewrite that list."""

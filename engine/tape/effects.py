@@ -1,0 +1,82 @@
+"""What an operation reads, writes and draws, including what its schema does not admit."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ..planning.graph import Access, Graph, Task, build_graph, random_order
+from ..torch_private import declared_writes, operator_name
+from .tape import Operation, Tape, View, leaves
+
+_STATISTICS = {"running_mean", "running_var"}
+_BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
+_BATCH_NORM_BACKWARDS = {f"{name}_backward" for name in _BATCH_NORMS}
+_UNDECLARED_WRITES = {
+    "batch_norm_update_stats": _STATISTICS,
+    "batch_norm_gather_stats": _STATISTICS,
+    "batch_norm_gather_stats_with_counts": _STATISTICS,
+    "_cudnn_rnn": {"dropout_state"},
+    "_cudnn_rnn_backward": {"dropout_state", "reserve"},
+}
+
+
+def normalises_over_batch(operation: Operation) -> bool:
+    return operator_name(operation.operator) in _BATCH_NORMS and bool(operation.argument("training"))
+
+
+def draws_random(operation: Operation) -> bool:
+    # Attention and RNN operators carry the tag whatever their dropout rate, and so do their backwards.
+    return (
+        torch.Tag.nondeterministic_seeded in operation.operator.tags
+        and not operation.name.endswith("_backward")
+        and 0 not in (operation.argument("dropout_p"), operation.argument("dropout"))
+    )
+
+
+def written_parameters(operation: Operation) -> set[str]:
+    hidden = _UNDECLARED_WRITES.get(operator_name(operation.operator), set())
+    return declared_writes(operation.operator) | (_STATISTICS if normalises_over_batch(operation) else hidden)
+
+
+def _unread_parameters(operation: Operation) -> set[str]:
+    # Counting these as reads would make one fragment's forward wait for another's backward.
+    if (
+        operator_name(operation.operator) in _BATCH_NORM_BACKWARDS
+        and operation.argument("train") is not False
+    ):
+        return _STATISTICS
+    return set()
+
+
+def accesses(operation: Operation, tape: Tape) -> tuple[Access, ...]:
+    written, unread = written_parameters(operation), _unread_parameters(operation)
+    found = [Access(buffer, 0, max(tape.buffer_bytes[buffer], 1), True) for buffer in operation.allocates]
+    for name, value in operation.named_arguments().items():
+        found += [
+            Access(view.buffer, *view.byte_range, writes=name in written)
+            for view in leaves(value, View)
+            if name not in unread or view.buffer not in tape.persistent
+        ]
+    # An `out=` argument or a `resize_` may have grown: the result shows its final extent.
+    grown = {access.buffer for access in found if access.writes}.difference(operation.allocates)
+    found += [Access(v.buffer, *v.byte_range, True) for v in operation.results if v and v.buffer in grown]
+    return tuple(dict.fromkeys(found))
+
+
+def operation_graph(tape: Tape, costs_us: Sequence[float] | None = None) -> Graph:
+    tasks = [
+        Task(
+            label=operation.label,
+            cost_us=costs_us[index] if costs_us else 1.0,
+            accesses=accesses(operation, tape),
+            allocates=operation.allocates,
+            draws_random=draws_random(operation),
+            site=operation.origin.site,
+        )
+        for index, operation in enumerate(tape.operations)
+    ]
+    graph = build_graph(tasks, kept=(view.buffer for view in tape.outputs if view))
+    if tape.device.type == "cpu":
+        # A CUDA kernel gets its random offset when it is issued; a CPU one draws while it runs.
+        graph.add_edges_from(random_order(graph))
+    return graph

@@ -1,0 +1,108 @@
+"""The Tape: a step's operations, with every tensor reduced to a view of a numbered buffer."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from ..results import TOP_LEVEL, Layer, Phase
+from ..torch_private import Operator, operator_name, parameter_default, parameter_names
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    buffer: int
+    offset: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def byte_range(self) -> tuple[int, int]:
+        """From its first byte to past its last. An empty view still depends on its buffer existing."""
+        if 0 in self.sizes:
+            return 0, 1
+        last = self.offset + sum((n - 1) * step for n, step in zip(self.sizes, self.strides, strict=True))
+        return self.offset * self.dtype.itemsize, (last + 1) * self.dtype.itemsize
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Where in the step an operation came from."""
+
+    layer: str
+    phase: Phase
+    fragment: int | None = None
+    site: int | None = None  # Counts the layer calls of a forward pass; its backward shares the number.
+
+    def __str__(self) -> str:
+        if self.layer == TOP_LEVEL:
+            return "the network's own forward()"
+        return f"the {self.layer[1:-1]}" if self.layer.startswith("(") else f"layer '{self.layer}'"
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    operator: Operator
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    results: tuple[View | None, ...]
+    allocates: tuple[int, ...]
+    origin: Origin
+    role: str | None = None  # Set by a rewrite, such as "weight gradient".
+
+    @property
+    def name(self) -> str:
+        name = operator_name(self.operator)
+        return f"{name} ({self.role})" if self.role else name
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} in {self.origin}"
+
+    def named_arguments(self) -> dict[str, Any]:
+        return {**dict(zip(parameter_names(self.operator), self.args, strict=False)), **self.kwargs}
+
+    def argument(self, name: str) -> Any:
+        return self.named_arguments().get(name, parameter_default(self.operator, name))
+
+    def views(self) -> Iterator[View]:
+        return leaves((self.args, tuple(self.kwargs.values())), View)
+
+
+@dataclass(frozen=True)
+class Tape:
+    device: torch.device
+    operations: tuple[Operation, ...]
+    buffer_bytes: Mapping[int, int]
+    persistent: Mapping[int, torch.UntypedStorage]  # Weights, optimizer state, the batch, constants.
+    constants: Mapping[int, torch.Tensor]  # Those of them that the step made from Python values.
+    outputs: tuple[View | None, ...]
+    layers: tuple[Layer, ...] = ()
+
+
+def leaves(value: Any, kind: type[T]) -> Iterator[T]:
+    """Each `kind` in an operator's argument or result, which may be a nest of lists."""
+    if isinstance(value, kind):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from leaves(item, kind)
+
+
+def map_leaves(value: Any, kind: type[T], convert: Callable[[T], Any]) -> Any:
+    if isinstance(value, kind):
+        return convert(value)
+    if type(value) in (list, tuple):
+        return type(value)([map_leaves(item, kind, convert) for item in value])
+    return value
+
+
+def flatten_results(result: Any) -> list[torch.Tensor | None]:
+    """An operator's returns in a flat list, with None in the place of any that is no tensor."""
+    if isinstance(result, list | tuple):
+        return [tensor for item in result for tensor in flatten_results(item)]
+    return [result if isinstance(result, torch.Tensor) else None]

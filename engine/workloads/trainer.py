@@ -1,0 +1,186 @@
+"""The training step in ordinary PyTorch. Every schedule is a recording of this, and is checked against it."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ..errors import InputError
+from ..settings import Settings
+from .datasets import load_data
+from .feed import Feed
+from .objective import class_scores, classification_loss
+from .samples import Batch
+from .user_code import blaming_user
+from .workload import Workload
+
+MOMENTUM = 0.9
+MAX_HELD_OUT = 10_000
+_LABEL_LOSSES = (classification_loss, functional.cross_entropy, functional.nll_loss)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    tensors: dict[tuple[str, str], Tensor]
+    cpu_random: Tensor
+    cuda_random: Tensor | None
+
+
+class Trainer:
+    """Holds the model, its optimizer, and the input tensors that every step reads its batch from."""
+
+    def __init__(self, workload: Workload, settings: Settings, device: torch.device) -> None:
+        self.device = device
+        self.notes: list[str] = []
+        self._bf16 = settings.precision == "bf16"
+        self._loss = workload.loss or classification_loss
+        torch.manual_seed(settings.seed)
+        self.feed = Feed(load_data(workload, settings), settings.batch, settings.seed, device)
+        self.model = workload.model.to(device)
+        if isinstance(self._loss, nn.Module):
+            self._loss.to(device)
+        with blaming_user(f"The network fails on a batch of shape {self._batch_shapes()}"):
+            self._limit_labels()
+            if self._bf16:
+                self._try_channels_last()
+            self.inputs = tuple(tensor.clone() for tensor in next(self.feed.batches()))
+            self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+            self.optimizer = _optimizer(list(self.parameters.values()), settings)
+            self._create_optimizer_state()
+        self.start = self.snapshot(torch.device("cpu"))
+
+    @property
+    def input_shapes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(tuple(tensor.shape[1:]) for tensor in self.inputs[:-1])
+
+    def load(self, batch: Batch) -> None:
+        for static, tensor in zip(self.inputs, batch, strict=True):
+            if static.shape != tensor.shape:
+                raise InputError(
+                    f"Batches must keep one shape: got {tuple(static.shape)}, then {tuple(tensor.shape)}."
+                )
+            static.copy_(tensor)
+
+    def step(self, fragments: int = 1) -> Tensor:
+        """Forward, loss, backward and one update. Gives the batch's mean loss."""
+        self.optimizer.zero_grad()
+        size = len(self.inputs[0])
+        pieces = (
+            zip(*(t.tensor_split(fragments) for t in self.inputs), strict=True)
+            if fragments > 1
+            else [self.inputs]
+        )
+        losses = []
+        with self._autocast():  # One region for all fragments, so that each weight is cast once.
+            for *inputs, target in pieces:
+                loss = self._loss(self.model(*inputs), target)
+                if fragments > 1:
+                    loss = loss * (len(target) / size)
+                with torch.autocast(self.device.type, enabled=False):
+                    loss.backward()
+                losses.append(loss.detach())
+        total = sum(losses[1:], losses[0])
+        self.optimizer.step()
+        return total
+
+    def gradients(self) -> list[Tensor | None]:
+        return [parameter.grad for parameter in self.parameters.values()]
+
+    def accuracy(self) -> float | None:
+        """The share of held-out samples classified rightly, or None if the task is not to classify."""
+        right = total = 0
+        for *inputs, labels in self.feed.held_out(MAX_HELD_OUT):
+            scores = self._scores(inputs)
+            if scores is None or labels.is_floating_point() or labels.shape != scores.shape[:1]:
+                return None
+            right += int((scores.argmax(1) == labels).sum())
+            total += len(labels)
+        return right / total if total else None
+
+    def state(self) -> dict[tuple[str, str], Tensor]:
+        """Every tensor that a step may change, by kind and name."""
+        state = {("parameter", name): parameter.detach() for name, parameter in self.model.named_parameters()}
+        state |= {("buffer", name): buffer for name, buffer in self.model.named_buffers()}
+        for name, parameter in self.parameters.items():
+            for key, value in self.optimizer.state.get(parameter, {}).items():
+                if isinstance(value, Tensor):
+                    state["optimizer state", f"{name} {key}"] = value
+        return state
+
+    def snapshot(self, device: torch.device | None = None) -> Snapshot:
+        tensors = {key: t.detach().to(device or t.device, copy=True) for key, t in self.state().items()}
+        cuda_random = torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None
+        return Snapshot(tensors, torch.get_rng_state(), cuda_random)
+
+    @torch.no_grad()
+    def restore(self, snapshot: Snapshot) -> None:
+        """In place, because tapes and graphs hold these tensors' addresses. Newer state becomes zero."""
+        for key, tensor in self.state().items():
+            if key in snapshot.tensors:
+                tensor.copy_(snapshot.tensors[key])
+            elif key[0] == "optimizer state":
+                tensor.zero_()
+        torch.set_rng_state(snapshot.cpu_random)
+        if snapshot.cuda_random is not None:
+            torch.cuda.set_rng_state(snapshot.cuda_random, self.device)
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self._bf16)
+
+    def _batch_shapes(self) -> str:
+        return ", ".join(str(tuple(tensor.shape)) for tensor in next(self.feed.batches())[:-1])
+
+    def _scores(self, inputs: list[Tensor]) -> Tensor | None:
+        self.model.eval()
+        try:
+            with torch.no_grad(), self._autocast():
+                return class_scores(self.model(*inputs))
+        finally:
+            self.model.train()
+
+    def _limit_labels(self) -> None:
+        scores = self._scores(list(next(self.feed.batches())[:-1]))  # Lazy layers take their shapes here.
+        takes_labels = self._loss in _LABEL_LOSSES or isinstance(self._loss, nn.CrossEntropyLoss | nn.NLLLoss)
+        if scores is None or not takes_labels:
+            return
+        data, outputs = self.feed.data, scores.shape[1]
+        if data.classes and data.classes > outputs:
+            raise InputError(
+                f"The data ({data.name}) has {data.classes} classes, but the network has {outputs} outputs. "
+                "Give it more outputs, or choose other data, such as synthetic."
+            )
+        self.feed = replace(self.feed, outputs=outputs)
+
+    def _try_channels_last(self) -> None:
+        contiguous = self.feed
+        self._lay_out_weights(torch.channels_last)
+        self.feed = replace(self.feed, channels_last=True)
+        try:
+            self._scores(list(next(self.feed.batches())[:-1]))
+        except RuntimeError as error:
+            if "view size is not compatible" not in str(error):
+                raise
+            self._lay_out_weights(torch.contiguous_format)
+            self.feed = contiguous
+            self.notes.append("Channels-last is off: the network calls .view() where it needs .reshape().")
+
+    def _lay_out_weights(self, layout: torch.memory_format) -> None:
+        for parameter in self.model.parameters():
+            if parameter.dim() == 4:
+                parameter.data = parameter.data.to(memory_format=layout)
+
+    def _create_optimizer_state(self) -> None:
+        """A first step differs from later ones, as it creates the state. Zeroed state acts as none."""
+        before = self.snapshot()
+        self.step()
+        self.optimizer.zero_grad()
+        self.restore(before)
+
+
+def _optimizer(parameters: list[nn.Parameter], settings: Settings) -> torch.optim.Optimizer:
+    if not parameters:
+        raise InputError("The network has no parameter to train.")
+    if settings.optimizer == "sgd":
+        return torch.optim.SGD(parameters, settings.learning_rate, MOMENTUM, fused=True)
+    return torch.optim.AdamW(parameters, settings.learning_rate, fused=True, capturable=parameters[0].is_cuda)

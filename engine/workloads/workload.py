@@ -1,0 +1,28 @@
+"""A network, with whatever it needs beyond the defaults."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What to train.
+
+    model: called as `model(*inputs)`.
+    loss: `loss(output, target)`, a mean over the batch. Default: cross-entropy.
+    data: a Dataset of `(*inputs, target)` samples, or those as tensors with one row a sample.
+        Default: the data that the settings name.
+    held_out: more of the same, for accuracy. Default: the fifth of `data` that training leaves out.
+    input_shape: one sample's shape, for fitting named data to the model.
+    """
+
+    model: nn.Module
+    _: KW_ONLY
+    loss: Callable[[Any, Tensor], Tensor] | None = None
+    data: Dataset[Any] | Sequence[Tensor] | None = None
+    held_out: Dataset[Any] | Sequence[Tensor] | None = None
+    input_shape: tuple[int, ...] | None = None

@@ -1,0 +1,73 @@
+import threading
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+import torch
+
+from lanework.engine.errors import RaceError
+from lanework.engine.preparation import prepare
+from lanework.engine.runtime.cuda_graph import CudaGraphExecutor
+from lanework.engine.torch_private import spin
+from tests.training import make_trainer, two_branches
+
+
+def prepared_on(device):
+    trainer, settings = make_trainer(two_branches(), device)
+    return trainer, prepare(trainer, "branch-parallel", settings)
+
+
+def without_waits(plan):
+    return replace(plan, launches=tuple(replace(launch, waits=(), frees=()) for launch in plan.launches))
+
+
+def test_a_racy_plan_never_starts(device):
+    _, prepared = prepared_on(device)
+    with pytest.raises(RaceError):
+        replace(prepared, plan=without_waits(prepared.plan)).start()
+
+
+def test_lanes_are_threads_and_leave_the_core_count_alone():
+    cores, seen = torch.get_num_threads(), set()
+    _, prepared = prepared_on("cpu")
+    with closing(prepared.start(lambda launch: seen.add((launch.lane, threading.get_ident())))) as executor:
+        executor.step()
+    assert len(seen) == len({thread for _, thread in seen}) == prepared.plan.lanes > 1
+    assert torch.get_num_threads() == cores
+
+
+def test_a_failing_lane_wakes_the_others():
+    def fail(launch):
+        if launch.lane == 1:
+            raise ZeroDivisionError
+
+    with closing(prepared_on("cpu")[1].start(fail)) as executor, pytest.raises(ZeroDivisionError):
+        executor.step()
+
+
+@pytest.mark.gpu
+def test_delays_do_expose_a_missing_wait():
+    """Without this, the delays in the other GPU tests would prove nothing."""
+    trainer, prepared = prepared_on("cuda")
+    names = [operation.role for operation in prepared.tape.operations]
+
+    def late_gradients(launch):
+        if names[launch.operation] == "weight gradient":
+            spin(5_000_000)
+
+    def after_one_step(plan):
+        trainer.restore(trainer.start)
+        with closing(CudaGraphExecutor(prepared.tape, plan, late_gradients)) as executor:
+            executor.step()
+            return torch.cat([parameter.detach().flatten() for parameter in trainer.parameters.values()])
+
+    phases = [operation.origin.phase for operation in prepared.tape.operations]
+    spare = prepared.plan.lanes
+    hasty = [
+        replace(x, lane=spare, waits=(), frees=()) if phases[x.operation] == "update" else x
+        for x in prepared.plan.launches
+    ]
+    assert not torch.allclose(
+        after_one_step(prepared.plan),
+        after_one_step(replace(prepared.plan, launches=tuple(hasty), lanes=spare + 1)),
+    )

@@ -1,0 +1,113 @@
+"""Small trainers, and a comparison with eager PyTorch that shares no code with the product's own check."""
+
+import copy
+import random
+import time
+from contextlib import closing
+from itertools import islice
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from lanework.engine import Settings, Workload
+from lanework.engine.hardware import choose_device
+from lanework.engine.preparation import prepare
+from lanework.engine.runtime.threads import cores_per_lane, using_cores
+from lanework.engine.torch_private import spin
+from lanework.engine.workloads.trainer import Trainer
+
+SCHEDULES = ["serial", "branch-parallel", "pipelined"]
+SHAPE = (2, 6, 6)
+
+
+class Net(nn.Module):
+    """A network from a forward function and its layers."""
+
+    def __init__(self, forward, **layers):
+        super().__init__()
+        self.run = forward
+        for name, layer in layers.items():
+            setattr(self, name, layer)
+
+    def forward(self, *inputs):
+        return self.run(self, *inputs)
+
+
+def conv(inputs=4, outputs=4, size=3):
+    return nn.Conv2d(inputs, outputs, size, padding=size // 2)
+
+
+def head(channels=4):
+    return nn.Sequential(nn.Flatten(), nn.Linear(channels * 36, 3))
+
+
+def two_branches():
+    return Net(
+        lambda m, x: m.head(m.left(y := m.stem(x)).relu() + m.right(y).tanh()),
+        stem=conv(2),
+        left=conv(),
+        right=conv(size=1),
+        head=head(),
+    )
+
+
+def make_workload(model, samples=40):
+    generator = torch.Generator().manual_seed(1)
+    data = (
+        torch.randn(samples, *SHAPE, generator=generator),
+        torch.randint(3, (samples,), generator=generator),
+    )
+    return Workload(model, data=data, held_out=data)
+
+
+def make_trainer(model, device, **changes):
+    settings = Settings.parse(**{"network": "test", "batch": 8, "lanes": 3, "device": device} | changes)
+    workload = model if isinstance(model, Workload) else make_workload(model)
+    return Trainer(workload, settings, choose_device(device)), settings
+
+
+def delays(device, seed):
+    """A launch hook that holds lanes up at random, so that a missing wait shows."""
+    chance = random.Random(seed)
+
+    def hook(launch):
+        if chance.random() < 0.15:
+            spin(400_000) if device == "cuda" else time.sleep(0.001)
+
+    return hook
+
+
+def assert_trains_like_eager(model, device, schedule, steps=3, seed=0, **changes):
+    """Train a copy in a hand-written loop, and compare every tensor after every step."""
+    trainer, settings = make_trainer(model, device, **changes)
+    twin = copy.deepcopy(trainer.model)
+    trainable = [parameter for parameter in twin.parameters() if parameter.requires_grad]
+    if settings.optimizer == "sgd":
+        optimizer = torch.optim.SGD(trainable, settings.learning_rate, 0.9, fused=True)
+    else:
+        optimizer = torch.optim.AdamW(trainable, settings.learning_rate, fused=True)
+    prepared = prepare(trainer, schedule, settings)
+    bf16 = settings.precision == "bf16"
+    with closing(prepared.start(delays(device, seed))) as executor:
+        for step, batch in enumerate(islice(trainer.feed.batches(), 2, 2 + steps)):
+            trainer.load(batch)
+            torch.manual_seed(step)
+            executor.step()
+            torch.manual_seed(step)
+            optimizer.zero_grad()
+            loss = 0
+            for *inputs, labels in zip(*(t.tensor_split(prepared.fragments) for t in batch), strict=True):
+                with using_cores(cores_per_lane(prepared.plan.lanes)):
+                    with torch.autocast(device, torch.bfloat16, enabled=bf16):
+                        part = functional.cross_entropy(twin(*inputs), labels) * (
+                            len(labels) / settings.batch
+                        )
+                    part.backward()
+                loss += part.detach()
+            optimizer.step()
+            actual_loss, *gradients = executor.outputs()
+            torch.testing.assert_close(actual_loss, loss)
+            torch.testing.assert_close(gradients, [parameter.grad for parameter in trainable])
+            torch.testing.assert_close(trainer.model.state_dict(), twin.state_dict())
+    return trainer, prepared

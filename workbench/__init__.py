@@ -1,0 +1,3 @@
+"""The command line, the pages and the reports. Its public surface is the `lanework` command."""
+
+__all__: list[str] = []

@@ -1,0 +1,174 @@
+"""The `lanework` command. Heavy modules are imported by the command that needs them."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from lanework.engine.errors import InputError, LaneworkError
+from lanework.engine.run_file import load_run, save_run
+from lanework.engine.settings import Settings, help_for, parse_shape
+
+from . import store, terminal
+from .jobs import Order
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+_DEFAULTS = Settings(network="")
+
+
+def _option(name: str, *flags: str) -> Any:
+    return typer.Option(*flags, help=help_for(name))
+
+
+Network = Annotated[str, typer.Argument(metavar="NET", help=help_for("network"))]
+InputShape = Annotated[str | None, _option("input_shape")]
+DeviceName = Annotated[str, _option("device")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Host = Annotated[str | None, typer.Option(help="Listen on this address. Default: loopback only.")]
+Port = Annotated[int | None, typer.Option(min=1, max=65535, help="Default: 8501, or the next free port.")]
+NoBrowser = Annotated[bool, typer.Option("--no-browser", help="Do not open a browser.")]
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context, host: Host = None, port: Port = None, no_browser: NoBrowser = False
+) -> None:
+    """See how much faster a training step gets when independent GPU work runs side by side.
+
+    With no command, this opens the workbench.
+    """
+    if context.invoked_subcommand is None:
+        ui(host, port, no_browser)
+
+
+@app.command()
+def ui(host: Host = None, port: Port = None, no_browser: NoBrowser = False) -> None:
+    """Open the workbench in a browser."""
+    from .server import serve
+
+    serve(host, port, open_browser=not no_browser)
+
+
+@app.command()
+def run(
+    network: Network,
+    schedules: Annotated[str, _option("schedules")] = ",".join(_DEFAULTS.schedules),
+    data: Annotated[str | None, _option("data")] = None,
+    batch: Annotated[int, _option("batch")] = _DEFAULTS.batch,
+    steps: Annotated[int, _option("steps")] = _DEFAULTS.steps,
+    input_shape: InputShape = None,
+    lanes: Annotated[int | None, _option("lanes")] = None,
+    fragments: Annotated[int, _option("fragments")] = _DEFAULTS.fragments,
+    precision: Annotated[str, _option("precision")] = _DEFAULTS.precision,
+    optimizer: Annotated[str, _option("optimizer")] = _DEFAULTS.optimizer,
+    lr: Annotated[float | None, _option("lr")] = None,
+    device: DeviceName = _DEFAULTS.device,
+    seed: Annotated[int, _option("seed")] = _DEFAULTS.seed,
+    trimmed: Annotated[bool, _option("trimmed", "--trimmed")] = False,
+    profile: Annotated[bool, _option("profile")] = True,
+    out: Annotated[Path | None, typer.Option(help="Also write the Run here (.json or .json.gz).")] = None,
+) -> None:
+    """Train a network under several schedules, and compare them."""
+    settings = Settings.parse(
+        network=network,
+        schedules=tuple(schedules.split(",")),
+        data=data,
+        batch=batch,
+        steps=steps,
+        input_shape=parse_shape(input_shape),
+        lanes=lanes,
+        fragments=fragments,
+        precision=precision,
+        optimizer=optimizer,
+        lr=lr,
+        device=device,
+        seed=seed,
+        trimmed=trimmed,
+        profile=profile,
+    )
+    if out:
+        _require_writable(out)
+    order = Order(settings=settings, path=store.new_run_path(network))
+    status = terminal.run_with_progress([order], network)
+    if order.path.exists():
+        finished = load_run(order.path)
+        terminal.print_run(finished)
+        terminal.say(f"Saved as {order.path}")
+        if out:
+            save_run(finished, out)
+            terminal.say(f"Wrote {out}")
+    if status.state != "complete":
+        terminal.say(status.message, style="red", stderr=True)
+    raise typer.Exit(status.exit_status)
+
+
+@app.command()
+def inspect(network: Network, input_shape: InputShape = None, as_json: AsJson = False) -> None:
+    """Count a network's parameters, operations and parallelism."""
+    from contextlib import redirect_stdout
+
+    from pydantic import TypeAdapter
+
+    from lanework.engine.inspection import Inspection, inspect_workload
+
+    from .networks import load_workload
+
+    settings = Settings.parse(network=network, input_shape=parse_shape(input_shape), batch=2, schedules=())
+    with redirect_stdout(sys.stderr):  # What the user's file prints must not spoil the JSON.
+        workload = load_workload(settings)
+        if workload.data is None:
+            settings = settings.model_copy(update={"data": "synthetic"})
+        found = inspect_workload(workload, settings)
+    if as_json:
+        typer.echo(TypeAdapter(Inspection).dump_json(found, indent=2))
+    else:
+        terminal.print_inspection(found)
+
+
+@app.command()
+def report(
+    file: Annotated[Path, typer.Argument(metavar="RUN.json", help="A saved Run.")],
+    out: Annotated[Path, typer.Option(help="The ending picks the form: .html, .csv, .md or .trace.json.")],
+) -> None:
+    """Write a report of a saved Run."""
+    from .reports import write_report
+
+    _require_writable(out)
+    if out.resolve() == file.resolve():
+        raise InputError(f"The report would overwrite the Run itself, {file}.")
+    write_report(load_run(file), out)
+    terminal.say(f"Wrote {out}")
+
+
+@app.command()
+def bench(
+    networks: Annotated[
+        list[str] | None, typer.Argument(metavar="[NET]...", help="Default: the suite's own.")
+    ] = None,
+    suite: Annotated[str, typer.Option(help="branch, stock, fragments or recorded.")] = "branch",
+    batch: Annotated[int | None, typer.Option(min=1, help="Default: the suite's own.")] = None,
+    device: DeviceName = _DEFAULTS.device,
+    out: Annotated[Path | None, typer.Option(help="Also write each Run into this folder.")] = None,
+) -> None:
+    """Measure the schedules on a fixed set of networks."""
+    from .bench import run_bench
+
+    raise typer.Exit(run_bench(suite, networks or (), batch, device, out))
+
+
+def _require_writable(path: Path) -> None:
+    """Find out before the work, not after it."""
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if path.is_dir() or not folder.is_dir():
+        raise InputError(
+            f"Cannot write {path}: {'it is a folder' if path.is_dir() else f'{folder} is a file'}."
+        )
+
+
+def main() -> None:
+    try:
+        app(prog_name="lanework")
+    except LaneworkError as error:
+        terminal.say(str(error), style="red", stderr=True)
+        sys.exit(error.exit_status)

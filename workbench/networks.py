@@ -1,0 +1,23 @@
+"""From any NET, a sample's name included, to its Workload. Only worker processes import this."""
+
+import torch
+
+from lanework.engine.errors import InputError
+from lanework.engine.settings import Settings
+from lanework.engine.workloads.sources import load_network
+from lanework.engine.workloads.workload import Workload
+from lanework.sample_nets import SAMPLES
+
+
+def load_workload(settings: Settings) -> Workload:
+    torch.manual_seed(settings.seed)  # The first weights are drawn here.
+    name = settings.network
+    if name in SAMPLES:
+        built = SAMPLES[name].build()
+        return built if isinstance(built, Workload) else Workload(built)
+    if not any(mark in name for mark in ":./\\"):
+        raise InputError(
+            f"Unknown network {name!r}. Use a sample ({', '.join(SAMPLES)}), "
+            "torchvision:NAME, timm:NAME or FILE.py:NAME."
+        )
+    return load_network(name, trimmed=settings.trimmed)

@@ -1,0 +1,117 @@
+"""Progress bars and tables for the command line."""
+
+import signal
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+from lanework.engine.analysis.speedup import challengers, factors, verdict
+from lanework.engine.results import Run
+
+from . import wording
+from .jobs import Job, Order, Status
+
+if TYPE_CHECKING:
+    from lanework.engine.inspection import Inspection
+
+_PIPED_WIDTH = 160
+
+
+def console(*, stderr: bool = False) -> Console:
+    """Markup is off: a layer may well be called `[red]`."""
+    made = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not made.is_terminal:
+        made.width = _PIPED_WIDTH
+    return made
+
+
+def say(text: str, *, style: str | None = None, stderr: bool = False) -> None:
+    console(stderr=stderr).print(text, style=style, soft_wrap=True)
+
+
+def run_with_progress(orders: Sequence[Order], title: str) -> Status:
+    """Ctrl-C and SIGTERM cancel the job; the schedules that finished are kept."""
+    columns = (
+        TextColumn("{task.fields[title]}", markup=False),
+        BarColumn(bar_width=24),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False),
+    )
+    screen = console(stderr=True)
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    job = Job(orders)
+    try:
+        with Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal) as progress:
+            bar = progress.add_task("", total=1.0, title=title)
+            while (status := job.wait(0.1)).state == "running":
+                progress.update(bar, completed=status.done, description=status.message)
+            return status
+    except KeyboardInterrupt:
+        return job.cancel()
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for index, header in enumerate(headers):
+        table.add_column(header, justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    console().print(table)
+
+
+def print_run(run: Run) -> None:
+    say(f"{run.network} on {wording.hardware(run)}", style="bold")
+    say(f"Measured: {wording.setup(run)}, {run.settings.steps} steps")
+    print_table(
+        ["schedule", "ms/step", "speedup", "95% interval", "MiB", "accuracy", "check"],
+        (
+            [
+                result.schedule + ("" if result.same_maths else "*"),
+                wording.number(result.step_ms),
+                wording.times(result.speedup),
+                wording.interval(result),
+                wording.number(result.peak_memory_mib),
+                wording.percent(result.accuracy, 1),
+                wording.check_word(result.check),
+            ]
+            for result in run.results
+        ),
+    )
+    say(verdict(run), style="bold")
+    for result in challengers(run):
+        parts = factors(run, result)
+        if parts.overlap:
+            say(
+                f"{result.schedule}: {wording.times(parts.rewrites)} from rewrites, {wording.times(parts.overlap)} "
+                f"from overlap on {result.lanes} lanes."
+            )
+    for result in run.results:
+        if result.maths_note:
+            say(f"* {result.schedule} changes the maths: {result.maths_note}.")
+        if result.timeline_note and run.settings.profile:
+            say(f"The timeline of {result.schedule} is {wording.NOT_AVAILABLE}: {result.timeline_note}.")
+    for note in run.notes:
+        say(note, style="yellow")
+
+
+def print_inspection(found: "Inspection") -> None:
+    phases = ", ".join(f"{count:,} {phase}" for phase, count in found.operations_by_phase.items())
+    say(found.network, style="bold")
+    for name, value in {
+        "input": ", ".join(map(wording.shape, found.input_shapes)),
+        "parameters": f"{found.parameters:,} ({found.trainable_parameters:,} trainable)",
+        "operations": f"{found.operations:,} a step ({phases})",
+        "longest chain": f"{found.longest_chain:,} operations",
+        "parallelism": f"{found.parallelism:.2f} as recorded, {found.parallelism_rewritten:.2f} once rewritten",
+    }.items():
+        say(f"  {name:<14}{value}")
+    say("Parallelism is operations over the longest chain: counted on the CPU, not timed.")
+    for note in found.notes:
+        say(note, style="yellow")

@@ -1,0 +1,104 @@
+"""The worker process: it reads a Request, trains, writes Runs, and reports Status lines."""
+
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import BinaryIO
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from lanework.engine.errors import LaneworkError, RunError
+from lanework.engine.run_file import save_run
+
+from .jobs import Order, Request, Status, kill_group
+
+_REPORT_EVERY_S = 0.1
+
+
+class _Reporter:
+    def __init__(self, channel: BinaryIO) -> None:
+        self._channel = channel
+        self._sent_at = 0.0
+        self._activity = ""
+
+    def progress(self, done: float, message: str) -> None:
+        activity = message.partition(",")[0]
+        if activity != self._activity or time.monotonic() - self._sent_at > _REPORT_EVERY_S:
+            self._activity = activity
+            self.send(Status(done=done, message=message))
+
+    def send(self, status: Status) -> None:
+        self._sent_at = time.monotonic()
+        self._channel.write(status.model_dump_json().encode() + b"\n")
+        self._channel.flush()
+
+
+def main() -> None:
+    request = Request.model_validate_json(sys.stdin.buffer.readline())
+    reporter = _Reporter(os.fdopen(os.dup(1), "wb"))
+    os.dup2(2, 1)  # What the user's code prints must not mix with the Status lines.
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    lock = FileLock(request.lock)  # Held until the process ends, when the GPU is really free.
+    try:
+        _take_turn(lock, reporter)
+        status = _serve(request, reporter)
+    except LaneworkError as error:
+        status = Status(state="failed", message=str(error), exit_status=error.exit_status)
+    except Exception as error:  # noqa: BLE001 - the last chance to name the cause to the user.
+        from lanework.engine.experiment import explain
+
+        status = Status(state="failed", message=explain(error), exit_status=1)
+    sys.stdout.flush()
+    reporter.send(status)
+    os._exit(0)  # After a CUDA fault, an orderly shutdown can hang or print pages of errors.
+
+
+def _take_turn(lock: BaseFileLock, reporter: _Reporter) -> None:
+    """Two runs at once would spoil each other's timings."""
+    folder = Path(lock.lock_file).parent
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except Timeout:
+        reporter.progress(0.0, "waiting for another run to finish")
+        lock.acquire()
+    except OSError as error:
+        raise RunError(f"Cannot write to {folder}: {error.strerror}.") from error
+
+
+def _serve(request: Request, reporter: _Reporter) -> Status:
+    reporter.progress(0.0, "loading PyTorch")
+    errors = [
+        _fulfil(order, index, len(request.orders), reporter) for index, order in enumerate(request.orders)
+    ]
+    if any(errors):
+        return Status(state="failed", done=1.0, message="\n".join(filter(None, errors)), exit_status=1)
+    return Status(state="complete", done=1.0, message="done")
+
+
+def _fulfil(order: Order, index: int, count: int, reporter: _Reporter) -> str | None:
+    from lanework.engine.experiment import run_experiment
+
+    from .networks import load_workload
+
+    run = run_experiment(
+        load_workload(order.settings),
+        order.settings,
+        on_progress=lambda done, doing: reporter.progress((index + done) / count, doing),
+        on_partial=lambda partial: save_run(partial, order.path),
+    )
+    if run.results:
+        save_run(run, order.path)
+    return run.error
+
+
+def _end_with_parent() -> None:
+    while os.read(0, 1024):
+        pass
+    kill_group(os.getpid())
+
+
+if __name__ == "__main__":
+    main()
