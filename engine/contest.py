@@ -13,7 +13,7 @@ from .measure.timing import Step, speedup_interval, time_rounds, typical_ms
 from .preparation import Prepared
 from .results import Kernel, Peer, ScheduleResult
 from .runtime.executor import Executor
-from .runtime.plain import PlainGraphExecutor
+from .runtime.plain import EagerExecutor, PlainGraphExecutor
 from .runtime.threads import ThreadExecutor
 from .schedules import BASELINE
 from .settings import Settings
@@ -113,6 +113,8 @@ def _trace(
         return cpu_timeline.eager_timeline(executor.step, trainer.model, guide.tape if guide else None)
     if guide is None:
         raise UnavailableError(f"there is no {BASELINE} tape to name its kernels by")
-    events = cuda_timeline.trace_step(step, step_ms, trainer.device)
+    # Eager really is limited by its launches, so holding the GPU back would hide its gaps.
+    hold_ms = 0.0 if isinstance(executor, EagerExecutor) else 3 * step_ms + 0.5
+    events = cuda_timeline.trace_step(step, hold_ms, trainer.device)
     expected = cuda_timeline.kernels_by_operation(guide.tape)
     return cuda_timeline.label_events(events, expected, guide.tape, guide.plan, len(trainer.inputs))

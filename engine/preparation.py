@@ -46,6 +46,7 @@ class Prepared:
                 layer=operation.origin.layer,
                 phase=operation.origin.phase,
                 fragment=operation.origin.fragment,
+                site=operation.origin.site,
                 cost_us=round(task.cost_us, 2),
                 after=tuple(sorted(self.graph.pred[index])),
                 input_shapes=tuple(view.sizes for view in operation.views())[:_SHAPES_KEPT],

@@ -77,6 +77,7 @@ class OperationNode(Record):
     phase: Phase
     cost_us: NonNegativeFloat
     fragment: int | None = None
+    site: int | None = None
     after: tuple[NonNegativeInt, ...] = ()
     input_shapes: tuple[Shape, ...] = ()
     output_shapes: tuple[Shape, ...] = ()

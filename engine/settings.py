@@ -44,7 +44,7 @@ class Settings(BaseModel):
     lanes: Annotated[int, Field(ge=1, le=MAX_LANES)] | None = Field(
         default=None,
         description="CUDA streams, or CPU threads, to spread the work over. "
-        "Default: on a GPU 8, or 4 for pipelined; on a CPU one a core, from 2 to 4.",
+        "Default: on a GPU, 4 to 12 by the network's width (6 for pipelined); on a CPU, 2 to 4.",
     )
     fragments: int = Field(default=2, ge=1, le=64, description="Pieces that pipelined cuts each batch into.")
     precision: Precision = Field(

@@ -1,5 +1,6 @@
 """`lanework bench`: fixed sets of runs, and the tables that the docs quote."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,6 +73,7 @@ def _recorded_suite(networks: dict[str, int]) -> list[Settings]:
         ),
         _settings("cifar-quick", 256, schedules=everything, steps=200),
         _settings("mini-inception", 32, schedules=everything, steps=400),
+        _branch("branchy:depth=1,branches=3", 512, steps=100),
     ]
 
 
@@ -178,4 +180,4 @@ def run_bench(suite: str, networks: Sequence[str], batch: int | None, device: st
 
 def file_name(settings: Settings) -> str:
     fragments = f"-f{settings.fragments}" if "pipelined" in settings.schedules else ""
-    return f"{store.slug(settings.network.rpartition(':')[2])}-b{settings.batch}{fragments}{store.SUFFIX}"
+    return f"{store.slug(re.sub(r'^(torchvision|timm):', '', settings.network))}-b{settings.batch}{fragments}{store.SUFFIX}"

@@ -6,14 +6,14 @@ from lanework.engine.errors import InputError
 from lanework.engine.settings import Settings
 from lanework.engine.workloads.sources import load_network
 from lanework.engine.workloads.workload import Workload
-from lanework.sample_nets import SAMPLES
+from lanework.sample_nets import SAMPLES, build_sample, is_sample
 
 
 def load_workload(settings: Settings) -> Workload:
     torch.manual_seed(settings.seed)  # The first weights are drawn here.
     name = settings.network
-    if name in SAMPLES:
-        built = SAMPLES[name].build()
+    if is_sample(name):
+        built = build_sample(name)
         return built if isinstance(built, Workload) else Workload(built)
     if not any(mark in name for mark in ":./\\"):
         raise InputError(

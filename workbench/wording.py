@@ -23,7 +23,7 @@ def percent(share: float | None, digits: int = 0) -> str:
 
 
 def interval(timing: Timing) -> str:
-    if timing.speedup_interval is None:
+    if timing.speedup_interval is None or timing.speedup_interval == (1, 1):
         return DASH
     low, high = timing.speedup_interval
     digits = 3 if high - low < 0.02 else 2

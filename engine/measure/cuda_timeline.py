@@ -36,14 +36,16 @@ def kernels_by_operation(tape: Tape) -> list[list[DeviceEvent]]:
     return groups
 
 
-def trace_step(step: Step, step_ms: float, device: torch.device) -> list[DeviceEvent]:
-    """One step's events. The first traced step is stretched, so this is the median of the later ones."""
+def trace_step(step: Step, hold_ms: float, device: torch.device) -> list[DeviceEvent]:
+    """One step's events. The first traced step is stretched, so this is the median of the later ones.
+
+    Traced, a large graph takes longer to launch than to run, which would leave a false gap in it.
+    So the marker before each step holds the GPU back for `hold_ms`, while the host queues the step.
+    """
 
     def steps() -> None:
-        # Tracing slows the launches. Hold the GPU back until they are queued, as they are untraced.
-        spin(int(step_ms * _CYCLES_PER_MS))
         for _ in range(_TRACED_STEPS):
-            spin(1)
+            spin(1 + int(hold_ms * _CYCLES_PER_MS))
             step()
 
     later = [events for events in _cut_at_markers(_trace(steps, device)) if events][1:]

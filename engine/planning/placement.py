@@ -9,6 +9,7 @@ from .plan import Plan, Slot, synchronise
 
 # The critical path keeps its lane to itself unless sharing is predicted to gain more than this.
 _SHARING_MUST_GAIN = 1.05
+_MOST_CHOSEN_LANES = 12
 
 
 def one_lane(graph: Graph) -> Plan:
@@ -16,11 +17,16 @@ def one_lane(graph: Graph) -> Plan:
     return synchronise(graph, [Slot(operation, 0, 0.0, 0.0) for operation in range(len(graph))])
 
 
-def around_critical_path(graph: Graph, lanes: int) -> Plan:
+def around_critical_path(graph: Graph, lanes: int | None = None) -> Plan:
     """The critical path on an urgent lane 0, and the rest wherever it can start soonest."""
     if lanes == 1:
         return one_lane(graph)
-    critical = set(critical_path(graph, [task.cost_us for task in tasks_of(graph)]))
+    costs_us = [task.cost_us for task in tasks_of(graph)]
+    critical = set(critical_path(graph, costs_us))
+    if lanes is None:
+        # Lanes beyond twice the average parallelism gain nothing, and each one costs memory.
+        parallelism = sum(costs_us) / sum(costs_us[index] for index in critical)
+        lanes = min(round(2 * parallelism) + 2, _MOST_CHOSEN_LANES)
     reserved, shared = (
         list_schedule(graph, [(0,) if index in critical else others for index in range(len(graph))])
         for others in (tuple(range(1, lanes)), tuple(range(lanes)))

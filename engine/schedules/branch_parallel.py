@@ -14,9 +14,7 @@ from ..planning.placement import around_critical_path
 from ..tape.rewrites import split_weight_gradients, update_early
 from .recipe import Options, Recipe
 
-DEFAULT_LANES = 8
-
 
 def extend(recipe: Recipe, options: Options) -> Recipe:
-    place = partial(around_critical_path, lanes=options.lanes or DEFAULT_LANES)
+    place = partial(around_critical_path, lanes=options.lanes)
     return replace(recipe.rewriting(split_weight_gradients, update_early), place=place)

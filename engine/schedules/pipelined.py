@@ -15,7 +15,7 @@ from ..planning.placement import by_stage
 from ..tape.rewrites import split_weight_gradients, update_early
 from .recipe import Options, Recipe
 
-DEFAULT_STAGES = 4
+DEFAULT_STAGES = 6
 
 
 def extend(recipe: Recipe, options: Options) -> Recipe:

@@ -15,7 +15,7 @@ Rewrite = Callable[[Tape], Tape]
 
 @dataclass(frozen=True)
 class Options:
-    lanes: int | None  # None lets each schedule use its default for a GPU.
+    lanes: int | None  # None lets each schedule choose.
     fragments: int
 
 
