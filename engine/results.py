@@ -178,7 +178,9 @@ class ScheduleResult(Timing):
         return self
 
 
-class Run(Record):
+class RunHeader(Record):
+    """What a list of runs shows. It comes first in the file, so that a list need not read the rest."""
+
     format: int = FORMAT
     network: str
     title: str | None = None
@@ -189,6 +191,9 @@ class Run(Record):
     device: Device
     settings: Settings
     versions: dict[str, str]
+
+
+class Run(RunHeader):
     workload: WorkloadFacts
     results: tuple[ScheduleResult, ...]
     peers: tuple[Peer, ...] = ()

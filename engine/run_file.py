@@ -2,17 +2,31 @@
 
 import gzip
 import os
+import zlib
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import ValidationError
+from pydantic_core import from_json
 
 from .errors import InputError, RunError
 from .json_input import parse_json, read_bytes
-from .results import FORMAT, Run
+from .results import FORMAT, Run, RunHeader
+
+_HEADER_BYTES = 16_384
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
     return parse_run(read_bytes(Path(path)), Path(path).name)
+
+
+def load_header(path: Path) -> RunHeader:
+    """Quick for a file that Lanework wrote. Any other is read whole, which also names what is wrong."""
+    with suppress(OSError, EOFError, zlib.error, ValueError), gzip.open(path) as file:
+        header = RunHeader.model_validate(from_json(file.read(_HEADER_BYTES), allow_partial=True))
+        if header.format == FORMAT:
+            return header
+    return load_run(path)
 
 
 def parse_run(content: bytes, name: str) -> Run:

@@ -24,11 +24,17 @@ class Order(BaseModel, frozen=True):
     path: Path
 
 
+class Limits(BaseModel, frozen=True):
+    seconds: float  # From when the job's turn comes.
+    memory_mib: float  # Of the host's memory.
+
+
 class Request(BaseModel, frozen=True):
     """The one line that a worker reads from its standard input."""
 
     orders: tuple[Order, ...]
     lock: Path
+    limits: Limits | None = None
 
 
 class Status(BaseModel, frozen=True):
@@ -41,7 +47,7 @@ class Status(BaseModel, frozen=True):
 
 
 class Job:
-    def __init__(self, orders: Sequence[Order]) -> None:
+    def __init__(self, orders: Sequence[Order], limits: Limits | None = None) -> None:
         self.orders = tuple(orders)
         self.status = Status()
         self._cancelled = False
@@ -53,7 +59,8 @@ class Job:
             start_new_session=True,
         )
         self._follower = threading.Thread(
-            target=self._follow, args=(Request(orders=self.orders, lock=home() / "device.lock"),)
+            target=self._follow,
+            args=(Request(orders=self.orders, lock=home() / "device.lock", limits=limits),),
         )
         self._follower.daemon = True
         self._follower.start()

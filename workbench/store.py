@@ -3,10 +3,18 @@
 import os
 import re
 import secrets
+from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import lru_cache
 from pathlib import Path
 
 from platformdirs import user_data_path
+
+from lanework.engine.errors import InputError, RunError
+from lanework.engine.results import Run, RunHeader
+from lanework.engine.run_file import load_header, load_run, parse_run, save_run
+from lanework.sample_nets import RECORDED_RUNS
 
 SUFFIX = ".json.gz"
 
@@ -27,3 +35,84 @@ def new_run_path(network: str) -> Path:
     """Names sort by time, and never collide."""
     stamp = datetime.now(UTC).strftime("%Y%m%d-%H%M%S")
     return runs_folder() / f"{stamp}-{slug(network)}-{secrets.token_hex(3)}{SUFFIX}"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A Run file, as far as its first lines tell."""
+
+    id: str
+    path: Path
+    modified_ns: int
+    recorded: bool
+    header: RunHeader | None = field(compare=False)
+    damage: str | None = None
+
+    def load(self) -> Run:
+        return _load(self.path, self.modified_ns)
+
+
+def saved_entries() -> list[Entry]:
+    """The newest first."""
+    return _entries(runs_folder(), recorded=False)[::-1]
+
+
+def recorded_entries() -> list[Entry]:
+    return _entries(RECORDED_RUNS, recorded=True)
+
+
+def recorded_run(name: str) -> Run:
+    return _entry(RECORDED_RUNS / f"{name}{SUFFIX}", recorded=True).load()
+
+
+def id_of(path: Path) -> str:
+    return f"{'recorded' if path.parent == RECORDED_RUNS else 'saved'}-{path.name.removesuffix(SUFFIX)}"
+
+
+def add(content: bytes, name: str) -> str:
+    """Keep an uploaded Run, and give its id."""
+    run = parse_run(content, name)
+    path = new_run_path(run.network)
+    save_run(run, path)
+    return id_of(path)
+
+
+def rename(entry: Entry, title: str) -> None:
+    save_run(entry.load().model_copy(update={"title": title.strip() or None}), entry.path)
+
+
+def delete(entry: Entry) -> None:
+    try:
+        entry.path.unlink(missing_ok=True)
+    except OSError as error:
+        raise RunError(f"Cannot delete {entry.path.name}: {error.strerror}.") from error
+
+
+def _entries(folder: Path, recorded: bool) -> list[Entry]:
+    entries = []
+    for path in sorted(folder.glob("[!.]*.json*"), key=lambda path: _natural(path.name)):
+        with suppress(FileNotFoundError):  # Another browser may just have deleted it.
+            entries.append(_entry(path, recorded))
+    return entries
+
+
+def _natural(name: str) -> str:
+    """Puts `b8` before `b32`."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(9), name)
+
+
+def _entry(path: Path, recorded: bool) -> Entry:
+    return _read_entry(path, path.stat().st_mtime_ns, recorded)
+
+
+@lru_cache(maxsize=4096)
+def _read_entry(path: Path, modified_ns: int, recorded: bool) -> Entry:
+    try:
+        return Entry(id_of(path), path, modified_ns, recorded, load_header(path))
+    except InputError as error:
+        return Entry(id_of(path), path, modified_ns, recorded, None, str(error))
+
+
+@lru_cache(maxsize=8)
+def _load(path: Path, modified_ns: int) -> Run:
+    return load_run(path)

@@ -1,6 +1,7 @@
 """How figures are written, the same in the terminal, on the page and in reports."""
 
-from lanework.engine.results import Check, Run, Timing
+from lanework.engine.analysis.speedup import best
+from lanework.engine.results import Check, Run, RunHeader, Timing
 
 NOT_AVAILABLE = "not available"
 DASH = "–"
@@ -38,7 +39,7 @@ def shape(sizes: tuple[int, ...] | None) -> str:
     return DASH if sizes is None else "×".join(map(str, sizes)) or "scalar"
 
 
-def hardware(run: Run) -> str:
+def hardware(run: RunHeader) -> str:
     device = run.device
     return device.name if device.type == "cuda" else f"CPU threads, {device.cores} cores of {device.name}"
 
@@ -48,3 +49,61 @@ def setup(run: Run) -> str:
     data = "synthetic data (random numbers)" if workload.synthetic else f"{workload.data} data"
     words = [f"batch {settings.batch}", settings.precision, settings.optimizer, data]
     return ", ".join([*words, "trimmed"] if settings.trimmed else words)
+
+
+def unit_of_work(run: Run) -> str:
+    return "kernels" if run.device.type == "cuda" else "operations"
+
+
+def provenance(run: Run, recorded: bool) -> str:
+    """Where the figures come from. It stands beside them wherever they are shown."""
+    return f"{'Recorded' if recorded else 'Measured'} on {hardware(run)}, {run.created:%Y-%m-%d}"
+
+
+def samples(run: Run) -> str:
+    shapes = run.workload.input_shapes
+    return "images" if shapes and len(shapes[0]) == 3 else "samples"
+
+
+def check_sentence(check: Check) -> str:
+    if not (check.passed and check.worst and check.worst[0].error):
+        return check.message
+    worst = check.worst[0]
+    return f"{check.message} Nearest its limit: the {worst.kind} of {worst.name}, {worst.error:.1e} of {worst.allowed:.1e}."
+
+
+def utilization_line(run: Run) -> str:
+    line = "Utilization only says that some kernel was running, however small; SM activity says how much of the GPU was at work."
+    serial, leader = run.baseline, best(run)
+    if not (serial and leader):
+        return line
+    readings = [(r.nvml.utilization_percent, r.nvml.sm_activity_percent) for r in (serial, leader)]
+    (serial_use, serial_sm), (leader_use, leader_sm) = readings
+    if any(value is None for pair in readings for value in pair):
+        return line
+    return (
+        f"{line} From serial to {leader.schedule}, the first goes from {serial_use:.0f}% to {leader_use:.0f}%, "
+        f"the second from {serial_sm:.0f}% to {leader_sm:.0f}%."
+    )
+
+
+def method(run: Run) -> list[str]:
+    rounds = len(run.baseline.rounds_ms) if run.baseline else 0
+    on_gpu = run.device.type == "cuda"
+    lanes = (
+        "A lane is a CUDA stream. Each schedule but eager replays as one CUDA graph."
+        if on_gpu
+        else f"No GPU was used: a lane is a CPU thread, and every schedule had the same {run.device.cores} cores."
+    )
+    timing = (
+        f"Step times are geometric means over {rounds} interleaved rounds, without the profiler, and the interval "
+        "comes from the paired rounds."
+        if rounds
+        else "The run ended before the timing rounds, so each step time is one short reading."
+    )
+    return [
+        f"A step is the copy of a batch on the device, forward, loss, backward and update. {lanes} {timing}",
+        "Each timeline is one typical traced step. The check compares the loss and every gradient, update and "
+        "buffer with eager PyTorch over two steps from the same start."
+        + (" Memory is the peak reserved by one schedule alone." if on_gpu else ""),
+    ]

@@ -5,14 +5,15 @@ import sys
 import threading
 import time
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NoReturn
 
+import psutil
 from filelock import BaseFileLock, FileLock, Timeout
 
 from lanework.engine.errors import LaneworkError, RunError
 from lanework.engine.run_file import save_run
 
-from .jobs import Order, Request, Status, kill_group
+from .jobs import Limits, Order, Request, Status, kill_group
 
 _REPORT_EVERY_S = 0.1
 
@@ -20,6 +21,7 @@ _REPORT_EVERY_S = 0.1
 class _Reporter:
     def __init__(self, channel: BinaryIO) -> None:
         self._channel = channel
+        self._sending = threading.RLock()
         self._sent_at = 0.0
         self._activity = ""
 
@@ -27,12 +29,19 @@ class _Reporter:
         activity = message.partition(",")[0]
         if activity != self._activity or time.monotonic() - self._sent_at > _REPORT_EVERY_S:
             self._activity = activity
-            self.send(Status(done=done, message=message))
+            self._send(Status(done=done, message=message))
 
-    def send(self, status: Status) -> None:
-        self._sent_at = time.monotonic()
-        self._channel.write(status.model_dump_json().encode() + b"\n")
-        self._channel.flush()
+    def finish(self, status: Status) -> NoReturn:
+        sys.stdout.flush()
+        with self._sending:
+            self._send(status)
+            os._exit(0)  # After a CUDA fault, an orderly shutdown can hang or print pages of errors.
+
+    def _send(self, status: Status) -> None:
+        with self._sending:
+            self._sent_at = time.monotonic()
+            self._channel.write(status.model_dump_json().encode() + b"\n")
+            self._channel.flush()
 
 
 def main() -> None:
@@ -43,6 +52,8 @@ def main() -> None:
     lock = FileLock(request.lock)  # Held until the process ends, when the GPU is really free.
     try:
         _take_turn(lock, reporter)
+        if request.limits:
+            threading.Thread(target=_enforce, args=(request.limits, reporter), daemon=True).start()
         status = _serve(request, reporter)
     except LaneworkError as error:
         status = Status(state="failed", message=str(error), exit_status=error.exit_status)
@@ -50,9 +61,7 @@ def main() -> None:
         from lanework.engine.experiment import explain
 
         status = Status(state="failed", message=explain(error), exit_status=1)
-    sys.stdout.flush()
-    reporter.send(status)
-    os._exit(0)  # After a CUDA fault, an orderly shutdown can hang or print pages of errors.
+    reporter.finish(status)
 
 
 def _take_turn(lock: BaseFileLock, reporter: _Reporter) -> None:
@@ -92,6 +101,20 @@ def _fulfil(order: Order, index: int, count: int, reporter: _Reporter) -> str | 
     if run.results:
         save_run(run, order.path)
     return run.error
+
+
+def _enforce(limits: Limits, reporter: _Reporter) -> None:
+    deadline, process = time.monotonic() + limits.seconds, psutil.Process()
+    while time.monotonic() < deadline and process.memory_info().rss < limits.memory_mib * 2**20:
+        time.sleep(0.05)
+    limit = (
+        f"{limits.seconds:g} seconds"
+        if time.monotonic() >= deadline
+        else f"{limits.memory_mib:,g} MiB of memory"
+    )
+    reporter.finish(
+        Status(state="failed", message=f"The run passed this server's limit of {limit}.", exit_status=1)
+    )
 
 
 def _end_with_parent() -> None:

@@ -1,1 +1,1 @@
-"""x"""
+"""Streamlit pages. They hold layout only: numbers come from the engine, and figures from `charts`."""

@@ -1,0 +1,42 @@
+"""The Streamlit app itself drives a run. This needs no browser, so it runs on a GPU machine too."""
+
+import subprocess
+import sys
+from importlib.resources import files
+
+from streamlit.testing.v1 import AppTest
+
+from lanework.workbench import job_board, store
+
+SCRIPT = str(files("lanework.workbench") / "app.py")
+
+
+def start(app, network, steps):
+    app.selectbox(key="network").select(network)
+    app.number_input(key="steps").set_value(steps)
+    app.button(key="run-button").click().run()
+    assert not app.exception
+    return job_board.find(app.session_state["job"])
+
+
+def test_the_app_runs_a_network_and_shows_it(device, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    app = AppTest.from_file(SCRIPT, default_timeout=60).run()
+    assert start(app, "lenet", 5).wait(180).state == "complete"
+    app.run()
+    (entry,) = store.saved_entries()
+    assert not app.exception and not app.error
+    assert app.selectbox(key="picker").value == entry.id
+    run = entry.load()
+    assert run.device.type == device
+    assert [bool(result.timeline and result.check.passed) for result in run.results] == [True] * 4
+
+
+def test_the_app_never_imports_torch():
+    program = (
+        "import sys; from streamlit.testing.v1 import AppTest; import lanework.workbench.server;"
+        f"app = AppTest.from_file({SCRIPT!r}, default_timeout=60).run();"
+        "assert not app.exception; assert 'torch' not in sys.modules"
+    )
+    assert subprocess.run([sys.executable, "-P", "-c", program]).returncode == 0

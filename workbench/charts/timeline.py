@@ -1,0 +1,208 @@
+"""Timelines in the form that web/timeline.js draws: columns of numbers, and a table of strings."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lanework.engine.analysis.kernel_names import kind_of, short_name
+from lanework.engine.analysis.layers import LayerTotals, layer_calls, layer_totals
+from lanework.engine.analysis.occupancy import fill
+from lanework.engine.analysis.paths import critical_path_of
+from lanework.engine.analysis.simulator import Prediction, Step
+from lanework.engine.analysis.speedup import matched_share, traced_over_untraced
+from lanework.engine.results import Device, Kernel, OperationNode, Run, ScheduleResult
+from lanework.engine.schedules import EAGER
+
+from .. import wording
+
+Payload = dict[str, Any]  # JSON for a script in web/.
+_NOTABLE_DISTORTION = 0.1
+
+
+@dataclass(frozen=True)
+class Panel:
+    """One timeline of several on a shared axis."""
+
+    title: str
+    detail: str
+    kernels: Sequence[Kernel]
+    lanes: Sequence[str]
+    operations: Sequence[OperationNode] = ()
+    waits: dict[int, tuple[int, ...]] | None = None
+    device: Device | None = None
+    predicted: bool = False
+    sets_range: bool = True  # Eager may be so long that fitting it would squash the rest.
+
+
+def measured_panel(run: Run, result: ScheduleResult, title: str | None = None) -> Panel:
+    facts = [
+        f"{wording.number(result.step_ms, 'ms')} a step",
+        f"{len(result.timeline or ()):,} {wording.unit_of_work(run)}",
+    ]
+    if result.lanes > 1:
+        facts.append(f"two or more at once {wording.percent(result.overlap_share)} of the time")
+    if (matched := matched_share(result)) is not None and matched < 1:
+        facts.append(f"{wording.percent(1 - matched, 1)} unmatched")
+    if (ratio := traced_over_untraced(result)) and abs(ratio - 1) > _NOTABLE_DISTORTION:
+        facts.append(f"this traced step is {abs(ratio - 1):.0%} {'longer' if ratio > 1 else 'shorter'}")
+    return Panel(
+        title=title or result.schedule,
+        detail=" · ".join(facts),
+        kernels=result.timeline or (),
+        lanes=[f"lane {n}" + (" ★" if n in result.urgent_lanes else "") for n in range(result.lanes)],
+        operations=result.operations,
+        waits={launch.operation: launch.waits for launch in result.plan if launch.waits},
+        device=run.device,
+        sets_range=result.schedule != EAGER or run.device.type == "cpu" or len(run.results) == 1,
+    )
+
+
+def measured_panels(run: Run) -> list[Panel]:
+    traced = [result for result in run.results if result.timeline]
+    return [measured_panel(run, result) for result in sorted(traced, key=lambda r: r.schedule == EAGER)]
+
+
+def predicted_panel(title: str, step: Step, prediction: Prediction) -> Panel:
+    bars = [
+        Kernel(
+            name=(node := step.operations[slot.operation]).name,
+            layer=node.layer,
+            phase=node.phase,
+            fragment=node.fragment,
+            lane=slot.lane,
+            operation=slot.operation,
+            start_us=slot.start_us,
+            duration_us=max(slot.end_us - slot.start_us, 0.0),
+            alone_us=node.cost_us,
+        )
+        for slot in prediction.slots
+    ]
+    return Panel(
+        title=title,
+        detail=f"about {wording.number(prediction.step_ms, 'ms')} a step · simulated, a bar an operation",
+        kernels=bars,
+        lanes=[f"lane {n}" for n in range(step.plan.lanes)],
+        operations=step.operations,
+        waits={launch.operation: launch.waits for launch in step.plan.launches if launch.waits},
+        predicted=True,
+    )
+
+
+def timeline_payload(
+    panels: Sequence[Panel], key: str, *, colour: str = "phase", critical: bool = False
+) -> Payload:
+    """`key` names the view, so that its zoom outlives a redraw."""
+    strings: dict[Hashable, int] = {None: 0}
+
+    def text(value: str | None) -> int:
+        return strings.setdefault(value, len(strings))
+
+    def columns(panel: Panel) -> Payload:
+        kernels = sorted(panel.kernels, key=lambda kernel: kernel.start_us)
+        lanes = [*panel.lanes, *(["unmatched"] if any(kernel.lane is None for kernel in kernels) else [])]
+        geometries = {(k.grid, k.block, k.registers, k.shared_bytes): k for k in kernels}
+        geometry = {shape: text(describe_launch(k, panel.device)) for shape, k in geometries.items()}
+        return {
+            "title": panel.title,
+            "detail": panel.detail,
+            "predicted": panel.predicted,
+            "setsRange": panel.sets_range,
+            "lanes": lanes,
+            "start": [round(kernel.start_us, 3) for kernel in kernels],
+            "duration": [round(kernel.duration_us, 3) for kernel in kernels],
+            "lane": [len(lanes) - 1 if k.lane is None else min(k.lane, len(lanes) - 1) for k in kernels],
+            "name": [text(kernel.name) for kernel in kernels],
+            "short": [text(short_name(kernel.name)) for kernel in kernels],
+            "kind": [text(kind_of(kernel.name)) for kernel in kernels],
+            "layer": [text(kernel.layer) for kernel in kernels],
+            "phase": [text(kernel.phase) for kernel in kernels],
+            "fragment": [kernel.fragment for kernel in kernels],
+            "alone": [kernel.alone_us and round(kernel.alone_us, 2) for kernel in kernels],
+            "launch": [geometry[k.grid, k.block, k.registers, k.shared_bytes] for k in kernels],
+            "operation": [kernel.operation for kernel in kernels],
+            "operations": {
+                "name": [text(node.name) for node in panel.operations],
+                "layer": [text(node.layer) for node in panel.operations],
+                "site": [node.site for node in panel.operations],
+                "shapes": [text(_describe_shapes(node)) for node in panel.operations],
+                "waits": panel.waits or {},
+                "critical": critical_path_of(panel.operations).operations,
+            },
+        }
+
+    encoded = [columns(panel) for panel in panels]
+    return {"key": key, "colour": colour, "critical": critical, "panels": encoded, "strings": list(strings)}
+
+
+def describe_launch(kernel: Kernel, device: Device | None) -> str | None:
+    if not (kernel.grid and kernel.block):
+        return None
+    words = [f"grid {wording.shape(kernel.grid)}", f"block {wording.shape(kernel.block)}"]
+    if kernel.registers:
+        words.append(f"{kernel.registers} registers")
+    if kernel.shared_bytes:
+        words.append(f"{kernel.shared_bytes / 1024:.3g} KiB shared")
+    if device and (share := fill(kernel, device)) is not None:
+        words.append(f"fills {share:.0%} of the GPU" if share >= 0.01 else "fills under 1% of the GPU")
+    return ", ".join(words)
+
+
+def _describe_shapes(node: OperationNode) -> str:
+    inputs, outputs = (
+        ", ".join(map(wording.shape, shapes)) for shapes in (node.input_shapes, node.output_shapes)
+    )
+    return f"{inputs or 'nothing'} → {outputs or 'in place'}"
+
+
+def layer_table_payload(run: Run) -> Payload:
+    def row(totals: LayerTotals) -> list[Any]:
+        return [
+            totals.layer,
+            wording.shape(totals.output_shape),
+            totals.kernels,
+            totals.serial_us and round(totals.serial_us, 1),
+            round(totals.time_us, 1),
+            totals.stretch and round(totals.stretch, 2),
+            round(totals.critical_us, 1),
+            ", ".join(map(str, totals.lanes)),
+            describe_launch(totals.longest, run.device),
+        ]
+
+    traced = [result for result in run.results if result.timeline and result.schedule != EAGER]
+    return {
+        "schedules": [
+            {
+                "name": r.schedule,
+                "rows": [row(t) for t in layer_totals(run, r, critical_path_of(r.operations))],
+            }
+            for r in sorted(traced, key=lambda result: result.step_ms)
+        ]
+    }
+
+
+def network_payload(run: Run, result: ScheduleResult, key: str) -> Payload:
+    calls = layer_calls(result, critical_path_of(result.operations))
+    return {
+        "key": key,
+        "layers": {
+            layer.name: [
+                layer.kind,
+                layer.parameters,
+                layer.output_shape and wording.shape(layer.output_shape),
+            ]
+            for layer in run.workload.layers
+        },
+        "calls": [
+            {
+                "site": call.site,
+                "layer": call.layer,
+                "operations": call.operations,
+                "after": call.after,
+                "shape": call.output_shape and wording.shape(call.output_shape),
+                "cost": round(call.cost_us, 1),
+                "critical": round(call.critical_us, 1),
+                "lanes": call.lanes_us,
+            }
+            for call in calls
+        ],
+    }

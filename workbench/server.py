@@ -1,0 +1,106 @@
+"""Serving the pages: on loopback by default, and behind a token with `--host`."""
+
+import errno
+import os
+import secrets
+import socket
+import threading
+import webbrowser
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
+
+import streamlit as st
+import uvicorn
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+from streamlit.web.bootstrap import load_config_options
+
+from lanework.engine.errors import InputError
+
+from . import hosting, terminal, web
+
+LOOPBACK = "127.0.0.1"
+MAX_UPLOAD_MB, HOSTED_MAX_UPLOAD_MB = 500, 50
+_PORTS = range(8501, 8601)
+_OPTIONS: dict[str, Any] = {
+    "browser.gatherUsageStats": False,
+    "client.toolbarMode": "viewer",
+    "global.developmentMode": False,
+    "runner.magicEnabled": False,
+    "runner.postScriptGC": False,  # With a few runs loaded, a full collection outlasts the rerun itself.
+    "server.fileWatcherType": "none",
+    "server.headless": True,
+    "theme.baseFontSize": 15,
+    "theme.light.primaryColor": "#0072B2",
+    "theme.dark.primaryColor": "#2F8FC7",
+}
+
+
+def serve(host: str | None, port: int | None, *, open_browser: bool) -> None:
+    listener = _listen(LOOPBACK if host is None else host, port)
+    port = listener.getsockname()[1]
+    options = _OPTIONS | {
+        "server.address": host or LOOPBACK,
+        "server.port": port,
+        "server.maxUploadSize": MAX_UPLOAD_MB,
+    }
+    if host is None:
+        # The page can run Python files, so no other site's name may be pointed at it.
+        options["server.allowedHosts"] = ["localhost", LOOPBACK]
+    else:
+        options |= {"server.maxUploadSize": HOSTED_MAX_UPLOAD_MB, "client.showErrorDetails": "none"}
+    load_config_options(options)
+    routes = [Route("/lanework/plotly.js", _plotly), Route("/lanework/widgets.js", _widgets)]
+    app: ASGIApp = st.App(Path(__file__).with_name("app.py"), routes=routes)
+
+    url = f"http://{LOOPBACK}:{port}/"
+    if host is not None:
+        token = os.environ.get(hosting.TOKEN_VARIABLE) or secrets.token_urlsafe(16)
+        os.environ[hosting.HOSTED_VARIABLE] = "1"
+        app = hosting.TokenGate(app, token)
+        name = socket.gethostname() if host in ("", "0.0.0.0", "::") else f"[{host}]" if ":" in host else host
+        url = f"http://{name}:{port}/?{urlencode({'token': token})}"
+    terminal.say(f"Lanework is at {url} (Ctrl-C stops it)")
+    threading.Thread(target=_warm_up, daemon=True).start()
+    if open_browser:
+        threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
+    config = uvicorn.Config(
+        app, log_level="warning", ws_per_message_deflate=False, timeout_graceful_shutdown=2
+    )
+    with suppress(KeyboardInterrupt):
+        uvicorn.Server(config).run(sockets=[listener])
+
+
+def _listen(host: str, port: int | None) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    for candidate in [port] if port else _PORTS:
+        try:
+            return socket.create_server((host, candidate), family=family)
+        except OSError as error:
+            if port or error.errno != errno.EADDRINUSE:
+                cause = "the port is in use" if error.errno == errno.EADDRINUSE else error.strerror
+                raise InputError(f"Cannot listen on {host}, port {candidate}: {cause}.") from error
+    raise InputError(f"Ports {_PORTS[0]} to {_PORTS[-1]} are all in use. Choose one with --port.")
+
+
+def _warm_up() -> None:
+    """Import the pages while the browser is still loading Streamlit's own scripts."""
+    import_module("lanework.workbench.views.compare")
+
+
+def _script(content: bytes | str) -> Response:
+    # Naming an encoding keeps Streamlit from gzipping five megabytes on each first visit.
+    return Response(content, media_type="text/javascript", headers={"Content-Encoding": "identity"})
+
+
+def _plotly(request: Request) -> Response:
+    return _script(web.plotly_script())
+
+
+def _widgets(request: Request) -> Response:
+    return _script(web.widgets_script())

@@ -1,0 +1,44 @@
+"""The home page: one run's schedules, side by side."""
+
+from functools import lru_cache, partial
+
+from typing import Literal
+
+import streamlit as st
+
+from .. import store
+from ..render import render
+from ..reports import FORMS
+from ..store import Entry
+from . import display, picker
+
+
+def show() -> None:
+    with st.container(horizontal=True, vertical_alignment="center"):
+        entry = picker.pick()
+        _downloads(entry)
+    display.show(_view(entry))
+
+
+def _downloads(entry: Entry) -> None:
+    run = entry.load()
+    name = store.slug(run.title or run.network)
+
+    def button(ending: str, title: str, width: Literal["content", "stretch"]) -> None:
+        form, empty = FORMS[ending], ending == ".trace.json" and not any(r.timeline for r in run.results)
+        data = partial(form.write, run)
+        st.download_button(
+            title, data, name + ending, form.mime, on_click="ignore", disabled=empty, width=width
+        )
+
+    button(".html", "Download report", "content")
+    with st.popover("Other formats"):
+        for ending in [ending for ending in FORMS if ending != ".html"]:
+            button(ending, FORMS[ending].title, "stretch")
+        file_name = name + (store.SUFFIX if entry.path.suffix == ".gz" else ".json")
+        st.download_button("Run file", entry.path.read_bytes, file_name, on_click="ignore", width="stretch")
+
+
+@lru_cache(maxsize=8)
+def _view(entry: Entry) -> str:
+    return render("run", run=entry.load(), recorded=entry.recorded, key=entry.id)

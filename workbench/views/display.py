@@ -1,0 +1,49 @@
+"""Putting views and messages on a page."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import streamlit as st
+
+from lanework.engine.errors import LaneworkError
+
+from .. import web
+
+_SCRIPTS = ["lanework/plotly.js", "lanework/widgets.js"]  # server.py serves them.
+
+
+def show(html: str, key: str = "view") -> None:
+    """`html` must come from `render`, which escapes every name in it."""
+    data = {"html": html, "style": web.read("style.css"), "scripts": _SCRIPTS}
+    st.components.v2.component("lanework_view", js=web.read("component.js"), isolate_styles=False)(
+        data=data, key=key
+    )
+
+
+def plain(text: str) -> str:
+    """Streamlit reads Markdown in labels and messages; a user's text must stay text."""
+    escaped = re.sub(r"[!-/:-@\[-`{-~]", r"\\\g<0>", text)
+    return "  \n".join(line.strip() for line in escaped.splitlines())
+
+
+@contextmanager
+def showing_errors() -> Iterator[None]:
+    try:
+        yield
+    except LaneworkError as error:
+        st.error(plain(str(error)))
+
+
+def remember(name: str, value: object, default: object = None) -> None:
+    """Keep a control's value in the URL, so that the URL restores the view."""
+    if value is None or value == default:
+        st.query_params.pop(name, None)
+    elif st.query_params.get(name) != str(value):
+        st.query_params[name] = str(value)
+
+
+def recall(name: str, choices: list[Any], default: Any) -> Any:
+    """The choice that the URL names."""
+    return next((choice for choice in choices if str(choice) == st.query_params.get(name)), default)

@@ -1,0 +1,31 @@
+"""What surrounds every page: the navigation, the form for a new run, and the runs in progress."""
+
+import streamlit as st
+
+from . import compare, new_run, progress
+from .display import showing_errors
+
+_SPACING = """<style>
+[data-testid=stMainBlockContainer] { padding: 4.2rem 2rem 3rem; }
+[data-testid=stMainBlockContainer] > div, [data-testid=stSidebar] [data-testid=stVerticalBlock] { gap: .6rem; }
+[data-testid=stSidebarHeader] { height: 3.75rem; margin-bottom: 0; }
+[data-testid=stSidebarUserContent] { padding-bottom: 1rem; }
+</style>"""
+_LOGO = """<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 150 30" width="150" height="30">
+<rect y="3" width="28" height="6" rx="2" fill="#0072B2"/><rect x="5" y="12" width="14" height="6" rx="2" fill="#E69F00"/>
+<rect x="11" y="21" width="15" height="6" rx="2" fill="#009E73"/>
+<text x="36" y="23" font-family="system-ui, sans-serif" font-size="21" font-weight="700" fill="#2F8FC7">Lanework</text></svg>"""
+
+
+def show_app() -> None:
+    st.set_page_config(page_title="Lanework", page_icon="📊", layout="wide", initial_sidebar_state=270)
+    st.logo(_LOGO)
+    st.html(_SPACING)
+    home = st.Page(compare.show, title="Compare", default=True)
+    page = st.navigation([home], position="top")
+    with st.sidebar:
+        new_run.show()
+    with st.container():  # Always there, so that the page below keeps its place, and its state.
+        progress.show(home if page.url_path else None)
+    with showing_errors():
+        page.run()

@@ -1,0 +1,119 @@
+"""The sidebar's form: a network, schedules and settings, and Run."""
+
+import os
+from typing import Any, get_args
+
+import pynvml
+import streamlit as st
+
+from lanework.engine.schedules import BASELINE, DEFAULT_SCHEDULES, SCHEDULES
+from lanework.engine.settings import MAX_LANES, OptimizerName, Precision, Settings, help_for, parse_shape
+from lanework.sample_nets import SAMPLES, sample_name
+
+from .. import hosting
+from . import progress
+from .display import plain, showing_errors
+
+_SUGGESTED = ("googlenet", "squeezenet1_1", "inception_v3", "resnet50", "vgg16")
+_DEFAULTS = Settings(network="")
+
+
+@st.cache_resource(show_spinner=False)
+def gpu_names() -> list[str]:
+    """Asked of NVML, because this process must not import torch."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return []
+    try:
+        pynvml.nvmlInit()
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        names = [pynvml.nvmlDeviceGetName(handle) for handle in handles]
+        pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return []
+    return names
+
+
+@st.fragment
+def show() -> None:
+    network = _network()
+    values = _basic_settings()
+    pressed = st.button("Run", type="primary", width="stretch", key="run-button")
+    messages = st.container()
+    if gpus := gpu_names():
+        st.caption(plain(f"Runs train on {gpus[0]}."))
+    else:
+        st.caption("No GPU found, so runs train on CPU threads. The recorded runs come from a real GPU.")
+    with st.expander("More settings"):
+        values |= _more_settings(len(gpus))
+    st.session_state["form"] = values
+    if pressed:
+        with messages, showing_errors():
+            settings = settings_for(network)
+            if hosting.is_hosted():
+                hosting.check_visitors_settings(settings)
+            progress.start(settings)
+
+
+def settings_for(network: str) -> Settings:
+    """The form's settings, for any network."""
+    values = st.session_state["form"]
+    return Settings.parse(**values | {"network": network, "input_shape": parse_shape(values["input_shape"])})
+
+
+def _network() -> str:
+    options = [*SAMPLES, *(f"torchvision:{name}" for name in _SUGGESTED), "timm:hrnet_w18"]
+    samples = "\n".join(f"- **{name}**: {sample.summary}" for name, sample in SAMPLES.items())
+    hint = f"Pick one, or type your own. {plain(help_for('network'))}\n\n{samples}"
+    name = (st.selectbox("Network", options, accept_new_options=True, help=hint, key="network") or "").strip()
+    knobs = SAMPLES[name].knobs if name in SAMPLES else ()
+    return sample_name(
+        name, {k.name: st.slider(k.name.capitalize(), 1, k.most, k.default, help=k.help) for k in knobs}
+    )
+
+
+def _basic_settings() -> dict[str, Any]:
+    summaries = "\n".join(f"- **{name}**: {schedule.summary}" for name, schedule in SCHEDULES.items())
+    schedules = st.pills(
+        "Schedules, beside serial",
+        [name for name in SCHEDULES if name != BASELINE],
+        default=[name for name in DEFAULT_SCHEDULES if name != BASELINE],
+        selection_mode="multi",
+        help=f"{help_for('schedules')}\n\n{summaries}",
+        key="schedules",
+    )
+    left, right = st.columns(2)
+    return {
+        "schedules": tuple(schedules),
+        "batch": left.number_input("Batch", 1, value=_DEFAULTS.batch, help=help_for("batch"), key="batch"),
+        "steps": right.number_input("Steps", 1, value=_DEFAULTS.steps, help=help_for("steps"), key="steps"),
+        "precision": st.radio("Precision", get_args(Precision), horizontal=True, help=help_for("precision")),
+        "data": st.selectbox(
+            "Data",
+            hosting.VISITORS_DATA,
+            index=None,
+            placeholder="digits, or the network's own",
+            accept_new_options=not hosting.is_hosted(),
+            help=plain(help_for("data")),
+        ),
+    }
+
+
+def _more_settings(gpus: int) -> dict[str, Any]:
+    devices = ["auto", "cpu", *(f"cuda:{index}" for index in range(gpus))]
+    return {
+        "lanes": st.number_input(
+            "Lanes", 1, MAX_LANES, None, placeholder="automatic", help=help_for("lanes")
+        ),
+        "fragments": st.number_input("Fragments", 1, 64, _DEFAULTS.fragments, help=help_for("fragments")),
+        "optimizer": st.radio(
+            "Optimizer", get_args(OptimizerName), horizontal=True, help=help_for("optimizer")
+        ),
+        "lr": st.number_input(
+            "Learning rate", 0.0, value=None, format="%g", placeholder="automatic", help=help_for("lr")
+        ),
+        "input_shape": st.text_input(
+            "Input shape", placeholder="the network's own", help=help_for("input_shape")
+        ),
+        "device": st.selectbox("Device", devices, help=help_for("device")),
+        "seed": st.number_input("Seed", 0, value=_DEFAULTS.seed, help=help_for("seed")),
+    }

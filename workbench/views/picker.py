@@ -1,0 +1,66 @@
+"""Choosing the run to look at. The choice follows the user from page to page, and is kept in the URL."""
+
+from collections import Counter
+
+import streamlit as st
+
+from lanework.engine.errors import InputError
+
+from .. import store
+from ..store import Entry
+from .display import remember
+
+FIRST_SHOWN = "recorded-googlenet-b32"
+
+
+def choose(run_id: str) -> None:
+    st.session_state["run"] = run_id
+    remember("run", run_id)
+
+
+def readable_entries() -> dict[str, Entry]:
+    return {entry.id: entry for entry in (*store.saved_entries(), *store.recorded_entries()) if entry.header}
+
+
+def label(entry: Entry) -> str:
+    assert entry.header
+    run, settings = entry.header, entry.header.settings
+    words = [run.title or run.network, f"batch {settings.batch}"]
+    if entry.recorded and "pipelined" in settings.schedules:
+        words.append(f"{settings.fragments} fragment{'s' * (settings.fragments > 1)}")
+    words.append(run.device.name if run.device.type == "cuda" else "CPU")
+    words.append(
+        f"recorded {run.created:%Y-%m-%d}" if entry.recorded else f"{run.created.astimezone():%Y-%m-%d %H:%M}"
+    )
+    return " · ".join(words if run.status == "complete" else [*words, run.status])
+
+
+def labels(entries: dict[str, Entry]) -> dict[str, str]:
+    """Streamlit tells options apart by their labels, so no two may be equal."""
+    seen: Counter[str] = Counter()
+    unique = {}
+    for run_id, entry in reversed(entries.items()):
+        seen[text := label(entry)] += 1
+        unique[run_id] = text if seen[text] == 1 else f"{text} ({seen[text]})"
+    return unique
+
+
+def pick() -> Entry:
+    entries = readable_entries()
+    if not entries:
+        raise InputError("There is no run to show yet. Press Run in the sidebar.")
+    wanted = st.query_params.get("run") or st.session_state.get("run") or FIRST_SHOWN
+    if wanted not in entries and wanted == st.query_params.get("run"):
+        st.toast("The run in this link is not on this machine, so another is shown.")
+    chosen = next(run_id for run_id in (wanted, FIRST_SHOWN, *entries) if run_id in entries)
+    choose(chosen)
+    st.session_state["picker"] = chosen
+    st.selectbox(
+        "Run to show",
+        list(entries),
+        format_func=labels(entries).__getitem__,
+        key="picker",
+        on_change=lambda: choose(st.session_state["picker"]),
+        label_visibility="collapsed",
+    )
+    return entries[chosen]

@@ -1,0 +1,19 @@
+// The Streamlit component: shows a view's HTML, and draws its widgets once the scripts have loaded.
+const load = (src) => new Promise((resolve, reject) =>
+  document.head.append(Object.assign(document.createElement("script"), { src, async: false, onload: resolve, onerror: reject })));
+
+export default async function ({ parentElement, data }) {
+  if (!window.laneworkLoaded) {
+    document.head.append(Object.assign(document.createElement("style"), { textContent: data.style }));
+    window.laneworkLoaded = Promise.all(data.scripts.map(load));
+  }
+  const old = parentElement.querySelector(":scope > .lw");
+  if (old?.source === data.html) return; // A rerun that changed nothing must not reset the view.
+  const view = Object.assign(document.createElement("div"), { className: "lw", source: data.html, innerHTML: data.html });
+  view.style.minHeight = `${old?.offsetHeight ?? 0}px`; // Or the page would jump while the charts redraw.
+  if (old) window.Lanework?.unmount(old);
+  old ? old.replaceWith(view) : parentElement.append(view);
+  await window.laneworkLoaded;
+  await window.Lanework.mount(view);
+  view.style.minHeight = "";
+}

@@ -1,0 +1,127 @@
+// What every widget shares. A widget is an element with data-widget, holding its payload as JSON.
+const Lanework = (window.Lanework = { widgets: {} });
+
+// Okabe and Ito's colour-blind-safe palette, then Paul Tol's for when that runs out.
+const PALETTE = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#C9BC2B", "#7B68C8",
+  "#44AA99", "#AA4466", "#999933", "#A0754B"];
+const GREY = "#8A8F98";
+const GRID = "rgba(128,128,128,0.2)";
+const INK = "#31333F"; // On screen the style sheet overrides it with the theme's; exports keep it.
+const FONT = '"Source Sans", "Source Sans Pro", system-ui, -apple-system, "Segoe UI", sans-serif';
+
+// Children that are strings become text nodes, so no name from a file is ever read as markup.
+function element(tag, attributes = {}, ...children) {
+  const svg = tag.startsWith("svg:");
+  const made = svg ? document.createElementNS("http://www.w3.org/2000/svg", tag.slice(4)) : document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) made.addEventListener(name.slice(2), value);
+    else if (value != null && value !== false) made.setAttribute(name, value);
+  }
+  made.append(...children.flat().filter((child) => child != null && child !== false));
+  return made;
+}
+
+const plotlyText = (text) => String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+const clip = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);
+const threeDigits = (value) => Number(value.toPrecision(3)).toLocaleString("en");
+const duration = (us) => (us >= 1000 ? `${threeDigits(us / 1000)} ms` : `${threeDigits(us)} µs`);
+const textScale = (node) => parseFloat(getComputedStyle(node).fontSize) / 15;
+
+function legendOf(entries) {
+  return entries.map(([name, colour]) =>
+    element("span", { class: "lw-key" }, element("i", { style: `background:${colour}` }), clip(name, 28)));
+}
+
+// Widgets in one .lw-linked container, or else in one view, hear each other.
+const channel = (node) => node.closest(".lw-linked, .lw");
+const tell = (node, name, detail) => channel(node).dispatchEvent(new CustomEvent(`lw-${name}`, { detail }));
+const hear = (node, name, listener) => channel(node).addEventListener(`lw-${name}`, (event) => listener(event.detail));
+
+// A view's state outlives a redraw in memory, and a reload in the URL's fragment.
+const remembered = new Map();
+
+function fragmentStates() {
+  try {
+    return { ...JSON.parse(new URLSearchParams(location.hash.slice(1)).get("view")) };
+  } catch {
+    return {};
+  }
+}
+
+function viewState(key, defaults) {
+  const state = { ...defaults, ...(remembered.get(key) ?? fragmentStates()[key]) };
+  const save = () => {
+    const changed = Object.entries(state).filter(([name, value]) => JSON.stringify(value) !== JSON.stringify(defaults[name]));
+    remembered.set(key, Object.fromEntries(changed));
+    const states = { ...fragmentStates(), [key]: changed.length ? remembered.get(key) : undefined };
+    const fragment = JSON.stringify(states) === "{}" ? "" : `#${new URLSearchParams({ view: JSON.stringify(states) })}`;
+    if (fragment !== location.hash) history.replaceState(history.state, "", location.href.split("#")[0] + fragment);
+  };
+  save();
+  return [state, save];
+}
+
+function download(url, name) {
+  element("a", { href: url, download: name }).click();
+}
+
+// Buttons that save a chart on white, whatever the theme. `toSvg` gives its markup.
+function exportButtons(name, toSvg) {
+  const save = async (format) => {
+    const url = URL.createObjectURL(new Blob([await toSvg()], { type: "image/svg+xml" }));
+    if (format === "svg") return download(url, `${name}.svg`);
+    const image = Object.assign(new Image(), { src: url });
+    await image.decode();
+    const scale = Math.min(2, 16000 / Math.max(image.width, image.height));
+    const canvas = element("canvas", { width: image.width * scale, height: image.height * scale });
+    canvas.getContext("2d").drawImage(image, 0, 0, canvas.width, canvas.height);
+    canvas.toBlob((blob) => download(URL.createObjectURL(blob), `${name}.png`));
+  };
+  return element("span", { class: "lw-export" }, ["svg", "png"].map((format) =>
+    element("button", { title: `Save this chart as ${format.toUpperCase()}`, onclick: () => save(format) }, format.toUpperCase())));
+}
+
+function plotToSvg(plot, extend = (figure) => figure) {
+  return async () => {
+    const layout = { ...structuredClone(plot.layout), paper_bgcolor: "white" };
+    const figure = extend({ data: plot.data, layout });
+    const size = { width: Math.max(plot.clientWidth, 560), height: figure.layout.height };
+    return Plotly.toImage(figure, { format: "svg", imageDataOnly: true, ...size });
+  };
+}
+
+function whenWidthChanges(node, redraw) {
+  let width = node.clientWidth;
+  const check = () => {
+    if (node.isConnected && node.clientWidth && node.clientWidth !== width) {
+      width = node.clientWidth;
+      redraw();
+    }
+  };
+  new ResizeObserver(check).observe(node);
+  matchMedia("print").addEventListener("change", check);
+}
+
+Lanework.widgets.figure = async (node, figure) => {
+  const plot = element("div");
+  const withLegend = ({ data, layout }) => ({ data, layout: { ...layout, showlegend: data.length > 1, height: layout.height + 60 } });
+  node.append(plot, exportButtons(node.dataset.name, plotToSvg(plot, withLegend)));
+  const font = { family: FONT, color: INK, size: 13 * textScale(node) };
+  const draw = () => Plotly.react(plot, figure.data, { ...figure.layout, font, width: node.clientWidth }, { displayModeBar: false });
+  await draw();
+  whenWidthChanges(node, draw);
+};
+
+Lanework.mount = async (root) => {
+  for (const node of root.querySelectorAll("[data-widget]:not([data-drawn])")) {
+    if (!node.isConnected) return;
+    if (node.closest("[hidden]")) continue;
+    const started = performance.now();
+    const payload = JSON.parse(node.querySelector(":scope > script")?.textContent ?? "null");
+    await Lanework.widgets[node.dataset.widget](node, payload);
+    node.dataset.drawn = Math.round(performance.now() - started);
+    await new Promise((painted) => setTimeout(painted)); // Show each chart before starting on the next.
+  }
+};
+
+Lanework.unmount = (root) => root.querySelectorAll(".js-plotly-plot").forEach((plot) => Plotly.purge(plot));

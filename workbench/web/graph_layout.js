@@ -1,0 +1,83 @@
+// Layer calls grouped by module, and laid out in rows from the input down.
+
+// The outermost closed module that holds a layer, or the layer itself if all of them are open.
+function visibleModule(layer, open) {
+  const parts = layer.split(".");
+  let depth = 1;
+  while (depth < parts.length && open.has(parts.slice(0, depth).join("."))) depth += 1;
+  return parts.slice(0, depth).join(".");
+}
+
+// Only calls that follow one another are merged. A module that is called twice thus shows twice,
+// and the graph stays free of cycles.
+function groupCalls(calls, open) {
+  const nodes = [], nodeOf = new Map();
+  for (const call of calls) {
+    const module = visibleModule(call.layer, open);
+    if (nodes.at(-1)?.module !== module || open.has(module)) nodes.push({ module, calls: [], inputs: new Set() });
+    const node = nodes.at(-1);
+    node.calls.push(call);
+    nodeOf.set(call.site, node);
+    for (const site of call.after) if (nodeOf.has(site) && nodeOf.get(site) !== node) node.inputs.add(nodeOf.get(site));
+  }
+  for (const node of nodes) node.closed = node.calls.some((call) => call.layer !== node.module);
+  return nodes;
+}
+
+// Open the modules that hold branches, for as long as the picture stays small.
+function firstOpenModules(calls, most = 64) {
+  const open = new Set(["(top level)"]);
+  const forks = (node) => node.calls.some((call, at) => at > 0 && (call.after.length > 1 || !call.after.includes(node.calls[at - 1].site)));
+  for (let grew = true; grew;) {
+    grew = false;
+    const nodes = groupCalls(calls, open);
+    for (const node of nodes.filter((node) => node.closed && (nodes.length < 6 || forks(node)))) {
+      if (open.has(node.module)) continue;
+      open.add(node.module);
+      if (groupCalls(calls, open).length <= most) grew = true;
+      else open.delete(node.module);
+    }
+  }
+  return [...open];
+}
+
+// Gives each node a row and an x, and returns the edges, each as the points that it passes through.
+function layOut(nodes, width, gap) {
+  for (const node of nodes) node.row = Math.max(-1, ...[...node.inputs].map((input) => input.row)) + 1;
+  const rows = [], edges = [];
+  const place = (point) => ((rows[point.row] ??= []).push(point), point);
+  for (const node of nodes) {
+    Object.assign(node, { width, above: [], below: [] });
+    place(node);
+    for (const input of node.inputs) {
+      const points = [input];
+      for (let row = input.row + 1; row < node.row; row++) points.push(place({ row, width: 0, above: [], below: [] }));
+      points.push(node);
+      points.slice(1).forEach((point, at) => (point.above.push(points[at]), points[at].below.push(point)));
+      edges.push(points);
+    }
+  }
+  // Sweep down and up. Each point goes to the mean of its neighbours, and is pushed aside as little as may be.
+  const settle = (row, side) => {
+    for (const point of row) point.wish = point[side].length ? point[side].reduce((sum, other) => sum + other.x, 0) / point[side].length : point.x ?? 0;
+    row.sort((a, b) => a.wish - b.wish);
+    const blocks = [];
+    let offset = 0;
+    row.forEach((point, at) => {
+      point.offset = offset += at ? (row[at - 1].width + point.width) / 2 + gap : 0;
+      let block = { points: [point], sum: point.wish - offset };
+      while (blocks.length && blocks.at(-1).sum / blocks.at(-1).points.length > block.sum / block.points.length) {
+        const left = blocks.pop();
+        block = { points: [...left.points, ...block.points], sum: left.sum + block.sum };
+      }
+      blocks.push(block);
+    });
+    for (const block of blocks) for (const point of block.points) point.x = block.sum / block.points.length + point.offset;
+  };
+  for (const side of ["above", "below", "above", "below", "above"]) {
+    for (const row of side === "above" ? rows : rows.toReversed()) settle(row, side);
+  }
+  const points = rows.flat(), left = points.reduce((least, point) => Math.min(least, point.x - point.width / 2), Infinity);
+  for (const point of points) point.x -= left - gap;
+  return { edges, rows: rows.length, width: points.reduce((most, point) => Math.max(most, point.x + point.width / 2), 0) + gap };
+}

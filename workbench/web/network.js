@@ -1,0 +1,129 @@
+// The layer graph. Selecting a node lights its kernels; selecting a kernel finds its node.
+Lanework.widgets.network = (node, { key, layers, calls }) => {
+  const WIDTH = 164, HEIGHT = 52, PITCH = 72, PATH = "#D55E00";
+  const [state, save] = viewState(key, { open: firstOpenModules(calls), site: null });
+  const pane = element("div", { class: "lw-graph" }), keys = element("div", { class: "lw-legend" });
+  const info = new Map(Object.entries(layers));
+  const total = (group, field) => group.calls.reduce((sum, call) => sum + call[field], 0);
+  const holds = (group, site) => site != null && site >= group.calls[0].site && site <= group.calls.at(-1).site;
+  const count = (value) => (value >= 1e6 ? `${threeDigits(value / 1e6)}M` : value >= 1e3 ? `${threeDigits(value / 1e3)}k` : String(value));
+  let groups = [];
+
+  function change(changes, anchor) {
+    const top = () => groups.find((group) => holds(group, anchor))?.shape.getBoundingClientRect().top ?? 0;
+    const before = top();
+    Object.assign(state, changes);
+    save();
+    draw();
+    pane.scrollTop += top() - before; // What was clicked stays under the pointer.
+  }
+
+  function describe(group, open) {
+    const own = open.has(group.module) || group.module.startsWith("(");
+    const inside = new Set(group.calls.map((call) => call.layer));
+    const parameters = own ? 0 : [...inside].reduce((sum, layer) => sum + (info.get(layer)?.[1] ?? 0), 0);
+    const lanes = {};
+    for (const call of group.calls) for (const [lane, us] of Object.entries(call.lanes)) lanes[lane] = (lanes[lane] ?? 0) + us;
+    const operations = group.calls[0].operations.join(", ");
+    return {
+      name: open.has(group.module) ? operations : group.module,
+      kind: open.has(group.module) ? group.module : own ? operations : info.get(group.module)?.[0] ?? "",
+      shape: (!own && info.get(group.module)?.[2]) || group.calls.findLast((call) => call.shape)?.shape || "",
+      facts: [duration(total(group, "cost")), parameters ? `${count(parameters)} parameters` : ""].filter(Boolean).join(" · "),
+      lane: Number(Object.keys(lanes).reduce((a, b) => (lanes[b] > lanes[a] ? b : a))),
+    };
+  }
+
+  function drawNode(group, open) {
+    const { name, kind, shape, facts, lane } = (group.facts = describe(group, open));
+    const colour = PALETTE[lane % PALETTE.length], site = group.calls[0].site;
+    const text = (y, content, more) => element("svg:text", { x: 12, y, "font-size": 11, fill: INK, ...more }, content);
+    const select = () => {
+      const again = holds(group, state.site);
+      change({ site: again ? null : site }, site);
+      tell(node, "focus", again ? null : { sites: [site, group.calls.at(-1).site], name });
+    };
+    const parent = open.has(group.module) ? group.module : group.module.split(".").slice(0, -1).join(".");
+    const toggle = (x, sign, title, modules) => element("svg:g", {
+      class: "lw-toggle", role: "button", "aria-label": title, transform: `translate(${x} 4)`,
+      onclick: (event) => (event.stopPropagation(), change({ open: modules }, site)),
+    }, element("svg:title", {}, title), element("svg:rect", { width: 15, height: 15, rx: 3, fill: "rgba(128,128,128,0.2)" }),
+    text(12, sign, { x: 7.5, "font-size": 13, "text-anchor": "middle" }));
+    const closable = parent && !parent.startsWith("(");
+    const room = 24 - 3 * (group.closed + Boolean(closable));
+    return element("svg:g", {
+      class: `lw-node${holds(group, state.site) ? " lw-picked" : ""}`, "data-module": group.module, tabindex: 0,
+      transform: `translate(${group.x - WIDTH / 2} ${8 + group.row * PITCH})`, onclick: select, onkeydown: (event) => event.key === "Enter" && select(),
+    },
+    element("svg:title", {}, `${name} (${kind})\n${shape}\n${facts}\nmostly on lane ${lane}; ${duration(total(group, "critical"))} of the critical path`),
+    element("svg:rect", { class: "lw-box", width: WIDTH, height: HEIGHT, rx: 6, fill: colour, "fill-opacity": 0.14,
+      stroke: group.onPath ? PATH : GREY, "stroke-width": group.onPath ? 2.5 : 0.6 }),
+    element("svg:rect", { x: 3, y: 5, width: 5, height: HEIGHT - 10, rx: 2, fill: colour }),
+    text(16, name.length > room ? `…${name.slice(1 - room)}` : name, { "font-size": 12.5, "font-weight": 600 }),
+    text(31, clip([shape, kind].filter(Boolean).join(" · "), 29)), text(45, facts),
+    group.closed && toggle(WIDTH - 19, "+", `Open ${group.module}`, [...state.open, group.module]),
+    closable && toggle(WIDTH - (group.closed ? 37 : 19), "−", `Close ${parent}`, state.open.filter((module) => module !== parent)));
+  }
+
+  function drawEdge(points) {
+    const top = (point) => 8 + point.row * PITCH, critical = points[0].onPath && points.at(-1).onPath && points.at(-1).pathInput === points[0];
+    const path = points.slice(1).map((point, at) => {
+      const middle = top(point) - (PITCH - HEIGHT) / 2;
+      return `C${points[at].x} ${middle} ${point.x} ${middle} ${point.x} ${top(point)}${point.width ? "" : `v${HEIGHT}`}`;
+    });
+    return element("svg:path", { d: `M${points[0].x} ${top(points[0]) + HEIGHT}${path.join("")}`, fill: "none",
+      stroke: critical ? PATH : GREY, "stroke-width": critical ? 2.5 : 1 });
+  }
+
+  function draw() {
+    const open = new Set(state.open);
+    groups = groupCalls(calls, open);
+    for (const group of groups) {
+      group.onPath = total(group, "critical") > 0;
+      group.pathInput = [...group.inputs].filter((input) => input.onPath).sort((a, b) => b.calls[0].site - a.calls[0].site)[0];
+    }
+    const { edges, rows, width } = layOut(groups, WIDTH, 12), height = rows * PITCH;
+    const zoom = Math.min(Math.max((pane.clientWidth - 4) / width, 0.7), textScale(node));
+    for (const group of groups) group.shape = drawNode(group, open);
+    pane.replaceChildren(element("svg:svg", { viewBox: `0 0 ${width} ${height}`, width: width * zoom, height: height * zoom,
+      "font-family": FONT, role: "img", "aria-label": "The layer graph" }, edges.map(drawEdge), groups.map((group) => group.shape)));
+    const lanes = [...new Set(groups.map((group) => group.facts.lane))].sort((a, b) => a - b);
+    keys.replaceChildren(...legendOf(lanes.map((lane) => [`lane ${lane}`, PALETTE[lane % PALETTE.length]])),
+      element("span", { class: "lw-key" }, element("i", { style: `border:2px solid ${PATH}` }), "critical path"));
+  }
+
+  function reveal(group) {
+    const box = group.shape.getBoundingClientRect(), frame = pane.getBoundingClientRect();
+    if (box.top < frame.top || box.bottom > frame.bottom) pane.scrollTop += box.top - frame.top - (frame.height - box.height) / 2;
+    if (box.left < frame.left || box.right > frame.right) pane.scrollLeft += box.left - frame.left - (frame.width - box.width) / 2;
+  }
+
+  function toSvg() {
+    const copy = pane.firstChild.cloneNode(true);
+    copy.prepend(element("svg:rect", { width: "100%", height: "100%", fill: "white" }));
+    copy.querySelectorAll(".lw-toggle").forEach((toggle) => toggle.remove());
+    return new XMLSerializer().serializeToString(copy);
+  }
+
+  const deeper = () => [...new Set([...state.open, ...groups.filter((group) => group.closed).map((group) => group.module)])];
+  node.append(
+    element("div", { class: "lw-toolbar" },
+      element("span", { class: "lw-group" },
+        element("button", { title: "Open every module by one level", onclick: () => change({ open: deeper() }) }, "Expand"),
+        element("button", { title: "Close every module", onclick: () => change({ open: ["(top level)"] }) }, "Collapse")),
+      element("span", { class: "lw-spacer" }), exportButtons("network", toSvg)),
+    keys, pane);
+  draw();
+  if (groups.length) reveal(groups.find((group) => holds(group, state.site)) ?? groups[0]);
+  whenWidthChanges(node, draw);
+  hear(node, "focus", (focus) => focus || change({ site: null }));
+  hear(node, "kernel", ({ site }) => {
+    change({ site });
+    groups.filter((group) => holds(group, site)).forEach(reveal);
+  });
+  hear(node, "running", (sites) => {
+    const running = groups.filter((group) => sites.some((site) => holds(group, site)));
+    for (const group of groups) group.shape.classList.toggle("lw-running", running.includes(group));
+    if (running.length) reveal(running.find((group) => group.onPath) ?? running[0]);
+  });
+};

@@ -1,0 +1,233 @@
+// Several timelines in one Plotly figure, so that they zoom and pan together. The y axis is in pixels.
+Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critical }) => {
+  const scale = textScale(node);
+  const [ROW, TITLE, STRIP, GAP] = [17, 24, 20, 10].map((pixels) => pixels * scale);
+  const margin = { l: 78 * scale, r: 12, t: 44 * scale, b: 2 };
+  const [state, save] = viewState(key, { range: null, colour, critical, search: "", kernel: null, focus: null });
+  let height = 0, bars = [], legend = [];
+
+  for (const panel of panels) {
+    panel.top = height;
+    height += TITLE + panel.lanes.length * ROW + STRIP + GAP;
+    panel.byLane = panel.lanes.map(() => []);
+    panel.lane.forEach((lane, k) => panel.byLane[lane].push(k));
+    panel.end = panel.start.reduce((end, start, k) => Math.max(end, start + panel.duration[k]), 0);
+    panel.most = mostRunning(panel);
+    panel.onPath = new Set(panel.operations.critical);
+  }
+  const rowY = (panel, lane) => panel.top + TITLE + (lane + 0.5) * ROW;
+  const stripY = (panel) => panel.top + TITLE + panel.lanes.length * ROW + STRIP;
+  const rangeOf = (some) => [0, 1.01 * Math.max(...some.map((panel) => panel.end), 1)];
+  const fitted = rangeOf(panels.some((panel) => panel.setsRange) ? panels.filter((panel) => panel.setsRange) : panels);
+  const whole = rangeOf(panels);
+  const range = () => (state.range?.[1] > state.range?.[0] ? state.range : fitted);
+  const operationName = (panel, k) => strings[panel.operations.name[panel.operation[k]]];
+  const selected = () => (panels[state.kernel?.[0]]?.start[state.kernel[1]] == null ? [] : [panels[state.kernel[0]], state.kernel[1]]);
+
+  const modes = Object.entries({ phase: "phase", layer: "layer", fragment: "fragment", kind: "kernel kind", lane: "lane" })
+    .filter(([mode]) => mode === "kind" || mode === "lane" || panels.some((panel) => panel.operations.name.length || panel.phase.some(Boolean)));
+  if (!modes.some(([mode]) => mode === state.colour)) state.colour = modes[0][0];
+  const plot = element("div", { class: "lw-plot" });
+  const cursor = element("div", { class: "lw-cursor", hidden: true });
+  const keys = element("div", { class: "lw-legend" });
+  const found = element("span", { class: "lw-muted", role: "status" });
+  const details = element("div", { class: "lw-details", hidden: true });
+  const change = (changes) => {
+    Object.assign(state, changes);
+    save();
+    if (!("range" in changes)) restyle();
+    return draw();
+  };
+  const zoom = (factor) => {
+    const [from, to] = range(), middle = (from + to) / 2, half = ((to - from) / 2) * factor;
+    return change({ range: [Math.max(middle - half, 0), Math.max(middle - half, 0) + 2 * half] });
+  };
+  const button = (text, title, onclick) => element("button", { title, "aria-label": title, onclick }, text);
+  let dragmode = "zoom";
+  const panButton = button("Pan", "Drag to pan instead of to zoom", () => {
+    dragmode = dragmode === "pan" ? "zoom" : "pan";
+    panButton.setAttribute("aria-pressed", dragmode === "pan");
+    draw();
+  });
+  node.append(
+    element("div", { class: "lw-toolbar" },
+      element("label", { title: "What a bar's colour stands for" }, "Colour by ",
+        element("select", { onchange: (event) => change({ colour: event.target.value }) },
+          modes.map(([value, name]) => element("option", { value, selected: value === state.colour }, name)))),
+      element("input", { type: "search", placeholder: "Find a layer or kernel", "aria-label": "Find a layer or kernel",
+        value: state.search, oninput: (event) => change({ search: event.target.value }) }),
+      panels.some((panel) => panel.onPath.size) && element("label", { title: "The longest chain of dependent operations" },
+        element("input", { type: "checkbox", checked: state.critical, onchange: (event) => change({ critical: event.target.checked }) }),
+        " Critical path"),
+      found,
+      element("span", { class: "lw-spacer" }),
+      element("span", { class: "lw-group" }, button("+", "Zoom in", () => zoom(0.5)), button("−", "Zoom out", () => zoom(2)), panButton,
+        button("Reset", "Reset the zoom", () => change({ range: null })),
+        whole[1] > fitted[1] && button("All", "Show every timeline to its end", () => change({ range: whole }))),
+      exportButtons("timeline", plotToSvg(plot, withLegend))),
+    keys, element("div", { class: "lw-stage" }, plot, cursor), details);
+
+  function withLegend({ data, layout }) {
+    const entries = legend.map(([name, color]) => ({ type: "bar", x: [null], y: [null], name: plotlyText(name), marker: { color } }));
+    return {
+      data: [...data.map((trace) => ({ ...trace, showlegend: false })), ...entries],
+      layout: { ...layout, showlegend: true, legend: { orientation: "h", y: 0 }, height: layout.height + 50, margin: { ...margin, b: 52 } },
+    };
+  }
+
+  // Colours and highlights depend on everything but the zoom.
+  function restyle() {
+    legend = colourKernels(panels, strings, state.colour);
+    keys.replaceChildren(...legendOf(legend.slice(0, 14)), legend.length > 14 ? `and ${legend.length - 14} more` : "",
+      element("span", { class: "lw-spacer" }),
+      element("span", { class: "lw-muted lw-screen" }, "Drag to zoom, click a bar for details.",
+        panels.some((panel) => panel.lanes[0].endsWith("★")) ? " ★ high priority" : ""));
+    const query = String(state.search).trim().toLowerCase(), { layer, sites } = state.focus ?? {};
+    const matches = strings.map((text) => text != null && text.toLowerCase().includes(query));
+    let count = 0;
+    for (const panel of panels) {
+      panel.lit = panel.operation.map((operation, k) => {
+        const site = panel.operations.site[operation];
+        const lit = (!query || matches[panel.name[k]] || matches[panel.layer[k]] || !!matches[panel.operations.name[operation]])
+          && (!state.critical || panel.onPath.has(operation))
+          && (!layer || strings[panel.layer[k]] === layer)
+          && (!sites || (site != null && site >= sites[0] && site <= sites[1]));
+        count += lit;
+        return lit;
+      });
+    }
+    const filtered = query || state.critical || state.focus;
+    found.replaceChildren(filtered ? `${count.toLocaleString("en")} lit${state.focus ? ` in ${clip(String(state.focus.name), 30)} ` : ""}` : "",
+      state.focus ? button("×", "Clear the selection", () => tell(node, "focus", null)) : "");
+    showDetails();
+  }
+
+  // A wait is the operation's; its arrow starts where the awaited operation's last kernel ends.
+  function waitsOf(panel, k) {
+    return (panel.operations.waits[panel.operation[k]] ?? []).map((operation) => ({ operation, kernel: panel.operation.lastIndexOf(operation) }));
+  }
+
+  function showDetails() {
+    const [panel, k] = selected();
+    details.hidden = !panel;
+    if (!panel) return;
+    const { operations } = panel, operation = panel.operation[k], alone = panel.alone[k];
+    const waits = waitsOf(panel, k).map(({ operation: other, kernel }) =>
+      `${strings[operations.name[other]]} in ${strings[operations.layer[other]]}${kernel < 0 ? "" : ` (${panel.lanes[panel.lane[kernel]]})`}`);
+    const facts = {
+      Layer: [strings[panel.layer[k]], strings[panel.phase[k]], panel.fragment.some(Boolean) && panel.fragment[k] != null && `fragment ${panel.fragment[k]}`].filter(Boolean).join(" · "),
+      Operation: operationName(panel, k) && `${operationName(panel, k)}${panel.onPath.has(operation) ? ", on the critical path" : ""}`,
+      Shapes: strings[operations.shapes[operation]],
+      [panel.predicted ? "Predicted" : "Measured"]: `${duration(panel.duration[k])}, from ${duration(panel.start[k])} on ${panel.lanes[panel.lane[k]]}`,
+      Stretch: alone && `${(panel.duration[k] / alone).toFixed(2)}× the ${duration(alone)} that it takes when run serially`,
+      Launch: strings[panel.launch[k]],
+      "Waits for": operation != null && (waits.join("; ") || "only its own lane"),
+      Kernel: !panel.predicted && clip(strings[panel.name[k]] ?? "", 220),
+    };
+    details.replaceChildren(
+      element("header", {}, element("b", {}, `${panel.title}: ${strings[panel.short[k]]}`), button("×", "Close", () => change({ kernel: null }))),
+      element("dl", {}, Object.entries(facts).filter(([, text]) => text).flatMap(([name, text]) => [element("dt", {}, name), element("dd", {}, text)])));
+  }
+
+  function hoverText({ panel, kernel: k, count, start, end }) {
+    const where = [strings[panel.layer[k]], strings[panel.phase[k]]].filter(Boolean).map(plotlyText).join(" · ");
+    const what = plotlyText(clip(strings[panel.short[k]] ?? "", 60));
+    if (count > 1) return `<b>${count} bars in ${duration(end - start)}</b>: click to zoom in<br>longest: ${where || what}`;
+    const fragment = panel.fragmented && panel.fragment[k] != null ? ` · fragment ${panel.fragment[k]}` : "";
+    return `${where && `<b>${where}${fragment}</b><br>`}${what}<br>${panel.predicted ? "predicted " : ""}${duration(end - start)}`;
+  }
+
+  function marks(from, to) {
+    const shapes = [], annotations = [], ms = (us) => us / 1000;
+    const note = { showarrow: false, xref: "paper", yanchor: "middle" };
+    for (const panel of panels) {
+      const title = `<b>${panel.predicted ? "PREDICTED · " : ""}${plotlyText(panel.title)}</b>`;
+      const room = Math.floor((node.clientWidth - margin.l) / (6.1 * scale)) - panel.title.length - (panel.predicted ? 16 : 4);
+      annotations.push({ ...note, x: 0, xanchor: "left", y: panel.top + TITLE * 0.55, text: `${title}   ${plotlyText(clip(panel.detail, Math.max(room, 20)))}` });
+      if (panel.end > to) annotations.push({ ...note, x: 1, xanchor: "right", y: stripY(panel) + GAP * 0.6, font: { size: 11 * scale }, text: `ends at ${duration(panel.end)} →` });
+      shapes.push({ type: "rect", layer: "below", xref: "paper", x0: 0, x1: 1, y0: panel.top + TITLE, y1: stripY(panel) - STRIP,
+        fillcolor: panel.predicted ? "rgba(0,0,0,0)" : "rgba(128,128,128,0.07)", line: { width: panel.predicted ? 1.5 : 0, dash: "dash", color: GREY } });
+    }
+    const [panel, k] = selected();
+    if (panel) {
+      const y = rowY(panel, panel.lane[k]), line = { color: "#D55E00", width: 2 };
+      shapes.push({ type: "rect", x0: ms(panel.start[k]), x1: ms(panel.start[k] + panel.duration[k]), y0: y - ROW / 2, y1: y + ROW / 2, line });
+      const head = panel.start[panel.operation.indexOf(panel.operation[k])];
+      for (const { kernel } of waitsOf(panel, k).filter(({ kernel }) => kernel >= 0)) {
+        annotations.push({ name: "wait", text: "", x: ms(head), y, axref: "x", ayref: "y", arrowhead: 2, arrowwidth: 2, arrowcolor: line.color,
+          ax: ms(Math.max(panel.start[kernel] + panel.duration[kernel], from)), ay: rowY(panel, panel.lane[kernel]) });
+      }
+    }
+    return { shapes, annotations };
+  }
+
+  function draw() {
+    const [from, to] = range(), pixels = Math.max(node.clientWidth - margin.l - margin.r, 100), pixel = (to - from) / pixels;
+    bars = visibleBars(panels, from, to, pixel);
+    // A bar is faint if it is not lit, and as faint as it is empty if it stands for several.
+    const alpha = (bar) => (!bar.lit ? 0.13 : (bar.panel.predicted ? 0.5 : 1) * Math.max(Math.min(bar.busy / (bar.end - bar.start) || 1, 1), 0.4));
+    const barTrace = {
+      type: "bar", orientation: "h", width: ROW - 3, hoverinfo: "text",
+      base: bars.map((bar) => bar.start / 1000),
+      x: bars.map((bar) => Math.max(bar.end - bar.start - (bar.end - bar.start > 5 * pixel ? pixel : 0), pixel * 0.7) / 1000),
+      y: bars.map((bar) => rowY(bar.panel, bar.lane)),
+      hovertext: bars.map(hoverText),
+      marker: { color: bars.map((bar) => bar.panel.colour[bar.kernel] + Math.round(255 * alpha(bar)).toString(16).padStart(2, "0")) },
+    };
+    const strips = panels.map((panel) => {
+      const bins = Math.round(pixels / 3), counts = [...runningCounts(panel, from, to, bins)], floor = stripY(panel);
+      const x = counts.map((_, bin) => (from + ((bin + 0.5) * (to - from)) / bins) / 1000);
+      const most = Math.max(...panels.map((other) => other.most));
+      return {
+        type: "scatter", mode: "lines", fill: "toself", hoveron: "points", hoverinfo: "text", fillcolor: "rgba(128,128,128,0.45)",
+        line: { width: 0, shape: "hvh", color: GREY }, x: [from / 1000, ...x, to / 1000],
+        y: [floor, ...counts.map((count) => floor - ((STRIP - 2) * Math.min(count, most)) / most), floor],
+        hovertext: ["", ...counts.map((count) => `${count.toFixed(1)} running`), ""],
+      };
+    });
+    const ticks = panels.flatMap((panel) => [
+      ...panel.lanes.map((name, lane) => [rowY(panel, lane), plotlyText(name)]), [stripY(panel) - STRIP / 2 + 1, `<i>running ≤${panel.most}</i>`]]);
+    return Plotly.react(plot, [barTrace, ...strips], {
+      width: node.clientWidth, height: height + margin.t + margin.b, margin, dragmode, ...marks(from, to),
+      barmode: "overlay", hovermode: "closest", hoverdistance: 4, showlegend: false, hoverlabel: { bgcolor: "#26272F", font: { color: "white" } },
+      paper_bgcolor: "rgba(0,0,0,0)", plot_bgcolor: "rgba(0,0,0,0)", font: { family: FONT, color: INK, size: 13 * scale },
+      xaxis: { side: "top", range: [from / 1000, to / 1000], gridcolor: GRID, zeroline: false, exponentformat: "none", title: { text: "time (ms)", standoff: 4 } },
+      yaxis: { range: [height, 0], fixedrange: true, showgrid: false, zeroline: false, tickfont: { size: 11.5 * scale }, ticklabelstandoff: 4,
+        tickvals: ticks.map(([y]) => y), ticktext: ticks.map(([, name]) => name) },
+    }, { displayModeBar: false, doubleClick: false, showTips: false });
+  }
+
+  for (const panel of panels) panel.fragmented = panel.fragment.some(Boolean);
+  restyle();
+  await draw();
+  whenWidthChanges(node, draw);
+  plot.on("plotly_relayout", () => {
+    const moved = plot.layout.xaxis.range.map((ms) => Number((ms * 1000).toFixed(3)));
+    if (moved.some((us, end) => Math.abs(us - range()[end]) > 2e-3)) change({ range: moved });
+  });
+  plot.on("plotly_doubleclick", () => change({ range: null }));
+  plot.on("plotly_click", ({ points: [point] }) => {
+    const bar = point.curveNumber === 0 && bars[point.pointNumber];
+    if (!bar) return;
+    const margin = 4 * (bar.end - bar.start);
+    if (bar.count > 1) return change({ range: [Math.max(bar.start - margin, 0), bar.end + margin] });
+    change({ kernel: [panels.indexOf(bar.panel), bar.kernel] });
+    tell(node, "kernel", { layer: strings[bar.panel.layer[bar.kernel]], site: bar.panel.operations.site[bar.panel.operation[bar.kernel]] });
+  });
+  hear(node, "focus", (focus) => change({ focus }));
+
+  // For the player, which follows the last timeline: the one that the lesson is about.
+  const played = panels.at(-1);
+  node.playback = {
+    range: () => [Math.max(range()[0], 0), Math.min(range()[1], played.end)],
+    moments: played.start.map((start, k) => start + Math.min(played.duration[k] / 2, 0.5)),
+    show(us) {
+      const [from, to] = range();
+      cursor.hidden = us < from || us > to;
+      cursor.style.cssText = `top:${margin.t}px;left:${margin.l + ((us - from) / (to - from)) * (node.clientWidth - margin.l - margin.r)}px`;
+      const running = played.start.flatMap((start, k) => (start <= us && us < start + played.duration[k] ? [k] : []));
+      tell(node, "running", running.map((k) => played.operations.site[played.operation[k]]));
+      return running.map((k) => `${strings[played.layer[k]] ?? strings[played.short[k]]} (${strings[played.phase[k]] ?? "unmatched"})`);
+    },
+  };
+};
