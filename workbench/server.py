@@ -90,7 +90,7 @@ def _listen(host: str, port: int | None) -> socket.socket:
 
 def _warm_up() -> None:
     """Import the pages while the browser is still loading Streamlit's own scripts."""
-    import_module("lanework.workbench.views.compare")
+    import_module("lanework.workbench.views.frame")
 
 
 def _script(content: bytes | str) -> Response:

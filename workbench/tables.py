@@ -1,9 +1,11 @@
 """A run's tables as text, for HTML and Markdown alike."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from lanework.engine.analysis import speedup
+from lanework.engine.analysis.calibration import Comparison
 from lanework.engine.results import Run
 
 from .wording import DASH, NOT_AVAILABLE, check_word, hardware, interval, number, percent, shape, times
@@ -71,10 +73,11 @@ def nvml_gaps(run: Run) -> list[str]:
 
 def training(run: Run) -> Table:
     return Table(
-        ["Schedule", "Last loss", "Held-out accuracy", "Loading (ms)", "Check"],
+        ["Schedule", "Steps", "Last loss", "Held-out accuracy", "Loading (ms)", "Check"],
         [
             [
                 result.schedule,
+                f"{len(result.losses):,}",
                 number(result.losses[-1] if result.losses else None),
                 percent(result.accuracy, 1),
                 number(result.load_ms),
@@ -95,4 +98,49 @@ def environment(run: Run) -> list[tuple[str, str]]:
         ("Hardware", hardware(run) + card),
         ("Versions", ", ".join(f"{name} {version}" for name, version in run.versions.items())),
         ("Date", f"{run.created:%Y-%m-%d %H:%M %Z}"),
+    ]
+
+
+def simulator_errors(comparisons: Sequence[Comparison]) -> Table:
+    return Table(
+        ["Network", "Schedule", "Batch", "Recorded (ms)", "Predicted (ms)", "Error", "Used in the fit"],
+        [
+            [
+                one.network,
+                one.schedule + (f", {one.fragments} fragments" if one.fragments > 1 else ""),
+                str(one.batch),
+                number(one.measured_ms),
+                number(one.predicted_ms),
+                f"{one.error:+.1%}",
+                "yes" if one.fitted else "no",
+            ]
+            for one in sorted(comparisons, key=lambda one: one.fitted)
+        ],
+    )
+
+
+def side_by_side(first: Run, second: Run) -> Table:
+    rows = []
+    for schedule in dict.fromkeys(result.schedule for run in (first, second) for result in run.results):
+        a, b = first.result(schedule), second.result(schedule)
+        gain = (
+            speedup.samples_per_second(second, b) / speedup.samples_per_second(first, a) if a and b else None
+        )
+        steps, speedups = [number(r and r.step_ms) for r in (a, b)], [times(r and r.speedup) for r in (a, b)]
+        rows.append(
+            [schedule, *steps, times(gain), *speedups, *(number(r and r.peak_memory_mib) for r in (a, b))]
+        )
+    headers = ["Schedule", "A step (ms)", "B step (ms)", "Samples/s, B over A", "A speedup", "B speedup"]
+    return Table([*headers, "A memory (MiB)", "B memory (MiB)"], rows)
+
+
+def differences(first: Run, second: Run) -> list[str]:
+    ours, theirs = (
+        run.settings.model_dump(exclude={"schedules", "plain_graph"}) | run.versions
+        for run in (first, second)
+    )
+    return [
+        f"{name.replace('_', ' ')} {value or 'default'} and {theirs[name] or 'default'}"
+        for name, value in ours.items()
+        if theirs.get(name, value) != value
     ]

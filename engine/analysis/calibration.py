@@ -10,10 +10,9 @@ from .simulator import FITTED, SharingModel, can_simulate, simulate, step_of
 from .speedup import challengers
 
 # Whole networks are set apart, so that no test is of a network that the fit has seen.
-FITTED_NETWORKS = ("torchvision:inception_v3", "torchvision:resnet50", "cifar-quick")
-_LATENCIES_US = (0.0, 2.0, 4.0, 6.0, 8.0)
-_FILL_EXPONENTS = (0.25, 0.5, 0.75, 1.0)
-_CAPACITIES = (1.0, 1.05, 1.1, 1.15, 1.2, 1.3)
+FITTED_NETWORKS = ("torchvision:inception_v3", "torchvision:resnet50", "cifar-quick", "mini-inception")
+_INTERFERENCES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
+_WAITS_US = (0.0, 2.0, 4.0, 6.0, 8.0, 10.0)
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ def compare(runs: Iterable[Run], model: SharingModel = FITTED) -> list[Compariso
             schedule=result.schedule,
             fragments=result.fragments,
             measured_ms=result.step_ms,
-            predicted_ms=simulate(step_of(run, result, model), model).step_ms,
+            predicted_ms=simulate(step_of(run, result), model).step_ms,
         )
         for run in runs
         for result in challengers(run)
@@ -57,5 +56,5 @@ def unseen_median_error(comparisons: Sequence[Comparison]) -> float:
 def fit(runs: Iterable[Run]) -> SharingModel:
     """The least squared relative error, over a grid."""
     seen = [run for run in runs if run.network in FITTED_NETWORKS]
-    models = [SharingModel(*values) for values in product(_LATENCIES_US, _FILL_EXPONENTS, _CAPACITIES)]
+    models = [SharingModel(*values) for values in product(_INTERFERENCES, _WAITS_US)]
     return min(models, key=lambda model: sum(comparison.error**2 for comparison in compare(seen, model)))

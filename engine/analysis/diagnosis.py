@@ -5,12 +5,14 @@ from itertools import islice
 
 from ..results import Run, ScheduleResult
 from ..schedules import EAGER
+from ..settings import MAX_LANES
 from .overlap import overlap_of
 from .paths import CriticalPath, critical_path_of
 from .simulator import can_simulate, full_gpu_us, simulate, step_of, what_if
 from .speedup import best, challengers, clearly_loses, factors
 
 _LAUNCH_BOUND = 1.25  # Eager over serial.
+_NEAR_BOUND = 1.25
 _WORTH_TRYING = 1.05
 _LAYERS_NAMED = 3
 
@@ -60,30 +62,35 @@ def _path_finding(result: ScheduleResult, path: CriticalPath, advice: str) -> Fi
 
 
 def _gpu_limit(run: Run, result: ScheduleResult, path: CriticalPath) -> Finding:
-    shorten = f"Make {next(iter(path.layers_us))} faster; layers off the path matter little."
-    if not can_simulate(run, result):
-        return _path_finding(result, path, shorten)
-    step = step_of(run, result)
-    full_us, more = full_gpu_us(step), min(2 * result.lanes, 16)
-    gain = simulate(step).step_ms / simulate(what_if(step, lanes=more)).step_ms
-    if gain >= _WORTH_TRYING:
-        return Finding(
-            "Limited by its lanes",
-            f"The critical path takes {path.span_us / 1e3:.3g} ms and a full GPU a predicted {full_us / 1e3:.3g} ms. "
-            f"On {result.lanes} lanes, {result.schedule} is {_distance(result, max(full_us, path.span_us))} "
-            "the larger bound.",
-            f"Try --lanes {more}: a further {gain:.2f}× is predicted.",
-        )
+    step_us, activity = result.step_ms * 1e3, result.nvml.sm_activity_percent
+    step = step_of(run, result) if can_simulate(run, result) else None
+    full_us, full = 0.0, ""
+    if activity:
+        full_us = step_us * activity / 100
+        full = f"NVML measured {activity:.0f}% SM activity: with no SM ever idle, the same work would take"
+    elif step:
+        full_us, full = full_gpu_us(step), "Packed perfectly, these kernels are predicted to take"
+    full += f" {full_us / 1e3:.3g} ms. The critical path takes {path.span_us / 1e3:.3g} ms."
+
+    more = min(2 * result.lanes, MAX_LANES)
+    if step and step_us > _NEAR_BOUND * max(full_us, path.span_us):
+        gain = simulate(step).step_ms / simulate(what_if(step, lanes=more)).step_ms
+        if gain >= _WORTH_TRYING:
+            return Finding(
+                "Limited by its lanes",
+                f"{full} On {result.lanes} lanes, {result.schedule} is "
+                f"{_distance(result, max(full_us, path.span_us))} the larger bound.",
+                f"Try --lanes {more}: a further {gain:.2f}× is predicted.",
+            )
     if path.span_us >= full_us:
-        return _path_finding(result, path, shorten)
-    activity = result.nvml.sm_activity_percent
-    measured = "" if activity is None else f" NVML measured {activity:.0f}% SM activity."
+        return _path_finding(
+            result, path, f"Make {next(iter(path.layers_us))} faster; layers off the path matter little."
+        )
+    cheaper = "bf16, or fusing kernels" if run.settings.precision == "fp32" else "fusing kernels"
     return Finding(
-        "The GPU is already full",
-        f"Even packed perfectly, these kernels need a predicted {full_us / 1e3:.3g} ms, more than the critical "
-        f"path's {path.span_us / 1e3:.3g} ms. {result.schedule} is {_distance(result, full_us)} that bound.{measured}",
-        "More lanes will not help; less work will. Try "
-        + ("bf16, or fusing kernels." if run.settings.precision == "fp32" else "fusing kernels."),
+        "The GPU is already full" if step_us <= _NEAR_BOUND * full_us else "Limited by the amount of work",
+        f"{full} {result.schedule} is {_distance(result, full_us)} the larger bound.",
+        f"More lanes have little to add; less work has more. Try {cheaper}.",
     )
 
 

@@ -37,6 +37,7 @@ class LayerCall:
     cost_us: float
     lanes_us: dict[int, float]  # Where its forward pass ran.
     critical_us: float
+    on_path: bool  # In the forward pass. Backward, the path also visits each branch to add its gradient.
 
 
 def _by_layer(result: ScheduleResult | None) -> dict[str, list[Kernel]]:
@@ -100,6 +101,9 @@ def layer_calls(result: ScheduleResult, path: CriticalPath) -> list[LayerCall]:
                 cost_us=sum(operations[index].cost_us for index in members[site]),
                 lanes_us=dict(lanes_us),
                 critical_us=sum(operations[index].cost_us for index in members[site] if index in critical),
+                on_path=not critical.isdisjoint(
+                    i for i in members[site] if operations[i].phase != "backward"
+                ),
             )
         )
     return calls

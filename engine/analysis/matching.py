@@ -14,11 +14,13 @@ from typing import NamedTuple
 from ..planning.plan import Clocks, Plan
 from .device_events import DeviceEvent
 
-_BEAM_WIDTH = 48
+_BEAM_WIDTH = 24
+# At a dead end, go back this many events and try again with a beam this wide.
+_REWIND, _WIDE_BEAM_WIDTH, _MOST_REWINDS = 600, 400, 3
 _LOOK_AHEAD = 4
 _CLOCK_SLACK_US = 1.0
 # Penalties. A kernel can start just before its dependency ends (programmatic launch), but seldom does.
-_STARTED_EARLY, _OTHER_LANES_STREAM, _NEW_STREAM, _HOPELESS = 3.0, 1.0, 0.4, 15.0
+_STARTED_EARLY, _OTHER_LANES_STREAM, _NEW_STREAM, _HOPELESS = 3.0, 1.0, 0.4, 25.0
 
 
 class Match(NamedTuple):
@@ -63,22 +65,32 @@ def match_events(
 ) -> list[Match | None]:
     """`expected` holds each operation's kernels when run alone. None marks an event that fits nowhere."""
     queues = _queues(expected, plan, {signature(event) for event in events})
-    beam = [_Reading(0.0, (_Lane(0, 0, -float("inf"), None),) * plan.lanes, None)]
-    for event in events:
+    beams = [[_Reading(0.0, (_Lane(0, 0, -float("inf"), None),) * plan.lanes, None)]]
+    wide_until, rewinds = -1, 0
+    while (position := len(beams) - 1) < len(events):
+        event, beam = events[position], beams[-1]
         options = [option for reading in beam for option in _extend(reading, event, queues)]
+        if not options and position > wide_until and rewinds < _MOST_REWINDS and plan.lanes > 1:
+            wide_until, rewinds = position, rewinds + 1
+            del beams[max(position - _REWIND, 0) + 1 :]
+            continue
         options = options or list(_resynchronise(beam[0], event, queues))
         options = options or [reading._replace(history=(None, reading.history)) for reading in beam]
-        options.sort(key=lambda reading: reading.penalty)
-        distinct: dict[Hashable, _Reading] = {}
-        for option in options:
-            if option.penalty < options[0].penalty + _HOPELESS and len(distinct) < _BEAM_WIDTH:
-                distinct.setdefault(tuple(lane[:2] for lane in option.lanes), option)
-        beam = list(distinct.values())
-    matches, history = [], beam[0].history
+        beams.append(_best(options, _WIDE_BEAM_WIDTH if position <= wide_until else _BEAM_WIDTH))
+    matches, history = [], beams[-1][0].history
     while history is not None:
         match, history = history
         matches.append(match)
     return matches[::-1]
+
+
+def _best(options: list[_Reading], width: int) -> list[_Reading]:
+    options.sort(key=lambda reading: reading.penalty)
+    distinct: dict[Hashable, _Reading] = {}
+    for option in options:
+        if option.penalty < options[0].penalty + _HOPELESS and len(distinct) < width:
+            distinct.setdefault(tuple(lane[:2] for lane in option.lanes), option)
+    return list(distinct.values())
 
 
 def _queues(

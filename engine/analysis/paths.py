@@ -25,7 +25,7 @@ class CriticalPath:
 def graph_of(operations: Sequence[OperationNode]) -> Graph:
     graph: Graph = nx.DiGraph(kept=frozenset())
     for index, node in enumerate(operations):
-        graph.add_node(index, task=Task(node.name, node.cost_us, site=node.site))
+        graph.add_node(index, task=Task(node.name, node.cost_us, site=node.site, fragment=node.fragment))
     graph.add_edges_from((before, index) for index, node in enumerate(operations) for before in node.after)
     return graph
 

@@ -1,13 +1,14 @@
 """Predicts a step from operations' measured costs, on a GPU that they have to share.
 
-Each operation wants a share of the GPU, its demand. While the running operations' demands add up to
-less than the capacity, each runs as fast as it did alone; beyond that, all slow down in proportion.
-Nothing measured under overlap goes in.
+Each operation wants a share of the GPU, its demand, judged from its kernels' launch geometry. Operations
+that run together slow each other down in proportion to those demands, and can never get more than the
+whole GPU. Nothing measured under overlap goes in.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ..planning.graph import Graph
 from ..planning.placement import around_critical_path, by_stage
@@ -20,13 +21,16 @@ from .paths import graph_of
 
 @dataclass(frozen=True)
 class SharingModel:
-    latency_us: float  # The part of each kernel that is only waiting, and competes for nothing.
-    fill_exponent: float  # Below 1, because a kernel that fills few slots still takes bandwidth.
-    capacity: float  # Above 1, because unlike kernels use unlike parts of the GPU.
+    interference: float  # The slowdown that a unit of others' demand causes, even on a GPU with room.
+    wait_us: float  # What waiting on another lane adds.
+
+    def slowdown(self, demands: Sequence[float]) -> float:
+        total = sum(demands)
+        return max(total, 1 + self.interference * (total - max(demands)))
 
 
 # `lanework bench --suite simulator` fits these to the recorded runs named in calibration.py.
-FITTED = SharingModel(latency_us=4.0, fill_exponent=0.5, capacity=1.1)
+FITTED = SharingModel(interference=0.6, wait_us=6.0)
 
 
 @dataclass(frozen=True)
@@ -47,17 +51,22 @@ class Prediction:
     slots: tuple[Slot, ...]
 
 
+class _Running(NamedTuple):
+    operation: int
+    start_us: float
+    ends_at_us: float  # On the clock of progress, which runs slower than time.
+    demand: float
+
+
 def can_simulate(run: Run, result: ScheduleResult) -> bool:
     return run.device.type == "cuda" and bool(result.timeline and result.plan and result.one_lane_step_ms)
 
 
-def step_of(run: Run, result: ScheduleResult, model: SharingModel = FITTED) -> Step:
+def step_of(run: Run, result: ScheduleResult) -> Step:
     wanted_us: dict[int, float] = defaultdict(float)
     for kernel in result.timeline or ():
         if kernel.operation is not None and kernel.alone_us is not None:
-            share = fill(kernel, run.device)
-            working_us = max(kernel.alone_us - model.latency_us, 0.0)
-            wanted_us[kernel.operation] += working_us * (1.0 if share is None else share**model.fill_exponent)
+            wanted_us[kernel.operation] += kernel.alone_us * (fill(kernel, run.device) or 0.0)
     launches = tuple(Launch(launch.operation, launch.lane, launch.waits) for launch in result.plan)
     return Step(
         operations=result.operations,
@@ -87,12 +96,9 @@ def what_if(
     return replace(step, operations=operations, plan=place(graph, lanes or step.plan.lanes))
 
 
-def full_gpu_us(step: Step, model: SharingModel = FITTED) -> float:
+def full_gpu_us(step: Step) -> float:
     """How long the step would take if the GPU were full from start to end."""
-    return (
-        sum(node.cost_us * demand for node, demand in zip(step.operations, step.demands, strict=True))
-        / model.capacity
-    )
+    return sum(node.cost_us * demand for node, demand in zip(step.operations, step.demands, strict=True))
 
 
 def simulate(step: Step, model: SharingModel = FITTED) -> Prediction:
@@ -100,27 +106,24 @@ def simulate(step: Step, model: SharingModel = FITTED) -> Prediction:
     for launch in reversed(step.plan.launches):
         queues[launch.lane].append(launch)
     ended: dict[int, Slot] = {}
-    running: dict[int, tuple[int, float, float]] = {}  # By lane: operation, start, the progress that ends it.
-    now_us, progress = step.lead_us, 0.0  # All running operations progress at one rate.
+    running: dict[int, _Running] = {}
+    now_us, progress_us = step.lead_us, 0.0  # All running operations progress at one rate.
     while True:
         for lane, queue in enumerate(queues):
-            if queue and lane not in running and _all_ended(queue[-1].waits, ended):
-                operation = queue.pop().operation
-                running[lane] = operation, now_us, progress + step.operations[operation].cost_us
+            if queue and lane not in running and all(other in ended for other in queue[-1].waits):
+                launch = queue.pop()
+                cost_us = step.operations[launch.operation].cost_us
+                length_us = cost_us + (model.wait_us if launch.waits else 0.0)
+                demand = step.demands[launch.operation] * cost_us / (length_us or 1)
+                running[lane] = _Running(launch.operation, now_us, progress_us + length_us, demand)
         if not running:
             break
-        slowdown = max(
-            sum(step.demands[operation] for operation, _, _ in running.values()) / model.capacity, 1.0
-        )
-        lane = min(running, key=lambda lane: running[lane][2])
-        operation, start_us, target = running.pop(lane)
-        now_us, progress = now_us + (target - progress) * slowdown, target
-        ended[operation] = Slot(operation, lane, start_us, now_us)
+        slowdown = model.slowdown([one.demand for one in running.values()])
+        lane = min(running, key=lambda lane: running[lane].ends_at_us)
+        done = running.pop(lane)
+        now_us, progress_us = now_us + (done.ends_at_us - progress_us) * slowdown, done.ends_at_us
+        ended[done.operation] = Slot(done.operation, lane, done.start_us, now_us)
     one_lane_us = step.lead_us + sum(node.cost_us for node in step.operations)
     return Prediction(
         now_us / 1e3, one_lane_us / 1e3, tuple(sorted(ended.values(), key=lambda s: s.start_us))
     )
-
-
-def _all_ended(operations: Sequence[int], ended: dict[int, Slot]) -> bool:
-    return all(operation in ended for operation in operations)

@@ -20,6 +20,7 @@ METRICS = tuple(name for name in NvmlSample.model_fields if name != "time_s")
 ENERGY = "energy_j_per_step"
 # Utilization and power are averages over the recent past, so the first readings describe other work.
 _STALE_S, _WINDOW_S, _PERIOD_S = 0.5, 1.1, 0.1
+_ENERGY_PERIOD_S = 0.015
 _GPM_METRICS = {
     "sm_activity_percent": pynvml.NVML_GPM_METRIC_SM_UTIL,
     "sm_occupancy_percent": pynvml.NVML_GPM_METRIC_SM_OCCUPANCY,
@@ -80,17 +81,14 @@ class _Reader:
         self._handle, self._cleanup = handle, cleanup
         self._reasons: dict[str, str] = {}
         self._samples: list[NvmlSample] = []
-        self._energy: list[tuple[float, float]] = []
+        self._energy: list[tuple[float, float]] = []  # When the counter moved, and to how many joules.
         self._gpm = self._attempt(self._start_gpm, *_GPM_METRICS)
 
     def read_until(self, stop: threading.Event) -> None:
         handle, started = self._handle, time.perf_counter()
         self._attempt(self._read_gpm, *_GPM_METRICS)  # Starts the first interval.
-        while not stop.wait(_PERIOD_S):
-            millijoules = self._attempt(lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(handle), ENERGY)
+        while not self._follow_energy(stop):
             time_s = time.perf_counter() - started
-            if millijoules is not None:
-                self._energy.append((time_s, millijoules / 1e3))
             readers = {
                 "utilization_percent": lambda: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu,
                 "power_w": self._power_w,
@@ -106,9 +104,8 @@ class _Reader:
         for name in METRICS:
             if values := [v for sample in self._samples if (v := getattr(sample, name)) is not None]:
                 means[name] = fmean(values)
-        if len(self._energy) > 2:  # The counter moves in coarse ticks; a fitted slope sees through them.
-            watts = linear_regression(*zip(*self._energy, strict=True)).slope
-            means[ENERGY] = watts * step_s
+        if len(self._energy) > 3:  # The first reading is no tick: it is however old the last one was.
+            means[ENERGY] = linear_regression(*zip(*self._energy[1:], strict=True)).slope * step_s
         missing = [name for name in (*METRICS, ENERGY) if name not in means]
         processes = self._attempt(lambda: pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle))
         return Nvml(
@@ -117,6 +114,17 @@ class _Reader:
             samples=tuple(self._samples),
             unavailable={name: self._reasons.get(name, "NVML gave no reading in time") for name in missing},
         )
+
+    def _follow_energy(self, stop: threading.Event) -> bool:
+        """Pass one period, noting the counter's ticks. They are a tenth of the window, so their times matter."""
+        until = time.perf_counter() + _PERIOD_S
+        while time.perf_counter() < until and not stop.wait(_ENERGY_PERIOD_S):
+            millijoules = self._attempt(
+                lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(self._handle), ENERGY
+            )
+            if millijoules is not None and (not self._energy or millijoules / 1e3 != self._energy[-1][1]):
+                self._energy.append((time.perf_counter(), millijoules / 1e3))
+        return stop.is_set()
 
     def _attempt(self, read: Callable[[], T], *metrics: str) -> T | None:
         try:

@@ -7,7 +7,7 @@ from statistics import fmean, geometric_mean, stdev
 from typing import TypeVar
 
 import torch
-from scipy.stats import t as student_t
+from scipy.special import stdtrit
 
 from ..hardware import synchronize
 
@@ -68,5 +68,5 @@ def typical_ms(rounds_ms: Sequence[float]) -> float:
 def speedup_interval(baseline_ms: Sequence[float], rounds_ms: Sequence[float]) -> tuple[float, float]:
     """A 95% Student-t interval for the ratio, from its logarithm in each paired round."""
     logs = [math.log(base / own) for base, own in zip(baseline_ms, rounds_ms, strict=True)]
-    margin = float(student_t.ppf(0.975, len(logs) - 1)) * stdev(logs) / math.sqrt(len(logs))
+    margin = float(stdtrit(len(logs) - 1, 0.975)) * stdev(logs) / math.sqrt(len(logs))
     return math.exp(fmean(logs) - margin), math.exp(fmean(logs) + margin)

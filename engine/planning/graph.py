@@ -36,6 +36,7 @@ class Task:
     allocates: tuple[int, ...] = ()
     draws_random: bool = False
     site: int | None = None  # Where in the forward pass its layer was called.
+    fragment: int | None = None
 
 
 def build_graph(tasks: Sequence[Task], kept: Iterable[int] = ()) -> Graph:

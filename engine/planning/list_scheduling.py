@@ -17,15 +17,20 @@ class _Queue:
 
     lanes: tuple[int, ...]
     arriving: list[tuple[float, int]] = field(default_factory=list)
-    ready: list[tuple[float, int]] = field(default_factory=list)
+    ready: list[tuple[int, float, int]] = field(default_factory=list)
 
     def next_start_us(self, free_us: Sequence[float]) -> float:
         lane_free_us = min(free_us[lane] for lane in self.lanes)
         return lane_free_us if self.ready else max(lane_free_us, self.arriving[0][0])
 
 
-def list_schedule(graph: Graph, allowed: Sequence[tuple[int, ...]]) -> list[Slot]:
-    """Put each operation on one of its `allowed` lanes. The slots come in an order fit to issue."""
+def list_schedule(
+    graph: Graph, allowed: Sequence[tuple[int, ...]], tiers: Sequence[int] | None = None
+) -> list[Slot]:
+    """Put each operation on one of its `allowed` lanes. The slots come in an order fit to issue.
+
+    Of the ready operations, those of a lower tier go first, whatever their way to go.
+    """
     costs_us = [task.cost_us for task in tasks_of(graph)]
     remaining = remaining_us(graph, costs_us)
     next_random = dict(random_order(graph))
@@ -67,8 +72,8 @@ def list_schedule(graph: Graph, allowed: Sequence[tuple[int, ...]]) -> list[Slot
         now_us = queue.next_start_us(free_us)
         while queue.arriving and queue.arriving[0][0] <= now_us:
             operation = heapq.heappop(queue.arriving)[1]
-            heapq.heappush(queue.ready, (-remaining[operation], operation))
-        operation = heapq.heappop(queue.ready)[1]
+            heapq.heappush(queue.ready, (tiers[operation] if tiers else 0, -remaining[operation], operation))
+        operation = heapq.heappop(queue.ready)[-1]
         lane = choose_lane(operation)
         start_us = start_on(lane, operation)
         free_us[lane], newest[lane] = start_us + costs_us[operation], operation

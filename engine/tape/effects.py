@@ -72,6 +72,7 @@ def operation_graph(tape: Tape, costs_us: Sequence[float] | None = None) -> Grap
             allocates=operation.allocates,
             draws_random=draws_random(operation),
             site=operation.origin.site,
+            fragment=operation.origin.fragment,
         )
         for index, operation in enumerate(tape.operations)
     ]

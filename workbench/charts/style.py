@@ -16,8 +16,8 @@ BLUE, ORANGE, GREEN, PINK, SKY, RED, YELLOW = (
 )
 GREY = "#8A8F98"
 GRID = "rgba(128,128,128,0.2)"
-_SCHEDULE_COLOURS = {"eager": GREY, "serial": SKY, "branch-parallel": RED, "pipelined": GREEN}
-_SPARE_COLOURS = (PINK, ORANGE, BLUE)
+_SCHEDULE_COLOURS = {"eager": GREY, "serial": SKY, "branch-parallel": GREEN, "pipelined": PINK}
+_SPARE_COLOURS = (RED, ORANGE, BLUE)
 _DASHES = ("dot", "solid", "dash", "dashdot")
 
 
@@ -45,7 +45,11 @@ def figure(traces: list[Any], x_title: str, y_title: str, height: int = 260, **l
         "paper_bgcolor": "rgba(0,0,0,0)",
         "plot_bgcolor": "rgba(0,0,0,0)",
         "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
-        "xaxis": axis | {"title": {"text": x_title, "standoff": 6}} | layout.pop("xaxis", {}),
-        "yaxis": axis | {"title": {"text": y_title, "standoff": 6}} | layout.pop("yaxis", {}),
+        "xaxis": axis
+        | {"title": {"text": x_title, "standoff": 6, "font": {"size": 13}}}
+        | layout.pop("xaxis", {}),
+        "yaxis": axis
+        | {"title": {"text": y_title, "standoff": 6, "font": {"size": 13}}}
+        | layout.pop("yaxis", {}),
     }
     return go.Figure(traces, base | layout)

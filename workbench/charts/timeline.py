@@ -134,16 +134,18 @@ def timeline_payload(
     return {"key": key, "colour": colour, "critical": critical, "panels": encoded, "strings": list(strings)}
 
 
-def describe_launch(kernel: Kernel, device: Device | None) -> str | None:
+def describe_launch(kernel: Kernel, device: Device | None, *, brief: bool = False) -> str | None:
     if not (kernel.grid and kernel.block):
         return None
     words = [f"grid {wording.shape(kernel.grid)}", f"block {wording.shape(kernel.block)}"]
-    if kernel.registers:
+    if kernel.registers and not brief:
         words.append(f"{kernel.registers} registers")
-    if kernel.shared_bytes:
+    if kernel.shared_bytes and not brief:
         words.append(f"{kernel.shared_bytes / 1024:.3g} KiB shared")
     if device and (share := fill(kernel, device)) is not None:
-        words.append(f"fills {share:.0%} of the GPU" if share >= 0.01 else "fills under 1% of the GPU")
+        words.append(
+            f"fills {f'{share:.0%}' if share >= 0.01 else 'under 1%'}" + ("" if brief else " of the GPU")
+        )
     return ", ".join(words)
 
 
@@ -165,7 +167,7 @@ def layer_table_payload(run: Run) -> Payload:
             totals.stretch and round(totals.stretch, 2),
             round(totals.critical_us, 1),
             ", ".join(map(str, totals.lanes)),
-            describe_launch(totals.longest, run.device),
+            describe_launch(totals.longest, run.device, brief=True),
         ]
 
     traced = [result for result in run.results if result.timeline and result.schedule != EAGER]
@@ -188,7 +190,7 @@ def network_payload(run: Run, result: ScheduleResult, key: str) -> Payload:
             layer.name: [
                 layer.kind,
                 layer.parameters,
-                layer.output_shape and wording.shape(layer.output_shape),
+                wording.shape(layer.output_shape) if layer.output_shape else None,
             ]
             for layer in run.workload.layers
         },
@@ -198,9 +200,10 @@ def network_payload(run: Run, result: ScheduleResult, key: str) -> Payload:
                 "layer": call.layer,
                 "operations": call.operations,
                 "after": call.after,
-                "shape": call.output_shape and wording.shape(call.output_shape),
+                "shape": wording.shape(call.output_shape) if call.output_shape else None,
                 "cost": round(call.cost_us, 1),
                 "critical": round(call.critical_us, 1),
+                "onPath": call.on_path,
                 "lanes": call.lanes_us,
             }
             for call in calls

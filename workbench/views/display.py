@@ -1,9 +1,9 @@
 """Putting views and messages on a page."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import streamlit as st
 
@@ -11,6 +11,7 @@ from lanework.engine.errors import LaneworkError
 
 from .. import web
 
+T = TypeVar("T")
 _SCRIPTS = ["lanework/plotly.js", "lanework/widgets.js"]  # server.py serves them.
 
 
@@ -44,6 +45,16 @@ def remember(name: str, value: object, default: object = None) -> None:
         st.query_params[name] = str(value)
 
 
-def recall(name: str, choices: list[Any], default: Any) -> Any:
-    """The choice that the URL names."""
-    return next((choice for choice in choices if str(choice) == st.query_params.get(name)), default)
+def url_control(
+    control: Callable[..., Any], label: str, name: str, choices: Sequence[T], default: T, **options: Any
+) -> T:
+    """A Streamlit control over `choices` whose value the URL holds as `name`."""
+    key = f"url {name}"
+    wanted = st.query_params.get(name)
+    value = st.session_state[key] = next((choice for choice in choices if str(choice) == wanted), default)
+
+    def changed() -> None:
+        remember(name, st.session_state[key], default)
+
+    control(label, *([] if control is st.toggle else [choices]), key=key, on_change=changed, **options)
+    return value

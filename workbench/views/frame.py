@@ -2,7 +2,8 @@
 
 import streamlit as st
 
-from . import compare, new_run, progress
+from ..store import slug
+from . import compare, learn, network, new_run, progress, runs, what_if
 from .display import showing_errors
 
 _SPACING = """<style>
@@ -22,10 +23,13 @@ def show_app() -> None:
     st.logo(_LOGO)
     st.html(_SPACING)
     home = st.Page(compare.show, title="Compare", default=True)
-    page = st.navigation([home], position="top")
+    others = {"Network": network, "What if": what_if, "Learn": learn, "Runs": runs}
+    pages = [st.Page(view.show, title=title, url_path=slug(title)) for title, view in others.items()]
+    page = st.navigation([home, *pages], position="top")
+    st.session_state["home page"] = home
     with st.sidebar:
         new_run.show()
     with st.container():  # Always there, so that the page below keeps its place, and its state.
-        progress.show(home if page.url_path else None)
+        progress.show(at_home=not page.url_path)
     with showing_errors():
         page.run()

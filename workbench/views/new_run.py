@@ -1,6 +1,7 @@
 """The sidebar's form: a network, schedules and settings, and Run."""
 
 import os
+from collections.abc import Sequence
 from typing import Any, get_args
 
 import pynvml
@@ -8,7 +9,7 @@ import streamlit as st
 
 from lanework.engine.schedules import BASELINE, DEFAULT_SCHEDULES, SCHEDULES
 from lanework.engine.settings import MAX_LANES, OptimizerName, Precision, Settings, help_for, parse_shape
-from lanework.sample_nets import SAMPLES, sample_name
+from lanework.sample_nets import SAMPLES, Knob, sample_name
 
 from .. import hosting
 from . import progress
@@ -37,27 +38,37 @@ def gpu_names() -> list[str]:
 def show() -> None:
     network = _network()
     values = _basic_settings()
-    pressed = st.button("Run", type="primary", width="stretch", key="run-button")
-    messages = st.container()
+    launch = st.container()
     if gpus := gpu_names():
         st.caption(plain(f"Runs train on {gpus[0]}."))
     else:
         st.caption("No GPU found, so runs train on CPU threads. The recorded runs come from a real GPU.")
     with st.expander("More settings"):
-        values |= _more_settings(len(gpus))
-    st.session_state["form"] = values
-    if pressed:
-        with messages, showing_errors():
-            settings = settings_for(network)
+        st.session_state["form"] = values | _more_settings(len(gpus))
+    with launch:
+        run_button(network, "Run", key="run-button")
+
+
+def run_button(network: str, label: str, key: str) -> None:
+    """Starts `network` with the form's other settings."""
+    if st.button(label, type="primary", width="stretch", key=key):
+        with showing_errors():
+            values = st.session_state["form"]
+            settings = Settings.parse(
+                **values | {"network": network, "input_shape": parse_shape(values["input_shape"])}
+            )
             if hosting.is_hosted():
                 hosting.check_visitors_settings(settings)
             progress.start(settings)
 
 
-def settings_for(network: str) -> Settings:
-    """The form's settings, for any network."""
-    values = st.session_state["form"]
-    return Settings.parse(**values | {"network": network, "input_shape": parse_shape(values["input_shape"])})
+def with_knobs(name: str, knobs: Sequence[Knob], key: str) -> str:
+    """A slider for each of a sample's knobs; gives the network's full name."""
+    values = {
+        k.name: st.slider(k.name.capitalize(), 1, k.most, k.default, help=k.help, key=f"{key} {k.name}")
+        for k in knobs
+    }
+    return sample_name(name, values)
 
 
 def _network() -> str:
@@ -65,10 +76,7 @@ def _network() -> str:
     samples = "\n".join(f"- **{name}**: {sample.summary}" for name, sample in SAMPLES.items())
     hint = f"Pick one, or type your own. {plain(help_for('network'))}\n\n{samples}"
     name = (st.selectbox("Network", options, accept_new_options=True, help=hint, key="network") or "").strip()
-    knobs = SAMPLES[name].knobs if name in SAMPLES else ()
-    return sample_name(
-        name, {k.name: st.slider(k.name.capitalize(), 1, k.most, k.default, help=k.help) for k in knobs}
-    )
+    return with_knobs(name, SAMPLES[name].knobs if name in SAMPLES else (), key="sidebar")
 
 
 def _basic_settings() -> dict[str, Any]:

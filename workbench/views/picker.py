@@ -18,6 +18,10 @@ def choose(run_id: str) -> None:
     remember("run", run_id)
 
 
+def open_run(run_id: str) -> None:
+    st.switch_page(st.session_state["home page"], query_params={"run": run_id})
+
+
 def readable_entries() -> dict[str, Entry]:
     return {entry.id: entry for entry in (*store.saved_entries(), *store.recorded_entries()) if entry.header}
 

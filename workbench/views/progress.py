@@ -1,7 +1,5 @@
 """Runs in progress: their bars, Cancel, and opening the result when one ends."""
 
-from typing import Any
-
 import streamlit as st
 
 from lanework.engine.settings import Settings
@@ -26,8 +24,7 @@ def claim(run_id: str) -> None:
     st.session_state.setdefault("own runs", set()).add(run_id)
 
 
-def show(home: Any | None) -> None:
-    """`home` is the page to go to with a finished run, unless that is where the user is."""
+def show(*, at_home: bool) -> None:
     running = job_board.running()
     adopted = None if hosting.is_hosted() else next(iter(running), None)
     job_id = st.session_state.pop("job", None) or st.query_params.get("job") or adopted
@@ -41,8 +38,8 @@ def show(home: Any | None) -> None:
             claim(run_id := store.id_of(path))
             picker.choose(run_id)
         st.session_state["outcome"] = job.status, run_id
-        if run_id and home:
-            st.switch_page(home)
+        if run_id and not at_home:
+            picker.open_run(run_id)
     if running:
         _bars(set(running))
     if outcome := st.session_state.get("outcome"):

@@ -1,6 +1,6 @@
 // The layer graph. Selecting a node lights its kernels; selecting a kernel finds its node.
 Lanework.widgets.network = (node, { key, layers, calls }) => {
-  const WIDTH = 164, HEIGHT = 52, PITCH = 72, PATH = "#D55E00";
+  const WIDTH = 164, HEIGHT = 52, PITCH = 72, PATH = "currentColor";
   const [state, save] = viewState(key, { open: firstOpenModules(calls), site: null });
   const pane = element("div", { class: "lw-graph" }), keys = element("div", { class: "lw-legend" });
   const info = new Map(Object.entries(layers));
@@ -51,16 +51,19 @@ Lanework.widgets.network = (node, { key, layers, calls }) => {
     text(12, sign, { x: 7.5, "font-size": 13, "text-anchor": "middle" }));
     const closable = parent && !parent.startsWith("(");
     const room = 24 - 3 * (group.closed + Boolean(closable));
+    const outer = name.split(".");
+    let title = outer.pop();
+    while (outer.length && `${outer.at(-1)}.${title}`.length <= room) title = `${outer.pop()}.${title}`;
     return element("svg:g", {
       class: `lw-node${holds(group, state.site) ? " lw-picked" : ""}`, "data-module": group.module, tabindex: 0,
       transform: `translate(${group.x - WIDTH / 2} ${8 + group.row * PITCH})`, onclick: select, onkeydown: (event) => event.key === "Enter" && select(),
     },
     element("svg:title", {}, `${name} (${kind})\n${shape}\n${facts}\nmostly on lane ${lane}; ${duration(total(group, "critical"))} of the critical path`),
     element("svg:rect", { class: "lw-box", width: WIDTH, height: HEIGHT, rx: 6, fill: colour, "fill-opacity": 0.14,
-      stroke: group.onPath ? PATH : GREY, "stroke-width": group.onPath ? 2.5 : 0.6 }),
+      stroke: group.onPath ? PATH : GREY, "stroke-width": group.onPath ? 2 : 0.6 }),
     element("svg:rect", { x: 3, y: 5, width: 5, height: HEIGHT - 10, rx: 2, fill: colour }),
-    text(16, name.length > room ? `…${name.slice(1 - room)}` : name, { "font-size": 12.5, "font-weight": 600 }),
-    text(31, clip([shape, kind].filter(Boolean).join(" · "), 29)), text(45, facts),
+    text(16, clip(title, room), { "font-size": 12.5, "font-weight": 600 }),
+    text(31, clip([shape, title === name ? kind : `in ${outer.at(-1)}`].filter(Boolean).join(" · "), 28)), text(45, facts),
     group.closed && toggle(WIDTH - 19, "+", `Open ${group.module}`, [...state.open, group.module]),
     closable && toggle(WIDTH - (group.closed ? 37 : 19), "−", `Close ${parent}`, state.open.filter((module) => module !== parent)));
   }
@@ -72,14 +75,14 @@ Lanework.widgets.network = (node, { key, layers, calls }) => {
       return `C${points[at].x} ${middle} ${point.x} ${middle} ${point.x} ${top(point)}${point.width ? "" : `v${HEIGHT}`}`;
     });
     return element("svg:path", { d: `M${points[0].x} ${top(points[0]) + HEIGHT}${path.join("")}`, fill: "none",
-      stroke: critical ? PATH : GREY, "stroke-width": critical ? 2.5 : 1 });
+      stroke: critical ? PATH : GREY, "stroke-width": critical ? 2.2 : 1 });
   }
 
   function draw() {
     const open = new Set(state.open);
     groups = groupCalls(calls, open);
     for (const group of groups) {
-      group.onPath = total(group, "critical") > 0;
+      group.onPath = group.calls.some((call) => call.onPath);
       group.pathInput = [...group.inputs].filter((input) => input.onPath).sort((a, b) => b.calls[0].site - a.calls[0].site)[0];
     }
     const { edges, rows, width } = layOut(groups, WIDTH, 12), height = rows * PITCH;
@@ -89,7 +92,7 @@ Lanework.widgets.network = (node, { key, layers, calls }) => {
       "font-family": FONT, role: "img", "aria-label": "The layer graph" }, edges.map(drawEdge), groups.map((group) => group.shape)));
     const lanes = [...new Set(groups.map((group) => group.facts.lane))].sort((a, b) => a - b);
     keys.replaceChildren(...legendOf(lanes.map((lane) => [`lane ${lane}`, PALETTE[lane % PALETTE.length]])),
-      element("span", { class: "lw-key" }, element("i", { style: `border:2px solid ${PATH}` }), "critical path"));
+      element("span", { class: "lw-key" }, element("i", { style: `border:2px solid ${PATH}` }), "critical path, forward"));
   }
 
   function reveal(group) {

@@ -1,8 +1,8 @@
 // Several timelines in one Plotly figure, so that they zoom and pan together. The y axis is in pixels.
 Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critical }) => {
   const scale = textScale(node);
-  const [ROW, TITLE, STRIP, GAP] = [17, 24, 20, 10].map((pixels) => pixels * scale);
-  const margin = { l: 78 * scale, r: 12, t: 44 * scale, b: 2 };
+  const [ROW, TITLE, STRIP, GAP] = [18, 24, 26, 10].map((pixels) => pixels * scale);
+  const margin = { l: 88 * scale, r: 12, t: 42 * scale, b: 2 };
   const [state, save] = viewState(key, { range: null, colour, critical, search: "", kernel: null, focus: null });
   let height = 0, bars = [], legend = [];
 
@@ -12,9 +12,9 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
     panel.byLane = panel.lanes.map(() => []);
     panel.lane.forEach((lane, k) => panel.byLane[lane].push(k));
     panel.end = panel.start.reduce((end, start, k) => Math.max(end, start + panel.duration[k]), 0);
-    panel.most = mostRunning(panel);
     panel.onPath = new Set(panel.operations.critical);
   }
+  const most = Math.max(...panels.map(mostRunning));
   const rowY = (panel, lane) => panel.top + TITLE + (lane + 0.5) * ROW;
   const stripY = (panel) => panel.top + TITLE + panel.lanes.length * ROW + STRIP;
   const rangeOf = (some) => [0, 1.01 * Math.max(...some.map((panel) => panel.end), 1)];
@@ -54,17 +54,16 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
       element("label", { title: "What a bar's colour stands for" }, "Colour by ",
         element("select", { onchange: (event) => change({ colour: event.target.value }) },
           modes.map(([value, name]) => element("option", { value, selected: value === state.colour }, name)))),
-      element("input", { type: "search", placeholder: "Find a layer or kernel", "aria-label": "Find a layer or kernel",
+      element("input", { type: "search", placeholder: "Find layer or kernel", "aria-label": "Find a layer or kernel",
         value: state.search, oninput: (event) => change({ search: event.target.value }) }),
       panels.some((panel) => panel.onPath.size) && element("label", { title: "The longest chain of dependent operations" },
         element("input", { type: "checkbox", checked: state.critical, onchange: (event) => change({ critical: event.target.checked }) }),
         " Critical path"),
       found,
-      element("span", { class: "lw-spacer" }),
       element("span", { class: "lw-group" }, button("+", "Zoom in", () => zoom(0.5)), button("−", "Zoom out", () => zoom(2)), panButton,
         button("Reset", "Reset the zoom", () => change({ range: null })),
-        whole[1] > fitted[1] && button("All", "Show every timeline to its end", () => change({ range: whole }))),
-      exportButtons("timeline", plotToSvg(plot, withLegend))),
+        whole[1] > fitted[1] && button("All", "Show every timeline to its end", () => change({ range: whole })),
+        exportButtons("timeline", plotToSvg(plot, withLegend)))),
     keys, element("div", { class: "lw-stage" }, plot, cursor), details);
 
   function withLegend({ data, layout }) {
@@ -177,7 +176,6 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
     const strips = panels.map((panel) => {
       const bins = Math.round(pixels / 3), counts = [...runningCounts(panel, from, to, bins)], floor = stripY(panel);
       const x = counts.map((_, bin) => (from + ((bin + 0.5) * (to - from)) / bins) / 1000);
-      const most = Math.max(...panels.map((other) => other.most));
       return {
         type: "scatter", mode: "lines", fill: "toself", hoveron: "points", hoverinfo: "text", fillcolor: "rgba(128,128,128,0.45)",
         line: { width: 0, shape: "hvh", color: GREY }, x: [from / 1000, ...x, to / 1000],
@@ -186,12 +184,12 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
       };
     });
     const ticks = panels.flatMap((panel) => [
-      ...panel.lanes.map((name, lane) => [rowY(panel, lane), plotlyText(name)]), [stripY(panel) - STRIP / 2 + 1, `<i>running ≤${panel.most}</i>`]]);
+      ...panel.lanes.map((name, lane) => [rowY(panel, lane), plotlyText(name)]), [stripY(panel) - STRIP / 2 + 1, `<i>running, 0–${most}</i>`]]);
     return Plotly.react(plot, [barTrace, ...strips], {
       width: node.clientWidth, height: height + margin.t + margin.b, margin, dragmode, ...marks(from, to),
       barmode: "overlay", hovermode: "closest", hoverdistance: 4, showlegend: false, hoverlabel: { bgcolor: "#26272F", font: { color: "white" } },
       paper_bgcolor: "rgba(0,0,0,0)", plot_bgcolor: "rgba(0,0,0,0)", font: { family: FONT, color: INK, size: 13 * scale },
-      xaxis: { side: "top", range: [from / 1000, to / 1000], gridcolor: GRID, zeroline: false, exponentformat: "none", title: { text: "time (ms)", standoff: 4 } },
+      xaxis: { side: "top", range: [from / 1000, to / 1000], gridcolor: GRID, zeroline: false, exponentformat: "none", title: { text: "time (ms)", standoff: 4, font: { size: 13 * scale } } },
       yaxis: { range: [height, 0], fixedrange: true, showgrid: false, zeroline: false, tickfont: { size: 11.5 * scale }, ticklabelstandoff: 4,
         tickvals: ticks.map(([y]) => y), ticktext: ticks.map(([, name]) => name) },
     }, { displayModeBar: false, doubleClick: false, showTips: false });

@@ -24,7 +24,7 @@ function colourKernels(panels, strings, mode) {
   for (const panel of panels) {
     panel.colour = panel.start.map((_, k) => {
       const group = groupOf(panel, k);
-      if (!group) return GREY;
+      if (!group || group === "unmatched") return GREY;
       const place = mode === "lane" ? panel.lane[k] : used.size;
       if (!used.has(group)) used.set(group, FIXED_COLOURS[mode]?.get(group) ?? PALETTE[place % PALETTE.length]);
       return used.get(group);

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lanework.engine.planning.graph import Access, Task, build_graph, critical_path
-from lanework.engine.planning.placement import around_critical_path, balance, one_lane
+from lanework.engine.planning.placement import around_critical_path, balance, by_stage, one_lane
 from tests.graphs import diamond
 
 
@@ -38,3 +38,15 @@ def test_stages_are_as_even_as_any_cut(costs, stages):
     cuts = combinations(range(1, len(costs)), min(stages, len(costs)) - 1)
     assert assigned == sorted(assigned) and max(assigned) < stages
     assert heaviest == min(max(sum(costs[a:b]) for a, b in pairwise([0, *cut, len(costs)])) for cut in cuts)
+
+
+def test_a_stage_hands_a_fragment_on_before_it_starts_the_next():
+    """Guards against stages that advance all fragments in step, which leaves nothing to overlap."""
+    tasks = [
+        Task("", 10, (Access(fragment, 0, 8, True),), site=site, fragment=fragment)
+        for fragment in range(3)
+        for site in range(6)
+    ]
+    plan = by_stage(build_graph(tasks), 2)
+    first_stage = [tasks[launch.operation].fragment for launch in plan.launches if launch.lane == 0]
+    assert first_stage == [0, 0, 0, 1, 1, 1, 2, 2, 2]

@@ -1,0 +1,62 @@
+"""A few results set against each other."""
+
+from collections.abc import Mapping, Sequence
+
+import plotly.graph_objects as go
+
+from lanework.engine.results import ScheduleResult
+
+from ..wording import times
+from .style import GREY, figure, label, schedule_colour
+
+
+def speedup_bars(results: Mapping[str, ScheduleResult], x_title: str) -> go.Figure:
+    speedups = [result.speedup or 0 for result in results.values()]
+    bars = go.Bar(
+        x=list(results),
+        y=speedups,
+        text=[times(speedup) for speedup in speedups],
+        textposition="outside",
+        marker_color=[schedule_colour(result.schedule) for result in results.values()],
+        width=0.5,
+        hoverinfo="skip",
+    )
+    serial = {
+        "type": "line",
+        "xref": "paper",
+        "x0": 0,
+        "x1": 1,
+        "y0": 1,
+        "y1": 1,
+        "line": {"color": GREY, "dash": "dot"},
+    }
+    y_axis = {"range": [0, 1.2 * max(1, *speedups)]}
+    return figure(
+        [bars],
+        x_title,
+        "speedup over serial (×)",
+        230,
+        xaxis={"type": "category"},
+        yaxis=y_axis,
+        shapes=[serial],
+    )
+
+
+def utilization_bars(results: Sequence[ScheduleResult]) -> go.Figure:
+    bars = [
+        go.Bar(
+            x=["utilization", "SM activity", "occupancy"],
+            y=[
+                result.nvml.utilization_percent,
+                result.nvml.sm_activity_percent,
+                result.nvml.sm_occupancy_percent,
+            ],
+            name=label(result.schedule),
+            texttemplate="%{y:.0f}%",
+            textposition="outside",
+            marker_color=schedule_colour(result.schedule),
+            hoverinfo="skip",
+        )
+        for result in results
+    ]
+    return figure(bars, "NVML metric", "reading (%)", 230, yaxis={"range": [0, 120]})

@@ -1,0 +1,241 @@
+"""Six short lessons on the recorded runs. Every figure, and every right answer, is worked out from the data."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+import plotly.graph_objects as go
+
+from lanework.engine.analysis.occupancy import fill
+from lanework.engine.analysis.overlap import overlap_of
+from lanework.engine.analysis.paths import critical_path_of
+from lanework.engine.analysis.speedup import factors
+from lanework.engine.results import Run, ScheduleResult
+
+from .charts.bars import speedup_bars, utilization_bars
+from .charts.timeline import Panel, measured_panel
+from .render import render, standalone
+from .store import recorded_run
+from .wording import number, percent, times
+
+PARALLEL = "branch-parallel"
+
+
+@dataclass(frozen=True)
+class Lesson:
+    run: Run
+    played: ScheduleResult  # Its graph is drawn, and its timeline comes last, where the player follows it.
+    setting: str
+    question: str
+    choices: Sequence[str]
+    answer: int
+    explanation: Sequence[str]
+    beside: Sequence[Panel] = ()
+    chart: go.Figure | None = None
+    colour: str = "phase"
+    critical: bool = False
+
+    @property
+    def panels(self) -> list[Panel]:
+        return [*self.beside, replace(measured_panel(self.run, self.played), sets_range=True)]
+
+
+def _result(run: Run, schedule: str) -> ScheduleResult:
+    result = run.result(schedule)
+    assert result, f"the recorded run of {run.network} has no {schedule}"
+    return result
+
+
+def _nearest(guesses: Sequence[float], truth: float | None) -> int:
+    return min(range(len(guesses)), key=lambda index: abs(guesses[index] - (truth or 0)))
+
+
+def _ms(result: ScheduleResult) -> str:
+    return number(result.step_ms, "ms")
+
+
+def _streams() -> Lesson:
+    run = recorded_run("branchy-depth-1-branches-3-b512")
+    serial, parallel = _result(run, "serial"), _result(run, PARALLEL)
+    waits = sum(len(launch.waits) for launch in parallel.plan)
+    kernels = [kernel for kernel in parallel.timeline or () if kernel.alone_us]
+    stretch = sum(kernel.duration_us for kernel in kernels) / sum(kernel.alone_us or 0 for kernel in kernels)
+    guesses = (1.0, 1.5, 3.0)
+    return Lesson(
+        run,
+        parallel,
+        "A CUDA stream is a queue: its kernels run in order. Kernels in different streams may run at the same "
+        "time, and an event makes one stream wait for a point in another. Lanework calls a stream a lane. This "
+        f"network has three equal branches, and on one lane a training step takes {_ms(serial)}.",
+        "The branches get a lane each. How much faster is the step?",
+        ["No faster: there is only one GPU", "About 1.5×", "About 3×: one for each branch"],
+        _nearest(guesses, parallel.speedup),
+        [
+            f"{times(parallel.speedup)}: {_ms(parallel)}. The stem, the sum and the classifier are not in a branch, so "
+            "they still run one after another. And kernels that share the GPU slow each other down: their "
+            f"durations add up to {percent(stretch - 1)} more than when each ran alone.",
+            f"{waits} waits on events keep the order right; the host waits for none of them. Step through the "
+            "timeline, and click a kernel just after a gap to see what it waited for.",
+        ],
+        [measured_panel(run, serial)],
+        colour="lane",
+    )
+
+
+def _launch_overhead() -> Lesson:
+    run = recorded_run("googlenet-b8")
+    eager, serial, parallel = (_result(run, name) for name in ("eager", "serial", PARALLEL))
+    parts, traced = factors(run, parallel), overlap_of(eager.timeline or ())
+    return Lesson(
+        run,
+        parallel,
+        f"GoogLeNet at batch {run.settings.batch} takes {_ms(eager)} a step in the plain PyTorch loop, and "
+        f"{_ms(parallel)} as a CUDA graph on {parallel.lanes} lanes: {times(eager.step_ms / parallel.step_ms)} as "
+        "fast. Two things changed. Python no longer launches each kernel, and kernels overlap.",
+        "Which of the two gained more?",
+        ["Not launching from Python", "Overlapping kernels"],
+        int((parts.overlap or 0) > (parts.launch or 0)),
+        [
+            f"Replaying the same {len(serial.timeline or ()):,} kernels on one lane already gains "
+            f"{times(parts.launch)}. Overlap adds {times(parts.overlap)} on top. In eager's traced step the GPU "
+            f"sat idle {percent(1 - traced.busy_us / traced.span_us)} of the time, waiting for the next launch.",
+            "That is why Lanework measures every speedup against serial, the one-lane graph. Measured against "
+            "eager, overlap would get the credit for both. Press All to see eager to its end.",
+        ],
+        [measured_panel(run, eager), measured_panel(run, serial)],
+    )
+
+
+def _critical_path() -> Lesson:
+    run = recorded_run("resnet50-b32")
+    serial, parallel = _result(run, "serial"), _result(run, PARALLEL)
+    path, wide = critical_path_of(parallel.operations), _result(recorded_run("hrnet-w18-b16"), PARALLEL)
+    guesses = (1.3, 3.0, 10.0)
+    return Lesson(
+        run,
+        parallel,
+        f"A step of ResNet-50 is {len(parallel.operations):,} operations, which take {number(path.work_us / 1e3, 'ms')} "
+        f"one after another. Many need the result of the one before: the longest such chain is the critical path.",
+        "With endless lanes on an endless GPU, what is the most that overlap could gain?",
+        [f"About {guess:g}×" for guess in guesses],
+        _nearest(guesses, path.parallelism),
+        [
+            f"{times(path.parallelism)}. The critical path, lit below, takes {number(path.span_us / 1e3, 'ms')} "
+            "however many lanes there are. Only shortcuts, weight gradients and updates are off it. On a real, "
+            f"finite GPU the step gained {times(parallel.speedup)}.",
+            f"Width is what lifts the bound. For HRNet, which keeps four resolutions side by side, it is "
+            f"{times(critical_path_of(wide.operations).parallelism)}, and the measured gain is {times(wide.speedup)}.",
+        ],
+        [measured_panel(run, serial)],
+        critical=True,
+    )
+
+
+def _pipelines() -> Lesson:
+    runs = {count: recorded_run(f"squeezenet1-1-b64-f{count}") for count in (2, 4, 8)}
+    results = {count: _result(run, "pipelined") for count, run in runs.items()}
+    fastest = min(results, key=lambda count: results[count].step_ms)
+    shown, most = results[4], results[8]
+    spans = overlap_of(shown.timeline or ())
+    busy = fmean(
+        overlap_of(k for k in shown.timeline or () if k.lane == n).busy_us for n in range(shown.lanes)
+    )
+    parts = factors(runs[8], most)
+    return Lesson(
+        runs[4],
+        shown,
+        f"A pipeline cuts SqueezeNet's layers into {shown.lanes} stages, a lane each, and its batch of "
+        f"{runs[4].settings.batch} into fragments. While one stage works on a fragment, the stage before it starts "
+        "on the next. A stage with nothing to do is a bubble, and more fragments should leave fewer bubbles.",
+        "How many fragments train fastest?",
+        [f"{count} fragments" for count in results],
+        list(results).index(fastest),
+        [
+            f"{fastest} fragments, at {times(results[fastest].speedup)} over serial. Eight fragments reach {times(most.speedup)}. "
+            f"Overlap does gain {times(parts.overlap)} there, but kernels on an eighth of the batch are far from eight "
+            f"times as quick: on one lane that step takes {times(1 / (parts.rewrites or 1))} as long as serial's.",
+            "Below are four fragments, a colour each, moving down the stages and back up. On average a stage sits in a "
+            f"bubble {percent(1 - busy / spans.span_us)} of the time.",
+        ],
+        [measured_panel(runs[4], _result(runs[4], "serial"))],
+        speedup_bars({str(count): result for count, result in results.items()}, "fragments"),
+        colour="fragment",
+    )
+
+
+def _large_batches() -> Lesson:
+    runs = {batch: recorded_run(f"googlenet-b{batch}") for batch in (8, 32, 128)}
+    results = {batch: _result(run, PARALLEL) for batch, run in runs.items()}
+    small, large = results[8], results[128]
+
+    def full_share(run: Run) -> str:
+        kernels = _result(run, "serial").timeline or ()
+        full_us = sum(kernel.duration_us for kernel in kernels if fill(kernel, run.device) == 1)
+        return percent(full_us / sum(kernel.duration_us for kernel in kernels))
+
+    ratio = (large.speedup or 1) / (small.speedup or 1)
+    return Lesson(
+        runs[128],
+        large,
+        f"At batch 8, running GoogLeNet's branches side by side gains {times(small.speedup)}. A larger batch leaves "
+        "the graph as it is: the same branches, the same critical path.",
+        "What does the same schedule gain at batch 128?",
+        ["Less", "About the same", "More: there is more work to overlap"],
+        0 if ratio < 0.9 else 1 if ratio < 1.1 else 2,
+        [
+            f"{times(large.speedup)}. Overlap only uses the room that kernels leave. At batch 8, kernels that fill the "
+            f"GPU by themselves take {full_share(runs[8])} of serial's time; at batch 128 they take "
+            f"{full_share(runs[128])}.",
+            f"Kernels still run side by side {percent(large.overlap_share)} of the time, but each then runs slower. "
+            "Click one in a crowded stretch to see by how much. Overlap on a timeline is not speedup.",
+        ],
+        [measured_panel(runs[128], _result(runs[128], "serial"))],
+        speedup_bars({str(batch): result for batch, result in results.items()}, "batch size"),
+    )
+
+
+def _utilization() -> Lesson:
+    run = recorded_run("hrnet-w18-b16")
+    serial, parallel = _result(run, "serial"), _result(run, PARALLEL)
+    guesses = (1.0, 1.5, 4.0)
+    return Lesson(
+        run,
+        parallel,
+        f"HRNet is training on one lane, and nvidia-smi shows {number(serial.nvml.utilization_percent)}% GPU "
+        f"utilization. The card has {run.device.sm_count} streaming multiprocessors (SMs).",
+        "How much faster can the same kernels run on the same card?",
+        ["No faster: it is fully used", "About 1.5×", "Nearly 4×"],
+        _nearest(guesses, parallel.speedup),
+        [
+            f"{times(parallel.speedup)}, on {parallel.lanes} lanes. Utilization is the share of time in which any kernel "
+            f"at all was running, even on one SM. It reads {number(parallel.nvml.utilization_percent)}% now, too.",
+            f"SM activity counts the SMs at work, and tells the two apart: {number(serial.nvml.sm_activity_percent)}% "
+            f"and {number(parallel.nvml.sm_activity_percent)}%. Power rose from {number(serial.nvml.power_w, 'W')} to "
+            f"{number(parallel.nvml.power_w, 'W')}, yet a step's energy went from "
+            f"{number(serial.nvml.energy_j_per_step, 'J')} to {number(parallel.nvml.energy_j_per_step, 'J')}.",
+        ],
+        [measured_panel(run, serial)],
+        utilization_bars([serial, parallel]),
+    )
+
+
+LESSONS: dict[str, Callable[[], Lesson]] = {
+    "Streams and events": _streams,
+    "Launch overhead": _launch_overhead,
+    "The critical path": _critical_path,
+    "Pipelines and bubbles": _pipelines,
+    "Large batches": _large_batches,
+    "Why utilization misleads": _utilization,
+}
+
+
+def lesson_html(title: str, large: bool) -> str:
+    position = list(LESSONS).index(title) + 1
+    return render("lesson", lesson=LESSONS[title](), title=title, position=position, large=large)
+
+
+def export(titles: Sequence[str], large: bool) -> bytes:
+    """Lessons as one HTML file that opens offline."""
+    return standalone(
+        titles[0] if len(titles) == 1 else "Lessons", "".join(lesson_html(t, large) for t in titles)
+    )

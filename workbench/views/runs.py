@@ -1,0 +1,113 @@
+"""Saved runs: reopen, rename, delete, upload, and compare two."""
+
+from functools import lru_cache
+
+import streamlit as st
+
+from lanework.engine.schedules import EAGER
+
+from .. import store
+from ..charts.timeline import measured_panel
+from ..render import render
+from ..store import Entry
+from . import display, picker, progress
+from .display import plain, showing_errors
+
+_PAGE = 12
+
+
+def show() -> None:
+    left, right = st.columns([5, 2], gap="medium")
+    with right:
+        _upload()
+    with left:
+        _history()
+    st.subheader("Compare two runs", anchor=False)
+    _compare()
+
+
+def _history() -> None:
+    st.subheader("Saved runs", anchor=False)
+    entries = store.saved_entries()
+    if not entries:
+        st.caption("None yet. Each run that you start here or with `lanework run` is kept, and listed here.")
+    shown = st.session_state.get("runs shown", _PAGE)
+    for entry in entries[:shown]:
+        with st.container(
+            horizontal=True, vertical_alignment="center", border=True, key=f"row-{store.slug(entry.id)}"
+        ):
+            st.markdown(
+                plain(picker.label(entry) if entry.header else f"Cannot be opened: {entry.damage}"),
+                width="stretch",
+            )
+            if entry.header and st.button("Open", key=f"open {entry.id}"):
+                picker.open_run(entry.id)
+            if progress.owns(entry.id):
+                if entry.header and st.button("Rename", key=f"rename {entry.id}"):
+                    _rename(entry)
+                if st.button("Delete", key=f"delete {entry.id}"):
+                    _delete(entry)
+    if len(entries) > shown:
+        st.button(
+            f"Show more of {len(entries)}",
+            on_click=st.session_state.update,
+            args=({"runs shown": 2 * shown},),
+        )
+
+
+@st.dialog("Rename this run")
+def _rename(entry: Entry) -> None:
+    assert entry.header
+    with st.form("rename", border=False):
+        hint = "Leave it empty to go by the network's name."
+        title = st.text_input("Name", entry.header.title or "", max_chars=120, help=hint)
+        if st.form_submit_button("Save", type="primary"):
+            with showing_errors():
+                store.rename(entry, title)
+                st.rerun()
+
+
+@st.dialog("Delete this run?")
+def _delete(entry: Entry) -> None:
+    st.markdown(plain(f"{picker.label(entry) if entry.header else entry.path.name}\nThis cannot be undone."))
+    if st.button("Delete for good", type="primary"):
+        with showing_errors():
+            store.delete(entry)
+            st.rerun()
+
+
+def _upload() -> None:
+    hint = "A .json or .json.gz file from `lanework run --out`, or from Other formats on the Compare page."
+    file = st.file_uploader("Upload a Run file", help=hint)
+    if file and st.session_state.get("uploaded") != file.file_id:
+        with showing_errors():
+            progress.claim(store.add(file.getvalue(), file.name))
+            st.session_state["uploaded"] = file.file_id
+
+
+def _compare() -> None:
+    entries = picker.readable_entries()
+    ids, labels = list(entries), picker.labels(entries)
+    saved = [run_id for run_id in ids if not entries[run_id].recorded]
+    first, second, *_ = [*saved, picker.FIRST_SHOWN, "recorded-googlenet-b128"]
+    chosen = []
+    for column, name, default in zip(st.columns(2), "AB", (first, second), strict=True):
+        with column:
+            run_id = display.url_control(
+                st.selectbox, f"Run {name}", name.lower(), ids, default, format_func=labels.get
+            )
+            display.remember(name.lower(), run_id)  # The defaults change as runs are added; a link must not.
+            chosen.append(entries[run_id])
+    display.show(_view(*chosen))
+
+
+@lru_cache(maxsize=4)
+def _view(first: Entry, second: Entry) -> str:
+    runs = {"A": first.load(), "B": second.load()}
+    panels = [
+        measured_panel(run, result, f"{name}: {result.schedule}")
+        for name, run in runs.items()
+        for result in run.results
+        if result.timeline and result.schedule != EAGER
+    ]
+    return render("two_runs", first=runs["A"], second=runs["B"], panels=panels, key=f"{first.id}+{second.id}")
