@@ -13,7 +13,7 @@ from .settings import Settings
 from .tape.effects import operation_graph
 from .tape.tape import Tape
 from .workloads.trainer import Trainer
-from .workloads.workload import Workload
+from .workloads.workload import Workload, detailed
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Inspection:
     parallelism: float  # Operations over the longest chain of them. It counts; it does not time.
     parallelism_rewritten: float
     layers: tuple[Layer, ...]
+    blob_shapes: dict[str, tuple[int, ...]] | None  # A Caffe file's, at its own batch size.
     notes: tuple[str, ...]
 
 
@@ -50,6 +51,7 @@ def inspect_workload(workload: Workload, settings: Settings) -> Inspection:
         parallelism=len(tape.operations) / chain,
         parallelism_rewritten=len(rewritten.operations) / _longest_chain(rewritten),
         layers=tape.layers,
+        blob_shapes=detailed(workload).blob_shapes,
         notes=tuple(trainer.notes),
     )
 

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 
 from .errors import InputError, RunError
-from .json_input import parse_json, read_bytes
+from .file_input import parse_json, read_bytes
 from .results import FORMAT, Run, RunHeader
 
 _HEADER_BYTES = 16_384

@@ -21,14 +21,17 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    network: str = Field(description="A sample's name, torchvision:NAME, timm:NAME or FILE.py:NAME.")
+    network: str = Field(
+        description="A sample's name, torchvision:NAME, timm:NAME, FILE.py:NAME or FILE.prototxt."
+    )
     schedules: tuple[str, ...] = Field(
         default=DEFAULT_SCHEDULES,
         description=f"The schedules to compare. {BASELINE} always runs: it is the 1.00× of every speedup.",
     )
     data: str | None = Field(
         default=None,
-        description="digits (real handwriting) or synthetic (random numbers). "
+        description="digits (real handwriting), synthetic (random numbers), mnist, cifar10, cifar100, "
+        "or the path of a folder of images by class, an IDX file or an .npz file. "
         "Default: the Workload's own data, else digits.",
     )
     batch: int = Field(

@@ -11,6 +11,7 @@ from lanework.engine.errors import InputError
 __all__: list[str] = []
 
 RECORDED_RUNS = Path(__file__).parent / "recorded"
+EXAMPLE_PROTOTXT = Path(__file__).parent / "two_paths.prototxt"
 
 
 @dataclass(frozen=True)

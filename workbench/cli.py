@@ -1,14 +1,19 @@
 """The `lanework` command. Heavy modules are imported by the command that needs them."""
 
+import json
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from lanework.engine.errors import InputError, LaneworkError
+from lanework.engine.file_input import read_bytes
 from lanework.engine.run_file import load_run, save_run
 from lanework.engine.settings import Settings, help_for, parse_shape
+from lanework.engine.traces.reader import read_trace
+from lanework.engine.traces.summary import summarise
 
 from . import store, terminal
 from .jobs import Order
@@ -142,11 +147,28 @@ def report(
 
 
 @app.command()
+def trace(
+    file: Annotated[Path, typer.Argument(help="A PyTorch profiler trace (.json or .json.gz).")],
+    step: Annotated[str | None, typer.Option(help="Only what this ProfilerStep launched.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure the overlap in any PyTorch profiler trace."""
+    found = read_trace(read_bytes(file), file.name)
+    summary = summarise(found if step is None else found.only_step(step))
+    if as_json:
+        typer.echo(json.dumps(asdict(summary), indent=2))
+    else:
+        terminal.print_trace(summary)
+
+
+@app.command()
 def bench(
     networks: Annotated[
         list[str] | None, typer.Argument(metavar="[NET]...", help="Default: the suite's own.")
     ] = None,
-    suite: Annotated[str, typer.Option(help="branch, stock, fragments or recorded.")] = "branch",
+    suite: Annotated[
+        str, typer.Option(help="branch, stock, fragments, recorded, simulator, pages or traces.")
+    ] = "branch",
     batch: Annotated[int | None, typer.Option(min=1, help="Default: the suite's own.")] = None,
     device: DeviceName = _DEFAULTS.device,
     out: Annotated[Path | None, typer.Option(help="Also write each Run into this folder.")] = None,

@@ -3,13 +3,17 @@
 import hmac
 import math
 import os
+import re
+from collections.abc import Sequence
 from urllib.parse import urlencode
 
 from starlette.requests import HTTPConnection
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from lanework.engine.caffe.net import Net
 from lanework.engine.errors import InputError
+from lanework.engine.file_input import MAX_UNPACKED_BYTES
 from lanework.engine.settings import Settings
 from lanework.sample_nets import is_sample
 
@@ -20,6 +24,8 @@ LIMITS = Limits(seconds=300, memory_mib=8192)
 MOST_STEPS = 1000
 MOST_BATCH = 512
 MOST_BATCH_VALUES = 64 * 3 * 224 * 224
+MOST_PARAMETERS = 200_000_000
+MOST_UNPACKED_BYTES = 256 * 2**20
 MOST_JOBS = 20
 VISITORS_DATA = ("digits", "synthetic")
 _COOKIE = "lanework_token"
@@ -36,17 +42,30 @@ def check_visitors_settings(settings: Settings) -> None:
         raise InputError(
             "This shared server runs samples, torchvision:NAME and timm:NAME, and opens no files."
         )
-    check_visitors_size(settings)
+    _check_size(settings, settings.input_shape or ())
 
 
-def check_visitors_size(settings: Settings) -> None:
+def check_visitors_caffe(settings: Settings, net: Net, stages: Sequence[str]) -> None:
+    """The server chose this network's path. The stages follow it in the name, so they may not extend it."""
+    if net.parameter_count > MOST_PARAMETERS:
+        raise InputError(f"This shared server allows {MOST_PARAMETERS:,} parameters at most.")
+    if not all(re.fullmatch(r"[\w-]+", stage) for stage in stages):
+        raise InputError("On this shared server, a stage's name may have only letters, digits, - and _.")
+    _check_size(settings, net.shapes[0][1:])
+
+
+def unpacked_limit() -> int:
+    return MOST_UNPACKED_BYTES if is_hosted() else MAX_UNPACKED_BYTES
+
+
+def _check_size(settings: Settings, input_shape: tuple[int, ...]) -> None:
     if settings.data not in (None, *VISITORS_DATA):
         raise InputError(f"This shared server offers {' and '.join(VISITORS_DATA)} data, and opens no files.")
     if settings.steps > MOST_STEPS or settings.batch > MOST_BATCH:
         raise InputError(
             f"This shared server allows {MOST_STEPS:,} steps and a batch of {MOST_BATCH} at most."
         )
-    if settings.batch * math.prod(settings.input_shape or ()) > MOST_BATCH_VALUES:
+    if settings.batch * math.prod(input_shape) > MOST_BATCH_VALUES:
         raise InputError(f"This shared server allows {MOST_BATCH_VALUES:,} input values in a batch at most.")
 
 

@@ -13,10 +13,9 @@ from typing import Literal
 from pydantic import BaseModel
 
 from lanework.engine.errors import LaneworkError
+from lanework.engine.folders import home
 from lanework.engine.run_file import load_run, save_run
 from lanework.engine.settings import Settings
-
-from .store import home
 
 
 class Order(BaseModel, frozen=True):

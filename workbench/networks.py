@@ -18,6 +18,6 @@ def load_workload(settings: Settings) -> Workload:
     if not any(mark in name for mark in ":./\\"):
         raise InputError(
             f"Unknown network {name!r}. Use a sample ({', '.join(SAMPLES)}), "
-            "torchvision:NAME, timm:NAME or FILE.py:NAME."
+            "torchvision:NAME, timm:NAME, FILE.py:NAME or FILE.prototxt."
         )
-    return load_network(name, trimmed=settings.trimmed)
+    return load_network(settings)

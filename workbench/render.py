@@ -11,7 +11,7 @@ from lanework.engine.analysis import speedup
 from lanework.engine.analysis.diagnosis import diagnose
 
 from . import tables, web, wording
-from .charts import curves, style, timeline
+from .charts import curves, network, style, timeline
 
 _environment = Environment(
     loader=PackageLoader("lanework.workbench"),
@@ -28,6 +28,7 @@ _environment.globals.update(
     speedup=speedup,
     diagnose=diagnose,
     curves=curves,
+    network=network,
     timeline=timeline,
     style=style,
 )

@@ -1,6 +1,5 @@
 """Saved runs: one file each, in the user's data folder or LANEWORK_HOME."""
 
-import os
 import re
 import secrets
 from contextlib import suppress
@@ -9,18 +8,13 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from pathlib import Path
 
-from platformdirs import user_data_path
-
 from lanework.engine.errors import InputError, RunError
+from lanework.engine.folders import home
 from lanework.engine.results import Run, RunHeader
 from lanework.engine.run_file import load_header, load_run, parse_run, save_run
 from lanework.sample_nets import RECORDED_RUNS
 
 SUFFIX = ".json.gz"
-
-
-def home() -> Path:
-    return Path(os.environ.get("LANEWORK_HOME") or user_data_path("lanework", appauthor=False)).expanduser()
 
 
 def runs_folder() -> Path:

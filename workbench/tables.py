@@ -7,6 +7,7 @@ from typing import NamedTuple
 from lanework.engine.analysis import speedup
 from lanework.engine.analysis.calibration import Comparison
 from lanework.engine.results import Run
+from lanework.engine.traces.summary import Totals, TraceSummary
 
 from .wording import DASH, NOT_AVAILABLE, check_word, hardware, interval, number, percent, shape, times
 
@@ -144,3 +145,16 @@ def differences(first: Run, second: Run) -> list[str]:
         for name, value in ours.items()
         if theirs.get(name, value) != value
     ]
+
+
+def trace(summary: TraceSummary) -> Table:
+    def row(title: str, totals: Totals) -> list[str]:
+        times_us = (
+            f"{value:,.3f}".rstrip("0").rstrip(".")
+            for value in (totals.span_us, totals.busy_us, totals.overlap_us)
+        )
+        return [title, f"{totals.kernels:,}", str(totals.streams), *times_us]
+
+    rows = [row(f"{gpu.gpu}: {gpu.name}" if gpu.name else gpu.gpu, gpu) for gpu in summary.gpus]
+    headers = ["GPU", "Kernels", "Streams", "Span (µs)", "Busy (µs)", "Overlap (µs)"]
+    return Table(headers, [*rows, row("any", summary)] if len(rows) > 1 else rows)

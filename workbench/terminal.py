@@ -11,14 +11,15 @@ from rich.table import Table
 
 from lanework.engine.analysis.speedup import challengers, factors, verdict
 from lanework.engine.results import Run
+from lanework.engine.traces.summary import TraceSummary
 
-from . import wording
+from . import tables, wording
 from .jobs import Job, Order, Status
 
 if TYPE_CHECKING:
     from lanework.engine.inspection import Inspection
 
-_PIPED_WIDTH = 160
+_PIPED_WIDTH = 200
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -99,6 +100,14 @@ def print_run(run: Run) -> None:
             say(f"The timeline of {result.schedule} is {wording.NOT_AVAILABLE}: {result.timeline_note}.")
     for note in run.notes:
         say(note, style="yellow")
+
+
+def print_trace(summary: TraceSummary) -> None:
+    say(wording.trace_verdict(summary), style="bold")
+    if summary.gpus:
+        print_table(*tables.trace(summary))
+    if summary.steps:
+        say(f"Steps: {', '.join(summary.steps)}")
 
 
 def print_inspection(found: "Inspection") -> None:

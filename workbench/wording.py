@@ -1,7 +1,10 @@
 """How figures are written, the same in the terminal, on the page and in reports."""
 
+import re
+
 from lanework.engine.analysis.speedup import best
 from lanework.engine.results import Check, Run, RunHeader, Timing
+from lanework.engine.traces.summary import TraceSummary
 
 NOT_AVAILABLE = "not available"
 DASH = "–"
@@ -42,6 +45,11 @@ def shape(sizes: tuple[int, ...] | None) -> str:
 def hardware(run: RunHeader) -> str:
     device = run.device
     return device.name if device.type == "cuda" else f"CPU threads, {device.cores} cores of {device.name}"
+
+
+def name(run: RunHeader) -> str:
+    """Its title, or its network without the folders of a file."""
+    return run.title or re.split(r"[/\\]", run.network)[-1]
 
 
 def setup(run: Run) -> str:
@@ -107,3 +115,11 @@ def method(run: Run) -> list[str]:
         "buffer with eager PyTorch over two steps from the same start."
         + (" Memory is the peak reserved by one schedule alone." if on_gpu else ""),
     ]
+
+
+def trace_verdict(summary: TraceSummary) -> str:
+    if not summary.gpus:
+        return "This trace has no GPU events. Record it with ProfilerActivity.CUDA among the activities."
+    busy, overlap = summary.busy_us / (summary.span_us or 1), summary.overlap_us / (summary.busy_us or 1)
+    subject = "The GPU" if len(summary.gpus) == 1 else "Some GPU"
+    return f"{subject} was busy {percent(busy)} of the time, and ran two or more things at once for {percent(overlap, 1)} of that."

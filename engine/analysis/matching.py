@@ -12,7 +12,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from ..planning.plan import Clocks, Plan
-from .device_events import DeviceEvent
+from ..traces.events import DeviceEvent
 
 _BEAM_WIDTH = 24
 # At a dead end, go back this many events and try again with a beam this wide.
@@ -40,7 +40,7 @@ class _Lane(NamedTuple):
     done: int
     seen: int  # A bit for each kernel of the current operation: cuDNN may run them in any order.
     end_us: float
-    stream: int | None
+    stream: str | None
 
 
 _History = tuple[Match | None, "_History"] | None

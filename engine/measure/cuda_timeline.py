@@ -9,10 +9,8 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from ..analysis.device_events import DeviceEvent, device_events
 from ..analysis.matching import match_events
 from ..errors import UnavailableError, first_line
-from ..json_input import parse_json
 from ..planning.placement import one_lane
 from ..planning.plan import Plan
 from ..results import BATCH, Kernel
@@ -20,6 +18,8 @@ from ..runtime.cuda_graph import CudaGraphExecutor
 from ..tape.effects import operation_graph
 from ..tape.tape import Tape
 from ..torch_private import SPIN_KERNEL, spin
+from ..traces.events import DeviceEvent
+from ..traces.reader import read_trace
 from .timing import Step
 
 _TRACED_STEPS = 6
@@ -101,7 +101,7 @@ def _trace(work: Callable[[], None], device: torch.device) -> list[DeviceEvent]:
             raise
         except (RuntimeError, OSError) as error:
             raise UnavailableError(f"the profiler failed: {first_line(error)}") from error
-    events = device_events(parse_json(content, "The profiler's trace")["traceEvents"])
+    events = read_trace(content, "The profiler's trace").events
     if not events:
         raise UnavailableError("the profiler recorded no GPU kernel; CUPTI may be missing or in use")
     return events

@@ -66,7 +66,7 @@ class OriginTracker:
         return tuple(
             Layer(
                 name=name or TOP_LEVEL,
-                kind=type(module).__name__,
+                kind=str(getattr(module, "layer_kind", type(module).__name__)),
                 parameters=counts[name],
                 output_shape=self._shapes.get(name or TOP_LEVEL),
             )

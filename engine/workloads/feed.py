@@ -100,6 +100,8 @@ class Feed:
         *inputs, target = batch
         if self.data.fit_to:
             inputs[0] = fit_images(inputs[0], self.data.fit_to)
+        if (self.data.zero, self.data.gain) != (0, 1):
+            inputs[0] = (inputs[0] - self.data.zero) * self.data.gain
         return *(self._lay_out(tensor) for tensor in inputs), target
 
     def _lay_out(self, tensor: Tensor) -> Tensor:

@@ -12,13 +12,14 @@ from .workload import Workload
 _COMMON_SIDES = (32, 28, 64, 224, 227, 299)
 
 
-def input_shape_of(workload: Workload) -> tuple[int, ...]:
+def input_shape_of(workload: Workload, preferred: tuple[int, ...] | None = None) -> tuple[int, ...]:
+    """The declared shape; else the first that works, of `preferred` and some common ones."""
     model = workload.model
     if declared := workload.input_shape or getattr(model, "input_shape", None):
         return tuple(declared)
     failure = ""
     model.eval()
-    for shape in _candidates(model):
+    for shape in filter(None, [preferred, *_candidates(model)]):
         try:
             with torch.no_grad():
                 model(torch.zeros(2, *shape, device=next(model.parameters()).device))

@@ -69,6 +69,9 @@ class Data:
     classes: int | None = None
     synthetic: bool = False
     fit_to: tuple[int, ...] | None = None  # If set, the input is images to be fitted to this shape.
+    value_range: tuple[float, float] = (-1.0, 1.0)  # Of those images, once they are floats.
+    zero: float = 0.0  # The network gets (image - zero) × gain.
+    gain: float = 1.0
 
 
 def split(samples: Samples) -> tuple[Samples, Samples]:
@@ -82,14 +85,18 @@ def fit_images(images: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Turn (N, C, H, W) images, bytes or floats, into floats of shape (N, *shape)."""
     images = images / 127.5 - 1 if images.dtype == torch.uint8 else images.float()
     count = len(images)
-    if images.shape[1:] == shape or (len(shape) == 1 and images[0].numel() == shape[0]):
+    if images.shape[1:] == shape or (
+        images[0].numel() == math.prod(shape) and (len(shape) != 3 or images.dim() != 4)
+    ):
         return images.reshape(count, *shape)
     if len(shape) < 3 or images.shape[1] != shape[0]:
         images = images.mean(1, keepdim=True)
     if len(shape) == 1:
         side = math.isqrt(shape[0] - 1) + 1
         return functional.interpolate(images, (side, side), mode="bilinear").flatten(1)[:, : shape[0]]
-    images = functional.interpolate(images, shape[-2:], mode="bilinear")
+    images = functional.interpolate(
+        images, shape[-2:], mode="bilinear", antialias=images.shape[-1] > shape[-1]
+    )
     if len(shape) == 2:
         return images[:, 0]
     return images.reshape(count, -1, *[1] * (len(shape) - 3), *shape[-2:]).expand(count, *shape)

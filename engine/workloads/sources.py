@@ -1,31 +1,40 @@
-"""From a network's name to its Workload: torchvision:NAME, timm:NAME or FILE.py:NAME."""
+"""From a network's name to its Workload: torchvision:NAME, timm:NAME, FILE.py:NAME or FILE.prototxt."""
 
 import inspect
+import re
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from ..caffe.workload import load_prototxt
 from ..errors import InputError, unknown_name
+from ..settings import Settings
 from .user_code import blaming_user, load_attribute
 from .workload import Workload
 
 TRIMMED_CLASSES = 100
 
 
-def load_network(name: str, *, trimmed: bool = False) -> Workload:
+def load_network(settings: Settings) -> Workload:
+    name, trimmed = settings.network, settings.trimmed
     source, _, rest = name.partition(":")
     if source in ("torchvision", "timm"):
         workload = (_from_torchvision if source == "torchvision" else _from_timm)(rest, trimmed)
         if trimmed:
             _remove_dropout(workload.model)
         return workload
+    if found := re.fullmatch(r"(.+\.(?:prototxt|pbtxt)(?:\.txt)?)(?::([^/\\]*))?", name, re.I | re.S):
+        stages = [stage.strip() for stage in (found[2] or "").split(",") if stage.strip()]
+        return load_prototxt(Path(found[1]).expanduser(), stages, settings)
     path, _, attribute = name.rpartition(":")
     if path.lower().endswith(".py"):
         return _from_file(Path(path).expanduser(), attribute)
     if name.lower().endswith(".py"):
         raise InputError(f"Say which network in the file to use, as in {name}:MyNet.")
-    raise InputError(f"Unknown network {name!r}. Expected torchvision:NAME, timm:NAME or FILE.py:NAME.")
+    raise InputError(
+        f"Unknown network {name!r}. Expected torchvision:NAME, timm:NAME, FILE.py:NAME or FILE.prototxt."
+    )
 
 
 def _from_torchvision(name: str, trimmed: bool) -> Workload:

@@ -13,7 +13,7 @@ from .feed import Feed
 from .objective import class_scores, classification_loss
 from .samples import Batch
 from .user_code import blaming_user
-from .workload import Workload
+from .workload import DetailedWorkload, Workload, detailed
 
 MOMENTUM = 0.9
 MAX_HELD_OUT = 10_000
@@ -32,21 +32,24 @@ class Trainer:
 
     def __init__(self, workload: Workload, settings: Settings, device: torch.device) -> None:
         self.device = device
-        self.notes: list[str] = []
+        workload = detailed(workload)
+        self.notes = list(workload.notes)
         self._bf16 = settings.precision == "bf16"
         self._loss = workload.loss or classification_loss
         torch.manual_seed(settings.seed)
-        self.feed = Feed(load_data(workload, settings), settings.batch, settings.seed, device)
+        self.feed = Feed(
+            workload.adapt_data(load_data(workload, settings)), settings.batch, settings.seed, device
+        )
         self.model = workload.model.to(device)
         if isinstance(self._loss, nn.Module):
             self._loss.to(device)
         with blaming_user(f"The network fails on a batch of shape {self._batch_shapes()}"):
-            self._limit_labels()
+            self._limit_labels(workload.label_limit)
             if self._bf16:
                 self._try_channels_last()
             self.inputs = tuple(tensor.clone() for tensor in next(self.feed.batches()))
             self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
-            self.optimizer = _optimizer(list(self.parameters.values()), settings)
+            self.optimizer = _optimizer(list(self.parameters.values()), workload, settings)
             self._create_optimizer_state()
         self.start = self.snapshot(torch.device("cpu"))
 
@@ -139,12 +142,12 @@ class Trainer:
         finally:
             self.model.train()
 
-    def _limit_labels(self) -> None:
+    def _limit_labels(self, known: int | None) -> None:
         scores = self._scores(list(next(self.feed.batches())[:-1]))  # Lazy layers take their shapes here.
         takes_labels = self._loss in _LABEL_LOSSES or isinstance(self._loss, nn.CrossEntropyLoss | nn.NLLLoss)
-        if scores is None or not takes_labels:
+        data, outputs = self.feed.data, scores.shape[1] if scores is not None and takes_labels else known
+        if outputs is None:
             return
-        data, outputs = self.feed.data, scores.shape[1]
         if data.classes and data.classes > outputs:
             raise InputError(
                 f"The data ({data.name}) has {data.classes} classes, but the network has {outputs} outputs. "
@@ -178,9 +181,16 @@ class Trainer:
         self.restore(before)
 
 
-def _optimizer(parameters: list[nn.Parameter], settings: Settings) -> torch.optim.Optimizer:
+def _optimizer(
+    parameters: list[nn.Parameter], workload: DetailedWorkload, settings: Settings
+) -> torch.optim.Optimizer:
     if not parameters:
         raise InputError("The network has no parameter to train.")
+    by_rate: dict[float, list[nn.Parameter]] = {}
+    for parameter in parameters:
+        rate = (workload.lr or settings.learning_rate) * workload.lr_multiplier(parameter)
+        by_rate.setdefault(rate, []).append(parameter)
+    groups = [{"params": members, "lr": rate} for rate, members in by_rate.items()]
     if settings.optimizer == "sgd":
-        return torch.optim.SGD(parameters, settings.learning_rate, MOMENTUM, fused=True)
-    return torch.optim.AdamW(parameters, settings.learning_rate, fused=True, capturable=parameters[0].is_cuda)
+        return torch.optim.SGD(groups, momentum=MOMENTUM, fused=True)
+    return torch.optim.AdamW(groups, fused=True, capturable=parameters[0].is_cuda)

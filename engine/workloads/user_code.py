@@ -1,17 +1,20 @@
 """Importing a user's Python file, and turning its failures into messages that show their line."""
 
-import importlib.util
+import linecache
 import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from ..errors import InputError, LaneworkError, first_line, unknown_name
+from ..file_input import decode, read_bytes
 
 _LIBRARIES = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib")]
 _LIBRARIES += [Path(__file__).resolve().parents[1], Path(torch.__file__).resolve().parents[1]]
@@ -52,18 +55,30 @@ def load_attribute(path: Path, name: str) -> Any:
     """Run the file as Python would, so that it can import its siblings, and give what it calls `name`."""
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
-    module_name = f"_lanework_user_{path.stem}"  # Its own name may be that of a module already loaded.
-    spec = importlib.util.spec_from_file_location(module_name, path.resolve())
-    if spec is None or spec.loader is None:
-        raise InputError(f"{path} is not a Python file.")
-    module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(path.resolve().parent))
+    module_name = "_lanework_user"  # Its own name may be that of a module already loaded.
+    module = sys.modules[module_name] = ModuleType(module_name)
+    module.__file__ = str(path.resolve())
+    # A file inside a package may import relatively, or from the folder above the package.
+    packages = list(takewhile(lambda folder: (folder / "__init__.py").is_file(), path.resolve().parents))
+    module.__package__ = ".".join(folder.name for folder in reversed(packages))
+    sys.path[:0] = [str(folder) for folder in (*(top.parent for top in packages[-1:]), path.resolve().parent)]
+    sys.path.append(str(Path.cwd()))
     with blaming_user(f"Cannot load {path.name}"):
-        spec.loader.exec_module(module)
+        exec(compile(_source_of(path.resolve()), path.resolve(), "exec", dont_inherit=True), vars(module))
     if not hasattr(module, name):
         own = [key for key, value in vars(module).items() if _defined_in(value, module_name)]
         raise unknown_name(f"name in {path.name}:", name, own)
     return getattr(module, name)
+
+
+def _source_of(path: Path) -> str | bytes:
+    """Python reads its own encodings. It refuses UTF-16, which Windows' editors and shells write."""
+    content = read_bytes(path)
+    if b"\0" not in content[:4]:
+        return content
+    text = decode(content)
+    linecache.cache[str(path)] = len(text), None, text.splitlines(keepends=True), str(path)
+    return text
 
 
 def _defined_in(value: Any, module_name: str) -> bool:

@@ -7,6 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from .samples import Data
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -26,3 +28,19 @@ class Workload:
     data: Dataset[Any] | Sequence[Tensor] | None = None
     held_out: Dataset[Any] | Sequence[Tensor] | None = None
     input_shape: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetailedWorkload(Workload):
+    """What a network file can say beyond a Workload. It is not public."""
+
+    adapt_data: Callable[[Data], Data] = lambda data: data
+    lr: float | None = None  # In place of the optimizer's default.
+    lr_multiplier: Callable[[nn.Parameter], float] = lambda parameter: 1.0
+    label_limit: int | None = None
+    blob_shapes: dict[str, tuple[int, ...]] | None = None
+    notes: tuple[str, ...] = ()
+
+
+def detailed(workload: Workload) -> DetailedWorkload:
+    return workload if isinstance(workload, DetailedWorkload) else DetailedWorkload(**vars(workload))

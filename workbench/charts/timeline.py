@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lanework.engine.analysis.kernel_names import kind_of, short_name
-from lanework.engine.analysis.layers import LayerTotals, layer_calls, layer_totals
+from lanework.engine.analysis.layers import LayerTotals, layer_totals
 from lanework.engine.analysis.occupancy import fill
 from lanework.engine.analysis.paths import critical_path_of
 from lanework.engine.analysis.simulator import Prediction, Step
@@ -179,33 +179,4 @@ def layer_table_payload(run: Run) -> Payload:
             }
             for r in sorted(traced, key=lambda result: result.step_ms)
         ]
-    }
-
-
-def network_payload(run: Run, result: ScheduleResult, key: str) -> Payload:
-    calls = layer_calls(result, critical_path_of(result.operations))
-    return {
-        "key": key,
-        "layers": {
-            layer.name: [
-                layer.kind,
-                layer.parameters,
-                wording.shape(layer.output_shape) if layer.output_shape else None,
-            ]
-            for layer in run.workload.layers
-        },
-        "calls": [
-            {
-                "site": call.site,
-                "layer": call.layer,
-                "operations": call.operations,
-                "after": call.after,
-                "shape": wording.shape(call.output_shape) if call.output_shape else None,
-                "cost": round(call.cost_us, 1),
-                "critical": round(call.critical_us, 1),
-                "onPath": call.on_path,
-                "lanes": call.lanes_us,
-            }
-            for call in calls
-        ],
     }

@@ -6,6 +6,8 @@ import io
 from lanework.engine.analysis.speedup import factors, samples_per_second
 from lanework.engine.results import Run, ScheduleResult
 
+from .. import wording
+
 
 def csv_table(run: Run) -> bytes:
     rows = [_row(run, result) for result in run.results]
@@ -30,7 +32,7 @@ def _as_text(text: str) -> str:
 def _row(run: Run, result: ScheduleResult) -> dict[str, object]:
     parts, (low, high) = factors(run, result), result.speedup_interval or (None, None)
     return {
-        "run": run.title or run.network,
+        "run": wording.name(run),
         "network": run.network,
         "device": run.device.name,
         "measured_at": run.created.isoformat(),

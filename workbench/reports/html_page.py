@@ -2,8 +2,9 @@
 
 from lanework.engine.results import Run
 
+from .. import wording
 from ..render import render, standalone
 
 
 def html_page(run: Run) -> bytes:
-    return standalone(run.title or run.network, render("run", run=run, recorded=False, key="report"))
+    return standalone(wording.name(run), render("run", run=run, recorded=False, key="report"))

@@ -16,7 +16,7 @@ def markdown(run: Run) -> bytes:
     command = run.settings.command()
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", command))])
     blocks = [
-        f"# {_text(run.title or run.network)}",
+        f"# {_text(wording.name(run))}",
         _text(f"{wording.provenance(run, recorded=False)}: {wording.setup(run)}."),
         f"**{_text(verdict(run))}**",
         *(f"> Note: {_text(caveat)}" for caveat in caveats),

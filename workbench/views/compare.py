@@ -1,12 +1,11 @@
 """The home page: one run's schedules, side by side."""
 
 from functools import lru_cache, partial
-
 from typing import Literal
 
 import streamlit as st
 
-from .. import store
+from .. import store, wording
 from ..render import render
 from ..reports import FORMS
 from ..store import Entry
@@ -22,7 +21,7 @@ def show() -> None:
 
 def _downloads(entry: Entry) -> None:
     run = entry.load()
-    name = store.slug(run.title or run.network)
+    name = store.slug(wording.name(run))
 
     def button(ending: str, title: str, width: Literal["content", "stretch"]) -> None:
         form, empty = FORMS[ending], ending == ".trace.json" and not any(r.timeline for r in run.results)

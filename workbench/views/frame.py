@@ -3,7 +3,7 @@
 import streamlit as st
 
 from ..store import slug
-from . import compare, learn, network, new_run, progress, runs, what_if
+from . import caffe, compare, learn, network, new_run, progress, runs, traces, what_if
 from .display import showing_errors
 
 _SPACING = """<style>
@@ -23,7 +23,14 @@ def show_app() -> None:
     st.logo(_LOGO)
     st.html(_SPACING)
     home = st.Page(compare.show, title="Compare", default=True)
-    others = {"Network": network, "What if": what_if, "Learn": learn, "Runs": runs}
+    others = {
+        "Network": network,
+        "What if": what_if,
+        "Learn": learn,
+        "Runs": runs,
+        "Caffe": caffe,
+        "Traces": traces,
+    }
     pages = [st.Page(view.show, title=title, url_path=slug(title)) for title, view in others.items()]
     page = st.navigation([home, *pages], position="top")
     st.session_state["home page"] = home

@@ -53,13 +53,17 @@ def run_button(network: str, label: str, key: str) -> None:
     """Starts `network` with the form's other settings."""
     if st.button(label, type="primary", width="stretch", key=key):
         with showing_errors():
-            values = st.session_state["form"]
-            settings = Settings.parse(
-                **values | {"network": network, "input_shape": parse_shape(values["input_shape"])}
-            )
+            settings = settings_for(network)
             if hosting.is_hosted():
                 hosting.check_visitors_settings(settings)
             progress.start(settings)
+
+
+def settings_for(network: str, input_shape: str = "") -> Settings:
+    values = st.session_state["form"]
+    return Settings.parse(
+        **values | {"network": network, "input_shape": parse_shape(input_shape or values["input_shape"])}
+    )
 
 
 def with_knobs(name: str, knobs: Sequence[Knob], key: str) -> str:
@@ -97,7 +101,9 @@ def _basic_settings() -> dict[str, Any]:
         "precision": st.radio("Precision", get_args(Precision), horizontal=True, help=help_for("precision")),
         "data": st.selectbox(
             "Data",
-            hosting.VISITORS_DATA,
+            hosting.VISITORS_DATA
+            if hosting.is_hosted()
+            else (*hosting.VISITORS_DATA, "mnist", "cifar10", "cifar100"),
             index=None,
             placeholder="digits, or the network's own",
             accept_new_options=not hosting.is_hosted(),

@@ -6,7 +6,7 @@ import streamlit as st
 
 from lanework.engine.errors import InputError
 
-from .. import store
+from .. import store, wording
 from ..store import Entry
 from .display import remember
 
@@ -29,7 +29,7 @@ def readable_entries() -> dict[str, Entry]:
 def label(entry: Entry) -> str:
     assert entry.header
     run, settings = entry.header, entry.header.settings
-    words = [run.title or run.network, f"batch {settings.batch}"]
+    words = [wording.name(run), f"batch {settings.batch}"]
     if entry.recorded and "pipelined" in settings.schedules:
         words.append(f"{settings.fragments} fragment{'s' * (settings.fragments > 1)}")
     words.append(run.device.name if run.device.type == "cuda" else "CPU")

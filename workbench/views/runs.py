@@ -4,9 +4,10 @@ from functools import lru_cache
 
 import streamlit as st
 
+from lanework.engine.file_input import unpack
 from lanework.engine.schedules import EAGER
 
-from .. import store
+from .. import hosting, store
 from ..charts.timeline import measured_panel
 from ..render import render
 from ..store import Entry
@@ -81,7 +82,7 @@ def _upload() -> None:
     file = st.file_uploader("Upload a Run file", help=hint)
     if file and st.session_state.get("uploaded") != file.file_id:
         with showing_errors():
-            progress.claim(store.add(file.getvalue(), file.name))
+            progress.claim(store.add(unpack(file.getvalue(), file.name, hosting.unpacked_limit()), file.name))
             st.session_state["uploaded"] = file.file_id
 
 

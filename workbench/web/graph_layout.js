@@ -1,12 +1,10 @@
 // Layer calls grouped by module, and laid out in rows from the input down.
 
+// The modules that hold a layer, outermost first. PyTorch nests with dots, and Caffe by custom with slashes.
+const modulesAround = (layer) => [...layer.matchAll(/[./]/g)].map((mark) => layer.slice(0, mark.index));
+
 // The outermost closed module that holds a layer, or the layer itself if all of them are open.
-function visibleModule(layer, open) {
-  const parts = layer.split(".");
-  let depth = 1;
-  while (depth < parts.length && open.has(parts.slice(0, depth).join("."))) depth += 1;
-  return parts.slice(0, depth).join(".");
-}
+const visibleModule = (layer, open) => modulesAround(layer).find((module) => !open.has(module)) ?? layer;
 
 // Only calls that follow one another are merged. A module that is called twice thus shows twice,
 // and the graph stays free of cycles.

@@ -4,9 +4,10 @@ Lanework.widgets.network = (node, { key, layers, calls }) => {
   const [state, save] = viewState(key, { open: firstOpenModules(calls), site: null });
   const pane = element("div", { class: "lw-graph" }), keys = element("div", { class: "lw-legend" });
   const info = new Map(Object.entries(layers));
-  const total = (group, field) => group.calls.reduce((sum, call) => sum + call[field], 0);
+  const total = (group, field) => group.calls.reduce((sum, call) => sum + (call[field] ?? 0), 0);
   const holds = (group, site) => site != null && site >= group.calls[0].site && site <= group.calls.at(-1).site;
   const count = (value) => (value >= 1e6 ? `${threeDigits(value / 1e6)}M` : value >= 1e3 ? `${threeDigits(value / 1e3)}k` : String(value));
+  const measured = calls.some((call) => call.lanes);
   let groups = [];
 
   function change(changes, anchor) {
@@ -23,14 +24,14 @@ Lanework.widgets.network = (node, { key, layers, calls }) => {
     const inside = new Set(group.calls.map((call) => call.layer));
     const parameters = own ? 0 : [...inside].reduce((sum, layer) => sum + (info.get(layer)?.[1] ?? 0), 0);
     const lanes = {};
-    for (const call of group.calls) for (const [lane, us] of Object.entries(call.lanes)) lanes[lane] = (lanes[lane] ?? 0) + us;
+    for (const call of group.calls) for (const [lane, us] of Object.entries(call.lanes ?? {})) lanes[lane] = (lanes[lane] ?? 0) + us;
     const operations = group.calls[0].operations.join(", ");
     return {
       name: open.has(group.module) ? operations : group.module,
       kind: open.has(group.module) ? group.module : own ? operations : info.get(group.module)?.[0] ?? "",
       shape: (!own && info.get(group.module)?.[2]) || group.calls.findLast((call) => call.shape)?.shape || "",
-      facts: [duration(total(group, "cost")), parameters ? `${count(parameters)} parameters` : ""].filter(Boolean).join(" · "),
-      lane: Number(Object.keys(lanes).reduce((a, b) => (lanes[b] > lanes[a] ? b : a))),
+      facts: [measured && duration(total(group, "cost")), parameters ? `${count(parameters)} parameters` : ""].filter(Boolean).join(" · "),
+      lane: Number(Object.keys(lanes).reduce((a, b) => (lanes[b] > (lanes[a] ?? 0) ? b : a), 0)),
     };
   }
 
@@ -43,7 +44,7 @@ Lanework.widgets.network = (node, { key, layers, calls }) => {
       change({ site: again ? null : site }, site);
       tell(node, "focus", again ? null : { sites: [site, group.calls.at(-1).site], name });
     };
-    const parent = open.has(group.module) ? group.module : group.module.split(".").slice(0, -1).join(".");
+    const parent = open.has(group.module) ? group.module : modulesAround(group.module).at(-1);
     const toggle = (x, sign, title, modules) => element("svg:g", {
       class: "lw-toggle", role: "button", "aria-label": title, transform: `translate(${x} 4)`,
       onclick: (event) => (event.stopPropagation(), change({ open: modules }, site)),
@@ -51,19 +52,20 @@ Lanework.widgets.network = (node, { key, layers, calls }) => {
     text(12, sign, { x: 7.5, "font-size": 13, "text-anchor": "middle" }));
     const closable = parent && !parent.startsWith("(");
     const room = 24 - 3 * (group.closed + Boolean(closable));
-    const outer = name.split(".");
+    const outer = name.split(/(?<=[./])/);
     let title = outer.pop();
-    while (outer.length && `${outer.at(-1)}.${title}`.length <= room) title = `${outer.pop()}.${title}`;
+    while (outer.length && (outer.at(-1) + title).length <= room) title = outer.pop() + title;
     return element("svg:g", {
       class: `lw-node${holds(group, state.site) ? " lw-picked" : ""}`, "data-module": group.module, tabindex: 0,
       transform: `translate(${group.x - WIDTH / 2} ${8 + group.row * PITCH})`, onclick: select, onkeydown: (event) => event.key === "Enter" && select(),
     },
-    element("svg:title", {}, `${name} (${kind})\n${shape}\n${facts}\nmostly on lane ${lane}; ${duration(total(group, "critical"))} of the critical path`),
+    element("svg:title", {}, `${name} (${kind})\n${shape}\n${facts}`,
+      measured && `\nmostly on lane ${lane}; ${duration(total(group, "critical"))} of the critical path`),
     element("svg:rect", { class: "lw-box", width: WIDTH, height: HEIGHT, rx: 6, fill: colour, "fill-opacity": 0.14,
       stroke: group.onPath ? PATH : GREY, "stroke-width": group.onPath ? 2 : 0.6 }),
     element("svg:rect", { x: 3, y: 5, width: 5, height: HEIGHT - 10, rx: 2, fill: colour }),
     text(16, clip(title, room), { "font-size": 12.5, "font-weight": 600 }),
-    text(31, clip([shape, title === name ? kind : `in ${outer.at(-1)}`].filter(Boolean).join(" · "), 28)), text(45, facts),
+    text(31, clip([shape, title === name ? kind : `in ${outer.at(-1).slice(0, -1)}`].filter(Boolean).join(" · "), 28)), text(45, facts),
     group.closed && toggle(WIDTH - 19, "+", `Open ${group.module}`, [...state.open, group.module]),
     closable && toggle(WIDTH - (group.closed ? 37 : 19), "−", `Close ${parent}`, state.open.filter((module) => module !== parent)));
   }
@@ -91,6 +93,7 @@ Lanework.widgets.network = (node, { key, layers, calls }) => {
     pane.replaceChildren(element("svg:svg", { viewBox: `0 0 ${width} ${height}`, width: width * zoom, height: height * zoom,
       "font-family": FONT, role: "img", "aria-label": "The layer graph" }, edges.map(drawEdge), groups.map((group) => group.shape)));
     const lanes = [...new Set(groups.map((group) => group.facts.lane))].sort((a, b) => a - b);
+    keys.hidden = !measured;
     keys.replaceChildren(...legendOf(lanes.map((lane) => [`lane ${lane}`, PALETTE[lane % PALETTE.length]])),
       element("span", { class: "lw-key" }, element("i", { style: `border:2px solid ${PATH}` }), "critical path, forward"));
   }

@@ -11,8 +11,8 @@ const FIXED_COLOURS = {
 // Gives each kernel its colour, and returns the legend.
 function colourKernels(panels, strings, mode) {
   const layers = new Set(panels.flatMap((panel) => [...new Set(panel.layer)].map((index) => strings[index] ?? "")));
-  const tops = new Set([...layers].filter((layer) => !layer.startsWith("(")).map((layer) => layer.split(".")[0]));
-  const modules = new Map([...layers].map((layer) => [layer, layer.split(".").slice(0, tops.size < 4 ? 2 : 1).join(".")]));
+  const tops = new Set([...layers].filter((layer) => !layer.startsWith("(")).map((layer) => modulesAround(layer)[0] ?? layer));
+  const modules = new Map([...layers].map((layer) => [layer, [...modulesAround(layer), layer, layer][tops.size < 4 ? 1 : 0]]));
   const groupOf = {
     phase: (panel, k) => strings[panel.phase[k]],
     kind: (panel, k) => strings[panel.kind[k]],

@@ -1,4 +1,4 @@
-"""`lanework bench`: fixed sets of runs, and the tables that the docs quote."""
+"""Fixed sets of training runs, and the tables that the docs quote."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from lanework.engine.analysis.speedup import factors, matched_share, traced_over_untraced
-from lanework.engine.errors import unknown_name
 from lanework.engine.results import Run
 from lanework.engine.run_file import load_run, save_run
 from lanework.engine.settings import Settings
 
-from . import store, terminal, wording
-from .jobs import Order
+from .. import store, terminal, wording
+from ..jobs import Order
 
 BRANCH_NETWORKS = {
     "torchvision:googlenet": 32,
@@ -73,6 +72,7 @@ def _recorded_suite(networks: dict[str, int]) -> list[Settings]:
         ),
         _settings("cifar-quick", 256, schedules=everything, steps=200),
         _settings("mini-inception", 32, schedules=everything, steps=400),
+        _settings("pathnet", 128, schedules=everything, steps=200),
         _branch("branchy:depth=1,branches=3", 512, steps=100),
     ]
 
@@ -91,7 +91,7 @@ def _print_branch_table(runs: Sequence[Run]) -> None:
         )
         rows.append(
             [
-                run.network,
+                run.network.removeprefix("torchvision:"),
                 str(run.settings.batch),
                 *(
                     wording.number(timing.step_ms if timing else None)
@@ -141,10 +141,8 @@ SUITES = {
 }
 
 
-def run_bench(suite: str, networks: Sequence[str], batch: int | None, device: str, out: Path | None) -> int:
+def run_suite(suite: str, networks: Sequence[str], batch: int | None, device: str, out: Path | None) -> int:
     """Gives the exit status."""
-    if suite not in SUITES:
-        raise unknown_name("suite", suite, SUITES)
     batches = {name: batch or BRANCH_NETWORKS.get(name, 32) for name in networks or BRANCH_NETWORKS}
     orders = [
         Order(

@@ -1,4 +1,4 @@
-"""Reading JSON that came from elsewhere: gzipped or not, in any Unicode encoding, within limits."""
+"""Reading files that came from elsewhere: gzipped or not, in any Unicode encoding, within limits."""
 
 import gzip
 import io
@@ -10,13 +10,14 @@ from typing import Any
 from .errors import InputError
 
 MAX_UNPACKED_BYTES = 2**30
+_CHUNK_BYTES = 2**20
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
 def read_bytes(path: Path, limit: int = MAX_UNPACKED_BYTES) -> bytes:
     try:
         if path.stat().st_size > limit:
-            raise InputError(f"{path.name} is larger than the limit of {limit // 2**20} MiB.")
+            raise InputError(f"{path.name} is larger than the limit of {limit // 2**20:,} MiB.")
         return path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
@@ -27,17 +28,27 @@ def unpack(content: bytes, name: str, limit: int = MAX_UNPACKED_BYTES) -> bytes:
     if not content.startswith(_GZIP_MAGIC):
         return content
     try:
-        unpacked = gzip.GzipFile(fileobj=io.BytesIO(content)).read(limit + 1)
+        file, chunks = gzip.GzipFile(fileobj=io.BytesIO(content)), []
+        while chunk := file.read(_CHUNK_BYTES):
+            chunks.append(chunk)
+            if file.tell() > limit:
+                raise InputError(f"{name} unpacks to more than the limit of {limit // 2**20:,} MiB.")
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{name} is a damaged gzip file: {error}.") from error
-    if len(unpacked) > limit:
-        raise InputError(f"{name} unpacks to more than the limit of {limit // 2**20} MiB.")
-    return unpacked
+    return b"".join(chunks)
+
+
+def decode(content: bytes) -> str:
+    """UTF-8, -16 or -32, with a byte-order mark or without. Failing those, Windows' Western encoding."""
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeError:
+        return content.decode("cp1252", errors="replace")
 
 
 def parse_json(content: bytes, name: str) -> Any:
     try:
-        return json.loads(unpack(content, name))
+        return json.loads(decode(unpack(content, name)))
     except RecursionError as error:
         raise InputError(f"{name} is nested too deeply to be read.") from error
     except ValueError as error:

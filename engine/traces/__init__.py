@@ -1,0 +1,1 @@
+"""PyTorch profiler traces, Lanework's own and anyone's. No torch."""

@@ -1,0 +1,36 @@
+import math
+
+import pytest
+import torch
+
+from lanework.engine import InputError, Settings
+from lanework.engine.workloads.trainer import Trainer
+from lanework.workbench.networks import load_workload
+from tests.shared import expectations
+
+
+@pytest.mark.parametrize(("path", "expected"), expectations("prototxt"))
+def test_counts_shapes_and_a_training_step(path, expected):
+    settings = Settings.parse(network=str(path), batch=2)
+    if "refused_naming" in expected:
+        lines = path.read_text().splitlines()
+        line = next(n for n, text in enumerate(lines, 1) if expected["refused_naming"] + "'" in text) - 1
+        with pytest.raises(
+            InputError, match=f"line {line}: .*unsupported type '{expected['refused_naming']}'"
+        ):
+            load_workload(settings)
+        return
+    workload = load_workload(settings)
+    assert list(workload.input_shape) == expected["input_shape"]
+    assert sum(parameter.numel() for parameter in workload.model.parameters()) == expected["parameters"]
+    assert {name: list(workload.blob_shapes[name]) for name in expected["blob_shapes"]} == expected[
+        "blob_shapes"
+    ]
+    assert not [note for note in workload.notes if note.startswith("Warning")]
+
+    trainer = Trainer(workload, settings, torch.device("cpu"))
+    first = next(iter(trainer.parameters.values()))
+    before = first.clone()
+    assert 0 < trainer.step().item() < math.inf
+    assert all(gradient is not None and gradient.isfinite().all() for gradient in trainer.gradients())
+    assert not torch.equal(first, before)

@@ -1,0 +1,23 @@
+"""`lanework bench`: every speed and memory target is measured here, and none in a test."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from lanework.engine.errors import unknown_name
+
+from .pages import print_page_times
+from .simulator import print_simulator_fit
+from .traces import print_trace_costs
+from .training import SUITES, run_suite
+
+_WITHOUT_TRAINING = {"simulator": print_simulator_fit, "pages": print_page_times, "traces": print_trace_costs}
+
+
+def run_bench(suite: str, networks: Sequence[str], batch: int | None, device: str, out: Path | None) -> int:
+    """Gives the exit status."""
+    if suite in SUITES:
+        return run_suite(suite, networks, batch, device, out)
+    if suite not in _WITHOUT_TRAINING:
+        raise unknown_name("suite", suite, [*SUITES, *_WITHOUT_TRAINING])
+    _WITHOUT_TRAINING[suite]()
+    return 0

@@ -1,0 +1,57 @@
+"""Any PyTorch profiler trace, in Lanework's timeline."""
+
+import streamlit as st
+from streamlit.runtime.uploaded_file_manager import UploadedFile
+
+from lanework.engine.traces.reader import Trace, read_trace
+from lanework.engine.traces.summary import summarise
+
+from .. import hosting
+from ..charts.trace_panels import MOST_EVENTS, trace_panels
+from ..render import render
+from . import display
+
+_WHOLE = "the whole trace"
+_HOW = """from torch.profiler import ProfilerActivity, profile
+
+with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
+    train_step()
+profiler.export_chrome_trace("trace.json")"""
+
+
+def show() -> None:
+    left, right = st.columns([3, 1], vertical_alignment="bottom")
+    file = left.file_uploader(
+        "A PyTorch profiler trace", help="A .json or .json.gz file, from any version or GPU."
+    )
+    if file is None:
+        st.caption("See how much overlaps in a trace of your own code. To record one:")
+        st.code(_HOW)
+        return
+    trace = _read(file.file_id, file.name, file)
+    step = None
+    if steps := trace.steps:
+        step = right.selectbox(
+            "Step",
+            [None, *steps],
+            index=len(steps) // 2 + 1 if len(steps) > 1 else 0,
+            format_func=lambda step: _WHOLE if step is None else f"step {step}",
+            placeholder=_WHOLE,
+            help="What one ProfilerStep launched. The first is often a warm-up.",
+        )
+    shown = trace if step is None else trace.only_step(step)
+    display.show(
+        render(
+            "trace",
+            name=f"{file.name}, {_WHOLE if step is None else f'step {step}'}",
+            summary=summarise(shown),
+            panels=trace_panels(shown),
+            hidden=max(len(shown.events) - MOST_EVENTS, 0),
+            key=f"trace-{file.file_id[:8]}-{step}",
+        )
+    )
+
+
+@st.cache_resource(max_entries=2, show_spinner="Reading the trace…")
+def _read(file_id: str, name: str, _file: UploadedFile) -> Trace:
+    return read_trace(_file.getvalue(), name, hosting.unpacked_limit())
