@@ -3,7 +3,16 @@
 from datetime import datetime
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from .schedules import BASELINE
 from .settings import Settings
@@ -149,8 +158,8 @@ class Peer(Timing):
 
 class ScheduleResult(Timing):
     schedule: str
-    lanes: int = 1
-    fragments: int = 1
+    lanes: int = Field(default=1, ge=1, le=1024)
+    fragments: PositiveInt = 1
     one_lane_step_ms: PositiveFloat | None = None
     load_ms: float | None = None
     data_wait_ms: float | None = None
@@ -175,6 +184,8 @@ class ScheduleResult(Timing):
         named += [kernel.operation for kernel in self.timeline or () if kernel.operation is not None]
         if named and max(named) >= len(self.operations):
             raise ValueError(f"operation {max(named)} is named, but there are {len(self.operations)}")
+        if (lane := max((launch.lane for launch in self.plan), default=0)) >= self.lanes:
+            raise ValueError(f"lane {lane} is named, but there are {self.lanes}")
         return self
 
 

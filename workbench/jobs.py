@@ -57,12 +57,10 @@ class Job:
             stdout=subprocess.PIPE,
             start_new_session=True,
         )
-        self._follower = threading.Thread(
-            target=self._follow,
-            args=(Request(orders=self.orders, lock=home() / "device.lock", limits=limits),),
-        )
-        self._follower.daemon = True
-        self._follower.start()
+        # Not Thread.join: once Ctrl-C has interrupted that, Python 3.11 takes the thread for ended.
+        self._ended = threading.Event()
+        request = Request(orders=self.orders, lock=home() / "device.lock", limits=limits)
+        threading.Thread(target=self._follow, args=(request,), daemon=True).start()
 
     @property
     def pid(self) -> int:
@@ -73,7 +71,7 @@ class Job:
         return self.status.state == "running"
 
     def wait(self, timeout_s: float | None = None) -> Status:
-        self._follower.join(timeout_s)
+        self._ended.wait(timeout_s)
         return self.status
 
     def cancel(self) -> Status:
@@ -104,6 +102,7 @@ class Job:
             last = self._interrupted(last)
         self._close_files(last)
         self.status = last
+        self._ended.set()
 
     def _end_group_with_worker(self) -> None:
         """Processes that the user's code started would outlive the worker, and hold its pipe open."""

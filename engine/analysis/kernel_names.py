@@ -4,6 +4,7 @@ import re
 from functools import lru_cache
 
 _KINDS = {  # The first match wins.
+    "communication": r"nccl|rccl",
     "optimizer": r"fused_?(sgd|adam)|multi_tensor|foreach",
     "copy or layout": r"memcpy|memset|copy|nhwcto|nchwto|addpadding|transpose|converttensor|^cat$|^clone$",
     "normalisation": r"norm|bn_fw|bn_bw|\blrn",
@@ -13,7 +14,6 @@ _KINDS = {  # The first match wins.
     "reduction": r"reduce|softmax|nll_loss|^(sum|mean)\b",
 }
 OTHER = "elementwise or other"
-KINDS = (*_KINDS, OTHER)
 _FUNCTOR = re.compile(r"\b(\w*(?:Functor|_kernel_cuda|_kernel_impl|Ops)\w*|launch_\w+)")
 
 

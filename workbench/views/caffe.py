@@ -17,7 +17,7 @@ from .. import hosting, store
 from ..render import render
 from . import display, new_run, progress
 
-_EDITOR = "<style>.st-key-prototxt textarea { font: 12.5px/1.45 ui-monospace, monospace; white-space: pre; }</style>"
+_EDITOR = "<style>.st-key-prototxt textarea { font: 12px/1.45 ui-monospace, monospace; }</style>"
 
 
 def show() -> None:

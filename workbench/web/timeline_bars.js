@@ -5,7 +5,7 @@ const MOST_BARS = 1100;
 const FIXED_COLOURS = {
   phase: new Map([["forward", PALETTE[0]], ["loss", PALETTE[3]], ["backward", PALETTE[1]], ["update", PALETTE[2]], ["input", GREY]]),
   kind: new Map(["convolution", "elementwise or other", "normalisation", "pooling", "matrix product", "reduction",
-    "copy or layout", "optimizer"].map((kind, index) => [kind, PALETTE[index]])),
+    "copy or layout", "optimizer", "communication"].map((kind, index) => [kind, PALETTE[index]])),
 };
 
 // Gives each kernel its colour, and returns the legend.

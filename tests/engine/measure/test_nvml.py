@@ -1,0 +1,51 @@
+import time
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from lanework.engine.measure import nvml
+from lanework.engine.measure.timing import speedup_interval
+
+
+def unsupported(*_):
+    raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+
+def ten_steps():
+    time.sleep(0.02)
+    return 10
+
+
+def test_an_older_card_lacks_sm_activity_and_keeps_the_rest(monkeypatch):
+    fakes = {
+        "nvmlInit": lambda: None,
+        "nvmlShutdown": lambda: None,
+        "nvmlDeviceGetHandleByUUID": lambda uuid: uuid,
+        "nvmlGpmQueryDeviceSupport": lambda _: SimpleNamespace(isSupportedDevice=0),
+        "nvmlDeviceGetFieldValues": unsupported,
+        "nvmlDeviceGetPowerUsage": lambda _: 200_000,
+        "nvmlDeviceGetTotalEnergyConsumption": lambda _: int(time.perf_counter() * 10) * 20_000,
+        "nvmlDeviceGetUtilizationRates": lambda _: SimpleNamespace(gpu=99),
+        "nvmlDeviceGetMemoryInfo": unsupported,
+        "nvmlDeviceGetComputeRunningProcesses": lambda _: ["ours", "another"],
+    }
+    for name, fake in fakes.items():
+        monkeypatch.setattr(pynvml, name, fake)
+    readings = nvml.sample_during(ten_steps, "GPU-1")
+    assert (readings.utilization_percent, readings.power_w, readings.other_processes) == (99, 200, 1)
+    assert readings.energy_j_per_step == pytest.approx(200 * 0.002, rel=0.5)
+    assert (readings.sm_activity_percent, readings.memory_mib) == (None, None)
+    assert "Hopper" in readings.unavailable["sm_activity_percent"]
+    assert "Not Supported" in readings.unavailable["memory_mib"]
+
+
+def test_no_nvml_at_all(monkeypatch):
+    monkeypatch.setattr(pynvml, "nvmlInit", unsupported)
+    readings = nvml.sample_during(ten_steps, "GPU-1")
+    assert readings.power_w is None and len(readings.unavailable) == 6
+
+
+def test_pairing_cancels_a_drift_that_touches_both():
+    assert speedup_interval([2, 4, 8], [1, 2, 4]) == pytest.approx((2, 2))
+    assert speedup_interval([2, 2, 2], [1, 2, 4]) == pytest.approx((0.1787, 5.595), rel=1e-3)

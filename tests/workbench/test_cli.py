@@ -1,0 +1,96 @@
+import json
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from lanework.engine import load_run
+from lanework.workbench import cli, store
+
+
+@pytest.fixture
+def lanework(monkeypatch, capfd, tmp_path):
+    def call(*words):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", ["lanework", *map(str, words)])
+        with pytest.raises(SystemExit) as exited:
+            cli.main()
+        return exited.value.code, *capfd.readouterr()
+
+    return call
+
+
+def test_run_then_report_then_repeat(lanework, tmp_path):
+    (tmp_path / "engine.py").write_text("WIDTH = 7")
+    (tmp_path / "my net.py").write_text(
+        "from engine import WIDTH\nfrom torch import nn\nnet = nn.Sequential(nn.Linear(64, WIDTH), nn.Linear(WIDTH, 10))"
+    )
+    status, out, _ = lanework(
+        "run", "my net.py:net", "--steps", 3, "--lr", 0.02, "--device", "cpu", "--out", "é/run.json"
+    )
+    assert status == 0 and "branch-parallel" in out and "bit-identical" in out
+    saved = json.loads((tmp_path / "é/run.json").read_text(), parse_constant=pytest.fail)
+    assert {"format", "network", "device", "settings", "versions", "results"} <= saved.keys()
+    assert saved["workload"]["parameters"] == 65 * 7 + 80
+    assert lanework("report", "é/run.json", "--out", "r.html")[0] == 0
+    assert "No GPU was used" in (tmp_path / "r.html").read_text()
+
+    first = load_run(tmp_path / "é/run.json")
+    assert lanework(*shlex.split(first.settings.command())[1:], "--out", "again.json.gz")[0] == 0
+    again = load_run(tmp_path / "again.json.gz")
+    assert (again.settings, again.baseline.losses) == (first.settings, first.baseline.losses)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("run lenet --batch 0", "Bad batch 0"),
+        ("run lenet --lr nan", "Bad lr"),
+        ("run lenet --schedules fast", "Unknown schedule 'fast'"),
+        ("run lenet --batch 2 --fragments 3", "cannot be cut into 3"),
+        ("run lenet --input-shape 3,x", "Bad input shape"),
+        ("run lenet --precision fp8", "'fp32' or 'bf16'"),
+        ("run lenet --device tpu", "Bad device"),
+        ("run lenet --out .", "it is a folder"),
+        ("run lenet --data nowhere", "Unknown data 'nowhere'"),
+        ("inspect lenet --input-shape 3,9,9", "fails on a batch of shape (2, 3, 9, 9)"),
+        ("report missing.json --out r.html", "Cannot read"),
+        ("trace missing.json", "Cannot read"),
+        ("bench --suite quick", "Unknown suite"),
+    ],
+)
+def test_bad_input_exits_with_2(lanework, words, message):
+    status, _, error = lanework(*words.split())
+    assert status == 2 and message in error and "Traceback" not in error
+
+
+def test_a_failed_run_exits_with_1(lanework):
+    status, _, error = lanework(
+        "run", "lenet", "--lr", 1e6, "--schedules", "serial", "--batch", 2, "--no-profile"
+    )
+    assert status == 1 and "diverged" in error and "Traceback" not in error
+
+
+def test_inspect_and_trace_print_json(lanework):
+    status, out, _ = lanework("inspect", "lenet", "--json")
+    assert (status, json.loads(out)["parameters"]) == (0, 431_080)
+    entry = store.recorded_entries()[0]
+    assert lanework("report", entry.path, "--out", "r.txt")[0] == 2
+    assert lanework("report", entry.path, "--out", "r.trace.json")[0] == 0
+    assert json.loads(lanework("trace", "r.trace.json", "--json")[1])["kernels"] == sum(
+        len(r.timeline) for r in entry.load().results
+    )
+
+
+def test_bench_prints_its_table_and_keeps_its_runs(lanework, tmp_path):
+    status, out, _ = lanework("bench", "lenet", "--batch", 2, "--device", "cpu", "--out", "kept")
+    run = load_run(tmp_path / "kept" / "lenet-b2.json.gz")
+    assert status == 0 and f"{run.result('branch-parallel').speedup:.2f}×" in out
+
+
+def test_the_module_is_the_command():
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", "lanework.workbench", "--help"], capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "Usage: lanework" in done.stdout

@@ -1,0 +1,137 @@
+"""Each fault gives a message, keeps what had finished, leaves no process, and spoils no later run."""
+
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+from filelock import FileLock
+
+from lanework.engine import Settings
+from lanework.workbench import store
+from lanework.workbench.jobs import Job, Limits, Order
+
+# Once the first schedule has been saved, reading a sample sets off the fault.
+FILE = """import os, pathlib, resource, signal, subprocess, sys, time, torch
+from torch import nn
+from lanework.engine import Workload
+
+HERE = pathlib.Path(__file__).parent
+
+class Data:
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        token = 1
+        if any((HERE / "home").glob("runs/[!.]*")):
+            FAULT
+        return torch.tensor([token]), 0
+
+def net():
+    print("this must not reach the worker's channel")
+    return Workload(nn.Sequential(nn.Embedding(3, 2), nn.Flatten()), data=Data())
+"""
+HANG = (
+    "child = subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(300)']);"
+    "(HERE / 'draft').write_text(f'{os.getpid()} {child.pid}'); (HERE / 'draft').rename(HERE / 'pids'); time.sleep(300)"
+)
+
+
+def network(tmp_path, fault):
+    (tmp_path / "net.py").write_text(FILE.replace("FAULT", fault))
+    return f"{tmp_path / 'net.py'}:net"
+
+
+def start(name, device="cpu", limits=None):
+    settings = Settings.parse(
+        network=name, schedules=("eager",), batch=2, steps=2, device=device, profile=False
+    )
+    return Job([Order(settings=settings, path=store.new_run_path(name))], limits)
+
+
+def until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def is_gone(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def assert_kept_eager(status):
+    (entry,) = store.saved_entries()
+    run = entry.load()
+    assert (run.status, [result.schedule for result in run.results]) == (status, ["eager"])
+    assert list(store.runs_folder().iterdir()) == [entry.path]
+    return run
+
+
+def test_a_killed_worker_and_then_a_sound_run(tmp_path):
+    status = start(network(tmp_path, "os.kill(os.getpid(), signal.SIGKILL)")).wait(120)
+    assert status.exit_status == 1 and "SIGKILL" in status.message
+    assert assert_kept_eager("failed").error == status.message
+    assert start(network(tmp_path, "pass")).wait(120).state == "complete"
+    assert len(store.saved_entries()) == 2
+
+
+@pytest.mark.gpu
+def test_a_cuda_fault_and_then_a_sound_run(tmp_path):
+    status = start(network(tmp_path, "token = 99"), "cuda").wait(120)
+    assert status.exit_status == 1 and "The GPU faulted" in status.message
+    assert_kept_eager("failed")
+    assert start(network(tmp_path, "pass"), "cuda").wait(120).state == "complete"
+
+
+def test_a_full_disk(tmp_path):
+    status = start(network(tmp_path, "resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))")).wait(120)
+    assert status.exit_status == 1 and "Cannot write" in status.message
+    assert_kept_eager("failed")
+
+
+@pytest.mark.parametrize(("stop", "exit_status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+def test_stopping_the_command_leaves_no_process(tmp_path, stop, exit_status):
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "lanework.workbench",
+        "run",
+        network(tmp_path, HANG),
+        "--steps",
+        "2",
+        "--device",
+        "cpu",
+    ]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        until((tmp_path / "pids").exists)
+        process.send_signal(stop)
+        assert process.wait(60) == exit_status
+        until(lambda: all(is_gone(int(pid)) for pid in (tmp_path / "pids").read_text().split()))
+        assert "Traceback" not in process.stderr.read()
+    assert_kept_eager("cancelled" if stop == signal.SIGINT else "incomplete")
+
+
+def test_a_second_job_waits_its_turn_and_can_be_cancelled(home):
+    home.mkdir()
+    with FileLock(home / "device.lock"):
+        job = start("lenet")
+        until(lambda: "waiting for another run" in job.status.message)
+        assert job.cancel().state == "cancelled" and is_gone(job.pid)
+    assert store.saved_entries() == []
+
+
+@pytest.mark.parametrize(
+    ("limits", "words"),
+    [(Limits(seconds=0.5, memory_mib=10**6), "0.5 seconds"), (Limits(seconds=99, memory_mib=100), "100 MiB")],
+)
+def test_limits_end_a_job(limits, words):
+    status = start("lenet", limits=limits).wait(120)
+    assert status.state == "failed" and words in status.message

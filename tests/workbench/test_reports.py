@@ -1,0 +1,66 @@
+import csv
+import io
+
+import pytest
+from markdown_it import MarkdownIt
+
+from lanework.engine.results import Nvml
+from lanework.workbench import store
+from lanework.workbench.reports import FORMS
+from tests.hostile import MARKUP, hostile_run
+
+
+def report(run, ending):
+    return FORMS[ending].write(run).decode()
+
+
+def test_csv_has_the_unrounded_figures_and_no_formula():
+    run = hostile_run()
+    rows = list(csv.DictReader(io.StringIO(report(run, ".csv"))))
+    assert [float(row["speedup"]) for row in rows] == [result.speedup for result in run.results]
+    assert rows[0]["run"] == f"'{MARKUP}" and rows[0]["overlap_factor"] == ""
+
+
+def test_markdown_keeps_names_as_text():
+    tokens = MarkdownIt("commonmark").enable("table").parse(report(hostile_run(), ".md"))
+    inline = [child for token in tokens for child in token.children or ()]
+    assert {child.type for child in inline} == {"text", "strong_open", "strong_close"}
+    assert inline[0].content == MARKUP
+    assert sum(token.type == "table_open" for token in tokens) == 3
+
+
+@pytest.mark.parametrize("ending", [".html", ".md"])
+def test_what_is_missing_reads_not_available(ending):
+    run = store.recorded_run("vgg16-b32")
+    bare = {"timeline": None, "timeline_note": "no CUPTI", "nvml": Nvml(unavailable={"power_w": "no sensor"})}
+    text = report(
+        run.model_copy(update={"results": tuple(r.model_copy(update=bare) for r in run.results)}), ending
+    )
+    assert "Power: not available (no sensor)" in text and f"{run.results[-1].speedup:.2f}×" in text
+    assert ending == ".md" or "not available: no CUPTI" in text
+
+
+@pytest.mark.parametrize("ending", [".html", ".md", ".csv"])
+@pytest.mark.parametrize("kept", [0, 1, 3])
+def test_a_run_that_ended_early_still_reports(ending, kept):
+    run = store.recorded_run("vgg16-b32")
+    untimed = {
+        "speedup": None,
+        "speedup_interval": None,
+        "rounds_ms": (),
+        "one_lane_step_ms": None,
+        "timeline": None,
+    }
+    results = tuple(result.model_copy(update=untimed) for result in run.results[:kept])
+    text = report(run.model_copy(update={"results": results, "status": "cancelled", "peers": ()}), ending)
+    assert len(text.split()) >= kept if ending == ".csv" else "ended before" in text
+
+
+def test_one_damaged_file_hides_no_other():
+    kept = store.add(store.recorded_entries()[0].path.read_bytes(), "upload")
+    (store.runs_folder() / "zz.json.gz").write_bytes(b"\x1f\x8b broken")
+    broken, sound = store.saved_entries()
+    assert (broken.header, sound.id) == (None, kept) and "damaged" in broken.damage
+    renamed = sound.load().model_copy(update={"title": "mine"})
+    store.rename(sound, "mine")
+    assert store.saved_entries()[1].load() == renamed
