@@ -1,0 +1,422 @@
+"""The workbench as its user meets it: a real server, in Chromium."""
+
+import gzip
+import json
+import re
+from urllib.parse import urlsplit
+
+import pytest
+
+from lanework.engine import load_run, save_run
+from lanework.sample_nets import EXAMPLE_PROTOTXT
+from lanework.workbench import lessons, store
+from lanework.workbench.bench.pages import chromium_path, running_server
+from lanework.workbench.reports import FORMS
+from tests.hostile import MARKUP, hostile_run
+
+playwright = pytest.importorskip("playwright.sync_api")
+expect = playwright.expect
+expect.set_options(timeout=30_000)
+pytestmark = pytest.mark.browser
+
+SMALL = "?run=recorded-branchy-depth-1-branches-3-b512"
+PLOT = "document.querySelector('.lw-plot')"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium_path())
+
+
+@pytest.fixture(scope="module")
+def server_home(tmp_path_factory):
+    return tmp_path_factory.mktemp("home")
+
+
+@pytest.fixture(scope="module")
+def url(server_home):
+    with running_server({"LANEWORK_HOME": str(server_home), "CUDA_VISIBLE_DEVICES": ""}) as url:
+        yield url
+
+
+@pytest.fixture
+def page(browser):
+    """No test may raise a script error, show a traceback, or reach beyond this machine."""
+    context = browser.new_context(viewport={"width": 1440, "height": 900})
+    problems = []
+
+    def guard(route):
+        problems.append(route.request.url)
+        route.abort()
+
+    context.route(
+        lambda url: urlsplit(url).scheme.startswith("http") and urlsplit(url).hostname != "127.0.0.1", guard
+    )
+    page = context.new_page()
+    page.on("pageerror", lambda error: problems.append(error.stack))
+    yield page
+    assert page.get_by_test_id("stException").count() == 0 and not page.evaluate("window.broken")
+    context.close()
+    assert problems == []
+
+
+def drawn(page):
+    page.wait_for_selector(".lw [data-widget]", state="attached")
+    page.wait_for_function(
+        "[...document.querySelectorAll('[data-widget]:not([data-drawn])')].every(n => n.closest('[hidden]'))"
+    )
+
+
+def visit(page, address):
+    page.goto(address)
+    drawn(page)
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).first.click()
+
+
+def downloaded(page, folder, button):
+    with page.expect_download() as download:
+        button.first.click()
+    path = folder / download.value.suggested_filename
+    download.value.save_as(path)
+    return path
+
+
+def x_range(page):
+    return page.evaluate(f"{PLOT}.layout.xaxis.range")
+
+
+def point_at(page, words):
+    """Move the mouse to the widest bar whose hover text has all of `words`."""
+    index = page.evaluate(
+        f"""(words) => {{ const {{ x, hovertext }} = {PLOT}.data[0];
+          return [...x.keys()].filter((i) => words.every((w) => hovertext[i].includes(w))).sort((a, b) => x[b] - x[a])[0]; }}""",
+        words,
+    )
+    bar = page.locator(".lw-plot .barlayer .point").nth(index)
+    bar.scroll_into_view_if_needed()
+    box = bar.bounding_box()
+    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+    expect(page.locator(".lw-plot .hovertext")).to_be_visible()
+
+
+def click_bar(page, words):
+    point_at(page, words)
+    page.mouse.down()
+    page.mouse.up()
+
+
+def faint_bars(page):
+    return page.evaluate(f"{PLOT}.data[0].marker.color.filter((colour) => colour.endsWith('21')).length")
+
+
+def test_the_first_screen_shows_a_recorded_run_without_scrolling(page, url):
+    visit(page, url)
+    run = store.recorded_run("googlenet-b32")
+    expect(page.locator(".lw-badge")).to_have_text(f"Recorded on {run.device.name}, {run.created:%Y-%m-%d}")
+    expect(page.locator(".lw h1")).to_contain_text(f"{run.results[-1].speedup:.2f}×")
+    expect(page.get_by_text("No GPU found")).to_be_visible()
+    assert page.locator(".lw-plot").bounding_box()["y"] < 600
+    assert page.locator("[data-widget=figure] .main-svg").count() >= 5
+
+
+def test_a_run_from_the_page_survives_a_reload_and_is_charted(page, url, server_home, tmp_path):
+    visit(page, url)
+    page.get_by_label("Steps", exact=True).fill("4")
+    page.get_by_label("Batch", exact=True).fill("4")
+    page.get_by_label("Batch", exact=True).press("Enter")
+    press(page, "Run")
+    expect(page.get_by_role("button", name="Cancel")).to_be_visible()
+    page.reload()
+    expect(page.get_by_role("button", name="Cancel")).to_be_visible()
+    expect(page.locator(".lw-badge")).to_contain_text("Measured on CPU threads", timeout=180_000)
+    drawn(page)
+    run = load_run(next(server_home.glob("runs/*mini-inception*")))
+    assert (run.settings.steps, run.settings.batch) == (4, 4)
+    expect(page.locator(".lw-figure b")).to_have_text([f"{result.speedup:.2f}×" for result in run.results])
+    assert page.evaluate(f"{PLOT}.layout.yaxis.ticktext.filter((t) => t.startsWith('lane')).length") == sum(
+        r.lanes for r in run.results
+    )
+    assert page.evaluate("document.querySelector('[data-name=loss] .js-plotly-plot').data[1].y") == list(
+        run.baseline.losses
+    )
+    expect(page.get_by_text("not available (this run used no GPU)")).to_be_attached()
+
+
+def test_two_browsers_queue_and_cancel(page, url):
+    other = page.context.new_page()
+    for tab in (page, other):
+        visit(tab, url)
+        tab.get_by_label("Steps", exact=True).fill("900000")
+        tab.get_by_label("Steps", exact=True).press("Enter")
+        press(tab, "Run")
+        expect(tab.get_by_text(re.compile("loading|training")).first).to_be_visible()
+    expect(other.get_by_text("waiting for another run")).to_be_visible()
+    for left in (1, 0):
+        other.get_by_role("button", name="Cancel").last.click()
+        expect(other.get_by_role("button", name="Cancel")).to_have_count(left)
+    expect(page.get_by_text("The run was cancelled")).to_be_visible()
+
+
+def test_timeline_controls_keep_the_zoom_and_the_url_restores_them(page, url):
+    visit(page, url + SMALL)
+    point_at(page, ["stem · backward"])
+    expect(page.locator(".lw-plot .hovertext")).to_contain_text("stem · backward")
+    box, whole = page.locator(".lw-plot .nsewdrag").bounding_box(), x_range(page)
+    page.mouse.move(box["x"] + 50, box["y"] + 60)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 600, box["y"] + 60, steps=4)
+    page.mouse.up()
+    page.wait_for_function("location.hash.includes('range')")
+    zoomed = x_range(page)
+    assert whole[0] < zoomed[0] < zoomed[1] < whole[1]
+
+    page.get_by_label("Colour by").select_option("kind")
+    expect(page.locator(".lw-legend").first).to_contain_text("convolution")
+    assert faint_bars(page) == 0
+    page.get_by_label("Critical path").check()
+    off_path = faint_bars(page)
+    page.get_by_label("Find a layer or kernel").fill("stem")
+    assert faint_bars(page) > off_path > 0
+    page.reload()
+    drawn(page)
+    assert x_range(page) == pytest.approx(zoomed) and faint_bars(page) > off_path
+    expect(page.get_by_label("Colour by")).to_have_value("kind")
+
+
+def test_a_kernel_shows_its_details_and_waits_and_a_row_lights_its_layer(page, url):
+    visit(page, url + SMALL)
+    result = store.recorded_run("branchy-depth-1-branches-3-b512").results[-1]
+    waiting = {launch.operation for launch in result.plan if launch.waits}
+    kernel = max(
+        (k for k in result.timeline if k.operation in waiting and k.grid), key=lambda k: k.duration_us
+    )
+    click_bar(page, [f"{kernel.layer} · {kernel.phase}", f"{kernel.duration_us:.3g} µs"])
+    for words in (
+        kernel.layer,
+        "→",
+        f"grid {kernel.grid[0]}×",
+        f"{kernel.duration_us / kernel.alone_us:.2f}×",
+        "(lane ",
+    ):
+        expect(page.locator(".lw-details")).to_contain_text(words)
+    assert page.evaluate(f"{PLOT}.layout.annotations.some((note) => note.name === 'wait')")
+
+    press(page, "Stretch")
+    stretches = [float(text[:-1]) for text in page.locator(".lw-rows td:nth-child(6)").all_inner_texts()]
+    assert stretches == sorted(stretches, reverse=True) and len(stretches) > 5
+    page.locator(".lw-rows td", has_text="classifier").click()
+    expect(page.get_by_role("status").first).to_contain_text("lit in classifier")
+
+
+def test_every_download(page, url, tmp_path):
+    visit(page, url + SMALL)
+    for widget in ("timeline", "figure"):
+        chart = page.locator(f"[data-widget={widget}]").last
+        chart.hover()
+        assert downloaded(page, tmp_path, chart.get_by_text("PNG")).read_bytes().startswith(b"\x89PNG")
+        assert "serial" in downloaded(page, tmp_path, chart.get_by_text("SVG")).read_text()
+    report = downloaded(page, tmp_path, page.get_by_role("button", name="Download report"))
+    page.get_by_role("button", name="Other formats").click()
+    files = {
+        title: downloaded(page, tmp_path, page.get_by_role("button", name=title, exact=True))
+        for title in ("CSV", "Markdown", "Chrome trace", "Run file")
+    }
+    run = load_run(files["Run file"])
+    assert [files[FORMS[ending].title].read_bytes() for ending in (".csv", ".md", ".trace.json")] == [
+        FORMS[ending].write(run) for ending in (".csv", ".md", ".trace.json")
+    ]
+
+    page.context.set_offline(True)
+    visit(page, report.as_uri())
+    expect(page.locator("pre")).to_have_text(run.settings.command())
+    before = x_range(page)
+    press(page, "Zoom in")
+    assert x_range(page)[1] < before[1]
+    assert page.pdf().startswith(b"%PDF")
+
+
+def test_chromiums_own_trace_viewer_reads_the_export(browser):
+    run = store.recorded_run("googlenet-b32")
+    viewer = browser.new_page()
+    viewer.goto("chrome://tracing")
+    viewer.wait_for_function("() => window.tr && tr.importer && tr.importer.Import && tr.e")
+    seen = viewer.evaluate(
+        """(text) => {
+          const model = new tr.Model(), options = new tr.importer.ImportOptions();
+          new tr.importer.Import(model, options).importTraces([text]);
+          const slices = (process) => Object.values(process.threads).flatMap((thread) => thread.sliceGroup.slices);
+          return {
+            warnings: model.importWarnings.map((warning) => warning.message),
+            arrows: model.flowEvents.map((flow) => [flow.startSlice.args.operation, flow.endSlice.args.operation]),
+            slices: Object.fromEntries(model.getAllProcesses().map((p) => [p.name, slices(p).length])),
+            tracks: model.getAllThreads().map((thread) => thread.name),
+          };
+        }""",
+        FORMS[".trace.json"].write(run).decode(),
+    )
+    viewer.close()
+    result = run.results[-1]
+    traced = {kernel.operation for kernel in result.timeline}
+    waits = [[other, x.operation] for x in result.plan for other in x.waits if {other, x.operation} <= traced]
+    assert seen["warnings"] == []
+    assert seen["slices"] == {result.schedule: len(result.timeline) for result in run.results}
+    assert sorted(seen["arrows"]) == sorted(waits) and len(waits) > 100
+    assert {f"lane {lane}" for lane in range(result.lanes)} <= set(seen["tracks"])
+
+
+def test_the_graph_and_the_timeline_light_each_other(page, url, tmp_path):
+    visit(page, f"{url}network{SMALL}")
+    page.locator(".lw-node[data-module=classifier]").click()
+    assert faint_bars(page) > 0
+    click_bar(page, ["stem · backward"])
+    expect(page.locator(".lw-picked")).to_have_attribute("data-module", "stem")
+    press(page, "Collapse")
+    expect(page.locator(".lw-node")).to_have_count(4)
+    page.get_by_label("Open block1").click()
+    expect(page.locator(".lw-node")).to_have_count(7)
+    graph = page.locator("[data-widget=network]")
+    assert "classifier" in downloaded(page, tmp_path, graph.get_by_text("SVG")).read_text()
+    assert downloaded(page, tmp_path, graph.get_by_text("PNG")).read_bytes().startswith(b"\x89PNG")
+
+
+def test_what_if_redraws_and_keeps_the_zoom(page, url):
+    visit(page, f"{url}what-if?run=recorded-googlenet-b8&lanes=2")
+    expect(page.get_by_text("median error")).to_be_visible()
+    press(page, "Zoom in")
+    zoomed, before = x_range(page), page.locator(".lw h1").inner_text()
+    page.get_by_role("slider").first.press("ArrowLeft")
+    expect(page.locator(".lw-plot")).to_contain_text("PREDICTED · 1 lane")
+    milliseconds = [
+        float(re.search(r"[\d.]+", text)[0]) for text in (before, page.locator(".lw h1").inner_text())
+    ]
+    assert (
+        milliseconds[0] < milliseconds[1] and x_range(page) == pytest.approx(zoomed) and "lanes=1" in page.url
+    )
+
+
+def test_a_lesson_hides_its_answer_until_a_guess_and_then_plays(page, url):
+    visit(page, f"{url}learn")
+    expect(page.locator(".lw-answer")).to_be_hidden()
+    press(page, "About 1.5×")
+    expect(page.locator(".lw-outcome")).to_have_text("Right.")
+    drawn(page)
+    for _ in range(5):
+        press(page, "Step ›")
+    expect(page.locator(".lw-running").first).to_be_visible()
+    start = page.locator(".lw-cursor").bounding_box()["x"]
+    press(page, "Play")
+    page.wait_for_function(f"document.querySelector('.lw-cursor').getBoundingClientRect().x > {start + 10}")
+    page.get_by_text("Your own network").click()
+    expect(page.get_by_role("slider")).to_have_count(2)
+
+
+def test_all_lessons_work_offline_in_large_type(page, url, tmp_path):
+    visit(page, f"{url}learn?lesson=large-batches&large=True")
+    assert (
+        "5. Large batches"
+        in downloaded(page, tmp_path, page.get_by_role("button", name="Download this lesson")).read_text()
+    )
+    file = downloaded(page, tmp_path, page.get_by_role("button", name="Download all"))
+    page.context.set_offline(True)
+    visit(page, file.as_uri())
+    expect(page.locator("article.lw-large")).to_have_count(len(lessons.LESSONS))
+    for lesson in page.locator("article").all():
+        lesson.locator("[data-widget=guess] button").first.click()
+        expect(lesson.locator("[data-widget=network][data-drawn]")).to_be_visible()
+        expect(lesson.locator(".lw-badge")).to_contain_text("Recorded on")
+
+
+def test_runs_upload_rename_compare_open_and_delete(page, url, server_home, tmp_path):
+    run = hostile_run()
+    save_run(
+        run.model_copy(update={"device": run.device.model_copy(update={"name": "Other card"})}),
+        tmp_path / "r.json",
+    )
+    visit(page, f"{url}runs")
+    page.locator("input[type=file]").set_input_files(tmp_path / "r.json")
+    row = page.locator("[class*=st-key-row-]", has_text="Other card")
+    expect(row).to_contain_text(MARKUP)
+    (saved,) = server_home.glob("runs/*branchy*")
+    visit(page, f"{url}runs?a={store.id_of(saved)}&b=recorded-vgg16-b32")
+    expect(page.get_by_text("The hardware differs")).to_be_visible()
+
+    row.get_by_role("button", name="Open").click()
+    expect(page.locator(".lw-origin")).to_contain_text(MARKUP)
+    drawn(page)
+    point_at(page, ["=1+1", "backward"])
+    expect(page.locator(".lw-plot .hovertext")).to_contain_text(MARKUP)
+    page.get_by_role("link", name="Runs").click()
+    row.get_by_role("button", name="Rename").click()
+    page.get_by_label("Name", exact=True).fill("mine")
+    press(page, "Save")
+    expect(row).to_contain_text("mine")
+    assert load_run(saved).title == "mine"
+    row.get_by_role("button", name="Delete").click()
+    press(page, "Delete for good")
+    expect(row).to_have_count(0)
+    assert not saved.exists()
+
+
+def test_names_stay_text_in_the_html_report(page, tmp_path):
+    (tmp_path / "r.html").write_bytes(FORMS[".html"].write(hostile_run()))
+    visit(page, (tmp_path / "r.html").as_uri())
+    expect(page.locator(".lw-rows")).to_contain_text(MARKUP)
+    assert page.locator("img").count() == 0 and page.title().startswith(MARKUP)
+
+
+def test_a_caffe_network_is_edited_uploaded_and_run(page, url, tmp_path):
+    text = EXAMPLE_PROTOTXT.read_text()
+    visit(page, f"{url}caffe")
+    editor = page.get_by_label("Or edit it here", exact=True)
+    editor.fill(text.replace('"Concat"', '"LSTM"'))
+    editor.press("Control+Enter")
+    expect(page.get_by_role("alert")).to_contain_text("line 14: layer 'join' has the unsupported type 'LSTM'")
+    (tmp_path / "Mon réseau.prototxt").write_text(
+        text.replace('name: "wide"', 'name: "broad"'), encoding="utf-16"
+    )
+    page.locator("input[type=file]").set_input_files(tmp_path / "Mon réseau.prototxt")
+    expect(page.locator(".lw-node[data-module=broad]")).to_be_visible()
+    assert (
+        "broad"
+        in downloaded(page, tmp_path, page.get_by_role("button", name="Download", exact=True)).read_text()
+    )
+    press(page, "Run this network")
+    expect(page.locator(".lw-origin")).to_contain_text("seau.prototxt", timeout=180_000)
+    expect(page.locator(".lw-rows")).to_contain_text("broad")
+
+
+def test_a_trace_opens_with_a_step_picker_and_hides_no_kernel(page, url, tmp_path):
+    def event(category, name, ts, dur):
+        return {"ph": "X", "cat": category, "name": name, "pid": 0, "tid": 7, "ts": ts, "dur": dur}
+
+    events = [event("user_annotation", f"ProfilerStep#{n}", 100 * n, 99) for n in (0, 1)]
+    events += [
+        event("kernel", "warm", 1, 5),
+        event("kernel", "first", 100, 10),
+        event("kernel", "second", 108, 7),
+    ]
+    (tmp_path / "t.json.gz").write_bytes(gzip.compress(json.dumps({"traceEvents": events}).encode()))
+    page.goto(f"{url}traces")
+    page.locator("input[type=file]").set_input_files(tmp_path / "t.json.gz")
+    drawn(page)
+    assert page.evaluate(f"new Set({PLOT}.data[0].y).size") == 2
+    expect(page.locator(".lw-table tbody td")).to_have_text(["0", "2", "1", "15", "15", "2"])
+    page.get_by_role("combobox", name="Step").click()
+    page.get_by_role("option", name="the whole trace").click()
+    expect(page.locator(".lw-table tbody td").nth(1)).to_have_text("3")
+
+
+def test_a_visitor_cannot_run_a_file(page, tmp_path):
+    (tmp_path / "net.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with running_server({"LANEWORK_HOME": str(tmp_path)}, "--host", "127.0.0.1") as link:
+        visit(page, link)
+        network = page.get_by_role("combobox", name="Network")
+        network.fill(f"{tmp_path / 'net.py'}:Net")
+        network.press("Enter")
+        press(page, "Run")
+        expect(page.get_by_role("alert")).to_contain_text("opens no files")
+    assert not (tmp_path / "ran").exists()
