@@ -47,9 +47,7 @@ def run_contest(
             name = trial.result.schedule
             executors[name] = stack.enter_context(closing(start(trainer, trial.prepared)))
             if trial.prepared and name != BASELINE:
-                executors[_one_lane(name)] = stack.enter_context(
-                    closing(trial.prepared.on_one_lane().start())
-                )
+                executors[_one_lane(name)] = stack.enter_context(closing(trial.prepared.on_one_lane().start()))
         steps = {name: steady_step(trainer, executor) for name, executor in executors.items()}
 
         trainer.restore(trainer.start)
@@ -59,9 +57,7 @@ def run_contest(
             alone_ms = rounds_ms.get(_one_lane(trial.result.schedule))
             timing = _timing(rounds_ms, trial.result.schedule)
             results.append(
-                trial.result.model_copy(
-                    update=timing | {"one_lane_step_ms": alone_ms and typical_ms(alone_ms)}
-                )
+                trial.result.model_copy(update=timing | {"one_lane_step_ms": alone_ms and typical_ms(alone_ms)})
             )
         peers: tuple[Peer, ...] = ()
         if PLAIN_GRAPH in rounds_ms:

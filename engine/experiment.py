@@ -104,14 +104,8 @@ def _part(progress: Progress, start: float, share: float, subject: str) -> Progr
 
 def _failures(result: ScheduleResult) -> list[str]:
     if None in result.losses:
-        return [
-            f"{result.schedule}: The loss diverged at step {len(result.losses)}. Try a lower learning rate."
-        ]
-    return (
-        []
-        if result.check.passed
-        else [f"{result.schedule}: The numerical check failed. {result.check.message}"]
-    )
+        return [f"{result.schedule}: The loss diverged at step {len(result.losses)}. Try a lower learning rate."]
+    return [] if result.check.passed else [f"{result.schedule}: The numerical check failed. {result.check.message}"]
 
 
 def _notes(results: tuple[ScheduleResult, ...]) -> list[str]:

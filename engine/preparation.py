@@ -52,15 +52,11 @@ class Prepared:
                 input_shapes=tuple(view.sizes for view in operation.views())[:_SHAPES_KEPT],
                 output_shapes=tuple(view.sizes for view in operation.results if view)[:_SHAPES_KEPT],
             )
-            for index, (operation, task) in enumerate(
-                zip(self.tape.operations, tasks_of(self.graph), strict=True)
-            )
+            for index, (operation, task) in enumerate(zip(self.tape.operations, tasks_of(self.graph), strict=True))
         )
 
     def launches(self) -> tuple[PlannedLaunch, ...]:
-        return tuple(
-            PlannedLaunch(operation=x.operation, lane=x.lane, waits=x.waits) for x in self.plan.launches
-        )
+        return tuple(PlannedLaunch(operation=x.operation, lane=x.lane, waits=x.waits) for x in self.plan.launches)
 
 
 def prepare(trainer: Trainer, schedule: str, settings: Settings) -> Prepared:
@@ -81,9 +77,7 @@ def prepare(trainer: Trainer, schedule: str, settings: Settings) -> Prepared:
 
 def record_step(trainer: Trainer, fragments: int = 1) -> Tape:
     batches = trainer.feed.batches()
-    doing = (
-        f"The network fails on a batch cut into {fragments} fragments" if fragments > 1 else "The step fails"
-    )
+    doing = f"The network fails on a batch cut into {fragments} fragments" if fragments > 1 else "The step fails"
     try:
         with blaming_user(doing):
             if fragments > 1:

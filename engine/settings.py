@@ -21,9 +21,7 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    network: str = Field(
-        description="A sample's name, torchvision:NAME, timm:NAME, FILE.py:NAME or FILE.prototxt."
-    )
+    network: str = Field(description="A sample's name, torchvision:NAME, timm:NAME, FILE.py:NAME or FILE.prototxt.")
     schedules: tuple[str, ...] = Field(
         default=DEFAULT_SCHEDULES,
         description=f"The schedules to compare. {BASELINE} always runs: it is the 1.00× of every speedup.",
@@ -50,9 +48,7 @@ class Settings(BaseModel):
         "Default: on a GPU, 4 to 12 by the network's width (6 for pipelined); on a CPU, 2 to 4.",
     )
     fragments: int = Field(default=2, ge=1, le=64, description="Pieces that pipelined cuts each batch into.")
-    precision: Precision = Field(
-        default="fp32", description="fp32, or bf16 autocast with channels-last images."
-    )
+    precision: Precision = Field(default="fp32", description="fp32, or bf16 autocast with channels-last images.")
     optimizer: OptimizerName = Field(
         default="sgd", description="sgd (momentum 0.9) or adamw, each in PyTorch's fused form."
     )

@@ -82,9 +82,7 @@ def run_trial(trainer: Trainer, schedule: str, settings: Settings, progress: Pro
         maths_note = _why_maths_differs(trainer, prepared, settings) if prepared and fragments > 1 else None
 
         trainer.restore(trainer.start)
-        training = _train(
-            trainer, executor, settings.steps, lambda done, doing: progress(0.25 + 0.6 * done, doing)
-        )
+        training = _train(trainer, executor, settings.steps, lambda done, doing: progress(0.25 + 0.6 * done, doing))
         accuracy = None if None in training.losses else trainer.accuracy()
 
         progress(0.9, "measuring")
@@ -150,7 +148,5 @@ def _why_maths_differs(trainer: Trainer, prepared: Prepared, settings: Settings)
         trainer.restore(trainer.start)
         error = fragment_error(trainer, next(trainer.feed.batches()), prepared.fragments)
         if error > _FRAGMENT_ROUNDING[settings.precision]:
-            reasons.append(
-                f"cutting the batch moves the gradient by {error:.0%}, so the step mixes its samples"
-            )
+            reasons.append(f"cutting the batch moves the gradient by {error:.0%}, so the step mixes its samples")
     return "; ".join(reasons) or None

@@ -7,9 +7,7 @@ WIDTH = 32
 
 class Block(nn.ModuleList):
     def __init__(self, branches: int) -> None:
-        super().__init__(
-            nn.Sequential(nn.Conv2d(WIDTH, WIDTH, 3, padding=1), nn.ReLU()) for _ in range(branches)
-        )
+        super().__init__(nn.Sequential(nn.Conv2d(WIDTH, WIDTH, 3, padding=1), nn.ReLU()) for _ in range(branches))
 
     def forward(self, x: Tensor) -> Tensor:
         first, *others = (branch(x) for branch in self)

@@ -9,9 +9,5 @@ MARKUP = '=1+1 </script><img src=x onerror="window.broken=1"> <b>*a*</b> [b](c) 
 
 
 def hostile_run():
-    text = (
-        recorded_run("branchy-depth-1-branches-3-b512")
-        .model_dump_json()
-        .replace('"stem"', json.dumps(MARKUP))
-    )
+    text = recorded_run("branchy-depth-1-branches-3-b512").model_dump_json().replace('"stem"', json.dumps(MARKUP))
     return Run.model_validate_json(text).model_copy(update={"title": MARKUP, "notes": (MARKUP,)})

@@ -100,9 +100,7 @@ def assert_trains_like_eager(model, device, schedule, steps=3, seed=0, **changes
             for *inputs, labels in zip(*(t.tensor_split(prepared.fragments) for t in batch), strict=True):
                 with using_cores(cores_per_lane(prepared.plan.lanes)):
                     with torch.autocast(device, torch.bfloat16, enabled=bf16):
-                        part = functional.cross_entropy(twin(*inputs), labels) * (
-                            len(labels) / settings.batch
-                        )
+                        part = functional.cross_entropy(twin(*inputs), labels) * (len(labels) / settings.batch)
                     part.backward()
                 loss += part.detach()
             optimizer.step()

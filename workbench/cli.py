@@ -36,9 +36,7 @@ NoBrowser = Annotated[bool, typer.Option("--no-browser", help="Do not open a bro
 
 
 @app.callback(invoke_without_command=True)
-def _root(
-    context: typer.Context, host: Host = None, port: Port = None, no_browser: NoBrowser = False
-) -> None:
+def _root(context: typer.Context, host: Host = None, port: Port = None, no_browser: NoBrowser = False) -> None:
     """See how much faster a training step gets when independent GPU work runs side by side.
 
     With no command, this opens the workbench.
@@ -163,9 +161,7 @@ def trace(
 
 @app.command()
 def bench(
-    networks: Annotated[
-        list[str] | None, typer.Argument(metavar="[NET]...", help="Default: the suite's own.")
-    ] = None,
+    networks: Annotated[list[str] | None, typer.Argument(metavar="[NET]...", help="Default: the suite's own.")] = None,
     suite: Annotated[
         str, typer.Option(help="branch, stock, fragments, recorded, simulator, pages or traces.")
     ] = "branch",
@@ -183,9 +179,7 @@ def _require_writable(path: Path) -> None:
     """Find out before the work, not after it."""
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if path.is_dir() or not folder.is_dir():
-        raise InputError(
-            f"Cannot write {path}: {'it is a folder' if path.is_dir() else f'{folder} is a file'}."
-        )
+        raise InputError(f"Cannot write {path}: {'it is a folder' if path.is_dir() else f'{folder} is a file'}.")
 
 
 def main() -> None:

@@ -39,9 +39,7 @@ def check_visitors_settings(settings: Settings) -> None:
     """Visitors choose among names; nothing that they type is used as a path."""
     source, _, name = settings.network.partition(":")
     if not (is_sample(settings.network) or (source in ("torchvision", "timm") and name.isidentifier())):
-        raise InputError(
-            "This shared server runs samples, torchvision:NAME and timm:NAME, and opens no files."
-        )
+        raise InputError("This shared server runs samples, torchvision:NAME and timm:NAME, and opens no files.")
     _check_size(settings, settings.input_shape or ())
 
 
@@ -62,9 +60,7 @@ def _check_size(settings: Settings, input_shape: tuple[int, ...]) -> None:
     if settings.data not in (None, *VISITORS_DATA):
         raise InputError(f"This shared server offers {' and '.join(VISITORS_DATA)} data, and opens no files.")
     if settings.steps > MOST_STEPS or settings.batch > MOST_BATCH:
-        raise InputError(
-            f"This shared server allows {MOST_STEPS:,} steps and a batch of {MOST_BATCH} at most."
-        )
+        raise InputError(f"This shared server allows {MOST_STEPS:,} steps and a batch of {MOST_BATCH} at most.")
     if settings.batch * math.prod(input_shape) > MOST_BATCH_VALUES:
         raise InputError(f"This shared server allows {MOST_BATCH_VALUES:,} input values in a batch at most.")
 
@@ -89,9 +85,7 @@ class TokenGate:
         elif scope["type"] == "websocket":
             return await send({"type": "websocket.close", "code": 1008})
         else:
-            response = PlainTextResponse(
-                "This Lanework needs its access token. Ask its host for the link.", 401
-            )
+            response = PlainTextResponse("This Lanework needs its access token. Ask its host for the link.", 401)
         await response(scope, receive, send)
 
     def _is_token(self, text: str | None) -> bool:

@@ -111,9 +111,7 @@ class Job:
 
     def _interrupted(self, last: Status) -> Status:
         if self._cancelled:
-            return Status(
-                state="cancelled", done=last.done, message="The run was cancelled.", exit_status=130
-            )
+            return Status(state="cancelled", done=last.done, message="The run was cancelled.", exit_status=130)
         code = self._process.returncode
         cause = f"ended with status {code}"
         if code < 0:

@@ -114,7 +114,8 @@ def _critical_path() -> Lesson:
     return Lesson(
         run,
         parallel,
-        f"A step of ResNet-50 is {len(parallel.operations):,} operations, which take {number(path.work_us / 1e3, 'ms')} "
+        f"A step of ResNet-50 is {len(parallel.operations):,} operations, which take "
+        f"{number(path.work_us / 1e3, 'ms')} "
         f"one after another. Many need the result of the one before: the longest such chain is the critical path.",
         "With endless lanes on an endless GPU, what is the most that overlap could gain?",
         [f"About {guess:g}×" for guess in guesses],
@@ -137,9 +138,7 @@ def _pipelines() -> Lesson:
     fastest = min(results, key=lambda count: results[count].step_ms)
     shown, most = results[4], results[8]
     spans = overlap_of(shown.timeline or ())
-    busy = fmean(
-        overlap_of(k for k in shown.timeline or () if k.lane == n).busy_us for n in range(shown.lanes)
-    )
+    busy = fmean(overlap_of(k for k in shown.timeline or () if k.lane == n).busy_us for n in range(shown.lanes))
     parts = factors(runs[8], most)
     return Lesson(
         runs[4],
@@ -151,7 +150,8 @@ def _pipelines() -> Lesson:
         [f"{count} fragments" for count in results],
         list(results).index(fastest),
         [
-            f"{fastest} fragments, at {times(results[fastest].speedup)} over serial. Eight fragments reach {times(most.speedup)}. "
+            f"{fastest} fragments, at {times(results[fastest].speedup)} over serial. "
+            f"Eight fragments reach {times(most.speedup)}. "
             f"Overlap does gain {times(parts.overlap)} there, but kernels on an eighth of the batch are far from eight "
             f"times as quick: on one lane that step takes {times(1 / (parts.rewrites or 1))} as long as serial's.",
             "Below are four fragments, a colour each, moving down the stages and back up. On average a stage sits in a "
@@ -207,7 +207,8 @@ def _utilization() -> Lesson:
         ["No faster: it is fully used", "About 1.5×", "Nearly 4×"],
         _nearest(guesses, parallel.speedup),
         [
-            f"{times(parallel.speedup)}, on {parallel.lanes} lanes. Utilization is the share of time in which any kernel "
+            f"{times(parallel.speedup)}, on {parallel.lanes} lanes. "
+            "Utilization is the share of time in which any kernel "
             f"at all was running, even on one SM. It reads {number(parallel.nvml.utilization_percent)}% now, too.",
             f"SM activity counts the SMs at work, and tells the two apart: {number(serial.nvml.sm_activity_percent)}% "
             f"and {number(parallel.nvml.sm_activity_percent)}%. Power rose from {number(serial.nvml.power_w, 'W')} to "
@@ -236,6 +237,4 @@ def lesson_html(title: str, large: bool) -> str:
 
 def export(titles: Sequence[str], large: bool) -> bytes:
     """Lessons as one HTML file that opens offline."""
-    return standalone(
-        titles[0] if len(titles) == 1 else "Lessons", "".join(lesson_html(t, large) for t in titles)
-    )
+    return standalone(titles[0] if len(titles) == 1 else "Lessons", "".join(lesson_html(t, large) for t in titles))

@@ -1,6 +1,7 @@
 """Serving the pages: on loopback by default, and behind a token with `--host`."""
 
 import errno
+import gc
 import os
 import secrets
 import socket
@@ -17,7 +18,7 @@ import uvicorn
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 from streamlit.web.bootstrap import load_config_options
 
 from lanework.engine.errors import InputError
@@ -26,6 +27,7 @@ from . import hosting, terminal, web
 
 LOOPBACK = "127.0.0.1"
 MAX_UPLOAD_MB, HOSTED_MAX_UPLOAD_MB = 500, 50
+_COLLECT_AFTER = 100_000  # New objects. A loaded run is so many that the default collects all the time.
 _PORTS = range(8501, 8601)
 _OPTIONS: dict[str, Any] = {
     "browser.gatherUsageStats": False,
@@ -59,19 +61,20 @@ def serve(host: str | None, port: int | None, *, open_browser: bool) -> None:
     app: ASGIApp = st.App(Path(__file__).with_name("app.py"), routes=routes)
 
     url = f"http://{LOOPBACK}:{port}/"
-    if host is not None:
+    if host is None:
+        app = _uncompressed(app)
+    else:
         token = os.environ.get(hosting.TOKEN_VARIABLE) or secrets.token_urlsafe(16)
         os.environ[hosting.HOSTED_VARIABLE] = "1"
         app = hosting.TokenGate(app, token)
         name = socket.gethostname() if host in ("", "0.0.0.0", "::") else f"[{host}]" if ":" in host else host
         url = f"http://{name}:{port}/?{urlencode({'token': token})}"
     terminal.say(f"Lanework is at {url} (Ctrl-C stops it)")
+    gc.set_threshold(_COLLECT_AFTER)
     threading.Thread(target=_warm_up, daemon=True).start()
     if open_browser:
         threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
-    config = uvicorn.Config(
-        app, log_level="warning", ws_per_message_deflate=False, timeout_graceful_shutdown=2
-    )
+    config = uvicorn.Config(app, log_level="warning", ws_per_message_deflate=False, timeout_graceful_shutdown=2)
     with suppress(KeyboardInterrupt):
         uvicorn.Server(config).run(sockets=[listener])
 
@@ -88,19 +91,25 @@ def _listen(host: str, port: int | None) -> socket.socket:
     raise InputError(f"Ports {_PORTS[0]} to {_PORTS[-1]} are all in use. Choose one with --port.")
 
 
+def _uncompressed(app: ASGIApp) -> ASGIApp:
+    """On loopback, gzipping the scripts only makes the first page wait."""
+
+    async def serve_plain(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            scope["headers"] = [header for header in scope["headers"] if header[0] != b"accept-encoding"]
+        await app(scope, receive, send)
+
+    return serve_plain
+
+
 def _warm_up() -> None:
     """Import the pages while the browser is still loading Streamlit's own scripts."""
     import_module("lanework.workbench.views.frame")
 
 
-def _script(content: bytes | str) -> Response:
-    # Naming an encoding keeps Streamlit from gzipping five megabytes on each first visit.
-    return Response(content, media_type="text/javascript", headers={"Content-Encoding": "identity"})
-
-
 def _plotly(request: Request) -> Response:
-    return _script(web.plotly_script())
+    return Response(web.plotly_script(), media_type="text/javascript")
 
 
 def _widgets(request: Request) -> Response:
-    return _script(web.widgets_script())
+    return Response(web.widgets_script(), media_type="text/javascript")

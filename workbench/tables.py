@@ -31,9 +31,7 @@ def factors(run: Run) -> Table:
     for result in run.results:
         parts = speedup.factors(run, result)
         cells = [number(result.step_ms), times(parts.launch), times(parts.rewrites), times(parts.overlap)]
-        rows.append(
-            [result.schedule, *cells, times(result.speedup), interval(result), percent(result.overlap_share)]
-        )
+        rows.append([result.schedule, *cells, times(result.speedup), interval(result), percent(result.overlap_share)])
     for peer in run.peers:
         cells = [number(peer.step_ms), DASH, DASH, DASH, times(peer.speedup), interval(peer), DASH]
         rows.append([f"{peer.name} (for comparison)", *cells])
@@ -55,10 +53,7 @@ def nvml(run: Run) -> Table:
 
     return Table(
         ["Schedule", *(f"{title} ({unit})" for title, unit in _NVML_COLUMNS.values())],
-        [
-            [result.schedule, *(cell(getattr(result.nvml, name)) for name in _NVML_COLUMNS)]
-            for result in run.results
-        ],
+        [[result.schedule, *(cell(getattr(result.nvml, name)) for name in _NVML_COLUMNS)] for result in run.results],
     )
 
 
@@ -124,12 +119,13 @@ def side_by_side(first: Run, second: Run) -> Table:
     rows = []
     for schedule in dict.fromkeys(result.schedule for run in (first, second) for result in run.results):
         a, b = first.result(schedule), second.result(schedule)
-        gain = (
-            speedup.samples_per_second(second, b) / speedup.samples_per_second(first, a) if a and b else None
+        gain = speedup.samples_per_second(second, b) / speedup.samples_per_second(first, a) if a and b else None
+        steps, speedups = (
+            [number(r.step_ms if r else None) for r in (a, b)],
+            [times(r.speedup if r else None) for r in (a, b)],
         )
-        steps, speedups = [number(r and r.step_ms) for r in (a, b)], [times(r and r.speedup) for r in (a, b)]
         rows.append(
-            [schedule, *steps, times(gain), *speedups, *(number(r and r.peak_memory_mib) for r in (a, b))]
+            [schedule, *steps, times(gain), *speedups, *(number(r.peak_memory_mib if r else None) for r in (a, b))]
         )
     headers = ["Schedule", "A step (ms)", "B step (ms)", "Samples/s, B over A", "A speedup", "B speedup"]
     return Table([*headers, "A memory (MiB)", "B memory (MiB)"], rows)
@@ -137,8 +133,7 @@ def side_by_side(first: Run, second: Run) -> Table:
 
 def differences(first: Run, second: Run) -> list[str]:
     ours, theirs = (
-        run.settings.model_dump(exclude={"schedules", "plain_graph"}) | run.versions
-        for run in (first, second)
+        run.settings.model_dump(exclude={"schedules", "plain_graph"}) | run.versions for run in (first, second)
     )
     return [
         f"{name.replace('_', ' ')} {value or 'default'} and {theirs[name] or 'default'}"
@@ -150,8 +145,7 @@ def differences(first: Run, second: Run) -> list[str]:
 def trace(summary: TraceSummary) -> Table:
     def row(title: str, totals: Totals) -> list[str]:
         times_us = (
-            f"{value:,.3f}".rstrip("0").rstrip(".")
-            for value in (totals.span_us, totals.busy_us, totals.overlap_us)
+            f"{value:,.3f}".rstrip("0").rstrip(".") for value in (totals.span_us, totals.busy_us, totals.overlap_us)
         )
         return [title, f"{totals.kernels:,}", str(totals.streams), *times_us]
 

@@ -77,11 +77,17 @@ def check_sentence(check: Check) -> str:
     if not (check.passed and check.worst and check.worst[0].error):
         return check.message
     worst = check.worst[0]
-    return f"{check.message} Nearest its limit: the {worst.kind} of {worst.name}, {worst.error:.1e} of {worst.allowed:.1e}."
+    return (
+        f"{check.message} Nearest to its limit is the {worst.kind} of {worst.name}: "
+        f"off by {worst.error:.1e} of its norm, where {worst.allowed:.1e} is allowed."
+    )
 
 
 def utilization_line(run: Run) -> str:
-    line = "Utilization only says that some kernel was running, however small; SM activity says how much of the GPU was at work."
+    line = (
+        "Utilization only says that some kernel was running, however small; "
+        "SM activity says how much of the GPU was at work."
+    )
     serial, leader = run.baseline, best(run)
     if not (serial and leader):
         return line
@@ -122,4 +128,7 @@ def trace_verdict(summary: TraceSummary) -> str:
         return "This trace has no GPU events. Record it with ProfilerActivity.CUDA among the activities."
     busy, overlap = summary.busy_us / (summary.span_us or 1), summary.overlap_us / (summary.busy_us or 1)
     subject = "The GPU" if len(summary.gpus) == 1 else "Some GPU"
-    return f"{subject} was busy {percent(busy)} of the time, and ran two or more things at once for {percent(overlap, 1)} of that."
+    return (
+        f"{subject} was busy {percent(busy)} of the time, "
+        f"and ran two or more things at once for {percent(overlap, 1)} of that."
+    )

@@ -79,9 +79,7 @@ def _take_turn(lock: BaseFileLock, reporter: _Reporter) -> None:
 
 def _serve(request: Request, reporter: _Reporter) -> Status:
     reporter.progress(0.0, "loading PyTorch")
-    errors = [
-        _fulfil(order, index, len(request.orders), reporter) for index, order in enumerate(request.orders)
-    ]
+    errors = [_fulfil(order, index, len(request.orders), reporter) for index, order in enumerate(request.orders)]
     if any(errors):
         return Status(state="failed", done=1.0, message="\n".join(filter(None, errors)), exit_status=1)
     return Status(state="complete", done=1.0, message="done")
@@ -107,14 +105,8 @@ def _enforce(limits: Limits, reporter: _Reporter) -> None:
     deadline, process = time.monotonic() + limits.seconds, psutil.Process()
     while time.monotonic() < deadline and process.memory_info().rss < limits.memory_mib * 2**20:
         time.sleep(0.05)
-    limit = (
-        f"{limits.seconds:g} seconds"
-        if time.monotonic() >= deadline
-        else f"{limits.memory_mib:,g} MiB of memory"
-    )
-    reporter.finish(
-        Status(state="failed", message=f"The run passed this server's limit of {limit}.", exit_status=1)
-    )
+    limit = f"{limits.seconds:g} seconds" if time.monotonic() >= deadline else f"{limits.memory_mib:,g} MiB of memory"
+    reporter.finish(Status(state="failed", message=f"The run passed this server's limit of {limit}.", exit_status=1))
 
 
 def _end_with_parent() -> None:

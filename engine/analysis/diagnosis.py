@@ -28,9 +28,7 @@ def diagnose(run: Run) -> list[Finding]:
     findings = [_launch_bound(run)]
     if (leader := best(run)) and leader.operations:
         path = critical_path_of(leader.operations)
-        findings.append(
-            _gpu_limit(run, leader, path) if run.device.type == "cuda" else _cpu_limit(run, leader, path)
-        )
+        findings.append(_gpu_limit(run, leader, path) if run.device.type == "cuda" else _cpu_limit(run, leader, path))
     findings += [_costly_fragments(run, result) for result in challengers(run)]
     return [finding for finding in findings if finding]
 
@@ -116,9 +114,7 @@ def _costly_fragments(run: Run, result: ScheduleResult) -> Finding | None:
         "Fragments cost more than they overlap" if clearly_loses(result) else "Fragments have a price",
         f"Cut into {result.fragments}, the batch takes {1 / parts.rewrites - 1:.0%} longer on one lane: smaller "
         f"kernels, more of them, and gradients to add up. Overlap in {result.schedule} wins back {parts.overlap:.2f}×.",
-        "Try fewer fragments, or a larger batch."
-        if result.fragments > 2
-        else "Try a larger batch, or more lanes.",
+        "Try fewer fragments, or a larger batch." if result.fragments > 2 else "Try a larger batch, or more lanes.",
     )
 
 

@@ -85,9 +85,7 @@ def layer_calls(result: ScheduleResult, path: CriticalPath) -> list[LayerCall]:
         lanes_us: Counter[int] = Counter()
         for index in indices:
             lanes_us.update({lane_of.get(index, 0): operations[index].cost_us})
-        main = [operations[index] for index in indices if operations[index].after] or [
-            operations[indices[-1]]
-        ]
+        main = [operations[index] for index in indices if operations[index].after] or [operations[indices[-1]]]
         sources = {site_of[b] for index in indices for b in operations[index].after if b in site_of}
         calls.append(
             LayerCall(
@@ -95,15 +93,11 @@ def layer_calls(result: ScheduleResult, path: CriticalPath) -> list[LayerCall]:
                 layer=operations[indices[0]].layer,
                 operations=tuple(dict.fromkeys(node.name for node in main)),
                 after=tuple(sorted(sources - {site})),
-                output_shape=next(
-                    (node.output_shapes[0] for node in reversed(main) if node.output_shapes), None
-                ),
+                output_shape=next((node.output_shapes[0] for node in reversed(main) if node.output_shapes), None),
                 cost_us=sum(operations[index].cost_us for index in members[site]),
                 lanes_us=dict(lanes_us),
                 critical_us=sum(operations[index].cost_us for index in members[site] if index in critical),
-                on_path=not critical.isdisjoint(
-                    i for i in members[site] if operations[i].phase != "backward"
-                ),
+                on_path=not critical.isdisjoint(i for i in members[site] if operations[i].phase != "backward"),
             )
         )
     return calls

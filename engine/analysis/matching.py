@@ -93,9 +93,7 @@ def _best(options: list[_Reading], width: int) -> list[_Reading]:
     return list(distinct.values())
 
 
-def _queues(
-    expected: Sequence[Sequence[DeviceEvent]], plan: Plan, traced: set[Hashable]
-) -> list[list[_Expected]]:
+def _queues(expected: Sequence[Sequence[DeviceEvent]], plan: Plan, traced: set[Hashable]) -> list[list[_Expected]]:
     """Each lane's operations in order, without those that launch nothing that the trace holds."""
     wanted = [[(n, signature(k)) for n, k in enumerate(some) if signature(k) in traced] for some in expected]
     visible_before = [
@@ -141,9 +139,7 @@ def _extend(reading: _Reading, event: DeviceEvent, queues: list[list[_Expected]]
         yield _advance(reading, number, lane, head, kernel, event, penalty)
 
 
-def _resynchronise(
-    reading: _Reading, event: DeviceEvent, queues: list[list[_Expected]]
-) -> Iterator[_Reading]:
+def _resynchronise(reading: _Reading, event: DeviceEvent, queues: list[list[_Expected]]) -> Iterator[_Reading]:
     """If the profiler lost a kernel, its lane would wait for it for ever. Look a little further."""
     key = signature(event)
     for number, (lane, queue) in enumerate(zip(reading.lanes, queues, strict=True)):

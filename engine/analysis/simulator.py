@@ -70,24 +70,20 @@ def step_of(run: Run, result: ScheduleResult) -> Step:
     launches = tuple(Launch(launch.operation, launch.lane, launch.waits) for launch in result.plan)
     return Step(
         operations=result.operations,
-        demands=tuple(
-            min(wanted_us[i] / (node.cost_us or 1), 1.0) for i, node in enumerate(result.operations)
-        ),
+        demands=tuple(min(wanted_us[i] / (node.cost_us or 1), 1.0) for i, node in enumerate(result.operations)),
         plan=Plan(launches, max(launch.lane for launch in launches) + 1),
         staged=result.schedule.endswith("pipelined"),
         lead_us=sum(kernel.duration_us for kernel in result.timeline or () if kernel.phase == "input"),
     )
 
 
-def what_if(
-    step: Step, lanes: int | None = None, module: str | None = None, times_faster: float = 1.0
-) -> Step:
+def what_if(step: Step, lanes: int | None = None, module: str | None = None, times_faster: float = 1.0) -> Step:
     """Plan the step anew, with another lane count or with one module's operations made faster."""
     if lanes in (None, step.plan.lanes) and (module is None or times_faster == 1):
         return step
     operations = tuple(
         node.model_copy(update={"cost_us": node.cost_us / times_faster})
-        if module and is_within(node.layer, module)
+        if module and times_faster != 1 and is_within(node.layer, module)
         else node
         for node in step.operations
     )
@@ -124,6 +120,4 @@ def simulate(step: Step, model: SharingModel = FITTED) -> Prediction:
         now_us, progress_us = now_us + (done.ends_at_us - progress_us) * slowdown, done.ends_at_us
         ended[done.operation] = Slot(done.operation, lane, done.start_us, now_us)
     one_lane_us = step.lead_us + sum(node.cost_us for node in step.operations)
-    return Prediction(
-        now_us / 1e3, one_lane_us / 1e3, tuple(sorted(ended.values(), key=lambda s: s.start_us))
-    )
+    return Prediction(now_us / 1e3, one_lane_us / 1e3, tuple(sorted(ended.values(), key=lambda s: s.start_us)))

@@ -48,9 +48,7 @@ def clearly_loses(result: ScheduleResult) -> bool:
 def verdict(run: Run) -> str:
     serial, winner = run.baseline, best(run)
     if failed := [result.schedule for result in run.results if not result.check.passed]:
-        return (
-            f"The numerical check failed for {' and '.join(failed)}, so do not rely on this run's speedups."
-        )
+        return f"The numerical check failed for {' and '.join(failed)}, so do not rely on this run's speedups."
     if serial is None or serial.speedup is None:
         return "This run ended before its schedules were timed side by side."
     if winner is None or winner.speedup is None:

@@ -52,9 +52,7 @@ def layer_inputs(layer: Section) -> list[Source]:
     transform.ignore("mirror", "mean_file", "mean_value", "force_color", "force_gray")
     if kind in ("Input", "DummyData"):
         shapes = [shape.integers("dim", 1) for shape in settings.sections("shape")]
-        old = zip(
-            *(settings.integers(name, 1) for name in ("num", "channels", "height", "width")), strict=False
-        )
+        old = zip(*(settings.integers(name, 1) for name in ("num", "channels", "height", "width")), strict=False)
         shapes = shapes or [list(shape) for shape in old]
         return _with_shapes(tops, shapes * len(tops) if len(shapes) == 1 else shapes, layer.line)
 
@@ -63,8 +61,7 @@ def layer_inputs(layer: Section) -> list[Source]:
 
     crop, means = either("crop_size").integer("crop_size", 0, 0), transform.numbers("mean_value")
     size = [
-        crop or settings.integer(name, 0, 0) or settings.integer(f"new_{name}", 0, 0)
-        for name in ("height", "width")
+        crop or settings.integer(name, 0, 0) or settings.integer(f"new_{name}", 0, 0) for name in ("height", "width")
     ]
     grey = transform.flag("force_gray", False) or not settings.flag("is_color", True)
     channels = settings.integer("channels", 0, 0) or (1 if grey else len(means) if len(means) > 1 else 0)

@@ -37,9 +37,7 @@ def filled(weight: a.Weight) -> Tensor:
         rows = tensor.uniform_().reshape(weight.shape[0] if weight.shape else 1, -1)
         return (rows / rows.sum(1, keepdim=True)).reshape(weight.shape)
     if filler.kind == "bilinear":
-        down, across = (
-            1 - (torch.arange(n) - (n - 1) / 2).abs() / math.ceil(n / 2) for n in weight.shape[2:]
-        )
+        down, across = (1 - (torch.arange(n) - (n - 1) / 2).abs() / math.ceil(n / 2) for n in weight.shape[2:])
         return tensor.copy_(down[:, None] * across)
     return tensor.fill_(filler.centre)
 
@@ -79,8 +77,7 @@ class CaffeLayer(nn.Module):
                 return [self._normalise(x, action)]
             case a.Affine(scales, axis):
                 first, *rest = (
-                    t.to(x.dtype).reshape(t.shape + (1,) * (x.dim() - axis - t.dim()))
-                    for t in (*others, *weights)
+                    t.to(x.dtype).reshape(t.shape + (1,) * (x.dim() - axis - t.dim())) for t in (*others, *weights)
                 )
                 return [torch.addcmul(rest[0], x, first) if rest else x * first if scales else x + first]
             case a.Pointwise("dropout", (ratio,)):
@@ -108,9 +105,7 @@ class CaffeLayer(nn.Module):
         momentum = max(1 - action.fraction, 1e-6)
         if self.training and not action.frozen:
             self.updates.add_(1)
-            return functional.batch_norm(
-                x, self.mean, self.variance, training=True, momentum=momentum, eps=action.eps
-            )
+            return functional.batch_norm(x, self.mean, self.variance, training=True, momentum=momentum, eps=action.eps)
         total = (1 - (1 - momentum) ** self.updates.double()).float().clamp(min=1e-12)
         variance = torch.where(self.updates > 0, self.variance / total, 1.0)
         return functional.batch_norm(x, self.mean / total, variance, eps=action.eps)
@@ -154,11 +149,7 @@ def _loss(scores: Tensor, others: Sequence[Tensor], loss: a.Loss) -> Tensor:
     if loss.function.startswith("contrastive"):
         squared = (scores - target).square().sum(1)
         legacy = loss.function.endswith("legacy")
-        apart = (
-            (loss.margin - squared).relu()
-            if legacy
-            else (loss.margin - (squared + 1e-12).sqrt()).relu().square()
-        )
+        apart = (loss.margin - squared).relu() if legacy else (loss.margin - (squared + 1e-12).sqrt()).relu().square()
         return torch.where(others[1].flatten() != 0, squared, apart).sum() / (2 * batch)
     if loss.function.startswith("hinge"):
         is_label = torch.arange(scores.shape[1], device=scores.device) == target

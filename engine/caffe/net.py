@@ -101,9 +101,7 @@ class _Builder:
             sources += layer_inputs(layer) if kind in INPUT_TYPES else []
         if not sources:
             raise InputError("it has no input or data layer for training.")
-        sources.sort(
-            key=lambda source: source.sample_shape is not None and math.prod(source.sample_shape) == 1
-        )
+        sources.sort(key=lambda source: source.sample_shape is not None and math.prod(source.sample_shape) == 1)
         image = replace(sources[0], sample_shape=input_shape or self._image_shape(sources[0], data_shape))
         for source in (image, *sources[1:]):
             self._write(source.name, (image.batch, *(source.sample_shape or ())), source.line)
@@ -124,9 +122,7 @@ class _Builder:
         )
         if net.parameter_count > MAX_PARAMETERS:
             raise InputError(f"it has {net.parameter_count:,} parameters; the limit is {MAX_PARAMETERS:,}.")
-        for blob in sorted(
-            {blob for node in net.trained_nodes() for blob in node.bottoms if 0 < blob < len(sources)}
-        ):
+        for blob in sorted({blob for node in net.trained_nodes() for blob in node.bottoms if 0 < blob < len(sources)}):
             if net.label is not None or math.prod(self._shapes[blob][1:]) != 1:
                 raise at_line(
                     sources[blob].line,
@@ -150,7 +146,8 @@ class _Builder:
         if not found:
             raise at_line(
                 source.line,
-                f"the shape of {source.name!r} is not given. Give an input shape, such as 3,32,32, or data that has one.",
+                f"the shape of {source.name!r} is not given. "
+                "Give an input shape, such as 3,32,32, or data that has one.",
             )
         return found
 
@@ -164,26 +161,20 @@ class _Builder:
         name, top_names = layer.text("name"), layer.texts("top")
         for bottom in layer.texts("bottom"):
             if bottom not in self._blobs:
-                raise layer.error(
-                    f"layer {name!r} reads {bottom!r}, which no earlier layer writes in training."
-                )
+                raise layer.error(f"layer {name!r} reads {bottom!r}, which no earlier layer writes in training.")
         bottoms = tuple(self._blobs[bottom] for bottom in layer.texts("bottom"))
         resolved = RULES[kind](Call(layer, tuple(self._shapes[blob] for blob in bottoms), len(top_names)))
         is_loss = isinstance(resolved.action, actions.Loss)
         top_names = top_names or ([name or "loss"] if is_loss else [])
         if len(top_names) != len(resolved.tops):
-            raise layer.error(
-                f"layer {name!r} names {len(top_names)} tops, and a {kind} makes {len(resolved.tops)}."
-            )
+            raise layer.error(f"layer {name!r} names {len(top_names)} tops, and a {kind} makes {len(resolved.tops)}.")
         loss_weights = tuple(layer.numbers("loss_weight") or ([1.0] if is_loss else []))
         if len(loss_weights) not in (0, len(top_names)) or (
             any(loss_weights) and resolved.action == actions.Observer()
         ):
             raise layer.error(f"layer {name!r} needs one loss_weight for each top that has a gradient.")
         parameters = self._parameters(layer, resolved.weights)
-        tops = tuple(
-            self._write(top, shape, layer.line) for top, shape in zip(top_names, resolved.tops, strict=True)
-        )
+        tops = tuple(self._write(top, shape, layer.line) for top, shape in zip(top_names, resolved.tops, strict=True))
         self._nodes.append(
             Node(name or kind, kind, layer.line, resolved.action, bottoms, tops, parameters, loss_weights)
         )
@@ -221,12 +212,8 @@ class _Builder:
         ends = [node for node in real if node.tops and read.isdisjoint(node.tops)]
         softmaxes = [node.bottoms[0] for node in ends if node.kind == "Softmax"]
         outputs = softmaxes or [node.tops[0] for node in ends[-1:]]
-        if not outputs or any(
-            len(self._shapes[blob]) < 2 or math.prod(self._shapes[blob][2:]) > 1 for blob in outputs
-        ):
-            raise InputError(
-                "it has no loss, and does not end in one score for each class. Add a loss layer."
-            )
+        if not outputs or any(len(self._shapes[blob]) < 2 or math.prod(self._shapes[blob][2:]) > 1 for blob in outputs):
+            raise InputError("it has no loss, and does not end in one score for each class. Add a loss layer.")
         self._nodes = [
             replace(node, action=replace(node.action, frozen=False))
             if isinstance(node.action, actions.BatchNorm)
@@ -246,9 +233,7 @@ class _Builder:
 
     def _note_the_rest(self) -> None:
         if any(parameter.weight.filler is None for parameter in self._shared.values()):
-            self._notes.append(
-                "Weights that have no filler start as msra, since Caffe's zeros could not train."
-            )
+            self._notes.append("Weights that have no filler start as msra, since Caffe's zeros could not train.")
         lines: dict[str, list[int]] = {}
         for field in self._net.unread():
             lines.setdefault(field.name, []).append(field.line)

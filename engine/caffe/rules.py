@@ -70,9 +70,7 @@ def _convolution(call: Call, transposed: bool = False, depthwise: bool = False) 
         settings.integer("num_output", least=1),
         settings.integer("group", channels if depthwise else 1, 1),
     )
-    call.require(
-        channels % groups == 0 == outputs % groups, f"cannot split its channels into {groups} groups"
-    )
+    call.require(channels % groups == 0 == outputs % groups, f"cannot split its channels into {groups} groups")
     kernel, stride = _pair(settings, "kernel_size", None, 1), _pair(settings, "stride", 1, 1)
     pad, dilation = _pair(settings, "pad", 0, 0), _pair(settings, "dilation", 1, 1)
     reach = [d * (k - 1) + 1 for d, k in zip(dilation, kernel, strict=True)]
@@ -92,9 +90,7 @@ def _pooling(call: Call) -> Resolved:
     settings.ignore("engine", "kernel_size")
     method = settings.choice("pool", ("MAX", "AVE", "STOCHASTIC"))
     call.require(method != "STOCHASTIC", "uses stochastic pooling, which is not supported")
-    kernel = (
-        (height, width) if settings.flag("global_pooling", False) else _pair(settings, "kernel_size", None, 1)
-    )
+    kernel = (height, width) if settings.flag("global_pooling", False) else _pair(settings, "kernel_size", None, 1)
     stride, pad = _pair(settings, "stride", 1, 1), _pair(settings, "pad", 0, 0)
     call.require(pad[0] < kernel[0] and pad[1] < kernel[1], "needs a pad smaller than its kernel")
     round_up = settings.flag("ceil_mode", True) & (settings.choice("round_mode", ("CEIL", "FLOOR")) == "CEIL")
@@ -135,9 +131,7 @@ def _affine(call: Call, scales: bool) -> Resolved:
     axis, axes = call.axis(settings), settings.integer("num_axes", 1, -1)
     if len(call.bottoms) == 2:
         operand, weights = call.bottoms[1], []
-        call.require(
-            operand == shape[axis : axis + len(operand)], f"needs bottoms that match from axis {axis}"
-        )
+        call.require(operand == shape[axis : axis + len(operand)], f"needs bottoms that match from axis {axis}")
     else:
         call.require(axis > 0 or axes == 0, "would have weights that depend on the batch size")
         operand = shape[axis:] if axes < 0 else shape[axis : axis + axes]
@@ -170,9 +164,7 @@ def _pointwise(function: str, **defaults: float) -> Callable[[Call], Resolved]:
         settings = call.layer.section(f"{function}_param")
         settings.ignore("engine")
         constants = tuple(settings.number(name, default) for name, default in defaults.items())
-        call.require(
-            function != "dropout" or 0 <= constants[0] < 1, "needs a dropout_ratio from 0 to below 1"
-        )
+        call.require(function != "dropout" or 0 <= constants[0] < 1, "needs a dropout_ratio from 0 to below 1")
         return Resolved(a.Pointwise(function, constants), (call.count(1),))
 
     return rule
@@ -211,9 +203,7 @@ def _concat(call: Call) -> Resolved:
     axis = call.axis(settings, "concat_dim" if settings.has("concat_dim") else "axis")
     others = {(len(bottom), bottom[:axis], bottom[axis + 1 :]) for bottom in call.bottoms}
     call.require(len(others) == 1, f"needs bottoms that differ only on axis {axis}")
-    return Resolved(
-        a.Concat(axis), ((*shape[:axis], sum(b[axis] for b in call.bottoms), *shape[axis + 1 :]),)
-    )
+    return Resolved(a.Concat(axis), ((*shape[:axis], sum(b[axis] for b in call.bottoms), *shape[axis + 1 :]),))
 
 
 def _slice(call: Call) -> Resolved:
@@ -226,16 +216,12 @@ def _slice(call: Call) -> Resolved:
         if points
         else (shape[axis] // parts,) * parts
     )
-    call.require(
-        len(sizes) == parts and min(sizes) > 0 and sum(sizes) == shape[axis], f"cannot cut {parts} tops"
-    )
+    call.require(len(sizes) == parts and min(sizes) > 0 and sum(sizes) == shape[axis], f"cannot cut {parts} tops")
     return Resolved(a.Slice(axis, sizes), tuple((*shape[:axis], size, *shape[axis + 1 :]) for size in sizes))
 
 
 def _reshaped(call: Call, shape: Shape, copies: int = 1) -> Resolved:
-    call.require(
-        bool(shape) and math.prod(shape) == math.prod(call.bottoms[0]), f"cannot take the shape {shape}"
-    )
+    call.require(bool(shape) and math.prod(shape) == math.prod(call.bottoms[0]), f"cannot take the shape {shape}")
     return Resolved(a.Reshape(shape[1:], copies), (shape,) * copies)
 
 

@@ -30,39 +30,25 @@ def training_layers(net: Section, stages: Sequence[str]) -> list[Section]:
     layers = net.sections("layer") or net.sections("layers")
     if not layers:
         solver = net.has("base_lr") or net.has("net")
-        raise InputError(
-            "it is a solver file. Open the network that it names." if solver else "it has no layer."
-        )
+        raise InputError("it is a solver file. Open the network that it names." if solver else "it has no layer.")
     if len(layers) > MAX_LAYERS:
         raise InputError(f"it has {len(layers):,} layers; the limit is {MAX_LAYERS:,}.")
     if layers[0].has("layer"):
-        raise layers[0].error(
-            "this is Caffe's first syntax, from 2013. Convert it with upgrade_net_proto_text."
-        )
+        raise layers[0].error("this is Caffe's first syntax, from 2013. Convert it with upgrade_net_proto_text.")
     state = net.section("state")
     state.ignore("phase")
     active, level = {*stages, *state.texts("stage")}, state.integer("level", 0)
     known = {
-        name
-        for layer in layers
-        for rule in _rules(layer)
-        for key in ("stage", "not_stage")
-        for name in rule.texts(key)
+        name for layer in layers for rule in _rules(layer) for key in ("stage", "not_stage") for name in rule.texts(key)
     }
     if unknown := [stage for stage in stages if stage not in known]:
         raise InputError(f"it has no stage {unknown[0]!r}. Its stages: {', '.join(sorted(known)) or 'none'}.")
 
     train, test = ([layer for layer in layers if _included(layer, phase, active, level)] for phase in _PHASES)
     # A file written only for evaluation keeps its input in the TEST phase.
-    chosen = next(
-        (some for some in (train, test) if net.has("input") or not all(x.has("bottom") for x in some)), None
-    )
+    chosen = next((some for some in (train, test) if net.has("input") or not all(x.has("bottom") for x in some)), None)
     if chosen is None:
-        hint = (
-            f" Name one of its stages ({', '.join(sorted(known))}), as in FILE.prototxt:STAGE."
-            if known
-            else ""
-        )
+        hint = f" Name one of its stages ({', '.join(sorted(known))}), as in FILE.prototxt:STAGE." if known else ""
         raise InputError(f"it has no input or data layer for training.{hint}")
     for layer in set(layers) - set(chosen):
         layer.ignore_rest()

@@ -49,9 +49,7 @@ def _tokens(text: str) -> Iterator[_Token]:
         if kind == "newline":
             line += 1
         elif kind == "stray":
-            raise at_line(
-                line, "a quote is not closed." if match[0] in "\"'" else f"unexpected {match[0]!r}."
-            )
+            raise at_line(line, "a quote is not closed." if match[0] in "\"'" else f"unexpected {match[0]!r}.")
         elif kind != "skip":
             yield _Token(kind, match[0], line)
     while True:

@@ -35,9 +35,7 @@ class CaffeNet(nn.Module):
             for parameter in (p for p in node.parameters if p.key not in weights):
                 weights[parameter.key] = nn.Parameter(filled(parameter.weight), parameter.lr_mult > 0)
                 self._multipliers[weights[parameter.key]] = parameter.lr_mult
-            self._layers[id(node)] = CaffeLayer(
-                node, [weights[parameter.key] for parameter in node.parameters]
-            )
+            self._layers[id(node)] = CaffeLayer(node, [weights[parameter.key] for parameter in node.parameters])
         self._early, self._late = _split_at_label(net)
         self._scores = _class_scores(self._late)
         nodes = (*self._early, *self._late)
@@ -79,9 +77,7 @@ class CaffeNet(nn.Module):
 
     def _run(self, nodes: Sequence[Node], blobs: dict[int, Tensor]) -> dict[int, Tensor]:
         for node in nodes:
-            blobs.update(
-                zip(node.tops, self._layers[id(node)](*(blobs[blob] for blob in node.bottoms)), strict=True)
-            )
+            blobs.update(zip(node.tops, self._layers[id(node)](*(blobs[blob] for blob in node.bottoms)), strict=True))
             for blob in node.bottoms:  # Or eager would hold every activation, and look greedy.
                 if self._last_reader.get(blob) is node:
                     blobs.pop(blob, None)
@@ -140,9 +136,7 @@ class _Pairs:
 def _as_caffe_would(net: Net, data: Data) -> Data:
     shape = net.shapes[0][1:]
     if net.paired and data.fit_to and len(shape) == 3 and shape[0] % 2 == 0:
-        data = replace(
-            data, train=_Pairs(data.train, shape), held_out=_Pairs(data.held_out, shape), classes=2
-        )
+        data = replace(data, train=_Pairs(data.train, shape), held_out=_Pairs(data.held_out, shape), classes=2)
     if net.pixels is None or data.fit_to is None:
         return data
     low, high = data.value_range
@@ -165,12 +159,7 @@ def load_prototxt(path: Path, stages: Sequence[str], settings: Settings) -> Deta
     model = CaffeNet(net)
     if not any(parameter.lr_mult for node in net.trained_nodes() for parameter in node.parameters):
         raise InputError(f"{path.name}: no loss depends on a weight that can be trained.")
-    raw = (
-        net.pixels is not None
-        and net.pixels.scale > 0.1
-        and settings.optimizer == "sgd"
-        and settings.lr is None
-    )
+    raw = net.pixels is not None and net.pixels.scale > 0.1 and settings.optimizer == "sgd" and settings.lr is None
     return DetailedWorkload(
         model,
         loss=model.total_loss,

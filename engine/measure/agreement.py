@@ -66,9 +66,7 @@ def check_against_eager(
     passed, identical = errors[0].excess <= 1, errors[0].error == 0
     tensors = len({error.key for error in errors})
     worst = tuple(
-        Deviation(
-            kind=e.key[0], name=e.key[1], error=e.error if math.isfinite(e.error) else None, allowed=e.allowed
-        )
+        Deviation(kind=e.key[0], name=e.key[1], error=e.error if math.isfinite(e.error) else None, allowed=e.allowed)
         for e in errors[:_SHOWN]
         if e.error != 0
     )
@@ -109,9 +107,7 @@ def _outcome(trainer: Trainer, executor: Executor, before: Snapshot) -> Outcome:
     trainer.restore(before)
     executor.step()
     loss, *gradients = executor.outputs()
-    named = {("loss", "loss"): loss} | {
-        ("gradient", n): g for n, g in zip(trainer.parameters, gradients, strict=True)
-    }
+    named = {("loss", "loss"): loss} | {("gradient", n): g for n, g in zip(trainer.parameters, gradients, strict=True)}
     outcome = {key: tensor.clone() for key, tensor in named.items() if tensor is not None}
     return outcome | _changes(trainer, before)
 
@@ -121,9 +117,7 @@ def _changes(trainer: Trainer, before: Snapshot) -> Outcome:
     for (kind, name), tensor in trainer.state().items():
         start = before.tensors.get((kind, name))
         subtract = start is not None and tensor.is_floating_point() and kind != "optimizer state"
-        changes["update" if kind == "parameter" else kind, name] = (
-            _minus(tensor, start) if subtract else tensor.clone()
-        )
+        changes["update" if kind == "parameter" else kind, name] = _minus(tensor, start) if subtract else tensor.clone()
     return changes
 
 
@@ -183,10 +177,7 @@ def _update_from(trainer: Trainer, before: Snapshot, actual: Outcome) -> Outcome
 
 def _compare_updates(actual: Outcome, expected: Outcome) -> list[_Error]:
     norms, distances = _norms(expected), _distances(actual, expected)
-    return [
-        _Error(key, distance / (norms.get(key) or 1e-30), UPDATE_TOLERANCE)
-        for key, distance in distances.items()
-    ]
+    return [_Error(key, distance / (norms.get(key) or 1e-30), UPDATE_TOLERANCE) for key, distance in distances.items()]
 
 
 def _norms(tensors: Outcome) -> dict[Key, float]:
@@ -214,6 +205,5 @@ def _scales(expected: Outcome) -> dict[Key, float]:
         typical[kind] = math.hypot(*(norms[key] for key in keys)) / math.sqrt(values or 1)
     floors = {key: _FLOOR * typical[key[0]] * math.sqrt(tensor.numel()) for key, tensor in expected.items()}
     return {
-        key: max(norm, floors[key], 1e-30) if math.isfinite(norm + floors[key]) else 1.0
-        for key, norm in norms.items()
+        key: max(norm, floors[key], 1e-30) if math.isfinite(norm + floors[key]) else 1.0 for key, norm in norms.items()
     }

@@ -19,9 +19,7 @@ from .timing import Step
 _TRACED_STEPS = 3
 
 
-def planned_timeline(
-    step: Step, executor: ThreadExecutor, tape: Tape, graph: Graph, plan: Plan
-) -> tuple[Kernel, ...]:
+def planned_timeline(step: Step, executor: ThreadExecutor, tape: Tape, graph: Graph, plan: Plan) -> tuple[Kernel, ...]:
     tasks = tasks_of(graph)
 
     def trace() -> list[Kernel]:
@@ -56,7 +54,8 @@ def eager_timeline(step: Step, model: nn.Module, tape: Tape | None) -> tuple[Ker
         numbers = {block.a + n: block.b + n for block in blocks for n in range(block.size)}
         zero_ns = watch.calls[0][2][0]
         return [
-            _kernel(*call, zero_ns, lane=0, operation=numbers.get(at)) for at, call in enumerate(watch.calls)
+            _kernel(name, origin, span_ns, zero_ns, lane=0, operation=numbers.get(at))
+            for at, (name, origin, span_ns) in enumerate(watch.calls)
         ]
 
     return _typical(trace)
@@ -90,7 +89,5 @@ def _kernel(name: str, origin: Origin, span_ns: tuple[int, int], zero_ns: int, *
 
 
 def _typical(trace: Callable[[], list[Kernel]]) -> tuple[Kernel, ...]:
-    traces = sorted(
-        (trace() for _ in range(_TRACED_STEPS)), key=lambda kernels: max(k.end_us for k in kernels)
-    )
+    traces = sorted((trace() for _ in range(_TRACED_STEPS)), key=lambda kernels: max(k.end_us for k in kernels))
     return tuple(sorted(traces[len(traces) // 2], key=lambda kernel: kernel.start_us))

@@ -119,9 +119,7 @@ class _Reader:
         """Pass one period, noting the counter's ticks. They are a tenth of the window, so their times matter."""
         until = time.perf_counter() + _PERIOD_S
         while time.perf_counter() < until and not stop.wait(_ENERGY_PERIOD_S):
-            millijoules = self._attempt(
-                lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(self._handle), ENERGY
-            )
+            millijoules = self._attempt(lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(self._handle), ENERGY)
             if millijoules is not None and (not self._energy or millijoules / 1e3 != self._energy[-1][1]):
                 self._energy.append((time.perf_counter(), millijoules / 1e3))
         return stop.is_set()

@@ -24,9 +24,7 @@ class _Queue:
         return lane_free_us if self.ready else max(lane_free_us, self.arriving[0][0])
 
 
-def list_schedule(
-    graph: Graph, allowed: Sequence[tuple[int, ...]], tiers: Sequence[int] | None = None
-) -> list[Slot]:
+def list_schedule(graph: Graph, allowed: Sequence[tuple[int, ...]], tiers: Sequence[int] | None = None) -> list[Slot]:
     """Put each operation on one of its `allowed` lanes. The slots come in an order fit to issue.
 
     Of the ready operations, those of a lower tier go first, whatever their way to go.
@@ -47,21 +45,26 @@ def list_schedule(
         ready_us = max((slots[before].end_us for before in graph.pred[operation]), default=0.0)
         heapq.heappush(queues[allowed[operation]].arriving, (ready_us, operation))
 
-    def start_on(lane: int, operation: int) -> float:
-        earlier = (slots[before] for before in graph.pred[operation])
-        return max([free_us[lane], *(s.end_us + CROSS_LANE_US * (s.lane != lane) for s in earlier)])
+    def choose_lane(operation: int) -> tuple[int, float]:
+        """Gives the lane, and the start on it."""
+        earlier = {before: slots[before] for before in graph.pred[operation]}
 
-    def choose_lane(operation: int) -> int:
+        def ready_us(lane: int | None) -> float:
+            return max((s.end_us + CROSS_LANE_US * (s.lane != lane) for s in earlier.values()), default=0.0)
+
+        at_home_us, elsewhere_us = {s.lane: ready_us(s.lane) for s in earlier.values()}, ready_us(None)
         # Kernels stretch when they share the GPU, so a lane that is only just free is a risk,
         # unless its last operation is one that this one has to wait for anyway.
-        return min(
-            allowed[operation],
-            key=lambda lane: (
-                start_on(lane, operation),
-                newest[lane] not in graph.pred[operation],
+        start_us, *_, lane = min(
+            (
+                max(free_us[lane], at_home_us.get(lane, elsewhere_us)),
+                newest[lane] not in earlier,
                 free_us[lane],
-            ),
+                lane,
+            )
+            for lane in allowed[operation]
         )
+        return lane, start_us
 
     for operation, count in enumerate(unplaced):
         if count == 0:
@@ -74,8 +77,7 @@ def list_schedule(
             operation = heapq.heappop(queue.arriving)[1]
             heapq.heappush(queue.ready, (tiers[operation] if tiers else 0, -remaining[operation], operation))
         operation = heapq.heappop(queue.ready)[-1]
-        lane = choose_lane(operation)
-        start_us = start_on(lane, operation)
+        lane, start_us = choose_lane(operation)
         free_us[lane], newest[lane] = start_us + costs_us[operation], operation
         slots[operation] = Slot(operation, lane, start_us, free_us[lane])
         followers = [*graph.succ[operation], *([next_random[operation]] if operation in next_random else [])]

@@ -51,9 +51,7 @@ def by_stage(graph: Graph, lanes: int) -> Plan:
         else:  # An update belongs to no one layer; it follows the last gradient that it needs.
             layered = [before for before in graph.pred[index] if tasks[before].site is not None]
             lane_of.append(lane_of[max(layered)] if layered else 0)
-    return synchronise(
-        graph, list_schedule(graph, [(lane,) for lane in lane_of], _oldest_fragment_first(graph))
-    )
+    return synchronise(graph, list_schedule(graph, [(lane,) for lane in lane_of], _oldest_fragment_first(graph)))
 
 
 def _oldest_fragment_first(graph: Graph) -> list[int]:
@@ -66,8 +64,7 @@ def _oldest_fragment_first(graph: Graph) -> list[int]:
     awaited = [False] * len(tasks)
     for index in reversed(range(len(tasks))):
         awaited[index] = any(
-            awaited[after] or tasks[after].site not in (None, tasks[index].site)
-            for after in graph.succ[index]
+            awaited[after] or tasks[after].site not in (None, tasks[index].site) for after in graph.succ[index]
         )
     return [(task.fragment or 0) if awaited[index] else last_tier for index, task in enumerate(tasks)]
 

@@ -35,9 +35,7 @@ def _replay_clocks(graph: Graph, plan: Plan) -> Clocks:
                 raise RaceError(f"Lane {launch.lane} frees buffer {buffer}, which is not its to free.")
             for user in users[buffer]:
                 if not clocks.covers(launch.lane, user):
-                    raise RaceError(
-                        f"{task.label} may reuse buffer {buffer} while {tasks[user].label} still needs it."
-                    )
+                    raise RaceError(f"{task.label} may reuse buffer {buffer} while {tasks[user].label} still needs it.")
         clocks.run(launch.lane, launch.operation)
         owner.update(dict.fromkeys(task.allocates, launch.lane))
     return clocks

@@ -47,9 +47,7 @@ class CudaGraphExecutor:
         self._graph.reset()
 
 
-def _issue(
-    tape: Tape, plan: Plan, buffers: Buffers, streams: list[torch.cuda.Stream], hook: LaunchHook | None
-) -> None:
+def _issue(tape: Tape, plan: Plan, buffers: Buffers, streams: list[torch.cuda.Stream], hook: LaunchHook | None) -> None:
     awaited = {operation for launch in plan.launches for operation in launch.waits}
     ended: dict[int, torch.cuda.Event] = {}
     first, *others = streams
@@ -69,9 +67,7 @@ def _issue(
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
-                raise TapeError(
-                    f"Cannot capture {operation.label} in a CUDA graph: {first_line(error)}"
-                ) from error
+                raise TapeError(f"Cannot capture {operation.label} in a CUDA graph: {first_line(error)}") from error
             if launch.operation in awaited:
                 ended[launch.operation] = stream.record_event()
     finally:

@@ -40,10 +40,7 @@ def written_parameters(operation: Operation) -> set[str]:
 
 def _unread_parameters(operation: Operation) -> set[str]:
     # Counting these as reads would make one fragment's forward wait for another's backward.
-    if (
-        operator_name(operation.operator) in _BATCH_NORM_BACKWARDS
-        and operation.argument("train") is not False
-    ):
+    if operator_name(operation.operator) in _BATCH_NORM_BACKWARDS and operation.argument("train") is not False:
         return _STATISTICS
     return set()
 

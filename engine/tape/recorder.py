@@ -36,9 +36,7 @@ class Recording:
     python_random_in: Origin | None
 
 
-def record_once(
-    step: Callable[[], Sequence[Tensor | None]], model: nn.Module, inputs: Sequence[Tensor]
-) -> Recording:
+def record_once(step: Callable[[], Sequence[Tensor | None]], model: nn.Module, inputs: Sequence[Tensor]) -> Recording:
     """Run `step`, which reads its batch from `inputs`. The tensors it returns are the tape's outputs."""
     tracker = OriginTracker(model)
     recorder = _Recorder(inputs[0].device, tracker)
@@ -195,9 +193,7 @@ class _PeekWatcher(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _without_unused_allocations(
-    operations: list[Operation], outputs: Sequence[View | None]
-) -> tuple[Operation, ...]:
+def _without_unused_allocations(operations: list[Operation], outputs: Sequence[View | None]) -> tuple[Operation, ...]:
     used = {view.buffer for operation in operations for view in operation.views()}
     used.update(view.buffer for view in outputs if view)
     return tuple(op for op in operations if op.name != "empty" or used.intersection(op.allocates))

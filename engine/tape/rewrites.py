@@ -47,9 +47,7 @@ def _convolution_parts(whole: Operation, device: torch.device) -> Iterator[Opera
         gradient = arguments[0]
         dimensions = [0, *range(2, len(gradient.sizes))]
         total = torch.ops.aten.sum.dim_IntList  # What convolution_backward itself calls on CUDA.
-        yield Operation(
-            total, (gradient, dimensions), {}, (bias,), (bias.buffer,), whole.origin, "bias gradient"
-        )
+        yield Operation(total, (gradient, dimensions), {}, (bias,), (bias.buffer,), whole.origin, "bias gradient")
 
 
 def update_early(tape: Tape) -> Tape:

@@ -65,7 +65,7 @@ def read_trace(content: bytes, name: str, limit: int = MAX_UNPACKED_BYTES) -> Tr
 class _Sieve:
     def __init__(self, name: str) -> None:
         self._name = name
-        self._found: list[tuple[int, tuple[Any, ...]]] = []
+        self._found: list[tuple[int, DeviceEvent]] = []
         self._launched_ns: dict[Any, int] = {}
         self._steps: list[tuple[int, int, str]] = []
         self._saw_events = False
@@ -80,29 +80,25 @@ class _Sieve:
         args = item["args"] if isinstance(item.get("args"), dict) else {}
         correlation = _whole(args.get("correlation"))
         if kind := _KINDS.get(category):
-            gpu = sys.intern(str(args.get("device", item.get("pid", 0))))
-            stream = sys.intern(str(args.get("stream", item.get("tid", 0))).removeprefix("stream "))
-            geometry = _sizes(args.get("grid")), _sizes(args.get("block"))
-            resources = _whole(args.get("registers per thread")), _whole(args.get("shared memory"))
-            duration_us = self._nanoseconds(item, "dur") / 1e3
-            fields = (
-                sys.intern(str(name)),
-                kind,
-                duration_us,
-                stream,
-                correlation,
-                *geometry,
-                *resources,
-                gpu,
+            event = DeviceEvent(
+                name=sys.intern(str(name)),
+                kind=kind,
+                start_us=0.0,  # Known once the first event is.
+                duration_us=self._nanoseconds(item, "dur") / 1e3,
+                stream=sys.intern(str(args.get("stream", item.get("tid", 0))).removeprefix("stream ")),
+                correlation=correlation,
+                grid=_sizes(args.get("grid")),
+                block=_sizes(args.get("block")),
+                registers=_whole(args.get("registers per thread")),
+                shared_bytes=_whole(args.get("shared memory")),
+                gpu=sys.intern(str(args.get("device", item.get("pid", 0)))),
             )
-            self._found.append((self._nanoseconds(item, "ts"), fields))
+            self._found.append((self._nanoseconds(item, "ts"), event))
         elif category in _LAUNCHES and correlation is not None:
             self._launched_ns[correlation] = self._nanoseconds(item, "ts")
         elif isinstance(name, str) and name.startswith(_STEP) and category != "gpu_user_annotation":
             start_ns = self._nanoseconds(item, "ts")
-            self._steps.append(
-                (start_ns, start_ns + self._nanoseconds(item, "dur"), name.removeprefix(_STEP))
-            )
+            self._steps.append((start_ns, start_ns + self._nanoseconds(item, "dur"), name.removeprefix(_STEP)))
         return None
 
     def trace(self, document: Any) -> Trace:
@@ -114,19 +110,20 @@ class _Sieve:
         zero_ns = self._found[0][0] if self._found else 0
         names = {
             name: name.translate(_MISREAD_ESCAPES).encode(errors="replace").decode()
-            for name in {f[0] for _, f in self._found}
+            for name in {event.name for _, event in self._found}
         }
         events = [
-            DeviceEvent(
-                names[name], kind, (start_ns - zero_ns) / 1e3, *rest, step=self._step_of(start_ns, rest[2])
+            replace(
+                event,
+                name=names[event.name],
+                start_us=(start_ns - zero_ns) / 1e3,
+                step=self._step_of(start_ns, event.correlation),
             )
-            for start_ns, (name, kind, *rest) in self._found
+            for start_ns, event in self._found
         ]
         cards = document.get("deviceProperties") if isinstance(document, dict) else None
         described = (
-            [card for card in cards if isinstance(card, dict) and "name" in card]
-            if isinstance(cards, list)
-            else []
+            [card for card in cards if isinstance(card, dict) and "name" in card] if isinstance(cards, list) else []
         )
         return Trace(events, {str(card.get("id")): str(card["name"]) for card in described})
 
@@ -140,14 +137,12 @@ class _Sieve:
         """Times are in microseconds, whatever `displayTimeUnit` says."""
         value = event.get(key, 0 if key == "dur" else None)
         try:
-            exact = Decimal(value) if isinstance(value, str) else value
+            exact: Any = Decimal(value) if isinstance(value, str) else value
             if (0 if key == "dur" else -(10**19)) <= exact < 10**19:
-                return int(round(exact * 1000))
+                return round(exact * 1000)
         except (TypeError, InvalidOperation):
             pass
-        raise InputError(
-            f"{self._name}: event {str(event.get('name'))[:60]!r} has the bad {key} {str(value)[:40]}."
-        )
+        raise InputError(f"{self._name}: event {str(event.get('name'))[:60]!r} has the bad {key} {str(value)[:40]}.")
 
 
 def _whole(value: Any) -> int | None:

@@ -51,15 +51,15 @@ def summarise(trace: Trace) -> TraceSummary:
     gpus, doubled = [], []
     for gpu, events in by_gpu(trace.events).items():
         overlap = overlap_of(events)
-        times_us = (round(value, 3) for value in (overlap.span_us, overlap.busy_us, overlap.overlap_us))
+        span_us, busy_us, overlap_us = (
+            round(value, 3) for value in (overlap.span_us, overlap.busy_us, overlap.overlap_us)
+        )
         kernels, streams = (
             sum(event.kind == "kernel" for event in events),
             len({event.stream for event in events}),
         )
-        gpus.append(GpuSummary(kernels, streams, *times_us, gpu=gpu, name=trace.gpu_names.get(gpu)))
-        doubled += [
-            _Stretch(start, end) for (start, count), (end, _) in pairwise(running_counts(events)) if count > 1
-        ]
+        gpus.append(GpuSummary(kernels, streams, span_us, busy_us, overlap_us, gpu, trace.gpu_names.get(gpu)))
+        doubled += [_Stretch(start, end) for (start, count), (end, _) in pairwise(running_counts(events)) if count > 1]
     whole = overlap_of(trace.events)
     return TraceSummary(
         kernels=sum(gpu.kernels for gpu in gpus),

@@ -27,23 +27,14 @@ def array_data(name: str, arrays: Split) -> Data:
         for x, y in zip(inputs, labels, strict=True)
     ]
     train, held_out = split(samples[0]) if len(samples) == 1 else samples
-    low, high = (
-        (-1.0, 1.0) if inputs[0].dtype == np.uint8 else (float(inputs[0].min()), float(inputs[0].max()))
-    )
+    low, high = (-1.0, 1.0) if inputs[0].dtype == np.uint8 else (float(inputs[0].min()), float(inputs[0].max()))
     classes = max(int(some.max()) for some in labels) + 1
-    return Data(
-        name, train, held_out, classes, fit_to=inputs[0].shape[1:], value_range=(low, max(high, low + 1e-6))
-    )
+    return Data(name, train, held_out, classes, fit_to=inputs[0].shape[1:], value_range=(low, max(high, low + 1e-6)))
 
 
 def _labels(arrays: Arrays, name: str) -> NDArray[Any]:
     labels = arrays.labels
-    if (
-        labels.ndim == 2
-        and labels.shape[1] > 1
-        and np.isin(labels, (0, 1)).all()
-        and (labels.sum(1) == 1).all()
-    ):
+    if labels.ndim == 2 and labels.shape[1] > 1 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
         labels = labels.argmax(1)
     if labels.ndim == 2 and 1 in labels.shape:
         labels = labels.ravel()
@@ -62,9 +53,7 @@ def _inputs(inputs: NDArray[Any], name: str) -> NDArray[Any]:
     if inputs.dtype.kind not in "biuf" or (inputs.dtype.kind == "f" and not np.isfinite(inputs).all()):
         raise InputError(f"The samples in {name} must all be finite numbers.")
     if inputs.ndim == 2 and (side := math.isqrt(inputs.shape[1])) >= 8 and side**2 == inputs.shape[1]:
-        inputs = inputs.reshape(
-            -1, side, side
-        )  # Flattened pictures; a network that wants them flat gets them so.
+        inputs = inputs.reshape(-1, side, side)  # Flattened pictures; a network that wants them flat gets them so.
     if inputs.ndim == 3:
         inputs = inputs[:, None]
     elif inputs.ndim == 4 and inputs.shape[3] in _CHANNEL_COUNTS and inputs.shape[1] not in (1, 3):

@@ -32,9 +32,7 @@ Split = tuple[Arrays, Arrays | None]  # For training, and held out if the files 
 
 def idx_files(folder: Path) -> list[Path]:
     return sorted(
-        path
-        for path in folder.glob("[!.]*")
-        if re.search(r"images.idx\d", path.name, re.I) and path.is_file()
+        path for path in folder.glob("[!.]*") if re.search(r"images.idx\d", path.name, re.I) and path.is_file()
     )
 
 
@@ -48,9 +46,7 @@ def read_idx_folder(folder: Path) -> Split:
 def read_idx_pair(path: Path, labels: Path | None = None) -> Arrays:
     """Given one file, its partner is found by name, as `t10k-labels-idx1` for `t10k-images-idx3`."""
     first = _read_idx(path)
-    second = _read_idx(
-        labels or _partner(path, *(("labels", "images") if first.ndim == 1 else ("images", "labels")))
-    )
+    second = _read_idx(labels or _partner(path, *(("labels", "images") if first.ndim == 1 else ("images", "labels"))))
     return Arrays(second, first) if first.ndim == 1 else Arrays(first, second)
 
 
@@ -59,15 +55,9 @@ def _partner(path: Path, own: str, other: str) -> Path:
         return re.sub(r".idx\d|\.gz$", "", name.lower())
 
     wanted = stem(path.name).replace(own, other)
-    found = [
-        sibling
-        for sibling in sorted(path.parent.iterdir())
-        if sibling != path and stem(sibling.name) == wanted
-    ]
+    found = [sibling for sibling in sorted(path.parent.iterdir()) if sibling != path and stem(sibling.name) == wanted]
     if own not in path.name.lower() or not found:
-        raise InputError(
-            f"Cannot find the {other} that go with {path.name}. Name both files, as in IMAGES,LABELS."
-        )
+        raise InputError(f"Cannot find the {other} that go with {path.name}. Name both files, as in IMAGES,LABELS.")
     return found[0]
 
 
@@ -78,9 +68,7 @@ def _read_idx(path: Path) -> NDArray[Any]:
     start, dtype = 4 + 4 * content[3], np.dtype(_IDX_TYPES[content[2]])
     shape = struct.unpack(f">{content[3]}I", content[4:start].ljust(start - 4, b"\0"))
     if len(content) - start != (promised := math.prod(shape) * dtype.itemsize):
-        raise InputError(
-            f"{path.name} is damaged: it promises {promised:,} bytes, and holds {len(content) - start:,}."
-        )
+        raise InputError(f"{path.name} is damaged: it promises {promised:,} bytes, and holds {len(content) - start:,}.")
     return np.frombuffer(content, dtype, offset=start).reshape(shape).astype(dtype.newbyteorder("="))
 
 
@@ -88,14 +76,13 @@ def read_npz(path: Path) -> Split:
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_ARRAY_BYTES:
-                raise InputError(
-                    f"{path.name} unpacks to more than the limit of {MAX_ARRAY_BYTES // 2**30} GiB."
-                )
+                raise InputError(f"{path.name} unpacks to more than the limit of {MAX_ARRAY_BYTES // 2**30} GiB.")
         with np.load(path, allow_pickle=False) as file:
             train = _arrays(file, "") or _arrays(file, "train")
             if train is None:
                 raise InputError(
-                    f"{path.name} needs arrays named images and labels, or x and y. It has: {', '.join(file) or 'none'}."
+                    f"{path.name} needs arrays named images and labels, or x and y. "
+                    f"It has: {', '.join(file) or 'none'}."
                 )
             return train, _arrays(file, "test") or _arrays(file, "val")
     except (
@@ -109,9 +96,7 @@ def read_npz(path: Path) -> Split:
     ) as error:
         pickled = "pickle" in str(error)
         cause = (
-            "it holds Python objects, which are never unpickled. Save plain arrays."
-            if pickled
-            else first_line(error)
+            "it holds Python objects, which are never unpickled. Save plain arrays." if pickled else first_line(error)
         )
         raise InputError(f"Cannot read {path.name}: {cause}") from error
 
@@ -120,9 +105,7 @@ def _arrays(file: Any, part: str) -> Arrays | None:
     keys = {key.lower(): key for key in file}
 
     def find(names: tuple[str, ...]) -> str | None:
-        spellings = [
-            form for name in names for form in ((f"{name}_{part}", f"{part}_{name}") if part else (name,))
-        ]
+        spellings = [form for name in names for form in ((f"{name}_{part}", f"{part}_{name}") if part else (name,))]
         return next((keys[spelling] for spelling in spellings if spelling in keys), None)
 
     inputs, labels = find(_INPUT_KEYS), find(_LABEL_KEYS)

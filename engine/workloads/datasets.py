@@ -45,9 +45,7 @@ def load_data(workload: Workload, settings: Settings) -> Data:
     if _is_image_folder(name):
         return _open(name, shape)
     if data.fit_to and len(data.fit_to) != 3 and math.prod(data.fit_to) != math.prod(shape):
-        raise InputError(
-            f"The samples in {data.name} have the shape {data.fit_to}, and the network takes {shape}."
-        )
+        raise InputError(f"The samples in {data.name} have the shape {data.fit_to}, and the network takes {shape}.")
     return replace(data, fit_to=shape)
 
 
@@ -65,9 +63,7 @@ def _open(name: str, image_shape: tuple[int, ...] | None) -> Data:
         return array_data(path.resolve().name, array_files.read_idx_folder(path))
     if path.is_file():
         is_npz = path.suffix.lower() == ".npz" or zipfile.is_zipfile(path)
-        return array_data(
-            path.name, array_files.read_npz(path) if is_npz else (array_files.read_idx_pair(path), None)
-        )
+        return array_data(path.name, array_files.read_npz(path) if is_npz else (array_files.read_idx_pair(path), None))
     images, _, labels = (Path(part).expanduser() for part in name.partition(","))
     if images.is_file():
         return array_data(images.name, (array_files.read_idx_pair(images, labels), None))
@@ -86,9 +82,7 @@ def _download(name: str) -> array_files.Split:
     folder, timeout = home() / "data", socket.getdefaulttimeout()
     socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT_S)  # torchvision sets none, and some networks never answer.
     try:
-        sets = [
-            getattr(datasets, _DOWNLOADS[name])(folder, train=train, download=True) for train in (True, False)
-        ]
+        sets = [getattr(datasets, _DOWNLOADS[name])(folder, train=train, download=True) for train in (True, False)]
     except (OSError, RuntimeError) as error:
         raise InputError(
             f"Cannot download {name}; this machine may be offline ({first_line(error).rstrip(':')}). "
@@ -108,9 +102,7 @@ def _digits(shape: tuple[int, ...]) -> Data:
     images = torch.tensor(digits.images, dtype=torch.float32)[:, None]
     images = (images - images.mean()) / images.std()
     samples = TensorSamples([images, torch.tensor(digits.target).long()])
-    return Data(
-        "digits", *split(samples), 10, fit_to=shape, value_range=(float(images.min()), float(images.max()))
-    )
+    return Data("digits", *split(samples), 10, fit_to=shape, value_range=(float(images.min()), float(images.max())))
 
 
 def _synthetic(shape: tuple[int, ...]) -> Data:
@@ -127,9 +119,7 @@ def _own_samples(data: Any) -> Samples:
         data = data.dataset
     if isinstance(data, IterableDataset) or not isinstance(data, Sized) or len(data) == 0:
         raise InputError("A Workload's data must be a Dataset with a length, or tensors, and not empty.")
-    if not (
-        isinstance(data, list | tuple) and all(isinstance(item, torch.Tensor | np.ndarray) for item in data)
-    ):
+    if not (isinstance(data, list | tuple) and all(isinstance(item, torch.Tensor | np.ndarray) for item in data)):
         return DatasetSamples(data)
     tensors = [torch.as_tensor(item).detach().cpu() for item in data]
     rows = [len(tensor) if tensor.dim() else 0 for tensor in tensors]

@@ -55,9 +55,7 @@ class Feed:
         with ThreadPoolExecutor(1, "feed") as reader:
             ahead: deque[Future[tuple[Batch, float]]] = deque()
             for _ in range(steps):
-                ahead.extend(
-                    reader.submit(load, order) for order in islice(orders, _BATCHES_AHEAD - len(ahead))
-                )
+                ahead.extend(reader.submit(load, order) for order in islice(orders, _BATCHES_AHEAD - len(ahead)))
                 started = time.perf_counter()
                 batch, load_ms = ahead.popleft().result()
                 wait_ms = (time.perf_counter() - started) * 1e3
@@ -88,9 +86,7 @@ class Feed:
             # On a GPU such a label is a device-side assert, which ends the process's use of it.
             wrong = labels[((labels < 0) | (labels >= self.outputs)) & (labels != _IGNORED_LABEL)]
             if len(wrong):
-                raise InputError(
-                    f"The data has label {int(wrong[0])}, and the network {self.outputs} outputs."
-                )
+                raise InputError(f"The data has label {int(wrong[0])}, and the network {self.outputs} outputs.")
         return batch
 
     def _upload(self, batch: Batch) -> Batch:

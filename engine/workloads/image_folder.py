@@ -29,12 +29,8 @@ class ImageSamples:
         return len(self.paths)
 
     def take(self, indices: Tensor) -> Batch:
-        with ThreadPoolExecutor(
-            min(os.cpu_count() or 1, 8)
-        ) as pool:  # Pillow decodes without the interpreter lock.
-            images = list(
-                pool.map(lambda index: np.asarray(_open(self.paths[index], self.size)), indices.tolist())
-            )
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:  # Pillow decodes without the interpreter lock.
+            images = list(pool.map(lambda index: np.asarray(_open(self.paths[index], self.size)), indices.tolist()))
         return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2), self.labels[indices]
 
 
@@ -48,17 +44,13 @@ def folder_data(root: Path, shape: tuple[int, ...] | None) -> Data:
     apart = [_by_class(parts[name]) for name in _HELD_OUT_NAMES if has_split and name in parts]
     held_out = next((found for found in apart if found.keys() & train.keys()), None)
     if shape is None:
-        (width, height), *others = {
-            _open(paths[at], None).size for paths in list(train.values())[:8] for at in (0, -1)
-        }
+        (width, height), *others = {_open(paths[at], None).size for paths in list(train.values())[:8] for at in (0, -1)}
         shape = _USUAL_SHAPE if others or max(width, height) > 512 else (3, height, width)
     size = (shape[-1], shape[-2]) if len(shape) > 1 else (64, 64)
 
     def samples(files: dict[str, list[str]]) -> ImageSamples:
         labelled = [(path, label) for label, name in enumerate(train) for path in files.get(name, ())]
-        return ImageSamples(
-            [path for path, _ in labelled], torch.tensor([label for _, label in labelled]), size
-        )
+        return ImageSamples([path for path, _ in labelled], torch.tensor([label for _, label in labelled]), size)
 
     both = (samples(train), samples(held_out)) if held_out else split(samples(train))
     return Data(root.resolve().name, *both, classes=len(train), fit_to=shape)
@@ -82,11 +74,7 @@ def _images(folder: Path) -> list[str]:
     paths = []
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]
-        named = (
-            Path(parent, name)
-            for name in names
-            if name.lower().endswith(_ENDINGS) and not name.startswith(".")
-        )
+        named = (Path(parent, name) for name in names if name.lower().endswith(_ENDINGS) and not name.startswith("."))
         paths += [str(path) for path in named if path.is_file() and path.stat().st_size]
     return sorted(paths)
 
@@ -104,7 +92,5 @@ def _open(path: str, size: tuple[int, int] | None) -> Image.Image:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
             image = image.convert("RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(
-            f"Cannot read the image {path}: {first_line(error)}. Remove or replace it."
-        ) from error
+        raise InputError(f"Cannot read the image {path}: {first_line(error)}. Remove or replace it.") from error
     return ImageOps.fit(image, size, Image.Resampling.BILINEAR) if size else image

@@ -27,9 +27,7 @@ def input_shape_of(workload: Workload, preferred: tuple[int, ...] | None = None)
             failure = failure or f" With {','.join(map(str, shape))}: {describe(error)}"
         else:
             return shape
-    raise InputError(
-        f"Cannot tell the network's input shape. Give one, as in --input-shape 3,32,32.{failure}"
-    )
+    raise InputError(f"Cannot tell the network's input shape. Give one, as in --input-shape 3,32,32.{failure}")
 
 
 def _candidates(model: nn.Module) -> list[tuple[int, ...]]:

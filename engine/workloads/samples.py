@@ -85,18 +85,14 @@ def fit_images(images: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Turn (N, C, H, W) images, bytes or floats, into floats of shape (N, *shape)."""
     images = images / 127.5 - 1 if images.dtype == torch.uint8 else images.float()
     count = len(images)
-    if images.shape[1:] == shape or (
-        images[0].numel() == math.prod(shape) and (len(shape) != 3 or images.dim() != 4)
-    ):
+    if images.shape[1:] == shape or (images[0].numel() == math.prod(shape) and (len(shape) != 3 or images.dim() != 4)):
         return images.reshape(count, *shape)
     if len(shape) < 3 or images.shape[1] != shape[0]:
         images = images.mean(1, keepdim=True)
     if len(shape) == 1:
         side = math.isqrt(shape[0] - 1) + 1
         return functional.interpolate(images, (side, side), mode="bilinear").flatten(1)[:, : shape[0]]
-    images = functional.interpolate(
-        images, shape[-2:], mode="bilinear", antialias=images.shape[-1] > shape[-1]
-    )
+    images = functional.interpolate(images, shape[-2:], mode="bilinear", antialias=images.shape[-1] > shape[-1])
     if len(shape) == 2:
         return images[:, 0]
     return images.reshape(count, -1, *[1] * (len(shape) - 3), *shape[-2:]).expand(count, *shape)

@@ -32,9 +32,7 @@ def load_network(settings: Settings) -> Workload:
         return _from_file(Path(path).expanduser(), attribute)
     if name.lower().endswith(".py"):
         raise InputError(f"Say which network in the file to use, as in {name}:MyNet.")
-    raise InputError(
-        f"Unknown network {name!r}. Expected torchvision:NAME, timm:NAME, FILE.py:NAME or FILE.prototxt."
-    )
+    raise InputError(f"Unknown network {name!r}. Expected torchvision:NAME, timm:NAME, FILE.py:NAME or FILE.prototxt.")
 
 
 def _from_torchvision(name: str, trimmed: bool) -> Workload:
@@ -79,6 +77,4 @@ def _from_file(path: Path, name: str) -> Workload:
         return Workload(found)
     if isinstance(found, Workload) and isinstance(found.model, nn.Module):
         return found
-    raise InputError(
-        f"{path.name}:{name} gives a {type(found).__name__}; expected an nn.Module or a Workload."
-    )
+    raise InputError(f"{path.name}:{name} gives a {type(found).__name__}; expected an nn.Module or a Workload.")

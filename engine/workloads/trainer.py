@@ -37,9 +37,7 @@ class Trainer:
         self._bf16 = settings.precision == "bf16"
         self._loss = workload.loss or classification_loss
         torch.manual_seed(settings.seed)
-        self.feed = Feed(
-            workload.adapt_data(load_data(workload, settings)), settings.batch, settings.seed, device
-        )
+        self.feed = Feed(workload.adapt_data(load_data(workload, settings)), settings.batch, settings.seed, device)
         self.model = workload.model.to(device)
         if isinstance(self._loss, nn.Module):
             self._loss.to(device)
@@ -60,20 +58,14 @@ class Trainer:
     def load(self, batch: Batch) -> None:
         for static, tensor in zip(self.inputs, batch, strict=True):
             if static.shape != tensor.shape:
-                raise InputError(
-                    f"Batches must keep one shape: got {tuple(static.shape)}, then {tuple(tensor.shape)}."
-                )
+                raise InputError(f"Batches must keep one shape: got {tuple(static.shape)}, then {tuple(tensor.shape)}.")
             static.copy_(tensor)
 
     def step(self, fragments: int = 1) -> Tensor:
         """Forward, loss, backward and one update. Gives the batch's mean loss."""
         self.optimizer.zero_grad()
         size = len(self.inputs[0])
-        pieces = (
-            zip(*(t.tensor_split(fragments) for t in self.inputs), strict=True)
-            if fragments > 1
-            else [self.inputs]
-        )
+        pieces = zip(*(t.tensor_split(fragments) for t in self.inputs), strict=True) if fragments > 1 else [self.inputs]
         losses = []
         with self._autocast():  # One region for all fragments, so that each weight is cast once.
             for *inputs, target in pieces:
@@ -181,9 +173,7 @@ class Trainer:
         self.restore(before)
 
 
-def _optimizer(
-    parameters: list[nn.Parameter], workload: DetailedWorkload, settings: Settings
-) -> torch.optim.Optimizer:
+def _optimizer(parameters: list[nn.Parameter], workload: DetailedWorkload, settings: Settings) -> torch.optim.Optimizer:
     if not parameters:
         raise InputError("The network has no parameter to train.")
     by_rate: dict[float, list[nn.Parameter]] = {}

@@ -40,9 +40,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 def describe(error: BaseException) -> str:
     """The error in a line, then the innermost line of the user's own code that led to it."""
     if isinstance(error, SyntaxError):
-        return (
-            f"SyntaxError: {error.msg}\n  {error.filename}, line {error.lineno}: {(error.text or '').strip()}"
-        )
+        return f"SyntaxError: {error.msg}\n  {error.filename}, line {error.lineno}: {(error.text or '').strip()}"
     summary = f"{type(error).__name__}: {first_line(error)}"
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         path = Path(frame.filename)

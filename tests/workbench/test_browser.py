@@ -50,9 +50,7 @@ def page(browser):
         problems.append(route.request.url)
         route.abort()
 
-    context.route(
-        lambda url: urlsplit(url).scheme.startswith("http") and urlsplit(url).hostname != "127.0.0.1", guard
-    )
+    context.route(lambda url: urlsplit(url).scheme.startswith("http") and urlsplit(url).hostname != "127.0.0.1", guard)
     page = context.new_page()
     page.on("pageerror", lambda error: problems.append(error.stack))
     yield page
@@ -93,7 +91,8 @@ def point_at(page, words):
     """Move the mouse to the widest bar whose hover text has all of `words`."""
     index = page.evaluate(
         f"""(words) => {{ const {{ x, hovertext }} = {PLOT}.data[0];
-          return [...x.keys()].filter((i) => words.every((w) => hovertext[i].includes(w))).sort((a, b) => x[b] - x[a])[0]; }}""",
+          return [...x.keys()].filter((i) => words.every((w) => hovertext[i].includes(w)))
+            .sort((a, b) => x[b] - x[a])[0]; }}""",
         words,
     )
     bar = page.locator(".lw-plot .barlayer .point").nth(index)
@@ -191,9 +190,7 @@ def test_a_kernel_shows_its_details_and_waits_and_a_row_lights_its_layer(page, u
     visit(page, url + SMALL)
     result = store.recorded_run("branchy-depth-1-branches-3-b512").results[-1]
     waiting = {launch.operation for launch in result.plan if launch.waits}
-    kernel = max(
-        (k for k in result.timeline if k.operation in waiting and k.grid), key=lambda k: k.duration_us
-    )
+    kernel = max((k for k in result.timeline if k.operation in waiting and k.grid), key=lambda k: k.duration_us)
     click_bar(page, [f"{kernel.layer} · {kernel.phase}", f"{kernel.duration_us:.3g} µs"])
     for words in (
         kernel.layer,
@@ -239,21 +236,22 @@ def test_every_download(page, url, tmp_path):
     assert page.pdf().startswith(b"%PDF")
 
 
-def test_chromiums_own_trace_viewer_reads_the_export(browser):
+def test_the_trace_engine_of_chromiums_devtools_reads_the_export(browser):
     run = store.recorded_run("googlenet-b32")
     viewer = browser.new_page()
-    viewer.goto("chrome://tracing")
-    viewer.wait_for_function("() => window.tr && tr.importer && tr.importer.Import && tr.e")
+    viewer.goto("devtools://devtools/bundled/trace_app.html")
     seen = viewer.evaluate(
-        """(text) => {
-          const model = new tr.Model(), options = new tr.importer.ImportOptions();
-          new tr.importer.Import(model, options).importTraces([text]);
-          const slices = (process) => Object.values(process.threads).flatMap((thread) => thread.sliceGroup.slices);
+        """async (text) => {
+          const { TraceModel } = await import("./models/trace/trace.js");
+          const model = TraceModel.Model.createWithAllHandlers();
+          await model.parse(JSON.parse(text).traceEvents);
+          const { Meta, Renderer, Flows } = model.parsedTrace().data;
+          const threads = (process) => [...process.threads.values()];
           return {
-            warnings: model.importWarnings.map((warning) => warning.message),
-            arrows: model.flowEvents.map((flow) => [flow.startSlice.args.operation, flow.endSlice.args.operation]),
-            slices: Object.fromEntries(model.getAllProcesses().map((p) => [p.name, slices(p).length])),
-            tracks: model.getAllThreads().map((thread) => thread.name),
+            arrows: Flows.flows.map((flow) => flow.map((slice) => slice.args.operation)),
+            slices: Object.fromEntries([...Renderer.processes].map(([id, process]) =>
+              [Meta.processNames.get(id).args.name, threads(process).flatMap((t) => t.entries).length])),
+            tracks: [...Renderer.processes.values()].flatMap(threads).map((thread) => thread.name),
           };
         }""",
         FORMS[".trace.json"].write(run).decode(),
@@ -262,7 +260,6 @@ def test_chromiums_own_trace_viewer_reads_the_export(browser):
     result = run.results[-1]
     traced = {kernel.operation for kernel in result.timeline}
     waits = [[other, x.operation] for x in result.plan for other in x.waits if {other, x.operation} <= traced]
-    assert seen["warnings"] == []
     assert seen["slices"] == {result.schedule: len(result.timeline) for result in run.results}
     assert sorted(seen["arrows"]) == sorted(waits) and len(waits) > 100
     assert {f"lane {lane}" for lane in range(result.lanes)} <= set(seen["tracks"])
@@ -290,12 +287,8 @@ def test_what_if_redraws_and_keeps_the_zoom(page, url):
     zoomed, before = x_range(page), page.locator(".lw h1").inner_text()
     page.get_by_role("slider").first.press("ArrowLeft")
     expect(page.locator(".lw-plot")).to_contain_text("PREDICTED · 1 lane")
-    milliseconds = [
-        float(re.search(r"[\d.]+", text)[0]) for text in (before, page.locator(".lw h1").inner_text())
-    ]
-    assert (
-        milliseconds[0] < milliseconds[1] and x_range(page) == pytest.approx(zoomed) and "lanes=1" in page.url
-    )
+    milliseconds = [float(re.search(r"[\d.]+", text)[0]) for text in (before, page.locator(".lw h1").inner_text())]
+    assert milliseconds[0] < milliseconds[1] and x_range(page) == pytest.approx(zoomed) and "lanes=1" in page.url
 
 
 def test_a_lesson_hides_its_answer_until_a_guess_and_then_plays(page, url):
@@ -375,15 +368,10 @@ def test_a_caffe_network_is_edited_uploaded_and_run(page, url, tmp_path):
     editor.fill(text.replace('"Concat"', '"LSTM"'))
     editor.press("Control+Enter")
     expect(page.get_by_role("alert")).to_contain_text("line 14: layer 'join' has the unsupported type 'LSTM'")
-    (tmp_path / "Mon réseau.prototxt").write_text(
-        text.replace('name: "wide"', 'name: "broad"'), encoding="utf-16"
-    )
+    (tmp_path / "Mon réseau.prototxt").write_text(text.replace('name: "wide"', 'name: "broad"'), encoding="utf-16")
     page.locator("input[type=file]").set_input_files(tmp_path / "Mon réseau.prototxt")
     expect(page.locator(".lw-node[data-module=broad]")).to_be_visible()
-    assert (
-        "broad"
-        in downloaded(page, tmp_path, page.get_by_role("button", name="Download", exact=True)).read_text()
-    )
+    assert "broad" in downloaded(page, tmp_path, page.get_by_role("button", name="Download", exact=True)).read_text()
     press(page, "Run this network")
     expect(page.locator(".lw-origin")).to_contain_text("seau.prototxt", timeout=180_000)
     expect(page.locator(".lw-rows")).to_contain_text("broad")

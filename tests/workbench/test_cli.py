@@ -24,7 +24,8 @@ def lanework(monkeypatch, capfd, tmp_path):
 def test_run_then_report_then_repeat(lanework, tmp_path):
     (tmp_path / "engine.py").write_text("WIDTH = 7")
     (tmp_path / "my net.py").write_text(
-        "from engine import WIDTH\nfrom torch import nn\nnet = nn.Sequential(nn.Linear(64, WIDTH), nn.Linear(WIDTH, 10))"
+        "from engine import WIDTH\nfrom torch import nn\n"
+        "net = nn.Sequential(nn.Linear(64, WIDTH), nn.Linear(WIDTH, 10))"
     )
     status, out, _ = lanework(
         "run", "my net.py:net", "--steps", 3, "--lr", 0.02, "--device", "cpu", "--out", "é/run.json"
@@ -66,9 +67,7 @@ def test_bad_input_exits_with_2(lanework, words, message):
 
 
 def test_a_failed_run_exits_with_1(lanework):
-    status, _, error = lanework(
-        "run", "lenet", "--lr", 1e6, "--schedules", "serial", "--batch", 2, "--no-profile"
-    )
+    status, _, error = lanework("run", "lenet", "--lr", 1e6, "--schedules", "serial", "--batch", 2, "--no-profile")
     assert status == 1 and "diverged" in error and "Traceback" not in error
 
 
@@ -90,7 +89,5 @@ def test_bench_prints_its_table_and_keeps_its_runs(lanework, tmp_path):
 
 
 def test_the_module_is_the_command():
-    done = subprocess.run(
-        [sys.executable, "-P", "-m", "lanework.workbench", "--help"], capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, "-P", "-m", "lanework.workbench", "--help"], capture_output=True, text=True)
     assert done.returncode == 0 and "Usage: lanework" in done.stdout

@@ -47,9 +47,7 @@ def network(tmp_path, fault):
 
 
 def start(name, device="cpu", limits=None):
-    settings = Settings.parse(
-        network=name, schedules=("eager",), batch=2, steps=2, device=device, profile=False
-    )
+    settings = Settings.parse(network=name, schedules=("eager",), batch=2, steps=2, device=device, profile=False)
     return Job([Order(settings=settings, path=store.new_run_path(name))], limits)
 
 

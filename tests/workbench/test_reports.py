@@ -33,9 +33,7 @@ def test_markdown_keeps_names_as_text():
 def test_what_is_missing_reads_not_available(ending):
     run = store.recorded_run("vgg16-b32")
     bare = {"timeline": None, "timeline_note": "no CUPTI", "nvml": Nvml(unavailable={"power_w": "no sensor"})}
-    text = report(
-        run.model_copy(update={"results": tuple(r.model_copy(update=bare) for r in run.results)}), ending
-    )
+    text = report(run.model_copy(update={"results": tuple(r.model_copy(update=bare) for r in run.results)}), ending)
     assert "Power: not available (no sensor)" in text and f"{run.results[-1].speedup:.2f}×" in text
     assert ending == ".md" or "not available: no CUPTI" in text
 

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from statistics import median
 from typing import Any
@@ -42,9 +42,7 @@ def running_server(environment: Mapping[str, str], *flags: str) -> Iterator[str]
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-P", "-m", "lanework.workbench", "--no-browser", "--port", str(port), *flags]
-    with subprocess.Popen(
-        command, env={**os.environ, **environment}, stdout=subprocess.PIPE, text=True
-    ) as server:
+    with subprocess.Popen(command, env={**os.environ, **environment}, stdout=subprocess.PIPE, text=True) as server:
         try:
             assert server.stdout
             yield server.stdout.readline().split()[3]
@@ -90,18 +88,14 @@ def _measure(page: Any, url: str) -> Iterator[tuple[str, float]]:
         page.goto(f"{url}what-if?run={run}")
         page.wait_for_selector("text=How far to trust it")
         page.wait_for_selector(_TIMELINE)
-        slider = page.get_by_role("slider").first
         for _ in range(2):
-            yield (
-                f"moving What if's lane slider, {title}",
-                _redraw_ms(page, lambda: slider.press("ArrowLeft")),
-            )  # noqa: B023
+            yield f"moving What if's lane slider, {title}", _one_lane_fewer_ms(page)
 
 
-def _redraw_ms(page: Any, act: Callable[[], None]) -> float:
+def _one_lane_fewer_ms(page: Any) -> float:
     page.evaluate(f"document.querySelector('{_TIMELINE}').dataset.old = ''")
     started = time.perf_counter()
-    act()
+    page.get_by_role("slider").first.press("ArrowLeft")
     page.wait_for_function(f"document.querySelector('{_TIMELINE}:not([data-old])')", polling=20)
     return _since_ms(started)
 

@@ -11,6 +11,4 @@ def print_simulator_fit() -> None:
     comparisons = calibration.compare(runs)
     terminal.say(f"In use: {FITTED}\nBest fit to the recorded runs: {calibration.fit(runs)}")
     terminal.print_table(*tables.simulator_errors(comparisons))
-    terminal.say(
-        f"Median error on networks outside the fit: {calibration.unseen_median_error(comparisons):.1%}"
-    )
+    terminal.say(f"Median error on networks outside the fit: {calibration.unseen_median_error(comparisons):.1%}")

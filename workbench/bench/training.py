@@ -46,11 +46,7 @@ def _stock_suite(networks: dict[str, int]) -> list[Settings]:
 
 
 def _fragment_suite(networks: dict[str, int]) -> list[Settings]:
-    grid = (
-        _FRAGMENT_GRID
-        if networks == BRANCH_NETWORKS
-        else {name: (batch,) for name, batch in networks.items()}
-    )
+    grid = _FRAGMENT_GRID if networks == BRANCH_NETWORKS else {name: (batch,) for name, batch in networks.items()}
     return [
         _settings(network, batch, schedules=("pipelined",), fragments=fragments, profile=False, steps=3)
         for network, batches in grid.items()
@@ -66,13 +62,9 @@ def _recorded_suite(networks: dict[str, int]) -> list[Settings]:
         *_branch_suite(networks),
         _branch("torchvision:vgg16", 32),
         *(_branch("torchvision:googlenet", batch) for batch in (8, 128)),
-        *(
-            _settings("torchvision:squeezenet1_1", 64, schedules=("pipelined",), fragments=n)
-            for n in FRAGMENT_COUNTS
-        ),
+        *(_settings("torchvision:squeezenet1_1", 64, schedules=("pipelined",), fragments=n) for n in FRAGMENT_COUNTS),
         _settings("cifar-quick", 256, schedules=everything, steps=200),
         _settings("mini-inception", 32, schedules=everything, steps=400),
-        _settings("pathnet", 128, schedules=everything, steps=200),
         _branch("branchy:depth=1,branches=3", 512, steps=100),
     ]
 
@@ -85,18 +77,13 @@ def _print_branch_table(runs: Sequence[Run]) -> None:
             continue
         plain = run.peers[0] if run.peers else None
         memory = (
-            parallel.peak_memory_mib
-            and serial.peak_memory_mib
-            and parallel.peak_memory_mib / serial.peak_memory_mib
+            parallel.peak_memory_mib and serial.peak_memory_mib and parallel.peak_memory_mib / serial.peak_memory_mib
         )
         rows.append(
             [
                 run.network.removeprefix("torchvision:"),
                 str(run.settings.batch),
-                *(
-                    wording.number(timing.step_ms if timing else None)
-                    for timing in (eager, plain, serial, parallel)
-                ),
+                *(wording.number(timing.step_ms if timing else None) for timing in (eager, plain, serial, parallel)),
                 wording.times(parallel.speedup),
                 wording.interval(parallel),
                 wording.times(factors(run, parallel).overlap),
@@ -168,9 +155,7 @@ def run_suite(suite: str, networks: Sequence[str], batch: int | None, device: st
         if status.state == "cancelled":
             break
     if runs:
-        terminal.say(
-            f"Measured on {wording.hardware(runs[0])}, torch {runs[0].versions['torch']}", style="bold"
-        )
+        terminal.say(f"Measured on {wording.hardware(runs[0])}, torch {runs[0].versions['torch']}", style="bold")
         for table in SUITES[suite].tables:
             table(runs)
     return exit_status
@@ -178,4 +163,5 @@ def run_suite(suite: str, networks: Sequence[str], batch: int | None, device: st
 
 def file_name(settings: Settings) -> str:
     fragments = f"-f{settings.fragments}" if "pipelined" in settings.schedules else ""
-    return f"{store.slug(re.sub(r'^(torchvision|timm):', '', settings.network))}-b{settings.batch}{fragments}{store.SUFFIX}"
+    network = store.slug(re.sub(r"^(torchvision|timm):", "", settings.network))
+    return f"{network}-b{settings.batch}{fragments}{store.SUFFIX}"

@@ -59,6 +59,4 @@ def nvml_figure(run: Run, metric: Metric) -> go.Figure | None:
         return None
     scale = {"range": [0, 104]} if metric.unit == "%" else {"rangemode": "tozero"}
     y_title = f"{metric.title} ({metric.unit})"
-    return figure(
-        traces, "steady replay (s)", y_title, 200, yaxis=scale, showlegend=False, hovermode="x unified"
-    )
+    return figure(traces, "steady replay (s)", y_title, 200, yaxis=scale, showlegend=False, hovermode="x unified")

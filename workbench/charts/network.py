@@ -19,8 +19,7 @@ def network_payload(run: Run, result: ScheduleResult, key: str) -> Payload:
     return {
         "key": key,
         "layers": {
-            layer.name: [layer.kind, layer.parameters, _shape(layer.output_shape)]
-            for layer in run.workload.layers
+            layer.name: [layer.kind, layer.parameters, _shape(layer.output_shape)] for layer in run.workload.layers
         },
         "calls": [
             {
@@ -51,9 +50,7 @@ def caffe_payload(net: Net, key: str) -> Payload:
     }
     return {
         "key": key,
-        "layers": {
-            n.name: [n.kind, sum(math.prod(p.weight.shape) for p in n.parameters), None] for n in net.nodes
-        },
+        "layers": {n.name: [n.kind, sum(math.prod(p.weight.shape) for p in n.parameters), None] for n in net.nodes},
         "calls": [
             image,
             *(

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from lanework.engine.analysis.kernel_names import kind_of, short_name
@@ -10,7 +11,7 @@ from lanework.engine.analysis.occupancy import fill
 from lanework.engine.analysis.paths import critical_path_of
 from lanework.engine.analysis.simulator import Prediction, Step
 from lanework.engine.analysis.speedup import matched_share, traced_over_untraced
-from lanework.engine.results import Device, Kernel, OperationNode, Run, ScheduleResult
+from lanework.engine.results import Device, Kernel, OperationNode, Run, ScheduleResult, Shape
 from lanework.engine.schedules import EAGER
 
 from .. import wording
@@ -88,9 +89,7 @@ def predicted_panel(title: str, step: Step, prediction: Prediction) -> Panel:
     )
 
 
-def timeline_payload(
-    panels: Sequence[Panel], key: str, *, colour: str = "phase", critical: bool = False
-) -> Payload:
+def timeline_payload(panels: Sequence[Panel], key: str, *, colour: str = "phase", critical: bool = False) -> Payload:
     """`key` names the view, so that its zoom outlives a redraw."""
     strings: dict[Hashable, int] = {None: 0}
 
@@ -124,7 +123,7 @@ def timeline_payload(
                 "name": [text(node.name) for node in panel.operations],
                 "layer": [text(node.layer) for node in panel.operations],
                 "site": [node.site for node in panel.operations],
-                "shapes": [text(_describe_shapes(node)) for node in panel.operations],
+                "shapes": [text(_describe_shapes(node.input_shapes, node.output_shapes)) for node in panel.operations],
                 "waits": panel.waits or {},
                 "critical": critical_path_of(panel.operations).operations,
             },
@@ -143,16 +142,13 @@ def describe_launch(kernel: Kernel, device: Device | None, *, brief: bool = Fals
     if kernel.shared_bytes and not brief:
         words.append(f"{kernel.shared_bytes / 1024:.3g} KiB shared")
     if device and (share := fill(kernel, device)) is not None:
-        words.append(
-            f"fills {f'{share:.0%}' if share >= 0.01 else 'under 1%'}" + ("" if brief else " of the GPU")
-        )
+        words.append(f"fills {f'{share:.0%}' if share >= 0.01 else 'under 1%'}" + ("" if brief else " of the GPU"))
     return ", ".join(words)
 
 
-def _describe_shapes(node: OperationNode) -> str:
-    inputs, outputs = (
-        ", ".join(map(wording.shape, shapes)) for shapes in (node.input_shapes, node.output_shapes)
-    )
+@lru_cache(maxsize=4096)
+def _describe_shapes(*both: tuple[Shape, ...]) -> str:
+    inputs, outputs = (", ".join(map(wording.shape, shapes)) for shapes in both)
     return f"{inputs or 'nothing'} → {outputs or 'in place'}"
 
 

@@ -26,9 +26,7 @@ def trace_panels(trace: Trace) -> list[Panel]:
                     filter(None, [trace.gpu_names.get(gpu), f"{len(events):,} kernels, copies and fills"])
                 ),
                 kernels=[
-                    event.as_kernel(shown[0].start_us, lane=at)
-                    for at, (_, row) in enumerate(rows)
-                    for event in row
+                    event.as_kernel(shown[0].start_us, lane=at) for at, (_, row) in enumerate(rows) for event in row
                 ],
                 lanes=[name for name, _ in rows],
             )
@@ -41,9 +39,7 @@ def _rows(events: Sequence[DeviceEvent]) -> list[tuple[str, list[DeviceEvent]]]:
     busy_us: dict[str, float] = defaultdict(float)
     for event in events:
         busy_us[event.stream] += event.duration_us
-    named = set(
-        sorted(busy_us, key=lambda stream: -busy_us[stream])[:_MOST_STREAMS]
-    )  # A CUDA graph may use hundreds.
+    named = set(sorted(busy_us, key=lambda stream: -busy_us[stream])[:_MOST_STREAMS])  # A CUDA graph may use hundreds.
     groups: dict[str, list[list[DeviceEvent]]] = defaultdict(list)
     for event in events:
         rows = groups[f"stream {event.stream}" if event.stream in named else "other streams"]

@@ -32,7 +32,5 @@ FORMS = {
 def write_report(run: Run, path: Path) -> None:
     form = next((form for ending, form in FORMS.items() if path.name.lower().endswith(ending)), None)
     if form is None:
-        raise InputError(
-            f"Cannot tell which report {path.name} should be. End its name with {', '.join(FORMS)}."
-        )
+        raise InputError(f"Cannot tell which report {path.name} should be. End its name with {', '.join(FORMS)}.")
     write_atomically(path, form.write(run))

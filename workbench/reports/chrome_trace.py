@@ -36,9 +36,7 @@ def _events(result: ScheduleResult, process: int, arrows: Iterator[int]) -> Iter
         base = (process * 100 + lane) * _TRACKS_A_LANE
         track = next(track for track in count(base) if ends_us.get(track, 0.0) <= kernel.start_us)
         if track not in ends_us:
-            name = ("unmatched" if kernel.lane is None else f"lane {lane}") + (
-                " (overlapping)" if track > base else ""
-            )
+            name = ("unmatched" if kernel.lane is None else f"lane {lane}") + (" (overlapping)" if track > base else "")
             yield {"ph": "M", "name": "thread_name", "pid": process, "tid": track, "args": {"name": name}}
         ends_us[track] = round(kernel.end_us, 3)
         event = last[kernel.operation] = _slice(kernel, process, track)
@@ -47,17 +45,11 @@ def _events(result: ScheduleResult, process: int, arrows: Iterator[int]) -> Iter
     for launch in result.plan:
         for awaited in launch.waits:
             if awaited in last and launch.operation in first:
-                arrow = {"name": "wait", "cat": "wait", "pid": process, "id": next(arrows)}
+                # Every viewer ties an arrow to a slice that has its category and starts at its timestamp.
+                arrow = {"name": "wait", "cat": "kernel", "pid": process, "id": next(arrows)}
                 source, target = last[awaited], first[launch.operation]
-                # An arrow is tied to the slice that holds its timestamp, and must not point backwards.
-                leaves_us = min(source["ts"] + source["dur"] / 2, target["ts"])
-                yield arrow | {"ph": "s", "tid": source["tid"], "ts": max(leaves_us, source["ts"])}
-                yield arrow | {
-                    "ph": "f",
-                    "bp": "e",
-                    "tid": target["tid"],
-                    "ts": target["ts"] + target["dur"] / 2,
-                }
+                yield arrow | {"ph": "s", "tid": source["tid"], "ts": source["ts"]}
+                yield arrow | {"ph": "f", "bp": "e", "tid": target["tid"], "ts": target["ts"]}
 
 
 def _slice(kernel: Kernel, process: int, track: int) -> Event:

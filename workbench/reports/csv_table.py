@@ -14,19 +14,13 @@ def csv_table(run: Run) -> bytes:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(rows[0] if rows else ())
-    writer.writerows(
-        [_as_text(value) if isinstance(value, str) else value for value in row.values()] for row in rows
-    )
+    writer.writerows([_as_text(value) if isinstance(value, str) else value for value in row.values()] for row in rows)
     return text.getvalue().encode()
 
 
 def _as_text(text: str) -> str:
     """A spreadsheet would run a cell such as `=1+1` as a formula."""
-    return (
-        f"'{text}"
-        if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
-        else text
-    )
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
 
 
 def _row(run: Run, result: ScheduleResult) -> dict[str, object]:

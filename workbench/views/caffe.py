@@ -53,9 +53,7 @@ def show() -> None:
             pressed = st.button("Run this network", type="primary", width="stretch")
             st.download_button("Download", text, path.name, on_click="ignore")
         if pressed:
-            settings = new_run.settings_for(
-                ":".join([str(path), *([",".join(chosen)] if chosen else [])]), shape
-            )
+            settings = new_run.settings_for(":".join([str(path), *([",".join(chosen)] if chosen else [])]), shape)
             if hosting.is_hosted():
                 hosting.check_visitors_caffe(settings, net, chosen)
             write_atomically(path, text.encode(errors="replace"))

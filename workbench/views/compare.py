@@ -26,9 +26,7 @@ def _downloads(entry: Entry) -> None:
     def button(ending: str, title: str, width: Literal["content", "stretch"]) -> None:
         form, empty = FORMS[ending], ending == ".trace.json" and not any(r.timeline for r in run.results)
         data = partial(form.write, run)
-        st.download_button(
-            title, data, name + ending, form.mime, on_click="ignore", disabled=empty, width=width
-        )
+        st.download_button(title, data, name + ending, form.mime, on_click="ignore", disabled=empty, width=width)
 
     button(".html", "Download report", "content")
     with st.popover("Other formats"):

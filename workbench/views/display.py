@@ -12,15 +12,14 @@ from lanework.engine.errors import LaneworkError
 from .. import web
 
 T = TypeVar("T")
-_SCRIPTS = ["lanework/plotly.js", "lanework/widgets.js"]  # server.py serves them.
 
 
 def show(html: str, key: str = "view") -> None:
     """`html` must come from `render`, which escapes every name in it."""
-    data = {"html": html, "style": web.read("style.css"), "scripts": _SCRIPTS}
-    st.components.v2.component("lanework_view", js=web.read("component.js"), isolate_styles=False)(
-        data=data, key=key
+    view = st.components.v2.component(
+        "lanework_view", js=web.read("component.js"), css=web.read("style.css"), isolate_styles=False
     )
+    view(data=html, key=key)  # A string: for a dictionary, Streamlit would import pandas to look through it.
 
 
 def plain(text: str) -> str:

@@ -13,9 +13,11 @@ _SPACING = """<style>
 [data-testid=stSidebarUserContent] { padding-bottom: 1rem; }
 </style>"""
 _LOGO = """<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 150 30" width="150" height="30">
-<rect y="3" width="28" height="6" rx="2" fill="#0072B2"/><rect x="5" y="12" width="14" height="6" rx="2" fill="#E69F00"/>
+<rect y="3" width="28" height="6" rx="2" fill="#0072B2"/>
+<rect x="5" y="12" width="14" height="6" rx="2" fill="#E69F00"/>
 <rect x="11" y="21" width="15" height="6" rx="2" fill="#009E73"/>
-<text x="36" y="23" font-family="system-ui, sans-serif" font-size="21" font-weight="700" fill="#2F8FC7">Lanework</text></svg>"""
+<text x="36" y="23" font-family="system-ui, sans-serif" font-size="21" font-weight="700"
+ fill="#2F8FC7">Lanework</text></svg>"""
 
 
 def show_app() -> None:

@@ -25,9 +25,7 @@ def show() -> None:
         _sandbox()
         return
     with st.container(horizontal=True, vertical_alignment="center"):
-        large = display.url_control(
-            st.toggle, "Large type", "large", (False, True), False, help="For a projector."
-        )
+        large = display.url_control(st.toggle, "Large type", "large", (False, True), False, help="For a projector.")
         st.space("stretch")
         offers = {
             "Download this lesson": ([title], chosen),
@@ -36,9 +34,7 @@ def show() -> None:
         for label, (titles, name) in offers.items():
             data = partial(lessons.export, titles, large)
             hint = "One HTML file that works offline."
-            st.download_button(
-                label, data, f"lanework-{name}.html", "text/html", help=hint, on_click="ignore"
-            )
+            st.download_button(label, data, f"lanework-{name}.html", "text/html", help=hint, on_click="ignore")
     if large:
         st.html(_WITHOUT_SIDEBAR)
     display.show(_lesson_html(title, large))

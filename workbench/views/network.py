@@ -16,9 +16,7 @@ def show() -> None:
     with st.container(horizontal=True, vertical_alignment="center"):
         entry = picker.pick()
         run = entry.load()
-        planned = [
-            result.schedule for result in run.results if result.operations and result.schedule != EAGER
-        ]
+        planned = [result.schedule for result in run.results if result.operations and result.schedule != EAGER]
         if planned:
             leader = best(run)
             default = leader.schedule if leader and leader.operations else planned[-1]
@@ -40,6 +38,4 @@ def show() -> None:
 @lru_cache(maxsize=8)
 def _view(entry: Entry, schedule: str) -> str:
     run = entry.load()
-    return render(
-        "network", run=run, result=run.result(schedule), recorded=entry.recorded, key=f"{entry.id}-network"
-    )
+    return render("network", run=run, result=run.result(schedule), recorded=entry.recorded, key=f"{entry.id}-network")

@@ -69,8 +69,7 @@ def settings_for(network: str, input_shape: str = "") -> Settings:
 def with_knobs(name: str, knobs: Sequence[Knob], key: str) -> str:
     """A slider for each of a sample's knobs; gives the network's full name."""
     values = {
-        k.name: st.slider(k.name.capitalize(), 1, k.most, k.default, help=k.help, key=f"{key} {k.name}")
-        for k in knobs
+        k.name: st.slider(k.name.capitalize(), 1, k.most, k.default, help=k.help, key=f"{key} {k.name}") for k in knobs
     }
     return sample_name(name, values)
 
@@ -101,9 +100,7 @@ def _basic_settings() -> dict[str, Any]:
         "precision": st.radio("Precision", get_args(Precision), horizontal=True, help=help_for("precision")),
         "data": st.selectbox(
             "Data",
-            hosting.VISITORS_DATA
-            if hosting.is_hosted()
-            else (*hosting.VISITORS_DATA, "mnist", "cifar10", "cifar100"),
+            hosting.VISITORS_DATA if hosting.is_hosted() else (*hosting.VISITORS_DATA, "mnist", "cifar10", "cifar100"),
             index=None,
             placeholder="digits, or the network's own",
             accept_new_options=not hosting.is_hosted(),
@@ -115,19 +112,13 @@ def _basic_settings() -> dict[str, Any]:
 def _more_settings(gpus: int) -> dict[str, Any]:
     devices = ["auto", "cpu", *(f"cuda:{index}" for index in range(gpus))]
     return {
-        "lanes": st.number_input(
-            "Lanes", 1, MAX_LANES, None, placeholder="automatic", help=help_for("lanes")
-        ),
+        "lanes": st.number_input("Lanes", 1, MAX_LANES, None, placeholder="automatic", help=help_for("lanes")),
         "fragments": st.number_input("Fragments", 1, 64, _DEFAULTS.fragments, help=help_for("fragments")),
-        "optimizer": st.radio(
-            "Optimizer", get_args(OptimizerName), horizontal=True, help=help_for("optimizer")
-        ),
+        "optimizer": st.radio("Optimizer", get_args(OptimizerName), horizontal=True, help=help_for("optimizer")),
         "lr": st.number_input(
             "Learning rate", 0.0, value=None, format="%g", placeholder="automatic", help=help_for("lr")
         ),
-        "input_shape": st.text_input(
-            "Input shape", placeholder="the network's own", help=help_for("input_shape")
-        ),
+        "input_shape": st.text_input("Input shape", placeholder="the network's own", help=help_for("input_shape")),
         "device": st.selectbox("Device", devices, help=help_for("device")),
         "seed": st.number_input("Seed", 0, value=_DEFAULTS.seed, help=help_for("seed")),
     }

@@ -33,9 +33,7 @@ def label(entry: Entry) -> str:
     if entry.recorded and "pipelined" in settings.schedules:
         words.append(f"{settings.fragments} fragment{'s' * (settings.fragments > 1)}")
     words.append(run.device.name if run.device.type == "cuda" else "CPU")
-    words.append(
-        f"recorded {run.created:%Y-%m-%d}" if entry.recorded else f"{run.created.astimezone():%Y-%m-%d %H:%M}"
-    )
+    words.append(f"recorded {run.created:%Y-%m-%d}" if entry.recorded else f"{run.created.astimezone():%Y-%m-%d %H:%M}")
     return " · ".join(words if run.status == "complete" else [*words, run.status])
 
 

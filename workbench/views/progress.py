@@ -59,5 +59,7 @@ def _bars(shown: set[str]) -> None:
         with st.container(horizontal=True, vertical_alignment="center", border=True):
             status = job.status
             st.progress(min(status.done, 1.0), plain(f"{job.orders[0].settings.network} · {status.message}"))
-            if not hosting.is_hosted() or job_id == st.session_state.get("job"):
-                st.button("Cancel", key=f"cancel-{job_id}", on_click=job.cancel)
+            may_cancel = not hosting.is_hosted() or job_id == st.session_state.get("job")
+            if may_cancel and st.button("Cancel", key=f"cancel-{job_id}"):
+                job.cancel()
+                st.rerun()

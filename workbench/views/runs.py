@@ -34,9 +34,7 @@ def _history() -> None:
         st.caption("None yet. Each run that you start here or with `lanework run` is kept, and listed here.")
     shown = st.session_state.get("runs shown", _PAGE)
     for entry in entries[:shown]:
-        with st.container(
-            horizontal=True, vertical_alignment="center", border=True, key=f"row-{store.slug(entry.id)}"
-        ):
+        with st.container(horizontal=True, vertical_alignment="center", border=True, key=f"row-{store.slug(entry.id)}"):
             st.markdown(
                 plain(picker.label(entry) if entry.header else f"Cannot be opened: {entry.damage}"),
                 width="stretch",

@@ -21,9 +21,7 @@ profiler.export_chrome_trace("trace.json")"""
 
 def show() -> None:
     left, right = st.columns([3, 1], vertical_alignment="bottom")
-    file = left.file_uploader(
-        "A PyTorch profiler trace", help="A .json or .json.gz file, from any version or GPU."
-    )
+    file = left.file_uploader("A PyTorch profiler trace", help="A .json or .json.gz file, from any version or GPU.")
     if file is None:
         st.caption("See how much overlaps in a trace of your own code. To record one:")
         st.code(_HOW)

@@ -26,9 +26,7 @@ def show() -> None:
     run = entry.load()
     results = {result.schedule: result for result in challengers(run) if can_simulate(run, result)}
     if not results:
-        st.info(
-            "The simulator needs the traced GPU timeline of a parallel schedule. Choose a recorded run above."
-        )
+        st.info("The simulator needs the traced GPU timeline of a parallel schedule. Choose a recorded run above.")
         return
     columns = st.columns([2, 3, 3, 3], gap="medium")
     with columns[0]:
@@ -77,9 +75,7 @@ def _measured(entry: Entry, schedule: str) -> tuple[ScheduleResult, Step, Predic
 def _view(entry: Entry, schedule: str, lanes: int, module: str, speed: float) -> str:
     result, measured, unchanged = _measured(entry, schedule)
     step = what_if(measured, lanes, module, speed)
-    change = f"{lanes} lane{'s' * (lanes > 1)}" + (
-        f", {module} at {speed:g}× its speed" if speed != 1 else ""
-    )
+    change = f"{lanes} lane{'s' * (lanes > 1)}" + (f", {module} at {speed:g}× its speed" if speed != 1 else "")
     return render(
         "what_if",
         run=entry.load(),

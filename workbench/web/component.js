@@ -2,14 +2,11 @@
 const load = (src) => new Promise((resolve, reject) =>
   document.head.append(Object.assign(document.createElement("script"), { src, async: false, onload: resolve, onerror: reject })));
 
-export default async function ({ parentElement, data }) {
-  if (!window.laneworkLoaded) {
-    document.head.append(Object.assign(document.createElement("style"), { textContent: data.style }));
-    window.laneworkLoaded = Promise.all(data.scripts.map(load));
-  }
+export default async function ({ parentElement, data: html }) {
+  window.laneworkLoaded ??= Promise.all(["lanework/plotly.js", "lanework/widgets.js"].map(load)); // server.py serves them.
   const old = parentElement.querySelector(":scope > .lw");
-  if (old?.source === data.html) return; // A rerun that changed nothing must not reset the view.
-  const view = Object.assign(document.createElement("div"), { className: "lw", source: data.html, innerHTML: data.html });
+  if (old?.source === html) return; // A rerun that changed nothing must not reset the view.
+  const view = Object.assign(document.createElement("div"), { className: "lw", source: html, innerHTML: html });
   view.style.minHeight = `${old?.offsetHeight ?? 0}px`; // Or the page would jump while the charts redraw.
   if (old) window.Lanework?.unmount(old);
   old ? old.replaceWith(view) : parentElement.append(view);

@@ -166,7 +166,7 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
     // A bar is faint if it is not lit, and as faint as it is empty if it stands for several.
     const alpha = (bar) => (!bar.lit ? 0.13 : (bar.panel.predicted ? 0.5 : 1) * Math.max(Math.min(bar.busy / (bar.end - bar.start) || 1, 1), 0.4));
     const barTrace = {
-      type: "bar", orientation: "h", width: ROW - 3, hoverinfo: "text",
+      type: "bar", orientation: "h", width: ROW - 3, textposition: "none", hoverinfo: "text",
       base: bars.map((bar) => bar.start / 1000),
       x: bars.map((bar) => Math.max(bar.end - bar.start - (bar.end - bar.start > 5 * pixel ? pixel : 0), pixel * 0.7) / 1000),
       y: bars.map((bar) => rowY(bar.panel, bar.lane)),
@@ -174,7 +174,7 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
       marker: { color: bars.map((bar) => bar.panel.colour[bar.kernel] + Math.round(255 * alpha(bar)).toString(16).padStart(2, "0")) },
     };
     const strips = panels.map((panel) => {
-      const bins = Math.round(pixels / 3), counts = [...runningCounts(panel, from, to, bins)], floor = stripY(panel);
+      const bins = Math.round(pixels / 4), counts = [...runningCounts(panel, from, to, bins)], floor = stripY(panel);
       const x = counts.map((_, bin) => (from + ((bin + 0.5) * (to - from)) / bins) / 1000);
       return {
         type: "scatter", mode: "lines", fill: "toself", hoveron: "points", hoverinfo: "text", fillcolor: "rgba(128,128,128,0.45)",

@@ -41,9 +41,7 @@ def test_look_alike_kernels_on_several_lanes_are_all_placed(graph, lanes, data):
 
 def test_a_stranger_stays_unmatched_and_a_lost_kernel_stops_nothing():
     expected = [[kernel("a")], [kernel("b")], [kernel("c")], [kernel("b")]]
-    matches = match_events(
-        [kernel("a"), kernel("stranger"), kernel("c"), kernel("b")], expected, one_lane(diamond())
-    )
+    matches = match_events([kernel("a"), kernel("stranger"), kernel("c"), kernel("b")], expected, one_lane(diamond()))
     assert [match and match.operation for match in matches] == [0, None, 2, 3]
 
 

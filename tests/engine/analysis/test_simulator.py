@@ -11,9 +11,7 @@ IDEAL = SharingModel(interference=0, wait_us=0)
 
 
 def twins(demand):
-    nodes = tuple(
-        OperationNode(name="op", layer=layer, phase="forward", cost_us=1000) for layer in ("a.x", "ab")
-    )
+    nodes = tuple(OperationNode(name="op", layer=layer, phase="forward", cost_us=1000) for layer in ("a.x", "ab"))
     return Step(nodes, (demand, demand), Plan((Launch(0, 0), Launch(1, 1)), 2), staged=False, lead_us=0)
 
 

@@ -15,17 +15,13 @@ def test_counts_shapes_and_a_training_step(path, expected):
     if "refused_naming" in expected:
         lines = path.read_text().splitlines()
         line = next(n for n, text in enumerate(lines, 1) if expected["refused_naming"] + "'" in text) - 1
-        with pytest.raises(
-            InputError, match=f"line {line}: .*unsupported type '{expected['refused_naming']}'"
-        ):
+        with pytest.raises(InputError, match=f"line {line}: .*unsupported type '{expected['refused_naming']}'"):
             load_workload(settings)
         return
     workload = load_workload(settings)
     assert list(workload.input_shape) == expected["input_shape"]
     assert sum(parameter.numel() for parameter in workload.model.parameters()) == expected["parameters"]
-    assert {name: list(workload.blob_shapes[name]) for name in expected["blob_shapes"]} == expected[
-        "blob_shapes"
-    ]
+    assert {name: list(workload.blob_shapes[name]) for name in expected["blob_shapes"]} == expected["blob_shapes"]
     assert not [note for note in workload.notes if note.startswith("Warning")]
 
     trainer = Trainer(workload, settings, torch.device("cpu"))

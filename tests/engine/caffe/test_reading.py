@@ -68,8 +68,7 @@ def test_phases_and_stages():
         layer { name: "pool" """
     text = EXAMPLE.replace('layer { name: "pool" ', extra)
     chosen = [
-        {node.name for node in read_net(text, "t", stages=s).nodes} & {"test", "deep", "flat"}
-        for s in ([], ["deep"])
+        {node.name for node in read_net(text, "t", stages=s).nodes} & {"test", "deep", "flat"} for s in ([], ["deep"])
     ]
     assert chosen == [{"flat"}, {"deep"}]
     with pytest.raises(InputError, match="no stage 'wide'"):
@@ -170,16 +169,12 @@ VALUES = [
 EDITS = st.one_of(
     st.sampled_from(["", *VALUES, *(f'"{kind}"' for kind in RULES)]),
     st.builds("{}: {}".format, st.sampled_from(SETTINGS), st.sampled_from(VALUES)),
-    st.builds(
-        "{} {{ {}: {} }}".format, st.sampled_from(BLOCKS), st.sampled_from(SETTINGS), st.sampled_from(VALUES)
-    ),
+    st.builds("{} {{ {}: {} }}".format, st.sampled_from(BLOCKS), st.sampled_from(SETTINGS), st.sampled_from(VALUES)),
 )
 
 
 @settings(max_examples=1500)
-@given(
-    st.sampled_from([EXAMPLE, OLD]), st.lists(st.tuples(st.integers(0, 999), EDITS), min_size=1, max_size=3)
-)
+@given(st.sampled_from([EXAMPLE, OLD]), st.lists(st.tuples(st.integers(0, 999), EDITS), min_size=1, max_size=3))
 def test_fuzz_edits_to_sound_files(text, edits):
     """A value is replaced by a value, and a setting is put after one, so most edits get past the parser."""
     for position, edit in edits:

@@ -17,9 +17,7 @@ from lanework.workbench.networks import load_workload
 
 
 def layer(kind, settings, *shapes):
-    inputs = "".join(
-        f'input: "in{n}" input_shape {{ dim: {list(shape)} }}' for n, shape in enumerate(shapes[:1])
-    )
+    inputs = "".join(f'input: "in{n}" input_shape {{ dim: {list(shape)} }}' for n, shape in enumerate(shapes[:1]))
     bottoms = 'bottom: "in0" ' * len(shapes)
     net = read_net(
         f'{inputs} layer {{ name: "it" type: "{kind}" {bottoms} top: "out" loss_weight: 1 {settings} }}', "t"
@@ -36,9 +34,7 @@ def trainer_for(tmp_path, text, **changes):
 
 @pytest.mark.parametrize(("setting", "side"), [("", 33), ("ceil_mode: false", 32), ("round_mode: FLOOR", 32)])
 def test_pooling_rounds_up_unless_told(setting, side):
-    pool, shape = layer(
-        "Pooling", f"pooling_param {{ kernel_size: 3 stride: 2 pad: 1 {setting} }}", (1, 1, 64, 64)
-    )
+    pool, shape = layer("Pooling", f"pooling_param {{ kernel_size: 3 stride: 2 pad: 1 {setting} }}", (1, 1, 64, 64))
     assert shape == pool(torch.zeros(1, 1, 64, 64))[0].shape == (1, 1, side, side)
 
 
@@ -89,9 +85,7 @@ def test_batch_norm_has_no_weights_and_weighs_its_averages():
 
 def test_scale_and_eltwise():
     x = torch.randn(2, 3, 2, 2)
-    scale, _ = layer(
-        "Scale", "scale_param { bias_term: true filler { value: 2 } bias_filler { value: 1 } }", x.shape
-    )
+    scale, _ = layer("Scale", "scale_param { bias_term: true filler { value: 2 } bias_filler { value: 1 } }", x.shape)
     assert scale.weight.shape == (3,)
     torch.testing.assert_close(scale(x)[0], 2 * x + 1)
     torch.testing.assert_close(
@@ -150,8 +144,10 @@ def test_labels_beyond_the_outputs_are_refused(tmp_path):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_deploy_file_trains_under_each_schedule(tmp_path, device, precision):
-    extra = """layer { name: "n" type: "BatchNorm" bottom: "join" top: "join" batch_norm_param { use_global_stats: true } }
-        layer { name: "s" type: "Scale" bottom: "join" top: "join" scale_param { bias_term: true } param { lr_mult: 2 } }
+    extra = """layer { name: "n" type: "BatchNorm" bottom: "join" top: "join"
+                batch_norm_param { use_global_stats: true } }
+        layer { name: "s" type: "Scale" bottom: "join" top: "join"
+                scale_param { bias_term: true } param { lr_mult: 2 } }
         layer { name: "l" type: "LRN" bottom: "join" top: "join" lrn_param { alpha: 0.01 } }
         layer { name: "drop" type: "Dropout" bottom: "join" top: "join" }
         layer { name: "pool" """

@@ -59,9 +59,7 @@ def test_one_dropped_update_fails(device, precision, optimizer):
             if not op.name.startswith("_fused"):
                 return op
             keep = [view.buffer != victim for view in op.args[0]]
-            return replace(
-                op, args=tuple([v for v, k in zip(views, keep, strict=False) if k] for views in op.args)
-            )
+            return replace(op, args=tuple([v for v, k in zip(views, keep, strict=False) if k] for views in op.args))
 
         return replace(tape, operations=tuple(map(spare, tape.operations)))
 
@@ -72,9 +70,7 @@ def test_one_dropped_update_fails(device, precision, optimizer):
 
 def test_a_lost_fragment_fails(device, precision):
     def lose(tape, _):
-        return without(
-            tape, lambda op: op.name == "add_" and op.origin.phase == "backward" and op.origin.fragment == 7
-        )
+        return without(tape, lambda op: op.name == "add_" and op.origin.phase == "backward" and op.origin.fragment == 7)
 
     result = check(lose, device, precision, "pipelined", batch=32, fragments=8)
     assert not result.passed
@@ -92,9 +88,7 @@ def test_a_stale_batch_fails(device, precision):
 def test_statistics_that_go_elsewhere_fail(device, precision):
     def divert(tape, trainer):
         mean = trainer.model[1].running_mean
-        return replace(
-            tape, persistent={**tape.persistent, buffer_of(tape, mean): mean.clone().untyped_storage()}
-        )
+        return replace(tape, persistent={**tape.persistent, buffer_of(tape, mean): mean.clone().untyped_storage()})
 
     result = check(divert, device, precision, "serial")
     assert (result.passed, result.worst[0].name) == (False, "1.running_mean")

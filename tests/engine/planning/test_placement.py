@@ -12,9 +12,7 @@ def test_edges_follow_byte_ranges():
     def task(start, stop, writes):
         return Task("", 1, (Access(0, start, stop, writes),))
 
-    graph = build_graph(
-        [task(0, 4, True), task(4, 8, True), task(0, 8, False), task(0, 8, False), task(0, 4, True)]
-    )
+    graph = build_graph([task(0, 4, True), task(4, 8, True), task(0, 8, False), task(0, 8, False), task(0, 4, True)])
     assert set(graph.edges) == {(0, 2), (1, 2), (0, 3), (1, 3), (0, 4), (2, 4), (3, 4)}
 
 
@@ -32,9 +30,7 @@ def test_one_lane_frees_a_buffer_right_after_its_last_use():
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=8), st.integers(1, 4))
 def test_stages_are_as_even_as_any_cut(costs, stages):
     assigned = balance(costs, stages)
-    heaviest = max(
-        sum(c for c, s in zip(costs, assigned, strict=True) if s == stage) for stage in range(stages)
-    )
+    heaviest = max(sum(c for c, s in zip(costs, assigned, strict=True) if s == stage) for stage in range(stages))
     cuts = combinations(range(1, len(costs)), min(stages, len(costs)) - 1)
     assert assigned == sorted(assigned) and max(assigned) < stages
     assert heaviest == min(max(sum(costs[a:b]) for a, b in pairwise([0, *cut, len(costs)])) for cut in cuts)

@@ -128,9 +128,7 @@ def test_attention(device, schedule, precision):
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_recurrent_layers(device, schedule, kind):
-    net = Net(
-        lambda m, x: m.out(m.rnn(x[:, 0])[0][:, -1]), rnn=kind(6, 8, batch_first=True), out=nn.Linear(8, 3)
-    )
+    net = Net(lambda m, x: m.out(m.rnn(x[:, 0])[0][:, -1]), rnn=kind(6, 8, batch_first=True), out=nn.Linear(8, 3))
     assert_trains_like_eager(net, device, schedule)
 
 

@@ -15,9 +15,7 @@ def record_with(forward, device):
     gate = Net(forward)
     gate.register_buffer("level", torch.ones(()))
     gate.calls, gate.memory = 0, 0
-    trainer, _ = make_trainer(
-        Net(lambda m, x: m.head(m.gate(m.stem(x))), stem=conv(2), gate=gate, head=head()), device
-    )
+    trainer, _ = make_trainer(Net(lambda m, x: m.head(m.gate(m.stem(x))), stem=conv(2), gate=gate, head=head()), device)
     return record_step(trainer)
 
 
@@ -89,8 +87,6 @@ def test_a_branch_on_what_never_changes_is_allowed(device, forward):
 @pytest.mark.gpu
 def test_cudnn_rnn_dropout_is_refused():
     rnn = nn.LSTM(6, 8, 2, dropout=0.5, batch_first=True)
-    trainer, _ = make_trainer(
-        Net(lambda m, x: m.out(m.rnn(x[:, 0])[0][:, -1]), rnn=rnn, out=nn.Linear(8, 3)), "cuda"
-    )
+    trainer, _ = make_trainer(Net(lambda m, x: m.out(m.rnn(x[:, 0])[0][:, -1]), rnn=rnn, out=nn.Linear(8, 3)), "cuda")
     with pytest.raises(TapeError, match="layer 'rnn'"):
         record_step(trainer)

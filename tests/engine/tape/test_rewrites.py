@@ -14,9 +14,7 @@ def chain_tape(device):
 
 def test_operations_know_their_layer_and_phase(device):
     tape = chain_tape(device)
-    found = [
-        (op.origin.layer, op.origin.phase) for op in tape.operations if op.name.startswith("convolution")
-    ]
+    found = [(op.origin.layer, op.origin.phase) for op in tape.operations if op.name.startswith("convolution")]
     assert found == [(layer, "forward") for layer in "0123"] + [(layer, "backward") for layer in "3210"]
     assert (tape.operations[-1].name, tape.operations[-1].origin.phase) == ("_fused_sgd_", "update")
 
@@ -26,9 +24,9 @@ def test_only_updates_wait_for_a_weight_gradient(device):
     graph = operation_graph(tape)
     gradients = [index for index, op in enumerate(tape.operations) if op.role == "weight gradient"]
     assert len(gradients) == 4
-    assert {
-        tape.operations[after].origin.phase for at in gradients for after in nx.descendants(graph, at)
-    } == {"update"}
+    assert {tape.operations[after].origin.phase for at in gradients for after in nx.descendants(graph, at)} == {
+        "update"
+    }
 
 
 def test_the_last_layer_is_updated_without_waiting_for_the_first_ones_gradient(device):

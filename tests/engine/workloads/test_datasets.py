@@ -31,11 +31,7 @@ def everything(data):
 
 
 def write_idx(path, array):
-    content = (
-        bytes([0, 0, 8, array.ndim])
-        + struct.pack(f">{array.ndim}I", *array.shape)
-        + array.astype("u1").tobytes()
-    )
+    content = bytes([0, 0, 8, array.ndim]) + struct.pack(f">{array.ndim}I", *array.shape) + array.astype("u1").tobytes()
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(gzip.compress(content) if path.suffix == ".gz" else content)
 
@@ -73,9 +69,7 @@ def test_every_sample_comes_once_an_epoch_whatever_the_batch(device):
 def test_npz_as_people_save_it(tmp_path, arrays):
     np.savez(tmp_path / "plain.npz", images=IMAGES, labels=LABELS)
     np.savez_compressed(tmp_path / "mes données.npz", **arrays)
-    torch.testing.assert_close(
-        everything(load(tmp_path / "mes données.npz")), everything(load(tmp_path / "plain.npz"))
-    )
+    torch.testing.assert_close(everything(load(tmp_path / "mes données.npz")), everything(load(tmp_path / "plain.npz")))
 
 
 def test_npz_with_its_own_test_split(tmp_path):
@@ -106,9 +100,7 @@ def test_bad_npz(tmp_path, arrays, message):
 def test_idx_by_either_file_by_both_or_by_folder(tmp_path):
     images, labels = tmp_path / "train-images.idx3-ubyte", tmp_path / "train-labels-idx1-ubyte.gz"
     write_idx(images, IMAGES[..., 0]), write_idx(labels, LABELS)
-    first, *others = (
-        everything(load(name, (1, 6, 5))) for name in (images, labels, f"{images},{labels}", tmp_path)
-    )
+    first, *others = (everything(load(name, (1, 6, 5))) for name in (images, labels, f"{images},{labels}", tmp_path))
     torch.testing.assert_close(others, [first] * 3)
     assert first[0].shape == (16, 1, 6, 5)
     images.write_bytes(images.read_bytes()[:-1])
