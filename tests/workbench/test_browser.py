@@ -2,7 +2,9 @@
 
 import gzip
 import json
+import os
 import re
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -26,6 +28,8 @@ PLOT = "document.querySelector('.lw-plot')"
 @pytest.fixture(scope="module")
 def browser():
     with playwright.sync_playwright() as driver:
+        if not (chromium_path() or Path(driver.chromium.executable_path).exists() or os.environ.get("CI")):
+            pytest.skip("needs Chromium: install it, or run `playwright install chromium`")
         yield driver.chromium.launch(executable_path=chromium_path())
 
 

@@ -37,11 +37,11 @@ def chromium_path() -> str | None:
 
 
 @contextmanager
-def running_server(environment: Mapping[str, str], *flags: str) -> Iterator[str]:
+def running_server(environment: Mapping[str, str], *flags: str, python: str = sys.executable) -> Iterator[str]:
     """Starts `lanework` on a free port, and gives the link that it prints."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, "-P", "-m", "lanework.workbench", "--no-browser", "--port", str(port), *flags]
+    command = [python, "-P", "-m", "lanework.workbench", "--no-browser", "--port", str(port), *flags]
     with subprocess.Popen(command, env={**os.environ, **environment}, stdout=subprocess.PIPE, text=True) as server:
         try:
             assert server.stdout
