@@ -43,6 +43,8 @@ def _root(context: typer.Context, host: Host = None, port: Port = None, no_brows
     """
     if context.invoked_subcommand is None:
         ui(host, port, no_browser)
+    elif host is not None or port or no_browser:
+        raise InputError("--host, --port and --no-browser go after `ui`, or with no command.")
 
 
 @app.command()

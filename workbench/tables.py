@@ -136,7 +136,8 @@ def differences(first: Run, second: Run) -> list[str]:
         run.settings.model_dump(exclude={"schedules", "plain_graph"}) | run.versions for run in (first, second)
     )
     return [
-        f"{name.replace('_', ' ')} {value or 'default'} and {theirs[name] or 'default'}"
+        f"{name.replace('_', ' ')} {'default' if value is None else value} "
+        f"and {'default' if theirs[name] is None else theirs[name]}"
         for name, value in ours.items()
         if theirs.get(name, value) != value
     ]

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from math import fsum
 from typing import Protocol
 
 
@@ -42,6 +43,6 @@ def overlap_of(intervals: Iterable[Interval]) -> Overlap:
     stretches = [(end - start, running) for (start, running), (end, _) in pairwise(counts)]
     return Overlap(
         span_us=counts[-1][0] - counts[0][0] if counts else 0.0,
-        busy_us=sum(length for length, running in stretches if running >= 1),
-        overlap_us=sum(length for length, running in stretches if running >= 2),
+        busy_us=fsum(length for length, running in stretches if running >= 1),
+        overlap_us=fsum(length for length, running in stretches if running >= 2),
     )

@@ -85,13 +85,13 @@ class _Sieve:
                 kind=kind,
                 start_us=0.0,  # Known once the first event is.
                 duration_us=self._nanoseconds(item, "dur") / 1e3,
-                stream=sys.intern(str(args.get("stream", item.get("tid", 0))).removeprefix("stream ")),
+                stream=_identifier(args.get("stream", item.get("tid", 0))),
                 correlation=correlation,
                 grid=_sizes(args.get("grid")),
                 block=_sizes(args.get("block")),
                 registers=_whole(args.get("registers per thread")),
                 shared_bytes=_whole(args.get("shared memory")),
-                gpu=sys.intern(str(args.get("device", item.get("pid", 0)))),
+                gpu=_identifier(args.get("device", item.get("pid", 0))),
             )
             self._found.append((self._nanoseconds(item, "ts"), event))
         elif category in _LAUNCHES and correlation is not None:
@@ -125,7 +125,7 @@ class _Sieve:
         described = (
             [card for card in cards if isinstance(card, dict) and "name" in card] if isinstance(cards, list) else []
         )
-        return Trace(events, {str(card.get("id")): str(card["name"]) for card in described})
+        return Trace(events, {_identifier(card.get("id")): str(card["name"]) for card in described})
 
     def _step_of(self, start_ns: int, correlation: int | None) -> str | None:
         """The GPU lags the host, so a kernel belongs to the step that launched it, not the one it ran in."""
@@ -146,8 +146,13 @@ class _Sieve:
 
 
 def _whole(value: Any) -> int | None:
-    return value if type(value) is int and 0 <= value < 2**63 else None
+    """A tool that rewrote the file may have turned 7 into 7.0."""
+    return int(value) if isinstance(value, int | Decimal) and 0 <= value < 2**63 and value % 1 == 0 else None
+
+
+def _identifier(value: Any) -> str:
+    return sys.intern(str(value if _whole(value) is None else _whole(value)).removeprefix("stream "))
 
 
 def _sizes(value: Any) -> tuple[int, ...] | None:
-    return tuple(value) if isinstance(value, list) and len(value) <= 3 and all(map(_whole, value)) else None
+    return tuple(map(int, value)) if isinstance(value, list) and len(value) <= 3 and all(map(_whole, value)) else None

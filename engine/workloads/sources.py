@@ -77,4 +77,6 @@ def _from_file(path: Path, name: str) -> Workload:
         return Workload(found)
     if isinstance(found, Workload) and isinstance(found.model, nn.Module):
         return found
-    raise InputError(f"{path.name}:{name} gives a {type(found).__name__}; expected an nn.Module or a Workload.")
+    raise InputError(
+        f"{path.name}:{name} gives an object of type {type(found).__name__}, not an nn.Module or a Workload."
+    )

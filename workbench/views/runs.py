@@ -18,10 +18,9 @@ _PAGE = 12
 
 
 def show() -> None:
-    left, right = st.columns([5, 2], gap="medium")
-    with right:
-        _upload()
-    with left:
+    history = st.container()
+    _upload()  # First, so that the list above it shows the new run.
+    with history:
         _history()
     st.subheader("Compare two runs", anchor=False)
     _compare()

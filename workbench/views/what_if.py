@@ -28,7 +28,7 @@ def show() -> None:
     if not results:
         st.info("The simulator needs the traced GPU timeline of a parallel schedule. Choose a recorded run above.")
         return
-    columns = st.columns([2, 3, 3, 3], gap="medium")
+    columns = st.columns([5, 5, 7, 5], gap="medium")
     with columns[0]:
         names = list(results)
         schedule = display.url_control(

@@ -30,7 +30,7 @@ def test_public_traces(path, expected):
 
 
 def test_old_categories_and_named_streams():
-    trace = read(kernel(0, 4, "stream 7", cat="Kernel"), kernel(2, 4, 7), kernel(9, 1, "stream 8", cat="Memcpy"))
+    trace = read(kernel(0, 4, "stream 7", cat="Kernel"), kernel(2, 4, 7.0), kernel(9, 1, "stream 8", cat="Memcpy"))
     assert totals(trace) == (2, 2, 10, 7, 2)
 
 

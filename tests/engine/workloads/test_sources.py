@@ -89,7 +89,7 @@ def test_view_turns_channels_last_off_with_a_note(file):
         ("Net", "1 / 0", r"ZeroDivisionError.*\n.*line 36: 1 / 0"),
         ("Net", "def (", r"SyntaxError.*\n.*line 36"),
         ("Net", "import sys; sys.exit(3)", "SystemExit"),
-        ("number", "", "gives a int"),
+        ("number", "", "of type int"),
         ("Nett", "", "Choose from: Net, instance, build"),
     ],
 )
