@@ -47,7 +47,7 @@ class Feed:
             batch = self._read(indices)
             if stream is not None:
                 with torch.cuda.stream(stream):
-                    batch = tuple(t.pin_memory().to(self.device, non_blocking=True) for t in batch)
+                    batch = tuple((t.pin_memory() if t.is_cpu else t).to(self.device, non_blocking=True) for t in batch)
                 stream.synchronize()
             return batch, (time.perf_counter() - started) * 1e3
 
