@@ -16,12 +16,12 @@ def test_the_shipped_runs_are_those_that_one_command_records():
         assert all(result.check.passed and matched_share(result) >= 0.99 for result in run.results)
 
 
-def test_neighbouring_stages_work_on_different_fragments_at_once():
+def test_neighbouring_stages_work_on_different_fragments_at_once_in_the_backward_pass():
     result = store.recorded_run("squeezenet1-1-b64-f4").result("pipelined")
-    forward = [kernel for kernel in result.timeline if kernel.phase == "forward"]
+    backward = [kernel for kernel in result.timeline if kernel.phase == "backward"]
     together = {
         (min(a.lane, b.lane), max(a.lane, b.lane))
-        for a, b in combinations(forward, 2)
+        for a, b in combinations(backward, 2)
         if a.fragment != b.fragment and a.start_us < b.end_us and b.start_us < a.end_us
     }
     assert {(lane, lane + 1) for lane in range(result.lanes - 1)} <= together

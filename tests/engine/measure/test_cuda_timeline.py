@@ -1,0 +1,37 @@
+"""From a profiler's file to a labelled timeline. The file is made up, so this needs no GPU."""
+
+import json
+
+from lanework.engine.measure import cuda_timeline
+from lanework.engine.preparation import prepare
+from lanework.engine.traces.reader import read_trace
+from tests.training import make_trainer, two_branches
+
+
+def trace_of(launches):
+    """Each launch is a name, a length and a correlation id; they run one after another."""
+    events, now = [], 7_319_380_492_933
+    for name, length, correlation in launches:
+        args = {"stream": 7, "device": 0, "correlation": correlation, "grid": [1, 1, 1], "block": [32, 1, 1]}
+        events.append({"ph": "X", "cat": "kernel", "name": name, "ts": now + 0.174, "dur": length, "args": args})
+        now += length
+    return read_trace(json.dumps({"traceEvents": events}).encode(), "t").events
+
+
+def test_a_typical_later_step_is_kept_and_labelled(monkeypatch):
+    trainer, settings = make_trainer(two_branches(), "cpu")
+    prepared = prepare(trainer, "branch-parallel", settings)
+    marker, launches = ("at::cuda::spin_kernel(long)", 1, 0), prepared.plan.launches
+
+    def step(length):
+        return [marker, ("copy", 1, 1), ("copy", 1, 2), *((f"k{x.operation}", length, 3) for x in launches)]
+
+    monkeypatch.setattr(cuda_timeline, "_trace", lambda *_: trace_of(x for n in (3, 9, 2, 4) for x in step(n)))
+    events = cuda_timeline.trace_step(None, 0, None)
+    expected = [trace_of([(f"k{operation}", 2, 0)]) for operation in range(len(launches))]
+    kernels = cuda_timeline.label_events(events, expected, prepared.tape, prepared.plan, inputs=2)
+
+    assert [(kernel.layer, kernel.start_us) for kernel in kernels[:2]] == [("(batch)", 0), ("(batch)", 1)]
+    assert [(k.operation, k.lane, k.duration_us, k.alone_us) for k in kernels[2:]] == [
+        (launch.operation, launch.lane, 4, 2) for launch in launches
+    ]
