@@ -5,10 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
+import torch
+
 from .analysis.overlap import overlap_of
 from .errors import UnavailableError
 from .hardware import peak_memory_mib, reset_memory_peak
 from .measure import cpu_timeline, cuda_timeline
+from .measure.neighbours import CpuWatch
 from .measure.timing import Step, speedup_interval, time_rounds, typical_ms
 from .preparation import Prepared
 from .results import Kernel, Peer, ScheduleResult
@@ -27,6 +30,7 @@ PLAIN_GRAPH = "plain graph"
 class Standings:
     results: tuple[ScheduleResult, ...]
     peers: tuple[Peer, ...] = ()
+    notes: tuple[str, ...] = ()
 
 
 def run_contest(
@@ -51,7 +55,10 @@ def run_contest(
         steps = {name: steady_step(trainer, executor) for name, executor in executors.items()}
 
         trainer.restore(trainer.start)
+        watch = CpuWatch()
         rounds_ms = time_rounds(steps, device, lambda done: progress(0.6 * done, "timing"))
+        crowded = watch.note(torch.get_num_threads()) if device.type == "cpu" else None
+        notes = (crowded,) if crowded else ()
         results = []
         for trial in trials:
             alone_ms = rounds_ms.get(_one_lane(trial.result.schedule))
@@ -63,7 +70,7 @@ def run_contest(
         if PLAIN_GRAPH in rounds_ms:
             facts = {"name": PLAIN_GRAPH, "peak_memory_mib": plain_memory_mib, "setup_s": plain_setup_s}
             peers = (Peer.model_validate(facts | _timing(rounds_ms, PLAIN_GRAPH)),)
-        yield Standings(tuple(results), peers)
+        yield Standings(tuple(results), peers, notes)
 
         serial = next((trial for trial in trials if trial.result.schedule == BASELINE), None)
         for index, trial in enumerate(trials if settings.profile else ()):
@@ -84,7 +91,7 @@ def run_contest(
                 if serial and not trial.prepared:
                     update |= {"operations": serial.result.operations, "plan": serial.result.plan}
             results[index] = results[index].model_copy(update=update)
-        yield Standings(tuple(results), peers)
+        yield Standings(tuple(results), peers, notes)
 
 
 def _one_lane(schedule: str) -> str:

@@ -51,7 +51,7 @@ def run_experiment(
                 "created": created,
                 "status": status,
                 "error": "\n".join(failures) or None,
-                "notes": (*trainer.notes, *_notes(standings.results)),
+                "notes": (*trainer.notes, *standings.notes, *_notes(standings.results)),
                 "device": described,
                 "settings": settings,
                 "versions": software,

@@ -1,0 +1,33 @@
+"""Whether other programs took the cores that a CPU run needed.
+
+That does more than add noise. An operation spread over all cores waits for its slowest thread, so
+serial suffers most, and the lanes show a speedup that they do not have.
+"""
+
+import time
+
+import psutil
+
+_HARMLESS_CORES = 0.25
+
+
+class CpuWatch:
+    def __init__(self) -> None:
+        self._started = time.perf_counter()
+        self._others_s = _others_busy_s()
+
+    def note(self, cores_needed: int) -> str | None:
+        """A warning about the time since this was made, if one is due."""
+        taken = (_others_busy_s() - self._others_s) / (time.perf_counter() - self._started)
+        spare = max((psutil.cpu_count() or cores_needed) - cores_needed, 0)
+        if taken <= spare + _HARMLESS_CORES:
+            return None
+        return (
+            f"Other programs kept {taken:.1f} cores busy during the timing. That slows serial most, "
+            "so these speedups may be far too high. Run again on a quiet machine."
+        )
+
+
+def _others_busy_s() -> float:
+    machine = psutil.cpu_times()
+    return machine.user + machine.system + getattr(machine, "nice", 0.0) - time.process_time()
