@@ -30,7 +30,7 @@ PLAIN_GRAPH = "plain graph"
 class Standings:
     results: tuple[ScheduleResult, ...]
     peers: tuple[Peer, ...] = ()
-    notes: tuple[str, ...] = ()
+    disturbance: str | None = None
 
 
 def run_contest(
@@ -58,7 +58,6 @@ def run_contest(
         watch = CpuWatch()
         rounds_ms = time_rounds(steps, device, lambda done: progress(0.6 * done, "timing"))
         crowded = watch.note(torch.get_num_threads()) if device.type == "cpu" else None
-        notes = (crowded,) if crowded else ()
         results = []
         for trial in trials:
             alone_ms = rounds_ms.get(_one_lane(trial.result.schedule))
@@ -70,7 +69,7 @@ def run_contest(
         if PLAIN_GRAPH in rounds_ms:
             facts = {"name": PLAIN_GRAPH, "peak_memory_mib": plain_memory_mib, "setup_s": plain_setup_s}
             peers = (Peer.model_validate(facts | _timing(rounds_ms, PLAIN_GRAPH)),)
-        yield Standings(tuple(results), peers, notes)
+        yield Standings(tuple(results), peers, crowded)
 
         serial = next((trial for trial in trials if trial.result.schedule == BASELINE), None)
         for index, trial in enumerate(trials if settings.profile else ()):
@@ -91,7 +90,7 @@ def run_contest(
                 if serial and not trial.prepared:
                     update |= {"operations": serial.result.operations, "plan": serial.result.plan}
             results[index] = results[index].model_copy(update=update)
-        yield Standings(tuple(results), peers, notes)
+        yield Standings(tuple(results), peers, crowded)
 
 
 def _one_lane(schedule: str) -> str:

@@ -51,13 +51,14 @@ def run_experiment(
                 "created": created,
                 "status": status,
                 "error": "\n".join(failures) or None,
-                "notes": (*trainer.notes, *standings.notes, *_notes(standings.results)),
+                "notes": (*trainer.notes, *filter(None, [standings.disturbance]), *_notes(standings.results)),
                 "device": described,
                 "settings": settings,
                 "versions": software,
                 "workload": _facts(trainer, trials),
                 "results": standings.results,
                 "peers": standings.peers,
+                "disturbed": standings.disturbance is not None,
             }
         )
 

@@ -208,6 +208,7 @@ class Run(RunHeader):
     workload: WorkloadFacts
     results: tuple[ScheduleResult, ...]
     peers: tuple[Peer, ...] = ()
+    disturbed: bool = False  # Other programs took cores that the timing needed.
 
     def result(self, schedule: str) -> ScheduleResult | None:
         return next((result for result in self.results if result.schedule == schedule), None)

@@ -54,6 +54,8 @@ def verdict(run: Run) -> str:
     if winner is None or winner.speedup is None:
         return f"{BASELINE} takes {serial.step_ms:.3g} ms a step; no parallel schedule ran beside it."
     times = f"{winner.step_ms:.3g} ms a step against {serial.step_ms:.3g} ms"
+    if clearly_wins(winner) and run.disturbed:
+        return f"No verdict: {winner.schedule} took {times}, but on a busy machine, which slows {BASELINE} most."
     if clearly_wins(winner):
         caveat = "" if winner.same_maths else ", but changes the maths"
         return f"{winner.schedule} trains {winner.speedup:.2f}× as fast as {BASELINE}{caveat}: {times}."

@@ -45,3 +45,7 @@ def test_three_factors_multiply_to_the_gain_over_eager():
 )
 def test_the_verdict_claims_no_more_than_was_shown(changes, words):
     assert words in verdict(with_last(recorded_run("googlenet-b32"), **changes))
+
+
+def test_a_win_on_a_busy_machine_is_not_claimed():
+    assert verdict(recorded_run("googlenet-b32").model_copy(update={"disturbed": True})).startswith("No verdict")
