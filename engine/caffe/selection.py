@@ -13,6 +13,10 @@ _TYPES = {name.lower(): name for name in (*RULES, *INPUT_TYPES)} | {"softmaxloss
 _PHASES = ("TRAIN", "TEST")
 
 
+def parse_stages(text: str) -> list[str]:
+    return [stage.strip() for stage in text.split(",") if stage.strip()]
+
+
 def type_of(layer: Section) -> str:
     written = layer.text("type")
     if (kind := _TYPES.get(written.replace("_", "").lower())) is None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from ..caffe.selection import parse_stages
 from ..caffe.workload import load_prototxt
 from ..errors import InputError, unknown_name
 from ..settings import Settings
@@ -25,8 +26,7 @@ def load_network(settings: Settings) -> Workload:
             _remove_dropout(workload.model)
         return workload
     if found := re.fullmatch(r"(.+\.(?:prototxt|pbtxt)(?:\.txt)?)(?::([^/\\]*))?", name, re.I | re.S):
-        stages = [stage.strip() for stage in (found[2] or "").split(",") if stage.strip()]
-        return load_prototxt(Path(found[1]).expanduser(), stages, settings)
+        return load_prototxt(Path(found[1]).expanduser(), parse_stages(found[2] or ""), settings)
     path, _, attribute = name.rpartition(":")
     if path.lower().endswith(".py"):
         return _from_file(Path(path).expanduser(), attribute)

@@ -6,6 +6,7 @@ from pathlib import Path
 import streamlit as st
 
 from lanework.engine.caffe.net import read_net
+from lanework.engine.caffe.selection import parse_stages
 from lanework.engine.caffe.text_format import MAX_BYTES
 from lanework.engine.file_input import decode
 from lanework.engine.folders import home
@@ -44,7 +45,7 @@ def show() -> None:
         )
         st.html(_EDITOR)
     with right, display.showing_errors():
-        chosen = [stage.strip() for stage in stages.split(",") if stage.strip()]
+        chosen = parse_stages(stages)
         given = parse_shape(shape or state["form"]["input_shape"])
         net = read_net(text, f"{name}.prototxt", stages=chosen, input_shape=given)
         digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]

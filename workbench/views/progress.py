@@ -33,21 +33,20 @@ def show(*, at_home: bool) -> None:
         st.session_state["job"] = job_id
     remember("job", st.session_state.get("job"))
     if job and job_id not in running:
-        path, run_id = job.orders[0].path, None
+        path = job.orders[0].path
+        # A saved run itself says how it ended.
+        st.session_state["outcome"] = None if path.exists() else job.status
         if path.exists():
             claim(run_id := store.id_of(path))
             picker.choose(run_id)
-        st.session_state["outcome"] = job.status, run_id
-        if run_id and not at_home:
-            picker.open_run(run_id)
+            if not at_home:
+                picker.open_run(run_id)
     if running:
         _bars(set(running))
-    if outcome := st.session_state.get("outcome"):
-        status, run_id = outcome
-        if run_id is None:  # Otherwise the run itself says how it ended.
-            with st.container(horizontal=True, vertical_alignment="center"):
-                (st.info if status.state == "cancelled" else st.error)(plain(status.message))
-                st.button("Dismiss", on_click=st.session_state.pop, args=("outcome",))
+    if status := st.session_state.get("outcome"):
+        with st.container(horizontal=True, vertical_alignment="center"):
+            (st.info if status.state == "cancelled" else st.error)(plain(status.message))
+            st.button("Dismiss", on_click=st.session_state.pop, args=("outcome",))
 
 
 @st.fragment(run_every=0.5)

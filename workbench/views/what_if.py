@@ -83,7 +83,7 @@ def _view(entry: Entry, schedule: str, lanes: int, module: str, speed: float) ->
         result=result,
         step=step,
         unchanged=unchanged,
-        prediction=simulate(step),
+        prediction=unchanged if step is measured else simulate(step),
         changed=step is not measured,
         change=change,
         key=f"{entry.id}-what-if",
@@ -92,12 +92,12 @@ def _view(entry: Entry, schedule: str, lanes: int, module: str, speed: float) ->
 
 @cache
 def _errors() -> str:
-    entries = store.recorded_entries()
-    comparisons = calibration.compare(entry.load() for entry in entries)
+    runs = [entry.load() for entry in store.recorded_entries()]
+    comparisons = calibration.compare(runs)
     return render(
         "simulator_error",
         comparisons=comparisons,
         median=calibration.unseen_median_error(comparisons),
         worst=max(abs(one.error) for one in comparisons if not one.fitted),
-        card=entries[0].load().device.name,
+        card=runs[0].device.name,
     )
