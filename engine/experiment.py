@@ -1,7 +1,7 @@
 """A Workload and Settings in, a Run out."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 
 import torch
@@ -14,7 +14,7 @@ from .hardware import choose_device, describe_device, versions
 from .kernels import pooling_fault
 from .measure.peaks import measure_peaks
 from .results import Check, Run, ScheduleResult, Sweep, WorkloadFacts
-from .schedules import BASELINE, parts_of
+from .schedules import BASELINE, needs_gpu
 from .settings import Settings
 from .sweeps import Knobs, Sweeper
 from .trial import Progress, Trial, run_trial
@@ -24,6 +24,7 @@ from .workloads.workload import Workload
 
 _TRIALS_SHARE = 0.75  # Of the progress bar.
 _SWEEP_WEIGHT = 4  # A sweep takes about as long as so many schedules.
+_FAILURES = (LaneworkError, RuntimeError, MemoryError)
 
 
 def run_experiment(
@@ -53,7 +54,7 @@ def run_with_knobs(
     with ExitStack() as stack:
         stack.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
         cudnn.deterministic = cudnn.deterministic or settings.deterministic
-        return _run(workload, settings, device, knobs, on_progress, on_partial)
+        return _Experiment(workload, settings, device, on_progress, on_partial).run(knobs)
 
 
 def _require_runnable(settings: Settings, device: torch.device, knobs: Knobs) -> None:
@@ -62,91 +63,117 @@ def _require_runnable(settings: Settings, device: torch.device, knobs: Knobs) ->
         raise InputError(f"A batch of {settings.batch} cannot be shared among {ranks.count()} ranks.")
     settings.require_samples(settings.batch // ranks.count())
     for schedule in settings.schedules:
-        if device.type != "cuda" and any(part.needs_gpu for part in parts_of(schedule)):
+        if device.type != "cuda" and needs_gpu(schedule):
             raise InputError(f"{schedule} needs a GPU, and this run would use the CPU.")
 
 
-def _run(
-    workload: Workload,
-    settings: Settings,
-    device: torch.device,
-    knobs: Knobs,
-    on_progress: Progress,
-    on_partial: Callable[[Run], None],
-) -> Run:
-    on_progress(0.0, "loading the network and data")
-    try:
-        trainer = Trainer(workload, settings, device)
-        peaks = measure_peaks(device, settings.precision)
-    except (RuntimeError, MemoryError) as error:
-        raise RunError(explain(error)) from error
-    created = datetime.now(UTC).replace(microsecond=0)
-    trials: list[Trial] = []
-    sweeps: list[Sweep] = []
-    sweeper = Sweeper(trainer, workload, settings, knobs)
-    standings = Standings(())
-    failures: list[str] = []
+class _Experiment:
+    def __init__(
+        self,
+        workload: Workload,
+        settings: Settings,
+        device: torch.device,
+        on_progress: Progress,
+        on_partial: Callable[[Run], None],
+    ) -> None:
+        on_progress(0.0, "loading the network and data")
+        try:
+            self._trainer = Trainer(workload, settings, device)
+            self._peaks = measure_peaks(device, settings.precision)
+        except (RuntimeError, MemoryError) as error:
+            raise RunError(explain(error)) from error
+        self._workload, self._settings = workload, settings
+        self._on_progress, self._on_partial = on_progress, on_partial
+        self._created = datetime.now(UTC).replace(microsecond=0)
+        self._device, self._versions = describe_device(device), versions(device)
+        self._share = _TRIALS_SHARE / (len(settings.schedules) + _SWEEP_WEIGHT * len(settings.over))
+        self._trials: list[Trial] = []
+        self._sweeps: list[Sweep] = []
+        self._standings = Standings(())
+        self._failures: list[str] = []
 
-    def current(status: str) -> Run:
+    def run(self, knobs: Knobs) -> Run:
+        try:
+            self._run_trials()
+            if any(trial.prepared for trial in self._trials):
+                self._run_sweeps(knobs)
+            if self._trials:
+                self._run_contest()
+            self._trainer.restore(self._trainer.start)
+        except _FAILURES as error:
+            self._failures.append(explain(error))
+        return self._current("failed" if self._failures else "complete")
+
+    def _run_trials(self) -> None:
+        for index, schedule in enumerate(self._settings.schedules):
+            progress = _part(self._on_progress, index * self._share, self._share, schedule)
+            trial = None
+            with self._surviving(schedule):
+                trial = run_trial(self._trainer, schedule, self._settings, progress)
+            if trial:
+                self._trials.append(trial)
+                self._failures += _failures(trial.result)
+                self._standings = Standings(tuple(done.result for done in self._trials))
+                self._on_partial(self._current("incomplete"))
+            elif schedule == BASELINE:
+                return
+
+    def _run_sweeps(self, knobs: Knobs) -> None:
+        sweeper = Sweeper(self._trainer, self._workload, self._settings, knobs)
+        for index, over in enumerate(self._settings.over):
+            start = self._share * (len(self._settings.schedules) + _SWEEP_WEIGHT * index)
+            progress = _part(self._on_progress, start, self._share * _SWEEP_WEIGHT, f"sweeping {over}")
+            sweep = None
+            with self._surviving(f"The sweep over {over}"):
+                sweep = sweeper.sweep(over, progress)
+            if sweep:
+                self._sweeps.append(sweep)
+                self._failures += [
+                    f"{over} {p.value}: {_check_failure(p.check)}" for p in sweep.points if not p.check.passed
+                ]
+                self._on_partial(self._current("incomplete"))
+
+    def _run_contest(self) -> None:
+        progress = _part(self._on_progress, _TRIALS_SHARE, 1 - _TRIALS_SHARE, "all schedules")
+        for standings in run_contest(self._trainer, self._workload, self._trials, self._settings, progress):
+            self._standings = standings
+            self._on_partial(self._current("incomplete"))
+
+    @contextmanager
+    def _surviving(self, subject: str) -> Iterator[None]:
+        """Note a failure and go on, unless it has poisoned the GPU, or other ranks cannot know of it."""
+        try:
+            yield
+        except _FAILURES as error:
+            if isinstance(error, torch.AcceleratorError) or ranks.count() > 1:
+                raise
+            self._failures.append(f"{subject}: {explain(error)}")
+
+    def _current(self, status: str) -> Run:
+        trainer, standings = self._trainer, self._standings
         return Run.model_validate(
             {
-                "network": settings.network,
-                "created": created,
+                "network": self._settings.network,
+                "created": self._created,
                 "status": status,
-                "error": "\n".join(failures) or None,
-                "notes": (*trainer.notes, *filter(None, [standings.disturbance]), *_notes(standings.results, trials)),
-                "device": described,
-                "settings": settings,
-                "versions": software,
-                "workload": _facts(trainer, trials),
+                "error": "\n".join(self._failures) or None,
+                "notes": (
+                    *trainer.notes,
+                    *filter(None, [standings.disturbance]),
+                    *_notes(standings.results, self._trials),
+                ),
+                "device": self._device,
+                "settings": self._settings,
+                "versions": self._versions,
+                "workload": _facts(trainer, self._trials),
                 "results": standings.results,
                 "peers": standings.peers,
-                "sweeps": sweeps,
-                "peaks": peaks,
+                "sweeps": self._sweeps,
+                "peaks": self._peaks,
                 "ranks": ranks.count() if ranks.active() else None,
                 "disturbed": standings.disturbance is not None,
             }
         )
-
-    described, software = describe_device(device), versions(device)
-    share = _TRIALS_SHARE / (len(settings.schedules) + _SWEEP_WEIGHT * len(settings.over))
-    try:
-        for index, schedule in enumerate(settings.schedules):
-            try:
-                trials.append(
-                    run_trial(trainer, schedule, settings, _part(on_progress, index * share, share, schedule))
-                )
-            except (LaneworkError, RuntimeError, MemoryError) as error:
-                if isinstance(error, torch.AcceleratorError) or ranks.count() > 1:  # The others cannot know.
-                    raise
-                failures.append(f"{schedule}: {explain(error)}")
-                if schedule == BASELINE:
-                    break
-                continue
-            failures += _failures(trials[-1].result)
-            standings = Standings(tuple(trial.result for trial in trials))
-            on_partial(current("incomplete"))
-        for index, over in enumerate(settings.over if any(trial.prepared for trial in trials) else ()):
-            start = share * (len(settings.schedules) + _SWEEP_WEIGHT * index)
-            progress = _part(on_progress, start, share * _SWEEP_WEIGHT, f"sweeping {over}")
-            try:
-                sweeps.append(sweeper.sweep(over, progress))
-            except (LaneworkError, RuntimeError, MemoryError) as error:
-                if isinstance(error, torch.AcceleratorError) or ranks.count() > 1:
-                    raise
-                failures.append(f"The sweep over {over}: {explain(error)}")
-                continue
-            failures += [
-                f"{over} {p.value}: {_check_failure(p.check)}" for p in sweeps[-1].points if not p.check.passed
-            ]
-            on_partial(current("incomplete"))
-        progress = _part(on_progress, _TRIALS_SHARE, 1 - _TRIALS_SHARE, "all schedules")
-        for standings in run_contest(trainer, workload, trials, settings, progress) if trials else ():  # noqa: B007
-            on_partial(current("incomplete"))
-        trainer.restore(trainer.start)
-    except (LaneworkError, RuntimeError, MemoryError) as error:
-        failures.append(explain(error))
-    return current("failed" if failures else "complete")
 
 
 def explain(error: BaseException) -> str:

@@ -71,9 +71,9 @@ def give_back_memory(device: torch.device) -> None:
 
 
 def reset_memory_peak(device: torch.device) -> None:
-    gc.collect()
-    give_back_memory(device)
     if device.type == "cuda":
+        gc.collect()
+        give_back_memory(device)
         torch.cuda.reset_peak_memory_stats(device)
 
 

@@ -14,12 +14,12 @@ from pydantic import (
     model_validator,
 )
 
-from .planning.graph import Bound
 from .schedules import BASELINE
 from .settings import MAX_LANES, Settings
 
 FORMAT = 1
 Phase = Literal["input", "forward", "loss", "backward", "merge", "update"]
+Bound = Literal["compute", "memory", "latency"]  # What keeps an operation from being faster.
 Shape = tuple[int, ...]
 
 # Stand-ins for a layer's name, where work belongs to no submodule.

@@ -50,7 +50,7 @@ class Searcher:
 
     preparer: Preparer
     options: Options
-    fused: bool = False
+    fused: bool = False  # Have the preparer compile first, or that comes out of the budget.
     keeps_maths: Callable[[Prepared], bool] | None = None  # Without it, no schedule may cut the batch.
     tidy: Callable[[], None] = torch.cuda.empty_cache  # Gives back what the last candidate left cached.
 
@@ -63,8 +63,6 @@ class Searcher:
                 return replace(
                     self._prepare(known.chosen, known.lanes), search=known.model_copy(update={"cached": True})
                 )
-        if self.fused:
-            self.preparer.tape(1, fused=True)  # Compiling is not searching.
         prepared = self._search(budget_s)
         with suppress(LaneworkError):  # A cache that cannot be written only costs time.
             write_atomically(path, prepared.search.model_dump_json().encode() if prepared.search else b"")

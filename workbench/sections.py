@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from statistics import median
 
 from lanework.engine.analysis.ablation import ablation_of
+from lanework.engine.analysis.convolution_pairs import convolution_title
 from lanework.engine.analysis.scaling import scaling_of
 from lanework.engine.analysis.speedup import title_of
 from lanework.engine.analysis.step_model import measured_best, predicted_best, regret
 from lanework.engine.axes import AXES
-from lanework.engine.results import Engine, Run, ScheduleResult, Sweep
+from lanework.engine.results import Engine, Run, Sweep
 
 from .tables import Table
 from .wording import DASH, check_word, count, interval, number, percent, times
@@ -141,15 +142,13 @@ def algorithm_sections(run: Run) -> Iterator[Section]:
                 f"{number(sum(pair.fastest_alone_us for pair in found.pairs), 'µs')} with their fastest engines alone, "
                 f"and {number(sum(pair.fastest_together_us for pair in found.pairs), 'µs')} with those chosen together."
             )
-        rows = [[_title(result, c.operation), *_engine(c.fastest_alone), *_engine(c.chosen)] for c in slower]
+        rows = [
+            [convolution_title(result.operations[c.operation]), *_engine(c.fastest_alone), *_engine(c.chosen)]
+            for c in slower
+        ]
         headers = ["Convolution", "Fastest alone", "µs", "MiB", "Chosen", "µs", "MiB"]
         tables = (Table(headers, rows[:_ROWS_SHOWN]),) if rows else ()
         yield Section(f"Algorithms under {result.schedule}", text, tables)
-
-
-def _title(result: ScheduleResult, operation: int) -> str:
-    node = result.operations[operation]
-    return f"{node.layer}, {node.name.partition('(')[2].rstrip(')') or node.phase}"
 
 
 def _engine(engine: Engine) -> list[str]:

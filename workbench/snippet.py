@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lanework.engine.analysis.speedup import challengers, clearly_wins
+from lanework.engine.analysis.speedup import challengers, clearly_wins, schedule_run
 from lanework.engine.results import Run
 from lanework.engine.schedules import MODIFIERS, SCHEDULES
 
@@ -30,7 +30,7 @@ def snippet_for(run: Run) -> Snippet:
         r for r in challengers(run) if r.fragments == 1 and r.check.passed and clearly_wins(r) and not run.disturbed
     ]
     best = min(winners, key=lambda result: result.step_ms, default=None)
-    name = (best.search.chosen if best.search else best.schedule) if best else "auto"
+    name = schedule_run(best) if best else "auto"
     # Only known names go into code: a Run file may come from anyone.
     parts = [part for part in name.split("+") if part in SCHEDULES | MODIFIERS and part != "fused"]
     schedule = f'"{"+".join(parts) or "auto"}"'

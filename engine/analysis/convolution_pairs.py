@@ -3,7 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from ..results import Device, Kernel, ScheduleResult
+from ..planning.graph import ancestor_bits
+from ..results import Device, Kernel, OperationNode, ScheduleResult
 from .occupancy import Footprint, footprint
 
 _NEIGHBOURS = 4  # A convolution is paired with the first independent one among so many that start after it.
@@ -28,6 +29,11 @@ class Pair:
     explanation: str
 
 
+def convolution_title(node: OperationNode) -> str:
+    """Such as "conv1, weight gradient"."""
+    return f"{node.layer}, {node.name.partition('(')[2].rstrip(')') or node.phase}"
+
+
 def convolution_pairs(result: ScheduleResult, device: Device) -> list[Pair]:
     """In order of time. The overlap is measured; the cause is inferred from the plan and the launch geometry."""
     kernels: dict[int, list[Kernel]] = defaultdict(list)
@@ -38,15 +44,10 @@ def convolution_pairs(result: ScheduleResult, device: Device) -> list[Pair]:
     for index, own in kernels.items():
         node, longest = result.operations[index], max(own, key=lambda kernel: kernel.alone_us or kernel.duration_us)
         if node.name.startswith("convolution") and (found := footprint(longest, device)):
-            role = node.name.partition("(")[2].rstrip(")") or node.phase
-            convolutions.append(Convolution(index, f"{node.layer}, {role}", longest, found))
+            convolutions.append(Convolution(index, convolution_title(node), longest, found))
     convolutions.sort(key=lambda convolution: convolution.kernel.start_us)
 
-    ancestors: list[int] = []  # A bit for each operation.
-    for node in result.operations:
-        ancestors.append(0)
-        for before in node.after:
-            ancestors[-1] |= ancestors[before] | 1 << before
+    ancestors = ancestor_bits(node.after for node in result.operations)
     pairs = []
     for position, first in enumerate(convolutions):
         later = convolutions[position + 1 : position + 1 + _NEIGHBOURS]

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from ..planning.graph import Bound
-from ..results import Peaks
+from ..results import Bound, Peaks
 
 STRAINED = 0.1  # Below this share of both peaks, an operation mostly waits for its launch and its loads.
 

@@ -18,6 +18,7 @@ from ..schedules import base_of
 from .layers import is_within
 from .occupancy import fill
 from .paths import graph_of
+from .speedup import schedule_run
 
 _MODELLED = {"branch-parallel", "pipelined", "fused", "own-pooling", "bucketed-casts"}  # It can plan these anew.
 
@@ -61,12 +62,8 @@ class _Running(NamedTuple):
     demand: float
 
 
-def _name(result: ScheduleResult) -> str:
-    return result.search.chosen if result.search else result.schedule
-
-
 def can_simulate(run: Run, result: ScheduleResult) -> bool:
-    modelled = set(_name(result).split("+")) <= _MODELLED and not run.ranks
+    modelled = set(schedule_run(result).split("+")) <= _MODELLED and not run.ranks
     return modelled and run.device.type == "cuda" and bool(result.timeline and result.plan and result.one_lane_step_ms)
 
 
@@ -80,7 +77,7 @@ def step_of(run: Run, result: ScheduleResult) -> Step:
         operations=result.operations,
         demands=tuple(min(wanted_us[i] / (node.cost_us or 1), 1.0) for i, node in enumerate(result.operations)),
         plan=Plan(launches, max(launch.lane for launch in launches) + 1),
-        staged=base_of(_name(result)).endswith("pipelined"),
+        staged=base_of(schedule_run(result)).endswith("pipelined"),
         lead_us=sum(kernel.duration_us for kernel in result.timeline or () if kernel.phase == "input"),
     )
 

@@ -38,9 +38,14 @@ def challengers(run: Run) -> list[ScheduleResult]:
     return [result for result in run.results if result.schedule not in (EAGER, BASELINE)]
 
 
+def schedule_run(result: ScheduleResult) -> str:
+    """For auto, the schedule that it chose."""
+    return result.search.chosen if result.search else result.schedule
+
+
 def is_serial(result: ScheduleResult) -> bool:
     """auto may choose serial, and then any difference from serial is noise."""
-    return (result.search.chosen if result.search else result.schedule) == BASELINE
+    return schedule_run(result) == BASELINE
 
 
 def best(run: Run) -> ScheduleResult | None:

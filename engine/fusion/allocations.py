@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 
+from ..planning.graph import ancestor_bits
 from ..tape.effects import accesses, operation_graph
 from ..tape.tape import Operation, Routine, Tape, View
 
@@ -12,11 +13,7 @@ _RESERVE = Routine("empty", lambda after: None, ("after",))
 def allocate_late(tape: Tape) -> Tape:
     """A buffer's only writer allocates it. One that branches fill together is allocated where they part."""
     graph = operation_graph(tape)
-    ancestors: list[int] = []  # A bit for each operation.
-    for index in range(len(graph)):
-        ancestors.append(0)
-        for before in graph.pred[index]:
-            ancestors[-1] |= ancestors[before] | 1 << before
+    ancestors = ancestor_bits(graph.pred[index] for index in graph)
     empties = {at: op.results[0] for at, op in enumerate(tape.operations) if op.kind == "empty_strided"}
     real = sum(1 << at for at in range(len(graph)) if at not in empties)
     created: dict[int, list[View]] = defaultdict(list)

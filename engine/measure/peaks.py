@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from statistics import median
 from threading import Barrier
 
 import torch
@@ -15,7 +16,8 @@ from ..settings import Precision
 from .timing import time_block_ms
 
 _REPEATS = 3
-_WORTH_S, _STACK = 0.2, 8  # So many products in a call leave the interpreter lock free nearly all the time.
+_WORTH_S, _WORTH_ROUNDS = 0.05, 9
+_STACK = 8  # So many products in a call leave the interpreter lock free nearly all the time.
 
 
 @cache
@@ -59,5 +61,5 @@ def measure_cores_worth(cores: int) -> float:
         return products / elapsed_s
 
     with using_cores(1), ThreadPoolExecutor(cores) as threads:
-        alone, together = (sum(threads.map(rate, [Barrier(count)] * count)) for count in (1, cores))
-    return together / alone
+        rounds = [[sum(threads.map(rate, [Barrier(n)] * n)) for n in (1, cores)] for _ in range(_WORTH_ROUNDS)]
+    return median(together / alone for alone, together in rounds)

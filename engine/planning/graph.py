@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import networkx as nx
 
+from ..results import Bound
+
 # Nodes are positions on the tape, so their order is topological. Each holds its Task under "task".
 Graph: TypeAlias = "nx.DiGraph[int]"
-Bound = Literal["compute", "memory", "latency"]  # What keeps an operation from being faster.
 
 
 class Stripe(NamedTuple):
@@ -92,6 +93,16 @@ def buffer_users(graph: Graph) -> dict[int, set[int]]:
         for access in task.accesses:
             users[access.buffer].add(index)
     return users
+
+
+def ancestor_bits(predecessors: Iterable[Iterable[int]]) -> list[int]:
+    """For each operation in turn, a number with a bit set for each one that it depends on, however indirectly."""
+    ancestors: list[int] = []
+    for direct in predecessors:
+        ancestors.append(0)
+        for before in direct:
+            ancestors[-1] |= ancestors[before] | 1 << before
+    return ancestors
 
 
 def remaining_us(graph: Graph, costs_us: Sequence[float]) -> list[float]:

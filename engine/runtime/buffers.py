@@ -1,6 +1,7 @@
 """The live buffers of one replay, and the running of an operation on them."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -48,7 +49,7 @@ class Buffers:
             return
         for view, tensor in zip(operation.results, flatten_results(result), strict=True):
             if view and tensor is not None and view.buffer in operation.allocates:
-                if tensor.stride() != view.strides and not _same_layout(view, tensor):
+                if tensor.stride() != view.strides and not view.laid_out_like(replace(view, strides=tensor.stride())):
                     raise TapeError(
                         f"Cannot replay {operation.label}: its result was recorded with strides "
                         f"{view.strides}, and came back with {tensor.stride()}."
@@ -76,9 +77,3 @@ class Buffers:
 def tensor_over(storage: torch.UntypedStorage, view: View) -> Tensor:
     empty = torch.empty(0, dtype=view.dtype, device=storage.device)
     return empty.set_(storage, view.offset, view.sizes, view.strides)
-
-
-def _same_layout(view: View, tensor: Tensor) -> bool:
-    """The stride of a dimension with one element is arbitrary."""
-    pairs = zip(view.sizes, view.strides, tensor.stride(), strict=False)
-    return all(size <= 1 or recorded == actual for size, recorded, actual in pairs)

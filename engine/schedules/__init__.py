@@ -81,6 +81,10 @@ def parts_of(name: str) -> list[Schedule]:
     return [table[part] for table in (SCHEDULES, MODIFIERS) for part in parts if part in table]
 
 
+def needs_gpu(name: str) -> bool:
+    return any(part.needs_gpu for part in parts_of(name))
+
+
 def base_of(name: str) -> str:
     """The name without its modifiers."""
     return "+".join(part for part in name.split("+") if part not in MODIFIERS)

@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 from ..errors import InputError, RunError, TapeError
 from ..folders import new_run_path
 from ..run_file import save_run
-from ..schedules import AUTO, EAGER, parts_of
+from ..schedules import AUTO, EAGER, needs_gpu, parts_of
 from ..settings import MAX_BATCH, Settings
 from ..torch_private import tree_flatten, tree_unflatten
 from .measured_run import measure_replay
@@ -175,7 +175,7 @@ class AcceleratedStep(Generic[Arguments, Result]):
         )
         batch = next((len(tensor) for tensor in given if tensor.dim()), 1)
         facts = {"precision": "bf16" if halved else "fp32", "batch": min(max(batch, 1), MAX_BATCH)}
-        if call.tape.device.type != "cuda" and any(part.needs_gpu for part in parts_of(self._settings.schedules[-1])):
+        if call.tape.device.type != "cuda" and needs_gpu(self._settings.schedules[-1]):
             raise InputError(f"{self._settings.schedules[-1]} needs a GPU, and this step runs on the CPU.")
         return self._settings.model_copy(update=facts)
 
