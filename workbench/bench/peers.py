@@ -6,12 +6,9 @@ Each network has a process. They compile side by side, which takes minutes, and 
 import multiprocessing
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from multiprocessing.connection import wait
-from multiprocessing.synchronize import Barrier, Lock
 from pathlib import Path
 from statistics import geometric_mean
-from threading import BrokenBarrierError
 
 from filelock import FileLock
 
@@ -24,6 +21,7 @@ from lanework.engine.settings import Settings
 
 from .. import terminal, wording
 from .training import bench_settings, file_name
+from .turns import Turns
 
 NETWORKS = tuple(f"torchvision:{name}" for name in ("googlenet", "squeezenet1_1", "inception_v3", "resnet50"))
 _UNFUSED, _FUSED = "auto", "auto+fused"
@@ -37,8 +35,8 @@ def run_peers(networks: Sequence[str], batch: int | None, device: str, out: Path
     every = [bench_settings(network, batch or 32, device=device, **wanted) for network in networks or NETWORKS]
     paths = [folders.new_run_path(settings.network) for settings in every]
     context = multiprocessing.get_context("spawn")
-    turn, meeting = context.Lock(), context.Barrier(len(every))
-    workers = [context.Process(target=_work, args=(*one, turn, meeting)) for one in zip(every, paths, strict=True)]
+    turns = Turns(context, len(every))
+    workers = [context.Process(target=_work, args=(*one, turns)) for one in zip(every, paths, strict=True)]
     folders.home().mkdir(parents=True, exist_ok=True)
     cut_short = None
     with FileLock(folders.device_lock()):
@@ -69,31 +67,21 @@ def run_peers(networks: Sequence[str], batch: int | None, device: str, out: Path
     return max(worker.exitcode or 0 for worker in workers)
 
 
-def _work(settings: Settings, path: Path, turn: Lock, meeting: Barrier) -> None:
+def _work(settings: Settings, path: Path, turns: Turns) -> None:
     from lanework.engine.experiment import explain, run_experiment
 
     from ..networks import load_workload
 
-    compiling, said = False, ""
-
-    def meet() -> None:
-        with suppress(BrokenBarrierError):  # One has ended early; the rest go on as they come.
-            meeting.wait()
+    said = ""
 
     def progress(done: float, doing: str) -> None:
-        nonlocal compiling, said
-        if ("compiling" in doing) != compiling:
-            compiling = not compiling
-            if compiling:
-                turn.release()
-            meet()
-            if not compiling:
-                turn.acquire()
+        nonlocal said
+        turns.share(compiling := "compiling" in doing)
         if doing != said and (compiling or doing.endswith("timing")):
             terminal.say(f"{settings.network}: {(said := doing)}", stderr=True)
 
     exit_status, error = 1, None
-    turn.acquire()
+    turns.begin()
     try:
         run = run_experiment(
             load_workload(settings), settings, on_progress=progress, on_partial=lambda r: save_run(r, path)
@@ -105,11 +93,9 @@ def _work(settings: Settings, path: Path, turn: Lock, meeting: Barrier) -> None:
     except KeyboardInterrupt:
         exit_status = 130
     finally:
-        meeting.abort()
-        if not compiling:
-            turn.release()
-    if error:
-        terminal.say(f"{settings.network}: {error}", style="red", stderr=True)
+        if error:
+            terminal.say(f"{settings.network}: {error}", style="red", stderr=True)
+        turns.end()
     sys.exit(exit_status)
 
 
@@ -128,12 +114,13 @@ def print_comparison(runs: Sequence[Run]) -> None:
         for line in (*(f"{r.schedule} chose {r.search.chosen}." for r in run.results if r.search), *run.notes):
             terminal.say(line)
     for ours, theirs in _HEADLINES:
-        pairs = [(run.result(ours), run.peer(theirs)) for run in runs]
-        if gains := [peer.step_ms / own.step_ms for own, peer in pairs if own and peer and not own.fusion_note]:
-            each = ", ".join(map(wording.times, gains))
-            terminal.say(
-                f"{ours} over {theirs}: {wording.times(geometric_mean(gains))} (geometric mean of {each})", style="bold"
-            )
+        pairs = [(run.network, run.result(ours), run.peer(theirs)) for run in runs]
+        if gains := {
+            name: peer.step_ms / own.step_ms for name, own, peer in pairs if own and peer and not own.fusion_note
+        }:
+            each = ", ".join(f"{name} {wording.times(gain)}" for name, gain in gains.items())
+            mean = wording.times(geometric_mean(gains.values()))
+            terminal.say(f"{ours} over {theirs}: {mean} (geometric mean of {each})", style="bold")
 
 
 def _cells(timing: Timing) -> list[str]:
