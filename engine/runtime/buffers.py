@@ -9,6 +9,8 @@ from torch import Tensor
 from ..errors import TapeError
 from ..tape.tape import Operation, Tape, View, flatten_results, map_leaves
 
+_PRODUCT = torch.ops.aten.mm.default
+
 
 class Buffers:
     """Lanes may share one: a race-free plan never has two of them change the same entry."""
@@ -19,7 +21,7 @@ class Buffers:
         self._live: dict[int, tuple[View, Tensor]] = {}
         self._storages = {**tape.persistent, **(homes or {})}
         views = (view for operation in tape.operations for view in (*operation.views(), *operation.results))
-        self._fixed = {
+        self._fixed: dict[View | None, Tensor] = {
             view: tensor_over(self._storages[view.buffer], view)
             for view in (*views, *tape.outputs)
             if view and view.buffer in self._storages
@@ -44,6 +46,9 @@ class Buffers:
                 self._live[made.buffer] = made, empty
         args = map_leaves(operation.args, View, self.tensor)
         kwargs = {key: map_leaves(value, View, self.tensor) for key, value in operation.kwargs.items()}
+        if operation.operator is _PRODUCT and (home := self._fixed.get(operation.results[0])) is not None:
+            torch.mm(*args, out=home)  # A linear layer's weight gradient takes about as long to copy as to compute.
+            return
         result = operation.operator(*args, **kwargs)
         if len(operation.allocates) == len(operation.creates):
             return

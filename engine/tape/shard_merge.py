@@ -5,7 +5,7 @@ Here the same additions wait for the end, in the same order, so the sum is the s
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -22,25 +22,30 @@ Slice = tuple[int, int, int]  # A tensor's number, a first element, and a length
 
 
 def merge_in_slices(tape: Tape, workers: int) -> Tape:
-    gradients = {view.buffer for view in tape.outputs[1:] if view}
+    gradients = {view.buffer: position for position, view in enumerate(tape.outputs[1:]) if view}
     operations: list[Operation] = []
     pending: dict[int, list[Operation]] = defaultdict(list)  # Additions put off, by their total's buffer.
     needed: set[int] = set()  # The buffers that those additions read.
+
+    def merges() -> Iterator[Operation]:
+        """In the optimizer's order, so that a worker updates the very slice that it merged, and waits for no other."""
+        return _merges([pending[total] for total in sorted(pending, key=gradients.__getitem__)], workers)
+
     for operation in tape.operations:
         if _accumulates(operation, gradients, pending) and operation.args[0].buffer not in needed:
             pending[operation.args[0].buffer].append(operation)
             needed.add(operation.args[1].buffer)
             continue
         if any(a.buffer in pending or (a.writes and a.buffer in needed) for a in accesses(operation, tape)):
-            operations += _merges(list(pending.values()), workers)
+            operations += merges()
             pending.clear()
             needed.clear()
         operations += _sliced_update(operation, workers) if operation.name in FUSED_OPTIMIZERS else [operation]
-    operations += _merges(list(pending.values()), workers)
+    operations += merges()
     return replace(tape, operations=tuple(operations))
 
 
-def _accumulates(operation: Operation, gradients: set[int], pending: dict[int, list[Operation]]) -> bool:
+def _accumulates(operation: Operation, gradients: Container[int], pending: dict[int, list[Operation]]) -> bool:
     if operation.operator != torch.ops.aten.add_.Tensor or operation.origin.phase != "backward" or operation.kwargs:
         return False
     total, share = operation.args
