@@ -53,7 +53,9 @@ def run_with_knobs(
     cudnn = torch.backends.cudnn
     with ExitStack() as stack:
         stack.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
+        stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
         cudnn.deterministic = cudnn.deterministic or settings.deterministic
+        cudnn.benchmark = False  # Each thread would choose for itself, and a replay would not run eager's kernels.
         return _Experiment(workload, settings, device, on_progress, on_partial).run(knobs)
 
 

@@ -1,15 +1,17 @@
 """A Plan replayed once over CUDA streams inside a graph capture. After that, Python is out of the way."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from ..errors import TapeError, first_line
+from ..errors import TapeError, UnavailableError, first_line
 from ..planning.plan import Plan
-from ..tape.tape import Tape
-from .buffers import Buffers
+from ..tape.tape import Routine, Tape, View, map_leaves
+from ..tape.work import CONVOLUTIONS
+from .buffers import Buffers, tensor_over
 from .executor import LaunchHook
 from .sm_partitions import partitioned_stream
 
@@ -23,8 +25,10 @@ class CudaGraphExecutor:
         streams = [_stream(tape.device, plan, lane) for lane in range(plan.lanes)]
         origin = torch.cuda.Stream(tape.device) if plan.sm_share else streams[0]
         buffers = Buffers(tape)
+        if torch.backends.cudnn.benchmark:
+            _let_cudnn_choose(tape)
         torch.cuda.synchronize(tape.device)
-        with torch.cuda.stream(origin):
+        with torch.cuda.stream(origin), _explaining_partitions(plan):
             self._graph.capture_begin(capture_error_mode="thread_local")
             try:
                 _issue(tape, plan, buffers, streams, before_launch)
@@ -46,6 +50,34 @@ class CudaGraphExecutor:
     def close(self) -> None:
         self._outputs = []
         self._graph.reset()
+
+
+def _let_cudnn_choose(tape: Tape) -> None:
+    """With `cudnn.benchmark`, each thread times a convolution when it first meets it, which a capture forbids.
+
+    The backward pass was recorded on autograd's thread, so this one has not met it.
+    """
+
+    def zeros(view: View) -> Tensor:
+        storage = torch.zeros(view.byte_range[1], dtype=torch.uint8, device=tape.device).untyped_storage()
+        return tensor_over(storage, view)
+
+    for operation in tape.operations:
+        if operation.kind in CONVOLUTIONS and not isinstance(operation.operator, Routine):
+            operation.operator(*map_leaves(operation.args, View, zeros), **operation.kwargs)
+
+
+@contextmanager
+def _explaining_partitions(plan: Plan) -> Iterator[None]:
+    """CUDA refuses such a graph before any of it has run, so the process is sound."""
+    try:
+        yield
+    except torch.AcceleratorError as error:
+        if not (plan.sm_share and "cluster misconfiguration" in str(error)):
+            raise
+        raise UnavailableError(
+            "a kernel needs more neighbouring SMs than its partition has; another --sm-share may fit"
+        ) from error
 
 
 def _stream(device: torch.device, plan: Plan, lane: int) -> torch.cuda.Stream:

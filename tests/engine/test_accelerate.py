@@ -102,6 +102,18 @@ def test_auto_chooses_a_whole_batch_schedule(device):
     assert calls == 3 and "pipelined" not in step.schedule and step.schedule != "auto"
 
 
+@pytest.mark.gpu
+def test_it_works_with_cudnn_benchmark():
+    """cuDNN times a convolution once on each thread, and must not first meet one inside a capture."""
+    losses = []
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
+        for wrap in (False, True):
+            p = program("cuda")
+            step = accelerate(usual(p), optimizer=p.optimizer, schedule="branch-parallel") if wrap else usual(p)
+            losses.append([step(*batch(number, "cuda", 13))["loss"].item() for number in range(8)])
+    assert step.schedule == "branch-parallel" and losses[1] == pytest.approx(losses[0], rel=1e-4)
+
+
 def test_an_odd_last_batch_runs_as_it_is_in_every_epoch(device):
     assert assert_alike(device, sizes=(8, 8, 8, 8, 3) * 4)[1] == 3 + 4
 

@@ -9,9 +9,12 @@ import torch
 from torch import nn
 
 from lanework.engine import InputError
+from lanework.engine.errors import UnavailableError
 from lanework.engine.preparation import prepare
 from lanework.engine.schedules import ABLATION, order_schedules
 from lanework.engine.trial import check_schedule
+from lanework.engine.workloads.trainer import Trainer
+from lanework.workbench.bench.training import bench_settings
 from lanework.workbench.networks import load_workload
 from tests.training import Net, assert_trains_like_eager, conv, head, make_trainer, two_branches
 
@@ -100,6 +103,9 @@ def test_shards_share_nothing_until_the_merge(device):
     assert crossing == {"loss", "merge", "update"}  # The first only adds up the loss to report.
     assert lanes_of(prepared, lambda op: op.origin.phase == "merge") == {0, 1, 2, 3}
     assert lanes_of(prepared, lambda op: op.origin.fragment == 2) == {2}
+    parts = [operation.part for operation in prepared.tape.operations]
+    updates = [(a, b) for a, b in prepared.graph.edges if (origins[a].phase, origins[b].phase) == ("merge", "update")]
+    assert updates and all(parts[a] == parts[b] for a, b in updates)
 
 
 def test_only_unlike_operations_share_the_device(device):
@@ -155,3 +161,18 @@ def test_samples_that_are_not_cnns_train_under_branch_parallel(device, name):
 def test_sm_partitions_keep_the_maths(schedule):
     _, prepared = assert_trains_like_eager(normed(), "cuda", schedule, sm_share=0.5)
     assert prepared.plan.sm_share == 0.5
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_fits_no_partition_is_refused_and_the_gpu_stays_usable():
+    """This once passed for a fault of the GPU, and ended auto's search of ResNet-50."""
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only Hopper's kernels are known to need such clusters")
+    settings = bench_settings("torchvision:resnet50", 32)
+    trainer = Trainer(load_workload(settings), settings, torch.device("cuda", 0))
+    with torch.backends.cudnn.flags(enabled=True):
+        with pytest.raises(UnavailableError, match="--sm-share"):
+            prepare(trainer, "branch-parallel+partitioned", settings).start()
+        prepared = prepare(trainer, "branch-parallel", settings)
+        with closing(prepared.start()) as executor:
+            assert check_schedule(trainer, executor, prepared, settings).passed
