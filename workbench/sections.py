@@ -1,4 +1,4 @@
-"""What a run shows of ablations, scaling, algorithms and sweeps, for the terminal, the page and reports alike."""
+"""What a run shows of each technique, such as an ablation or a sweep, for the terminal, the page and reports alike."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,10 +7,10 @@ from statistics import median
 from lanework.engine.analysis.ablation import ablation_of
 from lanework.engine.analysis.convolution_pairs import convolution_title
 from lanework.engine.analysis.scaling import scaling_of
-from lanework.engine.analysis.speedup import title_of
+from lanework.engine.analysis.speedup import best, title_of
 from lanework.engine.analysis.step_model import measured_best, predicted_best, regret
 from lanework.engine.axes import AXES
-from lanework.engine.results import Engine, Run, Sweep
+from lanework.engine.results import COMPILED_IN_GRAPH, Engine, Run, Sweep
 
 from .tables import Table
 from .wording import DASH, check_word, count, interval, number, percent, times
@@ -28,7 +28,14 @@ class Section:
 
 
 def technique_sections(run: Run) -> list[Section]:
-    return [*sweep_sections(run), *_searches(run), *_ablation(run), *_scaling(run), *algorithm_sections(run)]
+    return [
+        *sweep_sections(run),
+        *_peers(run),
+        *_searches(run),
+        *_ablation(run),
+        *_scaling(run),
+        *algorithm_sections(run),
+    ]
 
 
 def sweep_sections(run: Run) -> list[Section]:
@@ -42,11 +49,11 @@ def _sweep_text(sweep: Sweep) -> str:
             f"Measured: {times(first.speedup)} over serial at {sweep.over} {first.value}, "
             f"and {times(last.speedup)} at {last.value}."
         )
-    best, guess, lost = measured_best(sweep), predicted_best(sweep), regret(sweep)
-    text = f"Measured best{' for each sample' if sweep.over == 'batch' else ''}: {best.value}."
+    fastest, guess, lost = measured_best(sweep), predicted_best(sweep), regret(sweep)
+    text = f"Measured best{' for each sample' if sweep.over == 'batch' else ''}: {fastest.value}."
     if guess:
         error = median(abs(point.predicted_ms / point.step_ms - 1) for point in sweep.points if point.predicted_ms)
-        verdict = "the same" if guess is best else f"{guess.value}, which measured {percent(lost, 1)} slower"
+        verdict = "the same" if guess is fastest else f"{guess.value}, which measured {percent(lost, 1)} slower"
         text += f" Predicted best: {verdict}. The predicted times are off by a median of {percent(error)}."
     return text + ("" if all(point.same_maths for point in sweep.points) else " Starred values change the maths.")
 
@@ -65,6 +72,39 @@ def _sweep_table(sweep: Sweep) -> Table:
             ]
             for point in sweep.points
         ],
+    )
+
+
+def _peers(run: Run) -> Iterator[Section]:
+    ours = best(run)
+    if not (ours and run.peer(COMPILED_IN_GRAPH)):
+        return
+    rows = [
+        [
+            name,
+            number(timing.step_ms),
+            times(timing.speedup),
+            interval(timing),
+            DASH if timing is ours else times(timing.step_ms / ours.step_ms),
+            number(timing.peak_memory_mib),
+            number(timing.setup_s),
+        ]
+        for name, timing in ((title_of(ours), ours), *((peer.name, peer) for peer in run.peers))
+    ]
+    headers = [
+        "",
+        "Step (ms)",
+        "Over serial",
+        "95% interval",
+        f"{title_of(ours)} over it",
+        "Memory (MiB)",
+        "Set-up (s)",
+    ]
+    yield Section(
+        "Against torch.compile",
+        "Measured in the same rounds as the schedules, each with a fused optimizer. reduce-overhead launches "
+        "its graphs and its optimizer from Python, so its time depends on the host too.",
+        (Table(headers, rows),),
     )
 
 

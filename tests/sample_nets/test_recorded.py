@@ -39,7 +39,7 @@ def techniques():
     return {entry.path.name: entry.load() for entry in store.recorded_entries() if entry.header.title}
 
 
-def test_each_published_technique_ships_with_a_checked_and_traced_run(techniques):
+def test_each_technique_ships_with_a_checked_and_traced_run(techniques):
     files = ["mnist=t10k-images-idx3-ubyte.gz", "cifar10=cifar10_train_1300.npz", "cifar100=cifar100_train_1300.npz"]
     assert {name: run.settings for name, run in techniques.items()} == {
         r.file_name: r.settings for r in recordings(files)
@@ -47,8 +47,8 @@ def test_each_published_technique_ships_with_a_checked_and_traced_run(techniques
     results = [result for run in techniques.values() for result in run.results]
     assert all(result.check.passed and matched_share(result) >= 0.99 for result in results)
     assert all(point.check.passed for run in techniques.values() for sweep in run.sweeps for point in sweep.points)
-    unpublished = {"eager", "auto", "fused", "own-pooling", "bucketed-casts"}
-    assert {part for result in results for part in result.schedule.split("+")} == {*SCHEDULES, *MODIFIERS} - unpublished
+    unrecorded = {"eager", "own-pooling", "bucketed-casts"}
+    assert {part for result in results for part in result.schedule.split("+")} == {*SCHEDULES, *MODIFIERS} - unrecorded
 
 
 @pytest.mark.parametrize("network", ["lenet", "cifar-quick"])

@@ -78,6 +78,14 @@ def test_every_technique_s_run_makes_every_report():
             assert "Use it in your own training loop" in render("run", run=run, recorded=True, key="")
 
 
+def test_a_run_with_compiled_peers_sets_its_winner_beside_them():
+    run = store.recorded_run("fusion-and-auto-googlenet")
+    (table,) = next(s for s in technique_sections(run) if s.title == "Against torch.compile").tables
+    gains = {row[0]: row[table.headers.index("auto+fused over it")] for row in table.rows}
+    own_ms = run.result("auto+fused").step_ms
+    assert gains == {"auto+fused": "–"} | {peer.name: f"{peer.step_ms / own_ms:.2f}×" for peer in run.peers}
+
+
 def test_the_snippet_runs_as_it_stands():
     run = store.recorded_run("mini-inception-b32-f2")
     model = torch.nn.Linear(3, 2)

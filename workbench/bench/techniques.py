@@ -1,4 +1,4 @@
-"""`lanework bench --suite techniques`: a run for each published technique. These ship with Lanework too."""
+"""`lanework bench --suite techniques`: a run for each technique. These ship with Lanework too."""
 
 import shlex
 import subprocess
@@ -64,6 +64,7 @@ def recordings(data: Sequence[str] = ()) -> list[Recording]:
 
     small = {"data": "cifar100", "input_shape": (3, 32, 32), "precision": "fp32", "steps": 100}
     shards = {"over": ("workers",), "steps": 100}
+    peers = {"plain_graph": True, "compiled_peers": True}
     return [
         one("intra-layer: resnet18 at 32×32", "torchvision:resnet18", 128, _LAYER_WISE, **small, over=("parts",)),
         one(
@@ -86,6 +87,7 @@ def recordings(data: Sequence[str] = ()) -> list[Recording]:
         one("sweeps: squeezenet", _SQUEEZENET, 32, (_BRANCH,), over=_SWEPT),
         one("sweeps: mini-inception", "mini-inception", 64, (_BRANCH,), over=_SWEPT),
         *(one(f"not a CNN: {name}", name, 32, (_BRANCH,), steps=400) for name in _NOT_CNNS),
+        one("fusion and auto: googlenet", _GOOGLENET, 32, (_BRANCH, "auto", "auto+fused"), **peers),
         Recording(
             "all-reduce: resnet50, one rank", bench_settings("torchvision:resnet50", 32, schedules=(_BRANCH,)), True
         ),
