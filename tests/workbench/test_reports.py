@@ -79,7 +79,7 @@ def test_every_technique_s_run_makes_every_report():
 
 
 def test_a_run_with_compiled_peers_sets_its_winner_beside_them():
-    run = store.recorded_run("fusion-and-auto-googlenet")
+    run = store.recorded_run("techniques/fusion-and-auto-googlenet")
     (table,) = next(s for s in technique_sections(run) if s.title == "Against torch.compile").tables
     gains = {row[0]: row[table.headers.index("auto+fused over it")] for row in table.rows}
     own_ms = run.result("auto+fused").step_ms
