@@ -103,7 +103,8 @@ def _peers(run: Run) -> Iterator[Section]:
     yield Section(
         "Against torch.compile",
         "Measured in the same rounds as the schedules, each with a fused optimizer. reduce-overhead launches "
-        "its graphs and its optimizer from Python, so its time depends on the host too.",
+        "its graphs and its optimizer from Python, so its time depends on the host too. Set-up is far shorter where "
+        "the compiler's cache already held the network.",
         (Table(headers, rows),),
     )
 

@@ -29,7 +29,8 @@ def snippet_for(run: Run) -> Snippet:
     winners = [
         r for r in challengers(run) if r.fragments == 1 and r.check.passed and clearly_wins(r) and not run.disturbed
     ]
-    best = min(winners, key=lambda result: result.step_ms, default=None)
+    # A fused winner is the last resort: what remains of it without fusion was never timed.
+    best = min(winners, key=lambda result: (result.fused, result.step_ms), default=None)
     name = schedule_run(best) if best else "auto"
     # Only known names go into code: a Run file may come from anyone.
     parts = [part for part in name.split("+") if part in SCHEDULES | MODIFIERS and part != "fused"]
@@ -41,6 +42,8 @@ def snippet_for(run: Run) -> Snippet:
         text = "No schedule that keeps the batch whole won here, so this lets auto look for one."
     elif best.fused:
         text += " accelerate does not fuse, so expect the gain of its overlap alone."
+    elif any(result.fused for result in winners):
+        text = "accelerate does not fuse, so this is the fastest unfused schedule here that keeps the batch whole."
     forward = f"    {_LOSS}"
     if run.settings.precision == "bf16":
         forward = f'    with torch.autocast("{run.device.type}", torch.bfloat16):\n        {_LOSS}'

@@ -86,6 +86,13 @@ def test_a_run_with_compiled_peers_sets_its_winner_beside_them():
     assert gains == {"auto+fused": "–"} | {peer.name: f"{peer.step_ms / own_ms:.2f}×" for peer in run.peers}
 
 
+def test_the_snippet_prefers_a_schedule_that_was_timed_unfused():
+    run = store.recorded_run("techniques/fusion-and-auto-googlenet")
+    assert 'schedule="branch-parallel+own-pooling"' in snippet_for(run).code
+    only_fused = snippet_for(run.model_copy(update={"results": (run.result("serial"), run.result("auto+fused"))}))
+    assert 'schedule="branch-parallel+fastest-alone"' in only_fused.code and "overlap alone" in only_fused.text
+
+
 def test_the_snippet_runs_as_it_stands():
     run = store.recorded_run("mini-inception-b32-f2")
     model = torch.nn.Linear(3, 2)
