@@ -23,7 +23,7 @@ POOLS = [
 def assert_pools_like_pytorch(device, dtype):
     """ReLU's zeros make ties, and the gradient is a slice of a wider one, as after a concatenation."""
     torch.manual_seed(0)
-    images = torch.randn(2, 6, 4, 70, device=device, dtype=dtype).relu().permute(0, 3, 1, 2).requires_grad_()
+    images = torch.randn(2, 8, 7, 70, device=device, dtype=dtype).relu().permute(0, 3, 1, 2).requires_grad_()
     images.data[0, 0, 0, 0] = float("nan")
     for pool in POOLS:
         expected = pool(images)
