@@ -41,6 +41,12 @@ def scaling_of(run: Run) -> Scaling | None:
         "merge and update": sum(k.duration_us for k in result.timeline if k.fragment is None) / workers,
     }
     shares_us["waking and waiting"] = max(overlap_of(result.timeline).span_us - sum(shares_us.values()), 0.0)
-    gains = (alone.step_ms / step_ms for step_ms in (result.step_ms, serial.step_ms, mean_us / 1e3 or result.step_ms))
-    ours, pytorch, ceiling = gains
-    return Scaling(workers, ours, pytorch, ceiling, alone.cores_worth, shares_us, layers_us)
+    return Scaling(
+        workers=workers,
+        over_one_thread=alone.step_ms / result.step_ms,
+        serial_over_one_thread=alone.step_ms / serial.step_ms,
+        ceiling=alone.step_ms / (mean_us / 1e3 or result.step_ms),
+        cores_worth=alone.cores_worth,
+        shares_us=shares_us,
+        layers_us=layers_us,
+    )

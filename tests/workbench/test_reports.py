@@ -69,7 +69,7 @@ def test_one_damaged_file_hides_no_other():
     assert store.saved_entries()[1].load() == renamed
 
 
-def test_every_technique_s_run_makes_every_report():
+def test_a_technique_s_run_makes_its_markdown_report_and_its_page():
     for entry in store.recorded_entries():
         if entry.header.title and "googlenet" not in entry.header.network:  # Those are large, and the browser has them.
             run = entry.load()

@@ -7,6 +7,7 @@ import multiprocessing
 import sys
 from collections.abc import Sequence
 from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -43,11 +44,9 @@ def run_peers(networks: Sequence[str], batch: int | None, device: str, out: Path
         try:
             for worker in workers:
                 worker.start()
-            while alive := [worker.sentinel for worker in workers if worker.is_alive()]:
-                if any((worker.exitcode or 0) < 0 for worker in workers):  # It may have held the turn.
-                    break
+            while (alive := [worker.sentinel for worker in workers if worker.is_alive()]) and not _any_killed(workers):
                 wait(alive)
-            if any((worker.exitcode or 0) < 0 for worker in workers):
+            if _any_killed(workers):
                 cut_short = "A network's process was killed, which the system does when memory runs out.", 1
         except KeyboardInterrupt:
             cut_short = "The benchmark was cancelled.", 130
@@ -65,6 +64,11 @@ def run_peers(networks: Sequence[str], batch: int | None, device: str, out: Path
         terminal.say(cut_short[0], style="red", stderr=True)
         return cut_short[1]
     return max(worker.exitcode or 0 for worker in workers)
+
+
+def _any_killed(workers: Sequence[BaseProcess]) -> bool:
+    """One that was may have held the turn, and the others would wait for ever."""
+    return any((worker.exitcode or 0) < 0 for worker in workers)
 
 
 def _work(settings: Settings, path: Path, turns: Turns) -> None:

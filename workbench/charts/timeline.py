@@ -77,9 +77,9 @@ def pair_panel(run: Run, result: ScheduleResult, pair: Pair) -> Panel:
         if start_us <= kernel.start_us < end_us
     ]
     detail = (
-        f"from {start_us / 1e3:.3f} ms into the step · the first is on lane {pair.first.kernel.lane}, the second on "
+        f"from {start_us / 1e3:.3f} ms into the step · the first is on lane {pair.first.kernel.lane}, "
+        f"the second on lane {pair.second.kernel.lane} · kernels that began earlier are left out"
     )
-    detail += f"lane {pair.second.kernel.lane} · kernels that began earlier are left out"
     return replace(measured_panel(run, result), detail=detail, kernels=kernels)
 
 
