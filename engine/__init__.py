@@ -4,14 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .errors import InputError, LaneworkError, RunError
-from .results import Run
-from .run_file import load_run, save_run
-from .settings import Settings
+from .runs.run import Run
+from .runs.run_file import load_run, save_run
+from .spec.settings import Settings
 
 if TYPE_CHECKING:
-    from .experiment import run_experiment
+    from .experiment.experiment import run_experiment
+    from .loops.accelerated import AcceleratedStep, accelerate
     from .workloads.workload import Workload
-    from .wrapping.accelerated import AcceleratedStep, accelerate
 
 __all__ = [
     "AcceleratedStep",
@@ -30,9 +30,9 @@ __all__ = [
 # These import torch, which a process that only reads Runs must not pay for.
 _ON_DEMAND = {
     "Workload": ".workloads.workload",
-    "run_experiment": ".experiment",
-    "accelerate": ".wrapping.accelerated",
-    "AcceleratedStep": ".wrapping.accelerated",
+    "run_experiment": ".experiment.experiment",
+    "accelerate": ".loops.accelerated",
+    "AcceleratedStep": ".loops.accelerated",
 }
 
 

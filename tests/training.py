@@ -11,10 +11,10 @@ from torch import nn
 from torch.nn import functional
 
 from lanework.engine import Settings, Workload
-from lanework.engine.hardware import choose_device
-from lanework.engine.preparation import prepare
+from lanework.engine.compiler.compiler import prepare
+from lanework.engine.device.hardware import choose_device
+from lanework.engine.device.torch_private import spin
 from lanework.engine.runtime.threads import using_cores
-from lanework.engine.torch_private import spin
 from lanework.engine.workloads.trainer import Trainer
 
 SCHEDULES = ["serial", "branch-parallel", "pipelined", "batch-parallel"]

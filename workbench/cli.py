@@ -9,15 +9,15 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from lanework.engine import folders
-from lanework.engine.axes import parse_values, swept_schedules
+from lanework.engine.analysis.traces.reader import read_trace
+from lanework.engine.analysis.traces.summary import summarise
 from lanework.engine.errors import InputError, LaneworkError
-from lanework.engine.file_input import read_bytes
-from lanework.engine.run_file import load_run, save_run
-from lanework.engine.schedules import ABLATION
-from lanework.engine.settings import Settings, help_for, parse_shape
-from lanework.engine.traces.reader import read_trace
-from lanework.engine.traces.summary import summarise
+from lanework.engine.runs import folders
+from lanework.engine.runs.outside_files import read_bytes
+from lanework.engine.runs.run_file import load_run, save_run
+from lanework.engine.spec.schedules import ABLATION
+from lanework.engine.spec.settings import Settings, help_for, parse_shape
+from lanework.engine.spec.sweeps import parse_values, swept_schedules
 
 from . import terminal, wording
 from .jobs import Order
@@ -176,7 +176,7 @@ def inspect(network: Network, input_shape: InputShape = None, as_json: AsJson = 
 
     from pydantic import TypeAdapter
 
-    from lanework.engine.inspection import Inspection, inspect_workload
+    from lanework.engine.experiment.inspection import Inspection, inspect_workload
 
     from .networks import load_workload
 

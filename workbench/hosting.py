@@ -11,11 +11,11 @@ from starlette.requests import HTTPConnection
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from lanework.engine.axes import values_of
-from lanework.engine.caffe.net import Net
 from lanework.engine.errors import InputError
-from lanework.engine.file_input import MAX_UNPACKED_BYTES
-from lanework.engine.settings import Settings
+from lanework.engine.runs.outside_files import MAX_UNPACKED_BYTES
+from lanework.engine.spec.settings import Settings
+from lanework.engine.spec.sweeps import values_of
+from lanework.engine.workloads.caffe.net import Net
 from lanework.sample_nets import is_sample
 
 from .jobs import Limits

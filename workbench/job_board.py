@@ -3,9 +3,9 @@
 import secrets
 import threading
 
-from lanework.engine import folders
 from lanework.engine.errors import InputError
-from lanework.engine.settings import Settings
+from lanework.engine.runs import folders
+from lanework.engine.spec.settings import Settings
 
 from . import hosting
 from .jobs import Job, Order

@@ -13,9 +13,9 @@ from typing import Literal
 from pydantic import BaseModel
 
 from lanework.engine.errors import LaneworkError
-from lanework.engine.folders import device_lock
-from lanework.engine.run_file import load_run, save_run
-from lanework.engine.settings import Settings
+from lanework.engine.runs.folders import device_lock
+from lanework.engine.runs.run_file import load_run, save_run
+from lanework.engine.spec.settings import Settings
 
 
 class Order(BaseModel, frozen=True):

@@ -10,7 +10,7 @@ from lanework.engine.analysis.occupancy import fill
 from lanework.engine.analysis.overlap import overlap_of
 from lanework.engine.analysis.paths import critical_path_of
 from lanework.engine.analysis.speedup import factors
-from lanework.engine.results import Run, ScheduleResult
+from lanework.engine.runs.run import Run, ScheduleResult
 
 from .charts.bars import speedup_bars, utilization_bars
 from .charts.timeline import Panel, measured_panel

@@ -4,10 +4,10 @@ from functools import partial
 
 import torch
 
-from lanework.engine.axes import values_of
 from lanework.engine.errors import InputError
-from lanework.engine.settings import Settings
-from lanework.engine.sweeps import Knobs
+from lanework.engine.experiment.sweeps import Knobs
+from lanework.engine.spec.settings import Settings
+from lanework.engine.spec.sweeps import values_of
 from lanework.engine.workloads.sources import load_network
 from lanework.engine.workloads.workload import Workload
 from lanework.sample_nets import SAMPLES, build_sample, is_sample, knobs_of, turned

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lanework.engine import ranks
+from lanework.engine.device import ranks
 from lanework.engine.errors import InputError, RunError, first_line
 
 _HEARTBEAT_S = 0.5

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from lanework.engine.analysis.convolution_pairs import Pair
 from lanework.engine.analysis.kernel_names import short_name
 from lanework.engine.analysis.occupancy import footprint
-from lanework.engine.results import Device, Kernel, ScheduleResult
+from lanework.engine.runs.run import Device, Kernel, ScheduleResult
 
 from .tables import Table
 from .wording import number, percent

@@ -9,8 +9,8 @@ from lanework.engine.analysis.convolution_pairs import convolution_title
 from lanework.engine.analysis.scaling import scaling_of
 from lanework.engine.analysis.speedup import best, title_of
 from lanework.engine.analysis.step_model import measured_best, predicted_best, regret
-from lanework.engine.axes import AXES
-from lanework.engine.results import COMPILED_IN_GRAPH, Engine, Run, Sweep
+from lanework.engine.runs.run import COMPILED_IN_GRAPH, Engine, Run, Sweep
+from lanework.engine.spec.sweeps import SWEPT_SETTINGS
 
 from .tables import Table
 from .wording import DASH, check_word, count, interval, number, percent, times
@@ -44,7 +44,7 @@ def sweep_sections(run: Run) -> list[Section]:
 
 def _sweep_text(sweep: Sweep) -> str:
     first, last = sweep.points[0], sweep.points[-1]
-    if sweep.over not in AXES:
+    if sweep.over not in SWEPT_SETTINGS:
         return (
             f"Measured: {times(first.speedup)} over serial at {sweep.over} {first.value}, "
             f"and {times(last.speedup)} at {last.value}."

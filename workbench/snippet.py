@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from lanework.engine.analysis.speedup import challengers, clearly_wins, schedule_run
-from lanework.engine.results import Run
-from lanework.engine.schedules import MODIFIERS, SCHEDULES
+from lanework.engine.analysis.speedup import challengers, clearly_wins
+from lanework.engine.runs.run import Run
+from lanework.engine.spec.schedules import AUTO, FUSED
 
 _CODE = """from lanework.engine import accelerate
 
@@ -31,10 +31,9 @@ def snippet_for(run: Run) -> Snippet:
     ]
     # A fused winner is the last resort: what remains of it without fusion was never timed.
     best = min(winners, key=lambda result: (result.fused, result.step_ms), default=None)
-    name = schedule_run(best) if best else "auto"
     # Only known names go into code: a Run file may come from anyone.
-    parts = [part for part in name.split("+") if part in SCHEDULES | MODIFIERS and part != "fused"]
-    schedule = f'"{"+".join(parts) or "auto"}"'
+    name = str(best.spec_run.known.without(FUSED)) if best else ""
+    schedule = f'"{name or AUTO}"'
     if lanes := best and (best.search.lanes if best.search else run.settings.lanes):
         schedule += f", lanes={lanes}"
     text = "This is the fastest schedule here that keeps the batch whole."

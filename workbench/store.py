@@ -7,9 +7,9 @@ from functools import lru_cache
 from pathlib import Path
 
 from lanework.engine.errors import InputError, RunError
-from lanework.engine.folders import SUFFIX, new_run_path, runs_folder
-from lanework.engine.results import Run, RunHeader
-from lanework.engine.run_file import load_header, load_run, parse_run, save_run
+from lanework.engine.runs.folders import SUFFIX, new_run_path, runs_folder
+from lanework.engine.runs.run import Run, RunHeader
+from lanework.engine.runs.run_file import load_header, load_run, parse_run, save_run
 from lanework.sample_nets import RECORDED_RUNS, RECORDED_TECHNIQUES
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from lanework.engine.analysis import speedup
 from lanework.engine.analysis.calibration import Comparison
-from lanework.engine.results import Run
-from lanework.engine.traces.summary import Totals, TraceSummary
+from lanework.engine.analysis.traces.summary import Totals, TraceSummary
+from lanework.engine.runs.run import Run
 
 from .wording import DASH, NOT_AVAILABLE, check_word, hardware, interval, number, percent, shape, times
 

@@ -10,14 +10,14 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Table
 
 from lanework.engine.analysis.speedup import challengers, factors, title_of, verdict
-from lanework.engine.results import Run
-from lanework.engine.traces.summary import TraceSummary
+from lanework.engine.analysis.traces.summary import TraceSummary
+from lanework.engine.runs.run import Run
 
 from . import sections, tables, wording
 from .jobs import Job, Order, Status
 
 if TYPE_CHECKING:
-    from lanework.engine.inspection import Inspection
+    from lanework.engine.experiment.inspection import Inspection
 
 _PIPED_WIDTH = 200
 _STOPPED_BY_TORCHRUN = "Another rank stopped or died, or the job was cancelled, so torchrun ended this rank."

@@ -3,8 +3,8 @@
 import re
 
 from lanework.engine.analysis.speedup import best
-from lanework.engine.results import Check, Run, RunHeader, ScheduleResult, Timing
-from lanework.engine.traces.summary import TraceSummary
+from lanework.engine.analysis.traces.summary import TraceSummary
+from lanework.engine.runs.run import Check, Run, RunHeader, ScheduleResult, Timing
 
 NOT_AVAILABLE = "not available"
 DASH = "–"

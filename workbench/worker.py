@@ -12,8 +12,8 @@ import psutil
 from filelock import BaseFileLock, FileLock, Timeout
 
 from lanework.engine.errors import LaneworkError, RunError
-from lanework.engine.results import Run
-from lanework.engine.run_file import save_run
+from lanework.engine.runs.run import Run
+from lanework.engine.runs.run_file import save_run
 
 from .jobs import Limits, Request, Status, kill_group
 
@@ -68,7 +68,7 @@ def main() -> None:
     except LaneworkError as error:
         status = Status(state="failed", message=str(error), exit_status=error.exit_status)
     except Exception as error:  # noqa: BLE001 - the last chance to name the cause to the user.
-        from lanework.engine.experiment import explain
+        from lanework.engine.experiment.experiment import explain
 
         status = _failed(explain(error))
     if group:
@@ -101,7 +101,7 @@ def _serve(request: Request, reporter: _Reporter) -> Status:
 
 
 def _fulfil(request: Request, index: int, reporter: _Reporter) -> str | None:
-    from lanework.engine.experiment import run_with_knobs
+    from lanework.engine.experiment.experiment import run_with_knobs
 
     from .networks import knobs_for, load_workload
 

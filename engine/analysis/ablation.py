@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..results import Run
-from ..schedules import MODIFIERS, base_of
+from ..runs.run import Run
+from ..spec.schedules import MODIFIERS, SWITCHES
 
 
 @dataclass(frozen=True)
@@ -17,10 +17,10 @@ class Gain:
 def ablation_of(run: Run) -> list[Gain]:
     gains = []
     for result in run.results:
-        full = run.result(base_of(result.schedule))
-        taken = [MODIFIERS[part].takes_away for part in result.schedule.split("+") if part in MODIFIERS]
+        full = run.result(str(result.spec.base))
+        taken = [MODIFIERS[part].takes_away for part in result.spec.modifiers]
         if full and taken and all(taken) and len(result.rounds_ms) == len(full.rounds_ms) > 1:
-            everything = len(taken) == sum(bool(modifier.takes_away) for modifier in MODIFIERS.values())
+            everything = len(taken) == len(SWITCHES)
             name = "all of them" if everything else " and ".join(filter(None, taken))
             ratios = [without / whole for without, whole in zip(result.rounds_ms, full.rounds_ms, strict=True)]
             gains.append(Gain(full.schedule, name, result.step_ms / full.step_ms, (min(ratios), max(ratios))))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import product
 from statistics import median
 
-from ..results import Run
+from ..runs.run import Run
 from .simulator import FITTED, SharingModel, can_simulate, simulate, step_of
 from .speedup import challengers
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from ..planning.graph import ancestor_bits
-from ..results import Device, Kernel, OperationNode, ScheduleResult
+from ..runs.run import Device, Kernel, OperationNode, ScheduleResult
 from .occupancy import Footprint, footprint
 
 _NEIGHBOURS = 4  # A convolution is paired with the first independent one among so many that start after it.

@@ -2,9 +2,9 @@
 
 from itertools import islice
 
-from ..results import Run, ScheduleResult
-from ..schedules import EAGER
-from ..settings import MAX_LANES
+from ..runs.run import Run, ScheduleResult
+from ..spec.schedules import EAGER
+from ..spec.settings import MAX_LANES
 from .finding import Finding
 from .overlap import overlap_of
 from .paths import CriticalPath, critical_path_of
@@ -23,7 +23,7 @@ def diagnose(run: Run) -> list[Finding]:
     if (leader := best(run)) and leader.operations and not leader.processes:
         path = critical_path_of(leader.operations)
         findings.append(_gpu_limit(run, leader, path) if run.device.type == "cuda" else _cpu_limit(run, leader, path))
-    findings += [_costly_fragments(run, result) for result in challengers(run) if "+" not in result.schedule]
+    findings += [_costly_fragments(run, result) for result in challengers(run) if len(result.spec.words) == 1]
     findings += technique_findings(run)
     return [finding for finding in findings if finding]
 
@@ -108,7 +108,7 @@ def _costly_fragments(run: Run, result: ScheduleResult) -> Finding | None:
         return None
     if result.fragments == 1 or not (parts.rewrites and parts.overlap) or parts.rewrites * _WORTH_TRYING > 1:
         return None
-    pieces = "Shards" if result.schedule == "batch-parallel" else "Fragments"
+    pieces = "Shards" if result.spec.cuts_batch_by == "workers" else "Fragments"
     return Finding(
         f"{pieces} cost more than they overlap" if clearly_loses(result) else f"{pieces} have a price",
         f"Cut into {result.fragments}, the batch takes {1 / parts.rewrites - 1:.0%} longer on one lane: smaller "

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from ..results import Kernel, Run, ScheduleResult, Shape
+from ..runs.run import Kernel, Run, ScheduleResult, Shape
 from .paths import CriticalPath
 
 UNMATCHED = "(unmatched)"

@@ -12,7 +12,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from ..planning.plan import Clocks, Plan
-from ..traces.events import DeviceEvent
+from .traces.events import DeviceEvent
 
 _BEAM_WIDTH = 24
 # At a dead end, go back this many events and try again with a beam this wide.

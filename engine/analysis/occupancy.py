@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ..results import Device, Kernel
+from ..runs.run import Device, Kernel
 
 _MOST_BLOCKS_PER_SM = 32
 _WARP = 32

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import networkx as nx
 
 from ..planning.graph import Graph, Task, critical_path
-from ..results import OperationNode
+from ..runs.run import OperationNode
 
 
 @dataclass(frozen=True)

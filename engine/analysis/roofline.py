@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..results import Bound, Peaks
+from ..runs.run import Bound, Peaks
 
 STRAINED = 0.1  # Below this share of both peaks, an operation mostly waits for its launch and its loads.
 

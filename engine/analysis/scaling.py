@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from statistics import fmean
 
-from ..results import ONE_THREAD, Run
+from ..runs.run import ONE_THREAD, Run
 from .overlap import overlap_of
 
 

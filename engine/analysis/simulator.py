@@ -13,14 +13,10 @@ from typing import NamedTuple
 from ..planning.graph import Graph
 from ..planning.placement import around_critical_path, by_stage
 from ..planning.plan import Launch, Plan, Slot
-from ..results import OperationNode, Run, ScheduleResult
-from ..schedules import base_of
+from ..runs.run import OperationNode, Run, ScheduleResult
 from .layers import is_within
 from .occupancy import fill
 from .paths import graph_of
-from .speedup import schedule_run
-
-_MODELLED = {"branch-parallel", "pipelined", "fused", "own-pooling", "bucketed-casts"}  # It can plan these anew.
 
 
 @dataclass(frozen=True)
@@ -63,7 +59,7 @@ class _Running(NamedTuple):
 
 
 def can_simulate(run: Run, result: ScheduleResult) -> bool:
-    modelled = set(schedule_run(result).split("+")) <= _MODELLED and not run.ranks
+    modelled = all(part.simulated for part in result.spec_run.parts) and not run.ranks
     return modelled and run.device.type == "cuda" and bool(result.timeline and result.plan and result.one_lane_step_ms)
 
 
@@ -77,7 +73,7 @@ def step_of(run: Run, result: ScheduleResult) -> Step:
         operations=result.operations,
         demands=tuple(min(wanted_us[i] / (node.cost_us or 1), 1.0) for i, node in enumerate(result.operations)),
         plan=Plan(launches, max(launch.lane for launch in launches) + 1),
-        staged=base_of(schedule_run(result)).endswith("pipelined"),
+        staged=any(part.staged for part in result.spec_run.base.parts[-1:]),
         lead_us=sum(kernel.duration_us for kernel in result.timeline or () if kernel.phase == "input"),
     )
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..results import Run, ScheduleResult
-from ..schedules import BASELINE, EAGER
+from ..runs.run import Run, ScheduleResult
+from ..spec.schedules import BASELINE, EAGER, FUSED
 from .overlap import overlap_of
 
 
@@ -31,21 +31,16 @@ def title_of(result: ScheduleResult) -> str:
     """Its schedule, and whether it was fused wherever the name would mislead."""
     if result.fusion_note:
         return f"{result.schedule} (unfused)"
-    return f"{result.schedule} (fused)" if result.fused and "fused" not in result.schedule else result.schedule
+    return f"{result.schedule} (fused)" if result.fused and FUSED not in result.spec else result.schedule
 
 
 def challengers(run: Run) -> list[ScheduleResult]:
     return [result for result in run.results if result.schedule not in (EAGER, BASELINE)]
 
 
-def schedule_run(result: ScheduleResult) -> str:
-    """For auto, the schedule that it chose."""
-    return result.search.chosen if result.search else result.schedule
-
-
 def is_serial(result: ScheduleResult) -> bool:
     """auto may choose serial, and then any difference from serial is noise."""
-    return schedule_run(result) == BASELINE
+    return BASELINE in result.spec_run
 
 
 def best(run: Run) -> ScheduleResult | None:

@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 
 from ..planning.graph import critical_path, tasks_of
 from ..planning.placement import stages_of
-from ..results import OperationNode, Sweep, SweepPoint
+from ..runs.run import OperationNode, Sweep, SweepPoint
 from .paths import graph_of
 
 _Group = tuple[int | None, str, str]  # A layer call's site, a phase, and an operation's name.

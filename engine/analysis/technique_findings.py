@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..results import ALL_REDUCE, Kernel, Run, ScheduleResult
+from ..runs.run import ALL_REDUCE, Kernel, Run, ScheduleResult
 from .finding import Finding
 from .occupancy import fill
 from .overlap import overlap_of
@@ -62,7 +62,7 @@ def _unlike_pairs(run: Run) -> Finding | None:
 
 
 def _partition(run: Run, result: ScheduleResult) -> Finding | None:
-    shared = run.result(result.schedule.replace("+partitioned", ""))
+    shared = run.result(str(result.spec.without("partitioned")))
     if not (result.partition_sms and shared and shared is not result):
         return None
     own, rest = result.partition_sms

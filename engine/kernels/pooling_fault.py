@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from ..device.torch_private import Operator, TorchDispatchMode
 from ..tape.tape import Operation, Tape
-from ..torch_private import Operator, TorchDispatchMode
 from .pooling import AVERAGE_POOL_BACKWARD
 
 NOTE = (

@@ -14,13 +14,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from .. import ranks
-from ..results import Check, Deviation
+from ..device import ranks
+from ..experiment.baselines import EagerExecutor
+from ..recording.snapshot import Snapshot
+from ..runs.run import Check, Deviation
 from ..runtime.executor import Executor
-from ..runtime.plain import EagerExecutor
-from ..settings import Precision
-from ..workloads.samples import Batch
-from ..workloads.snapshot import Snapshot
+from ..spec.settings import Precision
+from ..workloads.data.samples import Batch
 from ..workloads.trainer import Trainer
 from .distances import Key, Outcome, distances_between, norms_of, of_kinds, scales_of, whole_gradient_error
 

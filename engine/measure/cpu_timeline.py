@@ -7,15 +7,15 @@ from typing import Any
 
 from torch import nn
 
-from .. import ranks
+from ..device import ranks
+from ..device.torch_private import Operator, TorchDispatchMode, operator_name
 from ..planning.graph import Graph, tasks_of
 from ..planning.plan import Plan
-from ..results import Kernel
+from ..recording.origins import OriginTracker
+from ..runs.run import Kernel
 from ..runtime.processes import ProcessExecutor
 from ..runtime.threads import ThreadExecutor
-from ..tape.origins import OriginTracker
 from ..tape.tape import Origin, Tape
-from ..torch_private import Operator, TorchDispatchMode, operator_name
 from .timing import Step
 
 _FEWEST_STEPS, _MOST_STEPS, _BUDGET_S = 3, 15, 0.4  # Short steps vary most, and the first few are slow.

@@ -10,14 +10,14 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from ..analysis.matching import match_events
+from ..analysis.traces.events import DeviceEvent
+from ..analysis.traces.reader import read_trace
+from ..device.torch_private import SPIN_KERNEL, spin
 from ..errors import UnavailableError, first_line
 from ..planning.plan import Plan
-from ..results import BATCH, Kernel
+from ..runs.run import BATCH, Kernel
 from ..runtime.cuda_graph import CudaGraphExecutor
 from ..tape.tape import Tape
-from ..torch_private import SPIN_KERNEL, spin
-from ..traces.events import DeviceEvent
-from ..traces.reader import read_trace
 from .timing import Step
 
 _TRACED_STEPS = 6

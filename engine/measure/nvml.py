@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import pynvml
 import torch
 
-from .. import ranks
-from ..hardware import MIB, synchronize
-from ..results import Nvml, NvmlSample
+from ..device import ranks
+from ..device.hardware import MIB, synchronize
+from ..runs.run import Nvml, NvmlSample
 from .timing import Step, steps_in
 
 T = TypeVar("T")

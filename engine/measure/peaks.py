@@ -10,9 +10,9 @@ from threading import Barrier
 import torch
 from torch.nn import functional
 
-from ..results import Peaks
+from ..runs.run import Peaks
 from ..runtime.threads import using_cores
-from ..settings import Precision
+from ..spec.settings import Precision
 from .timing import time_block_ms
 
 _REPEATS = 3

@@ -9,8 +9,8 @@ from typing import TypeVar
 import torch
 from scipy.special import stdtrit
 
-from .. import ranks
-from ..hardware import synchronize
+from ..device import ranks
+from ..device.hardware import synchronize
 
 Key = TypeVar("Key")
 Step = Callable[[], object]

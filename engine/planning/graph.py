@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 import networkx as nx
 
-from ..results import Bound
+from ..runs.run import Bound
 
 # Nodes are positions on the tape, so their order is topological. Each holds its Task under "task".
 Graph: TypeAlias = "nx.DiGraph[int]"

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 
 from ..planning.placement import by_shard
-from ..tape.shard_merge import merge_in_slices
+from ..rewrites.shard_merge import merge_in_slices
 from .recipe import Options, Recipe
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 
 from ..planning.placement import around_critical_path
-from ..tape.rewrites import split_weight_gradients, update_early
+from ..rewrites.split_gradients import split_weight_gradients, update_early
 from .recipe import Options, Recipe
 
 

@@ -10,8 +10,8 @@ from dataclasses import replace
 from functools import partial
 
 from ..planning.placement import by_part, one_lane
-from ..tape.layer_parts import cut_heavy_layers
-from ..tape.rewrites import split_weight_gradients
+from ..rewrites.layer_parts import cut_heavy_layers
+from ..rewrites.split_gradients import split_weight_gradients
 from .recipe import Options, Recipe
 
 DEFAULT_PARTS = 2

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from functools import partial
 
-from ..algorithms.choice import choose_algorithms
-from ..tape.casts import bucket_casts
-from ..tape.own_pooling import use_own_pooling
-from ..tape.rewrites import split_weight_gradients, update_early
+from ..kernels.cudnn.choice import choose_algorithms
+from ..rewrites.bucketed_casts import bucket_casts
+from ..rewrites.own_kernels import use_own_pooling
+from ..rewrites.split_gradients import split_weight_gradients, update_early
 from .recipe import Options, Recipe
 
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import partial
 
 from ..planning.placement import by_stage
-from ..tape.rewrites import split_weight_gradients, update_early
+from ..rewrites.split_gradients import split_weight_gradients, update_early
 from .recipe import Options, Recipe
 
 DEFAULT_STAGES = 6

@@ -6,14 +6,14 @@ from importlib import import_module
 
 import torch
 
-from .. import ranks
+from ..device import ranks
 from ..planning.graph import Graph
 from ..planning.placement import ALL_ON, Placement, Switches, one_lane
 from ..planning.plan import Plan
-from ..results import Algorithms
-from ..settings import MAX_WORKERS, Settings
+from ..runs.run import Algorithms
+from ..spec.schedules import ScheduleSpec
+from ..spec.settings import MAX_WORKERS, Settings
 from ..tape.tape import Tape
-from . import parts_of
 
 Rewrite = Callable[[Tape], Tape]
 Tuning = Callable[[Tape, Graph, Plan], tuple[Tape, Algorithms]]  # It may change kernels, but not the graph.
@@ -62,7 +62,7 @@ class Recipe:
 def recipe_for(name: str, options: Options) -> Recipe:
     """Each part of a composed name extends the recipe so far; the last one to place it wins."""
     recipe = Recipe()
-    for part in parts_of(name):
+    for part in ScheduleSpec.parse(name).parts:
         module, _, function = (part.source or "").partition(":")
         recipe = getattr(import_module(f".{module}", __package__), function or "extend")(recipe, options)
     return recipe

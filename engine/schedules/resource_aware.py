@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 
 from ..planning.placement import by_bound
-from ..tape.rewrites import split_weight_gradients, update_early
+from ..rewrites.split_gradients import split_weight_gradients, update_early
 from .recipe import Options, Recipe
 
 DEFAULT_LANES = 5

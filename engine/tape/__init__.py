@@ -1,1 +1,1 @@
-"""Record one real training step as a list of operations on buffers, and rewrite that list."""
+"""The Tape, what its operations read and write, and how to verify and print one."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from ..planning.graph import Access, Graph, Task, build_graph, random_order
-from ..results import ALL_REDUCE, Bound
+from ..runs.run import ALL_REDUCE, Bound
 from .tape import Operation, Tape, View, leaves
 
 _COMMUNICATOR = -1  # Stands in as a buffer, so that every rank's all-reduces keep the recorded order.

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from ..device.torch_private import Operator, declared_writes, operator_name, parameter_default, parameter_names
 from ..planning.graph import Stripe
-from ..results import TOP_LEVEL, Layer, Phase
-from ..torch_private import Operator, declared_writes, operator_name, parameter_default, parameter_names
+from ..runs.run import TOP_LEVEL, Layer, Phase
 
 T = TypeVar("T")
 

@@ -6,9 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .. import ranks
-from ..results import ALL_REDUCE
-from ..tape.origins import attributed_to
+from ..device import ranks
+from ..recording.origins import attributed_to
+from ..runs.run import ALL_REDUCE
 from ..tape.tape import Origin
 
 _BUCKETS = 6

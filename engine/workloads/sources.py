@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from ..caffe.selection import parse_stages
-from ..caffe.workload import load_prototxt
 from ..errors import InputError, unknown_name
-from ..settings import Settings
+from ..spec.settings import Settings
+from .caffe.selection import parse_stages
+from .caffe.workload import load_prototxt
 from .user_code import blaming_user, load_attribute
 from .workload import Workload
 

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .. import ranks
+from ..device import ranks
 from ..errors import InputError
-from ..settings import Settings
-from ..tape.origins import begin_pass
+from ..recording.origins import begin_pass
+from ..recording.snapshot import Snapshot, restore_snapshot, take_snapshot
+from ..spec.settings import Settings
 from ..tape.tape import Tape
 from .all_reduce import average_over_ranks
-from .datasets import load_data
-from .feed import Feed
+from .data.datasets import load_data
+from .data.feed import Feed
+from .data.samples import Batch
 from .objective import class_scores, classification_loss
-from .samples import Batch
-from .snapshot import Snapshot, restore_snapshot, take_snapshot
 from .turns import Turn, make_turns
 from .user_code import blaming_user
 from .workload import Workload, detailed

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..settings import Settings
+from ..spec.settings import Settings
 from .workload import DetailedWorkload
 
 MOMENTUM = 0.9

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ..errors import InputError, LaneworkError, first_line, unknown_name
-from ..file_input import decode, read_bytes
+from ..runs.outside_files import decode, read_bytes
 
 _LIBRARIES = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib")]
 _LIBRARIES += [Path(__file__).resolve().parents[1], Path(torch.__file__).resolve().parents[1]]

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from .samples import Data
+from .data.samples import Data
 
 
 @dataclass(frozen=True)

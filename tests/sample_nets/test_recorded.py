@@ -4,7 +4,7 @@ import pytest
 
 from lanework.engine.analysis.speedup import matched_share
 from lanework.engine.analysis.technique_findings import hidden_share
-from lanework.engine.schedules import MODIFIERS, SCHEDULES
+from lanework.engine.spec.schedules import MODIFIERS, SCHEDULES
 from lanework.workbench import store
 from lanework.workbench.bench.techniques import recordings
 from lanework.workbench.bench.training import BRANCH_NETWORKS, SUITES, file_name

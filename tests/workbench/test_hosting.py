@@ -7,7 +7,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from lanework.engine import InputError, Settings
-from lanework.engine.caffe.net import read_net
+from lanework.engine.workloads.caffe.net import read_net
 from lanework.sample_nets import EXAMPLE_PROTOTXT
 from lanework.workbench.bench.pages import running_server
 from lanework.workbench.hosting import check_visitors_caffe, check_visitors_settings

@@ -10,7 +10,8 @@ import psutil
 import pytest
 from filelock import FileLock
 
-from lanework.engine import Settings, folders
+from lanework.engine import Settings
+from lanework.engine.runs import folders
 from lanework.workbench import store
 from lanework.workbench.jobs import Job, Limits, Order
 

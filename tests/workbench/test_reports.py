@@ -5,8 +5,8 @@ import pytest
 import torch
 from markdown_it import MarkdownIt
 
-from lanework.engine import folders
-from lanework.engine.results import Nvml
+from lanework.engine.runs import folders
+from lanework.engine.runs.run import Nvml
 from lanework.workbench import store
 from lanework.workbench.render import render
 from lanework.workbench.reports import FORMS

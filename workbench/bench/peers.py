@@ -13,12 +13,12 @@ from statistics import geometric_mean
 
 from filelock import FileLock
 
-from lanework.engine import folders
 from lanework.engine.analysis.speedup import factors, title_of
 from lanework.engine.errors import LaneworkError
-from lanework.engine.results import COMPILED_IN_GRAPH, PLAIN_GRAPH, REDUCE_OVERHEAD, Run, Timing
-from lanework.engine.run_file import load_run, save_run
-from lanework.engine.settings import Settings
+from lanework.engine.runs import folders
+from lanework.engine.runs.run import COMPILED_IN_GRAPH, PLAIN_GRAPH, REDUCE_OVERHEAD, Run, Timing
+from lanework.engine.runs.run_file import load_run, save_run
+from lanework.engine.spec.settings import Settings
 
 from .. import terminal, wording
 from .training import bench_settings, file_name
@@ -72,7 +72,7 @@ def _any_killed(workers: Sequence[BaseProcess]) -> bool:
 
 
 def _work(settings: Settings, path: Path, turns: Turns) -> None:
-    from lanework.engine.experiment import explain, run_experiment
+    from lanework.engine.experiment.experiment import explain, run_experiment
 
     from ..networks import load_workload
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lanework.engine import folders
 from lanework.engine.errors import InputError
-from lanework.engine.run_file import load_run, save_run
-from lanework.engine.schedules import ABLATION
-from lanework.engine.settings import Settings
+from lanework.engine.runs import folders
+from lanework.engine.runs.run_file import load_run, save_run
+from lanework.engine.spec.schedules import ABLATION
+from lanework.engine.spec.settings import Settings
 
 from .. import terminal
 from ..jobs import Order

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lanework.engine import folders
 from lanework.engine.analysis.speedup import factors, matched_share, traced_over_untraced
-from lanework.engine.results import Run
-from lanework.engine.run_file import load_run, save_run
-from lanework.engine.settings import Settings
+from lanework.engine.runs import folders
+from lanework.engine.runs.run import Run
+from lanework.engine.runs.run_file import load_run, save_run
+from lanework.engine.spec.settings import Settings
 
 from .. import terminal, wording
 from ..jobs import Order

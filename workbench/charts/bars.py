@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import plotly.graph_objects as go
 
-from lanework.engine.results import ScheduleResult
+from lanework.engine.runs.run import ScheduleResult
 
 from ..wording import times
 from .style import GREY, figure, label, schedule_colour

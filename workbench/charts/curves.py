@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import plotly.graph_objects as go
 
-from lanework.engine.results import Run
+from lanework.engine.runs.run import Run
 
 from .style import figure, label, line_for
 

@@ -4,8 +4,8 @@ import math
 
 from lanework.engine.analysis.layers import layer_calls
 from lanework.engine.analysis.paths import critical_path_of
-from lanework.engine.caffe.net import Net
-from lanework.engine.results import Run, ScheduleResult
+from lanework.engine.runs.run import Run, ScheduleResult
+from lanework.engine.workloads.caffe.net import Net
 
 from .. import wording
 from .timeline import Payload

@@ -4,7 +4,7 @@ import plotly.graph_objects as go
 
 from lanework.engine.analysis.convolution_pairs import Pair
 from lanework.engine.analysis.roofline import strain_of
-from lanework.engine.results import Peaks, ScheduleResult
+from lanework.engine.runs.run import Peaks, ScheduleResult
 
 from .style import BLUE, GREY, ORANGE, figure, label
 

@@ -4,8 +4,8 @@ import plotly.graph_objects as go
 
 from lanework.engine.analysis.ablation import Gain
 from lanework.engine.analysis.scaling import Scaling
-from lanework.engine.axes import AXES
-from lanework.engine.results import Sweep
+from lanework.engine.runs.run import Sweep
+from lanework.engine.spec.sweeps import SWEPT_SETTINGS
 
 from ..wording import times
 from .style import BLUE, GREEN, GREY, ORANGE, SKY, figure, label, schedule_colour
@@ -13,7 +13,7 @@ from .style import BLUE, GREEN, GREY, ORANGE, SKY, figure, label, schedule_colou
 
 def section_figure(subject: object) -> go.Figure | None:
     if isinstance(subject, Sweep):
-        return _step_times(subject) if subject.over in AXES else _gains(subject)
+        return _step_times(subject) if subject.over in SWEPT_SETTINGS else _gains(subject)
     if isinstance(subject, Scaling):
         return _scaling(subject)
     return _ablation(subject) if isinstance(subject, list) else None

@@ -12,8 +12,8 @@ from lanework.engine.analysis.occupancy import fill
 from lanework.engine.analysis.paths import critical_path_of
 from lanework.engine.analysis.simulator import Prediction, Step
 from lanework.engine.analysis.speedup import matched_share, title_of, traced_over_untraced
-from lanework.engine.results import ALL_REDUCE, Device, Kernel, OperationNode, Run, ScheduleResult, Shape
-from lanework.engine.schedules import EAGER
+from lanework.engine.runs.run import ALL_REDUCE, Device, Kernel, OperationNode, Run, ScheduleResult, Shape
+from lanework.engine.spec.schedules import EAGER
 
 from .. import wording
 

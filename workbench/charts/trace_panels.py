@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from lanework.engine.traces.events import DeviceEvent
-from lanework.engine.traces.reader import Trace
-from lanework.engine.traces.summary import by_gpu
+from lanework.engine.analysis.traces.events import DeviceEvent
+from lanework.engine.analysis.traces.reader import Trace
+from lanework.engine.analysis.traces.summary import by_gpu
 
 from .timeline import Panel
 

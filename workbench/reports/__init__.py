@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lanework.engine.errors import InputError
-from lanework.engine.results import Run
-from lanework.engine.run_file import write_atomically
+from lanework.engine.runs.run import Run
+from lanework.engine.runs.run_file import write_atomically
 
 from .chrome_trace import chrome_trace
 from .csv_table import csv_table

@@ -7,7 +7,7 @@ from typing import Any
 
 from lanework.engine.analysis.kernel_names import short_name
 from lanework.engine.errors import InputError
-from lanework.engine.results import Kernel, Run, ScheduleResult
+from lanework.engine.runs.run import Kernel, Run, ScheduleResult
 
 from .. import wording
 

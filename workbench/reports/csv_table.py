@@ -4,7 +4,7 @@ import csv
 import io
 
 from lanework.engine.analysis.speedup import factors, samples_per_second
-from lanework.engine.results import Run, ScheduleResult
+from lanework.engine.runs.run import Run, ScheduleResult
 
 from .. import wording
 

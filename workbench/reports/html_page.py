@@ -1,6 +1,6 @@
 """One interactive HTML file that opens offline."""
 
-from lanework.engine.results import Run
+from lanework.engine.runs.run import Run
 
 from .. import wording
 from ..render import render, standalone

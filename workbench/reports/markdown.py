@@ -4,7 +4,7 @@ import re
 
 from lanework.engine.analysis.diagnosis import diagnose
 from lanework.engine.analysis.speedup import verdict
-from lanework.engine.results import Run
+from lanework.engine.runs.run import Run
 
 from .. import sections, tables, wording
 

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import streamlit as st
 
-from lanework.engine import folders
-from lanework.engine.caffe.net import read_net
-from lanework.engine.caffe.selection import parse_stages
-from lanework.engine.caffe.text_format import MAX_BYTES
-from lanework.engine.file_input import decode
-from lanework.engine.folders import home
-from lanework.engine.run_file import write_atomically
-from lanework.engine.settings import parse_shape
+from lanework.engine.runs import folders
+from lanework.engine.runs.folders import home
+from lanework.engine.runs.outside_files import decode
+from lanework.engine.runs.run_file import write_atomically
+from lanework.engine.spec.settings import parse_shape
+from lanework.engine.workloads.caffe.net import read_net
+from lanework.engine.workloads.caffe.selection import parse_stages
+from lanework.engine.workloads.caffe.text_format import MAX_BYTES
 from lanework.sample_nets import EXAMPLE_PROTOTXT
 
 from .. import hosting

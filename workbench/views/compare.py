@@ -5,7 +5,7 @@ from typing import Literal
 
 import streamlit as st
 
-from lanework.engine import folders
+from lanework.engine.runs import folders
 
 from .. import wording
 from ..render import render

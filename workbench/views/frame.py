@@ -2,7 +2,7 @@
 
 import streamlit as st
 
-from lanework.engine.folders import slug
+from lanework.engine.runs.folders import slug
 
 from . import caffe, compare, learn, network, new_run, progress, resources, runs, sweeps, traces, what_if
 from .display import showing_errors

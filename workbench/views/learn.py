@@ -4,7 +4,7 @@ from functools import lru_cache, partial
 
 import streamlit as st
 
-from lanework.engine import folders
+from lanework.engine.runs import folders
 from lanework.sample_nets import SAMPLES
 
 from .. import lessons

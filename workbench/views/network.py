@@ -5,7 +5,7 @@ from functools import lru_cache
 import streamlit as st
 
 from lanework.engine.analysis.speedup import best
-from lanework.engine.schedules import EAGER
+from lanework.engine.spec.schedules import EAGER
 
 from ..render import render
 from ..store import Entry

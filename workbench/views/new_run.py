@@ -7,8 +7,16 @@ from typing import Any, get_args
 import pynvml
 import streamlit as st
 
-from lanework.engine.schedules import ABLATION, BASELINE, DEFAULT_SCHEDULES, MODIFIERS, SCHEDULES
-from lanework.engine.settings import MAX_LANES, MAX_WORKERS, OptimizerName, Precision, Settings, help_for, parse_shape
+from lanework.engine.spec.schedules import ABLATION, BASELINE, DEFAULT_SCHEDULES, MODIFIERS, SCHEDULES
+from lanework.engine.spec.settings import (
+    MAX_LANES,
+    MAX_WORKERS,
+    OptimizerName,
+    Precision,
+    Settings,
+    help_for,
+    parse_shape,
+)
 from lanework.sample_nets import SAMPLES, Knob, sample_name
 
 from .. import hosting, wording

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import streamlit as st
 
 from lanework.engine.errors import InputError
-from lanework.engine.results import RunHeader
+from lanework.engine.runs.run import RunHeader
 
 from .. import store, wording
 from ..store import Entry

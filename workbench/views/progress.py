@@ -2,7 +2,7 @@
 
 import streamlit as st
 
-from lanework.engine.settings import Settings
+from lanework.engine.spec.settings import Settings
 
 from .. import hosting, job_board, store
 from . import picker

@@ -4,9 +4,9 @@ from functools import lru_cache
 
 import streamlit as st
 
-from lanework.engine import folders
-from lanework.engine.file_input import unpack
-from lanework.engine.schedules import EAGER
+from lanework.engine.runs import folders
+from lanework.engine.runs.outside_files import unpack
+from lanework.engine.spec.schedules import EAGER
 
 from .. import hosting, store
 from ..charts.timeline import measured_panel

@@ -2,9 +2,9 @@
 
 import streamlit as st
 
-from lanework.engine.axes import AXES, check_sweeps, parse_values, swept_schedules
 from lanework.engine.errors import InputError
-from lanework.engine.settings import Settings, help_for
+from lanework.engine.spec.settings import Settings, help_for
+from lanework.engine.spec.sweeps import SWEPT_SETTINGS, check_sweeps, parse_values, swept_schedules
 from lanework.sample_nets import knobs_of
 
 from .. import hosting
@@ -22,7 +22,7 @@ def _form() -> None:
     with st.container(horizontal=True, vertical_alignment="bottom", border=True):
         over = st.pills(
             "Sweep the sidebar's network over",
-            [*AXES, *knobs_of("branchy")],
+            [*SWEPT_SETTINGS, *knobs_of("branchy")],
             default=["fragments", "lanes"],
             selection_mode="multi",
             help=f"{help_for('over')} Of the samples, branchy has a depth and branches.",

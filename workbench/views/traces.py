@@ -3,8 +3,8 @@
 import streamlit as st
 from streamlit.runtime.uploaded_file_manager import UploadedFile
 
-from lanework.engine.traces.reader import Trace, read_trace
-from lanework.engine.traces.summary import summarise
+from lanework.engine.analysis.traces.reader import Trace, read_trace
+from lanework.engine.analysis.traces.summary import summarise
 
 from .. import hosting
 from ..charts.trace_panels import MOST_EVENTS, trace_panels

@@ -10,8 +10,8 @@ from lanework.engine.analysis import calibration
 from lanework.engine.analysis.layers import module_costs_us
 from lanework.engine.analysis.simulator import Prediction, Step, can_simulate, simulate, step_of, what_if
 from lanework.engine.analysis.speedup import challengers
-from lanework.engine.results import ScheduleResult
-from lanework.engine.settings import MAX_LANES
+from lanework.engine.runs.run import ScheduleResult
+from lanework.engine.spec.settings import MAX_LANES
 
 from .. import store, wording
 from ..render import render

@@ -2,7 +2,7 @@ import pytest
 
 from lanework.engine.analysis.convolution_pairs import convolution_pairs
 from lanework.engine.analysis.roofline import strain_of
-from lanework.engine.results import Check, Device, Kernel, OperationNode, Peaks, ScheduleResult
+from lanework.engine.runs.run import Check, Device, Kernel, OperationNode, Peaks, ScheduleResult
 
 CARD = Device(
     type="cuda", name="", sm_count=100, threads_per_sm=2048, registers_per_sm=65536, shared_bytes_per_sm=10**5

@@ -2,7 +2,7 @@ import pytest
 
 from lanework.engine.analysis.diagnosis import diagnose
 from lanework.engine.analysis.speedup import factors, verdict
-from lanework.engine.results import Check
+from lanework.engine.runs.run import Check
 from lanework.workbench.store import recorded_run
 
 

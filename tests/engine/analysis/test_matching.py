@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lanework.engine.analysis.matching import match_events
+from lanework.engine.analysis.traces.events import DeviceEvent
 from lanework.engine.planning.graph import tasks_of
 from lanework.engine.planning.placement import around_critical_path, one_lane
-from lanework.engine.traces.events import DeviceEvent
 from tests.graphs import diamond, graphs
 
 

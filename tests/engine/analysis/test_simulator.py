@@ -4,7 +4,7 @@ from lanework.engine.analysis import calibration
 from lanework.engine.analysis.occupancy import fill
 from lanework.engine.analysis.simulator import FITTED, SharingModel, Step, simulate, what_if
 from lanework.engine.planning.plan import Launch, Plan
-from lanework.engine.results import Device, Kernel, OperationNode
+from lanework.engine.runs.run import Device, Kernel, OperationNode
 from lanework.workbench import store
 
 IDEAL = SharingModel(interference=0, wait_us=0)

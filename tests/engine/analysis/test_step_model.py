@@ -1,7 +1,7 @@
 import pytest
 
 from lanework.engine.analysis import step_model
-from lanework.engine.results import Check, OperationNode, Sweep, SweepPoint
+from lanework.engine.runs.run import Check, OperationNode, Sweep, SweepPoint
 
 
 def chain(pieces):

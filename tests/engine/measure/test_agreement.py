@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch import nn
 
+from lanework.engine.compiler.compiler import prepare
 from lanework.engine.measure.agreement import check_against_eager, fragment_error
 from lanework.engine.planning.placement import one_lane
-from lanework.engine.preparation import prepare
 from lanework.engine.runtime.launcher import start_executor
 from lanework.engine.tape.effects import operation_graph
 from tests.training import Net, conv, head, make_trainer, two_branches

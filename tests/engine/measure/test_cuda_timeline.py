@@ -2,9 +2,9 @@
 
 import json
 
+from lanework.engine.analysis.traces.reader import read_trace
+from lanework.engine.compiler.compiler import prepare
 from lanework.engine.measure import cuda_timeline
-from lanework.engine.preparation import prepare
-from lanework.engine.traces.reader import read_trace
 from tests.training import make_trainer, two_branches
 
 

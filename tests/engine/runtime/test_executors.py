@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from lanework.engine.compiler.compiler import prepare
+from lanework.engine.device.torch_private import spin
 from lanework.engine.errors import RaceError
-from lanework.engine.preparation import prepare
 from lanework.engine.runtime.cuda_graph import CudaGraphExecutor
-from lanework.engine.torch_private import spin
 from tests.training import make_trainer, two_branches
 
 

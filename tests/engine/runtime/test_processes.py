@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lanework.engine import RunError
-from lanework.engine.preparation import prepare
+from lanework.engine.compiler.compiler import prepare
 from lanework.engine.runtime.processes import ProcessExecutor
 from lanework.engine.runtime.threads import ThreadExecutor
 from tests.training import make_trainer, two_branches

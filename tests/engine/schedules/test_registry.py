@@ -2,8 +2,8 @@ import pytest
 from torch import nn
 
 from lanework.engine import InputError
-from lanework.engine.preparation import prepare
-from lanework.engine.schedules import order_schedules
+from lanework.engine.compiler.compiler import prepare
+from lanework.engine.spec.schedules import order_schedules
 from tests.training import conv, head, make_trainer
 
 

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from lanework.engine import InputError
+from lanework.engine.compiler.compiler import prepare
 from lanework.engine.errors import UnavailableError
-from lanework.engine.preparation import prepare
-from lanework.engine.schedules import ABLATION, order_schedules
-from lanework.engine.trial import check_schedule
+from lanework.engine.experiment.alone import check_schedule
+from lanework.engine.spec.schedules import ABLATION, order_schedules
 from lanework.engine.workloads.trainer import Trainer
 from lanework.workbench.bench.training import bench_settings
 from lanework.workbench.networks import load_workload

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lanework.engine import InputError, Settings, run_experiment
-from lanework.engine.inspection import inspect_workload
+from lanework.engine.experiment.inspection import inspect_workload
 from lanework.engine.workloads.objective import classification_loss
 from lanework.sample_nets import SAMPLES
 from lanework.workbench.networks import load_workload

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lanework.engine import InputError, Workload
-from lanework.engine.preparation import prepare
+from lanework.engine.compiler.compiler import prepare
 from lanework.sample_nets.gan import gan
 from tests.training import delays, make_trainer
 

@@ -1,0 +1,1 @@
+"""Compiled steps, checked, timed and traced side by side, to a Run."""

@@ -1,0 +1,231 @@
+"""A Workload and Settings in, a Run out."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
+
+import torch
+
+from ..device import ranks
+from ..device.hardware import choose_device, describe_device, versions
+from ..errors import InputError, LaneworkError, RunError, first_line
+from ..kernels import pooling_fault
+from ..measure.peaks import measure_peaks
+from ..runs.run import Check, Run, ScheduleResult, Sweep, WorkloadFacts
+from ..spec.schedules import BASELINE, ScheduleSpec
+from ..spec.settings import Settings
+from ..spec.sweeps import check_sweeps
+from ..workloads.trainer import MAX_HELD_OUT, Trainer
+from ..workloads.user_code import describe, is_out_of_memory
+from ..workloads.workload import Workload
+from .alone import Progress, Trial, run_trial
+from .side_by_side import Standings, run_contest
+from .sweeps import Knobs, Sweeper
+
+_TRIALS_SHARE = 0.75  # Of the progress bar.
+_SWEEP_WEIGHT = 4  # A sweep takes about as long as so many schedules.
+_FAILURES = (LaneworkError, RuntimeError, MemoryError)
+
+
+def run_experiment(
+    workload: Workload,
+    settings: Settings,
+    *,
+    on_progress: Progress = lambda done, doing: None,
+    on_partial: Callable[[Run], None] = lambda run: None,
+) -> Run:
+    """Train, check, time and trace the workload under each schedule.
+
+    Raises InputError or RunError if nothing could start. A later failure, a failed check included,
+    gives a Run whose status is "failed", with the schedules that finished. The model is moved to the
+    device and ends with the weights that it started with.
+    """
+    return run_with_knobs(workload, settings, {}, on_progress, on_partial)
+
+
+def run_with_knobs(
+    workload: Workload, settings: Settings, knobs: Knobs, on_progress: Progress, on_partial: Callable[[Run], None]
+) -> Run:
+    """`run_experiment`, for a network whose own settings may be swept too."""
+    settings = settings.checked()
+    device = choose_device(settings.device)
+    _require_runnable(settings, device, knobs)
+    cudnn = torch.backends.cudnn
+    with ExitStack() as stack:
+        stack.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
+        stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+        cudnn.deterministic = cudnn.deterministic or settings.deterministic
+        cudnn.benchmark = False  # Each thread would choose for itself, and a replay would not run eager's kernels.
+        return _Experiment(workload, settings, device, on_progress, on_partial).run(knobs)
+
+
+def _require_runnable(settings: Settings, device: torch.device, knobs: Knobs) -> None:
+    check_sweeps(settings, knobs)
+    if settings.batch < ranks.count():
+        raise InputError(f"A batch of {settings.batch} cannot be shared among {ranks.count()} ranks.")
+    settings.require_samples(settings.batch // ranks.count())
+    for schedule in settings.schedules:
+        if device.type != "cuda" and ScheduleSpec.parse(schedule).needs_gpu:
+            raise InputError(f"{schedule} needs a GPU, and this run would use the CPU.")
+
+
+class _Experiment:
+    def __init__(
+        self,
+        workload: Workload,
+        settings: Settings,
+        device: torch.device,
+        on_progress: Progress,
+        on_partial: Callable[[Run], None],
+    ) -> None:
+        on_progress(0.0, "loading the network and data")
+        try:
+            self._trainer = Trainer(workload, settings, device)
+            self._peaks = measure_peaks(device, settings.precision)
+        except (RuntimeError, MemoryError) as error:
+            raise RunError(explain(error)) from error
+        self._workload, self._settings = workload, settings
+        self._on_progress, self._on_partial = on_progress, on_partial
+        self._created = datetime.now(UTC).replace(microsecond=0)
+        self._device, self._versions = describe_device(device), versions(device)
+        self._share = _TRIALS_SHARE / (len(settings.schedules) + _SWEEP_WEIGHT * len(settings.over))
+        self._trials: list[Trial] = []
+        self._sweeps: list[Sweep] = []
+        self._standings = Standings(())
+        self._failures: list[str] = []
+
+    def run(self, knobs: Knobs) -> Run:
+        try:
+            self._run_trials()
+            if any(trial.prepared for trial in self._trials):
+                self._run_sweeps(knobs)
+            if self._trials:
+                self._run_contest()
+            self._trainer.restore(self._trainer.start)
+        except _FAILURES as error:
+            self._failures.append(explain(error))
+        return self._current("failed" if self._failures else "complete")
+
+    def _run_trials(self) -> None:
+        for index, schedule in enumerate(self._settings.schedules):
+            progress = _part(self._on_progress, index * self._share, self._share, schedule)
+            trial = None
+            with self._surviving(schedule):
+                trial = run_trial(self._trainer, schedule, self._settings, progress)
+            if trial:
+                self._trials.append(trial)
+                self._failures += _failures(trial.result)
+                self._standings = Standings(tuple(done.result for done in self._trials))
+                self._on_partial(self._current("incomplete"))
+            elif schedule == BASELINE:
+                return
+
+    def _run_sweeps(self, knobs: Knobs) -> None:
+        sweeper = Sweeper(self._trainer, self._workload, self._settings, knobs)
+        for index, over in enumerate(self._settings.over):
+            start = self._share * (len(self._settings.schedules) + _SWEEP_WEIGHT * index)
+            progress = _part(self._on_progress, start, self._share * _SWEEP_WEIGHT, f"sweeping {over}")
+            sweep = None
+            with self._surviving(f"The sweep over {over}"):
+                sweep = sweeper.sweep(over, progress)
+            if sweep:
+                self._sweeps.append(sweep)
+                self._failures += [
+                    f"{over} {p.value}: {_check_failure(p.check)}" for p in sweep.points if not p.check.passed
+                ]
+                self._on_partial(self._current("incomplete"))
+
+    def _run_contest(self) -> None:
+        progress = _part(self._on_progress, _TRIALS_SHARE, 1 - _TRIALS_SHARE, "all schedules")
+        for standings in run_contest(self._trainer, self._workload, self._trials, self._settings, progress):
+            self._standings = standings
+            self._on_partial(self._current("incomplete"))
+
+    @contextmanager
+    def _surviving(self, subject: str) -> Iterator[None]:
+        """Note a failure and go on, unless it has poisoned the GPU, or other ranks cannot know of it."""
+        try:
+            yield
+        except _FAILURES as error:
+            if isinstance(error, torch.AcceleratorError) or ranks.count() > 1:
+                raise
+            self._failures.append(f"{subject}: {explain(error)}")
+
+    def _current(self, status: str) -> Run:
+        trainer, standings = self._trainer, self._standings
+        return Run.model_validate(
+            {
+                "network": self._settings.network,
+                "created": self._created,
+                "status": status,
+                "error": "\n".join(self._failures) or None,
+                "notes": (
+                    *trainer.notes,
+                    *filter(None, [standings.disturbance]),
+                    *_notes(standings.results, self._trials),
+                ),
+                "device": self._device,
+                "settings": self._settings,
+                "versions": self._versions,
+                "workload": _facts(trainer, self._trials),
+                "results": standings.results,
+                "peers": standings.peers,
+                "sweeps": self._sweeps,
+                "peaks": self._peaks,
+                "ranks": ranks.count() if ranks.active() else None,
+                "disturbed": standings.disturbance is not None,
+            }
+        )
+
+
+def explain(error: BaseException) -> str:
+    if isinstance(error, LaneworkError):
+        return str(error)
+    if is_out_of_memory(error):
+        return "The device ran out of memory. Try a smaller batch, fewer lanes or fewer schedules."
+    if isinstance(error, torch.AcceleratorError):
+        return f"The GPU faulted, which ends this run but not the next: {first_line(error)}"
+    return describe(error)
+
+
+def _part(progress: Progress, start: float, share: float, subject: str) -> Progress:
+    return lambda done, doing: progress(start + share * done, f"{subject}: {doing}")
+
+
+def _failures(result: ScheduleResult) -> list[str]:
+    if None in result.losses:
+        return [f"{result.schedule}: The loss diverged at step {len(result.losses)}. Try a lower learning rate."]
+    return [] if result.check.passed else [f"{result.schedule}: {_check_failure(result.check)}"]
+
+
+def _check_failure(check: Check) -> str:
+    return f"The numerical check failed. {check.message}"
+
+
+def _notes(results: tuple[ScheduleResult, ...], trials: list[Trial]) -> list[str]:
+    unfused = dict.fromkeys(result.fusion_note for result in results if result.fusion_note)
+    notes = [f"Fusion is not available, so the schedules ran unfused: {reason}." for reason in unfused]
+    if any(trial.prepared and pooling_fault.strikes(trial.prepared.tape) for trial in trials):
+        notes.append(pooling_fault.NOTE)
+    if others := max((result.nvml.other_processes or 0 for result in results), default=0):
+        notes.append(f"Other programs were using this GPU ({others}), which can distort every timing.")
+    waits = [r for r in results if r.data_wait_ms and r.data_wait_ms > max(0.25 * r.step_ms, 1.0)]
+    if waits:
+        worst = max(waits, key=lambda result: result.data_wait_ms or 0)
+        notes.append(
+            f"Training waited for data: {worst.data_wait_ms:.1f} ms a step under {worst.schedule}. "
+            "Step times leave that wait out."
+        )
+    return notes
+
+
+def _facts(trainer: Trainer, trials: list[Trial]) -> WorkloadFacts:
+    data = trainer.feed.data
+    return WorkloadFacts(
+        parameters=sum(parameter.numel() for parameter in trainer.model.parameters()),
+        input_shapes=trainer.input_shapes,
+        data=data.name,
+        synthetic=data.synthetic,
+        held_out_samples=min(len(data.held_out), MAX_HELD_OUT),
+        layers=next((trial.prepared.tape.layers for trial in trials if trial.prepared), ()),
+    )

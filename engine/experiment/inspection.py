@@ -1,0 +1,60 @@
+"""What a network's training step is made of, found by recording it once on the CPU."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+
+from ..compiler.compiler import record_step
+from ..planning.graph import critical_path
+from ..runs.run import Layer
+from ..schedules.recipe import Options, recipe_for
+from ..spec.settings import Settings
+from ..tape.effects import operation_graph
+from ..tape.tape import Tape
+from ..workloads.trainer import Trainer
+from ..workloads.workload import Workload, detailed
+
+
+@dataclass(frozen=True)
+class Inspection:
+    network: str
+    input_shapes: tuple[tuple[int, ...], ...]
+    batch: int
+    parameters: int
+    trainable_parameters: int
+    operations: int
+    operations_by_phase: dict[str, int]
+    longest_chain: int
+    parallelism: float  # Operations over the longest chain of them. It counts; it does not time.
+    parallelism_rewritten: float
+    layers: tuple[Layer, ...]
+    blob_shapes: dict[str, tuple[int, ...]] | None  # A Caffe file's, at its own batch size.
+    notes: tuple[str, ...]
+
+
+def inspect_workload(workload: Workload, settings: Settings) -> Inspection:
+    trainer = Trainer(workload, settings, torch.device("cpu"))
+    tape = rewritten = record_step(trainer)
+    for rewrite in recipe_for("branch-parallel", Options(settings, trainer.device)).rewrites:
+        rewritten = rewrite(rewritten)
+    chain = _longest_chain(tape)
+    return Inspection(
+        network=settings.network,
+        input_shapes=trainer.input_shapes,
+        batch=settings.batch,
+        parameters=sum(layer.parameters for layer in tape.layers),
+        trainable_parameters=sum(parameter.numel() for parameter in trainer.parameters.values()),
+        operations=len(tape.operations),
+        operations_by_phase=dict(Counter(operation.origin.phase for operation in tape.operations)),
+        longest_chain=chain,
+        parallelism=len(tape.operations) / chain,
+        parallelism_rewritten=len(rewritten.operations) / _longest_chain(rewritten),
+        layers=tape.layers,
+        blob_shapes=detailed(workload).blob_shapes,
+        notes=tuple(trainer.notes),
+    )
+
+
+def _longest_chain(tape: Tape) -> int:
+    return len(critical_path(operation_graph(tape), [1.0] * len(tape.operations)))

@@ -1,0 +1,69 @@
+"""What a user would do without Lanework: a hand-captured graph, and torch.compile in its two fastest forms."""
+
+import copy
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import partial
+
+import torch
+
+from ..device.hardware import MIB, give_back_memory
+from ..measure.timing import Step
+from ..runs.run import COMPILED_IN_GRAPH, PLAIN_GRAPH, REDUCE_OVERHEAD
+from ..runtime.executor import Executor
+from ..spec.settings import Settings
+from ..workloads.trainer import Trainer
+from ..workloads.workload import Workload
+from .alone import steady_step
+from .baselines import EagerExecutor, PlainGraphExecutor
+
+_WARM_UP_STEPS = 4  # reduce-overhead compiles in the first, and records its graphs in the second.
+
+
+class _ReduceOverhead(EagerExecutor):
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer.with_losses(partial(torch.compile, mode="reduce-overhead", dynamic=False)))
+
+    def step(self) -> None:
+        torch.compiler.cudagraph_mark_step_begin()
+        super().step()
+
+
+def _compiled_in_graph(trainer: Trainer) -> Executor:
+    return PlainGraphExecutor(trainer.with_losses(partial(torch.compile, dynamic=False)))
+
+
+# reduce-overhead comes first: it frees cuBLAS's scratch memory, which a graph captured before it would still use.
+PEERS: dict[str, Callable[[Trainer], Executor]] = {
+    REDUCE_OVERHEAD: _ReduceOverhead,
+    COMPILED_IN_GRAPH: _compiled_in_graph,
+    PLAIN_GRAPH: PlainGraphExecutor,
+}
+
+
+def start_peers(
+    trainer: Trainer, workload: Workload, settings: Settings, stack: ExitStack, on_activity: Callable[[str], None]
+) -> dict[str, tuple[Step, dict[str, object]]]:
+    """Each one's step, with its memory and set-up time. Call it only while no CUDA graph is alive."""
+    wanted = [name for name in PEERS if (settings.plain_graph if name == PLAIN_GRAPH else settings.compiled_peers)]
+    if trainer.device.type != "cuda" or not wanted:
+        return {}
+    trainer.restore(trainer.start)
+    give_back_memory(trainer.device)
+    resident = torch.cuda.memory_reserved()
+    peers: dict[str, tuple[Step, dict[str, object]]] = {}
+    for name in wanted:
+        on_activity(f"setting up {name}" if name == PLAIN_GRAPH else f"compiling for {name}")
+        before, own = torch.cuda.memory_reserved() - resident, trainer
+        if name != PLAIN_GRAPH:  # Compiled code holds on to autograd's nodes, and so to the stream that they were on.
+            before, own = before + resident, Trainer(copy.deepcopy(workload), settings, trainer.device)
+        started = time.perf_counter()
+        step = steady_step(own, stack.enter_context(closing(PEERS[name](own))))
+        for _ in range(_WARM_UP_STEPS):
+            step()
+        torch.cuda.synchronize()
+        setup_s = time.perf_counter() - started
+        torch.cuda.empty_cache()  # What is left is its weights and its graphs' pool, as if it had the device alone.
+        peers[name] = step, {"peak_memory_mib": (torch.cuda.memory_reserved() - before) / MIB, "setup_s": setup_s}
+    return peers

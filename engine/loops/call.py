@@ -1,0 +1,161 @@
+"""Recording one real call of a user's step. Optimizers and schedulers are noted, and left off the tape.
+
+They then run for real in every replay, so whatever they do, or are told between steps, needs no following.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+from unittest.mock import patch
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from ..device.torch_private import TreeSpec, tree_flatten
+from ..errors import TapeError
+from ..recording.recorder import record_once, run_routine, set_paused
+from ..recording.replayable import refuse_differences, refuse_unfaithful
+from ..tape.effects import accesses
+from ..tape.tape import Routine, Tape
+
+# Stands on the tape where an optimizer or a scheduler stepped, and holds the gradients that it saw.
+HOST_STEP = Routine("host step", lambda gradients: None, ("gradients",))
+
+Stepper = Optimizer | LRScheduler
+
+
+@dataclass(frozen=True)
+class Call:
+    tape: Tape  # Its outputs are the returned tensors, then each parameter's gradient as the call left it.
+    steppers: tuple[Stepper, ...]
+    returned: tuple[Any, ...]  # The leaves of the result, with `Tensor` in the place of each tensor.
+    structure: TreeSpec
+    found_gradients: tuple[int | None, ...]  # Each parameter's gradient's address when the call began.
+
+    @cached_property
+    def written(self) -> set[int]:
+        """The addresses of the lasting memory that it changes."""
+        tape = self.tape
+        changed = {access.buffer for op in tape.operations for access in accesses(op, tape) if access.writes}
+        return {storage.data_ptr() for buffer, storage in tape.persistent.items() if buffer in changed}
+
+
+def parameters_of(stepper: Stepper) -> list[nn.Parameter]:
+    groups = stepper.param_groups if isinstance(stepper, Optimizer) else []
+    return [parameter for group in groups for parameter in group["params"]]
+
+
+def gradient_addresses(parameters: Sequence[nn.Parameter]) -> tuple[int | None, ...]:
+    return tuple(None if p.grad is None else p.grad.untyped_storage().data_ptr() for p in parameters)
+
+
+def record_call(
+    call: Callable[[], Any],
+    model: nn.Module,
+    inputs: Sequence[Tensor],
+    optimizers: Sequence[Optimizer],
+    parameters: Sequence[nn.Parameter],
+) -> tuple[Any, Call]:
+    """Gives what the call returned too. Raises TapeError, after the call, if a replay could not repeat it."""
+    watcher, results, found = _StepperWatcher(), [], gradient_addresses(parameters)
+
+    def step() -> list[Tensor | None]:
+        with watcher.watching(optimizers):
+            results.append(call())
+        return [
+            *(leaf for leaf in tree_flatten(results[0])[0] if isinstance(leaf, Tensor)),
+            *(p.grad for p in parameters),
+        ]
+
+    recording = record_once(step, model, inputs, parameters[0].device)
+    tape = recording.tape
+    try:  # Between calls, the user may change any tensor.
+        refuse_unfaithful(replace(recording, input_buffers=frozenset(tape.persistent) - set(tape.constants)))
+    except TapeError as error:
+        hint = " To log a value, return the tensor and read it outside the step." if recording.peeks else ""
+        raise TapeError(f"{error}{hint}") from None
+    leaves, structure = tree_flatten(results[0])
+    causes = [*watcher.causes]
+    if any(optimizer not in watcher.steppers for optimizer in optimizers):
+        causes.append("it did not call optimizer.step(). Every call must take one whole step")
+    if strange := [leaf for leaf in leaves if not isinstance(leaf, Tensor | int | str | None)]:
+        causes.append(f"it returns a {type(strange[0]).__name__}, which a replay would freeze. Return tensors")
+    if any(getattr(operation.operator, "namespace", "").endswith("c10d") for operation in tape.operations):
+        causes.append("it calls torch.distributed. For data-parallel training, use torchrun with lanework run")
+    if causes:
+        raise TapeError(f"Cannot replay the step: {causes[0]}.")
+    returned = tuple(Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+    return results[0], Call(tape, tuple(watcher.steppers), returned, structure, found)
+
+
+def refuse_different_calls(first: Call, second: Call) -> None:
+    refuse_differences(first.tape, second.tape)
+    if (first.steppers, first.returned, first.structure) != (second.steppers, second.returned, second.structure):
+        raise TapeError("Cannot replay the step: what it returns, or which optimizers it steps, changes between calls.")
+
+
+class _StepperWatcher:
+    def __init__(self) -> None:
+        self.steppers: list[Stepper] = []
+        self.causes: list[str] = []
+        self._depth = 0  # An optimizer or a scheduler may step others.
+        self._optimizers: Sequence[Optimizer] = ()
+        self._settings: list[object] = []
+
+    @contextmanager
+    def watching(self, optimizers: Sequence[Optimizer]) -> Iterator[None]:
+        self._optimizers, self._settings = optimizers, _hyperparameters(optimizers)
+        with ExitStack() as stack:
+            stack.enter_context(register_optimizer_step_pre_hook(self._enter))
+            stack.enter_context(register_optimizer_step_post_hook(lambda *_: self._leave()))
+            for kind in {kind for kind in _subclasses(LRScheduler) if "step" in vars(kind)}:
+                stack.enter_context(patch.object(kind, "step", self._watched(kind.step)))
+            yield
+        self._require_same_settings()
+
+    def _watched(self, step: Callable[..., None]) -> Callable[..., None]:
+        def watched(*args: Any, **kwargs: Any) -> None:
+            self._enter(args[0], args, kwargs)
+            step(*args, **kwargs)
+            self._leave()
+
+        return watched
+
+    def _enter(self, stepper: Stepper, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._depth += 1
+        if self._depth > 1:
+            return
+        name = type(stepper).__name__
+        if any(value is not None for value in (*args[1:], *kwargs.values())):
+            self.causes.append(f"it gives {name}.step() an argument, such as a closure or a metric")
+        if getattr(stepper, "found_inf", None) is not None:
+            self.causes.append(f"a GradScaler steps its {name}. Train in bf16, which needs none")
+        self._require_same_settings()
+        self.steppers.append(stepper)
+        run_routine(HOST_STEP, ([parameter.grad for parameter in parameters_of(stepper)],))
+        set_paused(True)
+
+    def _leave(self) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._settings = _hyperparameters(self._optimizers)
+            set_paused(False)
+
+    def _require_same_settings(self) -> None:
+        if self._settings != _hyperparameters(self._optimizers):
+            self.causes.append("it sets the optimizer's learning rate, or the like, by hand. Do that between calls")
+
+
+def _hyperparameters(optimizers: Sequence[Optimizer]) -> list[object]:
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return [value for group in groups for value in group.values() if isinstance(value, int | float | tuple)]
+
+
+def _subclasses(kind: Any) -> Iterator[Any]:
+    yield kind
+    for subclass in kind.__subclasses__():
+        yield from _subclasses(subclass)

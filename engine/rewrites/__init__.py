@@ -1,0 +1,1 @@
+"""Tape-to-Tape changes, a file each."""

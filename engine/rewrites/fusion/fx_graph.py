@@ -1,0 +1,69 @@
+"""One turn's forward and backward passes as an FX graph, with each node's layer and phase."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from ...device.torch_private import Operator, TorchDispatchMode, trace_graph, traced_graph_so_far
+from ...recording.origins import OriginTracker
+from ...tape.tape import Origin
+
+# Autograd is over, so these only hide who reads what.
+_IDENTITIES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
+
+
+@dataclass(frozen=True)
+class Traced:
+    module: fx.GraphModule
+    inputs: list[Tensor]  # The weights, buffers and batch themselves, which the graph changes in place.
+    origins: dict[str, Origin]  # By node name.
+
+
+def trace(work: Callable[[], Sequence[Tensor | None]], tracker: OriginTracker, device: torch.device) -> Traced:
+    """`work` really runs. Whatever tensors it finds by itself become the graph's inputs."""
+    labeller = _Labeller(tracker)
+
+    def followed() -> Sequence[Tensor | None]:
+        with labeller:
+            return work()
+
+    module = trace_graph(followed)
+    graph, inputs = module.graph, dict[int, tuple[fx.Node, Tensor]]()
+    first = next(iter(graph.nodes))
+    for node in graph.find_nodes(op="get_attr"):
+        tensor = getattr(module, str(node.target))
+        if isinstance(tensor, Tensor) and tensor.device == device:
+            if id(tensor) not in inputs:
+                with graph.inserting_before(first):
+                    inputs[id(tensor)] = graph.placeholder(f"input_{len(inputs)}"), tensor.detach()
+                inputs[id(tensor)][0].meta["val"] = node.meta.get("val")
+            node.replace_all_uses_with(inputs[id(tensor)][0])
+    for node in list(graph.nodes):
+        if node.target in _IDENTITIES:
+            node.replace_all_uses_with(node.args[0])
+        if node.target in _IDENTITIES or (node.op == "get_attr" and not node.users):
+            graph.erase_node(node)
+    graph.set_codegen(fx.CodeGen())
+    root = {str(node.target): getattr(module, str(node.target)) for node in graph.find_nodes(op="get_attr")}
+    return Traced(
+        fx.GraphModule(root or nn.Module(), graph), [tensor for _, tensor in inputs.values()], labeller.origins
+    )
+
+
+class _Labeller(TorchDispatchMode):
+    def __init__(self, tracker: OriginTracker) -> None:
+        super().__init__()
+        self._tracker = tracker
+        self.origins: dict[str, Origin] = {}
+
+    def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        origin = self._tracker.current()
+        result = func(*args, **(kwargs or {}))
+        for node in reversed(traced_graph_so_far().nodes):
+            if node.name in self.origins:
+                break
+            self.origins[node.name] = origin
+        return result

@@ -1,0 +1,104 @@
+"""Changes to the traced graph that let Inductor generate less traffic. They leave the maths as it was."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ...device.torch_private import Operator, declared_writes, parameter_names
+from ...kernels import pooling
+from ...tape.tape import leaves
+
+_aten, _own = torch.ops.aten, torch.ops.lanework
+
+
+def read_back_from_concatenations(graph: fx.Graph) -> None:
+    """Whoever needs a branch's result after the concatenation reads it from there.
+
+    The concatenation is then its only reader, so Inductor writes it straight into its slice.
+    """
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    last_write: dict[fx.Node, int] = {}
+    for node in graph.nodes:
+        for name in declared_writes(node.target) if isinstance(node.target, Operator) else ():
+            last_write.update((_base(written), position[node]) for written in leaves(_named(node).get(name), fx.Node))
+    for joined in graph.find_nodes(op="call_function", target=_aten.cat.default):
+        pieces, dimension = _named(joined)["tensors"], _named(joined).get("dim", 0)
+        whole, start = joined.meta["val"], 0
+        if any(piece.meta["val"].dim() != whole.dim() or piece.meta["val"].dtype != whole.dtype for piece in pieces):
+            continue
+        for piece in pieces:
+            length = piece.meta["val"].shape[dimension]
+            later = [user for user in piece.users if position.get(user, 0) > position[joined]]
+            unchanged = all(last_write.get(_base(node), 0) < position[joined] for node in (piece, joined))
+            if later and unchanged and all(user.target == _aten.threshold_backward.default for user in later):
+                with graph.inserting_after(joined):
+                    own = graph.call_function(_aten.slice.Tensor, (joined, dimension, start, start + length))
+                for user in later:
+                    user.replace_input_with(piece, own)
+            start += length
+
+
+@torch.library.custom_op(
+    "lanework::dropout", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded, torch.Tag.needs_exact_strides]
+)
+def _dropout(values: Tensor, rate: float, after: Tensor | None) -> tuple[Tensor, Tensor]:
+    return _aten.native_dropout(values, rate, True)
+
+
+_dropout.register_fake(
+    lambda values, rate, after: (torch.empty_like(values), torch.empty_like(values, dtype=torch.bool))
+)
+
+
+def pin_dropout(graph: fx.Graph) -> None:
+    """A mask is drawn in the order of memory, so it is eager's only in eager's layout, and in eager's turn."""
+    last = None
+    for node in graph.find_nodes(op="call_function", target=_aten.native_dropout.default):
+        if node.args[2] is not False:
+            node.target, node.args = _own.dropout.default, (*node.args[:2], last)
+            with graph.inserting_after(node):
+                last = graph.call_function(operator.getitem, (node, 1))
+
+
+def use_own_pooling(graph: fx.Graph) -> None:
+    def swap(node: fx.Node, target: Any, *tensors: Any) -> None:
+        result = node.meta["val"][0] if target == _own.max_pool.default else node.meta["val"]
+        node.args, node.kwargs = (*tensors, list(result.shape), windows[node]), {}
+        node.target = target
+
+    windows = {node: window for node in graph.nodes if (window := _window(node))}
+    for node in windows:
+        if node.target == pooling.AVERAGE_POOL:
+            swap(node, _own.average_pool.default, node.args[0])
+        elif node.target == pooling.AVERAGE_POOL_BACKWARD:
+            swap(node, _own.average_pool_backward.default, node.args[0])
+        elif node.target == pooling.MAX_POOL:
+            indices = [user for user in node.users if user.target == operator.getitem and user.args[1] == 1]
+            readers = [reader for index in indices for reader in index.users]
+            if all(reader.target == pooling.MAX_POOL_BACKWARD and reader in windows for reader in readers):
+                swap(node, _own.max_pool.default, node.args[0])
+                for reader in readers:
+                    swap(reader, _own.max_pool_backward.default, reader.args[0], _named(reader)["indices"])
+
+
+def _named(node: fx.Node) -> dict[str, Any]:
+    assert isinstance(node.target, Operator)
+    return {**dict(zip(parameter_names(node.target), node.args, strict=False)), **node.kwargs}
+
+
+def _window(node: fx.Node) -> list[int] | None:
+    if node.target not in pooling.REPLACEABLE or (images := _named(node)["self"].meta.get("val")) is None:
+        return None
+    return pooling.window_of(_named(node), images.shape, images.stride(), images.dtype)
+
+
+def _base(node: Any) -> Any:
+    """The node that made the memory which `node` is a view of."""
+    while isinstance(node, fx.Node) and node.args:
+        aliases = isinstance(node.target, Operator) and (node.target.is_view or declared_writes(node.target))
+        if not (aliases or node.target == operator.getitem):
+            break
+        node = node.args[0]
+    return node

@@ -1,0 +1,1 @@
+"""What can be asked for: settings, schedules and sweeps. No torch."""

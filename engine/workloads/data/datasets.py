@@ -1,0 +1,128 @@
+"""From a data set's name or path, or a Workload's own data, to Data."""
+
+import math
+import socket
+import zipfile
+from collections.abc import Sized
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from ...errors import InputError, first_line
+from ...runs.folders import home
+from ...spec.settings import Settings
+from ..input_shape import input_shape_of
+from ..workload import Workload
+from . import array_files
+from .array_data import array_data
+from .array_files import Arrays
+from .image_folder import folder_data
+from .samples import Data, DatasetSamples, Samples, TensorSamples, split
+
+_SYNTHETIC_VALUES = 2**25
+_DOWNLOADS = {"mnist": "MNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
+_SHAPELESS = (None, "digits", "synthetic")  # These take whatever shape the network wants.
+_DOWNLOAD_TIMEOUT_S = 30
+
+
+def load_data(workload: Workload, settings: Settings) -> Data:
+    name = settings.data
+    if name is None and workload.data is not None:
+        samples = _own_samples(workload.data)
+        both = split(samples) if workload.held_out is None else (samples, _own_samples(workload.held_out))
+        return Data("the Workload's own", *both)
+    if name is None or name in _SHAPELESS:
+        shape = settings.input_shape or input_shape_of(workload)
+        return _synthetic(shape) if name == "synthetic" else _digits(shape)
+    data = _open(name, settings.input_shape or workload.input_shape)
+    shape = settings.input_shape or input_shape_of(workload, data.fit_to)
+    if shape == data.fit_to:
+        return data
+    if _is_image_folder(name):
+        return _open(name, shape)
+    if data.fit_to and len(data.fit_to) != 3 and math.prod(data.fit_to) != math.prod(shape):
+        raise InputError(f"The samples in {data.name} have the shape {data.fit_to}, and the network takes {shape}.")
+    return replace(data, fit_to=shape)
+
+
+def native_shape(name: str | None) -> tuple[int, ...] | None:
+    return None if name is None or name in _SHAPELESS else _open(name, None).fit_to
+
+
+def _open(name: str, image_shape: tuple[int, ...] | None) -> Data:
+    if name in _DOWNLOADS:
+        return array_data(name, _download(name))
+    path = Path(name).expanduser()
+    if _is_image_folder(name):
+        return folder_data(path, image_shape)
+    if path.is_dir():
+        return array_data(path.resolve().name, array_files.read_idx_folder(path))
+    if path.is_file():
+        is_npz = path.suffix.lower() == ".npz" or zipfile.is_zipfile(path)
+        return array_data(path.name, array_files.read_npz(path) if is_npz else (array_files.read_idx_pair(path), None))
+    images, _, labels = (Path(part).expanduser() for part in name.partition(","))
+    if images.is_file():
+        return array_data(images.name, (array_files.read_idx_pair(images, labels), None))
+    choices = ", ".join(["digits", "synthetic", *_DOWNLOADS])
+    raise InputError(f"Unknown data {name!r}: there is no such file or folder, and it is none of {choices}.")
+
+
+def _is_image_folder(name: str) -> bool:
+    path = Path(name).expanduser()
+    return name not in _DOWNLOADS and path.is_dir() and not array_files.idx_files(path)
+
+
+def _download(name: str) -> array_files.Split:
+    from torchvision import datasets
+
+    folder, timeout = home() / "data", socket.getdefaulttimeout()
+    socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT_S)  # torchvision sets none, and some networks never answer.
+    try:
+        sets = [getattr(datasets, _DOWNLOADS[name])(folder, train=train, download=True) for train in (True, False)]
+    except (OSError, RuntimeError) as error:
+        raise InputError(
+            f"Cannot download {name}; this machine may be offline ({first_line(error).rstrip(':')}). "
+            f"Copy torchvision's files for it into {folder}, or use digits, which needs no download."
+        ) from error
+    finally:
+        socket.setdefaulttimeout(timeout)
+    train, test = (Arrays(np.asarray(one.data), np.asarray(one.targets)) for one in sets)
+    return train, test
+
+
+def _digits(shape: tuple[int, ...]) -> Data:
+    """scikit-learn's copy of the UCI optical digits (Alpaydin and Kaynak): 1,797 images of 8×8."""
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    images = torch.tensor(digits.images, dtype=torch.float32)[:, None]
+    images = (images - images.mean()) / images.std()
+    samples = TensorSamples([images, torch.tensor(digits.target).long()])
+    return Data("digits", *split(samples), 10, fit_to=shape, value_range=(float(images.min()), float(images.max())))
+
+
+def _synthetic(shape: tuple[int, ...]) -> Data:
+    """Noise with random labels of two classes, which any classifier has room for."""
+    generator = torch.Generator().manual_seed(0)
+    count = min(max(_SYNTHETIC_VALUES // math.prod(shape), 10), 2560)
+    inputs = torch.randn(count, *shape, generator=generator)
+    labels = torch.randint(2, (count,), generator=generator)
+    return Data("synthetic", *split(TensorSamples([inputs, labels])), classes=2, synthetic=True)
+
+
+def _own_samples(data: Any) -> Samples:
+    if isinstance(data, DataLoader):
+        data = data.dataset
+    if isinstance(data, IterableDataset) or not isinstance(data, Sized) or len(data) == 0:
+        raise InputError("A Workload's data must be a Dataset with a length, or tensors, and not empty.")
+    if not (isinstance(data, list | tuple) and all(isinstance(item, torch.Tensor | np.ndarray) for item in data)):
+        return DatasetSamples(data)
+    tensors = [torch.as_tensor(item).detach().cpu() for item in data]
+    rows = [len(tensor) if tensor.dim() else 0 for tensor in tensors]
+    if len(rows) < 2 or len(set(rows)) > 1 or rows[0] == 0:
+        raise InputError(f"A Workload's tensors must be inputs and a target of equal length, not of {rows}.")
+    return TensorSamples(tensors)

@@ -1,1 +1,0 @@
-"""`accelerate`: a user's own step function, recorded and replayed under a schedule."""

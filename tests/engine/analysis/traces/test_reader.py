@@ -1,0 +1,128 @@
+import gzip
+import json
+
+import pytest
+
+from lanework.engine import InputError
+from lanework.engine.analysis.traces.reader import read_trace
+from lanework.engine.analysis.traces.summary import summarise
+from lanework.engine.runs.outside_files import unpack
+from tests.shared import expectations
+
+
+def kernel(ts, dur, tid=7, **more):
+    return {"ph": "X", "cat": "kernel", "name": "k", "pid": 0, "tid": tid, "ts": ts, "dur": dur} | more
+
+
+def read(*events, **more):
+    return read_trace(json.dumps({"traceEvents": events} | more).encode(), "t.json")
+
+
+def totals(trace):
+    summary = summarise(trace)
+    return summary.kernels, summary.streams, summary.span_us, summary.busy_us, summary.overlap_us
+
+
+@pytest.mark.parametrize(("path", "expected"), expectations("traces"))
+def test_public_traces(path, expected):
+    summary = summarise(read_trace(path.read_bytes(), path.name))
+    assert {key: getattr(summary, key) for key in expected} == expected
+
+
+def test_old_categories_and_named_streams():
+    trace = read(kernel(0, 4, "stream 7", cat="Kernel"), kernel(2, 4, 7.0), kernel(9, 1, "stream 8", cat="Memcpy"))
+    assert totals(trace) == (2, 2, 10, 7, 2)
+
+
+def test_times_are_microseconds_whatever_the_display_unit():
+    assert totals(read(kernel(0, 1500), displayTimeUnit="ns")) == (1, 1, 1500, 1500, 0)
+
+
+def test_epoch_timestamps_keep_their_fractions():
+    text = json.dumps([kernel("A", 0.05), kernel("B", 0.05, 8)])
+    text = text.replace('"A"', "1700000000000000.101").replace('"B"', "1700000000000000.141")
+    assert totals(read_trace(text.encode(), "t.json")) == (2, 2, 0.09, 0.09, 0.01)
+
+
+def test_overlap_on_one_stream_counts():
+    assert totals(read(kernel(0, 10), kernel(8, 7))) == (2, 1, 15, 15, 2)
+
+
+def test_kernels_that_only_touch_do_not_overlap():
+    assert totals(read(kernel(100.7, 0.2), kernel(100.9, 0.2, 8))) == (2, 2, 0.4, 0.4, 0)
+
+
+def test_a_cpu_event_with_a_stream_argument_is_not_counted():
+    assert totals(read(kernel(0, 5), kernel(0, 50, cat="cuda_runtime", args={"stream": 3}))) == (
+        1,
+        1,
+        5,
+        5,
+        0,
+    )
+
+
+@pytest.mark.parametrize("name", [r"C:\Users\me\x.py", r"C:\new\train.py", r"D:\users\tools", "C:\\work\\"])
+def test_unescaped_windows_paths(name):
+    trace = read_trace(json.dumps([kernel(0, 1, name="NAME")]).replace("NAME", name).encode(), "t.json")
+    assert trace.events[0].name == name
+
+
+def test_two_gpus_at_once_are_not_overlap():
+    trace = read(
+        kernel(0, 10),
+        kernel(5, 10, pid=1),
+        kernel(12, 1, 8, pid=1),
+        deviceProperties=[{"id": 1, "name": "B"}],
+    )
+    assert totals(trace) == (3, 3, 15, 15, 1)
+    assert [(gpu.name, gpu.busy_us, gpu.overlap_us) for gpu in summarise(trace).gpus] == [
+        (None, 10, 0),
+        ("B", 10, 1),
+    ]
+
+
+def test_no_gpu_events():
+    assert totals(read(kernel(0, 5, cat="cpu_op"))) == totals(read()) == (0, 0, 0, 0, 0)
+
+
+def test_a_kernel_belongs_to_the_step_that_launched_it():
+    steps = [kernel(10 * n, 10, cat="user_annotation", name=f"ProfilerStep#{n}") for n in (0, 1)]
+    launch = kernel(9, 1, cat="cuda_runtime", args={"correlation": 4})
+    trace = read(*steps, launch, kernel(12, 1, args={"correlation": 4}), kernel(15, 2))
+    assert [totals(trace.only_step(step))[3] for step in trace.steps] == [1, 2]
+    with pytest.raises(InputError, match="Its steps: 0, 1"):
+        trace.only_step("7")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_encodings(encoding, pack):
+    text = json.dumps([kernel(0, 1, name="café")], indent="\t", ensure_ascii=False).replace("\n", "\r\n")
+    assert read_trace(pack(text.encode(encoding)), "t").events[0].name == "café"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "not valid JSON"),
+        (b'{"traceEvents": [{"ph": "X"', "cut short"),
+        (b'{"format": 1}', "not a profiler trace"),
+        (b"[1, 2]", "not a profiler trace"),
+        (b"[" * 100_000, "nested too deeply"),
+        (gzip.compress(b"[]")[:-6], "damaged gzip"),
+        (json.dumps([kernel(0, -1)]).encode(), "bad dur -1"),
+        (json.dumps([kernel("soon", 1)]).encode(), "bad ts soon"),
+        (json.dumps([kernel(float("nan"), 1)]).encode(), "bad ts nan"),
+        (json.dumps([kernel("1e999999999", 1)]).encode(), "bad ts"),
+    ],
+    ids=range(10),
+)
+def test_bad_files_are_named(content, message):
+    with pytest.raises(InputError, match=message):
+        read_trace(content, "t.json")
+
+
+def test_unpacking_stops_at_the_limit():
+    with pytest.raises(InputError, match="limit of 1 MiB"):
+        unpack(gzip.compress(bytes(3 * 2**20)), "t", 2**20)

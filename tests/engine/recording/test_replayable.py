@@ -1,0 +1,92 @@
+"""A step that a replay would get wrong is refused, with the layer's name."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+
+from lanework.engine.compiler.compiler import record_step
+from lanework.engine.errors import TapeError
+from tests.training import Net, conv, head, make_trainer
+
+
+def record_with(forward, device):
+    gate = Net(forward)
+    gate.register_buffer("level", torch.ones(()))
+    gate.calls, gate.memory = 0, 0
+    trainer, _ = make_trainer(Net(lambda m, x: m.head(m.gate(m.stem(x))), stem=conv(2), gate=gate, head=head()), device)
+    return record_step(trainer)
+
+
+def counts(m, x):
+    m.calls += 1
+    return x * m.calls
+
+
+def counts_into_a_literal(m, x):
+    m.calls += 1
+    return x * torch.tensor([float(m.calls)], device=x.device)
+
+
+def alternates(m, x):
+    m.calls += 1
+    return x.relu() if m.calls % 2 else x.tanh()
+
+
+def rebinds_a_buffer(m, x):
+    m.level = x.detach().mean()
+    return x
+
+
+def rebinds_an_attribute(m, x):
+    m.memory = m.memory * 0.9 + x.detach().mean()
+    return x - m.memory
+
+
+def reads_a_counting_buffer(m, x):
+    m.level += 1
+    return x if m.level < 1000 else -x
+
+
+@pytest.mark.parametrize(
+    ("forward", "cause"),
+    [
+        (lambda m, x: x if x.abs().sum() > 0 else -x, "reads a tensor's value"),
+        (lambda m, x: x / x.max().item(), "reads a tensor's value"),
+        (lambda m, x: x if x.flatten().tolist()[0] < 1e9 else -x, "tolist|to the CPU"),
+        (lambda m, x: x if x.detach().cpu().numpy().sum() < 1e9 else -x, "numpy|to the CPU"),
+        (lambda m, x: x + x[x > 0].sum(), "shape depends on values"),
+        (lambda m, x: x if random.random() < 2 else -x, "random"),
+        (lambda m, x: x if torch.rand(()) < 2 else -x, "random|reads a tensor's value"),
+        (counts, "a Python value"),
+        (counts_into_a_literal, "a constant"),
+        (alternates, "operations change"),
+        (rebinds_a_buffer, "replaces its buffer 'level'"),
+        (rebinds_an_attribute, "is replaced"),
+        (reads_a_counting_buffer, "reads a tensor's value"),
+    ],
+)
+def test_refused(device, forward, cause):
+    with pytest.raises(TapeError, match=f"layer 'gate'.*({cause})"):
+        record_with(forward, device)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: x.sigmoid() if m.level > 0 else x,
+        lambda m, x: x.sigmoid() * torch.arange(3, device=x.device).sum().item(),
+        lambda m, x: x.sigmoid() if x.shape[1] == 4 else x,
+    ],
+)
+def test_a_branch_on_what_never_changes_is_allowed(device, forward):
+    assert "sigmoid" in {operation.name for operation in record_with(forward, device).operations}
+
+
+@pytest.mark.gpu
+def test_cudnn_rnn_dropout_is_refused():
+    rnn = nn.LSTM(6, 8, 2, dropout=0.5, batch_first=True)
+    trainer, _ = make_trainer(Net(lambda m, x: m.out(m.rnn(x[:, 0])[0][:, -1]), rnn=rnn, out=nn.Linear(8, 3)), "cuda")
+    with pytest.raises(TapeError, match="layer 'rnn'"):
+        record_step(trainer)

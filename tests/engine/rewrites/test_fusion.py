@@ -1,0 +1,129 @@
+from contextlib import closing
+
+import pytest
+import torch
+from torch import nn
+
+from lanework.engine import Settings, run_experiment
+from lanework.engine.analysis.speedup import matched_share
+from lanework.engine.compiler.compiler import prepare
+from lanework.engine.experiment.alone import check_schedule
+from lanework.engine.kernels import pooling_fault
+from lanework.engine.recording.origins import OriginTracker
+from lanework.engine.recording.recorder import record_once, run_routine
+from lanework.engine.rewrites.fusion import fused_tape as compiled_step
+from lanework.engine.rewrites.fusion import graph_rewrites
+from lanework.engine.rewrites.fusion.allocations import allocate_late
+from lanework.engine.rewrites.fusion.fx_graph import trace
+from lanework.engine.tape.effects import operation_graph
+from lanework.engine.tape.tape import Routine
+from tests.training import Net, conv, delays, head, make_trainer, make_workload
+
+
+def inception(*extra):
+    def unit(inputs):
+        return nn.Sequential(conv(inputs, 16), nn.BatchNorm2d(16), nn.ReLU(inplace=True))
+
+    torch.manual_seed(0)
+    return Net(
+        lambda m, x: m.head(m.last(torch.cat([m.left(y := m.stem(x)), m.right(y)], 1))),
+        stem=unit(2),
+        left=unit(16),
+        right=nn.Sequential(nn.MaxPool2d(3, 1, 1), *unit(16)),
+        last=nn.Sequential(*unit(32), *extra),
+        head=head(16),
+    )
+
+
+def run_fused(device, *extra, **changes):
+    values = {"network": "test", "batch": 8, "steps": 3, "schedules": ("branch-parallel",), "fuse": True}
+    return run_experiment(make_workload(inception(*extra)), Settings.parse(**values | changes, device=device))
+
+
+def test_the_traced_graph_trains_the_model_s_own_tensors_and_knows_its_layers():
+    trainer, _ = make_trainer(inception(), "cpu")
+    (turn,), tracker = trainer.turns, OriginTracker(trainer.model)
+    with tracker.following():
+        traced = trace(lambda: compiled_step._passes(trainer, turn, 1), tracker, trainer.device)
+    graph_rewrites.read_back_from_concatenations(traced.module.graph)
+    traced.module.recompile()
+    (joined,) = traced.module.graph.find_nodes(op="call_function", target=torch.ops.aten.cat.default)
+    assert [len(branch.users) for branch in joined.args[0]] == [1, 1]
+    origins = {(origin.layer, origin.phase) for name, origin in traced.origins.items() if "convolution" in name}
+    assert origins == {
+        (layer, phase) for layer in ("stem.0", "left.0", "right.1", "last.0") for phase in ("forward", "backward")
+    }
+
+    trainer.load(list(zip(range(3), trainer.feed.batches(), strict=False))[-1][1])
+    outcomes = []
+    for passes in (lambda: traced.module(*traced.inputs), lambda: compiled_step._passes(trainer, turn, 1)):
+        trainer.restore(trainer.start)
+        outcomes.append((list(passes()), trainer.snapshot().tensors))
+    torch.testing.assert_close(*outcomes, rtol=0, atol=0)
+
+
+def test_branches_fill_their_slices_of_one_buffer_without_waiting_for_each_other():
+    fill = Routine("fused", lambda source, target: None, ("source", "target"), frozenset({"target"}))
+
+    def step():
+        fork = source + 1
+        joined, own = (torch.empty_strided((4, 6), (6, 1)) for _ in range(2))
+        run_routine(fill, (fork, joined[:, :2]))
+        run_routine(fill, (fork, joined[:, 2:]))
+        run_routine(fill, (joined, own))
+        return [own]
+
+    source = torch.zeros(4, 6)
+    tape = allocate_late(record_once(step, nn.Identity(), [source]).tape)
+    assert [(op.name, len(op.creates)) for op in tape.operations] == [
+        ("add", 0),
+        ("empty", 1),
+        ("fused", 0),
+        ("fused", 0),
+        ("fused", 1),
+    ]
+    graph = operation_graph(tape)
+    assert [set(graph.pred[at]) for at in (1, 2, 3, 4)] == [{0}, {0, 1}, {0, 1}, {1, 2, 3}]
+
+
+def test_a_cpu_says_that_it_cannot_and_runs_unfused():
+    run = run_fused("cpu", profile=False)
+    result = run.result("branch-parallel")
+    assert run.status == "complete" and not result.fused and "CPU" in result.fusion_note
+    assert any("ran unfused" in note for note in run.notes)
+
+
+@pytest.mark.gpu
+def test_a_failing_compiler_says_so_and_runs_unfused(monkeypatch):
+    monkeypatch.setattr(compiled_step, "compile_graph", lambda *_: 1 / 0)
+    run = run_fused("cuda", profile=False)
+    assert run.status == "complete" and "ZeroDivisionError" in run.result("branch-parallel").fusion_note
+
+
+@pytest.mark.gpu
+def test_fused_kernels_overlap_and_name_their_layers():
+    run = run_fused("cuda", nn.AvgPool2d(3, 1, 1), precision="bf16")
+    result = run.result("branch-parallel")
+    assert run.status == "complete" and result.fused and not run.baseline.fused, (run.error, run.notes)
+    assert result.same_maths == (pooling_fault.NOTE not in run.notes) and result.check.gradient_error < 0.2
+    assert matched_share(result) >= 0.99 and len(result.timeline) < len(run.baseline.timeline)
+    named = {(kernel.layer, kernel.phase) for kernel in result.timeline if kernel.name.startswith("triton")}
+    assert {(layer, phase) for layer in ("stem.1", "left.1", "right.2") for phase in ("forward", "backward")} <= named
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("schedule", ["branch-parallel", "pipelined"])
+def test_fused_steps_agree_under_delays_with_dropout_and_adamw(schedule, without_tf32):
+    trainer, settings = make_trainer(inception(nn.Dropout(0.3)), "cuda", fuse=True, optimizer="adamw")
+    prepared = prepare(trainer, schedule, settings)
+    assert prepared.fusion_note is None
+    with closing(prepared.start(delays("cuda", 0))) as executor:
+        check = check_schedule(trainer, executor, prepared, settings)
+    assert check.passed and check.gradient_error < 1e-3, check.message
+
+
+@pytest.mark.gpu
+def test_torch_compile_is_timed_in_the_same_rounds():
+    run = run_fused("cuda", fuse=False, schedules=("auto",), plain_graph=True, compiled_peers=True, profile=False)
+    assert run.status == "complete" and len(run.peers) == 3, run.error
+    assert all(len(peer.rounds_ms) == len(run.baseline.rounds_ms) and peer.peak_memory_mib > 0 for peer in run.peers)

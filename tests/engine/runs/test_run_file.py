@@ -1,0 +1,65 @@
+import errno
+import gzip
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from lanework.engine import InputError, RunError, load_run, save_run
+
+# Never edit or regenerate this file: every later Lanework must open it, whole.
+FORMAT_1 = Path(__file__).parents[2] / "fixtures" / "format-1.json.gz"
+
+
+def document():
+    return json.loads(gzip.decompress(FORMAT_1.read_bytes()))
+
+
+def assert_holds(old, new):
+    if isinstance(old, dict | list):
+        for key in old if isinstance(old, dict) else range(len(old)):
+            assert_holds(old[key], new[key])
+    else:
+        assert new == old
+
+
+def test_format_1_opens_whole():
+    assert_holds(document(), load_run(FORMAT_1).model_dump(mode="json"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_an_editor_may_have_saved_it(tmp_path, encoding):
+    (tmp_path / "r.json").write_text(json.dumps(document(), indent="\t"), encoding=encoding, newline="\r\n")
+    assert load_run(tmp_path / "r.json") == load_run(FORMAT_1)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda run: run.update(format=2), "has format 2.*Upgrade"),
+        (lambda run: run.pop("format"), "not a Lanework Run"),
+        (lambda run: run["results"][1].update(step_ms=float("nan")), r"damaged at results\.1\.step_ms"),
+        (lambda run: run["results"][1]["operations"][0].update(after=[5]), "depends on a later one"),
+        (lambda run: run["results"][1]["plan"][0].update(waits=[10**6]), "operation 1000000"),
+        (lambda run: run["results"][1]["plan"][0].update(lane=10**9), "lane 1000000000"),
+        (lambda run: run["results"][1].update(lanes=10**9), r"results\.1\.lanes"),
+    ],
+)
+def test_bad_files_are_named(tmp_path, damage, message):
+    damage(run := document())
+    (tmp_path / "r.json").write_text(json.dumps(run))
+    with pytest.raises(InputError, match=message):
+        load_run(tmp_path / "r.json")
+
+
+def test_a_full_disk_leaves_the_old_file(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    run = load_run(FORMAT_1)
+    save_run(run, tmp_path / "r.json")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(RunError, match="No space left"):
+        save_run(run.model_copy(update={"title": "new"}), tmp_path / "r.json")
+    assert list(tmp_path.iterdir()) == [tmp_path / "r.json"] and load_run(tmp_path / "r.json") == run

@@ -1,0 +1,190 @@
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lanework.engine import InputError
+from lanework.engine.runs.outside_files import decode
+from lanework.engine.workloads.caffe.net import read_net
+from lanework.engine.workloads.caffe.rules import RULES
+from lanework.engine.workloads.caffe.text_format import parse
+from lanework.sample_nets import EXAMPLE_PROTOTXT
+
+EXAMPLE = EXAMPLE_PROTOTXT.read_text()
+OLD = """
+layers { name: "d" type: DATA top: "x" top: "y" data_param { source: "db" batch_size: 8 crop_size: 12 } }
+layers { name: "c" type: CONVOLUTION bottom: "x" top: "c" blobs_lr: 1 blobs_lr: 2 weight_decay: 1
+         convolution_param { num_output: 4 kernel_size: 3 } }
+layers { name: "r" type: RELU bottom: "c" top: "c" }
+layers { name: "f" type: INNER_PRODUCT bottom: "c" top: "f" inner_product_param { num_output: 10 } }
+layers { name: "l" type: SOFTMAX_LOSS bottom: "f" bottom: "y" }
+"""
+
+
+def outline(net):
+    return [(node.name, node.line, node.action, node.parameters) for node in net.nodes], net.shapes, net.notes
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        EXAMPLE.encode("utf-8-sig"),
+        EXAMPLE.encode("utf-16"),
+        EXAMPLE.encode("utf-16-be"),
+        EXAMPLE.replace("\n", "\r\n").encode(),
+        EXAMPLE.replace("\n", "\r").encode(),
+        EXAMPLE.replace(" ", "\t").encode(),
+        EXAMPLE.replace(" ", "\xa0").encode(),
+        EXAMPLE.replace('"', "'").encode(),
+        EXAMPLE.replace("\n", ' # café } "\n').encode("cp1252"),
+        EXAMPLE.replace(" {", ": <").replace("}", ">;").encode(),
+    ],
+    ids=range(10),
+)
+def test_spelling_changes_nothing(content):
+    assert outline(read_net(decode(content), "t")) == outline(read_net(EXAMPLE, "t"))
+
+
+def test_the_old_syntax():
+    net = read_net(OLD, "t")
+    assert [node.kind for node in net.nodes] == ["Convolution", "ReLU", "InnerProduct", "SoftmaxWithLoss"]
+    assert [parameter.lr_mult for parameter in net.nodes[0].parameters] == [1, 2]
+    assert (net.blob_shapes["c"], net.parameter_count) == ((8, 4, 10, 10), 112 + 4010)
+
+
+def test_the_input_shape_comes_from_the_data_or_is_asked_for():
+    text = OLD.replace("crop_size: 12", "")
+    assert read_net(text, "t", data_shape=lambda: (1, 9, 9)).blob_shapes["x"] == (8, 1, 9, 9)
+    assert read_net(OLD, "t", data_shape=lambda: (1, 28, 28)).blob_shapes["x"] == (8, 1, 12, 12)
+    with pytest.raises(InputError, match=r"line 2: .*Give an input shape"):
+        read_net(text, "t")
+
+
+def test_phases_and_stages():
+    extra = """layer { name: "test" type: "Python" bottom: "join" top: "join" include { phase: TEST } }
+        layer { name: "deep" type: "TanH" bottom: "join" top: "join" include { stage: "deep" } }
+        layer { name: "flat" type: "TanH" bottom: "join" top: "join" exclude { stage: "deep" } }
+        layer { name: "pool" """
+    text = EXAMPLE.replace('layer { name: "pool" ', extra)
+    chosen = [
+        {node.name for node in read_net(text, "t", stages=s).nodes} & {"test", "deep", "flat"} for s in ([], ["deep"])
+    ]
+    assert chosen == [{"flat"}, {"deep"}]
+    with pytest.raises(InputError, match="no stage 'wide'"):
+        read_net(text, "t", stages=["wide"])
+
+
+def test_an_unknown_setting_gets_a_warning():
+    notes = read_net(EXAMPLE.replace("pad: 2", "pad: 2 padding: 3"), "t").notes
+    assert "Warning: line 13: the unknown setting 'padding' is ignored." in notes
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (EXAMPLE + OLD, "mixes 'layer' .* with the old 'layers'"),
+        (EXAMPLE.replace('"Concat"', '"LSTM"'), "line 14: layer 'join' has the unsupported type 'LSTM'"),
+        (EXAMPLE.replace('bottom: "wide"', 'bottom: "wid"'), "line 14: .*reads 'wid'"),
+        (EXAMPLE.replace("pad: 2", "pad: 1"), "line 14: .*differ only on axis 1"),
+        (EXAMPLE.replace("pad: 2", "pad: two"), "line 13: pad must be a number"),
+        (EXAMPLE.replace("stride: 2", "stride: 0"), "line 7: stride must be a whole number from 1"),
+        (EXAMPLE.replace("num_output: 10", "num_output: 2000000000"), "line 18: .*beyond the limit"),
+        (EXAMPLE.replace("dim: 32", "dim: 100000"), "line 3: .*beyond the limit"),
+        (EXAMPLE.rstrip()[:-1], "line 20: this '{' is never closed"),
+        ('name: "oops', "line 1: a quote is not closed"),
+        ("a {" * 100, "limit of 32 levels"),
+        ("layer {}" * 20_001, "the limit is 20,000"),
+        (" " * 2**23 + "x", "limit of 8 MiB"),
+        ('net: "train.prototxt" base_lr: 0.01', "solver file"),
+        ("", "has no layer"),
+    ],
+    ids=range(15),
+)
+def test_refusals_name_the_cause(text, message):
+    with pytest.raises(InputError, match=message):
+        read_net(text, "t")
+
+
+def reads_or_refuses(text):
+    try:
+        net = read_net(text, "fuzz.prototxt")
+    except InputError as error:
+        assert str(error).startswith("fuzz.prototxt")
+    else:
+        assert net.nodes and all(size > 0 for shape in net.shapes for size in shape)
+
+
+@given(st.text(st.sampled_from("layer{}<>[]:\"'\\#\n 1,é\0")) | st.binary().map(decode))
+def test_fuzz_characters(text):
+    reads_or_refuses(text)
+
+
+SETTINGS = [
+    "axis",
+    "num_axes",
+    "end_axis",
+    "dim",
+    "group",
+    "slice_point",
+    "coeff",
+    "loss_weight",
+    "top",
+    "bottom",
+    "kernel_h",
+    "dilation",
+    "num_output",
+]
+BLOCKS = [
+    f"{name}_param"
+    for name in [
+        "scale",
+        "bias",
+        "reshape",
+        "flatten",
+        "slice",
+        "concat",
+        "eltwise",
+        "inner_product",
+        "input",
+    ]
+]
+VALUES = [
+    "0",
+    "1",
+    "-1",
+    "-7",
+    "3",
+    "1e9",
+    "1e999",
+    "nan",
+    "0.5",
+    "true",
+    '""',
+    '"stem"',
+    '"data"',
+    "{ }",
+    "[1, 2, 3]",
+]
+EDITS = st.one_of(
+    st.sampled_from(["", *VALUES, *(f'"{kind}"' for kind in RULES)]),
+    st.builds("{}: {}".format, st.sampled_from(SETTINGS), st.sampled_from(VALUES)),
+    st.builds("{} {{ {}: {} }}".format, st.sampled_from(BLOCKS), st.sampled_from(SETTINGS), st.sampled_from(VALUES)),
+)
+
+
+@settings(max_examples=1500)
+@given(st.sampled_from([EXAMPLE, OLD]), st.lists(st.tuples(st.integers(0, 999), EDITS), min_size=1, max_size=3))
+def test_fuzz_edits_to_sound_files(text, edits):
+    """A value is replaced by a value, and a setting is put after one, so most edits get past the parser."""
+    for position, edit in edits:
+        values = list(re.finditer(r'(?<=: )("[^"]*"|[\w.-]+)', text))
+        start, end = values[position % len(values)].span()
+        text = f"{text[:end]} {edit}{text[end:]}" if ":" in edit else text[:start] + edit + text[end:]
+    reads_or_refuses(text)
+
+
+@given(st.text(st.characters(exclude_characters="\r\n")))
+def test_any_string_survives_quoting(value):
+    quoted = value.replace("\\", "\\\\").replace('"', '\\"')
+    assert parse(f'name: "{quoted}"')[0].value == value

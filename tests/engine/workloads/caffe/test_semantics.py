@@ -1,0 +1,159 @@
+"""Caffe's layers against their definitions, written out as plain loops and formulas."""
+
+import math
+from itertools import product
+
+import pytest
+import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from lanework.engine import InputError, Settings, run_experiment
+from lanework.engine.workloads.caffe.modules import CaffeLayer, filled
+from lanework.engine.workloads.caffe.net import read_net
+from lanework.engine.workloads.trainer import Trainer
+from lanework.sample_nets import EXAMPLE_PROTOTXT
+from lanework.workbench.networks import load_workload
+
+
+def layer(kind, settings, *shapes):
+    inputs = "".join(f'input: "in{n}" input_shape {{ dim: {list(shape)} }}' for n, shape in enumerate(shapes[:1]))
+    bottoms = 'bottom: "in0" ' * len(shapes)
+    net = read_net(
+        f'{inputs} layer {{ name: "it" type: "{kind}" {bottoms} top: "out" loss_weight: 1 {settings} }}', "t"
+    )
+    weights = [torch.nn.Parameter(filled(parameter.weight)) for parameter in net.nodes[0].parameters]
+    return CaffeLayer(net.nodes[0], weights), net.blob_shapes["out"]
+
+
+def trainer_for(tmp_path, text, **changes):
+    (tmp_path / "net.prototxt").write_text(text)
+    settings = Settings.parse(network=str(tmp_path / "net.prototxt"), batch=4, **changes)
+    return Trainer(load_workload(settings), settings, torch.device("cpu"))
+
+
+@pytest.mark.parametrize(("setting", "side"), [("", 33), ("ceil_mode: false", 32), ("round_mode: FLOOR", 32)])
+def test_pooling_rounds_up_unless_told(setting, side):
+    pool, shape = layer("Pooling", f"pooling_param {{ kernel_size: 3 stride: 2 pad: 1 {setting} }}", (1, 1, 64, 64))
+    assert shape == pool(torch.zeros(1, 1, 64, 64))[0].shape == (1, 1, side, side)
+
+
+@given(
+    st.integers(3, 9),
+    st.integers(1, 4),
+    st.integers(1, 4),
+    st.integers(0, 3),
+    st.sampled_from(["MAX", "AVE"]),
+)
+def test_pooling_windows(size, kernel, stride, pad, method):
+    assume(pad < kernel <= size)
+    settings = f"pooling_param {{ pool: {method} kernel_size: {kernel} stride: {stride} pad: {pad} }}"
+    pool, shape = layer("Pooling", settings, (1, 1, size, size))
+    x = torch.randn(size, size)
+    count = math.ceil((size + 2 * pad - kernel) / stride) + 1
+    count -= pad > 0 and (count - 1) * stride >= size + pad
+    pooled = pool(x[None, None])[0][0, 0]
+    assert shape[2:] == pooled.shape == (count, count)
+    for row, column in product(range(count), repeat=2):
+        top, left = row * stride - pad, column * stride - pad
+        bottom, right = min(top + kernel, size + pad), min(left + kernel, size + pad)
+        window = x[max(top, 0) : bottom, max(left, 0) : right]
+        if window.numel():
+            expected = window.max() if method == "MAX" else window.sum() / ((bottom - top) * (right - left))
+            torch.testing.assert_close(pooled[row, column], expected)
+
+
+def test_both_local_response_modes():
+    x = torch.randn(1, 4, 4, 4)
+    settings = "lrn_param {{ local_size: 3 alpha: 0.5 beta: 0.7 k: 2 norm_region: {} }}"
+    across = layer("LRN", settings.format("ACROSS_CHANNELS"), x.shape)[0](x)[0]
+    within = layer("LRN", settings.format("WITHIN_CHANNEL"), x.shape)[0](x)[0]
+    torch.testing.assert_close(across[0, 0], x[0, 0] / (2 + 0.5 / 3 * x[0, :2].square().sum(0)) ** 0.7)
+    torch.testing.assert_close(
+        within[0, 1, 0, 0], x[0, 1, 0, 0] / (1 + 0.5 / 9 * x[0, 1, :2, :2].square().sum()) ** 0.7
+    )
+
+
+def test_batch_norm_has_no_weights_and_weighs_its_averages():
+    norm, _ = layer("BatchNorm", "batch_norm_param { moving_average_fraction: 0.5 }", (8, 3))
+    first, second = torch.randn(8, 3) + 5, torch.randn(8, 3)
+    norm(first), norm(second)
+    mean, variance = ((0.5 * f(first, 0) + f(second, 0)) / 1.5 for f in (torch.mean, torch.var))
+    assert not list(norm.parameters())
+    torch.testing.assert_close(norm.eval()(first)[0], (first - mean) / (variance + 1e-5).sqrt())
+
+
+def test_scale_and_eltwise():
+    x = torch.randn(2, 3, 2, 2)
+    scale, _ = layer("Scale", "scale_param { bias_term: true filler { value: 2 } bias_filler { value: 1 } }", x.shape)
+    assert scale.weight.shape == (3,)
+    torch.testing.assert_close(scale(x)[0], 2 * x + 1)
+    torch.testing.assert_close(
+        layer("Eltwise", "eltwise_param { coeff: 1 coeff: -3 }", x.shape, x.shape)[0](x, x)[0], -2 * x
+    )
+
+
+@pytest.mark.parametrize(
+    ("filler", "deviation"),
+    [
+        ('type: "gaussian" std: 0.1', 0.1),
+        ('type: "xavier"', math.sqrt(1 / 288)),
+        ('type: "msra" variance_norm: FAN_OUT', math.sqrt(2 / 1152)),
+        ('type: "uniform" min: -1 max: 1', math.sqrt(1 / 3)),
+        ('type: "gaussian" sparse: 32', 0.5),
+    ],
+)
+def test_fillers_and_groups(filler, deviation):
+    torch.manual_seed(0)
+    settings = f"convolution_param {{ num_output: 128 group: 2 kernel_size: 3 weight_filler {{ {filler} }} }}"
+    convolution, _ = layer("Convolution", settings, (1, 64, 5, 5))
+    assert convolution.weight.shape == (128, 32, 3, 3)
+    assert convolution.weight.std().item() == pytest.approx(deviation, rel=0.05)
+
+
+TWO_HEADS = """
+layer { name: "d" type: "Input" top: "x" top: "y" input_param { shape { dim: [4, 1, 4, 4] } shape { dim: 4 } } }
+layer { name: "a" type: "InnerProduct" bottom: "x" top: "a" param { name: "w" lr_mult: 3 } param { lr_mult: 0 }
+        inner_product_param { num_output: 10 } }
+layer { name: "b" type: "InnerProduct" bottom: "x" top: "b" param { name: "w" }
+        inner_product_param { num_output: 10 bias_filler { type: "gaussian" } } }
+layer { name: "relu" type: "ReLU" bottom: "b" top: "b" }
+layer { name: "aux" type: "SoftmaxWithLoss" bottom: "b" bottom: "y" top: "aux" loss_weight: 0.3 }
+layer { name: "main" type: "SoftmaxWithLoss" bottom: "a" bottom: "y" top: "main" }
+"""
+
+
+def test_shared_weights_weighted_losses_and_lr_mult(tmp_path):
+    trainer = trainer_for(tmp_path, TWO_HEADS, lr=0.1)
+    model, (x, y) = trainer.model, trainer.inputs
+    before = {name: parameter.clone() for name, parameter in model.named_parameters()}
+    scores = x.flatten(1) @ before["a.weight"].T
+    entropy = torch.nn.functional.cross_entropy
+    torch.testing.assert_close(
+        trainer.step(), entropy(scores, y) + 0.3 * entropy((scores + before["b.bias"]).relu(), y)
+    )
+    assert model.a.weight is model.b.weight and torch.equal(model.a.bias, before["a.bias"])
+    torch.testing.assert_close(model.a.weight, before["a.weight"] - 0.3 * model.a.weight.grad)
+    torch.testing.assert_close(model.b.bias, before["b.bias"] - 0.1 * model.b.bias.grad)
+
+
+def test_labels_beyond_the_outputs_are_refused(tmp_path):
+    with pytest.raises(InputError, match="10 classes, but the network has 5 outputs"):
+        trainer_for(tmp_path, TWO_HEADS.replace("num_output: 10", "num_output: 5"))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_deploy_file_trains_under_each_schedule(tmp_path, device, precision):
+    extra = """layer { name: "n" type: "BatchNorm" bottom: "join" top: "join"
+                batch_norm_param { use_global_stats: true } }
+        layer { name: "s" type: "Scale" bottom: "join" top: "join"
+                scale_param { bias_term: true } param { lr_mult: 2 } }
+        layer { name: "l" type: "LRN" bottom: "join" top: "join" lrn_param { alpha: 0.01 } }
+        layer { name: "drop" type: "Dropout" bottom: "join" top: "join" }
+        layer { name: "pool" """
+    (tmp_path / "n.prototxt").write_text(EXAMPLE_PROTOTXT.read_text().replace('layer { name: "pool" ', extra))
+    options = {"steps": 40, "batch": 16, "input_shape": (1, 8, 8), "profile": False, "precision": precision}
+    settings = Settings.parse(network=str(tmp_path / "n.prototxt"), device=device, **options)
+    run = run_experiment(load_workload(settings), settings)
+    assert run.status == "complete", run.error
+    assert min(result.accuracy for result in run.results) > 0.5
