@@ -14,7 +14,7 @@ from typing import Any
 
 from lanework.engine.errors import InputError
 
-from .. import terminal
+from ..present import terminal
 
 _REPEATS = 5
 _LARGEST_RUN = "recorded-hrnet-w18-b16"

@@ -20,9 +20,9 @@ from lanework.engine.runs.run import COMPILED_IN_GRAPH, PLAIN_GRAPH, REDUCE_OVER
 from lanework.engine.runs.run_file import load_run, save_run
 from lanework.engine.spec.settings import Settings
 
-from .. import terminal, wording
+from ..present import terminal, wording
+from .phases import Turns
 from .training import bench_settings, file_name
-from .turns import Turns
 
 NETWORKS = tuple(f"torchvision:{name}" for name in ("googlenet", "squeezenet1_1", "inception_v3", "resnet50"))
 _UNFUSED, _FUSED = "auto", "auto+fused"
@@ -74,7 +74,7 @@ def _any_killed(workers: Sequence[BaseProcess]) -> bool:
 def _work(settings: Settings, path: Path, turns: Turns) -> None:
     from lanework.engine.experiment.experiment import explain, run_experiment
 
-    from ..networks import load_workload
+    from ..jobs.networks import load_workload
 
     said = ""
 

@@ -7,7 +7,8 @@ from lanework.engine.planning.graph import Access, Task, build_graph
 from lanework.engine.planning.placement import around_critical_path
 from lanework.engine.planning.races import check_races
 
-from .. import store, terminal, wording
+from .. import store
+from ..present import terminal, wording
 
 _SIZES = (2_500, 5_000, 10_000, 20_000)
 

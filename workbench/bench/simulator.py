@@ -3,7 +3,8 @@
 from lanework.engine.analysis import calibration
 from lanework.engine.analysis.simulator import FITTED
 
-from .. import store, tables, terminal
+from .. import store
+from ..present import tables, terminal
 
 
 def print_simulator_fit() -> None:

@@ -14,8 +14,8 @@ from lanework.engine.runs.run_file import load_run, save_run
 from lanework.engine.spec.schedules import ABLATION
 from lanework.engine.spec.settings import Settings
 
-from .. import terminal
-from ..jobs import Order
+from ..jobs.job import Order
+from ..present import terminal
 from .training import bench_settings
 
 _GOOGLENET, _SQUEEZENET = "torchvision:googlenet", "torchvision:squeezenet1_1"

@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from .. import terminal
+from ..present import terminal
 
 _SIZES_MB = (25, 50, 100, 200)
 

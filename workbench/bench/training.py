@@ -12,8 +12,8 @@ from lanework.engine.runs.run import Run
 from lanework.engine.runs.run_file import load_run, save_run
 from lanework.engine.spec.settings import Settings
 
-from .. import terminal, wording
-from ..jobs import Order
+from ..jobs.job import Order
+from ..present import terminal, wording
 
 BRANCH_NETWORKS = {
     "torchvision:googlenet": 32,

@@ -9,7 +9,7 @@ from lanework.engine.analysis.kernel_names import short_name
 from lanework.engine.errors import InputError
 from lanework.engine.runs.run import Kernel, Run, ScheduleResult
 
-from .. import wording
+from ..present import wording
 
 Event = dict[str, Any]
 _TRACKS_A_LANE = 1000

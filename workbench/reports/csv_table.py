@@ -6,7 +6,7 @@ import io
 from lanework.engine.analysis.speedup import factors, samples_per_second
 from lanework.engine.runs.run import Run, ScheduleResult
 
-from .. import wording
+from ..present import wording
 
 
 def csv_table(run: Run) -> bytes:

@@ -2,8 +2,8 @@
 
 from lanework.engine.runs.run import Run
 
-from .. import wording
-from ..render import render, standalone
+from ..present import wording
+from ..present.render import render, standalone
 
 
 def html_page(run: Run) -> bytes:

@@ -6,7 +6,7 @@ from lanework.engine.analysis.diagnosis import diagnose
 from lanework.engine.analysis.speedup import verdict
 from lanework.engine.runs.run import Run
 
-from .. import sections, tables, wording
+from ..present import sections, tables, wording
 
 
 def markdown(run: Run) -> bytes:

@@ -15,8 +15,8 @@ from lanework.engine.workloads.caffe.selection import parse_stages
 from lanework.engine.workloads.caffe.text_format import MAX_BYTES
 from lanework.sample_nets import EXAMPLE_PROTOTXT
 
-from .. import hosting
-from ..render import render
+from ..present.render import render
+from ..server import hosting
 from . import display, new_run, progress
 
 _EDITOR = "<style>.st-key-prototxt textarea { font: 12px/1.45 ui-monospace, monospace; }</style>"

@@ -7,8 +7,8 @@ import streamlit as st
 
 from lanework.engine.runs import folders
 
-from .. import wording
-from ..render import render
+from ..present import wording
+from ..present.render import render
 from ..reports import FORMS
 from ..store import Entry
 from . import display, picker

@@ -9,7 +9,7 @@ import streamlit as st
 
 from lanework.engine.errors import LaneworkError
 
-from .. import web
+from ..present import web
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ import streamlit as st
 from lanework.engine.runs import folders
 from lanework.sample_nets import SAMPLES
 
-from .. import lessons
+from ..present import lessons
 from . import display, new_run
 
 _SANDBOX = "Your own network"

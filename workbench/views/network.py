@@ -7,7 +7,7 @@ import streamlit as st
 from lanework.engine.analysis.speedup import best
 from lanework.engine.spec.schedules import EAGER
 
-from ..render import render
+from ..present.render import render
 from ..store import Entry
 from . import display, picker
 

@@ -19,7 +19,8 @@ from lanework.engine.spec.settings import (
 )
 from lanework.sample_nets import SAMPLES, Knob, sample_name
 
-from .. import hosting, wording
+from ..present import wording
+from ..server import hosting
 from . import progress
 from .display import plain, showing_errors
 

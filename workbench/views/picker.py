@@ -8,7 +8,8 @@ import streamlit as st
 from lanework.engine.errors import InputError
 from lanework.engine.runs.run import RunHeader
 
-from .. import store, wording
+from .. import store
+from ..present import wording
 from ..store import Entry
 from .display import remember
 

@@ -4,7 +4,8 @@ import streamlit as st
 
 from lanework.engine.spec.settings import Settings
 
-from .. import hosting, job_board, store
+from .. import store
+from ..server import hosting, job_board
 from . import picker
 from .display import plain, remember
 

@@ -7,7 +7,7 @@ import streamlit as st
 from lanework.engine.analysis.convolution_pairs import Pair, convolution_pairs
 from lanework.engine.analysis.speedup import challengers
 
-from ..render import render
+from ..present.render import render
 from ..store import Entry
 from . import display, picker
 

@@ -8,9 +8,10 @@ from lanework.engine.runs import folders
 from lanework.engine.runs.outside_files import unpack
 from lanework.engine.spec.schedules import EAGER
 
-from .. import hosting, store
-from ..charts.timeline import measured_panel
-from ..render import render
+from .. import store
+from ..present.charts.timeline import measured_panel
+from ..present.render import render
+from ..server import hosting
 from ..store import Entry
 from . import display, picker, progress
 from .display import plain, showing_errors

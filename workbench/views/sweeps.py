@@ -7,8 +7,8 @@ from lanework.engine.spec.settings import Settings, help_for
 from lanework.engine.spec.sweeps import SWEPT_SETTINGS, check_sweeps, parse_values, swept_schedules
 from lanework.sample_nets import knobs_of
 
-from .. import hosting
-from ..render import render
+from ..present.render import render
+from ..server import hosting
 from . import display, new_run, picker, progress
 
 

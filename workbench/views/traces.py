@@ -6,9 +6,9 @@ from streamlit.runtime.uploaded_file_manager import UploadedFile
 from lanework.engine.analysis.traces.reader import Trace, read_trace
 from lanework.engine.analysis.traces.summary import summarise
 
-from .. import hosting
-from ..charts.trace_panels import MOST_EVENTS, trace_panels
-from ..render import render
+from ..present.charts.trace_panels import MOST_EVENTS, trace_panels
+from ..present.render import render
+from ..server import hosting
 from . import display
 
 _WHOLE = "the whole trace"

@@ -13,8 +13,9 @@ from lanework.engine.analysis.speedup import challengers
 from lanework.engine.runs.run import ScheduleResult
 from lanework.engine.spec.settings import MAX_LANES
 
-from .. import store, wording
-from ..render import render
+from .. import store
+from ..present import wording
+from ..present.render import render
 from ..store import Entry
 from . import display, picker
 

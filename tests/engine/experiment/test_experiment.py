@@ -15,7 +15,7 @@ from lanework.engine.experiment import alone as trial
 from lanework.engine.measure import cpu_timeline, cuda_timeline
 from lanework.engine.rewrites.split_gradients import update_early
 from lanework.engine.schedules import branch_parallel
-from lanework.workbench.networks import load_workload
+from lanework.workbench.jobs.networks import load_workload
 from tests.training import Net, conv, head, make_workload, two_branches
 
 

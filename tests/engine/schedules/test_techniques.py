@@ -15,7 +15,7 @@ from lanework.engine.experiment.alone import check_schedule
 from lanework.engine.spec.schedules import ABLATION, order_schedules
 from lanework.engine.workloads.trainer import Trainer
 from lanework.workbench.bench.training import bench_settings
-from lanework.workbench.networks import load_workload
+from lanework.workbench.jobs.networks import load_workload
 from tests.training import Net, assert_trains_like_eager, conv, head, make_trainer, two_branches
 
 pytestmark = pytest.mark.usefixtures("repeatable_kernels", "without_tf32")

@@ -7,7 +7,7 @@ from lanework.engine import InputError, Settings, run_experiment
 from lanework.engine.experiment.inspection import inspect_workload
 from lanework.engine.workloads.objective import classification_loss
 from lanework.sample_nets import SAMPLES
-from lanework.workbench.networks import load_workload
+from lanework.workbench.jobs.networks import load_workload
 
 FILE = """import torch
 from torch import nn

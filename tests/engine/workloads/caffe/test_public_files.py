@@ -5,7 +5,7 @@ import torch
 
 from lanework.engine import InputError, Settings
 from lanework.engine.workloads.trainer import Trainer
-from lanework.workbench.networks import load_workload
+from lanework.workbench.jobs.networks import load_workload
 from tests.shared import expectations
 
 

@@ -13,7 +13,7 @@ from lanework.engine.workloads.caffe.modules import CaffeLayer, filled
 from lanework.engine.workloads.caffe.net import read_net
 from lanework.engine.workloads.trainer import Trainer
 from lanework.sample_nets import EXAMPLE_PROTOTXT
-from lanework.workbench.networks import load_workload
+from lanework.workbench.jobs.networks import load_workload
 
 
 def layer(kind, settings, *shapes):

@@ -7,9 +7,10 @@ from importlib.resources import files
 import pytest
 from streamlit.testing.v1 import AppTest
 
-from lanework.workbench import job_board, store
+from lanework.workbench import store
+from lanework.workbench.server import job_board
 
-SCRIPT = str(files("lanework.workbench") / "app.py")
+SCRIPT = str(files("lanework.workbench") / "views" / "app.py")
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +43,7 @@ def test_the_app_runs_a_network_and_shows_it(device, monkeypatch):
 
 def test_the_app_never_imports_torch():
     program = (
-        "import sys; from streamlit.testing.v1 import AppTest; import lanework.workbench.server;"
+        "import sys; from streamlit.testing.v1 import AppTest; import lanework.workbench.server.serve;"
         f"app = AppTest.from_file({SCRIPT!r}, default_timeout=60).run();"
         "assert not app.exception; assert 'torch' not in sys.modules"
     )

@@ -7,8 +7,8 @@ from lanework.engine.errors import InputError
 from lanework.engine.runs import folders
 from lanework.engine.spec.settings import Settings
 
+from ..jobs.job import Job, Order
 from . import hosting
-from .jobs import Job, Order
 
 _jobs: dict[str, Job] = {}
 _lock = threading.Lock()

@@ -11,8 +11,9 @@ import pytest
 
 from lanework.engine import load_run, save_run
 from lanework.sample_nets import EXAMPLE_PROTOTXT
-from lanework.workbench import lessons, store
+from lanework.workbench import store
 from lanework.workbench.bench.pages import chromium_path, running_server
+from lanework.workbench.present import lessons
 from lanework.workbench.reports import FORMS
 from tests.hostile import MARKUP, hostile_run
 

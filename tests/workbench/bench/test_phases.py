@@ -6,7 +6,7 @@ from itertools import combinations
 
 import pytest
 
-from lanework.workbench.bench.turns import Turns
+from lanework.workbench.bench.phases import Turns
 
 
 @pytest.mark.parametrize("phases", [(5, 5, 5), (1, 5, 5), (2, 5, 5), (3, 5, 4)])

@@ -15,7 +15,7 @@ from lanework.engine.errors import LaneworkError, RunError
 from lanework.engine.runs.run import Run
 from lanework.engine.runs.run_file import save_run
 
-from .jobs import Limits, Request, Status, kill_group
+from .job import Limits, Request, Status, kill_group
 
 _REPORT_EVERY_S = 0.1
 _PATIENCE_S = {"complete": 120.0, "failed": 5.0}  # With the other ranks, which may not know of a failure.

@@ -18,7 +18,7 @@ from lanework.engine.spec.sweeps import values_of
 from lanework.engine.workloads.caffe.net import Net
 from lanework.sample_nets import is_sample
 
-from .jobs import Limits
+from ..jobs.job import Limits
 
 TOKEN_VARIABLE, HOSTED_VARIABLE = "LANEWORK_TOKEN", "_LANEWORK_HOSTED"
 LIMITS = Limits(seconds=300, memory_mib=8192)

@@ -8,10 +8,10 @@ from markdown_it import MarkdownIt
 from lanework.engine.runs import folders
 from lanework.engine.runs.run import Nvml
 from lanework.workbench import store
-from lanework.workbench.render import render
+from lanework.workbench.present.render import render
+from lanework.workbench.present.sections import technique_sections
+from lanework.workbench.present.snippet import snippet_for
 from lanework.workbench.reports import FORMS
-from lanework.workbench.sections import technique_sections
-from lanework.workbench.snippet import snippet_for
 from tests.hostile import MARKUP, hostile_run
 
 

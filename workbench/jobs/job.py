@@ -53,7 +53,7 @@ class Job:
         self._cancellation: str | None = None
         # -P keeps the user's folder, which may hold a `random.py` of its own, off the import path.
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "lanework.workbench.worker"],
+            [sys.executable, "-P", "-m", "lanework.workbench.jobs.worker"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,

@@ -12,10 +12,10 @@ from lanework.engine.analysis.paths import critical_path_of
 from lanework.engine.analysis.speedup import factors
 from lanework.engine.runs.run import Run, ScheduleResult
 
+from ..store import recorded_run
 from .charts.bars import speedup_bars, utilization_bars
 from .charts.timeline import Panel, measured_panel
 from .render import render, standalone
-from .store import recorded_run
 from .wording import number, percent, times
 
 PARALLEL = "branch-parallel"

@@ -11,8 +11,8 @@ import pytest
 
 from lanework.engine import Settings, load_run, run_experiment
 from lanework.engine.analysis.technique_findings import hidden_share
-from lanework.workbench import wording
-from lanework.workbench.networks import load_workload
+from lanework.workbench.jobs.networks import load_workload
+from lanework.workbench.present import wording
 
 NETWORK = """
 import os, signal

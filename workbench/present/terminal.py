@@ -13,8 +13,8 @@ from lanework.engine.analysis.speedup import challengers, factors, title_of, ver
 from lanework.engine.analysis.traces.summary import TraceSummary
 from lanework.engine.runs.run import Run
 
+from ..jobs.job import Job, Order, Status
 from . import sections, tables, wording
-from .jobs import Job, Order, Status
 
 if TYPE_CHECKING:
     from lanework.engine.experiment.inspection import Inspection

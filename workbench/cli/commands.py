@@ -19,8 +19,8 @@ from lanework.engine.spec.schedules import ABLATION
 from lanework.engine.spec.settings import Settings, help_for, parse_shape
 from lanework.engine.spec.sweeps import parse_values, swept_schedules
 
-from . import terminal, wording
-from .jobs import Order
+from ..jobs.job import Order
+from ..present import terminal, wording
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 _DEFAULTS = Settings(network="")
@@ -73,7 +73,7 @@ def _root(context: typer.Context, host: Host = None, port: Port = None, no_brows
 @app.command()
 def ui(host: Host = None, port: Port = None, no_browser: NoBrowser = False) -> None:
     """Open the workbench in a browser."""
-    from .server import serve
+    from ..server.serve import serve
 
     serve(host, port, open_browser=not no_browser)
 
@@ -178,7 +178,7 @@ def inspect(network: Network, input_shape: InputShape = None, as_json: AsJson = 
 
     from lanework.engine.experiment.inspection import Inspection, inspect_workload
 
-    from .networks import load_workload
+    from ..jobs.networks import load_workload
 
     settings = Settings.parse(network=network, input_shape=parse_shape(input_shape), batch=2, schedules=())
     with redirect_stdout(sys.stderr):  # What the user's file prints must not spoil the JSON.
@@ -198,7 +198,7 @@ def report(
     out: Annotated[Path, typer.Option(help="The ending picks the form: .html, .csv, .md or .trace.json.")],
 ) -> None:
     """Write a report of a saved Run."""
-    from .reports import write_report
+    from ..reports import write_report
 
     _require_writable(out)
     if out.resolve() == file.resolve():
@@ -240,7 +240,7 @@ def bench(
     out: Annotated[Path | None, typer.Option(help="Also write each Run into this folder.")] = None,
 ) -> None:
     """Measure the schedules on a fixed set of networks."""
-    from .bench import run_bench
+    from ..bench import run_bench
 
     raise typer.Exit(run_bench(suite, networks or (), batch, device, data or (), out))
 

@@ -23,7 +23,8 @@ from streamlit.web.bootstrap import load_config_options
 
 from lanework.engine.errors import InputError
 
-from . import hosting, terminal, web
+from ..present import terminal, web
+from . import hosting
 
 LOOPBACK = "127.0.0.1"
 MAX_UPLOAD_MB, HOSTED_MAX_UPLOAD_MB = 500, 50
@@ -58,7 +59,7 @@ def serve(host: str | None, port: int | None, *, open_browser: bool) -> None:
         options |= {"server.maxUploadSize": HOSTED_MAX_UPLOAD_MB, "client.showErrorDetails": "none"}
     load_config_options(options)
     routes = [Route("/lanework/plotly.js", _plotly), Route("/lanework/widgets.js", _widgets)]
-    app: ASGIApp = st.App(Path(__file__).with_name("app.py"), routes=routes)
+    app: ASGIApp = st.App(Path(__file__).parents[1] / "views" / "app.py", routes=routes)
 
     url = f"http://{LOOPBACK}:{port}/"
     if host is None:

@@ -15,7 +15,7 @@ from .charts import curves, network, resources, style, techniques, timeline
 from .snippet import snippet_for
 
 _environment = Environment(
-    loader=PackageLoader("lanework.workbench"),
+    loader=PackageLoader("lanework.workbench.present"),
     autoescape=True,
     undefined=StrictUndefined,
     trim_blocks=True,

@@ -7,7 +7,8 @@ import pytest
 import typer
 
 from lanework.engine import Settings, load_run
-from lanework.workbench import cli, store
+from lanework.workbench import store
+from lanework.workbench.cli import commands as cli
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from lanework.engine import InputError, Settings
 from lanework.engine.workloads.caffe.net import read_net
 from lanework.sample_nets import EXAMPLE_PROTOTXT
 from lanework.workbench.bench.pages import running_server
-from lanework.workbench.hosting import check_visitors_caffe, check_visitors_settings
+from lanework.workbench.server.hosting import check_visitors_caffe, check_visitors_settings
 
 
 def get(url, path, **headers):

@@ -13,7 +13,7 @@ from filelock import FileLock
 from lanework.engine import Settings
 from lanework.engine.runs import folders
 from lanework.workbench import store
-from lanework.workbench.jobs import Job, Limits, Order
+from lanework.workbench.jobs.job import Job, Limits, Order
 
 # Once the first schedule has been saved, reading a sample sets off the fault.
 FILE = """import os, pathlib, resource, signal, subprocess, sys, time, torch

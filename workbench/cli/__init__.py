@@ -1,0 +1,5 @@
+"""The `lanework` command."""
+
+from .commands import main
+
+__all__ = ["main"]
