@@ -6,6 +6,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from lanework.engine.measure import timing
+from lanework.engine.rewrites.rewrite import Rewrite
+from lanework.engine.tape.verifier import verify
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -45,6 +47,20 @@ def home(tmp_path, monkeypatch):
 def short_rounds():
     """No test judges a speed, so none needs to measure one well."""
     with patch.multiple(timing, _BLOCK_MS=2.0, _BUDGET_S=0.1):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def verified_rewrites():
+    """Every tape that a rewrite takes or gives, in any test, must be well formed."""
+    apply = Rewrite.__call__
+
+    def verified(rewrite, tape):
+        verify(tape)
+        verify(rewritten := apply(rewrite, tape))
+        return rewritten
+
+    with patch.object(Rewrite, "__call__", verified):
         yield
 
 

@@ -11,10 +11,13 @@ from torch import nn
 from torch.nn import functional
 
 from lanework.engine import Settings, Workload
-from lanework.engine.compiler.compiler import prepare
+from lanework.engine.compiler.compiler import Compiler
 from lanework.engine.device.hardware import choose_device
 from lanework.engine.device.torch_private import spin
 from lanework.engine.runtime.threads import using_cores
+from lanework.engine.schedules.recipe import Options
+from lanework.engine.spec.schedules import ScheduleSpec
+from lanework.engine.tape.tape import LOSS_KEY, Key
 from lanework.engine.workloads.trainer import Trainer
 
 SCHEDULES = ["serial", "branch-parallel", "pipelined", "batch-parallel"]
@@ -67,6 +70,10 @@ def make_trainer(model, device, **changes):
     return Trainer(workload, settings, choose_device(device)), settings
 
 
+def compile_for(trainer, schedule, settings):
+    return Compiler(trainer).compile(ScheduleSpec.parse(schedule), Options.of(settings, trainer.device))
+
+
 def delays(device, seed):
     """A launch hook that holds lanes up at random, so that a missing wait shows."""
     chance = random.Random(seed)
@@ -87,9 +94,9 @@ def assert_trains_like_eager(model, device, schedule, steps=3, seed=0, **changes
         optimizer = torch.optim.SGD(trainable, settings.learning_rate, 0.9, fused=True)
     else:
         optimizer = torch.optim.AdamW(trainable, settings.learning_rate, fused=True)
-    prepared = prepare(trainer, schedule, settings)
+    compiled = compile_for(trainer, schedule, settings)
     bf16 = settings.precision == "bf16"
-    with closing(prepared.start(delays(device, seed))) as executor:
+    with closing(compiled.start(delays(device, seed))) as executor:
         for step, batch in enumerate(islice(trainer.feed.batches(), 2, 2 + steps)):
             trainer.load(batch)
             torch.manual_seed(step)
@@ -97,15 +104,14 @@ def assert_trains_like_eager(model, device, schedule, steps=3, seed=0, **changes
             torch.manual_seed(step)
             optimizer.zero_grad()
             loss = 0
-            for *inputs, labels in zip(*(t.tensor_split(prepared.fragments) for t in batch), strict=True):
+            for *inputs, labels in zip(*(t.tensor_split(compiled.fragments) for t in batch), strict=True):
                 with using_cores(getattr(executor, "cores_per_lane", 1)):
                     with torch.autocast(device, torch.bfloat16, enabled=bf16):
                         part = functional.cross_entropy(twin(*inputs), labels) * (len(labels) / settings.batch)
                     part.backward()
                 loss += part.detach()
             optimizer.step()
-            actual_loss, *gradients = executor.outputs()
-            torch.testing.assert_close(actual_loss, loss)
-            torch.testing.assert_close(gradients, [parameter.grad for parameter in trainable])
+            gradients = {Key("gradient", name): p.grad for name, p in twin.named_parameters() if p.grad is not None}
+            torch.testing.assert_close(executor.outputs(), {LOSS_KEY: loss, **gradients})
             torch.testing.assert_close(trainer.model.state_dict(), twin.state_dict())
-    return trainer, prepared
+    return trainer, compiled

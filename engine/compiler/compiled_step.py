@@ -1,36 +1,39 @@
-"""Following a schedule's recipe: record, rewrite, measure the costs, place."""
+"""A step under one schedule, ready to start. It is all that checking, timing and tracing see."""
 
-from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cached_property
 from typing import Any
 
-from ..analysis.roofline import strain_of
-from ..measure.costs import measure_costs_us
-from ..measure.peaks import measure_peaks
+from ..device import ranks
+from ..kernels.registry import faults_in
+from ..kernels.rule import Fault
+from ..measure.agreement import check_against_step, fragment_error
 from ..planning.graph import Graph, tasks_of
 from ..planning.placement import one_lane
-from ..planning.plan import Plan, in_turn
-from ..runs.run import Algorithms, OperationNode, PlannedLaunch, Search
-from ..runtime.executor import LaunchHook
-from ..runtime.launcher import PlanExecutor, start_executor
+from ..planning.plan import Plan, one_at_a_time
+from ..recording.step import Step
+from ..runs.run import Algorithms, Check, OperationNode, PlannedLaunch, Search
+from ..runtime.executor import Executor, LaunchHook
+from ..runtime.launcher import PlanExecutor, start_executor, using_cores_of
 from ..runtime.sm_partitions import partition_sizes
-from ..schedules.recipe import Recipe
-from ..spec.settings import Precision
-from ..tape.effects import operation_graph
+from ..tape.effects import draws_random, normalises_over_batch
 from ..tape.tape import Tape
 from ..tape.work import bytes_moved, flops
 
 _SHAPES_KEPT = 4
+# Beyond this share of the whole gradient, cutting the batch did more than change the rounding.
+_FRAGMENT_ROUNDING = {"fp32": 0.02, "bf16": 0.1}
 
 
 @dataclass(frozen=True)
-class Prepared:
+class CompiledStep:
+    step: Step
     tape: Tape
     graph: Graph
     plan: Plan
     fragments: int
-    new_kernels: bool = False
+    changes_rounding: bool = False
     algorithms: Algorithms | None = None
     search: Search | None = None
     fusion_note: str | None = None  # Why it is not fused, though that was asked for.
@@ -38,12 +41,44 @@ class Prepared:
     def start(self, before_launch: LaunchHook | None = None) -> PlanExecutor:
         return start_executor(self.tape, self.graph, self.plan, before_launch)
 
-    def on_one_lane(self) -> "Prepared":
+    def on_one_lane(self) -> "CompiledStep":
         return replace(self, plan=one_lane(self.graph))
 
-    def without_overlap(self) -> "Prepared":
+    def without_overlap(self) -> "CompiledStep":
         """The very same kernels, one at a time. Partitioned lanes must stay, as their size may choose the kernels."""
-        return replace(self, plan=in_turn(self.plan)) if self.plan.sm_share else self.on_one_lane()
+        return replace(self, plan=one_at_a_time(self.plan)) if self.plan.sm_share else self.on_one_lane()
+
+    @property
+    def corrections(self) -> list[Fault]:
+        """The faults of PyTorch's that eager has, and this has not."""
+        return faults_in(self.tape.unfused) if self.tape.unfused else []
+
+    @cached_property
+    def maths_note(self) -> str | None:
+        """Why it computes something else than one process does on the whole batch, if it does."""
+        reasons = [fault.maths_note for fault in self.corrections]
+        if self.fragments == ranks.count() == 1:
+            return "; ".join(reasons) or None
+        operations = (self.tape.unfused or self.tape).operations
+        piece = "fragment" if self.fragments > 1 else "rank's share"
+        if any(map(normalises_over_batch, operations)):
+            reasons.append(f"BatchNorm normalises each {piece} by its own statistics")
+        if any(map(draws_random, operations)):
+            reasons.append(f"each {piece} draws other random numbers, such as dropout masks, than a whole batch")
+        if not reasons and self.fragments > 1:
+            with self.step.preserved():
+                error = fragment_error(self.step, self.fragments)
+            if error > _FRAGMENT_ROUNDING[self.step.precision]:
+                reasons.append(f"cutting the batch moves the gradient by {error:.0%}, so the step mixes its samples")
+        return "; ".join(reasons) or None
+
+    def check(self, executor: Executor) -> Check:
+        """Does `executor`, which was started from this, do what the real step does?"""
+        with self.step.preserved(), using_cores_of(executor), ExitStack() as stack:
+            alone = stack.enter_context(closing(self.without_overlap().start())) if self.changes_rounding else None
+            for fault in self.corrections:
+                stack.enter_context(fault.corrected())
+            return check_against_step(self.step, executor, self.fragments, alone)
 
     def nodes(self) -> tuple[OperationNode, ...]:
         return tuple(
@@ -80,43 +115,3 @@ class Prepared:
             "fusion_note": self.fusion_note,
             "search": self.search,
         }
-
-
-class Preparer:
-    """Follows recipes for one step, and does only once the recording and measuring that they share.
-
-    The tape really runs: the caller restores the weights afterwards.
-    """
-
-    def __init__(self, record: Callable[[int, bool], Tape], precision: Precision) -> None:
-        """`record` is given the fragments, and whether to fuse."""
-        self._record, self._precision = cache(record), precision
-        self._measured: dict[str, tuple[Tape, Graph]] = {}
-
-    def tape(self, fragments: int, *, fused: bool) -> Tape:
-        return self._record(fragments, fused)
-
-    def follow(self, recipe: Recipe) -> Prepared:
-        key = repr((recipe.fragments, recipe.fused, recipe.rewrites))
-        if key not in self._measured:
-            tape = self.tape(recipe.fragments, fused=recipe.fused)
-            for rewrite in recipe.rewrites:
-                tape = rewrite(tape)
-            same = (known for known in self._measured.values() if known[0].operations == tape.operations)
-            self._measured[key] = next(same, None) or (tape, _measured_graph(tape, self._precision))
-        tape, graph = self._measured[key]
-        plan = replace(recipe.place(graph, switches=recipe.switches), sm_share=recipe.sm_share)
-        algorithms = None
-        if recipe.tune:
-            tape, algorithms = recipe.tune(tape, graph, plan)
-            graph = _measured_graph(tape, self._precision)
-        return Prepared(tape, graph, plan, recipe.fragments, recipe.new_kernels or recipe.fused, algorithms)
-
-
-def _measured_graph(tape: Tape, precision: Precision) -> Graph:
-    costs_us, peaks = measure_costs_us(tape), measure_peaks(tape.device, precision)
-    bounds = [
-        strain_of(operation.kind, flops(operation), bytes_moved(operation), cost_us, peaks).bound
-        for operation, cost_us in zip(tape.operations, costs_us, strict=True)
-    ]
-    return operation_graph(tape, costs_us, bounds)

@@ -1,114 +1,105 @@
-"""From a Trainer and a schedule's name to a Prepared step."""
+"""From a Step and a schedule to a CompiledStep: record, rewrite, measure the costs, place.
+
+compiled = Compiler(step).compile(ScheduleSpec.parse("branch-parallel"), options)
+"""
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 
-from torch import Tensor
+import torch
 
-from ..device import ranks
-from ..device.hardware import give_back_memory
+from ..analysis.roofline import strain_of
 from ..errors import UnavailableError
-from ..kernels import pooling_fault
-from ..measure.agreement import fragment_error
-from ..recording.replayable import record
+from ..measure.costs import measure_costs_us
+from ..measure.peaks import measure_peaks
+from ..planning.graph import Graph
+from ..recording.step import Step
 from ..rewrites.fusion.fused_tape import record_fused
-from ..schedules.recipe import Options, recipe_for
-from ..spec.schedules import AUTO, BASELINE
-from ..spec.settings import Settings
-from ..tape.effects import draws_random, normalises_over_batch
+from ..schedules.recipe import Options, Recipe, recipe_for
+from ..spec.schedules import AUTO, BASELINE, FUSED, ScheduleSpec
+from ..tape.effects import operation_graph
 from ..tape.tape import Tape
-from ..workloads.trainer import Trainer
-from ..workloads.user_code import blaming_user
-from .compiled_step import Prepared, Preparer
+from ..tape.work import bytes_moved, flops
+from .compiled_step import CompiledStep
 from .search import Searcher
 
-# Beyond this share of the whole gradient, cutting the batch did more than change the rounding.
-_FRAGMENT_ROUNDING = {"fp32": 0.02, "bf16": 0.1}
-_RIGHT_POOLING = "its average pooling has the right gradient, so it is checked against a corrected eager"
+
+class Compiling(str):
+    """An activity that takes long and times nothing, so that other processes may use the device meanwhile."""
 
 
-def prepare(
-    trainer: Trainer, schedule: str, settings: Settings, on_activity: Callable[[str], None] = lambda doing: None
-) -> Prepared:
-    """Leaves the weights, buffers, optimizer state and random state as they were at the start."""
-    parts = schedule.split("+")
-    fuse = "fused" in parts or (settings.fuse and schedule != BASELINE)
-    options, plain = Options(settings, trainer.device), "+".join(part for part in parts if part != "fused")
+@dataclass(frozen=True)
+class _Costed:
+    tape: Tape
+    graph: Graph
+    cores: int  # That its costs were measured with.
 
-    def record_tape(fragments: int, fused: bool) -> Tape:
-        if not fused:
-            return record_step(trainer, fragments)
-        unfused = preparer.tape(fragments, fused=False)  # Recording it also proves that the step can be replayed.
-        if fragments not in trainer.fused_tapes:
-            on_activity("compiling with Inductor; the first time, that takes minutes")
+
+class Compiler:
+    """It keeps one step's recordings and measured costs, which all schedules share."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+        self._tapes: dict[int, Tape] = {}  # By fragments.
+        self._fused: dict[int, Tape | str] = {}  # Likewise: the step as Inductor compiled it, or why it could not.
+        self._costed: list[_Costed] = []
+
+    def compile(
+        self, spec: ScheduleSpec, options: Options, on_activity: Callable[[str], None] = lambda doing: None
+    ) -> CompiledStep:
+        """Follow the schedule's recipe or, for auto, search. The step's state ends as it was."""
+        fuse, fusion_note = FUSED in spec or (options.fuse and BASELINE not in spec), None
+        recipe = None if AUTO in spec else recipe_for(spec, options)
+        fragments = recipe.fragments if recipe else 1
+        with self.step.preserved():
+            if fuse and isinstance(fused := self._fuse(fragments, on_activity), str):
+                fuse, fusion_note = False, fused
+            if recipe:
+                compiled = self._follow(replace(recipe, fused=fuse))
+            else:
+                on_activity("searching")
+                compiled = Searcher(self.step, self._record(1), self._follow, replace(options, fuse=fuse)).choose()
+        return replace(compiled, fusion_note=fusion_note)
+
+    def _record(self, fragments: int) -> Tape:
+        if fragments not in self._tapes:
+            self._tapes[fragments] = self.step.record(fragments)
+        return self._tapes[fragments]
+
+    def _fuse(self, fragments: int, on_activity: Callable[[str], None]) -> Tape | str:
+        unfused = self._record(fragments)  # Recording it also proves that the step can be replayed.
+        if fragments not in self._fused:
+            on_activity(Compiling("compiling with Inductor; the first time, that takes minutes"))
             try:
-                trainer.fused_tapes[fragments] = record_fused(trainer, unfused, fragments)
+                self._fused[fragments] = record_fused(self.step, unfused, fragments)
             except UnavailableError as error:
-                trainer.fused_tapes[fragments] = str(error)
+                self._fused[fragments] = str(error)
             on_activity("planning")
-        if isinstance(found := trainer.fused_tapes[fragments], str):
-            raise UnavailableError(found)
-        return found
+        return self._fused[fragments]
 
-    def keeps_maths(prepared: Prepared) -> bool:
-        return why_maths_differs(trainer, prepared, settings) is None
+    def _follow(self, recipe: Recipe) -> CompiledStep:
+        tape = self._fused[recipe.fragments] if recipe.fused else self._record(recipe.fragments)
+        assert isinstance(tape, Tape)
+        for rewrite in recipe.rewrites:
+            tape = rewrite(tape)
+        graph = self._graph(tape)
+        plan = replace(recipe.place(graph, switches=recipe.switches), sm_share=recipe.sm_share)
+        algorithms = None
+        if recipe.tune:
+            tape, algorithms = recipe.tune(tape, graph, plan)
+            graph = self._graph(tape)
+        return CompiledStep(self.step, tape, graph, plan, recipe.fragments, recipe.changes_rounding, algorithms)
 
-    preparer = Preparer(record_tape, settings.precision)
-    recipe = None if plain == AUTO else recipe_for(plain, options)
-    try:
-        fusion_note = None
-        try:
-            if fuse:
-                preparer.tape(recipe.fragments if recipe else 1, fused=True)
-        except UnavailableError as error:
-            fuse, fusion_note = False, str(error)
-        if recipe:
-            prepared = preparer.follow(replace(recipe, fused=fuse))
-        else:
-            on_activity("searching")
-            prepared = Searcher(
-                preparer, options, fuse, keeps_maths, partial(give_back_memory, trainer.device)
-            ).choose()
-        return replace(prepared, fusion_note=fusion_note)
-    finally:
-        trainer.restore(trainer.start)
-
-
-def record_step(trainer: Trainer, fragments: int = 1) -> Tape:
-    batches = trainer.feed.batches()
-    doing = f"The network fails on a batch cut into {fragments} fragments" if fragments > 1 else "The step fails"
-    try:
-        with blaming_user(doing):
-            if fragments > 1:
-                trainer.step(fragments)  # A layer may build something for a new shape on first sight.
-            step = partial(_step_with_outputs, trainer, fragments)
-            return record(step, trainer.model, trainer.inputs, lambda: trainer.load(next(batches)))
-    finally:
-        trainer.zero_grad()
-
-
-def _step_with_outputs(trainer: Trainer, fragments: int) -> list[Tensor | None]:
-    return [trainer.step(fragments), *trainer.gradients()]
-
-
-def why_maths_differs(trainer: Trainer, prepared: Prepared, settings: Settings) -> str | None:
-    """From one process's on the whole batch."""
-    corrects = prepared.tape.unfused and pooling_fault.strikes(prepared.tape.unfused)
-    reasons = [_RIGHT_POOLING] if corrects else []
-    if prepared.fragments == ranks.count() == 1:
-        return next(iter(reasons), None)
-    operations, piece = (
-        (prepared.tape.unfused or prepared.tape).operations,
-        "fragment" if prepared.fragments > 1 else "rank's share",
-    )
-    if any(map(normalises_over_batch, operations)):
-        reasons.append(f"BatchNorm normalises each {piece} by its own statistics")
-    if any(map(draws_random, operations)):
-        reasons.append(f"each {piece} draws other random numbers, such as dropout masks, than a whole batch")
-    if not reasons and prepared.fragments > 1:
-        trainer.restore(trainer.start)
-        error = fragment_error(trainer, next(trainer.feed.batches()), prepared.fragments)
-        if error > _FRAGMENT_ROUNDING[settings.precision]:
-            reasons.append(f"cutting the batch moves the gradient by {error:.0%}, so the step mixes its samples")
-    return "; ".join(reasons) or None
+    def _graph(self, tape: Tape) -> Graph:
+        """The operation graph, with each operation's cost measured by running the tape."""
+        cores = torch.get_num_threads()
+        for known in self._costed:
+            if known.cores == cores and known.tape.operations == tape.operations:
+                return known.graph
+        costs_us, peaks = measure_costs_us(tape), measure_peaks(tape.device, self.step.precision)
+        bounds = [
+            strain_of(operation.kind, flops(operation), bytes_moved(operation), cost_us, peaks).bound
+            for operation, cost_us in zip(tape.operations, costs_us, strict=True)
+        ]
+        self._costed.append(_Costed(tape, operation_graph(tape, costs_us, bounds), cores))
+        return self._costed[-1].graph

@@ -1,113 +1,124 @@
-"""auto: try schedules one change at a time, keep what measures faster, and remember the choice."""
+"""auto: try schedules one change at a time, keep what measures faster, and remember the choice.
+
+The leader starts as branch-parallel. Each `Try` in the registry changes it in one way, and the result
+becomes the leader if it is faster. In the end the best must beat serial again, in paired rounds.
+"""
 
 import hashlib
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 
 import torch
 from pydantic import ValidationError
 
 from ..device import ranks
-from ..device.hardware import MIB, describe_device, versions
+from ..device.hardware import MIB, describe_device, give_back_memory, versions
 from ..errors import LaneworkError, UnavailableError
 from ..measure.timing import speedup_interval, steps_in, time_block_ms, time_rounds
+from ..recording.step import Step
 from ..runs.folders import home
 from ..runs.run import Attempt, Search
 from ..runs.run_file import write_atomically
-from ..schedules.recipe import Options, recipe_for
-from ..spec.schedules import BASELINE
+from ..schedules.recipe import Options, Recipe, recipe_for
+from ..spec.schedules import (
+    BASELINE,
+    BRANCH_PARALLEL,
+    FUSED,
+    MODIFIERS,
+    SCHEDULES,
+    TRY_LANE_COUNTS,
+    Part,
+    ScheduleSpec,
+    Try,
+)
 from ..tape.tape import Tape
 from ..tape.work import CONVOLUTIONS
-from .compiled_step import Prepared, Preparer
+from .compiled_step import CompiledStep
 
 BUDGET_S, FUSED_BUDGET_S = 5.0, 15.0
 MEMORY_OVER_SERIAL, FREE_MEMORY_MIB = 1.25, 512  # A candidate may use the larger of the two.
 _WORTH_KEEPING = 1.005
 _BLOCK_MS = 12.0
-_ENGINE_TRIALS_S = 0.04  # About what choosing an algorithm takes, for one convolution.
+_CHOOSING_AN_ALGORITHM_S = 0.04  # For one pass of one convolution.
 
 
 @dataclass(frozen=True)
 class _Candidate:
-    base: str
-    modifiers: tuple[str, ...] = ()
+    spec: ScheduleSpec
     lanes: int | None = None
 
-    @property
-    def name(self) -> str:
-        return "+".join((self.base, *self.modifiers))
+    def with_part(self, name: str, placed_by: str | None = None) -> "_Candidate":
+        """A modifier is added; a schedule takes the place of the one so far."""
+        if name in MODIFIERS:
+            return replace(self, spec=self.spec.plus(name))
+        return replace(self, spec=ScheduleSpec((name, *filter(None, [placed_by]), *self.spec.modifiers)))
 
-    def plus(self, modifier: str, instead_of: str = "") -> "_Candidate":
-        return replace(self, modifiers=(*(other for other in self.modifiers if other != instead_of), modifier))
 
-
-@dataclass
+@dataclass(frozen=True)
 class Searcher:
-    """The tape really runs: the caller restores the weights afterwards."""
-
-    preparer: Preparer
+    step: Step
+    recorded: Tape  # Of the whole batch, unfused.
+    follow: Callable[[Recipe], CompiledStep]
     options: Options
-    fused: bool = False  # Have the preparer compile first, or that comes out of the budget.
-    keeps_maths: Callable[[Prepared], bool] | None = None  # Without it, no schedule may cut the batch.
-    tidy: Callable[[], None] = torch.cuda.empty_cache  # Gives back what the last candidate left cached.
 
-    def choose(self) -> Prepared:
-        budget_s = self.options.settings.budget or (FUSED_BUDGET_S if self.fused else BUDGET_S)
-        path = home() / "cache" / f"auto-{self._key(self.preparer.tape(1, fused=False), budget_s)}.json"
+    def choose(self) -> CompiledStep:
+        budget_s = self.options.budget_s or (FUSED_BUDGET_S if self.options.fuse else BUDGET_S)
+        path = home() / "cache" / f"auto-{self._key(budget_s)}.json"
         if ranks.count() == 1:  # Ranks must all search, or none.
             with suppress(OSError, ValidationError, LaneworkError):
                 known = Search.model_validate_json(path.read_bytes())
-                return replace(
-                    self._prepare(known.chosen, known.lanes), search=known.model_copy(update={"cached": True})
-                )
-        prepared = self._search(budget_s)
+                compiled = self._compile(_Candidate(ScheduleSpec.parse(known.chosen).checked(), known.lanes))
+                return replace(compiled, search=known.model_copy(update={"cached": True}))
+        compiled = self._search(budget_s)
         with suppress(LaneworkError):  # A cache that cannot be written only costs time.
-            write_atomically(path, prepared.search.model_dump_json().encode() if prepared.search else b"")
-        return prepared
+            write_atomically(path, compiled.search.model_dump_json().encode() if compiled.search else b"")
+        return compiled
 
-    def _search(self, budget_s: float) -> Prepared:
+    def _search(self, budget_s: float) -> CompiledStep:
         started = time.perf_counter()
 
         def left_s() -> float:
             return budget_s - ranks.agreed(time.perf_counter() - started)
 
-        serial = self._prepare(BASELINE, None)
-        attempts = [self._measure(BASELINE, None, serial)]
+        baseline = _Candidate(ScheduleSpec((BASELINE,)))
+        serial = self._compile(baseline)
+        attempts = [self._measure(baseline, serial)]
         most_mib = max(MEMORY_OVER_SERIAL * (attempts[0].memory_mib or 0), FREE_MEMORY_MIB)
 
         def cost(attempt: Attempt) -> float:
             """Too much memory counts as slowness, so that the search can find its way back."""
             return (attempt.step_ms or float("inf")) * max((attempt.memory_mib or 0) / most_mib, 1.0) ** 4
 
-        leader = _Candidate("branch-parallel", ("fused",) * self.fused, self.options.settings.lanes)
+        leader = _Candidate(ScheduleSpec((BRANCH_PARALLEL, *[FUSED] * self.options.fuse)), self.options.asked_lanes)
         leading, best, best_attempt = float("inf"), serial, attempts[0]
         seen: set[object] = set()
-        for change in self._changes(serial.tape, left_s):
+        for change in self._changes(left_s):
             if len(attempts) > 1 and left_s() <= 0:
                 break
             candidate = change(leader)
             try:
-                prepared = self._prepare(candidate.name, candidate.lanes)
-                shape = prepared.plan, prepared.algorithms, tuple(op.name for op in prepared.tape.operations)
+                compiled = self._compile(candidate)
+                shape = compiled.plan, compiled.algorithms, tuple(op.name for op in compiled.tape.operations)
                 if not ranks.agreed(shape not in seen):  # The change changed nothing.
                     continue
                 seen.add(shape)
-                if prepared.fragments > 1 and not (self.keeps_maths and self.keeps_maths(prepared)):
+                if compiled.fragments > 1 and compiled.maths_note:
                     raise UnavailableError("it would change the maths")
-                attempt = self._measure(candidate.name, candidate.lanes, prepared)
+                attempt = self._measure(candidate, compiled)
             except (LaneworkError, torch.OutOfMemoryError) as error:
                 reason = str(error) if isinstance(error, LaneworkError) else "it ran out of memory"
-                attempts.append(Attempt(schedule=candidate.name, lanes=candidate.lanes, ruled_out=reason))
+                attempts.append(Attempt(schedule=str(candidate.spec), lanes=candidate.lanes, ruled_out=reason))
                 continue
             if cost(attempt) * _WORTH_KEEPING < leading:
                 leader, leading = candidate, cost(attempt)
             if (attempt.memory_mib or 0) > most_mib:
                 attempt = attempt.model_copy(update={"ruled_out": f"it needs more than {most_mib:,.0f} MiB"})
             elif cost(attempt) * _WORTH_KEEPING < cost(best_attempt):
-                best, best_attempt = prepared, attempt
+                best, best_attempt = compiled, attempt
             attempts.append(attempt)
         if best is not serial and not self._beats(best, serial):
             best, best_attempt = serial, attempts[0]
@@ -115,71 +126,64 @@ class Searcher:
         search = Search.model_validate(facts | {"chosen": best_attempt.schedule, "lanes": best_attempt.lanes})
         return replace(best, search=search)
 
-    def _changes(self, tape: Tape, left_s: Callable[[], float]) -> Iterator[Callable[[_Candidate], _Candidate]]:
-        """Each is made to the leader so far. The likeliest gains come first, as the budget may end at any point."""
-        on_gpu, settings = tape.device.type == "cuda", self.options.settings
-        most_pieces = max(settings.fragments, self.options.workers, 2)
-        cuts = self.keeps_maths is not None and settings.batch // ranks.count() >= most_pieces
+    def _changes(self, left_s: Callable[[], float]) -> Iterator[Callable[[_Candidate], _Candidate]]:
+        """Each is made to the leader so far."""
+        tries = [(one, name, part) for name, part in (SCHEDULES | MODIFIERS).items() for one in part.tries]
+        for one, name, part in sorted([*tries, (TRY_LANE_COUNTS, "", None)], key=lambda entry: entry[0].order):
+            if part and self._allows(one, part, left_s):
+                yield partial(_Candidate.with_part, name=name, placed_by=one.placed_by)
+            elif not part and self.options.asked_lanes is None:
+                yield from (partial(replace, lanes=n) for n in ((4, 3, 8, 2) if self._on_gpu else (2, 3)))
+        if self.options.fuse:  # The fused kernels may gain where overlap does not.
+            yield lambda leader: replace(leader.with_part(BRANCH_PARALLEL), lanes=1)
 
-        def plus(modifier: str, instead_of: str = "") -> Callable[[_Candidate], _Candidate]:
-            return lambda leader: leader.plus(modifier, instead_of)
+    @property
+    def _on_gpu(self) -> bool:
+        return self.step.device.type == "cuda"
 
-        def becomes(**changes: object) -> Callable[[_Candidate], _Candidate]:
-            return lambda leader: replace(leader, **changes)  # type: ignore[arg-type]
+    def _allows(self, one: Try, part: Part, left_s: Callable[[], float]) -> bool:
+        options = self.options
+        if (one.cpu_only if self._on_gpu else part.needs_gpu) or (part.within_fusion and options.fuse):
+            return False
+        if part.cuts_batch_by:  # Fused, each count of fragments would be compiled anew.
+            return not options.fuse and (self.step.samples or 0) >= max(options.fragments, options.workers, 2)
+        if part.chooses_algorithms:
+            passes = sum(1 + (op.kind != "convolution") for op in self.recorded.operations if op.kind in CONVOLUTIONS)
+            return find_spec("cudnn") is not None and 0 < passes * _CHOOSING_AN_ALGORITHM_S < left_s()
+        return True
 
-        def affords_algorithms() -> bool:
-            passes = sum(1 + (op.kind != "convolution") for op in tape.operations if op.kind in CONVOLUTIONS)
-            return on_gpu and find_spec("cudnn") is not None and 0 < passes * _ENGINE_TRIALS_S < left_s()
+    def _compile(self, candidate: _Candidate) -> CompiledStep:
+        return self.follow(recipe_for(candidate.spec, replace(self.options, asked_lanes=candidate.lanes)))
 
-        yield becomes()
-        if on_gpu and not self.fused:
-            yield plus("own-pooling")
-        if cuts and not on_gpu:
-            yield becomes(base="batch-parallel")
-        if settings.lanes is None:
-            yield from (becomes(lanes=lanes) for lanes in ((4, 3, 8, 2) if on_gpu else (2, 3)))
-        yield from map(plus, ("bucketed-casts", "no-priority", "no-split"))
-        if affords_algorithms():
-            yield plus("fastest-alone")
-        yield plus("late-updates")
-        yield from (becomes(base=base) for base in ("resource-aware", "intra-layer+branch-parallel"))
-        if cuts and not self.fused:  # Fused, each would be compiled anew.
-            yield from (becomes(base=base) for base in ("pipelined", "batch-parallel", "pipelined+branch-parallel"))
-        if affords_algorithms():
-            yield plus("fastest-together", instead_of="fastest-alone")
-        yield from map(plus, ("barriers", "partitioned") if on_gpu else ("barriers",))
-        if self.fused:
-            yield becomes(base="branch-parallel", lanes=1)
-
-    def _prepare(self, name: str, lanes: int | None) -> Prepared:
-        settings = self.options.settings.model_copy(update={"lanes": lanes})
-        return self.preparer.follow(recipe_for(name, replace(self.options, settings=settings)))
-
-    def _measure(self, name: str, lanes: int | None, prepared: Prepared) -> Attempt:
-        device = prepared.tape.device
-        self.tidy()
-        with closing(prepared.start()) as executor:
+    def _measure(self, candidate: _Candidate, compiled: CompiledStep) -> Attempt:
+        device = self.step.device
+        self._empty_caches()
+        with closing(compiled.start()) as executor:
             count = steps_in(_BLOCK_MS, executor.step, device)
             step_ms = ranks.agreed(min(time_block_ms(executor.step, count, device) for _ in range(2)))
-            memory_mib = ranks.agreed(torch.cuda.memory_reserved(device) / MIB) if device.type == "cuda" else None
-        return Attempt(
-            schedule=name, lanes=lanes, lanes_used=prepared.plan.lanes, step_ms=step_ms, memory_mib=memory_mib
-        )
+            memory_mib = _memory_mib(device)
+        facts = {"lanes_used": compiled.plan.lanes, "step_ms": step_ms, "memory_mib": memory_mib}
+        return Attempt.model_validate({"schedule": str(candidate.spec), "lanes": candidate.lanes} | facts)
 
-    def _beats(self, best: Prepared, serial: Prepared) -> bool:
+    def _beats(self, best: CompiledStep, serial: CompiledStep) -> bool:
         """The best of many timings flatters the winner, so it must win again, in paired rounds."""
-        self.tidy()
+        self._empty_caches()
         with closing(serial.start()) as baseline, closing(best.start()) as executor:
-            rounds_ms = time_rounds(
-                {0: baseline.step, 1: executor.step}, best.tape.device, lambda done: None, brief=True
-            )
+            rounds_ms = time_rounds({0: baseline.step, 1: executor.step}, self.step.device, brief=True)
         return not ranks.agreed(speedup_interval(rounds_ms[0], rounds_ms[1])[0] <= 1)
 
-    def _key(self, tape: Tape, budget_s: float) -> str:
+    def _empty_caches(self) -> None:
+        """What the last candidate left cached is not the next one's memory."""
+        give_back_memory(self.step.device) if self.step.owns_device else torch.cuda.empty_cache()
+
+    def _key(self, budget_s: float) -> str:
         """The network and its shapes are in the tape."""
-        device, settings = tape.device, self.options.settings
-        step = [(op.name, [(v.sizes, v.strides, v.dtype) for v in op.views()]) for op in tape.operations]
-        asked = settings.model_dump(include={"lanes", "fragments", "parts", "workers", "sm_share", "workspace"})
-        allowed = self.fused, self.keeps_maths is None, find_spec("cudnn") is None, torch.backends.cudnn.deterministic
-        facts = step, describe_device(device), versions(device), asked, allowed, budget_s
+        device = self.step.device
+        step = [(op.name, [(v.sizes, v.strides, v.dtype) for v in op.views()]) for op in self.recorded.operations]
+        allowed = self.step.samples, find_spec("cudnn") is None, torch.backends.cudnn.deterministic
+        facts = step, describe_device(device), versions(device), self.options, allowed, budget_s
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+
+def _memory_mib(device: torch.device) -> float | None:
+    return ranks.agreed(torch.cuda.memory_reserved(device) / MIB) if device.type == "cuda" else None

@@ -81,6 +81,10 @@ def peak_memory_mib(device: torch.device) -> float | None:
     return torch.cuda.max_memory_reserved(device) / MIB if device.type == "cuda" else None
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
 def _processor_name() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     for line in cpuinfo.read_text().splitlines() if cpuinfo.exists() else ():

@@ -70,13 +70,13 @@ def copy_all(results: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     torch._foreach_copy_(results, sources)
 
 
-def trace_graph(work: Callable[[], Any]) -> fx.GraphModule:
+def capture_fx_graph(work: Callable[[], Any]) -> fx.GraphModule:
     from torch.fx.experimental.proxy_tensor import make_fx
 
     return make_fx(work)()
 
 
-def traced_graph_so_far() -> fx.Graph:
+def fx_graph_so_far() -> fx.Graph:
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
     mode: Any = get_proxy_mode()

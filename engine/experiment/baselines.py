@@ -1,50 +1,44 @@
 """The step as a user would run it without Lanework: in a loop, or in one hand-captured CUDA graph."""
 
 import torch
-from torch import Tensor
 
-from ..workloads.trainer import Trainer
+from ..recording.step import Step
+from ..tape.tape import Tensors
 
 
 class EagerExecutor:
-    def __init__(self, trainer: Trainer, fragments: int = 1) -> None:
-        self._trainer, self._fragments = trainer, fragments
-        self._loss: Tensor | None = None
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self._outputs: Tensors = {}
 
     def step(self) -> None:
-        self._loss = self._trainer.step(self._fragments)
+        self._outputs = {}  # As `zero_grad` would, this frees the last gradients first.
+        self._outputs = self._step.run()
 
-    def outputs(self) -> list[Tensor | None]:
-        return [self._loss, *self._trainer.gradients()]
+    def outputs(self) -> Tensors:
+        return self._outputs
 
     def close(self) -> None:
-        self._loss = None
-        self._trainer.zero_grad()
+        self._outputs = {}
 
 
-class PlainGraphExecutor:
+class PlainGraphExecutor(EagerExecutor):
     """PyTorch's own recipe for whole-network capture. It shares no code with the tape."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, step: Step) -> None:
         side = torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             for _ in range(3):
-                trainer.step()
+                step.run()
         torch.cuda.current_stream().wait_stream(side)
-        trainer.zero_grad()
         self._graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self._graph, stream=side):
-            loss = trainer.step()
-        self._outputs = [loss, *trainer.gradients()]
-        trainer.zero_grad()
+            self._outputs = step.run()
 
     def step(self) -> None:
         self._graph.replay()
 
-    def outputs(self) -> list[Tensor | None]:
-        return self._outputs
-
     def close(self) -> None:
-        self._outputs = []
+        super().close()
         self._graph.reset()

@@ -3,26 +3,29 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
+from functools import partial
 
 import torch
 
+from ..compiler.compiler import Compiler
 from ..device import ranks
-from ..device.hardware import choose_device, describe_device, versions
+from ..device.hardware import choose_device, describe_device, is_out_of_memory, versions
 from ..errors import InputError, LaneworkError, RunError, first_line
-from ..kernels import pooling_fault
+from ..kernels.registry import faults_in
 from ..measure.peaks import measure_peaks
 from ..runs.run import Check, Run, ScheduleResult, Sweep, WorkloadFacts
 from ..spec.schedules import BASELINE, ScheduleSpec
 from ..spec.settings import Settings
 from ..spec.sweeps import check_sweeps
 from ..workloads.trainer import MAX_HELD_OUT, Trainer
-from ..workloads.user_code import describe, is_out_of_memory
+from ..workloads.user_code import describe
 from ..workloads.workload import Workload
-from .alone import Progress, Trial, run_trial
-from .side_by_side import Standings, run_contest
+from .alone import Measured, Progress, measure_alone
+from .peers import start_peers
+from .side_by_side import Comparison, compare
 from .sweeps import Knobs, Sweeper
 
-_TRIALS_SHARE = 0.75  # Of the progress bar.
+_ALONE_SHARE = 0.75  # Of the progress bar.
 _SWEEP_WEIGHT = 4  # A sweep takes about as long as so many schedules.
 _FAILURES = (LaneworkError, RuntimeError, MemoryError)
 
@@ -65,8 +68,7 @@ def _require_runnable(settings: Settings, device: torch.device, knobs: Knobs) ->
         raise InputError(f"A batch of {settings.batch} cannot be shared among {ranks.count()} ranks.")
     settings.require_samples(settings.batch // ranks.count())
     for schedule in settings.schedules:
-        if device.type != "cuda" and ScheduleSpec.parse(schedule).needs_gpu:
-            raise InputError(f"{schedule} needs a GPU, and this run would use the CPU.")
+        ScheduleSpec.parse(schedule).require_device(device.type)
 
 
 class _Experiment:
@@ -84,44 +86,44 @@ class _Experiment:
             self._peaks = measure_peaks(device, settings.precision)
         except (RuntimeError, MemoryError) as error:
             raise RunError(explain(error)) from error
+        self._compiler = Compiler(self._trainer)
         self._workload, self._settings = workload, settings
         self._on_progress, self._on_partial = on_progress, on_partial
         self._created = datetime.now(UTC).replace(microsecond=0)
         self._device, self._versions = describe_device(device), versions(device)
-        self._share = _TRIALS_SHARE / (len(settings.schedules) + _SWEEP_WEIGHT * len(settings.over))
-        self._trials: list[Trial] = []
+        self._share = _ALONE_SHARE / (len(settings.schedules) + _SWEEP_WEIGHT * len(settings.over))
+        self._measured: list[Measured] = []
         self._sweeps: list[Sweep] = []
-        self._standings = Standings(())
+        self._comparison = Comparison(())
         self._failures: list[str] = []
 
     def run(self, knobs: Knobs) -> Run:
         try:
-            self._run_trials()
-            if any(trial.prepared for trial in self._trials):
+            self._measure_each()
+            if any(one.compiled for one in self._measured):
                 self._run_sweeps(knobs)
-            if self._trials:
-                self._run_contest()
-            self._trainer.restore(self._trainer.start)
+            if self._measured:
+                self._compare()
         except _FAILURES as error:
             self._failures.append(explain(error))
         return self._current("failed" if self._failures else "complete")
 
-    def _run_trials(self) -> None:
+    def _measure_each(self) -> None:
         for index, schedule in enumerate(self._settings.schedules):
             progress = _part(self._on_progress, index * self._share, self._share, schedule)
-            trial = None
+            one = None
             with self._surviving(schedule):
-                trial = run_trial(self._trainer, schedule, self._settings, progress)
-            if trial:
-                self._trials.append(trial)
-                self._failures += _failures(trial.result)
-                self._standings = Standings(tuple(done.result for done in self._trials))
+                one = measure_alone(self._trainer, self._compiler, schedule, self._settings, progress)
+            if one:
+                self._measured.append(one)
+                self._failures += _failures(one.result)
+                self._comparison = Comparison(tuple(done.result for done in self._measured))
                 self._on_partial(self._current("incomplete"))
             elif schedule == BASELINE:
                 return
 
     def _run_sweeps(self, knobs: Knobs) -> None:
-        sweeper = Sweeper(self._trainer, self._workload, self._settings, knobs)
+        sweeper = Sweeper(self._compiler, self._workload, self._settings, knobs)
         for index, over in enumerate(self._settings.over):
             start = self._share * (len(self._settings.schedules) + _SWEEP_WEIGHT * index)
             progress = _part(self._on_progress, start, self._share * _SWEEP_WEIGHT, f"sweeping {over}")
@@ -135,11 +137,15 @@ class _Experiment:
                 ]
                 self._on_partial(self._current("incomplete"))
 
-    def _run_contest(self) -> None:
-        progress = _part(self._on_progress, _TRIALS_SHARE, 1 - _TRIALS_SHARE, "all schedules")
-        for standings in run_contest(self._trainer, self._workload, self._trials, self._settings, progress):
-            self._standings = standings
-            self._on_partial(self._current("incomplete"))
+    def _compare(self) -> None:
+        progress = _part(self._on_progress, _ALONE_SHARE, 1 - _ALONE_SHARE, "all schedules")
+        trainer, settings = self._trainer, self._settings
+        with ExitStack() as stack:
+            with trainer.preserved():
+                peers = start_peers(trainer, self._workload, settings, stack, partial(progress, 0.0))
+            for comparison in compare(trainer, self._measured, peers, progress, profile=settings.profile):
+                self._comparison = comparison
+                self._on_partial(self._current("incomplete"))
 
     @contextmanager
     def _surviving(self, subject: str) -> Iterator[None]:
@@ -152,7 +158,7 @@ class _Experiment:
             self._failures.append(f"{subject}: {explain(error)}")
 
     def _current(self, status: str) -> Run:
-        trainer, standings = self._trainer, self._standings
+        trainer, comparison = self._trainer, self._comparison
         return Run.model_validate(
             {
                 "network": self._settings.network,
@@ -161,19 +167,19 @@ class _Experiment:
                 "error": "\n".join(self._failures) or None,
                 "notes": (
                     *trainer.notes,
-                    *filter(None, [standings.disturbance]),
-                    *_notes(standings.results, self._trials),
+                    *filter(None, [comparison.disturbance]),
+                    *_notes(comparison.results, self._measured),
                 ),
                 "device": self._device,
                 "settings": self._settings,
                 "versions": self._versions,
-                "workload": _facts(trainer, self._trials),
-                "results": standings.results,
-                "peers": standings.peers,
+                "workload": _facts(trainer, self._measured),
+                "results": comparison.results,
+                "peers": comparison.peers,
                 "sweeps": self._sweeps,
                 "peaks": self._peaks,
                 "ranks": ranks.count() if ranks.active() else None,
-                "disturbed": standings.disturbance is not None,
+                "disturbed": comparison.disturbance is not None,
             }
         )
 
@@ -189,7 +195,7 @@ def explain(error: BaseException) -> str:
 
 
 def _part(progress: Progress, start: float, share: float, subject: str) -> Progress:
-    return lambda done, doing: progress(start + share * done, f"{subject}: {doing}")
+    return lambda done, doing: progress(start + share * done, type(doing)(f"{subject}: {doing}"))
 
 
 def _failures(result: ScheduleResult) -> list[str]:
@@ -202,11 +208,10 @@ def _check_failure(check: Check) -> str:
     return f"The numerical check failed. {check.message}"
 
 
-def _notes(results: tuple[ScheduleResult, ...], trials: list[Trial]) -> list[str]:
+def _notes(results: tuple[ScheduleResult, ...], measured: list[Measured]) -> list[str]:
     unfused = dict.fromkeys(result.fusion_note for result in results if result.fusion_note)
     notes = [f"Fusion is not available, so the schedules ran unfused: {reason}." for reason in unfused]
-    if any(trial.prepared and pooling_fault.strikes(trial.prepared.tape) for trial in trials):
-        notes.append(pooling_fault.NOTE)
+    notes += {fault.note: None for one in measured if one.compiled for fault in faults_in(one.compiled.tape)}
     if others := max((result.nvml.other_processes or 0 for result in results), default=0):
         notes.append(f"Other programs were using this GPU ({others}), which can distort every timing.")
     waits = [r for r in results if r.data_wait_ms and r.data_wait_ms > max(0.25 * r.step_ms, 1.0)]
@@ -219,7 +224,7 @@ def _notes(results: tuple[ScheduleResult, ...], trials: list[Trial]) -> list[str
     return notes
 
 
-def _facts(trainer: Trainer, trials: list[Trial]) -> WorkloadFacts:
+def _facts(trainer: Trainer, measured: list[Measured]) -> WorkloadFacts:
     data = trainer.feed.data
     return WorkloadFacts(
         parameters=sum(parameter.numel() for parameter in trainer.model.parameters()),
@@ -227,5 +232,5 @@ def _facts(trainer: Trainer, trials: list[Trial]) -> WorkloadFacts:
         data=data.name,
         synthetic=data.synthetic,
         held_out_samples=min(len(data.held_out), MAX_HELD_OUT),
-        layers=next((trial.prepared.tape.layers for trial in trials if trial.prepared), ()),
+        layers=next((one.compiled.tape.layers for one in measured if one.compiled), ()),
     )

@@ -5,12 +5,16 @@ from dataclasses import dataclass
 
 import torch
 
-from ..compiler.compiler import record_step
+from ..compiler.compiler import Compiler
+from ..device.hardware import choose_device
+from ..errors import InputError
 from ..planning.graph import critical_path
 from ..runs.run import Layer
 from ..schedules.recipe import Options, recipe_for
+from ..spec.schedules import BRANCH_PARALLEL, EAGER, ScheduleSpec
 from ..spec.settings import Settings
 from ..tape.effects import operation_graph
+from ..tape.printer import format_tape
 from ..tape.tape import Tape
 from ..workloads.trainer import Trainer
 from ..workloads.workload import Workload, detailed
@@ -35,8 +39,8 @@ class Inspection:
 
 def inspect_workload(workload: Workload, settings: Settings) -> Inspection:
     trainer = Trainer(workload, settings, torch.device("cpu"))
-    tape = rewritten = record_step(trainer)
-    for rewrite in recipe_for("branch-parallel", Options(settings, trainer.device)).rewrites:
+    tape = rewritten = trainer.record()
+    for rewrite in recipe_for(ScheduleSpec((BRANCH_PARALLEL,)), Options.of(settings, trainer.device)).rewrites:
         rewritten = rewrite(rewritten)
     chain = _longest_chain(tape)
     return Inspection(
@@ -54,6 +58,17 @@ def inspect_workload(workload: Workload, settings: Settings) -> Inspection:
         blob_shapes=detailed(workload).blob_shapes,
         notes=tuple(trainer.notes),
     )
+
+
+def print_tape(workload: Workload, settings: Settings, schedule: str) -> str:
+    """The schedule's tape and plan, from costs measured on the settings' device."""
+    spec, device = ScheduleSpec.parse(schedule).checked(), choose_device(settings.device)
+    if EAGER in spec:
+        raise InputError(f"{EAGER} is plain PyTorch, and has no tape. Choose another schedule.")
+    settings.model_copy(update={"schedules": (schedule,)}).require_samples(settings.batch)
+    spec.require_device(device.type)
+    compiled = Compiler(Trainer(workload, settings, device)).compile(spec, Options.of(settings, device))
+    return format_tape(compiled.tape, compiled.plan)
 
 
 def _longest_chain(tape: Tape) -> int:

@@ -8,15 +8,16 @@ from functools import partial
 
 import torch
 
+from ..compiler.compiler import Compiling
 from ..device.hardware import MIB, give_back_memory
-from ..measure.timing import Step
 from ..runs.run import COMPILED_IN_GRAPH, PLAIN_GRAPH, REDUCE_OVERHEAD
 from ..runtime.executor import Executor
 from ..spec.settings import Settings
 from ..workloads.trainer import Trainer
 from ..workloads.workload import Workload
-from .alone import steady_step
+from .alone import steady_work
 from .baselines import EagerExecutor, PlainGraphExecutor
+from .side_by_side import StartedPeer
 
 _WARM_UP_STEPS = 4  # reduce-overhead compiles in the first, and records its graphs in the second.
 
@@ -44,26 +45,27 @@ PEERS: dict[str, Callable[[Trainer], Executor]] = {
 
 def start_peers(
     trainer: Trainer, workload: Workload, settings: Settings, stack: ExitStack, on_activity: Callable[[str], None]
-) -> dict[str, tuple[Step, dict[str, object]]]:
-    """Each one's step, with its memory and set-up time. Call it only while no CUDA graph is alive."""
+) -> dict[str, StartedPeer]:
+    """The steps really run. Call it only while no CUDA graph is alive."""
     wanted = [name for name in PEERS if (settings.plain_graph if name == PLAIN_GRAPH else settings.compiled_peers)]
     if trainer.device.type != "cuda" or not wanted:
         return {}
-    trainer.restore(trainer.start)
     give_back_memory(trainer.device)
     resident = torch.cuda.memory_reserved()
-    peers: dict[str, tuple[Step, dict[str, object]]] = {}
+    peers: dict[str, StartedPeer] = {}
     for name in wanted:
-        on_activity(f"setting up {name}" if name == PLAIN_GRAPH else f"compiling for {name}")
+        on_activity(f"setting up {name}" if name == PLAIN_GRAPH else Compiling(f"compiling for {name}"))
         before, own = torch.cuda.memory_reserved() - resident, trainer
         if name != PLAIN_GRAPH:  # Compiled code holds on to autograd's nodes, and so to the stream that they were on.
             before, own = before + resident, Trainer(copy.deepcopy(workload), settings, trainer.device)
         started = time.perf_counter()
-        step = steady_step(own, stack.enter_context(closing(PEERS[name](own))))
+        work = steady_work(own, stack.enter_context(closing(PEERS[name](own))))
         for _ in range(_WARM_UP_STEPS):
-            step()
+            work()
         torch.cuda.synchronize()
         setup_s = time.perf_counter() - started
         torch.cuda.empty_cache()  # What is left is its weights and its graphs' pool, as if it had the device alone.
-        peers[name] = step, {"peak_memory_mib": (torch.cuda.memory_reserved() - before) / MIB, "setup_s": setup_s}
+        peers[name] = StartedPeer(
+            work, {"peak_memory_mib": (torch.cuda.memory_reserved() - before) / MIB, "setup_s": setup_s}
+        )
     return peers

@@ -8,19 +8,19 @@ from functools import cache
 import torch
 
 from ..analysis.step_model import Terms, batch_parallel_us, branch_parallel_us, pipelined_us, terms_from
-from ..compiler.compiled_step import Prepared
-from ..compiler.compiler import prepare, why_maths_differs
+from ..compiler.compiled_step import CompiledStep
+from ..compiler.compiler import Compiler
 from ..measure.timing import paired_timing, time_rounds, typical_ms
 from ..runs.run import Sweep, SweepPoint
 from ..runtime.threads import using_cores
 from ..schedules.pipelined import DEFAULT_STAGES
 from ..schedules.recipe import Options
-from ..spec.schedules import BASELINE
+from ..spec.schedules import BASELINE, ScheduleSpec
 from ..spec.settings import Settings
 from ..spec.sweeps import SWEPT_SETTINGS, at_value, swept_setting, values_of
 from ..workloads.trainer import Trainer
 from ..workloads.workload import Workload
-from .alone import Progress, check_schedule, steady_step
+from .alone import Progress, steady_work
 
 Knobs = Mapping[str, Callable[[int], Workload]]  # For each of a network's own settings, how to build it anew.
 
@@ -29,50 +29,52 @@ _MODELLED = ("fragments", "lanes", "workers", "batch")
 
 
 class Sweeper:
-    def __init__(self, trainer: Trainer, workload: Workload, settings: Settings, knobs: Knobs) -> None:
-        self._trainer, self._workload, self._settings, self._knobs = trainer, workload, settings, knobs
+    def __init__(self, compiler: Compiler, workload: Workload, settings: Settings, knobs: Knobs) -> None:
+        self._compiler, self._workload, self._settings, self._knobs = compiler, workload, settings, knobs
         self._terms = cache(self._measure_terms)
 
     def sweep(self, over: str, progress: Progress) -> Sweep:
         progress(0.0, "measuring costs")
-        trainer, settings = self._trainer, self._settings
-        one_core = over == "workers" and trainer.device.type == "cpu"
+        device, settings = self._compiler.step.device, self._settings
+        one_core = over == "workers" and device.type == "cpu"
         terms = self._terms(1 if one_core else torch.get_num_threads()) if over in _MODELLED else None
         schedule, values = swept_setting(over).schedule, values_of(settings, over)
-        serial = None
         points = []
         for index, value in enumerate(values):
             progress(index / len(values), f"timing, at {value}")
-            changed, own = at_value(settings, over, value), trainer
+            changed, compiler = at_value(settings, over, value), self._compiler
             if over == "batch" or over not in SWEPT_SETTINGS:
                 workload = self._knobs[over](value) if over in self._knobs else self._workload
-                own, serial = Trainer(workload, changed, trainer.device), None
-            serial = serial or prepare(own, BASELINE, changed)
+                compiler = Compiler(Trainer(workload, changed, device))
+            serial = _compile(compiler, BASELINE, changed)
             started = time.perf_counter()
-            prepared = prepare(own, schedule, changed)
+            compiled = _compile(compiler, schedule, changed)
             facts = {"value": value, "setup_s": time.perf_counter() - started}
             if terms:
-                facts["predicted_ms"] = _predict_us(terms, over, value, prepared, settings) / 1e3
-            points.append(SweepPoint.model_validate(facts | _measure(own, serial, prepared, changed)))
-            own.restore(own.start)
+                facts["predicted_ms"] = _predict_us(terms, over, value, compiled, settings) / 1e3
+            points.append(SweepPoint.model_validate(facts | _measure(serial, compiled)))
         return Sweep(over=over, schedule=schedule, points=tuple(points), terms_us=terms.named() if terms else {})
 
     def _measure_terms(self, cores: int) -> Terms | None:
         """From operations run alone. Nothing that a sweep measures goes in."""
-        trainer, settings = self._trainer, self._settings
-        pieces = min(_PROBE_FRAGMENTS, len(trainer.inputs[0]))
+        step, settings = self._compiler.step, self._settings
+        pieces = min(_PROBE_FRAGMENTS, len(step.inputs[0]))
         if pieces < 2:
             return None
         with using_cores(cores):
             whole, cut = (
-                prepare(trainer, "pipelined", settings.model_copy(update={"fragments": count})).nodes()
+                _compile(self._compiler, "pipelined", settings.model_copy(update={"fragments": count})).nodes()
                 for count in (1, pieces)
             )
-        return terms_from(whole, cut, pieces, Options(settings, trainer.device).lanes or DEFAULT_STAGES)
+        return terms_from(whole, cut, pieces, Options.of(settings, step.device).lanes or DEFAULT_STAGES)
 
 
-def _predict_us(terms: Terms, over: str, value: int, prepared: Prepared, settings: Settings) -> float:
-    lanes, cores = prepared.plan.lanes, torch.get_num_threads() if prepared.tape.device.type == "cpu" else 1
+def _compile(compiler: Compiler, schedule: str, settings: Settings) -> CompiledStep:
+    return compiler.compile(ScheduleSpec.parse(schedule), Options.of(settings, compiler.step.device))
+
+
+def _predict_us(terms: Terms, over: str, value: int, compiled: CompiledStep, settings: Settings) -> float:
+    lanes, cores = compiled.plan.lanes, torch.get_num_threads() if compiled.tape.device.type == "cpu" else 1
     if over == "workers":
         return batch_parallel_us(terms, value, cores)
     if over == "fragments":
@@ -80,12 +82,10 @@ def _predict_us(terms: Terms, over: str, value: int, prepared: Prepared, setting
     return branch_parallel_us(terms, lanes, min(lanes, cores), value / settings.batch if over == "batch" else 1.0)
 
 
-def _measure(trainer: Trainer, serial: Prepared, prepared: Prepared, settings: Settings) -> dict[str, object]:
-    with closing(serial.start()) as baseline, closing(prepared.start()) as executor:
-        check = check_schedule(trainer, executor, prepared, settings)
-        same_maths = why_maths_differs(trainer, prepared, settings) is None
-        trainer.restore(trainer.start)
-        steps = {BASELINE: steady_step(trainer, baseline), "own": steady_step(trainer, executor)}
-        rounds_ms = time_rounds(steps, trainer.device, lambda done: None)
-    facts = {"check": check, "same_maths": same_maths, "serial_ms": typical_ms(rounds_ms[BASELINE])}
-    return facts | paired_timing(rounds_ms["own"], rounds_ms[BASELINE])
+def _measure(serial: CompiledStep, compiled: CompiledStep) -> dict[str, object]:
+    step = compiled.step
+    with step.preserved(), closing(serial.start()) as baseline, closing(compiled.start()) as executor:
+        facts = {"check": compiled.check(executor), "same_maths": compiled.maths_note is None}
+        works = {BASELINE: steady_work(step, baseline), "own": steady_work(step, executor)}
+        rounds_ms = time_rounds(works, step.device)
+    return facts | {"serial_ms": typical_ms(rounds_ms[BASELINE])} | paired_timing(rounds_ms["own"], rounds_ms[BASELINE])

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ..errors import UnavailableError, first_line
+from ..tape.tape import Operation
+from .pooling_fault import FAULT
+from .rule import KernelRule
 
-_aten = torch.ops.aten
-MAX_POOL, MAX_POOL_BACKWARD = _aten.max_pool2d_with_indices.default, _aten.max_pool2d_with_indices_backward.default
-AVERAGE_POOL, AVERAGE_POOL_BACKWARD = _aten.avg_pool2d.default, _aten.avg_pool2d_backward.default
-REPLACEABLE = (MAX_POOL, MAX_POOL_BACKWARD, AVERAGE_POOL, AVERAGE_POOL_BACKWARD)
+_aten, _own = torch.ops.aten, torch.ops.lanework
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _LARGEST_WINDOW = 5
 _TILE_PIXELS, _TILE_CHANNELS = 16, 64
@@ -62,6 +62,24 @@ max_pool.register_fake(lambda images, sizes, window: (_empty(images, sizes), _em
 max_pool_backward.register_fake(lambda gradient, winners, sizes, window: _empty(gradient, sizes))
 average_pool.register_fake(lambda images, sizes, window: _empty(images, sizes))
 average_pool_backward.register_fake(lambda gradient, sizes, window: _empty(gradient, sizes))
+
+
+def _arguments(operation: Operation) -> tuple[Any, ...] | None:
+    images, result, indices = operation.argument("self"), operation.results[0], operation.argument("indices")
+    window = window_of(operation.named_arguments(), images.sizes, images.strides, images.dtype)
+    if not (window and result and result.strides[1] == 1):
+        return None
+    return operation.args[0], *filter(None, [indices]), list(result.sizes), window
+
+
+RULES = {
+    _aten.max_pool2d_with_indices.default: KernelRule(_own.max_pool.default, _arguments, saves=torch.uint8),
+    _aten.max_pool2d_with_indices_backward.default: KernelRule(
+        _own.max_pool_backward.default, _arguments, takes_saved="indices"
+    ),
+    _aten.avg_pool2d.default: KernelRule(_own.average_pool.default, _arguments),
+    _aten.avg_pool2d_backward.default: KernelRule(_own.average_pool_backward.default, _arguments, fault=FAULT),
+}
 
 
 @cache

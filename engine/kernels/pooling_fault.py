@@ -6,20 +6,13 @@ from typing import Any
 import torch
 
 from ..device.torch_private import Operator, TorchDispatchMode
-from ..tape.tape import Operation, Tape
-from .pooling import AVERAGE_POOL_BACKWARD
+from ..tape.tape import Operation
+from .rule import Fault
 
-NOTE = (
-    "This PyTorch gives padded average pooling a wrong gradient on channels-last images (PyTorch issue 188344), "
-    "under eager and every unfused schedule alike. Upgrade PyTorch, or train in fp32."
-)
+AVERAGE_POOL_BACKWARD = torch.ops.aten.avg_pool2d_backward.default
 
 
-def strikes(tape: Tape) -> bool:
-    return any(strikes_at(operation, tape.device) for operation in tape.operations)
-
-
-def strikes_at(operation: Operation, device: torch.device) -> bool:
+def _strikes(operation: Operation, device: torch.device) -> bool:
     if operation.operator != AVERAGE_POOL_BACKWARD or not any(operation.argument("padding")):
         return False
     sizes, strides = (images := operation.argument("self")).sizes, images.strides
@@ -44,3 +37,12 @@ def _is_present(device: torch.device) -> bool:
         for laid_out in (images, images.contiguous(memory_format=torch.channels_last))
     )
     return not torch.allclose(right, suspect)
+
+
+FAULT = Fault(
+    _strikes,
+    Corrected,
+    note="This PyTorch gives padded average pooling a wrong gradient on channels-last images (PyTorch issue 188344), "
+    "under eager and every unfused schedule alike. Upgrade PyTorch, or train in fp32.",
+    maths_note="its average pooling has the right gradient, so it is checked against a corrected eager",
+)

@@ -66,7 +66,8 @@ class _Case:
 
     signature: object
     model: nn.Module
-    parameters: list[nn.Parameter]
+    parameters: dict[str, nn.Parameter]
+    device: torch.device
     state: PythonState
     values: list[object]
     inputs: list[Tensor]
@@ -87,7 +88,7 @@ class AcceleratedStep(Generic[Arguments, Result]):
     def schedule(self) -> str | None:
         """What replays the step, as auto chose it. None until there is a replay."""
         replay = self._ready[-1].replay if self._ready else None
-        searches = [one.prepared.search for one in replay.scheduled if one and one.prepared.search] if replay else []
+        searches = [one.compiled.search for one in replay.scheduled if one and one.compiled.search] if replay else []
         return searches[0].chosen if searches else self._settings.schedules[-1] if replay else None
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -103,7 +104,7 @@ class AcceleratedStep(Generic[Arguments, Result]):
         if not (self._learning and self._serves(self._learning, signature)):
             return self._noting_loss(self._run_and_look(partial(self._step, *args, **kwargs), signature))
         case, self._learning = self._learning, None
-        case.inputs = case.inputs or [torch.empty_like(tensor, device=case.parameters[0].device) for tensor in tensors]
+        case.inputs = case.inputs or [torch.empty_like(tensor, device=case.device) for tensor in tensors]
         inputs = iter([own.copy_(tensor) for own, tensor in zip(case.inputs, tensors, strict=True)])
         args, kwargs = tree_unflatten([next(inputs) if isinstance(x, Tensor) else x for x in leaves], structure)
         return self._noting_loss(self._record(case, partial(self._step, *args, **kwargs), tensors))
@@ -138,12 +139,15 @@ class AcceleratedStep(Generic[Arguments, Result]):
         weighty = {name: root for name, root in named.items() if root.state_dict()}
         model = next(iter(weighty.values())) if len(weighty) == 1 else nn.ModuleDict(weighty)
         trained = [parameter for optimizer in self._optimizers for parameter in parameters_of(optimizer)]
-        parameters = list({id(p): p for p in (*trained, *model.parameters())}.values())
-        if len({parameter.device for parameter in parameters}) != 1 or parameters[0].device.type not in ("cpu", "cuda"):
+        names = {p: f"parameter {n}" for n, p in enumerate(trained)} | {p: name for name, p in model.named_parameters()}
+        device, *others = {parameter.device for parameter in names}
+        if others or device.type not in ("cpu", "cuda"):
             raise TapeError("Cannot replay the step: its parameters must all be on one CUDA device, or all on the CPU.")
         modules = {path: module for name, root in named.items() for path, module in root.named_modules(prefix=name)}
         state = PythonState(self._step, modules, trained)
-        self._learning = _Case(signature, model, parameters, state, state.read(), [])
+        self._learning = _Case(
+            signature, model, {name: p for p, name in names.items()}, device, state, state.read(), []
+        )
         return result
 
     def _record(self, case: _Case, call: Callable[[], Result], given: list[Tensor]) -> Result:
@@ -176,8 +180,7 @@ class AcceleratedStep(Generic[Arguments, Result]):
         )
         batch = next((len(tensor) for tensor in given if tensor.dim()), 1)
         facts = {"precision": "bf16" if halved else "fp32", "batch": min(max(batch, 1), MAX_BATCH)}
-        if call.tape.device.type != "cuda" and ScheduleSpec.parse(self._settings.schedules[-1]).needs_gpu:
-            raise InputError(f"{self._settings.schedules[-1]} needs a GPU, and this step runs on the CPU.")
+        ScheduleSpec.parse(self._settings.schedules[-1]).require_device(call.tape.device.type)
         return self._settings.model_copy(update=facts)
 
     def _count_miss(self, signature: object) -> None:

@@ -3,7 +3,7 @@
 They then run for real in every replay, so whatever they do, or are told between steps, needs no following.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,22 +17,20 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from ..device.torch_private import TreeSpec, tree_flatten
 from ..errors import TapeError
+from ..recording.program import HOST_CALL
 from ..recording.recorder import record_once, run_routine, set_paused
-from ..recording.replayable import refuse_differences, refuse_unfaithful
+from ..recording.replayable import refuse_differences, refuse_unreplayable
 from ..tape.effects import accesses
-from ..tape.tape import Routine, Tape
-
-# Stands on the tape where an optimizer or a scheduler stepped, and holds the gradients that it saw.
-HOST_STEP = Routine("host step", lambda gradients: None, ("gradients",))
+from ..tape.tape import Key, Tape, Tensors
 
 Stepper = Optimizer | LRScheduler
 
 
 @dataclass(frozen=True)
 class Call:
-    tape: Tape  # Its outputs are the returned tensors, then each parameter's gradient as the call left it.
+    tape: Tape  # Its outputs are the returned tensors, and the parameters' gradients as the call left them.
     steppers: tuple[Stepper, ...]
-    returned: tuple[Any, ...]  # The leaves of the result, with `Tensor` in the place of each tensor.
+    returned: tuple[Any, ...]  # The leaves of the result, with its output's Key in the place of each tensor.
     structure: TreeSpec
     found_gradients: tuple[int | None, ...]  # Each parameter's gradient's address when the call began.
 
@@ -49,7 +47,7 @@ def parameters_of(stepper: Stepper) -> list[nn.Parameter]:
     return [parameter for group in groups for parameter in group["params"]]
 
 
-def gradient_addresses(parameters: Sequence[nn.Parameter]) -> tuple[int | None, ...]:
+def gradient_addresses(parameters: Iterable[nn.Parameter]) -> tuple[int | None, ...]:
     return tuple(None if p.grad is None else p.grad.untyped_storage().data_ptr() for p in parameters)
 
 
@@ -58,23 +56,22 @@ def record_call(
     model: nn.Module,
     inputs: Sequence[Tensor],
     optimizers: Sequence[Optimizer],
-    parameters: Sequence[nn.Parameter],
+    parameters: Mapping[str, nn.Parameter],
 ) -> tuple[Any, Call]:
     """Gives what the call returned too. Raises TapeError, after the call, if a replay could not repeat it."""
-    watcher, results, found = _StepperWatcher(), [], gradient_addresses(parameters)
+    watcher, results, found = _StepperWatcher(parameters), [], gradient_addresses(parameters.values())
 
-    def step() -> list[Tensor | None]:
+    def step() -> Tensors:
         with watcher.watching(optimizers):
             results.append(call())
-        return [
-            *(leaf for leaf in tree_flatten(results[0])[0] if isinstance(leaf, Tensor)),
-            *(p.grad for p in parameters),
-        ]
+        returned = enumerate(tree_flatten(results[0])[0])
+        outputs = {Key("result", str(at)): leaf for at, leaf in returned if isinstance(leaf, Tensor)}
+        return outputs | {Key("gradient", name): p.grad for name, p in parameters.items() if p.grad is not None}
 
-    recording = record_once(step, model, inputs, parameters[0].device)
+    recording = record_once(step, model, inputs, next(iter(parameters.values())).device)
     tape = recording.tape
     try:  # Between calls, the user may change any tensor.
-        refuse_unfaithful(replace(recording, input_buffers=frozenset(tape.persistent) - set(tape.constants)))
+        refuse_unreplayable(replace(recording, input_buffers=frozenset(tape.persistent) - set(tape.constants)))
     except TapeError as error:
         hint = " To log a value, return the tensor and read it outside the step." if recording.peeks else ""
         raise TapeError(f"{error}{hint}") from None
@@ -88,7 +85,7 @@ def record_call(
         causes.append("it calls torch.distributed. For data-parallel training, use torchrun with lanework run")
     if causes:
         raise TapeError(f"Cannot replay the step: {causes[0]}.")
-    returned = tuple(Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+    returned = tuple(Key("result", str(at)) if isinstance(leaf, Tensor) else leaf for at, leaf in enumerate(leaves))
     return results[0], Call(tape, tuple(watcher.steppers), returned, structure, found)
 
 
@@ -99,7 +96,8 @@ def refuse_different_calls(first: Call, second: Call) -> None:
 
 
 class _StepperWatcher:
-    def __init__(self) -> None:
+    def __init__(self, parameters: Mapping[str, nn.Parameter]) -> None:
+        self._names = {parameter: name for name, parameter in parameters.items()}
         self.steppers: list[Stepper] = []
         self.causes: list[str] = []
         self._depth = 0  # An optimizer or a scheduler may step others.
@@ -136,7 +134,8 @@ class _StepperWatcher:
             self.causes.append(f"a GradScaler steps its {name}. Train in bf16, which needs none")
         self._require_same_settings()
         self.steppers.append(stepper)
-        run_routine(HOST_STEP, ([parameter.grad for parameter in parameters_of(stepper)],))
+        trained = parameters_of(stepper)
+        run_routine(HOST_CALL, ([self._names.get(p, "a parameter") for p in trained], [p.grad for p in trained]))
         set_paused(True)
 
     def _leave(self) -> None:

@@ -5,24 +5,22 @@ and each update is measured against its own norm instead.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..device import ranks
-from ..experiment.baselines import EagerExecutor
 from ..recording.snapshot import Snapshot
+from ..recording.step import Step
 from ..runs.run import Check, Deviation
 from ..runtime.executor import Executor
-from ..spec.settings import Precision
-from ..workloads.data.samples import Batch
-from ..workloads.trainer import Trainer
-from .distances import Key, Outcome, distances_between, norms_of, of_kinds, scales_of, whole_gradient_error
+from ..tape.tape import Key, Tensors
+from .distances import distances_between, norms_of, of_kinds, scales_of, whole_gradient_error
 
 TOLERANCE = {"fp32": 1e-4, "bf16": 1e-2}
 UPDATE_TOLERANCE = 1e-5
@@ -34,26 +32,10 @@ _NOISE_FACTOR, _NOISE_REPEATS, _NOISE_CEILING = 4.0, 6, 0.1
 _NUDGES = {("bf16", "cuda"): 2**-8, ("bf16", "cpu"): 2**-8, ("fp32", "cuda"): 2**-11, ("fp32", "cpu"): 2**-20}
 _WHOLE_GRADIENT_FACTOR, _CHAOTIC = 2.0, 0.25
 _SHOWN = 5
-_PASSES, _UPDATES = ("loss", "gradient", "buffer"), ("update", "optimizer state")
+_PASSES, _UPDATES = ("loss", "result", "gradient", "buffer"), ("update", "optimizer state")
 
 
-class Trained(Protocol):
-    """Whatever a step changes: a Trainer, or the memory behind a user's own step."""
-
-    device: torch.device
-
-    def load(self, batch: Batch) -> None: ...
-
-    def state(self) -> Outcome: ...
-
-    def snapshot(self) -> Snapshot: ...
-
-    def restore(self, snapshot: Snapshot) -> None: ...
-
-    def named(self, outputs: Sequence[Tensor | None]) -> Outcome: ...
-
-    def update_with(self, outcome: Outcome) -> bool:
-        """False if the optimizer is no part of the step that is checked."""
+Runner = Callable[[], Tensors]  # Takes one step, and gives its outputs.
 
 
 @dataclass(frozen=True)
@@ -67,46 +49,31 @@ class _Error:
         return self.error / self.allowed if math.isfinite(self.error) else math.inf
 
 
-def check_against_eager(
-    trainer: Trainer,
-    executor: Executor,
-    batches: Sequence[Batch],
-    fragments: int,
-    precision: Precision,
-    without_overlap: Executor | None = None,
+def check_against_step(
+    step: Step, executor: Executor, fragments: int = 1, without_overlap: Executor | None = None
 ) -> Check:
-    reference = "eager PyTorch" + (f" accumulating {fragments} fragments" if fragments > 1 else "")
-    with closing(EagerExecutor(trainer, fragments)) as eager:
-        return check_against(trainer, executor, eager, reference, batches, precision, without_overlap)
-
-
-def check_against(
-    trainer: Trained,
-    executor: Executor,
-    eager: Executor,
-    reference: str,
-    batches: Sequence[Batch],
-    precision: Precision,
-    without_overlap: Executor | None,
-) -> Check:
-    """Compare one step a batch. The second starts where the first ended, so momentum is not zero.
+    """Compare two steps. The second starts where the first ended, so momentum is not zero.
 
     A schedule with other kernels than eager's gives those kernels, run one at a time, as `without_overlap`.
     It must match them as strictly as others match eager, and match eager as closely as rounding allows.
     """
-    tolerance, nudge = TOLERANCE[precision], _NUDGES[precision, trainer.device.type]
+    tolerance, nudge = TOLERANCE[step.precision], _NUDGES[step.precision, step.device.type]
+    eager = partial(step.run, fragments)
+    reference = step.reference + (f" accumulating {fragments} fragments" if fragments > 1 else "")
     strict: list[_Error] = []
     rounded: list[_Error] = []
     wholes = []
-    for batch in batches:
-        trainer.load(batch)
-        before = trainer.snapshot()
-        actual = _outcome(trainer, executor, before)
+    for batch in islice(step.batches(), 2, 4):  # The tape was recorded on the first two.
+        step.load(batch)
+        before = step.snapshot()
+        actual = _outcome(step, _runner(executor), before)
         if without_overlap:
-            errors, *whole = _compare_within_rounding(trainer, eager, before, actual, tolerance, nudge)
+            errors, *whole = _compare_within_rounding(step, eager, before, actual, tolerance, nudge)
             rounded += errors
             wholes.append(whole)
-        strict += _compare_strictly(trainer, without_overlap or eager, before, actual, tolerance)
+        strict += _compare_strictly(
+            step, _runner(without_overlap) if without_overlap else eager, before, actual, tolerance
+        )
     if not without_overlap:
         return _verdict(strict, reference)
     own, check = _verdict(strict, "the same kernels run one at a time"), _verdict(rounded, reference)
@@ -130,46 +97,45 @@ def check_against(
     return check.model_copy(update=facts)
 
 
-def fragment_error(trainer: Trainer, batch: Batch, fragments: int) -> float:
+def fragment_error(step: Step, fragments: int) -> float:
     """How far cutting the batch moves the whole gradient in eager PyTorch, relative to its norm."""
-    trainer.load(batch)
-    before = trainer.snapshot()
-    whole, cut = (_outcome(trainer, EagerExecutor(trainer, n), before) for n in (1, fragments))
-    trainer.zero_grad()
+    step.load(next(step.batches()))
+    before = step.snapshot()
+    whole, cut = (_outcome(step, partial(step.run, count), before) for count in (1, fragments))
     return whole_gradient_error(cut, whole)
 
 
 def _compare_strictly(
-    trainer: Trained, reference: Executor, before: Snapshot, actual: Outcome, tolerance: float
+    step: Step, reference: Runner, before: Snapshot, actual: Tensors, tolerance: float
 ) -> list[_Error]:
-    expected = _outcome(trainer, reference, before)
+    expected = _outcome(step, reference, before)
     ceiling = _NOISE_CEILING * math.hypot(*norms_of(of_kinds(expected, "gradient")).values())
-    repeats = (_outcome(trainer, reference, before) for _ in range(_NOISE_REPEATS))
+    repeats = (_outcome(step, reference, before) for _ in range(_NOISE_REPEATS))
     passes = _compare_passes(actual, expected, repeats, tolerance, ceiling)
     if any(error.error != 0 for error in passes):
-        expected = _update_from(trainer, before, actual)
+        expected = _update_from(step, before, actual)
     return passes + _compare_updates(of_kinds(actual, *_UPDATES), of_kinds(expected, *_UPDATES))
 
 
 def _compare_within_rounding(
-    trainer: Trained, eager: Executor, before: Snapshot, actual: Outcome, tolerance: float, nudge: float
+    step: Step, eager: Runner, before: Snapshot, actual: Tensors, tolerance: float, nudge: float
 ) -> tuple[list[_Error], float, float]:
     """Also gives the whole gradient's error, and how far rounding moves it."""
-    expected = _outcome(trainer, eager, before)
+    expected = _outcome(step, eager, before)
     moved: list[float] = []
 
-    def nudged_outcomes() -> Iterator[Outcome]:
+    def nudged_outcomes() -> Iterator[Tensors]:
         for index in range(_NOISE_REPEATS):
             # Each nudge is tried both ways, so that a ReLU on the edge tips over in one of them.
-            outcome = _outcome(trainer, eager, _nudged(before, nudge * (-1) ** index, seed=index // 2))
+            outcome = _outcome(step, eager, _nudged(before, nudge * (-1) ** index, seed=index // 2))
             moved.append(whole_gradient_error(outcome, expected))
             yield outcome
 
     outcomes, whole = nudged_outcomes(), whole_gradient_error(actual, expected)
     errors = _compare_passes(actual, expected, chain(list(islice(outcomes, 2)), outcomes), tolerance, math.inf)
     rounding = max(filter(math.isfinite, moved), default=0.0)
-    errors.append(_Error(("gradient", "all weights together"), whole, tolerance + _WHOLE_GRADIENT_FACTOR * rounding))
-    updates = of_kinds(_update_from(trainer, before, actual), *_UPDATES)
+    errors.append(_Error(Key("gradient", "all weights together"), whole, tolerance + _WHOLE_GRADIENT_FACTOR * rounding))
+    updates = of_kinds(_update_from(step, before, actual), *_UPDATES)
     return errors + _compare_updates(of_kinds(actual, *_UPDATES), updates), whole, rounding
 
 
@@ -187,7 +153,9 @@ def _verdict(errors: list[_Error], reference: str) -> Check:
     passed, identical = errors[0].excess <= 1, errors[0].error == 0
     tensors = len({error.key for error in errors})
     worst = tuple(
-        Deviation(kind=e.key[0], name=e.key[1], error=e.error if math.isfinite(e.error) else None, allowed=e.allowed)
+        Deviation(
+            kind=e.key.kind, name=e.key.name, error=e.error if math.isfinite(e.error) else None, allowed=e.allowed
+        )
         for e in errors[:_SHOWN]
         if e.error != 0
     )
@@ -211,19 +179,27 @@ def _failure(worst: Deviation, reference: str) -> str:
     return f"{subject} differs from {reference} by {worst.error:.2g} of its norm; {worst.allowed:.2g} is allowed."
 
 
-def _outcome(trainer: Trained, executor: Executor, before: Snapshot) -> Outcome:
-    trainer.restore(before)
-    executor.step()
-    outputs = {key: tensor.clone() for key, tensor in trainer.named(executor.outputs()).items()}
-    return outputs | _changes(trainer, before)
+def _runner(executor: Executor) -> Runner:
+    def run() -> Tensors:
+        executor.step()
+        return executor.outputs()
+
+    return run
 
 
-def _changes(trainer: Trained, before: Snapshot) -> Outcome:
-    changes: Outcome = {}
-    for (kind, name), tensor in trainer.state().items():
-        start = before.tensors.get((kind, name))
+def _outcome(step: Step, run: Runner, before: Snapshot) -> Tensors:
+    step.restore(before)
+    return {key: tensor.clone() for key, tensor in run().items()} | _changes(step, before)
+
+
+def _changes(step: Step, before: Snapshot) -> Tensors:
+    changes: Tensors = {}
+    for (kind, name), tensor in step.state().items():
+        start = before.tensors.get(Key(kind, name))
         subtract = start is not None and tensor.is_floating_point() and kind != "optimizer state"
-        changes["update" if kind == "parameter" else kind, name] = _minus(tensor, start) if subtract else tensor.clone()
+        changes[Key("update" if kind == "parameter" else kind, name)] = (
+            _minus(tensor, start) if subtract else tensor.clone()
+        )
     return changes
 
 
@@ -233,7 +209,7 @@ def _minus(tensor: Tensor, start: Any) -> Tensor:
 
 
 def _compare_passes(
-    actual: Outcome, expected: Outcome, repeats: Iterable[Outcome], tolerance: float, ceiling: float
+    actual: Tensors, expected: Tensors, repeats: Iterable[Tensors], tolerance: float, ceiling: float
 ) -> list[_Error]:
     """The loss, gradients and buffers. The reference's own noise is measured only while it is needed."""
     expected = of_kinds(expected, *_PASSES)
@@ -254,16 +230,16 @@ def _compare_passes(
     return errors()
 
 
-def _update_from(trainer: Trained, before: Snapshot, actual: Outcome) -> Outcome:
+def _update_from(step: Step, before: Snapshot, actual: Tensors) -> Tensors:
     """What eager's optimizer makes of the schedule's own gradients.
 
     Once gradients differ by rounding, eager's updates are no yardstick: Adam turns the noise in a
     zero gradient into a full step of either sign.
     """
-    trainer.restore(before)
-    return _changes(trainer, before) if trainer.update_with(actual) else actual
+    step.restore(before)
+    return _changes(step, before) if step.update_with(actual) else actual
 
 
-def _compare_updates(actual: Outcome, expected: Outcome) -> list[_Error]:
+def _compare_updates(actual: Tensors, expected: Tensors) -> list[_Error]:
     norms, distances = norms_of(expected), distances_between(actual, expected)
     return [_Error(key, distance / (norms.get(key) or 1e-30), UPDATE_TOLERANCE) for key, distance in distances.items()]

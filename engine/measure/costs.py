@@ -21,7 +21,7 @@ _LEAST_US = 0.1
 
 
 def measure_costs_us(tape: Tape) -> list[float]:
-    """The tape really runs: the caller restores the weights afterwards."""
+    """The tape really runs, so call this within `Step.preserved`."""
     return _cuda_costs_us(tape) if tape.device.type == "cuda" else _cpu_costs_us(tape)
 
 

@@ -16,13 +16,13 @@ from ..runs.run import Kernel
 from ..runtime.processes import ProcessExecutor
 from ..runtime.threads import ThreadExecutor
 from ..tape.tape import Origin, Tape
-from .timing import Step
+from .timing import Work
 
 _FEWEST_STEPS, _MOST_STEPS, _BUDGET_S = 3, 15, 0.4  # Short steps vary most, and the first few are slow.
 
 
 def planned_timeline(
-    step: Step, executor: ThreadExecutor | ProcessExecutor, tape: Tape, graph: Graph, plan: Plan
+    step: Work, executor: ThreadExecutor | ProcessExecutor, tape: Tape, graph: Graph, plan: Plan
 ) -> tuple[Kernel, ...]:
     tasks = tasks_of(graph)
 
@@ -46,7 +46,7 @@ def planned_timeline(
     return _typical(trace)
 
 
-def eager_timeline(step: Step, model: nn.Module, tape: Tape | None) -> tuple[Kernel, ...]:
+def eager_timeline(step: Work, model: nn.Module, tape: Tape | None) -> tuple[Kernel, ...]:
     """Eager's operators, numbered as on serial's tape wherever the two line up."""
 
     def trace() -> list[Kernel]:

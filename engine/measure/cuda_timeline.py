@@ -18,7 +18,7 @@ from ..planning.plan import Plan
 from ..runs.run import BATCH, Kernel
 from ..runtime.cuda_graph import CudaGraphExecutor
 from ..tape.tape import Tape
-from .timing import Step
+from .timing import Work
 
 _TRACED_STEPS = 6
 _CYCLES_PER_MS = 2_000_000  # Roughly; it only sets how long the GPU is held back.
@@ -35,7 +35,7 @@ def kernels_by_operation(tape: Tape, plan: Plan) -> list[list[DeviceEvent]]:
     return [by_operation[index] for index in range(len(groups))]
 
 
-def trace_step(step: Step, hold_ms: float, device: torch.device) -> list[DeviceEvent]:
+def trace_step(step: Work, hold_ms: float, device: torch.device) -> list[DeviceEvent]:
     """One step's events. The first traced step is stretched, so this is the median of the later ones.
 
     Traced, a large graph takes longer to launch than to run, which would leave a false gap in it.

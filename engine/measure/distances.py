@@ -1,34 +1,31 @@
 """Norms of, and distances between, the tensors that a step leaves behind."""
 
 import math
-from typing import Any
 
 import torch
-from torch import Tensor
 
-Key = tuple[Any, str]  # A Deviation's kind, and the tensor's name.
-Outcome = dict[Key, Tensor]
+from ..tape.tape import Key, Tensors
 
 # A gradient that is zero but for rounding is measured against this share of a typical one.
 _FLOOR = 1e-3
 
 
-def of_kinds(outcome: Outcome, *kinds: str) -> Outcome:
-    return {key: tensor for key, tensor in outcome.items() if key[0] in kinds}
+def of_kinds(outcome: Tensors, *kinds: str) -> Tensors:
+    return {key: tensor for key, tensor in outcome.items() if key.kind in kinds}
 
 
-def whole_gradient_error(actual: Outcome, expected: Outcome) -> float:
+def whole_gradient_error(actual: Tensors, expected: Tensors) -> float:
     """The distance between all gradients taken as one vector, relative to its norm."""
     ours, theirs = of_kinds(actual, "gradient"), of_kinds(expected, "gradient")
     return math.hypot(*distances_between(ours, theirs).values()) / (math.hypot(*norms_of(theirs).values()) or 1.0)
 
 
-def norms_of(tensors: Outcome) -> dict[Key, float]:
+def norms_of(tensors: Tensors) -> dict[Key, float]:
     norms = [torch.linalg.vector_norm(t if t.is_complex() else t.double()) for t in tensors.values()]
     return dict(zip(tensors, torch.stack(norms).tolist() if norms else [], strict=True))
 
 
-def distances_between(actual: Outcome, expected: Outcome) -> dict[Key, float]:
+def distances_between(actual: Tensors, expected: Tensors) -> dict[Key, float]:
     """A tensor that only one side has is infinitely far."""
     differences = {
         key: tensor - expected[key] if tensor.dtype != torch.bool else tensor != expected[key]
@@ -38,15 +35,15 @@ def distances_between(actual: Outcome, expected: Outcome) -> dict[Key, float]:
     return dict.fromkeys(actual.keys() ^ expected.keys(), math.inf) | norms_of(differences)
 
 
-def scales_of(expected: Outcome) -> dict[Key, float]:
+def scales_of(expected: Tensors) -> dict[Key, float]:
     """Each tensor's norm, but no less than a floor set by the other tensors of its kind."""
     norms = norms_of(expected)
     typical = {}
-    for kind in {key[0] for key in expected}:
-        keys = [key for key, tensor in expected.items() if key[0] == kind and tensor.is_floating_point()]
+    for kind in {key.kind for key in expected}:
+        keys = [key for key, tensor in expected.items() if key.kind == kind and tensor.is_floating_point()]
         values = sum(expected[key].numel() for key in keys)
         typical[kind] = math.hypot(*(norms[key] for key in keys)) / math.sqrt(values or 1)
-    floors = {key: _FLOOR * typical[key[0]] * math.sqrt(tensor.numel()) for key, tensor in expected.items()}
+    floors = {key: _FLOOR * typical[key.kind] * math.sqrt(tensor.numel()) for key, tensor in expected.items()}
     return {
         key: max(norm, floors[key], 1e-30) if math.isfinite(norm + floors[key]) else 1.0 for key, norm in norms.items()
     }

@@ -13,7 +13,7 @@ import torch
 from ..device import ranks
 from ..device.hardware import MIB, synchronize
 from ..runs.run import Nvml, NvmlSample
-from .timing import Step, steps_in
+from .timing import Work, steps_in
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ def unavailable(reason: str) -> Nvml:
     return Nvml(unavailable=dict.fromkeys((*METRICS, ENERGY), reason))
 
 
-def watch(step: Step, device: torch.device) -> Nvml:
+def watch(step: Work, device: torch.device) -> Nvml:
     if device.type != "cuda":
         return unavailable("this run used no GPU")
     # CUDA and NVML number the devices differently, but agree on the UUID.

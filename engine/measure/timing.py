@@ -1,4 +1,4 @@
-"""Step times from interleaved rounds, and speedups with their intervals."""
+"""Work times from interleaved rounds, and speedups with their intervals."""
 
 import math
 import time
@@ -12,14 +12,14 @@ from scipy.special import stdtrit
 from ..device import ranks
 from ..device.hardware import synchronize
 
-Key = TypeVar("Key")
-Step = Callable[[], object]
+Name = TypeVar("Name")
+Work = Callable[[], object]
 
 _BLOCK_MS = 25.0
 _ROUNDS, _FEWEST_ROUNDS, _BUDGET_S = 15, 6, 6.0
 
 
-def time_block_ms(step: Step, count: int, device: torch.device) -> float:
+def time_block_ms(step: Work, count: int, device: torch.device) -> float:
     """The mean time of `count` steps in a row."""
     if device.type != "cuda":
         started = time.perf_counter()
@@ -36,7 +36,7 @@ def time_block_ms(step: Step, count: int, device: torch.device) -> float:
     return start.elapsed_time(end) / count
 
 
-def steps_in(duration_ms: float, step: Step, device: torch.device) -> int:
+def steps_in(duration_ms: float, step: Work, device: torch.device) -> int:
     """How many steps last that long. It warms the step up too."""
     step()
     synchronize(device)
@@ -44,15 +44,19 @@ def steps_in(duration_ms: float, step: Step, device: torch.device) -> int:
 
 
 def time_rounds(
-    steps: Mapping[Key, Step], device: torch.device, on_round: Callable[[float], None], *, brief: bool = False
-) -> dict[Key, list[float]]:
-    """Time each in turn, round after round, so that a drifting clock or neighbour touches all alike."""
+    steps: Mapping[Name, Work],
+    device: torch.device,
+    on_round: Callable[[float], None] = lambda done: None,
+    *,
+    brief: bool = False,
+) -> dict[Name, list[float]]:
+    """Time one after another, round after round, so that a drifting clock or neighbour touches all alike."""
     longer = {key: steps_in(4 * _BLOCK_MS, step, device) for key, step in steps.items()}
     counts = {key: math.ceil(count / 4) for key, count in longer.items()}
     settling = {
         key for key, count in longer.items() if count > 1 and device.type == "cpu" and torch.get_num_threads() > 2
     }
-    rounds_ms: dict[Key, list[float]] = {key: [] for key in steps}
+    rounds_ms: dict[Name, list[float]] = {key: [] for key in steps}
     order, started = list(steps), time.perf_counter()
     for done in range(1, _ROUNDS + 1):
         for key in order:

@@ -80,7 +80,7 @@ def timed_slots(graph: Graph, lanes_by_operation: Iterable[tuple[int, int]]) -> 
     return list(slots.values())
 
 
-def in_turn(plan: Plan) -> Plan:
+def one_at_a_time(plan: Plan) -> Plan:
     """The same lanes, with each launch waiting for the one before, so that nothing overlaps."""
     launches = [
         replace(launch, waits=(before.operation,) if before.lane != launch.lane else ())

@@ -45,7 +45,10 @@ def attributed_to(origin: Origin) -> Iterator[None]:
 
 @contextmanager
 def attributed_by(find: Callable[[bool], Origin | None]) -> Iterator[None]:
-    """Compiled code calls no layer, so it brings its own way to tell. `find` is told if it is for a fused kernel."""
+    """Compiled code calls no layer, so `find` says where the operation that is now running came from.
+
+    Its argument is True for a fused kernel, which holds several layers' work, and False for a plain operator.
+    """
     tracker = _following.get()
     if tracker:
         tracker.find = find
@@ -99,7 +102,7 @@ class OriginTracker:
         return self._last_backward
 
     def begin_pass(self, fragment: int) -> None:
-        """Fragments share their sites; a further turn of the step gets new ones."""
+        """Fragments share their sites; the next forward pass over the whole batch gets new ones."""
         if fragment == 0:
             self._first_site = self._site
         self._fragment, self._site = fragment, self._first_site

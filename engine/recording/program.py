@@ -1,38 +1,43 @@
-"""A recorded call, cut wherever an optimizer or a scheduler stepped."""
+"""A recorded call as a program: tapes, with a host call after each but the last.
 
-from collections.abc import Iterator, Sequence
+    forward, backward │ optimizer.step() │ update a moving average
+         segment 0    │    host call     │        segment 1
+
+A host call is Python that runs for real in every replay, so whatever it does needs no following.
+"""
+
 from dataclasses import dataclass, replace
 from itertools import count
 
 import torch
-from torch import Tensor, nn
 
-from ..loops.call import HOST_STEP
-from ..measure.distances import Outcome
-from ..runtime.buffers import tensor_over
-from ..tape.effects import accesses
-from ..tape.tape import Operation, Tape, View
-from .snapshot import Snapshot, restore_snapshot, take_snapshot
+from ..tape.tape import Key, Operation, Routine, Tape, View
+
+# Stands on a tape where a host call was made, and holds the gradients that it saw, by parameter.
+HOST_CALL = Routine("host call", lambda names, gradients: None, ("names", "gradients"))
 
 
 @dataclass(frozen=True)
 class Segment:
     tape: Tape
-    provides: tuple[View, ...]  # What its tape's outputs are called in the whole call.
-    gradients: tuple[View | None, ...] | None  # For the optimizer that steps after it. None after the last.
+    provides: dict[Key, View]  # Each of its tape's outputs, as the whole call's tape knows it.
+    gradients: tuple[View | None, ...] | None  # For the host call after it. None after the last segment.
 
 
-def cut_at_host_steps(tape: Tape) -> list[Segment]:
+def cut_at_host_calls(tape: Tape) -> list[Segment]:
     """What a later segment reads is copied to memory that lasts, since each segment is a graph of its own."""
     pieces: list[list[Operation]] = [[]]
     stops: list[Operation | None] = []
+    wanted = {view: key for key, view in tape.outputs.items()}
     for operation in tape.operations:
-        if operation.operator is HOST_STEP:
+        if operation.operator is HOST_CALL:
+            for name, view in zip(*operation.args, strict=True):
+                if view:
+                    wanted.setdefault(view, Key("gradient", f"{name} at update {len(pieces)}"))
             stops.append(operation)
             pieces.append([])
         else:
             pieces[-1].append(operation)
-    wanted = dict.fromkeys([*filter(None, tape.outputs), *(view for stop in stops if stop for view in stop.views())])
     persistent, buffer_bytes = dict(tape.persistent), dict(tape.buffer_bytes)
     numbers = count(max(buffer_bytes, default=0) + 1)
     segments = []
@@ -47,50 +52,11 @@ def cut_at_host_steps(tape: Tape) -> list[Segment]:
             operations.append(
                 Operation(torch.ops.aten.copy_.default, (target, source), {}, (), (), made[buffer].origin)
             )
-        provides = tuple(view for view in wanted if view.buffer in made)
-        outputs = tuple(replace(view, buffer=homes.get(view.buffer, view.buffer)) for view in provides)
+        provides = {key: view for view, key in wanted.items() if view.buffer in made}
+        outputs = {key: replace(view, buffer=homes.get(view.buffer, view.buffer)) for key, view in provides.items()}
         own = replace(
             tape, operations=tuple(operations), outputs=outputs, persistent=dict(persistent), buffer_bytes=buffer_bytes
         )
-        segments.append(Segment(own, provides, tuple(stop.args[0]) if stop else None))
+        segments.append(Segment(own, provides, tuple(stop.args[1]) if stop else None))
         persistent |= {buffer: persistent[home] for buffer, home in homes.items()}
     return segments
-
-
-class TapeState:
-    """The weights that some tapes read and the memory that they change, in the form that the check needs."""
-
-    def __init__(self, tapes: Sequence[Tape], model: nn.Module) -> None:
-        self.device = tapes[0].device
-        names = {buffer.data_ptr(): name for name, buffer in model.named_buffers()}
-        self._tensors = {("parameter", name): parameter.detach() for name, parameter in model.named_parameters()}
-        for number, tensor in enumerate(tensor for tape in tapes for tensor in _written(tape)):
-            self._tensors["buffer", names.get(tensor.data_ptr(), f"changed tensor {number}")] = tensor
-
-    def state(self) -> dict[tuple[str, str], Tensor]:
-        return self._tensors
-
-    def snapshot(self) -> Snapshot:
-        return take_snapshot(self._tensors, self.device)
-
-    def restore(self, snapshot: Snapshot) -> None:
-        restore_snapshot(self._tensors, snapshot, self.device)
-
-    def load(self, batch: Sequence[Tensor]) -> None:
-        """The last call's batch is still in place."""
-
-    def named(self, outputs: Sequence[Tensor | None]) -> Outcome:
-        return {("gradient", f"result {n}"): tensor for n, tensor in enumerate(outputs) if tensor is not None}
-
-    def update_with(self, outcome: Outcome) -> bool:
-        return False
-
-
-def _written(tape: Tape) -> Iterator[Tensor]:
-    views: dict[View, None] = {}
-    for operation in tape.operations:
-        written = {access.buffer for access in accesses(operation, tape) if access.writes}
-        views |= dict.fromkeys(view for view in operation.views() if view.buffer in written & tape.persistent.keys())
-    for view in views:
-        if 0 not in view.strides or view.is_dense:  # One that repeats its elements is only read.
-            yield tensor_over(tape.persistent[view.buffer], view)

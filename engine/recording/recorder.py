@@ -1,6 +1,6 @@
 """Records the operators that a real step dispatches. Nothing is traced: the step simply runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from ..device.torch_private import Operator, StorageWeakRef, TorchDispatchMode, operator_name
 from ..errors import TapeError
 from ..tape.effects import written_parameters
-from ..tape.tape import Operation, Origin, Routine, Tape, View, flatten_results, leaves, map_leaves
+from ..tape.tape import Operation, Origin, Routine, Tape, Tensors, View, flatten_results, leaves, map_leaves
 from .origins import OriginTracker
 
 _TRANSFERS = {"_to_copy", "copy_"}
@@ -39,7 +39,7 @@ class Recording:
 
 
 def record_once(
-    step: Callable[[], Sequence[Tensor | None]],
+    step: Callable[[], Tensors],
     model: nn.Module,
     inputs: Sequence[Tensor],
     device: torch.device | None = None,
@@ -54,10 +54,10 @@ def record_once(
             returned = step()
         finally:
             _recording.reset(token)
-    outputs = tuple(None if tensor is None else recorder.view(tensor) for tensor in returned)
+    outputs = {key: recorder.view(tensor) for key, tensor in returned.items()}
     tape = Tape(
         device=recorder.device,
-        operations=_without_unused_allocations(recorder.operations, outputs),
+        operations=_without_unused_allocations(recorder.operations, outputs.values()),
         buffer_bytes=recorder.buffer_bytes,
         persistent=recorder.persistent,
         constants=recorder.constants,
@@ -186,7 +186,7 @@ class _Recorder(TorchDispatchMode):
         tags = operation.tags
         if torch.Tag.data_dependent_output in tags:
             return "reads a tensor's value in Python (if, bool(), float() or .item())"
-        if operation.name in _TRANSFERS and produced[0].device != self.device:
+        if operation.kind in _TRANSFERS and produced[0].device != self.device:
             return "copies a tensor to the CPU"
         if torch.Tag.dynamic_output_shape in tags and self._peeked_buffers(operation):
             return f"makes a tensor whose shape depends on values ({operation.name})"
@@ -194,7 +194,7 @@ class _Recorder(TorchDispatchMode):
 
     @staticmethod
     def _peeked_buffers(operation: Operation) -> tuple[int, ...]:
-        if operation.name in _INDEXING:  # Only a mask decides a shape; whole-number indices do not.
+        if operation.kind in _INDEXING:  # Only a mask decides a shape; whole-number indices do not.
             indices = leaves(operation.argument("indices"), View)
             return tuple(view.buffer for view in indices if view.dtype in (torch.bool, torch.uint8))
         if operation.argument("output_size") is not None:
@@ -221,7 +221,7 @@ class _PeekWatcher(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _without_unused_allocations(operations: list[Operation], outputs: Sequence[View | None]) -> tuple[Operation, ...]:
+def _without_unused_allocations(operations: list[Operation], outputs: Iterable[View]) -> tuple[Operation, ...]:
     used = {view.buffer for operation in operations for view in operation.views()}
-    used.update(view.buffer for view in outputs if view)
-    return tuple(op for op in operations if op.name != "empty" or used.intersection(op.allocates))
+    used.update(view.buffer for view in outputs)
+    return tuple(op for op in operations if op.kind != "empty" or used.intersection(op.allocates))

@@ -9,26 +9,23 @@ from torch import Tensor, nn
 from ..errors import TapeError
 from ..runs.run import TOP_LEVEL
 from ..tape.effects import accesses, draws_random
-from ..tape.tape import Operation, Origin, Tape
+from ..tape.tape import Operation, Origin, Tape, Tensors
 from .recorder import Recording, record_once
 
 
 def record(
-    step: Callable[[], Sequence[Tensor | None]],
+    step: Callable[[], Tensors],
     model: nn.Module,
     inputs: Sequence[Tensor],
     load_next_batch: Callable[[], None],
 ) -> Tape:
-    """Record `step` twice, on different batches, or raise a TapeError that names the layer at fault.
-
-    Both steps really run: the caller restores the weights afterwards.
-    """
+    """Record `step` twice, on different batches, or raise a TapeError that names the layer at fault."""
     buffers = dict(model.named_buffers())
     recordings = []
     for _ in range(2):
         load_next_batch()
         recordings.append(record_once(step, model, inputs))
-        refuse_unfaithful(recordings[-1])
+        refuse_unreplayable(recordings[-1])
     for name, buffer in model.named_buffers():
         if name in buffers and buffer.data_ptr() != buffers[name].data_ptr():
             layer, _, attribute = name.rpartition(".")
@@ -40,7 +37,7 @@ def record(
     return recordings[1].tape
 
 
-def refuse_unfaithful(recording: Recording) -> None:
+def refuse_unreplayable(recording: Recording) -> None:
     _refuse_hidden_randomness(recording)
     _refuse_varying_peeks(recording)
 
@@ -52,7 +49,7 @@ def _refuse_hidden_randomness(recording: Recording) -> None:
             "numbers, and a replay would repeat one draw for ever. Use torch.rand on the device."
         )
     for operation in filter(draws_random, recording.tape.operations):
-        if operation.name == "_cudnn_rnn":
+        if operation.kind == "_cudnn_rnn":
             raise TapeError(
                 f"Cannot replay {operation.origin}: cuDNN hides the random state of an RNN's dropout, so "
                 "the result cannot be checked. Set dropout=0 and put nn.Dropout between one-layer RNNs."

@@ -1,33 +1,32 @@
 """A copy of all that a step may change, and putting it back."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-State = Mapping[tuple[str, str], Tensor]  # By kind and name.
+from ..tape.tape import Tensors
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    tensors: dict[tuple[str, str], Tensor]
+    tensors: Tensors
     cpu_random: Tensor
     cuda_random: Tensor | None
 
 
-def take_snapshot(state: State, device: torch.device, keep_on: torch.device | None = None) -> Snapshot:
+def take_snapshot(state: Tensors, device: torch.device, keep_on: torch.device | None = None) -> Snapshot:
     tensors = {key: tensor.detach().to(keep_on or tensor.device, copy=True) for key, tensor in state.items()}
     return Snapshot(tensors, torch.get_rng_state(), torch.cuda.get_rng_state(device) if device.type == "cuda" else None)
 
 
 @torch.no_grad()
-def restore_snapshot(state: State, snapshot: Snapshot, device: torch.device) -> None:
+def restore_snapshot(state: Tensors, snapshot: Snapshot, device: torch.device) -> None:
     """In place, because tapes and graphs hold these tensors' addresses. Newer optimizer state becomes zero."""
     for key, tensor in state.items():
         if key in snapshot.tensors:
             tensor.copy_(snapshot.tensors[key])
-        elif key[0] == "optimizer state":
+        elif key.kind == "optimizer state":
             tensor.zero_()
     torch.set_rng_state(snapshot.cpu_random)
     if snapshot.cuda_random is not None:

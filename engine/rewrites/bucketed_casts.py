@@ -7,6 +7,7 @@ import torch
 from ..device.torch_private import copy_all
 from ..tape.effects import accesses
 from ..tape.tape import Operation, Routine, Tape, View
+from .rewrite import rewrite
 
 _MOST_TENSORS = 32
 _SMALL_BYTES = 2**21  # A larger tensor is worth a kernel of its own.
@@ -15,9 +16,10 @@ _SMALL_BYTES = 2**21  # A larger tensor is worth a kernel of its own.
 _CAST_ALL = Routine("_to_copy", copy_all, ("results", "sources"), frozenset({"results"}))
 
 
+@rewrite(changes_rounding=False)
 def bucket_casts(tape: Tape) -> Tape:
     """A bucket of weights is cast where the first of them was, and one of gradients where the last was."""
-    gradients = {view.buffer for view in tape.outputs if view}
+    gradients = tape.kept
     first_write: dict[int, int] = {}
     touched: dict[int, list[int]] = {}
     for position, operation in enumerate(tape.operations):

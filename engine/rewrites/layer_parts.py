@@ -12,6 +12,7 @@ import torch
 
 from ..tape.tape import Operation, Tape, View
 from ..tape.work import flops
+from .rewrite import rewrite
 
 _HEAVY_SHARE = 0.5  # Of the mean arithmetic of those that could be cut.
 _aten = torch.ops.aten
@@ -19,6 +20,7 @@ _aten = torch.ops.aten
 NewView = Callable[[View], View]  # The same shape and layout, in a buffer of its own.
 
 
+@rewrite(changes_rounding=True)
 def cut_heavy_layers(tape: Tape, parts: int) -> Tape:
     """A convolution is cut by samples, and a matrix product along the longer side of its result."""
     work = {at: flops(operation) for at, operation in enumerate(tape.operations) if _can_cut(operation)}

@@ -13,7 +13,8 @@ import torch
 from ..runs.run import MERGE
 from ..tape.effects import accesses
 from ..tape.tape import Operation, Origin, Tape, View
-from .split_gradients import FUSED_OPTIMIZERS
+from ..tape.work import FUSED_OPTIMIZERS
+from .rewrite import rewrite
 
 _ALIGNMENT = 64  # Cut elsewhere, a vectorised kernel would round some elements as a tail.
 _ORIGIN = Origin(MERGE, "merge")
@@ -21,8 +22,9 @@ _ORIGIN = Origin(MERGE, "merge")
 Slice = tuple[int, int, int]  # A tensor's number, a first element, and a length.
 
 
+@rewrite(changes_rounding=False)
 def merge_in_slices(tape: Tape, workers: int) -> Tape:
-    gradients = {view.buffer: position for position, view in enumerate(tape.outputs[1:]) if view}
+    gradients = {view.buffer: at for at, (key, view) in enumerate(tape.outputs.items()) if key.kind == "gradient"}
     operations: list[Operation] = []
     pending: dict[int, list[Operation]] = defaultdict(list)  # Additions put off, by their total's buffer.
     needed: set[int] = set()  # The buffers that those additions read.
@@ -40,7 +42,7 @@ def merge_in_slices(tape: Tape, workers: int) -> Tape:
             operations += merges()
             pending.clear()
             needed.clear()
-        operations += _sliced_update(operation, workers) if operation.name in FUSED_OPTIMIZERS else [operation]
+        operations += _sliced_update(operation, workers) if operation.kind in FUSED_OPTIMIZERS else [operation]
     operations += merges()
     return replace(tape, operations=tuple(operations))
 
@@ -78,12 +80,12 @@ def _slices(counts: Sequence[int], workers: int) -> list[list[Slice]]:
 
 def _merges(chains: list[list[Operation]], workers: int) -> Iterator[Operation]:
     owned = _slices([chain[0].args[0].count for chain in chains], workers)
-    for turn in range(max(map(len, chains), default=0)):
+    for shard in range(max(map(len, chains), default=0)):
         for worker, slices in enumerate(owned):
             pairs = [
-                [view.flat().narrow(0, start, length) for view in chains[number][turn].args]
+                [view.flat().narrow(0, start, length) for view in chains[number][shard].args]
                 for number, start, length in slices
-                if turn < len(chains[number])
+                if shard < len(chains[number])
             ]
             if pairs:
                 args = tuple(map(list, zip(*pairs, strict=True)))

@@ -119,7 +119,7 @@ class PlannedLaunch(Record):
 class Deviation(Record):
     """How far one tensor lies from eager PyTorch's, relative to its norm. None: not a finite number."""
 
-    kind: Literal["loss", "gradient", "update", "optimizer state", "buffer"]
+    kind: Literal["loss", "result", "gradient", "parameter", "update", "optimizer state", "buffer"]
     name: str
     error: float | None
     allowed: float

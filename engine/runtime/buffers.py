@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import TapeError
-from ..tape.tape import Operation, Tape, View, flatten_results, map_leaves
+from ..tape.tape import Operation, Tape, Tensors, View, flatten_results, map_leaves
 
 _PRODUCT = torch.ops.aten.mm.default
 
@@ -23,7 +23,7 @@ class Buffers:
         views = (view for operation in tape.operations for view in (*operation.views(), *operation.results))
         self._fixed: dict[View | None, Tensor] = {
             view: tensor_over(self._storages[view.buffer], view)
-            for view in (*views, *tape.outputs)
+            for view in (*views, *tape.outputs.values())
             if view and view.buffer in self._storages
         }
 
@@ -72,9 +72,9 @@ class Buffers:
     def drop_private(self) -> None:
         self._live.clear()
 
-    def take_outputs(self) -> list[Tensor | None]:
+    def take_outputs(self) -> Tensors:
         """End a replay: give the tape's outputs, and let go of everything else."""
-        outputs = [None if view is None else self.tensor(view) for view in self._tape.outputs]
+        outputs = {key: self.tensor(view) for key, view in self._tape.outputs.items()}
         self.drop_private()
         return outputs
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..errors import TapeError, UnavailableError, first_line
 from ..planning.plan import Plan
-from ..tape.tape import Routine, Tape, View, map_leaves
+from ..tape.tape import Routine, Tape, Tensors, View, map_leaves
 from ..tape.work import CONVOLUTIONS
 from .buffers import Buffers, tensor_over
 from .executor import LaunchHook
@@ -44,11 +44,11 @@ class CudaGraphExecutor:
     def step(self) -> None:
         self._graph.replay()
 
-    def outputs(self) -> list[Tensor | None]:
+    def outputs(self) -> Tensors:
         return self._outputs
 
     def close(self) -> None:
-        self._outputs = []
+        self._outputs = {}
         self._graph.reset()
 
 

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from torch import Tensor
-
 from ..planning.plan import Launch
+from ..tape.tape import Tensors
 
 # Called on an operation's lane, after its waits and just before it runs.
 LaunchHook = Callable[[Launch], None]
@@ -13,10 +12,10 @@ LaunchHook = Callable[[Launch], None]
 
 class Executor(Protocol):
     def step(self) -> None:
-        """Train on the batch that is in the trainer's input tensors. On a GPU this only queues work."""
+        """Train on the batch that is in the Step's inputs. On a GPU this only queues work."""
 
-    def outputs(self) -> list[Tensor | None]:
-        """The last step's loss, then each parameter's gradient. The next step may overwrite them."""
+    def outputs(self) -> Tensors:
+        """The last step's, such as its loss and gradients. The next step may overwrite them."""
 
     def close(self) -> None:
         """Give back threads and memory."""

@@ -21,7 +21,7 @@ from torch import Tensor
 from ..errors import RunError, UnavailableError, first_line
 from ..planning.graph import Graph, buffer_users, tasks_of
 from ..planning.plan import Plan
-from ..tape.tape import Tape
+from ..tape.tape import Tape, Tensors
 from .buffers import Buffers
 from .executor import LaunchHook
 from .threads import using_cores
@@ -62,7 +62,7 @@ class ProcessExecutor:
         self._random_state = _shared(len(torch.get_rng_state()))
         self._spans_ns = _shared(16 * len(tape.operations)).numpy().view(np.int64).reshape(-1, 2)
         self._message = mmap.mmap(-1, _MESSAGE_BYTES)
-        self._outputs: list[Tensor | None] = []
+        self._outputs: Tensors = {}
         self._workers: list[BaseProcess] = []
         with using_cores(self.cores_per_lane), warnings.catch_warnings():
             # A worker runs only PyTorch's operators, as a DataLoader's does, and takes no other thread's lock.
@@ -88,11 +88,11 @@ class ProcessExecutor:
             torch.set_rng_state(self._random_state)
         self._outputs = self._buffers.take_outputs()
 
-    def outputs(self) -> list[Tensor | None]:
+    def outputs(self) -> Tensors:
         return self._outputs
 
     def close(self) -> None:
-        self._outputs = []
+        self._outputs = {}
         for worker in self._workers:
             worker.kill()
         for worker in self._workers:

@@ -7,10 +7,9 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
 
 from ..planning.plan import Launch, Plan
-from ..tape.tape import Tape
+from ..tape.tape import Tape, Tensors
 from .buffers import Buffers
 from .executor import LaunchHook
 
@@ -31,7 +30,7 @@ class ThreadExecutor:
         self._lanes = [[launch for launch in plan.launches if launch.lane == n] for n in range(plan.lanes)]
         self._ended = {other: threading.Event() for launch in plan.launches for other in launch.waits}
         self._failed = False
-        self._outputs: list[Tensor | None] = []
+        self._outputs: Tensors = {}
         self.cores_per_lane = max(1, torch.get_num_threads() // plan.lanes)  # They share what one lane would have.
         self._threads = [ThreadPoolExecutor(1, f"lane-{lane}") for lane in range(1, plan.lanes)]
         with using_cores(self.cores_per_lane):  # A thread settles its core count when it first asks for it.
@@ -40,7 +39,7 @@ class ThreadExecutor:
         self.spans_ns = [(0, 0)] * len(tape.operations)  # When each operation last started and ended.
 
     def step(self) -> None:
-        self._failed, self._outputs = False, []
+        self._failed, self._outputs = False, {}
         for event in self._ended.values():
             event.clear()
         with using_cores(self.cores_per_lane):
@@ -54,11 +53,11 @@ class ThreadExecutor:
             other.result()
         self._outputs = self._buffers.take_outputs()
 
-    def outputs(self) -> list[Tensor | None]:
+    def outputs(self) -> Tensors:
         return self._outputs
 
     def close(self) -> None:
-        self._outputs = []
+        self._outputs = {}
         for thread in self._threads:
             thread.shutdown()
 

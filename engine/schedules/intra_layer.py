@@ -7,7 +7,6 @@ Nothing else overlaps, unless it is composed with a schedule that places the res
 """
 
 from dataclasses import replace
-from functools import partial
 
 from ..planning.placement import by_part, one_lane
 from ..rewrites.layer_parts import cut_heavy_layers
@@ -19,6 +18,6 @@ DEFAULT_PARTS = 2
 
 def extend(recipe: Recipe, options: Options) -> Recipe:
     alone = recipe.place is one_lane
-    parts = options.settings.parts or (options.settings.lanes if alone else None) or DEFAULT_PARTS
-    recipe = recipe.rewriting(split_weight_gradients, partial(cut_heavy_layers, parts=parts))
-    return replace(recipe, new_kernels=True, place=by_part if alone else recipe.place)
+    parts = options.parts or (options.asked_lanes if alone else None) or DEFAULT_PARTS
+    recipe = recipe.rewriting(split_weight_gradients, cut_heavy_layers.given(parts))
+    return replace(recipe, place=by_part if alone else recipe.place)

@@ -5,8 +5,9 @@ from functools import partial
 
 from ..kernels.cudnn.choice import choose_algorithms
 from ..rewrites.bucketed_casts import bucket_casts
-from ..rewrites.own_kernels import use_own_pooling
-from ..rewrites.split_gradients import split_weight_gradients, update_early
+from ..rewrites.early_updates import update_early
+from ..rewrites.own_kernels import use_own_kernels
+from ..rewrites.split_gradients import split_weight_gradients
 from .recipe import Options, Recipe
 
 
@@ -31,7 +32,7 @@ def fused(recipe: Recipe, options: Options) -> Recipe:
 
 
 def own_pooling(recipe: Recipe, options: Options) -> Recipe:
-    return replace(recipe.rewriting(use_own_pooling), new_kernels=True)
+    return recipe.rewriting(use_own_kernels)
 
 
 def bucketed_casts(recipe: Recipe, options: Options) -> Recipe:
@@ -39,15 +40,14 @@ def bucketed_casts(recipe: Recipe, options: Options) -> Recipe:
 
 
 def partitioned(recipe: Recipe, options: Options) -> Recipe:
-    # A library that is given fewer SMs may choose other kernels.
-    return replace(recipe, sm_share=options.settings.sm_share, new_kernels=True)
+    return replace(recipe, sm_share=options.sm_share)
 
 
 def fastest_alone(recipe: Recipe, options: Options) -> Recipe:
-    tune = partial(choose_algorithms, budget_mib=options.settings.workspace, together=False)
-    return replace(recipe, tune=tune, new_kernels=True)
+    tune = partial(choose_algorithms, budget_mib=options.workspace_mib, together=False)
+    return replace(recipe, tune=tune)
 
 
 def fastest_together(recipe: Recipe, options: Options) -> Recipe:
-    tune = partial(choose_algorithms, budget_mib=options.settings.workspace, together=True)
-    return replace(recipe, tune=tune, new_kernels=True)
+    tune = partial(choose_algorithms, budget_mib=options.workspace_mib, together=True)
+    return replace(recipe, tune=tune)

@@ -12,7 +12,8 @@ from dataclasses import replace
 from functools import partial
 
 from ..planning.placement import by_stage
-from ..rewrites.split_gradients import split_weight_gradients, update_early
+from ..rewrites.early_updates import update_early
+from ..rewrites.split_gradients import split_weight_gradients
 from .recipe import Options, Recipe
 
 DEFAULT_STAGES = 6
@@ -21,4 +22,4 @@ DEFAULT_STAGES = 6
 def extend(recipe: Recipe, options: Options) -> Recipe:
     place = partial(by_stage, lanes=options.lanes or DEFAULT_STAGES)
     rewritten = recipe.rewriting(split_weight_gradients, update_early)
-    return replace(rewritten, fragments=options.settings.fragments, place=place)
+    return replace(rewritten, fragments=options.fragments, place=place)

@@ -10,12 +10,12 @@ from ..device import ranks
 from ..planning.graph import Graph
 from ..planning.placement import ALL_ON, Placement, Switches, one_lane
 from ..planning.plan import Plan
+from ..rewrites.rewrite import Rewrite
 from ..runs.run import Algorithms
 from ..spec.schedules import ScheduleSpec
 from ..spec.settings import MAX_WORKERS, Settings
 from ..tape.tape import Tape
 
-Rewrite = Callable[[Tape], Tape]
 Tuning = Callable[[Tape, Graph, Plan], tuple[Tape, Algorithms]]  # It may change kernels, but not the graph.
 
 _GPU_WORKERS = 2
@@ -23,22 +23,33 @@ _GPU_WORKERS = 2
 
 @dataclass(frozen=True)
 class Options:
-    """The settings, with the defaults that depend on the device."""
+    """The few settings that shape a schedule. `Settings` describes each."""
 
-    settings: Settings
     device: torch.device
+    asked_lanes: int | None
+    fragments: int
+    parts: int | None
+    workers: int
+    sm_share: float
+    workspace_mib: float
+    fuse: bool
+    budget_s: float | None
+
+    @classmethod
+    def of(cls, settings: Settings, device: torch.device) -> "Options":
+        usual = _GPU_WORKERS if device.type == "cuda" else min(max(torch.get_num_threads(), 2), MAX_WORKERS)
+        workers = settings.workers or min(usual, settings.batch // ranks.count())
+        same = settings.model_dump(include={"fragments", "parts", "sm_share", "fuse"})
+        return cls(
+            device, settings.lanes, workers=workers, workspace_mib=settings.workspace, budget_s=settings.budget, **same
+        )
 
     @property
     def lanes(self) -> int | None:
         """None lets each schedule choose."""
-        if self.settings.lanes is None and self.device.type == "cpu":
+        if self.asked_lanes is None and self.device.type == "cpu":
             return min(max(torch.get_num_threads(), 2), 4)
-        return self.settings.lanes
-
-    @property
-    def workers(self) -> int:
-        usual = _GPU_WORKERS if self.device.type == "cuda" else min(max(torch.get_num_threads(), 2), MAX_WORKERS)
-        return self.settings.workers or min(usual, self.settings.batch // ranks.count())
+        return self.asked_lanes
 
 
 @dataclass(frozen=True)
@@ -50,19 +61,23 @@ class Recipe:
     switches: Switches = ALL_ON
     tune: Tuning | None = None
     sm_share: float | None = None
-    new_kernels: bool = False  # It runs other kernels than eager does, which round in other ways.
+
+    @property
+    def changes_rounding(self) -> bool:
+        """It may run other kernels than eager does. Even a library that is given fewer SMs may choose others."""
+        return bool(self.fused or self.tune or self.sm_share or any(one.changes_rounding for one in self.rewrites))
 
     def rewriting(self, *rewrites: Rewrite) -> "Recipe":
         return replace(self, rewrites=tuple(dict.fromkeys((*self.rewrites, *rewrites))))
 
     def without(self, rewrite: Rewrite) -> "Recipe":
-        return replace(self, rewrites=tuple(other for other in self.rewrites if other is not rewrite))
+        return replace(self, rewrites=tuple(other for other in self.rewrites if other != rewrite))
 
 
-def recipe_for(name: str, options: Options) -> Recipe:
+def recipe_for(spec: ScheduleSpec, options: Options) -> Recipe:
     """Each part of a composed name extends the recipe so far; the last one to place it wins."""
     recipe = Recipe()
-    for part in ScheduleSpec.parse(name).parts:
+    for part in spec.parts:
         module, _, function = (part.source or "").partition(":")
         recipe = getattr(import_module(f".{module}", __package__), function or "extend")(recipe, options)
     return recipe

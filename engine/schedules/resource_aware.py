@@ -11,7 +11,8 @@ from dataclasses import replace
 from functools import partial
 
 from ..planning.placement import by_bound
-from ..rewrites.split_gradients import split_weight_gradients, update_early
+from ..rewrites.early_updates import update_early
+from ..rewrites.split_gradients import split_weight_gradients
 from .recipe import Options, Recipe
 
 DEFAULT_LANES = 5

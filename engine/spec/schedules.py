@@ -116,6 +116,10 @@ class ScheduleSpec:
             raise InputError(f"{name} changes another schedule. Name that one first, as in branch-parallel+{name}.")
         return self
 
+    def require_device(self, kind: str) -> None:
+        if kind != "cuda" and any(part.needs_gpu for part in self.parts):
+            raise InputError(f"{self} needs a GPU, and this step would run on the CPU.")
+
     def __str__(self) -> str:
         return "+".join(self.words)
 
@@ -139,10 +143,6 @@ class ScheduleSpec:
     @property
     def known(self) -> "ScheduleSpec":
         return self.without(*(word for word in self.words if _part(word) is _UNKNOWN))
-
-    @property
-    def needs_gpu(self) -> bool:
-        return any(part.needs_gpu for part in self.parts)
 
     @property
     def cuts_batch_by(self) -> str | None:

@@ -29,7 +29,7 @@ def draws_random(operation: Operation) -> bool:
     # Attention and RNN operators carry the tag whatever their dropout rate, and so do their backwards.
     return (
         torch.Tag.nondeterministic_seeded in operation.tags
-        and not operation.name.endswith("_backward")
+        and not operation.kind.endswith("_backward")
         and 0 not in (operation.argument("dropout_p"), operation.argument("dropout"))
     )
 
@@ -81,7 +81,7 @@ def operation_graph(
         )
         for index, operation in enumerate(tape.operations)
     ]
-    graph = build_graph(tasks, kept=(view.buffer for view in tape.outputs if view))
+    graph = build_graph(tasks, kept=tape.kept)
     if tape.device.type == "cpu":
         # A CUDA kernel gets its random offset when it is issued; a CPU one draws while it runs.
         graph.add_edges_from(random_order(graph))

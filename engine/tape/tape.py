@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
@@ -12,6 +12,17 @@ from ..planning.graph import Stripe
 from ..runs.run import TOP_LEVEL, Layer, Phase
 
 T = TypeVar("T")
+
+
+class Key(NamedTuple):
+    """Names one of a step's outputs, or one tensor of its state."""
+
+    kind: Literal["loss", "result", "gradient", "parameter", "update", "optimizer state", "buffer"]
+    name: str
+
+
+LOSS_KEY = Key("loss", "loss")
+Tensors = dict[Key, torch.Tensor]
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +89,7 @@ class Origin:
     layer: str
     phase: Phase
     fragment: int | None = None
-    site: int | None = None  # Counts the layer calls of a forward pass; its backward shares the number.
+    site: int | None = None  # Its layer call's place in the forward pass. That call's backward has the same.
 
     def __str__(self) -> str:
         if self.layer == TOP_LEVEL:
@@ -118,6 +129,7 @@ class Operation:
 
     @property
     def name(self) -> str:
+        """For people to read. Code matches `operator`, `kind`, `role` and `part`."""
         details = [*([self.role] if self.role else []), *([] if self.part is None else [f"part {self.part}"])]
         return f"{self.kind} ({', '.join(details)})" if details else self.kind
 
@@ -152,9 +164,15 @@ class Tape:
     buffer_bytes: Mapping[int, int]
     persistent: Mapping[int, torch.UntypedStorage]  # Weights, optimizer state, the batch, constants.
     constants: Mapping[int, torch.Tensor]  # Those of them that the step made from Python values.
-    outputs: tuple[View | None, ...]
+    outputs: Mapping[Key, View]
     layers: tuple[Layer, ...] = ()
     unfused: "Tape | None" = None  # If this is a recording of fused kernels, that of the step that they came from.
+    rewrites: tuple[str, ...] = ()  # The names of those that made it, in order.
+
+    @property
+    def kept(self) -> set[int]:
+        """The buffers of its outputs, which outlive the step."""
+        return {view.buffer for view in self.outputs.values()}
 
 
 def leaves(value: Any, kind: type[T]) -> Iterator[T]:

@@ -7,6 +7,7 @@ from .tape import Operation, Routine, View, leaves
 
 CONVOLUTIONS = {"convolution", "convolution_backward"}
 MATRIX_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
+FUSED_OPTIMIZERS = {"_fused_sgd_", "_fused_adam_", "_fused_adamw_"}
 
 
 def flops(operation: Operation) -> int:

@@ -1,8 +1,9 @@
 """The training step in ordinary PyTorch. Every schedule is a recording of this, and is checked against it."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +12,9 @@ from torch.nn import functional
 from ..device import ranks
 from ..errors import InputError
 from ..recording.origins import begin_pass
-from ..recording.snapshot import Snapshot, restore_snapshot, take_snapshot
+from ..recording.step import Pass, Step
 from ..spec.settings import Settings
-from ..tape.tape import Tape
+from ..tape.tape import LOSS_KEY, Key, Tape, Tensors
 from .all_reduce import average_over_ranks
 from .data.datasets import load_data
 from .data.feed import Feed
@@ -27,15 +28,15 @@ MAX_HELD_OUT = 10_000
 _LABEL_LOSSES = (classification_loss, functional.cross_entropy, functional.nll_loss)
 
 
-class Trainer:
+class Trainer(Step):
     """Holds the model, its optimizers, and the input tensors that every step reads its batch from."""
 
+    owns_device = True
+
     def __init__(self, workload: Workload, settings: Settings, device: torch.device) -> None:
-        self.device = device
+        self.device, self.precision, self.samples = device, settings.precision, settings.batch // ranks.count()
         workload = detailed(workload)
         self.notes = list(workload.notes)
-        self.fused_tapes: dict[int, Tape | str] = {}  # By fragments: the step as compiled, or why it could not be.
-        self._bf16 = settings.precision == "bf16"
         self._loss = workload.loss or classification_loss
         self._turn_losses = [loss for _, loss in workload.turns]
         torch.manual_seed(settings.seed + ranks.own())  # Ranks share their batches' order, but not their masks.
@@ -45,7 +46,7 @@ class Trainer:
             self._loss.to(device)
         with blaming_user(f"The network fails on a batch of shape {self._batch_shapes()}"):
             self._limit_labels(workload.label_limit)
-            if self._bf16:
+            if self.precision == "bf16":
                 self._try_channels_last()
             self.inputs = tuple(tensor.clone() for tensor in next(self.feed.batches()))
             self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
@@ -53,30 +54,43 @@ class Trainer:
             for tensor in self.state().values() if ranks.count() > 1 else ():
                 torch.distributed.broadcast(tensor, 0)
             self._create_optimizer_state()
-        self.start = self.snapshot(torch.device("cpu"))
 
     @property
     def input_shapes(self) -> tuple[tuple[int, ...], ...]:
         return tuple(tuple(tensor.shape[1:]) for tensor in self.inputs[:-1])
 
-    def load(self, batch: Batch) -> None:
-        for static, tensor in zip(self.inputs, batch, strict=True):
-            if static.shape != tensor.shape:
-                raise InputError(f"Batches must keep one shape: got {tuple(static.shape)}, then {tuple(tensor.shape)}.")
-            static.copy_(tensor)
+    def batches(self) -> Iterator[Batch]:
+        return self.feed.batches()
 
-    def step(self, fragments: int = 1, backward: Callable[[Turn, int], Tensor] | None = None) -> Tensor:
-        """Forward, loss, backward and one update, for each turn. Gives the batch's mean loss, summed over turns."""
-        self.zero_grad()
+    def run(self, fragments: int = 1, passes: Sequence[Pass] = ()) -> Tensors:
+        """Forward, loss, backward and one update, for each turn. The loss is the batch's mean, summed over turns."""
         losses = []
-        for turn in self.turns:
-            losses.append((backward or self.backward)(turn, fragments))
-            if ranks.active():
-                losses[-1] = average_over_ranks(losses[-1], turn.parameters)
-            turn.optimizer.step()
-        return sum(losses[1:], losses[0])
+        try:
+            for index, turn in enumerate(self.turns):
+                losses.append(_take_pass(passes[index], turn) if passes else self._backward(turn, fragments))
+                if ranks.active():
+                    losses[-1] = average_over_ranks(losses[-1], turn.parameters)
+                turn.optimizer.step()
+            gradients = {Key("gradient", name): p.grad for name, p in self.parameters.items() if p.grad is not None}
+            return {LOSS_KEY: sum(losses[1:], losses[0]), **gradients}
+        finally:
+            self._zero_grad()
 
-    def backward(self, turn: Turn, fragments: int) -> Tensor:
+    def record(self, fragments: int = 1) -> Tape:
+        cut = f"The network fails on a batch cut into {fragments} fragments"
+        with blaming_user(cut if fragments > 1 else "The step fails"):
+            return super().record(fragments)
+
+    def passes(self, fragments: int) -> list[Pass]:
+        def one(turn: Turn) -> list[Tensor | None]:
+            try:
+                return [self._backward(turn, fragments), *(parameter.grad for parameter in turn.parameters)]
+            finally:
+                self._zero_grad()
+
+        return [partial(one, turn) for turn in self.turns]
+
+    def _backward(self, turn: Turn, fragments: int) -> Tensor:
         """Add up this rank's gradients, each fragment weighted by its size."""
         samples = self.feed.batch_size / ranks.count()
         pieces = zip(*(t.tensor_split(fragments) for t in self.inputs), strict=True) if fragments > 1 else [self.inputs]
@@ -98,26 +112,17 @@ class Trainer:
         twin.turns = [replace(turn, loss=change(turn.loss)) for turn in self.turns]
         return twin
 
-    def zero_grad(self) -> None:
+    def _zero_grad(self) -> None:
         for turn in self.turns:
             turn.optimizer.zero_grad()
 
-    def named(self, outputs: Sequence[Tensor | None]) -> dict[tuple[str, str], Tensor]:
-        """An executor's outputs, by kind and name."""
-        keys = [("loss", "loss"), *(("gradient", name) for name in self.parameters)]
-        return {key: tensor for key, tensor in zip(keys, outputs, strict=True) if tensor is not None}
-
-    def update_with(self, outcome: Mapping[tuple[str, str], Tensor]) -> bool:
-        """Step the optimizers on the gradients among these."""
+    def update_with(self, outputs: Tensors) -> bool:
         for name, parameter in self.parameters.items():
-            parameter.grad = outcome.get(("gradient", name))
+            parameter.grad = outputs.get(Key("gradient", name))
         for turn in self.turns:
             turn.optimizer.step()
-        self.zero_grad()
+        self._zero_grad()
         return True
-
-    def gradients(self) -> list[Tensor | None]:
-        return [parameter.grad for parameter in self.parameters.values()]
 
     def accuracy(self) -> float | None:
         """The share of held-out samples classified rightly, or None if the task is not to classify."""
@@ -130,25 +135,18 @@ class Trainer:
             total += len(labels)
         return right / total if total else None
 
-    def state(self) -> dict[tuple[str, str], Tensor]:
-        """Every tensor that a step may change, by kind and name."""
-        state = {("parameter", name): parameter.detach() for name, parameter in self.model.named_parameters()}
-        state |= {("buffer", name): buffer for name, buffer in self.model.named_buffers()}
+    def state(self) -> Tensors:
+        state = {Key("parameter", name): parameter.detach() for name, parameter in self.model.named_parameters()}
+        state |= {Key("buffer", name): buffer for name, buffer in self.model.named_buffers()}
         for name, parameter in self.parameters.items():
             for turn in self.turns:
                 for key, value in turn.optimizer.state.get(parameter, {}).items():
                     if isinstance(value, Tensor):
-                        state["optimizer state", f"{name} {key}"] = value
+                        state[Key("optimizer state", f"{name} {key}")] = value
         return state
 
-    def snapshot(self, keep_on: torch.device | None = None) -> Snapshot:
-        return take_snapshot(self.state(), self.device, keep_on)
-
-    def restore(self, snapshot: Snapshot) -> None:
-        restore_snapshot(self.state(), snapshot, self.device)
-
     def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self._bf16)
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16")
 
     def _batch_shapes(self) -> str:
         return ", ".join(str(tuple(tensor.shape)) for tensor in next(self.feed.batches())[:-1])
@@ -196,7 +194,14 @@ class Trainer:
 
     def _create_optimizer_state(self) -> None:
         """A first step differs from later ones, as it creates the state. Zeroed state acts as none."""
-        before = self.snapshot()
-        self.step()
-        self.zero_grad()
-        self.restore(before)
+        self._zero_grad()
+        with self.preserved():
+            self.run()
+
+
+def _take_pass(one: Pass, turn: Turn) -> Tensor:
+    loss, *gradients = one()
+    for parameter, gradient in zip(turn.parameters, gradients, strict=True):
+        parameter.grad = gradient
+    assert loss is not None
+    return loss

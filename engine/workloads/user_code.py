@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ..device.hardware import is_out_of_memory
 from ..errors import InputError, LaneworkError, first_line, unknown_name
 from ..runs.outside_files import decode, read_bytes
 
@@ -31,10 +32,6 @@ def blaming_user(doing: str) -> Iterator[None]:
         if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
             raise
         raise InputError(f"{doing}: {describe(error)}") from error
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
 
 def describe(error: BaseException) -> str:

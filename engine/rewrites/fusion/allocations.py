@@ -6,10 +6,12 @@ from dataclasses import replace
 from ...planning.graph import ancestor_bits
 from ...tape.effects import accesses, operation_graph
 from ...tape.tape import Operation, Routine, Tape, View
+from ..rewrite import rewrite
 
 _RESERVE = Routine("empty", lambda after: None, ("after",))
 
 
+@rewrite(changes_rounding=False)
 def allocate_late(tape: Tape) -> Tape:
     """A buffer's only writer allocates it. One that branches fill together is allocated where they part."""
     graph = operation_graph(tape)

@@ -1,4 +1,4 @@
-"""One turn's forward and backward passes as an FX graph, with each node's layer and phase."""
+"""A forward and backward pass as an FX graph, with each node's layer and phase."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from ...device.torch_private import Operator, TorchDispatchMode, trace_graph, traced_graph_so_far
+from ...device.torch_private import Operator, TorchDispatchMode, capture_fx_graph, fx_graph_so_far
 from ...recording.origins import OriginTracker
 from ...tape.tape import Origin
 
@@ -16,13 +16,13 @@ _IDENTITIES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
 
 
 @dataclass(frozen=True)
-class Traced:
+class PassGraph:
     module: fx.GraphModule
     inputs: list[Tensor]  # The weights, buffers and batch themselves, which the graph changes in place.
     origins: dict[str, Origin]  # By node name.
 
 
-def trace(work: Callable[[], Sequence[Tensor | None]], tracker: OriginTracker, device: torch.device) -> Traced:
+def graph_of(work: Callable[[], Sequence[Tensor | None]], tracker: OriginTracker, device: torch.device) -> PassGraph:
     """`work` really runs. Whatever tensors it finds by itself become the graph's inputs."""
     labeller = _Labeller(tracker)
 
@@ -30,7 +30,7 @@ def trace(work: Callable[[], Sequence[Tensor | None]], tracker: OriginTracker, d
         with labeller:
             return work()
 
-    module = trace_graph(followed)
+    module = capture_fx_graph(followed)
     graph, inputs = module.graph, dict[int, tuple[fx.Node, Tensor]]()
     first = next(iter(graph.nodes))
     for node in graph.find_nodes(op="get_attr"):
@@ -48,7 +48,7 @@ def trace(work: Callable[[], Sequence[Tensor | None]], tracker: OriginTracker, d
             graph.erase_node(node)
     graph.set_codegen(fx.CodeGen())
     root = {str(node.target): getattr(module, str(node.target)) for node in graph.find_nodes(op="get_attr")}
-    return Traced(
+    return PassGraph(
         fx.GraphModule(root or nn.Module(), graph), [tensor for _, tensor in inputs.values()], labeller.origins
     )
 
@@ -62,7 +62,7 @@ class _Labeller(TorchDispatchMode):
     def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         origin = self._tracker.current()
         result = func(*args, **(kwargs or {}))
-        for node in reversed(traced_graph_so_far().nodes):
+        for node in reversed(fx_graph_so_far().nodes):
             if node.name in self.origins:
                 break
             self.origins[node.name] = origin

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor, fx
 
 from ...device.torch_private import Operator, declared_writes, parameter_names
-from ...kernels import pooling
-from ...tape.tape import leaves
+from ...kernels.registry import RULES
+from ...kernels.rule import match
+from ...runs.run import TOP_LEVEL
+from ...tape.tape import Operation, Origin, View, leaves, map_leaves
 
 _aten, _own = torch.ops.aten, torch.ops.lanework
+_NOWHERE = Origin(TOP_LEVEL, "forward")
 
 
 def read_back_from_concatenations(graph: fx.Graph) -> None:
@@ -53,7 +56,7 @@ _dropout.register_fake(
 
 
 def pin_dropout(graph: fx.Graph) -> None:
-    """A mask is drawn in the order of memory, so it is eager's only in eager's layout, and in eager's turn."""
+    """A mask is drawn in the order of memory, so it is eager's only in eager's layout and order of draws."""
     last = None
     for node in graph.find_nodes(op="call_function", target=_aten.native_dropout.default):
         if node.args[2] is not False:
@@ -62,36 +65,31 @@ def pin_dropout(graph: fx.Graph) -> None:
                 last = graph.call_function(operator.getitem, (node, 1))
 
 
-def use_own_pooling(graph: fx.Graph) -> None:
-    def swap(node: fx.Node, target: Any, *tensors: Any) -> None:
-        result = node.meta["val"][0] if target == _own.max_pool.default else node.meta["val"]
-        node.args, node.kwargs = (*tensors, list(result.shape), windows[node]), {}
-        node.target = target
+def use_own_kernels(graph: fx.Graph) -> None:
+    """Describe the graph as a tape's operations, a buffer a node, and match the kernel rules on those."""
+    nodes = list(graph.nodes)
+    number = {node: index for index, node in enumerate(nodes)}
 
-    windows = {node: window for node in graph.nodes if (window := _window(node))}
-    for node in windows:
-        if node.target == pooling.AVERAGE_POOL:
-            swap(node, _own.average_pool.default, node.args[0])
-        elif node.target == pooling.AVERAGE_POOL_BACKWARD:
-            swap(node, _own.average_pool_backward.default, node.args[0])
-        elif node.target == pooling.MAX_POOL:
-            indices = [user for user in node.users if user.target == operator.getitem and user.args[1] == 1]
-            readers = [reader for index in indices for reader in index.users]
-            if all(reader.target == pooling.MAX_POOL_BACKWARD and reader in windows for reader in readers):
-                swap(node, _own.max_pool.default, node.args[0])
-                for reader in readers:
-                    swap(reader, _own.max_pool_backward.default, reader.args[0], _named(reader)["indices"])
+    def view(node: fx.Node) -> View | None:
+        if not isinstance(value := node.meta.get("val"), Tensor):
+            return None
+        return View(number[node], 0, tuple(value.shape), value.stride(), value.dtype)
+
+    def described(node: fx.Node) -> Operation:
+        picked = {user.args[1]: view(user) for user in node.users if user.target == operator.getitem}
+        several = isinstance(node.meta.get("val"), list | tuple)
+        results = tuple(map(picked.get, range(len(node.meta["val"])))) if several else (view(node),)
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), view)  # type: ignore[arg-type]
+        return Operation(node.target, args, kwargs, results, (), _NOWHERE)  # type: ignore[arg-type]
+
+    for at, own in match(RULES, list(map(described, nodes)), kept=()).items():
+        nodes[at].target, nodes[at].kwargs = own.operator, {}
+        nodes[at].args = map_leaves(own.args, View, lambda view: nodes[view.buffer])
 
 
 def _named(node: fx.Node) -> dict[str, Any]:
     assert isinstance(node.target, Operator)
     return {**dict(zip(parameter_names(node.target), node.args, strict=False)), **node.kwargs}
-
-
-def _window(node: fx.Node) -> list[int] | None:
-    if node.target not in pooling.REPLACEABLE or (images := _named(node)["self"].meta.get("val")) is None:
-        return None
-    return pooling.window_of(_named(node), images.shape, images.stride(), images.dtype)
 
 
 def _base(node: Any) -> Any:

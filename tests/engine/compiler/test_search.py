@@ -1,24 +1,52 @@
-"""auto, with the clock replaced, so that the test decides which schedule is fastest."""
+"""auto, on a clock that the test sets. All else is real: the candidates start, and the paired rounds decide."""
+
+import sys
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 from torch import nn
 
 from lanework.engine.compiler import search
-from lanework.engine.compiler.compiler import prepare
-from lanework.engine.runs.run import Attempt
-from tests.training import assert_trains_like_eager, conv, head, make_trainer, two_branches
+from lanework.engine.compiler.compiled_step import CompiledStep
+from lanework.engine.measure import timing
+from lanework.engine.schedules import resource_aware
+from lanework.engine.spec.schedules import SCHEDULES, Part
+from tests.training import assert_trains_like_eager, compile_for, conv, head, make_trainer, two_branches
 
 
-def choose(monkeypatch, model, gains, *, memory=(), wins=True, **changes):
-    def measure(self, name, lanes, prepared):
-        step_ms = 10 - sum(gains.get(part, -1) for part in name.split("+") if part != "serial")
-        memory_mib = 2000 if set(memory) & set(name.split("+")) else 1000
-        return Attempt(schedule=name, lanes=lanes, step_ms=step_ms, memory_mib=memory_mib)
+def choose(monkeypatch, model, gains, *, memory=(), again_ms=None, **changes):
+    """A step takes 10 ms, less the gain of each word in its name. `again_ms` gives the winner's later rounds."""
+    specs, started, blocks = {}, [], count()
+    compile_candidate, start = search.Searcher._compile, CompiledStep.start
 
-    monkeypatch.setattr(search.Searcher, "_measure", measure)
-    monkeypatch.setattr(search.Searcher, "_beats", lambda *_: wins)
-    trainer, settings = make_trainer(model, "cpu", **{"budget": 60} | changes)
-    return prepare(trainer, "auto", settings).search
+    def compiling(searcher, candidate):
+        compiled = compile_candidate(searcher, candidate)
+        specs[id(compiled)] = candidate.spec
+        return compiled
+
+    def starting(compiled):
+        executor = start(compiled)
+        executor.spec = specs[id(compiled)]
+        started.append(executor.spec)
+        return executor
+
+    def first_ms(work, steps, device):
+        return 10 - sum(gains.get(word, -1) for word in work.__self__.spec.words if word != "serial")
+
+    def later_ms(work, steps, device):
+        if again_ms and "serial" not in work.__self__.spec:
+            return again_ms[next(blocks) % len(again_ms)]
+        return first_ms(work, steps, device)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(search.Searcher, "_compile", compiling)
+        patch.setattr(CompiledStep, "start", starting)
+        patch.setattr(search, "time_block_ms", first_ms)
+        patch.setattr(timing, "time_block_ms", later_ms)
+        patch.setattr(search, "_memory_mib", lambda _: 2000 if any(word in started[-1] for word in memory) else 1000)
+        trainer, settings = make_trainer(model, "cpu", **{"budget": 60} | changes)
+        return compile_for(trainer, "auto", settings).search
 
 
 def test_it_keeps_each_change_that_helps_and_shows_the_rest(monkeypatch):
@@ -48,8 +76,25 @@ def test_too_much_memory_rules_a_schedule_out(monkeypatch):
     assert found.chosen == "branch-parallel" and any("1,250 MiB" in (one.ruled_out or "") for one in found.attempts)
 
 
-def test_serial_stands_unless_the_winner_wins_again(monkeypatch):
-    assert choose(monkeypatch, two_branches(), {"branch-parallel": 2}, wins=False, budget=0.01).chosen == "serial"
+@pytest.mark.parametrize(
+    ("again_ms", "chosen"),
+    [([9, 9.2], "branch-parallel"), ([10.5], "serial"), ([4, 19], "serial")],
+    ids=["wins again", "was lucky", "faster on average, but within noise"],
+)
+def test_serial_stands_unless_the_winner_wins_again(monkeypatch, again_ms, chosen):
+    found = choose(monkeypatch, two_branches(), {"branch-parallel": 2}, again_ms=again_ms, budget=0.001)
+    assert found.chosen == chosen
+    assert [(one.schedule, one.step_ms) for one in found.attempts] == [("serial", 10), ("branch-parallel", 8)]
+
+
+def test_a_new_schedule_is_one_module_and_one_line(monkeypatch):
+    def extend(recipe, options):
+        return resource_aware.extend(recipe, SimpleNamespace(lanes=1))
+
+    monkeypatch.setitem(sys.modules, "lanework.engine.schedules.novel", SimpleNamespace(extend=extend))
+    monkeypatch.setitem(SCHEDULES, "novel", Part("novel", "A schedule that only this test knows."))
+    assert choose(monkeypatch, two_branches(), {"novel": 3}).chosen == "novel"
+    assert_trains_like_eager(two_branches(), "cpu", "novel+barriers")
 
 
 def test_the_budget_ends_the_search(monkeypatch):
@@ -72,7 +117,7 @@ def test_a_damaged_cache_is_searched_anew(monkeypatch, home):
 
 
 def test_what_it_really_chooses_trains_like_eager(device, without_tf32):
-    _, prepared = assert_trains_like_eager(
+    _, compiled = assert_trains_like_eager(
         two_branches(), device, "auto", budget=2 if device == "cpu" else 20, lanes=None
     )
-    assert prepared.search.chosen in {one.schedule for one in prepared.search.attempts}
+    assert compiled.search.chosen in {one.schedule for one in compiled.search.attempts}

@@ -10,10 +10,11 @@ from lanework.engine.analysis.diagnosis import diagnose
 from lanework.engine.analysis.overlap import overlap_of
 from lanework.engine.analysis.scaling import scaling_of
 from lanework.engine.analysis.speedup import matched_share
+from lanework.engine.compiler.compiler import Compiler
 from lanework.engine.errors import UnavailableError
-from lanework.engine.experiment import alone as trial
 from lanework.engine.measure import cpu_timeline, cuda_timeline
-from lanework.engine.rewrites.split_gradients import update_early
+from lanework.engine.rewrites.early_updates import update_early
+from lanework.engine.rewrites.rewrite import rewrite
 from lanework.engine.schedules import branch_parallel
 from lanework.workbench.jobs.networks import load_workload
 from tests.training import Net, conv, head, make_workload, two_branches
@@ -76,6 +77,7 @@ def test_fragments_that_change_the_maths_say_so(device, layer, reason):
 
 
 def test_a_mismatch_fails_the_run(device, monkeypatch):
+    @rewrite(changes_rounding=False)
     def lossy(tape):
         tape = update_early(tape)
         return type(tape)(**vars(tape) | {"operations": tape.operations[:-1]})
@@ -117,14 +119,14 @@ def test_a_diverging_loss_is_named(device):
 
 
 def test_running_out_of_memory_keeps_the_other_schedules(device, monkeypatch):
-    real = trial.prepare
+    real = Compiler.compile
 
-    def greedy(trainer, schedule, *rest):
-        if schedule == "branch-parallel":
+    def greedy(compiler, spec, *rest):
+        if str(spec) == "branch-parallel":
             torch.empty(2**46, device=device)
-        return real(trainer, schedule, *rest)
+        return real(compiler, spec, *rest)
 
-    monkeypatch.setattr(trial, "prepare", greedy)
+    monkeypatch.setattr(Compiler, "compile", greedy)
     run = experiment(two_branches(), device, schedules=("branch-parallel", "pipelined"))
     assert "branch-parallel: The device ran out of memory" in run.error
     assert [result.schedule for result in run.results if result.speedup] == ["serial", "pipelined"]

@@ -3,12 +3,10 @@ from contextlib import closing
 import pytest
 from torch import nn
 
-from lanework.engine.compiler.compiler import prepare
-from lanework.engine.experiment.alone import check_schedule
 from lanework.engine.kernels.cudnn import budget
 from lanework.engine.planning.plan import Slot
 from lanework.engine.runs.run import Engine
-from tests.training import Net, conv, head, make_trainer
+from tests.training import Net, compile_for, conv, head, make_trainer
 
 
 def engine(alone_us, workspace_bytes):
@@ -59,10 +57,10 @@ def test_chosen_engines_keep_the_maths_and_the_budget(precision, modifier, works
         head=head(32),
     )
     trainer, settings = make_trainer(net, "cuda", precision=precision, workspace=workspace)
-    prepared = prepare(trainer, f"branch-parallel+{modifier}", settings)
-    with closing(prepared.start()) as executor:
-        check = check_schedule(trainer, executor, prepared, settings)
+    compiled = compile_for(trainer, f"branch-parallel+{modifier}", settings)
+    with closing(compiled.start()) as executor:
+        check = compiled.check(executor)
     assert check.passed, check.message
-    found = prepared.algorithms
+    found = compiled.algorithms
     assert len(found.choices) == 8 and found.workspace_mib <= workspace
     assert bool(found.pairs) == (modifier == "fastest-together")

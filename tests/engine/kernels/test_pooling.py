@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from lanework.engine.kernels import pooling, pooling_fault
+from lanework.engine.kernels.registry import faults_in
 from tests.training import Net, assert_trains_like_eager, conv, head, two_branches
 
 POOLS = [
@@ -71,14 +72,14 @@ def test_own_pooling_in_a_step(repeatable_kernels):
         mean=nn.AvgPool2d(3, 1, 1),
         head=head(16),
     )
-    _, prepared = assert_trains_like_eager(net, "cuda", "branch-parallel+own-pooling", precision="bf16")
-    pools = {operation.name for operation in prepared.tape.operations if "pool" in operation.name}
-    backward = "avg_pool2d_backward" if pooling_fault.strikes(prepared.tape) else "average_pool_backward"
+    _, compiled = assert_trains_like_eager(net, "cuda", "branch-parallel+own-pooling", precision="bf16")
+    pools = {operation.name for operation in compiled.tape.operations if "pool" in operation.name}
+    backward = "avg_pool2d_backward" if faults_in(compiled.tape) else "average_pool_backward"
     assert pools == {"max_pool", "max_pool_backward", "average_pool", backward}
 
 
 @pytest.mark.parametrize("schedule", ["branch-parallel", "pipelined", "batch-parallel"])
 def test_bucketed_casts_keep_the_maths(device, schedule, repeatable_kernels):
-    _, prepared = assert_trains_like_eager(two_branches(), device, f"{schedule}+bucketed-casts", precision="bf16")
-    buckets = [len(op.creates) for op in prepared.tape.operations if op.creates and op.origin.phase == "forward"]
-    assert buckets == [3, 5 + prepared.fragments]  # Eight parameters, and each fragment's images.
+    _, compiled = assert_trains_like_eager(two_branches(), device, f"{schedule}+bucketed-casts", precision="bf16")
+    buckets = [len(op.creates) for op in compiled.tape.operations if op.creates and op.origin.phase == "forward"]
+    assert buckets == [3, 5 + compiled.fragments]  # Eight parameters, and each fragment's images.

@@ -1,6 +1,9 @@
 """`accelerate` against the same function, called as it is on a twin of the model."""
 
 import copy
+import csv
+import io
+import json
 import random
 from types import SimpleNamespace
 
@@ -237,4 +240,12 @@ def test_it_saves_a_run_for_the_workbench_without_training(device):
     result = run.result("branch-parallel")
     assert result.losses == tuple(losses) and result.check.passed and result.speedup and matched_share(result) >= 0.99
     assert {"stem", "left", "head.1"} <= {kernel.layer for kernel in result.timeline}
-    assert all(form.write(run) for form in FORMS.values())
+    reports = {ending: form.write(run).decode() for ending, form in FORMS.items()}
+    rows = {row["schedule"]: row for row in csv.DictReader(io.StringIO(reports[".csv"]))}
+    assert list(rows) == ["serial", "branch-parallel"]
+    shown = [float(rows["branch-parallel"][column]) for column in ("step_ms", "speedup", "last_loss")]
+    assert shown == [result.step_ms, result.speedup, losses[-1]]
+    for report in (reports[".html"], reports[".md"]):
+        assert "wrapped by accelerate" in report and f"{result.speedup:.2f}×" in report and "lanework run" not in report
+    events = [event for event in json.loads(reports[".trace.json"])["traceEvents"] if event["ph"] == "X"]
+    assert len(events) == sum(len(one.timeline) for one in run.results)

@@ -2,18 +2,16 @@
 
 from contextlib import closing
 from dataclasses import replace
-from itertools import islice
 
 import pytest
 import torch
 from torch import nn
 
-from lanework.engine.compiler.compiler import prepare
-from lanework.engine.measure.agreement import check_against_eager, fragment_error
+from lanework.engine.measure.agreement import check_against_step, fragment_error
 from lanework.engine.planning.placement import one_lane
 from lanework.engine.runtime.launcher import start_executor
 from lanework.engine.tape.effects import operation_graph
-from tests.training import Net, conv, head, make_trainer, two_branches
+from tests.training import Net, compile_for, conv, head, make_trainer, two_branches
 
 
 @pytest.fixture(params=["fp32", "bf16"])
@@ -25,12 +23,11 @@ def check(damage, device, precision, schedule, **changes):
     torch.manual_seed(0)
     net = nn.Sequential(conv(2, 2), nn.BatchNorm2d(2), two_branches())
     trainer, settings = make_trainer(net, device, precision=precision, **changes)
-    prepared = prepare(trainer, schedule, settings)
-    tape = damage(prepared.tape, trainer)
+    compiled = compile_for(trainer, schedule, settings)
+    tape = damage(compiled.tape, trainer)
     graph = operation_graph(tape)
     with closing(start_executor(tape, graph, one_lane(graph))) as executor:
-        batches = list(islice(trainer.feed.batches(), 2, 4))
-        return check_against_eager(trainer, executor, batches, prepared.fragments, precision)
+        return check_against_step(trainer, executor, compiled.fragments)
 
 
 def without(tape, unwanted):
@@ -104,25 +101,25 @@ def test_lost_momentum_fails(device):
 
 def test_uneven_fragments_give_the_whole_batch_gradient(device):
     trainer, _ = make_trainer(two_branches(), device, batch=7)
-    assert fragment_error(trainer, next(trainer.feed.batches()), 3) < 2e-3  # Equal weights would give 0.2.
+    assert fragment_error(trainer, 3) < 2e-3  # Equal weights would give 0.2.
 
 
 def test_a_network_that_mixes_samples_is_noticed(device):
     net = Net(lambda m, x: m.head(m.stem(x - x.mean(0))), stem=conv(2), head=head())
     trainer, _ = make_trainer(net, device)
-    assert fragment_error(trainer, next(trainer.feed.batches()), 4) > 0.1
+    assert fragment_error(trainer, 4) > 0.1
 
 
 def cut_check(damage, device, precision, overlapped_only=False):
     torch.manual_seed(0)
     trainer, settings = make_trainer(two_branches(), device, precision=precision, lanes=2)
-    sound = prepare(trainer, "intra-layer", settings).tape
+    sound = compile_for(trainer, "intra-layer", settings).tape
 
     def start(tape):
         return closing(start_executor(tape, operation_graph(tape), one_lane(operation_graph(tape))))
 
     with start(damage(sound)) as executor, start(sound if overlapped_only else damage(sound)) as alone:
-        return check_against_eager(trainer, executor, list(islice(trainer.feed.batches(), 2, 4)), 1, precision, alone)
+        return check_against_step(trainer, executor, 1, alone)
 
 
 def lose_a_part(tape):

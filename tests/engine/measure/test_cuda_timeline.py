@@ -3,9 +3,8 @@
 import json
 
 from lanework.engine.analysis.traces.reader import read_trace
-from lanework.engine.compiler.compiler import prepare
 from lanework.engine.measure import cuda_timeline
-from tests.training import make_trainer, two_branches
+from tests.training import compile_for, make_trainer, two_branches
 
 
 def trace_of(launches):
@@ -20,8 +19,8 @@ def trace_of(launches):
 
 def test_a_typical_later_step_is_kept_and_labelled(monkeypatch):
     trainer, settings = make_trainer(two_branches(), "cpu")
-    prepared = prepare(trainer, "branch-parallel", settings)
-    marker, launches = ("at::cuda::spin_kernel(long)", 1, 0), prepared.plan.launches
+    compiled = compile_for(trainer, "branch-parallel", settings)
+    marker, launches = ("at::cuda::spin_kernel(long)", 1, 0), compiled.plan.launches
 
     def step(length):
         return [marker, ("copy", 1, 1), ("copy", 1, 2), *((f"k{x.operation}", length, 3) for x in launches)]
@@ -29,7 +28,7 @@ def test_a_typical_later_step_is_kept_and_labelled(monkeypatch):
     monkeypatch.setattr(cuda_timeline, "_trace", lambda *_: trace_of(x for n in (3, 9, 2, 4) for x in step(n)))
     events = cuda_timeline.trace_step(None, 0, None)
     expected = [trace_of([(f"k{operation}", 2, 0)]) for operation in range(len(launches))]
-    kernels = cuda_timeline.label_events(events, expected, prepared.tape, prepared.plan, inputs=2)
+    kernels = cuda_timeline.label_events(events, expected, compiled.tape, compiled.plan, inputs=2)
 
     assert [(kernel.layer, kernel.start_us) for kernel in kernels[:2]] == [("(batch)", 0), ("(batch)", 1)]
     assert [(k.operation, k.lane, k.duration_us, k.alone_us) for k in kernels[2:]] == [

@@ -13,7 +13,7 @@ from lanework.engine.planning.placement import (
     by_stage,
     one_lane,
 )
-from lanework.engine.planning.plan import in_turn
+from lanework.engine.planning.plan import one_at_a_time
 from lanework.engine.planning.races import check_races
 from tests.graphs import diamond, graphs
 
@@ -92,5 +92,5 @@ def test_no_switch_lets_a_race_in(graph, lanes, priority, events):
     for place in (around_critical_path, by_stage, by_bound):
         plan = place(graph, lanes, switches=Switches(priority, events))
         check_races(graph, plan)
-        check_races(graph, in_turn(plan))
+        check_races(graph, one_at_a_time(plan))
         assert set(lanes_of(plan).values()) | {0} == set(range(plan.lanes))

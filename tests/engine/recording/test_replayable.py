@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch import nn
 
-from lanework.engine.compiler.compiler import record_step
 from lanework.engine.errors import TapeError
 from tests.training import Net, conv, head, make_trainer
 
@@ -16,7 +15,7 @@ def record_with(forward, device):
     gate.register_buffer("level", torch.ones(()))
     gate.calls, gate.memory = 0, 0
     trainer, _ = make_trainer(Net(lambda m, x: m.head(m.gate(m.stem(x))), stem=conv(2), gate=gate, head=head()), device)
-    return record_step(trainer)
+    return trainer.record()
 
 
 def counts(m, x):
@@ -89,4 +88,4 @@ def test_cudnn_rnn_dropout_is_refused():
     rnn = nn.LSTM(6, 8, 2, dropout=0.5, batch_first=True)
     trainer, _ = make_trainer(Net(lambda m, x: m.out(m.rnn(x[:, 0])[0][:, -1]), rnn=rnn, out=nn.Linear(8, 3)), "cuda")
     with pytest.raises(TapeError, match="layer 'rnn'"):
-        record_step(trainer)
+        trainer.record()

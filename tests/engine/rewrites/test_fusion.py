@@ -6,18 +6,16 @@ from torch import nn
 
 from lanework.engine import Settings, run_experiment
 from lanework.engine.analysis.speedup import matched_share
-from lanework.engine.compiler.compiler import prepare
-from lanework.engine.experiment.alone import check_schedule
 from lanework.engine.kernels import pooling_fault
 from lanework.engine.recording.origins import OriginTracker
 from lanework.engine.recording.recorder import record_once, run_routine
-from lanework.engine.rewrites.fusion import fused_tape as compiled_step
-from lanework.engine.rewrites.fusion import graph_rewrites
+from lanework.engine.rewrites import own_kernels
+from lanework.engine.rewrites.fusion import fused_tape, graph_rewrites
 from lanework.engine.rewrites.fusion.allocations import allocate_late
-from lanework.engine.rewrites.fusion.fx_graph import trace
+from lanework.engine.rewrites.fusion.fx_graph import graph_of
 from lanework.engine.tape.effects import operation_graph
-from lanework.engine.tape.tape import Routine
-from tests.training import Net, conv, delays, head, make_trainer, make_workload
+from lanework.engine.tape.tape import Key, Routine
+from tests.training import Net, compile_for, conv, delays, head, make_trainer, make_workload
 
 
 def inception(*extra):
@@ -42,9 +40,9 @@ def run_fused(device, *extra, **changes):
 
 def test_the_traced_graph_trains_the_model_s_own_tensors_and_knows_its_layers():
     trainer, _ = make_trainer(inception(), "cpu")
-    (turn,), tracker = trainer.turns, OriginTracker(trainer.model)
+    (one_pass,), tracker = trainer.passes(1), OriginTracker(trainer.model)
     with tracker.following():
-        traced = trace(lambda: compiled_step._passes(trainer, turn, 1), tracker, trainer.device)
+        traced = graph_of(one_pass, tracker, trainer.device)
     graph_rewrites.read_back_from_concatenations(traced.module.graph)
     traced.module.recompile()
     (joined,) = traced.module.graph.find_nodes(op="call_function", target=torch.ops.aten.cat.default)
@@ -56,10 +54,28 @@ def test_the_traced_graph_trains_the_model_s_own_tensors_and_knows_its_layers():
 
     trainer.load(list(zip(range(3), trainer.feed.batches(), strict=False))[-1][1])
     outcomes = []
-    for passes in (lambda: traced.module(*traced.inputs), lambda: compiled_step._passes(trainer, turn, 1)):
-        trainer.restore(trainer.start)
-        outcomes.append((list(passes()), trainer.snapshot().tensors))
+    for passes in (lambda: traced.module(*traced.inputs), one_pass):
+        with trainer.preserved():
+            outcomes.append((list(passes()), trainer.snapshot().tensors))
     torch.testing.assert_close(*outcomes, rtol=0, atol=0)
+
+
+def test_one_kernel_rule_serves_tapes_and_graphs_alike(monkeypatch):
+    monkeypatch.setattr(own_kernels, "require_triton", lambda device: None)
+    trainer, _ = make_trainer(
+        inception(nn.AvgPool2d(3, 1, 1), nn.MaxPool2d((1, 3), 1, (0, 1))), "cpu", precision="bf16"
+    )
+    on_tape = [op.operator for op in own_kernels.use_own_kernels(trainer.record()).operations]
+    with (tracker := OriginTracker(trainer.model)).following():
+        graph = graph_of(trainer.passes(1)[0], tracker, trainer.device).module.graph
+    graph_rewrites.use_own_kernels(graph)
+    graph.lint()
+    in_graph = [node.target for node in graph.nodes]
+    for operators in (on_tape, in_graph):
+        assert [str(one).removesuffix(".default") for one in operators if "pool" in str(one)] == [
+            *("lanework.max_pool", "lanework.average_pool", "aten.max_pool2d_with_indices"),
+            *("aten.max_pool2d_with_indices_backward", "lanework.average_pool_backward", "lanework.max_pool_backward"),
+        ]
 
 
 def test_branches_fill_their_slices_of_one_buffer_without_waiting_for_each_other():
@@ -71,7 +87,7 @@ def test_branches_fill_their_slices_of_one_buffer_without_waiting_for_each_other
         run_routine(fill, (fork, joined[:, :2]))
         run_routine(fill, (fork, joined[:, 2:]))
         run_routine(fill, (joined, own))
-        return [own]
+        return {Key("result", "own"): own}
 
     source = torch.zeros(4, 6)
     tape = allocate_late(record_once(step, nn.Identity(), [source]).tape)
@@ -95,7 +111,7 @@ def test_a_cpu_says_that_it_cannot_and_runs_unfused():
 
 @pytest.mark.gpu
 def test_a_failing_compiler_says_so_and_runs_unfused(monkeypatch):
-    monkeypatch.setattr(compiled_step, "compile_graph", lambda *_: 1 / 0)
+    monkeypatch.setattr(fused_tape, "compile_graph", lambda *_: 1 / 0)
     run = run_fused("cuda", profile=False)
     assert run.status == "complete" and "ZeroDivisionError" in run.result("branch-parallel").fusion_note
 
@@ -105,7 +121,7 @@ def test_fused_kernels_overlap_and_name_their_layers():
     run = run_fused("cuda", nn.AvgPool2d(3, 1, 1), precision="bf16")
     result = run.result("branch-parallel")
     assert run.status == "complete" and result.fused and not run.baseline.fused, (run.error, run.notes)
-    assert result.same_maths == (pooling_fault.NOTE not in run.notes) and result.check.gradient_error < 0.2
+    assert result.same_maths == (pooling_fault.FAULT.note not in run.notes) and result.check.gradient_error < 0.2
     assert matched_share(result) >= 0.99 and len(result.timeline) < len(run.baseline.timeline)
     named = {(kernel.layer, kernel.phase) for kernel in result.timeline if kernel.name.startswith("triton")}
     assert {(layer, phase) for layer in ("stem.1", "left.1", "right.2") for phase in ("forward", "backward")} <= named
@@ -115,10 +131,10 @@ def test_fused_kernels_overlap_and_name_their_layers():
 @pytest.mark.parametrize("schedule", ["branch-parallel", "pipelined"])
 def test_fused_steps_agree_under_delays_with_dropout_and_adamw(schedule, without_tf32):
     trainer, settings = make_trainer(inception(nn.Dropout(0.3)), "cuda", fuse=True, optimizer="adamw")
-    prepared = prepare(trainer, schedule, settings)
-    assert prepared.fusion_note is None
-    with closing(prepared.start(delays("cuda", 0))) as executor:
-        check = check_schedule(trainer, executor, prepared, settings)
+    compiled = compile_for(trainer, schedule, settings)
+    assert compiled.fusion_note is None
+    with closing(compiled.start(delays("cuda", 0))) as executor:
+        check = compiled.check(executor)
     assert check.passed and check.gradient_error < 1e-3, check.message
 
 

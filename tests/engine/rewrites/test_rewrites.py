@@ -2,14 +2,14 @@ import networkx as nx
 import torch
 from torch import nn
 
-from lanework.engine.compiler.compiler import prepare, record_step
-from lanework.engine.rewrites.split_gradients import split_weight_gradients, update_early
+from lanework.engine.rewrites.early_updates import update_early
+from lanework.engine.rewrites.split_gradients import split_weight_gradients
 from lanework.engine.tape.effects import operation_graph
-from tests.training import conv, head, make_trainer, two_branches
+from tests.training import compile_for, conv, head, make_trainer, two_branches
 
 
 def chain_tape(device):
-    return record_step(make_trainer(nn.Sequential(conv(2), conv(), conv(), conv(), head()), device)[0])
+    return make_trainer(nn.Sequential(conv(2), conv(), conv(), conv(), head()), device)[0].record()
 
 
 def test_operations_know_their_layer_and_phase(device):
@@ -37,10 +37,10 @@ def test_the_last_layer_is_updated_without_waiting_for_the_first_ones_gradient(d
     assert sum(len(tape.operations[at].args[0]) for at in updates) == 10
 
 
-def test_preparing_leaves_all_state_as_it_was(device):
+def test_compiling_leaves_all_state_as_it_was(device):
     net = nn.Sequential(nn.BatchNorm2d(2), nn.Dropout(), two_branches())
     trainer, settings = make_trainer(net, device, optimizer="adamw")
     before = trainer.snapshot()
-    prepare(trainer, "branch-parallel", settings)
+    compile_for(trainer, "branch-parallel", settings)
     torch.testing.assert_close(vars(trainer.snapshot()), vars(before), rtol=0, atol=0)
     assert not any(tensor.any() for (kind, _), tensor in before.tensors.items() if kind == "optimizer state")

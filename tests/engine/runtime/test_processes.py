@@ -6,21 +6,20 @@ import pytest
 import torch
 
 from lanework.engine import RunError
-from lanework.engine.compiler.compiler import prepare
 from lanework.engine.runtime.processes import ProcessExecutor
 from lanework.engine.runtime.threads import ThreadExecutor
-from tests.training import make_trainer, two_branches
+from tests.training import compile_for, make_trainer, two_branches
 
 
 @pytest.fixture
-def prepared():
+def compiled():
     trainer, settings = make_trainer(two_branches(), "cpu", workers=3)
-    return prepare(trainer, "batch-parallel", settings)
+    return compile_for(trainer, "batch-parallel", settings)
 
 
-def test_a_lane_is_a_process_and_closing_ends_them(prepared):
+def test_a_lane_is_a_process_and_closing_ends_them(compiled):
     before = set(psutil.Process().children())
-    with closing(prepared.start()) as executor:
+    with closing(compiled.start()) as executor:
         executor.step()
         assert isinstance(executor, ProcessExecutor) and len(set(psutil.Process().children()) - before) == 2
         assert all(end > start > 0 for start, end in executor.spans_ns)
@@ -30,16 +29,16 @@ def test_a_lane_is_a_process_and_closing_ends_them(prepared):
 @pytest.mark.parametrize(
     ("fault", "cause"), [(lambda: 1 / 0, "ZeroDivisionError"), (lambda: os.kill(os.getpid(), 9), "killed")]
 )
-def test_a_lane_that_fails_ends_the_step_with_its_cause(prepared, fault, cause):
-    executor = prepared.start(lambda launch: launch.lane == 2 and fault())
+def test_a_lane_that_fails_ends_the_step_with_its_cause(compiled, fault, cause):
+    executor = compiled.start(lambda launch: launch.lane == 2 and fault())
     with closing(executor), pytest.raises(RunError, match=f"lane 2 ended.*{cause}"):
         executor.step()
 
 
-def test_without_shared_memory_the_lanes_are_threads(prepared, monkeypatch):
+def test_without_shared_memory_the_lanes_are_threads(compiled, monkeypatch):
     def full(_):
         raise RuntimeError("unable to allocate shared memory")
 
     monkeypatch.setattr(torch.UntypedStorage, "share_memory_", full)
-    with closing(prepared.start()) as executor:
+    with closing(compiled.start()) as executor:
         assert isinstance(executor, ThreadExecutor)

@@ -24,8 +24,8 @@ def test_each_precision_and_optimizer(device, schedule, precision, optimizer):
 
 
 def test_composed_schedule(device):
-    _, prepared = assert_trains_like_eager(two_branches(), device, "pipelined+branch-parallel")
-    assert (prepared.fragments, prepared.plan.urgent_lanes) == (2, (0,))
+    _, compiled = assert_trains_like_eager(two_branches(), device, "pipelined+branch-parallel")
+    assert (compiled.fragments, compiled.plan.urgent_lanes) == (2, (0,))
 
 
 def test_in_place_relu_on_a_tensor_that_two_branches_share(device, schedule):
@@ -92,8 +92,8 @@ def test_batch_norm_statistics_after_step_one(device, schedule):
         norm=nn.BatchNorm2d(4),
         head=head(),
     )
-    _, prepared = assert_trains_like_eager(net, device, schedule, steps=1)
-    assert net.norm.num_batches_tracked == 2 * prepared.fragments
+    _, compiled = assert_trains_like_eager(net, device, schedule, steps=1)
+    assert net.norm.num_batches_tracked == 2 * compiled.fragments
 
 
 def test_a_batch_that_the_fragment_count_does_not_divide(device):

@@ -9,14 +9,13 @@ import torch
 from torch import nn
 
 from lanework.engine import InputError
-from lanework.engine.compiler.compiler import prepare
 from lanework.engine.errors import UnavailableError
-from lanework.engine.experiment.alone import check_schedule
 from lanework.engine.spec.schedules import ABLATION, order_schedules
+from lanework.engine.tape.tape import LOSS_KEY
 from lanework.engine.workloads.trainer import Trainer
 from lanework.workbench.bench.training import bench_settings
 from lanework.workbench.jobs.networks import load_workload
-from tests.training import Net, assert_trains_like_eager, conv, head, make_trainer, two_branches
+from tests.training import Net, assert_trains_like_eager, compile_for, conv, head, make_trainer, two_branches
 
 pytestmark = pytest.mark.usefixtures("repeatable_kernels", "without_tf32")
 
@@ -30,18 +29,18 @@ def normed():
     return nn.Sequential(conv(2), nn.BatchNorm2d(4), nn.ReLU(inplace=True), conv(), nn.BatchNorm2d(4), head())
 
 
-def lanes_of(prepared, wanted):
-    return {x.lane for x in prepared.plan.launches if wanted(prepared.tape.operations[x.operation])}
+def lanes_of(compiled, wanted):
+    return {x.lane for x in compiled.plan.launches if wanted(compiled.tape.operations[x.operation])}
 
 
 def losses(model, device, schedule, steps=12, **changes):
     trainer, settings = make_trainer(model, device, **changes)
-    with closing(prepare(trainer, schedule, settings).start()) as executor:
+    with closing(compile_for(trainer, schedule, settings).start()) as executor:
         found = []
         for batch in islice(trainer.feed.batches(), steps):
             trainer.load(batch)
             executor.step()
-            found.append(executor.outputs()[0].item())
+            found.append(executor.outputs()[LOSS_KEY].item())
     return found
 
 
@@ -50,20 +49,20 @@ def losses(model, device, schedule, steps=12, **changes):
     ["intra-layer", "pipelined+intra-layer", "intra-layer+branch-parallel", "branch-parallel+intra-layer+pipelined"],
 )
 def test_cut_layers_keep_the_maths_of_a_batch_norm_network(device, schedule):
-    _, prepared = assert_trains_like_eager(normed(), device, schedule, parts=3, batch=7)
-    cut = {(op.kind, op.role) for op in prepared.tape.operations if op.part == 2}
+    _, compiled = assert_trains_like_eager(normed(), device, schedule, parts=3, batch=7)
+    cut = {(op.kind, op.role) for op in compiled.tape.operations if op.part == 2}
     assert {("convolution", None), *(("convolution_backward", f"{of} gradient") for of in ("input", "weight"))} <= cut
-    assert len(lanes_of(prepared, lambda op: op.part is not None)) > 1
+    assert len(lanes_of(compiled, lambda op: op.part is not None)) > 1
 
 
 @pytest.mark.parametrize("width", [5, 40])
 def test_linear_layers_are_cut_along_their_longer_side(device, width):
     net = nn.Sequential(nn.Flatten(), nn.Linear(72, width), nn.Tanh(), nn.Linear(width, 3, bias=False))
-    _, prepared = assert_trains_like_eager(net, device, "intra-layer", lanes=2)
-    first = next(op for op in prepared.tape.operations if op.kind == "addmm")
+    _, compiled = assert_trains_like_eager(net, device, "intra-layer", lanes=2)
+    first = next(op for op in compiled.tape.operations if op.kind == "addmm")
     assert first.results[0].sizes == ((4, 5) if width == 5 else (8, 20))
-    assert any(op.part == 1 and op.origin.phase == "backward" for op in prepared.tape.operations)
-    assert prepared.plan.lanes == 2 and lanes_of(prepared, lambda op: not op.part) == {0}
+    assert any(op.part == 1 and op.origin.phase == "backward" for op in compiled.tape.operations)
+    assert compiled.plan.lanes == 2 and lanes_of(compiled, lambda op: not op.part) == {0}
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -77,9 +76,9 @@ def test_grouped_transposed_and_one_dimensional_convolutions_are_cut_too(device,
         head=head(),
     )
     trainer, settings = make_trainer(net, device, precision=precision)
-    prepared = prepare(trainer, "intra-layer", settings)
-    with closing(prepared.start()) as executor:
-        check = check_schedule(trainer, executor, prepared, settings)
+    compiled = compile_for(trainer, "intra-layer", settings)
+    with closing(compiled.start()) as executor:
+        check = compiled.check(executor)
     assert check.passed, check.message
     assert check.gradient_error < (1e-5 if precision == "fp32" else 0.02)
 
@@ -97,38 +96,38 @@ def test_shards_give_the_whole_batch_s_losses_and_the_same_bits_on_every_run(dev
 
 def test_shards_share_nothing_until_the_merge(device):
     trainer, settings = make_trainer(two_branches(), device, workers=4)
-    prepared = prepare(trainer, "batch-parallel", settings)
-    origins = [operation.origin for operation in prepared.tape.operations]
-    crossing = {origins[b].phase for a, b in prepared.graph.edges if origins[a].fragment != origins[b].fragment}
+    compiled = compile_for(trainer, "batch-parallel", settings)
+    origins = [operation.origin for operation in compiled.tape.operations]
+    crossing = {origins[b].phase for a, b in compiled.graph.edges if origins[a].fragment != origins[b].fragment}
     assert crossing == {"loss", "merge", "update"}  # The first only adds up the loss to report.
-    assert lanes_of(prepared, lambda op: op.origin.phase == "merge") == {0, 1, 2, 3}
-    assert lanes_of(prepared, lambda op: op.origin.fragment == 2) == {2}
-    parts = [operation.part for operation in prepared.tape.operations]
-    updates = [(a, b) for a, b in prepared.graph.edges if (origins[a].phase, origins[b].phase) == ("merge", "update")]
+    assert lanes_of(compiled, lambda op: op.origin.phase == "merge") == {0, 1, 2, 3}
+    assert lanes_of(compiled, lambda op: op.origin.fragment == 2) == {2}
+    parts = [operation.part for operation in compiled.tape.operations]
+    updates = [(a, b) for a, b in compiled.graph.edges if (origins[a].phase, origins[b].phase) == ("merge", "update")]
     assert updates and all(parts[a] == parts[b] for a, b in updates)
 
 
 def test_only_unlike_operations_share_the_device(device):
     trainer, settings = make_trainer(two_branches(), device, lanes=4)
-    prepared = prepare(trainer, "resource-aware", settings)
-    nodes = prepared.nodes()
+    compiled = compile_for(trainer, "resource-aware", settings)
+    nodes = compiled.nodes()
     for bound in ("compute", "memory"):
-        assert len({x.lane for x in prepared.plan.launches if nodes[x.operation].bound == bound}) <= 1
+        assert len({x.lane for x in compiled.plan.launches if nodes[x.operation].bound == bound}) <= 1
     stem = next(node for node in nodes if node.name == "convolution")
     assert stem.flops == 2 * (8 * 4 * 36) * (2 * 9) and stem.bytes_moved == 4 * (8 * 2 * 36 + 72 + 4 + 8 * 4 * 36)
 
 
 @pytest.mark.parametrize("schedule", [*ABLATION[1:], "pipelined+barriers", "batch-parallel+branch-parallel"])
 def test_each_switch_takes_away_its_own_part_and_keeps_the_maths(device, schedule):
-    _, prepared = assert_trains_like_eager(two_branches(), device, schedule)
-    operations = prepared.tape.operations
+    _, compiled = assert_trains_like_eager(two_branches(), device, schedule)
+    operations = compiled.tape.operations
     updates = [index for index, op in enumerate(operations) if op.origin.phase == "update"]
     assert any(op.role == "weight gradient" for op in operations) == ("no-split" not in schedule)
     assert (len(updates) == 1) == ("late-updates" in schedule)
-    assert bool(prepared.plan.urgent_lanes) == ("branch-parallel" in schedule and "no-priority" not in schedule)
+    assert bool(compiled.plan.urgent_lanes) == ("branch-parallel" in schedule and "no-priority" not in schedule)
     if "late-updates" in schedule:
         backward = {index for index, op in enumerate(operations) if op.origin.phase == "backward"}
-        assert backward <= nx.ancestors(prepared.graph, updates[0])
+        assert backward <= nx.ancestors(compiled.graph, updates[0])
 
 
 @pytest.mark.parametrize(
@@ -149,18 +148,19 @@ def test_compositions_that_mean_nothing_are_refused(name, message):
 def test_samples_that_are_not_cnns_train_under_branch_parallel(device, name):
     _, settings = make_trainer(two_branches(), device, network=name)
     trainer, settings = make_trainer(load_workload(settings), device)
-    prepared = prepare(trainer, "branch-parallel", settings)
-    with closing(prepared.start()) as executor:
-        check = check_schedule(trainer, executor, prepared, settings)
-        assert all(gradient.any() for gradient in executor.outputs()[1:])
-    assert check.passed and prepared.plan.lanes == 3, check.message
+    compiled = compile_for(trainer, "branch-parallel", settings)
+    with closing(compiled.start()) as executor:
+        check = compiled.check(executor)
+        assert all(gradient.any() for gradient in executor.outputs().values())
+        assert len(executor.outputs()) == 1 + len(trainer.parameters)
+    assert check.passed and compiled.plan.lanes == 3, check.message
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("schedule", ["branch-parallel+partitioned", "resource-aware+partitioned"])
 def test_sm_partitions_keep_the_maths(schedule):
-    _, prepared = assert_trains_like_eager(normed(), "cuda", schedule, sm_share=0.5)
-    assert prepared.plan.sm_share == 0.5
+    _, compiled = assert_trains_like_eager(normed(), "cuda", schedule, sm_share=0.5)
+    assert compiled.plan.sm_share == 0.5
 
 
 @pytest.mark.gpu
@@ -172,7 +172,7 @@ def test_a_kernel_that_fits_no_partition_is_refused_and_the_gpu_stays_usable():
     trainer = Trainer(load_workload(settings), settings, torch.device("cuda", 0))
     with torch.backends.cudnn.flags(enabled=True):
         with pytest.raises(UnavailableError, match="--sm-share"):
-            prepare(trainer, "branch-parallel+partitioned", settings).start()
-        prepared = prepare(trainer, "branch-parallel", settings)
-        with closing(prepared.start()) as executor:
-            assert check_schedule(trainer, executor, prepared, settings).passed
+            compile_for(trainer, "branch-parallel+partitioned", settings).start()
+        compiled = compile_for(trainer, "branch-parallel", settings)
+        with closing(compiled.start()) as executor:
+            assert compiled.check(executor).passed

@@ -8,9 +8,8 @@ import pytest
 import torch
 
 from lanework.engine import InputError, Workload
-from lanework.engine.compiler.compiler import prepare
 from lanework.sample_nets.gan import gan
-from tests.training import delays, make_trainer
+from tests.training import compile_for, delays, make_trainer
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
@@ -22,9 +21,9 @@ def test_a_gan_step_equals_the_usual_loop(device, optimizer):
         (kind(side.parameters(), settings.learning_rate, fused=True, **more), loss)
         for side, loss in ((twin.critic, twin.critic_loss), (twin.generator, twin.generator_loss))
     ]
-    prepared = prepare(trainer, "branch-parallel", settings)
-    assert sum(op.name.startswith("_fused") for op in prepared.tape.operations) > 2
-    with closing(prepared.start(delays(device, 0))) as executor:
+    compiled = compile_for(trainer, "branch-parallel", settings)
+    assert sum(op.name.startswith("_fused") for op in compiled.tape.operations) > 2
+    with closing(compiled.start(delays(device, 0))) as executor:
         for step, batch in enumerate(islice(trainer.feed.batches(), 3)):
             trainer.load(batch)
             torch.manual_seed(step)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from lanework.engine import InputError, Settings
+from lanework.engine.tape.tape import LOSS_KEY
 from lanework.engine.workloads.trainer import Trainer
 from lanework.workbench.jobs.networks import load_workload
 from tests.shared import expectations
@@ -27,6 +28,7 @@ def test_counts_shapes_and_a_training_step(path, expected):
     trainer = Trainer(workload, settings, torch.device("cpu"))
     first = next(iter(trainer.parameters.values()))
     before = first.clone()
-    assert 0 < trainer.step().item() < math.inf
-    assert all(gradient is not None and gradient.isfinite().all() for gradient in trainer.gradients())
+    outputs = trainer.run()
+    assert 0 < outputs.pop(LOSS_KEY).item() < math.inf and len(outputs) == len(trainer.parameters)
+    assert all(gradient.isfinite().all() for gradient in outputs.values())
     assert not torch.equal(first, before)

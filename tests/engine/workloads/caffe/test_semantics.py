@@ -9,6 +9,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from lanework.engine import InputError, Settings, run_experiment
+from lanework.engine.tape.tape import LOSS_KEY
 from lanework.engine.workloads.caffe.modules import CaffeLayer, filled
 from lanework.engine.workloads.caffe.net import read_net
 from lanework.engine.workloads.trainer import Trainer
@@ -128,13 +129,13 @@ def test_shared_weights_weighted_losses_and_lr_mult(tmp_path):
     model, (x, y) = trainer.model, trainer.inputs
     before = {name: parameter.clone() for name, parameter in model.named_parameters()}
     scores = x.flatten(1) @ before["a.weight"].T
-    entropy = torch.nn.functional.cross_entropy
+    entropy, outputs = torch.nn.functional.cross_entropy, trainer.run()
     torch.testing.assert_close(
-        trainer.step(), entropy(scores, y) + 0.3 * entropy((scores + before["b.bias"]).relu(), y)
+        outputs[LOSS_KEY], entropy(scores, y) + 0.3 * entropy((scores + before["b.bias"]).relu(), y)
     )
     assert model.a.weight is model.b.weight and torch.equal(model.a.bias, before["a.bias"])
-    torch.testing.assert_close(model.a.weight, before["a.weight"] - 0.3 * model.a.weight.grad)
-    torch.testing.assert_close(model.b.bias, before["b.bias"] - 0.1 * model.b.bias.grad)
+    torch.testing.assert_close(model.a.weight, before["a.weight"] - 0.3 * outputs["gradient", "a.weight"])
+    torch.testing.assert_close(model.b.bias, before["b.bias"] - 0.1 * outputs["gradient", "b.bias"])
 
 
 def test_labels_beyond_the_outputs_are_refused(tmp_path):
