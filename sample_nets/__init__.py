@@ -17,6 +17,8 @@ EXAMPLE_PROTOTXT = Path(__file__).parent / "two_paths.prototxt"
 
 @dataclass(frozen=True)
 class Knob:
+    """A whole-number option of a sample, from 1 to `most`. The page gives it a slider, and a sweep can vary it."""
+
     name: str
     default: int
     most: int
@@ -59,7 +61,7 @@ def is_sample(network: str) -> bool:
 
 
 def sample_name(name: str, values: Mapping[str, int]) -> str:
-    """`branchy:depth=4,branches=2`."""
+    """A sample's name with its options, such as `branchy:depth=4,branches=2`."""
     return f"{name}:{','.join(f'{key}={value}' for key, value in values.items())}" if values else name
 
 
@@ -67,7 +69,7 @@ def knobs_of(network: str) -> list[str]:
     return [knob.name for knob in SAMPLES[network.partition(":")[0]].knobs] if is_sample(network) else []
 
 
-def turned(network: str, knob: str, value: int) -> str:
+def with_knob(network: str, knob: str, value: int) -> str:
     """The same sample with one knob at another value, or an InputError if that is out of range."""
     return sample_name(network.partition(":")[0], _values(f"{network}{',' if ':' in network else ':'}{knob}={value}"))
 

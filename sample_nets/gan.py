@@ -27,13 +27,13 @@ class Gan(nn.Module):
         return 2 * self.generator(torch.randn(len(real), NOISE, device=real.device)).tanh()
 
     def critic_loss(self, images: Tensor, labels: Tensor) -> Tensor:
-        """Judging the real images does not wait for the forging."""
+        """The critic can score the real images while the generator is still making fakes."""
         with torch.no_grad():
             forged = self.forge(images)
         return (functional.softplus(-self.critic(images.flatten(1))) + functional.softplus(self.critic(forged))).mean()
 
     def generator_loss(self, images: Tensor, labels: Tensor) -> Tensor:
-        """Forging again does not wait for the critic's turn; judging the result does."""
+        """Making new fakes can overlap the critic's turn; scoring them must wait for its update."""
         return functional.softplus(-self.critic(self.forge(images))).mean()
 
 

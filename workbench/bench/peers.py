@@ -21,7 +21,7 @@ from lanework.engine.runs.run_file import load_run, save_run
 from lanework.engine.spec.settings import Settings
 
 from ..present import terminal, wording
-from .phases import Turns
+from .phases import Phases
 from .training import bench_settings, file_name
 
 NETWORKS = tuple(f"torchvision:{name}" for name in ("googlenet", "squeezenet1_1", "inception_v3", "resnet50"))
@@ -36,8 +36,8 @@ def run_peers(networks: Sequence[str], batch: int | None, device: str, out: Path
     every = [bench_settings(network, batch or 32, device=device, **wanted) for network in networks or NETWORKS]
     paths = [folders.new_run_path(settings.network) for settings in every]
     context = multiprocessing.get_context("spawn")
-    turns = Turns(context, len(every))
-    workers = [context.Process(target=_work, args=(*one, turns)) for one in zip(every, paths, strict=True)]
+    phases = Phases(context, len(every))
+    workers = [context.Process(target=_work, args=(*one, phases)) for one in zip(every, paths, strict=True)]
     folders.home().mkdir(parents=True, exist_ok=True)
     cut_short = None
     with FileLock(folders.device_lock()):
@@ -67,11 +67,11 @@ def run_peers(networks: Sequence[str], batch: int | None, device: str, out: Path
 
 
 def _any_killed(workers: Sequence[BaseProcess]) -> bool:
-    """One that was may have held the turn, and the others would wait for ever."""
+    """A killed worker may hold the lock for working alone, on which the others would wait for ever."""
     return any((worker.exitcode or 0) < 0 for worker in workers)
 
 
-def _work(settings: Settings, path: Path, turns: Turns) -> None:
+def _work(settings: Settings, path: Path, phases: Phases) -> None:
     from lanework.engine.experiment.experiment import explain, run_experiment
 
     from ..jobs.networks import load_workload
@@ -80,12 +80,12 @@ def _work(settings: Settings, path: Path, turns: Turns) -> None:
 
     def progress(done: float, doing: str) -> None:
         nonlocal said
-        turns.share(compiling := "compiling" in doing)
+        phases.share(compiling := "compiling" in doing)
         if doing != said and (compiling or doing.endswith("timing")):
             terminal.say(f"{settings.network}: {(said := doing)}", stderr=True)
 
     exit_status, error = 1, None
-    turns.begin()
+    phases.begin()
     try:
         run = run_experiment(
             load_workload(settings), settings, on_progress=progress, on_partial=lambda r: save_run(r, path)
@@ -99,7 +99,7 @@ def _work(settings: Settings, path: Path, turns: Turns) -> None:
     finally:
         if error:
             terminal.say(f"{settings.network}: {error}", style="red", stderr=True)
-        turns.end()
+        phases.end()
     sys.exit(exit_status)
 
 

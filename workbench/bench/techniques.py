@@ -14,6 +14,7 @@ from lanework.engine.runs.run_file import load_run, save_run
 from lanework.engine.spec.schedules import ABLATION
 from lanework.engine.spec.settings import Settings
 
+from ..jobs.foreground import run_with_progress
 from ..jobs.job import Order
 from ..present import terminal
 from .training import bench_settings
@@ -105,7 +106,7 @@ def run_techniques(data: Sequence[str], out: Path | None) -> int:
             command = [sys.executable, "-P", *_TORCHRUN, "-m", "lanework.workbench", *arguments, "--out", str(path)]
             exit_status = subprocess.run(command, check=False).returncode or exit_status
         else:
-            status = terminal.run_with_progress([Order(settings=recording.settings, path=path)], recording.title)
+            status = run_with_progress([Order(settings=recording.settings, path=path)], recording.title)
             if path.exists():
                 terminal.print_run(load_run(path))
             if status.state != "complete":

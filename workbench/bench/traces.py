@@ -31,7 +31,7 @@ def print_trace_costs() -> None:
 
 
 def _write_trace(path: Path, size: int) -> int:
-    """Kernels and their launches alone. Those are the events that are kept, so this is the costly case."""
+    """A file of kernels and launches alone is the costly case, since the reader drops every other event."""
     count = 0
     with path.open("w") as file:
         written = file.write('{"traceEvents": [{"ph": "M"}')
@@ -42,11 +42,7 @@ def _write_trace(path: Path, size: int) -> int:
             args = {"stream": count % 6, "device": 0, "correlation": count}
             for event in (
                 {"cat": "cuda_runtime", "name": "cudaLaunchKernel", "args": {"correlation": count}},
-                {
-                    "cat": "kernel",
-                    "name": f"void elementwise_kernel<{count % 97}>()",
-                    "args": args | geometry,
-                },
+                {"cat": "kernel", "name": f"void elementwise_kernel<{count % 97}>()", "args": args | geometry},
             ):
                 written += file.write(f",\n{json.dumps(shared | event)}")
         file.write("]}")

@@ -12,6 +12,7 @@ from lanework.engine.runs.run import Run
 from lanework.engine.runs.run_file import load_run, save_run
 from lanework.engine.spec.settings import Settings
 
+from ..jobs.foreground import run_with_progress
 from ..jobs.job import Order
 from ..present import terminal, wording
 
@@ -135,20 +136,13 @@ SUITES = {
 def run_suite(suite: str, networks: Sequence[str], batch: int | None, device: str, out: Path | None) -> int:
     """Gives the exit status."""
     batches = {name: batch or BRANCH_NETWORKS.get(name, 32) for name in networks or BRANCH_NETWORKS}
-    orders = [
-        Order(
-            settings=settings.model_copy(update={"device": device}).checked(),
-            path=folders.new_run_path(settings.network),
-        )
-        for settings in SUITES[suite].settings(batches)
-    ]
+    every = [settings.model_copy(update={"device": device}).checked() for settings in SUITES[suite].settings(batches)]
+    orders = [Order(settings=settings, path=folders.new_run_path(settings.network)) for settings in every]
     # Tracing slows all later launches in its process, so a traced run gets a worker to itself.
     jobs = [[order] for order in orders] if any(order.settings.profile for order in orders) else [orders]
     runs, exit_status = [], 0
     for index, job in enumerate(jobs, 1):
-        status = terminal.run_with_progress(
-            job, f"{index}/{len(jobs)} {job[0].settings.network if len(job) == 1 else suite}"
-        )
+        status = run_with_progress(job, f"{index}/{len(jobs)} {job[0].settings.network if len(job) == 1 else suite}")
         for run in (load_run(order.path) for order in job if order.path.exists()):
             runs.append(run)
             if out:

@@ -15,42 +15,19 @@ from lanework.engine.errors import InputError, LaneworkError
 from lanework.engine.runs import folders
 from lanework.engine.runs.outside_files import read_bytes
 from lanework.engine.runs.run_file import load_run, save_run
-from lanework.engine.spec.schedules import ABLATION
+from lanework.engine.spec.schedules import ABLATION, DEFAULT_SCHEDULES
 from lanework.engine.spec.settings import Settings, help_for, parse_shape
 from lanework.engine.spec.sweeps import parse_values, swept_schedules
 
+from ..jobs.foreground import run_with_progress
 from ..jobs.job import Order
 from ..present import terminal, wording
+from .options import flag, with_settings_flags
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-_DEFAULTS = Settings(network="")
-
-
-def _option(name: str, *flags: str) -> Any:
-    return typer.Option(*flags, help=help_for(name))
-
+_SUITES = "peers, branch, stock, fragments, recorded, techniques, simulator, planning, pages, traces"
 
 Network = Annotated[str, typer.Argument(metavar="NET", help=help_for("network"))]
-InputShape = Annotated[str | None, _option("input_shape")]
-DeviceName = Annotated[str, _option("device")]
-Data = Annotated[str | None, _option("data")]
-Batch = Annotated[int, _option("batch")]
-Steps = Annotated[int, _option("steps")]
-Lanes = Annotated[int | None, _option("lanes")]
-Fragments = Annotated[int, _option("fragments")]
-Workers = Annotated[int | None, _option("workers")]
-Parts = Annotated[int | None, _option("parts")]
-SmShare = Annotated[float, _option("sm_share")]
-Workspace = Annotated[float, _option("workspace")]
-Fuse = Annotated[bool, _option("fuse", "--fuse")]
-Budget = Annotated[float | None, _option("budget")]
-Precision = Annotated[str, _option("precision")]
-Optimizer = Annotated[str, _option("optimizer")]
-LearningRate = Annotated[float | None, _option("lr")]
-Seed = Annotated[int, _option("seed")]
-Deterministic = Annotated[bool, _option("deterministic", "--deterministic")]
-Trimmed = Annotated[bool, _option("trimmed", "--trimmed")]
-Profile = Annotated[bool, _option("profile")]
 RunFile = Annotated[Path | None, typer.Option(help="Also write the Run here (.json or .json.gz).")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Host = Annotated[str | None, typer.Option(help="Listen on this address. Default: loopback only.")]
@@ -79,76 +56,36 @@ def ui(host: Host = None, port: Port = None, no_browser: NoBrowser = False) -> N
 
 
 @app.command()
+@with_settings_flags
 def run(
-    context: typer.Context,
     network: Network,
-    schedules: Annotated[str, _option("schedules")] = ",".join(_DEFAULTS.schedules),
+    schedules: Annotated[str, flag("schedules")] = ",".join(DEFAULT_SCHEDULES),
     ablate: Annotated[bool, typer.Option("--ablate", help=wording.ABLATE_HELP)] = False,
-    data: Data = None,
-    batch: Batch = _DEFAULTS.batch,
-    steps: Steps = _DEFAULTS.steps,
-    input_shape: InputShape = None,
-    lanes: Lanes = None,
-    fragments: Fragments = _DEFAULTS.fragments,
-    parts: Parts = None,
-    workers: Workers = None,
-    sm_share: SmShare = _DEFAULTS.sm_share,
-    workspace: Workspace = _DEFAULTS.workspace,
-    fuse: Fuse = False,
-    budget: Budget = None,
-    precision: Precision = _DEFAULTS.precision,
-    optimizer: Optimizer = _DEFAULTS.optimizer,
-    lr: LearningRate = None,
-    device: DeviceName = _DEFAULTS.device,
-    seed: Seed = _DEFAULTS.seed,
-    deterministic: Deterministic = False,
-    trimmed: Trimmed = False,
-    profile: Profile = True,
     out: RunFile = None,
+    **flags: Any,
 ) -> None:
     """Train a network under several schedules, and compare them. Under torchrun, train data-parallel."""
-    _train(_settings(context, schedules=(*schedules.split(","), *(ABLATION if ablate else ()))), out)
+    _train(_settings(network, schedules=(*schedules.split(","), *(ABLATION if ablate else ())), **flags), out)
 
 
 @app.command()
+@with_settings_flags
 def sweep(
-    context: typer.Context,
     network: Network,
-    over: Annotated[str, _option("over")] = "fragments,lanes",
-    values: Annotated[str | None, _option("values")] = None,
+    over: Annotated[str, flag("over")] = "fragments,lanes",
+    values: Annotated[str | None, flag("values")] = None,
     schedules: Annotated[str | None, typer.Option(help="Also train and trace these. Default: the swept ones.")] = None,
-    data: Data = None,
-    batch: Batch = _DEFAULTS.batch,
-    steps: Steps = _DEFAULTS.steps,
-    input_shape: InputShape = None,
-    lanes: Lanes = None,
-    fragments: Fragments = _DEFAULTS.fragments,
-    parts: Parts = None,
-    workers: Workers = None,
-    sm_share: SmShare = _DEFAULTS.sm_share,
-    workspace: Workspace = _DEFAULTS.workspace,
-    fuse: Fuse = False,
-    budget: Budget = None,
-    precision: Precision = _DEFAULTS.precision,
-    optimizer: Optimizer = _DEFAULTS.optimizer,
-    lr: LearningRate = None,
-    device: DeviceName = _DEFAULTS.device,
-    seed: Seed = _DEFAULTS.seed,
-    deterministic: Deterministic = False,
-    trimmed: Trimmed = False,
-    profile: Profile = True,
     out: RunFile = None,
+    **flags: Any,
 ) -> None:
     """Predict the step time over a setting's values, then measure it."""
     swept = tuple(name.strip() for name in over.split(","))
-    traced = schedules.split(",") if schedules else swept_schedules(swept)
-    _train(_settings(context, schedules=tuple(traced), over=swept, values=parse_values(values)), out)
+    traced = tuple(schedules.split(",")) if schedules else swept_schedules(swept)
+    _train(_settings(network, schedules=traced, over=swept, values=parse_values(values), **flags), out)
 
 
-def _settings(context: typer.Context, **parsed: Any) -> Settings:
-    """Each option that is named as a setting gives that setting."""
-    given = {name: value for name, value in context.params.items() if name in Settings.model_fields}
-    return Settings.parse(**given | parsed | {"input_shape": parse_shape(given["input_shape"])})
+def _settings(network: str, input_shape: str | None, **values: Any) -> Settings:
+    return Settings.parse(network=network, input_shape=parse_shape(input_shape), **values)
 
 
 def _train(settings: Settings, out: Path | None) -> NoReturn:
@@ -156,7 +93,7 @@ def _train(settings: Settings, out: Path | None) -> NoReturn:
         _require_writable(out)
     order = Order(settings=settings, path=folders.new_run_path(settings.network))
     rank = int(os.environ["RANK"]) if {"RANK", "TORCHELASTIC_RUN_ID"} <= set(os.environ) else None
-    status = terminal.run_with_progress([order], settings.network, rank)
+    status = run_with_progress([order], settings.network, rank)
     if order.path.exists():
         finished = load_run(order.path)
         terminal.print_run(finished)
@@ -170,7 +107,9 @@ def _train(settings: Settings, out: Path | None) -> NoReturn:
 
 
 @app.command()
-def inspect(network: Network, input_shape: InputShape = None, as_json: AsJson = False) -> None:
+def inspect(
+    network: Network, input_shape: Annotated[str | None, flag("input_shape")] = None, as_json: AsJson = False
+) -> None:
     """Count a network's parameters, operations and parallelism."""
     from contextlib import redirect_stdout
 
@@ -180,7 +119,7 @@ def inspect(network: Network, input_shape: InputShape = None, as_json: AsJson = 
 
     from ..jobs.networks import load_workload
 
-    settings = Settings.parse(network=network, input_shape=parse_shape(input_shape), batch=2, schedules=())
+    settings = _settings(network, input_shape, batch=2, schedules=())
     with redirect_stdout(sys.stderr):  # What the user's file prints must not spoil the JSON.
         workload = load_workload(settings)
         if workload.data is None:
@@ -225,14 +164,9 @@ def trace(
 @app.command()
 def bench(
     networks: Annotated[list[str] | None, typer.Argument(metavar="[NET]...", help="Default: the suite's own.")] = None,
-    suite: Annotated[
-        str,
-        typer.Option(
-            help="peers, branch, stock, fragments, recorded, techniques, simulator, planning, pages or traces."
-        ),
-    ] = "peers",
+    suite: Annotated[str, typer.Option(help=f"One of: {_SUITES}.")] = "peers",
     batch: Annotated[int | None, typer.Option(min=1, help="Default: the suite's own.")] = None,
-    device: DeviceName = _DEFAULTS.device,
+    device: Annotated[str, flag("device")] = "auto",
     data: Annotated[
         list[str] | None,
         typer.Option(help="For techniques: read mnist, cifar10 or cifar100 from a file, as NAME=PATH."),
@@ -246,7 +180,7 @@ def bench(
 
 
 def _require_writable(path: Path) -> None:
-    """Find out before the work, not after it."""
+    """Refuse a hopeless path before minutes of training, not after them."""
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if path.is_dir() or not folder.is_dir():
         raise InputError(f"Cannot write {path}: {'it is a folder' if path.is_dir() else f'{folder} is a file'}.")

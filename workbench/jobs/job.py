@@ -24,7 +24,7 @@ class Order(BaseModel, frozen=True):
 
 
 class Limits(BaseModel, frozen=True):
-    seconds: float  # From when the job's turn comes.
+    seconds: float  # Counted from when the job gets the device.
     memory_mib: float  # Of the host's memory.
 
 
@@ -119,10 +119,7 @@ class Job:
             cause = f"was stopped by {signal.Signals(-code).name}"
             cause += ", which the system does when memory runs out," if -code == signal.SIGKILL else ""
         return Status(
-            state="failed",
-            done=last.done,
-            message=f"The worker {cause} during: {last.message}.",
-            exit_status=1,
+            state="failed", done=last.done, message=f"The worker {cause} during: {last.message}.", exit_status=1
         )
 
     def _close_files(self, last: Status) -> None:

@@ -10,7 +10,7 @@ from lanework.engine.spec.settings import Settings
 from lanework.engine.spec.sweeps import values_of
 from lanework.engine.workloads.sources import load_network
 from lanework.engine.workloads.workload import Workload
-from lanework.sample_nets import SAMPLES, build_sample, is_sample, knobs_of, turned
+from lanework.sample_nets import SAMPLES, build_sample, is_sample, knobs_of, with_knob
 
 
 def load_workload(settings: Settings) -> Workload:
@@ -29,9 +29,9 @@ def load_workload(settings: Settings) -> Workload:
 
 def knobs_for(settings: Settings) -> Knobs:
     def build(knob: str, value: int) -> Workload:
-        return load_workload(settings.model_copy(update={"network": turned(settings.network, knob, value)}))
+        return load_workload(settings.model_copy(update={"network": with_knob(settings.network, knob, value)}))
 
     for knob in set(settings.over).intersection(knobs_of(settings.network)):
         for value in values_of(settings, knob):
-            turned(settings.network, knob, value)  # A value out of range is refused now, and not half-way.
+            with_knob(settings.network, knob, value)  # A value out of range is refused now, and not half-way.
     return {knob: partial(build, knob) for knob in knobs_of(settings.network)}

@@ -17,22 +17,17 @@ from lanework.engine.runs.run_file import save_run
 
 from .job import Limits, Request, Status, kill_group
 
-_REPORT_EVERY_S = 0.1
-_PATIENCE_S = {"complete": 120.0, "failed": 5.0}  # With the other ranks, which may not know of a failure.
+# How long to wait for the other ranks before leaving. After a failure, they may never come.
+_PATIENCE_S = {"complete": 120.0, "failed": 5.0}
 
 
 class _Reporter:
     def __init__(self, channel: BinaryIO) -> None:
         self._channel = channel
         self._sending = threading.RLock()
-        self._sent_at = 0.0
-        self._activity = ""
 
     def progress(self, done: float, message: str) -> None:
-        activity = message.partition(",")[0]
-        if activity != self._activity or time.monotonic() - self._sent_at > _REPORT_EVERY_S:
-            self._activity = activity
-            self._send(Status(done=done, message=message))
+        self._send(Status(done=done, message=message))
 
     def finish(self, status: Status) -> NoReturn:
         sys.stdout.flush()
@@ -42,7 +37,6 @@ class _Reporter:
 
     def _send(self, status: Status) -> None:
         with self._sending:
-            self._sent_at = time.monotonic()
             self._channel.write(status.model_dump_json().encode() + b"\n")
             self._channel.flush()
 
@@ -56,7 +50,7 @@ def main() -> None:
     group = None
     try:
         if not request.rank:  # The other ranks wait for the first.
-            _take_turn(lock, reporter)
+            _lock_device(lock, reporter)
         if request.limits:
             threading.Thread(target=_enforce, args=(request.limits, reporter), daemon=True).start()
         reporter.progress(0.0, "loading PyTorch")
@@ -64,7 +58,8 @@ def main() -> None:
             from .rank_group import RankGroup
 
             group = RankGroup(request.orders[0].settings.device, lambda cause: reporter.finish(_failed(cause)))
-        status = _serve(request, reporter)
+        errors = "\n".join(filter(None, (_fulfil(request, index, reporter) for index in range(len(request.orders)))))
+        status = _failed(errors) if errors else Status(state="complete", done=1.0, message="done")
     except LaneworkError as error:
         status = Status(state="failed", message=str(error), exit_status=error.exit_status)
     except Exception as error:  # noqa: BLE001 - the last chance to name the cause to the user.
@@ -80,8 +75,8 @@ def _failed(message: str) -> Status:
     return Status(state="failed", message=message, exit_status=1)
 
 
-def _take_turn(lock: BaseFileLock, reporter: _Reporter) -> None:
-    """Two runs at once would spoil each other's timings."""
+def _lock_device(lock: BaseFileLock, reporter: _Reporter) -> None:
+    """Wait until no other run is measuring: two at once would spoil each other's timings."""
     folder = Path(lock.lock_file).parent
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -91,13 +86,6 @@ def _take_turn(lock: BaseFileLock, reporter: _Reporter) -> None:
         lock.acquire()
     except OSError as error:
         raise RunError(f"Cannot write to {folder}: {error.strerror}.") from error
-
-
-def _serve(request: Request, reporter: _Reporter) -> Status:
-    errors = [_fulfil(request, index, reporter) for index in range(len(request.orders))]
-    if any(errors):
-        return Status(state="failed", done=1.0, message="\n".join(filter(None, errors)), exit_status=1)
-    return Status(state="complete", done=1.0, message="done")
 
 
 def _fulfil(request: Request, index: int, reporter: _Reporter) -> str | None:

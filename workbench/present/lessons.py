@@ -14,7 +14,8 @@ from lanework.engine.runs.run import Run, ScheduleResult
 
 from ..store import recorded_run
 from .charts.bars import speedup_bars, utilization_bars
-from .charts.timeline import Panel, measured_panel
+from .charts.network import network_payload
+from .charts.timeline import Panel, measured_panel, timeline_payload
 from .render import render, standalone
 from .wording import number, percent, times
 
@@ -24,7 +25,7 @@ PARALLEL = "branch-parallel"
 @dataclass(frozen=True)
 class Lesson:
     run: Run
-    played: ScheduleResult  # Its graph is drawn, and its timeline comes last, where the player follows it.
+    played: ScheduleResult  # The schedule that the lesson is about: its graph is drawn, and Play animates it.
     setting: str
     question: str
     choices: Sequence[str]
@@ -231,8 +232,10 @@ LESSONS: dict[str, Callable[[], Lesson]] = {
 
 
 def lesson_html(title: str, large: bool) -> str:
-    position = list(LESSONS).index(title) + 1
-    return render("lesson", lesson=LESSONS[title](), title=title, position=position, large=large)
+    position, lesson = list(LESSONS).index(title) + 1, LESSONS[title]()
+    timeline = timeline_payload(lesson.panels, f"lesson-{position}", colour=lesson.colour, critical=lesson.critical)
+    graph = network_payload(lesson.run, lesson.played, f"lesson-graph-{position}")
+    return render("lesson", lesson=lesson, title=title, position=position, large=large, timeline=timeline, graph=graph)
 
 
 def export(titles: Sequence[str], large: bool) -> bytes:

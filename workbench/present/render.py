@@ -1,4 +1,4 @@
-"""Jinja templates, for the pages' views and for the HTML files alike. Everything is escaped."""
+"""Jinja templates, for pages and HTML files alike. They get values, and filters to word them. All is escaped."""
 
 import json
 from functools import partial
@@ -7,13 +7,10 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from lanework.engine.analysis import speedup
-from lanework.engine.analysis.diagnosis import diagnose
+from . import web, wording
+from .charts.style import schedule_colour
 
-from . import resource_tables, sections, tables, web, wording
-from .charts import curves, network, resources, style, techniques, timeline
-from .snippet import snippet_for
-
+_FILTERS = "number times percent interval shape check_word check_sentence rewrites provenance name setup hardware"
 _environment = Environment(
     loader=PackageLoader("lanework.workbench.present"),
     autoescape=True,
@@ -23,21 +20,7 @@ _environment = Environment(
 )
 _environment.policies["json.dumps_function"] = partial(json.dumps, separators=(",", ":"))
 _environment.policies["json.dumps_kwargs"] = {}
-_environment.globals.update(
-    w=wording,
-    tables=tables,
-    speedup=speedup,
-    diagnose=diagnose,
-    curves=curves,
-    network=network,
-    timeline=timeline,
-    style=style,
-    sections=sections,
-    snippet_for=snippet_for,
-    techniques=techniques,
-    resources=resources,
-    resource_tables=resource_tables,
-)
+_environment.filters.update({name: getattr(wording, name) for name in _FILTERS.split()}, colour=schedule_colour)
 
 
 def render(template: str, **values: Any) -> str:

@@ -91,15 +91,8 @@ def _peers(run: Run) -> Iterator[Section]:
         ]
         for name, timing in ((title_of(ours), ours), *((peer.name, peer) for peer in run.peers))
     ]
-    headers = [
-        "",
-        "Step (ms)",
-        "Over serial",
-        "95% interval",
-        f"{title_of(ours)} over it",
-        "Memory (MiB)",
-        "Set-up (s)",
-    ]
+    lead = f"{title_of(ours)} over it"
+    headers = ["", "Step (ms)", "Over serial", "95% interval", lead, "Memory (MiB)", "Set-up (s)"]
     yield Section(
         "Against torch.compile",
         "Measured in the same rounds as the schedules, each with a fused optimizer. reduce-overhead launches "

@@ -37,15 +37,8 @@ def factors(run: Run) -> Table:
     for peer in run.peers:
         cells = [number(peer.step_ms), DASH, DASH, DASH, times(peer.speedup), interval(peer), DASH]
         rows.append([f"{peer.name} (for comparison)", *cells])
-    headers = [
-        "Schedule",
-        "Step (ms)",
-        "Launch overhead",
-        "Rewrites and fusion" if any(result.fused for result in run.results) else "Rewrites",
-        "Overlap",
-        "Over serial",
-        "95% interval",
-    ]
+    rewrites = "Rewrites and fusion" if any(result.fused for result in run.results) else "Rewrites"
+    headers = ["Schedule", "Step (ms)", "Launch overhead", rewrites, "Overlap", "Over serial", "95% interval"]
     return Table([*headers, "Time overlapped"], rows)
 
 

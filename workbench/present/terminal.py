@@ -1,26 +1,22 @@
-"""Progress bars and tables for the command line."""
+"""Messages and tables for the command line."""
 
-import signal
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from lanework.engine.analysis.speedup import challengers, factors, title_of, verdict
 from lanework.engine.analysis.traces.summary import TraceSummary
 from lanework.engine.runs.run import Run
 
-from ..jobs.job import Job, Order, Status
 from . import sections, tables, wording
 
 if TYPE_CHECKING:
     from lanework.engine.experiment.inspection import Inspection
 
 _PIPED_WIDTH = 200
-_STOPPED_BY_TORCHRUN = "Another rank stopped or died, or the job was cancelled, so torchrun ended this rank."
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -33,33 +29,6 @@ def console(*, stderr: bool = False) -> Console:
 
 def say(text: str, *, style: str | None = None, stderr: bool = False) -> None:
     console(stderr=stderr).print(text, style=style, soft_wrap=True)
-
-
-def run_with_progress(orders: Sequence[Order], title: str, rank: int | None = None) -> Status:
-    """Ctrl-C and SIGTERM cancel the job; the schedules that finished are kept."""
-    columns = (
-        TextColumn("{task.fields[title]}", markup=False),
-        BarColumn(bar_width=24),
-        TaskProgressColumn(),
-        TimeElapsedColumn(),
-        TextColumn("{task.description}", markup=False),
-    )
-    screen = console(stderr=True)
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    job = Job(orders, rank=rank)
-    try:
-        with Progress(
-            *columns, console=screen, transient=True, disable=bool(rank) or not screen.is_terminal
-        ) as progress:
-            bar = progress.add_task("", total=1.0, title=title)
-            while (status := job.wait(0.1)).state == "running":
-                progress.update(bar, completed=status.done, description=status.message)
-            return status
-    except KeyboardInterrupt:
-        return job.cancel() if rank is None else job.cancel(_STOPPED_BY_TORCHRUN)
-    finally:
-        # When one rank fails, torchrun ends the others, which still have their results or their cause to print.
-        signal.signal(signal.SIGTERM, previous if rank is None else signal.SIG_IGN)
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -3,8 +3,9 @@
 from lanework.engine.runs.run import Run
 
 from ..present import wording
-from ..present.render import render, standalone
+from ..present.render import standalone
+from ..present.run_view import run_html
 
 
 def html_page(run: Run) -> bytes:
-    return standalone(wording.name(run), render("run", run=run, recorded=False, key="report"))
+    return standalone(wording.name(run), run_html(run, recorded=False, key="report"))

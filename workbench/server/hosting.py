@@ -45,7 +45,7 @@ def check_visitors_settings(settings: Settings) -> None:
 
 
 def check_visitors_caffe(settings: Settings, net: Net, stages: Sequence[str]) -> None:
-    """The server chose this network's path. The stages follow it in the name, so they may not extend it."""
+    """The network is named `PATH:STAGE,…`. The server chose PATH, and a stage such as `../x` must not change it."""
     if net.parameter_count > MOST_PARAMETERS:
         raise InputError(f"This shared server allows {MOST_PARAMETERS:,} parameters at most.")
     if not all(re.fullmatch(r"[\w-]+", stage) for stage in stages):

@@ -28,7 +28,7 @@ from . import hosting
 
 LOOPBACK = "127.0.0.1"
 MAX_UPLOAD_MB, HOSTED_MAX_UPLOAD_MB = 500, 50
-_COLLECT_AFTER = 100_000  # New objects. A loaded run is so many that the default collects all the time.
+_COLLECT_AFTER = 100_000  # New objects between garbage collections. At Python's 700, loading a run triggers hundreds.
 _PORTS = range(8501, 8601)
 _OPTIONS: dict[str, Any] = {
     "browser.gatherUsageStats": False,

@@ -15,6 +15,7 @@ from lanework.engine.workloads.caffe.selection import parse_stages
 from lanework.engine.workloads.caffe.text_format import MAX_BYTES
 from lanework.sample_nets import EXAMPLE_PROTOTXT
 
+from ..present.charts.network import caffe_payload
 from ..present.render import render
 from ..server import hosting
 from . import display, new_run, progress
@@ -30,11 +31,7 @@ def show() -> None:
     with left:
         hint = "A train or deploy file, in the new syntax or the old. No code in it is run."
         st.file_uploader(
-            "A Caffe .prototxt",
-            key="upload",
-            on_change=_uploaded,
-            help=hint,
-            max_upload_size=MAX_BYTES // 2**20,
+            "A Caffe .prototxt", key="upload", on_change=_uploaded, help=hint, max_upload_size=MAX_BYTES // 2**20
         )
         hint = "The graph follows when you press Ctrl+Enter, or click elsewhere."
         st.text_area("Or edit it here", key="prototxt", height=470, on_change=_edited, help=hint)
@@ -60,7 +57,7 @@ def show() -> None:
                 hosting.check_visitors_caffe(settings, net, chosen)
             write_atomically(path, text.encode(errors="replace"))
             progress.start(settings)
-        display.show(render("caffe", net=net, key="caffe"))
+        display.show(render("caffe", net=net, graph=caffe_payload(net, "caffe")))
 
 
 def _uploaded() -> None:

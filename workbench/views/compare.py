@@ -8,7 +8,7 @@ import streamlit as st
 from lanework.engine.runs import folders
 
 from ..present import wording
-from ..present.render import render
+from ..present.run_view import run_html
 from ..reports import FORMS
 from ..store import Entry
 from . import display, picker
@@ -40,4 +40,4 @@ def _downloads(entry: Entry) -> None:
 
 @lru_cache(maxsize=8)
 def _view(entry: Entry) -> str:
-    return render("run", run=entry.load(), recorded=entry.recorded, key=entry.id)
+    return run_html(entry.load(), entry.recorded, entry.id)

@@ -28,10 +28,7 @@ def show() -> None:
     with st.container(horizontal=True, vertical_alignment="center"):
         large = display.url_control(st.toggle, "Large type", "large", (False, True), False, help="For a projector.")
         st.space("stretch")
-        offers = {
-            "Download this lesson": ([title], chosen),
-            "Download all": (list(lessons.LESSONS), "lessons"),
-        }
+        offers = {"Download this lesson": ([title], chosen), "Download all": (list(lessons.LESSONS), "lessons")}
         for label, (titles, name) in offers.items():
             data = partial(lessons.export, titles, large)
             hint = "One HTML file that works offline."

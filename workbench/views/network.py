@@ -7,6 +7,8 @@ import streamlit as st
 from lanework.engine.analysis.speedup import best
 from lanework.engine.spec.schedules import EAGER
 
+from ..present.charts.network import network_payload
+from ..present.charts.timeline import measured_panel, timeline_payload
 from ..present.render import render
 from ..store import Entry
 from . import display, picker
@@ -21,13 +23,7 @@ def show() -> None:
             leader = best(run)
             default = leader.schedule if leader and leader.operations else planned[-1]
             schedule = display.url_control(
-                st.selectbox,
-                "Schedule",
-                "schedule",
-                planned,
-                default,
-                label_visibility="collapsed",
-                width=220,
+                st.selectbox, "Schedule", "schedule", planned, default, label_visibility="collapsed", width=220
             )
     if planned:
         display.show(_view(entry, schedule))
@@ -37,5 +33,9 @@ def show() -> None:
 
 @lru_cache(maxsize=8)
 def _view(entry: Entry, schedule: str) -> str:
-    run = entry.load()
-    return render("network", run=run, result=run.result(schedule), recorded=entry.recorded, key=f"{entry.id}-network")
+    run, key = entry.load(), f"{entry.id}-network"
+    result = run.result(schedule)
+    assert result
+    graph = network_payload(run, result, f"{key}-graph")
+    timeline = timeline_payload([measured_panel(run, result)], key, colour="lane") if result.timeline else None
+    return render("network", run=run, result=result, recorded=entry.recorded, graph=graph, timeline=timeline)

@@ -34,7 +34,7 @@ def label(entry: Entry) -> str:
     run, settings = entry.header, entry.header.settings
     words = [wording.name(run), f"batch {settings.batch}"]
     if entry.recorded and "pipelined" in settings.schedules and not run.title:
-        words.append(f"{settings.fragments} fragment{'s' * (settings.fragments > 1)}")
+        words.append(wording.count(settings.fragments, "fragment"))
     if settings.over and not run.title:
         words.append(f"swept over {', '.join(settings.over)}")
     words.append(run.device.name if run.device.type == "cuda" else "CPU")

@@ -7,7 +7,12 @@ import streamlit as st
 from lanework.engine.analysis.convolution_pairs import Pair, convolution_pairs
 from lanework.engine.analysis.speedup import challengers
 
+from ..present.charts.resources import room_figure, strain_figure
+from ..present.charts.timeline import pair_panel, timeline_payload
 from ..present.render import render
+from ..present.resource_tables import bounds, causes, footprints, longest_kernels
+from ..present.run_view import with_charts
+from ..present.sections import algorithm_sections
 from ..store import Entry
 from . import display, picker
 
@@ -47,12 +52,21 @@ def _pairs(entry: Entry, schedule: str) -> list[Pair]:
 @lru_cache(maxsize=16)
 def _view(entry: Entry, schedule: str, chosen: int | None) -> str:
     run, pairs = entry.load(), _pairs(entry, schedule)
+    result, pair, key = run.result(schedule), None if chosen is None else pairs[chosen], f"{entry.id}-{schedule}-pair"
+    assert result
     return render(
         "resources",
         run=run,
         recorded=entry.recorded,
-        result=run.result(schedule),
+        result=result,
         pairs=pairs,
-        pair=None if chosen is None else pairs[chosen],
-        key=f"{entry.id}-{schedule}-pair-{chosen}",
+        pair=pair,
+        causes=causes(pairs),
+        room_chart=pair and room_figure(pair),
+        pair_footprints=pair and footprints([(one.title, one.kernel) for one in (pair.first, pair.second)], run.device),
+        timeline=pair and timeline_payload([pair_panel(run, result, pair)], f"{key}-{chosen}", colour="kind"),
+        strain_chart=run.peaks and strain_figure(result, run.peaks),
+        bounds=bounds(result),
+        longest=footprints(longest_kernels(result), run.device),
+        sections=with_charts(algorithm_sections(run)),
     )

@@ -9,8 +9,9 @@ from lanework.engine.runs.outside_files import unpack
 from lanework.engine.spec.schedules import EAGER
 
 from .. import store
-from ..present.charts.timeline import measured_panel
+from ..present.charts.timeline import measured_panel, timeline_payload
 from ..present.render import render
+from ..present.tables import differences, side_by_side
 from ..server import hosting
 from ..store import Entry
 from . import display, picker, progress
@@ -39,8 +40,7 @@ def _history() -> None:
             horizontal=True, vertical_alignment="center", border=True, key=f"row-{folders.slug(entry.id)}"
         ):
             st.markdown(
-                plain(picker.label(entry) if entry.header else f"Cannot be opened: {entry.damage}"),
-                width="stretch",
+                plain(picker.label(entry) if entry.header else f"Cannot be opened: {entry.damage}"), width="stretch"
             )
             if entry.header and st.button("Open", key=f"open {entry.id}"):
                 picker.open_run(entry.id)
@@ -50,11 +50,7 @@ def _history() -> None:
                 if st.button("Delete", key=f"delete {entry.id}"):
                     _delete(entry)
     if len(entries) > shown:
-        st.button(
-            f"Show more of {len(entries)}",
-            on_click=st.session_state.update,
-            args=({"runs shown": 2 * shown},),
-        )
+        st.button(f"Show more of {len(entries)}", on_click=st.session_state.update, args=({"runs shown": 2 * shown},))
 
 
 @st.dialog("Rename this run")
@@ -112,4 +108,8 @@ def _view(first: Entry, second: Entry) -> str:
         for result in run.results
         if result.timeline and result.schedule != EAGER
     ]
-    return render("two_runs", first=runs["A"], second=runs["B"], panels=panels, key=f"{first.id}+{second.id}")
+    a, b = runs.values()
+    timeline = timeline_payload(panels, f"{first.id}+{second.id}") if panels else None
+    return render(
+        "two_runs", first=a, second=b, differences=differences(a, b), table=side_by_side(a, b), timeline=timeline
+    )

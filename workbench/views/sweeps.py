@@ -8,6 +8,9 @@ from lanework.engine.spec.sweeps import SWEPT_SETTINGS, check_sweeps, parse_valu
 from lanework.sample_nets import knobs_of
 
 from ..present.render import render
+from ..present.run_view import with_charts
+from ..present.sections import sweep_sections
+from ..present.tables import model_terms
 from ..server import hosting
 from . import display, new_run, picker, progress
 
@@ -15,7 +18,9 @@ from . import display, new_run, picker, progress
 def show() -> None:
     _form()
     entry = picker.pick(lambda header: bool(header.settings.over), usual="recorded-sweeps-squeezenet")
-    display.show(render("sweeps", run=entry.load(), recorded=entry.recorded))
+    run = entry.load()
+    sections = with_charts(sweep_sections(run))
+    display.show(render("sweeps", run=run, recorded=entry.recorded, sections=sections, terms=model_terms(run)))
 
 
 def _form() -> None:

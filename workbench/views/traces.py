@@ -6,6 +6,8 @@ from streamlit.runtime.uploaded_file_manager import UploadedFile
 from lanework.engine.analysis.traces.reader import Trace, read_trace
 from lanework.engine.analysis.traces.summary import summarise
 
+from ..present import tables, wording
+from ..present.charts.timeline import timeline_payload
 from ..present.charts.trace_panels import MOST_EVENTS, trace_panels
 from ..present.render import render
 from ..server import hosting
@@ -38,16 +40,16 @@ def show() -> None:
             help="What one ProfilerStep launched. The first is often a warm-up.",
         )
     shown = trace if step is None else trace.only_step(step)
-    display.show(
-        render(
-            "trace",
-            name=f"{file.name}, {_WHOLE if step is None else f'step {step}'}",
-            summary=summarise(shown),
-            panels=trace_panels(shown),
-            hidden=max(len(shown.events) - MOST_EVENTS, 0),
-            key=f"trace-{file.file_id[:8]}-{step}",
-        )
+    summary, panels, key = summarise(shown), trace_panels(shown), f"trace-{file.file_id[:8]}-{step}"
+    html = render(
+        "trace",
+        name=f"{file.name}, {_WHOLE if step is None else f'step {step}'}",
+        verdict=wording.trace_verdict(summary),
+        totals=tables.trace(summary),
+        timeline=timeline_payload(panels, key, colour="kind") if panels else None,
+        hidden=max(len(shown.events) - MOST_EVENTS, 0),
     )
+    display.show(html)
 
 
 @st.cache_resource(max_entries=2, show_spinner="Reading the trace…")

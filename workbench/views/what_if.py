@@ -14,7 +14,8 @@ from lanework.engine.runs.run import ScheduleResult
 from lanework.engine.spec.settings import MAX_LANES
 
 from .. import store
-from ..present import wording
+from ..present import tables, wording
+from ..present.charts.timeline import measured_panel, predicted_panel, timeline_payload
 from ..present.render import render
 from ..store import Entry
 from . import display, picker
@@ -79,17 +80,18 @@ def _view(entry: Entry, schedule: str, lanes: int, module: str, speed: float) ->
     result, measured, unchanged = _measured(entry, schedule)
     step = what_if(measured, lanes, module, speed)
     change = f"{lanes} lane{'s' * (lanes > 1)}" + (f", {module} at {speed:g}× its speed" if speed != 1 else "")
+    prediction = unchanged if step is measured else simulate(step)
+    panels = [measured_panel(entry.load(), result), predicted_panel(change, step, prediction)]
     return render(
         "what_if",
         run=entry.load(),
         recorded=entry.recorded,
         result=result,
-        step=step,
         unchanged=unchanged,
-        prediction=unchanged if step is measured else simulate(step),
+        prediction=prediction,
         changed=step is not measured,
         change=change,
-        key=f"{entry.id}-what-if",
+        timeline=timeline_payload(panels, f"{entry.id}-what-if"),
     )
 
 
@@ -99,7 +101,7 @@ def _errors() -> str:
     comparisons = calibration.compare(runs)
     return render(
         "simulator_error",
-        comparisons=comparisons,
+        errors=tables.simulator_errors(comparisons),
         median=calibration.unseen_median_error(comparisons),
         worst=max(abs(one.error) for one in comparisons if not one.fitted),
         card=runs[0].device.name,

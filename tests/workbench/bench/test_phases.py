@@ -6,16 +6,16 @@ from itertools import combinations
 
 import pytest
 
-from lanework.workbench.bench.phases import Turns
+from lanework.workbench.bench.phases import Phases
 
 
 @pytest.mark.parametrize("phases", [(5, 5, 5), (1, 5, 5), (2, 5, 5), (3, 5, 4)])
 def test_no_one_is_timed_beside_another_however_early_one_ends(phases):
-    """When one network failed, the others once lost their turns, and were timed while their neighbours compiled."""
-    turns, spans = Turns(multiprocessing.get_context("spawn"), len(phases)), []
+    """When one network failed, the others were once timed while their neighbours compiled."""
+    shared_plan, spans = Phases(multiprocessing.get_context("spawn"), len(phases)), []
 
     def work(number):
-        own = copy.copy(turns)
+        own = copy.copy(shared_plan)
         own.begin()
         for phase in range(phases[number]):
             own.share(shared := phase % 2 == 1)

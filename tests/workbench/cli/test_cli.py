@@ -88,7 +88,7 @@ def test_inspect_and_trace_print_json(lanework):
     )
 
 
-def test_sweep_turns_a_sample_s_knob_and_its_command_repeats_it(lanework, tmp_path):
+def test_sweep_varies_a_sample_s_knob_and_its_command_repeats_it(lanework, tmp_path):
     words = "sweep branchy:depth=1 --over branches --values 1,2 --batch 2 --steps 1 --no-profile --parts 3"
     status, out, _ = lanework(*words.split(), "--out", "run.json")
     run = load_run(tmp_path / "run.json")

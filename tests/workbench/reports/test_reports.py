@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 from lanework.engine.runs import folders
 from lanework.engine.runs.run import Nvml
 from lanework.workbench import store
-from lanework.workbench.present.render import render
+from lanework.workbench.present.run_view import run_html
 from lanework.workbench.present.sections import technique_sections
 from lanework.workbench.present.snippet import snippet_for
 from lanework.workbench.reports import FORMS
@@ -24,6 +24,30 @@ def test_csv_has_the_unrounded_figures_and_no_formula():
     rows = list(csv.DictReader(io.StringIO(report(run, ".csv"))))
     assert [float(row["speedup"]) for row in rows] == [result.speedup for result in run.results]
     assert rows[0]["run"] == f"'{MARKUP}" and rows[0]["overlap_factor"] == ""
+
+
+def test_csv_gives_each_figure_in_its_own_column():
+    run = store.recorded_run("googlenet-b32")
+    rows = {row["schedule"]: row for row in csv.DictReader(io.StringIO(report(run, ".csv")))}
+    eager, serial, parallel = (run.result(name) for name in ("eager", "serial", "branch-parallel"))
+    expected = {
+        "batch": 32,
+        "lanes": parallel.lanes,
+        "step_ms": parallel.step_ms,
+        "speedup": serial.step_ms / parallel.step_ms,
+        "speedup_low": parallel.speedup_interval[0],
+        "speedup_high": parallel.speedup_interval[1],
+        "rewrite_factor": serial.step_ms / parallel.one_lane_step_ms,
+        "overlap_factor": parallel.one_lane_step_ms / parallel.step_ms,
+        "samples_per_s": 32_000 / parallel.step_ms,
+        "peak_memory_mib": parallel.peak_memory_mib,
+        "power_w": parallel.nvml.power_w,
+        "last_loss": parallel.losses[-1],
+    }
+    row = rows["branch-parallel"]
+    assert {name: float(row[name]) for name in expected} == pytest.approx(expected)
+    assert float(rows["serial"]["launch_factor"]) == pytest.approx(eager.step_ms / serial.step_ms)
+    assert (row["network"], row["precision"], row["check_passed"]) == ("torchvision:googlenet", "bf16", "True")
 
 
 def test_markdown_keeps_names_as_text():
@@ -56,7 +80,11 @@ def test_a_run_that_ended_early_still_reports(ending, kept):
     }
     results = tuple(result.model_copy(update=untimed) for result in run.results[:kept])
     text = report(run.model_copy(update={"results": results, "status": "cancelled", "peers": ()}), ending)
-    assert len(text.split()) >= kept if ending == ".csv" else "ended before" in text
+    if ending == ".csv":
+        rows = [(row["schedule"], float(row["step_ms"]), row["speedup"]) for row in csv.DictReader(io.StringIO(text))]
+        assert rows == [(result.schedule, result.step_ms, "") for result in results]
+    else:
+        assert "ended before" in text
 
 
 def test_one_damaged_file_hides_no_other():
@@ -75,7 +103,7 @@ def test_a_technique_s_run_makes_its_markdown_report_and_its_page():
             run = entry.load()
             text = FORMS[".md"].write(run).decode()
             assert all(f"## {section.title}" in text for section in technique_sections(run))
-            assert "Use it in your own training loop" in render("run", run=run, recorded=True, key="")
+            assert "Use it in your own training loop" in run_html(run, recorded=True, key="")
 
 
 def test_a_run_with_compiled_peers_sets_its_winner_beside_them():

@@ -32,13 +32,7 @@ def speedup_bars(results: Mapping[str, ScheduleResult], x_title: str) -> go.Figu
     }
     y_axis = {"range": [0, 1.2 * max(1, *speedups)]}
     return figure(
-        [bars],
-        x_title,
-        "speedup over serial (×)",
-        230,
-        xaxis={"type": "category"},
-        yaxis=y_axis,
-        shapes=[serial],
+        [bars], x_title, "speedup over serial (×)", 230, xaxis={"type": "category"}, yaxis=y_axis, shapes=[serial]
     )
 
 
@@ -46,11 +40,7 @@ def utilization_bars(results: Sequence[ScheduleResult]) -> go.Figure:
     bars = [
         go.Bar(
             x=["utilization", "SM activity", "occupancy"],
-            y=[
-                result.nvml.utilization_percent,
-                result.nvml.sm_activity_percent,
-                result.nvml.sm_occupancy_percent,
-            ],
+            y=[result.nvml.utilization_percent, result.nvml.sm_activity_percent, result.nvml.sm_occupancy_percent],
             name=label(result.schedule),
             texttemplate="%{y:.0f}%",
             textposition="outside",

@@ -1,6 +1,6 @@
 """Losses over steps, and NVML's readings over time."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import plotly.graph_objects as go
 
@@ -11,8 +11,7 @@ from .style import figure, label, line_for
 _MOST_POINTS = 2000
 
 
-@dataclass(frozen=True)
-class Metric:
+class Metric(NamedTuple):
     field: str
     title: str
     unit: str

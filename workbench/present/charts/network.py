@@ -41,13 +41,7 @@ def network_payload(run: Run, result: ScheduleResult, key: str) -> Payload:
 def caffe_payload(net: Net, key: str) -> Payload:
     """A network that has not run, so it has no times and no lanes."""
     sites = {0: 0} | {top: site for site, node in enumerate(net.nodes, 1) for top in node.tops}
-    image = {
-        "site": 0,
-        "layer": "(input)",
-        "operations": ["data"],
-        "after": [],
-        "shape": _shape(net.shapes[0]),
-    }
+    image = {"site": 0, "layer": "(input)", "operations": ["data"], "after": [], "shape": _shape(net.shapes[0])}
     return {
         "key": key,
         "layers": {n.name: [n.kind, sum(math.prod(p.weight.shape) for p in n.parameters), None] for n in net.nodes},

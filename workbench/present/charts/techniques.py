@@ -41,15 +41,9 @@ def _step_times(sweep: Sweep) -> go.Figure:
 
 
 def _gains(sweep: Sweep) -> go.Figure:
-    line = go.Scatter(
-        x=[point.value for point in sweep.points],
-        y=[point.speedup for point in sweep.points],
-        name="measured",
-        mode="lines+markers",
-        line={"color": schedule_colour(sweep.schedule)},
-        marker={"size": 8},
-        hovertemplate="%{y:.2f}×",
-    )
+    line = go.Scatter(x=[point.value for point in sweep.points], y=[point.speedup for point in sweep.points])
+    line.update(name="measured", mode="lines+markers", hovertemplate="%{y:.2f}×")
+    line.update(line_color=schedule_colour(sweep.schedule), marker_size=8)
     return _over_values([line], sweep, "speedup over serial (×)")
 
 

@@ -194,10 +194,7 @@ def layer_table_payload(run: Run) -> Payload:
     traced = [result for result in run.results if result.timeline and result.schedule != EAGER]
     return {
         "schedules": [
-            {
-                "name": r.schedule,
-                "rows": [row(t) for t in layer_totals(run, r, critical_path_of(r.operations))],
-            }
+            {"name": r.schedule, "rows": [row(t) for t in layer_totals(run, r, critical_path_of(r.operations))]}
             for r in sorted(traced, key=lambda result: result.step_ms)
         ]
     }

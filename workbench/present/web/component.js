@@ -3,7 +3,7 @@ const load = (src) => new Promise((resolve, reject) =>
   document.head.append(Object.assign(document.createElement("script"), { src, async: false, onload: resolve, onerror: reject })));
 
 export default async function ({ parentElement, data: html }) {
-  window.laneworkLoaded ??= Promise.all(["lanework/plotly.js", "lanework/widgets.js"].map(load)); // server.py serves them.
+  window.laneworkLoaded ??= Promise.all(["lanework/plotly.js", "lanework/widgets.js"].map(load)); // server/serve.py serves them.
   const old = parentElement.querySelector(":scope > .lw");
   if (old?.source === html) return; // A rerun that changed nothing must not reset the view.
   const view = Object.assign(document.createElement("div"), { className: "lw", source: html, innerHTML: html });

@@ -1,5 +1,6 @@
 // What every widget shares. A widget is an element with data-widget, holding its payload as JSON.
-const Lanework = (window.Lanework = { widgets: {} });
+const Lanework = { widgets: {} };
+window.Lanework = Lanework;
 
 // Okabe and Ito's colour-blind-safe palette, then Paul Tol's for when that runs out.
 const PALETTE = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#C9BC2B", "#7B68C8",
@@ -124,4 +125,6 @@ Lanework.mount = async (root) => {
   }
 };
 
-Lanework.unmount = (root) => root.querySelectorAll(".js-plotly-plot").forEach((plot) => Plotly.purge(plot));
+Lanework.unmount = (root) => {
+  for (const plot of root.querySelectorAll(".js-plotly-plot")) Plotly.purge(plot);
+};

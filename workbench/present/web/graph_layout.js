@@ -43,7 +43,11 @@ function firstOpenModules(calls, most = 64) {
 function layOut(nodes, width, gap) {
   for (const node of nodes) node.row = Math.max(-1, ...[...node.inputs].map((input) => input.row)) + 1;
   const rows = [], edges = [];
-  const place = (point) => ((rows[point.row] ??= []).push(point), point);
+  const place = (point) => {
+    rows[point.row] ??= [];
+    rows[point.row].push(point);
+    return point;
+  };
   for (const node of nodes) {
     Object.assign(node, { width, above: [], below: [] });
     place(node);
@@ -51,7 +55,10 @@ function layOut(nodes, width, gap) {
       const points = [input];
       for (let row = input.row + 1; row < node.row; row++) points.push(place({ row, width: 0, above: [], below: [] }));
       points.push(node);
-      points.slice(1).forEach((point, at) => (point.above.push(points[at]), points[at].below.push(point)));
+      points.slice(1).forEach((point, at) => {
+        point.above.push(points[at]);
+        points[at].below.push(point);
+      });
       edges.push(points);
     }
   }

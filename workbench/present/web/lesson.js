@@ -1,7 +1,7 @@
 // A lesson's two controls: the guess that unlocks its answer, and the player.
 Lanework.widgets.guess = (node, { answer }) => {
   const buttons = [...node.querySelectorAll("button")], reveal = node.parentElement.querySelector(".lw-answer");
-  buttons.forEach((button, choice) => button.addEventListener("click", () => {
+  for (const [choice, button] of buttons.entries()) button.addEventListener("click", () => {
     buttons.forEach((other, at) => {
       other.disabled = true;
       other.className = at === answer ? "lw-right" : at === choice ? "lw-wrong" : "";
@@ -9,20 +9,21 @@ Lanework.widgets.guess = (node, { answer }) => {
     reveal.querySelector(".lw-outcome").textContent = choice === answer ? "Right." : "Not quite.";
     reveal.hidden = false;
     Lanework.mount(reveal);
-  }));
+  });
 };
 
 Lanework.widgets.player = (node) => {
   const PLAY_MS = 14000, TICKS = 1000;
   const playback = () => channel(node).querySelector("[data-widget=timeline]").playback;
-  const slider = element("input", { type: "range", min: 0, max: TICKS, value: 0, "aria-label": "Time in the step", oninput: () => (pause(), seek(at(slider.value / TICKS))) });
+  const slider = element("input", { type: "range", min: 0, max: TICKS, value: 0, "aria-label": "Time in the step", oninput: () => { pause(); seek(at(slider.value / TICKS)); } });
   const play = element("button", { class: "lw-primary", onclick: () => (frame ? pause() : start()) }, "Play");
   const status = element("div", { class: "lw-now", role: "status" }, "Press Play, or step from one kernel to the next.");
   const at = (share) => playback().range()[0] + share * (playback().range()[1] - playback().range()[0]);
   let now = -1, frame = null;
 
   function seek(us) {
-    const [from, to] = playback().range(), running = playback().show((now = us));
+    now = us;
+    const [from, to] = playback().range(), running = playback().show(us);
     slider.value = ((us - from) / (to - from)) * TICKS;
     status.replaceChildren(element("b", {}, `${duration(us)}: ${running.length} running`), ` ${running.join(", ")}`);
   }

@@ -36,7 +36,8 @@ Lanework.widgets.network = (node, { key, layers, calls }) => {
   }
 
   function drawNode(group, open) {
-    const { name, kind, shape, facts, lane } = (group.facts = describe(group, open));
+    group.facts = describe(group, open);
+    const { name, kind, shape, facts, lane } = group.facts;
     const colour = PALETTE[lane % PALETTE.length], site = group.calls[0].site;
     const text = (y, content, more) => element("svg:text", { x: 12, y, "font-size": 11, fill: INK, ...more }, content);
     const select = () => {
@@ -47,7 +48,7 @@ Lanework.widgets.network = (node, { key, layers, calls }) => {
     const parent = open.has(group.module) ? group.module : modulesAround(group.module).at(-1);
     const toggle = (x, sign, title, modules) => element("svg:g", {
       class: "lw-toggle", role: "button", "aria-label": title, transform: `translate(${x} 4)`,
-      onclick: (event) => (event.stopPropagation(), change({ open: modules }, site)),
+      onclick: (event) => { event.stopPropagation(); change({ open: modules }, site); },
     }, element("svg:title", {}, title), element("svg:rect", { width: 15, height: 15, rx: 3, fill: "rgba(128,128,128,0.2)" }),
     text(12, sign, { x: 7.5, "font-size": 13, "text-anchor": "middle" }));
     const closable = parent && !parent.startsWith("(");
@@ -107,7 +108,7 @@ Lanework.widgets.network = (node, { key, layers, calls }) => {
   function toSvg() {
     const copy = pane.firstChild.cloneNode(true);
     copy.prepend(element("svg:rect", { width: "100%", height: "100%", fill: "white" }));
-    copy.querySelectorAll(".lw-toggle").forEach((toggle) => toggle.remove());
+    for (const toggle of copy.querySelectorAll(".lw-toggle")) toggle.remove();
     return new XMLSerializer().serializeToString(copy);
   }
 

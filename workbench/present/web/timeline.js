@@ -10,7 +10,7 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
     panel.top = height;
     height += TITLE + panel.lanes.length * ROW + STRIP + GAP;
     panel.byLane = panel.lanes.map(() => []);
-    panel.lane.forEach((lane, k) => panel.byLane[lane].push(k));
+    for (const [k, lane] of panel.lane.entries()) panel.byLane[lane].push(k);
     panel.end = panel.start.reduce((end, start, k) => Math.max(end, start + panel.duration[k]), 0);
     panel.onPath = new Set(panel.operations.critical);
   }
@@ -82,7 +82,7 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
       element("span", { class: "lw-muted lw-screen" }, "Drag to zoom, click a bar for details.",
         panels.some((panel) => panel.lanes[0].endsWith("★")) ? " ★ high priority" : ""));
     const query = String(state.search).trim().toLowerCase(), { layer, sites } = state.focus ?? {};
-    const matches = strings.map((text) => text != null && text.toLowerCase().includes(query));
+    const matches = strings.map((text) => text?.toLowerCase().includes(query) ?? false);
     let count = 0;
     for (const panel of panels) {
       panel.lit = panel.operation.map((operation, k) => {
@@ -101,7 +101,7 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
     showDetails();
   }
 
-  // A wait is the operation's; its arrow starts where the awaited operation's last kernel ends.
+  // A wait belongs to an operation, not a kernel. Its arrow starts where the awaited operation's last kernel ends.
   function waitsOf(panel, k) {
     return (panel.operations.waits[panel.operation[k]] ?? []).map((operation) => ({ operation, kernel: panel.operation.lastIndexOf(operation) }));
   }
@@ -163,7 +163,7 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
   function draw() {
     const [from, to] = range(), pixels = Math.max(node.clientWidth - margin.l - margin.r, 100), pixel = (to - from) / pixels;
     bars = visibleBars(panels, from, to, pixel);
-    // A bar is faint if it is not lit, and as faint as it is empty if it stands for several.
+    // Bars outside the highlight are faint. A bar that merges several kernels fades with its idle share.
     const alpha = (bar) => (!bar.lit ? 0.13 : (bar.panel.predicted ? 0.5 : 1) * Math.max(Math.min(bar.busy / (bar.end - bar.start) || 1, 1), 0.4));
     const barTrace = {
       type: "bar", orientation: "h", width: ROW - 3, textposition: "none", hoverinfo: "text",
