@@ -15,7 +15,7 @@ from lanework.engine.errors import InputError, LaneworkError
 from lanework.engine.runs import folders
 from lanework.engine.runs.outside_files import read_bytes
 from lanework.engine.runs.run_file import load_run, save_run
-from lanework.engine.spec.schedules import ABLATION, DEFAULT_SCHEDULES
+from lanework.engine.spec.schedules import ABLATION, BRANCH_PARALLEL, DEFAULT_SCHEDULES
 from lanework.engine.spec.settings import Settings, help_for, parse_shape
 from lanework.engine.spec.sweeps import parse_values, swept_schedules
 
@@ -108,24 +108,32 @@ def _train(settings: Settings, out: Path | None) -> NoReturn:
 
 @app.command()
 def inspect(
-    network: Network, input_shape: Annotated[str | None, flag("input_shape")] = None, as_json: AsJson = False
+    network: Network,
+    input_shape: Annotated[str | None, flag("input_shape")] = None,
+    tape: Annotated[bool, typer.Option("--tape", help="Print each operation's layer, lane and waits instead.")] = False,
+    schedule: Annotated[str, typer.Option(help="Whose tape and plan --tape prints.")] = BRANCH_PARALLEL,
+    as_json: AsJson = False,
 ) -> None:
     """Count a network's parameters, operations and parallelism."""
     from contextlib import redirect_stdout
 
     from pydantic import TypeAdapter
 
-    from lanework.engine.experiment.inspection import Inspection, inspect_workload
+    from lanework.engine.experiment.inspection import Inspection, inspect_workload, print_tape
 
     from ..jobs.networks import load_workload
 
+    if (as_json and tape) or (schedule != BRANCH_PARALLEL and not tape):
+        raise InputError("--schedule needs --tape, and --tape has no --json form.")
     settings = _settings(network, input_shape, batch=2, schedules=())
     with redirect_stdout(sys.stderr):  # What the user's file prints must not spoil the JSON.
         workload = load_workload(settings)
         if workload.data is None:
             settings = settings.model_copy(update={"data": "synthetic"})
-        found = inspect_workload(workload, settings)
-    if as_json:
+        found = print_tape(workload, settings, schedule) if tape else inspect_workload(workload, settings)
+    if isinstance(found, str):
+        typer.echo(found)
+    elif as_json:
         typer.echo(TypeAdapter(Inspection).dump_json(found, indent=2))
     else:
         terminal.print_inspection(found)

@@ -1,3 +1,4 @@
+import itertools
 import json
 import shlex
 import subprocess
@@ -58,6 +59,8 @@ def test_run_then_report_then_repeat(lanework, tmp_path):
         ("run lenet --out .", "it is a folder"),
         ("run lenet --data nowhere", "Unknown data 'nowhere'"),
         ("inspect lenet --input-shape 3,9,9", "fails on a batch of shape (2, 3, 9, 9)"),
+        ("inspect lenet --tape --schedule eager", "has no tape"),
+        ("inspect lenet --schedule serial", "needs --tape"),
         ("report missing.json --out r.html", "Cannot read"),
         ("trace missing.json", "Cannot read"),
         ("bench --suite quick", "Unknown suite"),
@@ -86,6 +89,20 @@ def test_inspect_and_trace_print_json(lanework):
     assert json.loads(lanework("trace", "r.trace.json", "--json")[1])["kernels"] == sum(
         len(r.timeline) for r in entry.load().results
     )
+
+
+def test_inspect_prints_a_tape_with_its_layers_lanes_and_waits(lanework):
+    def rows(*flags):
+        status, out, _ = lanework("inspect", "branchy:depth=1,branches=2", "--tape", *flags)
+        _, header, *lines, _ = out.splitlines()
+        starts = [header.index(word) for word in ("lane", "waits for", "frees", "phase", "layer", "operation")]
+        assert status == 0
+        return [[line[start:end].strip() for start, end in itertools.pairwise(starts)] for line in lines]
+
+    parallel, serial = rows(), rows("--schedule", "serial")
+    assert {(lane, waits) for lane, waits, *_ in serial} == {("0", "")}
+    assert len({lane for lane, *_ in parallel}) > 1 and any(waits for _, waits, *_ in parallel)
+    assert {("forward", "classifier"), ("backward", "classifier")} <= {(row[3], row[4]) for row in parallel}
 
 
 def test_sweep_varies_a_sample_s_knob_and_its_command_repeats_it(lanework, tmp_path):

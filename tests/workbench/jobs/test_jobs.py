@@ -118,7 +118,7 @@ def test_stopping_the_command_leaves_no_process(tmp_path, stop, exit_status):
     assert_kept_eager("cancelled" if stop == signal.SIGINT else "incomplete")
 
 
-def test_a_second_job_waits_its_turn_and_can_be_cancelled(home):
+def test_a_second_job_waits_for_the_device_and_can_be_cancelled(home):
     home.mkdir()
     with FileLock(home / "device.lock"):
         job = start("lenet")
