@@ -3,7 +3,6 @@
 import copy
 import random
 import time
-from contextlib import closing
 from itertools import islice
 
 import torch
@@ -14,7 +13,6 @@ from lanework.engine import Settings, Workload
 from lanework.engine.compiler.compiler import Compiler
 from lanework.engine.device.hardware import choose_device
 from lanework.engine.device.torch_private import spin
-from lanework.engine.runtime.threads import using_cores
 from lanework.engine.schedules.recipe import Options
 from lanework.engine.spec.schedules import ScheduleSpec
 from lanework.engine.tape.tape import LOSS_KEY, Key
@@ -96,7 +94,7 @@ def assert_trains_like_eager(model, device, schedule, steps=3, seed=0, **changes
         optimizer = torch.optim.AdamW(trainable, settings.learning_rate, fused=True)
     compiled = compile_for(trainer, schedule, settings)
     bf16 = settings.precision == "bf16"
-    with closing(compiled.start(delays(device, seed))) as executor:
+    with compiled.start(delays(device, seed)) as executor:
         for step, batch in enumerate(islice(trainer.feed.batches(), 2, 2 + steps)):
             trainer.load(batch)
             torch.manual_seed(step)
@@ -105,13 +103,13 @@ def assert_trains_like_eager(model, device, schedule, steps=3, seed=0, **changes
             optimizer.zero_grad()
             loss = 0
             for *inputs, labels in zip(*(t.tensor_split(compiled.fragments) for t in batch), strict=True):
-                with using_cores(getattr(executor, "cores_per_lane", 1)):
+                with executor.on_its_cores():
                     with torch.autocast(device, torch.bfloat16, enabled=bf16):
                         part = functional.cross_entropy(twin(*inputs), labels) * (len(labels) / settings.batch)
                     part.backward()
                 loss += part.detach()
             optimizer.step()
             gradients = {Key("gradient", name): p.grad for name, p in twin.named_parameters() if p.grad is not None}
-            torch.testing.assert_close(executor.outputs(), {LOSS_KEY: loss, **gradients})
+            torch.testing.assert_close(executor.outputs, {LOSS_KEY: loss, **gradients})
             torch.testing.assert_close(trainer.model.state_dict(), twin.state_dict())
     return trainer, compiled

@@ -1,6 +1,6 @@
 """A step under one schedule, ready to start. It is all that checking, timing and tracing see."""
 
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,7 @@ from ..planning.plan import Plan, one_at_a_time
 from ..recording.step import Step
 from ..runs.run import Algorithms, Check, OperationNode, PlannedLaunch, Search
 from ..runtime.executor import Executor, LaunchHook
-from ..runtime.launcher import PlanExecutor, start_executor, using_cores_of
+from ..runtime.launcher import start_executor
 from ..runtime.sm_partitions import partition_sizes
 from ..tape.effects import draws_random, normalises_over_batch
 from ..tape.tape import Tape
@@ -38,7 +38,7 @@ class CompiledStep:
     search: Search | None = None
     fusion_note: str | None = None  # Why it is not fused, though that was asked for.
 
-    def start(self, before_launch: LaunchHook | None = None) -> PlanExecutor:
+    def start(self, before_launch: LaunchHook | None = None) -> Executor:
         return start_executor(self.tape, self.graph, self.plan, before_launch)
 
     def on_one_lane(self) -> "CompiledStep":
@@ -74,8 +74,8 @@ class CompiledStep:
 
     def check(self, executor: Executor) -> Check:
         """Does `executor`, which was started from this, do what the real step does?"""
-        with self.step.preserved(), using_cores_of(executor), ExitStack() as stack:
-            alone = stack.enter_context(closing(self.without_overlap().start())) if self.changes_rounding else None
+        with self.step.preserved(), executor.on_its_cores(), ExitStack() as stack:
+            alone = stack.enter_context(self.without_overlap().start()) if self.changes_rounding else None
             for fault in self.corrections:
                 stack.enter_context(fault.corrected())
             return check_against_step(self.step, executor, self.fragments, alone)

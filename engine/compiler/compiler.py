@@ -4,7 +4,7 @@ compiled = Compiler(step).compile(ScheduleSpec.parse("branch-parallel"), options
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
@@ -28,13 +28,6 @@ class Compiling(str):
     """An activity that takes long and times nothing, so that other processes may use the device meanwhile."""
 
 
-@dataclass(frozen=True)
-class _Costed:
-    tape: Tape
-    graph: Graph
-    cores: int  # That its costs were measured with.
-
-
 class Compiler:
     """It keeps one step's recordings and measured costs, which all schedules share."""
 
@@ -42,7 +35,7 @@ class Compiler:
         self.step = step
         self._tapes: dict[int, Tape] = {}  # By fragments.
         self._fused: dict[int, Tape | str] = {}  # Likewise: the step as Inductor compiled it, or why it could not.
-        self._costed: list[_Costed] = []
+        self._graphs: dict[int, list[tuple[Tape, Graph]]] = {}  # By the cores that the costs were measured with.
 
     def compile(
         self, spec: ScheduleSpec, options: Options, on_activity: Callable[[str], None] = lambda doing: None
@@ -92,14 +85,14 @@ class Compiler:
 
     def _graph(self, tape: Tape) -> Graph:
         """The operation graph, with each operation's cost measured by running the tape."""
-        cores = torch.get_num_threads()
-        for known in self._costed:
-            if known.cores == cores and known.tape.operations == tape.operations:
-                return known.graph
+        known = self._graphs.setdefault(torch.get_num_threads(), [])
+        for other, graph in known:
+            if other.operations == tape.operations:
+                return graph
         costs_us, peaks = measure_costs_us(tape), measure_peaks(tape.device, self.step.precision)
         bounds = [
             strain_of(operation.kind, flops(operation), bytes_moved(operation), cost_us, peaks).bound
             for operation, cost_us in zip(tape.operations, costs_us, strict=True)
         ]
-        self._costed.append(_Costed(tape, operation_graph(tape, costs_us, bounds), cores))
-        return self._costed[-1].graph
+        known.append((tape, graph := operation_graph(tape, costs_us, bounds)))
+        return graph

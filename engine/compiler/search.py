@@ -7,7 +7,7 @@ becomes the leader if it is faster. In the end the best must beat serial again, 
 import hashlib
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
@@ -24,17 +24,7 @@ from ..runs.folders import home
 from ..runs.run import Attempt, Search
 from ..runs.run_file import write_atomically
 from ..schedules.recipe import Options, Recipe, recipe_for
-from ..spec.schedules import (
-    BASELINE,
-    BRANCH_PARALLEL,
-    FUSED,
-    MODIFIERS,
-    SCHEDULES,
-    TRY_LANE_COUNTS,
-    Part,
-    ScheduleSpec,
-    Try,
-)
+from ..spec.schedules import BASELINE, BRANCH_PARALLEL, FUSED, Part, ScheduleSpec, Try, tries_in_order
 from ..tape.tape import Tape
 from ..tape.work import CONVOLUTIONS
 from .compiled_step import CompiledStep
@@ -52,10 +42,7 @@ class _Candidate:
     lanes: int | None = None
 
     def with_part(self, name: str, placed_by: str | None = None) -> "_Candidate":
-        """A modifier is added; a schedule takes the place of the one so far."""
-        if name in MODIFIERS:
-            return replace(self, spec=self.spec.plus(name))
-        return replace(self, spec=ScheduleSpec((name, *filter(None, [placed_by]), *self.spec.modifiers)))
+        return replace(self, spec=self.spec.plus(name, placed_by))
 
 
 @dataclass(frozen=True)
@@ -128,8 +115,7 @@ class Searcher:
 
     def _changes(self, left_s: Callable[[], float]) -> Iterator[Callable[[_Candidate], _Candidate]]:
         """Each is made to the leader so far."""
-        tries = [(one, name, part) for name, part in (SCHEDULES | MODIFIERS).items() for one in part.tries]
-        for one, name, part in sorted([*tries, (TRY_LANE_COUNTS, "", None)], key=lambda entry: entry[0].order):
+        for one, name, part in tries_in_order():
             if part and self._allows(one, part, left_s):
                 yield partial(_Candidate.with_part, name=name, placed_by=one.placed_by)
             elif not part and self.options.asked_lanes is None:
@@ -158,7 +144,7 @@ class Searcher:
     def _measure(self, candidate: _Candidate, compiled: CompiledStep) -> Attempt:
         device = self.step.device
         self._empty_caches()
-        with closing(compiled.start()) as executor:
+        with compiled.start() as executor:
             count = steps_in(_BLOCK_MS, executor.step, device)
             step_ms = ranks.agreed(min(time_block_ms(executor.step, count, device) for _ in range(2)))
             memory_mib = _memory_mib(device)
@@ -168,7 +154,7 @@ class Searcher:
     def _beats(self, best: CompiledStep, serial: CompiledStep) -> bool:
         """The best of many timings flatters the winner, so it must win again, in paired rounds."""
         self._empty_caches()
-        with closing(serial.start()) as baseline, closing(best.start()) as executor:
+        with serial.start() as baseline, best.start() as executor:
             rounds_ms = time_rounds({0: baseline.step, 1: executor.step}, self.step.device, brief=True)
         return not ranks.agreed(speedup_interval(rounds_ms[0], rounds_ms[1])[0] <= 1)
 

@@ -2,6 +2,8 @@
 
 import gc
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 
@@ -55,6 +57,16 @@ def versions(device: torch.device) -> dict[str, str]:
     if ranks.active():
         found["ranks' backend"] = str(torch.distributed.get_backend())
     return found
+
+
+@contextmanager
+def using_cores(cores: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(cores)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def synchronize(device: torch.device) -> None:

@@ -19,7 +19,6 @@ from ..measure.timing import Work, time_block_ms
 from ..recording.step import Step
 from ..runs.run import ScheduleResult
 from ..runtime.executor import Executor
-from ..runtime.launcher import using_cores_of
 from ..runtime.processes import ProcessExecutor
 from ..schedules.recipe import Options
 from ..spec.schedules import EAGER, ScheduleSpec
@@ -46,7 +45,7 @@ def steady_work(step: Step, executor: Executor) -> Work:
     batches = cycle(list(islice(step.batches(), 2)))
 
     def work() -> None:
-        with using_cores_of(executor):
+        with executor.on_its_cores():
             step.load(next(batches))
             executor.step()
 
@@ -85,7 +84,7 @@ def measure_alone(
 
     reset_memory_peak(device)
     started = time.perf_counter()
-    with closing(start(trainer, compiled)) as executor:
+    with start(trainer, compiled) as executor:
         setup_s += time.perf_counter() - started
         with trainer.preserved() as at_start:
             for _ in range(2):
@@ -108,11 +107,11 @@ def _train(trainer: Trainer, executor: Executor, steps: int, progress: Progress)
     """The fields of a ScheduleResult. It stops at the first loss that is not a finite number, which is kept as None."""
     losses: list[float | None] = []
     load_ms, wait_ms = [], []
-    with using_cores_of(executor), closing(trainer.feed.streamed(steps)) as deliveries:
+    with executor.on_its_cores(), closing(trainer.feed.streamed(steps)) as deliveries:
         for delivery in deliveries:
             trainer.load(delivery.batch)
             executor.step()
-            loss = executor.outputs()[LOSS_KEY].item()
+            loss = executor.outputs[LOSS_KEY].item()
             losses.append(loss if math.isfinite(loss) else None)
             load_ms.append(delivery.load_ms)
             wait_ms.append(delivery.wait_ms)

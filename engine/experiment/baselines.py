@@ -3,26 +3,19 @@
 import torch
 
 from ..recording.step import Step
-from ..tape.tape import Tensors
+from ..runtime.executor import Executor
 
 
-class EagerExecutor:
+class EagerExecutor(Executor):
     def __init__(self, step: Step) -> None:
         self._step = step
-        self._outputs: Tensors = {}
 
     def step(self) -> None:
-        self._outputs = {}  # As `zero_grad` would, this frees the last gradients first.
-        self._outputs = self._step.run()
-
-    def outputs(self) -> Tensors:
-        return self._outputs
-
-    def close(self) -> None:
-        self._outputs = {}
+        self.outputs = {}  # As `zero_grad` would, this frees the last gradients first.
+        self.outputs = self._step.run()
 
 
-class PlainGraphExecutor(EagerExecutor):
+class PlainGraphExecutor(Executor):
     """PyTorch's own recipe for whole-network capture. It shares no code with the tape."""
 
     def __init__(self, step: Step) -> None:
@@ -34,7 +27,7 @@ class PlainGraphExecutor(EagerExecutor):
         torch.cuda.current_stream().wait_stream(side)
         self._graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self._graph, stream=side):
-            self._outputs = step.run()
+            self.outputs = step.run()
 
     def step(self) -> None:
         self._graph.replay()

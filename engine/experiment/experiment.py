@@ -9,7 +9,7 @@ import torch
 
 from ..compiler.compiler import Compiler
 from ..device import ranks
-from ..device.hardware import choose_device, describe_device, is_out_of_memory, versions
+from ..device.hardware import choose_device, is_out_of_memory
 from ..errors import InputError, LaneworkError, RunError, first_line
 from ..kernels.registry import faults_in
 from ..measure.peaks import measure_peaks
@@ -83,14 +83,13 @@ class _Experiment:
         on_progress(0.0, "loading the network and data")
         try:
             self._trainer = Trainer(workload, settings, device)
-            self._peaks = measure_peaks(device, settings.precision)
+            measure_peaks(device, settings.precision)  # Now, while the device is empty and sound.
         except (RuntimeError, MemoryError) as error:
             raise RunError(explain(error)) from error
         self._compiler = Compiler(self._trainer)
         self._workload, self._settings = workload, settings
         self._on_progress, self._on_partial = on_progress, on_partial
         self._created = datetime.now(UTC).replace(microsecond=0)
-        self._device, self._versions = describe_device(device), versions(device)
         self._share = _ALONE_SHARE / (len(settings.schedules) + _SWEEP_WEIGHT * len(settings.over))
         self._measured: list[Measured] = []
         self._sweeps: list[Sweep] = []
@@ -127,15 +126,11 @@ class _Experiment:
         for index, over in enumerate(self._settings.over):
             start = self._share * (len(self._settings.schedules) + _SWEEP_WEIGHT * index)
             progress = _part(self._on_progress, start, self._share * _SWEEP_WEIGHT, f"sweeping {over}")
-            sweep = None
             with self._surviving(f"The sweep over {over}"):
-                sweep = sweeper.sweep(over, progress)
-            if sweep:
-                self._sweeps.append(sweep)
-                self._failures += [
-                    f"{over} {p.value}: {_check_failure(p.check)}" for p in sweep.points if not p.check.passed
-                ]
-                self._on_partial(self._current("incomplete"))
+                self._sweeps.append(sweeper.sweep(over, progress))
+                failed = [point for point in self._sweeps[-1].points if not point.check.passed]
+                self._failures += [f"{over} {point.value}: {_check_failure(point.check)}" for point in failed]
+            self._on_partial(self._current("incomplete"))
 
     def _compare(self) -> None:
         progress = _part(self._on_progress, _ALONE_SHARE, 1 - _ALONE_SHARE, "all schedules")
@@ -158,29 +153,11 @@ class _Experiment:
             self._failures.append(f"{subject}: {explain(error)}")
 
     def _current(self, status: str) -> Run:
-        trainer, comparison = self._trainer, self._comparison
-        return Run.model_validate(
-            {
-                "network": self._settings.network,
-                "created": self._created,
-                "status": status,
-                "error": "\n".join(self._failures) or None,
-                "notes": (
-                    *trainer.notes,
-                    *filter(None, [comparison.disturbance]),
-                    *_notes(comparison.results, self._measured),
-                ),
-                "device": self._device,
-                "settings": self._settings,
-                "versions": self._versions,
-                "workload": _facts(trainer, self._measured),
-                "results": comparison.results,
-                "peers": comparison.peers,
-                "sweeps": self._sweeps,
-                "peaks": self._peaks,
-                "ranks": ranks.count() if ranks.active() else None,
-                "disturbed": comparison.disturbance is not None,
-            }
+        notes = (*self._trainer.notes, *_notes(self._comparison.results, self._measured))
+        facts = {"created": self._created, "status": status, "error": "\n".join(self._failures) or None}
+        facts |= {"workload": _facts(self._trainer, self._measured), "sweeps": self._sweeps}
+        return self._comparison.as_run(
+            self._trainer, self._settings, notes, **facts, ranks=ranks.count() if ranks.active() else None
         )
 
 

@@ -3,7 +3,7 @@
 import copy
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -59,7 +59,7 @@ def start_peers(
         if name != PLAIN_GRAPH:  # Compiled code holds on to autograd's nodes, and so to the stream that they were on.
             before, own = before + resident, Trainer(copy.deepcopy(workload), settings, trainer.device)
         started = time.perf_counter()
-        work = steady_work(own, stack.enter_context(closing(PEERS[name](own))))
+        work = steady_work(own, stack.enter_context(PEERS[name](own)))
         for _ in range(_WARM_UP_STEPS):
             work()
         torch.cuda.synchronize()

@@ -2,25 +2,32 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
 
 import torch
 
 from ..analysis.overlap import overlap_of
+from ..compiler.compiled_step import CompiledStep
+from ..device.hardware import describe_device, using_cores, versions
 from ..errors import UnavailableError
+from ..measure import cpu_timeline, cuda_timeline
 from ..measure.costs import measure_costs_us
 from ..measure.neighbours import CpuWatch
-from ..measure.peaks import measure_cores_worth
+from ..measure.peaks import measure_cores_worth, measure_peaks
 from ..measure.timing import Work, paired_timing, time_rounds, typical_ms
 from ..recording.step import Step
-from ..runs.run import ONE_THREAD, Peer, ScheduleResult
+from ..runs.run import ONE_THREAD, Kernel, Peer, Run, ScheduleResult
 from ..runtime.executor import Executor
-from ..runtime.threads import using_cores
+from ..runtime.processes import ProcessExecutor
+from ..runtime.threads import ThreadExecutor
 from ..spec.schedules import BASELINE
+from ..spec.settings import Settings
 from ..tape.tape import Tape
 from .alone import Measured, Progress, start, steady_work
-from .timeline import trace
+from .baselines import EagerExecutor
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,16 @@ class Comparison:
     peers: tuple[Peer, ...] = ()
     disturbance: str | None = None
 
+    def as_run(self, step: Step, settings: Settings, notes: Sequence[str], **more: Any) -> Run:
+        facts = {"network": settings.network, "settings": settings, "results": self.results, "peers": self.peers}
+        facts |= {"device": describe_device(step.device), "versions": versions(step.device)}
+        facts |= {
+            "created": datetime.now(UTC).replace(microsecond=0),
+            "peaks": measure_peaks(step.device, step.precision),
+        }
+        facts |= {"notes": (*notes, *filter(None, [self.disturbance])), "disturbed": self.disturbance is not None}
+        return Run.model_validate(facts | more)
+
 
 def compare(
     step: Step, schedules: Sequence[Measured], others: Mapping[str, StartedPeer], progress: Progress, *, profile: bool
@@ -47,15 +64,15 @@ def compare(
         sharded = any(one.compiled and one.compiled.plan.processes for one in schedules)
         if serial and serial.compiled and sharded and device.type == "cpu":
             with using_cores(1):
-                work = steady_work(step, stack.enter_context(closing(serial.compiled.start())))
+                work = steady_work(step, stack.enter_context(serial.compiled.start()))
                 others[ONE_THREAD] = StartedPeer(work, {"layers_us": _layers_us(serial.compiled.tape)})
             others[ONE_THREAD].facts["cores_worth"] = measure_cores_worth(torch.get_num_threads())
         executors: dict[str, Executor] = {}
         for one in schedules:
             name = one.result.schedule
-            executors[name] = stack.enter_context(closing(start(step, one.compiled)))
+            executors[name] = stack.enter_context(start(step, one.compiled))
             if one.compiled and name != BASELINE:
-                executors[_one_lane(name)] = stack.enter_context(closing(one.compiled.on_one_lane().start()))
+                executors[_one_lane(name)] = stack.enter_context(one.compiled.on_one_lane().start())
         works = {name: peer.work for name, peer in others.items()}
         works |= {name: steady_work(step, executor) for name, executor in executors.items()}
 
@@ -83,7 +100,7 @@ def compare(
             step.restore(at_start)
             guide = one.compiled or (serial.compiled if serial else None)  # Eager runs serial's operations.
             try:
-                timeline = trace(step, guide, executors[name], works[name], results[index].step_ms)
+                timeline = _trace(step, guide, executors[name], works[name], results[index].step_ms)
             except UnavailableError as error:
                 update: dict[str, object] = {"timeline_note": str(error)}
             else:
@@ -92,6 +109,23 @@ def compare(
                     update |= {"operations": serial.result.operations, "plan": serial.result.plan}
             results[index] = results[index].model_copy(update=update)
         yield Comparison(tuple(results), peers, crowded)
+
+
+def _trace(
+    step: Step, guide: CompiledStep | None, executor: Executor, work: Work, step_ms: float
+) -> tuple[Kernel, ...]:
+    """`work` loads a batch and steps `executor`, whose kernels are named after the operations of `guide`."""
+    eager = isinstance(executor, EagerExecutor)
+    if eager and step.device.type == "cpu":
+        return cpu_timeline.eager_timeline(executor.step, step.model, guide.tape if guide else None)
+    if guide is None:
+        raise UnavailableError(f"there is no {BASELINE} tape to name its kernels by")
+    if isinstance(executor, ThreadExecutor | ProcessExecutor):
+        return cpu_timeline.planned_timeline(work, executor, guide.tape, guide.graph, guide.plan)
+    # Eager really is limited by its launches, so holding the GPU back would hide its gaps.
+    events = cuda_timeline.trace_step(work, 0.0 if eager else 3 * step_ms + 0.5, step.device)
+    expected = cuda_timeline.kernels_by_operation(guide.tape, guide.without_overlap().plan)
+    return cuda_timeline.label_events(events, expected, guide.tape, guide.plan, len(step.inputs))
 
 
 def _one_lane(schedule: str) -> str:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Mapping
-from contextlib import closing
 from functools import cache
 
 import torch
@@ -10,9 +9,9 @@ import torch
 from ..analysis.step_model import Terms, batch_parallel_us, branch_parallel_us, pipelined_us, terms_from
 from ..compiler.compiled_step import CompiledStep
 from ..compiler.compiler import Compiler
+from ..device.hardware import using_cores
 from ..measure.timing import paired_timing, time_rounds, typical_ms
 from ..runs.run import Sweep, SweepPoint
-from ..runtime.threads import using_cores
 from ..schedules.pipelined import DEFAULT_STAGES
 from ..schedules.recipe import Options
 from ..spec.schedules import BASELINE, ScheduleSpec
@@ -84,7 +83,7 @@ def _predict_us(terms: Terms, over: str, value: int, compiled: CompiledStep, set
 
 def _measure(serial: CompiledStep, compiled: CompiledStep) -> dict[str, object]:
     step = compiled.step
-    with step.preserved(), closing(serial.start()) as baseline, closing(compiled.start()) as executor:
+    with step.preserved(), serial.start() as baseline, compiled.start() as executor:
         facts = {"check": compiled.check(executor), "same_maths": compiled.maths_note is None}
         works = {BASELINE: steady_work(step, baseline), "own": steady_work(step, executor)}
         rounds_ms = time_rounds(works, step.device)

@@ -1,13 +1,9 @@
 """A Run for the workbench, from the replay of a user's own step."""
 
 from collections.abc import Sequence
-from contextlib import closing
-from datetime import UTC, datetime
 
-from ..device.hardware import describe_device, versions
 from ..experiment.alone import Measured, watch_steadily
 from ..experiment.side_by_side import compare
-from ..measure.peaks import measure_peaks
 from ..runs.run import Run, ScheduleResult, WorkloadFacts
 from ..schedules.recipe import Options
 from ..spec.schedules import BASELINE, ScheduleSpec
@@ -26,7 +22,7 @@ def measure_replay(replay: Replay, settings: Settings, losses: Sequence[float | 
     with bare(step.device):
         serial = shown.compiler.compile(ScheduleSpec((BASELINE,)), Options.of(settings, step.device))
         for schedule, compiled in ({BASELINE: serial} | {name: shown.compiled}).items():
-            with closing(compiled.start()) as executor:
+            with compiled.start() as executor:
                 facts = compiled.facts() | watch_steadily(step, executor, profile=True) | {"schedule": schedule}
                 if schedule == name:
                     facts |= {"losses": losses, "setup_s": shown.setup_s, "check": shown.check}
@@ -35,22 +31,12 @@ def measure_replay(replay: Replay, settings: Settings, losses: Sequence[float | 
             schedules.append(Measured(ScheduleResult.model_validate(facts), compiled))
         *_, comparison = compare(step, schedules, {}, lambda done, doing: None, profile=True)
     others = [f"It has {len(every)} stretches between optimizer steps, and this is the largest."] * (len(every) > 1)
-    return Run(
-        network=settings.network,
-        created=datetime.now(UTC).replace(microsecond=0),
-        notes=(_NOTE, *others),
-        device=describe_device(tape.device),
-        settings=settings,
-        versions=versions(tape.device),
-        workload=WorkloadFacts(
-            parameters=sum(layer.parameters for layer in tape.layers),
-            input_shapes=tuple(tuple(tensor.shape[1:]) for tensor in replay.inputs if tensor.dim() > 1),
-            data="the program's own",
-            synthetic=False,
-            held_out_samples=0,
-            layers=tape.layers,
-        ),
-        results=comparison.results,
-        peaks=measure_peaks(tape.device, settings.precision),
-        wrapped=True,
+    workload = WorkloadFacts(
+        parameters=sum(layer.parameters for layer in tape.layers),
+        input_shapes=tuple(tuple(tensor.shape[1:]) for tensor in replay.inputs if tensor.dim() > 1),
+        data="the program's own",
+        synthetic=False,
+        held_out_samples=0,
+        layers=tape.layers,
     )
+    return comparison.as_run(step, settings, (_NOTE, *others), workload=workload, wrapped=True)

@@ -16,11 +16,11 @@ from ..errors import RunError
 from ..recording.program import cut_at_host_calls
 from ..runs.run import Check
 from ..runtime.buffers import tensor_over
-from ..runtime.launcher import PlanExecutor
+from ..runtime.executor import Executor
 from ..schedules.recipe import Options
 from ..spec.schedules import BASELINE, ScheduleSpec
 from ..spec.settings import Settings
-from ..tape.tape import Key, Tape, View
+from ..tape.tape import Key, Tape
 from .call import Call, gradient_addresses, parameters_of
 from .segment_step import SegmentStep
 
@@ -31,7 +31,7 @@ _WORTH_SCHEDULING = 0.1  # Of the call's operations. A smaller segment runs on o
 class Scheduled:
     compiler: Compiler
     compiled: CompiledStep
-    executor: PlanExecutor
+    executor: Executor
     check: Check
     setup_s: float
 
@@ -68,37 +68,31 @@ class Replay:
         return all(then == now or (then is not None and then not in self._used) for then, now in pairs)
 
     def __call__(self, given: Sequence[Tensor]) -> Any:
-        tensors: dict[View | None, Tensor | None] = {None: None}
-        tensors.update(self._lasting.items())
+        tensors = dict(self._lasting)
         for own, tensor in zip(self.inputs, given, strict=True):
             own.copy_(tensor)
         for index, (segment, scheduled) in enumerate(zip(self._segments, self.scheduled, strict=True)):
             if scheduled:
                 with bare(self._call.tape.device):
                     scheduled.executor.step()
-                tensors.update((segment.provides[key], tensor) for key, tensor in scheduled.executor.outputs().items())
+                tensors.update((segment.provides[key], tensor) for key, tensor in scheduled.executor.outputs.items())
             if segment.gradients is not None:
                 stepper = self._call.steppers[index]
                 for parameter, view in zip(parameters_of(stepper), segment.gradients, strict=True):
-                    parameter.grad = tensors[view]
+                    parameter.grad = tensors[view] if view else None
                 stepper.step()
         for own, tensor in zip(self.inputs, given, strict=True):
             if own.untyped_storage().data_ptr() in self._call.written:
                 tensor.copy_(own)
-        outputs = self._call.tape.outputs
-        leaves = [_copy(tensors[outputs[leaf]]) if isinstance(leaf, Key) else leaf for leaf in self._call.returned]
+        outputs = self._call.tape.outputs  # They are copied, since the next replay writes to the same memory.
+        leaves = [tensors[outputs[x]].clone() if isinstance(x, Key) else x for x in self._call.returned]
         for name, parameter in self._parameters.items():
-            parameter.grad = tensors[outputs.get(Key("gradient", name))]
+            parameter.grad = tensors[outputs[key]] if (key := Key("gradient", name)) in outputs else None
         return tree_unflatten(leaves, self._call.structure)
 
     def close(self) -> None:
         for scheduled in filter(None, self.scheduled):
             scheduled.executor.close()
-
-
-def _copy(tensor: Tensor | None) -> Tensor | None:
-    """The next replay writes to the same memory."""
-    return None if tensor is None else tensor.clone()
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """A stretch of a user's call between host calls, as a Step."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 
 from torch import Tensor, nn
 
@@ -28,9 +27,9 @@ class SegmentStep(Step):
             self._state[Key("buffer", names.get(tensor.data_ptr(), f"changed tensor {number}"))] = tensor
 
     def run(self, fragments: int = 1, passes: Sequence[Pass] = ()) -> Tensors:
-        with closing(ThreadExecutor(self._tape, self._plan)) as executor:
+        with ThreadExecutor(self._tape, self._plan) as executor:
             executor.step()
-            return executor.outputs()
+            return executor.outputs
 
     def state(self) -> Tensors:
         return self._state

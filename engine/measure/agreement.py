@@ -15,8 +15,7 @@ import torch
 from torch import Tensor
 
 from ..device import ranks
-from ..recording.snapshot import Snapshot
-from ..recording.step import Step
+from ..recording.step import Snapshot, Step
 from ..runs.run import Check, Deviation
 from ..runtime.executor import Executor
 from ..tape.tape import Key, Tensors
@@ -66,14 +65,12 @@ def check_against_step(
     for batch in islice(step.batches(), 2, 4):  # The tape was recorded on the first two.
         step.load(batch)
         before = step.snapshot()
-        actual = _outcome(step, _runner(executor), before)
+        actual = _outcome(step, executor.run, before)
         if without_overlap:
             errors, *whole = _compare_within_rounding(step, eager, before, actual, tolerance, nudge)
             rounded += errors
             wholes.append(whole)
-        strict += _compare_strictly(
-            step, _runner(without_overlap) if without_overlap else eager, before, actual, tolerance
-        )
+        strict += _compare_strictly(step, without_overlap.run if without_overlap else eager, before, actual, tolerance)
     if not without_overlap:
         return _verdict(strict, reference)
     own, check = _verdict(strict, "the same kernels run one at a time"), _verdict(rounded, reference)
@@ -177,14 +174,6 @@ def _failure(worst: Deviation, reference: str) -> str:
     if worst.error is None:
         return f"{subject} is missing, or is not a finite number, here or in {reference}."
     return f"{subject} differs from {reference} by {worst.error:.2g} of its norm; {worst.allowed:.2g} is allowed."
-
-
-def _runner(executor: Executor) -> Runner:
-    def run() -> Tensors:
-        executor.step()
-        return executor.outputs()
-
-    return run
 
 
 def _outcome(step: Step, run: Runner, before: Snapshot) -> Tensors:

@@ -3,7 +3,6 @@
 The profiler is not used: once started it slows every later launch, and that would flatter the speedups.
 """
 
-from contextlib import closing
 from itertools import pairwise
 from statistics import median
 
@@ -27,7 +26,7 @@ def measure_costs_us(tape: Tape) -> list[float]:
 
 def _cpu_costs_us(tape: Tape) -> list[float]:
     repeats = []
-    with closing(ThreadExecutor(tape, one_lane(operation_graph(tape)))) as executor:
+    with ThreadExecutor(tape, one_lane(operation_graph(tape))) as executor:
         for _ in range(_REPEATS):
             executor.step()
             repeats.append([(end - start) / 1e3 for start, end in executor.spans_ns])
@@ -37,12 +36,12 @@ def _cpu_costs_us(tape: Tape) -> list[float]:
 def _cuda_costs_us(tape: Tape) -> list[float]:
     """Time the gaps between events in a one-lane graph, less what the events themselves add."""
     plan = one_lane(operation_graph(tape))
-    with closing(CudaGraphExecutor(tape, plan)) as executor:
+    with CudaGraphExecutor(tape, plan) as executor:
         bare_us = time_block_ms(executor.step, _REPEATS, tape.device) * 1e3
     events = [torch.cuda.Event(enable_timing=True, external=True) for _ in tape.operations]
     last = torch.cuda.Event(enable_timing=True)
     repeats = []
-    with closing(CudaGraphExecutor(tape, plan, lambda launch: events[launch.operation].record())) as executor:
+    with CudaGraphExecutor(tape, plan, lambda launch: events[launch.operation].record()) as executor:
         executor.step()
         for _ in range(_REPEATS):
             executor.step()

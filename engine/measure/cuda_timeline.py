@@ -3,7 +3,6 @@
 import tempfile
 import warnings
 from collections.abc import Callable
-from contextlib import closing
 from pathlib import Path
 
 import torch
@@ -26,7 +25,7 @@ _CYCLES_PER_MS = 2_000_000  # Roughly; it only sets how long the GPU is held bac
 
 def kernels_by_operation(tape: Tape, plan: Plan) -> list[list[DeviceEvent]]:
     """Trace a plan that overlaps nothing, with a marker kernel before each operation, and cut at the markers."""
-    with closing(CudaGraphExecutor(tape, plan, lambda _: spin(1))) as executor:
+    with CudaGraphExecutor(tape, plan, lambda _: spin(1)) as executor:
         executor.step()
         groups = _cut_at_markers(_trace(executor.step, tape.device))
     if len(groups) != len(tape.operations):

@@ -10,8 +10,8 @@ from threading import Barrier
 import torch
 from torch.nn import functional
 
+from ..device.hardware import using_cores
 from ..runs.run import Peaks
-from ..runtime.threads import using_cores
 from ..spec.settings import Precision
 from .timing import time_block_ms
 

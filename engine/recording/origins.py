@@ -33,19 +33,8 @@ def begin_pass(fragment: int) -> None:
 
 
 @contextmanager
-def attributed_to(origin: Origin) -> Iterator[None]:
-    """A step says whose work comes next, where it is no layer's."""
-    tracker = _following.get()
-    if tracker:
-        tracker.set_aside(origin)
-    yield
-    if tracker:
-        tracker.set_aside(None)
-
-
-@contextmanager
 def attributed_by(find: Callable[[bool], Origin | None]) -> Iterator[None]:
-    """Compiled code calls no layer, so `find` says where the operation that is now running came from.
+    """For work that calls no layer, such as compiled code: `find` says where the running operation came from.
 
     Its argument is True for a fused kernel, which holds several layers' work, and False for a plain operator.
     """
@@ -82,9 +71,9 @@ class OriginTracker:
             stack.enter_context(register_module_forward_pre_hook(self._enter))
             stack.enter_context(register_module_forward_hook(self._leave))
             stack.enter_context(
-                register_optimizer_step_pre_hook(lambda *_: self.set_aside(Origin(OPTIMIZER, "update")))
+                register_optimizer_step_pre_hook(lambda *_: self._set_aside(Origin(OPTIMIZER, "update")))
             )
-            stack.enter_context(register_optimizer_step_post_hook(lambda *_: self.set_aside(None)))
+            stack.enter_context(register_optimizer_step_post_hook(lambda *_: self._set_aside(None)))
             stack.callback(_following.reset, _following.set(self))
             self._move()
             yield
@@ -108,7 +97,7 @@ class OriginTracker:
         self._fragment, self._site = fragment, self._first_site
         self._move()
 
-    def set_aside(self, origin: Origin | None) -> None:
+    def _set_aside(self, origin: Origin | None) -> None:
         self._aside = origin
         self._move()
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from itertools import repeat
 
@@ -13,10 +14,16 @@ from ..errors import InputError, UnavailableError
 from ..spec.settings import Precision
 from ..tape.tape import Tape, Tensors
 from .replayable import record
-from .snapshot import Snapshot, restore_snapshot, take_snapshot
 
 # A forward and a backward pass, with no update. It gives the loss, then the gradients, as an FX graph would.
 Pass = Callable[[], Sequence[Tensor | None]]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    tensors: Tensors
+    cpu_random: Tensor
+    cuda_random: Tensor | None
 
 
 class Step(ABC):
@@ -62,10 +69,21 @@ class Step(ABC):
             static.copy_(tensor)
 
     def snapshot(self, keep_on: torch.device | None = None) -> Snapshot:
-        return take_snapshot(self.state(), self.device, keep_on)
+        tensors = {key: tensor.detach().to(keep_on or tensor.device, copy=True) for key, tensor in self.state().items()}
+        on_gpu = self.device.type == "cuda"
+        return Snapshot(tensors, torch.get_rng_state(), torch.cuda.get_rng_state(self.device) if on_gpu else None)
 
+    @torch.no_grad()
     def restore(self, snapshot: Snapshot) -> None:
-        restore_snapshot(self.state(), snapshot, self.device)
+        """In place, because tapes and graphs hold these tensors' addresses. Newer optimizer state becomes zero."""
+        for key, tensor in self.state().items():
+            if key in snapshot.tensors:
+                tensor.copy_(snapshot.tensors[key])
+            elif key.kind == "optimizer state":
+                tensor.zero_()
+        torch.set_rng_state(snapshot.cpu_random)
+        if snapshot.cuda_random is not None:
+            torch.cuda.set_rng_state(snapshot.cuda_random, self.device)
 
     @contextmanager
     def preserved(self) -> Iterator[Snapshot]:

@@ -9,17 +9,17 @@ from torch import Tensor
 
 from ..errors import TapeError, UnavailableError, first_line
 from ..planning.plan import Plan
-from ..tape.tape import Routine, Tape, Tensors, View, map_leaves
+from ..tape.tape import Routine, Tape, View, map_leaves
 from ..tape.work import CONVOLUTIONS
 from .buffers import Buffers, tensor_over
-from .executor import LaunchHook
+from .executor import Executor, LaunchHook
 from .sm_partitions import partitioned_stream
 
 _URGENT_PRIORITY = -1  # CUDA runs lower numbers first.
 _POOLED_STREAMS = 32  # PyTorch has no more of one priority.
 
 
-class CudaGraphExecutor:
+class CudaGraphExecutor(Executor):
     def __init__(self, tape: Tape, plan: Plan, before_launch: LaunchHook | None = None) -> None:
         self._graph = torch.cuda.CUDAGraph()
         streams = [_stream(tape.device, plan, lane) for lane in range(plan.lanes)]
@@ -38,17 +38,14 @@ class CudaGraphExecutor:
                     self._graph.capture_end()
                 raise
             self._graph.capture_end()
-        self._outputs = buffers.take_outputs()
+        self.outputs = buffers.take_outputs()
         self._tape = tape  # The graph holds bare addresses; the tape keeps its constants alive.
 
     def step(self) -> None:
         self._graph.replay()
 
-    def outputs(self) -> Tensors:
-        return self._outputs
-
     def close(self) -> None:
-        self._outputs = {}
+        super().close()
         self._graph.reset()
 
 

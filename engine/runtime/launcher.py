@@ -1,6 +1,6 @@
 """The one door from a Plan to an Executor. No plan passes it unchecked."""
 
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 
 from ..errors import UnavailableError
 from ..planning.graph import Graph, tasks_of
@@ -10,12 +10,10 @@ from ..tape.tape import Tape
 from .cuda_graph import CudaGraphExecutor
 from .executor import Executor, LaunchHook
 from .processes import ProcessExecutor
-from .threads import ThreadExecutor, using_cores
-
-PlanExecutor = CudaGraphExecutor | ThreadExecutor | ProcessExecutor
+from .threads import ThreadExecutor
 
 
-def start_executor(tape: Tape, graph: Graph, plan: Plan, before_launch: LaunchHook | None = None) -> PlanExecutor:
+def start_executor(tape: Tape, graph: Graph, plan: Plan, before_launch: LaunchHook | None = None) -> Executor:
     check_races(graph, plan)
     if tape.device.type == "cuda":
         return CudaGraphExecutor(tape, plan, before_launch)
@@ -24,13 +22,3 @@ def start_executor(tape: Tape, graph: Graph, plan: Plan, before_launch: LaunchHo
         with suppress(UnavailableError):  # Threads give the same numbers; the Run says which ran.
             return ProcessExecutor(tape, graph, plan, before_launch)
     return ThreadExecutor(tape, plan, before_launch)
-
-
-def using_cores_of(executor: Executor) -> AbstractContextManager[None]:
-    """Keep other work to one CPU lane's cores.
-
-    A kernel's rounding depends on its thread count, and threads that just worked spin on, on the lanes' cores.
-    """
-    if isinstance(executor, ThreadExecutor | ProcessExecutor):
-        return using_cores(executor.cores_per_lane)
-    return nullcontext()

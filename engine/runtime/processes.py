@@ -21,16 +21,15 @@ from torch import Tensor
 from ..errors import RunError, UnavailableError, first_line
 from ..planning.graph import Graph, buffer_users, tasks_of
 from ..planning.plan import Plan
-from ..tape.tape import Tape, Tensors
+from ..tape.tape import Tape
 from .buffers import Buffers
-from .executor import LaunchHook
-from .threads import using_cores
+from .executor import Executor, LaunchHook
 
 _PATIENCE_S = 0.2  # How often a waiting lane looks whether the others still live.
 _MESSAGE_BYTES = 512
 
 
-class ProcessExecutor:
+class ProcessExecutor(Executor):
     """Lane 0 is this process. Raises UnavailableError where there is no fork, or too little shared memory."""
 
     cores_per_lane = 1  # OpenMP's threads do not survive a fork.
@@ -62,9 +61,8 @@ class ProcessExecutor:
         self._random_state = _shared(len(torch.get_rng_state()))
         self._spans_ns = _shared(16 * len(tape.operations)).numpy().view(np.int64).reshape(-1, 2)
         self._message = mmap.mmap(-1, _MESSAGE_BYTES)
-        self._outputs: Tensors = {}
         self._workers: list[BaseProcess] = []
-        with using_cores(self.cores_per_lane), warnings.catch_warnings():
+        with self.on_its_cores(), warnings.catch_warnings():
             # A worker runs only PyTorch's operators, as a DataLoader's does, and takes no other thread's lock.
             warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
             for lane in range(1, plan.lanes):
@@ -78,7 +76,7 @@ class ProcessExecutor:
     def step(self) -> None:
         if self._draws_random:
             self._random_state.copy_(torch.get_rng_state())
-        with using_cores(self.cores_per_lane):
+        with self.on_its_cores():
             for start in self._starts:
                 start.release()
             self._run_lane(0)
@@ -86,13 +84,10 @@ class ProcessExecutor:
                 self._await(self._ends)
         if self._draws_random:
             torch.set_rng_state(self._random_state)
-        self._outputs = self._buffers.take_outputs()
-
-    def outputs(self) -> Tensors:
-        return self._outputs
+        self.outputs = self._buffers.take_outputs()
 
     def close(self) -> None:
-        self._outputs = {}
+        super().close()
         for worker in self._workers:
             worker.kill()
         for worker in self._workers:

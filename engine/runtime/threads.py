@@ -2,47 +2,34 @@
 
 import threading
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
 
 import torch
 
 from ..planning.plan import Launch, Plan
-from ..tape.tape import Tape, Tensors
+from ..tape.tape import Tape
 from .buffers import Buffers
-from .executor import LaunchHook
+from .executor import Executor, LaunchHook
 
 
-@contextmanager
-def using_cores(cores: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(cores)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
-class ThreadExecutor:
+class ThreadExecutor(Executor):
     def __init__(self, tape: Tape, plan: Plan, before_launch: LaunchHook | None = None) -> None:
         self._tape, self._hook, self._buffers = tape, before_launch, Buffers(tape)
         self._lanes = [[launch for launch in plan.launches if launch.lane == n] for n in range(plan.lanes)]
         self._ended = {other: threading.Event() for launch in plan.launches for other in launch.waits}
         self._failed = False
-        self._outputs: Tensors = {}
         self.cores_per_lane = max(1, torch.get_num_threads() // plan.lanes)  # They share what one lane would have.
         self._threads = [ThreadPoolExecutor(1, f"lane-{lane}") for lane in range(1, plan.lanes)]
-        with using_cores(self.cores_per_lane):  # A thread settles its core count when it first asks for it.
+        with self.on_its_cores():  # A thread settles its core count when it first asks for it.
             for thread in self._threads:
                 thread.submit(torch.get_num_threads).result()
         self.spans_ns = [(0, 0)] * len(tape.operations)  # When each operation last started and ended.
 
     def step(self) -> None:
-        self._failed, self._outputs = False, {}
+        self._failed, self.outputs = False, {}
         for event in self._ended.values():
             event.clear()
-        with using_cores(self.cores_per_lane):
+        with self.on_its_cores():
             pairs = zip(self._threads, self._lanes[1:], strict=True)
             others = [thread.submit(self._run_lane, launches) for thread, launches in pairs]
             try:
@@ -51,13 +38,10 @@ class ThreadExecutor:
                 wait(others)
         for other in others:
             other.result()
-        self._outputs = self._buffers.take_outputs()
-
-    def outputs(self) -> Tensors:
-        return self._outputs
+        self.outputs = self._buffers.take_outputs()
 
     def close(self) -> None:
-        self._outputs = {}
+        super().close()
         for thread in self._threads:
             thread.shutdown()
 

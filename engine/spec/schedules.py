@@ -82,7 +82,6 @@ MODIFIERS = {
         (Try(80),), needs_gpu=True, chooses_algorithms=True),
 }
 # fmt: on
-TRY_LANE_COUNTS = Try(20)
 DEFAULT_SCHEDULES = (EAGER, BASELINE, BRANCH_PARALLEL, "pipelined")
 SWITCHES = tuple(name for name, modifier in MODIFIERS.items() if modifier.takes_away)
 ABLATION = (BRANCH_PARALLEL, *(f"{BRANCH_PARALLEL}+{off}" for off in (*SWITCHES, "+".join(SWITCHES))))
@@ -151,9 +150,11 @@ class ScheduleSpec:
     def without(self, *words: str) -> "ScheduleSpec":
         return ScheduleSpec(tuple(word for word in self.words if word not in words))
 
-    def plus(self, modifier: str) -> "ScheduleSpec":
-        """With that modifier last, in place of any that it excludes."""
-        return ScheduleSpec((*self.without(modifier, *self._rivals_of(modifier)).words, modifier))
+    def plus(self, word: str, placed_by: str | None = None) -> "ScheduleSpec":
+        """A modifier comes last, in place of any that it excludes. A schedule takes the place of those so far."""
+        if word in MODIFIERS:
+            return ScheduleSpec((*self.without(word, *self._rivals_of(word)).words, word))
+        return ScheduleSpec((word, *filter(None, [placed_by]), *self.modifiers))
 
     def _rivals_of(self, word: str) -> list[str]:
         return [other for other in self.words if other != word and _part(word).excludes(_part(other))]
@@ -161,6 +162,12 @@ class ScheduleSpec:
 
 def _part(word: str) -> Part:
     return SCHEDULES.get(word) or MODIFIERS.get(word) or _UNKNOWN
+
+
+def tries_in_order() -> list[tuple[Try, str, Part | None]]:
+    """The entry with no part stands for trying other lane counts."""
+    tries = [(one, name, part) for name, part in (SCHEDULES | MODIFIERS).items() for one in part.tries]
+    return sorted([*tries, (Try(20), "lanes", None)], key=lambda entry: entry[0].order)
 
 
 def order_schedules(names: Iterable[str]) -> tuple[str, ...]:

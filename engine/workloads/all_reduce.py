@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..device import ranks
-from ..recording.origins import attributed_to
+from ..recording.origins import attributed_by
 from ..runs.run import ALL_REDUCE
 from ..tape.tape import Origin
 
@@ -28,7 +28,7 @@ def _all_reduce(tensor: Tensor) -> None:
 
 def average_over_ranks(loss: Tensor, parameters: Sequence[nn.Parameter]) -> Tensor:
     """Replace each gradient by its mean over the ranks, and give the mean loss."""
-    with attributed_to(Origin(ALL_REDUCE, "merge")):
+    with attributed_by(lambda fused: Origin(ALL_REDUCE, "merge")):
         loss = loss.clone()
         _all_reduce(loss)
         for bucket in _buckets([parameter for parameter in parameters if parameter.grad is not None]):

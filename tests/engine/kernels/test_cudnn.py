@@ -1,5 +1,3 @@
-from contextlib import closing
-
 import pytest
 from torch import nn
 
@@ -58,7 +56,7 @@ def test_chosen_engines_keep_the_maths_and_the_budget(precision, modifier, works
     )
     trainer, settings = make_trainer(net, "cuda", precision=precision, workspace=workspace)
     compiled = compile_for(trainer, f"branch-parallel+{modifier}", settings)
-    with closing(compiled.start()) as executor:
+    with compiled.start() as executor:
         check = compiled.check(executor)
     assert check.passed, check.message
     found = compiled.algorithms

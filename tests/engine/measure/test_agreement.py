@@ -1,6 +1,5 @@
 """The check must fail for each way in which a schedule could quietly go wrong."""
 
-from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -26,7 +25,7 @@ def check(damage, device, precision, schedule, **changes):
     compiled = compile_for(trainer, schedule, settings)
     tape = damage(compiled.tape, trainer)
     graph = operation_graph(tape)
-    with closing(start_executor(tape, graph, one_lane(graph))) as executor:
+    with start_executor(tape, graph, one_lane(graph)) as executor:
         return check_against_step(trainer, executor, compiled.fragments)
 
 
@@ -116,7 +115,7 @@ def cut_check(damage, device, precision, overlapped_only=False):
     sound = compile_for(trainer, "intra-layer", settings).tape
 
     def start(tape):
-        return closing(start_executor(tape, operation_graph(tape), one_lane(operation_graph(tape))))
+        return start_executor(tape, operation_graph(tape), one_lane(operation_graph(tape)))
 
     with start(damage(sound)) as executor, start(sound if overlapped_only else damage(sound)) as alone:
         return check_against_step(trainer, executor, 1, alone)

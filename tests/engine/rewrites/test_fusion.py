@@ -1,5 +1,3 @@
-from contextlib import closing
-
 import pytest
 import torch
 from torch import nn
@@ -133,7 +131,7 @@ def test_fused_steps_agree_under_delays_with_dropout_and_adamw(schedule, without
     trainer, settings = make_trainer(inception(nn.Dropout(0.3)), "cuda", fuse=True, optimizer="adamw")
     compiled = compile_for(trainer, schedule, settings)
     assert compiled.fusion_note is None
-    with closing(compiled.start(delays("cuda", 0))) as executor:
+    with compiled.start(delays("cuda", 0)) as executor:
         check = compiled.check(executor)
     assert check.passed and check.gradient_error < 1e-3, check.message
 

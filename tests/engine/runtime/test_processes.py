@@ -19,7 +19,7 @@ def compiled():
 
 def test_a_lane_is_a_process_and_closing_ends_them(compiled):
     before = set(psutil.Process().children())
-    with closing(compiled.start()) as executor:
+    with compiled.start() as executor:
         executor.step()
         assert isinstance(executor, ProcessExecutor) and len(set(psutil.Process().children()) - before) == 2
         assert all(end > start > 0 for start, end in executor.spans_ns)
@@ -40,5 +40,5 @@ def test_without_shared_memory_the_lanes_are_threads(compiled, monkeypatch):
         raise RuntimeError("unable to allocate shared memory")
 
     monkeypatch.setattr(torch.UntypedStorage, "share_memory_", full)
-    with closing(compiled.start()) as executor:
+    with compiled.start() as executor:
         assert isinstance(executor, ThreadExecutor)

@@ -40,7 +40,7 @@ def losses(model, device, schedule, steps=12, **changes):
         for batch in islice(trainer.feed.batches(), steps):
             trainer.load(batch)
             executor.step()
-            found.append(executor.outputs()[LOSS_KEY].item())
+            found.append(executor.outputs[LOSS_KEY].item())
     return found
 
 
@@ -77,7 +77,7 @@ def test_grouped_transposed_and_one_dimensional_convolutions_are_cut_too(device,
     )
     trainer, settings = make_trainer(net, device, precision=precision)
     compiled = compile_for(trainer, "intra-layer", settings)
-    with closing(compiled.start()) as executor:
+    with compiled.start() as executor:
         check = compiled.check(executor)
     assert check.passed, check.message
     assert check.gradient_error < (1e-5 if precision == "fp32" else 0.02)
@@ -149,10 +149,10 @@ def test_samples_that_are_not_cnns_train_under_branch_parallel(device, name):
     _, settings = make_trainer(two_branches(), device, network=name)
     trainer, settings = make_trainer(load_workload(settings), device)
     compiled = compile_for(trainer, "branch-parallel", settings)
-    with closing(compiled.start()) as executor:
+    with compiled.start() as executor:
         check = compiled.check(executor)
-        assert all(gradient.any() for gradient in executor.outputs().values())
-        assert len(executor.outputs()) == 1 + len(trainer.parameters)
+        assert all(gradient.any() for gradient in executor.outputs.values())
+        assert len(executor.outputs) == 1 + len(trainer.parameters)
     assert check.passed and compiled.plan.lanes == 3, check.message
 
 
@@ -174,5 +174,5 @@ def test_a_kernel_that_fits_no_partition_is_refused_and_the_gpu_stays_usable():
         with pytest.raises(UnavailableError, match="--sm-share"):
             compile_for(trainer, "branch-parallel+partitioned", settings).start()
         compiled = compile_for(trainer, "branch-parallel", settings)
-        with closing(compiled.start()) as executor:
+        with compiled.start() as executor:
             assert compiled.check(executor).passed

@@ -1,7 +1,6 @@
 """A step with two optimizers, against the loop that a GAN's author would write."""
 
 import copy
-from contextlib import closing
 from itertools import islice
 
 import pytest
@@ -23,7 +22,7 @@ def test_a_gan_step_equals_the_usual_loop(device, optimizer):
     ]
     compiled = compile_for(trainer, "branch-parallel", settings)
     assert sum(op.name.startswith("_fused") for op in compiled.tape.operations) > 2
-    with closing(compiled.start(delays(device, 0))) as executor:
+    with compiled.start(delays(device, 0)) as executor:
         for step, batch in enumerate(islice(trainer.feed.batches(), 3)):
             trainer.load(batch)
             torch.manual_seed(step)
