@@ -4,7 +4,7 @@ import linecache
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 from unittest.mock import patch
@@ -74,6 +74,13 @@ def capture_fx_graph(work: Callable[[], Any]) -> fx.GraphModule:
     from torch.fx.experimental.proxy_tensor import make_fx
 
     return make_fx(work)()
+
+
+def outside_fx_graph() -> AbstractContextManager[object]:
+    """What runs in this block is left out of the graph that is being captured."""
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+    return disable_proxy_modes_tracing()
 
 
 def fx_graph_so_far() -> fx.Graph:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from ...device.torch_private import Operator, TorchDispatchMode, capture_fx_graph, fx_graph_so_far
+from ...device.torch_private import Operator, TorchDispatchMode, capture_fx_graph, fx_graph_so_far, outside_fx_graph
 from ...recording.origins import OriginTracker
 from ...tape.tape import Origin
 
@@ -23,7 +23,10 @@ class PassGraph:
 
 
 def graph_of(work: Callable[[], Sequence[Tensor | None]], tracker: OriginTracker, device: torch.device) -> PassGraph:
-    """`work` really runs. Whatever tensors it finds by itself become the graph's inputs."""
+    """`work` really runs. Whatever tensors it finds by itself become the graph's inputs.
+
+    A value that its Python reads becomes a constant, as on a tape. So only a step that was recorded may come here.
+    """
     labeller = _Labeller(tracker)
 
     def followed() -> Sequence[Tensor | None]:
@@ -60,6 +63,9 @@ class _Labeller(TorchDispatchMode):
         self.origins: dict[str, Origin] = {}
 
     def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.data_dependent_output in func.tags:
+            with outside_fx_graph():
+                return func(*args, **(kwargs or {}))
         origin = self._tracker.current()
         result = func(*args, **(kwargs or {}))
         for node in reversed(fx_graph_so_far().nodes):

@@ -58,6 +58,22 @@ def test_the_traced_graph_trains_the_model_s_own_tensors_and_knows_its_layers():
     torch.testing.assert_close(*outcomes, rtol=0, atol=0)
 
 
+def test_a_value_that_python_reads_from_constants_is_a_constant_of_the_graph():
+    """GPT-2 and Llama ask in this way whether their positions hold several packed sequences."""
+
+    def forward(m, x):
+        positions = torch.arange(6)
+        packed = bool((positions.diff() != 1).any()) or not torch.equal(positions, positions.abs())
+        return m.head(x * (positions.max().item() + positions.tolist()[1]) * (not packed))
+
+    trainer, _ = make_trainer(Net(forward, head=head(2)), "cpu")
+    (one_pass,), tracker = trainer.passes(1), OriginTracker(trainer.model)
+    with tracker.following():
+        traced = graph_of(one_pass, tracker, trainer.device)
+    assert not any(torch.Tag.data_dependent_output in getattr(n.target, "tags", ()) for n in traced.module.graph.nodes)
+    torch.testing.assert_close(list(traced.module(*traced.inputs)), one_pass(), rtol=0, atol=0)
+
+
 def test_one_kernel_rule_serves_tapes_and_graphs_alike(monkeypatch):
     monkeypatch.setattr(own_kernels, "require_triton", lambda device: None)
     trainer, _ = make_trainer(
