@@ -39,11 +39,8 @@ def unpack(content: bytes, name: str, limit: int = MAX_UNPACKED_BYTES) -> bytes:
 
 
 def decode(content: bytes) -> str:
-    """UTF-8, -16 or -32, with a byte-order mark or without. Failing those, Windows' Western encoding."""
-    try:
-        return content.decode(json.detect_encoding(content))
-    except UnicodeError:
-        return content.decode("cp1252", errors="replace")
+    """UTF-8, -16 or -32, with a byte-order mark or without. A byte that fits none becomes U+FFFD."""
+    return content.decode(json.detect_encoding(content), errors="replace")
 
 
 def parse_json(content: bytes, name: str) -> Any:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 Shape = tuple[int, ...]
 Pair = tuple[int, int]
+PHASES = ("TRAIN", "TEST")
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,15 @@ class LocalResponse:
 @dataclass(frozen=True)
 class BatchNorm:
     channels: int
-    frozen: bool
+    training: bool | None  # Whether it uses the batch's statistics. None: while the network trains.
     fraction: float
     eps: float
+
+
+@dataclass(frozen=True)
+class Dropout:
+    ratio: float
+    training: bool | None  # Whether it drops anything. None: while the network trains.
 
 
 @dataclass(frozen=True)
@@ -123,6 +130,6 @@ class Observer:
 
 
 Action = (
-    Convolution | Pooling | LocalResponse | BatchNorm | Affine | InnerProduct | Pointwise | Combine
-    | Concat | Slice | Reshape | Shuffle | Softmax | Loss | Observer
+    Convolution | Pooling | LocalResponse | BatchNorm | Dropout | Affine | InnerProduct | Pointwise
+    | Combine | Concat | Slice | Reshape | Shuffle | Softmax | Loss | Observer
 )  # fmt: skip

@@ -12,9 +12,7 @@ def weight(settings: Section, name: str, shape: Shape, default: float | None = N
     """`default` is the constant to use if the file names no filler."""
     if not settings.has(name):
         return Weight(shape, None if default is None else Filler(centre=default))
-    section = settings.section(name)
-    section.ignore("value", "min", "max", "mean", "std", "sparse", "variance_norm")
-    return Weight(shape, _filler(section, shape))
+    return Weight(shape, _filler(settings.section(name), shape))
 
 
 def he_filler(shape: Shape) -> Filler:
@@ -43,5 +41,5 @@ def _filler(section: Section, shape: Shape) -> Filler:
             else Filler("gaussian", spread=math.sqrt(2 / fan))
         )
     if kind == "bilinear" and len(shape) != 4:
-        raise section.error("a bilinear filler is for a convolution's weights.")
+        raise section.error("a bilinear filler is for a convolution's weights.", "type")
     return Filler(kind)

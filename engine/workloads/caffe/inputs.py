@@ -47,9 +47,9 @@ def declared_inputs(net: Section) -> list[Source]:
 
 def layer_inputs(layer: Section) -> list[Source]:
     kind, tops = type_of(layer), layer.texts("top")
+    if not tops:
+        raise layer.lacking(f"layer {layer.text('name')!r} names 0 tops, and an input needs one.")
     settings, transform = layer.section(_SETTINGS[kind]), layer.section("transform_param")
-    settings.ignore_rest()
-    transform.ignore("mirror", "mean_file", "mean_value", "force_color", "force_gray")
     if kind in ("Input", "DummyData"):
         shapes = [shape.integers("dim", 1) for shape in settings.sections("shape")]
         old = zip(*(settings.integers(name, 1) for name in ("num", "channels", "height", "width")), strict=False)
@@ -69,7 +69,7 @@ def layer_inputs(layer: Section) -> list[Source]:
     batch = settings.integer("batch_size", 1, 1)
     centred = bool(means) or either("mean_file").has("mean_file")
     image = Source(
-        name=tops[0] if tops else "",
+        name=tops[0],
         line=layer.line,
         batch=batch,
         sample_shape=(channels or 3, *size) if all(size) else None,
@@ -77,7 +77,7 @@ def layer_inputs(layer: Section) -> list[Source]:
         guessed_shape=next((shape for word, shape in _WELL_KNOWN.items() if word in database), None),
         pixels=None if kind == "HDF5Data" else Pixels(either("scale").number("scale", 1), centred),
     )
-    return [image, *(Source(top, layer.line, batch, ()) for top in tops[1:])][: len(tops)]
+    return [image, *(Source(top, layer.line, batch, ()) for top in tops[1:])]
 
 
 def _with_shapes(names: Sequence[str], shapes: Sequence[list[int]], line: int) -> list[Source]:

@@ -49,7 +49,7 @@ class CaffeLayer(nn.Module):
 
     def __init__(self, node: Node, weights: Sequence[nn.Parameter]) -> None:
         super().__init__()
-        self.layer_kind, self.action = node.kind, node.action
+        self.layer_kind, self.action, self._stopped = node.kind, node.action, node.stopped
         for name, weight in zip(("weight", "bias"), weights, strict=False):
             self.register_parameter(name, weight)
         if isinstance(node.action, a.BatchNorm):
@@ -57,7 +57,8 @@ class CaffeLayer(nn.Module):
             self.register_buffer("variance", torch.zeros(node.action.channels))
             self.register_buffer("updates", torch.zeros((), dtype=torch.long))
 
-    def forward(self, x: Tensor, *others: Tensor) -> Sequence[Tensor]:
+    def forward(self, *bottoms: Tensor) -> Sequence[Tensor]:
+        x, *others = (bottom.detach() if at in self._stopped else bottom for at, bottom in enumerate(bottoms))
         weights = list(self.parameters(recurse=False))
         bias = weights[1] if len(weights) > 1 else None
         match action := self.action:
@@ -74,14 +75,14 @@ class CaffeLayer(nn.Module):
             case a.LocalResponse(True, size, alpha, beta):  # Caffe takes no k here.
                 return [x * (1 + alpha * functional.avg_pool2d(x * x, size, 1, size // 2)) ** -beta]
             case a.BatchNorm():
-                return [self._normalise(x, action)]
+                return [self._normalise(x, action, weights[0] if weights else None, bias)]
             case a.Affine(scales, axis):
                 first, *rest = (
                     t.to(x.dtype).reshape(t.shape + (1,) * (x.dim() - axis - t.dim())) for t in (*others, *weights)
                 )
                 return [torch.addcmul(rest[0], x, first) if rest else x * first if scales else x + first]
-            case a.Pointwise("dropout", (ratio,)):
-                return [functional.dropout(x, ratio, self.training)]
+            case a.Dropout(ratio, training):
+                return [functional.dropout(x, ratio, self.training if training is None else training)]
             case a.Pointwise(function, constants):
                 return [_POINTWISE[function](x, *constants, *weights)]
             case a.Combine():
@@ -100,15 +101,17 @@ class CaffeLayer(nn.Module):
                 return [_loss(x.float().reshape(len(x), -1), others, action)]
         raise AssertionError(f"{action} is no part of training")
 
-    def _normalise(self, x: Tensor, action: a.BatchNorm) -> Tensor:
+    def _normalise(self, x: Tensor, action: a.BatchNorm, scale: Tensor | None, bias: Tensor | None) -> Tensor:
         """Caffe's averages start at zero, and are divided by their total weight when they are used."""
         momentum = max(1 - action.fraction, 1e-6)
-        if self.training and not action.frozen:
+        if self.training and action.training is not False:
             self.updates.add_(1)
-            return functional.batch_norm(x, self.mean, self.variance, training=True, momentum=momentum, eps=action.eps)
+            return functional.batch_norm(x, self.mean, self.variance, scale, bias, True, momentum, action.eps)
+        if action.training and x.numel() > x.shape[1]:  # The last held-out batch may be one sample.
+            return functional.batch_norm(x, None, None, scale, bias, True, eps=action.eps)
         total = (1 - (1 - momentum) ** self.updates.double()).float().clamp(min=1e-12)
         variance = torch.where(self.updates > 0, self.variance / total, 1.0)
-        return functional.batch_norm(x, self.mean / total, variance, eps=action.eps)
+        return functional.batch_norm(x, self.mean / total, variance, scale, bias, eps=action.eps)
 
 
 def _pool(x: Tensor, pooling: a.Pooling) -> Tensor:

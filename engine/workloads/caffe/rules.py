@@ -25,15 +25,25 @@ class Call:
     bottoms: tuple[Shape, ...]
     top_count: int
 
-    def require(self, holds: bool, problem: str) -> None:
+    def require(self, holds: bool, problem: str, settings: Section | None = None, setting: str | None = None) -> None:
+        """The error stands at the line of `setting`, if one setting is to blame."""
         if not holds:
-            shapes = ", ".join("×".join(map(str, shape)) or "a scalar" for shape in self.bottoms) or "none"
-            raise self.layer.error(f"layer {self.layer.text('name')!r} {problem} (its bottoms: {shapes}).")
+            raise (settings or self.layer).error(self._about(problem), setting)
+
+    def own_phase(self) -> bool | None:
+        """Whether it acts as in training, if its own `phase` overrides the network's."""
+        return self.layer.choice("phase", a.PHASES) == "TRAIN" if self.layer.has("phase") else None
+
+    def _about(self, problem: str) -> str:
+        shapes = ", ".join("×".join(map(str, shape)) or "a scalar" for shape in self.bottoms) or "none"
+        return f"layer {self.layer.text('name')!r} {problem} (its bottoms: {shapes})."
 
     def count(self, least: int, most: float | None = None) -> Shape:
         """Check the number of bottoms, and give the first."""
         wanted = f"{least} bottom{'s' * (least > 1)}" + (" or more" if most else "")
-        self.require(least <= len(self.bottoms) <= (most or least), f"needs {wanted}")
+        if len(self.bottoms) < least:
+            raise self.layer.lacking(self._about(f"needs {wanted}"))
+        self.require(len(self.bottoms) <= (most or least), f"needs {wanted}")
         return self.bottoms[0]
 
     def images(self) -> Shape:
@@ -42,17 +52,17 @@ class Call:
 
     def axis(self, settings: Section, name: str = "axis", default: int = 1) -> int:
         axis, rank = settings.integer(name, default), len(self.bottoms[0])
-        self.require(-rank <= axis < rank, f"has no axis {axis}")
+        self.require(-rank <= axis < rank, f"has no axis {axis}", settings, name)
         return axis % rank
 
 
 def _pair(settings: Section, name: str, default: int | None, least: int) -> Pair:
     stem = name.removesuffix("_size")
-    if settings.has(f"{stem}_h") or settings.has(f"{stem}_w"):
+    if name != "dilation" and (settings.has(f"{stem}_h") or settings.has(f"{stem}_w")):
         return settings.integer(f"{stem}_h", default, least), settings.integer(f"{stem}_w", default, least)
     values = settings.integers(name, least) or [settings.integer(name, default, least)]
     if len(values) > 2:
-        raise settings.error(f"{name} has {len(values)} values; only two-dimensional layers are supported.")
+        raise settings.error(f"{name} has {len(values)} values; only two-dimensional layers are supported.", name, 2)
     return values[0], values[-1]
 
 
@@ -64,13 +74,13 @@ def _weights_and_bias(settings: Section, shape: Shape, outputs: int) -> tuple[a.
 def _convolution(call: Call, transposed: bool = False, depthwise: bool = False) -> Resolved:
     batch, channels, *size = call.images()
     settings = call.layer.section("convolution_param")
-    settings.ignore("engine", "force_nd_im2col")
     call.require(call.axis(settings) == 1, "must convolve over axis 1")
     outputs, groups = (
         settings.integer("num_output", least=1),
         settings.integer("group", channels if depthwise else 1, 1),
     )
-    call.require(channels % groups == 0 == outputs % groups, f"cannot split its channels into {groups} groups")
+    divisible = channels % groups == 0 == outputs % groups
+    call.require(divisible, f"cannot split its channels into {groups} groups", settings, "group")
     kernel, stride = _pair(settings, "kernel_size", None, 1), _pair(settings, "stride", 1, 1)
     pad, dilation = _pair(settings, "pad", 0, 0), _pair(settings, "dilation", 1, 1)
     reach = [d * (k - 1) + 1 for d, k in zip(dilation, kernel, strict=True)]
@@ -78,7 +88,7 @@ def _convolution(call: Call, transposed: bool = False, depthwise: bool = False) 
         s * (n - 1) + r - 2 * p if transposed else (n + 2 * p - r) // s + 1
         for n, r, s, p in zip(size, reach, stride, pad, strict=True)
     ]
-    call.require(min(output) >= 1, "has a kernel larger than its input")
+    call.require(min(output) >= 1, "has a kernel larger than its input", settings, "kernel_size")
     shape = (channels, outputs // groups, *kernel) if transposed else (outputs, channels // groups, *kernel)
     action = a.Convolution(stride, pad, dilation, groups, transposed)
     return Resolved(action, ((batch, outputs, *output),), _weights_and_bias(settings, shape, outputs))
@@ -87,12 +97,11 @@ def _convolution(call: Call, transposed: bool = False, depthwise: bool = False) 
 def _pooling(call: Call) -> Resolved:
     batch, channels, height, width = call.images()
     settings = call.layer.section("pooling_param")
-    settings.ignore("engine", "kernel_size")
     method = settings.choice("pool", ("MAX", "AVE", "STOCHASTIC"))
-    call.require(method != "STOCHASTIC", "uses stochastic pooling, which is not supported")
+    call.require(method != "STOCHASTIC", "uses stochastic pooling, which is not supported", settings, "pool")
     kernel = (height, width) if settings.flag("global_pooling", False) else _pair(settings, "kernel_size", None, 1)
     stride, pad = _pair(settings, "stride", 1, 1), _pair(settings, "pad", 0, 0)
-    call.require(pad[0] < kernel[0] and pad[1] < kernel[1], "needs a pad smaller than its kernel")
+    call.require(pad[0] < kernel[0] and pad[1] < kernel[1], "needs a pad smaller than its kernel", settings, "pad")
     round_up = settings.flag("ceil_mode", True) & (settings.choice("round_mode", ("CEIL", "FLOOR")) == "CEIL")
 
     def windows(n: int, k: int, s: int, p: int) -> int:
@@ -100,16 +109,15 @@ def _pooling(call: Call) -> Resolved:
         return count - (any(pad) and (count - 1) * s >= n + p)  # The last may not start in the padding.
 
     rows, columns = map(windows, (height, width), kernel, stride, pad)
-    call.require(min(rows, columns) >= 1, "has a kernel larger than its input")
+    call.require(min(rows, columns) >= 1, "has a kernel larger than its input", settings, "kernel_size")
     action = a.Pooling(method == "AVE", kernel, stride, pad, round_up, (rows, columns))
     return Resolved(action, ((batch, channels, rows, columns),))
 
 
 def _local_response(call: Call) -> Resolved:
     settings = call.layer.section("lrn_param")
-    settings.ignore("engine")
     size = settings.integer("local_size", 5, 1)
-    call.require(size % 2 == 1 and size < 1000, "needs an odd local_size, below 1,000")
+    call.require(size % 2 == 1 and size < 1000, "needs an odd local_size, below 1,000", settings, "local_size")
     within = settings.choice("norm_region", ("ACROSS_CHANNELS", "WITHIN_CHANNEL")) == "WITHIN_CHANNEL"
     constants = settings.number("alpha", 1), settings.number("beta", 0.75), settings.number("k", 1)
     return Resolved(a.LocalResponse(within, size, *constants), (call.images(),))
@@ -118,12 +126,24 @@ def _local_response(call: Call) -> Resolved:
 def _batch_norm(call: Call) -> Resolved:
     shape, settings = call.count(1), call.layer.section("batch_norm_param")
     call.require(len(shape) >= 2, "needs a bottom with channels")
-    settings.ignore("engine")
     fraction, eps = (
         settings.number("moving_average_fraction", 0.999, 0, 1),
         settings.number("eps", 1e-5, 1e-30),
     )
-    return Resolved(a.BatchNorm(shape[1], settings.flag("use_global_stats", False), fraction, eps), (shape,))
+    training = False if settings.flag("use_global_stats", False) else call.own_phase()
+    if training is False and not settings.flag("use_global_stats", True):
+        training = True
+    # NVIDIA's Caffe folds Scale into this layer, and takes either filler as asking for that.
+    scaled = settings.flag("scale_bias", False) or settings.has("scale_filler") or settings.has("bias_filler")
+    weights = weight(settings, "scale_filler", shape[1:2], 1), weight(settings, "bias_filler", shape[1:2], 0)
+    return Resolved(a.BatchNorm(shape[1], training, fraction, eps), (shape,), weights if scaled else ())
+
+
+def _dropout(call: Call) -> Resolved:
+    settings = call.layer.section("dropout_param")
+    ratio = settings.number("dropout_ratio", 0.5)
+    call.require(0 <= ratio < 1, "needs a dropout_ratio from 0 to below 1", settings, "dropout_ratio")
+    return Resolved(a.Dropout(ratio, call.own_phase()), (call.count(1),))
 
 
 def _affine(call: Call, scales: bool) -> Resolved:
@@ -139,7 +159,6 @@ def _affine(call: Call, scales: bool) -> Resolved:
     if scales and settings.flag("bias_term", False):
         call.require(axis > 0 or not operand, "would have weights that depend on the batch size")
         weights.append(weight(settings, "bias_filler", operand, 0))
-    settings.ignore("filler", "bias_filler")
     return Resolved(a.Affine(scales, axis), (shape,), tuple(weights))
 
 
@@ -162,9 +181,7 @@ def _inner_product(call: Call) -> Resolved:
 def _pointwise(function: str, **defaults: float) -> Callable[[Call], Resolved]:
     def rule(call: Call) -> Resolved:
         settings = call.layer.section(f"{function}_param")
-        settings.ignore("engine")
         constants = tuple(settings.number(name, default) for name, default in defaults.items())
-        call.require(function != "dropout" or 0 <= constants[0] < 1, "needs a dropout_ratio from 0 to below 1")
         return Resolved(a.Pointwise(function, constants), (call.count(1),))
 
     return rule
@@ -179,13 +196,12 @@ def _prelu(call: Call) -> Resolved:
 
 def _eltwise(call: Call) -> Resolved:
     shape, settings = call.count(2, math.inf), call.layer.section("eltwise_param")
-    settings.ignore("stable_prod_grad")
     call.require(len(set(call.bottoms)) == 1, "needs bottoms of one shape")
     operation, coefficients = (
         settings.choice("operation", ("PROD", "SUM", "MAX"), "SUM"),
         settings.numbers("coeff"),
     )
-    call.require(len(coefficients) in (0, len(call.bottoms)), "needs one coeff for each bottom")
+    call.require(len(coefficients) in (0, len(call.bottoms)), "needs one coeff for each bottom", settings, "coeff")
     return Resolved(a.Combine(operation, tuple(coefficients)), (shape,))
 
 
@@ -216,7 +232,12 @@ def _slice(call: Call) -> Resolved:
         if points
         else (shape[axis] // parts,) * parts
     )
-    call.require(len(sizes) == parts and min(sizes) > 0 and sum(sizes) == shape[axis], f"cannot cut {parts} tops")
+    call.require(
+        len(sizes) == parts and min(sizes) > 0 and sum(sizes) == shape[axis],
+        f"cannot cut {parts} tops",
+        settings,
+        "slice_point",
+    )
     return Resolved(a.Slice(axis, sizes), tuple((*shape[:axis], size, *shape[axis + 1 :]) for size in sizes))
 
 
@@ -257,7 +278,6 @@ def _shuffle(call: Call) -> Resolved:
 
 def _softmax(call: Call) -> Resolved:
     shape, settings = call.count(1), call.layer.section("softmax_param")
-    settings.ignore("engine")
     return Resolved(a.Softmax(call.axis(settings)), (shape,))
 
 
@@ -271,9 +291,10 @@ def _loss(function: str, call: Call) -> Resolved:
     ignored, margin = settings.integer("ignore_label") if settings.has("ignore_label") else None, 1.0
     if function in ("softmax", "hinge"):
         one_each = len(scores) >= 2 and math.prod(scores[2:]) == 1 and math.prod(call.bottoms[1]) == scores[0]
-        call.require(one_each, "needs class scores and one label for each sample")
-        call.layer.ignore("softmax_param")
-        function += "_l2" * (call.layer.section("hinge_loss_param").choice("norm", ("L1", "L2")) == "L2")
+        call.require(one_each, "needs class scores and one label for each sample; a loss a pixel is not supported")
+        call.layer.section("softmax_param")  # Any axis that it can name is that of the classes.
+        if function == "hinge" and call.layer.section("hinge_loss_param").choice("norm", ("L1", "L2"), first=1) == "L2":
+            function += "_l2"
     else:
         call.require(math.prod(scores) == math.prod(call.bottoms[1]), "needs two bottoms of one size")
     if function == "contrastive":
@@ -287,7 +308,7 @@ def _loss(function: str, call: Call) -> Resolved:
 
 
 def _observer(call: Call) -> Resolved:
-    call.layer.ignore("accuracy_param")
+    call.layer.section("accuracy_param")  # The run measures accuracy itself.
     return Resolved(a.Observer(), ((),) * call.top_count)
 
 
@@ -312,7 +333,7 @@ RULES: dict[str, Callable[[Call], Resolved]] = {
     "AbsVal": _pointwise("abs"),
     "BNLL": _pointwise("softplus"),
     "Power": _pointwise("power", power=1, scale=1, shift=0),
-    "Dropout": _pointwise("dropout", dropout_ratio=0.5),
+    "Dropout": _dropout,
     "Eltwise": _eltwise,
     "Axpy": _axpy,
     "Concat": _concat,

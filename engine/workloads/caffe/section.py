@@ -1,46 +1,60 @@
-"""Typed access to a parsed block, which remembers what was read so that the rest can be warned of."""
+"""Typed access to a parsed block. Each error names the line of the value or the word at fault."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ...errors import InputError
-from .text_format import Field, at_line
+from .text_format import Field, LineError
+from .vocabulary import NAMES, NET, OTHER_LAYERS_SETTINGS, meant_by
 
 _LARGEST = 2**31 - 1
 _FLAGS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
+_SPELLINGS_CHECKED = 200  # Each takes a search, and a file may hold a million.
 
 
 class Section:
-    def __init__(self, fields: tuple[Field, ...] = (), line: int = 1) -> None:
-        self.line = line
-        self._fields = fields
-        self._read: set[str] = set()
+    def __init__(self, fields: tuple[Field, ...], line: int = 1, block: str = NET) -> None:
+        self.line, self._block = line, block
+        self._fields: dict[str, list[Field]] = defaultdict(list)
+        for field in fields:
+            self._fields[field.name].append(field)
         self._children: dict[str, list[Section]] = {}
 
-    def error(self, problem: str) -> InputError:
-        return at_line(self.line, problem)
+    def error(self, problem: str, setting: str | None = None, position: int = 0) -> LineError:
+        """At the value of `setting`, if the block has it, and otherwise at the block's first line."""
+        if setting is None or position >= len(self._take(setting)):
+            return LineError(self.line, problem)
+        field = self._take(setting)[position]
+        if isinstance(field.value, str):
+            return LineError(field.value_line, problem, field.value)
+        return LineError(field.line, problem, setting)
+
+    def line_of(self, setting: str, position: int = 0) -> int:
+        return self._take(setting)[position].value_line
+
+    def lacking(self, problem: str) -> LineError:
+        """Something is missing. If a name here means nothing, it is probably that thing under a wrong name."""
+        for field in self.unknown():
+            return LineError(field.line, f"{field.name!r} is no setting of {self._block}, and {problem}", field.name)
+        return self.error(problem)
 
     def has(self, name: str) -> bool:
-        return any(field.name == name for field in self._fields)
-
-    def ignore(self, *names: str) -> None:
-        """Caffe knows these, but they do not bear on a training step here."""
-        self._read.update(names)
+        return name in self._fields
 
     def sections(self, name: str) -> list["Section"]:
         if name not in self._children:
             self._children[name] = []
             for field in self._take(name):
                 if isinstance(field.value, str):
-                    raise at_line(field.line, f"{name} needs a block in braces, not {field.value[:40]!r}.")
-                self._children[name].append(Section(field.value, field.line))
+                    raise LineError(field.line, f"{name} needs a block in braces, not {field.value[:40]!r}.", name)
+                self._children[name].append(Section(field.value, field.line, name))
         return self._children[name]
 
     def section(self, name: str) -> "Section":
         found = self.sections(name)
         if len(found) > 1:
-            raise found[1].error(f"{name} is given twice.")
-        return found[0] if found else Section((), self.line)
+            raise self.error(f"{name} is given twice.", name, 1)
+        return found[0] if found else Section((), self.line, name)
 
     def texts(self, name: str) -> list[str]:
         return [text for text, _ in self._scalars(name)]
@@ -53,7 +67,7 @@ class Section:
 
     def integer(self, name: str, default: int | None = None, least: int = -_LARGEST) -> int:
         if default is None and not self.has(name):
-            raise self.error(f"{name} is missing.")
+            raise self.lacking(f"{name} is missing.")
         return _integer(name, *self._single(name, str(default)), least)
 
     def numbers(self, name: str) -> list[float]:
@@ -62,49 +76,79 @@ class Section:
     def number(self, name: str, default: float, least: float = -math.inf, most: float = math.inf) -> float:
         text, line = self._single(name, str(default))
         if not least <= (value := _number(name, text, line)) <= most:
-            raise at_line(line, f"{name} must lie between {least:g} and {most:g}, not at {value:g}.")
+            raise LineError(line, f"{name} must lie between {least:g} and {most:g}, not at {value:g}.", text)
         return value
 
-    def flag(self, name: str, default: bool) -> bool:
-        text, line = self._single(name, str(default))
-        if text.lower() not in _FLAGS:
-            raise at_line(line, f"{name} must be true or false, not {text[:40]!r}.")
-        return _FLAGS[text.lower()]
+    def flags(self, name: str) -> list[bool]:
+        return [_flag(name, text, line) for text, line in self._scalars(name)]
 
-    def choice(self, name: str, choices: Sequence[str], default: str | None = None) -> str:
-        """An enumeration, by name or by number."""
+    def flag(self, name: str, default: bool) -> bool:
+        return _flag(name, *self._single(name, str(default)))
+
+    def choice(self, name: str, choices: Sequence[str], default: str | None = None, *, first: int = 0) -> str:
+        """An enumeration, by name or by number. `first` is the number of its first choice."""
         text, line = self._single(name, default or choices[0])
-        for number, choice in enumerate(choices):
+        for number, choice in enumerate(choices, first):
             if text.lower() in (choice.lower(), str(number)):
                 return choice
-        raise at_line(line, f"{name} must be one of {', '.join(choices)}, not {text[:40]!r}.")
+        raise LineError(line, f"{name} must be one of {', '.join(choices)}, not {text[:40]!r}.", text)
 
-    def unread(self) -> Iterator[Field]:
-        yield from (field for field in self._fields if field.name not in self._read)
-        for children in self._children.values():
-            for child in children:
-                yield from child.unread()
+    def unknown(self) -> Iterator[Field]:
+        return (field for name, same in self._fields.items() if name not in NAMES[self._block] for field in same)
 
-    def ignore_rest(self) -> None:
-        self._read.update(field.name for field in self._fields)
+    def unused(self) -> Iterator[Field]:
+        """Once a layer has been read: the blocks of settings that its type has no use for."""
+        for name, same in self._fields.items():
+            if name.endswith("_param") and name in NAMES[self._block] and name not in self._children:
+                yield from same
+
+    def with_inner(self) -> Iterator["Section"]:
+        """It, and every known block inside it but layers."""
+        yield self
+        for name, same in self._fields.items():
+            if name in NAMES[self._block] and name in NAMES and name not in ("layer", "layers"):
+                for field in same:
+                    if not isinstance(field.value, str):
+                        yield from Section(field.value, field.line, name).with_inner()
+
+    def misspellings(self, checked: set[tuple[str, str]]) -> Iterator[LineError]:
+        """`checked` collects the unknown names that have been looked at, so that each is looked at once."""
+        for field in self.unknown():
+            if (self._block, field.name) not in checked and len(checked) < _SPELLINGS_CHECKED:
+                checked.add((self._block, field.name))
+                meant = field.name not in OTHER_LAYERS_SETTINGS and meant_by(field.name, NAMES[self._block])
+                if meant:
+                    problem = f"{field.name!r} is no setting of {self._block}. Did you mean {meant!r}?"
+                    yield LineError(field.line, problem, field.name)
+                elif self._block in ("layer", "layers") and (homes := self._homes_of(field.name)):
+                    yield LineError(field.line, f"{field.name!r} belongs inside {homes[0]} {{ }}.", field.name)
+
+    def _homes_of(self, setting: str) -> list[str]:
+        blocks = (name for name in self._fields if name.endswith("_param"))
+        return [name for name in blocks if setting != "engine" and setting in NAMES.get(name, ())]
 
     def _take(self, name: str) -> list[Field]:
-        self._read.add(name)
-        return [field for field in self._fields if field.name == name]
+        return self._fields.get(name, [])
 
     def _scalars(self, name: str) -> list[tuple[str, int]]:
         scalars = []
         for field in self._take(name):
             if not isinstance(field.value, str):
-                raise at_line(field.line, f"{name} needs a value, not a block.")
-            scalars.append((field.value, field.line))
+                raise LineError(field.line, f"{name} needs a value, not a block.", name)
+            scalars.append((field.value, field.value_line))
         return scalars
 
     def _single(self, name: str, default: str) -> tuple[str, int]:
         found = self._scalars(name)
         if len({text for text, _ in found}) > 1:
-            raise at_line(found[-1][1], f"{name} is given twice, with different values.")
+            raise LineError(found[-1][1], f"{name} is given twice, with different values.", name)
         return found[0] if found else (default, self.line)
+
+
+def _flag(name: str, text: str, line: int) -> bool:
+    if text.lower() not in _FLAGS:
+        raise LineError(line, f"{name} must be true or false, not {text[:40]!r}.", text)
+    return _FLAGS[text.lower()]
 
 
 def _number(name: str, text: str, line: int) -> float:
@@ -113,7 +157,7 @@ def _number(name: str, text: str, line: int) -> float:
     except ValueError:
         value = math.nan
     if not abs(value) < 3e38:
-        raise at_line(line, f"{name} must be a number, not {text[:40]!r}.")
+        raise LineError(line, f"{name} must be a number, not {text[:40]!r}.", text)
     return value
 
 
@@ -121,5 +165,5 @@ def _integer(name: str, text: str, line: int, least: int) -> int:
     value = _number(name, text, line)
     if not (value.is_integer() and least <= value <= _LARGEST):
         bounds = "" if least == -_LARGEST else f" from {least}"
-        raise at_line(line, f"{name} must be a whole number{bounds} up to {_LARGEST:,}, not {text[:40]!r}.")
+        raise LineError(line, f"{name} must be a whole number{bounds} up to {_LARGEST:,}, not {text[:40]!r}.", text)
     return int(value)

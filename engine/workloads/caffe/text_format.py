@@ -14,6 +14,11 @@ _TOKEN = re.compile(
     r"""|(?P<word>[\w.+-]+)|(?P<mark>[{}<>\[\]:,;])|(?P<stray>.)"""
 )
 _CLOSERS = {"{": "}", "<": ">"}
+_STRAYS = {
+    **dict.fromkeys("\"'", "a quote is not closed."),
+    **dict.fromkeys("\u201c\u201d\u2018\u2019", 'it has a curly quote. Use straight ones, as in "conv1".'),
+    "\ufffd": "a character is not UTF-8. Save the file as UTF-8.",
+}
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,15 @@ class Field:
     name: str
     value: "str | tuple[Field, ...]"
     line: int
+    value_line: int  # In a list, or after a line break, a value is not on its name's line.
+
+
+class LineError(InputError):
+    """A fault at a known place, which an editor can mark: `line` counts from 1, and `word` stands on it."""
+
+    def __init__(self, line: int, problem: str, word: str | None = None, file: str | None = None) -> None:
+        super().__init__(f"{f'{file}, ' if file else ''}line {line}: {problem}")
+        self.line, self.problem, self.word = line, problem, word
 
 
 class _Token(NamedTuple):
@@ -32,13 +46,11 @@ class _Token(NamedTuple):
         return "the end of the file" if self.kind == "end" else repr(self.text[:40])
 
 
-def at_line(line: int, problem: str) -> InputError:
-    return InputError(f"line {line}: {problem}")
-
-
 def parse(text: str) -> tuple[Field, ...]:
     if len(text) > MAX_BYTES:
         raise InputError(f"it is larger than the limit of {MAX_BYTES // 2**20} MiB.")
+    if "\0" in text:
+        raise InputError("it is not a text file. Open a .prototxt; weights in a .caffemodel are not read.")
     return _Parser(text).message(None, 0)
 
 
@@ -49,7 +61,7 @@ def _tokens(text: str) -> Iterator[_Token]:
         if kind == "newline":
             line += 1
         elif kind == "stray":
-            raise at_line(line, "a quote is not closed." if match[0] in "\"'" else f"unexpected {match[0]!r}.")
+            raise LineError(line, _STRAYS.get(match[0], f"unexpected {match[0]!r}."), match[0])
         elif kind != "skip":
             yield _Token(kind, match[0], line)
     while True:
@@ -63,26 +75,26 @@ class _Parser:
 
     def message(self, opener: _Token | None, depth: int) -> tuple[Field, ...]:
         if opener and depth > MAX_NESTING:
-            raise at_line(opener.line, f"nested deeper than the limit of {MAX_NESTING} levels.")
+            raise LineError(opener.line, f"nested deeper than the limit of {MAX_NESTING} levels.")
         fields: list[Field] = []
         while not (self._accept(_CLOSERS[opener.text]) if opener else self._next.kind == "end"):
             name = self._take()
             if name.kind == "end" and opener:
-                raise at_line(opener.line, f"this {opener} is never closed.")
+                raise LineError(opener.line, f"this {opener} is never closed.")
             if name.kind != "word" or not name.text.isidentifier():
-                raise at_line(name.line, f"expected a setting's name, and found {name}.")
+                raise LineError(name.line, f"expected a setting's name, and found {name}.", name.text)
             if not self._accept(":") and self._next.text not in ("{", "<", "["):
-                raise at_line(name.line, f"expected ':' or '{{' after {name}, and found {self._next}.")
-            fields += [Field(name.text, value, name.line) for value in self._values(depth)]
+                raise LineError(name.line, f"expected ':' or '{{' after {name}, and found {self._next}.", name.text)
+            fields += [Field(name.text, value, name.line, line) for line, value in self._values(depth)]
             self._accept(",", ";")
         return tuple(fields)
 
-    def _values(self, depth: int) -> Iterator[str | tuple[Field, ...]]:
+    def _values(self, depth: int) -> Iterator[tuple[int, str | tuple[Field, ...]]]:
         if not self._accept("["):
-            yield self._value(depth)
+            yield self._next.line, self._value(depth)
             return
         while not self._accept("]"):
-            yield self._value(depth)
+            yield self._next.line, self._value(depth)
             self._accept(",")
 
     def _value(self, depth: int) -> str | tuple[Field, ...]:
@@ -92,7 +104,7 @@ class _Parser:
         if token.kind == "word":
             return token.text
         if token.kind != "string":
-            raise at_line(token.line, f"expected a value, and found {token}.")
+            raise LineError(token.line, f"expected a value, and found {token}.")
         parts = [token.text[1:-1]]
         while self._next.kind == "string":  # Neighbouring strings join, as in C.
             parts.append(self._take().text[1:-1])

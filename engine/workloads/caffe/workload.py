@@ -1,5 +1,6 @@
 """A Caffe Net as a Workload. Layers that need the label, and the losses, run as the Workload's loss."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -31,9 +32,10 @@ class CaffeNet(nn.Module):
         self._layers: dict[int, CaffeLayer] = {}
         weights: dict[str, nn.Parameter] = {}
         self._multipliers: dict[nn.Parameter, float] = {}
+        learning = net.learning_keys()
         for node in net.nodes:
             for parameter in (p for p in node.parameters if p.key not in weights):
-                weights[parameter.key] = nn.Parameter(filled(parameter.weight), parameter.lr_mult > 0)
+                weights[parameter.key] = nn.Parameter(filled(parameter.weight), parameter.key in learning)
                 self._multipliers[weights[parameter.key]] = parameter.lr_mult
             self._layers[id(node)] = CaffeLayer(node, [weights[parameter.key] for parameter in node.parameters])
         self._early, self._late = _split_at_label(net)
@@ -41,10 +43,12 @@ class CaffeNet(nn.Module):
         nodes = (*self._early, *self._late)
         kept = {self._scores, *(top for node in nodes if any(node.loss_weights) for top in node.tops)}
         self._last_reader = {blob: node for node in nodes for blob in node.bottoms if blob not in kept}
+        repeats: Counter[str] = Counter()
         for node in net.nodes:
-            name = node.name.replace(".", "_")
+            name = stem = node.name.replace(".", "_")
             while hasattr(self, name) or name in ("input_shape", "layer_kind"):
-                name += "'"
+                repeats[stem] += 1
+                name = f"{stem}'{repeats[stem] if repeats[stem] > 1 else ''}"
             self.add_module(name, self._layers[id(node)])
 
     def forward(self, images: Tensor) -> dict[str, Any]:
@@ -156,9 +160,9 @@ def load_prototxt(path: Path, stages: Sequence[str], settings: Settings) -> Deta
         input_shape=settings.input_shape,
         data_shape=partial(native_shape, settings.data),
     )
-    model = CaffeNet(net)
-    if not any(parameter.lr_mult for node in net.trained_nodes() for parameter in node.parameters):
+    if not net.learning_keys():
         raise InputError(f"{path.name}: no loss depends on a weight that can be trained.")
+    model = CaffeNet(net)
     raw = net.pixels is not None and net.pixels.scale > 0.1 and settings.optimizer == "sgd" and settings.lr is None
     return DetailedWorkload(
         model,

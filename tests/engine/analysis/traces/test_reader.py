@@ -95,11 +95,16 @@ def test_a_kernel_belongs_to_the_step_that_launched_it():
         trace.only_step("7")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_encodings(encoding, pack):
     text = json.dumps([kernel(0, 1, name="café")], indent="\t", ensure_ascii=False).replace("\n", "\r\n")
     assert read_trace(pack(text.encode(encoding)), "t").events[0].name == "café"
+
+
+def test_a_byte_that_is_not_unicode_spoils_only_its_own_character():
+    trace = read_trace(json.dumps([kernel(0, 3, name="café")], ensure_ascii=False).encode("cp1252"), "t")
+    assert [(event.name, event.duration_us) for event in trace.events] == [("caf\ufffd", 3)]
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ def test_counts_shapes_and_a_training_step(path, expected):
     settings = Settings.parse(network=str(path), batch=2)
     if "refused_naming" in expected:
         lines = path.read_text().splitlines()
-        line = next(n for n, text in enumerate(lines, 1) if expected["refused_naming"] + "'" in text) - 1
+        line = next(n for n, text in enumerate(lines, 1) if expected["refused_naming"] + "'" in text)
         with pytest.raises(InputError, match=f"line {line}: .*unsupported type '{expected['refused_naming']}'"):
             load_workload(settings)
         return

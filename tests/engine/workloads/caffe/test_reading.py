@@ -8,7 +8,7 @@ from lanework.engine import InputError
 from lanework.engine.runs.outside_files import decode
 from lanework.engine.workloads.caffe.net import read_net
 from lanework.engine.workloads.caffe.rules import RULES
-from lanework.engine.workloads.caffe.text_format import parse
+from lanework.engine.workloads.caffe.text_format import LineError, parse
 from lanework.sample_nets import EXAMPLE_PROTOTXT
 
 EXAMPLE = EXAMPLE_PROTOTXT.read_text()
@@ -98,12 +98,60 @@ def test_an_unknown_setting_gets_a_warning():
         (" " * 2**23 + "x", "limit of 8 MiB"),
         ('net: "train.prototxt" base_lr: 0.01', "solver file"),
         ("", "has no layer"),
+        (decode(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"), "not a text file"),
+        (OLD.splitlines()[1] + OLD, "line 2: two layers give the blob 'x' .* line 1"),
+        (EXAMPLE[: EXAMPLE.index('layer { name: "scores"')], "A loss for each pixel is not supported"),
     ],
-    ids=range(15),
+    ids=range(18),
 )
 def test_refusals_name_the_cause(text, message):
     with pytest.raises(InputError, match=message):
         read_net(text, "t")
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "hint"),
+    [
+        ("Convolution", "Convolutoin", "mean 'Convolution'"),
+        ("Input", "Inptu", "mean 'Input'"),
+        ("bottom", "botom", "mean 'bottom'"),
+        ("num_output", "num_ouput", "mean 'num_output'"),
+        ("num_output", "filters", "num_output is missing"),
+        ("stride", "strdie", "mean 'stride'"),
+        ("kernel_size", "kernel", "mean 'kernel_size'"),
+        ("top", "tpo", "mean 'top'"),
+        ("top", "output", "names 0 tops"),
+        ("type", "tyep", "mean 'type'"),
+        ("dim", "dims", "mean 'dim'"),
+        ("layer", "layr", "mean 'layer'"),
+        ("layer", "layers", "mixes"),
+        ("pooling_param", "pool_param", "mean 'pooling_param'"),
+        ("MAX", "MAXX", "one of MAX"),
+        ('bottom:\n"narrow"', 'bottom:\n"narow"', "writes 'narrow'"),
+        ('top:\n"wide"', 'top:\n"narrow"', "two layers give"),
+        ('"stem"', "\u201cstem\u201d", "curly"),
+    ],
+)
+def test_an_error_holds_the_line_and_the_word_of_the_typo(right, wrong, hint):
+    text = EXAMPLE.partition("\n")[2].replace(" ", "\n")  # A word a line, so that no other line can pass for it.
+    line = text[: text.index(right) + len(right)].count("\n") + 1
+    with pytest.raises(LineError, match=f"^t, line {line}: .*{hint}") as caught:
+        read_net(text.replace(right, wrong, 1), "t")
+    assert caught.value.line == line and caught.value.word in wrong.splitlines()[-1]
+
+
+def test_a_setting_outside_its_block_is_refused():
+    with pytest.raises(LineError, match="line 13: 'pad' belongs inside convolution_param"):
+        read_net(EXAMPLE.replace("pad: 2 }", "} pad: 2"), "t")
+
+
+def test_what_does_not_count_is_warned_of():
+    extra = """layer { name: "box" type: "InnerProduct" bottom: "pool" top: "box"
+                      inner_product_param { num_output: 4 } dropout_param { dropout_ratio: 0.1 } }"""
+    assert read_net(EXAMPLE + extra, "t").notes[-2:] == (
+        "Warning: line 21: no loss depends on layer 'box', so it does not run.",
+        "Warning: line 22: dropout_param is ignored in a layer of this type.",
+    )
 
 
 def reads_or_refuses(text):

@@ -158,3 +158,68 @@ def test_a_deploy_file_trains_under_each_schedule(tmp_path, device, precision):
     run = run_experiment(load_workload(settings), settings)
     assert run.status == "complete", run.error
     assert min(result.accuracy for result in run.results) > 0.5
+
+
+def gradients(trainer):
+    return {key[1]: value for key, value in trainer.run().items() if key != LOSS_KEY}
+
+
+def test_every_output_of_a_deploy_file_trains(tmp_path):
+    heads = TWO_HEADS[: TWO_HEADS.index('layer { name: "relu"')].replace('name: "w"', "")
+    assert set(gradients(trainer_for(tmp_path, heads))) == {"a.weight", "b.weight", "b.bias"}
+
+
+def test_any_sharer_may_give_the_lr_mult_but_they_must_agree():
+    later = TWO_HEADS.replace(" lr_mult: 3", "").replace(
+        'top: "b" param { name: "w"', 'top: "b" param { name: "w" lr_mult: 5'
+    )
+    assert [node.parameters[0].lr_mult for node in read_net(later, "t").nodes[:2]] == [5, 5]
+    with pytest.raises(InputError, match="line 5: 'w' has lr_mult 3 elsewhere, and 5 here"):
+        read_net(TWO_HEADS.replace('{ name: "w" }', '{ name: "w" lr_mult: 5 }'), "t")
+
+
+def test_propagate_down_stops_a_gradient(tmp_path):
+    text = TWO_HEADS.replace('top: "aux"', 'top: "aux" propagate_down: [false, false]')
+    trainer = trainer_for(tmp_path, text)
+    (x, y), weight = trainer.inputs, trainer.model.a.weight.detach().clone().requires_grad_()
+    torch.nn.functional.cross_entropy(x.flatten(1) @ weight.T, y).backward()
+    torch.testing.assert_close(gradients(trainer), {"a.weight": weight.grad})
+    with pytest.raises(InputError, match="no loss depends on a weight"):
+        trainer_for(tmp_path, text.replace('top: "main"', 'top: "main" propagate_down: [0, 0]'))
+    with pytest.raises(InputError, match="one propagate_down for each bottom"):
+        read_net(text.replace("false, false", "false"), "t")
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "in_training", "in_testing"),
+    [
+        ("Dropout", "", True, False),
+        ("Dropout", "phase: TEST", False, False),
+        ("Dropout", "phase: TRAIN", True, True),
+        ("BatchNorm", "phase: TEST", False, False),
+        ("BatchNorm", "phase: TRAIN", True, True),
+        ("BatchNorm", "phase: TRAIN batch_norm_param { use_global_stats: true }", False, False),
+        ("BatchNorm", "phase: TEST batch_norm_param { use_global_stats: false }", True, True),
+    ],
+)
+def test_a_layers_own_phase_overrides_the_networks(kind, settings, in_training, in_testing):
+    x = torch.randn(64, 3) + 9
+    acts = [not torch.allclose(layer(kind, settings, x.shape)[0].train(on)(x)[0], x, 1e-3) for on in (True, False)]
+    assert acts == [in_training, in_testing]
+
+
+@pytest.mark.parametrize(("settings", "scale"), [("scale_bias: true", 1), ("scale_filler { value: 3 }", 3)])
+def test_nvidias_batch_norm_has_a_scale_and_a_bias(settings, scale):
+    norm, _ = layer("BatchNorm", f"param {{ lr_mult: 0 }} batch_norm_param {{ {settings} }}", (8, 3))
+    x = torch.randn(8, 3)
+    assert [parameter.shape for parameter in norm.parameters()] == [(3,), (3,)]
+    torch.testing.assert_close(norm(x)[0], scale * (x - x.mean(0)) / (x.var(0, correction=0) + 1e-5).sqrt())
+
+
+@pytest.mark.parametrize(("norm", "power"), [("1", 1), ("L1", 1), ("2", 2), ("L2", 2)])
+def test_hinge_norms_are_numbered_from_one(norm, power):
+    text = TWO_HEADS.replace(
+        '"main" type: "SoftmaxWithLoss"', f'"main" type: "HingeLoss" hinge_loss_param {{ norm: {norm} }}'
+    )
+    loss = CaffeLayer(read_net(text, "t").nodes[-1], [])(torch.tensor([[-1.0, 2.0]]), torch.tensor([0]))[0]
+    assert loss == 2**power + 3**power
