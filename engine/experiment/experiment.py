@@ -207,6 +207,7 @@ def _facts(trainer: Trainer, measured: list[Measured]) -> WorkloadFacts:
         parameters=sum(parameter.numel() for parameter in trainer.model.parameters()),
         input_shapes=trainer.input_shapes,
         data=data.name,
+        reading=data.reading,
         synthetic=data.synthetic,
         held_out_samples=min(len(data.held_out), MAX_HELD_OUT),
         layers=next((one.compiled.tape.layers for one in measured if one.compiled), ()),

@@ -40,6 +40,7 @@ class Device(Record):
     name: str
     cores: int | None = None
     memory_mib: float | None = None
+    compute_capability: tuple[int, int] | None = None  # NVIDIA's; AMD's cards have none.
     sm_count: int | None = None
     threads_per_sm: int | None = None
     registers_per_sm: int | None = None
@@ -67,6 +68,7 @@ class WorkloadFacts(Record):
     data: str
     synthetic: bool
     held_out_samples: int
+    reading: str | None = None  # What was read from the data, and how: classes, splits and values.
     layers: tuple[Layer, ...] = ()
 
 

@@ -41,6 +41,7 @@ class Trainer(Step):
         self._turn_losses = [loss for _, loss in workload.turns]
         torch.manual_seed(settings.seed + ranks.own())  # Ranks share their batches' order, but not their masks.
         self.feed = Feed(workload.adapt_data(load_data(workload, settings)), settings.batch, settings.seed, device)
+        self.notes += self.feed.data.warnings
         self.model = workload.model.to(device)
         if isinstance(self._loss, nn.Module):
             self._loss.to(device)

@@ -82,10 +82,11 @@ def training(run: Run) -> Table:
 def environment(run: Run) -> list[tuple[str, str]]:
     device, workload = run.device, run.workload
     card = f", {device.sm_count} SMs, {number(device.memory_mib, 'MiB')}" if device.sm_count else ""
+    card += ", compute capability {}.{}".format(*device.compute_capability) if device.compute_capability else ""
     inputs = ", ".join(map(shape, workload.input_shapes))
     return [
         ("Network", f"{run.network}, {workload.parameters:,} parameters, input {inputs}"),
-        ("Data", f"{workload.data}, {workload.held_out_samples:,} samples held out"),
+        ("Data", f"{workload.data}: {workload.reading or f'{workload.held_out_samples:,} samples held out'}"),
         ("Hardware", hardware(run) + card),
         ("Versions", ", ".join(f"{name} {version}" for name, version in run.versions.items())),
         ("Date", f"{run.created:%Y-%m-%d %H:%M %Z}"),

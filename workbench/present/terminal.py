@@ -43,6 +43,8 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 def print_run(run: Run) -> None:
     say(f"{run.network} on {wording.hardware(run)}", style="bold")
     say(f"Measured: {wording.setup(run)}, {run.settings.steps} steps")
+    if run.workload.reading:
+        say(f"Data: {run.workload.reading}")
     print_table(
         ["schedule", "ms/step", "speedup", "95% interval", "MiB", "accuracy", "check"],
         (

@@ -72,6 +72,8 @@ class Data:
     value_range: tuple[float, float] = (-1.0, 1.0)  # Of those images, once they are floats.
     zero: float = 0.0  # The network gets (image - zero) × gain.
     gain: float = 1.0
+    reading: str | None = None  # What was read, and how: classes, splits and values.
+    warnings: tuple[str, ...] = ()
 
 
 def split(samples: Samples) -> tuple[Samples, Samples]:
