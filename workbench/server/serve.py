@@ -6,6 +6,7 @@ import os
 import secrets
 import socket
 import threading
+import time
 import webbrowser
 from contextlib import suppress
 from importlib import import_module
@@ -19,21 +20,25 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
+from streamlit.runtime.media_file_manager import MediaFileManager
 from streamlit.web.bootstrap import load_config_options
 
 from lanework.engine.errors import InputError
 
+from .. import privacy
 from ..present import terminal, web
-from . import hosting
+from . import access
 
 LOOPBACK = "127.0.0.1"
 MAX_UPLOAD_MB, HOSTED_MAX_UPLOAD_MB = 500, 50
 _COLLECT_AFTER = 100_000  # New objects between garbage collections. At Python's 700, loading a run triggers hundreds.
+_DOWNLOAD_LIFE_S = 30
 _PORTS = range(8501, 8601)
 _OPTIONS: dict[str, Any] = {
     "browser.gatherUsageStats": False,
     "client.toolbarMode": "viewer",
     "global.developmentMode": False,
+    "global.disableWidgetStateDuplicationWarning": True,  # views/memory.py restores widgets that have a default.
     "runner.magicEnabled": False,
     "runner.postScriptGC": False,  # With a few runs loaded, a full collection outlasts the rerun itself.
     "server.fileWatcherType": "none",
@@ -61,20 +66,26 @@ def serve(host: str | None, port: int | None, *, open_browser: bool) -> None:
     routes = [Route("/lanework/plotly.js", _plotly), Route("/lanework/widgets.js", _widgets)]
     app: ASGIApp = st.App(Path(__file__).parents[1] / "views" / "app.py", routes=routes)
 
-    url = f"http://{LOOPBACK}:{port}/"
+    app, url, lecturer = access.naming_visitors(app), f"http://{LOOPBACK}:{port}/", None
     if host is None:
-        app = _uncompressed(app)
+        app = access.own_origin_only(_uncompressed(app))
     else:
-        token = os.environ.get(hosting.TOKEN_VARIABLE) or secrets.token_urlsafe(16)
-        os.environ[hosting.HOSTED_VARIABLE] = "1"
-        app = hosting.TokenGate(app, token)
+        token = os.environ.get(access.TOKEN_VARIABLE) or secrets.token_urlsafe(16)
+        lecturer = os.environ.get(access.LECTURER_VARIABLE) or secrets.token_urlsafe(16)
+        if token == lecturer:
+            raise InputError(f"{access.LECTURER_VARIABLE} must differ from {access.TOKEN_VARIABLE}.")
+        os.environ.update({privacy.HOSTED_VARIABLE: "1", access.LECTURER_VARIABLE: lecturer})
+        app = access.requiring_token(app, token, lecturer)
         name = socket.gethostname() if host in ("", "0.0.0.0", "::") else f"[{host}]" if ":" in host else host
-        url = f"http://{name}:{port}/?{urlencode({'token': token})}"
+        url, lecturer = (f"http://{name}:{port}/?{urlencode({'token': one})}" for one in (token, lecturer))
     terminal.say(f"Lanework is at {url} (Ctrl-C stops it)")
+    if lecturer:
+        terminal.say(f"The lecturer's link, which can cancel and delete any run, is {lecturer} (keep it to yourself)")
+    _keep_downloads_alive()
     gc.set_threshold(_COLLECT_AFTER)
     threading.Thread(target=_warm_up, daemon=True).start()
     if open_browser:
-        threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
+        threading.Thread(target=webbrowser.open, args=(lecturer or url,), daemon=True).start()
     config = uvicorn.Config(app, log_level="warning", ws_per_message_deflate=False, timeout_graceful_shutdown=2)
     with suppress(KeyboardInterrupt):
         uvicorn.Server(config).run(sockets=[listener])
@@ -101,6 +112,22 @@ def _uncompressed(app: ASGIApp) -> ASGIApp:
         await app(scope, receive, send)
 
     return serve_plain
+
+
+def _keep_downloads_alive() -> None:
+    """Streamlit deletes a generated download after two reruns of anyone's page, and the run board reruns all the time.
+
+    It has no setting for that, so its sweep is spaced out. A file outlives the first sweep that finds it.
+    """
+    sweep, last = MediaFileManager.remove_orphaned_files, time.monotonic()
+
+    def sweep_seldom(self: MediaFileManager) -> None:
+        nonlocal last
+        if time.monotonic() - last > _DOWNLOAD_LIFE_S:
+            last = time.monotonic()
+            sweep(self)
+
+    MediaFileManager.remove_orphaned_files = sweep_seldom  # type: ignore[method-assign]
 
 
 def _warm_up() -> None:

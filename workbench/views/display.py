@@ -10,6 +10,8 @@ import streamlit as st
 from lanework.engine.errors import LaneworkError
 
 from ..present import web
+from ..privacy import visible
+from . import memory
 
 T = TypeVar("T")
 
@@ -33,7 +35,7 @@ def showing_errors() -> Iterator[None]:
     try:
         yield
     except LaneworkError as error:
-        st.error(plain(str(error)))
+        st.error(plain(visible(str(error))))
 
 
 def remember(name: str, value: object, default: object = None) -> None:
@@ -45,15 +47,28 @@ def remember(name: str, value: object, default: object = None) -> None:
 
 
 def url_control(
-    control: Callable[..., Any], label: str, name: str, choices: Sequence[T], default: T, **options: Any
+    control: Callable[..., Any],
+    label: str,
+    name: str,
+    choices: Sequence[T],
+    default: T,
+    *,
+    lasting: bool = False,
+    **options: Any,
 ) -> T:
-    """A Streamlit control over `choices` whose value the URL holds as `name`."""
+    """A Streamlit control over `choices` whose value the URL holds as `name`.
+
+    A change of page clears the URL. A `lasting` control then comes back as the visitor left it.
+    """
     key = f"url {name}"
-    wanted = st.query_params.get(name)
+    wanted = st.query_params.get(name, memory.recall(key, None) if lasting else None)
     value = st.session_state[key] = next((choice for choice in choices if str(choice) == wanted), default)
+    if lasting and wanted is not None:
+        memory.keep(key, str(value))
+        remember(name, value)
 
     def changed() -> None:
-        remember(name, st.session_state[key], default)
+        remember(name, st.session_state[key], None if lasting else default)
 
     control(label, *([] if control is st.toggle else [choices]), key=key, on_change=changed, **options)
     return value

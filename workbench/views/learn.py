@@ -19,14 +19,23 @@ _lesson_html = lru_cache(maxsize=12)(lessons.lesson_html)
 def show() -> None:
     slugs = list(_TITLES)
     chosen = display.url_control(
-        st.pills, "Lesson", "lesson", slugs, slugs[0], format_func=_TITLES.get, label_visibility="collapsed"
+        st.pills,
+        "Lesson",
+        "lesson",
+        slugs,
+        slugs[0],
+        lasting=True,
+        format_func=_TITLES.get,
+        label_visibility="collapsed",
     )
     title = _TITLES[chosen]
     if title == _SANDBOX:
         _sandbox()
         return
     with st.container(horizontal=True, vertical_alignment="center"):
-        large = display.url_control(st.toggle, "Large type", "large", (False, True), False, help="For a projector.")
+        large = display.url_control(
+            st.toggle, "Large type", "large", (False, True), False, lasting=True, help="For a projector."
+        )
         st.space("stretch")
         offers = {"Download this lesson": ([title], chosen), "Download all": (list(lessons.LESSONS), "lessons")}
         for label, (titles, name) in offers.items():

@@ -23,6 +23,7 @@ from ..present import wording
 from ..server import hosting
 from . import progress
 from .display import plain, showing_errors
+from .memory import kept
 
 _SUGGESTED = ("googlenet", "squeezenet1_1", "inception_v3", "resnet50", "vgg16")
 _COMPOSED = (
@@ -87,7 +88,8 @@ def settings_for(network: str, input_shape: str = "") -> Settings:
 def with_knobs(name: str, knobs: Sequence[Knob], key: str) -> str:
     """A slider for each of a sample's knobs; gives the network's full name."""
     values = {
-        k.name: st.slider(k.name.capitalize(), 1, k.most, k.default, help=k.help, key=f"{key} {k.name}") for k in knobs
+        k.name: kept(st.slider, k.name.capitalize(), 1, k.most, k.default, help=k.help, key=f"{key} {k.name}")
+        for k in knobs
     }
     return sample_name(name, values)
 
@@ -96,13 +98,14 @@ def _network() -> str:
     options = [*SAMPLES, *(f"torchvision:{name}" for name in _SUGGESTED), "timm:hrnet_w18"]
     samples = "\n".join(f"- **{name}**: {sample.summary}" for name, sample in SAMPLES.items())
     hint = f"Pick one, or type your own. {plain(help_for('network'))}\n\n{samples}"
-    name = (st.selectbox("Network", options, accept_new_options=True, help=hint, key="network") or "").strip()
+    name = (kept(st.selectbox, "Network", options, accept_new_options=True, help=hint, key="network") or "").strip()
     return with_knobs(name, SAMPLES[name].knobs if name in SAMPLES else (), key="sidebar")
 
 
 def _basic_settings() -> dict[str, Any]:
     summaries = "\n".join(f"- **{name}**: {schedule.summary}" for name, schedule in SCHEDULES.items())
-    schedules = st.pills(
+    schedules = kept(
+        st.pills,
         "Schedules, beside serial",
         [name for name in SCHEDULES if name != BASELINE],
         default=[name for name in DEFAULT_SCHEDULES if name != BASELINE],
@@ -113,17 +116,21 @@ def _basic_settings() -> dict[str, Any]:
     left, right = st.columns(2)
     return {
         "schedules": tuple(schedules),
-        "batch": left.number_input("Batch", 1, value=_DEFAULTS.batch, help=help_for("batch"), key="batch"),
-        "steps": right.number_input("Steps", 1, value=_DEFAULTS.steps, help=help_for("steps"), key="steps"),
-        "precision": st.radio("Precision", get_args(Precision), horizontal=True, help=help_for("precision")),
-        "fuse": st.toggle("Fuse kernels", help=help_for("fuse"), key="fuse"),
-        "data": st.selectbox(
+        "batch": kept(left.number_input, "Batch", 1, value=_DEFAULTS.batch, help=help_for("batch"), key="batch"),
+        "steps": kept(right.number_input, "Steps", 1, value=_DEFAULTS.steps, help=help_for("steps"), key="steps"),
+        "precision": kept(
+            st.radio, "Precision", get_args(Precision), horizontal=True, help=help_for("precision"), key="precision"
+        ),
+        "fuse": kept(st.toggle, "Fuse kernels", help=help_for("fuse"), key="fuse"),
+        "data": kept(
+            st.selectbox,
             "Data",
             hosting.VISITORS_DATA if hosting.is_hosted() else (*hosting.VISITORS_DATA, "mnist", "cifar10", "cifar100"),
             index=None,
             placeholder="digits, or the network's own",
             accept_new_options=not hosting.is_hosted(),
             help=plain(help_for("data")),
+            key="data",
         ),
     }
 
@@ -131,34 +138,76 @@ def _basic_settings() -> dict[str, Any]:
 def _more_schedules() -> tuple[str, ...]:
     modifiers = "\n".join(f"- **+{name}**: {modifier.summary}" for name, modifier in MODIFIERS.items())
     hint = f"Schedules joined by +, and then modifiers. Pick some, or type your own.\n\n{modifiers}"
-    composed = st.multiselect("Composed schedules", _COMPOSED, accept_new_options=True, help=hint, key="composed")
-    return (*composed, *(ABLATION if st.toggle("Ablation", help=wording.ABLATE_HELP, key="ablate") else ()))
+    composed = kept(st.multiselect, "Composed schedules", _COMPOSED, accept_new_options=True, help=hint, key="composed")
+    return (*composed, *(ABLATION if kept(st.toggle, "Ablation", help=wording.ABLATE_HELP, key="ablate") else ()))
 
 
 def _technique_settings() -> dict[str, Any]:
     def automatic(label: str, name: str, most: int) -> int | None:
-        return st.number_input(label, 1, most, None, placeholder="automatic", help=help_for(name), key=name)
+        return kept(st.number_input, label, 1, most, None, placeholder="automatic", help=help_for(name), key=name)
 
     return {
         "lanes": automatic("Lanes", "lanes", MAX_LANES),
-        "fragments": st.number_input("Fragments", 1, 64, _DEFAULTS.fragments, help=help_for("fragments")),
+        "fragments": kept(
+            st.number_input, "Fragments", 1, 64, _DEFAULTS.fragments, help=help_for("fragments"), key="fragments"
+        ),
         "parts": automatic("Parts", "parts", MAX_LANES),
         "workers": automatic("Workers", "workers", MAX_WORKERS),
-        "budget": st.number_input("auto's budget (s)", 1, 600, None, placeholder="automatic", help=help_for("budget")),
-        "sm_share": st.slider("Lane 0's share of SMs", 0.1, 0.9, _DEFAULTS.sm_share, 0.05, help=help_for("sm_share")),
-        "workspace": st.number_input("Workspace (MiB)", 0, value=int(_DEFAULTS.workspace), help=help_for("workspace")),
+        "budget": kept(
+            st.number_input,
+            "auto's budget (s)",
+            1,
+            600,
+            None,
+            placeholder="automatic",
+            help=help_for("budget"),
+            key="budget",
+        ),
+        "sm_share": kept(
+            st.slider,
+            "Lane 0's share of SMs",
+            0.1,
+            0.9,
+            _DEFAULTS.sm_share,
+            0.05,
+            help=help_for("sm_share"),
+            key="sm_share",
+        ),
+        "workspace": kept(
+            st.number_input,
+            "Workspace (MiB)",
+            0,
+            value=int(_DEFAULTS.workspace),
+            help=help_for("workspace"),
+            key="workspace",
+        ),
     }
 
 
 def _more_settings(gpus: int) -> dict[str, Any]:
     devices = ["auto", "cpu", *(f"cuda:{index}" for index in range(gpus))]
     return {
-        "optimizer": st.radio("Optimizer", get_args(OptimizerName), horizontal=True, help=help_for("optimizer")),
-        "lr": st.number_input(
-            "Learning rate", 0.0, value=None, format="%g", placeholder="automatic", help=help_for("lr")
+        "optimizer": kept(
+            st.radio, "Optimizer", get_args(OptimizerName), horizontal=True, help=help_for("optimizer"), key="optimizer"
         ),
-        "input_shape": st.text_input("Input shape", placeholder="the network's own", help=help_for("input_shape")),
-        "device": st.selectbox("Device", devices, help=help_for("device")),
-        "seed": st.number_input("Seed", 0, value=_DEFAULTS.seed, help=help_for("seed")),
-        "deterministic": st.toggle("Deterministic", help=help_for("deterministic")),
+        "lr": kept(
+            st.number_input,
+            "Learning rate",
+            0.0,
+            value=None,
+            format="%g",
+            placeholder="automatic",
+            help=help_for("lr"),
+            key="lr",
+        ),
+        "input_shape": kept(
+            st.text_input,
+            "Input shape",
+            placeholder="the network's own",
+            help=help_for("input_shape"),
+            key="input_shape",
+        ),
+        "device": kept(st.selectbox, "Device", devices, help=help_for("device"), key="device"),
+        "seed": kept(st.number_input, "Seed", 0, value=_DEFAULTS.seed, help=help_for("seed"), key="seed"),
+        "deterministic": kept(st.toggle, "Deterministic", help=help_for("deterministic"), key="deterministic"),
     }

@@ -13,6 +13,7 @@ from ..present.sections import sweep_sections
 from ..present.tables import model_terms
 from ..server import hosting
 from . import display, new_run, picker, progress
+from .memory import kept
 
 
 def show() -> None:
@@ -25,7 +26,8 @@ def show() -> None:
 
 def _form() -> None:
     with st.container(horizontal=True, vertical_alignment="bottom", border=True):
-        over = st.pills(
+        over = kept(
+            st.pills,
             "Sweep the sidebar's network over",
             [*SWEPT_SETTINGS, *knobs_of("branchy")],
             default=["fragments", "lanes"],
@@ -33,7 +35,9 @@ def _form() -> None:
             help=f"{help_for('over')} Of the samples, branchy has a depth and branches.",
             key="over",
         )
-        values = st.text_input("Values", placeholder="automatic", help=help_for("values"), key="values", width=160)
+        values = kept(
+            st.text_input, "Values", placeholder="automatic", help=help_for("values"), key="values", width=160
+        )
         pressed = st.button("Sweep", type="primary", key="sweep-button")
     if pressed:
         with display.showing_errors():

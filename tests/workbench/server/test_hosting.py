@@ -25,9 +25,14 @@ def open_stream(url, **headers):
     )
 
 
-def test_by_default_the_server_listens_on_loopback_only():
+def test_by_default_the_server_listens_on_loopback_and_to_its_own_pages_only():
     with running_server({}) as url:
         assert get(url, "/").status == 200
+        for origin in ("http://127.0.0.1:1", "http://localhost", "null"):
+            with pytest.raises(InvalidStatus), open_stream(url, Origin=origin):
+                pass
+        with open_stream(url, Origin=url.rstrip("/")) as stream:
+            assert stream.response.status_code == 101
         sockets = [one for child in psutil.Process().children() for one in child.net_connections()]
         assert {one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
 

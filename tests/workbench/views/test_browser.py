@@ -2,90 +2,23 @@
 
 import gzip
 import json
-import os
 import re
-from pathlib import Path
-from urllib.parse import urlsplit
 
 import pytest
 
 from lanework.engine import load_run, save_run
 from lanework.sample_nets import EXAMPLE_PROTOTXT
 from lanework.workbench import store
-from lanework.workbench.bench.pages import chromium_path, running_server
+from lanework.workbench.bench.pages import running_server
 from lanework.workbench.present import lessons
 from lanework.workbench.reports import FORMS
+from tests.browsing import downloaded, drawn, expect, press, visit
 from tests.hostile import MARKUP, hostile_run
 
-playwright = pytest.importorskip("playwright.sync_api")
-expect = playwright.expect
-expect.set_options(timeout=30_000)
 pytestmark = pytest.mark.browser
 
 SMALL = "?run=recorded-branchy-depth-1-branches-3-b512"
 PLOT = "document.querySelector('.lw-plot')"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with playwright.sync_playwright() as driver:
-        if not (chromium_path() or Path(driver.chromium.executable_path).exists() or os.environ.get("CI")):
-            pytest.skip("needs Chromium: install it, or run `playwright install chromium`")
-        yield driver.chromium.launch(executable_path=chromium_path())
-
-
-@pytest.fixture(scope="module")
-def server_home(tmp_path_factory):
-    return tmp_path_factory.mktemp("home")
-
-
-@pytest.fixture(scope="module")
-def url(server_home):
-    with running_server({"LANEWORK_HOME": str(server_home), "CUDA_VISIBLE_DEVICES": ""}) as url:
-        yield url
-
-
-@pytest.fixture
-def page(browser):
-    """No test may raise a script error, show a traceback, or reach beyond this machine."""
-    context = browser.new_context(viewport={"width": 1440, "height": 900})
-    problems = []
-
-    def guard(route):
-        problems.append(route.request.url)
-        route.abort()
-
-    context.route(lambda url: urlsplit(url).scheme.startswith("http") and urlsplit(url).hostname != "127.0.0.1", guard)
-    page = context.new_page()
-    page.on("pageerror", lambda error: problems.append(error.stack))
-    yield page
-    assert page.get_by_test_id("stException").count() == 0 and not page.evaluate("window.broken")
-    context.close()
-    assert problems == []
-
-
-def drawn(page):
-    page.wait_for_selector(".lw [data-widget]", state="attached")
-    page.wait_for_function(
-        "[...document.querySelectorAll('[data-widget]:not([data-drawn])')].every(n => n.closest('[hidden]'))"
-    )
-
-
-def visit(page, address):
-    page.goto(address)
-    drawn(page)
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).first.click()
-
-
-def downloaded(page, folder, button):
-    with page.expect_download() as download:
-        button.first.click()
-    path = folder / download.value.suggested_filename
-    download.value.save_as(path)
-    return path
 
 
 def x_range(page):
@@ -336,6 +269,12 @@ def test_a_lesson_hides_its_answer_until_a_guess_and_then_plays(page, url):
     page.wait_for_function(f"document.querySelector('.lw-cursor').getBoundingClientRect().x > {start + 10}")
     page.get_by_text("Your own network").click()
     expect(page.get_by_role("slider")).to_have_count(2)
+    page.get_by_role("slider").first.press("ArrowRight")
+    page.get_by_role("link", name="Runs").click()
+    expect(page.get_by_text("Saved runs")).to_be_visible()
+    for go in (page.get_by_role("link", name="Learn").click, page.reload):
+        go()
+        expect(page.get_by_test_id("stMain").get_by_test_id("stSliderThumbValue")).to_have_text(["3", "3"])
 
 
 def test_all_lessons_work_offline_in_large_type(page, url, tmp_path):
@@ -429,6 +368,9 @@ def test_a_trace_opens_with_a_step_picker_and_hides_no_kernel(page, url, tmp_pat
     page.get_by_role("combobox", name="Step").click()
     page.get_by_role("option", name="the whole trace").click()
     expect(page.locator(".lw-table tbody td").nth(1)).to_have_text("3")
+    page.reload()
+    expect(page.locator(".lw-table tbody td").nth(1)).to_have_text("3")
+    expect(page.get_by_text("Showing t.json.gz")).to_be_visible()
 
 
 def test_a_visitor_cannot_run_a_file(page, tmp_path):

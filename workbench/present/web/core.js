@@ -49,6 +49,9 @@ function fragmentStates() {
   }
 }
 
+// A link that differs only in its fragment does not reload the page by itself.
+window.addEventListener("hashchange", () => location.hash.includes("view=") && location.reload());
+
 function viewState(key, defaults) {
   const state = { ...defaults, ...(remembered.get(key) ?? fragmentStates()[key]) };
   const save = () => {

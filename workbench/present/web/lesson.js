@@ -1,15 +1,21 @@
 // A lesson's two controls: the guess that unlocks its answer, and the player.
-Lanework.widgets.guess = (node, { answer }) => {
+Lanework.widgets.guess = (node, { answer, key }) => {
   const buttons = [...node.querySelectorAll("button")], reveal = node.parentElement.querySelector(".lw-answer");
-  for (const [choice, button] of buttons.entries()) button.addEventListener("click", () => {
+  const [state, save] = viewState(key, { choice: null });
+  const guess = (choice) => {
+    state.choice = choice;
+    save();
     buttons.forEach((other, at) => {
       other.disabled = true;
       other.className = at === answer ? "lw-right" : at === choice ? "lw-wrong" : "";
     });
     reveal.querySelector(".lw-outcome").textContent = choice === answer ? "Right." : "Not quite.";
     reveal.hidden = false;
-    Lanework.mount(reveal);
-  });
+  };
+  for (const [choice, button] of buttons.entries()) {
+    button.addEventListener("click", () => { guess(choice); Lanework.mount(reveal); });
+  }
+  if (state.choice !== null) guess(state.choice);
 };
 
 Lanework.widgets.player = (node) => {
