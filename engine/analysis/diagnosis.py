@@ -8,7 +8,7 @@ from ..spec.settings import MAX_LANES
 from .finding import Finding
 from .overlap import overlap_of
 from .paths import CriticalPath, critical_path_of
-from .simulator import can_simulate, full_gpu_us, simulate, step_of, what_if
+from .simulator import can_replan, can_simulate, full_gpu_us, simulate, step_of, with_lanes
 from .speedup import best, challengers, clearly_loses, factors
 from .technique_findings import technique_findings
 
@@ -66,8 +66,8 @@ def _gpu_limit(run: Run, result: ScheduleResult, path: CriticalPath) -> Finding:
     full += f" {full_us / 1e3:.3g} ms. The critical path takes {path.span_us / 1e3:.3g} ms."
 
     more = min(2 * result.lanes, MAX_LANES)
-    if step and step_us > _NEAR_BOUND * max(full_us, path.span_us):
-        gain = simulate(step).step_ms / simulate(what_if(step, lanes=more)).step_ms
+    if step and can_replan(result) and step_us > _NEAR_BOUND * max(full_us, path.span_us):
+        gain = simulate(step).step_ms / simulate(with_lanes(step, more)).step_ms
         if gain >= _WORTH_TRYING:
             return Finding(
                 "Limited by its lanes",

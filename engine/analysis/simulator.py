@@ -1,124 +1,170 @@
 """Predicts a step from operations' measured costs, on a GPU that they have to share.
 
-Each operation wants a share of the GPU, its demand, judged from its kernels' launch geometry. Operations
+Each operation wants a share of the GPU, its demand, judged from its kernels' number and launch geometry. Operations
 that run together slow each other down in proportion to those demands, and can never get more than the
 whole GPU. Nothing measured under overlap goes in.
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
-from ..planning.graph import Graph
+import numpy as np
+from numpy.typing import NDArray
+
 from ..planning.placement import around_critical_path, by_stage
 from ..planning.plan import Launch, Plan, Slot
 from ..runs.run import OperationNode, Run, ScheduleResult
 from .layers import is_within
 from .occupancy import fill
 from .paths import graph_of
+from .speedup import challengers
+
+SPEEDS = (0.25, 0.5, 0.8, 1.0, 1.25, 1.5, 2.0, 3.0, 4.0, 10.0, 100.0)  # That a layer can be given.
+_Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
 class SharingModel:
     interference: float  # The slowdown that a unit of others' demand causes, even on a GPU with room.
-    wait_us: float  # What waiting on another lane adds.
+    wait_us: float  # From an operation's end until another lane knows of it.
+    kernel_us: float  # Starting a kernel, however small, takes the whole GPU for so long.
 
-    def slowdown(self, demands: Sequence[float]) -> float:
-        total = sum(demands)
-        return max(total, 1 + self.interference * (total - max(demands)))
+    def slowdowns(self, demands: _Floats) -> _Floats:
+        """`demands` has a row a lane, and a column for each stretch of time."""
+        total = demands.sum(0)
+        return np.maximum(total, 1 + self.interference * (total - demands.max(0)))
 
 
 # `lanework bench --suite simulator` fits these to the recorded runs named in calibration.py.
-FITTED = SharingModel(interference=0.8, wait_us=6.0)
+FITTED = SharingModel(interference=0.8, wait_us=2.0, kernel_us=0.4)
 
 
 @dataclass(frozen=True)
-class Step:
+class SimulatedStep:
     """What the simulator needs of a step."""
 
     operations: tuple[OperationNode, ...]
-    demands: tuple[float, ...]
+    fills: tuple[float, ...]  # The share of the GPU that each operation's kernels fill.
+    kernels_per_us: tuple[float, ...]
     plan: Plan
-    staged: bool  # Placed a lane a stage, rather than around the critical path.
-    lead_us: float  # Copying the batch.
+    staged: bool = False  # Placed a lane a stage, rather than around the critical path.
+    lead_us: float = 0.0  # Copying the batch.
 
 
 @dataclass(frozen=True)
 class Prediction:
-    step_ms: float
-    one_lane_ms: float
-    slots: tuple[Slot, ...]
+    step: SimulatedStep
+    moments_us: _Floats  # Each launch's start and end, in the plan's order.
+
+    @property
+    def step_ms(self) -> float:
+        return float(self.moments_us.max()) / 1e3
+
+    @property
+    def slots(self) -> list[Slot]:
+        pairs = zip(self.step.plan.launches, self.moments_us.tolist(), strict=True)
+        return [Slot(launch.operation, launch.lane, *moments) for launch, moments in pairs]
 
 
-class _Running(NamedTuple):
-    operation: int
-    start_us: float
-    ends_at_us: float  # On the clock of progress, which runs slower than time.
-    demand: float
+def why_not_simulated(run: Run, result: ScheduleResult) -> str | None:
+    """The reason, as a clause. None if it can be simulated."""
+    if run.device.type != "cuda":
+        return "this run is on CPU threads, and the simulator models a GPU"
+    if run.ranks:
+        return "all-reduces wait for other ranks, which the simulator does not model"
+    if result.partition_sms:
+        return "partitioned lanes have SMs of their own, and the simulator shares the whole GPU among them"
+    if not result.timeline:
+        return f"the simulator needs traced kernels, and {result.timeline_note or 'there are none'}"
+    if not (result.operations and len(result.plan) == len(result.operations)):
+        return "the run holds no plan"
+    return None
 
 
 def can_simulate(run: Run, result: ScheduleResult) -> bool:
-    modelled = all(part.simulated for part in result.spec_run.parts) and not run.ranks
-    return modelled and run.device.type == "cuda" and bool(result.timeline and result.plan and result.one_lane_step_ms)
+    return why_not_simulated(run, result) is None
 
 
-def step_of(run: Run, result: ScheduleResult) -> Step:
+def offered(run: Run) -> list[ScheduleResult]:
+    return [result for result in challengers(run) if can_simulate(run, result)]
+
+
+def can_replan(result: ScheduleResult) -> bool:
+    """Its placement is one that `with_lanes` repeats."""
+    return all(part.simulated for part in result.spec_run.parts)
+
+
+def step_of(run: Run, result: ScheduleResult) -> SimulatedStep:
     wanted_us: dict[int, float] = defaultdict(float)
     for kernel in result.timeline or ():
         if kernel.operation is not None and kernel.alone_us is not None:
             wanted_us[kernel.operation] += kernel.alone_us * (fill(kernel, run.device) or 0.0)
+    kernels = Counter(kernel.operation for kernel in result.timeline or ())
     launches = tuple(Launch(launch.operation, launch.lane, launch.waits) for launch in result.plan)
-    return Step(
+    costs_us = [node.cost_us or 1.0 for node in result.operations]
+    return SimulatedStep(
         operations=result.operations,
-        demands=tuple(min(wanted_us[i] / (node.cost_us or 1), 1.0) for i, node in enumerate(result.operations)),
+        fills=tuple(min(wanted_us[index] / cost_us, 1.0) for index, cost_us in enumerate(costs_us)),
+        kernels_per_us=tuple(kernels[index] / cost_us for index, cost_us in enumerate(costs_us)),
         plan=Plan(launches, max(launch.lane for launch in launches) + 1),
         staged=any(part.staged for part in result.spec_run.base.parts[-1:]),
         lead_us=sum(kernel.duration_us for kernel in result.timeline or () if kernel.phase == "input"),
     )
 
 
-def what_if(step: Step, lanes: int | None = None, module: str | None = None, times_faster: float = 1.0) -> Step:
-    """Plan the step anew, with another lane count or with one module's operations made faster."""
-    if lanes in (None, step.plan.lanes) and (module is None or times_faster == 1):
+def with_lanes(step: SimulatedStep, lanes: int) -> SimulatedStep:
+    """The same operations, planned anew."""
+    if lanes == step.plan.lanes:
         return step
-    operations = tuple(
-        node.model_copy(update={"cost_us": node.cost_us / times_faster})
-        if module and times_faster != 1 and is_within(node.layer, module)
-        else node
-        for node in step.operations
-    )
-    graph: Graph = graph_of(operations)
     place = by_stage if step.staged else around_critical_path
-    return replace(step, operations=operations, plan=place(graph, lanes or step.plan.lanes))
+    return replace(step, plan=place(graph_of(step.operations), lanes))
 
 
-def full_gpu_us(step: Step) -> float:
+def with_speed(step: SimulatedStep, module: str, times_faster: float, model: SharingModel = FITTED) -> Prediction:
+    """The same plan, with one module's operations faster or slower.
+
+    Moving kernels in time changes which of them meet, and by luck a slower layer can then shorten the step a
+    little. Such luck is far below the simulator's error. So the step is never predicted shorter than at a higher
+    speed on the way from 1×, nor longer than at a lower one, and its timeline is stretched to match.
+    """
+    inside = np.array([is_within(node.layer, module) for node in step.operations])
+    costs_us = np.array([node.cost_us for node in step.operations])
+    low, high = sorted((1.0, times_faster))
+    moments_us = {
+        speed: _moments_us(step, np.where(inside, costs_us / speed, costs_us), model)
+        for speed in {times_faster, *(speed for speed in SPEEDS if low <= speed <= high)}
+    }
+    end_us = (max if times_faster < 1 else min)(moments.max() for moments in moments_us.values())
+    operations = tuple(
+        node.model_copy(update={"cost_us": node.cost_us / times_faster}) if changed else node
+        for node, changed in zip(step.operations, inside, strict=True)
+    )
+    own_us = moments_us[times_faster]
+    return Prediction(replace(step, operations=operations), own_us / (own_us.max() or 1.0) * end_us)
+
+
+def full_gpu_us(step: SimulatedStep) -> float:
     """How long the step would take if the GPU were full from start to end."""
-    return sum(node.cost_us * demand for node, demand in zip(step.operations, step.demands, strict=True))
+    return sum(node.cost_us * share for node, share in zip(step.operations, step.fills, strict=True))
 
 
-def simulate(step: Step, model: SharingModel = FITTED) -> Prediction:
-    queues: list[list[Launch]] = [[] for _ in range(step.plan.lanes)]
-    for launch in reversed(step.plan.launches):
-        queues[launch.lane].append(launch)
-    ended: dict[int, Slot] = {}
-    running: dict[int, _Running] = {}
-    now_us, progress_us = step.lead_us, 0.0  # All running operations progress at one rate.
-    while True:
-        for lane, queue in enumerate(queues):
-            if queue and lane not in running and all(other in ended for other in queue[-1].waits):
-                launch = queue.pop()
-                cost_us = step.operations[launch.operation].cost_us
-                length_us = cost_us + (model.wait_us if launch.waits else 0.0)
-                demand = step.demands[launch.operation] * cost_us / (length_us or 1)
-                running[lane] = _Running(launch.operation, now_us, progress_us + length_us, demand)
-        if not running:
-            break
-        slowdown = model.slowdown([one.demand for one in running.values()])
-        lane = min(running, key=lambda lane: running[lane].ends_at_us)
-        done = running.pop(lane)
-        now_us, progress_us = now_us + (done.ends_at_us - progress_us) * slowdown, done.ends_at_us
-        ended[done.operation] = Slot(done.operation, lane, done.start_us, now_us)
-    one_lane_us = step.lead_us + sum(node.cost_us for node in step.operations)
-    return Prediction(now_us / 1e3, one_lane_us / 1e3, tuple(sorted(ended.values(), key=lambda s: s.start_us)))
+def simulate(step: SimulatedStep, model: SharingModel = FITTED) -> Prediction:
+    return Prediction(step, _moments_us(step, np.array([node.cost_us for node in step.operations]), model))
+
+
+def _moments_us(step: SimulatedStep, costs_us: _Floats, model: SharingModel) -> _Floats:
+    """Lay the plan out on an endless GPU, then stretch each moment by what runs in it: all slow down alike."""
+    launches, lengths_us = step.plan.launches, costs_us.tolist()
+    free_us, ends_us, unshared_us = [0.0] * step.plan.lanes, [0.0] * len(lengths_us), []
+    for launch in launches:
+        start_us = max([free_us[launch.lane], *(ends_us[other] + model.wait_us for other in launch.waits)])
+        free_us[launch.lane] = ends_us[launch.operation] = start_us + lengths_us[launch.operation]
+        unshared_us.append((start_us, free_us[launch.lane]))
+    edges_us = np.unique(unshared_us)
+    spans = np.searchsorted(edges_us, unshared_us)
+    wanted = np.minimum(np.array(step.fills) + model.kernel_us * np.array(step.kernels_per_us), 1.0)
+    demands = np.zeros((step.plan.lanes, len(edges_us)))
+    for launch, (first, last) in zip(launches, spans.tolist(), strict=True):
+        demands[launch.lane, first:last] = wanted[launch.operation]
+    stretched_us = np.diff(edges_us) * model.slowdowns(demands)[:-1]
+    return step.lead_us + np.concatenate([[0.0], stretched_us.cumsum()])[spans]

@@ -4,12 +4,13 @@ from lanework.engine.analysis import calibration
 from lanework.engine.analysis.simulator import FITTED
 
 from .. import store
-from ..present import tables, terminal
+from ..present import terminal
+from ..present.simulator_errors import error_sentences, error_table
 
 
 def print_simulator_fit() -> None:
-    runs = [entry.load() for entry in store.recorded_entries(techniques=False)]
+    runs = [entry.load() for entry in store.recorded_entries()]
     comparisons = calibration.compare(runs)
     terminal.say(f"In use: {FITTED}\nBest fit to the recorded runs: {calibration.fit(runs)}")
-    terminal.print_table(*tables.simulator_errors(comparisons))
-    terminal.say(f"Median error on networks outside the fit: {calibration.unseen_median_error(comparisons):.1%}")
+    terminal.print_table(*error_table(comparisons))
+    terminal.say("\n".join(error_sentences(comparisons)))

@@ -1,11 +1,9 @@
 """A run's tables as text, for HTML and Markdown alike."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from lanework.engine.analysis import speedup
-from lanework.engine.analysis.calibration import Comparison
 from lanework.engine.analysis.traces.summary import Totals, TraceSummary
 from lanework.engine.runs.run import Run
 
@@ -91,24 +89,6 @@ def environment(run: Run) -> list[tuple[str, str]]:
         ("Versions", ", ".join(f"{name} {version}" for name, version in run.versions.items())),
         ("Date", f"{run.created:%Y-%m-%d %H:%M %Z}"),
     ]
-
-
-def simulator_errors(comparisons: Sequence[Comparison]) -> Table:
-    return Table(
-        ["Network", "Schedule", "Batch", "Recorded (ms)", "Predicted (ms)", "Error", "Used in the fit"],
-        [
-            [
-                one.network,
-                one.schedule + (f", {one.fragments} fragments" if one.fragments > 1 else ""),
-                str(one.batch),
-                number(one.measured_ms),
-                number(one.predicted_ms),
-                f"{one.error:+.1%}",
-                "yes" if one.fitted else "no",
-            ]
-            for one in sorted(comparisons, key=lambda one: one.fitted)
-        ],
-    )
 
 
 def model_terms(run: Run) -> Table:

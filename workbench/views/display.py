@@ -46,6 +46,11 @@ def remember(name: str, value: object, default: object = None) -> None:
         st.query_params[name] = str(value)
 
 
+def forget(names: Sequence[str]) -> None:
+    for name in names:
+        st.query_params.pop(name, None)
+
+
 def url_control(
     control: Callable[..., Any],
     label: str,
@@ -54,11 +59,13 @@ def url_control(
     default: T,
     *,
     lasting: bool = False,
+    resets: Sequence[str] = (),
     **options: Any,
 ) -> T:
     """A Streamlit control over `choices` whose value the URL holds as `name`.
 
     A change of page clears the URL. A `lasting` control then comes back as the visitor left it.
+    `resets` names the controls whose values mean nothing once this one changes.
     """
     key = f"url {name}"
     wanted = st.query_params.get(name, memory.recall(key, None) if lasting else None)
@@ -69,6 +76,7 @@ def url_control(
 
     def changed() -> None:
         remember(name, st.session_state[key], None if lasting else default)
+        forget(resets)
 
     control(label, *([] if control is st.toggle else [choices]), key=key, on_change=changed, **options)
     return value

@@ -1,7 +1,7 @@
 """Choosing the run to look at. The choice follows the user from page to page, and is kept in the URL."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import streamlit as st
 
@@ -11,7 +11,7 @@ from lanework.engine.runs.run import RunHeader
 from .. import store
 from ..present import wording
 from ..store import Entry
-from .display import remember
+from .display import forget, remember
 
 FIRST_SHOWN = "recorded-googlenet-b32"
 
@@ -52,7 +52,10 @@ def labels(entries: dict[str, Entry]) -> dict[str, str]:
     return unique
 
 
-def pick(suits: Callable[[RunHeader], bool] = lambda header: True, usual: str = FIRST_SHOWN) -> Entry:
+def pick(
+    suits: Callable[[RunHeader], bool] = lambda header: True, usual: str = FIRST_SHOWN, resets: Sequence[str] = ()
+) -> Entry:
+    """`resets` names the page's controls that belong to one run, and must not carry over to another."""
     every = readable_entries()
     entries = {run_id: entry for run_id, entry in every.items() if entry.header and suits(entry.header)}
     if not entries:
@@ -60,16 +63,22 @@ def pick(suits: Callable[[RunHeader], bool] = lambda header: True, usual: str = 
     wanted = st.query_params.get("run") or st.session_state.get("run") or FIRST_SHOWN
     if wanted not in every and wanted == st.query_params.get("run"):
         st.toast("The run in this link is not on this machine, so another is shown.")
+        forget(resets)
     chosen = next(run_id for run_id in (wanted, usual, *entries) if run_id in entries)
     if chosen == wanted or wanted not in every:  # A run that only this page cannot show stays chosen for the others.
         choose(chosen)
     st.session_state["picker"] = chosen
+
+    def changed() -> None:
+        choose(st.session_state["picker"])
+        forget(resets)
+
     st.selectbox(
         "Run to show",
         list(entries),
         format_func=labels(entries).__getitem__,
         key="picker",
-        on_change=lambda: choose(st.session_state["picker"]),
+        on_change=changed,
         label_visibility="collapsed",
     )
     return entries[chosen]

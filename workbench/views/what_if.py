@@ -1,54 +1,62 @@
 """The simulator: change the lanes, or make a layer faster, and see the predicted timeline."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 
 import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 
-from lanework.engine.analysis import calibration
+from lanework.engine.analysis import calibration, simulator
 from lanework.engine.analysis.layers import module_costs_us
-from lanework.engine.analysis.simulator import Prediction, Step, can_simulate, simulate, step_of, what_if
 from lanework.engine.analysis.speedup import challengers
-from lanework.engine.runs.run import ScheduleResult
+from lanework.engine.errors import InputError
+from lanework.engine.runs.run import Run, ScheduleResult
 from lanework.engine.spec.settings import MAX_LANES
 
-from .. import store
-from ..present import tables, wording
+from ..present import wording
 from ..present.charts.timeline import measured_panel, predicted_panel, timeline_payload
 from ..present.render import render
+from ..present.simulator_errors import error_sentences, error_table
 from ..store import Entry
 from . import display, picker
 
-_SPEEDS = (0.5, 1.0, 1.25, 1.5, 2.0, 3.0, 4.0, 10.0, 100.0)
+_CHANGES = ("lanes", "layer", "speed")
 
 
 def show() -> None:
-    entry = picker.pick()
+    entry = picker.pick(resets=("schedule", *_CHANGES))
     run = entry.load()
-    results = {result.schedule: result for result in challengers(run) if can_simulate(run, result)}
+    results = {result.schedule: result for result in simulator.offered(run)}
     if not results:
-        st.info(
-            "The simulator needs the traced GPU timeline of branch-parallel or pipelined. Choose a recorded run above."
-        )
+        st.info(display.plain(f"{_left_out(run) or 'This run has no parallel schedule.'} Choose another run above."))
         return
-    columns = st.columns([5, 5, 7, 5], gap="medium")
+    columns = st.columns([6, 4, 7, 4], gap="medium")
     with columns[0]:
-        names = list(results)
+        names, hint = list(results), "The plan to start from."
         schedule = display.url_control(
-            st.selectbox, "Schedule", "schedule", names, names[0], help="The plan to start from."
+            st.selectbox, "Schedule", "schedule", names, names[0], resets=_CHANGES, help=hint
         )
     lanes, module, speed = _controls(results[schedule], columns[1:])
     display.show(_view(entry, schedule, lanes, module, speed))
-    display.show(_errors(), key="errors")
+    on_gpus = (one for one in picker.readable_entries().values() if one.header and one.header.device.type == "cuda")
+    display.show(_errors(tuple(on_gpus)), key="errors")
+
+
+def _left_out(run: Run) -> str:
+    schedules: dict[str, list[str]] = defaultdict(list)
+    for result in challengers(run):
+        if reason := simulator.why_not_simulated(run, result):
+            schedules[reason].append(result.schedule)
+    return " ".join(f"No prediction for {' or '.join(names)}: {reason}." for reason, names in schedules.items())
 
 
 def _controls(result: ScheduleResult, columns: Sequence[DeltaGenerator]) -> tuple[int, str, float]:
-    costs_us = module_costs_us(result)
+    costs_us, fixed = module_costs_us(result), not simulator.can_replan(result)
     with columns[0]:
         counts = range(1, max(MAX_LANES, result.lanes) + 1)
         hint = "The step is planned anew for this many lanes."
-        lanes = display.url_control(st.select_slider, "Lanes", "lanes", counts, result.lanes, help=hint)
+        lanes = display.url_control(st.select_slider, "Lanes", "lanes", counts, result.lanes, help=hint, disabled=fixed)
     with columns[1]:
         module = display.url_control(
             st.selectbox,
@@ -60,49 +68,58 @@ def _controls(result: ScheduleResult, columns: Sequence[DeltaGenerator]) -> tupl
             help="The costliest come first. Its forward and backward work both change.",
         )
     with columns[2]:
-        hint = "How many times as fast that layer's kernels become."
+        hint = "How many times as fast that layer's kernels become. The plan stays as it is."
         speed = display.url_control(
-            st.select_slider, "Its speed", "speed", _SPEEDS, 1.0, format_func="{:g}×".format, help=hint
+            st.select_slider, "Its speed", "speed", simulator.SPEEDS, 1.0, format_func="{:g}×".format, help=hint
         )
-    return lanes, module, speed
+    return result.lanes if fixed else lanes, module, speed
 
 
-@lru_cache(maxsize=4)
-def _measured(entry: Entry, schedule: str) -> tuple[ScheduleResult, Step, Prediction]:
+@lru_cache(maxsize=16)
+def _planned(entry: Entry, schedule: str, lanes: int | None = None) -> simulator.Prediction:
+    if lanes:
+        return simulator.simulate(simulator.with_lanes(_planned(entry, schedule).step, lanes))
     result = entry.load().result(schedule)
     assert result
-    step = step_of(entry.load(), result)
-    return result, step, simulate(step)
+    return simulator.simulate(simulator.step_of(entry.load(), result))
 
 
 @lru_cache(maxsize=16)
 def _view(entry: Entry, schedule: str, lanes: int, module: str, speed: float) -> str:
-    result, measured, unchanged = _measured(entry, schedule)
-    step = what_if(measured, lanes, module, speed)
-    change = f"{lanes} lane{'s' * (lanes > 1)}" + (f", {module} at {speed:g}× its speed" if speed != 1 else "")
-    prediction = unchanged if step is measured else simulate(step)
-    panels = [measured_panel(entry.load(), result), predicted_panel(change, step, prediction)]
+    run, prediction = entry.load(), _planned(entry, schedule, lanes)
+    result, change = run.result(schedule), wording.count(lanes, "lane")
+    assert result
+    if (used := prediction.step.plan.lanes) < lanes:
+        change += f", of which the planner uses {used}"
+    if speed != 1:
+        prediction = simulator.with_speed(prediction.step, module, speed)
+        change += f", {module} at {speed:g}× its speed"
+    panels = [measured_panel(run, result), predicted_panel(change, prediction)]
     return render(
         "what_if",
-        run=entry.load(),
+        run=run,
         recorded=entry.recorded,
         result=result,
-        unchanged=unchanged,
+        unchanged=_planned(entry, schedule),
         prediction=prediction,
-        changed=step is not measured,
+        changed=lanes != result.lanes or speed != 1,
         change=change,
-        timeline=timeline_payload(panels, f"{entry.id}-what-if"),
+        fixed_lanes=not simulator.can_replan(result),
+        left_out=_left_out(run),
+        timeline=timeline_payload(panels, f"{entry.id}-{schedule}-what-if"),
     )
 
 
-@cache
-def _errors() -> str:
-    runs = [entry.load() for entry in store.recorded_entries(techniques=False)]
-    comparisons = calibration.compare(runs)
-    return render(
-        "simulator_error",
-        errors=tables.simulator_errors(comparisons),
-        median=calibration.unseen_median_error(comparisons),
-        worst=max(abs(one.error) for one in comparisons if not one.fitted),
-        card=runs[0].device.name,
-    )
+@lru_cache(maxsize=1024)
+def _comparisons(entry: Entry) -> list[calibration.Comparison]:
+    try:
+        return calibration.compare([entry.load()])
+    except InputError:  # Damaged beyond its first lines. Choosing it says so.
+        return []
+
+
+@lru_cache(maxsize=1)
+def _errors(entries: tuple[Entry, ...]) -> str:
+    comparisons = [one for entry in entries for one in _comparisons(entry)]
+    card = next(entry.header.device.name for entry in entries if entry.recorded and entry.header)
+    return render("simulator_error", sentences=error_sentences(comparisons), errors=error_table(comparisons), card=card)

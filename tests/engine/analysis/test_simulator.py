@@ -1,18 +1,26 @@
+from itertools import pairwise
+
 import pytest
 
-from lanework.engine.analysis import calibration
+from lanework.engine.analysis import calibration, simulator
+from lanework.engine.analysis.layers import module_costs_us
 from lanework.engine.analysis.occupancy import fill
-from lanework.engine.analysis.simulator import FITTED, SharingModel, Step, simulate, what_if
+from lanework.engine.analysis.simulator import FITTED, SharingModel, SimulatedStep, simulate, with_lanes, with_speed
 from lanework.engine.planning.plan import Launch, Plan
 from lanework.engine.runs.run import Device, Kernel, OperationNode
 from lanework.workbench import store
 
-IDEAL = SharingModel(interference=0, wait_us=0)
+IDEAL = SharingModel(interference=0, wait_us=0, kernel_us=0)
 
 
-def twins(demand):
+@pytest.fixture(scope="module")
+def runs():
+    return {entry.id.removeprefix("recorded-"): entry.load() for entry in store.recorded_entries()}
+
+
+def twins(demand, waits=()):
     nodes = tuple(OperationNode(name="op", layer=layer, phase="forward", cost_us=1000) for layer in ("a.x", "ab"))
-    return Step(nodes, (demand, demand), Plan((Launch(0, 0), Launch(1, 1)), 2), staged=False, lead_us=0)
+    return SimulatedStep(nodes, (demand, demand), (0.001, 0.001), Plan((Launch(0, 0), Launch(1, 1, waits)), 2))
 
 
 @pytest.mark.parametrize(("demand", "step_ms"), [(0.3, 1), (0.75, 1.5), (1, 2)])
@@ -20,9 +28,48 @@ def test_the_gpu_is_finite(demand, step_ms):
     assert simulate(twins(demand), IDEAL).step_ms == pytest.approx(step_ms)
 
 
+def test_a_wait_and_a_kernels_start_take_time():
+    assert simulate(twins(0.3, waits=(0,)), SharingModel(0, 50, 0)).step_ms == pytest.approx(2.05)
+    assert simulate(twins(0.3), SharingModel(0, 0, 450)).step_ms == pytest.approx(1.5)
+
+
 def test_fewer_lanes_and_a_faster_module():
-    assert simulate(what_if(twins(0.3), lanes=1), IDEAL).step_ms == 2
-    assert simulate(what_if(twins(0.3), 1, "a", 4), IDEAL).step_ms == 1.25
+    assert simulate(with_lanes(twins(0.3), 1), IDEAL).step_ms == 2
+    assert with_speed(with_lanes(twins(0.3), 1), "a", 4, IDEAL).step_ms == 1.25
+
+
+def test_a_slower_layer_never_predicts_a_faster_step(runs):
+    """Halving the speed of mini-transformer's blocks.0.linear2 once predicted 1.03×."""
+    for name, run in runs.items():
+        for result in simulator.offered(run):
+            step, modules = simulator.step_of(run, result), list(module_costs_us(result))
+            unchanged_ms = simulate(step).step_ms
+            stride = max(len(modules) * len(step.operations) // 4000, 1)  # Every layer of a small network.
+            for module in modules[::stride]:
+                slower_ms, faster_ms = (with_speed(step, module, speed).step_ms for speed in (0.5, 1.25))
+                assert slower_ms >= unchanged_ms >= faster_ms, (name, result.schedule, module)
+
+
+@pytest.mark.parametrize("lanes", [2, 5])
+def test_each_further_notch_of_speed_predicts_no_slower_step(runs, lanes):
+    run = runs["not-a-cnn-mini-transformer"]
+    step = with_lanes(simulator.step_of(run, run.results[-1]), lanes)
+    for module in module_costs_us(run.results[-1]):
+        times_ms = [with_speed(step, module, speed).step_ms for speed in simulator.SPEEDS]
+        assert all(slower >= faster for slower, faster in pairwise(times_ms)) and times_ms[0] > times_ms[-1], module
+
+
+def test_fused_and_own_kernel_runs_are_offered_and_a_refusal_has_its_reason(runs):
+    run = runs["fusion-and-auto-googlenet"]
+    assert [r.schedule for r in simulator.offered(run) if simulator.can_replan(r)] == [
+        result.schedule for result in run.results[1:]
+    ]
+    assert not simulator.can_replan(runs["ablation-googlenet"].result("branch-parallel+barriers"))
+    refused = {"batch-parallel-lenet-cpu": "CPU", "all-reduce-resnet50-one-rank": "ranks", "resources-googlenet": "SMs"}
+    for name, word in refused.items():
+        assert word in simulator.why_not_simulated(runs[name], runs[name].results[-1])
+    untraced = run.results[-1].model_copy(update={"timeline": None, "timeline_note": "profiling was off"})
+    assert "profiling was off" in simulator.why_not_simulated(run, untraced)
 
 
 def test_fill_follows_the_tightest_limit():
@@ -39,7 +86,10 @@ def test_fill_follows_the_tightest_limit():
     assert [fill(kernel.model_copy(update=change), card) for change in changes] == [1 / 8, 1 / 2, 1, None]
 
 
-def test_the_constants_are_the_fit_and_hold_on_other_networks():
-    runs = [entry.load() for entry in store.recorded_entries(techniques=False)]
-    assert calibration.fit(runs) == FITTED
-    assert calibration.unseen_median_error(calibration.compare(runs)) <= 0.10
+def test_the_constants_are_the_fit_and_hold_on_every_run_that_is_offered(runs):
+    assert calibration.fit(runs.values()) == FITTED
+    comparisons = calibration.compare(runs.values())
+    assert calibration.errors_of([one for one in comparisons if not one.case.fitted]).median <= 0.10
+    assert abs(calibration.errors_of(comparisons).worst.error) < 0.20
+    assert sum(not one.case.replanned for one in comparisons) == sum(len(simulator.offered(r)) for r in runs.values())
+    assert {one.case.lanes for one in comparisons if one.case.replanned} >= {1, 2, 3, 4, 12}

@@ -10,7 +10,7 @@ from lanework.engine.analysis.kernel_names import kind_of, short_name
 from lanework.engine.analysis.layers import LayerTotals, layer_totals
 from lanework.engine.analysis.occupancy import fill
 from lanework.engine.analysis.paths import critical_path_of
-from lanework.engine.analysis.simulator import Prediction, Step
+from lanework.engine.analysis.simulator import Prediction
 from lanework.engine.analysis.speedup import matched_share, title_of, traced_over_untraced
 from lanework.engine.runs.run import ALL_REDUCE, Device, Kernel, OperationNode, Run, ScheduleResult, Shape
 from lanework.engine.spec.schedules import EAGER
@@ -88,7 +88,8 @@ def measured_panels(run: Run) -> list[Panel]:
     return [measured_panel(run, result) for result in sorted(traced, key=lambda r: r.schedule == EAGER)]
 
 
-def predicted_panel(title: str, step: Step, prediction: Prediction) -> Panel:
+def predicted_panel(title: str, prediction: Prediction) -> Panel:
+    step = prediction.step
     bars = [
         Kernel(
             name=(node := step.operations[slot.operation]).name,
