@@ -26,6 +26,14 @@ class RaceError(RunError):
     """A plan leaves two conflicting uses of memory unordered."""
 
 
+class DeadlockError(InputError):
+    """In a plan that a person wrote, each operation of `cycle` is held up by the next."""
+
+    def __init__(self, message: str, cycle: tuple[int, ...]) -> None:
+        super().__init__(message)
+        self.cycle = cycle
+
+
 class UnavailableError(LaneworkError):
     """An instrument is missing on this machine. The run goes on without it."""
 

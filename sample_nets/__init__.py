@@ -12,6 +12,7 @@ __all__: list[str] = []
 
 RECORDED_RUNS = Path(__file__).parent / "recorded"
 RECORDED_TECHNIQUES = RECORDED_RUNS / "techniques"
+RECORDED_PUZZLES = RECORDED_RUNS / "puzzles"
 EXAMPLE_PROTOTXT = Path(__file__).parent / "two_paths.prototxt"
 
 
@@ -53,6 +54,9 @@ SAMPLES = {
     "gan": Sample("gan", "gan", "A critic and a generator, with an optimizer each."),
     "graph-conv": Sample("graph_conv", "GraphConv", "Graph convolutions over the pixels, at three distances."),
     "mini-transformer": Sample("mini_transformer", "MiniTransformer", "Two encoder layers over the rows."),
+    "puzzle": Sample(
+        "puzzle", "puzzle", "A step small enough to schedule by hand.", (Knob("number", 1, 4, "Which puzzle."),)
+    ),
 }
 
 

@@ -1,11 +1,26 @@
 """The race checker. It trusts neither the graph's edges nor the planner: only accesses and the Plan."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import combinations
 
 from ..errors import RaceError
-from .graph import Access, Graph, Task, buffer_users, random_order, tasks_of
+from .graph import Access, Graph, buffer_users, random_order, tasks_of
 from .plan import Clocks, Plan
+
+
+@dataclass(frozen=True)
+class Race:
+    """Two operations use the same bytes, and nothing makes the second wait for the first, as it did on the tape."""
+
+    first: int
+    second: int
+    first_lane: int
+    second_lane: int
+    buffer: int
+    first_writes: bool
+    second_writes: bool
 
 
 def check_races(graph: Graph, plan: Plan) -> None:
@@ -17,7 +32,11 @@ def check_races(graph: Graph, plan: Plan) -> None:
     for first, second in random_order(graph):
         if issued[first] > issued[second]:
             raise RaceError(f"{tasks[second].label} would draw random numbers before {tasks[first].label}.")
-    _check_conflicts(tasks, _replay_clocks(graph, plan))
+    for race in races_in(graph, plan):
+        raise RaceError(
+            f"{tasks[race.second].label} on lane {race.second_lane} does not wait for "
+            f"{tasks[race.first].label} on lane {race.first_lane}, though they conflict on buffer {race.buffer}."
+        )
 
 
 def _replay_clocks(graph: Graph, plan: Plan) -> Clocks:
@@ -41,16 +60,14 @@ def _replay_clocks(graph: Graph, plan: Plan) -> Clocks:
     return clocks
 
 
-def _check_conflicts(tasks: list[Task], clocks: Clocks) -> None:
+def races_in(graph: Graph, plan: Plan) -> Iterator[Race]:
+    clocks = _replay_clocks(graph, plan)
     uses: dict[int, list[tuple[int, Access]]] = defaultdict(list)
-    for index, task in enumerate(tasks):
+    for index, task in enumerate(tasks_of(graph)):
         for access in task.accesses:
             uses[access.buffer].append((index, access))
     for buffer, accesses in uses.items():
         for (first, one), (second, other) in combinations(accesses, 2):
             lane = clocks.lane_of[first]
             if one.conflicts_with(other) and clocks.after[second][lane] < clocks.after[first][lane]:
-                raise RaceError(
-                    f"{tasks[second].label} on lane {clocks.lane_of[second]} does not wait for "
-                    f"{tasks[first].label} on lane {lane}, though they conflict on buffer {buffer}."
-                )
+                yield Race(first, second, lane, clocks.lane_of[second], buffer, one.writes, other.writes)

@@ -4,10 +4,13 @@ from dataclasses import replace
 from functools import partial
 
 from ..kernels.cudnn.choice import choose_algorithms
+from ..planning.by_hand import as_written
 from ..rewrites.bucketed_casts import bucket_casts
 from ..rewrites.early_updates import update_early
 from ..rewrites.own_kernels import use_own_kernels
 from ..rewrites.split_gradients import split_weight_gradients
+from ..spec.hand_plan import HandPlan
+from ..spec.settings import MAX_LANES
 from .recipe import Options, Recipe
 
 
@@ -41,6 +44,10 @@ def bucketed_casts(recipe: Recipe, options: Options) -> Recipe:
 
 def partitioned(recipe: Recipe, options: Options) -> Recipe:
     return replace(recipe, sm_share=options.sm_share)
+
+
+def by_hand(recipe: Recipe, options: Options) -> Recipe:
+    return replace(recipe, place=partial(as_written, written=HandPlan.parse(options.plan or "", MAX_LANES)))
 
 
 def fastest_alone(recipe: Recipe, options: Options) -> Recipe:

@@ -34,12 +34,13 @@ class Options:
     workspace_mib: float
     fuse: bool
     budget_s: float | None
+    plan: str | None = None
 
     @classmethod
     def of(cls, settings: Settings, device: torch.device) -> "Options":
         usual = _GPU_WORKERS if device.type == "cuda" else min(max(torch.get_num_threads(), 2), MAX_WORKERS)
         workers = settings.workers or min(usual, settings.batch // ranks.count())
-        same = settings.model_dump(include={"fragments", "parts", "sm_share", "fuse"})
+        same = settings.model_dump(include={"fragments", "parts", "sm_share", "fuse", "plan"})
         return cls(
             device, settings.lanes, workers=workers, workspace_mib=settings.workspace, budget_s=settings.budget, **same
         )

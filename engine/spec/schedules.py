@@ -12,7 +12,7 @@ from typing import Literal
 from ..errors import InputError, unknown_name
 
 EAGER, BASELINE, AUTO, FUSED = "eager", "serial", "auto", "fused"
-BRANCH_PARALLEL = "branch-parallel"
+BRANCH_PARALLEL, BY_HAND = "branch-parallel", "by-hand"
 
 
 @dataclass(frozen=True)
@@ -64,9 +64,9 @@ MODIFIERS = {
     "no-priority": Part("modifiers:no_priority", "No urgent lane, and no longest path first.",
         (Try(31),), takes_away="critical-path priority"),
     "no-split": Part("modifiers:no_split", "A convolution's two gradients stay one operation.",
-        (Try(32),), takes_away="split weight gradients"),
+        (Try(32),), simulated=True, takes_away="split weight gradients"),
     "late-updates": Part("modifiers:late_updates", "One update, after all gradients.",
-        (Try(50),), takes_away="early updates"),
+        (Try(50),), simulated=True, takes_away="early updates"),
     "barriers": Part("modifiers:barriers", "Where one lane needs another, all wait for all.",
         (Try(90),), takes_away="events, not barriers"),
     FUSED: Part("modifiers:fused", "Inductor's fused kernels, for this schedule alone.", (), simulated=True),
@@ -76,10 +76,11 @@ MODIFIERS = {
         (Try(30),), simulated=True),
     "partitioned": Part("modifiers:partitioned", "Lane 0 gets SMs of its own.", (Try(91),), needs_gpu=True),
     "fastest-alone": Part("modifiers:fastest_alone", "Each convolution gets the algorithm that is fastest alone.",
-        (Try(40),), needs_gpu=True, chooses_algorithms=True),
+        (Try(40),), needs_gpu=True, chooses_algorithms=True, simulated=True),
     "fastest-together": Part("modifiers:fastest_together",
         "Convolutions that overlap get the algorithms that are fastest side by side.",
-        (Try(80),), needs_gpu=True, chooses_algorithms=True),
+        (Try(80),), needs_gpu=True, chooses_algorithms=True, simulated=True),
+    BY_HAND: Part("modifiers:by_hand", "The lanes, order and waits that --plan gives.", ()),
 }
 # fmt: on
 DEFAULT_SCHEDULES = (EAGER, BASELINE, BRANCH_PARALLEL, "pipelined")

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from ..errors import InputError
-from .schedules import BASELINE, DEFAULT_SCHEDULES, ScheduleSpec, order_schedules
+from .hand_plan import HandPlan
+from .schedules import BASELINE, BY_HAND, DEFAULT_SCHEDULES, ScheduleSpec, order_schedules
 
 MAX_LANES, MAX_WORKERS, MAX_BATCH = 16, 64, 65_536
 Precision = Literal["fp32", "bf16"]
@@ -62,6 +63,11 @@ class Settings(BaseModel):
         default=256,
         ge=0,
         description="MiB of scratch memory that +fastest-alone and +fastest-together allow all lanes together.",
+    )
+    plan: str | None = Field(
+        default=None,
+        description="For +by-hand: each lane's operations in order, with their waits, as in 0-1-4w3_2w0-3. "
+        "`lanework inspect --tape` numbers them.",
     )
     fuse: bool = Field(
         default=False,
@@ -121,6 +127,10 @@ class Settings(BaseModel):
             raise InputError(f"Bad device {self.device!r}: expected auto, cpu, cuda or cuda:N.")
         if self.values and len(self.over) != 1:
             raise InputError("Values need exactly one setting to sweep, as in --over lanes --values 2,4,8.")
+        if any(BY_HAND in ScheduleSpec.parse(name) for name in schedules) != (self.plan is not None):
+            raise InputError(f"--plan and a schedule such as branch-parallel+{BY_HAND} need each other. Give both.")
+        if self.plan is not None:
+            HandPlan.parse(self.plan, MAX_LANES)
         checked = self.model_copy(update={"schedules": schedules, "over": tuple(dict.fromkeys(self.over))})
         checked.require_samples(self.batch)
         return checked

@@ -8,6 +8,7 @@ from lanework.engine.errors import unknown_name
 from .pages import print_page_times
 from .peers import run_peers
 from .planning import print_planning_times
+from .puzzles import record_puzzles
 from .simulator import print_simulator_fit
 from .techniques import run_techniques
 from .traces import print_trace_costs
@@ -31,7 +32,9 @@ def run_bench(
         return run_peers(networks, batch, device, out)
     if suite == "techniques":
         return run_techniques(data, out)
+    if suite == "puzzles":
+        return record_puzzles(out)
     if suite not in _WITHOUT_TRAINING:
-        raise unknown_name("suite", suite, ["peers", *SUITES, "techniques", *_WITHOUT_TRAINING])
+        raise unknown_name("suite", suite, ["peers", *SUITES, "techniques", "puzzles", *_WITHOUT_TRAINING])
     _WITHOUT_TRAINING[suite]()
     return 0

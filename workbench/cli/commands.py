@@ -25,7 +25,7 @@ from ..present import terminal, wording
 from .options import flag, with_settings_flags
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-_SUITES = "peers, branch, stock, fragments, recorded, techniques, simulator, planning, pages, traces"
+_SUITES = "peers, branch, stock, fragments, recorded, techniques, puzzles, simulator, planning, pages, traces"
 
 Network = Annotated[str, typer.Argument(metavar="NET", help=help_for("network"))]
 RunFile = Annotated[Path | None, typer.Option(help="Also write the Run here (.json or .json.gz).")]

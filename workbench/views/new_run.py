@@ -7,7 +7,7 @@ from typing import Any, get_args
 import pynvml
 import streamlit as st
 
-from lanework.engine.spec.schedules import ABLATION, BASELINE, DEFAULT_SCHEDULES, MODIFIERS, SCHEDULES
+from lanework.engine.spec.schedules import ABLATION, BASELINE, BY_HAND, DEFAULT_SCHEDULES, MODIFIERS, SCHEDULES
 from lanework.engine.spec.settings import (
     MAX_LANES,
     MAX_WORKERS,
@@ -32,7 +32,7 @@ _COMPOSED = (
     "pipelined+branch-parallel",
     "pipelined+intra-layer+branch-parallel",
     "resource-aware+partitioned",
-    *(f"branch-parallel+{modifier}" for modifier in MODIFIERS),
+    *(f"branch-parallel+{modifier}" for modifier in MODIFIERS if modifier != BY_HAND),
 )
 _DEFAULTS = Settings(network="")
 

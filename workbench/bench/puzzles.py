@@ -1,0 +1,56 @@
+"""`lanework bench --suite puzzles --out FOLDER`: record the steps of Schedule it yourself. It needs a GPU."""
+
+import gzip
+from pathlib import Path
+
+from lanework.engine.analysis.puzzle import Puzzle, PuzzleFile
+from lanework.engine.runs import folders
+from lanework.engine.runs.run import Run
+from lanework.engine.runs.run_file import load_run, write_atomically
+from lanework.engine.spec.settings import Settings
+
+from ..jobs.foreground import run_with_progress
+from ..jobs.job import Order
+from ..present import terminal
+from ..present.wording import number
+
+RECORDINGS = {
+    name: Settings.parse(
+        network=f"puzzle:number={n}", schedules=(schedule,), batch=64, steps=10, lanes=3, device="cuda"
+    )
+    for n, (name, schedule) in enumerate(
+        {
+            "fork-and-join": "branch-parallel",
+            "weight-gradients": "branch-parallel",
+            "two-micro-batches": "pipelined",
+            "frozen-blocks": "branch-parallel",
+        }.items(),
+        1,
+    )
+}
+
+
+def record_puzzles(out: Path | None) -> int:
+    """Gives the exit status."""
+    rows = []
+    for name, settings in RECORDINGS.items():
+        order = Order(settings=settings, path=folders.new_run_path(settings.network))
+        if (status := run_with_progress([order], name)).state != "complete":
+            terminal.say(status.message, style="red", stderr=True)
+            return status.exit_status
+        puzzle = Puzzle(file_for(load_run(order.path)))
+        if out:
+            content = gzip.compress(puzzle.file.model_dump_json().encode(), mtime=0)
+            write_atomically(out / f"{name}{folders.SUFFIX}", content)
+        times_us = (puzzle.one_lane_us, puzzle.target_us, puzzle.bound_us, puzzle.planner_us)
+        rows.append([name, *map(number, (*times_us, puzzle.planned.step_ms * 1e3))])
+    terminal.print_table(["µs", "one lane", "to beat", "bound", "planner, predicted", "planner, measured"], rows)
+    return 0
+
+
+def file_for(run: Run) -> PuzzleFile:
+    from lanework.engine.experiment.puzzles import puzzle_file
+
+    from ..jobs.networks import load_workload
+
+    return puzzle_file(run, load_workload(run.settings))
