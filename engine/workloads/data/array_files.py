@@ -5,7 +5,9 @@ import re
 import struct
 import zipfile
 import zlib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +16,26 @@ from numpy.typing import NDArray
 
 from ...errors import InputError, first_line
 from ...runs.outside_files import read_bytes, unpack
+from .reading import TEST_WORDS, TRAINING_WORDS, VALIDATION_WORDS
 
 MAX_ARRAY_BYTES = 16 * 2**30
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_INPUT_KEYS = ("images", "x", "data", "inputs", "features", "image", "arr_0")
-_LABEL_KEYS = ("labels", "y", "targets", "target", "label", "arr_1")
+_INPUT_KEYS = ("images", "x", "data", "inputs", "features", "image", "input", "imgs", "img", "arr0")
+_LABEL_KEYS = ("labels", "y", "targets", "target", "label", "lbls", "arr1")
 
 
 @dataclass(frozen=True)
 class Arrays:
     inputs: NDArray[Any]
     labels: NDArray[Any]
+    source: str  # The file or the key that the inputs came from.
 
 
-Split = tuple[Arrays, Arrays | None]  # For training, and held out if the files set some apart.
+@dataclass(frozen=True)
+class Split:
+    train: Arrays
+    held_out: Arrays | None = None  # If the files set some apart.
+    unused: tuple[str, ...] = ()  # Arrays or files that were there too.
 
 
 def idx_files(folder: Path) -> list[Path]:
@@ -38,16 +46,22 @@ def idx_files(folder: Path) -> list[Path]:
 
 def read_idx_folder(folder: Path) -> Split:
     files = idx_files(folder)
-    held_out = next((path for path in files if re.search("t10k|test", path.name, re.I)), None)
-    train = next((path for path in files if "train" in path.name.lower()), None)
-    return read_idx_pair(train or files[0]), read_idx_pair(held_out) if train and held_out else None
+    apart = "|".join((*TEST_WORDS, *VALIDATION_WORDS))
+    held_out = [path for path in files if re.search(rf"(?<![a-z])({apart})(?![a-z])", path.name.lower())]
+    others = [path for path in files if path not in held_out]
+    train = next((path for path in others if "train" in path.name.lower()), (others or files)[0])
+    # A folder may hold several sets, as EMNIST's does; the held-out file is the one whose name is most like it.
+    partner = get_close_matches(train.name, [path.name for path in held_out if path != train], n=1, cutoff=0)
+    used = {name.removesuffix(".gz") for name in (train.name, *partner)}
+    unused = tuple(path.name for path in files if path.name.removesuffix(".gz") not in used)
+    return Split(read_idx_pair(train), read_idx_pair(folder / partner[0]) if partner else None, unused)
 
 
 def read_idx_pair(path: Path, labels: Path | None = None) -> Arrays:
     """Given one file, its partner is found by name, as `t10k-labels-idx1` for `t10k-images-idx3`."""
     first = _read_idx(path)
     second = _read_idx(labels or _partner(path, *(("labels", "images") if first.ndim == 1 else ("images", "labels"))))
-    return Arrays(second, first) if first.ndim == 1 else Arrays(first, second)
+    return Arrays(second, first, path.name) if first.ndim == 1 else Arrays(first, second, path.name)
 
 
 def _partner(path: Path, own: str, other: str) -> Path:
@@ -78,13 +92,15 @@ def read_npz(path: Path) -> Split:
             if sum(member.file_size for member in archive.infolist()) > MAX_ARRAY_BYTES:
                 raise InputError(f"{path.name} unpacks to more than the limit of {MAX_ARRAY_BYTES // 2**30} GiB.")
         with np.load(path, allow_pickle=False) as file:
-            train = _arrays(file, "") or _arrays(file, "train")
+            train = _keys(file, TRAINING_WORDS) or _keys(file, ("",))
             if train is None:
                 raise InputError(
                     f"{path.name} needs arrays named images and labels, or x and y. "
                     f"It has: {', '.join(file) or 'none'}."
                 )
-            return train, _arrays(file, "test") or _arrays(file, "val")
+            held_out = _keys(file, TEST_WORDS) or _keys(file, VALIDATION_WORDS)
+            unused = tuple(key for key in file if key not in (*train, *(held_out or ())))
+            return Split(_arrays(file, *train), _arrays(file, *held_out) if held_out else None, unused)
     except (
         OSError,
         ValueError,
@@ -101,12 +117,18 @@ def read_npz(path: Path) -> Split:
         raise InputError(f"Cannot read {path.name}: {cause}") from error
 
 
-def _arrays(file: Any, part: str) -> Arrays | None:
-    keys = {key.lower(): key for key in file}
+def _keys(file: Iterable[str], parts: Sequence[str]) -> tuple[str, str] | None:
+    """The keys of one split's inputs and labels, however they are spelt: `x_train`, `trainX`, `train_set_x`."""
+    keys = {re.sub(r"[\W_]|(?<=[a-z_])set", "", key.lower()): key for key in file}
+    for part in parts:
+        inputs, labels = (
+            next((keys[form] for name in names for form in (name + part, part + name) if form in keys), None)
+            for names in (_INPUT_KEYS, _LABEL_KEYS)
+        )
+        if inputs and labels:
+            return inputs, labels
+    return None
 
-    def find(names: tuple[str, ...]) -> str | None:
-        spellings = [form for name in names for form in ((f"{name}_{part}", f"{part}_{name}") if part else (name,))]
-        return next((keys[spelling] for spelling in spellings if spelling in keys), None)
 
-    inputs, labels = find(_INPUT_KEYS), find(_LABEL_KEYS)
-    return Arrays(np.asarray(file[inputs]), np.asarray(file[labels])) if inputs and labels else None
+def _arrays(file: Any, inputs: str, labels: str) -> Arrays:
+    return Arrays(np.asarray(file[inputs]), np.asarray(file[labels]), inputs)

@@ -19,8 +19,9 @@ from ..input_shape import input_shape_of
 from ..workload import Workload
 from . import array_files
 from .array_data import array_data
-from .array_files import Arrays
+from .array_files import Arrays, Split
 from .image_folder import folder_data
+from .reading import statement
 from .samples import Data, DatasetSamples, Samples, TensorSamples, split
 
 _SYNTHETIC_VALUES = 2**25
@@ -38,45 +39,48 @@ def load_data(workload: Workload, settings: Settings) -> Data:
     if name is None or name in _SHAPELESS:
         shape = settings.input_shape or input_shape_of(workload)
         return _synthetic(shape) if name == "synthetic" else _digits(shape)
-    data = _open(name, settings.input_shape or workload.input_shape)
+    declared = settings.input_shape or workload.input_shape or getattr(workload.model, "input_shape", None)
+    declared = tuple(declared) if declared else None
+    data = _open(name, declared)
     shape = settings.input_shape or input_shape_of(workload, data.fit_to)
     if shape == data.fit_to:
         return data
-    if _is_image_folder(name):
-        return _open(name, shape)
+    if shape != declared:  # How images are cut and arrays laid out depends on it.
+        data = _open(name, shape)
     if data.fit_to and len(data.fit_to) != 3 and math.prod(data.fit_to) != math.prod(shape):
         raise InputError(f"The samples in {data.name} have the shape {data.fit_to}, and the network takes {shape}.")
-    return replace(data, fit_to=shape)
+    fitted = "" if shape == data.fit_to else f" Each is fitted to the network's {'×'.join(map(str, shape))}."
+    return replace(data, fit_to=shape, reading=f"{data.reading}{fitted}")
 
 
 def native_shape(name: str | None) -> tuple[int, ...] | None:
     return None if name is None or name in _SHAPELESS else _open(name, None).fit_to
 
 
-def _open(name: str, image_shape: tuple[int, ...] | None) -> Data:
-    if name in _DOWNLOADS:
-        return array_data(name, _download(name))
+def _open(name: str, shape: tuple[int, ...] | None) -> Data:
     path = Path(name).expanduser()
-    if _is_image_folder(name):
-        return folder_data(path, image_shape)
+    if name not in _DOWNLOADS and path.is_dir() and not array_files.idx_files(path):
+        return folder_data(path, shape)
+    return array_data(*_arrays(name), shape)
+
+
+def _arrays(name: str) -> tuple[str, Split]:
+    if name in _DOWNLOADS:
+        return name, _download(name)
+    path = Path(name).expanduser()
     if path.is_dir():
-        return array_data(path.resolve().name, array_files.read_idx_folder(path))
+        return path.resolve().name, array_files.read_idx_folder(path)
     if path.is_file():
         is_npz = path.suffix.lower() == ".npz" or zipfile.is_zipfile(path)
-        return array_data(path.name, array_files.read_npz(path) if is_npz else (array_files.read_idx_pair(path), None))
+        return path.name, array_files.read_npz(path) if is_npz else Split(array_files.read_idx_pair(path))
     images, _, labels = (Path(part).expanduser() for part in name.partition(","))
     if images.is_file():
-        return array_data(images.name, (array_files.read_idx_pair(images, labels), None))
+        return images.name, Split(array_files.read_idx_pair(images, labels))
     choices = ", ".join(["digits", "synthetic", *_DOWNLOADS])
     raise InputError(f"Unknown data {name!r}: there is no such file or folder, and it is none of {choices}.")
 
 
-def _is_image_folder(name: str) -> bool:
-    path = Path(name).expanduser()
-    return name not in _DOWNLOADS and path.is_dir() and not array_files.idx_files(path)
-
-
-def _download(name: str) -> array_files.Split:
+def _download(name: str) -> Split:
     from torchvision import datasets
 
     folder, timeout = home() / "data", socket.getdefaulttimeout()
@@ -90,8 +94,9 @@ def _download(name: str) -> array_files.Split:
         ) from error
     finally:
         socket.setdefaulttimeout(timeout)
-    train, test = (Arrays(np.asarray(one.data), np.asarray(one.targets)) for one in sets)
-    return train, test
+    sources = "its training set", "its test set"
+    train, test = (Arrays(np.asarray(s.data), np.asarray(s.targets), at) for s, at in zip(sets, sources, strict=True))
+    return Split(train, test)
 
 
 def _digits(shape: tuple[int, ...]) -> Data:
@@ -102,7 +107,11 @@ def _digits(shape: tuple[int, ...]) -> Data:
     images = torch.tensor(digits.images, dtype=torch.float32)[:, None]
     images = (images - images.mean()) / images.std()
     samples = TensorSamples([images, torch.tensor(digits.target).long()])
-    return Data("digits", *split(samples), 10, fit_to=shape, value_range=(float(images.min()), float(images.max())))
+    both, (low, high) = split(samples), (float(images.min()), float(images.max()))
+    reading = statement(
+        10, "0 to 9", *both, ["digits"], f"images of 8×8, standardised to lie from {low:.2f} to {high:.2f}"
+    )
+    return Data("digits", *both, 10, fit_to=shape, value_range=(low, high), reading=reading)
 
 
 def _synthetic(shape: tuple[int, ...]) -> Data:
@@ -111,7 +120,9 @@ def _synthetic(shape: tuple[int, ...]) -> Data:
     count = min(max(_SYNTHETIC_VALUES // math.prod(shape), 10), 2560)
     inputs = torch.randn(count, *shape, generator=generator)
     labels = torch.randint(2, (count,), generator=generator)
-    return Data("synthetic", *split(TensorSamples([inputs, labels])), classes=2, synthetic=True)
+    both = split(TensorSamples([inputs, labels]))
+    reading = statement(2, "random", *both, ["noise"], "values drawn from a standard normal distribution")
+    return Data("synthetic", *both, classes=2, synthetic=True, reading=reading)
 
 
 def _own_samples(data: Any) -> Samples:

@@ -8,89 +8,55 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 from torch import Tensor
 
-from ...errors import InputError, first_line
+from .image_files import Levels, Size, levels_of, pixels_of, size_of
+from .image_layout import ByClass, read_layout
+from .reading import some, statement
 from .samples import Batch, Data, split
 
-_ENDINGS = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
-_HELD_OUT_NAMES = ("val", "valid", "validation", "test")
 _USUAL_SHAPE = (3, 224, 224)
+_IMAGES_SURVEYED = 200
 
 
 @dataclass(frozen=True)
 class ImageSamples:
     paths: Sequence[str]
     labels: Tensor
-    size: tuple[int, int]  # Width, then height.
+    size: Size
+    levels: dict[bool, Levels]
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def take(self, indices: Tensor) -> Batch:
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:  # Pillow decodes without the interpreter lock.
-            images = list(pool.map(lambda index: np.asarray(_open(self.paths[index], self.size)), indices.tolist()))
+            images = list(pool.map(lambda at: pixels_of(self.paths[at], self.size, self.levels), indices.tolist()))
+        if any(image.dtype != np.uint8 for image in images):
+            images = [image / np.float32(127.5) - 1 if image.dtype == np.uint8 else image for image in images]
         return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2), self.labels[indices]
 
 
 def folder_data(root: Path, shape: tuple[int, ...] | None) -> Data:
     """Without `shape`, images keep their size if a sample of them agrees on a modest one."""
-    parts = {folder.name.lower(): folder for folder in _subfolders(root)}
-    has_split = "train" in parts and bool(_by_class(parts["train"]))
-    train = _by_class(parts["train"] if has_split else root)
-    if not train:
-        raise InputError(f"{root} has no images in subfolders. It needs one subfolder for each class.")
-    apart = [_by_class(parts[name]) for name in _HELD_OUT_NAMES if has_split and name in parts]
-    held_out = next((found for found in apart if found.keys() & train.keys()), None)
+    layout = read_layout(root)
     if shape is None:
-        (width, height), *others = {_open(paths[at], None).size for paths in list(train.values())[:8] for at in (0, -1)}
+        (width, height), *others = {size_of(paths[at]) for paths in list(layout.train.values())[:8] for at in (0, -1)}
         shape = _USUAL_SHAPE if others or max(width, height) > 512 else (3, height, width)
     size = (shape[-1], shape[-2]) if len(shape) > 1 else (64, 64)
+    everything = [path for part in (layout.train, layout.held_out) for paths in part.values() for path in paths]
+    levels = levels_of(everything[:: -(-len(everything) // _IMAGES_SURVEYED)])
 
-    def samples(files: dict[str, list[str]]) -> ImageSamples:
-        labelled = [(path, label) for label, name in enumerate(train) for path in files.get(name, ())]
-        return ImageSamples([path for path, _ in labelled], torch.tensor([label for _, label in labelled]), size)
+    def samples(files: ByClass) -> ImageSamples:
+        labelled = [(path, label) for label, name in enumerate(layout.train) for path in files.get(name, ())]
+        paths, labels = zip(*labelled, strict=True)
+        return ImageSamples(paths, torch.tensor(labels), size, levels)
 
-    both = (samples(train), samples(held_out)) if held_out else split(samples(train))
-    return Data(root.resolve().name, *both, classes=len(train), fit_to=shape)
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    try:
-        return sorted(
-            path for path in folder.iterdir() if path.is_dir() and not path.name.startswith((".", "__MACOSX"))
-        )
-    except OSError as error:
-        raise InputError(f"Cannot read {folder}: {error.strerror}.") from error
-
-
-def _by_class(folder: Path) -> dict[str, list[str]]:
-    found = {subfolder.name: _images(subfolder) for subfolder in _subfolders(folder)}
-    return {name: paths for name, paths in found.items() if paths}
-
-
-def _images(folder: Path) -> list[str]:
-    paths = []
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        named = (Path(parent, name) for name in names if name.lower().endswith(_ENDINGS) and not name.startswith("."))
-        paths += [str(path) for path in named if path.is_file() and path.stat().st_size]
-    return sorted(paths)
-
-
-def _open(path: str, size: tuple[int, int] | None) -> Image.Image:
-    """In RGB, and if `size` is given, scaled and cropped about the centre to that."""
-    try:
-        with Image.open(path) as file:
-            if size:
-                file.draft("RGB", size)  # A JPEG decodes several times faster at a fraction of its size.
-            image = ImageOps.exif_transpose(file) or file
-            if image.mode.startswith("I"):  # Sixteen bits, which `convert` would clip to white.
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            if image.has_transparency_data:
-                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-            image = image.convert("RGB")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"Cannot read the image {path}: {first_line(error)}. Remove or replace it.") from error
-    return ImageOps.fit(image, size, Image.Resampling.BILINEAR) if size else image
+    whole = samples(layout.train)
+    train, held_out = (whole, samples(layout.held_out)) if layout.held_out else split(whole)
+    ranges = [f"{'floats' if floats else 'values'} from {s.black:.5g} to {s.white:.5g}" for floats, s in levels.items()]
+    values = f"images fitted to {size[1]}×{size[0]}; {' or '.join(ranges) or 'values from 0 to 255'} scaled to −1 to 1"
+    values += f"; not read: {some(layout.unused)}" if layout.unused else ""
+    reading = statement(len(layout.train), some(list(layout.train)), train, held_out, layout.sources, values)
+    name = root.resolve().name
+    return Data(name, train, held_out, len(layout.train), fit_to=shape, reading=reading, warnings=layout.warnings)
