@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from ..runs.run import Device, Kernel
 
-_MOST_BLOCKS_PER_SM = 32
+# From CUDA's occupancy calculator: a T4 or RTX 20, an RTX 30, Orin, an RTX 40, Thor, an RTX 50, Spark.
+_BLOCK_SLOTS = {(7, 5): 16, (8, 6): 16, (8, 7): 16, (8, 9): 24, (11, 0): 24, (12, 0): 24, (12, 1): 24}
+_THREADS_A_SLOT = 64  # True of the cards that are not listed, and the best guess for a Run that has no capability.
 _WARP = 32
 
 
@@ -49,7 +51,8 @@ def footprint(kernel: Kernel, device: Device) -> Footprint | None:
     if not (kernel.grid and kernel.block and device.sm_count and device.threads_per_sm):
         return None
     threads = math.ceil(max(math.prod(kernel.block), 1) / _WARP) * _WARP
-    shares = {"block slots": 1 / _MOST_BLOCKS_PER_SM, "threads": threads / device.threads_per_sm}
+    slots = _BLOCK_SLOTS.get(device.compute_capability or (0, 0), max(device.threads_per_sm // _THREADS_A_SLOT, 1))
+    shares = {"block slots": 1 / slots, "threads": threads / device.threads_per_sm}
     if device.registers_per_sm:
         shares["registers"] = (kernel.registers or 0) * threads / device.registers_per_sm
     if device.shared_bytes_per_sm:

@@ -12,20 +12,30 @@ import torch
 from ..errors import InputError
 from ..runs.run import Device
 from . import ranks
+from .readiness import compute_capability, require_usable, why_gpu_is_unseen
 from .torch_private import release_blas_workspaces
 
 MIB = 2**20
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, precision: str = "fp32") -> torch.device:
     count = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
     if name == "cpu" or (name == "auto" and count == 0):
         return torch.device("cpu")
     index = int(name.partition(":")[2] or (torch.cuda.current_device() if count and ranks.active() else 0))
     if index >= count:
-        raise InputError(f"Cannot use {name}: PyTorch sees {count} CUDA devices. Try --device auto.")
+        raise InputError(
+            f"Cannot use {name}: PyTorch sees {count} CUDA devices. {why_gpu_is_unseen() or 'Try --device auto.'}"
+        )
+    require_usable(torch.device("cuda", index), precision)
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def device_notes(name: str, device: torch.device) -> list[str]:
+    """Falling back to the CPU must not pass in silence on a machine that has a GPU."""
+    cause = why_gpu_is_unseen() if name == "auto" and device.type == "cpu" else None
+    return [f"This run used the CPU. {cause}"] if cause else []
 
 
 def describe_device(device: torch.device) -> Device:
@@ -38,6 +48,7 @@ def describe_device(device: torch.device) -> Device:
         name=card.name,
         cores=cores,
         memory_mib=card.total_memory / MIB,
+        compute_capability=compute_capability(device),
         sm_count=card.multi_processor_count,
         threads_per_sm=card.max_threads_per_multi_processor,
         registers_per_sm=getattr(card, "regs_per_multiprocessor", None),

@@ -9,7 +9,7 @@ import torch
 
 from ..compiler.compiler import Compiler
 from ..device import ranks
-from ..device.hardware import choose_device, is_out_of_memory
+from ..device.hardware import choose_device, device_notes, is_out_of_memory
 from ..errors import InputError, LaneworkError, RunError, first_line
 from ..kernels.registry import faults_in
 from ..measure.peaks import measure_peaks
@@ -51,7 +51,7 @@ def run_with_knobs(
 ) -> Run:
     """`run_experiment`, for a network whose own settings may be swept too."""
     settings = settings.checked()
-    device = choose_device(settings.device)
+    device = choose_device(settings.device, settings.precision)
     _require_runnable(settings, device, knobs)
     cudnn = torch.backends.cudnn
     with ExitStack() as stack:
@@ -87,6 +87,7 @@ class _Experiment:
         except (RuntimeError, MemoryError) as error:
             raise RunError(explain(error)) from error
         self._compiler = Compiler(self._trainer)
+        self._trainer.notes += device_notes(settings.device, device)
         self._workload, self._settings = workload, settings
         self._on_progress, self._on_partial = on_progress, on_partial
         self._created = datetime.now(UTC).replace(microsecond=0)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import pynvml
 import torch
 
-from ..device import ranks
+from ..device import nvml_devices, ranks
 from ..device.hardware import MIB, synchronize
 from ..runs.run import Nvml, NvmlSample
 from .timing import Work, steps_in
@@ -55,7 +55,7 @@ def sample_during(work: Callable[[], int], uuid: str) -> Nvml:
         try:
             pynvml.nvmlInit()
             cleanup.callback(pynvml.nvmlShutdown)
-            reader = _Reader(pynvml.nvmlDeviceGetHandleByUUID(uuid), cleanup)
+            reader = _Reader(nvml_devices.find(uuid), cleanup)
         except pynvml.NVMLError as error:
             reason = f"NVML says: {error}"
         if ranks.agreed(reason is not None):
@@ -81,8 +81,8 @@ def _work_for(work: Callable[[], int], seconds: float) -> float:
 
 
 class _Reader:
-    def __init__(self, handle: Any, cleanup: ExitStack) -> None:
-        self._handle, self._cleanup = handle, cleanup
+    def __init__(self, found: nvml_devices.Handle, cleanup: ExitStack) -> None:
+        self._handle, self._whole_card, self._cleanup = found.device, found.whole_card, cleanup
         self._reasons: dict[str, str] = {}
         self._samples: list[NvmlSample] = []
         self._energy: list[tuple[float, float]] = []  # When the counter moved, and to how many joules.
@@ -134,6 +134,7 @@ class _Reader:
         except pynvml.NVMLError as error:
             for metric in metrics:
                 needs = " (it needs a Hopper or later GPU)" if metric in _GPM_METRICS else ""
+                needs = " (this GPU is a MIG slice)" if self._whole_card and not needs else needs
                 self._reasons.setdefault(metric, f"NVML says: {error}{needs}")
             return None
 
@@ -145,20 +146,26 @@ class _Reader:
         return float(pynvml.nvmlDeviceGetPowerUsage(self._handle)) / 1e3
 
     def _start_gpm(self) -> list[Any]:
-        if not pynvml.nvmlGpmQueryDeviceSupport(self._handle).isSupportedDevice:
+        if not pynvml.nvmlGpmQueryDeviceSupport(self._whole_card or self._handle).isSupportedDevice:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
         samples = [pynvml.nvmlGpmSampleAlloc() for _ in range(2)]
         for sample in samples:
             self._cleanup.callback(pynvml.nvmlGpmSampleFree, sample)
-        pynvml.nvmlGpmSampleGet(self._handle, samples[1])
+        self._sample_gpm(samples[1])
         return samples
+
+    def _sample_gpm(self, sample: Any) -> None:
+        if self._whole_card:
+            pynvml.nvmlGpmMigSampleGet(self._whole_card, pynvml.nvmlDeviceGetGpuInstanceId(self._handle), sample)
+        else:
+            pynvml.nvmlGpmSampleGet(self._handle, sample)
 
     def _read_gpm(self) -> dict[str, Any]:
         """GPM metrics are averages between two samples: the last one, and a new one."""
         if self._gpm is None:
             return {}
         self._gpm.reverse()
-        pynvml.nvmlGpmSampleGet(self._handle, self._gpm[1])
+        self._sample_gpm(self._gpm[1])
         query = pynvml.c_nvmlGpmMetricsGet_t()
         query.version, query.numMetrics = pynvml.NVML_GPM_METRICS_GET_VERSION, len(_GPM_METRICS)
         query.sample1, query.sample2 = self._gpm

@@ -3,13 +3,19 @@
 import gzip
 import io
 import json
+import sys
+import time
 import zlib
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ..errors import InputError
 
+T = TypeVar("T")
+
 MAX_UNPACKED_BYTES = 2**30
+_PAUSES_S = (0.005, 0.01, 0.02, 0.05, *[0.1] * 30)
 _CHUNK_BYTES = 2**20
 _GZIP_MAGIC = b"\x1f\x8b"
 
@@ -18,9 +24,19 @@ def read_bytes(path: Path, limit: int = MAX_UNPACKED_BYTES) -> bytes:
     try:
         if path.stat().st_size > limit:
             raise InputError(f"{path.name} is larger than the limit of {limit // 2**20:,} MiB.")
-        return path.read_bytes()
+        return once_free(path.read_bytes) if sys.platform == "win32" else path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def once_free(use: Callable[[], T]) -> T:
+    """Windows refuses to replace a file that is being read, and to read one that is being replaced. Both are brief."""
+    for pause_s in _PAUSES_S:
+        try:
+            return use()
+        except PermissionError:
+            time.sleep(pause_s)
+    return use()
 
 
 def unpack(content: bytes, name: str, limit: int = MAX_UNPACKED_BYTES) -> bytes:

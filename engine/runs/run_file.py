@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 
 from ..errors import InputError, RunError
-from .outside_files import parse_json, read_bytes
+from .outside_files import once_free, parse_json, read_bytes
 from .run import FORMAT, Run, RunHeader
 
 _HEADER_BYTES = 16_384
@@ -62,7 +62,7 @@ def write_atomically(path: Path, content: bytes) -> None:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(path)
+            once_free(lambda: draft.replace(path))
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:

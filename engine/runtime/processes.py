@@ -7,12 +7,14 @@ import mmap
 import multiprocessing
 import os
 import signal
+import threading
 import time
 import warnings
 from collections import defaultdict
+from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from multiprocessing.synchronize import Semaphore
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import numpy as np
 import torch
@@ -25,7 +27,7 @@ from ..tape.tape import Tape
 from .buffers import Buffers
 from .executor import Executor, LaunchHook
 
-_PATIENCE_S = 0.2  # How often a waiting lane looks whether the others still live.
+_PATIENCE_S = 0.2  # How often a lane's process looks whether its parent still lives.
 _MESSAGE_BYTES = 512
 
 
@@ -62,12 +64,15 @@ class ProcessExecutor(Executor):
         self._spans_ns = _shared(16 * len(tape.operations)).numpy().view(np.int64).reshape(-1, 2)
         self._message = mmap.mmap(-1, _MESSAGE_BYTES)
         self._workers: list[BaseProcess] = []
+        self._dead_lane: int | None = None
         with self.on_its_cores(), warnings.catch_warnings():
             # A worker runs only PyTorch's operators, as a DataLoader's does, and takes no other thread's lock.
             warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
             for lane in range(1, plan.lanes):
                 self._workers.append(context.Process(target=self._serve, args=(lane,), daemon=True))
                 self._workers[-1].start()
+        self._watcher = threading.Thread(target=self._watch_workers, name="lanes", daemon=True)
+        self._watcher.start()
 
     @property
     def spans_ns(self) -> list[tuple[int, int]]:
@@ -92,6 +97,7 @@ class ProcessExecutor(Executor):
             worker.kill()
         for worker in self._workers:
             worker.join()
+        self._watcher.join()
 
     def _crossing(self, graph: Graph) -> list[int]:
         """The buffers that one process makes and another uses."""
@@ -105,6 +111,7 @@ class ProcessExecutor(Executor):
 
     def _serve(self, lane: int) -> NoReturn:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C ends.
+        threading.Thread(target=self._watch_parent, daemon=True).start()
         try:
             while True:
                 self._await(self._starts[lane - 1])
@@ -136,13 +143,25 @@ class ProcessExecutor(Executor):
                 self._progress[lane, waiter].release()
 
     def _await(self, semaphore: Semaphore) -> None:
-        while not semaphore.acquire(timeout=_PATIENCE_S):
-            if os.getpid() != self._parent:
-                if os.getppid() != self._parent:
-                    os._exit(1)
-            elif dead := [lane for lane, worker in enumerate(self._workers, 1) if not worker.is_alive()]:
-                cause = self._message[:].rstrip(b"\0").decode(errors="replace") or "it was killed"
-                raise RunError(f"The process of lane {dead[0]} ended: {cause}.")
+        """Without a timeout, which macOS would serve by polling every millisecond. Threads watch for deaths instead."""
+        if self._dead_lane is None:
+            semaphore.acquire()
+        if self._dead_lane is not None:
+            cause = self._message[:].rstrip(b"\0").decode(errors="replace") or "it was killed"
+            raise RunError(f"The process of lane {self._dead_lane} ended: {cause}.")
+
+    def _watch_workers(self) -> None:
+        """When one ends, wake lane 0 wherever it waits."""
+        sentinels = [worker.sentinel for worker in self._workers]
+        if sentinels:
+            self._dead_lane = sentinels.index(cast(int, wait(sentinels)[0])) + 1
+            for semaphore in (self._ends, *(one for (_, waiter), one in self._progress.items() if waiter == 0)):
+                semaphore.release()
+
+    def _watch_parent(self) -> NoReturn:
+        while os.getppid() == self._parent:
+            time.sleep(_PATIENCE_S)
+        os._exit(1)
 
 
 def _shared(size: int) -> Tensor:

@@ -16,8 +16,10 @@ from pathlib import Path
 from ...errors import InputError
 from .reading import ONE_CLASS, TEST_WORDS, TRAINING_WORDS, VALIDATION_WORDS, some
 
-_ENDINGS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2")
-_ENDINGS += (".ppm", ".pgm", ".pbm", ".pnm", ".tga")
+_ENDINGS = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".tga"),
+)
 _UNREADABLE_ENDINGS = (".heic", ".heif", ".dcm", ".nii", ".nii.gz", ".npy", ".exr", ".cr2", ".nef", ".dng", ".svg")
 _HIDDEN = (".", "__MACOSX", "@eaDir")
 _HELD_OUT_WORDS = (*VALIDATION_WORDS, *TEST_WORDS)

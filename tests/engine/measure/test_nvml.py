@@ -49,3 +49,30 @@ def test_no_nvml_at_all(monkeypatch):
 def test_pairing_cancels_a_drift_that_touches_both():
     assert speedup_interval([2, 4, 8], [1, 2, 4]) == pytest.approx((2, 2))
     assert speedup_interval([2, 2, 2], [1, 2, 4]) == pytest.approx((0.1787, 5.595), rel=1e-3)
+
+
+def test_a_mig_slice_gives_its_own_readings_and_not_its_cards(monkeypatch):
+    def answer(query):
+        query.metrics[0].value, query.metrics[0].nvmlReturn = 40, pynvml.NVML_SUCCESS
+
+    sampled = set()
+    fakes = {
+        "nvmlInit": lambda: None,
+        "nvmlShutdown": lambda: None,
+        "nvmlDeviceGetHandleByUUID": lambda uuid: "slice" if uuid == "MIG-1" else unsupported(),
+        "nvmlDeviceGetDeviceHandleFromMigDeviceHandle": lambda _: "card",
+        "nvmlDeviceGetGpuInstanceId": lambda _: 5,
+        "nvmlGpmQueryDeviceSupport": lambda handle: SimpleNamespace(isSupportedDevice=handle == "card"),
+        "nvmlGpmSampleAlloc": pynvml.c_nvmlGpmSample_t,
+        "nvmlGpmSampleFree": lambda _: None,
+        "nvmlGpmMigSampleGet": lambda handle, instance, _: sampled.add((handle, instance)),
+        "nvmlGpmMetricsGet": answer,
+        "nvmlDeviceGetFieldValues": unsupported,
+        "nvmlDeviceGetPowerUsage": lambda handle: 300_000 if handle == "card" else unsupported(),
+        "nvmlDeviceGetMemoryInfo": lambda handle: SimpleNamespace(used=2**20 * (7 if handle == "slice" else 70)),
+    }
+    for name, fake in fakes.items():
+        monkeypatch.setattr(pynvml, name, fake)
+    readings = nvml.sample_during(ten_steps, "GPU-1")
+    assert (readings.sm_activity_percent, readings.memory_mib, readings.power_w) == (40, 7, None)
+    assert sampled == {("card", 5)} and "MIG slice" in readings.unavailable["power_w"]

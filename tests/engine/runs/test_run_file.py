@@ -3,10 +3,12 @@ import gzip
 import json
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from lanework.engine import InputError, RunError, load_run, save_run
+from lanework.engine.runs import outside_files
 
 # Never edit or regenerate this file: every later Lanework must open it, whole.
 FORMAT_1 = Path(__file__).parents[2] / "fixtures" / "format-1.json.gz"
@@ -63,3 +65,19 @@ def test_a_full_disk_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(RunError, match="No space left"):
         save_run(run.model_copy(update={"title": "new"}), tmp_path / "r.json")
     assert list(tmp_path.iterdir()) == [tmp_path / "r.json"] and load_run(tmp_path / "r.json") == run
+
+
+@pytest.mark.parametrize("use", ["replace", "read_bytes"])
+def test_a_file_that_windows_holds_for_a_moment_is_waited_for(tmp_path, monkeypatch, use):
+    real, refusals = getattr(Path, use), [PermissionError(errno.EACCES, "Access is denied")] * 3
+
+    def held(*arguments):
+        if refusals:
+            raise refusals.pop()
+        return real(*arguments)
+
+    run = load_run(FORMAT_1)
+    monkeypatch.setattr(outside_files, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(Path, use, held)
+    save_run(run, tmp_path / "r.json")
+    assert load_run(tmp_path / "r.json") == run and not refusals

@@ -1,5 +1,6 @@
 import os
 from contextlib import closing
+from multiprocessing.synchronize import Semaphore
 
 import psutil
 import pytest
@@ -42,3 +43,26 @@ def test_without_shared_memory_the_lanes_are_threads(compiled, monkeypatch):
     monkeypatch.setattr(torch.UntypedStorage, "share_memory_", full)
     with compiled.start() as executor:
         assert isinstance(executor, ThreadExecutor)
+
+
+def test_no_lane_waits_with_a_timeout_which_macos_would_poll(compiled, monkeypatch):
+    make = Semaphore._make_methods
+
+    def without_timeouts(semaphore):
+        make(semaphore)
+        acquire = semaphore.acquire
+        semaphore.acquire = lambda: acquire()
+
+    monkeypatch.setattr(Semaphore, "_make_methods", without_timeouts)
+    with compiled.start() as executor:
+        executor.step()
+        assert isinstance(executor, ProcessExecutor) and executor.outputs
+
+
+def test_lanes_end_when_their_parent_has_gone(compiled, monkeypatch):
+    monkeypatch.setattr(os, "getppid", lambda: 1)
+    before = set(psutil.Process().children())
+    with closing(compiled.start()) as executor:
+        assert not psutil.wait_procs(set(psutil.Process().children()) - before, timeout=10)[1]
+        with pytest.raises(RunError, match="ended"):
+            executor.step()
