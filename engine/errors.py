@@ -1,7 +1,10 @@
 """Errors whose message is written for the user and needs no traceback."""
 
+import linecache
 from collections.abc import Iterable
+from dataclasses import dataclass
 from difflib import get_close_matches
+from typing import NamedTuple
 
 
 class LaneworkError(Exception):
@@ -19,7 +22,38 @@ class RunError(LaneworkError):
 
 
 class TapeError(RunError):
-    """The step does something that a replay would not repeat faithfully."""
+    """The step does something that a replay would not repeat exactly."""
+
+
+class SourceLine(NamedTuple):
+    path: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.path}, line {self.number}: {linecache.getline(self.path, self.number).strip()}".rstrip(": ")
+
+
+@dataclass(frozen=True)
+class Blocker:
+    """One reason why a step cannot be replayed."""
+
+    cause: str  # What it does and, in a further sentence, what to do instead.
+    subject: str = "the step"  # Or a layer.
+    lines: tuple[SourceLine, ...] = ()  # The user's line and, if the cause lies in a library, that one's.
+
+    def __str__(self) -> str:
+        return "\n  ".join([f"Cannot replay {self.subject}: {self.cause}.", *map(str, self.lines)])
+
+
+class UnreplayableError(TapeError):
+    def __init__(self, blockers: Iterable[Blocker]) -> None:
+        """A line that blocks in a loop, or in each of many layers, is listed once."""
+        unique = {(one.cause, one.lines or one.subject): one for one in reversed(list(blockers))}
+        self.blockers = tuple(reversed(unique.values()))
+        super().__init__(self.blockers)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.blockers))
 
 
 class RaceError(RunError):

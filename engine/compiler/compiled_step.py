@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from ..device import ranks
+from ..errors import UnreplayableError
 from ..kernels.registry import faults_in
 from ..kernels.rule import Fault
 from ..measure.agreement import check_against_step, fragment_error
@@ -78,7 +79,10 @@ class CompiledStep:
             alone = stack.enter_context(self.without_overlap().start()) if self.changes_rounding else None
             for fault in self.corrections:
                 stack.enter_context(fault.corrected())
-            return check_against_step(self.step, executor, self.fragments, alone)
+            check = check_against_step(self.step, executor, self.fragments, alone)
+            if ranks.agreed(not check.passed) and (blockers := self.step.look_closely(self.fragments)):
+                raise UnreplayableError(blockers)  # The fault is the recording's, and no schedule's.
+            return check
 
     def nodes(self) -> tuple[OperationNode, ...]:
         return tuple(

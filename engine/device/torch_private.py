@@ -55,6 +55,37 @@ def running_autograd_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+def generator_identity(generator: torch.Generator) -> int:
+    """The dispatcher hands over a new Python object for the same generator each time."""
+    return generator._cdata  # type: ignore[attr-defined]
+
+
+def with_lazy_bits(tensor: torch.Tensor, *, conjugate: bool, negative: bool) -> torch.Tensor:
+    tensor = tensor.conj() if conjugate else tensor
+    return torch._neg_view(tensor) if negative else tensor
+
+
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    """Such a subclass, DTensor for one, has no memory of its own."""
+    return type(tensor).__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """No dispatch mode or function mode sees what runs in this block."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        yield
+
+
+def global_hooks() -> list[dict[int, Any]]:
+    """Those that every module runs."""
+    hooks = vars(torch.nn.modules.module)
+    return [hooks[f"_global_{kind}_hooks"] for kind in ("forward_pre", "forward", "backward_pre", "backward")]
+
+
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
 def spin(cycles: int) -> None:
     """Launch a kernel, named SPIN_KERNEL, that does nothing for so many GPU cycles."""
     torch.cuda._sleep(cycles)

@@ -16,10 +16,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ..device.torch_private import TreeSpec, tree_flatten
-from ..errors import TapeError
+from ..errors import TapeError, UnreplayableError
 from ..recording.program import HOST_CALL
 from ..recording.recorder import record_once, run_routine, set_paused
-from ..recording.replayable import refuse_differences, refuse_unreplayable
+from ..recording.replayable import blockers_in, differences
 from ..tape.effects import accesses
 from ..tape.tape import Key, Tape, Tensors
 
@@ -70,11 +70,14 @@ def record_call(
 
     recording = record_once(step, model, inputs, next(iter(parameters.values())).device)
     tape = recording.tape
-    try:  # Between calls, the user may change any tensor.
-        refuse_unreplayable(replace(recording, input_buffers=frozenset(tape.persistent) - set(tape.constants)))
-    except TapeError as error:
-        hint = " To log a value, return the tensor and read it outside the step." if recording.peeks else ""
-        raise TapeError(f"{error}{hint}") from None
+    # Between calls, the user may change any tensor.
+    if blockers := list(
+        blockers_in(replace(recording, input_buffers=frozenset(tape.persistent) - set(tape.constants)))
+    ):
+        raise UnreplayableError(
+            replace(one, cause=one.cause + ". To log a value, return the tensor and read it outside the step")
+            for one in blockers
+        )
     leaves, structure = tree_flatten(results[0])
     causes = [*watcher.causes]
     if any(optimizer not in watcher.steppers for optimizer in optimizers):
@@ -90,7 +93,8 @@ def record_call(
 
 
 def refuse_different_calls(first: Call, second: Call) -> None:
-    refuse_differences(first.tape, second.tape)
+    if blockers := list(differences(first.tape, second.tape)):
+        raise UnreplayableError(blockers)
     if (first.steppers, first.returned, first.structure) != (second.steppers, second.returned, second.structure):
         raise TapeError("Cannot replay the step: what it returns, or which optimizers it steps, changes between calls.")
 

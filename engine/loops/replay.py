@@ -15,12 +15,11 @@ from ..device.torch_private import tree_unflatten
 from ..errors import RunError
 from ..recording.program import cut_at_host_calls
 from ..runs.run import Check
-from ..runtime.buffers import tensor_over
 from ..runtime.executor import Executor
 from ..schedules.recipe import Options
 from ..spec.schedules import BASELINE, ScheduleSpec
 from ..spec.settings import Settings
-from ..tape.tape import Key, Tape
+from ..tape.tape import Key, Tape, tensor_over
 from .call import Call, gradient_addresses, parameters_of
 from .segment_step import SegmentStep
 

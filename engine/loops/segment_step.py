@@ -1,16 +1,15 @@
 """A stretch of a user's call between host calls, as a Step."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from torch import Tensor, nn
+from torch import nn
 
 from ..planning.placement import one_lane
 from ..recording.step import Pass, Step
-from ..runtime.buffers import tensor_over
 from ..runtime.threads import ThreadExecutor
 from ..spec.settings import Precision
-from ..tape.effects import accesses, operation_graph
-from ..tape.tape import Key, Tape, Tensors, View
+from ..tape.effects import lasting_writes, operation_graph
+from ..tape.tape import Key, Tape, Tensors
 
 
 class SegmentStep(Step):
@@ -20,10 +19,11 @@ class SegmentStep(Step):
 
     def __init__(self, tape: Tape, model: nn.Module, precision: Precision) -> None:
         self.device, self.model, self.precision = tape.device, model, precision
+        self.generators = tape.generators
         self._tape, self._plan = tape, one_lane(operation_graph(tape))
         names = {buffer.data_ptr(): name for name, buffer in model.named_buffers()}
         self._state = {Key("parameter", name): parameter.detach() for name, parameter in model.named_parameters()}
-        for number, tensor in enumerate(_written(tape)):
+        for number, tensor in enumerate(lasting_writes(tape)):
             self._state[Key("buffer", names.get(tensor.data_ptr(), f"changed tensor {number}"))] = tensor
 
     def run(self, fragments: int = 1, passes: Sequence[Pass] = ()) -> Tensors:
@@ -36,13 +36,3 @@ class SegmentStep(Step):
 
     def record(self, fragments: int = 1) -> Tape:
         return self._tape
-
-
-def _written(tape: Tape) -> Iterator[Tensor]:
-    views: dict[View, None] = {}
-    for operation in tape.operations:
-        written = {access.buffer for access in accesses(operation, tape) if access.writes}
-        views |= dict.fromkeys(view for view in operation.views() if view.buffer in written & tape.persistent.keys())
-    for view in views:
-        if 0 not in view.strides or view.is_dense:  # One that repeats its elements is only read.
-            yield tensor_over(tape.persistent[view.buffer], view)

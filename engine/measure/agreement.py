@@ -9,17 +9,15 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..device import ranks
 from ..recording.step import Snapshot, Step
 from ..runs.run import Check, Deviation
 from ..runtime.executor import Executor
 from ..tape.tape import Key, Tensors
-from .distances import distances_between, norms_of, of_kinds, scales_of, whole_gradient_error
+from .distances import distances_between, minus, norms_of, of_kinds, scales_of, whole_gradient_error
 
 TOLERANCE = {"fp32": 1e-4, "bf16": 1e-2}
 UPDATE_TOLERANCE = 1e-5
@@ -31,7 +29,7 @@ _NOISE_FACTOR, _NOISE_REPEATS, _NOISE_CEILING = 4.0, 6, 0.1
 _NUDGES = {("bf16", "cuda"): 2**-8, ("bf16", "cpu"): 2**-8, ("fp32", "cuda"): 2**-11, ("fp32", "cpu"): 2**-20}
 _WHOLE_GRADIENT_FACTOR, _CHAOTIC = 2.0, 0.25
 _SHOWN = 5
-_PASSES, _UPDATES = ("loss", "result", "gradient", "buffer"), ("update", "optimizer state")
+_PASSES, _UPDATES = ("loss", "result", "gradient", "buffer", "random state"), ("update", "optimizer state")
 
 
 Runner = Callable[[], Tensors]  # Takes one step, and gives its outputs.
@@ -171,6 +169,8 @@ def _verdict(errors: list[_Error], reference: str) -> Check:
 
 def _failure(worst: Deviation, reference: str) -> str:
     subject = "The loss" if worst.kind == "loss" else f"The {worst.kind} of {worst.name}"
+    if worst.kind == "random state":
+        return f"The step draws other random numbers than {reference}."
     if worst.error is None:
         return f"{subject} is missing, or is not a finite number, here or in {reference}."
     return f"{subject} differs from {reference} by {worst.error:.2g} of its norm; {worst.allowed:.2g} is allowed."
@@ -187,14 +187,11 @@ def _changes(step: Step, before: Snapshot) -> Tensors:
         start = before.tensors.get(Key(kind, name))
         subtract = start is not None and tensor.is_floating_point() and kind != "optimizer state"
         changes[Key("update" if kind == "parameter" else kind, name)] = (
-            _minus(tensor, start) if subtract else tensor.clone()
+            minus(tensor, start) if subtract else tensor.clone()
         )
+    for number, generator in enumerate(before.random):
+        changes[Key("random state", f"generator {number}")] = generator.get_state().to(step.device)
     return changes
-
-
-def _minus(tensor: Tensor, start: Any) -> Tensor:
-    """The change, which is zero where a value such as a mask's -inf stayed as it was."""
-    return torch.where(tensor == start, 0, tensor - start)
 
 
 def _compare_passes(

@@ -21,18 +21,27 @@ def whole_gradient_error(actual: Tensors, expected: Tensors) -> float:
 
 
 def norms_of(tensors: Tensors) -> dict[Key, float]:
-    norms = [torch.linalg.vector_norm(t if t.is_complex() else t.double()) for t in tensors.values()]
-    return dict(zip(tensors, torch.stack(norms).tolist() if norms else [], strict=True))
+    """Of the finite values alone, since a mask's -inf says nothing of a tensor's size."""
+    return _norms({key: torch.where(tensor.isfinite(), tensor, 0) for key, tensor in tensors.items()})
 
 
 def distances_between(actual: Tensors, expected: Tensors) -> dict[Key, float]:
-    """A tensor that only one side has is infinitely far."""
-    differences = {
-        key: tensor - expected[key] if tensor.dtype != torch.bool else tensor != expected[key]
-        for key, tensor in actual.items()
-        if key in expected
-    }
-    return dict.fromkeys(actual.keys() ^ expected.keys(), math.inf) | norms_of(differences)
+    """A tensor that only one side has is infinitely far, and so is another random state."""
+    shared = [key for key in actual if key in expected and actual[key].shape == expected[key].shape]
+    distances = dict.fromkeys(actual | expected, math.inf) | _norms({k: minus(actual[k], expected[k]) for k in shared})
+    return {key: math.inf if key.kind == "random state" and far else far for key, far in distances.items()}
+
+
+def minus(tensor: Tensor, other: Tensor) -> Tensor:
+    """It is zero where both hold the same infinity, or both NaN."""
+    if tensor.dtype == torch.bool:
+        return tensor != other
+    return torch.where((tensor == other) | (tensor.isnan() & other.isnan()), 0, tensor - other)
+
+
+def _norms(tensors: Tensors) -> dict[Key, float]:
+    norms = [torch.linalg.vector_norm(t.cdouble() if t.is_complex() else t.double()) for t in tensors.values()]
+    return dict(zip(tensors, torch.stack(norms).tolist() if norms else [], strict=True))
 
 
 def scales_of(expected: Tensors) -> dict[Key, float]:
@@ -44,6 +53,4 @@ def scales_of(expected: Tensors) -> dict[Key, float]:
         values = sum(expected[key].numel() for key in keys)
         typical[kind] = math.hypot(*(norms[key] for key in keys)) / math.sqrt(values or 1)
     floors = {key: _FLOOR * typical[key.kind] * math.sqrt(tensor.numel()) for key, tensor in expected.items()}
-    return {
-        key: max(norm, floors[key], 1e-30) if math.isfinite(norm + floors[key]) else 1.0 for key, norm in norms.items()
-    }
+    return {key: max(norm, floors[key], 1e-30) for key, norm in norms.items()}

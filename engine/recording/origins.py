@@ -1,6 +1,7 @@
 """Follows a running step and tells which layer, phase and fragment it is in."""
 
 import random
+import warnings
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -64,10 +65,12 @@ class OriginTracker:
 
     @contextmanager
     def following(self, *, watch_python_random: bool = False) -> Iterator[None]:
-        self._random_state = _python_random_state() if watch_python_random else None
+        self._random_state = python_random_state() if watch_python_random else None
         with ExitStack() as stack:
             # Autograd's own GPU thread would number its nodes apart from ours.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", ".*when there are global hooks")  # Those that follow.
             stack.enter_context(register_module_forward_pre_hook(self._enter))
             stack.enter_context(register_module_forward_hook(self._leave))
             stack.enter_context(
@@ -132,7 +135,7 @@ class OriginTracker:
         return id(module) in self._names and running_autograd_number() is None
 
     def _move(self) -> None:
-        if self._random_state is not None and self._random_state != _python_random_state():
+        if self._random_state is not None and self._random_state != python_random_state():
             self.python_random_in, self._random_state = self._origin, None
         self._site += 1
         if self._aside:
@@ -145,6 +148,6 @@ class OriginTracker:
         self._forward_origins.append(self._origin)
 
 
-def _python_random_state() -> object:
+def python_random_state() -> object:
     _, keys, position, *_ = np.random.get_state()
     return random.getstate(), np.asarray(keys).tobytes(), position

@@ -1,6 +1,7 @@
 """Records the operators that a real step dispatches. Nothing is traced: the step simply runs."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,15 +10,27 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..device.torch_private import Operator, StorageWeakRef, TorchDispatchMode, operator_name
-from ..errors import TapeError
+from ..device.torch_private import (
+    Operator,
+    StorageWeakRef,
+    TorchDispatchMode,
+    has_own_dispatch,
+    operator_name,
+    unwatched,
+)
+from ..errors import Blocker, SourceLine
 from ..tape.effects import written_parameters
 from ..tape.tape import Operation, Origin, Routine, Tape, Tensors, View, flatten_results, leaves, map_leaves
+from .code_watch import CodeWatch
 from .origins import OriginTracker
+from .random_draws import RandomDraws
+from .source_lines import call_step, running_lines
+from .triton_launches import intercepting_triton
+from .watchers import Watcher
 
 _TRANSFERS = {"_to_copy", "copy_"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
-_READS_OUTSIDE_DISPATCH = {"tolist", "numpy", "__array__"}
+_READS_OUTSIDE_DISPATCH = {"tolist", "numpy", "__array__", "__dlpack__"}
 _recording: ContextVar["_Recorder | None"] = ContextVar("recording", default=None)
 
 
@@ -28,6 +41,7 @@ class Peek:
     buffers: tuple[int, ...]
     origin: Origin
     how: str
+    lines: tuple[SourceLine, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -35,7 +49,8 @@ class Recording:
     tape: Tape
     peeks: tuple[Peek, ...]
     input_buffers: frozenset[int]
-    python_random_in: Origin | None
+    blockers: tuple[Blocker, ...]  # Those that showed while it ran. `replayable.py` finds the rest.
+    first_states: dict[torch.Generator, Tensor]  # Each private generator's, before its first draw.
 
 
 def record_once(
@@ -43,52 +58,81 @@ def record_once(
     model: nn.Module,
     inputs: Sequence[Tensor],
     device: torch.device | None = None,
+    *,
+    generators: Iterable[torch.Generator] = (),
+    watchers: Sequence[Watcher] = (),
+    code: CodeWatch | None = None,
 ) -> Recording:
-    """Run `step`, which reads its batch from `inputs`. The tensors it returns are the tape's outputs."""
+    """Run `step`, which reads its batch from `inputs`. The tensors it returns are the tape's outputs.
+
+    `generators` are the private ones that an earlier recording found. With `code`, a blocker's line is more exact.
+    """
     tracker = OriginTracker(model)
-    recorder = _Recorder(device or inputs[0].device, tracker)
+    recorder = _Recorder(device or inputs[0].device, tracker, generators, watchers, code)
     input_buffers = frozenset(recorder.view(tensor).buffer for tensor in inputs)
-    with tracker.following(watch_python_random=True), _PeekWatcher(recorder), recorder:
-        token = _recording.set(recorder)
-        try:
-            returned = step()
-        finally:
-            _recording.reset(token)
-    outputs = {key: recorder.view(tensor) for key, tensor in returned.items()}
+    with ExitStack() as stack:
+        stack.callback(_recording.reset, _recording.set(recorder))
+        for context in (tracker.following(watch_python_random=True), intercepting_triton(run_routine), uncompiled()):
+            stack.enter_context(context)
+        with _PeekWatcher(recorder), recorder, code.watching(find_python_random=True) if code else nullcontext():
+            returned = call_step(step)
+    recorder.set_paused(True)
+    if tracker.python_random_in:
+        cause = "it draws from Python's or NumPy's random numbers, and a replay would repeat one draw for ever"
+        lines = code.python_random_at if code else ()
+        recorder.blockers.append(
+            Blocker(f"{cause}. Use torch.rand on the device", str(tracker.python_random_in), lines)
+        )
+    outputs = {key: recorder.view(tensor) for key, tensor in returned.items() if recorder.can_hold([tensor])}
     tape = Tape(
         device=recorder.device,
-        operations=_without_unused_allocations(recorder.operations, outputs.values()),
+        operations=_without_unused_allocations(recorder.draws.with_rewinds(), outputs.values()),
         buffer_bytes=recorder.buffer_bytes,
         persistent=recorder.persistent,
         constants=recorder.constants,
         outputs=outputs,
         layers=tracker.layers(),
+        generators=tuple(recorder.draws.private),
     )
-    return Recording(tape, tuple(recorder.peeks), input_buffers, tracker.python_random_in)
+    blockers = (*recorder.blockers, *recorder.draws.blockers)
+    return Recording(tape, tuple(recorder.peeks), input_buffers, blockers, recorder.draws.private)
 
 
-def run_routine(routine: Routine, args: tuple[Any, ...]) -> None:
+def uncompiled() -> Any:
+    """Within it, what the user gave to torch.compile runs as plain PyTorch, whose operators can be recorded."""
+    return torch.compiler.set_stance("force_eager")
+
+
+def run_routine(routine: Routine, args: tuple[Any, ...]) -> Any:
     """Run something that the dispatcher does not see, and put it on the tape that is being recorded."""
-    if recorder := _recording.get():
-        origin = recorder.tracker.current(fused=True)
-        recorder.operations.append(Operation(routine, map_leaves(args, Tensor, recorder.view), {}, (), (), origin))
-    routine(*args)
+    recorder = _recording.get()
+    return (
+        routine(*args) if recorder is None or recorder.paused or recorder.busy else recorder.run_routine(routine, args)
+    )
 
 
 def set_paused(paused: bool) -> None:
     """While it is paused, the tape that is being recorded takes no notice of what runs."""
     if recorder := _recording.get():
-        recorder.paused = paused
+        recorder.set_paused(paused)
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, device: torch.device, tracker: OriginTracker) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        tracker: OriginTracker,
+        generators: Iterable[torch.Generator],
+        watchers: Sequence[Watcher],
+        code: CodeWatch | None,
+    ) -> None:
         super().__init__()
-        self.device = device
-        self.tracker = tracker
-        self.paused = False
+        self.device, self.tracker, self._watchers, self._code = device, tracker, watchers, code
+        self.paused = self.busy = self.per_sample = False
         self.operations: list[Operation] = []
         self.peeks: list[Peek] = []
+        self.blockers: list[Blocker] = []
+        self.draws = RandomDraws(device, generators, self.operations)
         self.buffer_bytes: dict[int, int] = {}
         self.persistent: dict[int, torch.UntypedStorage] = {}
         self.constants: dict[int, Tensor] = {}
@@ -97,16 +141,55 @@ class _Recorder(TorchDispatchMode):
         self._buffers: dict[StorageWeakRef, int] = {}
 
     def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self.paused:
-            return func(*args, **kwargs)
+        if self.paused or self.busy:
+            return func(*args, **(kwargs or {}))
+        with self._working():
+            return self._run_operator(func, args, kwargs or {})
+
+    def run_routine(self, routine: Routine, args: tuple[Any, ...]) -> Any:
+        with self._working(), unwatched():
+            if any(isinstance(getattr(argument, "base", None), Tensor) for argument in args):
+                self._block(f"it gives {routine.name} a tensor inside a descriptor. Pass the tensor itself")
+            described = map_leaves(args, Tensor, self.view) if self.can_hold(list(leaves(args, Tensor))) else ()
+            operation = Operation(
+                routine, described, {}, (), (), self.tracker.current(fused=True), lines=running_lines()
+            )
+            written = self._tell_before(operation, args, {})
+            result = routine(*args)
+            self.operations.append(operation)
+            for watcher in self._watchers:
+                watcher.after(operation, (), written)
+            return result
+
+    def set_paused(self, paused: bool) -> None:
+        if paused != self.paused:
+            self.paused = paused
+            with self._working(), unwatched():
+                for follower in (self.draws, *self._watchers):
+                    follower.end_stretch() if paused else follower.begin_stretch()
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """What an operator does inside, as a custom one may, is no further operation."""
+        self.busy = True
+        if self._code:
+            self._code.ignore(True)
+        try:
+            yield
+        finally:
+            self.busy = False
+            if self._code:
+                self._code.ignore(False)
+
+    def _run_operator(self, func: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         name, origin = operator_name(func), self.tracker.current()
         tensors = list(leaves((args, tuple(kwargs.values())), Tensor))
-        self._require_dense(tensors, origin)
+        if not self.can_hold(tensors):
+            return func(*args, **kwargs)
         if name == "lift_fresh":
             return self._record_literal(func(*args, **kwargs), origin)
         if not self._on_device(tensors, kwargs):
-            return self._run_on_host(func, args, kwargs, origin)
+            return self._run_on_host(func, args, kwargs)
 
         def describe(tensor: Tensor) -> View:
             if tensor.device == self.device or self._knows(tensor):
@@ -115,22 +198,43 @@ class _Recorder(TorchDispatchMode):
             moved = tensor.dim() > 0 or name in _TRANSFERS
             return self._constant(tensor.to(self.device) if moved else tensor)
 
-        described = {key: map_leaves(value, Tensor, describe) for key, value in kwargs.items()}
-        operation = Operation(func, map_leaves(tuple(args), Tensor, describe), described, (), (), origin)
-        result = func(*args, **kwargs)
-        returned = flatten_results(result)
+        described = map_leaves((tuple(args), tuple(kwargs.values())), Tensor, describe)
+        positional, named = map_leaves(described, torch.Generator, self.draws.known_as)
+        operation = Operation(func, positional, dict(zip(kwargs, named, strict=True)), (), (), origin)
+        if not func.is_view:
+            operation = replace(operation, lines=running_lines(), per_sample=self.per_sample)
+        with self.draws.drawing(operation) if torch.Tag.nondeterministic_seeded in func.tags else nullcontext():
+            written = [] if func.is_view else self._tell_before(operation, args, kwargs)
+            result = func(*args, **kwargs)
+            self._add_operation(operation, flatten_results(result), written)
+        return result
+
+    def _tell_before(self, operation: Operation, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+        """Gives the tensors that it will write."""
+        if not self._watchers:
+            return []
+        given = replace(operation, args=args, kwargs=kwargs).named_arguments()
+        written = list(leaves([given.get(name) for name in written_parameters(operation)], Tensor))
+        for watcher in self._watchers:
+            watcher.before(operation, list(leaves(list(given.values()), Tensor)), written)
+        return written
+
+    def _add_operation(self, operation: Operation, returned: list[Tensor | None], written: list[Tensor]) -> None:
         produced = [tensor for tensor in returned if tensor is not None]
-        self._require_dense(produced, origin)
+        if not self.can_hold(produced):
+            return
         if how := self._how_it_peeks(operation, produced):
-            self.peeks.append(Peek(self._peeked_buffers(operation), origin, how))
+            self.peeks.append(Peek(self._peeked_buffers(operation), operation.origin, how, operation.lines))
             if any(tensor.device != self.device for tensor in produced):
-                return result
-        allocates = tuple(self._add_buffer(tensor) for tensor in produced if not self._knows(tensor))
-        only_a_view = torch.Tag.inplace_view in func.tags and not name.startswith("resize")
+                return
+        made = [tensor for tensor in produced if not self._knows(tensor)]
+        allocates = tuple(self._add_buffer(tensor) for tensor in made if not self._knows(tensor))
+        only_a_view = torch.Tag.inplace_view in operation.tags and not operation.kind.startswith("resize")
         if allocates or (written_parameters(operation) and not only_a_view):
             results = tuple(None if tensor is None else self.view(tensor) for tensor in returned)
             self.operations.append(replace(operation, results=results, allocates=allocates))
-        return result
+            for watcher in self._watchers:
+                watcher.after(operation, made, written)
 
     def view(self, tensor: Tensor) -> View:
         storage = tensor.untyped_storage()
@@ -139,11 +243,12 @@ class _Recorder(TorchDispatchMode):
             buffer = self._add_buffer(tensor)
             self.persistent[buffer] = storage
         self.buffer_bytes[buffer] = max(self.buffer_bytes[buffer], storage.nbytes())
-        return View(buffer, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride(), tensor.dtype)
+        layout = int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
+        return View(buffer, *layout, tensor.dtype, tensor.is_conj(), tensor.is_neg())
 
     def peek(self, tensor: Tensor, how: str) -> None:
-        if tensor.device == self.device and not self.paused:
-            self.peeks.append(Peek((self.view(tensor).buffer,), self.tracker.current(), how))
+        if tensor.device == self.device and not (self.paused or self.busy) and self.can_hold([tensor]):
+            self.peeks.append(Peek((self.view(tensor).buffer,), self.tracker.current(), how, running_lines()))
 
     def _knows(self, tensor: Tensor) -> bool:
         return StorageWeakRef(tensor.untyped_storage()) in self._buffers
@@ -166,20 +271,28 @@ class _Recorder(TorchDispatchMode):
         source, fresh = self._constant(tensor), tensor.clone()
         allocates = (self._add_buffer(fresh),)
         clone = torch.ops.aten.clone.default
-        self.operations.append(Operation(clone, (source,), {}, (self.view(fresh),), allocates, origin))
+        self.operations.append(
+            Operation(clone, (source,), {}, (self.view(fresh),), allocates, origin, lines=running_lines())
+        )
+        for watcher in self._watchers:
+            watcher.after(self.operations[-1], [fresh], ())
         return fresh
 
     def _on_device(self, tensors: list[Tensor], kwargs: dict[str, Any]) -> bool:
         target = torch.device(kwargs.get("device") or "cpu")
         return target.type == self.device.type or any(tensor.device == self.device for tensor in tensors)
 
-    def _run_on_host(self, func: Operator, args: Any, kwargs: dict[str, Any], origin: Origin) -> Any:
+    def _run_on_host(self, func: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         """Host work in a GPU step is not replayed: whatever reaches the GPU counts as a constant."""
         if torch.Tag.nondeterministic_seeded in func.tags:
-            raise TapeError(
-                f"Cannot replay {origin}: it draws random numbers on the CPU, and a replay would "
-                "repeat the same ones. Draw them on the GPU, with device=x.device."
+            self._block(
+                "it draws random numbers on the CPU, and a replay would repeat the same ones. "
+                "Draw them on the GPU, with device=x.device"
             )
+            try:
+                return func(*args, **kwargs)
+            finally:
+                self.draws.begin_stretch()  # It did not seed anything.
         return func(*args, **kwargs)
 
     def _how_it_peeks(self, operation: Operation, produced: list[Tensor]) -> str | None:
@@ -201,14 +314,26 @@ class _Recorder(TorchDispatchMode):
             return ()
         return tuple(view.buffer for view in operation.views())
 
-    @staticmethod
-    def _require_dense(tensors: list[Tensor], origin: Origin) -> None:
-        if any(tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
-            raise TapeError(f"Cannot replay {origin}: it uses a sparse or nested tensor. Use a dense one.")
+    def can_hold(self, tensors: list[Tensor]) -> bool:
+        """A tape knows plain, dense memory only."""
+        for tensor in tensors:
+            if tensor.layout != torch.strided or tensor.is_nested:
+                self._block("it uses a sparse or nested tensor. Use a dense one")
+            elif has_own_dispatch(tensor):
+                self._block(
+                    f"it uses a {type(tensor).__name__}, whose operators cannot be recorded. Use a plain tensor"
+                )
+            else:
+                continue
+            return False
+        return True
+
+    def _block(self, cause: str) -> None:
+        self.blockers.append(Blocker(cause, str(self.tracker.current()), running_lines()))
 
 
 class _PeekWatcher(TorchFunctionMode):
-    """`.tolist()` and `.numpy()` read memory without dispatching an operator."""
+    """Sees what the dispatcher does not: that `.tolist()` reads memory, and that a BatchNorm is an InstanceNorm."""
 
     def __init__(self, recorder: _Recorder) -> None:
         super().__init__()
@@ -218,7 +343,11 @@ class _PeekWatcher(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in _READS_OUTSIDE_DISPATCH:
             self._recorder.peek(args[0], "reads a tensor's values in Python (.tolist() or .numpy())")
-        return func(*args, **(kwargs or {}))
+        self._recorder.per_sample = name == "instance_norm"
+        try:
+            return func(*args, **(kwargs or {}))
+        finally:
+            self._recorder.per_sample = False
 
 
 def _without_unused_allocations(operations: list[Operation], outputs: Iterable[View]) -> tuple[Operation, ...]:

@@ -1,95 +1,66 @@
-"""Recording a tape that is safe to replay. A tape freezes Python's choices, so look for any that vary."""
+"""Whether a recording is safe to replay. A tape freezes Python's choices, so look for any that vary."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from itertools import zip_longest
 
 import torch
-from torch import Tensor, nn
 
-from ..errors import TapeError
-from ..runs.run import TOP_LEVEL
+from ..errors import Blocker
 from ..tape.effects import accesses, draws_random
-from ..tape.tape import Operation, Origin, Tape, Tensors
-from .recorder import Recording, record_once
+from ..tape.tape import Operation, Tape, leaves
+from .recorder import Peek, Recording
+
+USE_TORCHRUN = "For data-parallel training, use torchrun with lanework run"
 
 
-def record(
-    step: Callable[[], Tensors],
-    model: nn.Module,
-    inputs: Sequence[Tensor],
-    load_next_batch: Callable[[], None],
-) -> Tape:
-    """Record `step` twice, on different batches, or raise a TapeError that names the layer at fault."""
-    buffers = dict(model.named_buffers())
-    recordings = []
-    for _ in range(2):
-        load_next_batch()
-        recordings.append(record_once(step, model, inputs))
-        refuse_unreplayable(recordings[-1])
-    for name, buffer in model.named_buffers():
-        if name in buffers and buffer.data_ptr() != buffers[name].data_ptr():
-            layer, _, attribute = name.rpartition(".")
-            raise TapeError(
-                f"Cannot replay {Origin(layer or TOP_LEVEL, 'forward')}: it replaces its buffer "
-                f"'{attribute}' with a new tensor. Change it in place, as in self.{attribute}.copy_(...)."
-            )
-    refuse_differences(recordings[0].tape, recordings[1].tape)
-    return recordings[1].tape
-
-
-def refuse_unreplayable(recording: Recording) -> None:
-    _refuse_hidden_randomness(recording)
-    _refuse_varying_peeks(recording)
-
-
-def _refuse_hidden_randomness(recording: Recording) -> None:
-    if recording.python_random_in:
-        raise TapeError(
-            f"Cannot replay {recording.python_random_in}: it draws from Python's or NumPy's random "
-            "numbers, and a replay would repeat one draw for ever. Use torch.rand on the device."
-        )
+def blockers_in(recording: Recording) -> Iterator[Blocker]:
+    yield from recording.blockers
     for operation in filter(draws_random, recording.tape.operations):
         if operation.kind == "_cudnn_rnn":
-            raise TapeError(
-                f"Cannot replay {operation.origin}: cuDNN hides the random state of an RNN's dropout, so "
-                "the result cannot be checked. Set dropout=0 and put nn.Dropout between one-layer RNNs."
-            )
+            cause = "cuDNN hides the random state of an RNN's dropout, so the result cannot be checked"
+            advice = "Set dropout=0 and put nn.Dropout between one-layer RNNs"
+            yield Blocker(f"{cause}. {advice}", str(operation.origin), operation.lines)
+    for operation in recording.tape.operations:
+        if getattr(operation.operator, "namespace", "").endswith("c10d"):
+            yield Blocker(f"it calls torch.distributed. {USE_TORCHRUN}", lines=operation.lines)
+    for peek in varying_peeks(recording):
+        cause = f"it {peek.how}. Those values change from step to step, and a replay would freeze whatever followed"
+        yield Blocker(
+            f"{cause} from them. Keep the choice in tensors, as torch.where does", str(peek.origin), peek.lines
+        )
 
 
-def _refuse_varying_peeks(recording: Recording) -> None:
-    if not recording.peeks:
-        return
+def varying_peeks(recording: Recording) -> list[Peek]:
+    """Those whose values follow from the batch, from random numbers, or from what the step itself changes."""
     tape = recording.tape
-    touched = [accesses(operation, tape) for operation in tape.operations]
+    touched = [accesses(operation, tape) for operation in tape.operations if recording.peeks]
     varying = set(recording.input_buffers)
     varying.update(a.buffer for some in touched for a in some if a.writes and a.buffer in tape.persistent)
-    for operation, some in zip(tape.operations, touched, strict=True):
+    for operation, some in zip(tape.operations, touched, strict=False):
         if draws_random(operation) or any(access.buffer in varying for access in some):
             varying.update(access.buffer for access in some if access.writes)
-    for peek in recording.peeks:
-        if varying.intersection(peek.buffers):
-            raise TapeError(
-                f"Cannot replay {peek.origin}: it {peek.how}. Those values change from step to step, and "
-                "a replay would freeze whatever followed from them. Keep the choice in tensors, as "
-                "torch.where does."
-            )
+    return [peek for peek in recording.peeks if varying.intersection(peek.buffers)]
 
 
-def refuse_differences(first: Tape, second: Tape) -> None:
+def differences(first: Tape, second: Tape) -> Iterator[Blocker]:
+    """Between two recordings of one step. Nothing can be compared after the first operation that is another."""
     for one, other in zip_longest(first.operations, second.operations):
         if cause := _difference(one, other, first, second):
-            origin = (other or one).origin
-            elsewhere = f" (or {one.origin})" if one and other and one.origin.layer != origin.layer else ""
-            raise TapeError(
-                f"Cannot replay {origin}{elsewhere}: {cause} from one step to the next, and a replay "
-                "would freeze it. Keep whatever changes in a registered buffer, updated in place."
-            )
+            operation = other or one
+            elsewhere = f" (or {one.origin})" if one and one.origin.layer != operation.origin.layer else ""
+            advice = "Keep whatever changes in a registered buffer, updated in place"
+            cause += f" from one step to the next, and a replay would freeze it. {advice}"
+            yield Blocker(cause, f"{operation.origin}{elsewhere}", operation.lines)
+            if not (one and other and one.kind == other.kind and one.allocates == other.allocates):
+                return
 
 
 def _difference(one: Operation | None, other: Operation | None, first: Tape, second: Tape) -> str | None:
     if one is None or other is None or one.operator != other.operator:
         return "its operations change"
-    ours, theirs = (one.args, one.kwargs), (other.args, other.kwargs)
+    ours, theirs = (one.args, tuple(one.kwargs.values())), (other.args, tuple(other.kwargs.values()))
+    if list(leaves(ours, torch.Generator)) != list(leaves(theirs, torch.Generator)):
+        return f"the generator given to {one.name} is replaced"
     if ours != theirs and repr(ours) != repr(theirs):  # NaN differs from itself, but its repr does not.
         return f"a Python value or a shape given to {one.name} changes"
     for view in one.views():

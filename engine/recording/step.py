@@ -5,15 +5,23 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import repeat
+from itertools import islice, repeat
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..errors import InputError, UnavailableError
+from ..errors import Blocker, InputError, UnavailableError, UnreplayableError
+from ..runs.run import TOP_LEVEL
 from ..spec.settings import Precision
-from ..tape.tape import Tape, Tensors
-from .replayable import record
+from ..tape.effects import lasting_writes
+from ..tape.tape import Key, Origin, Tape, Tensors
+from .code_watch import CodeWatch
+from .random_draws import default_generators
+from .recorder import Recording, record_once
+from .replayable import blockers_in, differences
+from .source_lines import line_naming
+from .watchers import HiddenWrites, Undo
 
 # A forward and a backward pass, with no update. It gives the loss, then the gradients, as an FX graph would.
 Pass = Callable[[], Sequence[Tensor | None]]
@@ -22,8 +30,7 @@ Pass = Callable[[], Sequence[Tensor | None]]
 @dataclass(frozen=True)
 class Snapshot:
     tensors: Tensors
-    cpu_random: Tensor
-    cuda_random: Tensor | None
+    random: dict[torch.Generator, Tensor]
 
 
 class Step(ABC):
@@ -32,6 +39,7 @@ class Step(ABC):
     model: nn.Module  # It names the layers.
     inputs: Sequence[Tensor] = ()  # The step reads its batch from these very tensors.
     samples: int | None = None  # In this rank's batch, if `run` can cut that into fragments.
+    generators: Sequence[torch.Generator] = ()  # Those that it draws from, besides PyTorch's default ones.
     reference = "eager PyTorch"  # What a check calls `run`.
     owns_device = False  # No CUDA graph but Lanework's is alive, so caches may be emptied between measurements.
 
@@ -56,11 +64,46 @@ class Step(ABC):
         return False
 
     def record(self, fragments: int = 1) -> Tape:
-        """The step really runs. Raises TapeError if a replay would not repeat it."""
-        batches = self.batches()
+        """Record it twice, on different batches. The step really runs. Raises UnreplayableError."""
         if fragments > 1:
             self.run(fragments)  # A layer may build something for a new shape on first sight.
-        return record(partial(self.run, fragments), self.model, self.inputs, lambda: self.load(next(batches)))
+        buffers, recordings = dict(self.model.named_buffers()), []
+        for batch in islice(self.batches(), 2):
+            self.load(batch)
+            recordings.append(self.record_once(fragments))
+        first, second = recordings
+        blockers = [*blockers_in(first), *blockers_in(second), *_replaced(buffers, self.model)]
+        if blockers := blockers or list(differences(first.tape, second.tape)):
+            closer = self.look_closely(fragments)
+            raise UnreplayableError([*closer, *(one for one in blockers if one.cause not in {c.cause for c in closer})])
+        return second.tape
+
+    def record_once(self, fragments: int = 1, **care: Any) -> Recording:
+        run = partial(self.run, fragments)
+        return record_once(run, self.model, self.inputs, self.device, generators=self.generators, **care)
+
+    def look_closely(self, fragments: int = 1) -> list[Blocker]:
+        """A slower recording, for when something is wrong. It finds lines, and writes that bypass the dispatcher."""
+        hidden = HiddenWrites(self.state().values())
+        return [*blockers_in(self.record_once(fragments, watchers=[hidden], code=CodeWatch())), *hidden.blockers()]
+
+    def find_other_state(self) -> Tensors:
+        """Take a step, to learn its generators and which tensors it changes beyond `state()`. Those are put back."""
+        known = self.state().values()
+        undo, addresses = Undo(known), {tensor.untyped_storage().data_ptr() for tensor in known}
+        recording = self.record_once(watchers=[undo])
+        undo.undo()
+        self.generators = recording.tape.generators
+        for generator, state in recording.first_states.items():
+            generator.set_state(state)
+        names = {
+            value.data_ptr(): f"{layer}.{name}".lstrip(".")
+            for layer, module in self.model.named_modules()
+            for name, value in vars(module).items()
+            if type(value) is Tensor and value.layout == torch.strided
+        }
+        others = [t for t in lasting_writes(recording.tape) if t.untyped_storage().data_ptr() not in addresses]
+        return {Key("buffer", f"{names.get(t.data_ptr(), 'changed tensor')} {n}"): t for n, t in enumerate(others)}
 
     def load(self, batch: Sequence[Tensor]) -> None:
         for static, tensor in zip(self.inputs, batch, strict=True):
@@ -70,8 +113,7 @@ class Step(ABC):
 
     def snapshot(self, keep_on: torch.device | None = None) -> Snapshot:
         tensors = {key: tensor.detach().to(keep_on or tensor.device, copy=True) for key, tensor in self.state().items()}
-        on_gpu = self.device.type == "cuda"
-        return Snapshot(tensors, torch.get_rng_state(), torch.cuda.get_rng_state(self.device) if on_gpu else None)
+        return Snapshot(tensors, {one: one.get_state() for one in (*default_generators(self.device), *self.generators)})
 
     @torch.no_grad()
     def restore(self, snapshot: Snapshot) -> None:
@@ -81,9 +123,8 @@ class Step(ABC):
                 tensor.copy_(snapshot.tensors[key])
             elif key.kind == "optimizer state":
                 tensor.zero_()
-        torch.set_rng_state(snapshot.cpu_random)
-        if snapshot.cuda_random is not None:
-            torch.cuda.set_rng_state(snapshot.cuda_random, self.device)
+        for generator, state in snapshot.random.items():
+            generator.set_state(state)
 
     @contextmanager
     def preserved(self) -> Iterator[Snapshot]:
@@ -93,3 +134,15 @@ class Step(ABC):
             yield start
         finally:
             self.restore(start)
+
+
+def _replaced(buffers: dict[str, Tensor], model: nn.Module) -> Iterator[Blocker]:
+    for name, buffer in model.named_buffers():
+        if name in buffers and buffer.data_ptr() != buffers[name].data_ptr():
+            layer, _, attribute = name.rpartition(".")
+            code = getattr(model.get_submodule(layer).forward, "__code__", None)
+            cause = f"it replaces its buffer '{attribute}' with a new tensor. "
+            cause += f"Change it in place, as in self.{attribute}.copy_(...)"
+            yield Blocker(
+                cause, str(Origin(layer or TOP_LEVEL, "forward")), line_naming(attribute, [code] if code else [])
+            )

@@ -121,7 +121,7 @@ class PlannedLaunch(Record):
 class Deviation(Record):
     """How far one tensor lies from eager PyTorch's, relative to its norm. None: not a finite number."""
 
-    kind: Literal["loss", "result", "gradient", "parameter", "update", "optimizer state", "buffer"]
+    kind: Literal["loss", "result", "gradient", "parameter", "update", "optimizer state", "buffer", "random state"]
     name: str
     error: float | None
     allowed: float

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import TapeError
-from ..tape.tape import Operation, Tape, Tensors, View, flatten_results, map_leaves
+from ..tape.tape import Operation, Tape, Tensors, View, flatten_results, map_leaves, tensor_over
 
 _PRODUCT = torch.ops.aten.mm.default
 
@@ -35,7 +35,9 @@ class Buffers:
             # Attention's random seed is a host tensor when recorded and a device tensor under
             # capture, so pass on what the operator returned rather than rebuild it.
             return tensor
-        if view.dtype == tensor.dtype:
+        if view.dtype == tensor.dtype and not (
+            view.conjugate or view.negative or made_as.conjugate or made_as.negative
+        ):
             return tensor.as_strided(view.sizes, view.strides, view.offset)
         return tensor_over(tensor.untyped_storage(), view)
 
@@ -77,8 +79,3 @@ class Buffers:
         outputs = {key: self.tensor(view) for key, view in self._tape.outputs.items()}
         self.drop_private()
         return outputs
-
-
-def tensor_over(storage: torch.UntypedStorage, view: View) -> Tensor:
-    empty = torch.empty(0, dtype=view.dtype, device=storage.device)
-    return empty.set_(storage, view.offset, view.sizes, view.strides)

@@ -1,5 +1,6 @@
 """A Plan replayed once over CUDA streams inside a graph capture. After that, Python is out of the way."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -9,13 +10,16 @@ from torch import Tensor
 
 from ..errors import TapeError, UnavailableError, first_line
 from ..planning.plan import Plan
-from ..tape.tape import Routine, Tape, View, map_leaves
+from ..tape.tape import Routine, Tape, View, map_leaves, tensor_over
 from ..tape.work import CONVOLUTIONS
-from .buffers import Buffers, tensor_over
+from .buffers import Buffers
 from .executor import Executor, LaunchHook
 from .sm_partitions import partitioned_stream
 
-_URGENT_PRIORITY = -1  # CUDA runs lower numbers first.
+# On torch 2.14, resetting a graph frees the cuBLAS workspace of the stream that its capture began on, even if other
+# graphs use that memory (PyTorch issue 193402). So no capture may begin on a lane's stream. Ours begin on one that runs
+# no operation, and lanes keep out of PyTorch's pool of priority 0, from which everyone else takes their streams.
+_CAPTURE_PRIORITY, _LANE_PRIORITY, _URGENT_PRIORITY = 0, -1, -2  # CUDA runs lower numbers first.
 _POOLED_STREAMS = 32  # PyTorch has no more of one priority.
 
 
@@ -23,8 +27,11 @@ class CudaGraphExecutor(Executor):
     def __init__(self, tape: Tape, plan: Plan, before_launch: LaunchHook | None = None) -> None:
         self._graph = torch.cuda.CUDAGraph()
         streams = [_stream(tape.device, plan, lane) for lane in range(plan.lanes)]
-        origin = torch.cuda.Stream(tape.device) if plan.sm_share else streams[0]
+        origin = torch.cuda.Stream(tape.device, priority=_CAPTURE_PRIORITY)
         buffers = Buffers(tape)
+        with warnings.catch_warnings(action="ignore"):  # Later versions of torch do this unasked, and say so.
+            for generator in tape.generators:
+                self._graph.register_generator_state(generator)
         if torch.backends.cudnn.benchmark:
             _let_cudnn_choose(tape)
         torch.cuda.synchronize(tape.device)
@@ -80,7 +87,7 @@ def _explaining_partitions(plan: Plan) -> Iterator[None]:
 def _stream(device: torch.device, plan: Plan, lane: int) -> torch.cuda.Stream:
     if plan.sm_share:
         return partitioned_stream(device, plan.sm_share, lane)
-    streams = _streams(device, _URGENT_PRIORITY if lane in plan.urgent_lanes else 0)
+    streams = _streams(device, _URGENT_PRIORITY if lane in plan.urgent_lanes else _LANE_PRIORITY)
     return streams[lane % len(streams)]
 
 
@@ -94,8 +101,7 @@ def _issue(tape: Tape, plan: Plan, buffers: Buffers, streams: list[torch.cuda.St
     awaited = {operation for launch in plan.launches for operation in launch.waits}
     ended: dict[int, torch.cuda.Event] = {}
     first = torch.cuda.current_stream(tape.device)
-    others = [stream for stream in streams if stream != first]
-    for stream in others:
+    for stream in streams:
         stream.wait_stream(first)
     try:
         for launch in plan.launches:
@@ -117,5 +123,5 @@ def _issue(tape: Tape, plan: Plan, buffers: Buffers, streams: list[torch.cuda.St
     finally:
         torch.cuda.set_stream(first)
         with suppress(RuntimeError):  # Only a broken capture refuses, and capture_end reports that.
-            for stream in others:
+            for stream in streams:
                 first.wait_stream(stream)

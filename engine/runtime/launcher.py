@@ -17,8 +17,8 @@ def start_executor(tape: Tape, graph: Graph, plan: Plan, before_launch: LaunchHo
     check_races(graph, plan)
     if tape.device.type == "cuda":
         return CudaGraphExecutor(tape, plan, before_launch)
-    # A forked process cannot use its parent's connections to other ranks.
-    if plan.processes and not any(task.communicates for task in tasks_of(graph)):
+    # A forked process can use neither its parent's connections to other ranks, nor its private generators.
+    if plan.processes and not tape.generators and not any(task.communicates for task in tasks_of(graph)):
         with suppress(UnavailableError):  # Threads give the same numbers; the Run says which ran.
             return ProcessExecutor(tape, graph, plan, before_launch)
     return ThreadExecutor(tape, plan, before_launch)

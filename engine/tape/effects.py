@@ -6,7 +6,7 @@ import torch
 
 from ..planning.graph import Access, Graph, Task, build_graph, random_order
 from ..runs.run import ALL_REDUCE, Bound
-from .tape import Operation, Tape, View, leaves
+from .tape import Operation, Tape, View, leaves, tensor_over
 
 _COMMUNICATOR = -1  # Stands in as a buffer, so that every rank's all-reduces keep the recorded order.
 _STATISTICS = {"running_mean", "running_var"}
@@ -21,8 +21,13 @@ _UNDECLARED_WRITES = {
 }
 
 
-def normalises_over_batch(operation: Operation) -> bool:
+def _measures_statistics(operation: Operation) -> bool:
     return operation.kind in _BATCH_NORMS and bool(operation.argument("training"))
+
+
+def normalises_over_batch(operation: Operation) -> bool:
+    """InstanceNorm calls the same operator, with each sample's channels as further channels of one sample."""
+    return _measures_statistics(operation) and not operation.per_sample
 
 
 def draws_random(operation: Operation) -> bool:
@@ -36,7 +41,7 @@ def draws_random(operation: Operation) -> bool:
 
 def written_parameters(operation: Operation) -> frozenset[str]:
     hidden = _UNDECLARED_WRITES.get(operation.kind, set())
-    return operation.declared_writes | (_STATISTICS if normalises_over_batch(operation) else hidden)
+    return operation.declared_writes | (_STATISTICS if _measures_statistics(operation) else hidden)
 
 
 def _unread_parameters(operation: Operation) -> set[str]:
@@ -86,3 +91,13 @@ def operation_graph(
         # A CUDA kernel gets its random offset when it is issued; a CPU one draws while it runs.
         graph.add_edges_from(random_order(graph))
     return graph
+
+
+def lasting_writes(tape: Tape) -> list[torch.Tensor]:
+    """The tensors that were there before the step, and that it changes."""
+    views: dict[View, None] = {}
+    for operation in tape.operations:
+        written = {access.buffer for access in accesses(operation, tape) if access.writes} & tape.persistent.keys()
+        views |= dict.fromkeys(view for view in operation.views() if view.buffer in written)
+    # One that repeats its elements is only read.
+    return [tensor_over(tape.persistent[v.buffer], v) for v in views if 0 not in v.strides or v.is_dense]

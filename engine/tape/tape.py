@@ -2,12 +2,20 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
-from ..device.torch_private import Operator, declared_writes, operator_name, parameter_default, parameter_names
+from ..device.torch_private import (
+    Operator,
+    declared_writes,
+    operator_name,
+    parameter_default,
+    parameter_names,
+    with_lazy_bits,
+)
+from ..errors import SourceLine
 from ..planning.graph import Stripe
 from ..runs.run import TOP_LEVEL, Layer, Phase
 
@@ -17,7 +25,7 @@ T = TypeVar("T")
 class Key(NamedTuple):
     """Names one of a step's outputs, or one tensor of its state."""
 
-    kind: Literal["loss", "result", "gradient", "parameter", "update", "optimizer state", "buffer"]
+    kind: Literal["loss", "result", "gradient", "parameter", "update", "optimizer state", "buffer", "random state"]
     name: str
 
 
@@ -32,6 +40,8 @@ class View:
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
+    conjugate: bool = False  # PyTorch conjugates and negates lazily, by a bit on the view.
+    negative: bool = False
 
     @property
     def byte_range(self) -> tuple[int, int]:
@@ -97,7 +107,7 @@ class Origin:
         return f"the {self.layer[1:-1]}" if self.layer.startswith("(") else f"layer '{self.layer}'"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Routine:
     """An operator that PyTorch's dispatcher does not know. It must run on the current stream."""
 
@@ -106,6 +116,7 @@ class Routine:
     parameters: tuple[str, ...]
     writes: frozenset[str] = frozenset()
     flops: int = 0
+    draws_random: bool = False  # It uses a generator's state, so it keeps its place among the random operations.
 
     def __call__(self, *args: Any) -> Any:
         return self.run(*args)
@@ -122,6 +133,8 @@ class Operation:
     role: str | None = None  # Set by a rewrite, such as "weight gradient".
     part: int | None = None  # Set by a rewrite that cuts an operation up.
     creates: tuple[View, ...] = ()  # Of what it allocates, the empty tensors that it is handed to fill.
+    per_sample: bool = False  # It is a BatchNorm operator, but InstanceNorm called it.
+    lines: tuple[SourceLine, ...] = field(default=(), compare=False)  # Where the user's code called it.
 
     @property
     def kind(self) -> str:
@@ -135,7 +148,9 @@ class Operation:
 
     @property
     def tags(self) -> list[torch.Tag]:
-        return [] if isinstance(self.operator, Routine) else self.operator.tags
+        if isinstance(self.operator, Routine):
+            return [torch.Tag.nondeterministic_seeded] * self.operator.draws_random
+        return self.operator.tags
 
     @property
     def declared_writes(self) -> frozenset[str]:
@@ -168,11 +183,18 @@ class Tape:
     layers: tuple[Layer, ...] = ()
     unfused: "Tape | None" = None  # If this is a recording of fused kernels, that of the step that they came from.
     rewrites: tuple[str, ...] = ()  # The names of those that made it, in order.
+    generators: tuple[torch.Generator, ...] = ()  # Those that it draws from, besides PyTorch's default ones.
 
     @property
     def kept(self) -> set[int]:
         """The buffers of its outputs, which outlive the step."""
         return {view.buffer for view in self.outputs.values()}
+
+
+def tensor_over(storage: torch.UntypedStorage, view: View) -> torch.Tensor:
+    empty = torch.empty(0, dtype=view.dtype, device=storage.device)
+    empty.set_(storage, view.offset, view.sizes, view.strides)
+    return with_lazy_bits(empty, conjugate=view.conjugate, negative=view.negative)
 
 
 def leaves(value: Any, kind: type[T]) -> Iterator[T]:

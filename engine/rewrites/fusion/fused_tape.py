@@ -38,6 +38,8 @@ def record_fused(step: Step, unfused: Tape, fragments: int) -> Tape:
     """The step really runs. Raises UnavailableError if this device or this torch cannot fuse it."""
     if step.device.type != "cuda":
         raise UnavailableError("on a CPU, Inductor's C++ kernels cannot be recorded")
+    if hidden := next((op for op in unfused.operations if isinstance(op.operator, Routine)), None):
+        raise UnavailableError(f"Inductor would not see {hidden.label}")
     try:
         return replace(_record(step, fragments), layers=unfused.layers, unfused=unfused, rewrites=("fuse",))
     except UnavailableError:

@@ -67,8 +67,26 @@ def reads_a_counting_buffer(m, x):
     ],
 )
 def test_refused(device, forward, cause):
-    with pytest.raises(TapeError, match=f"layer 'gate'.*({cause})"):
+    with pytest.raises(TapeError, match=f"layer 'gate'.*({cause})") as refusal:
         record_with(forward, device)
+    line = refusal.value.blockers[0].lines[0]
+    assert line.path == __file__ and 0 <= line.number - forward.__code__.co_firstlineno <= 2
+
+
+def test_every_blocker_is_listed_at_once_with_its_line(device):
+    def forward(m, x):
+        size = x.abs().max().item()
+        for _ in range(3):
+            size += random.random()
+        torch.manual_seed(1)
+        return torch.dropout(x, 0.1, True) / size + x[x > 0].sum()
+
+    with pytest.raises(TapeError) as refusal:
+        record_with(forward, device)
+    start = forward.__code__.co_firstlineno
+    found = sorted((one.lines[0].number - start, one.cause.split()[1]) for one in refusal.value.blockers)
+    assert found == [(1, "reads"), (3, "draws"), (5, "makes"), (5, "seeds")]
+    assert f"{__file__}, line {start + 1}: size = x.abs().max().item()" in str(refusal.value)
 
 
 @pytest.mark.parametrize(
