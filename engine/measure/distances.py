@@ -3,6 +3,7 @@
 import math
 
 import torch
+from torch import Tensor
 
 from ..tape.tape import Key, Tensors
 

@@ -1,11 +1,12 @@
 """The Step: all that recording, compiling, checking and timing know of a training step, whoever wrote it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice, repeat
+from types import CodeType
 from typing import Any
 
 import torch
@@ -72,7 +73,7 @@ class Step(ABC):
             self.load(batch)
             recordings.append(self.record_once(fragments))
         first, second = recordings
-        blockers = [*blockers_in(first), *blockers_in(second), *_replaced(buffers, self.model)]
+        blockers = [*blockers_in(first), *blockers_in(second), *_replaced(buffers, self.model, ())]
         if blockers := blockers or list(differences(first.tape, second.tape)):
             closer = self.look_closely(fragments)
             raise UnreplayableError([*closer, *(one for one in blockers if one.cause not in {c.cause for c in closer})])
@@ -84,8 +85,9 @@ class Step(ABC):
 
     def look_closely(self, fragments: int = 1) -> list[Blocker]:
         """A slower recording, for when something is wrong. It finds lines, and writes that bypass the dispatcher."""
-        hidden = HiddenWrites(self.state().values())
-        return [*blockers_in(self.record_once(fragments, watchers=[hidden], code=CodeWatch())), *hidden.blockers()]
+        hidden, code, buffers = HiddenWrites(self.state().values()), CodeWatch(), dict(self.model.named_buffers())
+        recording = self.record_once(fragments, watchers=[hidden], code=code)
+        return [*blockers_in(recording), *hidden.blockers(), *_replaced(buffers, self.model, code.scopes)]
 
     def find_other_state(self) -> Tensors:
         """Take a step, to learn its generators and which tensors it changes beyond `state()`. Those are put back."""
@@ -136,13 +138,10 @@ class Step(ABC):
             self.restore(start)
 
 
-def _replaced(buffers: dict[str, Tensor], model: nn.Module) -> Iterator[Blocker]:
+def _replaced(buffers: dict[str, Tensor], model: nn.Module, codes: Iterable[CodeType]) -> Iterator[Blocker]:
     for name, buffer in model.named_buffers():
         if name in buffers and buffer.data_ptr() != buffers[name].data_ptr():
             layer, _, attribute = name.rpartition(".")
-            code = getattr(model.get_submodule(layer).forward, "__code__", None)
             cause = f"it replaces its buffer '{attribute}' with a new tensor. "
             cause += f"Change it in place, as in self.{attribute}.copy_(...)"
-            yield Blocker(
-                cause, str(Origin(layer or TOP_LEVEL, "forward")), line_naming(attribute, [code] if code else [])
-            )
+            yield Blocker(cause, str(Origin(layer or TOP_LEVEL, "forward")), line_naming(attribute, codes))

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -12,6 +13,7 @@ from torch.nn import functional
 from ..device import ranks
 from ..errors import InputError
 from ..recording.origins import begin_pass
+from ..recording.recorder import uncompiled
 from ..recording.step import Pass, Step
 from ..spec.settings import Settings
 from ..tape.tape import LOSS_KEY, Key, Tape, Tensors
@@ -32,11 +34,13 @@ class Trainer(Step):
     """Holds the model, its optimizers, and the input tensors that every step reads its batch from."""
 
     owns_device = True
+    _compiling = staticmethod(uncompiled)
 
     def __init__(self, workload: Workload, settings: Settings, device: torch.device) -> None:
         self.device, self.precision, self.samples = device, settings.precision, settings.batch // ranks.count()
         workload = detailed(workload)
         self.notes = list(workload.notes)
+        self._other_state: Tensors = {}
         self._loss = workload.loss or classification_loss
         self._turn_losses = [loss for _, loss in workload.turns]
         torch.manual_seed(settings.seed + ranks.own())  # Ranks share their batches' order, but not their masks.
@@ -96,7 +100,7 @@ class Trainer(Step):
         samples = self.feed.batch_size / ranks.count()
         pieces = zip(*(t.tensor_split(fragments) for t in self.inputs), strict=True) if fragments > 1 else [self.inputs]
         losses = []
-        with self._autocast():  # One region for all fragments, so that each weight is cast once.
+        with self._compiling(), self._autocast():  # One region for all fragments, so that each weight is cast once.
             for fragment, piece in enumerate(pieces):
                 begin_pass(fragment)
                 loss = turn.loss(*piece)
@@ -110,6 +114,7 @@ class Trainer(Step):
     def with_losses(self, change: Callable[[Callable[..., Tensor]], Callable[..., Tensor]]) -> "Trainer":
         """The same weights, optimizers and batch, with each turn's loss passed through `change`."""
         twin = copy.copy(self)
+        twin._compiling = nullcontext
         twin.turns = [replace(turn, loss=change(turn.loss)) for turn in self.turns]
         return twin
 
@@ -144,7 +149,7 @@ class Trainer(Step):
                 for key, value in turn.optimizer.state.get(parameter, {}).items():
                     if isinstance(value, Tensor):
                         state[Key("optimizer state", f"{name} {key}")] = value
-        return state
+        return state | self._other_state
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16")
@@ -155,7 +160,7 @@ class Trainer(Step):
     def _scores(self, batch: Batch) -> Tensor | None:
         self.model.eval()
         try:
-            with torch.no_grad(), self._autocast():
+            with torch.no_grad(), self._compiling(), self._autocast():
                 for loss in self._turn_losses:
                     loss(*batch)
                 return None if self._turn_losses else class_scores(self.model(*batch[:-1]))
@@ -197,7 +202,7 @@ class Trainer(Step):
         """A first step differs from later ones, as it creates the state. Zeroed state acts as none."""
         self._zero_grad()
         with self.preserved():
-            self.run()
+            self._other_state = self.find_other_state()
 
 
 def _take_pass(one: Pass, turn: Turn) -> Tensor:
