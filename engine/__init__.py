@@ -11,6 +11,7 @@ from .spec.settings import Settings
 if TYPE_CHECKING:
     from .experiment.experiment import run_experiment
     from .loops.accelerated import AcceleratedStep, accelerate
+    from .workloads.sources import load_network
     from .workloads.workload import Workload
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "Settings",
     "Workload",
     "accelerate",
+    "load_network",
     "load_run",
     "run_experiment",
     "save_run",
@@ -30,6 +32,7 @@ __all__ = [
 # These import torch, which a process that only reads Runs must not pay for.
 _ON_DEMAND = {
     "Workload": ".workloads.workload",
+    "load_network": ".workloads.sources",
     "run_experiment": ".experiment.experiment",
     "accelerate": ".loops.accelerated",
     "AcceleratedStep": ".loops.accelerated",

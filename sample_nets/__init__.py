@@ -57,6 +57,8 @@ SAMPLES = {
     "puzzle": Sample(
         "puzzle", "puzzle", "A step small enough to schedule by hand.", (Knob("number", 1, 4, "Which puzzle."),)
     ),
+    "unet": Sample("unet", "unet", "Gives each pixel a class, through two levels down and two up."),
+    "mini-gpt": Sample("mini_gpt", "mini_gpt", "Predicts the next byte of Python's documentation."),
 }
 
 

@@ -24,7 +24,7 @@ from ..tape.work import bytes_moved, flops
 
 _SHAPES_KEPT = 4
 # Beyond this share of the whole gradient, cutting the batch did more than change the rounding.
-_FRAGMENT_ROUNDING = {"fp32": 0.02, "bf16": 0.1}
+_FRAGMENT_ROUNDING = {"fp32": 0.02, "bf16": 0.1, "fp16": 0.05}
 
 
 @dataclass(frozen=True)

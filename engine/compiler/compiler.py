@@ -75,12 +75,13 @@ class Compiler:
         assert isinstance(tape, Tape)
         for rewrite in recipe.rewrites:
             tape = rewrite(tape)
-        graph = self._graph(tape)
+        limit = recipe.limit or (lambda graph: graph)
+        graph = limit(self._graph(tape))
         plan = replace(recipe.place(graph, switches=recipe.switches), sm_share=recipe.sm_share)
         algorithms = None
         if recipe.tune:
             tape, algorithms = recipe.tune(tape, graph, plan)
-            graph = self._graph(tape)
+            graph = limit(self._graph(tape))
         return CompiledStep(self.step, tape, graph, plan, recipe.fragments, recipe.changes_rounding, algorithms)
 
     def _graph(self, tape: Tape) -> Graph:

@@ -74,7 +74,8 @@ class Searcher:
         baseline = _Candidate(ScheduleSpec((BASELINE,)))
         serial = self._compile(baseline)
         attempts = [self._measure(baseline, serial)]
-        most_mib = max(MEMORY_OVER_SERIAL * (attempts[0].memory_mib or 0), FREE_MEMORY_MIB)
+        at_once = min(self.options.in_flight, self.options.accumulate)
+        most_mib = max(MEMORY_OVER_SERIAL * at_once * (attempts[0].memory_mib or 0), FREE_MEMORY_MIB)
 
         def cost(attempt: Attempt) -> float:
             """Too much memory counts as slowness, so that the search can find its way back."""
@@ -131,7 +132,7 @@ class Searcher:
         options = self.options
         if (one.cpu_only if self._on_gpu else part.needs_gpu) or (part.within_fusion and options.fuse):
             return False
-        if part.cuts_batch_by:  # Fused, each count of fragments would be compiled anew.
+        if part.cuts_batch_by and options.accumulate == 1:  # Fused, each count of fragments would be compiled anew.
             return not options.fuse and (self.step.samples or 0) >= max(options.fragments, options.workers, 2)
         if part.chooses_algorithms:
             passes = sum(1 + (op.kind != "convolution") for op in self.recorded.operations if op.kind in CONVOLUTIONS)

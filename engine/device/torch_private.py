@@ -101,6 +101,12 @@ def copy_all(results: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     torch._foreach_copy_(results, sources)
 
 
+def scaler_state(scaler: torch.amp.GradScaler) -> tuple[torch.Tensor, torch.Tensor]:
+    """Its scale and its count of steps without an overflow: the tensors themselves."""
+    assert scaler._scale is not None and scaler._growth_tracker is not None
+    return scaler._scale, scaler._growth_tracker
+
+
 def capture_fx_graph(work: Callable[[], Any]) -> fx.GraphModule:
     from torch.fx.experimental.proxy_tensor import make_fx
 

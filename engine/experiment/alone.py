@@ -7,11 +7,13 @@ from contextlib import closing
 from dataclasses import dataclass
 from itertools import cycle, islice
 from statistics import fmean
+from typing import Any
 
 import torch
 
 from ..compiler.compiled_step import CompiledStep
 from ..compiler.compiler import Compiler
+from ..device import ranks
 from ..device.hardware import peak_memory_mib, reset_memory_peak, synchronize
 from ..measure import nvml
 from ..measure.agreement import check_against_step
@@ -21,10 +23,12 @@ from ..runs.run import ScheduleResult
 from ..runtime.executor import Executor
 from ..runtime.processes import ProcessExecutor
 from ..schedules.recipe import Options
-from ..spec.schedules import EAGER, ScheduleSpec
+from ..spec.schedules import BASELINE, EAGER, ScheduleSpec
 from ..spec.settings import Settings
 from ..tape.tape import LOSS_KEY
+from ..workloads.evaluation import Evaluation
 from ..workloads.trainer import Trainer
+from ..workloads.weights import save_weights
 from .baselines import EagerExecutor
 
 Progress = Callable[[float, str], None]  # The share done, and what is being done.
@@ -95,12 +99,23 @@ def measure_alone(
             facts["check"] = compiled.check(executor) if compiled else check_against_step(trainer, executor)
             trainer.restore(at_start)
             facts |= _train(trainer, executor, settings.steps, lambda done, doing: progress(0.25 + 0.6 * done, doing))
+            _save(trainer, schedule, settings, facts)
         if compiled:
             facts |= compiled.facts() | {"setup_s": setup_s}
             facts |= {"same_maths": compiled.maths_note is None, "maths_note": compiled.maths_note}
         progress(0.9, "measuring")
         facts |= watch_steadily(trainer, executor, profile=settings.profile)
     return Measured(ScheduleResult.model_validate(facts), compiled)
+
+
+def _save(trainer: Trainer, schedule: str, settings: Settings, facts: dict[str, Any]) -> None:
+    """Serial's weights replace eager's, which stand if the step cannot be replayed."""
+    sound = facts["check"].passed and None not in facts["losses"]
+    if settings.save_weights and schedule in (EAGER, BASELINE) and sound and not ranks.own():
+        save_weights(trainer.model, settings.save_weights)
+        saved = f"are saved in {settings.save_weights}."
+        trainer.notes = [note for note in trainer.notes if note != f"The weights that {EAGER} trained {saved}"]
+        trainer.notes.append(f"The weights that {schedule} trained {saved}")
 
 
 def _train(trainer: Trainer, executor: Executor, steps: int, progress: Progress) -> dict[str, object]:
@@ -120,4 +135,5 @@ def _train(trainer: Trainer, executor: Executor, steps: int, progress: Progress)
                 break
     # Nothing could have been read ahead of the first batch.
     waits = {"load_ms": fmean(load_ms[1:] or load_ms), "data_wait_ms": fmean(wait_ms[1:] or [0.0])}
-    return {"losses": losses, "accuracy": None if None in losses else trainer.accuracy(), **waits}
+    held_out = Evaluation() if None in losses else trainer.evaluate()
+    return {"losses": losses, "accuracy": held_out.accuracy, "held_out_loss": held_out.loss, **waits}

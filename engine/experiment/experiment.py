@@ -17,9 +17,11 @@ from ..runs.run import Check, Run, ScheduleResult, Sweep, WorkloadFacts
 from ..spec.schedules import BASELINE, ScheduleSpec
 from ..spec.settings import Settings
 from ..spec.sweeps import check_sweeps
+from ..workloads.as_given import weights_put_back
 from ..workloads.trainer import MAX_HELD_OUT, Trainer
 from ..workloads.user_code import describe
-from ..workloads.workload import Workload
+from ..workloads.weights import require_savable
+from ..workloads.workload import Workload, detailed
 from .alone import Measured, Progress, measure_alone
 from .peers import start_peers
 from .side_by_side import Comparison, compare
@@ -41,7 +43,7 @@ def run_experiment(
 
     Raises InputError or RunError if nothing could start. A later failure, a failed check included,
     gives a Run whose status is "failed", with the schedules that finished. The model is moved to the
-    device and ends with the weights that it started with.
+    device and ends with the weights that it started with, after a failure too.
     """
     return run_with_knobs(workload, settings, {}, on_progress, on_partial)
 
@@ -55,6 +57,7 @@ def run_with_knobs(
     _require_runnable(settings, device, knobs)
     cudnn = torch.backends.cudnn
     with ExitStack() as stack:
+        stack.enter_context(weights_put_back(*detailed(workload).modules().values()))
         stack.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
         stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
         cudnn.deterministic = cudnn.deterministic or settings.deterministic
@@ -64,6 +67,8 @@ def run_with_knobs(
 
 def _require_runnable(settings: Settings, device: torch.device, knobs: Knobs) -> None:
     check_sweeps(settings, knobs)
+    if settings.save_weights:
+        require_savable(settings.save_weights)
     if settings.batch < ranks.count():
         raise InputError(f"A batch of {settings.batch} cannot be shared among {ranks.count()} ranks.")
     settings.require_samples(settings.batch // ranks.count())

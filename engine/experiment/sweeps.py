@@ -36,7 +36,8 @@ class Sweeper:
         progress(0.0, "measuring costs")
         device, settings = self._compiler.step.device, self._settings
         one_core = over == "workers" and device.type == "cpu"
-        terms = self._terms(1 if one_core else torch.get_num_threads()) if over in _MODELLED else None
+        modelled = over in _MODELLED and settings.accumulate == 1  # The formulas know no micro-batches.
+        terms = self._terms(1 if one_core else torch.get_num_threads()) if modelled else None
         schedule, values = swept_setting(over).schedule, values_of(settings, over)
         points = []
         for index, value in enumerate(values):

@@ -19,7 +19,7 @@ from ..runtime.executor import Executor
 from ..tape.tape import Key, Tensors
 from .distances import distances_between, minus, norms_of, of_kinds, scales_of, whole_gradient_error
 
-TOLERANCE = {"fp32": 1e-4, "bf16": 1e-2}
+TOLERANCE = {"fp32": 1e-4, "bf16": 1e-2, "fp16": 2e-3}
 UPDATE_TOLERANCE = 1e-5
 # Some kernels add in no fixed order. A tensor may differ by this many times what eager differs from
 # itself, but by no more than this share of the whole gradient.
@@ -27,6 +27,7 @@ _NOISE_FACTOR, _NOISE_REPEATS, _NOISE_CEILING = 4.0, 6, 0.1
 # Other kernels round otherwise, and a deep network magnifies that. The yardstick is how far eager moves when each
 # weight is off by about one rounding error: bf16's, TF32's, or a few of fp32's, as a long sum has.
 _NUDGES = {("bf16", "cuda"): 2**-8, ("bf16", "cpu"): 2**-8, ("fp32", "cuda"): 2**-11, ("fp32", "cpu"): 2**-20}
+_NUDGES |= {("fp16", "cuda"): 2**-11, ("fp16", "cpu"): 2**-11}
 _WHOLE_GRADIENT_FACTOR, _CHAOTIC = 2.0, 0.25
 _SHOWN = 5
 _PASSES, _UPDATES = ("loss", "result", "gradient", "buffer", "random state"), ("update", "optimizer state")

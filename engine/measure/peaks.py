@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from ..device.hardware import using_cores
 from ..runs.run import Peaks
-from ..spec.settings import Precision
+from ..spec.settings import DTYPE_NAMES, Precision
 from .timing import time_block_ms
 
 _REPEATS = 3
@@ -26,7 +26,7 @@ def measure_peaks(device: torch.device, precision: Precision) -> Peaks:
     generator = torch.Generator(device).manual_seed(0)
 
     def random(*shape: int) -> torch.Tensor:
-        dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+        dtype = getattr(torch, DTYPE_NAMES[precision])
         return torch.randn(shape, dtype=dtype, device=device, generator=generator)
 
     def per_us(amount: int, work: Callable[[], object]) -> float:

@@ -79,10 +79,10 @@ def by_bound(graph: Graph, lanes: int, *, switches: Switches = ALL_ON) -> Plan:
     return _listed(graph, [own.get(task.bound or "", every[2:] or every) for task in tasks_of(graph)], switches)
 
 
-def by_shard(graph: Graph, *, switches: Switches = ALL_ON) -> Plan:
-    """A lane for each shard of the batch, which then merges and updates its part of the parameters."""
+def by_shard(graph: Graph, lanes: int, *, switches: Switches = ALL_ON) -> Plan:
+    """The lanes take the batch's shards in turn. Each then merges and updates its part of the parameters."""
     homes = (task.part if task.fragment is None else task.fragment for task in tasks_of(graph))
-    return replace(_listed(graph, [(home or 0,) for home in homes], switches), processes=True)
+    return replace(_listed(graph, [((home or 0) % lanes,) for home in homes], switches), processes=True)
 
 
 def by_stage(graph: Graph, lanes: int, *, switches: Switches = ALL_ON) -> Plan:

@@ -240,6 +240,7 @@ class ScheduleResult(Timing):
     data_wait_ms: float | None = None
     losses: tuple[float | None, ...] = ()
     accuracy: float | None = None
+    held_out_loss: float | None = None
     same_maths: bool = True
     maths_note: str | None = None
     check: Check

@@ -8,6 +8,7 @@ Gradients stay private until the merge, which adds them in shard order on every 
 """
 
 from dataclasses import replace
+from functools import partial
 
 from ..planning.placement import by_shard
 from ..rewrites.shard_merge import merge_in_slices
@@ -16,4 +17,4 @@ from .recipe import Options, Recipe
 
 def extend(recipe: Recipe, options: Options) -> Recipe:
     merging = recipe.rewriting(merge_in_slices.given(options.workers))
-    return replace(merging, fragments=options.workers, place=by_shard)
+    return replace(merging, fragments=options.workers, place=partial(by_shard, lanes=options.workers))

@@ -6,6 +6,9 @@
 
 F is a fragment's forward pass and B its backward. The gaps are bubbles; weight gradients
 are put off to fill them. Gradients add up in fragment order, for one update a batch.
+
+With --accumulate, the fragments are the micro-batches that every schedule has, so nothing is cut
+further and the maths is serial's. planning/in_flight.py limits how many are under way.
 """
 
 from dataclasses import replace

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 
 import torch
 
 from ..device import ranks
 from ..planning.graph import Graph
+from ..planning.in_flight import limit_in_flight
 from ..planning.placement import ALL_ON, Placement, Switches, one_lane
 from ..planning.plan import Plan
 from ..rewrites.rewrite import Rewrite
@@ -34,13 +36,19 @@ class Options:
     workspace_mib: float
     fuse: bool
     budget_s: float | None
+    accumulate: int = 1
+    in_flight: int = 2
     plan: str | None = None
 
     @classmethod
     def of(cls, settings: Settings, device: torch.device) -> "Options":
         usual = _GPU_WORKERS if device.type == "cuda" else min(max(torch.get_num_threads(), 2), MAX_WORKERS)
         workers = settings.workers or min(usual, settings.batch // ranks.count())
-        same = settings.model_dump(include={"fragments", "parts", "sm_share", "fuse", "plan"})
+        if settings.accumulate > 1:
+            workers = min(workers, settings.accumulate)
+        same = settings.model_dump(
+            include={"fragments", "parts", "sm_share", "fuse", "plan", "accumulate", "in_flight"}
+        )
         return cls(
             device, settings.lanes, workers=workers, workspace_mib=settings.workspace, budget_s=settings.budget, **same
         )
@@ -62,6 +70,7 @@ class Recipe:
     switches: Switches = ALL_ON
     tune: Tuning | None = None
     sm_share: float | None = None
+    limit: Callable[[Graph], Graph] | None = None  # It adds edges, which bound the micro-batches under way.
 
     @property
     def changes_rounding(self) -> bool:
@@ -81,4 +90,9 @@ def recipe_for(spec: ScheduleSpec, options: Options) -> Recipe:
     for part in spec.parts:
         module, _, function = (part.source or "").partition(":")
         recipe = getattr(import_module(f".{module}", __package__), function or "extend")(recipe, options)
-    return recipe
+    if options.accumulate == 1 or recipe.place is one_lane:
+        return recipe
+    # The step is in micro-batches already. They are the fragments, or the shards that the workers take in turn.
+    sharded = spec.cuts_batch_by == "workers"
+    limit = partial(limit_in_flight, most=options.workers if sharded else options.in_flight, staggered=not sharded)
+    return replace(recipe, fragments=1, limit=limit)

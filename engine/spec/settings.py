@@ -11,10 +11,13 @@ from .hand_plan import HandPlan
 from .schedules import BASELINE, BY_HAND, DEFAULT_SCHEDULES, ScheduleSpec, order_schedules
 
 MAX_LANES, MAX_WORKERS, MAX_BATCH = 16, 64, 65_536
-Precision = Literal["fp32", "bf16"]
+Precision = Literal["fp32", "bf16", "fp16"]
+DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+NETWORK_FORMS = "torchvision:NAME, timm:NAME, hf:NAME, hf:FOLDER, FILE.py:NAME or FILE.prototxt"
+PRETRAINED = "pretrained"
 OptimizerName = Literal["sgd", "adamw"]
 _DEFAULT_LR = {"sgd": 0.01, "adamw": 0.001}
-_PIECES = {"fragments": "fragments", "workers": "shards, one a worker"}
+_PIECES = {"accumulate": "micro-batches", "fragments": "fragments", "workers": "shards, one a worker"}
 _NOT_FLAGS = {"network", "plain_graph", "compiled_peers"}
 
 
@@ -23,7 +26,7 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    network: str = Field(description="A sample's name, torchvision:NAME, timm:NAME, FILE.py:NAME or FILE.prototxt.")
+    network: str = Field(description=f"A sample's name, {NETWORK_FORMS}.")
     schedules: tuple[str, ...] = Field(
         default=DEFAULT_SCHEDULES,
         description=f"The schedules to compare. {BASELINE} always runs: it is the 1.00× of every speedup.",
@@ -32,7 +35,8 @@ class Settings(BaseModel):
         default=None,
         description="digits (real handwriting), synthetic (random numbers), mnist, cifar10, cifar100, "
         "or the path of a folder of images by class, an IDX file or an .npz file. "
-        "Default: the Workload's own data, else digits.",
+        "A text network takes a .txt file. "
+        "Default: the Workload's own data, else digits, or Python's documentation as text.",
     )
     batch: int = Field(
         default=32,
@@ -40,9 +44,22 @@ class Settings(BaseModel):
         le=MAX_BATCH,
         description="Samples in a step. Large batches leave less room to overlap.",
     )
+    accumulate: int = Field(
+        default=1,
+        ge=1,
+        le=64,
+        description="Micro-batches that every schedule cuts the batch into, and adds up before one update.",
+    )
+    in_flight: int = Field(
+        default=2,
+        ge=1,
+        le=64,
+        description="Micro-batches that a parallel schedule may have under way at once. Each holds its activations.",
+    )
     steps: int = Field(default=100, ge=1, le=1_000_000, description="Training steps under each schedule.")
     input_shape: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] | None = Field(
-        default=None, description="One sample's shape, such as 3,224,224. Default: the network's own."
+        default=None,
+        description="One sample's shape, such as 3,224,224, or a sequence length. Default: the network's own.",
     )
     lanes: Annotated[int, Field(ge=1, le=MAX_LANES)] | None = Field(
         default=None,
@@ -76,12 +93,25 @@ class Settings(BaseModel):
     budget: Annotated[float, Field(gt=0)] | None = Field(
         default=None, description="Seconds that auto may search for. Default: 5, or 15 with fused kernels."
     )
-    precision: Precision = Field(default="fp32", description="fp32, or bf16 autocast with channels-last images.")
+    precision: Precision = Field(
+        default="fp32", description="fp32, or bf16 or fp16 autocast with channels-last images. fp16 scales its loss."
+    )
     optimizer: OptimizerName = Field(
         default="sgd", description="sgd (momentum 0.9) or adamw, each in PyTorch's fused form."
     )
     lr: Annotated[float, Field(gt=0)] | None = Field(
         default=None, description="The learning rate. Default: 0.01 for sgd, 0.001 for adamw."
+    )
+    weight_decay: Annotated[float, Field(ge=0)] | None = Field(
+        default=None, description="The optimizer's weight decay. Default: 0 for sgd, 0.01 for adamw."
+    )
+    weights: Annotated[str, Field(min_length=1)] | None = Field(
+        default=None,
+        description=f"The first weights: a .safetensors file, a PyTorch state dict, or {PRETRAINED} "
+        "for a torchvision, timm or hf network. Default: fresh ones.",
+    )
+    save_weights: Annotated[str, Field(min_length=1)] | None = Field(
+        default=None, description=f"Write the weights that {BASELINE} trained to this .safetensors or .pt file."
     )
     device: str = Field(default="auto", description="auto (a GPU if there is one), cpu, cuda or cuda:N.")
     seed: int = Field(
@@ -131,13 +161,30 @@ class Settings(BaseModel):
             raise InputError(f"--plan and a schedule such as branch-parallel+{BY_HAND} need each other. Give both.")
         if self.plan is not None:
             HandPlan.parse(self.plan, MAX_LANES)
+        if self.trimmed and self.weights == PRETRAINED:
+            raise InputError(
+                f"A trimmed network has another head than its {PRETRAINED} weights. Choose one of the two."
+            )
+        self._require_one_way_to_cut()
         checked = self.model_copy(update={"schedules": schedules, "over": tuple(dict.fromkeys(self.over))})
         checked.require_samples(self.batch)
         return checked
 
+    def _require_one_way_to_cut(self) -> None:
+        usual = {name: Settings.model_fields[name].default for name in ("fragments", "in_flight")}
+        if self.accumulate == 1 and self.in_flight != usual["in_flight"]:
+            raise InputError("--in-flight counts micro-batches, so it needs --accumulate.")
+        if self.accumulate > 1 and (
+            self.fragments not in (usual["fragments"], self.accumulate) or "fragments" in self.over
+        ):
+            raise InputError(
+                "With --accumulate, pipelined's fragments are the micro-batches. Leave the fragments alone."
+            )
+
     def require_samples(self, samples: int) -> None:
         """So many samples must be enough for every piece that a schedule cuts them into."""
-        for name in {ScheduleSpec.parse(schedule).cuts_batch_by for schedule in self.schedules}:
+        cuts = {ScheduleSpec.parse(schedule).cuts_batch_by for schedule in self.schedules}
+        for name in ("accumulate",) if self.accumulate > 1 else cuts:
             if name and (getattr(self, name) or 1) > samples:
                 raise InputError(f"A batch of {samples} cannot be cut into {getattr(self, name)} {_PIECES[name]}.")
 

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from ..errors import InputError
+from .as_given import evaluating
 from .user_code import describe
 from .workload import Workload
 
@@ -18,10 +19,9 @@ def input_shape_of(workload: Workload, preferred: tuple[int, ...] | None = None)
     if declared := workload.input_shape or getattr(model, "input_shape", None):
         return tuple(declared)
     failure = ""
-    model.eval()
     for shape in filter(None, [preferred, *_candidates(model)]):
         try:
-            with torch.no_grad():
+            with evaluating(model), torch.no_grad():
                 model(torch.zeros(2, *shape, device=next(model.parameters()).device))
         except Exception as error:  # noqa: BLE001 - any refusal means "not this shape"; the first is shown.
             failure = failure or f" With {','.join(map(str, shape))}: {describe(error)}"

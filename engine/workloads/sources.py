@@ -1,28 +1,32 @@
-"""From a network's name to its Workload: torchvision:NAME, timm:NAME, FILE.py:NAME or FILE.prototxt."""
+"""From a network's name to its Workload: torchvision:NAME, timm:NAME, hf:NAME, FILE.py:NAME or FILE.prototxt."""
 
 import inspect
 import re
 from pathlib import Path
-from typing import Any
 
+import torch
 from torch import nn
 
-from ..errors import InputError, unknown_name
-from ..spec.settings import Settings
+from ..errors import InputError
+from ..spec.settings import NETWORK_FORMS, Settings
 from .caffe.selection import parse_stages
 from .caffe.workload import load_prototxt
+from .hugging_face import from_hugging_face
 from .user_code import blaming_user, load_attribute
+from .vision import from_timm, from_torchvision
 from .workload import Workload
 
-TRIMMED_CLASSES = 100
+_LIBRARIES = {"torchvision": from_torchvision, "timm": from_timm, "hf": from_hugging_face}
 
 
 def load_network(settings: Settings) -> Workload:
-    name, trimmed = settings.network, settings.trimmed
+    """The Workload that `settings.network` names, with first weights drawn from `settings.seed`."""
+    torch.manual_seed(settings.seed)
+    name = settings.network
     source, _, rest = name.partition(":")
-    if source in ("torchvision", "timm"):
-        workload = (_from_torchvision if source == "torchvision" else _from_timm)(rest, trimmed)
-        if trimmed:
+    if source in _LIBRARIES:
+        workload = _LIBRARIES[source](rest, settings)
+        if settings.trimmed:
             _remove_dropout(workload.model)
         return workload
     if found := re.fullmatch(r"(.+\.(?:prototxt|pbtxt)(?:\.txt)?)(?::([^/\\]*))?", name, re.I | re.S):
@@ -32,34 +36,7 @@ def load_network(settings: Settings) -> Workload:
         return _from_file(Path(path).expanduser(), attribute)
     if name.lower().endswith(".py"):
         raise InputError(f"Say which network in the file to use, as in {name}:MyNet.")
-    raise InputError(f"Unknown network {name!r}. Expected torchvision:NAME, timm:NAME, FILE.py:NAME or FILE.prototxt.")
-
-
-def _from_torchvision(name: str, trimmed: bool) -> Workload:
-    from torchvision import models
-
-    classifiers = models.list_models(module=models)
-    if name not in classifiers:
-        raise unknown_name("torchvision classifier", name, classifiers)
-    options: dict[str, Any] = {"num_classes": TRIMMED_CLASSES} if trimmed else {}
-    if name in ("googlenet", "inception_v3"):
-        options |= {"init_weights": True, "aux_logits": not trimmed}
-    weights = next(iter(models.get_model_weights(name)))
-    side = weights.transforms().crop_size[0]
-    return Workload(models.get_model(name, weights=None, **options), input_shape=(3, side, side))
-
-
-def _from_timm(name: str, trimmed: bool) -> Workload:
-    try:
-        import timm
-    except ImportError as error:
-        raise InputError("timm: networks need the timm package. Install it: pip install timm") from error
-    if not timm.is_model(name):
-        raise unknown_name("timm model", name, timm.list_models())
-    with blaming_user(f"Cannot build timm:{name}"):
-        model = timm.create_model(name, pretrained=False, num_classes=TRIMMED_CLASSES if trimmed else 1000)
-    config: Any = model.pretrained_cfg
-    return Workload(model, input_shape=tuple(config["input_size"]))
+    raise InputError(f"Unknown network {name!r}. Expected {NETWORK_FORMS}.")
 
 
 def _remove_dropout(model: nn.Module) -> None:

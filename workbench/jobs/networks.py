@@ -6,7 +6,7 @@ import torch
 
 from lanework.engine.errors import InputError
 from lanework.engine.experiment.sweeps import Knobs
-from lanework.engine.spec.settings import Settings
+from lanework.engine.spec.settings import NETWORK_FORMS, Settings
 from lanework.engine.spec.sweeps import values_of
 from lanework.engine.workloads.sources import load_network
 from lanework.engine.workloads.workload import Workload
@@ -20,10 +20,7 @@ def load_workload(settings: Settings) -> Workload:
         built = build_sample(name)
         return built if isinstance(built, Workload) else Workload(built)
     if not any(mark in name for mark in ":./\\"):
-        raise InputError(
-            f"Unknown network {name!r}. Use a sample ({', '.join(SAMPLES)}), "
-            "torchvision:NAME, timm:NAME, FILE.py:NAME or FILE.prototxt."
-        )
+        raise InputError(f"Unknown network {name!r}. Use a sample ({', '.join(SAMPLES)}), {NETWORK_FORMS}.")
     return load_network(settings)
 
 

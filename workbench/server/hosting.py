@@ -9,6 +9,7 @@ from lanework.engine.runs.outside_files import MAX_UNPACKED_BYTES
 from lanework.engine.spec.settings import Settings
 from lanework.engine.spec.sweeps import values_of
 from lanework.engine.workloads.caffe.net import Net
+from lanework.engine.workloads.hf_configs import SMALL_CONFIGS
 from lanework.sample_nets import is_sample
 
 from ..jobs.job import Limits
@@ -28,8 +29,12 @@ VISITORS_DATA = ("digits", "synthetic")
 def check_visitors_settings(settings: Settings) -> None:
     """Visitors choose among names; nothing that they type is used as a path."""
     source, _, name = settings.network.partition(":")
-    if not (is_sample(settings.network) or (source in ("torchvision", "timm") and name.isidentifier())):
-        raise InputError("This shared server runs samples, torchvision:NAME and timm:NAME, and opens no files.")
+    stock = source in ("torchvision", "timm") and name.isidentifier()
+    if not (is_sample(settings.network) or stock or (source == "hf" and name in SMALL_CONFIGS)):
+        raise InputError(
+            "This shared server runs samples, torchvision:NAME, timm:NAME and "
+            f"hf:{', hf:'.join(SMALL_CONFIGS)}, and opens no files."
+        )
     _check_size(settings, settings.input_shape or ())
 
 
@@ -49,6 +54,8 @@ def unpacked_limit() -> int:
 def _check_size(settings: Settings, input_shape: tuple[int, ...]) -> None:
     if settings.data not in (None, *VISITORS_DATA):
         raise InputError(f"This shared server offers {' and '.join(VISITORS_DATA)} data, and opens no files.")
+    if settings.weights or settings.save_weights:
+        raise InputError("This shared server neither loads nor saves weights.")
     batch = max([settings.batch, *(values_of(settings, "batch") if "batch" in settings.over else ())])
     if settings.steps > MOST_STEPS or batch > MOST_BATCH:
         raise InputError(f"This shared server allows {MOST_STEPS:,} steps and a batch of {MOST_BATCH} at most.")

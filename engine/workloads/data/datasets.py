@@ -3,14 +3,11 @@
 import math
 import socket
 import zipfile
-from collections.abc import Sized
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset
 
 from ...errors import InputError, first_line
 from ...runs.folders import home
@@ -21,8 +18,9 @@ from . import array_files
 from .array_data import array_data
 from .array_files import Arrays, Split
 from .image_folder import folder_data
+from .own_data import own_data
 from .reading import statement
-from .samples import Data, DatasetSamples, Samples, TensorSamples, split
+from .samples import Data, TensorSamples, split
 
 _SYNTHETIC_VALUES = 2**25
 _DOWNLOADS = {"mnist": "MNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
@@ -33,9 +31,7 @@ _DOWNLOAD_TIMEOUT_S = 30
 def load_data(workload: Workload, settings: Settings) -> Data:
     name = settings.data
     if name is None and workload.data is not None:
-        samples = _own_samples(workload.data)
-        both = split(samples) if workload.held_out is None else (samples, _own_samples(workload.held_out))
-        return Data("the Workload's own", *both)
+        return own_data(workload.data, workload.held_out)
     if name is None or name in _SHAPELESS:
         shape = settings.input_shape or input_shape_of(workload)
         return _synthetic(shape) if name == "synthetic" else _digits(shape)
@@ -123,17 +119,3 @@ def _synthetic(shape: tuple[int, ...]) -> Data:
     both = split(TensorSamples([inputs, labels]))
     reading = statement(2, "random", *both, ["noise"], "values drawn from a standard normal distribution")
     return Data("synthetic", *both, classes=2, synthetic=True, reading=reading)
-
-
-def _own_samples(data: Any) -> Samples:
-    if isinstance(data, DataLoader):
-        data = data.dataset
-    if isinstance(data, IterableDataset) or not isinstance(data, Sized) or len(data) == 0:
-        raise InputError("A Workload's data must be a Dataset with a length, or tensors, and not empty.")
-    if not (isinstance(data, list | tuple) and all(isinstance(item, torch.Tensor | np.ndarray) for item in data)):
-        return DatasetSamples(data)
-    tensors = [torch.as_tensor(item).detach().cpu() for item in data]
-    rows = [len(tensor) if tensor.dim() else 0 for tensor in tensors]
-    if len(rows) < 2 or len(set(rows)) > 1 or rows[0] == 0:
-        raise InputError(f"A Workload's tensors must be inputs and a target of equal length, not of {rows}.")
-    return TensorSamples(tensors)

@@ -12,10 +12,9 @@ from torch import Tensor
 
 from ...device import ranks
 from ...errors import InputError
-from .samples import Batch, Data, fit_images
+from .samples import IGNORED_LABEL, Batch, Data, fit_images
 
 _BATCHES_AHEAD = 3
-_IGNORED_LABEL = -100  # cross_entropy skips it.
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,7 @@ class Feed:
     seed: int
     device: torch.device
     channels_last: bool = False
+    target: int | None = None  # Which of a batch's tensors it is.
     outputs: int | None = None  # If set, labels must lie below it.
 
     def batches(self) -> Iterator[Batch]:
@@ -85,10 +85,9 @@ class Feed:
 
     def _read(self, indices: Tensor) -> Batch:
         batch = self.data.train.take(indices)
-        labels = batch[-1]
-        if self.outputs is not None and not labels.is_floating_point():
+        if self.outputs and self.target is not None and not (labels := batch[self.target]).is_floating_point():
             # On a GPU such a label is a device-side assert, which ends the process's use of it.
-            wrong = labels[((labels < 0) | (labels >= self.outputs)) & (labels != _IGNORED_LABEL)]
+            wrong = labels[((labels < 0) | (labels >= self.outputs)) & (labels != IGNORED_LABEL)]
             if len(wrong):
                 raise InputError(f"The data has label {int(wrong[0])}, and the network {self.outputs} outputs.")
         return batch
@@ -97,12 +96,12 @@ class Feed:
         return tuple(tensor.to(self.device) for tensor in batch)
 
     def _prepare(self, batch: Batch) -> Batch:
-        *inputs, target = batch
+        inputs = list(batch)
         if self.data.fit_to:
             inputs[0] = fit_images(inputs[0], self.data.fit_to)
         if (self.data.zero, self.data.gain) != (0, 1):
             inputs[0] = (inputs[0] - self.data.zero) * self.data.gain
-        return *(self._lay_out(tensor) for tensor in inputs), target
+        return tuple(t.contiguous() if at == self.target else self._lay_out(t) for at, t in enumerate(inputs))
 
     def _lay_out(self, tensor: Tensor) -> Tensor:
         if self.channels_last and tensor.dim() == 4:

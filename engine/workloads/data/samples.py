@@ -1,19 +1,16 @@
 """Data as the trainer sees it: numbered samples, from which any batch can be taken."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils.data import default_collate
 
-from ...errors import InputError
-from ..user_code import blaming_user
-
-Batch = tuple[Tensor, ...]  # The inputs, then the target.
+Batch = tuple[Tensor, ...]  # The inputs, then the target, unless `Data.nested` says otherwise.
+IGNORED_LABEL = -100  # cross_entropy skips it.
 _HELD_OUT_SHARE = 0.2
 
 
@@ -32,21 +29,6 @@ class TensorSamples:
 
     def take(self, indices: Tensor) -> Batch:
         return tuple(tensor[indices] for tensor in self.tensors)
-
-
-@dataclass(frozen=True)
-class DatasetSamples:
-    dataset: Any
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def take(self, indices: Tensor) -> Batch:
-        with blaming_user("Cannot read the Workload's data"):
-            batch = default_collate([self.dataset[index] for index in indices.tolist()])
-        if not isinstance(batch, list | tuple) or len(batch) < 2 or not all(map(torch.is_tensor, batch)):
-            raise InputError("Each sample of the Workload's data must be (input, ..., target), all numeric.")
-        return tuple(batch)
 
 
 @dataclass(frozen=True)
@@ -74,6 +56,9 @@ class Data:
     gain: float = 1.0
     reading: str | None = None  # What was read, and how: classes, splits and values.
     warnings: tuple[str, ...] = ()
+    nested: Callable[[tuple[Any, ...]], Any] = tuple  # A batch in the form of its samples, such as a dictionary.
+    in_rows: bool = True  # Each tensor of a batch has a row a sample, so the batch can be cut.
+    one_shape: bool = True  # All batches are known to have the same shapes.
 
 
 def split(samples: Samples) -> tuple[Samples, Samples]:

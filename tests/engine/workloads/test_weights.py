@@ -1,0 +1,77 @@
+import argparse
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+from lanework.engine import InputError, Settings, run_experiment
+from lanework.engine.workloads.weights import load_weights
+from tests.training import make_trainer, make_workload, two_branches
+
+
+def tied():
+    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3))
+    model[2].weight = model[0].weight
+    return model
+
+
+@pytest.mark.parametrize("name", ["trained.safetensors", "new folder/trained.pt"])
+def test_saved_weights_are_the_trained_ones_and_load_again(name, tmp_path, device):
+    path = str(tmp_path / name)
+    values = {"batch": 8, "steps": 5, "device": device, "precision": "bf16", "schedules": ("eager",), "profile": False}
+    run = run_experiment(make_workload(two_branches()), Settings.parse(network="test", save_weights=path, **values))
+    assert [note for note in run.notes if "saved" in note] == [f"The weights that serial trained are saved in {path}."]
+    again, _ = make_trainer(two_branches(), device, weights=path, precision="bf16")
+    assert again.evaluate().loss == pytest.approx(run.baseline.held_out_loss, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda model, path: safetensors.torch.save_model(model, path.with_suffix(".safetensors")),
+        lambda model, path: torch.save({"epoch": 3, "model": nn.DataParallel(model).state_dict()}, path),
+        lambda model, path: torch.save({"state_dict": model.state_dict(prefix="_orig_mod.")}, path),
+    ],
+)
+def test_checkpoints_as_people_save_them(save, tmp_path):
+    saved, model = tied(), tied()
+    save(saved, tmp_path / "weights.pt")
+    load_weights(model, str(next(tmp_path.glob("weights.*"))))
+    torch.testing.assert_close(model.state_dict(), saved.cpu().state_dict())
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (tied(), "holds Python objects"),
+        ({"model": tied().state_dict(), "args": argparse.Namespace()}, "holds Python objects"),
+        ([1, 2], "holds no state dict"),
+        (b"plain text", "not a state dict|Cannot read weights"),
+        (b"", "Cannot read weights"),
+        (
+            nn.Sequential(nn.Linear(3, 5)).state_dict(),
+            r"lacks 1.weight and 4 more.*0.weight \(\(5, 3\), not \(3, 3\)\)",
+        ),
+        (tied().state_dict() | {"extra": torch.ones(1)}, "no place in the network: extra"),
+    ],
+)
+def test_weights_that_cannot_be_used(content, message, tmp_path):
+    path = tmp_path / "weights.pt"
+    path.write_bytes(content) if isinstance(content, bytes) else torch.save(content, path)
+    with pytest.raises(InputError, match=message):
+        load_weights(tied(), str(path))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"weights": "pretrained"}, "Only torchvision:, timm: and hf: networks"),
+        ({"weights": "missing.pt"}, "There is no file"),
+        ({"save_weights": "net.py"}, "Its ending must be"),
+        ({"save_weights": f"{__file__}/weights.pt"}, "is a file"),
+    ],
+)
+def test_names_that_cannot_be_used(changes, message):
+    with pytest.raises(InputError, match=message):
+        run_experiment(make_workload(two_branches()), Settings.parse(network="test", **changes))
