@@ -8,6 +8,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 
 from ..device.hardware import is_out_of_memory
 from ..errors import InputError
-from .as_given import weights_put_back
+from .as_given import evaluating, weights_put_back
 from .data.samples import Batch, Data
 from .objective import class_scores, classification_loss, own_loss
 from .workload import DetailedWorkload
@@ -106,7 +107,11 @@ def objective_for(workload: DetailedWorkload, data: Data, batch: Batch) -> Objec
         takes = ", ".join(_parameters(model))
         raise InputError(f"The samples have the keys {', '.join(whole)}, and the network's forward() takes {takes}.")
     usual = fitting[0] if fitting else replace(first, form=forms[0])
-    return next((one for one in fitting if _gives_loss(one, model, batch)), usual) if len(fitting) > 1 else usual
+    if len(fitting) < 2:
+        return usual
+    # A trial in eval mode changes nothing. But a detector wants its targets, and gives a loss, only in training.
+    with nullcontext() if set(TARGET_KEYS) & set(_parameters(model)) else evaluating(model):
+        return next((one for one in fitting if _gives_loss(one, model, batch)), usual)
 
 
 def _forms(whole: Any, model: nn.Module, *, has_loss: bool) -> Iterator[Form]:
