@@ -49,6 +49,7 @@ class Puzzle:
         self.operations, self.lanes = self.planned.operations, file.run.settings.lanes or self.planned.lanes
         self._step = step_of(file.run, self.planned)
         self.start = HandPlan((tuple(range(len(self.operations))),))
+        self.by_hand = self.planned.spec.plus(BY_HAND)
         self.planners = written_form(self._step.plan)
         self.path: CriticalPath = critical_path_of(self.operations)
         self.bound_us = self._step.lead_us + self.path.span_us
@@ -62,8 +63,13 @@ class Puzzle:
         pairs = zip(self.operations, self.file.accesses, strict=True)
         return build_graph([Task(node.name, node.cost_us, accesses) for node, accesses in pairs])
 
+    def parse(self, text: str) -> HandPlan:
+        """Raises InputError unless it is a plan of this step, on its lanes."""
+        written = HandPlan.parse(text, self.lanes)
+        written.require_operations(len(self.operations))
+        return written
+
     def attempt(self, written: HandPlan, *, add_waits: bool) -> Outcome:
-        """Raises InputError if `written` is not a plan of this step."""
         try:
             written = with_needed_waits(self.graph, written) if add_waits else written
             plan = as_written(self.graph, written)
@@ -76,6 +82,11 @@ class Puzzle:
 
     def settings_for(self, written: HandPlan) -> Settings:
         """To run `written` on this machine, beside the planner's plan."""
-        schedules = (self.planned.schedule, str(self.planned.spec.plus(BY_HAND)))
+        schedules = (self.planned.schedule, str(self.by_hand))
         own = {"schedules": schedules, "plan": str(written), "device": "auto"}
         return Settings.parse(**self.run.settings.model_dump() | own)
+
+    def is_attempted_in(self, settings: Settings) -> bool:
+        ours = self.run.settings
+        same = all(getattr(settings, name) == getattr(ours, name) for name in ("network", "batch", "precision", "lanes"))
+        return same and str(self.by_hand) in settings.schedules

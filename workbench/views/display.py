@@ -14,12 +14,13 @@ from ..privacy import visible
 from . import memory
 
 T = TypeVar("T")
+WITHOUT_SIDEBAR = "<style>[data-testid=stSidebar] { display: none; }</style>"
 
 
 def show(html: str, key: str = "view") -> None:
     """`html` must come from `render`, which escapes every name in it."""
     view = st.components.v2.component(
-        "lanework_view", js=web.read("component.js"), css=web.read("style.css"), isolate_styles=False
+        "lanework_view", js=web.component_script("component.js"), css=web.read("style.css"), isolate_styles=False
     )
     view(data=html, key=key)  # A string: for a dictionary, Streamlit would import pandas to look through it.
 

@@ -4,7 +4,7 @@ import streamlit as st
 
 from lanework.engine.runs.folders import slug
 
-from . import caffe, compare, learn, network, new_run, progress, resources, runs, sweeps, traces, what_if
+from . import caffe, compare, learn, network, new_run, progress, puzzles, resources, runs, sweeps, traces, what_if
 from .display import showing_errors
 
 _SPACING = """<style>
@@ -32,6 +32,7 @@ def show_app() -> None:
         "Sweeps": sweeps,
         "Resources": resources,
         "Learn": learn,
+        "Schedule it yourself": puzzles,
         "Runs": runs,
         "Caffe": caffe,
         "Traces": traces,

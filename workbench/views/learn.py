@@ -11,7 +11,6 @@ from ..present import lessons
 from . import display, new_run
 
 _SANDBOX = "Your own network"
-_WITHOUT_SIDEBAR = "<style>[data-testid=stSidebar] { display: none; }</style>"
 _TITLES = {folders.slug(title): title for title in (*lessons.LESSONS, _SANDBOX)}
 _lesson_html = lru_cache(maxsize=12)(lessons.lesson_html)
 
@@ -43,7 +42,7 @@ def show() -> None:
             hint = "One HTML file that works offline."
             st.download_button(label, data, f"lanework-{name}.html", "text/html", help=hint, on_click="ignore")
     if large:
-        st.html(_WITHOUT_SIDEBAR)
+        st.html(display.WITHOUT_SIDEBAR)
     display.show(_lesson_html(title, large))
 
 

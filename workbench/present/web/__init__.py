@@ -4,11 +4,15 @@ from importlib.resources import files
 from pathlib import Path
 
 _FOLDER = Path(__file__).parent
-_SCRIPTS = ("core", "timeline_bars", "timeline", "layer_table", "graph_layout", "network", "lesson")
+_SCRIPTS = ("core", "timeline_bars", "timeline", "layer_table", "graph_layout", "network", "lesson", "puzzle_charts", "puzzle")
 
 
 def read(name: str) -> str:
     return (_FOLDER / name).read_text(encoding="utf-8")
+
+
+def component_script(name: str) -> str:
+    return read("loader.js") + read(name)
 
 
 def widgets_script() -> str:

@@ -1,16 +1,12 @@
 // The Streamlit component: shows a view's HTML, and draws its widgets once the scripts have loaded.
-const load = (src) => new Promise((resolve, reject) =>
-  document.head.append(Object.assign(document.createElement("script"), { src, async: false, onload: resolve, onerror: reject })));
-
 export default async function ({ parentElement, data: html }) {
-  window.laneworkLoaded ??= Promise.all(["lanework/plotly.js", "lanework/widgets.js"].map(load)); // server/serve.py serves them.
   const old = parentElement.querySelector(":scope > .lw");
   if (old?.source === html) return; // A rerun that changed nothing must not reset the view.
   const view = Object.assign(document.createElement("div"), { className: "lw", source: html, innerHTML: html });
   view.style.minHeight = `${old?.offsetHeight ?? 0}px`; // Or the page would jump while the charts redraw.
   if (old) window.Lanework?.unmount(old);
   old ? old.replaceWith(view) : parentElement.append(view);
-  await window.laneworkLoaded;
+  await loadLanework();
   await window.Lanework.mount(view);
   view.style.minHeight = "";
 }
