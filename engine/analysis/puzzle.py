@@ -88,5 +88,7 @@ class Puzzle:
 
     def is_attempted_in(self, settings: Settings) -> bool:
         ours = self.run.settings
-        same = all(getattr(settings, name) == getattr(ours, name) for name in ("network", "batch", "precision", "lanes"))
+        same = all(
+            getattr(settings, name) == getattr(ours, name) for name in ("network", "batch", "precision", "lanes")
+        )
         return same and str(self.by_hand) in settings.schedules

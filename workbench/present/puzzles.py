@@ -115,7 +115,9 @@ def _progress(puzzle: Puzzle, brief: Brief, outcome: Outcome, solved: bool) -> s
         return f"This is the planner's own plan. {brief.moral} Can you do better?"
     if solved:
         return f"Solved{', and faster than the planner' * (step_us < puzzle.planner_us - 0.05)}. {brief.moral}"
-    return f"No races, with {count(len(outcome.written.waits), 'wait')}. {number(step_us - puzzle.target_us, 'µs')} to go."
+    return (
+        f"No races, with {count(len(outcome.written.waits), 'wait')}. {number(step_us - puzzle.target_us, 'µs')} to go."
+    )
 
 
 def _racing(outcome: Outcome) -> list[int]:
@@ -128,7 +130,9 @@ def _race_sentence(puzzle: Puzzle, race: Race) -> str:
     did = "written" if race.first_writes else "read"
     if race.first_lane == race.second_lane:
         return f"Race: {second} would {does} before {first} has {did} it. They are in the wrong order on their lane."
-    return f"Race: {second} on lane {race.second_lane} may {does} before {first} on lane {race.first_lane} has {did} it."
+    return (
+        f"Race: {second} on lane {race.second_lane} may {does} before {first} on lane {race.first_lane} has {did} it."
+    )
 
 
 def _names(puzzle: Puzzle, index: int) -> tuple[str, str]:

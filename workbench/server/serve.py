@@ -27,8 +27,8 @@ from lanework.engine.errors import InputError
 
 from .. import privacy
 from ..present import terminal, web
-from .puzzle_route import puzzle_answer
 from . import access
+from .puzzle_route import puzzle_answer
 
 LOOPBACK = "127.0.0.1"
 MAX_UPLOAD_MB, HOSTED_MAX_UPLOAD_MB = 500, 50
@@ -64,7 +64,11 @@ def serve(host: str | None, port: int | None, *, open_browser: bool) -> None:
     else:
         options |= {"server.maxUploadSize": HOSTED_MAX_UPLOAD_MB, "client.showErrorDetails": "none"}
     load_config_options(options)
-    routes = [Route("/lanework/plotly.js", _plotly), Route("/lanework/widgets.js", _widgets), Route("/lanework/puzzle", puzzle_answer)]
+    routes = [
+        Route("/lanework/plotly.js", _plotly),
+        Route("/lanework/widgets.js", _widgets),
+        Route("/lanework/puzzle", puzzle_answer),
+    ]
     app: ASGIApp = st.App(Path(__file__).parents[1] / "views" / "app.py", routes=routes)
 
     app, url, lecturer = access.naming_visitors(app), f"http://{LOOPBACK}:{port}/", None

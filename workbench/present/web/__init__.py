@@ -4,7 +4,17 @@ from importlib.resources import files
 from pathlib import Path
 
 _FOLDER = Path(__file__).parent
-_SCRIPTS = ("core", "timeline_bars", "timeline", "layer_table", "graph_layout", "network", "lesson", "puzzle_charts", "puzzle")
+_SCRIPTS = (
+    "core",
+    "timeline_bars",
+    "timeline",
+    "layer_table",
+    "graph_layout",
+    "network",
+    "lesson",
+    "puzzle_charts",
+    "puzzle",
+)
 
 
 def read(name: str) -> str:
