@@ -1,4 +1,4 @@
-"""Six short lessons on the recorded runs. Every figure, and every right answer, is worked out from the data."""
+"""Short lessons on the recorded runs. Every figure, and every right answer, is worked out from the data."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -8,16 +8,16 @@ import plotly.graph_objects as go
 
 from lanework.engine.analysis.occupancy import fill
 from lanework.engine.analysis.overlap import overlap_of
-from lanework.engine.analysis.paths import critical_path_of
+from lanework.engine.analysis.paths import CriticalPath, critical_path_of
 from lanework.engine.analysis.speedup import factors
 from lanework.engine.runs.run import Run, ScheduleResult
 
 from ..store import recorded_run
 from .charts.bars import speedup_bars, utilization_bars
 from .charts.network import network_payload
-from .charts.timeline import Panel, measured_panel, timeline_payload
+from .charts.timeline import Panel, end_to_end_panel, measured_panel, timeline_payload
 from .render import render, standalone
-from .wording import number, percent, times
+from .wording import count, number, percent, times
 
 PARALLEL = "branch-parallel"
 
@@ -61,6 +61,7 @@ def _streams() -> Lesson:
     waits = sum(len(launch.waits) for launch in parallel.plan)
     kernels = [kernel for kernel in parallel.timeline or () if kernel.alone_us]
     stretch = sum(kernel.duration_us for kernel in kernels) / sum(kernel.alone_us or 0 for kernel in kernels)
+    forward_lanes = {kernel.lane for kernel in kernels if kernel.phase == "forward"}
     guesses = (1.0, 1.5, 3.0)
     return Lesson(
         run,
@@ -68,12 +69,14 @@ def _streams() -> Lesson:
         "A CUDA stream is a queue: its kernels run in order. Kernels in different streams may run at the same "
         "time, and an event makes one stream wait for a point in another. Lanework calls a stream a lane. This "
         f"network has three equal branches, and on one lane a training step takes {_ms(serial)}.",
-        "The branches get a lane each. How much faster is the step?",
+        f"Now the step is spread over {parallel.lanes} lanes: the three branches run side by side, and so do their "
+        "gradients. How much faster is it?",
         ["No faster: there is only one GPU", "About 1.5×", "About 3×: one for each branch"],
         _nearest(guesses, parallel.speedup),
         [
-            f"{times(parallel.speedup)}: {_ms(parallel)}. The stem, the sum and the classifier are not in a branch, so "
-            "they still run one after another. And kernels that share the GPU slow each other down: their "
+            f"{times(parallel.speedup)}: {_ms(parallel)}. Going forward, {len(forward_lanes)} lanes work. The others "
+            "join in going back, where each branch has three gradients to compute. But the stem, the sum and the "
+            "classifier are in no branch, and kernels that share the GPU slow each other down: their "
             f"durations add up to {percent(stretch - 1)} more than when each ran alone.",
             f"{waits} waits on events keep the order right; the host waits for none of them. Step through the "
             "timeline, and click a kernel just after a gap to see what it waited for.",
@@ -86,20 +89,22 @@ def _streams() -> Lesson:
 def _launch_overhead() -> Lesson:
     run = recorded_run("googlenet-b8")
     eager, serial, parallel = (_result(run, name) for name in ("eager", "serial", PARALLEL))
-    parts, traced = factors(run, parallel), overlap_of(eager.timeline or ())
+    launch, overlap = eager.step_ms / serial.step_ms, serial.step_ms / parallel.step_ms
+    total, traced = f"{number(launch * overlap)}×", overlap_of(eager.timeline or ())
     return Lesson(
         run,
         parallel,
         f"GoogLeNet at batch {run.settings.batch} takes {_ms(eager)} a step in the plain PyTorch loop, and "
-        f"{_ms(parallel)} as a CUDA graph on {parallel.lanes} lanes: {times(eager.step_ms / parallel.step_ms)} as "
+        f"{_ms(parallel)} as a CUDA graph on {parallel.lanes} lanes: {total} as "
         "fast. Two things changed. Python no longer launches each kernel, and kernels overlap.",
         "Which of the two gained more?",
         ["Not launching from Python", "Overlapping kernels"],
-        int((parts.overlap or 0) > (parts.launch or 0)),
+        int(overlap > launch),
         [
-            f"Replaying the same {len(serial.timeline or ()):,} kernels on one lane already gains "
-            f"{times(parts.launch)}. Overlap adds {times(parts.overlap)} on top. In eager's traced step the GPU "
-            f"sat idle {percent(1 - traced.busy_us / traced.span_us)} of the time, waiting for the next launch.",
+            f"Replaying the same {len(serial.timeline or ()):,} kernels on one lane takes {_ms(serial)}, which already "
+            f"gains {times(launch)}. Spreading them over lanes gains {times(overlap)} on top, and the two multiply "
+            f"to the {total}. In eager's traced step the GPU sat idle {percent(1 - traced.busy_us / traced.span_us)} "
+            "of the time, waiting for the next launch.",
             "That is why Lanework measures every speedup against serial, the one-lane graph. Measured against "
             "eager, overlap would get the credit for both. Press All to see eager to its end.",
         ],
@@ -107,9 +112,15 @@ def _launch_overhead() -> Lesson:
     )
 
 
+def _lit_ms(result: ScheduleResult, path: CriticalPath) -> str:
+    """The critical path's kernels in the measured timeline."""
+    on_path = set(path.operations)
+    return number(sum(k.duration_us for k in result.timeline or () if k.operation in on_path) / 1e3, "ms")
+
+
 def _critical_path() -> Lesson:
     run = recorded_run("resnet50-b32")
-    serial, parallel = _result(run, "serial"), _result(run, PARALLEL)
+    parallel = _result(run, PARALLEL)
     path, wide = critical_path_of(parallel.operations), _result(recorded_run("hrnet-w18-b16"), PARALLEL)
     guesses = (1.3, 3.0, 10.0)
     return Lesson(
@@ -122,21 +133,23 @@ def _critical_path() -> Lesson:
         [f"About {guess:g}×" for guess in guesses],
         _nearest(guesses, path.parallelism),
         [
-            f"{times(path.parallelism)}. The critical path, lit below, takes {number(path.span_us / 1e3, 'ms')} "
-            "however many lanes there are. Only shortcuts, weight gradients and updates are off it. On a real, "
-            f"finite GPU the step gained {times(parallel.speedup)}.",
-            f"Width is what lifts the bound. For HRNet, which keeps four resolutions side by side, it is "
+            f"{times(path.parallelism)}. The critical path, lit in the first timeline, takes "
+            f"{number(path.span_us / 1e3, 'ms')} however many lanes there are. Off it lie only the shortcuts, some "
+            "casts and counters, and the weight gradients and updates, but for the very last, which end the step.",
+            f"The second timeline is a real, finite GPU. Sharing it stretches the lit kernels to "
+            f"{_lit_ms(parallel, path)}, and the step gained {times(parallel.speedup)}. Width is what lifts the bound. "
+            "For HRNet, which keeps four resolutions side by side, it is "
             f"{times(critical_path_of(wide.operations).parallelism)}, and the measured gain is {times(wide.speedup)}.",
         ],
-        [measured_panel(run, serial)],
+        [end_to_end_panel(parallel)],
         critical=True,
     )
 
 
 def _pipelines() -> Lesson:
-    runs = {count: recorded_run(f"squeezenet1-1-b64-f{count}") for count in (2, 4, 8)}
-    results = {count: _result(run, "pipelined") for count, run in runs.items()}
-    fastest = min(results, key=lambda count: results[count].step_ms)
+    runs = {pieces: recorded_run(f"squeezenet1-1-b64-f{pieces}") for pieces in (1, 2, 4, 8)}
+    results = {pieces: _result(run, "pipelined") for pieces, run in runs.items()}
+    fastest = min(results, key=lambda pieces: results[pieces].step_ms)
     shown, most = results[4], results[8]
     spans = overlap_of(shown.timeline or ())
     busy = fmean(overlap_of(k for k in shown.timeline or () if k.lane == n).busy_us for n in range(shown.lanes))
@@ -148,18 +161,19 @@ def _pipelines() -> Lesson:
         f"{runs[4].settings.batch} into fragments. While one stage works on a fragment, the stage before it starts "
         "on the next. A stage with nothing to do is a bubble, and more fragments should leave fewer bubbles.",
         "How many fragments train fastest?",
-        [f"{count} fragments" for count in results],
+        [count(pieces, "fragment") for pieces in results],
         list(results).index(fastest),
         [
-            f"{fastest} fragments, at {times(results[fastest].speedup)} over serial. "
-            f"Eight fragments reach {times(most.speedup)}. "
-            f"Overlap does gain {times(parts.overlap)} there, but kernels on an eighth of the batch are far from eight "
-            f"times as quick: on one lane that step takes {times(1 / (parts.rewrites or 1))} as long as serial's.",
+            f"{count(fastest, 'fragment')}, at {times(results[fastest].speedup)} over serial. Uncut, each stage still "
+            "computes its weight gradients while the stage before it goes on. "
+            f"Eight fragments reach only {times(most.speedup)}: overlap gains {times(parts.overlap)} there, but small "
+            f"kernels waste the GPU, so on one lane that step takes {times(1 / (parts.rewrites or 1))} as long as "
+            "serial's.",
             "Below are four fragments, a colour each, moving down the stages and back up. On average a stage sits in a "
             f"bubble {percent(1 - busy / spans.span_us)} of the time.",
         ],
         [measured_panel(runs[4], _result(runs[4], "serial"))],
-        speedup_bars({str(count): result for count, result in results.items()}, "fragments"),
+        speedup_bars({str(pieces): result for pieces, result in results.items()}, "fragments"),
         colour="fragment",
     )
 
@@ -179,7 +193,7 @@ def _large_batches() -> Lesson:
         runs[128],
         large,
         f"At batch 8, running GoogLeNet's branches side by side gains {times(small.speedup)}. A larger batch leaves "
-        "the graph as it is: the same branches, the same critical path.",
+        f"the graph as it is: the same {len(small.operations)} operations, each needing the same others. They only grow.",
         "What does the same schedule gain at batch 128?",
         ["Less", "About the same", "More: there is more work to overlap"],
         0 if ratio < 0.9 else 1 if ratio < 1.1 else 2,
@@ -221,6 +235,35 @@ def _utilization() -> Lesson:
     )
 
 
+def _transformer() -> Lesson:
+    run = recorded_run("techniques/not-a-cnn-mini-transformer")
+    parallel = _result(run, PARALLEL)
+    path = critical_path_of(parallel.operations)
+    off_path = [node for index, node in enumerate(parallel.operations) if index not in path.operations]
+    gradients_us = sum(node.cost_us for node in off_path if node.name in ("mm", "sum"))
+    guesses = (1.0, 1.5, 3.0)
+    return Lesson(
+        run,
+        parallel,
+        "This small transformer has no branches: each layer needs the result of the one before. On one lane, a step "
+        f"takes {_ms(_result(run, 'serial'))}.",
+        f"How much faster is it on {parallel.lanes} lanes?",
+        ["No faster: nothing can run side by side", "About 1.5×", "About 3×"],
+        _nearest(guesses, parallel.speedup),
+        [
+            f"{times(parallel.speedup)}. Going forward there is indeed nothing to overlap: all of it is on the "
+            "critical path, lit below. But going back, each linear layer forks. The layer before it waits for the "
+            "gradient of its input, and only the update waits for those of its weight and bias.",
+            f"The faint bars are off the path: {percent(1 - path.span_us / path.work_us)} of the work, and "
+            f"{percent(gradients_us / (path.work_us - path.span_us))} of that is those gradients. They find room, as "
+            f"one lane keeps the SMs only {number(_result(run, 'serial').nvml.sm_activity_percent)}% active. A large "
+            "transformer has the same forks, but leaves less room.",
+        ],
+        [end_to_end_panel(parallel)],
+        critical=True,
+    )
+
+
 LESSONS: dict[str, Callable[[], Lesson]] = {
     "Streams and events": _streams,
     "Launch overhead": _launch_overhead,
@@ -228,6 +271,7 @@ LESSONS: dict[str, Callable[[], Lesson]] = {
     "Pipelines and bubbles": _pipelines,
     "Large batches": _large_batches,
     "Why utilization misleads": _utilization,
+    "Why a transformer gains": _transformer,
 }
 
 

@@ -11,7 +11,7 @@ from lanework.engine.runs.run import Device, Kernel, ScheduleResult
 from .tables import Table
 from .wording import number, percent
 
-_KERNELS_SHOWN = 12
+_KERNELS_SHOWN, _NAME_LETTERS = 12, 36
 
 
 def bounds(result: ScheduleResult) -> Table:
@@ -32,7 +32,7 @@ def footprints(kernels: Sequence[tuple[str, Kernel]], device: Device) -> Table:
     rows = [
         [
             title,
-            short_name(kernel.name)[:36],
+            _shortened(short_name(kernel.name)),
             number(kernel.duration_us),
             f"{found.blocks:,}",
             str(found.blocks_per_sm),
@@ -44,6 +44,10 @@ def footprints(kernels: Sequence[tuple[str, Kernel]], device: Device) -> Table:
         if (found := footprint(kernel, device))
     ]
     return Table(["Layer", "Kernel", "Time (µs)", "Blocks", "On one SM", "Limited by", "Fills", "Waves"], rows)
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= _NAME_LETTERS else f"{name[: _NAME_LETTERS - 1]}…"
 
 
 def longest_kernels(result: ScheduleResult) -> list[tuple[str, Kernel]]:

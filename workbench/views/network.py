@@ -16,7 +16,7 @@ from . import display, picker
 
 def show() -> None:
     with st.container(horizontal=True, vertical_alignment="center"):
-        entry = picker.pick()
+        entry = picker.pick(resets=("schedule",))
         run = entry.load()
         planned = [result.schedule for result in run.results if result.operations and result.schedule != EAGER]
         if planned:

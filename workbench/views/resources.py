@@ -18,7 +18,7 @@ from . import display, picker
 
 
 def show() -> None:
-    entry = picker.pick()
+    entry = picker.pick(resets=("schedule", "pair"))
     run = entry.load()
     names = [result.schedule for result in (*challengers(run), run.baseline) if result and result.operations]
     if not names:
@@ -26,7 +26,7 @@ def show() -> None:
         return
     left, right = st.columns([1, 2])
     with left:
-        schedule = display.url_control(st.selectbox, "Schedule", "schedule", names, names[0], help="Whose kernels.")
+        schedule = display.url_control(st.selectbox, "Schedule", "schedule", names, names[0], resets=("pair",), help="Whose kernels.")
     pairs = _pairs(entry, schedule)
     chosen = None
     if pairs:

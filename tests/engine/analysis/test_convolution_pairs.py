@@ -9,7 +9,7 @@ CARD = Device(
 )
 
 
-def pairs(blocks=100, shared_bytes=80_000, start_us=0.0, lane=1, after=(), input_ends_us=0.0):
+def pairs(blocks=100, shared_bytes=80_000, start_us=0.0, lane=1, after=(), input_ends_us=0.0, lanes=3):
     def kernel(operation, start_us, duration_us, lane, blocks=100):
         launch = {"grid": (blocks, 1, 1), "block": (128, 1, 1), "registers": 64, "shared_bytes": shared_bytes}
         return Kernel(name="", operation=operation, start_us=start_us, duration_us=duration_us, lane=lane, **launch)
@@ -18,7 +18,7 @@ def pairs(blocks=100, shared_bytes=80_000, start_us=0.0, lane=1, after=(), input
     result = ScheduleResult(
         schedule="",
         step_ms=1,
-        lanes=3,
+        lanes=lanes,
         check=Check(passed=True),
         operations=[OperationNode(name=n, layer="a", phase="forward", cost_us=1, after=needs) for n, needs in names],
         timeline=[kernel(0, 0, 100, 0, blocks), kernel(1, 0, input_ends_us, 2), kernel(2, start_us, 100, lane)],
@@ -36,6 +36,9 @@ def pairs(blocks=100, shared_bytes=80_000, start_us=0.0, lane=1, after=(), input
         ({"start_us": 95, "input_ends_us": 90}, "Apart: the second was not ready"),
         ({"start_us": 100, "lane": 0}, "Apart: on one lane"),
         ({"start_us": 95, "blocks": 40}, "Apart, though there was room"),
+        ({"start_us": 100, "lane": 0, "lanes": 1, "input_ends_us": 90}, "Apart: on one lane"),
+        ({"start_us": 49.5}, "Too close to call"),
+        ({"start_us": 95, "input_ends_us": 50.5}, "Too close to call"),
     ],
 )
 def test_each_outcome_has_its_cause(case, cause):

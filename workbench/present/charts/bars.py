@@ -6,7 +6,7 @@ import plotly.graph_objects as go
 
 from lanework.engine.runs.run import ScheduleResult
 
-from ..wording import times
+from ..wording import number, times
 from .style import GREY, figure, label, schedule_colour
 
 
@@ -40,13 +40,14 @@ def utilization_bars(results: Sequence[ScheduleResult]) -> go.Figure:
     bars = [
         go.Bar(
             x=["utilization", "SM activity", "occupancy"],
-            y=[result.nvml.utilization_percent, result.nvml.sm_activity_percent, result.nvml.sm_occupancy_percent],
+            y=readings,
             name=label(result.schedule),
-            texttemplate="%{y:.0f}%",
+            text=[f"{number(reading)}%" for reading in readings],
             textposition="outside",
             marker_color=schedule_colour(result.schedule),
             hoverinfo="skip",
         )
         for result in results
+        for readings in [(result.nvml.utilization_percent, result.nvml.sm_activity_percent, result.nvml.sm_occupancy_percent)]
     ]
     return figure(bars, "NVML metric", "reading (%)", 230, yaxis={"range": [0, 120]})

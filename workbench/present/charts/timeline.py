@@ -1,17 +1,19 @@
 """Timelines in the form that web/timeline.js draws: columns of numbers, and a table of strings."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import Any
 
 from lanework.engine.analysis.convolution_pairs import Pair
-from lanework.engine.analysis.kernel_names import kind_of, short_name
+from lanework.engine.analysis.kernel_names import demangled, kind_of, short_name
 from lanework.engine.analysis.layers import LayerTotals, layer_totals
 from lanework.engine.analysis.occupancy import fill
 from lanework.engine.analysis.paths import critical_path_of
 from lanework.engine.analysis.simulator import Prediction
 from lanework.engine.analysis.speedup import matched_share, title_of, traced_over_untraced
+from lanework.engine.planning.plan import Slot
 from lanework.engine.runs.run import ALL_REDUCE, Device, Kernel, OperationNode, Run, ScheduleResult, Shape
 from lanework.engine.spec.schedules import EAGER
 
@@ -88,11 +90,10 @@ def measured_panels(run: Run) -> list[Panel]:
     return [measured_panel(run, result) for result in sorted(traced, key=lambda r: r.schedule == EAGER)]
 
 
-def predicted_panel(title: str, prediction: Prediction) -> Panel:
-    step = prediction.step
-    bars = [
+def _bars(operations: Sequence[OperationNode], slots: Iterable[Slot]) -> list[Kernel]:
+    return [
         Kernel(
-            name=(node := step.operations[slot.operation]).name,
+            name=(node := operations[slot.operation]).name,
             layer=node.layer,
             phase=node.phase,
             fragment=node.fragment,
@@ -102,12 +103,24 @@ def predicted_panel(title: str, prediction: Prediction) -> Panel:
             duration_us=max(slot.end_us - slot.start_us, 0.0),
             alone_us=node.cost_us,
         )
-        for slot in prediction.slots
+        for slot in slots
     ]
+
+
+def end_to_end_panel(result: ScheduleResult) -> Panel:
+    """The very costs that the critical path is made of. serial's timeline would not do, as its tape is another."""
+    edges_us = list(accumulate((node.cost_us for node in result.operations), initial=0.0))
+    slots = (Slot(index, 0, *span_us) for index, span_us in enumerate(pairwise(edges_us)))
+    detail = f"{wording.number(edges_us[-1] / 1e3, 'ms')} in all · measured alone, laid end to end"
+    return Panel("each operation", detail, _bars(result.operations, slots), ["lane 0"], result.operations)
+
+
+def predicted_panel(title: str, prediction: Prediction) -> Panel:
+    step = prediction.step
     return Panel(
         title=title,
         detail=f"about {wording.number(prediction.step_ms, 'ms')} a step · simulated, a bar an operation",
-        kernels=bars,
+        kernels=_bars(step.operations, prediction.slots),
         lanes=[f"lane {n}" for n in range(step.plan.lanes)],
         operations=step.operations,
         waits={launch.operation: launch.waits for launch in step.plan.launches if launch.waits},
@@ -136,7 +149,7 @@ def timeline_payload(panels: Sequence[Panel], key: str, *, colour: str = "phase"
             "start": [round(kernel.start_us, 3) for kernel in kernels],
             "duration": [round(kernel.duration_us, 3) for kernel in kernels],
             "lane": [len(lanes) - 1 if k.lane is None else min(k.lane, len(lanes) - 1) for k in kernels],
-            "name": [text(kernel.name) for kernel in kernels],
+            "name": [text(demangled(kernel.name)) for kernel in kernels],
             "short": [text(short_name(kernel.name)) for kernel in kernels],
             "kind": [text(kind_of(kernel.name)) for kernel in kernels],
             "layer": [text(kernel.layer) for kernel in kernels],

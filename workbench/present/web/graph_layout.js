@@ -22,19 +22,30 @@ function groupCalls(calls, open) {
   return nodes;
 }
 
-// Open the modules that hold branches, for as long as the picture stays small.
-function firstOpenModules(calls, most = 64) {
-  const open = new Set(["(top level)"]);
-  const forks = (node) => node.calls.some((call, at) => at > 0 && (call.after.length > 1 || !call.after.includes(node.calls[at - 1].site)));
-  for (let grew = true; grew;) {
-    grew = false;
-    const nodes = groupCalls(calls, open);
-    for (const node of nodes.filter((node) => node.closed && (nodes.length < 6 || forks(node)))) {
-      if (open.has(node.module)) continue;
-      open.add(node.module);
-      if (groupCalls(calls, open).length <= most) grew = true;
-      else open.delete(node.module);
-    }
+// A module's work over that of its longest chain: 1 for a chain, 4 for four equal branches.
+function parallelism(calls) {
+  const ends = new Map(), cost = (call) => Math.round(call.cost ?? 1);
+  for (const call of calls) ends.set(call.site, cost(call) + Math.max(0, ...call.after.map((site) => ends.get(site) ?? 0)));
+  const work = calls.reduce((sum, call) => sum + cost(call), 0);
+  return { work, width: work / [...ends.values()].reduce((a, b) => Math.max(a, b), 1) };
+}
+
+// Open the modules that hold branches, those with most work off their longest chain first, for as long as the picture stays small.
+function firstOpenModules(calls, most = Math.min(Math.max(64, calls.length / 8), 160)) {
+  let open = new Set(["(top level)"]);
+  const tryOpening = (modules) => {
+    const wider = new Set([...open, ...modules]);
+    if (wider.size > open.size && groupCalls(calls, wider).length <= most) open = wider;
+  };
+  const inside = Map.groupBy(calls.flatMap((call) => modulesAround(call.layer).map((module) => ({ module, call }))), ({ module }) => module);
+  const widths = [...inside].map(([module, members]) => ({ module, ...parallelism(members.map(({ call }) => call)) }));
+  const hidden = ({ work, width }) => work - work / width;
+  for (const { module } of widths.filter(({ width }) => width > 1).sort((a, b) => hidden(b) - hidden(a)).slice(0, most)) {
+    tryOpening([...modulesAround(module), module]);
+  }
+  for (let size = 0; open.size > size && groupCalls(calls, open).length < 6;) {
+    size = open.size;
+    for (const node of groupCalls(calls, open).filter((node) => node.closed)) tryOpening([node.module]);
   }
   return [...open];
 }

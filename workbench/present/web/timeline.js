@@ -7,12 +7,16 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
   let height = 0, bars = [], legend = [];
 
   for (const panel of panels) {
-    panel.top = height;
-    height += TITLE + panel.lanes.length * ROW + STRIP + GAP;
     panel.byLane = panel.lanes.map(() => []);
     for (const [k, lane] of panel.lane.entries()) panel.byLane[lane].push(k);
     panel.end = panel.start.reduce((end, start, k) => Math.max(end, start + panel.duration[k]), 0);
     panel.onPath = new Set(panel.operations.critical);
+  }
+  // A kernel's place in its timeline means nothing under another schedule, so its layer takes over.
+  if (state.kernel && state.kernel[2] !== panels[state.kernel[0]]?.title) {
+    const [, , , site, name] = state.kernel;
+    Object.assign(state, { kernel: null, focus: state.focus ?? (site == null ? null : { sites: [site, site], name }) });
+    save();
   }
   const most = Math.max(...panels.map(mostRunning));
   const rowY = (panel, lane) => panel.top + TITLE + (lane + 0.5) * ROW;
@@ -23,6 +27,13 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
   const range = () => (state.range?.[1] > state.range?.[0] ? state.range : fitted);
   const operationName = (panel, k) => strings[panel.operations.name[panel.operation[k]]];
   const selected = () => (panels[state.kernel?.[0]]?.start[state.kernel[1]] == null ? [] : [panels[state.kernel[0]], state.kernel[1]]);
+  const siteOf = (panel, k) => panel.operations.site[panel.operation[k]] ?? null;
+  const inFocus = (panel, k) => {
+    const { layer, sites } = state.focus ?? {}, site = siteOf(panel, k);
+    return (!layer || strings[panel.layer[k]] === layer) && (!sites || (site != null && site >= sites[0] && site <= sites[1]));
+  };
+  // The timeline holds the selection, and the layer graph shows what it is told.
+  node.announce = () => tell(node, "selection", { focus: state.focus, site: selected().length ? siteOf(...selected()) : null });
 
   const modes = Object.entries({ phase: "phase", layer: "layer", fragment: "fragment", kind: "kernel kind", lane: "lane" })
     .filter(([mode]) => mode === "kind" || mode === "lane" || panels.some((panel) => panel.operations.name.length || panel.phase.some(Boolean)));
@@ -36,6 +47,7 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
     Object.assign(state, changes);
     save();
     if (!("range" in changes)) restyle();
+    if ("kernel" in changes || "focus" in changes) node.announce();
     return draw();
   };
   const zoom = (factor) => {
@@ -63,8 +75,8 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
       element("span", { class: "lw-group" }, button("+", "Zoom in", () => zoom(0.5)), button("−", "Zoom out", () => zoom(2)), panButton,
         button("Reset", "Reset the zoom", () => change({ range: null })),
         whole[1] > fitted[1] && button("All", "Show every timeline to its end", () => change({ range: whole })),
-        exportButtons("timeline", plotToSvg(plot, withLegend)))),
-    keys, element("div", { class: "lw-stage" }, plot, cursor), details);
+        exportButtons("timeline", () => withoutDetails(plotToSvg(plot, withLegend))))),
+    keys, element("div", { class: "lw-stage" }, plot, cursor, details), crowdingNote(panels));
 
   function withLegend({ data, layout }) {
     const entries = legend.map(([name, color]) => ({ type: "bar", x: [null], y: [null], name: plotlyText(name), marker: { color } }));
@@ -81,21 +93,19 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
       element("span", { class: "lw-spacer" }),
       element("span", { class: "lw-muted lw-screen" }, "Drag to zoom, click a bar for details.",
         panels.some((panel) => panel.lanes[0].endsWith("★")) ? " ★ high priority" : ""));
-    const query = String(state.search).trim().toLowerCase(), { layer, sites } = state.focus ?? {};
+    const query = String(state.search).trim().toLowerCase();
     const matches = strings.map((text) => text?.toLowerCase().includes(query) ?? false);
     let count = 0;
     for (const panel of panels) {
       panel.lit = panel.operation.map((operation, k) => {
-        const site = panel.operations.site[operation];
         const lit = (!query || matches[panel.name[k]] || matches[panel.layer[k]] || !!matches[panel.operations.name[operation]])
-          && (!state.critical || panel.onPath.has(operation))
-          && (!layer || strings[panel.layer[k]] === layer)
-          && (!sites || (site != null && site >= sites[0] && site <= sites[1]));
+          && (!state.critical || panel.onPath.has(operation)) && inFocus(panel, k);
         count += lit;
         return lit;
       });
     }
     const filtered = query || state.critical || state.focus;
+    for (const panel of panels) panel.litUs = filtered ? panel.duration.reduce((sum, us, k) => sum + us * panel.lit[k], 0) : null;
     found.replaceChildren(filtered ? `${count.toLocaleString("en")} lit${state.focus ? ` in ${clip(String(state.focus.name), 30)} ` : ""}` : "",
       state.focus ? button("×", "Clear the selection", () => tell(node, "focus", null)) : "");
     showDetails();
@@ -142,25 +152,49 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
     for (const panel of panels) {
       const title = `<b>${panel.predicted ? "PREDICTED · " : ""}${plotlyText(panel.title)}</b>`;
       const room = Math.floor((node.clientWidth - margin.l) / (6.1 * scale)) - panel.title.length - (panel.predicted ? 16 : 4);
-      annotations.push({ ...note, x: 0, xanchor: "left", y: panel.top + TITLE * 0.55, text: `${title}   ${plotlyText(clip(panel.detail, Math.max(room, 20)))}` });
+      const detail = `${panel.litUs == null ? "" : `${duration(panel.litUs)} lit · `}${panel.detail}`;
+      annotations.push({ ...note, x: 0, xanchor: "left", y: panel.top + TITLE * 0.55, text: `${title}   ${plotlyText(clip(detail, Math.max(room, 20)))}` });
       if (panel.end > to) annotations.push({ ...note, x: 1, xanchor: "right", y: stripY(panel) + GAP * 0.6, font: { size: 11 * scale }, text: `ends at ${duration(panel.end)} →` });
       shapes.push({ type: "rect", layer: "below", xref: "paper", x0: 0, x1: 1, y0: panel.top + TITLE, y1: stripY(panel) - STRIP,
         fillcolor: panel.predicted ? "rgba(0,0,0,0)" : "rgba(128,128,128,0.07)", line: { width: panel.predicted ? 1.5 : 0, dash: "dash", color: GREY } });
     }
     const [panel, k] = selected();
     if (panel) {
-      const y = rowY(panel, panel.lane[k]), line = { color: "#D55E00", width: 2 };
+      const y = rowY(panel, panel.lane[k]), line = { color: getComputedStyle(node).color, width: 2 };
       shapes.push({ type: "rect", x0: ms(panel.start[k]), x1: ms(panel.start[k] + panel.duration[k]), y0: y - ROW / 2, y1: y + ROW / 2, line });
       const head = panel.start[panel.operation.indexOf(panel.operation[k])];
       for (const { kernel } of waitsOf(panel, k).filter(({ kernel }) => kernel >= 0)) {
-        annotations.push({ name: "wait", text: "", x: ms(head), y, axref: "x", ayref: "y", arrowhead: 2, arrowwidth: 2, arrowcolor: line.color,
+        annotations.push({ name: "wait", text: "", x: ms(head), y, axref: "x", ayref: "y", arrowhead: 2, arrowwidth: 2, arrowcolor: PALETTE[5],
           ax: ms(Math.max(panel.start[kernel] + panel.duration[kernel], from)), ay: rowY(panel, panel.lane[kernel]) });
       }
     }
     return { shapes, annotations };
   }
 
+  // The details get room of their own, under the timeline that they describe, so that they cover nothing.
+  function stack() {
+    height = 0;
+    for (const panel of panels) {
+      panel.top = height;
+      height += TITLE + panel.lanes.length * ROW + STRIP + GAP;
+      if (panel !== selected()[0]) continue;
+      details.style.top = `${margin.t + height + 4}px`;
+      height += details.offsetHeight && details.offsetHeight + GAP;
+    }
+  }
+
+  async function withoutDetails(work) {
+    const { hidden } = details;
+    details.hidden = true;
+    await draw();
+    const result = await work();
+    details.hidden = hidden;
+    await draw();
+    return result;
+  }
+
   function draw() {
+    stack();
     const [from, to] = range(), pixels = Math.max(node.clientWidth - margin.l - margin.r, 100), pixel = (to - from) / pixels;
     bars = visibleBars(panels, from, to, pixel);
     // Bars outside the highlight are faint. A bar that merges several kernels fades with its idle share.
@@ -204,15 +238,21 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
     if (moved.some((us, end) => Math.abs(us - range()[end]) > 2e-3)) change({ range: moved });
   });
   plot.on("plotly_doubleclick", () => change({ range: null }));
-  plot.on("plotly_click", ({ points: [point] }) => {
+  plot.on("plotly_click", async ({ points: [point] }) => {
     const bar = point.curveNumber === 0 && bars[point.pointNumber];
     if (!bar) return;
     const margin = 4 * (bar.end - bar.start);
     if (bar.count > 1) return change({ range: [Math.max(bar.start - margin, 0), bar.end + margin] });
-    change({ kernel: [panels.indexOf(bar.panel), bar.kernel] });
-    tell(node, "kernel", { layer: strings[bar.panel.layer[bar.kernel]], site: bar.panel.operations.site[bar.panel.operation[bar.kernel]] });
+    const { panel, kernel: k } = bar;
+    if (!inFocus(panel, k)) tell(node, "focus", null);
+    await change({ kernel: [panels.indexOf(panel), k, panel.title, siteOf(panel, k), strings[panel.layer[k]]] });
+    details.scrollIntoView({ block: "nearest" });
   });
-  hear(node, "focus", (focus) => change({ focus }));
+  hear(node, "focus", (focus) => {
+    state.focus = focus;
+    change({ kernel: focus && selected().length && inFocus(...selected()) ? state.kernel : null });
+  });
+  node.announce();
 
   // For the player, which follows the last timeline: the one that the lesson is about.
   const played = panels.at(-1);

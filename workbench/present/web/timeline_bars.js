@@ -82,3 +82,13 @@ function mostRunning(panel) {
     return Math.max(most, k + 1 - ended);
   }, 1);
 }
+
+// Why a strip may count more kernels than there are lanes. A trace's rows are the real streams, so it needs no note.
+function crowdingNote(panels) {
+  const planned = (panel) => panel.lanes.filter((name) => name !== "unmatched").length;
+  const panel = panels.findLast((one) => one.operations.name.length && !one.predicted && mostRunning(one) > planned(one));
+  if (!panel) return "";
+  return element("p", { class: "lw-muted lw-crowding" },
+    `The grey strips count kernels, not lanes: ${panel.title} reaches ${mostRunning(panel)} on ${planned(panel)} lane${planned(panel) > 1 ? "s" : ""}. `,
+    "cuDNN may run one operation's kernels side by side on streams of its own, and a kernel may start while the one before it is finishing.");
+}

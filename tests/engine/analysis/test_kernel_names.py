@@ -1,0 +1,29 @@
+import pytest
+
+from lanework.engine.analysis.kernel_names import demangled, short_name
+from lanework.workbench.store import recorded_run
+
+
+@pytest.mark.parametrize(
+    ("name", "full", "short"),
+    [
+        ("_ZN7cutlass6KernelINS_4conv4GemmILi64EEEEEvT_", "cutlass::Kernel<conv::Gemm, …>", "Gemm"),
+        ("_Z9add_floatPfS_i", "add_float", "add_float"),
+        ("_ZN2at6native6reduceILi512EfEEvT0_", "at::native::reduce<…>", "reduce"),
+        (
+            "__nv_static_32__b4_10_one_cu__ZN15_GLOBAL__N__b4413oneRankReduceI3SumIfEEEvPv",
+            "(anonymous namespace)::oneRankReduce<Sum, …>",
+            "oneRankReduce",
+        ),
+        ("std::enable_if<!(false), void>::type internal::gemvx::kernel<int>(P)", None, "gemvx::kernel"),
+        ("void at::native::reduce_kernel<512, 1>(int)", None, "reduce_kernel"),
+        ("triton_poi_Z3", None, "triton_poi_Z3"),
+    ],
+)
+def test_a_name_reads_as_cpp_does(name, full, short):
+    assert (demangled(name), short_name(name)) == (full or name, short)
+
+
+def test_the_names_that_the_profiler_left_mangled_are_read():
+    mangled = {k.name for k in recorded_run("googlenet-b32").baseline.timeline if k.name.startswith("_Z")}
+    assert {short_name(name) for name in mangled} == {"ImplicitGemmConvolution"}
