@@ -193,7 +193,7 @@ def _large_batches() -> Lesson:
         runs[128],
         large,
         f"At batch 8, running GoogLeNet's branches side by side gains {times(small.speedup)}. A larger batch leaves "
-        f"the graph as it is: the same {len(small.operations)} operations, each needing the same others. They only grow.",
+        f"the graph as it is: the same {len(small.operations)} operations, with the same dependencies.",
         "What does the same schedule gain at batch 128?",
         ["Less", "About the same", "More: there is more work to overlap"],
         0 if ratio < 0.9 else 1 if ratio < 1.1 else 2,

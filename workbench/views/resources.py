@@ -26,7 +26,9 @@ def show() -> None:
         return
     left, right = st.columns([1, 2])
     with left:
-        schedule = display.url_control(st.selectbox, "Schedule", "schedule", names, names[0], resets=("pair",), help="Whose kernels.")
+        schedule = display.url_control(
+            st.selectbox, "Schedule", "schedule", names, names[0], resets=("pair",), help="Whose kernels."
+        )
     pairs = _pairs(entry, schedule)
     chosen = None
     if pairs:

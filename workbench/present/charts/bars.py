@@ -48,6 +48,8 @@ def utilization_bars(results: Sequence[ScheduleResult]) -> go.Figure:
             hoverinfo="skip",
         )
         for result in results
-        for readings in [(result.nvml.utilization_percent, result.nvml.sm_activity_percent, result.nvml.sm_occupancy_percent)]
+        for readings in [
+            (result.nvml.utilization_percent, result.nvml.sm_activity_percent, result.nvml.sm_occupancy_percent)
+        ]
     ]
     return figure(bars, "NVML metric", "reading (%)", 230, yaxis={"range": [0, 120]})
