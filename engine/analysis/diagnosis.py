@@ -11,6 +11,7 @@ from .paths import CriticalPath, critical_path_of
 from .simulator import can_replan, can_simulate, full_gpu_us, simulate, step_of, with_lanes
 from .speedup import best, challengers, clearly_loses, factors
 from .technique_findings import technique_findings
+from .unreplayed import eager_findings
 
 _LAUNCH_BOUND = 1.25  # Eager over serial.
 _NEAR_BOUND = 1.25
@@ -19,7 +20,7 @@ _LAYERS_NAMED = 3
 
 
 def diagnose(run: Run) -> list[Finding]:
-    findings = [_launch_bound(run)]
+    findings = [_launch_bound(run), *eager_findings(run)]
     if (leader := best(run)) and leader.operations and not leader.processes:
         path = critical_path_of(leader.operations)
         findings.append(_gpu_limit(run, leader, path) if run.device.type == "cuda" else _cpu_limit(run, leader, path))

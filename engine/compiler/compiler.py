@@ -22,6 +22,7 @@ from ..tape.tape import Tape
 from ..tape.work import bytes_moved, flops
 from .compiled_step import CompiledStep
 from .search import Searcher
+from .variants import commonest_variant
 
 
 class Compiling(str):
@@ -33,7 +34,8 @@ class Compiler:
 
     def __init__(self, step: Step) -> None:
         self.step = step
-        self._tapes: dict[int, Tape] = {}  # By fragments.
+        self._variants: dict[int, Step] = {}  # By fragments: the step, on the batches that its tape is right for.
+        self._tapes: dict[int, Tape] = {}  # Likewise.
         self._fused: dict[int, Tape | str] = {}  # Likewise: the step as Inductor compiled it, or why it could not.
         self._graphs: dict[int, list[tuple[Tape, Graph]]] = {}  # By the cores that the costs were measured with.
 
@@ -51,12 +53,16 @@ class Compiler:
                 compiled = self._follow(replace(recipe, fused=fuse))
             else:
                 on_activity("searching")
-                compiled = Searcher(self.step, self._record(1), self._follow, replace(options, fuse=fuse)).choose()
+                recorded = self._record(1)
+                compiled = Searcher(self._variants[1], recorded, self._follow, replace(options, fuse=fuse)).choose()
         return replace(compiled, fusion_note=fusion_note)
 
     def _record(self, fragments: int) -> Tape:
         if fragments not in self._tapes:
-            self._tapes[fragments] = self.step.record(fragments)
+            self._variants[fragments] = commonest_variant(self.step, fragments)
+            self._tapes[fragments] = self._variants[fragments].record(fragments)
+        if (variant := self._variants[fragments]).narrowed:  # Whatever runs the tape next needs a batch that fits it.
+            variant.load(next(variant.batches()))
         return self._tapes[fragments]
 
     def _fuse(self, fragments: int, on_activity: Callable[[str], None]) -> Tape | str:
@@ -64,14 +70,16 @@ class Compiler:
         if fragments not in self._fused:
             on_activity(Compiling("compiling with Inductor; the first time, that takes minutes"))
             try:
-                self._fused[fragments] = record_fused(self.step, unfused, fragments)
+                fused = record_fused(self._variants[fragments], unfused, fragments)
+                self._fused[fragments] = replace(fused, premises=unfused.premises)
             except UnavailableError as error:
                 self._fused[fragments] = str(error)
             on_activity("planning")
         return self._fused[fragments]
 
     def _follow(self, recipe: Recipe) -> CompiledStep:
-        tape = self._fused[recipe.fragments] if recipe.fused else self._record(recipe.fragments)
+        recorded, step = self._record(recipe.fragments), self._variants[recipe.fragments]
+        tape = self._fused[recipe.fragments] if recipe.fused else recorded
         assert isinstance(tape, Tape)
         for rewrite in recipe.rewrites:
             tape = rewrite(tape)
@@ -82,7 +90,7 @@ class Compiler:
         if recipe.tune:
             tape, algorithms = recipe.tune(tape, graph, plan)
             graph = limit(self._graph(tape))
-        return CompiledStep(self.step, tape, graph, plan, recipe.fragments, recipe.changes_rounding, algorithms)
+        return CompiledStep(step, tape, graph, plan, recipe.fragments, recipe.changes_rounding, algorithms)
 
     def _graph(self, tape: Tape) -> Graph:
         """The operation graph, with each operation's cost measured by running the tape."""

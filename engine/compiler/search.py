@@ -133,7 +133,8 @@ class Searcher:
         if (one.cpu_only if self._on_gpu else part.needs_gpu) or (part.within_fusion and options.fuse):
             return False
         if part.cuts_batch_by and options.accumulate == 1:  # Fused, each count of fragments would be compiled anew.
-            return not options.fuse and (self.step.samples or 0) >= max(options.fragments, options.workers, 2)
+            whole = options.fuse or self.step.reads_batch  # Fragments would give Python answers of their own.
+            return not whole and (self.step.samples or 0) >= max(options.fragments, options.workers, 2)
         if part.chooses_algorithms:
             passes = sum(1 + (op.kind != "convolution") for op in self.recorded.operations if op.kind in CONVOLUTIONS)
             return find_spec("cudnn") is not None and 0 < passes * _CHOOSING_AN_ALGORITHM_S < left_s()

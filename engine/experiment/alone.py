@@ -2,9 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from statistics import fmean
 from typing import Any
@@ -13,6 +13,7 @@ import torch
 
 from ..compiler.compiled_step import CompiledStep
 from ..compiler.compiler import Compiler
+from ..compiler.variants import Replays
 from ..device import ranks
 from ..device.hardware import peak_memory_mib, reset_memory_peak, synchronize
 from ..measure import nvml
@@ -25,13 +26,13 @@ from ..runtime.processes import ProcessExecutor
 from ..schedules.recipe import Options
 from ..spec.schedules import BASELINE, EAGER, ScheduleSpec
 from ..spec.settings import Settings
-from ..tape.tape import LOSS_KEY
-from ..workloads.evaluation import Evaluation
+from ..tape.tape import LOSS_KEY, Tensors
 from ..workloads.trainer import Trainer
 from ..workloads.weights import save_weights
 from .baselines import EagerExecutor
 
 Progress = Callable[[float, str], None]  # The share done, and what is being done.
+TakeStep = Callable[[Callable[[], None]], Tensors]  # Its argument waits until no batch is being read.
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def watch_steadily(step: Step, executor: Executor, *, profile: bool) -> dict[str
         readings = nvml.watch(work, step.device) if profile else nvml.unavailable("profiling was off")
         synchronize(step.device)
     note = "the run ended before it was traced" if profile else "profiling was off"
-    processes = isinstance(executor, ProcessExecutor)
+    processes = isinstance(executor.unasked, ProcessExecutor)
     return {"step_ms": step_ms, "nvml": readings, "timeline_note": note, "processes": processes}
 
 
@@ -83,7 +84,8 @@ def measure_alone(
         progress(0.0, doing)
         started += time.perf_counter()
 
-    compiled = None if EAGER in spec else compiler.compile(spec, Options.of(settings, device), report)
+    options = Options.of(settings, device)
+    compiled = None if EAGER in spec else compiler.compile(spec, options, report)
     setup_s = time.perf_counter() - started
 
     reset_memory_peak(device)
@@ -93,18 +95,24 @@ def measure_alone(
         with trainer.preserved() as at_start:
             for _ in range(2):
                 executor.step()
-            facts: dict[str, object] = {"schedule": schedule, "peak_memory_mib": peak_memory_mib(device)}
+            facts: dict[str, Any] = {"schedule": schedule, "peak_memory_mib": peak_memory_mib(device)}
             progress(0.15, "checking against eager PyTorch")
             trainer.restore(at_start)
             facts["check"] = compiled.check(executor) if compiled else check_against_step(trainer, executor)
             trainer.restore(at_start)
-            facts |= _train(trainer, executor, settings.steps, lambda done, doing: progress(0.25 + 0.6 * done, doing))
+            with _on_any_batch(trainer, compiled, executor, spec, options) as take_step, executor.on_its_cores():
+                facts |= _train(
+                    trainer, take_step, settings.steps, lambda done, doing: progress(0.25 + 0.6 * done, doing)
+                )
+            if None not in facts["losses"]:
+                held_out = trainer.evaluate()
+                facts |= {"accuracy": held_out.accuracy, "held_out_loss": held_out.loss}
             _save(trainer, schedule, settings, facts)
         if compiled:
             facts |= compiled.facts() | {"setup_s": setup_s}
             facts |= {"same_maths": compiled.maths_note is None, "maths_note": compiled.maths_note}
         progress(0.9, "measuring")
-        facts |= watch_steadily(trainer, executor, profile=settings.profile)
+        facts |= watch_steadily(compiled.step if compiled else trainer, executor, profile=settings.profile)
     return Measured(ScheduleResult.model_validate(facts), compiled)
 
 
@@ -118,15 +126,40 @@ def _save(trainer: Trainer, schedule: str, settings: Settings, facts: dict[str, 
         trainer.notes.append(f"The weights that {schedule} trained {saved}")
 
 
-def _train(trainer: Trainer, executor: Executor, steps: int, progress: Progress) -> dict[str, object]:
+@contextmanager
+def _on_any_batch(
+    trainer: Trainer, compiled: CompiledStep | None, executor: Executor, spec: ScheduleSpec, options: Options
+) -> Iterator[TakeStep]:
+    """If the step's Python reads its batch, a batch may need another replay than `executor`."""
+    if compiled is None or not compiled.tape.premises:
+        yield lambda rest: executor.run()
+        return
+    chosen = spec
+    if compiled.search:
+        chosen = ScheduleSpec.parse(compiled.search.chosen)
+        options = replace(options, asked_lanes=compiled.search.lanes, fuse=False)
+    with Replays(compiled, executor, lambda step: Compiler(step).compile(chosen, options)) as replays:
+        yield replays.run
+    timed, *others = replays.steps_by_variant
+    if others:
+        real = f", and {replays.real_steps} took plain PyTorch, as there were more answers still" * bool(
+            replays.real_steps
+        )
+        trainer.notes.append(
+            f"{spec}: Python reads the batch in {compiled.tape.premises[0].origin}, so each answer has a replay of its "
+            f"own, checked before use. The times and memory are those of the replay that took {timed} of the steps; "
+            f"{sum(others)} took {'another' if len(others) == 1 else f'{len(others)} others'}{real}."
+        )
+
+
+def _train(trainer: Trainer, take_step: TakeStep, steps: int, progress: Progress) -> dict[str, object]:
     """The fields of a ScheduleResult. It stops at the first loss that is not a finite number, which is kept as None."""
     losses: list[float | None] = []
     load_ms, wait_ms = [], []
-    with executor.on_its_cores(), closing(trainer.feed.streamed(steps)) as deliveries:
+    with closing(trainer.feed.streamed(steps)) as deliveries:
         for delivery in deliveries:
             trainer.load(delivery.batch)
-            executor.step()
-            loss = executor.outputs[LOSS_KEY].item()
+            loss = take_step(delivery.rest)[LOSS_KEY].item()
             losses.append(loss if math.isfinite(loss) else None)
             load_ms.append(delivery.load_ms)
             wait_ms.append(delivery.wait_ms)
@@ -135,5 +168,4 @@ def _train(trainer: Trainer, executor: Executor, steps: int, progress: Progress)
                 break
     # Nothing could have been read ahead of the first batch.
     waits = {"load_ms": fmean(load_ms[1:] or load_ms), "data_wait_ms": fmean(wait_ms[1:] or [0.0])}
-    held_out = Evaluation() if None in losses else trainer.evaluate()
-    return {"losses": losses, "accuracy": held_out.accuracy, "held_out_loss": held_out.loss, **waits}
+    return {"losses": losses, **waits}

@@ -10,11 +10,11 @@ import torch
 from ..compiler.compiler import Compiler
 from ..device import ranks
 from ..device.hardware import choose_device, device_notes, is_out_of_memory
-from ..errors import InputError, LaneworkError, RunError, first_line
+from ..errors import InputError, LaneworkError, RunError, TapeError, first_line
 from ..kernels.registry import faults_in
 from ..measure.peaks import measure_peaks
 from ..runs.run import Check, Run, ScheduleResult, Sweep, WorkloadFacts
-from ..spec.schedules import BASELINE, ScheduleSpec
+from ..spec.schedules import BASELINE, EAGER, ScheduleSpec
 from ..spec.settings import Settings
 from ..spec.sweeps import check_sweeps
 from ..workloads.as_given import weights_put_back
@@ -101,6 +101,7 @@ class _Experiment:
         self._sweeps: list[Sweep] = []
         self._comparison = Comparison(())
         self._failures: list[str] = []
+        self._refused = False  # The last failure was a step that cannot be replayed.
 
     def run(self, knobs: Knobs) -> Run:
         try:
@@ -115,17 +116,22 @@ class _Experiment:
 
     def _measure_each(self) -> None:
         for index, schedule in enumerate(self._settings.schedules):
-            progress = _part(self._on_progress, index * self._share, self._share, schedule)
-            one = None
-            with self._surviving(schedule):
-                one = measure_alone(self._trainer, self._compiler, schedule, self._settings, progress)
-            if one:
-                self._measured.append(one)
-                self._failures += _failures(one.result)
-                self._comparison = Comparison(tuple(done.result for done in self._measured))
-                self._on_partial(self._current("incomplete"))
-            elif schedule == BASELINE:
+            if not self._measure(schedule, index) and schedule == BASELINE:
+                if self._refused and EAGER not in self._settings.schedules:  # Eager can still show where time goes.
+                    self._measure(EAGER, index)
                 return
+
+    def _measure(self, schedule: str, index: int) -> bool:
+        progress = _part(self._on_progress, index * self._share, self._share, schedule)
+        one = None
+        with self._surviving(schedule):
+            one = measure_alone(self._trainer, self._compiler, schedule, self._settings, progress)
+        if one:
+            self._measured.append(one)
+            self._failures += _failures(one.result)
+            self._comparison = Comparison(tuple(done.result for done in self._measured))
+            self._on_partial(self._current("incomplete"))
+        return one is not None
 
     def _run_sweeps(self, knobs: Knobs) -> None:
         sweeper = Sweeper(self._compiler, self._workload, self._settings, knobs)
@@ -156,6 +162,7 @@ class _Experiment:
         except _FAILURES as error:
             if isinstance(error, torch.AcceleratorError) or ranks.count() > 1:
                 raise
+            self._refused = isinstance(error, TapeError)
             self._failures.append(f"{subject}: {explain(error)}")
 
     def _current(self, status: str) -> Run:

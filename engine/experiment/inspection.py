@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from ..compiler.compiler import Compiler
+from ..compiler.variants import commonest_variant
 from ..device.hardware import choose_device
 from ..errors import InputError
 from ..planning.graph import critical_path
@@ -39,7 +40,7 @@ class Inspection:
 
 def inspect_workload(workload: Workload, settings: Settings) -> Inspection:
     trainer = Trainer(workload, settings, torch.device("cpu"))
-    tape = rewritten = trainer.record()
+    tape = rewritten = commonest_variant(trainer, 1).record()
     for rewrite in recipe_for(ScheduleSpec((BRANCH_PARALLEL,)), Options.of(settings, trainer.device)).rewrites:
         rewritten = rewrite(rewritten)
     chain = _longest_chain(tape)

@@ -15,6 +15,7 @@ from ..device.hardware import describe_device, using_cores, versions
 from ..errors import UnavailableError
 from ..measure import cpu_timeline, cuda_timeline
 from ..measure.costs import measure_costs_us
+from ..measure.eager_timeline import untaped_timeline
 from ..measure.neighbours import CpuWatch
 from ..measure.peaks import measure_cores_worth, measure_peaks
 from ..measure.timing import Work, paired_timing, time_rounds, typical_ms
@@ -64,17 +65,19 @@ def compare(
         sharded = any(one.compiled and one.compiled.plan.processes for one in schedules)
         if serial and serial.compiled and sharded and device.type == "cpu":
             with using_cores(1):
-                work = steady_work(step, stack.enter_context(serial.compiled.start()))
+                work = steady_work(serial.compiled.step, stack.enter_context(serial.compiled.start()))
+                work()  # The costs below are measured on the batch that this loads.
                 others[ONE_THREAD] = StartedPeer(work, {"layers_us": _layers_us(serial.compiled.tape)})
             others[ONE_THREAD].facts["cores_worth"] = measure_cores_worth(torch.get_num_threads())
         executors: dict[str, Executor] = {}
-        for one in schedules:
-            name = one.result.schedule
-            executors[name] = stack.enter_context(start(step, one.compiled))
-            if one.compiled and name != BASELINE:
-                executors[_one_lane(name)] = stack.enter_context(one.compiled.on_one_lane().start())
         works = {name: peer.work for name, peer in others.items()}
-        works |= {name: steady_work(step, executor) for name, executor in executors.items()}
+        for one in schedules:
+            name, guide = one.result.schedule, one.compiled or (serial.compiled if serial else None)
+            own = guide.step if guide else step  # Its batches are those that the tape is right for.
+            executors[name] = stack.enter_context(start(step, one.compiled))
+            works[name] = steady_work(own, executors[name])
+            if one.compiled and name != BASELINE:
+                works[_one_lane(name)] = steady_work(own, stack.enter_context(one.compiled.on_one_lane().start()))
 
         step.restore(at_start)
         watch = CpuWatch()
@@ -100,7 +103,7 @@ def compare(
             step.restore(at_start)
             guide = one.compiled or (serial.compiled if serial else None)  # Eager runs serial's operations.
             try:
-                timeline = _trace(step, guide, executors[name], works[name], results[index].step_ms)
+                timeline = _trace(guide.step if guide else step, guide, executors[name].unasked, results[index].step_ms)
             except UnavailableError as error:
                 update: dict[str, object] = {"timeline_note": str(error)}
             else:
@@ -111,15 +114,14 @@ def compare(
         yield Comparison(tuple(results), peers, crowded)
 
 
-def _trace(
-    step: Step, guide: CompiledStep | None, executor: Executor, work: Work, step_ms: float
-) -> tuple[Kernel, ...]:
-    """`work` loads a batch and steps `executor`, whose kernels are named after the operations of `guide`."""
-    eager = isinstance(executor, EagerExecutor)
+def _trace(step: Step, guide: CompiledStep | None, executor: Executor, step_ms: float) -> tuple[Kernel, ...]:
+    """The kernels of `executor` are named after the operations of `guide`, if the step has a tape."""
+    eager, work = isinstance(executor, EagerExecutor), steady_work(step, executor)
     if eager and step.device.type == "cpu":
+        step.load(next(step.batches()))
         return cpu_timeline.eager_timeline(executor.step, step.model, guide.tape if guide else None)
     if guide is None:
-        raise UnavailableError(f"there is no {BASELINE} tape to name its kernels by")
+        return untaped_timeline(step)
     if isinstance(executor, ThreadExecutor | ProcessExecutor):
         return cpu_timeline.planned_timeline(work, executor, guide.tape, guide.graph, guide.plan)
     # Eager really is limited by its launches, so holding the GPU back would hide its gaps.

@@ -86,6 +86,6 @@ def _measure(serial: CompiledStep, compiled: CompiledStep) -> dict[str, object]:
     step = compiled.step
     with step.preserved(), serial.start() as baseline, compiled.start() as executor:
         facts = {"check": compiled.check(executor), "same_maths": compiled.maths_note is None}
-        works = {BASELINE: steady_work(step, baseline), "own": steady_work(step, executor)}
+        works = {BASELINE: steady_work(serial.step, baseline), "own": steady_work(step, executor)}
         rounds_ms = time_rounds(works, step.device)
     return facts | {"serial_ms": typical_ms(rounds_ms[BASELINE])} | paired_timing(rounds_ms["own"], rounds_ms[BASELINE])

@@ -27,26 +27,34 @@ def kernels_by_operation(tape: Tape, plan: Plan) -> list[list[DeviceEvent]]:
     """Trace a plan that overlaps nothing, with a marker kernel before each operation, and cut at the markers."""
     with CudaGraphExecutor(tape, plan, lambda _: spin(1)) as executor:
         executor.step()
-        groups = _cut_at_markers(_trace(executor.step, tape.device))
+        groups = cut_at_markers(trace_events(executor.step, tape.device))
     if len(groups) != len(tape.operations):
         raise UnavailableError(f"the profiler saw {len(groups)} of {len(tape.operations)} operations")
     by_operation = {launch.operation: group for launch, group in zip(plan.launches, groups, strict=True)}
     return [by_operation[index] for index in range(len(groups))]
 
 
-def trace_step(step: Work, hold_ms: float, device: torch.device) -> list[DeviceEvent]:
+def trace_step(
+    step: Callable[[], object], hold_ms: float, device: torch.device, reset: Work | None = None
+) -> list[DeviceEvent]:
     """One step's events. The first traced step is stretched, so this is the median of the later ones.
 
     Traced, a large graph takes longer to launch than to run, which would leave a false gap in it.
     So the marker before each step holds the GPU back for `hold_ms`, while the host queues the step.
+    `reset` runs before each step, and its events are left out.
     """
 
     def steps() -> None:
         for _ in range(_TRACED_STEPS):
+            if reset:
+                spin(1)
+                reset()
+                torch.cuda.synchronize(device)
             spin(1 + int(hold_ms * _CYCLES_PER_MS))
             step()
 
-    later = [events for events in _cut_at_markers(_trace(steps, device)) if events][1:]
+    groups = cut_at_markers(trace_events(steps, device))
+    later = [events for events in (groups[1::2] if reset else groups) if events][1:]
     if not later:
         raise UnavailableError("the profiler recorded no GPU kernel")
     later.sort(key=lambda events: max(event.end_us for event in events) - events[0].start_us)
@@ -82,7 +90,7 @@ def label_events(
     return tuple(kernels)
 
 
-def _trace(work: Callable[[], None], device: torch.device) -> list[DeviceEvent]:
+def trace_events(work: Callable[[], None], device: torch.device) -> list[DeviceEvent]:
     if ProfilerActivity.CUDA not in torch.profiler.supported_activities():
         raise UnavailableError("this build of PyTorch cannot profile CUDA kernels")
     torch.cuda.synchronize(device)
@@ -105,7 +113,7 @@ def _trace(work: Callable[[], None], device: torch.device) -> list[DeviceEvent]:
     return events
 
 
-def _cut_at_markers(events: list[DeviceEvent]) -> list[list[DeviceEvent]]:
+def cut_at_markers(events: list[DeviceEvent]) -> list[list[DeviceEvent]]:
     groups: list[list[DeviceEvent]] = []
     for event in events:
         if SPIN_KERNEL in event.name:

@@ -18,11 +18,12 @@ from ..device.torch_private import (
     operator_name,
     unwatched,
 )
-from ..errors import Blocker, SourceLine
+from ..errors import Blocker
 from ..tape.effects import written_parameters
 from ..tape.tape import Operation, Origin, Routine, Tape, Tensors, View, flatten_results, leaves, map_leaves
 from .code_watch import CodeWatch
 from .origins import OriginTracker
+from .peeks import Peek, answer_from, reading
 from .random_draws import RandomDraws
 from .source_lines import call_step, running_lines
 from .triton_launches import intercepting_triton
@@ -32,16 +33,6 @@ _TRANSFERS = {"_to_copy", "copy_"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _READS_OUTSIDE_DISPATCH = {"tolist", "numpy", "__array__", "__dlpack__"}
 _recording: ContextVar["_Recorder | None"] = ContextVar("recording", default=None)
-
-
-@dataclass(frozen=True)
-class Peek:
-    """Python looked at the values in some buffers. That is safe only if they never change."""
-
-    buffers: tuple[int, ...]
-    origin: Origin
-    how: str
-    lines: tuple[SourceLine, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -206,7 +197,7 @@ class _Recorder(TorchDispatchMode):
         with self.draws.drawing(operation) if torch.Tag.nondeterministic_seeded in func.tags else nullcontext():
             written = [] if func.is_view else self._tell_before(operation, args, kwargs)
             result = func(*args, **kwargs)
-            self._add_operation(operation, flatten_results(result), written)
+            self._add_operation(operation, result, written, tensors)
         return result
 
     def _tell_before(self, operation: Operation, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
@@ -219,12 +210,17 @@ class _Recorder(TorchDispatchMode):
             watcher.before(operation, list(leaves(list(given.values()), Tensor)), written)
         return written
 
-    def _add_operation(self, operation: Operation, returned: list[Tensor | None], written: list[Tensor]) -> None:
+    def _add_operation(self, operation: Operation, result: Any, written: list[Tensor], given: list[Tensor]) -> None:
+        returned = flatten_results(result)
         produced = [tensor for tensor in returned if tensor is not None]
         if not self.can_hold(produced):
             return
         if how := self._how_it_peeks(operation, produced):
-            self.peeks.append(Peek(self._peeked_buffers(operation), operation.origin, how, operation.lines))
+            peek = Peek(self._peeked_buffers(operation), operation.origin, how, operation.lines)
+            if operation.kind in _TRANSFERS:
+                self._add_peek(peek, reading(self.view(given[-1]), operation.origin), given[-1])
+            else:
+                self._add_peek(peek, None if produced else operation, result)
             if any(tensor.device != self.device for tensor in produced):
                 return
         made = [tensor for tensor in produced if not self._knows(tensor)]
@@ -248,7 +244,16 @@ class _Recorder(TorchDispatchMode):
 
     def peek(self, tensor: Tensor, how: str) -> None:
         if tensor.device == self.device and not (self.paused or self.busy) and self.can_hold([tensor]):
-            self.peeks.append(Peek((self.view(tensor).buffer,), self.tracker.current(), how, running_lines()))
+            view, origin = self.view(tensor), self.tracker.current()
+            peek = Peek((view.buffer,), origin, how, running_lines())
+            with self._working():
+                self._add_peek(peek, reading(view, origin), tensor)
+
+    def _add_peek(self, peek: Peek, read: Operation | None, value: Any) -> None:
+        if read:
+            with unwatched():
+                peek = replace(peek, read=read, answer=answer_from(value), earlier=tuple(self.operations))
+        self.peeks.append(peek)
 
     def _knows(self, tensor: Tensor) -> bool:
         return StorageWeakRef(tensor.untyped_storage()) in self._buffers

@@ -7,13 +7,15 @@ import torch
 
 from ..errors import Blocker
 from ..tape.effects import accesses, draws_random
-from ..tape.tape import Operation, Tape, leaves
-from .recorder import Peek, Recording
+from ..tape.tape import Operation, Premise, Tape, leaves
+from .peeks import Peek, premise_of
+from .recorder import Recording
 
 USE_TORCHRUN = "For data-parallel training, use torchrun with lanework run"
 
 
-def blockers_in(recording: Recording) -> Iterator[Blocker]:
+def blockers_in(recording: Recording, *, asks_first: bool = False) -> Iterator[Blocker]:
+    """If the replay `asks_first`, a value that Python read from the batch alone is a premise, and blocks nothing."""
     yield from recording.blockers
     for operation in filter(draws_random, recording.tape.operations):
         if operation.kind == "_cudnn_rnn":
@@ -24,10 +26,17 @@ def blockers_in(recording: Recording) -> Iterator[Blocker]:
         if getattr(operation.operator, "namespace", "").endswith("c10d"):
             yield Blocker(f"it calls torch.distributed. {USE_TORCHRUN}", lines=operation.lines)
     for peek in varying_peeks(recording):
+        if asks_first and premise_of(peek, recording.tape, recording.input_buffers):
+            continue
         cause = f"it {peek.how}. Those values change from step to step, and a replay would freeze whatever followed"
         yield Blocker(
             f"{cause} from them. Keep the choice in tensors, as torch.where does", str(peek.origin), peek.lines
         )
+
+
+def premises_in(recording: Recording) -> tuple[Premise, ...]:
+    found = (premise_of(peek, recording.tape, recording.input_buffers) for peek in varying_peeks(recording))
+    return tuple(filter(None, found))
 
 
 def varying_peeks(recording: Recording) -> list[Peek]:

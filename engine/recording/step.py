@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, repeat
 from types import CodeType
@@ -20,7 +20,7 @@ from ..tape.tape import Key, Origin, Tape, Tensors
 from .code_watch import CodeWatch
 from .random_draws import default_generators
 from .recorder import Recording, record_once
-from .replayable import blockers_in, differences
+from .replayable import blockers_in, differences, premises_in
 from .source_lines import line_naming
 from .watchers import HiddenWrites, Undo
 
@@ -42,6 +42,8 @@ class Step(ABC):
     samples: int | None = None  # In this rank's batch, if `run` can cut that into fragments.
     generators: Sequence[torch.Generator] = ()  # Those that it draws from, besides PyTorch's default ones.
     reference = "eager PyTorch"  # What a check calls `run`.
+    reads_batch = False  # Its Python reads values that follow from the batch alone.
+    narrowed = False  # All its batches give Python the same such values, so they block no replay.
     owns_device = False  # No CUDA graph but Lanework's is alive, so caches may be emptied between measurements.
 
     @abstractmethod
@@ -73,11 +75,12 @@ class Step(ABC):
             self.load(batch)
             recordings.append(self.record_once(fragments))
         first, second = recordings
-        blockers = [*blockers_in(first), *blockers_in(second), *_replaced(buffers, self.model, ())]
+        blockers = [one for recording in recordings for one in blockers_in(recording, asks_first=self.narrowed)]
+        blockers += _replaced(buffers, self.model, ())
         if blockers := blockers or list(differences(first.tape, second.tape)):
             closer = self.look_closely(fragments)
             raise UnreplayableError([*closer, *(one for one in blockers if one.cause not in {c.cause for c in closer})])
-        return second.tape
+        return replace(second.tape, premises=premises_in(second))
 
     def record_once(self, fragments: int = 1, **care: Any) -> Recording:
         run = partial(self.run, fragments)
@@ -87,7 +90,11 @@ class Step(ABC):
         """A slower recording, for when something is wrong. It finds lines, and writes that bypass the dispatcher."""
         hidden, code, buffers = HiddenWrites(self.state().values()), CodeWatch(), dict(self.model.named_buffers())
         recording = self.record_once(fragments, watchers=[hidden], code=code)
-        return [*blockers_in(recording), *hidden.blockers(), *_replaced(buffers, self.model, code.scopes)]
+        return [
+            *blockers_in(recording, asks_first=self.narrowed),
+            *hidden.blockers(),
+            *_replaced(buffers, self.model, code.scopes),
+        ]
 
     def find_other_state(self) -> Tensors:
         """Take a step, to learn its generators and which tensors it changes beyond `state()`. Those are put back."""
@@ -95,7 +102,7 @@ class Step(ABC):
         undo, addresses = Undo(known), {tensor.untyped_storage().data_ptr() for tensor in known}
         recording = self.record_once(watchers=[undo])
         undo.undo()
-        self.generators = recording.tape.generators
+        self.generators, self.reads_batch = recording.tape.generators, bool(premises_in(recording))
         for generator, state in recording.first_states.items():
             generator.set_state(state)
         names = {

@@ -27,6 +27,11 @@ class Executor(AbstractContextManager["Executor"]):
         self.step()
         return self.outputs
 
+    @property
+    def unasked(self) -> "Executor":
+        """The replay itself, for a caller who knows that the batch meets the tape's premises."""
+        return self
+
     def on_its_cores(self) -> AbstractContextManager[None]:
         """Keep other work to one CPU lane's cores.
 

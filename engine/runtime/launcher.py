@@ -7,6 +7,7 @@ from ..planning.graph import Graph, tasks_of
 from ..planning.plan import Plan
 from ..planning.races import check_races
 from ..tape.tape import Tape
+from .asking import AskingExecutor
 from .cuda_graph import CudaGraphExecutor
 from .executor import Executor, LaunchHook
 from .processes import ProcessExecutor
@@ -15,6 +16,11 @@ from .threads import ThreadExecutor
 
 def start_executor(tape: Tape, graph: Graph, plan: Plan, before_launch: LaunchHook | None = None) -> Executor:
     check_races(graph, plan)
+    replay = _start(tape, graph, plan, before_launch)
+    return AskingExecutor(replay, tape.premises) if tape.premises else replay
+
+
+def _start(tape: Tape, graph: Graph, plan: Plan, before_launch: LaunchHook | None) -> Executor:
     if tape.device.type == "cuda":
         return CudaGraphExecutor(tape, plan, before_launch)
     # A forked process can use neither its parent's connections to other ranks, nor its private generators.

@@ -173,6 +173,19 @@ class Operation:
 
 
 @dataclass(frozen=True)
+class Premise:
+    """A value that Python read from the batch. The tape is right only for batches that give the same."""
+
+    question: "Tape"  # What its last operation returns is the value.
+    answer: str | bytes
+    lines: tuple[SourceLine, ...] = ()
+
+    @property
+    def origin(self) -> Origin:
+        return self.question.operations[-1].origin
+
+
+@dataclass(frozen=True)
 class Tape:
     device: torch.device
     operations: tuple[Operation, ...]
@@ -182,6 +195,7 @@ class Tape:
     outputs: Mapping[Key, View]
     layers: tuple[Layer, ...] = ()
     unfused: "Tape | None" = None  # If this is a recording of fused kernels, that of the step that they came from.
+    premises: tuple[Premise, ...] = ()  # In the order that Python read them.
     rewrites: tuple[str, ...] = ()  # The names of those that made it, in order.
     generators: tuple[torch.Generator, ...] = ()  # Those that it draws from, besides PyTorch's default ones.
 

@@ -26,7 +26,7 @@ def make_turns(workload: DetailedWorkload, settings: Settings, losses: Sequence[
         raise InputError("A Workload takes either a loss or turns, not both.")
     unclaimed = {id(parameter) for parameter in workload.model.parameters()}
     seen, turns = set(unclaimed), []
-    given_turns: Sequence[tuple[nn.Module, object]] = workload.turns or [(workload.model, workload.loss)]
+    given_turns: Sequence[tuple[nn.Module, object]] = [*workload.turns] or [(workload.model, workload.loss)]
     for (module, given), loss in zip(given_turns, losses, strict=True):
         parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
         if not unclaimed.issuperset(map(id, parameters)):

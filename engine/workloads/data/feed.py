@@ -2,8 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from itertools import islice
 
@@ -22,6 +22,7 @@ class Delivery:
     batch: Batch
     load_ms: float  # Spent reading it, beside the training.
     wait_ms: float  # Spent by the training, waiting for it.
+    rest: Callable[[], None]  # Waits until the reader has ended what it began.
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,10 @@ class Feed:
         orders = islice(self._orders(), steps)
         with ThreadPoolExecutor(1, "feed") as reader:
             ahead: deque[Future[tuple[Batch, float]]] = deque()
+
+            def rest() -> None:
+                wait(ahead)
+
             for _ in range(steps):
                 ahead.extend(reader.submit(load, order) for order in islice(orders, _BATCHES_AHEAD - len(ahead)))
                 started = time.perf_counter()
@@ -63,7 +68,7 @@ class Feed:
                 if stream is not None:
                     for tensor in batch:
                         tensor.record_stream(torch.cuda.current_stream(self.device))
-                yield Delivery(self._prepare(batch), load_ms, wait_ms)
+                yield Delivery(self._prepare(batch), load_ms, wait_ms, rest)
 
     def held_out(self, limit: int) -> Iterator[Batch]:
         for indices in torch.arange(min(len(self.data.held_out), limit)).split(self.batch_size):

@@ -132,7 +132,8 @@ def _read(data: str | None) -> tuple[str, list[str]]:
         from pydoc_data.topics import topics
 
         # Some topics repeat others, and a repeated paragraph would be both trained on and held out.
-        return "Python's documentation", list(dict.fromkeys(_paragraphs("\n\n".join(topics.values()))))
+        paragraphs = (" ".join(one.split()) for one in _paragraphs("\n\n".join(topics.values())))
+        return "Python's documentation", list(dict.fromkeys(paragraphs))
     path = Path(data).expanduser()
     if path.suffix.lower() != ".txt":
         raise InputError(

@@ -1,0 +1,113 @@
+"""Values that Python reads from the batch: a replay for each answer, and never one under another answer."""
+
+import pytest
+import torch
+from torch import nn
+
+from lanework.engine import RunError, Settings, Workload, run_experiment
+from lanework.engine.analysis.diagnosis import diagnose
+from lanework.engine.compiler import variants
+from lanework.engine.errors import UnreplayableError
+from tests.training import Net, compile_for, make_trainer
+
+
+def workload(forward, rare_every=7):
+    """The second input is 1 for most samples."""
+    torch.manual_seed(0)
+    marks = (torch.arange(60) % rare_every > 0).float()[:, None]
+    model = Net(forward, inner=nn.Linear(4, 4), drop=nn.Dropout(0.2), out=nn.Linear(4, 3))
+    return Workload(model, data=(torch.randn(60, 4), marks, torch.arange(60) % 3))
+
+
+def run(work, device, **changes):
+    values = {"batch": 4, "steps": 12, "device": device, "profile": False, "schedules": ("eager", "branch-parallel")}
+    return run_experiment(work, Settings.parse(network="test", **values | changes))
+
+
+def branches(m, x, marks):
+    return m.out(m.drop(m.inner(x)) if marks.bool().all() else x * marks)
+
+
+def counts(m, x, marks):
+    return m.out(m.inner(x) * (1 + marks.sum().item()))
+
+
+def lists(m, x, marks):
+    return m.out(m.inner(x) * (1 + sum(marks[:2, 0].tolist()) + marks[2].cpu().numpy().item()))
+
+
+def asks_again(m, x, marks):
+    """The second question would index out of range, if it were asked after the other answer to the first."""
+    if marks.all():
+        return m.out(m.inner(x)) * torch.ones(1, device=x.device)[(1 - marks).sum().long()[None]].item()
+    return m.out(x)
+
+
+@pytest.mark.parametrize(
+    ("forward", "changes"),
+    [
+        (branches, {"profile": True}),
+        (branches, {"accumulate": 2, "schedules": ("eager", "pipelined")}),
+        (counts, {}),
+        (lists, {"steps": 6}),
+        (asks_again, {}),
+    ],
+)
+def test_every_step_is_eager_s_whatever_the_answer(forward, changes, device):
+    done = run(workload(forward), device, **changes)
+    assert done.status == "complete", done.error
+    eager, *replayed = done.results
+    for result in replayed:
+        assert result.losses == pytest.approx(eager.losses, rel=1e-5) and result.check.passed
+        assert any(note.startswith(f"{result.schedule}: Python reads the batch") for note in done.notes)
+        assert bool(result.timeline) == done.settings.profile
+
+
+def test_a_replay_refuses_a_batch_with_another_answer_and_changes_nothing(device):
+    trainer, settings = make_trainer(workload(branches, rare_every=30), device, batch=4)
+    with compile_for(trainer, "serial", settings).start() as executor:
+        executor.step()
+        trainer.inputs[1][0] = 0
+        before = trainer.snapshot().tensors
+        with pytest.raises(RunError, match="other values"):
+            executor.step()
+    torch.testing.assert_close(trainer.state(), before, rtol=0, atol=0)
+
+
+def test_answers_beyond_the_limit_take_the_real_step(monkeypatch):
+    monkeypatch.setattr(variants, "MOST_VARIANTS", 2)
+    monkeypatch.setattr(variants, "_SURVEYED", 2)
+    done = run(workload(counts, rare_every=2), "cpu", schedules=("eager",))
+    assert done.baseline.losses == pytest.approx(done.results[0].losses) and "took plain PyTorch" in done.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("forward", "cause"),
+    [
+        (lambda m, x, marks: m.out(x / x.abs().sum().item()), "more than 16 answers"),
+        (lambda m, x, marks: m.out(x if marks.all() and m.out(x).sum() < 1e9 else -x), "change from step to step"),
+        (lambda m, x, marks: m.out(x if m.drop(marks).sum() < 1e9 else -x), "change from step to step"),
+        (lambda m, x, marks: m.out(x if marks.add_(1).sum() > 0 else -x), "change from step to step"),
+        (lambda m, x, marks: m.out(x + x[marks[:, 0] > 0].sum()), "shape depends on values"),
+    ],
+)
+def test_what_the_batch_alone_does_not_decide_stays_refused(forward, cause):
+    trainer, settings = make_trainer(workload(forward, rare_every=60), "cpu", batch=4)
+    with pytest.raises(UnreplayableError, match=cause) as refusal:
+        compile_for(trainer, "serial", settings)
+    assert {blocker.lines[0].path for blocker in refusal.value.blockers} == {__file__}
+
+
+def routed(m, x, marks):
+    hidden = m.inner(x)
+    chosen = (hidden[:, 0] > 0).nonzero()[:, 0]
+    return m.out(hidden.index_add(0, chosen, m.inner(hidden[chosen])))
+
+
+def test_routed_experts_get_eager_s_timeline_a_diagnosis_and_the_blocking_line(device):
+    done = run(workload(routed), device, schedules=("pipelined",), profile=True)
+    (eager,) = done.results
+    assert done.status == "failed" and "chosen = (hidden[:, 0] > 0).nonzero()" in done.error
+    assert {("inner", "forward"), ("out", "backward")} <= {(kernel.layer, kernel.phase) for kernel in eager.timeline}
+    titles = [finding.title for finding in diagnose(done)]
+    assert titles[0].startswith("Eager keeps the") and ("Python waits for the GPU" in titles) == (device == "cuda")
