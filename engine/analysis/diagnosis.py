@@ -1,4 +1,7 @@
-"""What limits a run's step, how far the step is from that limit, and what to try next."""
+"""What limits a run's step, how far the step is from that limit, and what to try next.
+
+A cause is named only if what points to it is larger than the run's noise.
+"""
 
 from itertools import islice
 
@@ -9,21 +12,27 @@ from .finding import Finding
 from .overlap import overlap_of
 from .paths import CriticalPath, critical_path_of
 from .simulator import can_replan, can_simulate, full_gpu_us, simulate, step_of, with_lanes
-from .speedup import best, challengers, clearly_loses, factors
+from .speedup import best, challengers, clearly_loses, clearly_wins, factors, noise
 from .technique_findings import technique_findings
 from .unreplayed import eager_findings
 
 _LAUNCH_BOUND = 1.25  # Eager over serial.
 _NEAR_BOUND = 1.25
 _WORTH_TRYING = 1.05
+_SIMULATORS_ERROR = 1.1  # A smaller predicted gain may be no gain.
+_BOUNDS_ERROR = 1.03  # The two bounds come from different instruments.
 _LAYERS_NAMED = 3
 
 
 def diagnose(run: Run) -> list[Finding]:
+    if run.disturbed:
+        text = "Other programs took cores that the timing needed, and they slow some schedules more than others."
+        return [Finding("No diagnosis: the machine was busy", text, "Close them, and run again."), *eager_findings(run)]
     findings = [_launch_bound(run), *eager_findings(run)]
     if (leader := best(run)) and leader.operations and not leader.processes:
         path = critical_path_of(leader.operations)
-        findings.append(_gpu_limit(run, leader, path) if run.device.type == "cuda" else _cpu_limit(run, leader, path))
+        limit = _gpu_limit if run.device.type == "cuda" else _cpu_limit
+        findings.append(_within_noise(run, leader) or limit(run, leader, path))
     findings += [_costly_fragments(run, result) for result in challengers(run) if len(result.spec.words) == 1]
     findings += technique_findings(run)
     return [finding for finding in findings if finding]
@@ -31,7 +40,7 @@ def diagnose(run: Run) -> list[Finding]:
 
 def _launch_bound(run: Run) -> Finding | None:
     eager, serial = run.result(EAGER), run.baseline
-    if not (eager and serial and eager.speedup) or eager.step_ms < _LAUNCH_BOUND * serial.step_ms:
+    if not (eager and serial and eager.speedup) or eager.step_ms < max(_LAUNCH_BOUND, noise(eager)) * serial.step_ms:
         return None
     gain = eager.step_ms / serial.step_ms
     return Finding(
@@ -41,6 +50,19 @@ def _launch_bound(run: Run) -> Finding | None:
         "Capture the step in a CUDA graph before anything else."
         if run.device.type == "cuda"
         else "Use a larger batch, so that each operation outweighs its launch.",
+    )
+
+
+def _within_noise(run: Run, result: ScheduleResult) -> Finding | None:
+    """A GPU's bounds can explain a tie with serial, if the timing is steady. On a CPU, only the result itself can."""
+    steady = noise(result) < _WORTH_TRYING and run.device.type == "cuda"
+    if steady or clearly_wins(result) or clearly_loses(result):
+        return None
+    return Finding(
+        "No cause stands out from the noise",
+        f"{result.schedule} ran at {result.speedup:.2f}× serial's speed, and its interval takes in 1×. "
+        "So there is no gain or loss to explain.",
+        "Close other programs, or try a wider network." + " A recorded run shows a GPU." * (run.device.type == "cpu"),
     )
 
 
@@ -69,13 +91,20 @@ def _gpu_limit(run: Run, result: ScheduleResult, path: CriticalPath) -> Finding:
     more = min(2 * result.lanes, MAX_LANES)
     if step and can_replan(result) and step_us > _NEAR_BOUND * max(full_us, path.span_us):
         gain = simulate(step).step_ms / simulate(with_lanes(step, more)).step_ms
-        if gain >= _WORTH_TRYING:
+        if gain >= max(_SIMULATORS_ERROR, noise(result)):
             return Finding(
                 "Limited by its lanes",
                 f"{full} On {result.lanes} lanes, {result.schedule} is "
                 f"{_distance(result, max(full_us, path.span_us))} the larger bound.",
                 f"Try --lanes {more}: a further {gain:.2f}× is predicted.",
             )
+    if max(full_us, path.span_us) < max(_BOUNDS_ERROR, noise(result)) * min(full_us, path.span_us):
+        return Finding(
+            "Limited by the critical path and the amount of work alike",
+            f"{full} The two are too close to tell apart, and {result.schedule} is "
+            f"{_distance(result, max(full_us, path.span_us))} the larger.",
+            "Faster layers on the path lower both. More lanes lower neither.",
+        )
     if path.span_us >= full_us:
         return _path_finding(
             result, path, f"Make {next(iter(path.layers_us))} faster; layers off the path matter little."
@@ -104,20 +133,23 @@ def _cpu_limit(run: Run, result: ScheduleResult, path: CriticalPath) -> Finding:
 
 
 def _costly_fragments(run: Run, result: ScheduleResult) -> Finding | None:
-    parts = factors(run, result)
+    parts, least = factors(run, result), max(_WORTH_TRYING, noise(result))
     if result.processes:  # scaling.py explains those.
         return None
-    if result.fragments == 1 or not (parts.rewrites and parts.overlap) or parts.rewrites * _WORTH_TRYING > 1:
+    if result.fragments == 1 or not (parts.rewrites and parts.overlap) or parts.rewrites * least > 1:
         return None
+    won = f"wins back {parts.overlap:.2f}×" if parts.overlap > noise(result) else "wins nothing back beyond noise"
     pieces = "Shards" if result.spec.cuts_batch_by == "workers" else "Fragments"
     return Finding(
         f"{pieces} cost more than they overlap" if clearly_loses(result) else f"{pieces} have a price",
         f"Cut into {result.fragments}, the batch takes {1 / parts.rewrites - 1:.0%} longer on one lane: smaller "
-        f"kernels, more of them, and gradients to add up. Overlap in {result.schedule} wins back {parts.overlap:.2f}×.",
+        f"kernels, more of them, and gradients to add up. Overlap in {result.schedule} {won}.",
         f"Try fewer {pieces.lower()}, or a larger batch." if result.fragments > 2 else "Try a larger batch.",
     )
 
 
 def _distance(result: ScheduleResult, bound_us: float) -> str:
     excess = result.step_ms * 1e3 / bound_us - 1
+    if abs(excess) < max(noise(result) - 1, 0.005):
+        return "within noise of"
     return f"{abs(excess):.0%} {'above' if excess >= 0 else 'below'}"

@@ -1,5 +1,6 @@
 """Who won, by how much, and which part of the gain is overlap."""
 
+import math
 from dataclasses import dataclass
 
 from ..runs.run import Run, ScheduleResult
@@ -51,6 +52,18 @@ def best(run: Run) -> ScheduleResult | None:
 
 def clearly_wins(result: ScheduleResult) -> bool:
     return result.speedup_interval is not None and result.speedup_interval[0] > 1 and not is_serial(result)
+
+
+def clearly_faster(result: ScheduleResult, other: ScheduleResult) -> bool:
+    """Their intervals over serial do not meet."""
+    ours, theirs = result.speedup_interval, other.speedup_interval
+    return bool(ours and theirs and ours[0] > theirs[1])
+
+
+def noise(result: ScheduleResult) -> float:
+    """The factor by which a time of this run may be off: 1.02 for ±2%. Without paired rounds, any."""
+    low, high = result.speedup_interval or (0.0, 0.0)
+    return math.sqrt(high / low) if 0 < low <= high else math.inf
 
 
 def clearly_loses(result: ScheduleResult) -> bool:

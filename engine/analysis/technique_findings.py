@@ -6,7 +6,7 @@ from ..runs.run import ALL_REDUCE, Kernel, Run, ScheduleResult
 from .finding import Finding
 from .occupancy import fill
 from .overlap import overlap_of
-from .speedup import challengers, clearly_wins, factors
+from .speedup import challengers, clearly_faster, clearly_loses, clearly_wins, factors
 
 
 def technique_findings(run: Run) -> list[Finding]:
@@ -21,6 +21,11 @@ def hidden_share(timeline: Sequence[Kernel]) -> float | None:
     backward = [kernel for kernel in timeline if kernel.phase == "backward"]
     own_us, backward_us, either_us = (overlap_of(some).busy_us for some in (talking, backward, talking + backward))
     return (own_us + backward_us - either_us) / own_us if own_us else None
+
+
+def _tie(technique: str, result: ScheduleResult, rival: str) -> Finding:
+    text = f"The difference between {result.schedule} and {rival} lies within this run's noise."
+    return Finding(f"{technique} made no measurable difference", text, "Run it again, or try another batch size.")
 
 
 def _cut_layers(run: Run) -> Finding | None:
@@ -41,6 +46,8 @@ def _cut_layers(run: Run) -> Finding | None:
         text += f" One part by itself fills {sum(share * time for share, time in fills) / total_us:.0%} of the GPU."
     if clearly_wins(result):
         return Finding("Cutting layers pays", text, "Try intra-layer+branch-parallel, or sweep the parts.")
+    if not clearly_loses(result):
+        return _tie("Cutting layers", result, "serial")
     return Finding("Cutting layers does not pay", text, "A library already spreads one layer over the whole device.")
 
 
@@ -48,6 +55,8 @@ def _unlike_pairs(run: Run) -> Finding | None:
     result, free = run.result("resource-aware"), run.result("branch-parallel")
     if not (result and free):
         return None
+    if not (clearly_faster(result, free) or clearly_faster(free, result)):
+        return _tie("Pairing unlike operations", result, free.schedule)
     costs_us = {
         bound: sum(node.cost_us for node in result.operations if node.bound == bound) for bound in ("compute", "memory")
     }
@@ -65,6 +74,8 @@ def _partition(run: Run, result: ScheduleResult) -> Finding | None:
     shared = run.result(str(result.spec.without("partitioned")))
     if not (result.partition_sms and shared and shared is not result):
         return None
+    if not (clearly_faster(result, shared) or clearly_faster(shared, result)):
+        return _tie("SM partitions", result, shared.schedule)
     own, rest = result.partition_sms
     return Finding(
         f"SM partitions {'help' if result.step_ms < shared.step_ms else 'cost more than they protect'}",

@@ -49,3 +49,30 @@ def test_the_verdict_claims_no_more_than_was_shown(changes, words):
 
 def test_a_win_on_a_busy_machine_is_not_claimed():
     assert verdict(recorded_run("googlenet-b32").model_copy(update={"disturbed": True})).startswith("No verdict")
+
+
+def titles_of(run):
+    return [finding.title for finding in diagnose(run)]
+
+
+def with_noise(run, factor):
+    results = [
+        r if r is run.baseline else r.model_copy(update={"speedup_interval": (r.speedup / factor, r.speedup * factor)})
+        for r in run.results
+    ]
+    return run.model_copy(update={"results": tuple(results)})
+
+
+@pytest.mark.parametrize(
+    "name", ["cifar-quick-b256-f2", "techniques/intra-layer-vgg16-at-224-224", "techniques/resources-googlenet"]
+)
+def test_no_cause_is_named_that_lies_within_noise(name):
+    run = recorded_run(name)
+    assert not any("noise" in title or "no measurable" in title for title in titles_of(run))
+    noisy = titles_of(with_noise(run, 4))
+    assert noisy and all("noise" in title or "no measurable" in title for title in noisy)
+    assert titles_of(run.model_copy(update={"disturbed": True})) == ["No diagnosis: the machine was busy"]
+
+
+def test_two_bounds_that_are_as_good_as_equal_are_both_named():
+    assert "alike" in titles_of(recorded_run("resnet50-b32"))[-1]

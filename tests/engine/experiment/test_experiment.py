@@ -153,7 +153,7 @@ def test_every_technique_is_checked_traced_and_explained(techniques):
     assert (run.status, run.error) == ("complete", None)
     assert all(r.check.passed and r.same_maths and matched_share(r) >= 0.99 for r in run.results)
     assert [gain.of for gain in ablation_of(run)] == ["events, not barriers"]
-    titles = " ".join(finding.title for finding in diagnose(run))
+    titles = " ".join(finding.title for finding in diagnose(run.model_copy(update={"disturbed": False})))
     assert "Cutting layers" in titles and "Pairing unlike" in titles
     assert ("SM partitions" in titles) == (run.device.type == "cuda") == (scaling_of(run) is None)
     if scaling := scaling_of(run):
