@@ -9,7 +9,7 @@ from lanework.engine.runs.run import Run
 HOSTED_VARIABLE = "_LANEWORK_HOSTED"
 # From the start of a path (`/`, `~/`, `../` or `C:\`) to its last separator. A folder's name may have spaces in it.
 _FOLDERS = re.compile(
-    r"""(?<![^\s'"(,=])(?:[A-Za-z]:|~|\.{1,2})?[/\\](?:[^\s/\\'":][^\n/\\'":]*[/\\](?=[^\s:]))*(?=[^\s/])"""
+    r"""(?<![^\s'"(,=])(?:[A-Za-z]:|~|\.{1,2})?[/\\](?:[^\s/\\'":][^\n/\\'":,]*[/\\](?=[^\s:]))*(?=[^\s/])"""
 )
 
 

@@ -8,6 +8,7 @@ from itertools import islice
 from ..runs.run import Run, ScheduleResult
 from ..spec.schedules import EAGER
 from ..spec.settings import MAX_LANES
+from .figures import three_digits
 from .finding import Finding
 from .overlap import overlap_of
 from .paths import CriticalPath, critical_path_of
@@ -45,8 +46,9 @@ def _launch_bound(run: Run) -> Finding | None:
     gain = eager.step_ms / serial.step_ms
     return Finding(
         "Eager is launch-bound",
-        f"The same kernels take {eager.step_ms:.3g} ms launched one by one from Python and "
-        f"{serial.step_ms:.3g} ms replayed. That {gain:.2f}× is not overlap, and no speedup here includes it.",
+        f"The same kernels take {three_digits(eager.step_ms)} ms launched one by one from Python and "
+        f"{three_digits(serial.step_ms)} ms "
+        f"replayed. That {gain:.2f}× is not overlap, and no speedup here includes it.",
         "Capture the step in a CUDA graph before anything else."
         if run.device.type == "cuda"
         else "Use a larger batch, so that each operation outweighs its launch.",
@@ -71,7 +73,8 @@ def _path_finding(result: ScheduleResult, path: CriticalPath, advice: str) -> Fi
     layers = ", ".join(f"{layer} ({cost_us / path.span_us:.0%})" for layer, cost_us in longest)
     return Finding(
         "Limited by the critical path",
-        f"Its chain of {len(path.operations):,} dependent operations takes {path.span_us / 1e3:.3g} ms alone, and "
+        f"Its chain of {len(path.operations):,} dependent operations takes {three_digits(path.span_us / 1e3)} ms "
+        f"alone, and "
         f"{result.schedule} is {_distance(result, path.span_us)} that bound. The most of it: {layers}.",
         advice,
     )
@@ -86,7 +89,7 @@ def _gpu_limit(run: Run, result: ScheduleResult, path: CriticalPath) -> Finding:
         full = f"NVML measured {activity:.0f}% SM activity: with no SM ever idle, the same work would take"
     elif step:
         full_us, full = full_gpu_us(step), "Packed perfectly, these kernels are predicted to take"
-    full += f" {full_us / 1e3:.3g} ms. The critical path takes {path.span_us / 1e3:.3g} ms."
+    full += f" {three_digits(full_us / 1e3)} ms. The critical path takes {three_digits(path.span_us / 1e3)} ms."
 
     more = min(2 * result.lanes, MAX_LANES)
     if step and can_replan(result) and step_us > _NEAR_BOUND * max(full_us, path.span_us):

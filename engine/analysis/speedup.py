@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ..runs.run import Run, ScheduleResult
 from ..spec.schedules import BASELINE, EAGER, FUSED
+from .figures import three_digits
 from .overlap import overlap_of
 
 
@@ -78,8 +79,8 @@ def verdict(run: Run) -> str:
         return "This run ended before its schedules were timed side by side."
     if winner is None or winner.speedup is None:
         others = "auto found nothing faster" if challengers(run) else "no parallel schedule ran beside it"
-        return f"{BASELINE} takes {serial.step_ms:.3g} ms a step; {others}."
-    times = f"{winner.step_ms:.3g} ms a step against {serial.step_ms:.3g} ms"
+        return f"{BASELINE} takes {three_digits(serial.step_ms)} ms a step; {others}."
+    times = f"{three_digits(winner.step_ms)} ms a step against {three_digits(serial.step_ms)} ms"
     if clearly_wins(winner) and run.disturbed:
         return f"No verdict: {title_of(winner)} took {times}, but on a busy machine, which slows {BASELINE} most."
     if clearly_wins(winner):

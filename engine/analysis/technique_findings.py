@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ..runs.run import ALL_REDUCE, Kernel, Run, ScheduleResult
+from .figures import three_digits
 from .finding import Finding
 from .occupancy import fill
 from .overlap import overlap_of
@@ -37,7 +38,7 @@ def _cut_layers(run: Run) -> Finding | None:
     joins_us = sum(node.cost_us for node in result.operations if node.name.endswith("(join)"))
     text = (
         f"{cut} operations are cut into {result.lanes} parts. On one lane that takes "
-        f"{1 / parts.rewrites:.2f}× serial's time, with {joins_us / 1e3:.3g} ms of joins, "
+        f"{1 / parts.rewrites:.2f}× serial's time, with {three_digits(joins_us / 1e3)} ms of joins, "
         f"and overlap gains {parts.overlap:.2f}×."
     )
     pieces = [k for k in result.timeline or () if k.operation is not None and result.operations[k.operation].part == 0]
@@ -64,7 +65,8 @@ def _unlike_pairs(run: Run) -> Finding | None:
     return Finding(
         f"Pairing unlike operations {'beats' if result.step_ms < free.step_ms else 'trails'} free overlap",
         f"resource-aware runs at {free.step_ms / result.step_ms:.2f}× branch-parallel's speed. Alone, compute-bound "
-        f"operations take {costs_us['compute'] / 1e3:.3g} ms and memory-bound ones {costs_us['memory'] / 1e3:.3g} ms, "
+        f"operations take {three_digits(costs_us['compute'] / 1e3)} ms "
+        f"and memory-bound ones {three_digits(costs_us['memory'] / 1e3)} ms, "
         f"and no two of the {busiest}-bound may overlap, however far from its peak each is.",
         "The Resources page shows how near each operation comes to either peak.",
     )

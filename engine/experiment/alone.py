@@ -16,8 +16,10 @@ from ..compiler.compiler import Compiler
 from ..compiler.variants import Replays
 from ..device import ranks
 from ..device.hardware import peak_memory_mib, reset_memory_peak, synchronize
+from ..errors import LaneworkError
 from ..measure import nvml
 from ..measure.agreement import check_against_step
+from ..measure.peaks import measure_peaks
 from ..measure.timing import Work, time_block_ms
 from ..recording.step import Step
 from ..runs.run import ScheduleResult
@@ -30,8 +32,10 @@ from ..tape.tape import LOSS_KEY, Tensors
 from ..workloads.trainer import Trainer
 from ..workloads.weights import save_weights
 from .baselines import EagerExecutor
+from .listener import Listener, Progress
+from ..workloads.user_code import blaming_user
+from functools import partial
 
-Progress = Callable[[float, str], None]  # The share done, and what is being done.
 TakeStep = Callable[[Callable[[], None]], Tensors]  # Its argument waits until no batch is being read.
 
 
@@ -39,6 +43,7 @@ TakeStep = Callable[[Callable[[], None]], Tensors]  # Its argument waits until n
 class Measured:
     result: ScheduleResult
     compiled: CompiledStep | None  # None for eager.
+    accuracy_error: str | None = None
 
 
 def start(step: Step, compiled: CompiledStep | None) -> Executor:
@@ -57,13 +62,15 @@ def steady_work(step: Step, executor: Executor) -> Work:
     return work
 
 
-def watch_steadily(step: Step, executor: Executor, *, profile: bool) -> dict[str, object]:
+def watch_steadily(
+    step: Step, executor: Executor, *, profile: bool, on_reading: nvml.OnReading = lambda sample: None
+) -> dict[str, object]:
     """The fields of a ScheduleResult that come from replaying it over and over."""
     with step.preserved():
         work = steady_work(step, executor)
         step_ms = time_block_ms(work, 2, step.device)  # Stands only if the run ends before the paired rounds.
         torch.cuda.empty_cache()  # What the check left cached is not this schedule's memory.
-        readings = nvml.watch(work, step.device) if profile else nvml.unavailable("profiling was off")
+        readings = nvml.watch(work, step.device, on_reading) if profile else nvml.unavailable("profiling was off")
         synchronize(step.device)
     note = "the run ended before it was traced" if profile else "profiling was off"
     processes = isinstance(executor.unasked, ProcessExecutor)
@@ -71,10 +78,12 @@ def watch_steadily(step: Step, executor: Executor, *, profile: bool) -> dict[str
 
 
 def measure_alone(
-    trainer: Trainer, compiler: Compiler, schedule: str, settings: Settings, progress: Progress
+    trainer: Trainer, compiler: Compiler, schedule: str, settings: Settings, progress: Progress, listener: Listener
 ) -> Measured:
     device, spec = trainer.device, ScheduleSpec.parse(schedule)
     progress(0.0, "recording and planning")
+    if EAGER not in spec:
+        measure_peaks(device, settings.precision)  # Planning needs them, but they are no part of this set-up.
     started = time.perf_counter()
 
     def report(doing: str) -> None:
@@ -87,6 +96,10 @@ def measure_alone(
     options = Options.of(settings, device)
     compiled = None if EAGER in spec else compiler.compile(spec, options, report)
     setup_s = time.perf_counter() - started
+
+    def on_step(number: int, loss: float) -> None:
+        progress(0.25 + 0.6 * number / settings.steps, f"training, step {number} of {settings.steps}")
+        listener.on_loss(schedule, loss)
 
     reset_memory_peak(device)
     started = time.perf_counter()
@@ -101,19 +114,26 @@ def measure_alone(
             facts["check"] = compiled.check(executor) if compiled else check_against_step(trainer, executor)
             trainer.restore(at_start)
             with _on_any_batch(trainer, compiled, executor, spec, options) as take_step, executor.on_its_cores():
-                facts |= _train(
-                    trainer, take_step, settings.steps, lambda done, doing: progress(0.25 + 0.6 * done, doing)
-                )
-            if None not in facts["losses"]:
-                held_out = trainer.evaluate()
-                facts |= {"accuracy": held_out.accuracy, "held_out_loss": held_out.loss}
+                facts |= _train(trainer, take_step, settings.steps, on_step)
+            accuracy_error = None if None in facts["losses"] else _evaluate(trainer, facts)
             _save(trainer, schedule, settings, facts)
         if compiled:
             facts |= compiled.facts() | {"setup_s": setup_s}
             facts |= {"same_maths": compiled.maths_note is None, "maths_note": compiled.maths_note}
         progress(0.9, "measuring")
-        facts |= watch_steadily(compiled.step if compiled else trainer, executor, profile=settings.profile)
-    return Measured(ScheduleResult.model_validate(facts), compiled)
+        facts |= watch_steadily(compiled.step if compiled else trainer, executor, profile=settings.profile, on_reading=partial(listener.on_reading, schedule))
+    return Measured(ScheduleResult.model_validate(facts), compiled, accuracy_error)
+
+
+def _evaluate(trainer: Trainer, facts: dict[str, Any]) -> str | None:
+    """Adds the held-out figures, or gives why there are none. Training went well, so the schedule is kept anyway."""
+    try:
+        with blaming_user("The network fails in eval mode"):
+            held_out = trainer.evaluate()
+    except LaneworkError as error:
+        return f"The accuracy pass, on the held-out samples, failed after training. {error}"
+    facts |= {"accuracy": held_out.accuracy, "held_out_loss": held_out.loss}
+    return None
 
 
 def _save(trainer: Trainer, schedule: str, settings: Settings, facts: dict[str, Any]) -> None:
@@ -152,7 +172,7 @@ def _on_any_batch(
         )
 
 
-def _train(trainer: Trainer, take_step: TakeStep, steps: int, progress: Progress) -> dict[str, object]:
+def _train(trainer: Trainer, take_step: TakeStep, steps: int, on_step: Callable[[int, float], None]) -> dict[str, object]:
     """The fields of a ScheduleResult. It stops at the first loss that is not a finite number, which is kept as None."""
     losses: list[float | None] = []
     load_ms, wait_ms = [], []
@@ -163,9 +183,9 @@ def _train(trainer: Trainer, take_step: TakeStep, steps: int, progress: Progress
             losses.append(loss if math.isfinite(loss) else None)
             load_ms.append(delivery.load_ms)
             wait_ms.append(delivery.wait_ms)
-            progress(len(losses) / steps, f"training, step {len(losses)} of {steps}")
             if losses[-1] is None:
                 break
+            on_step(len(losses), loss)
     # Nothing could have been read ahead of the first batch.
     waits = {"load_ms": fmean(load_ms[1:] or load_ms), "data_wait_ms": fmean(wait_ms[1:] or [0.0])}
     return {"losses": losses, **waits}

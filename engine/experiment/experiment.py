@@ -12,7 +12,6 @@ from ..device import ranks
 from ..device.hardware import choose_device, device_notes, is_out_of_memory
 from ..errors import InputError, LaneworkError, RunError, TapeError, first_line
 from ..kernels.registry import faults_in
-from ..measure.peaks import measure_peaks
 from ..runs.run import Check, Run, ScheduleResult, Sweep, WorkloadFacts
 from ..spec.schedules import BASELINE, EAGER, ScheduleSpec
 from ..spec.settings import Settings
@@ -22,7 +21,8 @@ from ..workloads.trainer import MAX_HELD_OUT, Trainer
 from ..workloads.user_code import describe
 from ..workloads.weights import require_savable
 from ..workloads.workload import Workload, detailed
-from .alone import Measured, Progress, measure_alone
+from .alone import Measured, measure_alone
+from .listener import Listener, Progress
 from .peers import start_peers
 from .side_by_side import Comparison, compare
 from .sweeps import Knobs, Sweeper
@@ -45,12 +45,10 @@ def run_experiment(
     gives a Run whose status is "failed", with the schedules that finished. The model is moved to the
     device and ends with the weights that it started with, after a failure too.
     """
-    return run_with_knobs(workload, settings, {}, on_progress, on_partial)
+    return run_with_knobs(workload, settings, {}, Listener(on_progress, on_partial))
 
 
-def run_with_knobs(
-    workload: Workload, settings: Settings, knobs: Knobs, on_progress: Progress, on_partial: Callable[[Run], None]
-) -> Run:
+def run_with_knobs(workload: Workload, settings: Settings, knobs: Knobs, listener: Listener) -> Run:
     """`run_experiment`, for a network whose own settings may be swept too."""
     settings = settings.checked()
     device = choose_device(settings.device, settings.precision)
@@ -62,7 +60,7 @@ def run_with_knobs(
         stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
         cudnn.deterministic = cudnn.deterministic or settings.deterministic
         cudnn.benchmark = False  # Each thread would choose for itself, and a replay would not run eager's kernels.
-        return _Experiment(workload, settings, device, on_progress, on_partial).run(knobs)
+        return _Experiment(workload, settings, device, listener).run(knobs)
 
 
 def _require_runnable(settings: Settings, device: torch.device, knobs: Knobs) -> None:
@@ -77,24 +75,16 @@ def _require_runnable(settings: Settings, device: torch.device, knobs: Knobs) ->
 
 
 class _Experiment:
-    def __init__(
-        self,
-        workload: Workload,
-        settings: Settings,
-        device: torch.device,
-        on_progress: Progress,
-        on_partial: Callable[[Run], None],
-    ) -> None:
-        on_progress(0.0, "loading the network and data")
+    def __init__(self, workload: Workload, settings: Settings, device: torch.device, listener: Listener) -> None:
+        listener.on_progress(0.0, "loading the network and data")
         try:
             self._trainer = Trainer(workload, settings, device)
-            measure_peaks(device, settings.precision)  # Now, while the device is empty and sound.
         except (RuntimeError, MemoryError) as error:
             raise RunError(explain(error)) from error
         self._compiler = Compiler(self._trainer)
         self._trainer.notes += device_notes(settings.device, device)
         self._workload, self._settings = workload, settings
-        self._on_progress, self._on_partial = on_progress, on_partial
+        self._listener = listener
         self._created = datetime.now(UTC).replace(microsecond=0)
         self._share = _ALONE_SHARE / (len(settings.schedules) + _SWEEP_WEIGHT * len(settings.over))
         self._measured: list[Measured] = []
@@ -122,37 +112,39 @@ class _Experiment:
                 return
 
     def _measure(self, schedule: str, index: int) -> bool:
-        progress = _part(self._on_progress, index * self._share, self._share, schedule)
+        progress = _part(self._listener.on_progress, index * self._share, self._share, schedule)
         one = None
         with self._surviving(schedule):
-            one = measure_alone(self._trainer, self._compiler, schedule, self._settings, progress)
+            one = measure_alone(self._trainer, self._compiler, schedule, self._settings, progress, self._listener)
         if one:
             self._measured.append(one)
-            self._failures += _failures(one.result)
+            self._failures += [*_failures(one.result), *filter(None, [one.accuracy_error])]
             self._comparison = Comparison(tuple(done.result for done in self._measured))
-            self._on_partial(self._current("incomplete"))
+            self._listener.on_partial(self._current("incomplete"))
         return one is not None
 
     def _run_sweeps(self, knobs: Knobs) -> None:
         sweeper = Sweeper(self._compiler, self._workload, self._settings, knobs)
         for index, over in enumerate(self._settings.over):
             start = self._share * (len(self._settings.schedules) + _SWEEP_WEIGHT * index)
-            progress = _part(self._on_progress, start, self._share * _SWEEP_WEIGHT, f"sweeping {over}")
+            progress = _part(self._listener.on_progress, start, self._share * _SWEEP_WEIGHT, f"sweeping {over}")
             with self._surviving(f"The sweep over {over}"):
-                self._sweeps.append(sweeper.sweep(over, progress))
-                failed = [point for point in self._sweeps[-1].points if not point.check.passed]
-                self._failures += [f"{over} {point.value}: {_check_failure(point.check)}" for point in failed]
-            self._on_partial(self._current("incomplete"))
+                earlier = self._sweeps
+                for sweep in sweeper.sweep(over, progress):
+                    self._sweeps, point = [*earlier, sweep], sweep.points[-1]
+                    if not point.check.passed:
+                        self._failures.append(f"{over} {point.value}: {_check_failure(point.check)}")
+                    self._listener.on_partial(self._current("incomplete"))
 
     def _compare(self) -> None:
-        progress = _part(self._on_progress, _ALONE_SHARE, 1 - _ALONE_SHARE, "all schedules")
+        progress = _part(self._listener.on_progress, _ALONE_SHARE, 1 - _ALONE_SHARE, "all schedules")
         trainer, settings = self._trainer, self._settings
         with ExitStack() as stack:
             with trainer.preserved():
                 peers = start_peers(trainer, self._workload, settings, stack, partial(progress, 0.0))
             for comparison in compare(trainer, self._measured, peers, progress, profile=settings.profile):
                 self._comparison = comparison
-                self._on_partial(self._current("incomplete"))
+                self._listener.on_partial(self._current("incomplete"))
 
     @contextmanager
     def _surviving(self, subject: str) -> Iterator[None]:
@@ -167,7 +159,7 @@ class _Experiment:
 
     def _current(self, status: str) -> Run:
         notes = (*self._trainer.notes, *_notes(self._comparison.results, self._measured))
-        facts = {"created": self._created, "status": status, "error": "\n".join(self._failures) or None}
+        facts = {"created": self._created, "status": status, "error": "\n".join(dict.fromkeys(self._failures)) or None}
         facts |= {"workload": _facts(self._trainer, self._measured), "sweeps": self._sweeps}
         return self._comparison.as_run(
             self._trainer, self._settings, notes, **facts, ranks=ranks.count() if ranks.active() else None

@@ -10,9 +10,10 @@ from ..compiler.variants import commonest_variant
 from ..device.hardware import choose_device
 from ..errors import InputError
 from ..planning.graph import critical_path
+from ..runs.outline import Outline
 from ..runs.run import Layer
 from ..schedules.recipe import Options, recipe_for
-from ..spec.schedules import BRANCH_PARALLEL, EAGER, ScheduleSpec
+from ..spec.schedules import BASELINE, BRANCH_PARALLEL, EAGER, ScheduleSpec
 from ..spec.settings import Settings
 from ..tape.effects import operation_graph
 from ..tape.printer import format_tape
@@ -59,6 +60,12 @@ def inspect_workload(workload: Workload, settings: Settings) -> Inspection:
         blob_shapes=detailed(workload).blob_shapes,
         notes=tuple(trainer.notes),
     )
+
+
+def outline_workload(workload: Workload, settings: Settings) -> Outline:
+    trainer = Trainer(workload, settings, torch.device("cpu"))
+    compiled = Compiler(trainer).compile(ScheduleSpec.parse(BASELINE), Options.of(settings, trainer.device))
+    return Outline(input_shapes=trainer.input_shapes, layers=compiled.tape.layers, operations=compiled.nodes())
 
 
 def print_tape(workload: Workload, settings: Settings, schedule: str) -> str:

@@ -27,8 +27,9 @@ from ..runtime.threads import ThreadExecutor
 from ..spec.schedules import BASELINE
 from ..spec.settings import Settings
 from ..tape.tape import Tape
-from .alone import Measured, Progress, start, steady_work
+from .alone import Measured, start, steady_work
 from .baselines import EagerExecutor
+from .listener import Progress
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,12 @@ class Comparison:
     disturbance: str | None = None
 
     def as_run(self, step: Step, settings: Settings, notes: Sequence[str], **more: Any) -> Run:
+        planned = any(result.operations for result in self.results)  # Planning has measured the peaks already.
         facts = {"network": settings.network, "settings": settings, "results": self.results, "peers": self.peers}
         facts |= {"device": describe_device(step.device), "versions": versions(step.device)}
         facts |= {
             "created": datetime.now(UTC).replace(microsecond=0),
-            "peaks": measure_peaks(step.device, step.precision),
+            "peaks": measure_peaks(step.device, step.precision) if planned else None,
         }
         facts |= {"notes": (*notes, *filter(None, [self.disturbance])), "disturbed": self.disturbance is not None}
         return Run.model_validate(facts | more)

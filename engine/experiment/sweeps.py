@@ -1,7 +1,7 @@
 """A sweep: predict one schedule's step over the values of one setting, then check and time each."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 
 import torch
@@ -19,7 +19,8 @@ from ..spec.settings import Settings
 from ..spec.sweeps import SWEPT_SETTINGS, at_value, swept_setting, values_of
 from ..workloads.trainer import Trainer
 from ..workloads.workload import Workload
-from .alone import Progress, steady_work
+from .alone import steady_work
+from .listener import Progress
 
 Knobs = Mapping[str, Callable[[int], Workload]]  # For each of a network's own settings, how to build it anew.
 
@@ -32,7 +33,8 @@ class Sweeper:
         self._compiler, self._workload, self._settings, self._knobs = compiler, workload, settings, knobs
         self._terms = cache(self._measure_terms)
 
-    def sweep(self, over: str, progress: Progress) -> Sweep:
+    def sweep(self, over: str, progress: Progress) -> Iterator[Sweep]:
+        """Gives the sweep so far after each value, so that one that is cut short keeps what it measured."""
         progress(0.0, "measuring costs")
         device, settings = self._compiler.step.device, self._settings
         one_core = over == "workers" and device.type == "cpu"
@@ -53,7 +55,7 @@ class Sweeper:
             if terms:
                 facts["predicted_ms"] = _predict_us(terms, over, value, compiled, settings) / 1e3
             points.append(SweepPoint.model_validate(facts | _measure(serial, compiled)))
-        return Sweep(over=over, schedule=schedule, points=tuple(points), terms_us=terms.named() if terms else {})
+            yield Sweep(over=over, schedule=schedule, points=tuple(points), terms_us=terms.named() if terms else {})
 
     def _measure_terms(self, cores: int) -> Terms | None:
         """From operations run alone. Nothing that a sweep measures goes in."""

@@ -16,6 +16,7 @@ from ..runs.run import Nvml, NvmlSample
 from .timing import Work, steps_in
 
 T = TypeVar("T")
+OnReading = Callable[[NvmlSample], None]
 
 METRICS = tuple(name for name in NvmlSample.model_fields if name != "time_s")
 ENERGY = "energy_j_per_step"
@@ -32,7 +33,7 @@ def unavailable(reason: str) -> Nvml:
     return Nvml(unavailable=dict.fromkeys((*METRICS, ENERGY), reason))
 
 
-def watch(step: Work, device: torch.device) -> Nvml:
+def watch(step: Work, device: torch.device, on_reading: OnReading) -> Nvml:
     if device.type != "cuda":
         return unavailable("this run used no GPU")
     # CUDA and NVML number the devices differently, but agree on the UUID.
@@ -45,10 +46,10 @@ def watch(step: Work, device: torch.device) -> Nvml:
         synchronize(device)
         return chunk
 
-    return sample_during(work, uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}")
+    return sample_during(work, uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}", on_reading)
 
 
-def sample_during(work: Callable[[], int], uuid: str) -> Nvml:
+def sample_during(work: Callable[[], int], uuid: str, on_reading: OnReading = lambda sample: None) -> Nvml:
     """Call `work`, which says how many steps it ran, over and over, and read the device meanwhile."""
     with ExitStack() as cleanup:
         reason = None
@@ -62,7 +63,7 @@ def sample_during(work: Callable[[], int], uuid: str) -> Nvml:
             return unavailable(reason or "NVML failed on another rank")
         _work_for(work, _STALE_S)
         stop = threading.Event()
-        thread = threading.Thread(target=reader.read_until, args=(stop,), name="nvml")
+        thread = threading.Thread(target=reader.read_until, args=(stop, on_reading), name="nvml")
         thread.start()
         try:
             step_s = _work_for(work, _WINDOW_S)
@@ -88,7 +89,7 @@ class _Reader:
         self._energy: list[tuple[float, float]] = []  # When the counter moved, and to how many joules.
         self._gpm = self._attempt(self._start_gpm, *_GPM_METRICS)
 
-    def read_until(self, stop: threading.Event) -> None:
+    def read_until(self, stop: threading.Event, on_reading: OnReading) -> None:
         handle, started = self._handle, time.perf_counter()
         self._attempt(self._read_gpm, *_GPM_METRICS)  # Starts the first interval.
         while not self._follow_energy(stop):
@@ -102,6 +103,7 @@ class _Reader:
             values |= self._attempt(self._read_gpm, *_GPM_METRICS) or {}
             if not stop.is_set():
                 self._samples.append(NvmlSample(time_s=round(time_s, 3), **values))
+                on_reading(self._samples[-1])
 
     def summary(self, step_s: float) -> Nvml:
         means: dict[str, Any] = {}

@@ -3,25 +3,47 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from statistics import median
 from threading import Barrier
 
 import torch
+from pydantic import ValidationError
 from torch.nn import functional
 
 from ..device.hardware import using_cores
+from ..errors import LaneworkError
+from ..runs.folders import home, slug
 from ..runs.run import Peaks
+from ..runs.run_file import write_atomically
 from ..spec.settings import DTYPE_NAMES, Precision
 from .timing import time_block_ms
 
 _REPEATS = 3
+_KEPT_S = 24 * 3600
 _WORTH_S, _WORTH_ROUNDS = 0.05, 9
 _STACK = 8  # So many products in a call leave the interpreter lock free nearly all the time.
 
 
 @cache
 def measure_peaks(device: torch.device, precision: Precision) -> Peaks:
+    """A GPU's are kept for a day, so that one reading on a busy card does not last. A CPU's vary too much to keep."""
+    if device.type != "cuda":
+        return _measure_peaks(device, precision)
+    tf32 = f"{torch.backends.cuda.matmul.allow_tf32:d}{torch.backends.cudnn.allow_tf32:d}"
+    card = torch.cuda.get_device_properties(device).uuid
+    path = home() / "cache" / f"peaks-{card}-{precision}-{tf32}-{slug(torch.__version__)}.json"
+    with suppress(OSError, ValidationError):
+        if time.time() - path.stat().st_mtime < _KEPT_S:
+            return Peaks.model_validate_json(path.read_bytes())
+    peaks = _measure_peaks(device, precision)
+    with suppress(LaneworkError):  # A cache that cannot be written only costs time.
+        write_atomically(path, peaks.model_dump_json().encode())
+    return peaks
+
+
+def _measure_peaks(device: torch.device, precision: Precision) -> Peaks:
     side, channels, copied = (4096, 512, 2**28) if device.type == "cuda" else (512, 64, 2**25)
     generator = torch.Generator(device).manual_seed(0)
 

@@ -4,7 +4,7 @@ import os
 import re
 import secrets
 from datetime import UTC, datetime
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from platformdirs import user_data_path
 
@@ -24,9 +24,9 @@ def slug(text: str) -> str:
 
 
 def new_run_path(network: str) -> Path:
-    """Names sort by time, and never collide."""
+    """Names sort by time, never collide, and tell nothing of a file's folders, with either kind of slash."""
     stamp = datetime.now(UTC).strftime("%Y%m%d-%H%M%S")
-    return runs_folder() / f"{stamp}-{slug(network)}-{secrets.token_hex(3)}{SUFFIX}"
+    return runs_folder() / f"{stamp}-{slug(PureWindowsPath(network).name)}-{secrets.token_hex(3)}{SUFFIX}"
 
 
 def device_lock() -> Path:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from lanework.engine.errors import unknown_name
 
+from .default_run import print_default_run_times
 from .pages import print_page_times
 from .peers import run_peers
 from .planning import print_planning_times
@@ -17,6 +18,7 @@ from .training import SUITES, run_suite
 _WITHOUT_TRAINING = {
     "simulator": print_simulator_fit,
     "planning": print_planning_times,
+    "default-run": print_default_run_times,
     "pages": print_page_times,
     "traces": print_trace_costs,
 }

@@ -58,7 +58,7 @@ def print_page_times() -> None:
     times_ms: dict[str, list[float]] = {}
     with sync_playwright() as playwright, tempfile.TemporaryDirectory() as folder:
         browser = playwright.chromium.launch(executable_path=chromium_path())
-        for _ in range(_REPEATS):
+        for repeat in range(_REPEATS):
             page = browser.new_page(viewport={"width": 1440, "height": 900})
             started = time.perf_counter()
             with running_server({"LANEWORK_HOME": folder}) as url:
@@ -67,6 +67,8 @@ def print_page_times() -> None:
                 times_ms.setdefault("from the command to the first timeline", []).append(_since_ms(started))
                 for name, value in _measure(page, url):
                     times_ms.setdefault(name, []).append(value)
+                if repeat == _REPEATS - 1:
+                    times_ms["from Run to the default run's timeline"] = [_default_run_ms(page, url)]
                 page.close()
     terminal.say(f"Measured in headless Chromium on {os.cpu_count()} cores", style="bold")
     rows = ([name, f"{median(values):,.0f}", f"{max(values):,.0f}"] for name, values in times_ms.items())
@@ -90,6 +92,16 @@ def _measure(page: Any, url: str) -> Iterator[tuple[str, float]]:
         page.wait_for_selector(_TIMELINE)
         for _ in range(2):
             yield f"moving What if's lane slider, {title}", _one_lane_fewer_ms(page)
+
+
+def _default_run_ms(page: Any, url: str) -> float:
+    page.goto(url)
+    page.wait_for_selector("[data-name=loss][data-drawn]")
+    started = time.perf_counter()
+    page.get_by_role("button", name="Run", exact=True).click()
+    page.wait_for_selector(".lw-live")
+    page.wait_for_function(f"document.querySelector('{_TIMELINE}')", polling=200, timeout=300_000)
+    return _since_ms(started)
 
 
 def _one_lane_fewer_ms(page: Any) -> float:

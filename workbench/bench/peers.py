@@ -72,17 +72,19 @@ def _any_killed(workers: Sequence[BaseProcess]) -> bool:
 
 
 def _work(settings: Settings, path: Path, phases: Phases) -> None:
+    from lanework.engine.compiler.compiler import Compiling
     from lanework.engine.experiment.experiment import explain, run_experiment
 
     from ..jobs.networks import load_workload
 
-    said = ""
+    was_compiling = False
 
     def progress(done: float, doing: str) -> None:
-        nonlocal said
-        phases.share(compiling := "compiling" in doing)
-        if doing != said and (compiling or doing.endswith("timing")):
-            terminal.say(f"{settings.network}: {(said := doing)}", stderr=True)
+        nonlocal was_compiling
+        phases.share(compiling := isinstance(doing, Compiling))
+        if compiling != was_compiling:
+            terminal.say(f"{settings.network}: {doing}", stderr=True)
+        was_compiling = compiling
 
     exit_status, error = 1, None
     phases.begin()

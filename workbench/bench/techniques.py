@@ -15,7 +15,7 @@ from lanework.engine.spec.schedules import ABLATION
 from lanework.engine.spec.settings import Settings
 
 from ..jobs.foreground import run_with_progress
-from ..jobs.job import Order
+from ..jobs.messages import Order
 from ..present import terminal
 from .training import bench_settings
 

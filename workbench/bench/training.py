@@ -13,7 +13,7 @@ from lanework.engine.runs.run_file import load_run, save_run
 from lanework.engine.spec.settings import Settings
 
 from ..jobs.foreground import run_with_progress
-from ..jobs.job import Order
+from ..jobs.messages import Order
 from ..present import terminal, wording
 
 BRANCH_NETWORKS = {

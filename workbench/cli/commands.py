@@ -20,12 +20,14 @@ from lanework.engine.spec.settings import Settings, help_for, parse_shape
 from lanework.engine.spec.sweeps import parse_values, swept_schedules
 
 from ..jobs.foreground import run_with_progress
-from ..jobs.job import Order
+from ..jobs.messages import Order
 from ..present import terminal, wording
 from .options import flag, with_settings_flags
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-_SUITES = "peers, branch, stock, fragments, recorded, techniques, puzzles, simulator, planning, pages, traces"
+_SUITES = (
+    "peers, branch, stock, fragments, recorded, techniques, puzzles, simulator, planning, default-run, pages, traces"
+)
 
 Network = Annotated[str, typer.Argument(metavar="NET", help=help_for("network"))]
 RunFile = Annotated[Path | None, typer.Option(help="Also write the Run here (.json or .json.gz).")]
@@ -91,16 +93,20 @@ def _settings(network: str, input_shape: str | None, **values: Any) -> Settings:
 def _train(settings: Settings, out: Path | None) -> NoReturn:
     if out:
         _require_writable(out)
-    order = Order(settings=settings, path=folders.new_run_path(settings.network))
+    path = folders.new_run_path(settings.network)
+    order = Order(settings=settings, path=path, fallback=out and out.with_name(f".{path.name}"))
     rank = int(os.environ["RANK"]) if {"RANK", "TORCHELASTIC_RUN_ID"} <= set(os.environ) else None
     status = run_with_progress([order], settings.network, rank)
-    if order.path.exists():
-        finished = load_run(order.path)
+    if saved := next((file for file in (order.fallback, path) if file and file.exists()), None):
+        finished = load_run(saved)
         terminal.print_run(finished)
-        terminal.say(f"Saved as {order.path}")
+        if saved == path:
+            terminal.say(f"Saved as {path}")
         if out:
             save_run(finished, out)
             terminal.say(f"Wrote {out}")
+        if saved != path:
+            saved.unlink()
     if status.state != "complete":
         terminal.say(("" if rank is None else f"Rank {rank}: ") + status.message, style="red", stderr=True)
     raise typer.Exit(status.exit_status)

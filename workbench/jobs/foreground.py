@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from ..present.terminal import console
-from .job import Job, Order, Status
+from .job import Job
+from .messages import Order, Status
 
 _STOPPED_BY_TORCHRUN = "Another rank stopped or died, or the job was cancelled, so torchrun ended this rank."
 

@@ -1,5 +1,6 @@
 """Runs in a worker process, so that a CUDA fault or Cancel ends only that process."""
 
+import glob
 import os
 import signal
 import subprocess
@@ -7,60 +8,55 @@ import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
-from typing import Literal
-
-from pydantic import BaseModel
 
 from lanework.engine.errors import LaneworkError
 from lanework.engine.runs.folders import device_lock
+from lanework.engine.runs.outline import Outline
+from lanework.engine.runs.run import NvmlSample
 from lanework.engine.runs.run_file import load_run, save_run
-from lanework.engine.spec.settings import Settings
+
+from .messages import Limits, Loss, Order, Reading, Request, Status, parse_report
+
+# By default, an OpenMP thread spins for milliseconds between operators. Beside one busy program it then spins on the
+# core that its partner needs, and serial slows down many times over. The first is for GNU's OpenMP, the second for
+# LLVM's and Intel's. Both are read when PyTorch is imported, and the user's own values win.
+_BRIEF_SPINNING = {"GOMP_SPINCOUNT": "1000", "KMP_BLOCKTIME": "1"}
+
+Worker = subprocess.Popen[bytes]
 
 
-class Order(BaseModel, frozen=True):
-    settings: Settings
-    path: Path
-
-
-class Limits(BaseModel, frozen=True):
-    seconds: float  # Counted from when the job gets the device.
-    memory_mib: float  # Of the host's memory.
-
-
-class Request(BaseModel, frozen=True):
-    """The one line that a worker reads from its standard input."""
-
-    orders: tuple[Order, ...]
-    lock: Path
-    limits: Limits | None = None
-    rank: int | None = None  # Under torchrun. Only rank 0 saves.
-
-
-class Status(BaseModel, frozen=True):
-    """A line of the worker's standard output."""
-
-    state: Literal["running", "complete", "failed", "cancelled"] = "running"
-    done: float = 0.0
-    message: str = "starting"
-    exit_status: int = 0
+def start_worker(*, preload: bool = False) -> Worker:
+    """With `preload`, it does its imports while it waits for a job. It touches no GPU until then."""
+    spinning = {} if "OMP_WAIT_POLICY" in os.environ else _BRIEF_SPINNING
+    # -P keeps the user's folder, which may hold a `random.py` of its own, off the import path.
+    command = [sys.executable, "-P", "-m", "lanework.workbench.jobs.worker", str(os.getpid()), *["preload"] * preload]
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=spinning | dict(os.environ), start_new_session=True
+    )
 
 
 class Job:
-    def __init__(self, orders: Sequence[Order], limits: Limits | None = None, rank: int | None = None) -> None:
+    """`status`, `losses` and `readings` change as the worker reports. The last two are by schedule."""
+
+    def __init__(
+        self,
+        orders: Sequence[Order],
+        limits: Limits | None = None,
+        rank: int | None = None,
+        *,
+        worker: Worker | None = None,
+        outline_only: bool = False,
+    ) -> None:
         self.orders = tuple(orders)
         self.status = Status()
+        self.losses: dict[str, list[float]] = {}
+        self.readings: dict[str, list[NvmlSample]] = {}
+        self.outline: Outline | None = None
         self._cancellation: str | None = None
-        # -P keeps the user's folder, which may hold a `random.py` of its own, off the import path.
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "lanework.workbench.jobs.worker"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,
-        )
+        self._process = worker or start_worker()
         # Not Thread.join: once Ctrl-C has interrupted that, Python 3.11 takes the thread for ended.
         self._ended = threading.Event()
-        request = Request(orders=self.orders, lock=device_lock(), limits=limits, rank=rank)
+        request = Request(orders=self.orders, lock=device_lock(), limits=limits, rank=rank, outline_only=outline_only)
         threading.Thread(target=self._follow, args=(request,), daemon=True).start()
 
     @property
@@ -84,21 +80,22 @@ class Job:
     def _follow(self, request: Request) -> None:
         process, last = self._process, Status()
         assert process.stdin and process.stdout
-        with suppress(BrokenPipeError):
-            # The pipe stays open: the worker takes its closing to mean that this process has gone.
-            process.stdin.write(request.model_dump_json().encode() + b"\n")
-            process.stdin.flush()
+        with suppress(OSError), process.stdin:  # A worker that has died is reported below.
+            process.stdin.write(request.model_dump_json().encode())
         reaper = threading.Thread(target=self._end_group_with_worker, daemon=True)
         reaper.start()
         for line in process.stdout:
-            if line.endswith(b"\n"):
-                last = Status.model_validate_json(line)
-                if last.state == "running":
+            match parse_report(line) if line.endswith(b"\n") else None:
+                case Status() as last if last.state == "running":
                     self.status = last
+                case Loss(schedule=schedule, loss=loss):
+                    self.losses.setdefault(schedule, []).append(loss)
+                case Reading(schedule=schedule, sample=sample):
+                    self.readings.setdefault(schedule, []).append(sample)
+                case Outline() as outline:
+                    self.outline = outline
         reaper.join()
         process.stdout.close()
-        with suppress(BrokenPipeError):
-            process.stdin.close()
         if last.state == "running":
             last = self._interrupted(last)
         self._close_files(last)
@@ -124,12 +121,12 @@ class Job:
 
     def _close_files(self, last: Status) -> None:
         """A worker that was cut short leaves the schedules that it finished. Say why there are no more."""
-        for order in self.orders:
+        for path in (path for order in self.orders for path in (order.path, order.fallback) if path):
             with suppress(OSError, LaneworkError):  # On a full disk the file stays as it is, and still opens.
-                for draft in order.path.parent.glob(f".{order.path.name}.*.tmp"):
+                for draft in path.parent.glob(f".{glob.escape(path.name)}.*.tmp"):
                     draft.unlink()
-                if last.state != "complete" and (run := load_run(order.path)).status == "incomplete":
-                    save_run(run.model_copy(update={"status": last.state, "error": last.message}), order.path)
+                if last.state != "complete" and (run := load_run(path)).status == "incomplete":
+                    save_run(run.model_copy(update={"status": last.state, "error": last.message}), path)
 
 
 def kill_group(pid: int) -> None:

@@ -58,7 +58,16 @@ def hardware(run: RunHeader) -> str:
 
 def name(run: RunHeader) -> str:
     """Its title, or its network without the folders of a file."""
-    return run.title or re.split(r"[/\\]", run.network)[-1]
+    return run.title or network_name(run.network)
+
+
+def network_name(network: str) -> str:
+    return re.split(r"[/\\]", network)[-1]
+
+
+def ordinal(number: int) -> str:
+    ending = "th" if 10 <= number % 100 <= 20 else {1: "st", 2: "nd", 3: "rd"}.get(number % 10, "th")
+    return f"{number}{ending}"
 
 
 def setup(run: Run) -> str:

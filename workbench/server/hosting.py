@@ -12,7 +12,7 @@ from lanework.engine.workloads.caffe.net import Net
 from lanework.engine.workloads.hf_configs import SMALL_CONFIGS
 from lanework.sample_nets import is_sample
 
-from ..jobs.job import Limits
+from ..jobs.messages import Limits
 from ..privacy import is_hosted
 
 LIMITS = Limits(seconds=300, memory_mib=8192)
@@ -22,7 +22,6 @@ MOST_BATCH_VALUES = 64 * 3 * 224 * 224
 MOST_PARAMETERS = 200_000_000
 MOST_UNPACKED_BYTES = 256 * 2**20
 MOST_WAITING, MOST_WAITING_EACH = 60, 2
-MOST_JOBS = 20
 VISITORS_DATA = ("digits", "synthetic")
 
 
@@ -45,6 +44,13 @@ def check_visitors_caffe(settings: Settings, net: Net, stages: Sequence[str]) ->
     if not all(re.fullmatch(r"[\w-]+", stage) for stage in stages):
         raise InputError("On this shared server, a stage's name may have only letters, digits, - and _.")
     _check_size(settings, net.shapes[0][1:])
+
+
+def check_room_in_line(waiting_owners: Sequence[str], owner: str) -> None:
+    if waiting_owners.count(owner) >= MOST_WAITING_EACH:
+        raise InputError(f"You have {MOST_WAITING_EACH} runs waiting already. Let one start, or cancel one.")
+    if len(waiting_owners) >= MOST_WAITING:
+        raise InputError(f"{MOST_WAITING} runs are waiting already. Try again shortly.")
 
 
 def unpacked_limit() -> int:

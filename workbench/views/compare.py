@@ -11,14 +11,18 @@ from ..present import wording
 from ..present.run_view import run_html
 from ..reports import FORMS
 from ..store import Entry
-from . import display, picker
+from . import display, live, picker
 
 
 def show() -> None:
     with st.container(horizontal=True, vertical_alignment="center"):
-        entry = picker.pick()
-        _downloads(entry)
-    display.show(_view(entry))
+        chosen = picker.pick_or_watch()
+        if isinstance(chosen, Entry):
+            _downloads(chosen)
+    if isinstance(chosen, Entry):
+        display.show(_view(chosen))
+    else:
+        live.show(chosen)
 
 
 def _downloads(entry: Entry) -> None:
@@ -34,8 +38,7 @@ def _downloads(entry: Entry) -> None:
     with st.popover("Other formats"):
         for ending in [ending for ending in FORMS if ending != ".html"]:
             button(ending, FORMS[ending].title, "stretch")
-        file_name = name + (folders.SUFFIX if entry.path.suffix == ".gz" else ".json")
-        st.download_button("Run file", entry.path.read_bytes, file_name, on_click="ignore", width="stretch")
+        st.download_button("Run file", entry.content, name + folders.SUFFIX, on_click="ignore", width="stretch")
 
 
 @lru_cache(maxsize=8)

@@ -4,7 +4,9 @@ import streamlit as st
 
 from lanework.engine.runs.folders import slug
 
-from . import caffe, compare, learn, network, new_run, progress, puzzles, resources, runs, sweeps, traces, what_if
+from ..present import web
+from ..server.job_board import board
+from . import open_network, compare, learn, network, new_run, progress, puzzles, resources, runs, sweeps, traces, what_if
 from .display import showing_errors
 
 _SPACING = """<style>
@@ -13,6 +15,7 @@ _SPACING = """<style>
 [data-testid=stSidebarHeader] { height: 3.75rem; margin-bottom: 0; }
 [data-testid=stSidebarUserContent] { padding-bottom: 1rem; }
 </style>"""
+_PATHS = {"Open a network": "caffe"}  # Links to a page keep working when its title changes.
 _LOGO = """<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 150 30" width="150" height="30">
 <rect y="3" width="28" height="6" rx="2" fill="#0072B2"/>
 <rect x="5" y="12" width="14" height="6" rx="2" fill="#E69F00"/>
@@ -34,15 +37,18 @@ def show_app() -> None:
         "Learn": learn,
         "Schedule it yourself": puzzles,
         "Runs": runs,
-        "Caffe": caffe,
+        "Open a network": open_network,
         "Traces": traces,
     }
-    pages = [st.Page(view.show, title=title, url_path=slug(title)) for title, view in others.items()]
+    pages = [st.Page(view.show, title=title, url_path=_PATHS.get(title, slug(title))) for title, view in others.items()]
     page = st.navigation([home, *pages], position="top")
     st.session_state["home page"] = home
+    st.session_state["page path"] = page.url_path
     with st.sidebar:
         new_run.show()
+        st.html(f"<script>(() => {{{web.read('page.js')}}})()</script>", unsafe_allow_javascript=True)
     with st.container():  # Always there, so that the page below keeps its place, and its state.
-        progress.show(at_home=page.url_path in ("", "sweeps"))
+        progress.show()
     with showing_errors():
         page.run()
+    board().keep_a_worker_ready()

@@ -1,10 +1,8 @@
 """The sidebar's form: a network, schedules and settings, and Run."""
 
-import os
 from collections.abc import Sequence
 from typing import Any, get_args
 
-import pynvml
 import streamlit as st
 
 from lanework.engine.spec.schedules import ABLATION, BASELINE, BY_HAND, DEFAULT_SCHEDULES, MODIFIERS, SCHEDULES
@@ -20,7 +18,9 @@ from lanework.engine.spec.settings import (
 from lanework.sample_nets import SAMPLES, Knob, sample_name
 
 from ..present import wording
+from ..privacy import is_hosted
 from ..server import hosting
+from ..server.gpus import default_steps, gpu_names
 from . import progress
 from .display import plain, showing_errors
 from .memory import kept
@@ -37,21 +37,6 @@ _COMPOSED = (
 _DEFAULTS = Settings(network="")
 
 
-@st.cache_resource(show_spinner=False)
-def gpu_names() -> list[str]:
-    """Asked of NVML, because this process must not import torch."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return []
-    try:
-        pynvml.nvmlInit()
-        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        names = [pynvml.nvmlDeviceGetName(handle) for handle in handles]
-        pynvml.nvmlShutdown()
-    except pynvml.NVMLError:
-        return []
-    return names
-
-
 @st.fragment
 def show() -> None:
     network = st.session_state["form network"] = _network()
@@ -65,17 +50,17 @@ def show() -> None:
         values["schedules"] += _more_schedules()
         st.session_state["form"] = values | _technique_settings() | _more_settings(len(gpus))
     with launch:
-        run_button(network, "Run", key="run-button")
+        run_button(network, "Run", key="run-button", go_and_watch=False)
 
 
-def run_button(network: str, label: str, key: str) -> None:
+def run_button(network: str, label: str, key: str, *, go_and_watch: bool = True) -> None:
     """Starts `network` with the form's other settings."""
     if st.button(label, type="primary", width="stretch", key=key):
         with showing_errors():
             settings = settings_for(network)
-            if hosting.is_hosted():
+            if is_hosted():
                 hosting.check_visitors_settings(settings)
-            progress.start(settings)
+            progress.start(settings, go_and_watch=go_and_watch)
 
 
 def settings_for(network: str, input_shape: str = "") -> Settings:
@@ -117,7 +102,14 @@ def _basic_settings() -> dict[str, Any]:
     return {
         "schedules": tuple(schedules),
         "batch": kept(left.number_input, "Batch", 1, value=_DEFAULTS.batch, help=help_for("batch"), key="batch"),
-        "steps": kept(right.number_input, "Steps", 1, value=_DEFAULTS.steps, help=help_for("steps"), key="steps"),
+        "steps": kept(
+            right.number_input,
+            "Steps",
+            1,
+            value=default_steps(),
+            help=help_for("steps"),
+            key="steps",
+        ),
         "precision": kept(
             st.radio, "Precision", get_args(Precision), horizontal=True, help=help_for("precision"), key="precision"
         ),
@@ -125,10 +117,10 @@ def _basic_settings() -> dict[str, Any]:
         "data": kept(
             st.selectbox,
             "Data",
-            hosting.VISITORS_DATA if hosting.is_hosted() else (*hosting.VISITORS_DATA, "mnist", "cifar10", "cifar100"),
+            hosting.VISITORS_DATA if is_hosted() else (*hosting.VISITORS_DATA, "mnist", "cifar10", "cifar100"),
             index=None,
             placeholder="digits, or the network's own",
-            accept_new_options=not hosting.is_hosted(),
+            accept_new_options=not is_hosted(),
             help=plain(help_for("data")),
             key="data",
         ),

@@ -4,6 +4,7 @@ from functools import lru_cache
 
 import streamlit as st
 
+from lanework.engine.errors import InputError
 from lanework.engine.runs import folders
 from lanework.engine.runs.outside_files import unpack
 from lanework.engine.spec.schedules import EAGER
@@ -13,9 +14,11 @@ from ..present.charts.timeline import measured_panel, timeline_payload
 from ..present.render import render
 from ..present.tables import differences, side_by_side
 from ..server import hosting
+from ..server.job_board import board
 from ..store import Entry
-from . import display, picker, progress
+from . import display, picker
 from .display import plain, showing_errors
+from .memory import visitor
 
 _PAGE = 12
 
@@ -39,18 +42,37 @@ def _history() -> None:
         with st.container(
             horizontal=True, vertical_alignment="center", border=True, key=f"row-{folders.slug(entry.id)}"
         ):
-            st.markdown(
-                plain(picker.label(entry) if entry.header else f"Cannot be opened: {entry.damage}"), width="stretch"
-            )
+            st.markdown(plain(_describe(entry)), width="stretch")
             if entry.header and st.button("Open", key=f"open {entry.id}"):
                 picker.open_run(entry.id)
-            if progress.owns(entry.id):
+            if _may_change(entry):
                 if entry.header and st.button("Rename", key=f"rename {entry.id}"):
                     _rename(entry)
                 if st.button("Delete", key=f"delete {entry.id}"):
                     _delete(entry)
     if len(entries) > shown:
         st.button(f"Show more of {len(entries)}", on_click=st.session_state.update, args=({"runs shown": 2 * shown},))
+
+
+def _in_progress(entry: Entry) -> bool:
+    ticket = board().find(entry.id)
+    return ticket.active if ticket else store.is_being_written(entry)
+
+
+def _describe(entry: Entry) -> str:
+    if not entry.header:
+        return f"Cannot be opened: {entry.damage}"
+    return picker.label(entry, "in progress" if _in_progress(entry) else None)
+
+
+def _may_change(entry: Entry) -> bool:
+    """The next save of a run in progress would undo a new name, or bring it back."""
+    return board().may_change(entry.id, visitor()) and not _in_progress(entry)
+
+
+def _require_right(entry: Entry) -> None:
+    if not _may_change(entry):
+        raise InputError("This run is someone else's, or still in progress.")
 
 
 @st.dialog("Rename this run")
@@ -61,6 +83,7 @@ def _rename(entry: Entry) -> None:
         title = st.text_input("Name", entry.header.title or "", max_chars=120, help=hint)
         if st.form_submit_button("Save", type="primary"):
             with showing_errors():
+                _require_right(entry)
                 store.rename(entry, title)
                 st.rerun()
 
@@ -70,6 +93,7 @@ def _delete(entry: Entry) -> None:
     st.markdown(plain(f"{picker.label(entry) if entry.header else entry.path.name}\nThis cannot be undone."))
     if st.button("Delete for good", type="primary"):
         with showing_errors():
+            _require_right(entry)
             store.delete(entry)
             st.rerun()
 
@@ -79,7 +103,8 @@ def _upload() -> None:
     file = st.file_uploader("Upload a Run file", help=hint)
     if file and st.session_state.get("uploaded") != file.file_id:
         with showing_errors():
-            progress.claim(store.add(unpack(file.getvalue(), file.name, hosting.unpacked_limit()), file.name))
+            entry = store.add(unpack(file.getvalue(), file.name, hosting.unpacked_limit()), file.name)
+            board().adopt(entry.path, entry.load().settings, visitor())
             st.session_state["uploaded"] = file.file_id
 
 
@@ -87,10 +112,13 @@ def _compare() -> None:
     entries = picker.readable_entries()
     ids, labels = list(entries), picker.labels(entries)
     saved = [run_id for run_id in ids if not entries[run_id].recorded]
-    first, second, *_ = [*saved, picker.FIRST_SHOWN, "recorded-googlenet-b128"]
+    first, second, *_ = [*saved, "recorded-googlenet-b32", "recorded-googlenet-b128"]
+    picker.say_if_missing(st.query_params.get("run"), entries)
+    display.remember("run", None)
     chosen = []
     for column, name, default in zip(st.columns(2), "AB", (first, second), strict=True):
         with column:
+            picker.say_if_missing(st.query_params.get(name.lower()), entries)
             run_id = display.url_control(
                 st.selectbox, f"Run {name}", name.lower(), ids, default, format_func=labels.get
             )

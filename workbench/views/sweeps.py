@@ -11,14 +11,19 @@ from ..present.render import render
 from ..present.run_view import with_charts
 from ..present.sections import sweep_sections
 from ..present.tables import model_terms
+from ..privacy import is_hosted
 from ..server import hosting
-from . import display, new_run, picker, progress
+from ..store import Entry
+from . import display, live, new_run, picker, progress
 from .memory import kept
 
 
 def show() -> None:
     _form()
-    entry = picker.pick(lambda header: bool(header.settings.over), usual="recorded-sweeps-squeezenet")
+    entry = picker.pick_or_watch(lambda header: bool(header.settings.over), usual="recorded-sweeps-squeezenet")
+    if not isinstance(entry, Entry):
+        live.show(entry)
+        return
     run = entry.load()
     sections = with_charts(sweep_sections(run))
     display.show(render("sweeps", run=run, recorded=entry.recorded, sections=sections, terms=model_terms(run)))
@@ -47,6 +52,6 @@ def _form() -> None:
             swept = {"over": tuple(over), "values": parse_values(values), "schedules": swept_schedules(over)}
             settings = Settings.parse(**chosen.model_dump() | swept)
             check_sweeps(settings, knobs_of(settings.network))
-            if hosting.is_hosted():
+            if is_hosted():
                 hosting.check_visitors_settings(settings)
             progress.start(settings)

@@ -75,6 +75,14 @@ def test_bad_input_exits_with_2(lanework, words, message):
     assert status == 2 and message in error and "Traceback" not in error
 
 
+def test_out_is_written_when_the_data_folder_cannot_be(lanework, home, tmp_path):
+    home.write_text("A file in the folder's place refuses every write, as a full disk does.")
+    words = "run lenet --steps 1 --batch 2 --schedules serial --no-profile --out kept/run.json"
+    status, out, error = lanework(*words.split())
+    assert status == 0 and "Saved as" not in out and "will not be in the workbench" in error
+    assert [load_run(file).status for file in (tmp_path / "kept").iterdir()] == ["complete"]
+
+
 def test_a_failed_run_exits_with_1(lanework):
     status, _, error = lanework("run", "lenet", "--lr", 1e6, "--schedules", "serial", "--batch", 2, "--no-profile")
     assert status == 1 and "diverged" in error and "Traceback" not in error

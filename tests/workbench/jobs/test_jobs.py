@@ -3,7 +3,6 @@
 import signal
 import subprocess
 import sys
-import time
 from contextlib import suppress
 
 import psutil
@@ -13,7 +12,9 @@ from filelock import FileLock
 from lanework.engine import Settings
 from lanework.engine.runs import folders
 from lanework.workbench import store
-from lanework.workbench.jobs.job import Job, Limits, Order
+from lanework.workbench.jobs.job import Job
+from lanework.workbench.jobs.messages import Limits, Order
+from tests.waiting import until
 
 # Once the first schedule has been saved, reading a sample sets off the fault.
 FILE = """import os, pathlib, resource, signal, subprocess, sys, time, torch
@@ -50,13 +51,6 @@ def network(tmp_path, fault):
 def start(name, device="cpu", limits=None):
     settings = Settings.parse(network=name, schedules=("eager",), batch=2, steps=2, device=device, profile=False)
     return Job([Order(settings=settings, path=folders.new_run_path(name))], limits)
-
-
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def is_gone(pid):
@@ -116,6 +110,14 @@ def test_stopping_the_command_leaves_no_process(tmp_path, stop, exit_status):
         until(lambda: all(is_gone(int(pid)) for pid in (tmp_path / "pids").read_text().split()))
         assert "Traceback" not in process.stderr.read()
     assert_kept_eager("cancelled" if stop == signal.SIGINT else "incomplete")
+
+
+def test_a_run_that_is_being_written_is_told_from_one_that_was_abandoned(home):
+    run = store.recorded_run("branchy-depth-1-branches-3-b512").model_copy(update={"status": "incomplete"})
+    entry = store.add(run.model_dump_json().encode(), "run")
+    with FileLock(home / "device.lock"):
+        assert store.is_being_written(entry)
+    assert not store.is_being_written(entry)
 
 
 def test_a_second_job_waits_for_the_device_and_can_be_cancelled(home):

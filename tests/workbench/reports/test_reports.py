@@ -88,7 +88,7 @@ def test_a_run_that_ended_early_still_reports(ending, kept):
 
 
 def test_one_damaged_file_hides_no_other():
-    kept = store.add(store.recorded_entries()[0].path.read_bytes(), "upload")
+    kept = store.add(store.recorded_entries()[0].path.read_bytes(), "upload").id
     (folders.runs_folder() / "zz.json.gz").write_bytes(b"\x1f\x8b broken")
     broken, sound = store.saved_entries()
     assert (broken.header, sound.id) == (None, kept) and "damaged" in broken.damage

@@ -50,6 +50,9 @@ def test_with_host_everything_needs_the_token():
         assert get(url, "/", Cookie=cookie).status == 200
         with open_stream(url, Cookie=cookie) as stream:
             assert stream.response.status_code == 101
+        with running_server({}, "--host", "127.0.0.1") as other:
+            its_cookie = get(other, "/?" + urlsplit(other).query).getheader("Set-Cookie").split(";")[0]
+            assert its_cookie.split("=")[0] != cookie.split("=")[0] and get(other, "/", Cookie=cookie).status == 401
 
 
 @pytest.mark.parametrize(

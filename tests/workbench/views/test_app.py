@@ -8,7 +8,9 @@ import pytest
 from streamlit.testing.v1 import AppTest
 
 from lanework.workbench import store
-from lanework.workbench.server import job_board
+from lanework.workbench.server.gpus import gpu_names
+from lanework.workbench.server.job_board import Board, board
+from tests.waiting import until
 
 SCRIPT = str(files("lanework.workbench") / "views" / "app.py")
 
@@ -24,20 +26,32 @@ def start(app, network, steps):
     app.number_input(key="steps").set_value(steps)
     app.button(key="run-button").click().run()
     assert not app.exception
-    return job_board.find(app.session_state["job"])
+    return board().find(app.session_state["watched"])
 
 
-def test_the_app_runs_a_network_and_shows_it(device, monkeypatch):
+def test_the_app_cancels_one_run_and_shows_the_next(device, monkeypatch):
+    monkeypatch.setattr(Board, "keep_a_worker_ready", lambda board: None)  # It would outlast the test.
+    gpu_names.cache_clear()
     if device == "cpu":
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     app = AppTest.from_file(SCRIPT, default_timeout=60).run()
-    assert start(app, "lenet", 5).wait(180).state == "complete"
+    cancelled = start(app, "lenet", 900_000)
+    queued = start(app, "lenet", 5)
+    until(lambda: board().job_of(cancelled).losses)
+    assert (cancelled.state, queued.state) == ("running", "waiting")
+    app.button(key=f"cancel {cancelled.id}").click().run()
+    assert cancelled.state == "cancelled" and "was cancelled" in app.info[0].value
+    job = board().job_of(queued)
+    until(lambda: not queued.active)
+    assert queued.state == "complete"
     app.run()
     (entry,) = store.saved_entries()
     assert not app.exception and not app.error
     assert app.selectbox(key="picker").value == entry.id
     run = entry.load()
     assert run.device.type == device
+    assert job.losses == {result.schedule: list(result.losses) for result in run.results}
+    assert job.readings == {result.schedule: list(result.nvml.samples) for result in run.results if device == "cuda"}
     assert [bool(result.timeline and result.check.passed) for result in run.results] == [True] * 4
 
 

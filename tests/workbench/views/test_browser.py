@@ -9,7 +9,6 @@ import pytest
 from lanework.engine import load_run, save_run
 from lanework.sample_nets import EXAMPLE_PROTOTXT
 from lanework.workbench import store
-from lanework.workbench.bench.pages import running_server
 from lanework.workbench.present import lessons
 from lanework.workbench.reports import FORMS
 from tests.browsing import downloaded, drawn, expect, press, visit
@@ -52,9 +51,13 @@ def faint_bars(page):
 
 def test_the_first_screen_shows_a_recorded_run_without_scrolling(page, url):
     visit(page, url)
-    run = store.recorded_run("googlenet-b32")
+    run = store.recorded_run("mini-inception-b32-f2")
     expect(page.locator(".lw-badge")).to_have_text(f"Recorded on {run.device.name}, {run.created:%Y-%m-%d}")
-    expect(page.locator(".lw h1")).to_contain_text(f"{run.results[-1].speedup:.2f}×")
+    expect(page.locator(".lw h1")).to_contain_text(f"{run.result('branch-parallel').speedup:.2f}×")
+    for name in ("serial", "branch-parallel", "pipelined"):
+        card, nvml = page.locator(".lw-cards .lw-card", has_text=name), run.result(name).nvml
+        expect(card).to_be_in_viewport(ratio=1)
+        expect(card).to_contain_text(f"{nvml.utilization_percent:.0f}% · SM activity {nvml.sm_activity_percent:.0f}%")
     expect(page.get_by_text("No GPU found")).to_be_visible()
     assert page.locator(".lw-plot").bounding_box()["y"] < 600
     assert page.locator("[data-widget=figure] .main-svg").count() >= 5
@@ -64,14 +67,17 @@ def test_a_run_from_the_page_survives_a_reload_and_is_charted(page, url, server_
     visit(page, url)
     page.get_by_label("Steps", exact=True).fill("4")
     page.get_by_label("Batch", exact=True).fill("4")
-    page.get_by_label("Batch", exact=True).press("Enter")
-    press(page, "Run")
+    page.get_by_role("button", name="Run", exact=True).dblclick()
     expect(page.get_by_role("button", name="Cancel")).to_be_visible()
     page.reload()
-    expect(page.get_by_role("button", name="Cancel")).to_be_visible()
+    expect(page.get_by_role("button", name="Cancel")).to_have_count(1)
+    expect(page.get_by_label("Steps", exact=True)).to_have_value("4")
+    expect(page.locator(".lw-provisional").first).to_be_visible(timeout=120_000)
+    expect(page.locator("[data-name=live-loss] .scatterlayer .trace").first).to_be_attached()
     expect(page.locator(".lw-badge")).to_contain_text("Measured on CPU threads", timeout=180_000)
     drawn(page)
-    run = load_run(next(server_home.glob("runs/*mini-inception*")))
+    (run,) = map(load_run, server_home.glob("runs/*mini-inception*"))
+    expect(page.get_by_text("has finished")).to_have_count(0)
     assert (run.settings.steps, run.settings.batch) == (4, 4)
     expect(page.locator(".lw-figure b")).to_have_text([f"{result.speedup:.2f}×" for result in run.results])
     assert page.evaluate(f"{PLOT}.layout.yaxis.ticktext.filter((t) => t.startsWith('lane')).length") == sum(
@@ -81,21 +87,6 @@ def test_a_run_from_the_page_survives_a_reload_and_is_charted(page, url, server_
         run.baseline.losses
     )
     expect(page.get_by_text("not available (this run used no GPU)")).to_be_attached()
-
-
-def test_two_browsers_queue_and_cancel(page, url):
-    other = page.context.new_page()
-    for tab in (page, other):
-        visit(tab, url)
-        tab.get_by_label("Steps", exact=True).fill("900000")
-        tab.get_by_label("Steps", exact=True).press("Enter")
-        press(tab, "Run")
-        expect(tab.get_by_text(re.compile("loading|training")).first).to_be_visible()
-    expect(other.get_by_text("waiting for another run")).to_be_visible()
-    for left in (1, 0):
-        other.get_by_role("button", name="Cancel").last.click()
-        expect(other.get_by_role("button", name="Cancel")).to_have_count(left)
-    expect(page.get_by_text("The run was cancelled")).to_be_visible()
 
 
 def test_timeline_controls_keep_the_zoom_and_the_url_restores_them(page, url):
@@ -121,6 +112,11 @@ def test_timeline_controls_keep_the_zoom_and_the_url_restores_them(page, url):
     page.reload()
     drawn(page)
     assert x_range(page) == pytest.approx(zoomed) and faint_bars(page) > off_path
+    expect(page.get_by_label("Colour by")).to_have_value("kind")
+
+    link = page.url
+    page.get_by_label("Colour by").select_option("lane")
+    page.evaluate("(link) => { location.href = link; }", link)  # Pasted into this tab, only its fragment differs.
     expect(page.get_by_label("Colour by")).to_have_value("kind")
 
 
@@ -299,7 +295,8 @@ def test_runs_upload_rename_compare_open_and_delete(page, url, server_home, tmp_
         run.model_copy(update={"device": run.device.model_copy(update={"name": "Other card"})}),
         tmp_path / "r.json",
     )
-    visit(page, f"{url}runs")
+    visit(page, f"{url}runs?a=saved-gone")
+    expect(page.get_by_text("The run in this link is not on this machine")).to_be_visible()
     page.locator("input[type=file]").set_input_files(tmp_path / "r.json")
     row = page.locator("[class*=st-key-row-]", has_text="Other card")
     expect(row).to_contain_text(MARKUP)
@@ -331,22 +328,68 @@ def test_names_stay_text_in_the_html_report(page, tmp_path):
     assert page.locator("img").count() == 0 and page.title().startswith(MARKUP)
 
 
-def test_a_caffe_network_is_edited_uploaded_and_run(page, url, tmp_path):
-    text = EXAMPLE_PROTOTXT.read_text()
+def editor_of(page):
+    return page.frame_locator("iframe").locator(".ace_editor")
+
+
+def text_in_editor(page):
+    return editor_of(page).evaluate("(node) => node.env.editor.getValue()")
+
+
+def upload(page, path, content):
+    path.write_bytes(content)
+    page.locator("input[type=file]").set_input_files(path)
+
+
+def test_a_prototxt_is_edited_kept_uploaded_and_run(page, url, tmp_path):
+    text, typo = EXAMPLE_PROTOTXT.read_text(), 'layer { name: "x" type: "ReLU"\nbotom: "prob" top: "y" }'
     visit(page, f"{url}caffe")
-    editor = page.get_by_label("Or edit it here", exact=True)
-    editor.fill(text.replace('"Concat"', '"LSTM"'))
-    editor.press("Control+Enter")
-    expect(page.get_by_role("alert")).to_contain_text("line 14: layer 'join' has the unsupported type 'LSTM'")
-    (tmp_path / "Mon réseau.prototxt").write_text(text.replace('name: "wide"', 'name: "broad"'), encoding="utf-16")
-    page.locator("input[type=file]").set_input_files(tmp_path / "Mon réseau.prototxt")
+    page.get_by_label("Stages", exact=True).fill("deploy")
+    editor_of(page).click()
+    page.keyboard.press("Control+End")
+    page.keyboard.insert_text(typo[:-8])
+    page.keyboard.type(typo[-8:])
+    assert downloaded(page, tmp_path, page.get_by_role("button", name="Download")).read_text() == text + typo
+    line = text.count("\n") + 2
+    expect(page.get_by_role("alert")).to_contain_text(f"line {line}: 'botom'")
+    expect(editor_of(page).locator(".ace_error")).to_have_text(str(line))
+    expect(editor_of(page).locator(".lw-word")).to_be_visible()
+
+    upload(page, tmp_path / "net.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR")
+    expect(page.get_by_text("net.png is not a text file")).to_be_visible()
+    page.get_by_role("link", name="Runs").click()
+    expect(page.get_by_text("Saved runs")).to_be_visible()
+    for go in (page.get_by_role("link", name="Open a network").click, page.reload):
+        go()
+        expect(page.get_by_label("Stages", exact=True)).to_have_value("deploy")
+        assert text_in_editor(page) == text + typo
+
+    upload(page, tmp_path / "Mon réseau.prototxt", text.replace('name: "wide"', 'name: "broad"').encode("utf-16"))
     expect(page.locator(".lw-node[data-module=broad]")).to_be_visible()
-    assert "broad" in downloaded(page, tmp_path, page.get_by_role("button", name="Download", exact=True)).read_text()
     page.get_by_label("Steps", exact=True).fill("2")
-    page.keyboard.press("Enter")
+    page.get_by_label("Batch", exact=True).fill("2")
     press(page, "Run this network")
-    expect(page.locator(".lw-origin")).to_contain_text("seau.prototxt", timeout=180_000)
-    expect(page.locator(".lw-rows")).to_contain_text("broad")
+    expect(page.locator(".lw-origin")).to_contain_text("seau.prototxt")
+    expect(page.locator(".lw-rows")).to_contain_text("broad", timeout=180_000)
+
+
+def test_a_python_file_is_drawn_and_its_fault_is_marked(page, url, tmp_path):
+    code = (
+        "from torch import nn\nclass Net(nn.Sequential):\n    input_shape = (64,)\n"
+        "    def __init__(self):\n        super().__init__()\n        self.only = nn.Linaer(64, 10)\n"
+    )
+    visit(page, f"{url}caffe")
+    upload(page, tmp_path / "model.py", code.encode())
+    press(page, "Draw its graph")
+    expect(editor_of(page).locator(".ace_error")).to_have_text("6", timeout=120_000)
+    expect(page.get_by_role("alert")).to_contain_text("Linaer")
+    editor_of(page).evaluate("(node) => node.env.editor.replace('Linear', { needle: 'Linaer' })")
+    expect(page.get_by_role("alert")).to_have_count(0)
+    press(page, "Draw its graph")
+    expect(page.locator(".lw-node[data-module=only]")).to_be_visible(timeout=120_000)
+    expect(page.locator(".lw h3")).to_contain_text("650 parameters")
+    press(page, "Undo the upload")
+    expect(page.get_by_text("two_tower_lstm.py")).to_be_visible()
 
 
 def test_a_trace_opens_with_a_step_picker_and_hides_no_kernel(page, url, tmp_path):
@@ -371,15 +414,3 @@ def test_a_trace_opens_with_a_step_picker_and_hides_no_kernel(page, url, tmp_pat
     page.reload()
     expect(page.locator(".lw-table tbody td").nth(1)).to_have_text("3")
     expect(page.get_by_text("Showing t.json.gz")).to_be_visible()
-
-
-def test_a_visitor_cannot_run_a_file(page, tmp_path):
-    (tmp_path / "net.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    with running_server({"LANEWORK_HOME": str(tmp_path)}, "--host", "127.0.0.1") as link:
-        visit(page, link)
-        network = page.get_by_role("combobox", name="Network")
-        network.fill(f"{tmp_path / 'net.py'}:Net")
-        network.press("Enter")
-        press(page, "Run")
-        expect(page.get_by_role("alert")).to_contain_text("opens no files")
-    assert not (tmp_path / "ran").exists()

@@ -1,10 +1,11 @@
 """Losses over steps, and NVML's readings over time."""
 
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import plotly.graph_objects as go
 
-from lanework.engine.runs.run import Run
+from lanework.engine.runs.run import NvmlSample, Run
 
 from .style import figure, label, line_for
 
@@ -26,33 +27,43 @@ NVML_METRICS = (
 
 
 def loss_figure(run: Run) -> go.Figure:
+    return losses_figure({result.schedule: result.losses for result in run.results})
+
+
+def losses_figure(by_schedule: Mapping[str, Sequence[float | None]], steps: int | None = None) -> go.Figure:
+    """`steps` fixes the axis, for curves that are still growing."""
     traces = []
-    for position, result in enumerate(run.results):
-        stride = len(result.losses) // _MOST_POINTS + 1
+    for position, (schedule, losses) in enumerate(by_schedule.items()):
+        stride = len(losses) // _MOST_POINTS + 1
         traces.append(
             go.Scatter(
-                x=list(range(1, len(result.losses) + 1, stride)),
-                y=result.losses[::stride],
-                name=label(result.schedule),
-                mode="lines" if len(result.losses) > 1 else "markers",
-                line=line_for(result.schedule, position),
+                x=list(range(1, len(losses) + 1, stride)),
+                y=losses[::stride],
+                name=label(schedule),
+                mode="lines" if len(losses) > 1 else "markers",
+                line=line_for(schedule, position),
             )
         )
-    return figure(traces, "training step", "loss (batch mean)", hovermode="x unified")
+    growing: dict[str, Any] = {"xaxis": {"range": [0, steps + 0.5]}, "showlegend": True} if steps else {}
+    return figure(traces, "training step", "loss (batch mean)", hovermode="x unified", **growing)
 
 
 def nvml_figure(run: Run, metric: Metric) -> go.Figure | None:
+    return readings_figure({result.schedule: result.nvml.samples for result in run.results}, metric)
+
+
+def readings_figure(by_schedule: Mapping[str, Sequence[NvmlSample]], metric: Metric) -> go.Figure | None:
     traces = [
         go.Scatter(
-            x=[sample.time_s for sample in result.nvml.samples],
-            y=[getattr(sample, metric.field) for sample in result.nvml.samples],
-            name=label(result.schedule),
+            x=[sample.time_s for sample in samples],
+            y=[getattr(sample, metric.field) for sample in samples],
+            name=label(schedule),
             mode="lines",
-            line=line_for(result.schedule, position),
+            line=line_for(schedule, position),
             hovertemplate=f"%{{y:,.0f}} {metric.unit}",
         )
-        for position, result in enumerate(run.results)
-        if getattr(result.nvml, metric.field) is not None
+        for position, (schedule, samples) in enumerate(by_schedule.items())
+        if any(getattr(sample, metric.field) is not None for sample in samples)
     ]
     if not traces:
         return None

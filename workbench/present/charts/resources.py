@@ -6,6 +6,7 @@ from lanework.engine.analysis.convolution_pairs import Pair
 from lanework.engine.analysis.roofline import strain_of
 from lanework.engine.runs.run import Peaks, ScheduleResult
 
+from ..wording import number
 from .style import BLUE, GREY, ORANGE, figure, label
 
 _COLOURS = {"compute": BLUE, "memory": ORANGE, "latency": GREY}
@@ -23,7 +24,7 @@ def strain_figure(result: ScheduleResult, peaks: Peaks) -> go.Figure:
             go.Scatter(
                 x=[round(100 * strain.memory, 1) for strain in strains],
                 y=[round(100 * strain.compute, 1) for strain in strains],
-                text=[label(f"{node.name} in {node.layer}: {node.cost_us:.3g} µs") for node in nodes],
+                text=[label(f"{node.name} in {node.layer}: {number(node.cost_us, 'µs')}") for node in nodes],
                 name=f"{bound}-bound",
                 mode="markers",
                 marker={"color": colour, "size": sizes, "opacity": 0.6, "line": {"width": 0}},

@@ -26,7 +26,7 @@ def _step_times(sweep: Sweep) -> go.Figure:
     def line(name: str, field: str, **style: object) -> go.Scatter:
         times_ms = (getattr(point, field) for point in sweep.points)
         y = [time_ms and time_ms / divisor for time_ms, divisor in zip(times_ms, per, strict=True)]
-        return go.Scatter(x=values, y=y, name=name, hovertemplate="%{y:.3g}", **style)
+        return go.Scatter(x=values, y=y, name=name, hovertemplate="%{y:,.3r}", **style)
 
     colour = schedule_colour(sweep.schedule)
     lines = [
@@ -70,7 +70,7 @@ def _ablation(gains: list[Gain]) -> go.Figure:
 def _scaling(scaling: Scaling) -> go.Figure:
     costs_ms = [cost_us / 1e3 for cost_us in scaling.shares_us.values()]
     colours = [BLUE, *[ORANGE] * (len(costs_ms) - 1)]
-    bars = go.Bar(y=list(range(len(costs_ms))), x=costs_ms, texttemplate="%{x:.3g}", marker_color=colours)
+    bars = go.Bar(y=list(range(len(costs_ms))), x=costs_ms, texttemplate="%{x:,.3r}", marker_color=colours)
     return _horizontal(bars, list(scaling.shares_us), "time in a step (ms)", [0, 1.2 * max(costs_ms)])
 
 

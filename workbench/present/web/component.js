@@ -4,6 +4,7 @@ export default async function ({ parentElement, data: html }) {
   if (old?.source === html) return; // A rerun that changed nothing must not reset the view.
   const view = Object.assign(document.createElement("div"), { className: "lw", source: html, innerHTML: html });
   view.style.minHeight = `${old?.offsetHeight ?? 0}px`; // Or the page would jump while the charts redraw.
+  if (old) window.Lanework?.carryOver(old, view);
   if (old) window.Lanework?.unmount(old);
   old ? old.replaceWith(view) : parentElement.append(view);
   await loadLanework();

@@ -112,6 +112,10 @@ Lanework.widgets.figure = async (node, figure) => {
   node.append(plot, exportButtons(node.dataset.name, plotToSvg(plot, withLegend)));
   const font = { family: FONT, color: INK, size: 13 * textScale(node) };
   const draw = () => Plotly.react(plot, figure.data, { ...figure.layout, font, width: node.clientWidth }, { displayModeBar: false });
+  node.update = (newer) => {
+    figure = newer;
+    return draw();
+  };
   await draw();
   whenWidthChanges(node, draw);
 };
@@ -125,6 +129,19 @@ Lanework.mount = async (root) => {
     await Lanework.widgets[node.dataset.widget](node, payload);
     node.dataset.drawn = Math.round(performance.now() - started);
     await new Promise((painted) => setTimeout(painted)); // Show each chart before starting on the next.
+  }
+};
+
+// A view that is redrawn every second keeps its charts and gives them the new data, so that nothing blinks.
+Lanework.carryOver = (old, view) => {
+  for (const node of view.querySelectorAll(".lw-live [data-widget=figure]")) {
+    const drawn = old.querySelector(`.lw-live [data-drawn][data-name="${node.dataset.name}"]`);
+    if (!drawn) continue;
+    const [before, now] = [drawn, node].map((one) => one.querySelector(":scope > script"));
+    node.replaceWith(drawn);
+    if (before.textContent === now.textContent) continue;
+    before.replaceWith(now);
+    queueMicrotask(() => drawn.update(JSON.parse(now.textContent)));
   }
 };
 

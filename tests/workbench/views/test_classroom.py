@@ -1,0 +1,112 @@
+"""A shared server, with a browser for each student and one for the lecturer."""
+
+import gzip
+import re
+from urllib.parse import urlsplit
+
+import pytest
+from filelock import FileLock
+
+from lanework.workbench.bench.pages import running_server
+from tests.browsing import downloaded, expect, press, visit
+
+pytestmark = pytest.mark.browser
+
+
+@pytest.fixture(scope="module")
+def url(server_home):
+    tokens = {"LANEWORK_TOKEN": "class", "LANEWORK_LECTURER_TOKEN": "lecturer"}
+    environment = {"LANEWORK_HOME": str(server_home), "CUDA_VISIBLE_DEVICES": "", **tokens}
+    with running_server(environment, "--host", "127.0.0.1") as link:
+        yield link.partition("?")[0]
+
+
+def join(page, url, path, token="class"):
+    page.goto(f"{url}{path}?token={token}")
+    expect(page.locator(".st-key-run-button")).to_be_visible()
+    return page
+
+
+def run(page, network=None, **numbers):
+    """Nothing is confirmed with Enter: Run must use what is shown."""
+    for label, value in numbers.items():
+        page.get_by_label(label, exact=True).fill(str(value))
+    if network:
+        page.get_by_role("combobox", name="Network").fill(network)
+    page.locator(".st-key-run-button button").click()
+
+
+def bars(page):
+    return page.locator("[class*=st-key-job-]")
+
+
+def test_runs_are_served_in_order_and_belong_to_who_asked(new_page, url, server_home, tmp_path):
+    ada, bo = join(new_page(), url, ""), join(new_page(), url, "traces")
+    with FileLock(server_home / "device.lock"):  # The first run stays at the head of the line.
+        for page, batch, count in ((ada, 2, 1), (bo, 3, 1), (ada, 4, 2), (bo, 5, 2)):
+            run(page, Batch=batch)
+            expect(bars(page)).to_have_count(count)
+        expect(bars(ada)).to_have_text([re.compile("waiting for another run"), re.compile("yours, 2nd in line")])
+        expect(bars(bo)).to_have_text([re.compile("yours, 1st in line"), re.compile("yours, 3rd in line")])
+        expect(bo.get_by_text("Others' runs: mini-inception is running, and 1 waiting")).to_be_visible()
+        run(bo, Batch=6)
+        expect(bo.get_by_role("alert")).to_contain_text("2 runs waiting already")
+
+        expect(ada.locator(".lw h1")).to_contain_text("This run is 2nd in line")
+        bo.goto(ada.url + "&job=" + urlsplit(ada.url).query.partition("=")[2])
+        expect(bo.locator(".lw h1")).to_contain_text("This run is 2nd in line")
+        expect(bo.get_by_role("button", name="Cancel")).to_have_count(2)  # Still only Bo's own.
+        expect(bo.get_by_role("button", name="Manage")).to_have_count(0)
+
+        visit(ada, url + "?run=recorded-branchy-depth-1-branches-3-b512")
+        with ada.expect_download() as download:
+            press(ada, "Download report")
+        ada.wait_for_timeout(2000)  # A slow connection asks late, after many reruns of the strip.
+        assert "branchy" in ada.request.get(download.value.url).text()
+
+        bars(ada).first.get_by_role("button", name="Cancel").click()
+        expect(bars(ada)).to_have_text([re.compile("yours, 1st in line")])
+        expect(bars(bo)).to_have_text([re.compile("mini-inception · (?!yours)"), re.compile("yours, 2nd in line")])
+        lecturer = join(new_page(), url, "traces", "lecturer")
+        lecturer.get_by_role("button", name="Manage").click()
+        for left in (3, 2, 1):
+            expect(lecturer.get_by_role("button", name="Cancel")).to_have_count(left)
+            lecturer.get_by_role("button", name="Cancel").last.click()
+        expect(bo.get_by_text("The lecturer cancelled this run")).to_have_count(2)
+
+
+def test_an_outcome_waits_for_its_owner_and_interrupts_nothing(new_page, url, server_home, tmp_path):
+    ada = join(new_page(), url, "traces")
+    (tmp_path / "net.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    run(ada, f"{tmp_path / 'net.py'}:Net")
+    expect(ada.get_by_role("alert")).to_contain_text("opens no files")
+    assert not (tmp_path / "ran").exists()
+    run(ada, "torchvision:nonesuch", Steps=1, Batch=2)
+    expect(bars(ada)).to_have_count(1)
+    visit(ada, url + "caffe")
+    expect(ada.get_by_text("Python", exact=True)).to_have_count(0)
+    press(ada, "Run this network")
+    expect(ada.locator(".lw-live")).to_be_visible()
+    ada.get_by_role("link", name="Learn").click()
+    expect(ada.get_by_text("Your run of two_paths.prototxt has finished")).to_be_visible(timeout=180_000)
+    assert urlsplit(ada.url).path == "/learn"
+
+    tab = ada.context.new_page()
+    tab.goto(url + "traces")
+    expect(tab.get_by_text("Unknown torchvision classifier 'nonesuch'")).to_be_visible()
+    press(tab, "Dismiss")
+    expect(ada.get_by_text("Unknown torchvision classifier")).to_have_count(0)
+    press(tab, "Open the result")
+    expect(tab.locator(".lw-badge")).to_contain_text("Measured on CPU threads")
+    tab.get_by_role("button", name="Other formats").click()
+    run_file = gzip.decompress(downloaded(tab, tmp_path, tab.get_by_role("button", name="Run file")).read_bytes())
+    for seen in (tab.content(), tab.url, run_file.decode()):
+        assert server_home.name not in seen and "two" in seen
+    tab.close()
+
+    rights = {ada: 1, join(new_page(), url, "runs"): 0, join(new_page(), url, "runs", "lecturer"): 1}
+    ada.goto(url + "runs")
+    for page, count in rights.items():
+        expect(page.get_by_text("Compare two runs")).to_be_visible()
+        expect(page.get_by_role("button", name="Open", exact=True).first).to_be_visible()
+        expect(page.get_by_role("button", name="Delete")).to_have_count(count)

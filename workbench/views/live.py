@@ -1,0 +1,27 @@
+"""A run in progress, in the place where its result will be."""
+
+import streamlit as st
+
+from .. import store
+from ..present.live_view import live_html
+from ..server.job_board import board
+from ..server.tickets import Ticket
+from . import display, progress
+
+_REDRAW_S = 1.0  # On a CPU, the browser draws with the cores that the run is being timed on.
+
+
+@st.fragment(run_every=_REDRAW_S)
+def show(ticket: Ticket) -> None:
+    if not ticket.active:
+        st.rerun()
+    job, entry = board().job_of(ticket), store.find(ticket.path)
+    # Copies, because the job's own thread goes on adding to these.
+    losses = {name: values[:] for name, values in job.losses.copy().items()} if job else {}
+    readings = {name: values[:] for name, values in job.readings.copy().items()} if job else {}
+    place = None if job else progress.state_of(ticket)
+    state = ticket.id, place, entry, sum(map(len, losses.values())) + sum(map(len, readings.values()))
+    if st.session_state.get("live view", (None,))[0] != state:
+        so_far = entry.load() if entry and entry.header else None
+        st.session_state["live view"] = state, live_html(ticket.settings, place, so_far, losses, readings)
+    display.show(st.session_state["live view"][1], key="live")
