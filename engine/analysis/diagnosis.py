@@ -74,7 +74,7 @@ def _path_finding(result: ScheduleResult, path: CriticalPath, advice: str) -> Fi
     return Finding(
         "Limited by the critical path",
         f"Its chain of {len(path.operations):,} dependent operations takes {three_digits(path.span_us / 1e3)} ms "
-        f"alone, and "
+        "alone, and "
         f"{result.schedule} is {_distance(result, path.span_us)} that bound. The most of it: {layers}.",
         advice,
     )

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import cycle, islice
 from statistics import fmean
 from typing import Any
@@ -33,8 +34,6 @@ from ..workloads.trainer import Trainer
 from ..workloads.weights import save_weights
 from .baselines import EagerExecutor
 from .listener import Listener, Progress
-from ..workloads.user_code import blaming_user
-from functools import partial
 
 TakeStep = Callable[[Callable[[], None]], Tensors]  # Its argument waits until no batch is being read.
 
@@ -121,17 +120,21 @@ def measure_alone(
             facts |= compiled.facts() | {"setup_s": setup_s}
             facts |= {"same_maths": compiled.maths_note is None, "maths_note": compiled.maths_note}
         progress(0.9, "measuring")
-        facts |= watch_steadily(compiled.step if compiled else trainer, executor, profile=settings.profile, on_reading=partial(listener.on_reading, schedule))
+        facts |= watch_steadily(
+            compiled.step if compiled else trainer,
+            executor,
+            profile=settings.profile,
+            on_reading=partial(listener.on_reading, schedule),
+        )
     return Measured(ScheduleResult.model_validate(facts), compiled, accuracy_error)
 
 
 def _evaluate(trainer: Trainer, facts: dict[str, Any]) -> str | None:
     """Adds the held-out figures, or gives why there are none. Training went well, so the schedule is kept anyway."""
     try:
-        with blaming_user("The network fails in eval mode"):
-            held_out = trainer.evaluate()
+        held_out = trainer.evaluate()
     except LaneworkError as error:
-        return f"The accuracy pass, on the held-out samples, failed after training. {error}"
+        return f"The accuracy pass failed after training. {error}"
     facts |= {"accuracy": held_out.accuracy, "held_out_loss": held_out.loss}
     return None
 
@@ -172,7 +175,9 @@ def _on_any_batch(
         )
 
 
-def _train(trainer: Trainer, take_step: TakeStep, steps: int, on_step: Callable[[int, float], None]) -> dict[str, object]:
+def _train(
+    trainer: Trainer, take_step: TakeStep, steps: int, on_step: Callable[[int, float], None]
+) -> dict[str, object]:
     """The fields of a ScheduleResult. It stops at the first loss that is not a finite number, which is kept as None."""
     losses: list[float | None] = []
     load_ms, wait_ms = [], []

@@ -30,6 +30,7 @@ def live_html(
         hardware=so_far and wording.hardware(so_far),
         on_cpu=so_far and so_far.device.type == "cpu",
         place=place,
+        steps=wording.count(settings.steps, "step"),
         cards=[
             (name, title_of(results[name]) if name in results else name, results.get(name), losses.get(name, ()))
             for name in settings.schedules

@@ -6,7 +6,20 @@ from lanework.engine.runs.folders import slug
 
 from ..present import web
 from ..server.job_board import board
-from . import open_network, compare, learn, network, new_run, progress, puzzles, resources, runs, sweeps, traces, what_if
+from . import (
+    compare,
+    learn,
+    network,
+    new_run,
+    open_network,
+    progress,
+    puzzles,
+    resources,
+    runs,
+    sweeps,
+    traces,
+    what_if,
+)
 from .display import showing_errors
 
 _SPACING = """<style>

@@ -134,17 +134,20 @@ def _pick(
         remember("run", None)
     names = labels(entries) | {run_id: _label_in_progress(n, t) for n, (run_id, t) in enumerate(tickets.items(), 1)}
 
+    # A run's label changes when it ends, and the same widget would take its old label for a choice of another run.
+    key = " ".join(["picker", *tickets])
+
     def changed() -> None:
         state.pop("watched", None)
-        remember("run", state["picker"])
+        remember("run", state[key])
         forget(resets)
 
-    state["picker"] = chosen
+    state[key] = chosen
     st.selectbox(
         "Run to show",
         list(options),
         format_func=names.__getitem__,
-        key="picker",
+        key=key,
         on_change=changed,
         label_visibility="collapsed",
     )
