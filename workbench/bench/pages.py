@@ -29,6 +29,12 @@ _COLOUR = f"""async (mode) => {{
   const select = document.querySelector(".lw-toolbar select"), started = performance.now();
   select.value = mode; select.dispatchEvent(new Event("change")); {_PAINTED}
   return performance.now() - started; }}"""
+_MOVE = f"""async (chip) => {{
+  const started = performance.now();
+  chip.dispatchEvent(new KeyboardEvent("keydown", {{ key: "ArrowDown" }}));
+  while (document.querySelector(".lw-board[aria-busy=true]")) await new Promise((later) => setTimeout(later, 2));
+  {_PAINTED} return performance.now() - started; }}"""
+_BETWEEN_MOVES_MS = 500
 
 
 def chromium_path() -> str | None:
@@ -92,6 +98,10 @@ def _measure(page: Any, url: str) -> Iterator[tuple[str, float]]:
         page.wait_for_selector(_TIMELINE)
         for _ in range(2):
             yield f"moving What if's lane slider, {title}", _one_lane_fewer_ms(page)
+    page.goto(f"{url}schedule-it-yourself?puzzle=two-micro-batches")
+    for operation in range(12, 18):
+        page.wait_for_timeout(_BETWEEN_MOVES_MS)
+        yield "moving an operation in a puzzle", page.locator(f".lw-chip[data-operation='{operation}']").evaluate(_MOVE)
 
 
 def _default_run_ms(page: Any, url: str) -> float:
