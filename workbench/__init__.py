@@ -1,3 +1,17 @@
-"""The command line, the pages and the reports. Its public surface is the `lanework` command."""
+"""The command line, the pages and the reports. Its public surface is the `lanework` command, and `show`."""
 
-__all__: list[str] = []
+import os
+
+from lanework.engine import Run
+
+__all__ = ["show"]
+
+
+def show(run: Run | str | os.PathLike[str], *, height: int = 900) -> None:
+    """Draw a Run's interactive report in a Jupyter or Colab cell, in a frame `height` pixels high.
+
+    `run` may also be a saved Run's path. The report needs no server and no network.
+    """
+    from .reports.notebook import show_report
+
+    show_report(run, height)

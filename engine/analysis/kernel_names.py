@@ -55,7 +55,7 @@ def short_name(name: str) -> str:
     """`void at::native::reduce_kernel<512, 1, ...>(...)` becomes `reduce_kernel`."""
     name = _SCOPED_PREFIX.sub("", demangled(name))
     if not name.startswith("void ") and "::" not in name:
-        return name[:80]
+        return re.sub(r"^(\w+)\(.*\)$", r"\1", name)[:80]  # NCCL's have arguments, and no return type.
     plain = name.removeprefix("void ").replace("(anonymous namespace)::", "")
     head, _, arguments = plain.partition("<")
     *scopes, short = head.partition("(")[0].split("::")

@@ -67,6 +67,16 @@ def noise(result: ScheduleResult) -> float:
     return math.sqrt(high / low) if 0 < low <= high else math.inf
 
 
+def marks(run: Run) -> list[str]:
+    """Why its figures cannot be taken as they stand: its status unless that is complete, and `disturbed`."""
+    return [*([] if run.status == "complete" else [run.status]), *(["disturbed"] if run.disturbed else [])]
+
+
+def clear_winner(run: Run) -> ScheduleResult | None:
+    leader = best(run)
+    return leader if leader and clearly_wins(leader) and not marks(run) else None
+
+
 def clearly_loses(result: ScheduleResult) -> bool:
     return result.speedup_interval is not None and result.speedup_interval[1] < 1
 

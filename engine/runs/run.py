@@ -1,5 +1,6 @@
 """A Run: everything that one experiment measured. What was not measured is None, never 0."""
 
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Annotated, Literal, Self
 
@@ -258,6 +259,11 @@ class ScheduleResult(Timing):
     fusion_note: str | None = None  # Why it ran unfused, though fusion was asked for.
     search: Search | None = None
 
+    def __repr_args__(self) -> Iterator[tuple[str, object]]:
+        """Short, since its timeline and graph run to megabytes."""
+        yield from ((name, getattr(self, name)) for name in ("schedule", "step_ms", "speedup", "lanes"))
+        yield "check_passed", self.check.passed
+
     @property
     def spec(self) -> ScheduleSpec:
         return ScheduleSpec.parse(self.schedule)
@@ -324,6 +330,11 @@ class Run(RunHeader):
     ranks: PositiveInt | None = None  # None outside torch.distributed.
     wrapped: bool = False  # It is of a user's own step function, which `accelerate` saved.
     disturbed: bool = False  # Other programs took cores that the timing needed.
+
+    def __repr_args__(self) -> Iterator[tuple[str, object]]:
+        """Short, since a notebook prints a cell's last value."""
+        yield from {"network": self.network, "device": self.device.name, "status": self.status}.items()
+        yield "step_ms", {result.schedule: float(f"{result.step_ms:.3g}") for result in self.results}
 
     def result(self, schedule: str) -> ScheduleResult | None:
         return next((result for result in self.results if result.schedule == schedule), None)

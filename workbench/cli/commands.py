@@ -10,11 +10,10 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from lanework.engine.analysis.traces.reader import read_trace
-from lanework.engine.analysis.traces.summary import summarise
-from lanework.engine.errors import InputError, LaneworkError
+from lanework.engine.errors import InputError, LaneworkError, RunError
 from lanework.engine.runs import folders
 from lanework.engine.runs.outside_files import read_bytes
-from lanework.engine.runs.run_file import load_run, save_run
+from lanework.engine.runs.run_file import load_run, save_run, write_atomically
 from lanework.engine.spec.schedules import ABLATION, BRANCH_PARALLEL, DEFAULT_SCHEDULES
 from lanework.engine.spec.settings import Settings, help_for, parse_shape
 from lanework.engine.spec.sweeps import parse_values, swept_schedules
@@ -161,18 +160,61 @@ def report(
 
 
 @app.command()
+def compare(
+    first: Annotated[Path, typer.Argument(metavar="A.json", help="The Run to compare with.")],
+    second: Annotated[Path, typer.Argument(metavar="B.json", help="The newer Run.")],
+    fail_above: Annotated[
+        float | None,
+        typer.Option(metavar="PERCENT", help="Exit with 1 if a schedule is slower in B by more, beyond noise."),
+    ] = None,
+) -> None:
+    """Set two saved Runs side by side, or use them as a gate in CI."""
+    from lanework.engine.analysis.two_runs import regressions
+
+    from ..present import two_runs
+
+    if fail_above is not None and not 0 <= fail_above < float("inf"):
+        raise InputError(f"--fail-above must be a percentage from 0, such as 5, not {fail_above:g}.")
+    a, b = load_run(first), load_run(second)
+    terminal.say(f"A: {first}, {wording.name(a)}\nB: {second}, {wording.name(b)}", style="bold")
+    terminal.say(two_runs.setting(a, b))
+    terminal.print_table(*two_runs.side_by_side(a, b))
+    terminal.say(two_runs.NOISE)
+    for warning in two_runs.warnings(a, b):
+        terminal.say(f"Warning: {warning}", style="yellow", stderr=True)
+    if fail_above is None:
+        return
+    if slower := regressions(a, b, fail_above):
+        named = ", ".join(f"{change.schedule} ({two_runs.signed(change.ratio)})" for change in slower)
+        raise RunError(f"B is slower by more than {fail_above:g}%, beyond noise, under {named}.")
+    terminal.say(f"Passed: no schedule is slower in B by more than {fail_above:g}%, beyond noise.", style="bold")
+
+
+@app.command()
 def trace(
     file: Annotated[Path, typer.Argument(help="A PyTorch profiler trace (.json or .json.gz).")],
-    step: Annotated[str | None, typer.Option(help="Only what this ProfilerStep launched.")] = None,
+    step: Annotated[str | None, typer.Option(help="Only the time in which this ProfilerStep's work ran.")] = None,
     as_json: AsJson = False,
+    out: Annotated[Path | None, typer.Option(help="Also write a report: .html, .md or .csv.")] = None,
 ) -> None:
-    """Measure the overlap in any PyTorch profiler trace."""
-    found = read_trace(read_bytes(file), file.name)
-    summary = summarise(found if step is None else found.only_step(step))
+    """Explain any PyTorch profiler trace: where its time went, why, and what to do."""
+    from ..present.trace_view import TraceView
+    from ..reports import TRACE_FORMS, form_for
+
+    if out:
+        form = form_for(out, TRACE_FORMS)
+        _require_writable(out)
+        if out.resolve() == file.resolve():
+            raise InputError(f"The report would overwrite the trace itself, {file}.")
+    view = TraceView.of(file.name, read_trace(read_bytes(file), file.name), step)
     if as_json:
-        typer.echo(json.dumps(asdict(summary), indent=2))
+        found = asdict(view.found)
+        typer.echo(json.dumps(found.pop("summary") | found, indent=2))
     else:
-        terminal.print_trace(summary)
+        terminal.print_trace(view)
+    if out:
+        write_atomically(out, form.write(view))
+        terminal.say(f"Wrote {out}", stderr=as_json)
 
 
 @app.command()

@@ -20,6 +20,7 @@ _environment = Environment(
 )
 _environment.policies["json.dumps_function"] = partial(json.dumps, separators=(",", ":"))
 _environment.policies["json.dumps_kwargs"] = {}
+_environment.filters.update(subject=wording.subject)
 _environment.filters.update({name: getattr(wording, name) for name in _FILTERS.split()}, colour=schedule_colour)
 
 

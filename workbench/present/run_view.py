@@ -18,14 +18,14 @@ from .snippet import snippet_for
 
 def run_html(run: Run, recorded: bool, key: str) -> str:
     """`key` names the view in the URL, which keeps the timeline's zoom and selection."""
-    leader, panels = speedup.best(run), timeline.measured_panels(run)
+    panels = timeline.measured_panels(run)
     cards = [(r, speedup.title_of(r), speedup.factors(run, r), speedup.samples_per_second(run, r)) for r in run.results]
     return render(
         "run",
         run=run,
         recorded=recorded,
         verdict=speedup.verdict(run),
-        winner=leader if leader and speedup.clearly_wins(leader) else None,
+        winner=speedup.clear_winner(run),
         cards=cards,
         samples=wording.samples(run),
         timeline=timeline.timeline_payload(panels, key) if panels else None,

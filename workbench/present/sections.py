@@ -144,7 +144,7 @@ def _scaling(run: Run) -> Iterator[Section]:
         worth = ""
         if scaling.cores_worth:
             worth = f" On independent matrix products, these cores do {times(scaling.cores_worth)} one core's work."
-        costliest = sorted(scaling.layers_us.items(), key=lambda item: -item[1][1])[:_ROWS_SHOWN]
+        costliest = sorted(scaling.layers_us.items(), key=lambda item: -item[1][1])
         layers = [[n, number(whole), number(own), times(whole / own if own else None)] for n, (whole, own) in costliest]
         yield Section(
             "What limits batch-parallel's scaling",
@@ -153,7 +153,10 @@ def _scaling(run: Run) -> Iterator[Section]:
             f"With no merge and no waiting, the workers' own speed would allow {times(scaling.ceiling)}.{worth}",
             (
                 Table(["A worker's traced step", "Time (ms)", "Share"], shares),
-                Table(["Layer", "One thread, whole batch (µs)", "A worker, its shard (µs)", "Speedup"], layers),
+                Table(
+                    ["Layer", "One thread, whole batch (µs)", "A worker, its shard (µs)", "Speedup"],
+                    _first_rows(layers),
+                ),
             ),
             scaling,
         )
@@ -181,8 +184,14 @@ def algorithm_sections(run: Run) -> Iterator[Section]:
             for c in slower
         ]
         headers = ["Convolution", "Fastest alone", "µs", "MiB", "Chosen", "µs", "MiB"]
-        tables = (Table(headers, rows[:_ROWS_SHOWN]),) if rows else ()
+        tables = (Table(headers, _first_rows(rows)),) if rows else ()
         yield Section(f"Algorithms under {result.schedule}", text, tables)
+
+
+def _first_rows(rows: list[list[str]]) -> list[list[str]]:
+    if len(rows) <= _ROWS_SHOWN + 1:
+        return rows
+    return [*rows[:_ROWS_SHOWN], [f"and {len(rows) - _ROWS_SHOWN:,} more", *[""] * (len(rows[0]) - 1)]]
 
 
 def _engine(engine: Engine) -> list[str]:

@@ -4,7 +4,6 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from lanework.engine.analysis import speedup
-from lanework.engine.analysis.traces.summary import Totals, TraceSummary
 from lanework.engine.runs.run import Run
 
 from .wording import DASH, NOT_AVAILABLE, check_word, hardware, interval, number, percent, shape, times
@@ -96,44 +95,3 @@ def model_terms(run: Run) -> Table:
     names = list(modelled[0].terms_us) if modelled else []
     rows = [[sweep.over, *(number(sweep.terms_us.get(name)) for name in names)] for sweep in modelled]
     return Table(["Measured terms (µs), for", *(name.capitalize() for name in names)], rows)
-
-
-def side_by_side(first: Run, second: Run) -> Table:
-    rows = []
-    for schedule in dict.fromkeys(result.schedule for run in (first, second) for result in run.results):
-        a, b = first.result(schedule), second.result(schedule)
-        gain = speedup.samples_per_second(second, b) / speedup.samples_per_second(first, a) if a and b else None
-        steps, speedups = (
-            [number(r.step_ms if r else None) for r in (a, b)],
-            [times(r.speedup if r else None) for r in (a, b)],
-        )
-        rows.append(
-            [schedule, *steps, times(gain), *speedups, *(number(r.peak_memory_mib if r else None) for r in (a, b))]
-        )
-    headers = ["Schedule", "A step (ms)", "B step (ms)", "Samples/s, B over A", "A speedup", "B speedup"]
-    return Table([*headers, "A memory (MiB)", "B memory (MiB)"], rows)
-
-
-def differences(first: Run, second: Run) -> list[str]:
-    ours, theirs = (
-        run.settings.model_dump(exclude={"schedules", "plain_graph", "compiled_peers", "over", "values"}) | run.versions
-        for run in (first, second)
-    )
-    return [
-        f"{name.replace('_', ' ')} {'default' if value is None else value} "
-        f"and {'default' if theirs[name] is None else theirs[name]}"
-        for name, value in ours.items()
-        if theirs.get(name, value) != value
-    ]
-
-
-def trace(summary: TraceSummary) -> Table:
-    def row(title: str, totals: Totals) -> list[str]:
-        times_us = (
-            f"{value:,.3f}".rstrip("0").rstrip(".") for value in (totals.span_us, totals.busy_us, totals.overlap_us)
-        )
-        return [title, f"{totals.kernels:,}", str(totals.streams), *times_us]
-
-    rows = [row(f"{gpu.gpu}: {gpu.name}" if gpu.name else gpu.gpu, gpu) for gpu in summary.gpus]
-    headers = ["GPU", "Kernels", "Streams", "Span (µs)", "Busy (µs)", "Overlap (µs)"]
-    return Table(headers, [*rows, row("any", summary)] if len(rows) > 1 else rows)

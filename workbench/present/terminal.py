@@ -8,13 +8,15 @@ from rich.console import Console
 from rich.table import Table
 
 from lanework.engine.analysis.speedup import challengers, factors, title_of, verdict
-from lanework.engine.analysis.traces.summary import TraceSummary
+from lanework.engine.analysis.traces.explanation import duration
 from lanework.engine.runs.run import Run
 
-from . import sections, tables, wording
+from . import sections, wording
 
 if TYPE_CHECKING:
     from lanework.engine.experiment.inspection import Inspection
+
+    from .trace_view import TraceView
 
 _PIPED_WIDTH = 200
 
@@ -31,10 +33,10 @@ def say(text: str, *, style: str | None = None, stderr: bool = False) -> None:
     console(stderr=stderr).print(text, style=style, soft_wrap=True)
 
 
-def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], words: int = 1) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for index, header in enumerate(headers):
-        table.add_column(header, justify="right" if index else "left", overflow="fold")
+        table.add_column(header, justify="left" if index < words else "right", overflow="fold")
     for row in rows:
         table.add_row(*row)
     console().print(table)
@@ -82,10 +84,23 @@ def print_run(run: Run) -> None:
         say(note, style="yellow")
 
 
-def print_trace(summary: TraceSummary) -> None:
-    say(wording.trace_verdict(summary), style="bold")
+def print_trace(view: "TraceView") -> None:
+    summary = view.found.summary
+    say(view.verdict, style="bold")
+    for note in summary.notes:
+        say(note, style="yellow")
     if summary.gpus:
-        print_table(*tables.trace(summary))
+        print_table(*view.totals_table)
+        say(view.window)
+        print_table(*view.time_table)
+        for finding in view.found.findings:
+            saving_us = finding.estimated_saving_us
+            say(finding.title + (f" (estimate: saves up to {duration(saving_us)})" if saving_us else ""), style="bold")
+            say(f"{finding.text} {finding.advice}\n")
+        for title, table in {"The longest gaps": view.gap_table, "The costliest kernels": view.kernel_table}.items():
+            if table.rows:
+                say(title, style="bold")
+                print_table(*table)
     if summary.steps:
         say(f"Steps: {', '.join(summary.steps)}")
 

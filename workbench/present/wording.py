@@ -3,7 +3,6 @@
 import re
 
 from lanework.engine.analysis.speedup import best
-from lanework.engine.analysis.traces.summary import TraceSummary
 from lanework.engine.runs.run import Check, Run, RunHeader, ScheduleResult, Timing
 
 NOT_AVAILABLE = "not available"
@@ -95,6 +94,11 @@ def provenance(run: Run, recorded: bool) -> str:
     return f"{'Recorded' if recorded else 'Measured'} on {hardware(run)}, {run.created:%Y-%m-%d}"
 
 
+def subject(run: RunHeader) -> str:
+    """The network and the card, for an exported picture and its file's name."""
+    return f"{name(run.model_copy(update={'title': None}))} on {run.device.name}"
+
+
 def samples(run: Run) -> str:
     shapes = run.workload.input_shapes
     return "images" if shapes and len(shapes[0]) == 3 else "samples"
@@ -158,14 +162,3 @@ def method(run: Run) -> list[str]:
         f"Each timeline is one typical traced step. The check compares {check} from the same start."
         + (" Memory is the peak reserved by one schedule alone." if on_gpu else ""),
     ]
-
-
-def trace_verdict(summary: TraceSummary) -> str:
-    if not summary.gpus:
-        return "This trace has no GPU events. Record it with ProfilerActivity.CUDA among the activities."
-    busy, overlap = summary.busy_us / (summary.span_us or 1), summary.overlap_us / (summary.busy_us or 1)
-    subject = "The GPU" if len(summary.gpus) == 1 else "Some GPU"
-    return (
-        f"{subject} was busy {percent(busy)} of the time, "
-        f"and ran two or more things at once for {percent(overlap, 1)} of that."
-    )

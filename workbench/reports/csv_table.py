@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections.abc import Iterable, Mapping, Sequence
 
 from lanework.engine.analysis.speedup import factors, samples_per_second
 from lanework.engine.runs.run import Run, ScheduleResult
@@ -10,11 +11,17 @@ from ..present import wording
 
 
 def csv_table(run: Run) -> bytes:
-    rows = [_row(run, result) for result in run.results]
+    """A run in which no schedule finished gets one row, to say so."""
+    marks = {"status": run.status, "disturbed": run.disturbed, "error": run.error}
+    rows = [_about(run) | row | marks for row in [_figures(run, result) for result in run.results] or [{}]]
+    return as_csv(rows, list(rows[0]))
+
+
+def as_csv(rows: Iterable[Mapping[str, object]], columns: Sequence[str]) -> bytes:
     text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(rows[0] if rows else ())
-    writer.writerows([_as_text(value) if isinstance(value, str) else value for value in row.values()] for row in rows)
+    writer = csv.DictWriter(text, columns)
+    writer.writeheader()
+    writer.writerows({k: _as_text(v) if isinstance(v, str) else v for k, v in row.items()} for row in rows)
     return text.getvalue().encode()
 
 
@@ -23,8 +30,7 @@ def _as_text(text: str) -> str:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
 
 
-def _row(run: Run, result: ScheduleResult) -> dict[str, object]:
-    parts, (low, high) = factors(run, result), result.speedup_interval or (None, None)
+def _about(run: Run) -> dict[str, object]:
     return {
         "run": wording.name(run),
         "network": run.network,
@@ -33,6 +39,12 @@ def _row(run: Run, result: ScheduleResult) -> dict[str, object]:
         "batch": run.settings.batch,
         "precision": run.settings.precision,
         "data": run.workload.data,
+    }
+
+
+def _figures(run: Run, result: ScheduleResult) -> dict[str, object]:
+    parts, (low, high) = factors(run, result), result.speedup_interval or (None, None)
+    return {
         "schedule": result.schedule,
         "fused": result.fused,
         "lanes": result.lanes,

@@ -7,12 +7,9 @@ import streamlit as st
 from lanework.engine.errors import InputError
 from lanework.engine.runs import folders
 from lanework.engine.runs.outside_files import unpack
-from lanework.engine.spec.schedules import EAGER
 
 from .. import store
-from ..present.charts.timeline import measured_panel, timeline_payload
-from ..present.render import render
-from ..present.tables import differences, side_by_side
+from ..present.two_runs import two_runs_html
 from ..server import hosting
 from ..server.job_board import board
 from ..store import Entry
@@ -129,15 +126,4 @@ def _compare() -> None:
 
 @lru_cache(maxsize=4)
 def _view(first: Entry, second: Entry) -> str:
-    runs = {"A": first.load(), "B": second.load()}
-    panels = [
-        measured_panel(run, result, f"{name}: {result.schedule}")
-        for name, run in runs.items()
-        for result in run.results
-        if result.timeline and result.schedule != EAGER
-    ]
-    a, b = runs.values()
-    timeline = timeline_payload(panels, f"{first.id}+{second.id}") if panels else None
-    return render(
-        "two_runs", first=a, second=b, differences=differences(a, b), table=side_by_side(a, b), timeline=timeline
-    )
+    return two_runs_html(first.load(), second.load(), f"{first.id}+{second.id}")

@@ -1,61 +1,73 @@
-"""Any PyTorch profiler trace, in Lanework's timeline."""
+"""Any PyTorch profiler trace: where its time went, why, and what to do."""
+
+from functools import partial
+from pathlib import Path
 
 import streamlit as st
 
-from lanework.engine.analysis.traces.reader import Trace, read_trace
-from lanework.engine.analysis.traces.summary import summarise
+from lanework.engine.analysis.traces.events import Trace
+from lanework.engine.analysis.traces.reader import read_trace
+from lanework.engine.runs import folders
 
-from ..present import tables, wording
-from ..present.charts.timeline import timeline_payload
-from ..present.charts.trace_panels import MOST_EVENTS, trace_panels
-from ..present.render import render
+from ..present.trace_view import WHOLE, TraceView
+from ..reports import TRACE_FORMS
 from ..server import hosting
 from . import display
 from .memory import Upload, kept, kept_upload
 
-_WHOLE = "the whole trace"
-_HOW = """from torch.profiler import ProfilerActivity, profile
+_HOW = """from torch.profiler import ProfilerActivity, profile, schedule
 
-with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
-    train_step()
+activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA]
+with profile(activities=activities, schedule=schedule(wait=1, warmup=2, active=3)) as profiler:
+    for _ in range(6):
+        train_step()
+        profiler.step()
 profiler.export_chrome_trace("trace.json")"""
 
 
 def show() -> None:
-    left, right = st.columns([3, 1], vertical_alignment="bottom")
+    left, right = st.columns([3, 2], vertical_alignment="bottom")
     with left:
         hint = "A .json or .json.gz file, from any version or GPU."
         file = kept_upload("A PyTorch profiler trace", key="trace file", help=hint)
     if file is None:
-        st.caption("See how much overlaps in a trace of your own code. To record one:")
+        st.caption(
+            "See where the GPU's time goes in your own code, why it stands idle, and what to do. To record a trace:"
+        )
         st.code(_HOW)
         return
-    trace = _read(file.id, file.name, file)
-    step = None
-    if steps := trace.steps:
-        step = kept(
-            right.selectbox,
-            "Step",
-            [None, *steps],
-            index=len(steps) // 2 + 1 if len(steps) > 1 else 0,
-            format_func=lambda step: _WHOLE if step is None else f"step {step}",
-            placeholder=_WHOLE,
-            key=f"step of {file.id}",
-            help="What one ProfilerStep launched. The first is often a warm-up.",
-        )
-    shown = trace if step is None else trace.only_step(step)
-    summary, panels, key = summarise(shown), trace_panels(shown), f"trace-{file.id[:8]}-{step}"
-    html = render(
-        "trace",
-        name=f"{file.name}, {_WHOLE if step is None else f'step {step}'}",
-        verdict=wording.trace_verdict(summary),
-        totals=tables.trace(summary),
-        timeline=timeline_payload(panels, key, colour="kind") if panels else None,
-        hidden=max(len(shown.events) - MOST_EVENTS, 0),
-    )
+    trace, step = _read(file.id, file.name, file), None
+    with right, st.container(horizontal=True, vertical_alignment="bottom", horizontal_alignment="right"):
+        if steps := trace.steps:
+            step = kept(
+                st.selectbox,
+                "Step",
+                [None, *steps],
+                index=len(steps) // 2 + 1 if len(steps) > 1 else 0,
+                format_func=lambda step: WHOLE if step is None else f"step {step}",
+                placeholder=WHOLE,
+                key=f"step of {file.id}",
+                help="The time in which one ProfilerStep's work ran. The first is often a warm-up.",
+            )
+        view, html = _explained(file.id, file.name, step, trace)
+        _downloads(view)
     display.show(html)
+
+
+def _downloads(view: TraceView) -> None:
+    name = folders.slug(f"{Path(view.name.removesuffix('.gz')).stem} {view.scope if view.trace.step else 'report'}")
+    with st.popover("Report"):
+        for ending, form in TRACE_FORMS.items():
+            data = partial(form.write, view)
+            st.download_button(form.title, data, name + ending, form.mime, on_click="ignore", width="stretch")
 
 
 @st.cache_resource(max_entries=2, show_spinner="Reading the trace…")
 def _read(file_id: str, name: str, _file: Upload) -> Trace:
     return read_trace(_file.content, name, hosting.unpacked_limit())
+
+
+@st.cache_resource(max_entries=2, show_spinner=False)
+def _explained(file_id: str, name: str, step: str | None, _trace: Trace) -> tuple[TraceView, str]:
+    view = TraceView.of(name, _trace, step)
+    return view, view.html(f"trace-{file_id[:8]}-{step}")

@@ -12,18 +12,6 @@ from lanework.workbench import store
 from lanework.workbench.cli import commands as cli
 
 
-@pytest.fixture
-def lanework(monkeypatch, capfd, tmp_path):
-    def call(*words):
-        monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(sys, "argv", ["lanework", *map(str, words)])
-        with pytest.raises(SystemExit) as exited:
-            cli.main()
-        return exited.value.code, *capfd.readouterr()
-
-    return call
-
-
 def test_run_then_report_then_repeat(lanework, tmp_path):
     (tmp_path / "engine.py").write_text("WIDTH = 7")
     (tmp_path / "my net.py").write_text(

@@ -6,6 +6,8 @@ from pathlib import Path
 _FOLDER = Path(__file__).parent
 _SCRIPTS = (
     "core",
+    "export",
+    "trace",
     "timeline_bars",
     "timeline",
     "layer_table",

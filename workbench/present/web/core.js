@@ -59,39 +59,11 @@ function viewState(key, defaults) {
     remembered.set(key, Object.fromEntries(changed));
     const states = { ...fragmentStates(), [key]: changed.length ? remembered.get(key) : undefined };
     const fragment = JSON.stringify(states) === "{}" ? "" : `#${new URLSearchParams({ view: JSON.stringify(states) })}`;
-    if (fragment !== location.hash) history.replaceState(history.state, "", location.href.split("#")[0] + fragment);
+    const hasAddress = location.protocol !== "about:"; // A notebook's frame has none.
+    if (hasAddress && fragment !== location.hash) history.replaceState(history.state, "", location.href.split("#")[0] + fragment);
   };
   save();
   return [state, save];
-}
-
-function download(url, name) {
-  element("a", { href: url, download: name }).click();
-}
-
-// Buttons that save a chart on white, whatever the theme. `toSvg` gives its markup.
-function exportButtons(name, toSvg) {
-  const save = async (format) => {
-    const url = URL.createObjectURL(new Blob([await toSvg()], { type: "image/svg+xml" }));
-    if (format === "svg") return download(url, `${name}.svg`);
-    const image = Object.assign(new Image(), { src: url });
-    await image.decode();
-    const scale = Math.min(2, 16000 / Math.max(image.width, image.height));
-    const canvas = element("canvas", { width: image.width * scale, height: image.height * scale });
-    canvas.getContext("2d").drawImage(image, 0, 0, canvas.width, canvas.height);
-    canvas.toBlob((blob) => download(URL.createObjectURL(blob), `${name}.png`));
-  };
-  return element("span", { class: "lw-export" }, ["svg", "png"].map((format) =>
-    element("button", { title: `Save this chart as ${format.toUpperCase()}`, onclick: () => save(format) }, format.toUpperCase())));
-}
-
-function plotToSvg(plot, extend = (figure) => figure) {
-  return async () => {
-    const layout = { ...structuredClone(plot.layout), paper_bgcolor: "white" };
-    const figure = extend({ data: plot.data, layout });
-    const size = { width: Math.max(plot.clientWidth, 560), height: figure.layout.height };
-    return Plotly.toImage(figure, { format: "svg", imageDataOnly: true, ...size });
-  };
 }
 
 function whenWidthChanges(node, redraw) {
@@ -104,12 +76,12 @@ function whenWidthChanges(node, redraw) {
   };
   new ResizeObserver(check).observe(node);
   matchMedia("print").addEventListener("change", check);
+  window.addEventListener("lw-layout", check);
 }
 
 Lanework.widgets.figure = async (node, figure) => {
   const plot = element("div");
-  const withLegend = ({ data, layout }) => ({ data, layout: { ...layout, showlegend: data.length > 1, height: layout.height + 60 } });
-  node.append(plot, exportButtons(node.dataset.name, plotToSvg(plot, withLegend)));
+  node.append(plot, exportButtons(node.dataset.name, plotToSvg(plot), () => traceLegend(figure.data)));
   const font = { family: FONT, color: INK, size: 13 * textScale(node) };
   const draw = () => Plotly.react(plot, figure.data, { ...figure.layout, font, width: node.clientWidth }, { displayModeBar: false });
   node.update = (newer) => {

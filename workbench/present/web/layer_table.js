@@ -1,6 +1,6 @@
 // The sortable table of layers. Clicking a row lights that layer's kernels.
 Lanework.widgets.layers = (node, { schedules }) => {
-  const MOST_ROWS = 150;
+  const [MOST_ROWS, PRINTED_ROWS] = [150, 15]; // The style sheet hides the rest on paper.
   const columns = [
     ["Layer", "The module that launched the kernels"], ["Output", "Its output's shape"], ["Kernels", "How many it launches in a step"],
     ["In serial (µs)", "Their durations under serial, added up"], ["Here (µs)", "Their durations under this schedule, added up"],
@@ -12,12 +12,16 @@ Lanework.widgets.layers = (node, { schedules }) => {
     : numeric(column) ? value.toLocaleString("en", { minimumFractionDigits: column === 2 ? 0 : 1 }) : value);
   const view = { schedule: 0, column: 4, sign: -1, filter: "", picked: null };
   const table = element("table", { class: "lw-table lw-rows" }), shown = element("span", { class: "lw-muted" });
+  const printed = element("p", { class: "lw-muted lw-paper" });
   const change = (changes) => draw(Object.assign(view, changes));
 
   function draw({ schedule, column, sign, filter, picked }) {
     const order = (a, b) => (numeric(column) ? (a ?? -1) - (b ?? -1) : String(a).localeCompare(String(b), "en", { numeric: true }));
     const rows = schedules[schedule].rows.filter(([layer]) => layer.toLowerCase().includes(filter)).sort((a, b) => sign * order(a[column], b[column]));
     shown.textContent = rows.length > MOST_ROWS ? `the first ${MOST_ROWS} of ${rows.length} layers` : `${rows.length} layers`;
+    const all = schedules[schedule].rows.length, count = Math.min(rows.length, PRINTED_ROWS);
+    printed.textContent = `Under ${schedules[schedule].name}, ordered by ${columns[column][0]}: ${count < all
+      ? `the first ${count} of ${all} layers` : `all ${all} layers`}. The HTML report also gives each one's launch${count < all ? ", and the rest" : ""}.`;
     table.replaceChildren(
       element("thead", {}, element("tr", {}, columns.map(([name, title], at) =>
         element("th", { class: numeric(at) && "lw-number", "aria-sort": at === column && (sign > 0 ? "ascending" : "descending") },
@@ -33,7 +37,7 @@ Lanework.widgets.layers = (node, { schedules }) => {
         schedules.map(({ name }) => element("option", {}, name)))),
       element("input", { type: "search", placeholder: "Filter layers", "aria-label": "Filter layers", oninput: (event) => change({ filter: event.target.value.toLowerCase() }) }),
       shown),
-    element("div", { class: "lw-scroll" }, table));
+    printed, element("div", { class: "lw-scroll" }, table));
   hear(node, "focus", (focus) => change({ picked: focus?.layer }));
   draw(view);
 };

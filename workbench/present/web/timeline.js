@@ -1,5 +1,5 @@
 // Several timelines in one Plotly figure, so that they zoom and pan together. The y axis is in pixels.
-Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critical }) => {
+Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critical, layerTitle = "Layer" }) => {
   const scale = textScale(node);
   const [ROW, TITLE, STRIP, GAP] = [18, 24, 26, 10].map((pixels) => pixels * scale);
   const margin = { l: 88 * scale, r: 12, t: 42 * scale, b: 2 };
@@ -66,7 +66,7 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
       element("label", { title: "What a bar's colour stands for" }, "Colour by ",
         element("select", { onchange: (event) => change({ colour: event.target.value }) },
           modes.map(([value, name]) => element("option", { value, selected: value === state.colour }, name)))),
-      element("input", { type: "search", placeholder: "Find layer or kernel", "aria-label": "Find a layer or kernel",
+      element("input", { type: "search", placeholder: `Find ${layerTitle === "Layer" ? "layer or kernel" : "kernel"}`, "aria-label": "Find a layer or kernel",
         value: state.search, oninput: (event) => change({ search: event.target.value }) }),
       panels.some((panel) => panel.onPath.size) && element("label", { title: "The longest chain of dependent operations" },
         element("input", { type: "checkbox", checked: state.critical, onchange: (event) => change({ critical: event.target.checked }) }),
@@ -75,16 +75,8 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
       element("span", { class: "lw-group" }, button("+", "Zoom in", () => zoom(0.5)), button("−", "Zoom out", () => zoom(2)), panButton,
         button("Reset", "Reset the zoom", () => change({ range: null })),
         whole[1] > fitted[1] && button("All", "Show every timeline to its end", () => change({ range: whole })),
-        exportButtons("timeline", () => withoutDetails(plotToSvg(plot, withLegend))))),
+        exportButtons("timeline", () => withoutDetails(plotToSvg(plot)), () => legend))),
     keys, element("div", { class: "lw-stage" }, plot, cursor, details), crowdingNote(panels));
-
-  function withLegend({ data, layout }) {
-    const entries = legend.map(([name, color]) => ({ type: "bar", x: [null], y: [null], name: plotlyText(name), marker: { color } }));
-    return {
-      data: [...data.map((trace) => ({ ...trace, showlegend: false })), ...entries],
-      layout: { ...layout, showlegend: true, legend: { orientation: "h", y: 0 }, height: layout.height + 50, margin: { ...margin, b: 52 } },
-    };
-  }
 
   // Colours and highlights depend on everything but the zoom.
   function restyle() {
@@ -124,7 +116,7 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
     const waits = waitsOf(panel, k).map(({ operation: other, kernel }) =>
       `${strings[operations.name[other]]} in ${strings[operations.layer[other]]}${kernel < 0 ? "" : ` (${panel.lanes[panel.lane[kernel]]})`}`);
     const facts = {
-      Layer: [strings[panel.layer[k]], strings[panel.phase[k]], panel.fragment.some(Boolean) && panel.fragment[k] != null && `fragment ${panel.fragment[k]}`].filter(Boolean).join(" · "),
+      [layerTitle]: [strings[panel.layer[k]], strings[panel.phase[k]], panel.fragment.some(Boolean) && panel.fragment[k] != null && `fragment ${panel.fragment[k]}`].filter(Boolean).join(" · "),
       Operation: operationName(panel, k) && `${operationName(panel, k)}${panel.onPath.has(operation) ? ", on the critical path" : ""}`,
       Shapes: strings[operations.shapes[operation]],
       [panel.predicted ? "Predicted" : "Measured"]: `${duration(panel.duration[k])}, from ${duration(panel.start[k])} on ${panel.lanes[panel.lane[k]]}`,
@@ -251,6 +243,10 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
   hear(node, "focus", (focus) => {
     state.focus = focus;
     change({ kernel: focus && selected().length && inFocus(...selected()) ? state.kernel : null });
+  });
+  hear(node, "zoom", ([from, to]) => {
+    change({ range: [Math.max(from, 0), to] });
+    node.scrollIntoView({ block: "center", behavior: "smooth" });
   });
   node.announce();
 

@@ -110,10 +110,15 @@ def test_a_byte_that_is_not_unicode_spoils_only_its_own_character():
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"", "not valid JSON"),
+        (b"", "not a PyTorch profiler trace: it is empty"),
         (b'{"traceEvents": [{"ph": "X"', "cut short"),
-        (b'{"format": 1}', "not a profiler trace"),
-        (b"[1, 2]", "not a profiler trace"),
+        (b'{"format": 1}', "not a PyTorch profiler trace"),
+        (b"[1, 2]", "not a PyTorch profiler trace"),
+        (b"\x89PNG\r\n\x1a\n", "not a PyTorch profiler trace"),
+        (b'{"Type": 79}\n{"Type": 79}\n', "not a PyTorch profiler trace"),
+        (json.dumps({"traceEvents": [kernel(0, 1, cat=None)]}).encode(), "not a PyTorch profiler trace"),
+        (b'{"traceEvents": [{"ph": "X", "name": "void a<b, c', "cut short"),
+        (b'{"traceEvents": []}\n{"traceEvents": []}', "not valid JSON: Extra data at line 2"),
         (b"[" * 100_000, "nested too deeply"),
         (gzip.compress(b"[]")[:-6], "damaged gzip"),
         (json.dumps([kernel(0, -1)]).encode(), "bad dur -1"),
@@ -121,7 +126,7 @@ def test_a_byte_that_is_not_unicode_spoils_only_its_own_character():
         (json.dumps([kernel(float("nan"), 1)]).encode(), "bad ts nan"),
         (json.dumps([kernel("1e999999999", 1)]).encode(), "bad ts"),
     ],
-    ids=range(10),
+    ids=range(15),
 )
 def test_bad_files_are_named(content, message):
     with pytest.raises(InputError, match=message):
@@ -131,3 +136,69 @@ def test_bad_files_are_named(content, message):
 def test_unpacking_stops_at_the_limit():
     with pytest.raises(InputError, match="limit of 1 MiB"):
         unpack(gzip.compress(bytes(3 * 2**20)), "t", 2**20)
+
+
+@pytest.mark.parametrize(
+    "broken",
+    [
+        '"name": "k", "pid": 9, "args": {"memory bandwidth (GB/s)": inf, "other": -nan(ind)}',
+        '"name": "opts = pick("fast")(1): <module>", "pid": 9',
+        '"name": "f({"a": "b", "c": 1})(1): g",\n "pid": 9',
+        '"name": "f", "pid": 9, "args": {\n"CallFrom": "pick({"fast": "x", "y": 2}):2", "Python parent id": 1}',
+        '"name": "f", "pid": 9, "args": {"who": "me /"x/"", "path": "C:\\Users\\", "sound": "{\\"a\\": \\"b\\"}"}',
+    ],
+    ids=range(5),
+)
+def test_what_the_profiler_writes_that_is_not_json(broken):
+    frame = f'{{"ph": "X", "cat": "python_function", {broken}, "ts": 0, "dur": 1}}'
+    text = json.dumps([kernel(0, 10, name='a "b"'), "FRAME", kernel(5, 10, 8)]).replace('"FRAME"', frame)
+    trace = read_trace(text.encode(), "t.json")
+    assert totals(trace) == (2, 2, 15, 15, 5) and trace.events[0].name == 'a "b"'
+
+
+def test_the_installed_profilers_own_trace_of_awkward_code(tmp_path):
+    from torch.profiler import ProfilerActivity, profile, record_function
+
+    with profile(activities=[ProfilerActivity.CPU], with_stack=True) as profiler, record_function("mine"):
+        exec(compile("def f(): return len([])\nf()", 'pick({"fast": "x", "y": 2})', "exec"))
+    profiler.export_chrome_trace(str(tmp_path / "t.json"))
+    assert [one.name for one in read_trace((tmp_path / "t.json").read_bytes(), "t.json").activities] == ["mine"]
+
+
+def test_events_with_no_time_are_left_out_with_a_note():
+    trace = read(kernel(0, 0), kernel(0, 17e14), kernel(17e14, 10), kernel(17e14 + 5, 10, 8), kernel(17e14, -1))
+    assert totals(trace) == (2, 2, 15, 15, 5) and "3 kernels or copies had no time" in trace.notes[0]
+
+
+def test_an_unfinished_step_keeps_its_kernels():
+    trace = read(
+        kernel(0, -1, cat="user_annotation", name="ProfilerStep#3"), kernel(1, -1, cat="cpu_op"), kernel(5, 10)
+    )
+    assert trace.steps == ["3"] and "stopped inside a step" in trace.notes[0]
+
+
+def test_merged_ranks_keep_their_own_gpus_launches_and_steps():
+    def rank(number, step):
+        host, gpu, args = f"[rank {number}] 99", f"[rank {number}] 0", {"device": 0, "correlation": 1}
+        yield kernel(0, 50, cat="user_annotation", name=f"ProfilerStep#{step}", pid=host)
+        yield kernel(1 + number, 1, cat="cuda_runtime", pid=host, args=args)
+        yield kernel(10, 10, pid=gpu, args=args)
+
+    trace = read(*rank(0, 4), *rank(1, 5))
+    assert totals(trace) == (2, 2, 10, 10, 0) and not trace.notes
+    assert [(event.step, event.launch.start_us) for event in trace.events] == [("4", -9), ("5", -8)]
+
+
+def test_a_duration_that_outlasts_its_stream_is_counted_but_warned_of():
+    trace = read(kernel(0, 5000), kernel(30, 10), kernel(50, 10))
+    assert totals(trace)[3] == 5000 and "probably wrong" in trace.notes[0]
+    assert not read(kernel(0, 10), kernel(8, 10), kernel(16, 10)).notes
+
+
+def test_a_kernel_with_no_launch_record_is_placed_by_its_number():
+    steps = [kernel(100 * n, 99, cat="user_annotation", name=f"ProfilerStep#{n}") for n in (0, 1)]
+    launches = [kernel(ts, 1, cat="cuda_runtime", args={"correlation": n}) for n, ts in {10: 5, 12: 50}.items()]
+    trace = read(
+        *steps, *launches, *(kernel(ts, 5, args={"correlation": n}) for n, ts in {3: 1, 11: 120, 40: 150}.items())
+    )
+    assert [event.step for event in trace.events] == [None, "0", "1"]

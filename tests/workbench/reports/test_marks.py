@@ -1,0 +1,35 @@
+import csv
+import io
+
+import pytest
+
+from lanework.workbench.present.run_view import run_html
+from lanework.workbench.present.two_runs import two_runs_html
+from lanework.workbench.reports import FORMS
+from lanework.workbench.store import recorded_run
+
+RUN = recorded_run("branchy-depth-1-branches-3-b512")
+
+
+def csv_rows(run):
+    return list(csv.DictReader(io.StringIO(FORMS[".csv"].write(run).decode())))
+
+
+@pytest.mark.parametrize("mark", ["disturbed", "cancelled", "failed"])
+def test_a_run_that_cannot_be_trusted_is_marked_everywhere_and_has_no_winner(mark):
+    run = RUN.model_copy(update={"disturbed": True} if mark == "disturbed" else {"status": mark})
+    expected = ("complete", "True") if mark == "disturbed" else (mark, "False")
+    assert {(row["status"], row["disturbed"]) for row in csv_rows(run)} == {expected}
+    assert f"marked as {mark}" in FORMS[".md"].write(run).decode()
+    assert f"B ({mark}) step" in two_runs_html(RUN, run, "")
+    assert ["lw-best" in run_html(one, False, "") for one in (RUN, run)] == [True, False]
+
+
+def test_a_run_with_no_results_still_says_why():
+    (row,) = csv_rows(RUN.model_copy(update={"status": "failed", "error": "Out of memory.", "results": ()}))
+    assert (row["status"], row["error"]) == ("failed", "Out of memory.")
+
+
+def test_a_runs_repr_is_short():
+    assert len(repr(RUN)) < 200 and len(str(RUN)) < 200 and len(repr(RUN.results)) < 600
+    assert RUN.network in repr(RUN) and "'serial': " in repr(RUN)

@@ -1,0 +1,87 @@
+"""What leaves the workbench: a report on paper, a chart as a picture, and a report in a notebook."""
+
+import math
+from xml.etree import ElementTree
+
+import pytest
+
+from lanework.engine import save_run
+from lanework.workbench.present.trace_view import TraceView
+from lanework.workbench.reports import FORMS, TRACE_FORMS
+from lanework.workbench.store import recorded_run
+from tests.browsing import downloaded, drawn, expect, press, visit
+from tests.traces import MIXED, trace_of
+
+pytestmark = pytest.mark.browser
+X_RANGE = "document.querySelector('.lw-plot').layout.xaxis.range"
+
+
+def open_report(page, folder, content):
+    (folder / "report.html").write_bytes(content)
+    visit(page, (folder / "report.html").as_uri())
+
+
+def printed(page):
+    """The PDF's text, the sizes of its letters in points, and how far right they reach, as a share of the paper."""
+    pdfium = pytest.importorskip("pypdfium2")
+    text, sizes, reach = "", [], 0
+    for sheet in pdfium.PdfDocument(page.pdf(format="A4")):
+        letters = sheet.get_textpage()
+        text += letters.get_text_range()
+        for at in range(letters.count_chars()):
+            if letters.get_text_range(at, 1) in set("aeno0123456789"):  # Ligatures, such as fi, get a wrong box.
+                matrix = pdfium.raw.FS_MATRIX()
+                pdfium.raw.FPDFText_GetMatrix(letters, at, matrix)
+                sizes.append(pdfium.raw.FPDFText_GetFontSize(letters, at) * math.hypot(matrix.a, matrix.b))
+                reach = max(reach, letters.get_charbox(at)[2] / sheet.get_width())
+    return " ".join(text.split()), sorted(sizes), reach
+
+
+def test_a_report_prints_at_full_size_and_its_pictures_say_what_they_show(page, tmp_path):
+    open_report(page, tmp_path, FORMS[".html"].write(recorded_run("googlenet-b32")))
+    text, sizes, reach = printed(page)
+    assert sizes[0] >= 7.5 and sizes[len(sizes) // 2] >= 8.5 and reach < 0.95
+    assert "the first 15 of" in text
+    assert page.evaluate("document.querySelector('.lw-plot').layout.width") > 1000
+
+    page.get_by_label("Colour by").select_option("layer")
+    timeline = page.locator("[data-widget=timeline]")
+    hidden = int(timeline.locator(".lw-legend").inner_text().partition("and ")[2].split()[0])
+    path = downloaded(page, tmp_path, timeline.get_by_text("SVG"))
+    picture = ElementTree.parse(path).getroot()
+    title, _, *legend = picture.findall("{*}text")
+    assert (path.name, title.text) == (
+        "torchvision-googlenet-on-nvidia-h200-timeline.svg",
+        "torchvision:googlenet on NVIDIA H200",
+    )
+    assert len(legend) == 14 + hidden and all(float(entry.get("y")) < float(picture.get("height")) for entry in legend)
+
+
+def test_a_traces_report_shows_a_gap_on_its_timeline_and_prints(page, tmp_path):
+    open_report(page, tmp_path, TRACE_FORMS[".html"].write(TraceView.of("t.json", trace_of(*MIXED), None)))
+    page.get_by_role("row", name="another stream").get_by_role("button").click()
+    assert page.evaluate(X_RANGE) == pytest.approx([0.25, 0.85])
+    text, sizes, reach = printed(page)
+    assert "Waiting for data" in text and sizes[0] >= 7.5 and reach < 0.95
+
+
+def test_show_draws_the_report_from_a_real_kernel(page, tmp_path):
+    start_new_kernel = pytest.importorskip("jupyter_client.manager").start_new_kernel
+    save_run(recorded_run("branchy-depth-1-branches-3-b512"), tmp_path / "run.json")
+    code = "import sys, lanework.workbench\nlanework.workbench.show('run.json')\nassert 'torch' not in sys.modules"
+    manager, client = start_new_kernel(cwd=str(tmp_path))
+    messages = []
+    try:
+        reply = client.execute_interactive(code, output_hook=messages.append, timeout=120)
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+    assert reply["content"]["status"] == "ok", reply["content"]
+    (shown,) = (message["content"]["data"] for message in messages if message["msg_type"] == "display_data")
+    page.set_content(shown["text/html"])
+    frame = page.frames[1]
+    drawn(frame)
+    before = frame.evaluate(X_RANGE)
+    press(frame, "Zoom in")
+    assert frame.evaluate(X_RANGE)[1] < before[1]
+    expect(frame.locator("h1")).to_have_text(shown["text/plain"].rpartition("H200: ")[2])
