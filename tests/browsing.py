@@ -4,6 +4,7 @@ import pytest
 
 expect = pytest.importorskip("playwright.sync_api").expect
 expect.set_options(timeout=30_000)
+PLOT = "document.querySelector('.lw-plot')"
 
 
 def drawn(page):
@@ -18,6 +19,11 @@ def visit(page, address):
     drawn(page)
 
 
+def open_page(page, menu, title):
+    page.get_by_test_id("stTopNavSection").filter(has_text=menu).click()
+    page.get_by_role("menuitem", name=title).click()
+
+
 def press(page, name):
     page.get_by_role("button", name=name, exact=True).first.click()
 
@@ -28,3 +34,28 @@ def downloaded(page, folder, button):
     path = folder / download.value.suggested_filename
     download.value.save_as(path)
     return path
+
+
+def point_at(page, words):
+    """Move the mouse to the widest bar whose hover text has all of `words`."""
+    index = page.evaluate(
+        f"""(words) => {{ const {{ x, hovertext }} = {PLOT}.data[0];
+          return [...x.keys()].filter((i) => words.every((w) => hovertext[i].includes(w)))
+            .sort((a, b) => x[b] - x[a])[0]; }}""",
+        words,
+    )
+    bar = page.locator(".lw-plot .barlayer .point").nth(index)
+    bar.scroll_into_view_if_needed()
+    box = bar.bounding_box()
+    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+    expect(page.locator(".lw-plot .hovertext")).to_be_visible()
+
+
+def click_bar(page, words):
+    point_at(page, words)
+    page.mouse.down()
+    page.mouse.up()
+
+
+def faint_bars(page):
+    return page.evaluate(f"{PLOT}.data[0].marker.color.filter((colour) => colour.endsWith('21')).length")

@@ -33,7 +33,7 @@ BRIEFS = {
         "Three branches read the same batch, and their results are added. At first, all of the step is on one lane.",
         "The branches need nothing from each other, on the way forward or back. Keep the longest on lane 0, and "
         "move left and right. Going back, move every weight gradient that you can, and the update of middle2.",
-        "The join waits only for the longest branch, so the others cost next to nothing.",
+        "The join waits only for the longest branch, and the others hide behind that one.",
     ),
     "weight-gradients": Brief(
         "Weight gradients",

@@ -28,7 +28,17 @@ _SPACING = """<style>
 [data-testid=stSidebarHeader] { height: 3.75rem; margin-bottom: 0; }
 [data-testid=stSidebarUserContent] { padding-bottom: 1rem; }
 </style>"""
-_PATHS = {"Open a network": "caffe"}  # Links to a page keep working when its title changes.
+_MENUS = {  # By what people came to do.
+    "Measure": {"Open a network": open_network, "Sweeps": sweeps, "Runs": runs},
+    "Explain": {"Network": network, "Resources": resources, "What if": what_if, "Traces": traces},
+    "Learn": {"Lessons": learn, "Schedule it yourself": puzzles},
+}
+_PATHS = {"Open a network": "caffe", "Lessons": "learn"}  # Links to a page keep working when its title changes.
+# A closed menu would not say which page is open.
+_CURRENT_MENU = """<style>
+nav > :nth-child({place}) [data-testid=stTopNavSection] {{ background: rgba(128,128,128,.16); }}
+nav > :nth-child({place}) [data-testid=stTopNavSection] p::after {{ content: ": {title}"; font-weight: 600; }}
+</style>"""
 _LOGO = """<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 150 30" width="150" height="30">
 <rect y="3" width="28" height="6" rx="2" fill="#0072B2"/>
 <rect x="5" y="12" width="14" height="6" rx="2" fill="#E69F00"/>
@@ -42,19 +52,14 @@ def show_app() -> None:
     st.logo(_LOGO)
     st.html(_SPACING)
     home = st.Page(compare.show, title="Compare", default=True)
-    others = {
-        "Network": network,
-        "What if": what_if,
-        "Sweeps": sweeps,
-        "Resources": resources,
-        "Learn": learn,
-        "Schedule it yourself": puzzles,
-        "Runs": runs,
-        "Open a network": open_network,
-        "Traces": traces,
+    menus = {
+        menu: [st.Page(view.show, title=title, url_path=_PATHS.get(title, slug(title))) for title, view in views.items()]
+        for menu, views in _MENUS.items()
     }
-    pages = [st.Page(view.show, title=title, url_path=_PATHS.get(title, slug(title))) for title, view in others.items()]
-    page = st.navigation([home, *pages], position="top")
+    page = st.navigation({"": [home], **menus}, position="top")
+    for place, pages in enumerate(menus.values(), 2):
+        if page in pages:
+            st.html(_CURRENT_MENU.format(place=place, title=page.title))
     st.session_state["home page"] = home
     st.session_state["page path"] = page.url_path
     with st.sidebar:

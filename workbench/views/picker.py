@@ -24,6 +24,11 @@ COMPARE, SWEEPS = "", "sweeps"  # The paths of the two pages that can show a run
 def choose(run_id: str) -> None:
     st.session_state["run"] = run_id
     remember("run", run_id)
+    mark_seen(run_id)
+
+
+def mark_seen(run_id: str) -> None:
+    """No notice need then say that it has finished."""
     followed().discard(run_id)
     if (ticket := board().find(run_id)) and ticket.owner == visitor().id and not ticket.seen:
         ticket.update(seen=True)

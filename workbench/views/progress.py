@@ -18,7 +18,7 @@ _BUSY_POLL_S, _IDLE_POLL_S = 0.5, 2.0
 def start(settings: Settings, *, go_and_watch: bool = False) -> None:
     """A page that can show the run does so at once. On any other the visitor stays, unless `go_and_watch`."""
     ticket = board().submit(settings, visitor())
-    for earlier in _own_tickets():
+    for earlier in own_tickets():
         if earlier.state == "cancelled" and not earlier.dismissed:
             earlier.update(dismissed=True)
     if picker.watch(ticket) or not go_and_watch:
@@ -28,7 +28,7 @@ def start(settings: Settings, *, go_and_watch: bool = False) -> None:
 
 def show() -> None:
     """It never reruns the whole page, which would close a dialog and interrupt whatever the visitor is doing."""
-    busy = any(ticket.active for ticket in _own_tickets())
+    busy = any(ticket.active for ticket in own_tickets())
     st.fragment(_strip, run_every=_BUSY_POLL_S if busy else _IDLE_POLL_S)()
 
 
@@ -39,12 +39,12 @@ def state_of(ticket: Ticket) -> str:
     return f"{wording.ordinal(ids.index(ticket.id) + 1)} in line" if ticket.id in ids else ticket.state
 
 
-def _own_tickets() -> list[Ticket]:
+def own_tickets() -> list[Ticket]:
     return [ticket for ticket in board().tickets() if ticket.owner == visitor().id]
 
 
 def _strip() -> None:
-    for ticket in _own_tickets():
+    for ticket in own_tickets():
         if ticket.active:
             picker.followed().add(ticket.id)
             _bar(ticket)

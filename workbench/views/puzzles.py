@@ -12,10 +12,12 @@ from lanework.engine.spec.hand_plan import HandPlan
 from .. import store
 from ..present import web
 from ..present.puzzles import BRIEFS, board_payload, measured_html, problems, puzzle_named
+from ..server.tickets import Ticket
 from ..store import Entry
-from . import display, memory, progress
+from . import display, memory, picker, progress
 
 _OWN_WAITS = "mine"
+_POLL_S = 0.5
 
 
 def show() -> None:
@@ -33,6 +35,8 @@ def show() -> None:
         label_visibility="collapsed",
     )
     _board(name)
+    if waiting := [ticket for ticket in _own_runs(name) if ticket.active]:
+        _follow(waiting[0])
 
 
 @st.fragment
@@ -89,15 +93,24 @@ def _run_it(name: str, outcome: Outcome) -> None:
         if pressed and not outcome.sound:
             raise InputError(problems(puzzle, outcome)[0])
         if pressed:
-            memory.keep(f"ran {name}", plan)
             progress.start(puzzle.settings_for(outcome.written))
-    ended = {
-        entry.header.settings.plan: entry
-        for entry in reversed(store.saved_entries())
-        if entry.header and entry.header.status != "incomplete" and puzzle.is_attempted_in(entry.header.settings)
-    }
-    if entry := ended.get(plan) or ended.get(memory.recall(f"ran {name}", "")):
-        display.show(_measured(name, entry, current=plan in ended), key="measured")
+    ended = {ticket.settings.plan: ticket for ticket in _own_runs(name) if not ticket.active and ticket.path.exists()}
+    if ended and (entry := store.find(ended.get(plan, [*ended.values()][-1]).path)):
+        with display.showing_errors():
+            display.show(_measured(name, entry, current=plan in ended), key="measured")
+
+
+def _own_runs(name: str) -> list[Ticket]:
+    return [ticket for ticket in progress.own_tickets() if puzzle_named(name).is_attempted_in(ticket.settings)]
+
+
+@st.fragment(run_every=_POLL_S)
+def _follow(ticket: Ticket) -> None:
+    if not ticket.active:
+        if ticket.state == "complete":
+            picker.mark_seen(ticket.id)
+        st.rerun()
+    st.caption(display.plain(f"Your plan is being run: {progress.state_of(ticket)}."))
 
 
 @lru_cache(maxsize=8)

@@ -11,42 +11,16 @@ from lanework.sample_nets import EXAMPLE_PROTOTXT
 from lanework.workbench import store
 from lanework.workbench.present import lessons
 from lanework.workbench.reports import FORMS
-from tests.browsing import downloaded, drawn, expect, press, visit
+from tests.browsing import PLOT, click_bar, downloaded, drawn, expect, faint_bars, open_page, point_at, press, visit
 from tests.hostile import MARKUP, hostile_run
 
 pytestmark = pytest.mark.browser
 
 SMALL = "?run=recorded-branchy-depth-1-branches-3-b512"
-PLOT = "document.querySelector('.lw-plot')"
 
 
 def x_range(page):
     return page.evaluate(f"{PLOT}.layout.xaxis.range")
-
-
-def point_at(page, words):
-    """Move the mouse to the widest bar whose hover text has all of `words`."""
-    index = page.evaluate(
-        f"""(words) => {{ const {{ x, hovertext }} = {PLOT}.data[0];
-          return [...x.keys()].filter((i) => words.every((w) => hovertext[i].includes(w)))
-            .sort((a, b) => x[b] - x[a])[0]; }}""",
-        words,
-    )
-    bar = page.locator(".lw-plot .barlayer .point").nth(index)
-    bar.scroll_into_view_if_needed()
-    box = bar.bounding_box()
-    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
-    expect(page.locator(".lw-plot .hovertext")).to_be_visible()
-
-
-def click_bar(page, words):
-    point_at(page, words)
-    page.mouse.down()
-    page.mouse.up()
-
-
-def faint_bars(page):
-    return page.evaluate(f"{PLOT}.data[0].marker.color.filter((colour) => colour.endsWith('21')).length")
 
 
 def test_the_first_screen_shows_a_recorded_run_without_scrolling(page, url):
@@ -266,9 +240,9 @@ def test_a_lesson_hides_its_answer_until_a_guess_and_then_plays(page, url):
     page.get_by_text("Your own network").click()
     expect(page.get_by_role("slider")).to_have_count(2)
     page.get_by_role("slider").first.press("ArrowRight")
-    page.get_by_role("link", name="Runs").click()
+    open_page(page, "Measure", "Runs")
     expect(page.get_by_text("Saved runs")).to_be_visible()
-    for go in (page.get_by_role("link", name="Learn").click, page.reload):
+    for go in (lambda: open_page(page, "Learn", "Lessons"), page.reload):
         go()
         expect(page.get_by_test_id("stMain").get_by_test_id("stSliderThumbValue")).to_have_text(["3", "3"])
 
@@ -309,7 +283,7 @@ def test_runs_upload_rename_compare_open_and_delete(page, url, server_home, tmp_
     drawn(page)
     point_at(page, ["=1+1", "backward"])
     expect(page.locator(".lw-plot .hovertext")).to_contain_text(MARKUP)
-    page.get_by_role("link", name="Runs").click()
+    open_page(page, "Measure", "Runs")
     row.get_by_role("button", name="Rename").click()
     page.get_by_label("Name", exact=True).fill("mine")
     press(page, "Save")
@@ -357,9 +331,9 @@ def test_a_prototxt_is_edited_kept_uploaded_and_run(page, url, tmp_path):
 
     upload(page, tmp_path / "net.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR")
     expect(page.get_by_text("net.png is not a text file")).to_be_visible()
-    page.get_by_role("link", name="Runs").click()
+    open_page(page, "Measure", "Runs")
     expect(page.get_by_text("Saved runs")).to_be_visible()
-    for go in (page.get_by_role("link", name="Open a network").click, page.reload):
+    for go in (lambda: open_page(page, "Measure", "Open a network"), page.reload):
         go()
         expect(page.get_by_label("Stages", exact=True)).to_have_value("deploy")
         assert text_in_editor(page) == text + typo

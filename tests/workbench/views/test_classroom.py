@@ -8,7 +8,7 @@ import pytest
 from filelock import FileLock
 
 from lanework.workbench.bench.pages import running_server
-from tests.browsing import downloaded, expect, press, visit
+from tests.browsing import open_page, downloaded, expect, press, visit
 
 pytestmark = pytest.mark.browser
 
@@ -87,7 +87,7 @@ def test_an_outcome_waits_for_its_owner_and_interrupts_nothing(new_page, url, se
     expect(ada.get_by_text("Python", exact=True)).to_have_count(0)
     press(ada, "Run this network")
     expect(ada.locator(".lw-live")).to_be_visible()
-    ada.get_by_role("link", name="Learn").click()
+    open_page(ada, "Learn", "Lessons")
     expect(ada.get_by_text("Your run of two_paths.prototxt has finished")).to_be_visible(timeout=180_000)
     assert urlsplit(ada.url).path == "/learn"
 

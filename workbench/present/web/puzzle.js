@@ -23,6 +23,7 @@ Lanework.board = (view, puzzle) => {
     const query = new URLSearchParams({ puzzle: puzzle.name, plan: move.plan, own: move.ownWaits });
     const response = await fetch(`lanework/puzzle?${query}`).catch(() => null);
     if (response?.ok) show({ ...await response.json(), turn: move.turn });
+    await new Promise((painted) => requestAnimationFrame(() => setTimeout(painted)));
     if (move.turn === turn) send(move);
   }
 

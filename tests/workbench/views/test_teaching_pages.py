@@ -1,0 +1,111 @@
+"""Schedule it yourself, What if, Network and the lessons, in Chromium."""
+
+import pytest
+
+from tests.browsing import click_bar, drawn, expect, faint_bars, press, visit
+
+pytestmark = pytest.mark.browser
+
+
+def chip(page, operation):
+    return page.locator(f'.lw-lanes [data-operation="{operation}"]')
+
+
+def choose(page, box, option):
+    page.get_by_role("combobox", name=box).click()
+    page.get_by_role("option", name=option).first.click()
+
+
+def test_a_student_solves_a_puzzle_meets_a_race_and_a_deadlock_and_runs_the_plan(page, new_page, url):
+    page.goto(f"{url}schedule-it-yourself")
+    verdict, run_it = page.locator(".lw-verdict"), page.get_by_role("button", name="Run it")
+    expect(verdict).to_contain_text("to go")
+    chip(page, 0).drag_to(page.get_by_role("group", name="lane 1"))
+    expect(chip(page, 2)).to_contain_text("waits for 0")
+    for operation, presses in {1: 2, 15: 2, 2: 1, 14: 1, 10: 1, 16: 1}.items():
+        chip(page, operation).focus()
+        for _ in range(presses):
+            page.keyboard.press("ArrowDown")
+    expect(verdict).to_contain_text("Solved")
+    page.keyboard.press("ArrowLeft")
+    page.keyboard.press("ArrowLeft")
+    expect(verdict).to_contain_text("10 is behind 16 on lane 1")
+    expect(run_it).to_be_disabled()
+    press(page, "Undo")
+    expect(verdict).to_contain_text("Solved")
+
+    page.get_by_label("I place the waits").check()
+    expect(verdict).to_contain_text("may read the output of right before 1 (right, forward) on lane 2")
+    chip(page, 2).click()
+    page.get_by_label("Add a wait").select_option("1")
+    expect(verdict).not_to_contain_text("the output of right")
+    chip(page, 6).click()
+    chip(page, 2).click(modifiers=["Shift"])
+    page.wait_for_url("**6w2*")
+    classmate = new_page()
+    classmate.goto(page.url)
+    expect(classmate.locator(".lw-verdict")).to_have_text(verdict.text_content())
+    expect(classmate.get_by_role("button", name="Run it")).to_be_disabled()
+    classmate.goto(f"{url}schedule-it-yourself?puzzle=frozen-blocks&plan=0-1")
+    expect(classmate.get_by_role("alert")).to_contain_text("operation 2 nowhere")
+    press(classmate, "It cannot be done")
+    expect(classmate.locator(".lw-verdict")).to_contain_text("Right.")
+    classmate.close()
+
+    page.get_by_label("I place the waits").uncheck()
+    run_it.click()
+    expect(page.locator(".lw-measured")).to_contain_text("Numerical check: bit-identical", timeout=180_000)
+    expect(page.locator(".lw-measured h2")).to_contain_text("was predicted")
+    assert "schedule-it-yourself" in page.url
+
+
+def test_what_if_forgets_its_changes_with_the_run_and_says_what_it_cannot_predict(page, url):
+    visit(page, f"{url}what-if?run=recorded-not-a-cnn-mini-transformer&layer=blocks.0.linear2&speed=0.5")
+    expect(page.locator(".lw h1")).to_contain_text("0.9")
+    choose(page, "Run to show", "not a CNN: gan")
+    expect(page.locator(".lw h1")).to_have_text("Move a control to ask what if.")
+    assert "speed" not in page.url and "layer" not in page.url
+    page.goto(f"{url}what-if?run=recorded-batch-parallel-lenet-cpu")
+    expect(page.get_by_role("alert")).to_contain_text("No prediction for batch-parallel: this run is on CPU threads")
+
+
+def test_the_graph_and_the_timeline_keep_one_selection(page, url):
+    visit(page, f"{url}network?run=recorded-branchy-depth-1-branches-3-b512")
+    picked, details = page.locator(".lw-picked"), page.locator(".lw-details")
+    page.locator(".lw-node[data-module=classifier]").click()
+    click_bar(page, ["stem · backward"])
+    expect(picked).to_have_attribute("data-module", "stem")
+    assert faint_bars(page) == 0
+    choose(page, "Schedule", "serial")
+    expect(page.get_by_role("status")).to_contain_text("lit in stem")
+    expect(picked).to_have_attribute("data-module", "stem")
+    expect(details).to_be_hidden()
+
+    page.locator(".lw-node[data-module='block1.0']").press("Enter")
+    faint = faint_bars(page)
+    page.keyboard.press("-")
+    expect(picked).to_have_attribute("data-module", "block1")
+    assert 0 < faint_bars(page) < faint
+    page.get_by_label("Open block1").press(" ")
+    assert picked.count() > 3
+    press(page, "Clear the selection")
+    expect(picked).to_have_count(0)
+
+    visit(page, f"{url}network?run=recorded-hrnet-w18-b16")
+    for branch in range(3):
+        expect(page.locator(f".lw-node[data-module='stage3.3.branches.{branch}']")).to_be_in_viewport()
+    expect(page.locator(".lw-crowding")).to_contain_text("on 12 lanes")
+
+
+def test_large_type_is_legible_on_a_projector_and_the_details_cover_no_lane(page, url):
+    page.set_viewport_size({"width": 1024, "height": 768})
+    visit(page, f"{url}learn?lesson=streams-and-events&large=True")
+    press(page, "About 1.5×")
+    drawn(page)
+    sizes = "(all) => all.map((text) => parseFloat(getComputedStyle(text).fontSize) * text.getScreenCTM().a)"
+    assert min(page.locator(".lw-graph text, .lw-plot text").evaluate_all(sizes)) >= 12
+    click_bar(page, ["stem · forward"])
+    expect(page.locator(".lw-details")).to_be_in_viewport(ratio=1)
+    box = page.locator(".lw-details").bounding_box()
+    bars = page.locator(".lw-plot .barlayer .point").evaluate_all("(all) => all.map((b) => b.getBoundingClientRect())")
+    assert all(bar["bottom"] <= box["y"] or bar["top"] >= box["y"] + box["height"] for bar in bars)
