@@ -53,7 +53,9 @@ def show_app() -> None:
     st.html(_SPACING)
     home = st.Page(compare.show, title="Compare", default=True)
     menus = {
-        menu: [st.Page(view.show, title=title, url_path=_PATHS.get(title, slug(title))) for title, view in views.items()]
+        menu: [
+            st.Page(view.show, title=title, url_path=_PATHS.get(title, slug(title))) for title, view in views.items()
+        ]
         for menu, views in _MENUS.items()
     }
     page = st.navigation({"": [home], **menus}, position="top")

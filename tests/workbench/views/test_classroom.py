@@ -8,7 +8,7 @@ import pytest
 from filelock import FileLock
 
 from lanework.workbench.bench.pages import running_server
-from tests.browsing import open_page, downloaded, expect, press, visit
+from tests.browsing import downloaded, expect, open_page, press, visit
 
 pytestmark = pytest.mark.browser
 
