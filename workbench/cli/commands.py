@@ -31,6 +31,7 @@ _SUITES = (
 Network = Annotated[str, typer.Argument(metavar="NET", help=help_for("network"))]
 RunFile = Annotated[Path | None, typer.Option(help="Also write the Run here (.json or .json.gz).")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+RunAsJson = Annotated[bool, typer.Option("--json", help="Print the Run as JSON; all else goes to standard error.")]
 Host = Annotated[str | None, typer.Option(help="Listen on this address. Default: loopback only.")]
 Port = Annotated[int | None, typer.Option(min=1, max=65535, help="Default: 8501, or the next free port.")]
 NoBrowser = Annotated[bool, typer.Option("--no-browser", help="Do not open a browser.")]
@@ -63,10 +64,11 @@ def run(
     schedules: Annotated[str, flag("schedules")] = ",".join(DEFAULT_SCHEDULES),
     ablate: Annotated[bool, typer.Option("--ablate", help=wording.ABLATE_HELP)] = False,
     out: RunFile = None,
+    as_json: RunAsJson = False,
     **flags: Any,
 ) -> None:
     """Train a network under several schedules, and compare them. Under torchrun, train data-parallel."""
-    _train(_settings(network, schedules=(*schedules.split(","), *(ABLATION if ablate else ())), **flags), out)
+    _train(_settings(network, schedules=(*schedules.split(","), *(ABLATION if ablate else ())), **flags), out, as_json)
 
 
 @app.command()
@@ -77,19 +79,20 @@ def sweep(
     values: Annotated[str | None, flag("values")] = None,
     schedules: Annotated[str | None, typer.Option(help="Also train and trace these. Default: the swept ones.")] = None,
     out: RunFile = None,
+    as_json: RunAsJson = False,
     **flags: Any,
 ) -> None:
     """Predict the step time over a setting's values, then measure it."""
     swept = tuple(name.strip() for name in over.split(","))
     traced = tuple(schedules.split(",")) if schedules else swept_schedules(swept)
-    _train(_settings(network, schedules=traced, over=swept, values=parse_values(values), **flags), out)
+    _train(_settings(network, schedules=traced, over=swept, values=parse_values(values), **flags), out, as_json)
 
 
 def _settings(network: str, input_shape: str | None, **values: Any) -> Settings:
     return Settings.parse(network=network, input_shape=parse_shape(input_shape), **values)
 
 
-def _train(settings: Settings, out: Path | None) -> NoReturn:
+def _train(settings: Settings, out: Path | None, as_json: bool) -> NoReturn:
     if out:
         _require_writable(out)
     path = folders.new_run_path(settings.network)
@@ -98,12 +101,15 @@ def _train(settings: Settings, out: Path | None) -> NoReturn:
     status = run_with_progress([order], settings.network, rank)
     if saved := next((file for file in (order.fallback, path) if file and file.exists()), None):
         finished = load_run(saved)
-        terminal.print_run(finished)
+        if as_json:
+            typer.echo(finished.model_dump_json().encode())
+        else:
+            terminal.print_run(finished)
         if saved == path:
-            terminal.say(f"Saved as {path}")
+            terminal.say(f"Saved as {path}", stderr=as_json)
         if out:
             save_run(finished, out)
-            terminal.say(f"Wrote {out}")
+            terminal.say(f"Wrote {out}", stderr=as_json)
         if saved != path:
             saved.unlink()
     if status.state != "complete":

@@ -71,24 +71,18 @@ class TraceView:
             return "This trace has no GPU events. Record it with ProfilerActivity.CUDA among the activities."
         busy, overlap = summary.busy_us / (summary.span_us or 1), summary.overlap_us / (summary.busy_us or 1)
         subject = "The GPU" if len(summary.gpus) == 1 else "Some GPU"
-        return (
-            f"{subject} was busy {percent(busy)} of the time, "
-            f"and ran two or more things at once for {percent(overlap, 1)} of that."
-        )
+        overlapped = f"ran two or more things at once for {rough(overlap, 1)} of that"
+        return f"{subject} was busy {rough(busy)} of the time, and {overlapped if overlap else 'nothing overlapped'}."
 
     @property
     def window(self) -> str:
         """What the shares are shares of."""
         summary = self.found.summary
-        if self.trace.step is None:
-            text = f"Shares of the {duration(summary.span_us)} from the first GPU event to the last."
-        else:
-            text = (
-                f"Shares of the {duration(summary.span_us)} from the first to the last thing that this step launched."
-            )
+        extent = "GPU event to the last" if self.trace.step is None else "to the last thing that this step launched"
+        text = f"Shares of the {duration(summary.breakdown.span_us)} from the first {extent}."
         if summary.other_steps_events:
             text += f" {count(summary.other_steps_events, 'event')} from outside the step also ran then, and count too."
-        return text + " With several GPUs, each figure is the mean over their own spans." * (len(summary.gpus) > 1)
+        return text + " Times here and in the findings are means over the GPUs." * (len(summary.gpus) > 1)
 
     @property
     def parts(self) -> list[Part]:
@@ -99,12 +93,12 @@ class TraceView:
                 f"{percent(total_us / (time.span_us - time.idle_us))} of busy time; "
                 f"{percent(time.hidden_communication_us / total_us, 1)} of it is hidden behind compute"
             )
-        causes = [f"{CAUSES[cause]}: {duration(us)}" for cause, us in self.found.idle_us_by_cause.items()]
+        cause = next(iter(self.found.idle_us_by_cause), None)
         rows = {
             "Compute": (time.compute_us, count(self.found.summary.kernels, "kernel") + " in all"),
             "Communication": (time.communication_us, communication),
             "Copies": (time.copies_us, "copies and fills, with nothing beside them"),
-            "Idle": (time.idle_us, "; ".join(causes[:2]) or "no gaps"),
+            "Idle": (time.idle_us, f"main cause: {CAUSES[cause]}" if cause else "no gaps"),
         }
         return [
             Part(title, time_us, time_us / (time.span_us or 1), remark, PART_COLOURS[title])
@@ -112,9 +106,16 @@ class TraceView:
         ]
 
     @property
+    def idle_causes(self) -> str:
+        causes = [
+            f"{CAUSES[cause]} ({duration(us)})" for cause, us in self.found.idle_us_by_cause.items() if us >= 0.01
+        ]
+        return f"All the idle time, by cause: {'; '.join(causes) or 'none'}."
+
+    @property
     def time_table(self) -> WordyTable:
         rows = [[part.title, part.remark, duration(part.time_us), percent(part.share, 1)] for part in self.parts]
-        return WordyTable(["Part", "", "Time", "Share"], rows, words=2)
+        return WordyTable(["Part", "Detail", "Time", "Share"], rows, words=2)
 
     @property
     def gap_table(self) -> WordyTable:
@@ -133,20 +134,32 @@ class TraceView:
 
     @property
     def kernel_table(self) -> WordyTable:
+        names = [short_name(kernel.name) for kernel in self.found.summary.costliest]
         rows = [
             [
-                short_name(kernel.name),
+                name + (f", variant {names[:at].count(name) + 1}" if names.count(name) > 1 else ""),
                 _first_two(kernel.operators),
                 f"{kernel.calls:,}",
                 duration(kernel.total_us / kernel.calls),
                 duration(kernel.total_us),
                 percent(kernel.share, 1),
             ]
-            for kernel in self.found.summary.costliest
+            for at, (name, kernel) in enumerate(zip(names, self.found.summary.costliest, strict=True))
         ]
         if (rest := 1 - sum(kernel.share for kernel in self.found.summary.costliest)) > 1e-6 and rest < 1:
             rows.append(["all the others", "", "", "", "", percent(rest, 1)])
-        return WordyTable(["Kernel", "Launched by", "Calls", "Each", "In all", "Share"], rows, words=2)
+        return WordyTable(
+            [
+                "Kernel" if self.trace.step is None else "Kernel of this step",
+                "Launched by",
+                "Calls",
+                "Each",
+                "In all",
+                "Share",
+            ],
+            rows,
+            words=2,
+        )
 
     @property
     def totals_table(self) -> WordyTable:
@@ -168,6 +181,7 @@ class TraceView:
             "trace",
             view=self,
             duration=duration,
+            rough=rough,
             method=METHOD,
             chart=breakdown_figure(self.found.summary) if len(self.found.summary.gpus) > 1 else None,
             timeline=timeline_payload(panels, key, colour="kind") | {"layerTitle": "Operator"} if panels else None,
@@ -179,6 +193,12 @@ class TraceView:
             ],
             hidden=max(len(events) - MOST_EVENTS, 0),
         )
+
+
+def rough(share: float, digits: int = 0) -> str:
+    """A share that is not nothing never reads 0%."""
+    least = 10 ** -(digits + 2)
+    return f"<{percent(least, digits)}" if 0 < share < least / 2 else percent(share, digits)
 
 
 def _first_two(names: Sequence[str]) -> str:

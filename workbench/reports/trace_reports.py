@@ -35,7 +35,7 @@ def trace_markdown(view: TraceView) -> bytes:
             md_table(*view.time_table),
             md_text(view.window),
             *(["## What to do", "\n".join(findings)] if findings else []),
-            *(["## The longest gaps", md_table(*view.gap_table)] if found.gaps else []),
+            *(["## The longest gaps", md_text(view.idle_causes), md_table(*view.gap_table)] if found.gaps else []),
             *("## The costliest kernels", md_table(*view.kernel_table)),
             *("## Totals, and the method", md_table(*view.totals_table), md_text(METHOD)),
         ]

@@ -187,8 +187,9 @@ def _gpu_labels(found: Iterable[_Found]) -> dict[tuple[str, str], str]:
     """By process and device number. Merged ranks may each call their own GPU 0."""
     pairs = dict.fromkeys((one.process, one.event.gpu) for one in found)
     shared = max(Counter(device for _, device in pairs).values(), default=0) > 1
+    by_rank = len({(rank, device) for process, device in pairs if (rank := _rank_in(process))}) == len(pairs)
     return {
-        (process, device): device if not shared else process if _rank_in(process) else f"{device} of process {process}"
+        (process, device): device + shared * (f" of rank {_rank_in(process)}" if by_rank else f" of process {process}")
         for process, device in pairs
     }
 

@@ -13,7 +13,7 @@ from lanework.workbench.cli import commands as cli
 
 
 def test_run_then_report_then_repeat(lanework, tmp_path):
-    (tmp_path / "engine.py").write_text("WIDTH = 7")
+    (tmp_path / "engine.py").write_text('WIDTH = 7; print("the user\'s own words")')
     (tmp_path / "my net.py").write_text(
         "from engine import WIDTH\nfrom torch import nn\n"
         "net = nn.Sequential(nn.Linear(64, WIDTH), nn.Linear(WIDTH, 10))"
@@ -29,8 +29,9 @@ def test_run_then_report_then_repeat(lanework, tmp_path):
     assert "No GPU was used" in (tmp_path / "r.html").read_text()
 
     first = load_run(tmp_path / "é/run.json")
-    assert lanework(*shlex.split(first.settings.command())[1:], "--out", "again.json.gz")[0] == 0
+    status, out, error = lanework(*shlex.split(first.settings.command())[1:], "--out", "again.json.gz", "--json")
     again = load_run(tmp_path / "again.json.gz")
+    assert status == 0 and json.loads(out) == again.model_dump(mode="json") and "the user's own words" in error
     assert (again.settings, again.baseline.losses) == (first.settings, first.baseline.losses)
 
 

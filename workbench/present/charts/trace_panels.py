@@ -41,7 +41,7 @@ def trace_panels(trace: Trace) -> list[Panel]:
 
 
 def breakdown_figure(summary: TraceSummary) -> go.Figure:
-    names = [label(f"GPU {gpu.gpu}") for gpu in summary.gpus]
+    names = [label(f"GPU {gpu.gpu} ") for gpu in summary.gpus]
     times = [gpu.breakdown for gpu in summary.gpus]
     columns = zip(*((t.compute_us, t.communication_us, t.copies_us, t.idle_us) for t in times), strict=True)
     bars = [
