@@ -1,53 +1,53 @@
 """`accelerate`, and the drop-in step that it gives."""
 
-import inspect
 import math
 import os
+import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
+from torch import Tensor
 from torch.optim import Optimizer
 
-from ..device.torch_private import tree_flatten, tree_unflatten
-from ..errors import InputError, RunError, TapeError
-from ..recording.guards import PLAIN, PythonState
+from ..device.torch_private import tree_flatten
+from ..errors import InputError, RunError, UnreplayableError
 from ..runs.folders import new_run_path
 from ..runs.run_file import save_run
 from ..spec.schedules import AUTO, EAGER, FUSED, ScheduleSpec
 from ..spec.settings import MAX_BATCH, Settings
-from .call import Call, parameters_of, record_call, refuse_different_calls
+from .arguments import Arguments
+from .audit import AuditClock
+from .call import Call, record_call
+from .case import Case, first_look, read_modes
 from .measured_run import measure_replay
 from .replay import Replay
 
-Arguments = ParamSpec("Arguments")
+Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 _REPLAYS_KEPT = 2  # Each holds a step's worth of memory.
 _PATIENCE = 20  # Calls in a row without a replay, before a warning.
+_LOOK_EVERY = 16  # After that, only so often is a call watched, which slows it.
 _LOSSES_KEPT = 2000
 
 
 def accelerate(
-    step: Callable[Arguments, Result],
+    step: Callable[Parameters, Result],
     *,
     optimizer: Optimizer | Sequence[Optimizer],
     schedule: str = AUTO,
     lanes: int | None = None,
     budget_s: float | None = None,
-) -> "AcceleratedStep[Arguments, Result]":
+) -> "AcceleratedStep[Parameters, Result]":
     """Wrap a function that takes one training step, `optimizer.step()` included, in one that takes it faster.
 
     The first three calls run `step` itself, and the second and third are recorded. Later calls with the same
     shapes replay it under `schedule`. Any other call runs `step` itself. A step that a replay would not
-    repeat faithfully raises RunError, which names the cause.
+    repeat exactly raises RunError, which names each cause and its line.
     """
     optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
     if not callable(step) or not optimizers or not all(isinstance(one, Optimizer) for one in optimizers):
@@ -60,159 +60,117 @@ def accelerate(
     return AcceleratedStep(step, optimizers, settings)  # type: ignore[arg-type]
 
 
-@dataclass(eq=False)
-class _Case:
-    """Calls that one replay can serve: the same shapes, and the same Python values."""
-
-    signature: object
-    model: nn.Module
-    parameters: dict[str, nn.Parameter]
-    device: torch.device
-    state: PythonState
-    values: list[object]
-    inputs: list[Tensor]
-    first: Call | None = None
-    replay: Replay | None = None
-    settings: Settings | None = None
-
-
-class AcceleratedStep(Generic[Arguments, Result]):
-    def __init__(self, step: Callable[Arguments, Result], optimizers: list[Optimizer], settings: Settings) -> None:
+class AcceleratedStep(Generic[Parameters, Result]):
+    def __init__(self, step: Callable[Parameters, Result], optimizers: list[Optimizer], settings: Settings) -> None:
         self._step, self._optimizers, self._settings = step, optimizers, settings
-        self._ready: list[_Case] = []  # The most recently used last.
-        self._learning: _Case | None = None
-        self._misses = 0
+        self._ready: dict[Replay, AuditClock] = {}  # The most recently used last.
+        self._learning: Case | None = None
+        self._recorded: Call | None = None  # Its first recording.
+        self._calls = self._misses = 0
         self._losses: deque[Tensor] = deque(maxlen=_LOSSES_KEPT)
 
     @property
     def schedule(self) -> str | None:
         """What replays the step, as auto chose it. None until there is a replay."""
-        replay = self._ready[-1].replay if self._ready else None
+        replay = next(reversed(self._ready), None)
         searches = [one.compiled.search for one in replay.scheduled if one and one.compiled.search] if replay else []
         return searches[0].chosen if searches else self._settings.schedules[-1] if replay else None
 
-    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        leaves, structure = tree_flatten((args, kwargs))
-        signature = structure, [_describe(leaf) for leaf in leaves], self._modes()
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        for case in self._ready:
-            if case.replay and self._serves(case, signature) and case.replay.fits_gradients():
-                self._ready.sort(key=lambda other: other is case)
-                self._learning, self._misses = None, 0
-                return self._noting_loss(case.replay(tensors))
-        self._count_miss(signature)
-        if not (self._learning and self._serves(self._learning, signature)):
-            return self._noting_loss(self._run_and_look(partial(self._step, *args, **kwargs), signature))
-        case, self._learning = self._learning, None
-        case.inputs = case.inputs or [torch.empty_like(tensor, device=case.device) for tensor in tensors]
-        inputs = iter([own.copy_(tensor) for own, tensor in zip(case.inputs, tensors, strict=True)])
-        args, kwargs = tree_unflatten([next(inputs) if isinstance(x, Tensor) else x for x in leaves], structure)
-        return self._noting_loss(self._record(case, partial(self._step, *args, **kwargs), tensors))
+    def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        arguments, modes = Arguments(args, kwargs), read_modes(self._optimizers)
+        self._calls += 1
+        if not (replay := self._replay_for(arguments, modes)):
+            return self._noting_loss(self._learn(arguments, modes))
+        clock = self._ready[replay] = self._ready.pop(replay)
+        self._learning, self._recorded, self._misses = None, None, 0
+        if clock.is_due(len(self._ready)):
+            return self._noting_loss(self._audit(replay, arguments))
+        clock.note_replay(self._calls)
+        return self._noting_loss(replay(arguments))
 
     def save_run(self, path: str | os.PathLike[str] | None = None) -> Path:
         """Time and trace the replay beside serial, without training, and save that Run, by default in the workbench."""
-        if not self._ready or not (case := self._ready[-1]).replay or not case.settings:
+        if not (replay := next(reversed(self._ready), None)):
             raise RunError("There is no replay to measure yet. Call the step three times with one batch size first.")
         losses = [value if math.isfinite(value) else None for value in map(float, self._losses)]
-        target = Path(path) if path else new_run_path(case.settings.network)
-        save_run(
-            measure_replay(case.replay, case.settings.model_copy(update={"steps": len(losses) or 1}), losses), target
-        )
+        target = Path(path) if path else new_run_path(replay.settings.network)
+        save_run(measure_replay(replay, replay.settings.model_copy(update={"steps": len(losses) or 1}), losses), target)
         return target
 
-    def _modes(self) -> tuple[object, ...]:
-        trained = [len(group["params"]) for optimizer in self._optimizers for group in optimizer.param_groups]
-        autocasts = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu")]
-        return torch.is_grad_enabled(), autocasts, trained
+    def _replay_for(self, arguments: Arguments, modes: tuple[object, ...]) -> Replay | None:
+        for replay in reversed(self._ready):
+            if replay.case.takes(arguments, modes) and replay.fits(arguments) and replay.case.guards.hold():
+                return replay
+        return None
 
-    def _serves(self, case: _Case, signature: object) -> bool:
-        return case.signature == signature and case.values == case.state.read()
-
-    def _run_and_look(self, call: Callable[[], Result], signature: object) -> Result:
-        """An ordinary call, in which optimizers and lazy layers settle, and the step shows its modules."""
-        called: dict[int, nn.Module] = {}
-        with register_module_forward_pre_hook(lambda module, _: called.update({id(module): module})):
-            result = call()
-        inner = {id(child) for module in called.values() for child in module.modules() if child is not module}
-        roots = [module for key, module in called.items() if key not in inner]
-        named = {f"{type(root).__name__}{f'#{n}' if n else ''}": root for n, root in enumerate(roots)}
-        weighty = {name: root for name, root in named.items() if root.state_dict()}
-        model = next(iter(weighty.values())) if len(weighty) == 1 else nn.ModuleDict(weighty)
-        trained = [parameter for optimizer in self._optimizers for parameter in parameters_of(optimizer)]
-        names = {p: f"parameter {n}" for n, p in enumerate(trained)} | {p: name for name, p in model.named_parameters()}
-        device, *others = {parameter.device for parameter in names}
-        if others or device.type not in ("cpu", "cuda"):
-            raise TapeError("Cannot replay the step: its parameters must all be on one CUDA device, or all on the CPU.")
-        modules = {path: module for name, root in named.items() for path, module in root.named_modules(prefix=name)}
-        state = PythonState(self._step, modules, trained)
-        self._learning = _Case(
-            signature, model, {name: p for p, name in names.items()}, device, state, state.read(), []
-        )
+    def _learn(self, arguments: Arguments, modes: tuple[object, ...]) -> Any:
+        """Of three calls that are alike, the first is watched, the second recorded, and the third checks that."""
+        case, first = self._learning, self._recorded
+        self._learning = self._recorded = None
+        self._count_miss(case, arguments, modes)
+        if not (case and case.takes(arguments, modes) and case.guards.hold()):
+            arguments.outline(None)  # An argument that cannot be followed is refused before the step is taken.
+            if self._misses > _PATIENCE and self._misses % _LOOK_EVERY:
+                return self._step(*arguments.given[0], **arguments.given[1])
+            result, self._learning = first_look(self._step, self._optimizers, arguments)
+        elif first is None:
+            result, self._recorded = record_call(case, arguments, None)
+            self._learning = case
+        else:
+            result = self._make_replay(case, first, arguments)
         return result
 
-    def _record(self, case: _Case, call: Callable[[], Result], given: list[Tensor]) -> Result:
-        result, recorded = record_call(call, case.model, case.inputs, self._optimizers, case.parameters)
-        if changed := case.state.first_change(case.values, case.state.read()):
-            raise TapeError(
-                f"Cannot replay the step: it changes {changed.strip()} in Python, and a replay would not. "
-                "Change that outside the step, or keep it in a tensor that is changed in place."
-            )
-        for own, tensor in zip(case.inputs, given, strict=True):
-            if own.untyped_storage().data_ptr() in recorded.written:
-                tensor.copy_(own)
-        if case.first is None:
-            case.first, self._learning = recorded, case
-        else:
-            refuse_different_calls(case.first, recorded)
-            case.first, case.settings = None, self._settings_for(recorded, given)
-            for stale in self._ready[: max(len(self._ready) + 1 - _REPLAYS_KEPT, 0)]:
-                self._ready.remove(stale)
-                assert stale.replay
-                stale.replay.close()
-            case.replay = Replay(recorded, case.inputs, case.model, case.parameters, case.settings)
-            self._ready.append(case)
-        leaves, structure = tree_flatten(result)  # A result may be a view of the inputs, which the next call fills.
-        return tree_unflatten([x.detach().clone() if isinstance(x, Tensor) else x for x in leaves], structure)
+    def _make_replay(self, case: Case, first: Call, arguments: Arguments) -> Any:
+        replay = Replay(case, first, self._settings_for(first, arguments.tensors))
+        assert replay.observation
+        started = time.perf_counter()
+        result, _ = record_call(case, arguments, first, replay.observation)
+        cost_s = time.perf_counter() - started - replay.observation.spent_s
+        for stale in list(self._ready)[: max(len(self._ready) + 1 - _REPLAYS_KEPT, 0)]:
+            self._drop(stale)
+        replay.start()
+        self._ready[replay] = AuditClock(cost_s)
+        return result
+
+    def _audit(self, replay: Replay, arguments: Arguments) -> Any:
+        started, clock = time.perf_counter(), self._ready[replay]
+        try:
+            result, _ = record_call(replay.case, arguments, replay.call)
+        except UnreplayableError as error:
+            self._drop(replay)
+            raise RunError(
+                f"An audit at call {self._calls} found that the step no longer does what was recorded, through "
+                f"something that the guards cannot see. Calls {clock.replayed_from} to {self._calls - 1} were "
+                f"replayed, and may have trained wrongly; this one ran as written.\n{error}"
+            ) from None
+        self._ready[replay] = AuditClock(time.perf_counter() - started)
+        return result
+
+    def _drop(self, replay: Replay) -> None:
+        del self._ready[replay]
+        replay.close()
 
     def _settings_for(self, call: Call, given: list[Tensor]) -> Settings:
-        halved = any(
-            view.dtype in (torch.bfloat16, torch.float16) for op in call.tape.operations for view in op.views()
-        )
+        views = (view for operation in call.tape.operations for view in operation.views())
+        halved = any(view.dtype in (torch.bfloat16, torch.float16) for view in views)
         batch = next((len(tensor) for tensor in given if tensor.dim()), 1)
         facts = {"precision": "bf16" if halved else "fp32", "batch": min(max(batch, 1), MAX_BATCH)}
         ScheduleSpec.parse(self._settings.schedules[-1]).require_device(call.tape.device.type)
         return self._settings.model_copy(update=facts)
 
-    def _count_miss(self, signature: object) -> None:
+    def _count_miss(self, last: Case | None, arguments: Arguments, modes: tuple[object, ...]) -> None:
         self._misses += 1
         if self._misses == _PATIENCE:
-            last, cause = self._learning, "an argument's shape or Python value"
-            if last and last.signature == signature:
-                cause = (last.state.first_change(last.values, last.state.read()) or "a gradient").strip()
+            cause = "an argument's shape or Python value"
+            if last and last.takes(arguments, modes):
+                cause = next((f"'{guard.label}'" for guard in last.guards.changed()), "a gradient")
             message = f"The step runs as it is, not replayed, because {cause} changes from call to call."
-            warnings.warn(f"{message} Pass what changes as a tensor of one shape.", stacklevel=3)
+            warnings.warn(f"{message} Pass what changes as a tensor of one shape.", stacklevel=4)
 
-    def _noting_loss(self, result: Result) -> Result:
+    def _noting_loss(self, result: Any) -> Result:
         scalars = (
             x for x in tree_flatten(result)[0] if isinstance(x, Tensor) and x.is_floating_point() and not x.dim()
         )
         if (loss := next(scalars, None)) is not None:
             self._losses.append(loss.detach())
         return result
-
-
-def _describe(argument: Any) -> object:
-    if isinstance(argument, Tensor):
-        if argument.requires_grad or argument.layout != torch.strided:
-            raise TapeError("Cannot replay the step: an argument is sparse, or requires a gradient.")
-        return argument.shape, argument.stride(), argument.dtype, argument.device
-    if isinstance(argument, PLAIN):
-        return type(argument), argument
-    if isinstance(argument, nn.Module | Optimizer | torch.optim.lr_scheduler.LRScheduler) or inspect.isroutine(
-        argument
-    ):
-        return argument
-    raise TapeError(
-        f"Cannot replay the step: an argument is a {type(argument).__name__}, whose contents a replay cannot follow. "
-        "Pass tensors, in tuples, lists or dictionaries if you like."
-    )

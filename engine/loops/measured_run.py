@@ -25,7 +25,7 @@ def measure_replay(replay: Replay, settings: Settings, losses: Sequence[float | 
             with compiled.start() as executor:
                 facts = compiled.facts() | watch_steadily(step, executor, profile=True) | {"schedule": schedule}
                 if schedule == name:
-                    facts |= {"losses": losses, "setup_s": shown.setup_s, "check": shown.check}
+                    facts |= {"losses": losses, "setup_s": shown.setup_s, "check": replay.check}
                 else:
                     facts["check"] = compiled.check(executor)
             schedules.append(Measured(ScheduleResult.model_validate(facts), compiled))
@@ -33,7 +33,7 @@ def measure_replay(replay: Replay, settings: Settings, losses: Sequence[float | 
     others = [f"It has {len(every)} stretches between optimizer steps, and this is the largest."] * (len(every) > 1)
     workload = WorkloadFacts(
         parameters=sum(layer.parameters for layer in tape.layers),
-        input_shapes=tuple(tuple(tensor.shape[1:]) for tensor in replay.inputs if tensor.dim() > 1),
+        input_shapes=tuple(tuple(tensor.shape[1:]) for tensor in replay.case.inputs if tensor.dim() > 1),
         data="the program's own",
         synthetic=False,
         held_out_samples=0,

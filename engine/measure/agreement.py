@@ -16,6 +16,7 @@ from ..device import ranks
 from ..recording.step import Snapshot, Step
 from ..runs.run import Check, Deviation
 from ..runtime.executor import Executor
+from ..spec.settings import Precision
 from ..tape.tape import Key, Tensors
 from .distances import distances_between, minus, norms_of, of_kinds, scales_of, whole_gradient_error
 
@@ -93,6 +94,13 @@ def check_against_step(
     return check.model_copy(update=facts)
 
 
+def check_outcome(real: Tensors, replay: Runner, precision: Precision, reference: str) -> Check:
+    """For a real step that cannot be repeated. It is the replay that shows how much the kernels vary."""
+    replayed = replay()
+    repeats = (replay() for _ in range(_NOISE_REPEATS))
+    return _verdict(_compare_passes(real, replayed, repeats, TOLERANCE[precision], _ceiling(replayed)), reference)
+
+
 def fragment_error(step: Step, fragments: int) -> float:
     """How far cutting the batch moves the whole gradient in eager PyTorch, relative to its norm."""
     step.load(next(step.batches()))
@@ -105,9 +113,8 @@ def _compare_strictly(
     step: Step, reference: Runner, before: Snapshot, actual: Tensors, tolerance: float
 ) -> list[_Error]:
     expected = _outcome(step, reference, before)
-    ceiling = _NOISE_CEILING * math.hypot(*norms_of(of_kinds(expected, "gradient")).values())
     repeats = (_outcome(step, reference, before) for _ in range(_NOISE_REPEATS))
-    passes = _compare_passes(actual, expected, repeats, tolerance, ceiling)
+    passes = _compare_passes(actual, expected, repeats, tolerance, _ceiling(expected))
     if any(error.error != 0 for error in passes):
         expected = _update_from(step, before, actual)
     return passes + _compare_updates(of_kinds(actual, *_UPDATES), of_kinds(expected, *_UPDATES))
@@ -133,6 +140,10 @@ def _compare_within_rounding(
     errors.append(_Error(Key("gradient", "all weights together"), whole, tolerance + _WHOLE_GRADIENT_FACTOR * rounding))
     updates = of_kinds(_update_from(step, before, actual), *_UPDATES)
     return errors + _compare_updates(of_kinds(actual, *_UPDATES), updates), whole, rounding
+
+
+def _ceiling(outcome: Tensors) -> float:
+    return _NOISE_CEILING * math.hypot(*norms_of(of_kinds(outcome, "gradient")).values())
 
 
 def _nudged(snapshot: Snapshot, size: float, seed: int) -> Snapshot:
@@ -186,9 +197,9 @@ def _changes(step: Step, before: Snapshot) -> Tensors:
     changes: Tensors = {}
     for (kind, name), tensor in step.state().items():
         start = before.tensors.get(Key(kind, name))
-        subtract = start is not None and tensor.is_floating_point() and kind != "optimizer state"
+        start = start if tensor.is_floating_point() and kind != "optimizer state" else None
         changes[Key("update" if kind == "parameter" else kind, name)] = (
-            minus(tensor, start) if subtract else tensor.clone()
+            tensor.clone() if start is None else minus(tensor, start)
         )
     for number, generator in enumerate(before.random):
         changes[Key("random state", f"generator {number}")] = generator.get_state().to(step.device)

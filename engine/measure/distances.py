@@ -41,7 +41,7 @@ def minus(tensor: Tensor, other: Tensor) -> Tensor:
 
 
 def _norms(tensors: Tensors) -> dict[Key, float]:
-    norms = [torch.linalg.vector_norm(t.cdouble() if t.is_complex() else t.double()) for t in tensors.values()]
+    norms = [torch.linalg.vector_norm(t.to(torch.promote_types(t.dtype, torch.float64))) for t in tensors.values()]
     return dict(zip(tensors, torch.stack(norms).tolist() if norms else [], strict=True))
 
 

@@ -1,13 +1,16 @@
 """Which Python code a call runs. Guards follow only the names that this code uses."""
 
+import builtins
 import cProfile
+import dataclasses
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from inspect import CO_GENERATOR
 from types import CodeType, FrameType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -17,16 +20,26 @@ from ..errors import SourceLine
 from .origins import python_random_state
 from .source_lines import WRITES_STEPS, Owner, owner_of, running_lines
 
+_GETATTR, _VARS = getattr, vars
+
 
 class CodeWatch:
     """It adds up what it sees over several calls."""
 
     def __init__(self) -> None:
         self.scopes: dict[CodeType, dict[str, Any]] = {}  # Each code that ran, and its globals.
+        self._computed_names: set[str] = set()  # Such as those given to getattr.
         self.python_random_at: tuple[SourceLine, ...] = ()
         self._objects: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._random_state: object = None
         self._ignoring = 0
+
+    def names(self, *owners: Owner) -> set[str]:
+        """Every attribute and key that the code could have asked for by name, or that of some owners alone."""
+        codes = [code for code in self.scopes if not owners or owner_of(code.co_filename) in owners]
+        return self._computed_names.union(
+            *(code.co_names for code in codes), *map(_strings_in, (c.co_consts for c in codes))
+        )
 
     def objects(self) -> list[Any]:
         """The arguments of that code which are still alive, however it came by them."""
@@ -43,6 +56,8 @@ class CodeWatch:
         self._ignoring, self._random_state = 0, python_random_state() if find_python_random else None
         with (
             torch.autograd.set_multithreading_enabled(False),  # A profile function sees one thread.
+            patch.object(builtins, "getattr", self._getattr),
+            patch.object(builtins, "vars", self._vars),
             register_optimizer_step_pre_hook(lambda *_: self.ignore(True)),
             register_optimizer_step_post_hook(lambda *_: self.ignore(False)),
         ):
@@ -58,15 +73,47 @@ class CodeWatch:
         """Around what runs for real in every replay, or is the recorder's own work."""
         self._ignoring += 1 if starting else -1
 
+    def _getattr(self, holder: Any, name: str, *default: Any) -> Any:
+        self._note_names(name)
+        return _GETATTR(holder, name, *default)
+
+    def _vars(self, *holder: Any) -> dict[str, Any]:
+        found = _VARS(*holder) if holder else sys._getframe(1).f_locals
+        self._note_names(*found)
+        return found
+
+    def _note_names(self, *names: str) -> None:
+        caller = sys._getframe(2).f_code.co_filename
+        self._ignoring += 1  # Telling the owner may itself call getattr.
+        if self._ignoring == 1 and (owner_of(caller) in WRITES_STEPS or caller == dataclasses.__file__):
+            self._computed_names.update(names)
+        self._ignoring -= 1
+
     def _see(self, frame: FrameType, event: str, argument: Any) -> None:
-        if self._ignoring or (owner := owner_of((code := frame.f_code).co_filename)) is Owner.LANEWORK:
+        if not self._ignoring:
+            self._ignoring += 1
+            try:
+                self._note(frame, event)
+            finally:
+                self._ignoring -= 1
+
+    def _note(self, frame: FrameType, event: str) -> None:
+        if (owner := owner_of((code := frame.f_code).co_filename)) is Owner.LANEWORK:
             return
         if event == "call":
             self.scopes[code] = frame.f_globals
             if owner in WRITES_STEPS and not code.co_flags & CO_GENERATOR:
                 for value in frame.f_locals.values():
-                    if not isinstance(value, Tensor):
+                    if not issubclass(type(value), Tensor):
                         with suppress(TypeError):  # What has no weak reference is found through its holder.
                             self._objects[id(value)] = value
         if self._random_state and owner in WRITES_STEPS and self._random_state != python_random_state():
             self.python_random_at, self._random_state = running_lines(frame.f_back if event == "call" else frame), None
+
+
+def _strings_in(constants: Iterable[object]) -> Iterator[str]:
+    for constant in constants:
+        if isinstance(constant, str):
+            yield constant
+        elif isinstance(constant, tuple | frozenset):
+            yield from _strings_in(constant)

@@ -1,98 +1,106 @@
-"""The Python values that a user's step can read. A replay holds only while they stay as they were recorded."""
+"""Guards: the Python values that a step read when it was recorded. A replay holds only while they stay the same.
 
-import dis
-import inspect
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
-from types import CellType, CodeType, FunctionType, ModuleType
+`crawler.py` finds them. `hold` runs before every replay, so it first compares everything by identity, in a few
+loops that stay in C, and looks closer only if that fails.
+"""
+
+from collections.abc import Callable, Iterator, Sized
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import repeat
+from operator import attrgetter, is_
+from types import MethodType
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
-_DEPTH = 3  # The step's own variables, and two further hops through functions, objects and dictionaries.
-_MOST_ENTRIES = 200  # A larger dictionary is data, and only its length is watched.
-# These do their own work on every call, outside the replay.
-_NOT_FOLLOWED = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, nn.Module, Tensor, ModuleType, type)
+from ..device.torch_private import TENSOR_HOOKS
 
-
-class PythonState:
-    def __init__(self, step: Callable[..., Any], modules: Mapping[str, nn.Module], trained: Sequence[Tensor]) -> None:
-        self._places: dict[str, Callable[[], Any]] = {}
-        self._seen: set[int] = set()
-        self._follow("the step", step, _DEPTH)
-        for path, module in modules.items():
-            for key in [key for key, value in vars(module).items() if isinstance(value, (*PLAIN, list))]:
-                self._places[f"'{path}.{key}'"] = partial(vars(module).get, key)
-            for kind in ("_parameters", "_buffers", "_modules"):
-                for key in vars(module)[kind]:
-                    self._places[f"'{path}.{key}'"] = partial(vars(module)[kind].get, key)
-        for number in range(len(trained)):  # Some may be in no module.
-            self._places[f"the optimizer's parameter {number}"] = partial(trained.__getitem__, number)
-
-    def read(self) -> list[object]:
-        return [_essence(read()) for read in self._places.values()]
-
-    def first_change(self, before: list[object], after: list[object]) -> str | None:
-        changed = (name for name, old, new in zip(self._places, before, after, strict=True) if old != new)
-        return None if before == after else next(changed, None)
-
-    def _follow(self, name: str, value: Any, depth: int) -> None:
-        if not depth or id(value) in self._seen or isinstance(value, (*PLAIN, *_NOT_FOLLOWED)):
-            return
-        self._seen.add(id(value))
-        if isinstance(value, partial):
-            for part in (value.func, *value.args, *value.keywords.values()):
-                self._follow(name, part, depth)
-        elif inspect.ismethod(value):
-            self._follow(name, value.__func__, depth)
-            self._follow("self", value.__self__, depth)
-        elif isinstance(value, FunctionType):
-            self._follow_function(value, depth)
-        elif (entries := value if isinstance(value, dict) else getattr(value, "__dict__", None)) is not None:
-            for key in list(entries) if len(entries) <= _MOST_ENTRIES else ():
-                self._watch(
-                    f"{name}[{key!r}]" if entries is value else f"{name}.{key}", partial(entries.get, key), depth
-                )
-
-    def _follow_function(self, function: FunctionType, depth: int) -> None:
-        if "site-packages" in function.__code__.co_filename:  # A library's decorator, perhaps.
-            self._follow("", getattr(function, "__wrapped__", None), depth)
-            return
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            self._watch(name, partial(_contents, cell), depth)
-        for name in _global_names(function.__code__):
-            self._watch(name, partial(function.__globals__.get, name), depth)
-
-    def _watch(self, name: str, read: Callable[[], Any], depth: int) -> None:
-        label = f"'{name}'"
-        while label in self._places:
-            label += " "
-        self._places[label] = read
-        self._follow(name, read(), depth - 1)
+PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, np.generic, range, slice)
+ABSENT = object()
+_TENSOR_FACTS = attrgetter("requires_grad", *TENSOR_HOOKS)
 
 
-def _essence(value: Any) -> object:
-    if isinstance(value, Tensor):
-        return value.data_ptr(), value.requires_grad
-    if isinstance(value, PLAIN):
-        return value if value == value else "NaN"
-    if isinstance(value, list | tuple) and len(value) <= 8:
-        return [_essence(item) for item in value]
-    return len(value) if isinstance(value, list | tuple | dict | set | deque) else id(value)
+@dataclass(frozen=True)
+class Guard:
+    label: str  # How the step reaches it, such as `self.config.dropout`.
+    name: object  # The label's last word.
+    read: Callable[[], Any]
+    value: Any
+    holder: dict[Any, Any] | None = None  # If set, `read` looks `name` up in this.
 
 
-def _contents(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # It has no value yet.
-        return None
+@dataclass
+class Guards:
+    entries: list[Guard] = field(default_factory=list)  # Of dictionaries, which objects' attributes are too.
+    sizes: list[tuple[Sized, Guard]] = field(
+        default_factory=list
+    )  # While a container's length holds, so does its guard.
+    tensors: list[tuple[Tensor, Guard]] = field(default_factory=list)
+    others: list[Guard] = field(default_factory=list)
+    streams: list[Guard] = field(
+        default_factory=list
+    )  # Iterators and random generators. Only the step may not use them.
+    generators: list[torch.Generator] = field(default_factory=list)
+    refresh: Callable[[], "Guards"] | None = None
+
+    def __post_init__(self) -> None:
+        self._holders = [guard.holder for guard in self.entries]
+        self._names, self._values = [guard.name for guard in self.entries], [guard.value for guard in self.entries]
+        self._sized, self._tensors = [sized for sized, _ in self.sizes], [tensor for tensor, _ in self.tensors]
+        self._facts = self._read_facts()
+
+    def hold(self) -> bool:
+        if (
+            all(map(is_, map(dict.get, self._holders, self._names, repeat(ABSENT)), self._values))  # type: ignore[arg-type]
+            and self._read_facts() == self._facts
+            and all(same(guard.read(), guard.value) for guard in self.others)
+        ):
+            return True
+        if next(self.changed(), None):
+            return False
+        # What was replaced is equal. If it can change in place, it must be followed from now on.
+        replaced = (value for guard in self.entries if (value := guard.read()) is not guard.value)
+        if self.refresh and not (self._read_facts() == self._facts and all(map(_is_immutable, replaced))):
+            vars(self).update(vars(self.refresh()))
+        self._values = [guard.read() for guard in self.entries]
+        return True
+
+    def changed(self) -> Iterator[Guard]:
+        every = (*self.entries, *(guard for _, guard in (*self.sizes, *self.tensors)), *self.others)
+        return (guard for guard in every if not same(guard.read(), guard.value))
+
+    @contextmanager
+    def watching_streams(self) -> Iterator[list[Guard]]:
+        """The list is filled, at the end, with those that the block advanced."""
+        before, advanced = [guard.read() for guard in self.streams], list[Guard]()
+        yield advanced
+        advanced += [guard for guard, value in zip(self.streams, before, strict=True) if not same(guard.read(), value)]
+
+    def _read_facts(self) -> tuple[list[Any], ...]:
+        tensors = self._tensors
+        return list(map(len, self._sized)), list(map(Tensor.data_ptr, tensors)), list(map(_TENSOR_FACTS, tensors))
 
 
-def _global_names(code: CodeType) -> Iterator[str]:
-    yield from {one.argval for one in dis.get_instructions(code) if one.opname.endswith("_GLOBAL")}
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _global_names(constant)
+def tensor_facts(tensor: Tensor) -> tuple[object, ...]:
+    requires_grad, *hooks = _TENSOR_FACTS(tensor)
+    return tensor.data_ptr(), requires_grad, *map(bool, hooks)
+
+
+def same(one: Any, other: Any) -> bool:
+    """The very same object, or equal plain values in the same containers."""
+    if one is other:
+        return True
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, (*PLAIN, frozenset, MethodType)):
+        return bool(one == other or (one != one and other != other))
+    if isinstance(one, list | tuple):
+        return len(one) == len(other) and (all(map(is_, one, other)) or all(map(same, one, other)))
+    return type(one) is dict and same(list(one.items()), list(other.items()))
+
+
+def _is_immutable(value: Any) -> bool:
+    return all(map(_is_immutable, value)) if isinstance(value, tuple) else isinstance(value, PLAIN)

@@ -22,6 +22,7 @@ class Segment:
     tape: Tape
     provides: dict[Key, View]  # Each of its tape's outputs, as the whole call's tape knows it.
     gradients: tuple[View | None, ...] | None  # For the host call after it. None after the last segment.
+    gradient_names: tuple[str, ...] = ()
 
 
 def cut_at_host_calls(tape: Tape) -> list[Segment]:
@@ -57,6 +58,7 @@ def cut_at_host_calls(tape: Tape) -> list[Segment]:
         own = replace(
             tape, operations=tuple(operations), outputs=outputs, persistent=dict(persistent), buffer_bytes=buffer_bytes
         )
-        segments.append(Segment(own, provides, tuple(stop.args[1]) if stop else None))
+        names, gradients = map(tuple, stop.args) if stop else ((), None)
+        segments.append(Segment(own, provides, gradients, names))
         persistent |= {buffer: persistent[home] for buffer, home in homes.items()}
     return segments

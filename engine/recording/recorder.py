@@ -156,7 +156,8 @@ class _Recorder(TorchDispatchMode):
         if paused != self.paused:
             self.paused = paused
             with self._working(), unwatched():
-                for follower in (self.draws, *self._watchers):
+                followers: list[RandomDraws | Watcher] = [self.draws, *self._watchers]
+                for follower in followers:
                     follower.end_stretch() if paused else follower.begin_stretch()
 
     @contextmanager

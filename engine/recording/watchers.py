@@ -106,4 +106,6 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 def _checksum(tensor: Tensor) -> Tensor:
     memory = _bytes(tensor)
-    return (memory if len(memory) % 4 else memory.view(torch.int32)).sum()
+    return (memory if len(memory) % 4 else memory.view(torch.int32)).sum(
+        dtype=torch.int32
+    )  # It wraps around, and copies nothing.

@@ -1,0 +1,82 @@
+"""Ground truth: what one real call did in each segment, to compare a replay from the same start with.
+
+A tape that is checked only against itself passes whatever the recorder missed. Host calls are not repeated for this:
+each segment starts from the state in which the real call's did.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..measure.agreement import check_outcome
+from ..measure.distances import minus
+from ..recording.program import Segment
+from ..recording.step import Snapshot
+from ..runs.run import Check
+from ..tape.effects import lasting_writes
+from ..tape.tape import Key, Tensors, View
+from .segment_step import SegmentStep
+
+Gradients = Sequence[Tensor | None]
+REFERENCE = "the real call"
+
+
+class Observation:
+    def __init__(self, whole: SegmentStep, segments: Sequence[Segment]) -> None:
+        self._whole, self._segments = whole, segments
+        self._starts: list[Snapshot | None] = []
+        self._left_by_host: list[Gradients] = []  # An optimizer may change the gradients in place.
+        self._real: Tensors = {}
+        self.spent_s = 0.0
+
+    def begin_stretch(self, gradients: Gradients) -> None:
+        started, index = time.perf_counter(), len(self._starts)
+        runs = index < len(self._segments) and self._segments[index].tape.operations
+        self._starts.append(self._whole.snapshot(torch.device("cpu")) if runs else None)
+        self._left_by_host.append([None if gradient is None else gradient.clone() for gradient in gradients])
+        self.spent_s += time.perf_counter() - started
+
+    def end_stretch(self, gradients: Gradients) -> None:
+        started = time.perf_counter()
+        self._real |= self._outcome_of(len(self._starts) - 1, gradients)
+        self.spent_s += time.perf_counter() - started
+
+    def end(self, outputs: Tensors) -> None:
+        self.end_stretch([])
+        self._real |= {key: tensor.detach().clone() for key, tensor in outputs.items()}
+
+    def check(self, run_segment: Callable[[int], Tensors], lasting: dict[View, Tensor]) -> Check:
+        """`run_segment` replays one, and gives its outputs."""
+
+        def replay() -> Tensors:
+            outcome, tensors = {}, dict(lasting)
+            for index, (segment, start) in enumerate(zip(self._segments, self._starts, strict=True)):
+                if start:
+                    self._whole.restore(start)
+                    tensors |= {segment.provides[key]: tensor for key, tensor in run_segment(index).items()}
+                gradients = [tensors[view] if view else None for view in segment.gradients or ()]
+                outcome |= self._outcome_of(index, gradients)
+                for gradient, left in zip(gradients, self._left_by_host[index + 1] if gradients else (), strict=True):
+                    if gradient is not None and left is not None:
+                        gradient.copy_(left)
+            return outcome | {key: tensors[view].clone() for key, view in self._whole.record().outputs.items()}
+
+        with self._whole.preserved():
+            return check_outcome(self._real, replay, self._whole.precision, REFERENCE)
+
+    @torch.no_grad()
+    def _outcome_of(self, index: int, gradients: Gradients) -> Tensors:
+        if index >= len(self._segments) or not (start := self._starts[index]):
+            return {}
+        segment, when = self._segments[index], f" before host call {index + 1}" * (index < len(self._segments) - 1)
+        seen = zip(segment.gradient_names, gradients, strict=False)
+        outcome = {Key("gradient", name + when): gradient.clone() for name, gradient in seen if gradient is not None}
+        written = {tensor.untyped_storage().data_ptr() for tensor in lasting_writes(segment.tape)}
+        for key, tensor in self._whole.state().items():
+            if tensor.untyped_storage().data_ptr() in written:
+                outcome[Key("buffer", key.name + when)] = minus(tensor, start.tensors[key].to(tensor.device))
+        for number, generator in enumerate(start.random):
+            outcome[Key("random state", f"generator {number}{when}")] = generator.get_state().to(self._whole.device)
+        return outcome

@@ -1,0 +1,317 @@
+"""Finds the guards for a step, from the code that it ran.
+
+It starts at the step, its arguments, and the globals of that code. It follows closures, containers, objects, classes
+and modules, but only those attributes whose names occur in the code. So in
+
+    loss = model(x) / config.loss.temperature
+
+it guards `config`, `config.loss` and `config.loss.temperature`, and leaves `config.epoch` alone.
+"""
+
+import contextvars
+import dis
+import io
+import itertools
+import logging
+import pickle
+import random
+import sys
+import weakref
+import zlib
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from enum import Enum
+from functools import cache, cached_property, partial
+from operator import length_hint
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    GeneratorType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..device.torch_private import TENSOR_HOOKS, global_hooks, has_own_dispatch, tree_flatten
+from .code_watch import CodeWatch
+from .guards import ABSENT, PLAIN, Guard, Guards, tensor_facts
+from .source_lines import WRITES_STEPS, Owner, owner_of
+
+# Beyond these, something is data. Its size is guarded, and the audit watches the rest.
+_MOST_ITEMS, _MOST_BYTES = 20_000, 4 * 2**20
+_NOT_FOLLOWED = (*PLAIN, Enum, CodeType, logging.Logger, io.IOBase)
+
+
+@dataclass(frozen=True, eq=False)
+class Stash:
+    """A place where each call leaves tensors that it made, as in `self.last_attention = weights`."""
+
+    holder: dict[Any, Any]
+    name: object
+
+    def is_at(self, holder: object, name: object) -> bool:
+        return holder is self.holder and name == self.name
+
+    def outline(self) -> object:
+        """The step could tell this much of the last call's, without using their values."""
+        leaves, structure = tree_flatten(self.holder.get(self.name))
+        return str(structure), [(tuple(x.shape), x.dtype) if isinstance(x, Tensor) else x for x in leaves]
+
+
+def find_guards(
+    code: CodeWatch,
+    roots: Mapping[str, Any],
+    device: torch.device,
+    stashes: Collection[Stash],
+    skip: Iterable[object] = (),
+) -> Guards:
+    """`skip` holds a call's own arguments, which the next call replaces."""
+    crawler = _Crawler(code, device, stashes, skip)
+    for label, root in roots.items():
+        crawler.crawl(label, root)
+    for hooks in global_hooks():
+        crawler.crawl("a global hook", list(hooks.values()))
+    for ran, scope in code.scopes.items():
+        crawler.follow_globals(ran, scope)
+    for found in code.objects():
+        crawler.crawl(type(found).__name__, found)
+    crawler.crawl("", None)
+    return replace(crawler.guards, refresh=partial(find_guards, code, roots, device, stashes))
+
+
+class _Crawler:
+    def __init__(
+        self, code: CodeWatch, device: torch.device, stashes: Collection[Stash], skip: Iterable[object]
+    ) -> None:
+        self.guards = Guards()
+        self._ran, self._names, self._own_names = code.scopes, code.names(), code.names(*WRITES_STEPS)
+        self._device, self._stashes = device, stashes
+        self._seen = {id(one): one for one in skip}
+        self._entered: set[tuple[int, object]] = set()
+        self._waiting: deque[tuple[str, object, Any]] = deque()  # Nearest first, which gives the shortest labels.
+
+    def crawl(self, label: str, root: Any) -> None:
+        self._waiting.append((label, label, root))
+        while self._waiting:
+            label, name, value = self._waiting.popleft()
+            if id(value) not in self._seen and not isinstance(value, _NOT_FOLLOWED):
+                self._seen[id(value)] = value
+                self._visit(label, name, value)
+
+    def follow_globals(self, code: CodeType, scope: dict[str, Any], tallies: Collection[str] = ()) -> None:
+        if owner_of(code.co_filename) in WRITES_STEPS:
+            for one in _instructions(code):
+                if one.opname.endswith("_GLOBAL") and one.argval in tallies:
+                    self._tally(one.argval, scope.get(one.argval))
+                if one.opname.endswith("_GLOBAL"):
+                    self._entry(one.argval, scope, one.argval)
+                elif one.opname == "IMPORT_NAME":
+                    self._waiting.append((one.argval, one.argval, sys.modules.get(one.argval)))
+
+    def _visit(self, label: str, name: object, value: Any) -> None:
+        if isinstance(value, Tensor):
+            self._visit_tensor(label, name, value)
+        elif isinstance(value, np.ndarray):
+            self._other(label, name, partial(_contents, value))
+        elif isinstance(value, torch.Generator):
+            self.guards.generators += [value] * (value.device.type == self._device.type)
+        elif position := self._position_of(value):
+            self.guards.streams.append(Guard(label, name, position, None))
+        elif isinstance(value, FunctionType):
+            self._visit_function(label, value)
+        elif isinstance(value, type | ModuleType):
+            self._visit_namespace(label, value)
+        elif _owner_of_module(type(value).__module__) is not Owner.LANEWORK:
+            self._waiting.extend((label, name, part) for part in _parts_of(value))
+            self._visit_container(label, name, value)
+            self._visit_object(label, value)
+
+    def _visit_tensor(self, label: str, name: object, tensor: Tensor) -> None:
+        if (
+            tensor.layout != torch.strided
+            or tensor.is_nested
+            or has_own_dispatch(tensor)
+            or nn.parameter.is_lazy(tensor)
+        ):
+            return
+        self.guards.tensors.append((tensor, Guard(label, name, partial(tensor_facts, tensor), tensor_facts(tensor))))
+        if tensor.is_cpu and self._device.type != "cpu":  # A GPU's tape freezes what it takes from the host.
+            self._other(label, name, lambda: _contents(tensor.detach().reshape(-1).view(torch.uint8).numpy()))
+        self._waiting.extend((f"{label}'s hooks", name, getattr(tensor, hooks)) for hooks in TENSOR_HOOKS)
+        for attribute in self._own_names.intersection(vars(tensor)):
+            self._entry(f"{label}.{attribute}", vars(tensor), attribute)
+
+    def _visit_function(self, label: str, function: FunctionType) -> None:
+        code = function.__code__
+        if code not in self._ran:
+            return
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        defaults = dict(
+            zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False)
+        )
+        defaults |= function.__kwdefaults__ or {}
+        tallies = _only_appended_to(code) if "hook" in label else ()
+        for name in tallies:
+            self._tally(name, _inside(cells[name]) if name in cells else defaults.get(name))
+        if owner_of(code.co_filename) not in WRITES_STEPS:  # A decorator, perhaps, around the user's function.
+            self._waiting.extend((label, label, inner) for cell in cells.values() if callable(inner := _inside(cell)))
+            return
+        for name, cell in cells.items():
+            self._other(name, name, partial(_inside, cell), follow=True)
+        self._waiting.extend((name, name, value) for name, value in defaults.items())
+        self.follow_globals(code, function.__globals__, tallies)
+        for attribute in self._own_names.intersection(vars(function)):
+            self._entry(f"{function.__name__}.{attribute}", vars(function), attribute)
+
+    def _visit_namespace(self, label: str, space: type | ModuleType) -> None:
+        if isinstance(space, ModuleType):
+            if _owner_of_module(space.__name__) in WRITES_STEPS:
+                self._attributes(label, vars(space), self._own_names)
+            return
+        self._waiting.extend((base.__name__, base.__name__, base) for base in space.__bases__)
+        if _owner_of_module(space.__module__) in WRITES_STEPS:
+            attributes = vars(space)
+            self._size(space.__name__, attributes, partial(_named_among, self._own_names, attributes))
+            for name, value in attributes.items():
+                if getattr(value, "__code__", None) in self._ran or (name in self._names and not name.startswith("__")):
+                    self._other(f"{space.__name__}.{name}", name, partial(attributes.get, name, ABSENT), follow=True)
+
+    def _visit_container(self, label: str, name: object, value: Any) -> None:
+        if not isinstance(value, dict | list | tuple | deque | set | frozenset | bytearray):
+            return
+        if isinstance(value, dict) or len(value) > _MOST_ITEMS:
+            self._size(label, value, value.__len__, name)
+        if len(value) > _MOST_ITEMS:
+            return
+        if isinstance(value, dict):
+            for key in list(value):
+                owner, _, last = label.rpartition(".")
+                registered = last in ("_modules", "_parameters", "_buffers")
+                self._entry(f"{owner}.{key}" if registered else f"{label}[{key!r}]", value, key)
+            return
+        if not isinstance(value, tuple | frozenset):
+            self._other(label, name, partial(frozenset if isinstance(value, set) else tuple, value))
+        self._waiting.extend((f"{label}[{index}]", name, item) for index, item in enumerate(value))
+
+    def _visit_object(self, label: str, value: Any) -> None:
+        kind = type(value)
+        self._waiting.append((kind.__name__, kind.__name__, kind))
+        if isinstance(value, Optimizer):
+            # It steps for real in every replay, so a learning rate matters only if the step itself asks for it.
+            for index, group in enumerate(value.param_groups):
+                self._attributes(f"{label}.param_groups[{index}]", group, self._own_names | {"params"})
+            return
+        if isinstance(value, contextvars.ContextVar):
+            self._other(label, label, partial(value.get, None), follow=True)
+        for name in (name for base in kind.__mro__ if "__slots__" in vars(base) for name in vars(base)):
+            if name in self._names and isinstance(getattr(kind, name, None), MemberDescriptorType):
+                self._other(f"{label}.{name}", name, partial(getattr, value, name, ABSENT), follow=True)
+        with suppress(AttributeError):
+            if (attributes := object.__getattribute__(value, "__dict__")) is not value and isinstance(attributes, dict):
+                self._attributes(label, attributes, attributes.keys() | self._names if self._reads_all else self._names)
+
+    @cached_property
+    def _reads_all(self) -> bool:
+        return any("__dict__" in code.co_names and owner_of(code.co_filename) is Owner.USER for code in self._ran)
+
+    def _position_of(self, value: Any) -> Callable[[], object] | None:
+        """For what moves on when it is used, how to tell how far it is."""
+        if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+            return value.getstate
+        if isinstance(value, np.random.Generator | np.random.RandomState):
+            return partial(pickle.dumps, value)
+        if isinstance(value, itertools.count):
+            return value.__repr__
+        if isinstance(value, GeneratorType) and value.gi_code in self._ran:
+            return object  # Its code ran, so it counts as moved.
+        if isinstance(value, Iterator) and type(value).__module__ == "builtins":
+            return partial(length_hint, value)
+        return None
+
+    def _attributes(self, label: str, attributes: dict[str, Any], names: set[str]) -> None:
+        self._size(label, attributes, partial(_named_among, names, attributes))
+        for name in [name for name in attributes if name in names and name not in ("__dict__", "__builtins__")]:
+            self._entry(f"{label}.{name}", attributes, name)
+
+    def _entry(self, label: str, holder: dict[Any, Any], name: object) -> None:
+        if (id(holder), name) in self._entered:
+            return
+        self._entered.add((id(holder), name))
+        if stash := next((stash for stash in self._stashes if stash.is_at(holder, name)), None):
+            self._other(label, name, stash.outline)
+            return
+        read = partial(dict.get, holder, name, ABSENT)
+        self.guards.entries.append(Guard(label, name, read, read(), holder))
+        self._waiting.append((label, name, read()))
+
+    def _size(self, label: str, container: Collection[Any], read: Callable[[], Any], name: object = None) -> None:
+        self.guards.sizes.append((container, Guard(label, name, read, read())))
+
+    def _other(self, label: str, name: object, read: Callable[[], Any], *, follow: bool = False) -> None:
+        self.guards.others.append(Guard(label, name, read, read()))
+        if follow:
+            self._waiting.append((label, name, read()))
+
+    def _tally(self, name: str, value: Any) -> None:
+        """A hook may count its calls in a list that it never reads. Like printing, that stops with the replay."""
+        if type(value) is list and id(value) not in self._seen and all(isinstance(item, PLAIN) for item in value):
+            self._seen[id(value)] = value
+
+
+def _parts_of(value: Any) -> list[Any]:
+    """What a wrapper holds where no attribute dictionary shows it."""
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, BuiltinMethodType):
+        return [value.__self__]
+    if isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
+    if isinstance(value, property):
+        return [value.fget]
+    return [value()] if isinstance(value, weakref.ref) else []
+
+
+def _named_among(names: set[str], attributes: Mapping[str, Any]) -> frozenset[str]:
+    return frozenset(name for name in attributes if name in names)
+
+
+def _contents(array: np.ndarray[Any, Any]) -> object:
+    small = array.nbytes <= _MOST_BYTES
+    return array.shape, str(array.dtype), zlib.crc32(array.tobytes()) if small else None
+
+
+def _inside(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # It has no value yet.
+        return ABSENT
+
+
+def _owner_of_module(name: str) -> Owner:
+    module = sys.modules.get(name)
+    if module and (path := vars(module).get("__file__")):
+        return owner_of(path)
+    # With no file, it is either built in or from a notebook, or a module that was made at run time.
+    return Owner.PYTHON if name.partition(".")[0] in (*sys.stdlib_module_names, "torch") else Owner.USER
+
+
+@cache
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return [one for one in dis.get_instructions(code) if isinstance(one.argval, str | tuple)]
+
+
+def _only_appended_to(code: CodeType) -> set[str]:
+    uses = [(one.argval, following.argval) for one, following in itertools.pairwise([*_instructions(code)] * 2)]
+    return {name for name, use in uses if use == "append"} - {name for name, use in uses if use != "append"}
