@@ -80,9 +80,10 @@ def unwatched() -> Iterator[None]:
 def global_hooks() -> list[dict[int, Any]]:
     """Those that every module runs."""
     hooks = vars(torch.nn.modules.module)
-    return [hooks[f"_global_{kind}_hooks"] for kind in ("forward_pre", "forward", "backward_pre", "backward")]
+    return [hooks[f"_global{kind}"] for kind in MODULE_HOOKS]
 
 
+MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 

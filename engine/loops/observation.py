@@ -51,7 +51,7 @@ class Observation:
         """`run_segment` replays one, and gives its outputs."""
 
         def replay() -> Tensors:
-            outcome, tensors = {}, dict(lasting)
+            outcome, tensors = Tensors(), dict(lasting)
             for index, (segment, start) in enumerate(zip(self._segments, self._starts, strict=True)):
                 if start:
                     self._whole.restore(start)

@@ -19,10 +19,10 @@ import sys
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from enum import Enum
+from enum import Enum, EnumType
 from functools import cache, cached_property, partial
 from operator import length_hint
 from types import (
@@ -42,13 +42,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..device.torch_private import TENSOR_HOOKS, global_hooks, has_own_dispatch, tree_flatten
+from ..device.torch_private import MODULE_HOOKS, TENSOR_HOOKS, global_hooks, has_own_dispatch, tree_flatten
 from .code_watch import CodeWatch
 from .guards import ABSENT, PLAIN, Guard, Guards, tensor_facts
 from .source_lines import WRITES_STEPS, Owner, owner_of
 
 # Beyond these, something is data. Its size is guarded, and the audit watches the rest.
 _MOST_ITEMS, _MOST_BYTES = 20_000, 4 * 2**20
+# What every module has, less what a call of it depends on. Making a module in the step would name all of these.
+_BOOKKEEPING = vars(nn.Module()).keys() - {"training", "_parameters", "_buffers", "_modules"} - set(MODULE_HOOKS)
 _NOT_FOLLOWED = (*PLAIN, Enum, CodeType, logging.Logger, io.IOBase)
 
 
@@ -94,7 +96,7 @@ class _Crawler:
         self, code: CodeWatch, device: torch.device, stashes: Collection[Stash], skip: Iterable[object]
     ) -> None:
         self.guards = Guards()
-        self._ran, self._names, self._own_names = code.scopes, code.names(), code.names(*WRITES_STEPS)
+        self._ran, self._names, self._own_names = code.scopes, code.names() - _BOOKKEEPING, code.names(*WRITES_STEPS)
         self._device, self._stashes = device, stashes
         self._seen = {id(one): one for one in skip}
         self._entered: set[tuple[int, object]] = set()
@@ -167,13 +169,15 @@ class _Crawler:
             self._waiting.extend((label, label, inner) for cell in cells.values() if callable(inner := _inside(cell)))
             return
         for name, cell in cells.items():
-            self._other(name, name, partial(_inside, cell), follow=True)
+            self._lookup(name, name, partial(_inside, cell))
         self._waiting.extend((name, name, value) for name, value in defaults.items())
         self.follow_globals(code, function.__globals__, tallies)
         for attribute in self._own_names.intersection(vars(function)):
             self._entry(f"{function.__name__}.{attribute}", vars(function), attribute)
 
     def _visit_namespace(self, label: str, space: type | ModuleType) -> None:
+        if isinstance(space, EnumType):
+            return
         if isinstance(space, ModuleType):
             if _owner_of_module(space.__name__) in WRITES_STEPS:
                 self._attributes(label, vars(space), self._own_names)
@@ -183,8 +187,9 @@ class _Crawler:
             attributes = vars(space)
             self._size(space.__name__, attributes, partial(_named_among, self._own_names, attributes))
             for name, value in attributes.items():
-                if getattr(value, "__code__", None) in self._ran or (name in self._names and not name.startswith("__")):
-                    self._other(f"{space.__name__}.{name}", name, partial(attributes.get, name, ABSENT), follow=True)
+                code = getattr(value.fget if isinstance(value, property) else value, "__code__", None)
+                if code in self._ran if code else name in self._names and not name.startswith("__"):
+                    self._lookup(f"{space.__name__}.{name}", name, partial(attributes.get, name, ABSENT))
 
     def _visit_container(self, label: str, name: object, value: Any) -> None:
         if not isinstance(value, dict | list | tuple | deque | set | frozenset | bytearray):
@@ -201,7 +206,8 @@ class _Crawler:
             return
         if not isinstance(value, tuple | frozenset):
             self._other(label, name, partial(frozenset if isinstance(value, set) else tuple, value))
-        self._waiting.extend((f"{label}[{index}]", name, item) for index, item in enumerate(value))
+        items = (entry for entry in enumerate(value) if not (isinstance(value, Set) and isinstance(entry[1], type)))
+        self._waiting.extend((f"{label}[{index}]", name, item) for index, item in items)  # Not a registry of classes.
 
     def _visit_object(self, label: str, value: Any) -> None:
         kind = type(value)
@@ -212,13 +218,17 @@ class _Crawler:
                 self._attributes(f"{label}.param_groups[{index}]", group, self._own_names | {"params"})
             return
         if isinstance(value, contextvars.ContextVar):
-            self._other(label, label, partial(value.get, None), follow=True)
+            self._lookup(label, label, partial(value.get, None))
         for name in (name for base in kind.__mro__ if "__slots__" in vars(base) for name in vars(base)):
             if name in self._names and isinstance(getattr(kind, name, None), MemberDescriptorType):
-                self._other(f"{label}.{name}", name, partial(getattr, value, name, ABSENT), follow=True)
+                self._lookup(f"{label}.{name}", name, partial(getattr, value, name, ABSENT))
         with suppress(AttributeError):
             if (attributes := object.__getattribute__(value, "__dict__")) is not value and isinstance(attributes, dict):
-                self._attributes(label, attributes, attributes.keys() | self._names if self._reads_all else self._names)
+                self._attributes(
+                    label,
+                    attributes,
+                    attributes.keys() - _BOOKKEEPING | self._names if self._reads_all else self._names,
+                )
 
     @cached_property
     def _reads_all(self) -> bool:
@@ -257,10 +267,12 @@ class _Crawler:
     def _size(self, label: str, container: Collection[Any], read: Callable[[], Any], name: object = None) -> None:
         self.guards.sizes.append((container, Guard(label, name, read, read())))
 
-    def _other(self, label: str, name: object, read: Callable[[], Any], *, follow: bool = False) -> None:
+    def _lookup(self, label: str, name: object, read: Callable[[], Any]) -> None:
+        self.guards.lookups.append(Guard(label, name, read, read()))
+        self._waiting.append((label, name, read()))
+
+    def _other(self, label: str, name: object, read: Callable[[], Any]) -> None:
         self.guards.others.append(Guard(label, name, read, read()))
-        if follow:
-            self._waiting.append((label, name, read()))
 
     def _tally(self, name: str, value: Any) -> None:
         """A hook may count its calls in a list that it never reads. Like printing, that stops with the replay."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import repeat
-from operator import attrgetter, is_
+from operator import attrgetter, call, is_
 from types import MethodType
 from typing import Any
 
@@ -39,7 +39,8 @@ class Guards:
         default_factory=list
     )  # While a container's length holds, so does its guard.
     tensors: list[tuple[Tensor, Guard]] = field(default_factory=list)
-    others: list[Guard] = field(default_factory=list)
+    lookups: list[Guard] = field(default_factory=list)  # Each reads an object from a class, a slot or a closure.
+    others: list[Guard] = field(default_factory=list)  # Each works a value out anew.
     streams: list[Guard] = field(
         default_factory=list
     )  # Iterators and random generators. Only the step may not use them.
@@ -49,12 +50,15 @@ class Guards:
     def __post_init__(self) -> None:
         self._holders = [guard.holder for guard in self.entries]
         self._names, self._values = [guard.name for guard in self.entries], [guard.value for guard in self.entries]
-        self._sized, self._tensors = [sized for sized, _ in self.sizes], [tensor for tensor, _ in self.tensors]
+        self._reads, self._found = [guard.read for guard in self.lookups], [guard.value for guard in self.lookups]
+        self._sized, self._tensors = [sized for sized, _ in self.sizes if sized], [tensor for tensor, _ in self.tensors]
+        self._empty = [sized for sized, _ in self.sizes if not sized]  # Most are: every module has its hooks.
         self._facts = self._read_facts()
 
     def hold(self) -> bool:
         if (
             all(map(is_, map(dict.get, self._holders, self._names, repeat(ABSENT)), self._values))  # type: ignore[arg-type]
+            and all(map(is_, map(call, self._reads), self._found))
             and self._read_facts() == self._facts
             and all(same(guard.read(), guard.value) for guard in self.others)
         ):
@@ -62,14 +66,14 @@ class Guards:
         if next(self.changed(), None):
             return False
         # What was replaced is equal. If it can change in place, it must be followed from now on.
-        replaced = (value for guard in self.entries if (value := guard.read()) is not guard.value)
+        replaced = (value for guard in (*self.entries, *self.lookups) if (value := guard.read()) is not guard.value)
         if self.refresh and not (self._read_facts() == self._facts and all(map(_is_immutable, replaced))):
             vars(self).update(vars(self.refresh()))
-        self._values = [guard.read() for guard in self.entries]
+        self._values, self._found = ([guard.read() for guard in some] for some in (self.entries, self.lookups))
         return True
 
     def changed(self) -> Iterator[Guard]:
-        every = (*self.entries, *(guard for _, guard in (*self.sizes, *self.tensors)), *self.others)
+        every = (*self.entries, *(guard for _, guard in (*self.sizes, *self.tensors)), *self.lookups, *self.others)
         return (guard for guard in every if not same(guard.read(), guard.value))
 
     @contextmanager
@@ -79,9 +83,10 @@ class Guards:
         yield advanced
         advanced += [guard for guard, value in zip(self.streams, before, strict=True) if not same(guard.read(), value)]
 
-    def _read_facts(self) -> tuple[list[Any], ...]:
+    def _read_facts(self) -> tuple[object, ...]:
         tensors = self._tensors
-        return list(map(len, self._sized)), list(map(Tensor.data_ptr, tensors)), list(map(_TENSOR_FACTS, tensors))
+        sizes = any(self._empty), list(map(len, self._sized))
+        return sizes, list(map(Tensor.data_ptr, tensors)), list(map(_TENSOR_FACTS, tensors))
 
 
 def tensor_facts(tensor: Tensor) -> tuple[object, ...]:
