@@ -79,7 +79,7 @@ class CompiledStep:
             alone = stack.enter_context(self.without_overlap().start()) if self.changes_rounding else None
             for fault in self.corrections:
                 stack.enter_context(fault.corrected())
-            check = check_against_step(self.step, executor, self.fragments, alone)
+            check = check_against_step(self.step, executor, self.fragments, alone, self.tape)
             if ranks.agreed(not check.passed) and (blockers := self.step.look_closely(self.fragments)):
                 raise UnreplayableError(blockers)  # The fault is the recording's, and no schedule's.
             return check

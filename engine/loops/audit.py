@@ -12,7 +12,7 @@ class AuditClock:
     cost_s: float  # Of the last recording.
     replayed_from: int | None = None  # The number of the first call that was replayed since the last audit.
     replays: int = 0
-    _since_s: float = field(default_factory=time.perf_counter)
+    _since_s: float = field(default_factory=lambda: time.perf_counter())
 
     def is_due(self, cases: int) -> bool:
         """So many cases share the time."""

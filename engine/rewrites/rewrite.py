@@ -16,7 +16,9 @@ class Rewrite:
         return replace(self, arguments=arguments)
 
     def __call__(self, tape: Tape) -> Tape:
-        return replace(self.function(tape, *self.arguments), rewrites=(*tape.rewrites, self.function.__name__))
+        exact = tape.exact or (tape if self.changes_rounding else None)
+        rewrites = *tape.rewrites, self.function.__name__
+        return replace(self.function(tape, *self.arguments), exact=exact, rewrites=rewrites)
 
 
 def rewrite(*, changes_rounding: bool) -> Callable[[Callable[..., Tape]], Rewrite]:

@@ -196,6 +196,7 @@ class Tape:
     layers: tuple[Layer, ...] = ()
     unfused: "Tape | None" = None  # If this is a recording of fused kernels, that of the step that they came from.
     premises: tuple[Premise, ...] = ()  # In the order that Python read them.
+    exact: "Tape | None" = None  # If its kernels round otherwise than eager's, the last tape whose kernels did not.
     rewrites: tuple[str, ...] = ()  # The names of those that made it, in order.
     generators: tuple[torch.Generator, ...] = ()  # Those that it draws from, besides PyTorch's default ones.
 

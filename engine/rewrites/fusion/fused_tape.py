@@ -41,7 +41,9 @@ def record_fused(step: Step, unfused: Tape, fragments: int) -> Tape:
     if hidden := next((op for op in unfused.operations if isinstance(op.operator, Routine)), None):
         raise UnavailableError(f"Inductor would not see {hidden.label}")
     try:
-        return replace(_record(step, fragments), layers=unfused.layers, unfused=unfused, rewrites=("fuse",))
+        return replace(
+            _record(step, fragments), layers=unfused.layers, unfused=unfused, exact=unfused, rewrites=("fuse",)
+        )
     except UnavailableError:
         raise
     except Exception as error:  # Inductor and Triton fail in many ways, and none of them need end the run.

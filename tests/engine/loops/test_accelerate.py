@@ -28,15 +28,6 @@ OPTIMIZERS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def one_core():
-    """A CPU kernel's rounding depends on its thread count, and Adam magnifies that."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
-
-
 def program(device, optimizer="sgd"):
     torch.manual_seed(0)
     model = Net(

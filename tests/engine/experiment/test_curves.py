@@ -1,0 +1,38 @@
+import re
+
+import pytest
+import torch
+
+from lanework.engine import Settings, run_experiment
+from lanework.engine.device.hardware import using_cores
+from lanework.engine.experiment.curves import with_honest_curves
+from tests.training import make_workload, two_branches
+
+
+@pytest.fixture(scope="module")
+def run():
+    torch.manual_seed(0)
+    settings = Settings.parse(network="test", batch=8, steps=30, device="cpu", profile=False)
+    with using_cores(1):
+        return run_experiment(make_workload(two_branches()), settings)
+
+
+def test_bit_identical_means_the_whole_curve(run):
+    eager = run.result("eager")
+    assert {r.schedule: (r.check.bit_identical, r.losses == eager.losses) for r in run.results} == {
+        **dict.fromkeys(["eager", "serial", "branch-parallel"], (True, True)),
+        "pipelined": (False, False),
+    }
+    assert any("For pipelined, the gradient is added up over fragments." in note for note in run.notes)
+
+
+@pytest.mark.parametrize(("kind", "cause"), [("cpu", "fewer threads"), ("cuda", "no fixed order.*--deterministic")])
+def test_a_curve_that_parts_late_loses_the_label_and_says_why(run, kind, cause):
+    *others, result, _ = run.results
+    parted = result.model_copy(update={"losses": (*result.losses[:20], *(loss + 1e-7 for loss in result.losses[20:]))})
+    device = run.device.model_copy(update={"type": kind})
+    honest = with_honest_curves(run.model_copy(update={"results": (*others, parted), "notes": (), "device": device}))
+    check = honest.result("branch-parallel").check
+    assert check.passed and not check.bit_identical and "bit-identical" not in check.message
+    assert re.search(f"at step 21, because .*{cause}", check.message)
+    assert re.search(f"For branch-parallel, .*{cause}", honest.notes[0]) and honest.baseline.check.bit_identical
