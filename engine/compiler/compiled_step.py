@@ -36,6 +36,7 @@ class CompiledStep:
     fragments: int
     changes_rounding: bool = False
     algorithms: Algorithms | None = None
+    idle_modifiers: tuple[str, ...] = ()  # Those in its schedule's name that change nothing for this step.
     search: Search | None = None
     fusion_note: str | None = None  # Why it is not fused, though that was asked for.
 

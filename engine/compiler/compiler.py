@@ -55,7 +55,23 @@ class Compiler:
                 on_activity("searching")
                 recorded = self._record(1)
                 compiled = Searcher(self._variants[1], recorded, self._follow, replace(options, fuse=fuse)).choose()
-        return replace(compiled, fusion_note=fusion_note)
+            idle = tuple(
+                word
+                for word in spec.without(FUSED).modifiers
+                if recipe and self._is_idle(word, spec, options, compiled)
+            )
+        return replace(compiled, fusion_note=fusion_note, idle_modifiers=idle)
+
+    def _is_idle(self, modifier: str, spec: ScheduleSpec, options: Options, compiled: CompiledStep) -> bool:
+        fused = compiled.tape.unfused is not None
+        ours, plain = (
+            recipe_for(one.plus(FUSED) if fused else one.without(FUSED), options)
+            for one in (spec, spec.without(modifier))
+        )
+        if ours.tune:
+            return not plain.tune and not (compiled.algorithms and compiled.algorithms.choices)
+        other = self._follow(plain)
+        return other.tape.operations == compiled.tape.operations and other.plan == compiled.plan
 
     def _record(self, fragments: int) -> Tape:
         if fragments not in self._tapes:

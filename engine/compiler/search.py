@@ -59,7 +59,9 @@ class Searcher:
             with suppress(OSError, ValidationError, LaneworkError):
                 known = Search.model_validate_json(path.read_bytes())
                 compiled = self._compile(_Candidate(ScheduleSpec.parse(known.chosen).checked(), known.lanes))
-                return replace(compiled, search=known.model_copy(update={"cached": True}))
+                # The key holds shapes alone, and the same shapes may now mix their samples.
+                if not (compiled.fragments > 1 and compiled.maths_note):
+                    return replace(compiled, search=known.model_copy(update={"cached": True}))
         compiled = self._search(budget_s)
         with suppress(LaneworkError):  # A cache that cannot be written only costs time.
             write_atomically(path, compiled.search.model_dump_json().encode() if compiled.search else b"")

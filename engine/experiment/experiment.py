@@ -22,6 +22,7 @@ from ..workloads.user_code import describe
 from ..workloads.weights import require_savable
 from ..workloads.workload import Workload, detailed
 from .alone import Measured, measure_alone
+from .curves import with_honest_curves
 from .listener import Listener, Progress
 from .peers import start_peers
 from .side_by_side import Comparison, compare
@@ -161,9 +162,8 @@ class _Experiment:
         notes = (*self._trainer.notes, *_notes(self._comparison.results, self._measured))
         facts = {"created": self._created, "status": status, "error": "\n".join(dict.fromkeys(self._failures)) or None}
         facts |= {"workload": _facts(self._trainer, self._measured), "sweeps": self._sweeps}
-        return self._comparison.as_run(
-            self._trainer, self._settings, notes, **facts, ranks=ranks.count() if ranks.active() else None
-        )
+        facts["ranks"] = ranks.count() if ranks.active() else None
+        return with_honest_curves(self._comparison.as_run(self._trainer, self._settings, notes, **facts))
 
 
 def explain(error: BaseException) -> str:
@@ -194,6 +194,12 @@ def _notes(results: tuple[ScheduleResult, ...], measured: list[Measured]) -> lis
     unfused = dict.fromkeys(result.fusion_note for result in results if result.fusion_note)
     notes = [f"Fusion is not available, so the schedules ran unfused: {reason}." for reason in unfused]
     notes += {fault.note: None for one in measured if one.compiled for fault in faults_in(one.compiled.tape)}
+    notes += [
+        f"In {one.result.schedule}, +{modifier} changes nothing: the operations and the plan are the same without it."
+        for one in measured
+        if one.compiled
+        for modifier in one.compiled.idle_modifiers
+    ]
     if others := max((result.nvml.other_processes or 0 for result in results), default=0):
         notes.append(f"Other programs were using this GPU ({others}), which can distort every timing.")
     waits = [r for r in results if r.data_wait_ms and r.data_wait_ms > max(0.25 * r.step_ms, 1.0)]

@@ -67,6 +67,7 @@ class AcceleratedStep(Generic[Parameters, Result]):
         self._learning: Case | None = None
         self._recorded: Call | None = None  # Its first recording.
         self._calls = self._misses = 0
+        self._choosing_s = 0.0  # What the last call's guards took, for the benchmark.
         self._losses: deque[Tensor] = deque(maxlen=_LOSSES_KEPT)
 
     @property
@@ -77,9 +78,11 @@ class AcceleratedStep(Generic[Parameters, Result]):
         return searches[0].chosen if searches else self._settings.schedules[-1] if replay else None
 
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        started, self._calls = time.perf_counter(), self._calls + 1
         arguments, modes = Arguments(args, kwargs), read_modes(self._optimizers)
-        self._calls += 1
-        if not (replay := self._replay_for(arguments, modes)):
+        replay = self._replay_for(arguments, modes)
+        self._choosing_s = time.perf_counter() - started
+        if not replay:
             return self._noting_loss(self._learn(arguments, modes))
         clock = self._ready[replay] = self._ready.pop(replay)
         self._learning, self._recorded, self._misses = None, None, 0

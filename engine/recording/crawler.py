@@ -13,6 +13,7 @@ import dis
 import io
 import itertools
 import logging
+import os
 import pickle
 import random
 import sys
@@ -83,6 +84,8 @@ def find_guards(
         crawler.crawl(label, root)
     for hooks in global_hooks():
         crawler.crawl("a global hook", list(hooks.values()))
+    if {"environ", "getenv"} & code.names(*WRITES_STEPS):
+        crawler.crawl("os.environ", os.environ)
     for ran, scope in code.scopes.items():
         crawler.follow_globals(ran, scope)
     for found in code.objects():

@@ -72,7 +72,5 @@ def print_guard_cost(device_name: str) -> None:
     fast, times_ms = accelerate(step, optimizer=optimizer, schedule="serial"), []
     for _ in range(_CALLS if device.type == "cuda" else 12):
         fast(tokens, tokens[:, 0] % 2)
-        started = time.perf_counter()
-        if fast._choose((tokens, tokens[:, 0]), {}).replay:
-            times_ms.append((time.perf_counter() - started) * 1e3)
-    terminal.say(f"Guards on BERT-base, beside {describe_device(device).name}: {median(times_ms):.3f} ms a call (median).")
+        times_ms.append(fast._choosing_s * 1e3)
+    terminal.say(f"Guards on BERT-base, beside {describe_device(device).name}: {median(times_ms[4:]):.3f} ms a call (median).")

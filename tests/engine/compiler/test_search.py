@@ -12,7 +12,7 @@ from lanework.engine.compiler.compiled_step import CompiledStep
 from lanework.engine.measure import timing
 from lanework.engine.schedules import resource_aware
 from lanework.engine.spec.schedules import SCHEDULES, Part
-from tests.training import assert_trains_like_eager, compile_for, conv, head, make_trainer, two_branches
+from tests.training import Net, assert_trains_like_eager, compile_for, conv, head, make_trainer, two_branches
 
 
 def choose(monkeypatch, model, gains, *, memory=(), again_ms=None, **changes):
@@ -107,6 +107,17 @@ def test_the_choice_is_remembered_for_the_same_step_only(monkeypatch, changes, c
     choose(monkeypatch, two_branches(), {"branch-parallel": 2}, budget=0.001)
     found = choose(monkeypatch, two_branches(), {}, budget=0.001, **changes)
     assert (found.cached, found.chosen) == (cached, "branch-parallel" if cached else "serial")
+
+
+def test_a_remembered_choice_must_still_keep_the_maths(monkeypatch):
+    def net(share):
+        return Net(lambda m, x: m.head(m.stem(x - share * x.mean(0))), stem=conv(2), head=head())
+
+    gains = {"branch-parallel": 1, "batch-parallel": 5}
+    assert choose(monkeypatch, net(0.0), gains).chosen == "batch-parallel"
+    assert choose(monkeypatch, net(0.0), gains).cached
+    found = choose(monkeypatch, net(1.0), gains)
+    assert (found.cached, found.chosen) == (False, "branch-parallel")
 
 
 def test_a_damaged_cache_is_searched_anew(monkeypatch, home):

@@ -8,11 +8,13 @@ from lanework.engine.device.hardware import using_cores
 from lanework.engine.experiment.curves import with_honest_curves
 from tests.training import make_workload, two_branches
 
+SCHEDULES = ("eager", "branch-parallel", "pipelined+bucketed-casts")
+
 
 @pytest.fixture(scope="module")
 def run():
     torch.manual_seed(0)
-    settings = Settings.parse(network="test", batch=8, steps=30, device="cpu", profile=False)
+    settings = Settings.parse(network="test", batch=8, steps=30, device="cpu", profile=False, schedules=SCHEDULES)
     with using_cores(1):
         return run_experiment(make_workload(two_branches()), settings)
 
@@ -21,9 +23,13 @@ def test_bit_identical_means_the_whole_curve(run):
     eager = run.result("eager")
     assert {r.schedule: (r.check.bit_identical, r.losses == eager.losses) for r in run.results} == {
         **dict.fromkeys(["eager", "serial", "branch-parallel"], (True, True)),
-        "pipelined": (False, False),
+        SCHEDULES[-1]: (False, False),
     }
-    assert any("For pipelined, the gradient is added up over fragments." in note for note in run.notes)
+    assert any(f"For {SCHEDULES[-1]}, the gradient is added up over fragments." in note for note in run.notes)
+
+
+def test_a_modifier_that_changes_nothing_gets_a_note(run):
+    assert any("+bucketed-casts changes nothing" in note for note in run.notes)
 
 
 @pytest.mark.parametrize(("kind", "cause"), [("cpu", "fewer threads"), ("cuda", "no fixed order.*--deterministic")])

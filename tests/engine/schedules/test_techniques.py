@@ -131,6 +131,19 @@ def test_each_switch_takes_away_its_own_part_and_keeps_the_maths(device, schedul
 
 
 @pytest.mark.parametrize(
+    ("schedule", "idle"),
+    [
+        ("batch-parallel+no-split+barriers", ("no-split",)),
+        ("branch-parallel+no-split+bucketed-casts", ("bucketed-casts",)),
+        ("branch-parallel+late-updates", ()),
+    ],
+)
+def test_a_modifier_that_changes_nothing_is_known(schedule, idle):
+    trainer, settings = make_trainer(two_branches(), "cpu")
+    assert compile_for(trainer, schedule, settings).idle_modifiers == idle
+
+
+@pytest.mark.parametrize(
     ("name", "message"),
     [
         ("barriers", "branch-parallel\\+barriers"),
