@@ -3,6 +3,7 @@
 import builtins
 import cProfile
 import dataclasses
+import gc
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
@@ -55,6 +56,7 @@ class CodeWatch:
 
         self._ignoring, self._random_state = 0, python_random_state() if find_python_random else None
         with (
+            self._ignoring_collections(),
             torch.autograd.set_multithreading_enabled(False),  # A profile function sees one thread.
             patch.object(builtins, "getattr", self._getattr),
             patch.object(builtins, "vars", self._vars),
@@ -72,6 +74,22 @@ class CodeWatch:
     def ignore(self, starting: bool) -> None:
         """Around what runs for real in every replay, or is the recorder's own work."""
         self._ignoring += 1 if starting else -1
+
+    @contextmanager
+    def _ignoring_collections(self) -> Iterator[None]:
+        """The garbage collector runs finalizers and callbacks in the midst of anything."""
+
+        def first(phase: str, _: object) -> None:
+            self._ignoring += phase == "start"
+
+        def last(phase: str, _: object) -> None:
+            self._ignoring -= phase == "stop"
+
+        gc.callbacks[:] = [first, *gc.callbacks, last]
+        try:
+            yield
+        finally:
+            gc.callbacks[:] = [callback for callback in gc.callbacks if callback not in (first, last)]
 
     def _getattr(self, holder: Any, name: str, *default: Any) -> Any:
         self._note_names(name)
