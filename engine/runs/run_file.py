@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import re
 import zlib
 from contextlib import suppress
 from pathlib import Path
@@ -32,9 +33,9 @@ def load_header(path: Path) -> RunHeader:
 def parse_run(content: bytes, name: str) -> Run:
     document = parse_json(content, name)
     version = document.get("format") if isinstance(document, dict) else None
-    if type(version) is not int or version < 1:
+    if not re.fullmatch(r"[1-9]\d{0,8}(\.0)?", str(version)):  # A tool that rewrote the file may have made it 1.0.
         raise InputError(f'{name} is not a Lanework Run: it has no "format" number.')
-    if version > FORMAT:
+    if float(str(version)) > FORMAT:
         raise InputError(
             f"{name} has format {version}, and this Lanework reads up to format {FORMAT}. Upgrade Lanework."
         )

@@ -1,5 +1,6 @@
 """The `lanework` command. Heavy modules are imported by the command that needs them."""
 
+import io
 import json
 import os
 import sys
@@ -249,6 +250,8 @@ def _require_writable(path: Path) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # Redirected on Windows, it cannot hold every name.
     try:
         app(prog_name="lanework")
     except LaneworkError as error:

@@ -78,17 +78,17 @@ def side_by_side(first: Run, second: Run) -> Table:
                 schedule,
                 *(number(result.step_ms if result else None) for result in both),
                 *_change_cells(changed.get(schedule), sound),
-                " → ".join(times(result.speedup if result else None) for result in both),
-                *[" → ".join(number(result.peak_memory_mib if result else None) for result in both)] * on_gpu,
+                " / ".join(times(result.speedup if result else None) for result in both),
+                *[" / ".join(number(result.peak_memory_mib if result else None) for result in both)] * on_gpu,
             ]
         )
     steps = f"{_title('A', first)} step (ms)", f"{_title('B', second)} step (ms)"
-    headers = ["Schedule", *steps, "Change", "95% interval", "B is", "Speedup, A → B"]
-    return Table([*headers, *["Memory (MiB), A → B"] * on_gpu], rows)
+    headers = ["Schedule", *steps, "Change", "95% interval", "B is", "Speedup, A / B"]
+    return Table([*headers, *["Memory (MiB), A / B"] * on_gpu], rows)
 
 
 def signed(ratio: float) -> str:
-    return f"{round(ratio - 1, 3) + 0:+.1%}".replace("-", "−")
+    return f"{round(ratio - 1, 3) + 0:+.1%}"
 
 
 def differences(first: Run, second: Run) -> list[str]:

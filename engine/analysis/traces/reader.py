@@ -130,7 +130,9 @@ class _Sieve:
             return
         start_ns, duration_ns = _nanoseconds(item.get("ts")), _nanoseconds(item.get("dur", 0))
         if start_ns is None or duration_ns is None:
-            raise self._bad(item, "ts" if start_ns is None else "dur")
+            if category in _CALLS or name.startswith(STEP):  # An operator only lends a name, so it can be spared.
+                raise self._bad(item, "ts" if start_ns is None else "dur")
+            return
         raw = Raw(
             start_ns,
             start_ns + duration_ns if duration_ns >= 0 else math.inf,
@@ -220,9 +222,9 @@ def _outlasting(events: Sequence[DeviceEvent]) -> DeviceEvent | None:
 def _cards(document: Any) -> dict[str, Card]:
     listed = document.get("deviceProperties") if isinstance(document, dict) else None
     return {
-        _identifier(card.get("id")): Card(str(card["name"]), _whole(card.get("numSms")))
+        _identifier(card.get("id")): Card(card["name"].encode(errors="replace").decode(), _whole(card.get("numSms")))
         for card in (listed if isinstance(listed, list) else ())
-        if isinstance(card, dict) and "name" in card
+        if isinstance(card, dict) and isinstance(card.get("name"), str)
     }
 
 
@@ -240,7 +242,9 @@ def _nanoseconds(value: Any) -> int | None:
 
 
 def _whole(value: Any) -> int | None:
-    """A tool that rewrote the file may have turned 7 into 7.0."""
+    """A tool that rewrote the file may have turned 7 into 7.0, or into "7"."""
+    if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}(\.0+)?", value):
+        value = Decimal(value)
     return int(value) if isinstance(value, int | Decimal) and 0 <= value < 2**63 and value % 1 == 0 else None
 
 

@@ -37,7 +37,7 @@ def array_data(name: str, arrays: Split, shape: tuple[int, ...] | None = None) -
     saved, taken = ("×".join(map(str, x.shape[1:])) for x in (raw[0], inputs[0]))
     layout = f"samples of {saved}" + ("" if saved == taken else f", read as {taken}")
     values = f"{layout}; values from {low:.4g} to {high:.4g}, " + (
-        "scaled as pixels (0 is −1, 255 is 1)" if pixels else "used as they are"
+        "scaled as pixels (0 is -1, 255 is 1)" if pixels else "used as they are"
     )
     values += f"; not read: {some(arrays.unused)}" if arrays.unused else ""
     names = some(class_names) if class_names else f"labels {min(int(y.min()) for y in labels)} to {classes - 1}"

@@ -55,7 +55,7 @@ def folder_data(root: Path, shape: tuple[int, ...] | None) -> Data:
     whole = samples(layout.train)
     train, held_out = (whole, samples(layout.held_out)) if layout.held_out else split(whole)
     ranges = [f"{'floats' if floats else 'values'} from {s.black:.5g} to {s.white:.5g}" for floats, s in levels.items()]
-    values = f"images fitted to {size[1]}×{size[0]}; {' or '.join(ranges) or 'values from 0 to 255'} scaled to −1 to 1"
+    values = f"images fitted to {size[1]}×{size[0]}; {' or '.join(ranges) or 'values from 0 to 255'} scaled to -1 to 1"
     values += f"; not read: {some(layout.unused)}" if layout.unused else ""
     reading = statement(len(layout.train), some(list(layout.train)), train, held_out, layout.sources, values)
     name = root.resolve().name

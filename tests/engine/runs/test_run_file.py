@@ -81,3 +81,9 @@ def test_a_file_that_windows_holds_for_a_moment_is_waited_for(tmp_path, monkeypa
     monkeypatch.setattr(Path, use, held)
     save_run(run, tmp_path / "r.json")
     assert load_run(tmp_path / "r.json") == run and not refusals
+
+
+@pytest.mark.parametrize("number", [float, str])
+def test_a_tool_may_have_rewritten_its_whole_numbers(tmp_path, number):
+    (tmp_path / "r.json").write_text(json.dumps(json.loads(json.dumps(document()), parse_int=number)))
+    assert load_run(tmp_path / "r.json") == load_run(FORMAT_1)

@@ -1,5 +1,7 @@
 import csv
+import io
 import json
+import sys
 
 import pytest
 
@@ -59,3 +61,10 @@ def test_a_traces_reports(lanework, tmp_path):
     rows = [row for row in csv.DictReader((tmp_path / "r.csv").open()) if row["section"] == "time"]
     assert [float(row["time_us"]) for row in rows] == [600, 300, 100, 2000]
     assert lanework("trace", "t.json", "--out", "r.pdf")[0] == 2
+
+
+def test_output_that_is_redirected_on_windows_survives_any_name(lanework, tmp_path, monkeypatch):
+    save_run(slower(0.5, title="\u7f51\u7edc"), tmp_path / "b.json")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "cp1252", write_through=True))
+    assert lanework("compare", "b.json", "b.json")[0] == 0
+    assert "b.json, ??" in written.getvalue().decode("cp1252")

@@ -1,3 +1,4 @@
+import json
 from dataclasses import astuple, replace
 
 import pytest
@@ -6,7 +7,7 @@ from lanework.engine.analysis.traces.explanation import explain
 from lanework.engine.analysis.traces.reader import read_trace
 from lanework.engine.analysis.traces.summary import summarise
 from tests.shared import DATA, needs_shared
-from tests.traces import MIXED, host, launched, trace_of
+from tests.traces import MIXED, content_of, host, launched, trace_of
 
 
 def savings(found):
@@ -77,3 +78,9 @@ def test_it_agrees_with_holistic_trace_analysis():
     assert round(whole.breakdown.all_communication_us / whole.busy_us, 2) == 0.43
     assert round(step.busy_us / step.span_us, 2) == 0.37
     assert {summarise(trace.only_step(step)).kernels for step in trace.steps} == {1075}
+
+
+@pytest.mark.parametrize("number", [float, str])
+def test_a_tool_may_have_rewritten_its_whole_numbers(number):
+    rewritten = json.dumps(json.loads(content_of(*MIXED), parse_int=number)).encode()
+    assert explain(read_trace(rewritten, "t.json")) == explain(trace_of(*MIXED))
