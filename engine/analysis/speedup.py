@@ -85,6 +85,8 @@ def verdict(run: Run) -> str:
     serial, winner = run.baseline, best(run)
     if failed := [result.schedule for result in run.results if not result.check.passed]:
         return f"The numerical check failed for {' and '.join(failed)}, so do not rely on this run's speedups."
+    if serial is None and (eager := run.result(EAGER)) and eager.rounds_ms:
+        return f"Only {EAGER} could run, at {three_digits(eager.step_ms)} ms a step, so there is no speedup to show."
     if serial is None or serial.speedup is None:
         return "This run ended before its schedules were timed side by side."
     if winner is None or winner.speedup is None:

@@ -56,7 +56,6 @@ class Task:
     part: int | None = None  # Its number among the pieces that a rewrite cut one operation into.
     bound: Bound | None = None
     communicates: bool = False
-    backward: bool = False
 
 
 def build_graph(tasks: Sequence[Task], kept: Iterable[int] = ()) -> Graph:

@@ -93,6 +93,5 @@ def recipe_for(spec: ScheduleSpec, options: Options) -> Recipe:
     if options.accumulate == 1 or recipe.place is one_lane:
         return recipe
     # The step is in micro-batches already. They are the fragments, or the shards that the workers take in turn.
-    sharded = spec.cuts_batch_by == "workers"
-    limit = partial(limit_in_flight, most=options.workers if sharded else options.in_flight, staggered=not sharded)
-    return replace(recipe, fragments=1, limit=limit)
+    most = options.workers if spec.cuts_batch_by == "workers" else options.in_flight
+    return replace(recipe, fragments=1, limit=partial(limit_in_flight, most=most))

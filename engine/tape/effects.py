@@ -83,7 +83,6 @@ def operation_graph(
             part=operation.part,
             bound=bounds[index] if bounds else None,
             communicates=operation.origin.layer == ALL_REDUCE,
-            backward=operation.origin.phase == "backward",
         )
         for index, operation in enumerate(tape.operations)
     ]

@@ -26,8 +26,8 @@ def make_turns(workload: DetailedWorkload, settings: Settings, losses: Sequence[
         raise InputError("A Workload takes either a loss or turns, not both.")
     unclaimed = {id(parameter) for parameter in workload.model.parameters()}
     seen, turns = set(unclaimed), []
-    given_turns: Sequence[tuple[nn.Module, object]] = [*workload.turns] or [(workload.model, workload.loss)]
-    for (module, given), loss in zip(given_turns, losses, strict=True):
+    whole: list[tuple[nn.Module, object]] = [(workload.model, workload.loss)]
+    for (module, given), loss in zip(workload.turns or whole, losses, strict=True):
         parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
         if not unclaimed.issuperset(map(id, parameters)):
             raise InputError("Each turn must train a part of the Workload's model that no other turn trains.")

@@ -24,6 +24,8 @@ BRANCH_NETWORKS = {
     "timm:hrnet_w18": 16,
 }
 FRAGMENT_COUNTS = (1, 2, 4, 8)
+_ACCUMULATING = {"torchvision:resnet50": 32, "torchvision:googlenet": 64, "hf:bert-base-classifier": 32}
+_IN_FLIGHT = (1, 2, 4)
 _FRAGMENT_GRID = {"cifar-quick": (64, 256, 1024), "torchvision:squeezenet1_1": (32, 64, 256)}
 
 
@@ -57,6 +59,19 @@ def _fragment_suite(networks: dict[str, int]) -> list[Settings]:
     ]
 
 
+def _accumulating(network: str, batch: int, **changes: Any) -> Settings:
+    text = {"precision": "bf16", "optimizer": "adamw", "lr": 1e-4} if network.startswith("hf:") else {}
+    return bench_settings(network, batch, schedules=("pipelined",), accumulate=4, **text | changes)
+
+
+def _accumulation_suite(networks: dict[str, int]) -> list[Settings]:
+    return [
+        _accumulating(network, batch, in_flight=count, profile=False, steps=3)
+        for network, batch in (_ACCUMULATING if networks == BRANCH_NETWORKS else networks).items()
+        for count in _IN_FLIGHT
+    ]
+
+
 def _recorded_suite(networks: dict[str, int]) -> list[Settings]:
     """The runs that ship with Lanework."""
     everything = ("eager", "serial", "branch-parallel", "pipelined")
@@ -71,6 +86,7 @@ def _recorded_suite(networks: dict[str, int]) -> list[Settings]:
         bench_settings("cifar-quick", 256, schedules=everything, steps=200),
         bench_settings("mini-inception", 32, schedules=everything, steps=400),
         _branch("branchy:depth=1,branches=3", 512, steps=100),
+        _accumulating("torchvision:resnet50", 32),
     ]
 
 
@@ -107,7 +123,7 @@ def _print_branch_table(runs: Sequence[Run]) -> None:
 def _print_fragment_table(runs: Sequence[Run]) -> None:
     cells: dict[tuple[str, int], dict[int, str]] = {}
     for run in runs:
-        if result := run.result("pipelined"):
+        if (result := run.result("pipelined")) and run.settings.accumulate == 1:
             row = cells.setdefault((run.network, run.settings.batch), {})
             row[result.fragments] = f"{wording.times(result.speedup)} ({wording.interval(result)})"
     terminal.print_table(
@@ -117,6 +133,25 @@ def _print_fragment_table(runs: Sequence[Run]) -> None:
             for (name, batch), row in cells.items()
         ),
     )
+
+
+def _print_accumulation_table(runs: Sequence[Run]) -> None:
+    rows = [
+        [
+            run.network,
+            f"{run.settings.accumulate} × {run.settings.batch // run.settings.accumulate}",
+            str(run.settings.in_flight),
+            *(wording.number(one.step_ms) for one in (serial, result)),
+            f"{wording.times(result.speedup)} ({wording.interval(result)})",
+            *(wording.number(one.peak_memory_mib) for one in (serial, result)),
+            wording.times(serial.peak_memory_mib and (result.peak_memory_mib or 0) / serial.peak_memory_mib),
+            wording.check_word(result.check),
+        ]
+        for run in runs
+        if (serial := run.baseline) and (result := run.result("pipelined"))
+    ]
+    headers = ["network", "micro-batches", "in flight", "serial ms", "pipelined ms", "speedup"]
+    terminal.print_table([*headers, "serial MiB", "pipelined MiB", "memory", "check"], rows)
 
 
 @dataclass(frozen=True)
@@ -129,6 +164,7 @@ SUITES = {
     "branch": Suite(_branch_suite, (_print_branch_table,)),
     "stock": Suite(_stock_suite, (_print_branch_table,)),
     "fragments": Suite(_fragment_suite, (_print_fragment_table,)),
+    "accumulation": Suite(_accumulation_suite, (_print_accumulation_table,)),
     "recorded": Suite(_recorded_suite, (_print_branch_table, _print_fragment_table)),
 }
 
@@ -161,5 +197,7 @@ def run_suite(suite: str, networks: Sequence[str], batch: int | None, device: st
 
 def file_name(settings: Settings) -> str:
     fragments = f"-f{settings.fragments}" if "pipelined" in settings.schedules else ""
+    if settings.accumulate > 1:
+        fragments = f"-a{settings.accumulate}-in-flight-{settings.in_flight}"
     network = folders.slug(re.sub(r"^(torchvision|timm):", "", settings.network))
     return f"{network}-b{settings.batch}{fragments}{folders.SUFFIX}"

@@ -27,7 +27,9 @@ class Snippet:
 
 def snippet_for(run: Run) -> Snippet:
     winners = [
-        r for r in challengers(run) if r.fragments == 1 and r.check.passed and clearly_wins(r) and not run.disturbed
+        r
+        for r in challengers(run)
+        if not r.spec_run.cuts_batch_by and r.check.passed and clearly_wins(r) and not run.disturbed
     ]
     # A fused winner is the last resort: what remains of it without fusion was never timed.
     best = min(winners, key=lambda result: (result.fused, result.step_ms), default=None)
@@ -47,4 +49,7 @@ def snippet_for(run: Run) -> Snippet:
     if run.settings.precision == "bf16":
         forward = f'    with torch.autocast("{run.device.type}", torch.bfloat16):\n        {_LOSS}'
         text += " This run's images and weights were channels-last." * (not run.wrapped)
+    left_out = ["fp16's loss scaling"] * (run.settings.precision == "fp16")
+    left_out += ["micro-batches"] * (run.settings.accumulate > 1)
+    text += f" It leaves out this run's {' and '.join(left_out)}." * bool(left_out)
     return Snippet(text, _CODE.format(forward=forward, schedule=schedule))

@@ -61,12 +61,13 @@ def nvml_gaps(run: Run) -> list[str]:
 
 def training(run: Run) -> Table:
     return Table(
-        ["Schedule", "Steps", "Last loss", "Held-out accuracy", "Loading (ms)", "Check"],
+        ["Schedule", "Steps", "Last loss", "Held-out loss", "Held-out accuracy", "Loading (ms)", "Check"],
         [
             [
                 result.schedule,
                 f"{len(result.losses):,}",
                 number(result.losses[-1] if result.losses else None),
+                number(result.held_out_loss),
                 percent(result.accuracy, 1),
                 number(result.load_ms),
                 check_word(result.check),

@@ -9,6 +9,7 @@ from rich.table import Table
 
 from lanework.engine.analysis.speedup import challengers, factors, title_of, verdict
 from lanework.engine.analysis.traces.explanation import duration
+from lanework.engine.analysis.unreplayed import eager_findings
 from lanework.engine.runs.run import Run
 
 from . import sections, wording
@@ -47,8 +48,17 @@ def print_run(run: Run) -> None:
     say(f"Measured: {wording.setup(run)}, {run.settings.steps} steps")
     if run.workload.reading:
         say(f"Data: {run.workload.reading}")
+    classifies = any(result.accuracy is not None for result in run.results)
     print_table(
-        ["schedule", "ms/step", "speedup", "95% interval", "MiB", "accuracy", "check"],
+        [
+            "schedule",
+            "ms/step",
+            "speedup",
+            "95% interval",
+            "MiB",
+            "accuracy" if classifies else "held-out loss",
+            "check",
+        ],
         (
             [
                 title_of(result) + ("" if result.same_maths else "*"),
@@ -56,13 +66,15 @@ def print_run(run: Run) -> None:
                 wording.times(result.speedup),
                 wording.interval(result),
                 wording.number(result.peak_memory_mib),
-                wording.percent(result.accuracy, 1),
+                wording.percent(result.accuracy, 1) if classifies else wording.number(result.held_out_loss),
                 wording.check_word(result.check),
             ]
             for result in run.results
         ),
     )
     say(verdict(run), style="bold")
+    for finding in eager_findings(run):
+        say(f"{finding.title}. {finding.text} {finding.advice}")
     for result in challengers(run):
         parts = factors(run, result)
         if parts.overlap:

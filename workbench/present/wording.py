@@ -73,6 +73,8 @@ def setup(run: Run) -> str:
     settings, workload = run.settings, run.workload
     data = "synthetic data (random numbers)" if workload.synthetic else f"{workload.data} data"
     words = [f"batch {settings.batch}", settings.precision, *[settings.optimizer] * (not run.wrapped), data]
+    if settings.accumulate > 1:
+        words[0] += f" in {settings.accumulate} micro-batches, {min(settings.in_flight, settings.accumulate)} in flight"
     words += ["trimmed"] * settings.trimmed + ["deterministic"] * settings.deterministic
     return ", ".join([*words, f"shared among {count(run.ranks, 'rank')}"] if run.ranks else words)
 

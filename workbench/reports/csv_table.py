@@ -37,6 +37,7 @@ def _about(run: Run) -> dict[str, object]:
         "device": run.device.name,
         "measured_at": run.created.isoformat(),
         "batch": run.settings.batch,
+        "micro_batches": run.settings.accumulate,
         "precision": run.settings.precision,
         "data": run.workload.data,
     }
@@ -65,6 +66,7 @@ def _figures(run: Run, result: ScheduleResult) -> dict[str, object]:
         "power_w": result.nvml.power_w,
         "last_loss": result.losses[-1] if result.losses else None,
         "accuracy": result.accuracy,
+        "held_out_loss": result.held_out_loss,
         "same_maths": result.same_maths,
         "check_passed": result.check.passed,
     }

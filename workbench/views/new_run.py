@@ -15,6 +15,7 @@ from lanework.engine.spec.settings import (
     help_for,
     parse_shape,
 )
+from lanework.engine.workloads.hf_configs import CONFIGS, SMALL_CONFIGS
 from lanework.sample_nets import SAMPLES, Knob, sample_name
 
 from ..present import wording
@@ -48,7 +49,7 @@ def show() -> None:
         st.caption("No GPU found, so runs train on CPU threads. The recorded runs come from a real GPU.")
     with st.expander("More settings"):
         values["schedules"] += _more_schedules()
-        st.session_state["form"] = values | _technique_settings() | _more_settings(len(gpus))
+        st.session_state["form"] = values | _technique_settings() | _recipe_settings() | _more_settings(len(gpus))
     with launch:
         run_button(network, "Run", key="run-button", go_and_watch=False)
 
@@ -81,6 +82,7 @@ def with_knobs(name: str, knobs: Sequence[Knob], key: str) -> str:
 
 def _network() -> str:
     options = [*SAMPLES, *(f"torchvision:{name}" for name in _SUGGESTED), "timm:hrnet_w18"]
+    options += [f"hf:{name}" for name in (SMALL_CONFIGS if hosting.is_hosted() else CONFIGS)]
     samples = "\n".join(f"- **{name}**: {sample.summary}" for name, sample in SAMPLES.items())
     hint = f"Pick one, or type your own. {plain(help_for('network'))}\n\n{samples}"
     name = (kept(st.selectbox, "Network", options, accept_new_options=True, help=hint, key="network") or "").strip()
@@ -173,6 +175,27 @@ def _technique_settings() -> dict[str, Any]:
             help=help_for("workspace"),
             key="workspace",
         ),
+    }
+
+
+def _recipe_settings() -> dict[str, Any]:
+    def number(label: str, name: str, *limits: float, **options: Any) -> Any:
+        default = getattr(_DEFAULTS, name)
+        return kept(st.number_input, label, *limits, value=default, help=help_for(name), key=name, **options)
+
+    def file(label: str, name: str, placeholder: str) -> str | None:
+        if hosting.is_hosted():
+            return None
+        return kept(st.text_input, label, placeholder=placeholder, help=plain(help_for(name)), key=name).strip() or None
+
+    accumulate = number("Micro-batches", "accumulate", 1, 64)
+    in_flight = number("Micro-batches in flight", "in_flight", 1, 64, disabled=accumulate == 1)
+    return {
+        "accumulate": accumulate,
+        "in_flight": in_flight if accumulate > 1 else _DEFAULTS.in_flight,
+        "weight_decay": number("Weight decay", "weight_decay", 0.0, format="%g", placeholder="the optimizer's own"),
+        "weights": file("First weights", "weights", "fresh; or a file, or pretrained"),
+        "save_weights": file("Save weights as", "save_weights", "such as trained.safetensors"),
     }
 
 

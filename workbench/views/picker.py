@@ -82,7 +82,9 @@ def label(entry: Entry, status: str | None = None) -> str:
     assert entry.header
     run, settings = entry.header, entry.header.settings
     words = [wording.name(run), f"batch {settings.batch}"]
-    if entry.recorded and "pipelined" in settings.schedules and not run.title:
+    if settings.accumulate > 1:
+        words.append(f"{settings.accumulate} micro-batches")
+    elif entry.recorded and "pipelined" in settings.schedules and not run.title:
         words.append(wording.count(settings.fragments, "fragment"))
     if settings.over and not run.title:
         words.append(f"swept over {', '.join(settings.over)}")

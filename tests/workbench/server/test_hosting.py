@@ -62,6 +62,10 @@ def test_with_host_everything_needs_the_token():
         {"network": "net.prototxt"},
         {"network": "timm:hf_hub:someone/model"},
         {"network": "torchvision:../net.py:Net"},
+        {"network": "hf:gpt2-small"},
+        {"network": "hf:someone/model"},
+        {"weights": "pretrained"},
+        {"save_weights": "mine.pt"},
         {"data": "pictures"},
         {"data": "cifar10"},
         {"steps": 1001},
@@ -71,6 +75,7 @@ def test_with_host_everything_needs_the_token():
 )
 def test_a_visitor_names_no_path_and_no_huge_run(values):
     check_visitors_settings(Settings(network="torchvision:resnet50", data="digits"))
+    check_visitors_settings(Settings(network="hf:tiny-bert", accumulate=4))
     with pytest.raises(InputError, match="shared server"):
         check_visitors_settings(Settings(**{"network": "lenet"} | values))
 

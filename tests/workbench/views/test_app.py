@@ -29,13 +29,15 @@ def start(app, network, steps):
     return board().find(app.session_state["watched"])
 
 
-def test_the_app_cancels_one_run_and_shows_the_next(device, monkeypatch):
+def test_the_app_cancels_one_run_and_shows_the_next(device, monkeypatch, tmp_path):
     monkeypatch.setattr(Board, "keep_a_worker_ready", lambda board: None)  # It would outlast the test.
     gpu_names.cache_clear()
     if device == "cpu":
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     app = AppTest.from_file(SCRIPT, default_timeout=60).run()
     cancelled = start(app, "lenet", 900_000)
+    app.number_input(key="accumulate").set_value(2)
+    app.text_input(key="save_weights").set_value(str(tmp_path / "trained.safetensors"))
     queued = start(app, "lenet", 5)
     until(lambda: board().job_of(cancelled).losses)
     assert (cancelled.state, queued.state) == ("running", "waiting")
@@ -49,7 +51,7 @@ def test_the_app_cancels_one_run_and_shows_the_next(device, monkeypatch):
     assert not app.exception and not app.error
     assert app.selectbox(key="picker").value == entry.id
     run = entry.load()
-    assert run.device.type == device
+    assert run.device.type == device and run.settings.accumulate == 2 and (tmp_path / "trained.safetensors").is_file()
     assert job.losses == {result.schedule: list(result.losses) for result in run.results}
     assert job.readings == {result.schedule: list(result.nvml.samples) for result in run.results if device == "cuda"}
     assert [bool(result.timeline and result.check.passed) for result in run.results] == [True] * 4
