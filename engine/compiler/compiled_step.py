@@ -7,7 +7,6 @@ from typing import Any
 
 from ..device import ranks
 from ..errors import UnreplayableError
-from ..kernels.registry import faults_in
 from ..kernels.rule import Fault
 from ..measure.agreement import check_against_step, fragment_error
 from ..planning.graph import Graph, tasks_of
@@ -39,6 +38,7 @@ class CompiledStep:
     idle_modifiers: tuple[str, ...] = ()  # Those in its schedule's name that change nothing for this step.
     search: Search | None = None
     fusion_note: str | None = None  # Why it is not fused, though that was asked for.
+    corrections: tuple[Fault, ...] = ()  # The faults of PyTorch's that eager has, and this has not.
 
     def start(self, before_launch: LaunchHook | None = None) -> Executor:
         return start_executor(self.tape, self.graph, self.plan, before_launch)
@@ -49,11 +49,6 @@ class CompiledStep:
     def without_overlap(self) -> "CompiledStep":
         """The very same kernels, one at a time. Partitioned lanes must stay, as their size may choose the kernels."""
         return replace(self, plan=one_at_a_time(self.plan)) if self.plan.sm_share else self.on_one_lane()
-
-    @property
-    def corrections(self) -> list[Fault]:
-        """The faults of PyTorch's that eager has, and this has not."""
-        return faults_in(self.tape.unfused) if self.tape.unfused else []
 
     @cached_property
     def maths_note(self) -> str | None:

@@ -10,13 +10,15 @@ import torch
 
 from ..analysis.roofline import strain_of
 from ..errors import UnavailableError
+from ..kernels.registry import faults_in
 from ..measure.costs import measure_costs_us
 from ..measure.peaks import measure_peaks
 from ..planning.graph import Graph
 from ..recording.step import Step
 from ..rewrites.fusion.fused_tape import record_fused
+from ..rewrites.rewrite import Rewrite
 from ..schedules.recipe import Options, Recipe, recipe_for
-from ..spec.schedules import AUTO, BASELINE, FUSED, ScheduleSpec
+from ..spec.schedules import AUTO, BASELINE, FUSED, OWN_KERNELS, ScheduleSpec
 from ..tape.effects import operation_graph
 from ..tape.tape import Tape
 from ..tape.work import bytes_moved, flops
@@ -37,6 +39,7 @@ class Compiler:
         self._variants: dict[int, Step] = {}  # By fragments: the step, on the batches that its tape is right for.
         self._tapes: dict[int, Tape] = {}  # Likewise.
         self._fused: dict[int, Tape | str] = {}  # Likewise: the step as Inductor compiled it, or why it could not.
+        self._rewritten: dict[tuple[int, bool, tuple[Rewrite, ...]], Tape] = {}
         self._graphs: dict[int, list[tuple[Tape, Graph]]] = {}  # By the cores that the costs were measured with.
 
     def compile(
@@ -50,11 +53,11 @@ class Compiler:
             if fuse and isinstance(fused := self._fuse(fragments, on_activity), str):
                 fuse, fusion_note = False, fused
             if recipe:
-                compiled = self._follow(replace(recipe, fused=fuse))
+                compiled = self._follow(recipe_for(spec.plus(FUSED) if fuse else spec.without(FUSED), options))
             else:
                 on_activity("searching")
-                recorded = self._record(1)
-                compiled = Searcher(self._variants[1], recorded, self._follow, replace(options, fuse=fuse)).choose()
+                recorded, options = self._record(1), replace(options, fuse=fuse)
+                compiled = Searcher(self._variants[1], recorded, self._follow, options, OWN_KERNELS in spec).choose()
             idle = tuple(
                 word
                 for word in spec.without(FUSED).modifiers
@@ -97,8 +100,7 @@ class Compiler:
         recorded, step = self._record(recipe.fragments), self._variants[recipe.fragments]
         tape = self._fused[recipe.fragments] if recipe.fused else recorded
         assert isinstance(tape, Tape)
-        for rewrite in recipe.rewrites:
-            tape = rewrite(tape)
+        tape = self._rewrite(tape, recipe)
         limit = recipe.limit or (lambda graph: graph)
         graph = limit(self._graph(tape))
         plan = replace(recipe.place(graph, switches=recipe.switches), sm_share=recipe.sm_share)
@@ -106,7 +108,16 @@ class Compiler:
         if recipe.tune:
             tape, algorithms = recipe.tune(tape, graph, plan)
             graph = limit(self._graph(tape))
-        return CompiledStep(step, tape, graph, plan, recipe.fragments, recipe.changes_rounding, algorithms)
+        compiled = CompiledStep(step, tape, graph, plan, recipe.fragments, recipe.changes_rounding, algorithms)
+        return replace(compiled, corrections=tuple(one for one in faults_in(recorded) if one not in faults_in(tape)))
+
+    def _rewrite(self, tape: Tape, recipe: Recipe) -> Tape:
+        """auto's candidates share most of their rewrites, so each result is kept."""
+        for done, rewrite in enumerate(recipe.rewrites, 1):
+            if (key := (recipe.fragments, recipe.fused, recipe.rewrites[:done])) not in self._rewritten:
+                self._rewritten[key] = rewrite(tape)
+            tape = self._rewritten[key]
+        return tape
 
     def _graph(self, tape: Tape) -> Graph:
         """The operation graph, with each operation's cost measured by running the tape."""

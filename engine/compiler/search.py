@@ -2,6 +2,9 @@
 
 The leader starts as branch-parallel. Each `Try` in the registry changes it in one way, and the result
 becomes the leader if it is faster. In the end the best must beat serial again, in paired rounds.
+
+Alone, auto keeps to eager's kernels and those with the same bits. With +fused or +own-kernels, the leader starts
+with those kernels, and since the rounding differs anyway, convolutions may get other algorithms too.
 """
 
 import hashlib
@@ -24,12 +27,12 @@ from ..runs.folders import home
 from ..runs.run import Attempt, Search
 from ..runs.run_file import write_atomically
 from ..schedules.recipe import Options, Recipe, recipe_for
-from ..spec.schedules import BASELINE, BRANCH_PARALLEL, FUSED, Part, ScheduleSpec, Try, tries_in_order
+from ..spec.schedules import BASELINE, BRANCH_PARALLEL, FUSED, OWN_KERNELS, Part, ScheduleSpec, Try, tries_in_order
 from ..tape.tape import Tape
 from ..tape.work import CONVOLUTIONS
 from .compiled_step import CompiledStep
 
-BUDGET_S, FUSED_BUDGET_S = 5.0, 15.0
+BUDGET_S, FUSED_BUDGET_S = 5.0, 15.0  # The second is for Lanework's own kernels too.
 MEMORY_OVER_SERIAL, FREE_MEMORY_MIB = 1.25, 512  # A candidate may use the larger of the two.
 _WORTH_KEEPING = 1.005
 _BLOCK_MS = 12.0
@@ -51,9 +54,10 @@ class Searcher:
     recorded: Tape  # Of the whole batch, unfused.
     follow: Callable[[Recipe], CompiledStep]
     options: Options
+    own_kernels: bool = False
 
     def choose(self) -> CompiledStep:
-        budget_s = self.options.budget_s or (FUSED_BUDGET_S if self.options.fuse else BUDGET_S)
+        budget_s = self.options.budget_s or (FUSED_BUDGET_S if self._kernels else BUDGET_S)
         path = home() / "cache" / f"auto-{self._key(budget_s)}.json"
         if ranks.count() == 1:  # Ranks must all search, or none.
             with suppress(OSError, ValidationError, LaneworkError):
@@ -83,7 +87,7 @@ class Searcher:
             """Too much memory counts as slowness, so that the search can find its way back."""
             return (attempt.step_ms or float("inf")) * max((attempt.memory_mib or 0) / most_mib, 1.0) ** 4
 
-        leader = _Candidate(ScheduleSpec((BRANCH_PARALLEL, *[FUSED] * self.options.fuse)), self.options.asked_lanes)
+        leader = _Candidate(ScheduleSpec((BRANCH_PARALLEL, *self._kernels[:1])), self.options.asked_lanes)
         leading, best, best_attempt = float("inf"), serial, attempts[0]
         seen: set[object] = set()
         for change in self._changes(left_s):
@@ -118,13 +122,21 @@ class Searcher:
 
     def _changes(self, left_s: Callable[[], float]) -> Iterator[Callable[[_Candidate], _Candidate]]:
         """Each is made to the leader so far."""
+        yield lambda leader: leader
+        if self.options.fuse:  # Where the rules leave Inductor little, its layouts and copies only cost time.
+            yield lambda leader: replace(leader, spec=leader.spec.without(FUSED).plus(OWN_KERNELS))
         for one, name, part in tries_in_order():
             if part and self._allows(one, part, left_s):
                 yield partial(_Candidate.with_part, name=name, placed_by=one.placed_by)
             elif not part and self.options.asked_lanes is None:
                 yield from (partial(replace, lanes=n) for n in ((4, 3, 8, 2) if self._on_gpu else (2, 3)))
-        if self.options.fuse:  # The fused kernels may gain where overlap does not.
+        if self._kernels:  # Those may gain where overlap does not.
             yield lambda leader: replace(leader.with_part(BRANCH_PARALLEL), lanes=1)
+
+    @property
+    def _kernels(self) -> list[str]:
+        """The modifiers that were asked for, which bring other kernels than eager's."""
+        return [FUSED] * self.options.fuse + [OWN_KERNELS] * self.own_kernels
 
     @property
     def _on_gpu(self) -> bool:
@@ -132,14 +144,15 @@ class Searcher:
 
     def _allows(self, one: Try, part: Part, left_s: Callable[[], float]) -> bool:
         options = self.options
-        if (one.cpu_only if self._on_gpu else part.needs_gpu) or (part.within_fusion and options.fuse):
+        if (one.cpu_only if self._on_gpu else part.needs_gpu) or (part.within_own_kernels and self._kernels):
             return False
         if part.cuts_batch_by and options.accumulate == 1:  # Fused, each count of fragments would be compiled anew.
             whole = options.fuse or self.step.reads_batch  # Fragments would give Python answers of their own.
             return not whole and (self.step.samples or 0) >= max(options.fragments, options.workers, 2)
         if part.chooses_algorithms:
             passes = sum(1 + (op.kind != "convolution") for op in self.recorded.operations if op.kind in CONVOLUTIONS)
-            return find_spec("cudnn") is not None and 0 < passes * _CHOOSING_AN_ALGORITHM_S < left_s()
+            allowed = bool(self._kernels) and find_spec("cudnn") is not None
+            return allowed and 0 < passes * _CHOOSING_AN_ALGORITHM_S < left_s()
         return True
 
     def _compile(self, candidate: _Candidate) -> CompiledStep:
@@ -170,7 +183,7 @@ class Searcher:
         """The network and its shapes are in the tape."""
         device = self.step.device
         step = [(op.name, [(v.sizes, v.strides, v.dtype) for v in op.views()]) for op in self.recorded.operations]
-        allowed = self.step.samples, find_spec("cudnn") is None, torch.backends.cudnn.deterministic
+        allowed = self.step.samples, self._kernels, find_spec("cudnn") is None, torch.backends.cudnn.deterministic
         facts = step, describe_device(device), versions(device), self.options, allowed, budget_s
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 

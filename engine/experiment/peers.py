@@ -1,15 +1,21 @@
-"""What a user would do without Lanework: a hand-captured graph, and torch.compile in its two fastest forms."""
+"""What a user would do without Lanework: a hand-captured graph, and torch.compile in its two fastest forms.
+
+Beside torch.compile, every peer gets `cudnn.benchmark`. That flag alone would do nothing here: PyTorch remembers, for
+each thread, the algorithm that it first chose for a convolution, and eager has run them all already.
+"""
 
 import copy
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 
 import torch
 
 from ..compiler.compiler import Compiling
 from ..device.hardware import MIB, give_back_memory
+from ..measure.timing import Work
 from ..runs.run import COMPILED_IN_GRAPH, PLAIN_GRAPH, REDUCE_OVERHEAD
 from ..runtime.executor import Executor
 from ..spec.settings import Settings
@@ -59,9 +65,14 @@ def start_peers(
         if name != PLAIN_GRAPH:  # Compiled code holds on to autograd's nodes, and so to the stream that they were on.
             before, own = before + resident, Trainer(copy.deepcopy(workload), settings, trainer.device)
         started = time.perf_counter()
-        work = steady_work(own, stack.enter_context(PEERS[name](own)))
-        for _ in range(_WARM_UP_STEPS):
-            work()
+        start = partial(_warmed_up, name, own, stack)
+        if not settings.compiled_peers:
+            work = start()
+        elif name == REDUCE_OVERHEAD:
+            with _choosing_anew(trainer):
+                work = start()
+        else:  # A captured graph calls cuDNN no more, so only its set-up needs the new thread.
+            work = stack.enter_context(ThreadPoolExecutor(1)).submit(_choosing_on_this_thread, start, own).result()
         torch.cuda.synchronize()
         setup_s = time.perf_counter() - started
         torch.cuda.empty_cache()  # What is left is its weights and its graphs' pool, as if it had the device alone.
@@ -69,3 +80,34 @@ def start_peers(
             work, {"peak_memory_mib": (torch.cuda.memory_reserved() - before) / MIB, "setup_s": setup_s}
         )
     return peers
+
+
+def _warmed_up(name: str, trainer: Trainer, stack: ExitStack) -> Work:
+    work = steady_work(trainer, stack.enter_context(PEERS[name](trainer)))
+    for _ in range(_WARM_UP_STEPS):
+        work()
+    return work
+
+
+def _choosing_on_this_thread(start: Callable[[], Work], trainer: Trainer) -> Work:
+    with torch.cuda.device(trainer.device), torch.autograd.set_multithreading_enabled(False), _cudnn(benchmark=True):
+        return start()
+
+
+def _choosing_anew(trainer: Trainer) -> AbstractContextManager[None]:
+    """reduce-overhead must stay on this thread. What PyTorch remembers is also kept apart by the flag for TF32.
+
+    That flag means nothing to a 16-bit convolution. In fp32 it does, so there this peer keeps eager's algorithms.
+    """
+    if trainer.precision == "fp32":
+        return nullcontext()
+    return _cudnn(benchmark=True, allow_tf32=not torch.backends.cudnn.allow_tf32)
+
+
+@contextmanager
+def _cudnn(**flags: bool) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name, value in flags.items():
+            stack.callback(setattr, torch.backends.cudnn, name, getattr(torch.backends.cudnn, name))
+            setattr(torch.backends.cudnn, name, value)
+        yield

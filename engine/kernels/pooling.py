@@ -2,21 +2,24 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..device.torch_private import Operator
 from ..errors import UnavailableError, first_line
-from ..tape.tape import Operation
+from ..tape.tape import Operation, View
+from .flow import Flow, Position
 from .pooling_fault import FAULT
 from .rule import KernelRule
+from .tiling import tiling_for
 
-_aten, _own = torch.ops.aten, torch.ops.lanework
+_own = torch.ops.lanework
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _LARGEST_WINDOW = 5
-_TILE_PIXELS, _TILE_CHANNELS = 16, 64
 
 
 def window_of(
@@ -64,22 +67,48 @@ average_pool.register_fake(lambda images, sizes, window: _empty(images, sizes))
 average_pool_backward.register_fake(lambda gradient, sizes, window: _empty(gradient, sizes))
 
 
-def _arguments(operation: Operation) -> tuple[Any, ...] | None:
-    images, result, indices = operation.argument("self"), operation.results[0], operation.argument("indices")
+def _own_call(operation: Operation, kernel: Operator, *winners: View) -> Operation | None:
+    images, result = operation.argument("self"), operation.results[0]
+    if not operation.allocates:
+        return None
     window = window_of(operation.named_arguments(), images.sizes, images.strides, images.dtype)
     if not (window and result and result.strides[1] == 1):
         return None
-    return operation.args[0], *filter(None, [indices]), list(result.sizes), window
+    return replace(
+        operation, operator=kernel, args=(operation.args[0], *winners, list(result.sizes), window), kwargs={}
+    )
 
 
-RULES = {
-    _aten.max_pool2d_with_indices.default: KernelRule(_own.max_pool.default, _arguments, saves=torch.uint8),
-    _aten.max_pool2d_with_indices_backward.default: KernelRule(
-        _own.max_pool_backward.default, _arguments, takes_saved="indices"
-    ),
-    _aten.avg_pool2d.default: KernelRule(_own.average_pool.default, _arguments),
-    _aten.avg_pool2d_backward.default: KernelRule(_own.average_pool_backward.default, _arguments, fault=FAULT),
-}
+def _largest(flow: Flow, at: Position) -> None:
+    """It saves each maximum's place in a form of its own, so it goes in only together with all that read that."""
+    result, indices = flow[at].results
+    if not (result and indices and (forward := _own_call(flow[at], _own.max_pool.default))):
+        return
+    winners = replace(result, buffer=indices.buffer, dtype=torch.uint8)
+    calls = {at: replace(forward, results=(result, winners))}
+    for reader in flow.users(indices)[1:]:
+        backward = flow[reader]
+        if flow.kind(reader) != "max_pool2d_with_indices_backward" or backward.argument("indices") != indices:
+            return
+        if not (own := _own_call(backward, _own.max_pool_backward.default, winners)):
+            return
+        calls[reader] = own
+    if not flow.outlives_step(indices):
+        flow.resize(winners)
+        for position, own in calls.items():
+            flow.put(position, own)
+
+
+def _average(kernel: Operator, flow: Flow, at: Position) -> None:
+    if own := _own_call(flow[at], kernel):
+        flow.put(at, own)
+
+
+RULES = (
+    KernelRule({"max_pool2d_with_indices"}, _largest),
+    KernelRule({"avg_pool2d"}, partial(_average, _own.average_pool.default)),
+    KernelRule({"avg_pool2d_backward"}, partial(_average, _own.average_pool_backward.default), fault=FAULT),
+)
 
 
 @cache
@@ -109,10 +138,13 @@ def _launch(kernel: str, source: Tensor, result: Tensor, winners: Tensor | None,
     large, small = (source, result) if kernel == "pool" else (result, source)
 
     pixels, (size, stride, padding, padded) = result.numel() // channels, window
-    programs = math.ceil(pixels / (_TILE_PIXELS)) * math.ceil(channels / _TILE_CHANNELS)
+    tiling = tiling_for("pooling" if kernel == "pool" else "pooling backward", pixels)
+    tile = tiling.values // tiling.channels, tiling.channels
+    programs = math.ceil(pixels / tile[0]) * math.ceil(channels / tile[1])
     getattr(pooling_triton, kernel)[(programs,)](
         *(source, result, result if winners is None else winners, pitch, channels, pixels),
         *(*large.shape[2:], *small.shape[2:], padding),
-        *(size, stride, winners is not None, bool(padded), _TILE_PIXELS, _TILE_CHANNELS),
+        *(size, stride, winners is not None, bool(padded), *tile),
+        num_warps=tiling.warps,
     )
     return result

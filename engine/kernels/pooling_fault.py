@@ -43,6 +43,6 @@ FAULT = Fault(
     _strikes,
     Corrected,
     note="This PyTorch gives padded average pooling a wrong gradient on channels-last images (PyTorch issue 188344), "
-    "under eager and every unfused schedule alike. Upgrade PyTorch, or train in fp32.",
+    "under eager and every schedule that keeps its kernels. Upgrade PyTorch, or train in fp32.",
     maths_note="its average pooling has the right gradient, so it is checked against a corrected eager",
 )

@@ -1,12 +1,36 @@
-"""Lanework's kernels, by the PyTorch operator that each stands in for."""
+"""Lanework's kernel rules, in the sets that schedules choose from. Within a set, the order matters."""
+
+from collections.abc import Callable
 
 from ..tape.tape import Tape
-from . import pooling
+from . import batch_norm, biases, concatenation, pooling, sums, updates
 from .rule import Fault
+from .tiling import Work
 
-RULES = {**pooling.RULES}
+POOLING = pooling.RULES  # These give PyTorch's bits.
+# The backward pass comes first: once it needs no saved copy, the forward pass need not make one.
+NORMS = (batch_norm.BACKWARD_RULE, batch_norm.FORWARD_RULE)
+LAYERS = (*POOLING, *NORMS, *biases.RULES, sums.RULE, concatenation.RULE)
+UPDATES = updates.RULES
+# Inductor fuses a bias into whatever follows it, so only these go into the graphs that it compiles.
+BESIDE_INDUCTOR = (*POOLING, *NORMS, sums.RULE_BESIDE_INDUCTOR)
+
+# Each kernel by its operations' kind, with the work whose tiling it follows.
+KERNELS: dict[str, tuple[Callable[..., object], Work]] = {
+    "batch_norm": (batch_norm.batch_norm, "norm"),
+    "batch_norm_backward": (batch_norm.batch_norm_backward, "norm backward"),
+    "add_up": (sums.add_up, "sum"),
+    "sum_rows": (biases.sum_rows, "bias gradient"),
+    "max_pool": (pooling.max_pool, "pooling"),
+    "average_pool": (pooling.average_pool, "pooling"),
+    "max_pool_backward": (pooling.max_pool_backward, "pooling backward"),
+    "average_pool_backward": (pooling.average_pool_backward, "pooling backward"),
+    "sgd_update": (updates.sgd_update, "update"),
+    "adam_update": (updates.adam_update, "update"),
+    "cast_all": (updates.cast_all, "cast"),
+}
 
 
 def faults_in(tape: Tape) -> list[Fault]:
-    faults = dict.fromkeys(rule.fault for rule in RULES.values() if rule.fault)
+    faults = dict.fromkeys(rule.fault for rule in (*LAYERS, *UPDATES) if rule.fault)
     return [fault for fault in faults if any(fault.strikes(operation, tape.device) for operation in tape.operations)]

@@ -1,15 +1,15 @@
-"""What a kernel rule is, and how the rules are matched. Tapes and FX graphs both come here as Operations."""
+"""What a kernel rule is. Tapes and FX graphs both come to the rules as a Flow of operations."""
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ..device.torch_private import Operator
-from ..tape.tape import Operation, View
+from ..tape.tape import Operation, Origin, Routine, View
+from .flow import Flow, Position
 
 
 @dataclass(frozen=True)
@@ -24,45 +24,40 @@ class Fault:
 
 @dataclass(frozen=True)
 class KernelRule:
-    kernel: Operator
-    arguments: Callable[[Operation], tuple[Any, ...] | None]  # The kernel's, or None if it does not cover this call.
-    saves: torch.dtype | None = None  # Its second result is for its own backward kernel alone, and has this type.
-    takes_saved: str | None = None  # The parameter of PyTorch's operator that such a result arrives in.
+    kinds: Collection[str]  # Of the operation that its pattern is found from.
+    apply: Callable[[Flow, Position], None]  # It edits the flow if the pattern is there and its kernel covers it.
+    last_first: bool = False
     fault: Fault | None = None
 
 
-def match(
-    rules: Mapping[Operator, KernelRule], operations: Sequence[Operation], kept: Collection[int]
-) -> dict[int, Operation]:
-    """The operations that a rule covers, by position, as calls of its kernel.
+def apply_rules(rules: Iterable[KernelRule], flow: Flow, *, correct_faults: bool) -> None:
+    """Each rule sees what those before it left."""
+    for rule in rules:
+        for at in flow.positions()[:: -1 if rule.last_first else 1]:
+            if at not in flow or flow.kind(at) not in rule.kinds:
+                continue
+            if correct_faults or not (rule.fault and rule.fault.strikes(flow[at], flow.device)):
+                rule.apply(flow, at)
 
-    A forward kernel that saves something in a form of its own goes in only together with all that read it.
-    """
-    covered = {
-        at: (rule, arguments)
-        for at, operation in enumerate(operations)
-        if isinstance(operation.operator, Operator) and (rule := rules.get(operation.operator))
-        if (arguments := rule.arguments(operation)) is not None
-    }
-    readers: dict[int, set[int]] = defaultdict(set)
-    for at, operation in enumerate(operations):
-        for view in operation.views():
-            readers[view.buffer].add(at)
-    saved: dict[View, View] = {}  # PyTorch's form, and the kernel's.
-    found = {}
-    for at, (rule, arguments) in covered.items():
-        results = operations[at].results
-        if rule.saves:
-            result, theirs = results
-            if not (result and theirs) or theirs.buffer in kept:
-                continue
-            if not all(reader in covered and covered[reader][0].takes_saved for reader in readers[theirs.buffer]):
-                continue
-            saved[theirs] = replace(result, buffer=theirs.buffer, dtype=rule.saves)
-            results = result, saved[theirs]
-        if rule.takes_saved:
-            if (theirs := operations[at].argument(rule.takes_saved)) not in saved:
-                continue
-            arguments = tuple(saved[theirs] if argument == theirs else argument for argument in arguments)
-        found[at] = replace(operations[at], operator=rule.kernel, args=arguments, kwargs={}, results=results)
-    return found
+
+@dataclass(frozen=True)
+class Kernel(Routine):
+    adds_first: bool = False  # Its first parameter is a list of tensors that it adds up, so it can take in an add.
+
+
+def kernel(*writes: str, adds_first: bool = False) -> Callable[[Callable[..., None]], Kernel]:
+    """Make an operator of a function that launches Triton. It is handed its results to fill, and names them here."""
+
+    def made_of(run: Callable[..., None]) -> Kernel:
+        parameters = tuple(inspect.signature(run).parameters)
+        return Kernel(run.__name__, run, parameters, frozenset(writes), adds_first=adds_first)
+
+    return made_of
+
+
+def call(routine: Kernel, origin: Origin, creates: Sequence[View | None], **arguments: Any) -> Operation:
+    """A kernel as an operation. Those of its parameters that are not named get None."""
+    assert arguments.keys() <= set(routine.parameters)
+    made = tuple(filter(None, creates))
+    args = tuple(map(arguments.get, routine.parameters))
+    return Operation(routine, args, {}, made, tuple(view.buffer for view in made), origin, creates=made)

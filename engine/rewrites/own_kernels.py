@@ -1,21 +1,48 @@
-"""Put Lanework's kernels in wherever a kernel rule covers an operation."""
+"""Put Lanework's kernels in wherever a kernel rule finds its pattern. Elsewhere PyTorch's stay."""
 
-from dataclasses import replace
+from collections.abc import Iterable
 
+import torch
+
+from ..device.readiness import compute_capability
+from ..kernels import registry
+from ..kernels.flow import Flow
 from ..kernels.pooling import require_triton
-from ..kernels.registry import RULES, faults_in
-from ..kernels.rule import match
+from ..kernels.rule import KernelRule, apply_rules
 from ..tape.tape import Tape
+from .fusion.allocations import allocate_late
 from .rewrite import rewrite
+
+_OLDEST_CARD = (8, 0)  # That Triton supports.
+
+
+@rewrite(changes_rounding=True)
+def use_own_pooling(tape: Tape) -> Tape:
+    """Where PyTorch's own result is wrong, it stays: a right one would be another step than the user's."""
+    return _applied(registry.POOLING, tape, correct_faults=False)
 
 
 @rewrite(changes_rounding=True)
 def use_own_kernels(tape: Tape) -> Tape:
-    """Where PyTorch's own result is wrong, it stays: a right one would be another step than the user's."""
-    operations, buffer_bytes, faults = list(tape.operations), dict(tape.buffer_bytes), faults_in(tape)
-    for at, own in match(RULES, tape.operations, tape.kept).items():
-        if not any(fault.strikes(operations[at], tape.device) for fault in faults):
-            require_triton(tape.device)
-            buffer_bytes |= {v.buffer: v.byte_range[1] for v in own.results if v and v not in operations[at].results}
-            operations[at] = own
-    return replace(tape, operations=tuple(operations), buffer_bytes=buffer_bytes)
+    """A fault of PyTorch's is corrected in all its calls or in none, so that there is an eager to check against."""
+    own = _applied(registry.LAYERS, tape, correct_faults=True)
+    if registry.faults_in(own):
+        own = _applied(registry.LAYERS, tape, correct_faults=False)
+    return allocate_late.function(own)
+
+
+@rewrite(changes_rounding=True)
+def use_own_updates(tape: Tape) -> Tape:
+    return _applied(registry.UPDATES, tape, correct_faults=False)
+
+
+def covers(device: torch.device) -> bool:
+    return device.type == "cuda" and (compute_capability(device) or (0, 0)) >= _OLDEST_CARD
+
+
+def _applied(rules: Iterable[KernelRule], tape: Tape, *, correct_faults: bool) -> Tape:
+    if not covers(tape.device):
+        return tape
+    require_triton(tape.device)
+    apply_rules(rules, flow := Flow(tape), correct_faults=correct_faults)
+    return flow.as_tape()

@@ -7,7 +7,7 @@ from ..kernels.cudnn.choice import choose_algorithms
 from ..planning.by_hand import as_written
 from ..rewrites.bucketed_casts import bucket_casts
 from ..rewrites.early_updates import update_early
-from ..rewrites.own_kernels import use_own_kernels
+from ..rewrites.own_kernels import use_own_kernels, use_own_pooling, use_own_updates
 from ..rewrites.split_gradients import split_weight_gradients
 from ..spec.hand_plan import HandPlan
 from ..spec.settings import MAX_LANES
@@ -27,15 +27,27 @@ def no_split(recipe: Recipe, options: Options) -> Recipe:
 
 
 def late_updates(recipe: Recipe, options: Options) -> Recipe:
-    return recipe.without(update_early)
+    return recipe.without(update_early).without(use_own_updates)
 
 
 def fused(recipe: Recipe, options: Options) -> Recipe:
-    return replace(recipe, fused=True)
+    return _with_own_updates(replace(recipe, fused=True))
 
 
 def own_pooling(recipe: Recipe, options: Options) -> Recipe:
-    return recipe.rewriting(use_own_kernels)
+    return recipe.rewriting(use_own_pooling)
+
+
+def own_kernels(recipe: Recipe, options: Options) -> Recipe:
+    """It comes first, since its patterns are those of the recorded step."""
+    return _with_own_updates(replace(recipe, rewrites=(use_own_kernels,)).rewriting(*recipe.rewrites))
+
+
+def _with_own_updates(recipe: Recipe) -> Recipe:
+    """They run early too, so a schedule with no early updates keeps PyTorch's. `update_early` gets what they leave."""
+    if update_early not in recipe.rewrites:
+        return recipe
+    return recipe.without(update_early).rewriting(use_own_updates, update_early)
 
 
 def bucketed_casts(recipe: Recipe, options: Options) -> Recipe:

@@ -12,7 +12,7 @@ from typing import Literal
 from ..errors import InputError, unknown_name
 
 EAGER, BASELINE, AUTO, FUSED = "eager", "serial", "auto", "fused"
-BRANCH_PARALLEL, BY_HAND = "branch-parallel", "by-hand"
+BRANCH_PARALLEL, BY_HAND, OWN_KERNELS = "branch-parallel", "by-hand", "own-kernels"
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Part:
     cuts_batch_by: Literal["fragments", "workers"] | None = None  # The setting that says into how many.
     needs_gpu: bool = False
     chooses_algorithms: bool = False  # That takes a moment for each convolution, and needs cuDNN's frontend.
-    within_fusion: bool = False  # A fused schedule has it already.
+    within_own_kernels: bool = False  # A schedule that is fused, or has Lanework's kernels, has it already.
     takes_away: str | None = None  # What an ablation learns the worth of from this.
     simulated: bool = False  # The simulator can plan it anew,
     staged: bool = False  # with a lane a stage, rather than around the critical path.
@@ -50,11 +50,10 @@ SCHEDULES = {
     EAGER: Part(None, "The plain PyTorch loop, and the numerical reference.", ()),
     BASELINE: Part("serial", "One lane, replayed without Python's overhead. The 1.00× of every speedup.", ()),
     BRANCH_PARALLEL: Part("branch_parallel", "Branches, weight gradients and updates run beside the critical path.",
-        (Try(0),), simulated=True),
+        (), simulated=True),
     "pipelined": Part("pipelined", "Stages of layers work on different fragments of the batch at once.",
         (Try(70), Try(72, placed_by=BRANCH_PARALLEL)), cuts_batch_by="fragments", simulated=True, staged=True),
-    "intra-layer": Part("intra_layer", "Each heavy layer is cut into parts that run side by side, and join.",
-        (Try(61, placed_by=BRANCH_PARALLEL),)),
+    "intra-layer": Part("intra_layer", "Each heavy layer is cut into parts that run side by side, and join.", ()),
     "batch-parallel": Part("batch_parallel", "Each worker takes a shard of the batch through the whole network.",
         (Try(11, cpu_only=True), Try(71)), cuts_batch_by="workers"),
     "resource-aware": Part("resource_aware", "Compute-bound operations run beside memory-bound ones.", (Try(60),)),
@@ -68,15 +67,17 @@ MODIFIERS = {
     "late-updates": Part("modifiers:late_updates", "One update, after all gradients.",
         (Try(50),), simulated=True, takes_away="early updates"),
     "barriers": Part("modifiers:barriers", "Where one lane needs another, all wait for all.",
-        (Try(90),), takes_away="events, not barriers"),
+        (), takes_away="events, not barriers"),
     FUSED: Part("modifiers:fused", "Inductor's fused kernels, for this schedule alone.", (), simulated=True),
     "own-pooling": Part("modifiers:own_pooling", "Lanework's kernels for channels-last pooling.",
-        (Try(10),), needs_gpu=True, within_fusion=True, simulated=True),
+        (Try(10),), needs_gpu=True, within_own_kernels=True, simulated=True),
+    OWN_KERNELS: Part("modifiers:own_kernels", "Lanework's kernels for BatchNorm, biases, pooling, casts and updates.",
+        (), needs_gpu=True, simulated=True),
     "bucketed-casts": Part("modifiers:bucketed_casts", "Weights, and their gradients, are cast many at a time.",
-        (Try(30),), simulated=True),
-    "partitioned": Part("modifiers:partitioned", "Lane 0 gets SMs of its own.", (Try(91),), needs_gpu=True),
+        (Try(30),), within_own_kernels=True, simulated=True),
+    "partitioned": Part("modifiers:partitioned", "Lane 0 gets SMs of its own.", (), needs_gpu=True),
     "fastest-alone": Part("modifiers:fastest_alone", "Each convolution gets the algorithm that is fastest alone.",
-        (Try(40),), needs_gpu=True, chooses_algorithms=True, simulated=True),
+        (Try(15),), needs_gpu=True, chooses_algorithms=True, simulated=True),
     "fastest-together": Part("modifiers:fastest_together",
         "Convolutions that overlap get the algorithms that are fastest side by side.",
         (Try(80),), needs_gpu=True, chooses_algorithms=True, simulated=True),
@@ -107,8 +108,10 @@ class ScheduleSpec:
             raise unknown_name("schedule", unknown[0], SCHEDULES | MODIFIERS)
         if len(self.words) > 1 and ({EAGER, BASELINE} & words or len(words) < len(self.words)):
             raise InputError(f"Cannot combine {name!r}: name each part once, and neither {EAGER} nor {BASELINE}.")
-        if AUTO in words and words - {AUTO, FUSED}:
-            raise InputError(f"Cannot combine {name!r}: {AUTO} chooses its own parts, and takes only +fused.")
+        if AUTO in words and words - {AUTO, FUSED, OWN_KERNELS}:
+            raise InputError(
+                f"Cannot combine {name!r}: {AUTO} chooses its own parts, and takes only +{FUSED} and +{OWN_KERNELS}."
+            )
         for word in sorted(words):
             if rivals := self._rivals_of(word):
                 raise InputError(f"Cannot combine {name!r}: choose either {word} or {rivals[0]}.")

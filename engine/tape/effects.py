@@ -27,7 +27,8 @@ def _measures_statistics(operation: Operation) -> bool:
 
 def normalises_over_batch(operation: Operation) -> bool:
     """InstanceNorm calls the same operator, with each sample's channels as further channels of one sample."""
-    return _measures_statistics(operation) and not operation.per_sample
+    own = operation.kind == "batch_norm"  # Lanework's kernel, which is only for training.
+    return own or (_measures_statistics(operation) and not operation.per_sample)
 
 
 def draws_random(operation: Operation) -> bool:

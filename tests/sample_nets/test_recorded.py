@@ -47,7 +47,7 @@ def test_each_technique_ships_with_a_checked_and_traced_run(techniques):
     results = [result for run in techniques.values() for result in run.results]
     assert all(result.check.passed and matched_share(result) >= 0.99 for result in results)
     assert all(point.check.passed for run in techniques.values() for sweep in run.sweeps for point in sweep.points)
-    unrecorded = {"eager", "own-pooling", "bucketed-casts", "by-hand"}
+    unrecorded = {"eager", "own-pooling", "own-kernels", "bucketed-casts", "by-hand"}
     assert {part for result in results for part in result.schedule.split("+")} == {*SCHEDULES, *MODIFIERS} - unrecorded
 
 

@@ -32,11 +32,17 @@ def run_bench(
         return run_suite(suite, networks, batch, device, out)
     if suite == "peers":
         return run_peers(networks, batch, device, out)
+    if suite in ("kernels", "tiles"):
+        from .kernels import run_kernel_suite  # It needs torch, which the other suites leave to their workers.
+
+        return run_kernel_suite(suite, networks, batch, device, out)
     if suite == "techniques":
         return run_techniques(data, out)
     if suite == "puzzles":
         return record_puzzles(out)
     if suite not in _WITHOUT_TRAINING:
-        raise unknown_name("suite", suite, ["peers", *SUITES, "techniques", "puzzles", *_WITHOUT_TRAINING])
+        raise unknown_name(
+            "suite", suite, ["peers", "kernels", "tiles", *SUITES, "techniques", "puzzles", *_WITHOUT_TRAINING]
+        )
     _WITHOUT_TRAINING[suite]()
     return 0

@@ -1,39 +1,80 @@
 """`lanework bench`: Lanework, unfused and fused, beside eager, a plain graph and torch.compile.
 
-Each network has a process. They compile side by side, which takes minutes, and do all else one at a time.
+Each network has a process. A few compile side by side, which takes minutes, and do all else one at a time.
 """
 
 import multiprocessing
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from statistics import geometric_mean
+from typing import Any
 
 from filelock import FileLock
 
-from lanework.engine.analysis.speedup import factors, title_of
 from lanework.engine.errors import LaneworkError
 from lanework.engine.runs import folders
-from lanework.engine.runs.run import COMPILED_IN_GRAPH, PLAIN_GRAPH, REDUCE_OVERHEAD, Run, Timing
+from lanework.engine.runs.run import Run
 from lanework.engine.runs.run_file import load_run, save_run
 from lanework.engine.spec.settings import Settings
 
-from ..present import terminal, wording
+from ..present import terminal
+from .peer_tables import FUSED, OWN, merged, print_comparison, print_summary
 from .phases import Phases
 from .training import bench_settings, file_name
 
-NETWORKS = tuple(f"torchvision:{name}" for name in ("googlenet", "squeezenet1_1", "inception_v3", "resnet50"))
-_UNFUSED, _FUSED = "auto", "auto+fused"
-_SCHEDULES = ("eager", "serial", "branch-parallel", _UNFUSED, _FUSED)
-_HEADLINES = ((_UNFUSED, PLAIN_GRAPH), (_FUSED, REDUCE_OVERHEAD), (_FUSED, COMPILED_IN_GRAPH))
+CNNS = tuple(f"torchvision:{name}" for name in ("googlenet", "squeezenet1_1", "inception_v3", "resnet50"))
+_ADAMW: dict[str, Any] = {"optimizer": "adamw"}
+_TEXT = _ADAMW | {"precision": "bf16", "trimmed": True, "data": "synthetic"}
+# The ten, each with how its settings differ from batch 32 and SGD.
+NETWORKS: dict[str, dict[str, Any]] = {
+    **{name: {} for name in (*CNNS, "torchvision:efficientnet_b0")},
+    "torchvision:convnext_tiny": _ADAMW,
+    "timm:vit_small_patch16_224": _ADAMW,
+    "hf:bert-base-classifier": _TEXT | {"batch": 16, "input_shape": (128,)},
+    "hf:gpt2-small": _TEXT | {"batch": 4, "input_shape": (512,)},
+    "hf:llama-small": _TEXT | {"batch": 4, "input_shape": (512,)},
+}
+_SCHEDULES = ("eager", "serial", "auto", OWN, FUSED)
+_AT_A_TIME = 5  # Each holds its peers' graphs on the GPU, and needs some cores to compile with.
+
+
+def settings_for(network: str, batch: int | None, **changes: Any) -> Settings:
+    values = {"batch": 32} | NETWORKS.get(network, {}) | ({"batch": batch} if batch else {})
+    return bench_settings(network, **values | changes)
 
 
 def run_peers(networks: Sequence[str], batch: int | None, device: str, out: Path | None) -> int:
-    """Gives the exit status."""
+    """Gives the exit status. The last table also has the networks that earlier calls left in `out`."""
     wanted = {"schedules": _SCHEDULES, "plain_graph": True, "compiled_peers": True, "profile": False, "steps": 3}
-    every = [bench_settings(network, batch or 32, device=device, **wanted) for network in networks or NETWORKS]
+    every = [settings_for(network, batch, device=device, **wanted) for network in networks or NETWORKS]
+    runs, exit_status, cut_short = [], 0, None
+    while every and not cut_short:
+        group, every = every[:_AT_A_TIME], every[_AT_A_TIME:]
+        outcome = _run_together(group)
+        runs += outcome.runs
+        exit_status, cut_short = max(exit_status, outcome.exit_status), outcome.cut_short
+        if out:
+            for run in outcome.runs:
+                save_run(run, out / file_name(run.settings))
+    if runs:
+        print_comparison(runs)
+        print_summary(merged(runs, out), list(NETWORKS))
+    if cut_short:
+        terminal.say(cut_short, style="red", stderr=True)
+    return exit_status
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    runs: list[Run]
+    exit_status: int
+    cut_short: str | None = None
+
+
+def _run_together(every: Sequence[Settings]) -> _Outcome:
     paths = [folders.new_run_path(settings.network) for settings in every]
     context = multiprocessing.get_context("spawn")
     phases = Phases(context, len(every))
@@ -55,15 +96,9 @@ def run_peers(networks: Sequence[str], batch: int | None, device: str, out: Path
                 worker.kill()
                 worker.join()
     runs = [load_run(path) for path in paths if path.exists()]
-    if out:
-        for run in runs:
-            save_run(run, out / file_name(run.settings))
-    if runs:
-        print_comparison(runs)
     if cut_short:
-        terminal.say(cut_short[0], style="red", stderr=True)
-        return cut_short[1]
-    return max(worker.exitcode or 0 for worker in workers)
+        return _Outcome(runs, cut_short[1], cut_short[0])
+    return _Outcome(runs, max(worker.exitcode or 0 for worker in workers))
 
 
 def _any_killed(workers: Sequence[BaseProcess]) -> bool:
@@ -103,32 +138,3 @@ def _work(settings: Settings, path: Path, phases: Phases) -> None:
             terminal.say(f"{settings.network}: {error}", style="red", stderr=True)
         phases.end()
     sys.exit(exit_status)
-
-
-def print_comparison(runs: Sequence[Run]) -> None:
-    terminal.say(f"Measured on {wording.hardware(runs[0])}, torch {runs[0].versions['torch']}", style="bold")
-    for run in runs:
-        terminal.say(f"\n{run.network}: {wording.setup(run)}", style="bold")
-        rows = [
-            [title_of(r), *_cells(r), wording.times(factors(run, r).overlap), wording.check_word(r.check)]
-            for r in run.results
-        ]
-        rows += [[peer.name, *_cells(peer), wording.DASH, wording.DASH] for peer in run.peers]
-        terminal.print_table(
-            ["", "ms/step", "over serial", "95% interval", "MiB", "set-up s", "of it overlap", "check"], rows
-        )
-        for line in (*(f"{r.schedule} chose {r.search.chosen}." for r in run.results if r.search), *run.notes):
-            terminal.say(line)
-    for ours, theirs in _HEADLINES:
-        pairs = [(run.network, run.result(ours), run.peer(theirs)) for run in runs]
-        if gains := {
-            name: peer.step_ms / own.step_ms for name, own, peer in pairs if own and peer and not own.fusion_note
-        }:
-            each = ", ".join(f"{name} {wording.times(gain)}" for name, gain in gains.items())
-            mean = wording.times(geometric_mean(gains.values()))
-            terminal.say(f"{ours} over {theirs}: {mean} (geometric mean of {each})", style="bold")
-
-
-def _cells(timing: Timing) -> list[str]:
-    numbers = map(wording.number, (timing.peak_memory_mib, timing.setup_s))
-    return [wording.number(timing.step_ms), wording.times(timing.speedup), wording.interval(timing), *numbers]

@@ -40,7 +40,8 @@ def allocate_late(tape: Tape) -> Tape:
     for at, operation in enumerate(tape.operations):
         if at not in empties:
             allocates = (*operation.allocates, *(view.buffer for view in created[at]))
-            operations += [replace(operation, creates=tuple(created[at]), allocates=allocates), *reserved[at]]
+            creates = (*operation.creates, *created[at])
+            operations += [replace(operation, creates=creates, allocates=allocates), *reserved[at]]
     return replace(tape, operations=tuple(operations))
 
 

@@ -1,4 +1,4 @@
-"""The step with its passes compiled by Inductor, and its recording. The optimizer stays PyTorch's fused one."""
+"""The step with its passes compiled by Inductor, and its recording. Inductor never sees the optimizer."""
 
 import re
 from collections.abc import Sequence
@@ -11,7 +11,10 @@ from torch import Tensor
 from ...device.hardware import is_out_of_memory
 from ...device.torch_private import TritonKernel, compile_graph, intercepting_inductor, running_source_nodes
 from ...errors import UnavailableError, first_line
+from ...kernels import concatenation
+from ...kernels.flow import Flow
 from ...kernels.pooling import require_triton
+from ...kernels.rule import apply_rules
 from ...recording.origins import OriginTracker, attributed_by
 from ...recording.recorder import record_once, run_routine
 from ...recording.step import Pass, Step
@@ -19,6 +22,8 @@ from ...tape.tape import Origin, Routine, Tape
 from . import graph_rewrites
 from .allocations import allocate_late
 from .fx_graph import PassGraph, graph_of
+from .graph_kernels import use_own_kernels
+from .withheld import with_withheld_operations
 
 _OPTIONS = {
     # A buffer that Inductor used twice would tie together operations that have nothing to do with each other.
@@ -60,12 +65,14 @@ def _record(step: Step, fragments: int) -> Tape:
     run = partial(step.run, fragments, [_compiled(graph) for graph in graphs])
     run()  # Each kernel tunes itself on its first launch.
     with intercepting_inductor(_launch):
-        return allocate_late(record_once(run, step.model, step.inputs).tape)
+        flow = Flow(with_withheld_operations(record_once(run, step.model, step.inputs).tape))
+    apply_rules([concatenation.RULE], flow, correct_faults=True)
+    return allocate_late(flow.as_tape())
 
 
 def _compiled(graph: PassGraph) -> Pass:
+    use_own_kernels(graph.module.graph, graph.origins, graph.inputs[0].device)
     graph_rewrites.read_back_from_concatenations(graph.module.graph)
-    graph_rewrites.use_own_kernels(graph.module.graph)
     graph_rewrites.pin_dropout(graph.module.graph)
     graph.module.recompile()
     with torch.no_grad():

@@ -7,13 +7,9 @@ import torch
 from torch import Tensor, fx
 
 from ...device.torch_private import Operator, declared_writes, parameter_names
-from ...kernels.registry import RULES
-from ...kernels.rule import match
-from ...runs.run import TOP_LEVEL
-from ...tape.tape import Operation, Origin, View, leaves, map_leaves
+from ...tape.tape import leaves
 
 _aten, _own = torch.ops.aten, torch.ops.lanework
-_NOWHERE = Origin(TOP_LEVEL, "forward")
 
 
 def read_back_from_concatenations(graph: fx.Graph) -> None:
@@ -63,28 +59,6 @@ def pin_dropout(graph: fx.Graph) -> None:
             node.target, node.args = _own.dropout.default, (*node.args[:2], last)
             with graph.inserting_after(node):
                 last = graph.call_function(operator.getitem, (node, 1))
-
-
-def use_own_kernels(graph: fx.Graph) -> None:
-    """Describe the graph as a tape's operations, a buffer a node, and match the kernel rules on those."""
-    nodes = list(graph.nodes)
-    number = {node: index for index, node in enumerate(nodes)}
-
-    def view(node: fx.Node) -> View | None:
-        if not isinstance(value := node.meta.get("val"), Tensor):
-            return None
-        return View(number[node], 0, tuple(value.shape), value.stride(), value.dtype)
-
-    def described(node: fx.Node) -> Operation:
-        picked = {user.args[1]: view(user) for user in node.users if user.target == operator.getitem}
-        several = isinstance(node.meta.get("val"), list | tuple)
-        results = tuple(map(picked.get, range(len(node.meta["val"])))) if several else (view(node),)
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), view)  # type: ignore[arg-type]
-        return Operation(node.target, args, kwargs, results, (), _NOWHERE)  # type: ignore[arg-type]
-
-    for at, own in match(RULES, list(map(described, nodes)), kept=()).items():
-        nodes[at].target, nodes[at].kwargs = own.operator, {}
-        nodes[at].args = map_leaves(own.args, View, lambda view: nodes[view.buffer])
 
 
 def _named(node: fx.Node) -> dict[str, Any]:

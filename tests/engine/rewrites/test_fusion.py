@@ -1,3 +1,5 @@
+from collections import Counter
+
 import pytest
 import torch
 from torch import nn
@@ -8,11 +10,13 @@ from lanework.engine.kernels import pooling_fault
 from lanework.engine.recording.origins import OriginTracker
 from lanework.engine.recording.recorder import record_once, run_routine
 from lanework.engine.rewrites import own_kernels
-from lanework.engine.rewrites.fusion import fused_tape, graph_rewrites
+from lanework.engine.rewrites.fusion import fused_tape, graph_rewrites, withheld
 from lanework.engine.rewrites.fusion.allocations import allocate_late
 from lanework.engine.rewrites.fusion.fx_graph import graph_of
+from lanework.engine.rewrites.fusion.graph_kernels import use_own_kernels
 from lanework.engine.tape.effects import operation_graph
 from lanework.engine.tape.tape import Key, Routine
+from tests.engine.kernels.own_steps import pretending_a_gpu
 from tests.training import Net, compile_for, conv, delays, head, make_trainer, make_workload
 
 
@@ -74,22 +78,29 @@ def test_a_value_that_python_reads_from_constants_is_a_constant_of_the_graph():
     torch.testing.assert_close(list(traced.module(*traced.inputs)), one_pass(), rtol=0, atol=0)
 
 
-def test_one_kernel_rule_serves_tapes_and_graphs_alike(monkeypatch):
-    monkeypatch.setattr(own_kernels, "require_triton", lambda device: None)
+def test_one_kernel_rule_serves_tapes_and_graphs_alike():
     trainer, _ = make_trainer(
         inception(nn.AvgPool2d(3, 1, 1), nn.MaxPool2d((1, 3), 1, (0, 1))), "cpu", precision="bf16"
     )
-    on_tape = [op.operator for op in own_kernels.use_own_kernels(trainer.record()).operations]
+    with pretending_a_gpu():
+        on_tape = own_kernels.use_own_kernels(trainer.record()).operations
     with (tracker := OriginTracker(trainer.model)).following():
-        graph = graph_of(trainer.passes(1)[0], tracker, trainer.device).module.graph
-    graph_rewrites.use_own_kernels(graph)
+        traced = graph_of(trainer.passes(1)[0], tracker, trainer.device)
+    graph = traced.module.graph
+    use_own_kernels(graph, traced.origins, trainer.device)
     graph.lint()
-    in_graph = [node.target for node in graph.nodes]
-    for operators in (on_tape, in_graph):
+    for operators in ([op.operator for op in on_tape], [node.target for node in graph.nodes]):
         assert [str(one).removesuffix(".default") for one in operators if "pool" in str(one)] == [
             *("lanework.max_pool", "lanework.average_pool", "aten.max_pool2d_with_indices"),
             *("aten.max_pool2d_with_indices_backward", "lanework.average_pool_backward", "lanework.max_pool_backward"),
         ]
+    in_graph = [withheld._CALLS[node.args[0]][0].operation for node in graph.nodes if "withheld" in str(node.target)]
+    ours, theirs = (
+        [(op.kind, op.origin.layer, op.argument("activation")) for op in operations if "norm" in op.kind]
+        for operations in (on_tape, in_graph)
+    )
+    assert ours == theirs and len(ours) == 8
+    assert Counter(op.kind for op in in_graph if "norm" not in op.kind) == {"cat": 1, "_to_copy": 11 + 5}
 
 
 def test_branches_fill_their_slices_of_one_buffer_without_waiting_for_each_other():
@@ -137,7 +148,9 @@ def test_fused_kernels_overlap_and_name_their_layers():
     assert run.status == "complete" and result.fused and not run.baseline.fused, (run.error, run.notes)
     assert result.same_maths == (pooling_fault.FAULT.note not in run.notes) and result.check.gradient_error < 0.2
     assert matched_share(result) >= 0.99 and len(result.timeline) < len(run.baseline.timeline)
-    named = {(kernel.layer, kernel.phase) for kernel in result.timeline if kernel.name.startswith("triton")}
+    named = {(kernel.layer, kernel.phase) for kernel in result.timeline if kernel.name.startswith("batch_norm")}
+    assert any(kernel.name.startswith("triton") and kernel.layer == "(loss)" for kernel in result.timeline)
+    assert not {"cat", "_fused_sgd_"} & {operation.name for operation in result.operations}
     assert {(layer, phase) for layer in ("stem.1", "left.1", "right.2") for phase in ("forward", "backward")} <= named
 
 

@@ -1,0 +1,164 @@
+"""Updates and casts of a bucket of tensors in one launch. A program takes one block of one tensor.
+
+The tensors come as tuples of one length, so their addresses are in the launch, and a captured graph needs no table.
+The arithmetic is that of PyTorch's fused optimizers, rounding for rounding.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+
+@triton.jit
+def _picked(options: tl.tuple, slot: tl.tensor) -> tl.tensor:
+    chosen = options[0]
+    for index in tl.static_range(1, len(options)):
+        chosen = tl.where(slot == index, options[index], chosen)
+    return chosen
+
+
+@triton.jit
+def _locate(first_blocks: tl.tuple, counts: tl.tuple, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's tensor, where in it its block starts, and how many values are left from there."""
+    slot = 0
+    for index in tl.static_range(1, len(first_blocks)):
+        slot += (16 * tl.program_id(0) >= first_blocks[index]).to(tl.int32)
+    start = (tl.program_id(0) - _picked(first_blocks, slot) // 16) * BLOCK
+    return slot, start, _picked(counts, slot) // 16 - start
+
+
+@triton.jit
+def _gradient(exact: tl.tensor, rounded: tl.tensor, is_cast: tl.tensor, at: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """Of the two loads, each program makes one. Neither branches, so both start together with the weights'."""
+    in_fours = tl.max_contiguous(rounded + at, 4)  # In eights, threads would have to exchange what they loaded.
+    wide, narrow = tl.load(exact + at, inside & ~is_cast), tl.load(in_fours, inside & is_cast)
+    return tl.where(is_cast, narrow.to(tl.float32), wide)
+
+
+@triton.jit
+def _sgd(
+    tensors: tl.tuple,
+    at: tl.tensor,
+    inside: tl.tensor,
+    is_cast: tl.tensor,
+    settings: tl.tuple,
+    DECAYS: tl.constexpr,
+    NESTEROV: tl.constexpr,
+) -> None:
+    weights, exact, rounded, velocities = tensors
+    rate, decay, momentum, dampening = settings
+    weight, velocity = tl.load(weights + at, inside), tl.load(velocities + at, inside)
+    gradient = _gradient(exact, rounded, is_cast, at, inside)
+    tl.store(exact + at, gradient, inside & is_cast)
+    if DECAYS:
+        gradient = tl.fma(weight, decay, gradient)
+    velocity = tl.fma(gradient, 1 - dampening, momentum * velocity)
+    step = tl.fma(velocity, momentum, gradient) if NESTEROV else velocity
+    tl.store(velocities + at, velocity, inside)
+    tl.store(weights + at, tl.fma(-rate, step, weight), inside)
+
+
+@triton.jit
+def multi_tensor_sgd(
+    weights: tl.tuple,
+    exact: tl.tuple,
+    rounded: tl.tuple,
+    velocities: tl.tuple,
+    casts: tl.tuple,
+    first_blocks: tl.tuple,
+    counts: tl.tuple,
+    rate_at: tl.tensor,
+    rate: tl.tensor,
+    decay: tl.tensor,
+    momentum: tl.tensor,
+    dampening: tl.tensor,
+    DECAYS: tl.constexpr,
+    NESTEROV: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    slot, start, left = _locate(first_blocks, counts, BLOCK)
+    if rate_at is not None:
+        rate = tl.load(rate_at)
+    tensors = _picked(weights, slot), _picked(exact, slot), _picked(rounded, slot), _picked(velocities, slot)
+    settings, is_cast, index = (rate, decay, momentum, dampening), _picked(casts, slot) != 0, tl.arange(0, BLOCK)
+    if left >= BLOCK:  # Only with a mask that is the same throughout does Triton move 16 bytes at once.
+        _sgd(tensors, start + index, index >= 0, is_cast, settings, DECAYS, NESTEROV)
+    else:
+        _sgd(tensors, start + index, index < left, is_cast, settings, DECAYS, NESTEROV)
+
+
+@triton.jit
+def _adam(
+    tensors: tl.tuple, at: tl.tensor, inside: tl.tensor, is_cast: tl.tensor, settings: tl.tuple, DECAY: tl.constexpr
+) -> None:
+    weights, exact, rounded, averages, squares, step = tensors
+    rate, decay, beta1, beta2, epsilon = settings
+    weight, average, square = (
+        tl.load(weights + at, inside),
+        tl.load(averages + at, inside),
+        tl.load(squares + at, inside),
+    )
+    gradient, count = _gradient(exact, rounded, is_cast, at, inside), tl.load(step)
+    tl.store(exact + at, gradient, inside & is_cast)
+    if DECAY == "gradient":
+        gradient = tl.fma(weight, decay, gradient)
+    if DECAY == "weight":
+        weight = tl.fma(-(rate * decay), weight, weight)
+    average = tl.fma(beta1, average, tl.fma(-beta1, gradient, gradient))
+    square = tl.fma(beta2, square, tl.fma(-beta2, gradient * gradient, gradient * gradient))
+    step_size = tl.div_rn(rate, 1 - libdevice.pow(beta1, count))
+    scale = tl.div_rn(tl.sqrt_rn(square), tl.sqrt_rn(1 - libdevice.pow(beta2, count))) + epsilon
+    tl.store(averages + at, average, inside)
+    tl.store(squares + at, square, inside)
+    tl.store(weights + at, weight - tl.div_rn(step_size * average, scale), inside)
+
+
+@triton.jit
+def multi_tensor_adam(
+    weights: tl.tuple,
+    exact: tl.tuple,
+    rounded: tl.tuple,
+    averages: tl.tuple,
+    squares: tl.tuple,
+    steps: tl.tuple,
+    casts: tl.tuple,
+    first_blocks: tl.tuple,
+    counts: tl.tuple,
+    rate_at: tl.tensor,
+    rate: tl.tensor,
+    decay: tl.tensor,
+    beta1: tl.tensor,
+    beta2: tl.tensor,
+    epsilon: tl.tensor,
+    DECAY: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    slot, start, left = _locate(first_blocks, counts, BLOCK)
+    if rate_at is not None:
+        rate = tl.load(rate_at)
+    tensors = (
+        _picked(weights, slot),
+        _picked(exact, slot),
+        _picked(rounded, slot),
+        _picked(averages, slot),
+        _picked(squares, slot),
+        _picked(steps, slot),
+    )
+    settings, is_cast, index = (rate, decay, beta1, beta2, epsilon), _picked(casts, slot) != 0, tl.arange(0, BLOCK)
+    if left >= BLOCK:
+        _adam(tensors, start + index, index >= 0, is_cast, settings, DECAY)
+    else:
+        _adam(tensors, start + index, index < left, is_cast, settings, DECAY)
+
+
+@triton.jit
+def copy_bucket(
+    sources: tl.tuple, results: tl.tuple, first_blocks: tl.tuple, counts: tl.tuple, BLOCK: tl.constexpr
+) -> None:
+    slot, start, left = _locate(first_blocks, counts, BLOCK)
+    index = tl.arange(0, BLOCK)
+    source, result = _picked(sources, slot) + start + index, _picked(results, slot) + start + index
+    if left >= BLOCK:
+        tl.store(result, tl.load(source).to(result.dtype.element_ty))
+    else:
+        tl.store(result, tl.load(source, index < left).to(result.dtype.element_ty), index < left)

@@ -1,0 +1,121 @@
+"""Steps that hold each pattern of the kernel rules, and a comparison of a rewritten tape with the real step.
+
+Run as a program, with TRITON_INTERPRET=1, it checks the kernels on the CPU.
+"""
+
+import copy
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+from torch import nn
+
+from lanework.engine.kernels import updates
+from lanework.engine.planning.placement import around_critical_path
+from lanework.engine.recording.recorder import record_once
+from lanework.engine.rewrites import own_kernels
+from lanework.engine.runtime.launcher import start_executor
+from lanework.engine.tape.effects import operation_graph
+from lanework.engine.tape.tape import Key
+from lanework.engine.tape.verifier import verify
+from tests.training import Net
+
+
+def unit(inputs, outputs=8, activation=nn.ReLU):
+    norm = nn.BatchNorm2d(outputs)
+    nn.init.normal_(norm.weight, 1, 0.3), nn.init.normal_(norm.bias, 0, 0.3)
+    after = [activation(inplace=True)] if activation else []
+    return nn.Sequential(nn.Conv2d(inputs, outputs, 1, bias=False), norm, *after)
+
+
+def residual():
+    def forward(m, x):
+        x = m.stem(x)
+        x = m.first(x).add_(m.side(x)).relu_()
+        x = torch.relu(x + m.second(x))
+        return m.last(m.swish(x))
+
+    layers = {name: unit(8, activation=None) for name in ("first", "side", "second")}
+    return Net(forward, stem=unit(4), swish=unit(8, 6, nn.SiLU), last=nn.Conv2d(6, 8, 1, bias=False), **layers)
+
+
+def branching():
+    def forward(m, x):
+        x = m.stem(x).relu_()
+        x = torch.cat([m.left(x), torch.cat([m.biased(x).relu(), m.right(x)], 1), m.pool(x)], 1)
+        return m.a(x) + m.b(x) + m.c(x)
+
+    layers = {name: nn.Conv2d(29, 8, 1, bias=name == "a") for name in "abc"}
+    biased = {"stem": nn.Conv2d(4, 8, 1), "biased": nn.Conv2d(8, 5, 1)}
+    return Net(forward, left=unit(8), right=unit(8), pool=nn.MaxPool2d(3, 1, 1), **biased, **layers)
+
+
+class TinyStep:
+    def __init__(self, build, device="cpu", optimizer=torch.optim.SGD, dtype=None, size=(2, 4, 5, 3), **options):
+        torch.manual_seed(0)
+        self.model = build().to(device, memory_format=torch.channels_last)
+        self.optimizer = optimizer(self.model.parameters(), 0.05, fused=True, **options)
+        self.images = torch.randn(size, device=device).contiguous(memory_format=torch.channels_last)
+        self.dtype = dtype
+        self.run()
+
+    def run(self):
+        with torch.autocast(self.images.device.type, self.dtype, enabled=bool(self.dtype)):
+            loss = self.model(self.images).float().sin().mean()
+        loss.backward()
+        self.optimizer.step()
+        outputs = {Key("gradient", name): p.grad for name, p in self.model.named_parameters() if p.grad is not None}
+        self.optimizer.zero_grad()
+        return outputs | {Key("loss", "loss"): loss.detach()}
+
+    def state(self):
+        return self.model.state_dict(), list(self.optimizer.state.values())
+
+    def rewritten(self, *rewrites):
+        tape = record_once(self.run, self.model, [self.images]).tape
+        for rewrite in rewrites or (own_kernels.use_own_kernels, own_kernels.use_own_updates):
+            verify(tape := rewrite(tape))
+        return tape
+
+    def assert_replays(self, tape, steps=2, **tolerance):
+        """On three lanes, against the real step of a copy. The weights are loaded anew in between."""
+        graph = operation_graph(tape)
+        with start_executor(tape, graph, around_critical_path(graph, 3 if tape.device.type == "cuda" else 1)) as own:
+            for _ in range(steps):
+                self.model.load_state_dict({name: (t * 0.9).to(t.dtype) for name, t in self.model.state_dict().items()})
+                twin = copy.deepcopy(self)
+                torch.testing.assert_close((own.run(), self.state()), (twin.run(), twin.state()), **tolerance)
+
+
+@contextmanager
+def pretending_a_gpu():
+    """The rules then edit a CPU's tapes too. Only Triton's interpreter can run those."""
+    with ExitStack() as stack:
+        stack.enter_context(patch.multiple(own_kernels, covers=lambda device: True, require_triton=lambda device: None))
+        stack.enter_context(patch.object(updates, "_gives_pytorchs_bits", lambda *_: True))
+        yield
+
+
+def check_in_interpreter():
+    import triton.language as tl
+
+    from lanework.engine.kernels import updates_triton
+    from lanework.engine.kernels.tiling import Tiling, tiled_by
+
+    updates_triton.libdevice = SimpleNamespace(pow=lambda base, power: tl.exp(power * tl.log(base + 0 * power)))
+    sgd = {"momentum": 0.9, "weight_decay": 0.1, "nesterov": True}
+    two_kernels, one_kernel = Tiling(64, 1, 8, 1, 1.5), Tiling(128, 1, 8)
+    with pretending_a_gpu():
+        for build, tiling, options in (
+            (residual, two_kernels, sgd),
+            (residual, one_kernel, {"optimizer": torch.optim.AdamW, "eps": 1e-2}),
+            (branching, two_kernels, {"momentum": 0.9}),
+        ):
+            with tiled_by(tiling):
+                step = TinyStep(build, **options)
+                step.assert_replays(step.rewritten(), steps=1, rtol=1e-4, atol=1e-5)
+
+
+if __name__ == "__main__":
+    check_in_interpreter()

@@ -1,0 +1,218 @@
+"""The kernel rules' patterns on any tape, and their kernels against PyTorch's."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+
+from lanework.engine import Settings, run_experiment
+from lanework.engine.analysis.speedup import matched_share
+from lanework.engine.kernels.batch_norm import batch_norm, batch_norm_backward
+from lanework.engine.kernels.channels import pitch_of
+from lanework.engine.rewrites import own_kernels
+from lanework.engine.tape.effects import operation_graph
+from tests.engine.kernels.own_steps import TinyStep, branching, pretending_a_gpu, residual, unit
+from tests.training import Net, compile_for, delays, head, make_trainer, make_workload
+
+
+def rewritten(build, **options):
+    with pretending_a_gpu():
+        return TinyStep(build, **{"momentum": 0.9} | options).rewritten()
+
+
+def kinds_of(tape):
+    return Counter(operation.kind for operation in tape.operations)
+
+
+def calls(tape, kind, *names):
+    """For each such call by its layer: how many tensors each of these arguments has, or what it is."""
+
+    def brief(value):
+        return len(value) if isinstance(value, list) else value if isinstance(value, str) else int(value is not None)
+
+    return {
+        op.origin.layer: tuple(brief(op.argument(name)) for name in names) for op in tape.operations if op.kind == kind
+    }
+
+
+def test_batch_norm_takes_in_its_add_its_activation_and_the_sum_of_its_gradients():
+    tape = rewritten(residual, dtype=torch.bfloat16)
+    assert calls(tape, "batch_norm", "residual", "activation", "counter") == {
+        "stem.1": (0, "relu", 1),
+        "first.1": (1, "relu", 1),
+        "side.1": (0, 0, 1),
+        "second.1": (1, "relu", 1),
+        "swish.1": (0, "silu", 1),
+    }
+    assert calls(tape, "batch_norm_backward", "gradients", "activation", "saved", "inner") == {
+        "stem.1": (2, "relu", 0, 0),
+        "first.1": (2, "relu", 1, 1),
+        "side.1": (1, 0, 0, 0),
+        "second.1": (1, "relu", 1, 1),
+        "swish.1": (1, "silu", 0, 0),
+    }
+    assert not {"add", "add_", "relu", "clone", "_fused_sgd_"} & set(kinds_of(tape))
+    assert kinds_of(tape)["_to_copy"] == 2  # The loss's own. Those of the weights and gradients are in buckets.
+
+
+def test_branches_write_into_a_concatenation_without_waiting_for_each_other():
+    tape = rewritten(branching)
+    assert not {"cat", "relu", "threshold_backward", "add"} & set(kinds_of(tape))
+    graph, at = (
+        operation_graph(tape),
+        {op.origin.layer: n for n, op in enumerate(tape.operations) if op.kind == "batch_norm"},
+    )
+    left, right = (tape.operations[at[name]].argument("result") for name in ("left.1", "right.1"))
+    assert left.buffer == right.buffer and (left.offset, right.offset) == (0, 13)
+    assert not graph.has_edge(at["left.1"], at["right.1"])
+
+
+def after_norm(then):
+    return lambda: Net(
+        lambda m, x: then(m.unit(x), m.other(x)), unit=unit(4, activation=None), other=nn.Conv2d(4, 8, 1, bias=False)
+    )
+
+
+@pytest.mark.parametrize(
+    ("then", "taken"),
+    [
+        pytest.param(lambda y, z: y.relu() * y + z, (0, 0), id="its result is read twice"),
+        pytest.param(lambda y, z: (y * 2) + y.relu_() * z, (0, 0), id="its result is read before the ReLU changes it"),
+        pytest.param(lambda y, z: torch.add(y, z, alpha=2).relu(), (0, 0), id="the add scales"),
+        pytest.param(lambda y, z: z.add_(y).relu_(), (0, 0), id="the add writes into the residual"),
+        pytest.param(lambda y, z: (y + z[:1]).relu(), (0, 0), id="the add broadcasts"),
+        pytest.param(lambda y, z: (y + y).relu() * z, (0, 0), id="it is added to itself"),
+        pytest.param(lambda y, z: (y + z, z.neg_())[0].relu(), (1, 0), id="the residual changes before the ReLU"),
+        pytest.param(lambda y, z: nn.functional.silu(y + z), (1, 0), id="the SiLU's backward needs the sum"),
+    ],
+)
+def test_a_pattern_stops_where_another_operation_could_tell(then, taken):
+    assert calls(rewritten(after_norm(then)), "batch_norm", "residual", "activation") == {"unit.1": taken}
+
+
+@pytest.mark.parametrize(
+    "norm", [nn.BatchNorm2d(4).eval(), nn.BatchNorm2d(4, affine=False), nn.InstanceNorm2d(4, affine=True)], ids=str
+)
+def test_other_normalisations_stay_with_pytorch(norm):
+    assert not {"batch_norm", "batch_norm_backward"} & set(
+        kinds_of(rewritten(lambda: nn.Sequential(nn.Conv2d(4, 4, 1), norm)))
+    )
+
+
+@pytest.mark.parametrize("options", [{"momentum": 0}, {"maximize": True}])
+def test_other_updates_stay_with_pytorch(options):
+    assert kinds_of(rewritten(residual, **options))["_fused_sgd_"] == 1
+
+
+def test_a_card_that_is_not_covered_keeps_its_tape():
+    step = TinyStep(residual, momentum=0.9)
+    assert kinds_of(step.rewritten())["native_batch_norm"] == 5
+
+
+@pytest.mark.parametrize(
+    ("sizes", "strides", "pitch"),
+    [
+        ((2, 8, 3, 3), (72, 1, 24, 8), 8),
+        ((2, 8, 3, 3), (180, 1, 60, 20), 20),
+        ((2, 8, 1, 1), (8, 1, 1, 1), 8),
+        ((5, 8), (8, 1), 8),
+        ((2, 8, 3, 3), (72, 9, 3, 1), None),
+        ((2, 8, 3, 2), (72, 1, 24, 8), None),
+        ((2, 8, 3, 3), (0, 1, 0, 0), None),
+        ((2**20, 2**11), (2**11, 1), None),
+    ],
+)
+def test_which_layouts_are_rows_of_channels(sizes, strides, pitch):
+    assert pitch_of(sizes, strides) == pitch
+
+
+def test_the_kernels_in_triton_s_interpreter():
+    pytest.importorskip("triton")
+    command = [sys.executable, "-m", "tests.engine.kernels.own_steps"]
+    assert subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}).returncode == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("build", "size"), [(residual, (2, 4, 5, 3)), (residual, (9, 4, 37, 41)), (branching, (9, 4, 37, 41))]
+)
+def test_a_step_with_own_kernels_is_pytorch_s(build, size, without_tf32):
+    step = TinyStep(build, "cuda", size=size, momentum=0.9)
+    tape = step.rewritten()
+    assert {"batch_norm", "batch_norm_backward", "sgd_update"} <= set(kinds_of(tape))
+    step.assert_replays(tape, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("optimizer", "options"),
+    [
+        (torch.optim.SGD, {"momentum": 0.9}),
+        (torch.optim.SGD, {"momentum": 0.8, "weight_decay": 0.01, "nesterov": True}),
+        (torch.optim.AdamW, {"capturable": True}),
+        (torch.optim.Adam, {"capturable": True, "weight_decay": 0.01}),
+    ],
+)
+def test_updates_and_their_casts_give_pytorch_s_bits_even_after_weights_are_loaded(
+    optimizer, options, repeatable_kernels
+):
+    step = TinyStep(
+        lambda: nn.Sequential(*(unit(n, 75) for n in (4, *[75] * 7))), "cuda", optimizer, torch.bfloat16, **options
+    )
+    tape = step.rewritten(own_kernels.use_own_updates)
+    assert kinds_of(tape)["_to_copy"] == 2 and not any(kind.startswith("_fused") for kind in kinds_of(tape))
+    step.assert_replays(tape, steps=3, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [700, 70_001])
+def test_the_variance_is_stable_and_the_bits_repeat(rows):
+    """Squares of these values leave nothing of their variance in fp32. The first row is far from the rest."""
+    torch.manual_seed(0)
+    values, gradient = 1000 + 0.01 * torch.randn(rows, 40, device="cuda"), torch.randn(rows, 40, device="cuda")
+    values[0] += 0.5
+
+    def once():
+        (result, back), ones = torch.empty(2, rows, 40, device="cuda"), torch.ones(40, device="cuda")
+        mean, inverse, *gradients = torch.empty(4, 40, device="cuda")
+        batch_norm(values, None, ones, ones, None, None, None, 0.1, 0.0, None, result, mean, inverse)
+        batch_norm_backward([gradient], values, None, ones, None, mean, inverse, None, None, back, *gradients)
+        return inverse, result, back, *gradients
+
+    first = once()
+    torch.testing.assert_close(first[0].double(), 1 / values.double().std(0, correction=0), rtol=1e-4, atol=0)
+    torch.testing.assert_close([once() for _ in range(5)], [first] * 5, rtol=0, atol=0)
+
+
+def classifier():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(2, 4, 1), branching(), nn.AvgPool2d(3, 1, 1), unit(8, 4), residual(), head(8))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("schedule", ["branch-parallel", "pipelined", "batch-parallel"])
+def test_own_kernels_agree_under_delays(schedule, repeatable_kernels):
+    trainer, settings = make_trainer(classifier(), "cuda", precision="bf16", optimizer="adamw")
+    compiled = compile_for(trainer, f"{schedule}+own-kernels", settings)
+    with compiled.start(delays("cuda", 0)) as executor:
+        check = compiled.check(executor)
+    assert check.passed and not compiled.tape.unfused, check.message
+    assert schedule == "branch-parallel" or "BatchNorm" in compiled.maths_note
+
+
+@pytest.mark.gpu
+def test_auto_with_own_kernels_names_every_kernel_s_layer():
+    settings = Settings.parse(
+        network="test", batch=8, steps=3, schedules=("auto+own-kernels",), precision="bf16", device="cuda", budget=3
+    )
+    run = run_experiment(make_workload(classifier()), settings)
+    result = run.result("auto+own-kernels")
+    assert run.status == "complete" and "own-kernels" in result.search.chosen and matched_share(result) >= 0.99, (
+        run.error
+    )
+    named = {(kernel.layer, kernel.phase) for kernel in result.timeline if kernel.name.startswith("batch_norm")}
+    assert {("4.first.1", "forward"), ("4.first.1", "backward"), ("1.left.1", "forward")} <= named
