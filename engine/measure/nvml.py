@@ -22,6 +22,8 @@ METRICS = tuple(name for name in NvmlSample.model_fields if name != "time_s")
 ENERGY = "energy_j_per_step"
 # Utilization and power are averages over the recent past, so the first readings describe other work.
 _STALE_S, _WINDOW_S, _PERIOD_S = 0.5, 1.1, 0.1
+# On a card with GPM metrics, only utilization lags for long. The rest are read while it settles, if steps are short.
+_QUICK_STALE_S, _QUICK_WINDOW_S, _UTILIZATION_STALE_S, _SHORT_STEP_S = 0.1, 0.65, 0.4, 0.02
 _ENERGY_PERIOD_S = 0.015
 _GPM_METRICS = {
     "sm_activity_percent": pynvml.NVML_GPM_METRIC_SM_UTIL,
@@ -61,12 +63,18 @@ def sample_during(work: Callable[[], int], uuid: str, on_reading: OnReading = la
             reason = f"NVML says: {error}"
         if ranks.agreed(reason is not None):
             return unavailable(reason or "NVML failed on another rank")
-        _work_for(work, _STALE_S)
+        started = time.perf_counter()
+        step_s = _work_for(work, _QUICK_STALE_S)
+        quick = not ranks.agreed(step_s > _SHORT_STEP_S or not reader.has_gpm)
+        if not quick:
+            _work_for(work, _STALE_S - _QUICK_STALE_S)
         stop = threading.Event()
-        thread = threading.Thread(target=reader.read_until, args=(stop, on_reading), name="nvml")
+        thread = threading.Thread(
+            target=reader.read_until, args=(stop, started + _UTILIZATION_STALE_S, on_reading), name="nvml"
+        )
         thread.start()
         try:
-            step_s = _work_for(work, _WINDOW_S)
+            step_s = _work_for(work, _QUICK_WINDOW_S if quick else _WINDOW_S)
         finally:
             stop.set()
             thread.join()
@@ -89,7 +97,11 @@ class _Reader:
         self._energy: list[tuple[float, float]] = []  # When the counter moved, and to how many joules.
         self._gpm = self._attempt(self._start_gpm, *_GPM_METRICS)
 
-    def read_until(self, stop: threading.Event, on_reading: OnReading) -> None:
+    @property
+    def has_gpm(self) -> bool:
+        return self._gpm is not None
+
+    def read_until(self, stop: threading.Event, settled_at: float, on_reading: OnReading) -> None:
         handle, started = self._handle, time.perf_counter()
         self._attempt(self._read_gpm, *_GPM_METRICS)  # Starts the first interval.
         while not self._follow_energy(stop):
@@ -99,6 +111,8 @@ class _Reader:
                 "power_w": self._power_w,
                 "memory_mib": lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).used / MIB,
             }
+            if time.perf_counter() < settled_at:
+                del readers["utilization_percent"]
             values = {name: self._attempt(read, name) for name, read in readers.items()}
             values |= self._attempt(self._read_gpm, *_GPM_METRICS) or {}
             if not stop.is_set():

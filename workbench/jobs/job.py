@@ -20,7 +20,7 @@ from .messages import Limits, Loss, Order, Reading, Request, Status, parse_repor
 # By default, an OpenMP thread spins for milliseconds between operators. Beside one busy program it then spins on the
 # core that its partner needs, and serial slows down many times over. The first is for GNU's OpenMP, the second for
 # LLVM's and Intel's. Both are read when PyTorch is imported, and the user's own values win.
-_BRIEF_SPINNING = {"GOMP_SPINCOUNT": "1000", "KMP_BLOCKTIME": "1"}
+_BRIEF_SPINNING = {"GOMP_SPINCOUNT": "3000", "KMP_BLOCKTIME": "1"}
 
 Worker = subprocess.Popen[bytes]
 

@@ -69,6 +69,7 @@ def show_app() -> None:
         st.html(f"<script>(() => {{{web.read('page.js')}}})()</script>", unsafe_allow_javascript=True)
     with st.container():  # Always there, so that the page below keeps its place, and its state.
         progress.show()
+        st.session_state["notes"] = st.empty()  # A place above the page, for what is wrong with its link.
     with showing_errors():
         page.run()
     board().keep_a_worker_ready()

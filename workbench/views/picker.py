@@ -17,7 +17,6 @@ from .display import forget, remember
 from .memory import visitor
 
 FIRST_SHOWN = "recorded-mini-inception-b32-f2"  # What Run gives on a GPU if nothing is changed.
-MISSING = "The run in this link is not on this machine, so another is shown."
 COMPARE, SWEEPS = "", "sweeps"  # The paths of the two pages that can show a run in progress.
 
 
@@ -73,9 +72,9 @@ def say_if_missing(run_id: str | None, entries: Mapping[str, Entry]) -> None:
     if run_id and run_id not in entries:
         ticket = board().find(run_id)
         if ticket and ticket.active:
-            st.toast("The run in this link has not finished yet, so another is shown.", duration="long")
+            st.session_state["notes"].info("The run in this link has not finished yet, so another is shown.")
         elif not (ticket and ticket.owner == visitor().id and ticket.state != "complete" and not ticket.dismissed):
-            st.toast(MISSING, duration="long")
+            st.session_state["notes"].warning("The run in this link is not on this machine, so another is shown.")
 
 
 def label(entry: Entry, status: str | None = None) -> str:

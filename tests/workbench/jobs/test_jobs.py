@@ -12,7 +12,7 @@ from filelock import FileLock
 from lanework.engine import Settings
 from lanework.engine.runs import folders
 from lanework.workbench import store
-from lanework.workbench.jobs.job import Job
+from lanework.workbench.jobs.job import Job, start_worker
 from lanework.workbench.jobs.messages import Limits, Order
 from tests.waiting import until
 
@@ -118,6 +118,18 @@ def test_a_run_that_is_being_written_is_told_from_one_that_was_abandoned(home):
     with FileLock(home / "device.lock"):
         assert store.is_being_written(entry)
     assert not store.is_being_written(entry)
+
+
+@pytest.mark.parametrize(("own", "spins"), [({}, "3000"), ({"OMP_WAIT_POLICY": "ACTIVE"}, None)])
+def test_a_workers_threads_spin_briefly_unless_the_user_says_otherwise(monkeypatch, own, spins):
+    """Beside one busy program, OpenMP's default made serial 40 times slower."""
+    for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in own.items():
+        monkeypatch.setenv(name, value)
+    with start_worker() as worker:
+        assert psutil.Process(worker.pid).environ().get("GOMP_SPINCOUNT") == spins
+        worker.kill()
 
 
 def test_a_second_job_waits_for_the_device_and_can_be_cancelled(home):

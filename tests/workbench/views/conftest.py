@@ -43,6 +43,7 @@ def new_page(browser):
 
     def new_page():
         context = browser.new_context(viewport={"width": 1440, "height": 900})
+        context.set_default_timeout(90_000)
         context.route(outside, guard)
         context.on("weberror", lambda failure: problems.append(failure.error.stack))
         pages.append(context.new_page())

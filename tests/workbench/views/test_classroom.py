@@ -88,6 +88,7 @@ def test_an_outcome_waits_for_its_owner_and_interrupts_nothing(new_page, url, se
     press(ada, "Run this network")
     expect(ada.locator(".lw-live")).to_be_visible()
     open_page(ada, "Learn", "Lessons")
+    expect(ada.get_by_text("Guess first")).to_be_visible()
     expect(ada.get_by_text("Your run of two_paths.prototxt has finished")).to_be_visible(timeout=180_000)
     assert urlsplit(ada.url).path == "/learn"
 
@@ -103,6 +104,16 @@ def test_an_outcome_waits_for_its_owner_and_interrupts_nothing(new_page, url, se
     for seen in (tab.content(), tab.url, run_file.decode()):
         assert server_home.name not in seen and "two" in seen
     tab.close()
+
+    ada.goto(url + "runs")
+    with FileLock(server_home / "device.lock"):
+        run(ada, "lenet")
+        press(ada, "Rename")
+        ada.get_by_label("Name", exact=True).fill("half typed")
+        tab = join(ada.context.new_page(), url, "traces")
+        press(tab, "Cancel")
+        expect(ada.get_by_text("The run was cancelled")).to_be_attached()
+        expect(ada.get_by_label("Name", exact=True)).to_have_value("half typed")  # Its dialog is still open.
 
     rights = {ada: 1, join(new_page(), url, "runs"): 0, join(new_page(), url, "runs", "lecturer"): 1}
     ada.goto(url + "runs")
