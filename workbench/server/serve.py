@@ -16,10 +16,11 @@ from urllib.parse import urlencode
 
 import streamlit as st
 import uvicorn
+from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from streamlit.runtime.media_file_manager import MediaFileManager
 from streamlit.web.bootstrap import load_config_options
 
@@ -71,7 +72,7 @@ def serve(host: str | None, port: int | None, *, open_browser: bool) -> None:
     ]
     app: ASGIApp = st.App(Path(__file__).parents[1] / "views" / "app.py", routes=routes)
 
-    app, url, lecturer = access.naming_visitors(app), f"http://{LOOPBACK}:{port}/", None
+    app, url, lecturer = access.naming_visitors(_offline_components(app)), f"http://{LOOPBACK}:{port}/", None
     if host is None:
         app = access.own_origin_only(_uncompressed(app))
     else:
@@ -117,6 +118,20 @@ def _uncompressed(app: ASGIApp) -> ASGIApp:
         await app(scope, receive, send)
 
     return serve_plain
+
+
+def _offline_components(app: ASGIApp) -> ASGIApp:
+    """The editor's style sheet asks Google for a font. That would tell it of the visit, and hang with no network."""
+
+    async def serve_offline(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_policy(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message)["content-security-policy"] = "style-src 'self' 'unsafe-inline'"
+            await send(message)
+
+        await app(scope, receive, send_with_policy if scope.get("path", "").startswith("/component/") else send)
+
+    return serve_offline
 
 
 def _keep_downloads_alive() -> None:

@@ -47,7 +47,9 @@ def show() -> None:
         draft = editor.current(kind, _EXAMPLES[kind])
         editing, fields = st.container(), st.container(horizontal=True)
     hint = "Needed only where the file gives none."
-    shape = kept(fields.text_input, "Its input shape", placeholder="the file's own", help=hint, key="file's shape")
+    shape = kept(
+        fields.text_input, "Its input shape", placeholder="the file's own", help=hint, live=True, key="file's shape"
+    )
     with right:
         buttons = st.container(horizontal=True)
         fault = (_caffe if kind == _CAFFE else _python)(draft, shape, fields, buttons)
@@ -101,7 +103,7 @@ def _undo_upload(kind: str) -> None:
 
 def _caffe(draft: Draft, shape: str, fields: DeltaGenerator, buttons: DeltaGenerator) -> Fault | None:
     hint = "Caffe stages to switch on, with commas between."
-    typed_stages = kept(fields.text_input, "Stages", placeholder="none", help=hint, key="stages")
+    typed_stages = kept(fields.text_input, "Stages", placeholder="none", help=hint, live=True, key="stages")
     pressed, fault = _run_button(buttons), None
     with st.container():
         try:

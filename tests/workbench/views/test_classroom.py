@@ -94,9 +94,9 @@ def test_an_outcome_waits_for_its_owner_and_interrupts_nothing(new_page, url, se
 
     tab = ada.context.new_page()
     tab.goto(url + "traces")
-    expect(tab.get_by_text("Unknown torchvision classifier 'nonesuch'")).to_be_visible()
+    expect(tab.get_by_text("nonesuch: Unknown")).to_be_visible()
     press(tab, "Dismiss")
-    expect(ada.get_by_text("Unknown torchvision classifier")).to_have_count(0)
+    expect(ada.get_by_text("nonesuch: Unknown")).to_have_count(0)
     press(tab, "Open the result")
     expect(tab.locator(".lw-badge")).to_contain_text("Measured on CPU threads")
     tab.get_by_role("button", name="Other formats").click()
