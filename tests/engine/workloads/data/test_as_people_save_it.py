@@ -5,6 +5,7 @@ import zlib
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from PIL import Image
 from torch import nn
@@ -132,6 +133,10 @@ def colour_png(values, path):
     path.with_suffix(".png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks)))
 
 
+def tiff(convert, **options):
+    return lambda values, path: tifffile.imwrite(path.with_suffix(".tif"), convert(values), **options)
+
+
 def saver(convert, ending):
     return lambda values, path: Image.fromarray(convert(values)).save(path.with_suffix(ending))
 
@@ -145,8 +150,21 @@ def saver(convert, ending):
         saver(lambda values: (values * (255 / 4095)).astype(np.float32), ".tif"),
         saver(lambda values: (values - 1000).astype(np.int32), ".tif"),
         colour_png,
+        tiff(lambda values: values / 4095),
+        tiff(lambda values: np.stack([values / 4095] * 3, -1), photometric="rgb"),
+        tiff(lambda values: np.stack([values] * 3).astype(np.uint16), photometric="rgb", planarconfig="separate"),
     ],
-    ids=["12-bit", "16-bit", "floats to 1", "floats to 255", "signed", "12-bit colour"],
+    ids=[
+        "12-bit",
+        "16-bit",
+        "floats to 1",
+        "floats to 255",
+        "signed",
+        "12-bit colour",
+        "doubles",
+        "colour floats",
+        "planes",
+    ],
 )
 def test_deep_images_keep_their_levels_on_one_scale(tmp_path, save):
     for name, values in {"bright": GREY, "dark": GREY // 65}.items():
