@@ -243,14 +243,22 @@ def _nanoseconds(value: Any) -> int | None:
 
 def _whole(value: Any) -> int | None:
     """A tool that rewrote the file may have turned 7 into 7.0, or into "7"."""
+    if type(value) is int or value is None:  # Nearly always, and this runs a dozen times for each kernel.
+        return value if value is None or 0 <= value < 2**63 else None
     if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}(\.0+)?", value):
         value = Decimal(value)
     return int(value) if isinstance(value, int | Decimal) and 0 <= value < 2**63 and value % 1 == 0 else None
 
 
 def _identifier(value: Any) -> str:
+    return _spelt(value if isinstance(value, int | Decimal) else str(value))
+
+
+@lru_cache(maxsize=4096)
+def _spelt(value: int | Decimal | str) -> str:
     return sys.intern(str(value if _whole(value) is None else _whole(value)).removeprefix("stream "))
 
 
 def _sizes(value: Any) -> tuple[int, ...] | None:
-    return tuple(map(int, value)) if isinstance(value, list) and len(value) <= 3 and all(map(_whole, value)) else None
+    sizes = [_whole(size) or 0 for size in value] if isinstance(value, list) and len(value) <= 3 else [0]
+    return tuple(sizes) if all(sizes) else None

@@ -12,9 +12,11 @@ function originOf(node) {
   return node.querySelector("[data-subject]") ?? (around && !node.matches(".lw") ? originOf(around) : null);
 }
 
+const headingOf = (widget) => widget.closest("section")?.querySelector("h2");
+
 // The chart's heading, and what its origin says beyond the title: recorded or measured, when, and with what settings.
 function subtitleOf(widget, origin) {
-  const facts = [widget.closest("section")?.querySelector("h2"), ...(origin?.children.length ? origin.children : [origin])];
+  const facts = [headingOf(widget), ...(origin?.children.length ? origin.children : [origin])];
   return facts.map((one) => one?.textContent.trim()).filter((text) => text && !origin?.dataset.subject.includes(text)).join(" · ");
 }
 
@@ -87,7 +89,8 @@ function captioned(markup, title, subtitle, legend) {
 function exportButtons(name, toSvg, toLegend) {
   const save = async (format) => {
     const widget = buttons.closest("[data-widget]"), origin = originOf(widget), subject = origin?.dataset.subject ?? "";
-    const file = `${subject} ${name}`.toLowerCase().replace(/[^\p{L}\p{N}]+/gu, "-").replace(/^-|-$/g, "").slice(-150);
+    const what = name.startsWith("chart-") ? headingOf(widget)?.textContent ?? name : name;
+    const file = `${subject} ${what}`.toLowerCase().replace(/[^\p{L}\p{N}]+/gu, "-").replace(/^-|-$/g, "").slice(-150);
     const markup = captioned(await toSvg(), subject, subtitleOf(widget, origin), toLegend?.() ?? shownLegend(widget));
     if (format === "svg") return download(URL.createObjectURL(new Blob([markup], { type: "image/svg+xml" })), `${file}.svg`);
     const image = Object.assign(new Image(), { src: `data:image/svg+xml,${encodeURIComponent(markup)}` });
