@@ -86,7 +86,6 @@ def _recorded_suite(networks: dict[str, int]) -> list[Settings]:
         bench_settings("cifar-quick", 256, schedules=everything, steps=200),
         bench_settings("mini-inception", 32, schedules=everything, steps=400),
         _branch("branchy:depth=1,branches=3", 512, steps=100),
-        _accumulating("torchvision:resnet50", 32),
     ]
 
 
