@@ -66,11 +66,11 @@ class Arguments:
         return len(set(addresses)) < len(addresses)
 
     def _walk(self, path: Path, value: Any) -> None:
-        if isinstance(value, _BY_IDENTITY) or inspect.isroutine(value):
+        if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+            self._outline[path] = list(self._describe(value))
+        elif isinstance(value, _BY_IDENTITY) or (callable(value) and inspect.isroutine(value)):
             self._outline[path] = _Identity(value) if isinstance(value, Tensor) else value
             self.objects[f"argument {len(self.objects) + 1}"] = value
-        elif isinstance(value, Tensor):
-            self._outline[path] = list(self._describe(value))
         elif isinstance(value, PLAIN):
             self._outline[path] = type(value), value
         elif (items := items_of(value)) is None:
@@ -104,12 +104,12 @@ class _Identity:
 
 def items_of(value: Any) -> dict[Any, Any] | None:
     """None for what is no container."""
-    if isinstance(value, (Tensor, *PLAIN, *_BY_IDENTITY)):
-        return None
-    if isinstance(value, Mapping):
-        return dict(value)
     if isinstance(value, list | tuple | deque):
         return dict(enumerate(value))
+    if isinstance(value, dict | Mapping):
+        return dict(value)
+    if isinstance(value, (Tensor, *PLAIN, *_BY_IDENTITY)):
+        return None
     if is_dataclass(value) and not isinstance(value, type):
         names = [*(field.name for field in fields(value)), *getattr(value, "__dict__", ())]
         return {_Field(name): getattr(value, name) for name in names}

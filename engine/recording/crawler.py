@@ -50,8 +50,9 @@ from .source_lines import WRITES_STEPS, Owner, owner_of
 
 # Beyond these, something is data. Its size is guarded, and the audit watches the rest.
 _MOST_ITEMS, _MOST_BYTES = 20_000, 4 * 2**20
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
 # What every module has, less what a call of it depends on. Making a module in the step would name all of these.
-_BOOKKEEPING = vars(nn.Module()).keys() - {"training", "_parameters", "_buffers", "_modules"} - set(MODULE_HOOKS)
+_BOOKKEEPING = vars(nn.Module()).keys() - {"training", *_REGISTRIES, *MODULE_HOOKS}
 _NOT_FOLLOWED = (*PLAIN, Enum, CodeType, logging.Logger, io.IOBase)
 
 
@@ -204,7 +205,7 @@ class _Crawler:
         if isinstance(value, dict):
             for key in list(value):
                 owner, _, last = label.rpartition(".")
-                registered = last in ("_modules", "_parameters", "_buffers")
+                registered = last in _REGISTRIES
                 self._entry(f"{owner}.{key}" if registered else f"{label}[{key!r}]", value, key)
             return
         if not isinstance(value, tuple | frozenset):
@@ -254,7 +255,15 @@ class _Crawler:
     def _attributes(self, label: str, attributes: dict[str, Any], names: set[str]) -> None:
         self._size(label, attributes, partial(_named_among, names, attributes))
         for name in [name for name in attributes if name in names and name not in ("__dict__", "__builtins__")]:
-            self._entry(f"{label}.{name}", attributes, name)
+            # Most of a model's dictionaries are empty, and guarding each in full would double the cost of a call.
+            if name in MODULE_HOOKS and not attributes[name]:
+                self.guards.hookless.append(
+                    Guard(f"{label}.{name}", name, partial(_is_filled, attributes, name), False)
+                )
+            elif name in _REGISTRIES and not attributes[name]:
+                self._size(f"{label}.{name}", attributes[name], attributes[name].__len__, name)
+            else:
+                self._entry(f"{label}.{name}", attributes, name)
 
     def _entry(self, label: str, holder: dict[Any, Any], name: object) -> None:
         if (id(holder), name) in self._entered:
@@ -296,6 +305,10 @@ def _parts_of(value: Any) -> list[Any]:
     if isinstance(value, property):
         return [value.fget]
     return [value()] if isinstance(value, weakref.ref) else []
+
+
+def _is_filled(attributes: Mapping[str, Any], name: str) -> bool:
+    return bool(attributes.get(name))
 
 
 def _named_among(names: set[str], attributes: Mapping[str, Any]) -> frozenset[str]:

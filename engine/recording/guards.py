@@ -15,12 +15,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from ..device.torch_private import TENSOR_HOOKS
 
 PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, np.generic, range, slice)
 ABSENT = object()
-_TENSOR_FACTS = attrgetter("requires_grad", *TENSOR_HOOKS)
+_REQUIRES_GRAD = attrgetter("requires_grad")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Guards:
     )  # While a container's length holds, so does its guard.
     tensors: list[tuple[Tensor, Guard]] = field(default_factory=list)
     lookups: list[Guard] = field(default_factory=list)  # Each reads an object from a class, a slot or a closure.
+    hookless: list[Guard] = field(default_factory=list)  # They hold as long as no hook is registered anywhere.
     others: list[Guard] = field(default_factory=list)  # Each works a value out anew.
     streams: list[Guard] = field(
         default_factory=list
@@ -52,12 +54,13 @@ class Guards:
         self._names, self._values = [guard.name for guard in self.entries], [guard.value for guard in self.entries]
         self._reads, self._found = [guard.read for guard in self.lookups], [guard.value for guard in self.lookups]
         self._sized, self._tensors = [sized for sized, _ in self.sizes if sized], [tensor for tensor, _ in self.tensors]
-        self._empty = [sized for sized, _ in self.sizes if not sized]  # Most are: every module has its hooks.
-        self._facts = self._read_facts()
+        self._empty = [sized for sized, _ in self.sizes if not sized]
+        self._facts, self._hooks_made = self._read_facts(), RemovableHandle.next_id
 
     def hold(self) -> bool:
         if (
-            all(map(is_, map(dict.get, self._holders, self._names, repeat(ABSENT)), self._values))  # type: ignore[arg-type]
+            self._hooks_made == RemovableHandle.next_id
+            and all(map(is_, map(dict.get, self._holders, self._names, repeat(ABSENT)), self._values))  # type: ignore[arg-type]
             and all(map(is_, map(call, self._reads), self._found))
             and self._read_facts() == self._facts
             and all(same(guard.read(), guard.value) for guard in self.others)
@@ -70,10 +73,17 @@ class Guards:
         if self.refresh and not (self._read_facts() == self._facts and all(map(_is_immutable, replaced))):
             vars(self).update(vars(self.refresh()))
         self._values, self._found = ([guard.read() for guard in some] for some in (self.entries, self.lookups))
+        self._hooks_made = RemovableHandle.next_id
         return True
 
     def changed(self) -> Iterator[Guard]:
-        every = (*self.entries, *(guard for _, guard in (*self.sizes, *self.tensors)), *self.lookups, *self.others)
+        every = (
+            *self.entries,
+            *(guard for _, guard in (*self.sizes, *self.tensors)),
+            *self.lookups,
+            *self.hookless,
+            *self.others,
+        )
         return (guard for guard in every if not same(guard.read(), guard.value))
 
     @contextmanager
@@ -86,12 +96,11 @@ class Guards:
     def _read_facts(self) -> tuple[object, ...]:
         tensors = self._tensors
         sizes = any(self._empty), list(map(len, self._sized))
-        return sizes, list(map(Tensor.data_ptr, tensors)), list(map(_TENSOR_FACTS, tensors))
+        return sizes, list(map(Tensor.data_ptr, tensors)), list(map(_REQUIRES_GRAD, tensors))
 
 
 def tensor_facts(tensor: Tensor) -> tuple[object, ...]:
-    requires_grad, *hooks = _TENSOR_FACTS(tensor)
-    return tensor.data_ptr(), requires_grad, *map(bool, hooks)
+    return tensor.data_ptr(), tensor.requires_grad, *(bool(getattr(tensor, hooks)) for hooks in TENSOR_HOOKS)
 
 
 def same(one: Any, other: Any) -> bool:

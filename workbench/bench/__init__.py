@@ -14,6 +14,7 @@ from .simulator import print_simulator_fit
 from .techniques import run_techniques
 from .traces import print_trace_costs
 from .training import SUITES, run_suite
+from .trust import run_trust
 
 _WITHOUT_TRAINING = {
     "simulator": print_simulator_fit,
@@ -36,13 +37,15 @@ def run_bench(
         from .kernels import run_kernel_suite  # It needs torch, which the other suites leave to their workers.
 
         return run_kernel_suite(suite, networks, batch, device, out)
+    if suite == "trust":
+        return run_trust(networks, device)
     if suite == "techniques":
         return run_techniques(data, out)
     if suite == "puzzles":
         return record_puzzles(out)
     if suite not in _WITHOUT_TRAINING:
         raise unknown_name(
-            "suite", suite, ["peers", "kernels", "tiles", *SUITES, "techniques", "puzzles", *_WITHOUT_TRAINING]
+            "suite", suite, ["peers", "kernels", "tiles", *SUITES, "trust", "techniques", "puzzles", *_WITHOUT_TRAINING]
         )
     _WITHOUT_TRAINING[suite]()
     return 0

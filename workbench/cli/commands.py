@@ -27,7 +27,7 @@ from .options import flag, with_settings_flags
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 _SUITES = (
     "peers, branch, stock, fragments, accumulation, recorded, "
-    "techniques, puzzles, simulator, planning, default-run, pages, traces"
+    "trust, techniques, puzzles, simulator, planning, default-run, pages, traces"
 )
 
 Network = Annotated[str, typer.Argument(metavar="NET", help=help_for("network"))]

@@ -23,6 +23,7 @@ from . import graph_rewrites
 from .allocations import allocate_late
 from .fx_graph import PassGraph, graph_of
 from .graph_kernels import use_own_kernels
+from .random_order import pin_draws
 from .withheld import with_withheld_operations
 
 _OPTIONS = {
@@ -73,7 +74,7 @@ def _record(step: Step, fragments: int) -> Tape:
 def _compiled(graph: PassGraph) -> Pass:
     use_own_kernels(graph.module.graph, graph.origins, graph.inputs[0].device)
     graph_rewrites.read_back_from_concatenations(graph.module.graph)
-    graph_rewrites.pin_dropout(graph.module.graph)
+    pin_draws(graph.module.graph)
     graph.module.recompile()
     with torch.no_grad():
         function = compile_graph(graph.module, graph.inputs, _OPTIONS)

@@ -4,12 +4,12 @@ import operator
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from ...device.torch_private import Operator, declared_writes, parameter_names
 from ...tape.tape import leaves
 
-_aten, _own = torch.ops.aten, torch.ops.lanework
+_aten = torch.ops.aten
 
 
 def read_back_from_concatenations(graph: fx.Graph) -> None:
@@ -37,28 +37,6 @@ def read_back_from_concatenations(graph: fx.Graph) -> None:
                 for user in later:
                     user.replace_input_with(piece, own)
             start += length
-
-
-@torch.library.custom_op(
-    "lanework::dropout", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded, torch.Tag.needs_exact_strides]
-)
-def _dropout(values: Tensor, rate: float, after: Tensor | None) -> tuple[Tensor, Tensor]:
-    return _aten.native_dropout(values, rate, True)
-
-
-_dropout.register_fake(
-    lambda values, rate, after: (torch.empty_like(values), torch.empty_like(values, dtype=torch.bool))
-)
-
-
-def pin_dropout(graph: fx.Graph) -> None:
-    """A mask is drawn in the order of memory, so it is eager's only in eager's layout and order of draws."""
-    last = None
-    for node in graph.find_nodes(op="call_function", target=_aten.native_dropout.default):
-        if node.args[2] is not False:
-            node.target, node.args = _own.dropout.default, (*node.args[:2], last)
-            with graph.inserting_after(node):
-                last = graph.call_function(operator.getitem, (node, 1))
 
 
 def _named(node: fx.Node) -> dict[str, Any]:

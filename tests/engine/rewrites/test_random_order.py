@@ -1,0 +1,48 @@
+"""Inductor once drew EfficientNet's stochastic-depth masks in another order than eager."""
+
+import pytest
+import torch
+from torch import nn
+from torchvision.ops import StochasticDepth
+
+from lanework.engine.recording.origins import OriginTracker
+from lanework.engine.rewrites.fusion.fx_graph import graph_of
+from lanework.engine.rewrites.fusion.random_order import pin_draws
+from tests.training import Net, compile_for, conv, head, make_trainer
+
+
+def drawing():
+    def forward(m, x):
+        x = m.stem(x)
+        for layer in (m.first, m.second):
+            x = x + m.skip(layer(x))
+        return m.head(m.drop(x + torch.randn_like(x) * torch.rand(4, 1, 1, device=x.device)))
+
+    torch.manual_seed(0)
+    layers = {"first": conv(), "second": conv(), "skip": StochasticDepth(0.5, "row"), "drop": nn.Dropout(0.2)}
+    return Net(forward, stem=conv(2), head=head(), **layers)
+
+
+def test_each_draw_needs_the_one_before_and_gives_eager_s_numbers():
+    trainer, _ = make_trainer(drawing(), "cpu")
+    (one_pass,) = trainer.passes(1)
+    with (tracker := OriginTracker(trainer.model)).following():
+        captured = graph_of(one_pass, tracker, trainer.device)
+    pin_draws(captured.module.graph)
+    captured.module.recompile()
+    draws = captured.module.graph.find_nodes(op="call_function", target=torch.ops.lanework.draw.default)
+    assert [draw.args[2] for draw in draws] == [None, *draws[:4]]
+    outcomes = []
+    for run in (lambda: captured.module(*captured.inputs), one_pass):
+        with trainer.preserved():
+            outcomes.append(list(run()))
+    torch.testing.assert_close(*outcomes, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_a_fused_step_draws_what_eager_draws(without_tf32):
+    trainer, settings = make_trainer(drawing(), "cuda")
+    compiled = compile_for(trainer, "branch-parallel+fused", settings)
+    with compiled.start() as executor:
+        check = compiled.check(executor)
+    assert compiled.fusion_note is None and check.passed and check.gradient_error < 1e-3, check.message
