@@ -4,7 +4,6 @@ Either pass can be replaced without the other, since they exchange only what PyT
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -39,16 +38,24 @@ def batch_norm(
     from . import channels_triton
 
     grid = Grid("norm", source.shape, source.device)
-    parts = grid.parts(grid.tiling.summing)
-    matrices = {"source": source, "residual": residual, "result": result}
-    own: dict[str, Any] = {"weights": weight, "biases": bias, "means": mean, "inverse_deviations": inverse_deviation}
-    own |= {"running_means": running_mean, "running_variances": running_variance, "counter": counter}
-    own |= {"ACTIVATION": activation}
-    numbers = {"parts": parts, "momentum": float(momentum), "epsilon": float(epsilon)}
-    launch = partial(grid.launch, channels_triton.batch_norm, partial=_partial_sums(grid, mean), **numbers)
-    if grid.tiling.summing:  # What it does not use is None, so that all layers share one compiled kernel.
-        launch(parts, dict.fromkeys(matrices) | {"source": source}, **dict.fromkeys(own), SUMS=True, APPLIES=False)
-    launch(grid.parts(grid.tiling.applying), matrices, **own, SUMS=not grid.tiling.summing, APPLIES=True)
+    sums = _partial_sums(grid, mean)
+    for stage in grid.stages():
+        applying = {"residual": residual, "result": result}
+        finishing = {"running_means": running_mean, "running_variances": running_variance, "counter": counter}
+        grid.launch(
+            channels_triton.batch_norm,
+            stage.parts,
+            {"source": source} | _only_if(stage.applies, applying),
+            stage.tiling,
+            weights=weight,
+            biases=bias,
+            means=mean,
+            inverse_deviations=inverse_deviation,
+            momentum=float(momentum),
+            epsilon=float(epsilon),
+            ACTIVATION=activation if stage.applies else None,
+            **_only_if(stage.finishes, finishing) | sums | stage.flags,
+        )
 
 
 @kernel("inner", "result", "weight_gradient", "bias_gradient", adds_first=True)
@@ -70,30 +77,35 @@ def batch_norm_backward(
     from . import channels_triton
 
     grid = Grid("norm backward", source.shape, source.device)
-    parts = grid.parts(grid.tiling.summing)
+    sums = _partial_sums(grid, mean)
     if inner is None and (len(gradients) > 1 or saved is not None):
         inner = result  # Writing it once costs less than reading all its sources twice.
-    matrices = {"gradients": gradients, "source": source, "saved": saved, "inner": inner, "result": result}
-    launch = partial(
-        grid.launch,
-        channels_triton.batch_norm_backward,
-        weights=weight,
-        means=mean,
-        inverse_deviations=inverse_deviation,
-        weight_gradients=weight_gradient,
-        bias_gradients=bias_gradient,
-        partial=_partial_sums(grid, mean),
-        parts=parts,
-    )
-    launch(parts, matrices, biases=bias, ACTIVATION=activation, SUMS=True, APPLIES=not grid.tiling.summing)
-    if inner is not None:
-        matrices, bias, activation = matrices | {"gradients": [inner], "saved": None, "inner": None}, None, None
-    if grid.tiling.summing:
-        launch(grid.parts(grid.tiling.applying), matrices, biases=bias, ACTIVATION=activation, SUMS=False, APPLIES=True)
+    for stage in grid.stages():
+        activates = stage.sums or (stage.applies and inner is None)
+        incoming = gradients if activates else [source if inner is None else inner]
+        grid.launch(
+            channels_triton.batch_norm_backward,
+            stage.parts,
+            {"gradients": incoming, "source": source, "result": result}
+            | _only_if(stage.sums, {"saved": saved, "inner": inner}),
+            stage.tiling,
+            weights=weight,
+            means=mean,
+            inverse_deviations=inverse_deviation,
+            weight_gradients=weight_gradient,
+            bias_gradients=bias_gradient,
+            **_only_if(activates, {"biases": bias, "ACTIVATION": activation}) | sums | stage.flags,
+        )
 
 
-def _partial_sums(grid: Grid, like: Tensor) -> Tensor:
-    return like.new_empty(2, grid.parts(grid.tiling.summing), grid.channels)
+def _partial_sums(grid: Grid, like: Tensor) -> dict[str, Any]:
+    parts = grid.parts(grid.tiling.summing)
+    return {"partial": like.new_empty(2, parts, grid.channels), "parts": parts}
+
+
+def _only_if(used: bool, arguments: dict[str, Any]) -> dict[str, Any]:
+    """What a stage does not use is None, so that more layers share one compiled kernel."""
+    return arguments if used else dict.fromkeys(arguments)
 
 
 def _forward(flow: Flow, at: Position) -> None:

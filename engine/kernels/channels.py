@@ -5,15 +5,17 @@ of 256 channels, one row starts 256 values after the last. That distance is the 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..device.readiness import compute_capability
 from ..tape.tape import View
-from .tiling import Work, tiling_for
+from .tiling import FINISHING, Tiling, Work, tiling_for
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _MOST_VALUES = 2**30  # Addresses are 32-bit, and a last tile may reach past the end.
@@ -59,21 +61,46 @@ def is_slice_of(view: View, whole: View) -> bool:
     return same and 0 <= start <= whole.sizes[1] - length
 
 
+@dataclass(frozen=True)
+class Stage:
+    parts: int
+    tiling: Tiling
+    sums: bool = False
+    finishes: bool = False
+    applies: bool = False
+
+    @property
+    def flags(self) -> dict[str, bool]:
+        return {"SUMS": self.sums, "FINISHES": self.finishes, "APPLIES": self.applies}
+
+
 class Grid:
     """How one call is cut into programs. That depends on the shape and the card alone, so its bits never vary."""
 
     def __init__(self, work: Work, sizes: Sequence[int], device: torch.device) -> None:
         self.channels, self.rows = sizes[1], math.prod(sizes) // sizes[1]
         self.tiling = tiling_for(work, self.rows)
-        self._across, self._device = math.ceil(self.channels / self.tiling.channels), device
+        self._device = device
 
     def parts(self, per_sm: float) -> int:
         """How many programs share the rows."""
         tiles = math.ceil(self.rows * self.tiling.channels / self.tiling.values)
-        most = max(int(per_sm * _sm_count(self._device)) // self._across, 1)
+        most = max(int(per_sm * sm_count(self._device)) // math.ceil(self.channels / self.tiling.channels), 1)
         return min(math.ceil(tiles / math.ceil(tiles / most)), _MOST_ROWS_OF_GRID)  # All get about as many tiles.
 
-    def launch(self, program: Any, parts: int, matrices: dict[str, Any], /, **arguments: Any) -> None:
+    def stages(self) -> Iterator[Stage]:
+        """BatchNorm's launches."""
+        tiling = self.tiling
+        summing, applying = self.parts(tiling.summing), self.parts(tiling.applying)
+        if tiling.kernels > 1:
+            yield Stage(summing, tiling, sums=True)
+        if tiling.kernels > 2:
+            yield Stage(1, FINISHING, finishes=True)
+        yield Stage(applying, tiling, sums=tiling.kernels == 1, finishes=tiling.kernels < 3, applies=True)
+
+    def launch(
+        self, program: Any, parts: int, matrices: dict[str, Any], tiling: Tiling | None = None, /, **arguments: Any
+    ) -> None:
         """Each of `matrices` is a tensor, a list of them, or None."""
         pitches = [self.channels]
 
@@ -86,14 +113,17 @@ class Grid:
             return matrix, steady(pitch)
 
         arguments |= {name: described(matrix) for name, matrix in matrices.items()}
-        tiling = self.tiling
-        program[self._across, parts](
+        if chained := can_chain(self._device):
+            arguments["launch_pdl"] = True
+        tiling = tiling or self.tiling
+        program[math.ceil(self.channels / tiling.channels), parts](
             **arguments,
             rows=self.rows,
             channels=self.channels,
             ROWS=tiling.values // tiling.channels,
             CHANNELS=tiling.channels,
             VECTOR=math.gcd(8, *pitches),
+            CHAINED=chained,
             num_warps=tiling.warps,
         )
 
@@ -104,5 +134,11 @@ def steady(number: int) -> int:
 
 
 @cache
-def _sm_count(device: torch.device) -> int:
+def sm_count(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
+
+
+@cache
+def can_chain(device: torch.device) -> bool:
+    """From Hopper on, a kernel can start while the one before it ends: CUDA's programmatic dependent launch."""
+    return device.type == "cuda" and (compute_capability(device) or (0, 0)) >= (9, 0)

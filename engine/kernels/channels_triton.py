@@ -1,17 +1,31 @@
 """BatchNorm, biases and sums, over rows of channels. A matrix is a pointer and its pitch (see channels.py).
 
-A sum over the rows takes two kernels. In the first, each program writes the sum of its own tiles. In the second,
-every program adds those up again for itself, in one order. So there is no atomic operation and no counter to reset,
-and the bits are the same on every run. The first goes up the rows and the second down, to find them still in L2.
+BatchNorm has three stages: each program SUMS its own tiles; one order of adding those up FINISHES the statistics; and
+each program APPLIES them. A launch runs one stage or several (see tiling.py). No sum is atomic and there is no counter
+to reset, so the bits are the same on every run. The sums go up the rows and the rest down, to find them still in L2.
 
+A CHAINED kernel may start while the one before it ends, so it first waits for that one's results.
 Gradients are rounded wherever PyTorch's separate kernels would store them.
 """
 
 import triton
 import triton.language as tl
+from triton.language.extra import cuda
 
 # Sizes stay arguments, so that one compiled kernel serves every layer.
 _SIZES = ["rows", "channels", "parts"]
+
+
+@triton.jit
+def _wait(CHAINED: tl.constexpr) -> None:
+    if CHAINED:
+        cuda.gdc_wait()
+
+
+@triton.jit
+def _let_next_start(CHAINED: tl.constexpr) -> None:
+    if CHAINED:
+        cuda.gdc_launch_dependents()
 
 
 @triton.jit
@@ -99,7 +113,7 @@ def _activated(value: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 def _through_activation(gradient: tl.tensor, value: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     """`value` is the activation's input. For a ReLU, its result will do."""
     if ACTIVATION == "relu":
-        gradient = tl.where(value <= 0, 0.0, gradient.to(tl.float32)).to(gradient.dtype)
+        gradient = tl.where(value <= 0, tl.zeros_like(gradient), gradient)
     if ACTIVATION == "silu":
         exact = value.to(gradient.dtype).to(tl.float32)
         gate = tl.sigmoid(exact)
@@ -143,15 +157,24 @@ def batch_norm(
     rows: tl.tensor,
     channels: tl.tensor,
     SUMS: tl.constexpr,
+    FINISHES: tl.constexpr,
     APPLIES: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
     VECTOR: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    _wait(CHAINED)
     channel, live = _channels(channels, CHANNELS, VECTOR)
     part, stride, tiles = tl.program_id(1), tl.num_programs(1), tl.cdiv(rows, ROWS)
-    shift = _typical(source, rows, channel, live, VECTOR)
+    if SUMS or FINISHES:
+        shift = _typical(source, rows, channel, live, VECTOR)
+    if running_means is not None:  # Early, so that nothing waits for them.
+        running_mean = tl.load(running_means + channel, live & (part == 0))
+        running_variance = tl.load(running_variances + channel, live & (part == 0))
+    if APPLIES:
+        weight, bias = tl.load(weights + channel, live), tl.load(biases + channel, live)
     if SUMS:
         sums = tl.zeros((ROWS, CHANNELS), tl.float32)
         squares = tl.zeros((ROWS, CHANNELS), tl.float32)
@@ -164,19 +187,35 @@ def batch_norm(
             shifted = tl.where(inside, current.to(tl.float32) - shift[None, :], 0.0)
             sums += shifted
             squares += shifted * shifted
+        _let_next_start(CHAINED and not APPLIES)
         total, total_square = tl.sum(sums, 0), tl.sum(squares, 0)
-        if not APPLIES:
+        if not FINISHES:
             _store_partial(partial, total, channel, live, channels)
             _store_partial(partial + parts * channels, total_square, channel, live, channels)
     if APPLIES:
-        weight, bias = tl.load(weights + channel, live), tl.load(biases + channel, live)
         ahead = _load(source, _tile(part, rows, channel, live, ROWS), VECTOR)
+    if FINISHES:
+        _let_next_start(CHAINED and not APPLIES)
         if not SUMS:
             total, total_square = _totals(partial, parts, channel, live, channels, True, ROWS // 2, VECTOR)
-        offset = total / rows
-        mean, variance = shift + offset, total_square / rows - offset * offset
+        share = 1 / rows.to(tl.float32)
+        offset = total * share
+        mean, variance = shift + offset, total_square * share - offset * offset
         variance = tl.where(variance < 0, 0.0, variance)
-        inverse_deviation = 1 / tl.sqrt(variance + epsilon)
+        inverse_deviation = tl.rsqrt(variance + epsilon)
+        if part == 0:
+            tl.store(means + channel, mean, live)
+            tl.store(inverse_deviations + channel, inverse_deviation, live)
+            if running_means is not None:
+                unbiased = variance * (rows / (rows - 1))
+                tl.debug_barrier()  # Several threads hold each channel, and all must have read it.
+                tl.store(running_means + channel, (1 - momentum) * running_mean + momentum * mean, live)
+                tl.store(running_variances + channel, (1 - momentum) * running_variance + momentum * unbiased, live)
+            if counter is not None:
+                tl.atomic_add(counter, 1, tl.program_id(0) == 0, sem="relaxed")
+    elif APPLIES:
+        mean, inverse_deviation = tl.load(means + channel, live), tl.load(inverse_deviations + channel, live)
+    if APPLIES:
         for index in range(part, tiles, stride):
             current, tile = ahead, _tile(index, rows, channel, live, ROWS)
             ahead = _load(source, _tile(index + stride, rows, channel, live, ROWS), VECTOR)
@@ -184,21 +223,6 @@ def batch_norm(
             if residual is not None:
                 value += _load(residual, tile, VECTOR).to(tl.float32)
             _store(result, tile, _activated(value, ACTIVATION), VECTOR)
-        if part == stride - 1:  # It has the fewest tiles.
-            tl.store(means + channel, mean, live)
-            tl.store(inverse_deviations + channel, inverse_deviation, live)
-            if running_means is not None:
-                _blend(running_means + channel, mean, momentum, live)
-                _blend(running_variances + channel, variance * rows / (rows - 1), momentum, live)
-            if counter is not None:
-                tl.atomic_add(counter, 1, tl.program_id(0) == 0, sem="relaxed")
-
-
-@triton.jit
-def _blend(running: tl.tensor, value: tl.tensor, momentum: tl.tensor, live: tl.tensor) -> None:
-    before = tl.load(running, live)
-    tl.debug_barrier()  # Several threads hold each channel, and all must read it before one writes it.
-    tl.store(running, (1 - momentum) * before + momentum * value, live)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -219,13 +243,16 @@ def batch_norm_backward(
     rows: tl.tensor,
     channels: tl.tensor,
     SUMS: tl.constexpr,
+    FINISHES: tl.constexpr,
     APPLIES: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
     VECTOR: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """The activation's input is `saved` or, without that, computed again. `inner` keeps the gradient behind it."""
+    _wait(CHAINED)
     channel, live = _channels(channels, CHANNELS, VECTOR)
     part, stride, tiles = tl.program_id(1), tl.num_programs(1), tl.cdiv(rows, ROWS)
     mean, inverse_deviation = tl.load(means + channel, live, 0.0), tl.load(inverse_deviations + channel, live, 0.0)
@@ -246,8 +273,9 @@ def batch_norm_backward(
                 _store(inner, tile, gradient, VECTOR)
             sums += gradient.to(tl.float32)
             products += gradient.to(tl.float32) * centred
+        _let_next_start(CHAINED and not APPLIES)
         total, total_product = tl.sum(sums, 0), tl.sum(products, 0)
-        if not APPLIES:
+        if not FINISHES:
             _store_partial(partial, total, channel, live, channels)
             _store_partial(partial + parts * channels, total_product, channel, live, channels)
     if APPLIES:
@@ -256,10 +284,19 @@ def batch_norm_backward(
         incoming = gradients[0] if inner is None else inner
         first = _tile(part, rows, channel, live, ROWS)
         source_ahead, gradient_ahead = _load(source, first, VECTOR), _load(incoming, first, VECTOR)
+    if FINISHES:
+        _let_next_start(CHAINED and not APPLIES)
         if not SUMS:
             total, total_product = _totals(partial, parts, channel, live, channels, True, ROWS // 2, VECTOR)
-        slope = total_product * inverse_deviation * inverse_deviation / rows
-        average, scale = total / rows, weight * inverse_deviation
+        weight_gradient = total_product * inverse_deviation
+        if part == 0:
+            tl.store(weight_gradients + channel, weight_gradient, live)
+            tl.store(bias_gradients + channel, total, live)
+    elif APPLIES:
+        weight_gradient, total = tl.load(weight_gradients + channel, live), tl.load(bias_gradients + channel, live)
+    if APPLIES:
+        share = 1 / rows.to(tl.float32)
+        slope, average, scale = weight_gradient * inverse_deviation * share, total * share, weight * inverse_deviation
         for index in range(part, tiles, stride):
             centred, gradient = source_ahead.to(tl.float32) - mean[None, :], gradient_ahead
             later = _tile(index + stride, rows, channel, live, ROWS)
@@ -269,9 +306,6 @@ def batch_norm_backward(
                 gradient = _through_activation(gradient, value, ACTIVATION)
             value = (gradient.to(tl.float32) - average[None, :] - centred * slope[None, :]) * scale[None, :]
             _store(result, _tile(index, rows, channel, live, ROWS), value, VECTOR)
-        if part == stride - 1:
-            tl.store(weight_gradients + channel, total_product * inverse_deviation, live)
-            tl.store(bias_gradients + channel, total, live)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -285,7 +319,9 @@ def elementwise_sum(
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
     VECTOR: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    _wait(CHAINED)
     channel, live = _channels(channels, CHANNELS, VECTOR)
     if biases is not None:
         bias = tl.load(biases + channel, live).to(tl.float32)
@@ -309,8 +345,10 @@ def reduce_rows(
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
     VECTOR: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """Partial sums of a gradient, which may first go back through an activation, and into `inner`."""
+    _wait(CHAINED)
     channel, live = _channels(channels, CHANNELS, VECTOR)
     sums = tl.zeros((ROWS, CHANNELS), tl.float32)
     for index in range(tl.program_id(1), tl.cdiv(rows, ROWS), tl.num_programs(1)):

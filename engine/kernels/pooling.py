@@ -35,7 +35,7 @@ def window_of(
         return None
     window, stride, padding, dilation = (side.pop() for side in sides)
     padded = int(arguments.get("count_include_pad", True))
-    return [window, stride, padding, padded] if dilation == 1 and window <= _LARGEST_WINDOW else None
+    return [window, stride, padding, padded] if dilation == 1 and max(window, stride) <= _LARGEST_WINDOW else None
 
 
 @torch.library.custom_op("lanework::max_pool", mutates_args=())
@@ -138,6 +138,8 @@ def _launch(kernel: str, source: Tensor, result: Tensor, winners: Tensor | None,
     large, small = (source, result) if kernel == "pool" else (result, source)
 
     pixels, (size, stride, padding, padded) = result.numel() // channels, window
+    if kernel == "pool_backward":  # It counts cells of the stride's size.
+        pixels = len(result) * math.prod(math.ceil((side + padding % stride) / stride) for side in result.shape[2:])
     tiling = tiling_for("pooling" if kernel == "pool" else "pooling backward", pixels)
     tile = tiling.values // tiling.channels, tiling.channels
     programs = math.ceil(pixels / tile[0]) * math.ceil(channels / tile[1])

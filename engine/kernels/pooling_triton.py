@@ -106,28 +106,56 @@ def pool_backward(
     PIXELS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
-    """Each input pixel gathers from the windows that hold it, so nothing needs an atomic addition."""
-    at, image, y, x, channel, inside = _tile(pixels, channels, height, width, PIXELS, CHANNELS)
+    """Each input pixel gathers from the windows that hold it, so nothing needs an atomic addition.
+
+    The same windows reach a whole cell of STRIDE × STRIDE pixels, so `pixels` counts cells, and each is loaded once.
+    """
+    tall, wide = tl.cdiv(height + padding % STRIDE, STRIDE), tl.cdiv(width + padding % STRIDE, STRIDE)
+    _, image, down, across, channel, inside = _tile(pixels, channels, tall, wide, PIXELS, CHANNELS)
+    down, across = down + padding // STRIDE, across + padding // STRIDE  # Past the cells that are all padding.
     REACH: tl.constexpr = (WINDOW + STRIDE - 1) // STRIDE
-    total = tl.zeros((PIXELS, CHANNELS), tl.float32)
+    windows = ()
     for window in tl.static_range(REACH * REACH):
-        row = (y + padding) // STRIDE - (REACH - 1) + window // REACH
-        column = (x + padding) // STRIDE - (REACH - 1) + window % REACH
-        top, left = row * STRIDE - padding, column * STRIDE - padding
-        valid = inside & (row >= 0) & (row < rows) & (y - top < WINDOW)
-        valid = valid & (column >= 0) & (column < columns) & (x - left < WINDOW)
+        row, column = down - (REACH - 1) + window // REACH, across - (REACH - 1) + window % REACH
+        valid = inside & (row >= 0) & (row < rows) & (column >= 0) & (column < columns)
         pixel = (image * rows + row) * columns + column
         share = tl.load(source + pixel * pitch + channel, valid, 0.0).to(tl.float32)
         if MAXIMUM:
-            winner = tl.load(winners + pixel * channels + channel, valid, 0).to(tl.int32)
-            total += tl.where(winner == (y - top) * WINDOW + x - left, share, 0.0)
+            windows += ((share, tl.load(winners + pixel * channels + channel, valid, 0).to(tl.int32)),)  # type: ignore[assignment]
         else:
+            top, left = row * STRIDE - padding, column * STRIDE - padding
             count = _covered(top, height, padding, WINDOW, PADDED) * _covered(left, width, padding, WINDOW, PADDED)
-            divisor = tl.maximum(count, 1).to(tl.float32)
-            if (
-                result.dtype.element_ty == tl.bfloat16
-            ):  # Rounded to 8 bits, this is the exact quotient, and far quicker.
-                total += (share * (1 / divisor)).to(tl.bfloat16)
-            else:
-                total += tl.math.div_rn(share, divisor).to(result.dtype.element_ty)
-    tl.store(result + at, total.to(result.dtype.element_ty), inside)
+            windows += ((_divided(share, tl.maximum(count, 1).to(tl.float32), result.dtype.element_ty), count),)  # type: ignore[assignment]
+    for spot in tl.static_range(STRIDE * STRIDE):
+        total = tl.zeros((PIXELS, CHANNELS), tl.float32)
+        for window in tl.static_range(REACH * REACH):
+            total = _gathered(
+                total,
+                windows[window],
+                (REACH - 1 - window // REACH) * STRIDE + spot // STRIDE,
+                (REACH - 1 - window % REACH) * STRIDE + spot % STRIDE,
+                WINDOW,
+                MAXIMUM,
+            )
+        y, x = down * STRIDE + spot // STRIDE - padding, across * STRIDE + spot % STRIDE - padding
+        valid = inside & (y >= 0) & (y < height) & (x >= 0) & (x < width)
+        tl.store(
+            result + ((image * height + y) * width + x) * channels + channel, total.to(result.dtype.element_ty), valid
+        )
+
+
+@triton.jit
+def _divided(share: tl.tensor, divisor: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Rounded to bf16's 8 bits, a product with the reciprocal is the exact quotient, and far quicker."""
+    quotient = share * (1 / divisor) if dtype == tl.bfloat16 else tl.math.div_rn(share, divisor)
+    return quotient.to(dtype).to(tl.float32)
+
+
+@triton.jit
+def _gathered(
+    total: tl.tensor, window: tl.tuple, Y: tl.constexpr, X: tl.constexpr, WINDOW: tl.constexpr, MAXIMUM: tl.constexpr
+) -> tl.tensor:
+    """Add a window's share, for the pixel at Y and X from its corner."""
+    if Y < WINDOW and X < WINDOW:
+        total = tl.where(window[1] == Y * WINDOW + X, total + window[0], total) if MAXIMUM else total + window[0]
+    return total

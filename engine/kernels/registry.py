@@ -3,17 +3,18 @@
 from collections.abc import Callable
 
 from ..tape.tape import Tape
-from . import batch_norm, biases, concatenation, pooling, sums, updates
+from . import batch_norm, biases, concatenation, pooling, stem, sums, updates
 from .rule import Fault
 from .tiling import Work
 
 POOLING = pooling.RULES  # These give PyTorch's bits.
 # The backward pass comes first: once it needs no saved copy, the forward pass need not make one.
 NORMS = (batch_norm.BACKWARD_RULE, batch_norm.FORWARD_RULE)
-LAYERS = (*POOLING, *NORMS, *biases.RULES, sums.RULE, concatenation.RULE)
+LAYERS = (*POOLING, *NORMS, *biases.RULES, *stem.RULES, sums.RULE, concatenation.RULE)
 UPDATES = updates.RULES
 # Inductor fuses a bias into whatever follows it, so only these go into the graphs that it compiles.
 BESIDE_INDUCTOR = (*POOLING, *NORMS, sums.RULE_BESIDE_INDUCTOR)
+AFTER_INDUCTOR = (*stem.RULES, concatenation.RULE)  # On the recording of what it made.
 
 # Each kernel by its operations' kind, with the work whose tiling it follows.
 KERNELS: dict[str, tuple[Callable[..., object], Work]] = {
@@ -25,6 +26,8 @@ KERNELS: dict[str, tuple[Callable[..., object], Work]] = {
     "average_pool": (pooling.average_pool, "pooling"),
     "max_pool_backward": (pooling.max_pool_backward, "pooling backward"),
     "average_pool_backward": (pooling.average_pool_backward, "pooling backward"),
+    "stem_convolution": (stem.stem_convolution, "stem"),
+    "stem_weight_gradient": (stem.stem_weight_gradient, "stem backward"),
     "sgd_update": (updates.sgd_update, "update"),
     "adam_update": (updates.adam_update, "update"),
     "cast_all": (updates.cast_all, "cast"),

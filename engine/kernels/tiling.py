@@ -5,10 +5,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from itertools import product
 from typing import Literal
 
-Work = Literal["norm", "norm backward", "sum", "bias gradient", "pooling", "pooling backward", "update", "cast"]
+Work = Literal[
+    "norm",
+    "norm backward",
+    "sum",
+    "bias gradient",
+    "pooling",
+    "pooling backward",
+    "stem",
+    "stem backward",
+    "update",
+    "cast",
+]
 
 
 @dataclass(frozen=True)
@@ -16,20 +26,24 @@ class Tiling:
     values: int  # In a tile.
     warps: int
     channels: int = 1  # A tile's width. A program keeps to its channels, and takes every so-manyth tile of rows.
-    summing: float = 0  # Programs for each SM while sums are taken. At 0, one BatchNorm kernel does both stages.
+    summing: float = 0  # Programs for each SM while sums are taken. At 0, one program takes all the rows.
     applying: float = 0  # And while results are written.
+    kernels: int = 1  # That BatchNorm's three stages run in. With 2, every program finishes the statistics for itself.
 
     def __str__(self) -> str:
-        programs = " and ".join(f"{count:g}" for count in (self.summing, self.applying) if count)
-        return f"{self.values // self.channels}×{self.channels}, {self.warps} warps" + (
-            programs and f", {programs} an SM"
-        )
+        words = [f"{self.values // self.channels}×{self.channels}", f"{self.warps} warps"]
+        if programs := " and ".join(f"{count:g}" for count in (self.summing, self.applying) if count):
+            words.append(f"{programs} an SM")
+        return ", ".join(words + [f"{self.kernels} kernels"] * (self.kernels > 1))
 
 
-# For up to so many rows. Each further entry is more to compile.
+# For up to so many rows; each further entry is more to compile. These follow from each kernel's registers, and no sweep
+# has confirmed them. Programs should all fit on the SMs at once, or be so many that the last wave is short.
 _CHOSEN: dict[Work, dict[float, Tiling]] = {
-    "norm": {2048: Tiling(8192, 16, 16), math.inf: Tiling(4096, 8, 32, 2, 2)},
-    "norm backward": {2048: Tiling(8192, 16, 16), math.inf: Tiling(4096, 8, 32, 2, 2)},
+    "norm": {math.inf: Tiling(2048, 4, 32, 4, 32, 3)},
+    "norm backward": {math.inf: Tiling(2048, 4, 32, 4, 32, 3)},
+    "stem": {math.inf: Tiling(16384, 4, applying=2)},
+    "stem backward": {math.inf: Tiling(16384, 4, summing=2)},
     "sum": {math.inf: Tiling(2048, 4, 32, applying=16)},
     "bias gradient": {math.inf: Tiling(2048, 4, 32, summing=4)},
     "pooling": {math.inf: Tiling(1024, 4, 64)},
@@ -37,6 +51,7 @@ _CHOSEN: dict[Work, dict[float, Tiling]] = {
     "update": {math.inf: Tiling(1024, 4)},
     "cast": {math.inf: Tiling(4096, 4)},
 }
+FINISHING = Tiling(4096, 8, 8)  # For the second of three kernels.
 _forced: ContextVar[Tiling | None] = ContextVar("forced", default=None)
 
 
@@ -57,13 +72,14 @@ def candidates(work: Work, rows: int) -> list[Tiling]:
     """What is worth timing. A thread should have at least 8 values, to load 16 bytes at once."""
     if work in ("update", "cast"):
         return [Tiling(*tile) for tile in ((1024, 4), (2048, 4), (2048, 8), (4096, 4), (4096, 8))]
-    tiles = [(*tile, width) for tile, width in product(((1024, 4), (2048, 4), (2048, 8), (4096, 8)), (16, 32, 64))]
+    if work in ("stem", "stem backward"):
+        tiles = ((16384, 4), (16384, 8), (32768, 8))
+        return [Tiling(*tile, 1, count, count) for tile in tiles for count in (1, 2, 3, 4)]
+    shapes = [(*tile, width) for tile in ((1024, 4), (2048, 4), (2048, 8), (4096, 8)) for width in (32, 64)]
     if work in ("pooling", "pooling backward"):
-        return [Tiling(*tile) for tile in tiles if tile[2] > 16]
+        return [Tiling(*shape) for shape in shapes]
     if work in ("sum", "bias gradient"):
-        return [
-            Tiling(*tile, *((0, count) if work == "sum" else (count, 0))) for tile in tiles for count in (2, 4, 8, 16)
-        ]
-    alone = [Tiling(*tile, width) for tile, width in product(((4096, 8), (4096, 16), (8192, 16)), (8, 16))]
-    shared = [Tiling(*tile, *counts) for tile in tiles for counts in ((1, 1), (2, 2), (4, 2), (4, 4), (8, 8))]
-    return shared + alone * (rows <= 2**14)
+        return [Tiling(*shape, count, count) for shape in shapes for count in (2, 4, 8, 16)]
+    launches = ((1, 1, 2), (2, 2, 2), (4, 4, 2), (2, 32, 3), (4, 4, 3), (4, 32, 3), (8, 64, 3))
+    alone = [Tiling(values, warps, width) for values, warps, width in ((4096, 8, 8), (8192, 8, 8), (8192, 16, 16))]
+    return [Tiling(*shape, *launch) for shape in shapes for launch in launches] + alone * (rows <= 2**14)

@@ -61,7 +61,7 @@ def adam_update(
     cast: list[Tensor | None],
     averages: list[Tensor],
     squares: list[Tensor],
-    steps: list[Tensor],
+    powers: Tensor,
     rate: float | Tensor,
     settings: Mapping[str, Any],
 ) -> None:
@@ -73,13 +73,22 @@ def adam_update(
         **arguments,
         averages=_filled(averages),
         squares=_filled(squares),
-        steps=_filled(steps),
+        powers1=powers[0],
+        powers2=powers[1],
         decay=decay,
         beta1=float(settings["beta1"]),
         beta2=float(settings["beta2"]),
         epsilon=float(settings["eps"]),
-        DECAY=("weight" if settings["decoupled"] else "gradient") if decay else None,
+        DECAYS=decay != 0,
     )
+
+
+@kernel("powers")
+def adam_powers(steps: list[Tensor], settings: Mapping[str, Any], powers: Tensor) -> None:
+    """Each beta to the power of each step count. Triton's `pow` rounds otherwise, which 1 - power magnifies."""
+    counts = torch.stack(steps)
+    for name, row in zip(("beta1", "beta2"), powers, strict=True):
+        torch.pow(counts.new_full((), settings[name]), counts, out=row)
 
 
 @kernel("results")
@@ -158,11 +167,12 @@ def _update(flow: Flow, at: Position) -> None:
     whole = flow[at]
     if any(map(whole.argument, _UNCOVERED)) or not (lists := _tensor_lists(whole)):
         return
+    if whole.kind == "_fused_adam_" and whole.argument("weight_decay"):  # The kernel's decay is AdamW's.
+        return
     rate = whole.argument("lr")
     if isinstance(rate, View) and (rate.dtype != torch.float32 or not flow.is_on_device(rate)):
         return
     settings = {name: value for name, value in whole.kwargs.items() if isinstance(value, bool | int | float)}
-    settings |= {"decoupled": whole.kind == "_fused_adamw_"}
     covered = [index for index in range(len(whole.args[0])) if _covers(flow, lists, index)]
     if not covered or not _gives_pytorchs_bits(whole.kind, tuple(sorted(settings.items())), flow.device):
         return
@@ -172,12 +182,18 @@ def _update(flow: Flow, at: Position) -> None:
     narrow = next((flow[cast].args[0].dtype for cast in casts.values()), None)
     casts = {index: cast for index, cast in casts.items() if flow[cast].args[0].dtype == narrow}
     operations: list[Operation] = []
+    routine, steps, done = adam_update if "steps" in lists else sgd_update, lists.pop("steps", None), 0
+    powers = steps and flow.new_view((2, len(covered)), (len(covered), 1), torch.float32)
     for bucket in _buckets(covered):
-        own = {name: [views[index] for index in bucket] for name, views in lists.items()}
+        own: dict[str, Any] = {name: [views[index] for index in bucket] for name, views in lists.items()}
         own["cast"] = [flow[casts[index]].results[0] if index in casts else None for index in bucket]
         own["gradients"] = [flow[casts[index]].args[0] if index in casts else gradients[index] for index in bucket]
-        routine = sgd_update if "velocities" in lists else adam_update
+        if powers:
+            own["powers"], done = powers.narrow(1, done, len(bucket)), done + len(bucket)
         operations.insert(0, call(routine, whole.origin, own["cast"], **own, rate=rate, settings=settings))
+    if steps and powers:
+        counts = [steps[index] for index in covered]
+        operations.insert(0, call(adam_powers, whole.origin, [powers], steps=counts, settings=settings, powers=powers))
     if others := sorted(set(range(len(gradients))).difference(covered)):
         operations.append(
             replace(whole, args=tuple([views[n] for n in others] if views else [] for views in whole.args))
@@ -201,7 +217,8 @@ def _covers(flow: Flow, lists: Mapping[str, list[View]], index: int) -> bool:
     weight = lists["weights"][index]
     alike = all(views[index].laid_out_like(weight) for name, views in lists.items() if name != "steps")
     plain = all(views[index].dtype == torch.float32 and flow.is_on_device(views[index]) for views in lists.values())
-    return alike and plain and weight.is_dense and 0 < weight.count <= _MOST_VALUES
+    one_step = not lists.get("steps") or not lists["steps"][index].sizes
+    return alike and plain and one_step and weight.is_dense and 0 < weight.count <= _MOST_VALUES
 
 
 def _cast_of(flow: Flow, gradient: View, update: Position) -> Position | None:
@@ -232,7 +249,8 @@ def _gives_pytorchs_bits(kind: str, named: tuple[tuple[str, Any], ...], device: 
         sgd_update(*shared, own[1], settings["lr"], settings)
     else:
         operator(weights, list(gradients), first, second, [], steps, **options)
-        adam_update(*shared, own[1], own[2], steps, settings["lr"], settings)
+        adam_powers(steps, settings, powers := ours.new_empty(2, len(steps)))
+        adam_update(*shared, own[1], own[2], powers, settings["lr"], settings)
     return torch.equal(ours, theirs)
 
 

@@ -6,7 +6,6 @@ The arithmetic is that of PyTorch's fused optimizers, rounding for rounding.
 
 import triton
 import triton.language as tl
-from triton.language.extra import libdevice
 
 
 @triton.jit
@@ -89,38 +88,37 @@ def multi_tensor_sgd(
 
 @triton.jit
 def _adam(
-    tensors: tl.tuple, at: tl.tensor, inside: tl.tensor, is_cast: tl.tensor, settings: tl.tuple, DECAY: tl.constexpr
+    tensors: tl.tuple, at: tl.tensor, inside: tl.tensor, is_cast: tl.tensor, settings: tl.tuple, DECAYS: tl.constexpr
 ) -> None:
-    weights, exact, rounded, averages, squares, step = tensors
-    rate, decay, beta1, beta2, epsilon = settings
+    weights, exact, rounded, averages, squares = tensors
+    rate, decay, beta1, beta2, epsilon, power1, power2 = settings
     weight, average, square = (
         tl.load(weights + at, inside),
         tl.load(averages + at, inside),
         tl.load(squares + at, inside),
     )
-    gradient, count = _gradient(exact, rounded, is_cast, at, inside), tl.load(step)
+    gradient = _gradient(exact, rounded, is_cast, at, inside)
     tl.store(exact + at, gradient, inside & is_cast)
-    if DECAY == "gradient":
-        gradient = tl.fma(weight, decay, gradient)
-    if DECAY == "weight":
+    if DECAYS:
         weight = tl.fma(-(rate * decay), weight, weight)
     average = tl.fma(beta1, average, tl.fma(-beta1, gradient, gradient))
     square = tl.fma(beta2, square, tl.fma(-beta2, gradient * gradient, gradient * gradient))
-    step_size = tl.div_rn(rate, 1 - libdevice.pow(beta1, count))
-    scale = tl.div_rn(tl.sqrt_rn(square), tl.sqrt_rn(1 - libdevice.pow(beta2, count))) + epsilon
+    step_size = tl.div_rn(rate, 1 - power1)
+    scale = tl.div_rn(tl.sqrt_rn(square), tl.sqrt_rn(1 - power2)) + epsilon
     tl.store(averages + at, average, inside)
     tl.store(squares + at, square, inside)
     tl.store(weights + at, weight - tl.div_rn(step_size * average, scale), inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["powers1", "powers2"])
 def multi_tensor_adam(
     weights: tl.tuple,
     exact: tl.tuple,
     rounded: tl.tuple,
     averages: tl.tuple,
     squares: tl.tuple,
-    steps: tl.tuple,
+    powers1: tl.tensor,
+    powers2: tl.tensor,
     casts: tl.tuple,
     first_blocks: tl.tuple,
     counts: tl.tuple,
@@ -130,7 +128,7 @@ def multi_tensor_adam(
     beta1: tl.tensor,
     beta2: tl.tensor,
     epsilon: tl.tensor,
-    DECAY: tl.constexpr,
+    DECAYS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     slot, start, left = _locate(first_blocks, counts, BLOCK)
@@ -142,13 +140,13 @@ def multi_tensor_adam(
         _picked(rounded, slot),
         _picked(averages, slot),
         _picked(squares, slot),
-        _picked(steps, slot),
     )
-    settings, is_cast, index = (rate, decay, beta1, beta2, epsilon), _picked(casts, slot) != 0, tl.arange(0, BLOCK)
+    settings = rate, decay, beta1, beta2, epsilon, tl.load(powers1 + slot), tl.load(powers2 + slot)
+    is_cast, index = _picked(casts, slot) != 0, tl.arange(0, BLOCK)
     if left >= BLOCK:
-        _adam(tensors, start + index, index >= 0, is_cast, settings, DECAY)
+        _adam(tensors, start + index, index >= 0, is_cast, settings, DECAYS)
     else:
-        _adam(tensors, start + index, index < left, is_cast, settings, DECAY)
+        _adam(tensors, start + index, index < left, is_cast, settings, DECAYS)
 
 
 @triton.jit

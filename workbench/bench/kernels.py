@@ -10,7 +10,7 @@ import multiprocessing
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import astuple, fields
+from dataclasses import astuple, fields, replace
 from pathlib import Path
 
 import torch
@@ -86,15 +86,15 @@ def representatives(calls: Sequence[KernelCall]) -> list[KernelCall]:
 
 def compile_side_by_side(calls: Sequence[KernelCall], device: torch.device) -> None:
     """Into Triton's cache, with a process a core."""
-    wanted = {
-        (call.kind, call.variant, tiling.values, tiling.warps, tiling.channels, not tiling.summing): (
-            call,
-            tiling,
-            device,
-        )
-        for call in calls
-        for tiling in candidates(call.work, call.rows)
-    }
+
+    def compiled_as(call: KernelCall, tiling: Tiling) -> tuple[object, ...]:
+        """Only the first convolution's kernels are compiled for their sizes, and for the number of programs."""
+        if call.work in ("stem", "stem backward"):
+            return call, tiling
+        return call.kind, call.variant, replace(tiling, summing=0, applying=0)
+
+    pairs = ((call, tiling) for call in calls for tiling in candidates(call.work, call.rows))
+    wanted = {compiled_as(call, tiling): (call, tiling, device) for call, tiling in pairs}
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         list(pool.map(_compile, *zip(*wanted.values(), strict=True)))
 

@@ -37,7 +37,7 @@ NETWORKS: dict[str, dict[str, Any]] = {
     "hf:gpt2-small": _TEXT | {"batch": 4, "input_shape": (512,)},
     "hf:llama-small": _TEXT | {"batch": 4, "input_shape": (512,)},
 }
-_SCHEDULES = ("eager", "serial", "auto", OWN, FUSED)
+_SCHEDULES = ("eager", "serial", "branch-parallel", "auto", OWN, FUSED)
 _AT_A_TIME = 5  # Each holds its peers' graphs on the GPU, and needs some cores to compile with.
 
 
@@ -108,6 +108,7 @@ def _any_killed(workers: Sequence[BaseProcess]) -> bool:
 
 def _work(settings: Settings, path: Path, phases: Phases) -> None:
     from lanework.engine.compiler.compiler import Compiling
+    from lanework.engine.device.hardware import choose_device
     from lanework.engine.experiment.experiment import explain, run_experiment
 
     from ..jobs.networks import load_workload
@@ -124,6 +125,8 @@ def _work(settings: Settings, path: Path, phases: Phases) -> None:
     exit_status, error = 1, None
     phases.begin()
     try:
+        if choose_device(settings.device).type != "cuda":
+            settings = settings.model_copy(update={"schedules": tuple(one for one in _SCHEDULES if one != OWN)})
         run = run_experiment(
             load_workload(settings), settings, on_progress=progress, on_partial=lambda r: save_run(r, path)
         )

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...device.hardware import is_out_of_memory
 from ...device.torch_private import TritonKernel, compile_graph, intercepting_inductor, running_source_nodes
 from ...errors import UnavailableError, first_line
-from ...kernels import concatenation
+from ...kernels import registry
 from ...kernels.flow import Flow
 from ...kernels.pooling import require_triton
 from ...kernels.rule import apply_rules
@@ -67,7 +67,7 @@ def _record(step: Step, fragments: int) -> Tape:
     run()  # Each kernel tunes itself on its first launch.
     with intercepting_inductor(_launch):
         flow = Flow(with_withheld_operations(record_once(run, step.model, step.inputs).tape))
-    apply_rules([concatenation.RULE], flow, correct_faults=True)
+    apply_rules(registry.AFTER_INDUCTOR, flow, correct_faults=True)
     return allocate_late(flow.as_tape())
 
 

@@ -5,13 +5,14 @@ Run as a program, with TRITON_INTERPRET=1, it checks the kernels on the CPU.
 
 import copy
 from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
+from functools import partial
 from unittest.mock import patch
 
 import torch
 from torch import nn
 
 from lanework.engine.kernels import updates
+from lanework.engine.kernels.tiling import Tiling, tiled_by
 from lanework.engine.planning.placement import around_critical_path
 from lanework.engine.recording.recorder import record_once
 from lanework.engine.rewrites import own_kernels
@@ -49,6 +50,10 @@ def branching():
     layers = {name: nn.Conv2d(29, 8, 1, bias=name == "a") for name in "abc"}
     biased = {"stem": nn.Conv2d(4, 8, 1), "biased": nn.Conv2d(8, 5, 1)}
     return Net(forward, left=unit(8), right=unit(8), pool=nn.MaxPool2d(3, 1, 1), **biased, **layers)
+
+
+def stem(size, stride, bias):
+    return nn.Sequential(nn.Conv2d(3, 24, size, stride, 1, bias=bias), nn.ReLU(inplace=True))
 
 
 class TinyStep:
@@ -98,23 +103,20 @@ def pretending_a_gpu():
 
 
 def check_in_interpreter():
-    import triton.language as tl
-
-    from lanework.engine.kernels import updates_triton
-    from lanework.engine.kernels.tiling import Tiling, tiled_by
-
-    updates_triton.libdevice = SimpleNamespace(pow=lambda base, power: tl.exp(power * tl.log(base + 0 * power)))
     sgd = {"momentum": 0.9, "weight_decay": 0.1, "nesterov": True}
-    two_kernels, one_kernel = Tiling(64, 1, 8, 1, 1.5), Tiling(128, 1, 8)
+    one_kernel, two_kernels, three_kernels = Tiling(128, 1, 8), *(Tiling(64, 1, 8, 1, 1.5, n) for n in (2, 3))
     with pretending_a_gpu():
         for build, tiling, options in (
-            (residual, two_kernels, sgd),
+            (residual, three_kernels, sgd),
             (residual, one_kernel, {"optimizer": torch.optim.AdamW, "eps": 1e-2}),
             (branching, two_kernels, {"momentum": 0.9}),
         ):
             with tiled_by(tiling):
                 step = TinyStep(build, **options)
                 step.assert_replays(step.rewritten(), steps=1, rtol=1e-4, atol=1e-5)
+        for size, stride, bias in ((7, 2, False), ((3, 2), 1, True)):
+            step = TinyStep(partial(stem, size, stride, bias), dtype=torch.float16, size=(2, 3, 9, 8), momentum=0.9)
+            step.assert_replays(step.rewritten(own_kernels.use_own_kernels), steps=1, rtol=1e-2, atol=1e-3)
 
 
 if __name__ == "__main__":

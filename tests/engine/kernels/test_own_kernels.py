@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -11,11 +12,15 @@ from torch import nn
 
 from lanework.engine import Settings, run_experiment
 from lanework.engine.analysis.speedup import matched_share
+from lanework.engine.kernels import updates
 from lanework.engine.kernels.batch_norm import batch_norm, batch_norm_backward
 from lanework.engine.kernels.channels import pitch_of
+from lanework.engine.planning.races import check_races
 from lanework.engine.rewrites import own_kernels
-from lanework.engine.tape.effects import operation_graph
-from tests.engine.kernels.own_steps import TinyStep, branching, pretending_a_gpu, residual, unit
+from lanework.engine.schedules.recipe import Options, recipe_for
+from lanework.engine.spec.schedules import ScheduleSpec
+from lanework.engine.tape.effects import normalises_over_batch, operation_graph
+from tests.engine.kernels.own_steps import TinyStep, branching, pretending_a_gpu, residual, stem, unit
 from tests.training import Net, compile_for, delays, head, make_trainer, make_workload
 
 
@@ -103,9 +108,37 @@ def test_other_normalisations_stay_with_pytorch(norm):
     )
 
 
-@pytest.mark.parametrize("options", [{"momentum": 0}, {"maximize": True}])
+@pytest.mark.parametrize(
+    "options", [{}, {"momentum": 0.9, "maximize": True}, {"optimizer": torch.optim.Adam, "weight_decay": 0.1}]
+)
 def test_other_updates_stay_with_pytorch(options):
-    assert kinds_of(rewritten(residual, **options))["_fused_sgd_"] == 1
+    with pretending_a_gpu():
+        assert sum(op.kind.startswith("_fused") for op in TinyStep(residual, **options).rewritten().operations) == 1
+
+
+def test_an_update_that_misses_one_of_pytorch_s_bits_stays_out(monkeypatch):
+    def one_bit_off(weights, gradients, cast, velocities, rate, settings):
+        torch.ops.aten._fused_sgd_(weights, gradients, velocities, **settings)
+        weights[0][0] = weights[0][0].nextafter(weights[0][0] + 1)
+
+    monkeypatch.setattr(updates, "sgd_update", one_bit_off)
+    monkeypatch.setattr(own_kernels, "covers", lambda device: True)
+    monkeypatch.setattr(own_kernels, "require_triton", lambda device: None)
+    assert kinds_of(TinyStep(residual, momentum=0.7).rewritten())["_fused_sgd_"] == 1
+
+
+@pytest.mark.parametrize("schedule", ["pipelined", "batch-parallel", "intra-layer+branch-parallel"])
+def test_other_schedules_rewrite_and_place_its_tape_without_a_race(schedule):
+    trainer, settings = make_trainer(classifier(), "cpu", precision="bf16", optimizer="adamw")
+    recipe = recipe_for(ScheduleSpec.parse(f"{schedule}+own-kernels"), Options.of(settings, trainer.device))
+    tape = trainer.record(recipe.fragments)
+    with pretending_a_gpu():
+        for rewrite in recipe.rewrites:
+            tape = rewrite(tape)
+    graph = operation_graph(tape)
+    check_races(graph, recipe.place(graph, switches=recipe.switches))
+    assert kinds_of(tape)["batch_norm"] == 8 * recipe.fragments and any(map(normalises_over_batch, tape.operations))
+    assert ("adam_update" in kinds_of(tape)) == (schedule != "batch-parallel")
 
 
 def test_a_card_that_is_not_covered_keeps_its_tape():
@@ -154,7 +187,7 @@ def test_a_step_with_own_kernels_is_pytorch_s(build, size, without_tf32):
         (torch.optim.SGD, {"momentum": 0.9}),
         (torch.optim.SGD, {"momentum": 0.8, "weight_decay": 0.01, "nesterov": True}),
         (torch.optim.AdamW, {"capturable": True}),
-        (torch.optim.Adam, {"capturable": True, "weight_decay": 0.01}),
+        (torch.optim.Adam, {"capturable": True}),
     ],
 )
 def test_updates_and_their_casts_give_pytorch_s_bits_even_after_weights_are_loaded(
@@ -186,6 +219,15 @@ def test_the_variance_is_stable_and_the_bits_repeat(rows):
     first = once()
     torch.testing.assert_close(first[0].double(), 1 / values.double().std(0, correction=0), rtol=1e-4, atol=0)
     torch.testing.assert_close([once() for _ in range(5)], [first] * 5, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("size", "stride", "bias"), [(7, 2, False), (3, 2, True), ((3, 5), 1, True), (4, 4, False)])
+def test_the_first_convolution_is_pytorch_s_within_rounding(size, stride, bias):
+    step = TinyStep(partial(stem, size, stride, bias), "cuda", dtype=torch.float16, size=(9, 3, 63, 70), momentum=0.9)
+    tape = step.rewritten(own_kernels.use_own_kernels)
+    assert not any(kind.startswith("convolution") for kind in kinds_of(tape)) and kinds_of(tape)["pad_images"] == 1
+    step.assert_replays(tape, rtol=1e-2, atol=1e-4)
 
 
 def classifier():
