@@ -26,7 +26,7 @@ from .options import flag, with_settings_flags
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 _SUITES = (
-    "peers, branch, stock, fragments, accumulation, recorded, "
+    "peers, kernels, tiles, branch, stock, fragments, accumulation, recorded, "
     "trust, techniques, puzzles, simulator, planning, default-run, pages, traces"
 )
 

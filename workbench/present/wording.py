@@ -4,6 +4,7 @@ import re
 
 from lanework.engine.analysis.speedup import best
 from lanework.engine.runs.run import Check, Run, RunHeader, ScheduleResult, Timing
+from lanework.engine.spec.schedules import OWN_KERNELS
 
 NOT_AVAILABLE = "not available"
 DASH = "–"
@@ -39,7 +40,7 @@ def interval(timing: Timing) -> str:
 
 
 def rewrites(result: ScheduleResult) -> str:
-    return "fusion" if result.fused else "rewrites"
+    return "fusion" if result.fused else "own kernels" if OWN_KERNELS in result.spec_run else "rewrites"
 
 
 def check_word(check: Check) -> str:
