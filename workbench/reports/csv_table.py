@@ -11,10 +11,9 @@ from ..present import wording
 
 
 def csv_table(run: Run) -> bytes:
-    """A run in which no schedule finished gets one row, to say so."""
     marks = {"status": run.status, "disturbed": run.disturbed, "error": run.error}
-    rows = [_about(run) | row | marks for row in [_figures(run, result) for result in run.results] or [{}]]
-    return as_csv(rows, list(rows[0]))
+    rows = [_about(run) | _figures(run, result) | marks for result in run.results]
+    return as_csv(rows, list(rows[0]) if rows else ())
 
 
 def as_csv(rows: Iterable[Mapping[str, object]], columns: Sequence[str]) -> bytes:

@@ -25,11 +25,6 @@ def test_a_run_that_cannot_be_trusted_is_marked_everywhere_and_has_no_winner(mar
     assert ["lw-best" in run_html(one, False, "") for one in (RUN, run)] == [True, False]
 
 
-def test_a_run_with_no_results_still_says_why():
-    (row,) = csv_rows(RUN.model_copy(update={"status": "failed", "error": "Out of memory.", "results": ()}))
-    assert (row["status"], row["error"]) == ("failed", "Out of memory.")
-
-
 def test_a_runs_repr_is_short():
     assert len(repr(RUN)) < 200 and len(str(RUN)) < 200 and len(repr(RUN.results)) < 600
     assert RUN.network in repr(RUN) and "'serial': " in repr(RUN)
