@@ -22,6 +22,7 @@ from ..store import Entry
 from . import display, picker
 
 _CHANGES = ("lanes", "layer", "speed")
+_compared: dict[Entry, list[calibration.Comparison]] = {}
 
 
 def show() -> None:
@@ -39,8 +40,19 @@ def show() -> None:
         )
     lanes, module, speed = _controls(results[schedule], columns[1:])
     display.show(_view(entry, schedule, lanes, module, speed))
-    on_gpus = (one for one in picker.readable_entries().values() if one.header and one.header.device.type == "cuda")
-    display.show(_errors(tuple(on_gpus)), key="errors")
+    _show_errors()
+
+
+def _show_errors() -> None:
+    entries = [one for one in picker.readable_entries().values() if one.header and one.header.device.type == "cuda"]
+    place = st.empty()
+    for number, entry in enumerate(entries, 1):
+        if entry not in _compared:
+            # Reading them all takes seconds. Each update lets Streamlit break off if a control has moved.
+            place.caption(f"Checking the simulator against run {number} of {len(entries)}")
+            _compared[entry] = _comparisons(entry)
+    place.empty()
+    display.show(_errors(tuple(entries)), key="errors")
 
 
 def _left_out(run: Run) -> str:
@@ -110,7 +122,6 @@ def _view(entry: Entry, schedule: str, lanes: int, module: str, speed: float) ->
     )
 
 
-@lru_cache(maxsize=1024)
 def _comparisons(entry: Entry) -> list[calibration.Comparison]:
     try:
         return calibration.compare([entry.load()])
@@ -120,6 +131,6 @@ def _comparisons(entry: Entry) -> list[calibration.Comparison]:
 
 @lru_cache(maxsize=1)
 def _errors(entries: tuple[Entry, ...]) -> str:
-    comparisons = [one for entry in entries for one in _comparisons(entry)]
+    comparisons = [one for entry in entries for one in _compared[entry]]
     card = next(entry.header.device.name for entry in entries if entry.recorded and entry.header)
     return render("simulator_error", sentences=error_sentences(comparisons), errors=error_table(comparisons), card=card)
