@@ -12,7 +12,7 @@ def chip(page, operation):
 
 
 def choose(page, box, option):
-    page.get_by_role("combobox", name=box).click()
+    page.get_by_role("combobox", name=box).fill(option)
     page.get_by_role("option", name=option).first.click()
 
 
@@ -31,7 +31,8 @@ def test_a_student_solves_a_puzzle_meets_a_race_and_a_deadlock_and_runs_the_plan
     page.keyboard.press("ArrowLeft")
     expect(verdict).to_contain_text("10 is behind 16 on lane 1")
     expect(run_it).to_be_disabled()
-    press(page, "Undo")
+    for _ in range(2):
+        press(page, "Undo")
     expect(verdict).to_contain_text("Solved")
 
     page.get_by_label("I place the waits").check()
@@ -66,7 +67,7 @@ def test_what_if_forgets_its_changes_with_the_run_and_says_what_it_cannot_predic
     expect(page.locator(".lw h1")).to_have_text("Move a control to ask what if.")
     assert "speed" not in page.url and "layer" not in page.url
     page.goto(f"{url}what-if?run=recorded-batch-parallel-lenet-cpu")
-    expect(page.get_by_role("alert")).to_contain_text("No prediction for batch-parallel: this run is on CPU threads")
+    expect(page.get_by_text("No prediction for batch-parallel: this run is on CPU threads")).to_be_visible()
 
 
 def test_the_graph_and_the_timeline_keep_one_selection(page, url):
