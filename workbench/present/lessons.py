@@ -13,7 +13,7 @@ from lanework.engine.analysis.speedup import factors
 from lanework.engine.runs.run import Run, ScheduleResult
 
 from ..store import recorded_run
-from .charts.bars import speedup_bars, utilization_bars
+from .charts.bars import accumulation_bars, speedup_bars, utilization_bars
 from .charts.network import network_payload
 from .charts.timeline import Panel, end_to_end_panel, measured_panel, timeline_payload
 from .render import render, standalone
@@ -169,11 +169,16 @@ def _pipelines() -> Lesson:
             f"Eight fragments reach only {times(most.speedup)}: overlap gains {times(parts.overlap)} there, but small "
             f"kernels waste the GPU, so on one lane that step takes {times(1 / (parts.rewrites or 1))} as long as "
             "serial's.",
+            "But a batch that does not fit in memory must be cut anyway, into micro-batches whose gradients are added "
+            "up. Against that gradient accumulation on one lane, the cutting is already paid for: four fragments "
+            f"take {number(shown.one_lane_step_ms, 'ms')} in turn and {_ms(shown)} in a pipeline, a gain of "
+            f"{times(factors(runs[4], shown).overlap)}. Each one under way holds its own activations, so --accumulate "
+            "lets only two run at a time, unless --in-flight allows more.",
             "Below are four fragments, a colour each, moving down the stages and back up. On average a stage sits in a "
             f"bubble {percent(1 - busy / spans.span_us)} of the time.",
         ],
         [measured_panel(runs[4], _result(runs[4], "serial"))],
-        speedup_bars({str(pieces): result for pieces, result in results.items()}, "fragments"),
+        accumulation_bars({str(pieces): result for pieces, result in results.items()}),
         colour="fragment",
     )
 

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from lanework.engine.analysis.overlap import overlap_of
+from lanework.engine.spec.settings import Settings
 from lanework.workbench.present import lessons
 from lanework.workbench.store import recorded_run
 
@@ -125,6 +126,10 @@ def test_pipelines_offer_the_fastest_case():
     assert lesson.right == "1 fragment" and lesson.says("1 fragment, at #×") == speedups["1"]
     total, overlap, cost = map(lesson.says, ("reach only #×", "overlap gains #× there", "takes #× as long"))
     assert total == speedups["8"] == about(overlap / cost)
+    accumulating = labelled(lesson.charts[0][1:])
+    in_turn, piped, gain = lesson.says("take # ms in turn and # ms in a pipeline, a gain of #×")
+    assert (piped, gain, overlap) == (pipeline.step_ms, accumulating["4"], accumulating["8"])
+    assert gain == about(in_turn / piped) and Settings(network="").in_flight == 2
     assert lesson.says("into # stages") == len(pipeline.lanes)
     assert {bar.fragment for bar in pipeline.bars} - {None} == {0, 1, 2, 3}
     busy_us = [overlap_of(b for b in pipeline.bars if b.lane == n).busy_us for n in range(len(pipeline.lanes))]
