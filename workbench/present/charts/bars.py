@@ -43,9 +43,7 @@ def _over_a_baseline(bars: list[go.Bar], x_title: str, y_title: str) -> go.Figur
         "line": {"color": GREY, "dash": "dot"},
     }
     y_axis = {"range": [0, 1.2 * max(1, *(gain for bar in bars for gain in bar.y))]}
-    return figure(
-        bars, x_title, y_title, 250, xaxis={"type": "category"}, yaxis=y_axis, shapes=[serial]
-    )
+    return figure(bars, x_title, y_title, 250, xaxis={"type": "category"}, yaxis=y_axis, shapes=[serial])
 
 
 def utilization_bars(results: Sequence[ScheduleResult]) -> go.Figure:

@@ -45,7 +45,7 @@ def figure(traces: list[Any], x_title: str, y_title: str, height: int = 260, **l
         "paper_bgcolor": "rgba(0,0,0,0)",
         "plot_bgcolor": "rgba(0,0,0,0)",
         "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
-        "xaxis": axis | {"title": {"text": x_title, "standoff": 6, "font": {"size": 13}}} | layout.pop("xaxis", {}),
-        "yaxis": axis | {"title": {"text": y_title, "standoff": 6, "font": {"size": 13}}} | layout.pop("yaxis", {}),
+        "xaxis": axis | {"title": {"text": x_title, "standoff": 6}} | layout.pop("xaxis", {}),
+        "yaxis": axis | {"title": {"text": y_title, "standoff": 6}} | layout.pop("yaxis", {}),
     }
     return go.Figure(traces, base | layout)

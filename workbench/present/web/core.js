@@ -83,7 +83,12 @@ Lanework.widgets.figure = async (node, figure) => {
   const plot = element("div");
   node.append(plot, exportButtons(node.dataset.name, plotToSvg(plot), () => traceLegend(figure.data)));
   const font = { family: FONT, color: INK, size: 13 * textScale(node) };
-  const draw = () => Plotly.react(plot, figure.data, { ...figure.layout, font, width: node.clientWidth }, { displayModeBar: false });
+  const titled = (axis) => axis && { ...axis, title: { ...axis.title, font } };
+  const draw = () => {
+    const { height, xaxis, yaxis } = figure.layout;
+    const sized = { font, width: node.clientWidth, height: height * Math.max(textScale(node), 1), xaxis: titled(xaxis), yaxis: titled(yaxis) };
+    return Plotly.react(plot, figure.data, { ...figure.layout, ...sized }, { displayModeBar: false });
+  };
   node.update = (newer) => {
     figure = newer;
     return draw();
