@@ -53,7 +53,11 @@ class UnreplayableError(TapeError):
         super().__init__(self.blockers)
 
     def __str__(self) -> str:
-        return "\n".join(map(str, self.blockers))
+        """A layer's lines that block for one cause stand together."""
+        lines: dict[tuple[str, str], list[SourceLine]] = {}
+        for one in self.blockers:
+            lines.setdefault((one.cause, one.subject), []).extend(one.lines)
+        return "\n".join(str(Blocker(*key, tuple(dict.fromkeys(found)))) for key, found in lines.items())
 
 
 class RaceError(RunError):

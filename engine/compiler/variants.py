@@ -28,7 +28,7 @@ MOST_VARIANTS = 16
 _SURVEYED = 24
 _TOO_MANY = (
     f"it reads a tensor's value in Python, which has more than {MOST_VARIANTS} answers in {_SURVEYED} batches. "
-    "Each would need a replay of its own. Keep the choice in tensors, as torch.where does"
+    "Each would need a replay of its own. Keep the choice in tensors, as torch.where(mask, a, b) does"
 )
 
 

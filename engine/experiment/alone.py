@@ -164,15 +164,16 @@ def _on_any_batch(
     with Replays(compiled, executor, lambda step: Compiler(step).compile(chosen, options)) as replays:
         yield replays.run
     timed, *others = replays.steps_by_variant
-    if others:
-        real = f", and {replays.real_steps} took plain PyTorch, as there were more answers still" * bool(
-            replays.real_steps
-        )
-        trainer.notes.append(
-            f"{spec}: Python reads the batch in {compiled.tape.premises[0].origin}, so each answer has a replay of its "
-            f"own, checked before use. The times and memory are those of the replay that took {timed} of the steps; "
-            f"{sum(others)} took {'another' if len(others) == 1 else f'{len(others)} others'}{real}."
-        )
+    cut = f" Cut into {compiled.fragments} fragments," if compiled.fragments > 1 else " Of them,"
+    note = (
+        f"Python reads the batch in {compiled.tape.premises[0].origin}, so each answer has a replay of its own, "
+        f"checked before use. The run took {timed + sum(others) + replays.real_steps} steps.{cut} {timed} used the "
+        f"replay whose time and memory are shown, and {sum(others)} used another."
+    )
+    if replays.real_steps:
+        note += f" The other {replays.real_steps} took plain PyTorch, as there were too many answers."
+    if others and note not in trainer.notes:
+        trainer.notes.append(note)
 
 
 def _train(

@@ -30,7 +30,9 @@ def blockers_in(recording: Recording, *, asks_first: bool = False) -> Iterator[B
             continue
         cause = f"it {peek.how}. Those values change from step to step, and a replay would freeze whatever followed"
         yield Blocker(
-            f"{cause} from them. Keep the choice in tensors, as torch.where does", str(peek.origin), peek.lines
+            f"{cause} from them. Keep the choice in tensors, as torch.where(mask, a, b) does",
+            str(peek.origin),
+            peek.lines,
         )
 
 

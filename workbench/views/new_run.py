@@ -193,7 +193,7 @@ def _recipe_settings() -> dict[str, Any]:
     return {
         "accumulate": accumulate,
         "in_flight": in_flight if accumulate > 1 else _DEFAULTS.in_flight,
-        "weight_decay": number("Weight decay", "weight_decay", 0.0, format="%g", placeholder="the optimizer's own"),
+        "weight_decay": number("Weight decay", "weight_decay", 0.0, format="%g", placeholder="automatic"),
         "weights": file("First weights", "weights", "fresh; or a file, or pretrained"),
         "save_weights": file("Save weights as", "save_weights", "such as trained.safetensors"),
     }

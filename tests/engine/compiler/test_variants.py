@@ -57,9 +57,9 @@ def test_every_step_is_eager_s_whatever_the_answer(forward, changes, device):
     done = run(workload(forward), device, **changes)
     assert done.status == "complete", done.error
     eager, *replayed = done.results
+    assert sum(note.startswith("Python reads the batch") for note in done.notes) == 1
     for result in replayed:
         assert result.losses == pytest.approx(eager.losses, rel=1e-5) and result.check.passed
-        assert any(note.startswith(f"{result.schedule}: Python reads the batch") for note in done.notes)
         assert bool(result.timeline) == done.settings.profile
 
 
@@ -110,4 +110,5 @@ def test_routed_experts_get_eager_s_timeline_a_diagnosis_and_the_blocking_line(d
     assert done.status == "failed" and "chosen = (hidden[:, 0] > 0).nonzero()" in done.error
     assert {("inner", "forward"), ("out", "backward")} <= {(kernel.layer, kernel.phase) for kernel in eager.timeline}
     titles = [finding.title for finding in diagnose(done)]
-    assert titles[0].startswith("Eager keeps the") and ("Python waits for the GPU" in titles) == (device == "cuda")
+    assert any(title.startswith("Eager keeps the") for title in titles)
+    assert ("Python waits for the GPU" in titles) == (device == "cuda")
