@@ -6,7 +6,6 @@ import os
 import secrets
 import socket
 import threading
-import time
 import webbrowser
 from contextlib import suppress
 from importlib import import_module
@@ -21,20 +20,18 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-from streamlit.runtime.media_file_manager import MediaFileManager
 from streamlit.web.bootstrap import load_config_options
 
 from lanework.engine.errors import InputError
 
 from .. import privacy
 from ..present import terminal, web
-from . import access
+from . import access, streamlit_patches
 from .puzzle_route import puzzle_answer
 
 LOOPBACK = "127.0.0.1"
 MAX_UPLOAD_MB, HOSTED_MAX_UPLOAD_MB = 500, 50
 _COLLECT_AFTER = 100_000  # New objects between garbage collections. At Python's 700, loading a run triggers hundreds.
-_DOWNLOAD_LIFE_S = 30
 _PORTS = range(8501, 8601)
 _OPTIONS: dict[str, Any] = {
     "browser.gatherUsageStats": False,
@@ -87,7 +84,7 @@ def serve(host: str | None, port: int | None, *, open_browser: bool) -> None:
     terminal.say(f"Lanework is at {url} (Ctrl-C stops it)")
     if lecturer:
         terminal.say(f"The lecturer's link, which can cancel and delete any run, is {lecturer} (keep it to yourself)")
-    _keep_downloads_alive()
+    streamlit_patches.apply()
     gc.set_threshold(_COLLECT_AFTER)
     threading.Thread(target=_warm_up, daemon=True).start()
     if open_browser:
@@ -132,22 +129,6 @@ def _offline_components(app: ASGIApp) -> ASGIApp:
         await app(scope, receive, send_with_policy if scope.get("path", "").startswith("/component/") else send)
 
     return serve_offline
-
-
-def _keep_downloads_alive() -> None:
-    """Streamlit deletes a generated download after two reruns of anyone's page, and the run board reruns all the time.
-
-    It has no setting for that, so its sweep is spaced out. A file outlives the first sweep that finds it.
-    """
-    sweep, last = MediaFileManager.remove_orphaned_files, time.monotonic()
-
-    def sweep_seldom(self: MediaFileManager) -> None:
-        nonlocal last
-        if time.monotonic() - last > _DOWNLOAD_LIFE_S:
-            last = time.monotonic()
-            sweep(self)
-
-    MediaFileManager.remove_orphaned_files = sweep_seldom  # type: ignore[method-assign]
 
 
 def _warm_up() -> None:

@@ -8,7 +8,9 @@ from ..server.job_board import board
 from ..server.tickets import Ticket
 from . import display, progress
 
-_REDRAW_S = 1.0  # On a CPU, the browser draws with the cores that the run is being timed on.
+# Seldom, since a browser may draw on the cores that are being timed; and out of step with the strip's polls, since one
+# that meets another is dropped.
+_REDRAW_S = 0.83
 
 
 @st.fragment(run_every=_REDRAW_S)

@@ -64,6 +64,10 @@ def test_runs_are_served_in_order_and_belong_to_who_asked(new_page, url, server_
         ada.wait_for_timeout(2000)  # A slow connection asks late, after many reruns of the strip.
         assert "branchy" in ada.request.get(download.value.url).text()
 
+        for menu, title, words in (("Measure", "Runs", "Saved runs"), ("Explain", "Traces", "To record a trace")) * 2:
+            open_page(bo, menu, title)  # A poll that crossed a change of page once broke the page.
+            expect(bo.get_by_text(words)).to_be_visible()
+
         bars(ada).first.get_by_role("button", name="Cancel").click()
         expect(bars(ada)).to_have_text([re.compile("yours, 1st in line")])
         expect(bars(bo)).to_have_text([re.compile("mini-inception · (?!yours)"), re.compile("yours, 2nd in line")])
