@@ -11,7 +11,8 @@ from lanework.engine.compiler import search
 from lanework.engine.compiler.compiled_step import CompiledStep
 from lanework.engine.measure import timing
 from lanework.engine.schedules import resource_aware
-from lanework.engine.spec.schedules import SCHEDULES, Part
+from lanework.engine.schedules.recipe import Options
+from lanework.engine.spec.schedules import SCHEDULES, Part, ScheduleSpec
 from tests.training import Net, assert_trains_like_eager, compile_for, conv, head, make_trainer, two_branches
 
 
@@ -132,3 +133,26 @@ def test_what_it_really_chooses_trains_like_eager(device, without_tf32):
         two_branches(), device, "auto", budget=2 if device == "cpu" else 20, lanes=None
     )
     assert compiled.search.chosen in {one.schedule for one in compiled.search.attempts}
+
+
+@pytest.mark.parametrize(
+    ("fuse", "own_kernels", "first"),
+    [
+        (False, False, ["branch-parallel", "branch-parallel+own-pooling"]),
+        (False, True, ["branch-parallel+own-kernels", "branch-parallel+own-kernels+fastest-alone"]),
+        (True, False, ["branch-parallel+fused", "branch-parallel+own-kernels", "branch-parallel+fused+fastest-alone"]),
+    ],
+)
+def test_on_a_gpu_it_tries_the_likeliest_gains_first_and_other_bits_only_if_asked(
+    monkeypatch, fuse, own_kernels, first
+):
+    trainer, settings = make_trainer(two_branches(), "cpu", fuse=fuse)
+    monkeypatch.setattr(search.Searcher, "_on_gpu", True)
+    monkeypatch.setattr(search, "find_spec", lambda name: name)
+    searcher = search.Searcher(trainer, trainer.record(), None, Options.of(settings, trainer.device), own_kernels)
+    leader = search._Candidate(ScheduleSpec.parse(first[0]))
+    tried = [str(change(leader).spec) for change in searcher._changes(lambda: 60.0)]
+    assert tried[: len(first)] == first
+    words = {word for name in tried for word in name.split("+")}
+    assert not words & {"barriers", "partitioned", "intra-layer"}
+    assert fuse or own_kernels or not words & {"own-kernels", "fastest-alone", "fastest-together"}
