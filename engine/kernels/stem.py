@@ -167,9 +167,9 @@ def _backward(flow: Flow, at: Position) -> None:
 
 
 def _has_room(device: torch.device) -> bool:
-    return (
-        device.type != "cuda" or torch.cuda.get_device_properties(device).shared_memory_per_block_optin >= _SHARED_BYTES
-    )
+    if device.type != "cuda":
+        return True
+    return getattr(torch.cuda.get_device_properties(device), "shared_memory_per_block_optin", 0) >= _SHARED_BYTES
 
 
 def _power_of_two(least: int) -> int:

@@ -19,6 +19,7 @@ from ...recording.origins import OriginTracker, attributed_by
 from ...recording.recorder import record_once, run_routine
 from ...recording.step import Pass, Step
 from ...tape.tape import Origin, Routine, Tape
+from ..own_kernels import covers
 from . import graph_rewrites
 from .allocations import allocate_late
 from .fx_graph import PassGraph, graph_of
@@ -67,12 +68,13 @@ def _record(step: Step, fragments: int) -> Tape:
     run()  # Each kernel tunes itself on its first launch.
     with intercepting_inductor(_launch):
         flow = Flow(with_withheld_operations(record_once(run, step.model, step.inputs).tape))
-    apply_rules(registry.AFTER_INDUCTOR, flow, correct_faults=True)
+    apply_rules(registry.AFTER_INDUCTOR if covers(step.device) else (), flow, correct_faults=True)
     return allocate_late(flow.as_tape())
 
 
 def _compiled(graph: PassGraph) -> Pass:
-    use_own_kernels(graph.module.graph, graph.origins, graph.inputs[0].device)
+    if covers(device := graph.inputs[0].device):
+        use_own_kernels(graph.module.graph, graph.origins, device)
     graph_rewrites.read_back_from_concatenations(graph.module.graph)
     pin_draws(graph.module.graph)
     graph.module.recompile()

@@ -92,7 +92,7 @@ class _Description:
         if node.target == operator.getitem:
             return args[0][args[1]]  # type: ignore[index]
         value = node.meta.get("val")
-        if isinstance(node.target, Operator) and _is_view(node):
+        if isinstance(node.target, Operator) and (_is_view(node) or _reshapes_in_place(node)):
             return node.target(args[0].detach(), *args[1:], **kwargs)  # type: ignore[union-attr]
         if isinstance(node.target, Operator) and isinstance(value, Tensor) and (writes := declared_writes(node.target)):
             named = dict(zip(parameter_names(node.target), args, strict=False)) | kwargs
@@ -115,7 +115,12 @@ class _Description:
 
 
 def _is_view(node: fx.Node) -> bool:
-    return isinstance(node.target, Operator) and (node.target.is_view or torch.Tag.inplace_view in node.target.tags)
+    return isinstance(node.target, Operator) and node.target.is_view and not declared_writes(node.target)
+
+
+def _reshapes_in_place(node: fx.Node) -> bool:
+    """Such as `t_`. It counts as an operation, since it must run just once."""
+    return isinstance(node.target, Operator) and torch.Tag.inplace_view in node.target.tags
 
 
 class _Editor:
@@ -138,6 +143,8 @@ class _Editor:
                     self._gone[node] = None
                 elif any(one in self._gone for one in node.all_input_nodes):
                     node.args, node.kwargs = fx.node.map_arg((node.args, node.kwargs), self._current)
+                    if _reshapes_in_place(node):  # Views that are taken again must find the shape as it was.
+                        node.update_arg(0, self._graph.call_function(torch.ops.aten.alias.default, node.args[:1]))
         for node in reversed(self._gone):
             self._graph.erase_node(node)
 

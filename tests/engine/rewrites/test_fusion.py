@@ -7,6 +7,7 @@ from torch import nn
 from lanework.engine import Settings, run_experiment
 from lanework.engine.analysis.speedup import matched_share
 from lanework.engine.kernels import pooling_fault
+from lanework.engine.kernels.rule import Kernel
 from lanework.engine.recording.origins import OriginTracker
 from lanework.engine.recording.recorder import record_once, run_routine
 from lanework.engine.rewrites import own_kernels
@@ -101,6 +102,31 @@ def test_one_kernel_rule_serves_tapes_and_graphs_alike():
     )
     assert ours == theirs and len(ours) == 8
     assert Counter(op.kind for op in in_graph if "norm" not in op.kind) == {"cat": 1, "_to_copy": 11 + 5}
+
+
+def test_views_of_an_own_kernel_s_result_survive_in_the_graph(monkeypatch):
+    """The kernel is PyTorch's here. One view is taken before the ReLU, and one changes the result's shape in place."""
+
+    def by_pytorch(
+        kernel, source, residual, weight, bias, mean, variance, counter, momentum, eps, activation, *results
+    ):
+        computed = torch.native_batch_norm(source, weight, bias, mean, variance, True, momentum, eps)
+        for result, value in zip(results, (computed[0].relu(), *computed[1:]), strict=True):
+            result.copy_(value)
+
+    def work():
+        early = (normalised := norm(images))[:, :2]
+        normalised.relu_().transpose_(2, 3)
+        return [early * 2, normalised + 1, normalised * 3]
+
+    norm, images = nn.BatchNorm2d(4).requires_grad_(False), torch.randn(2, 3, 5, 4).permute(0, 3, 1, 2)
+    with (tracker := OriginTracker(norm)).following():
+        traced = graph_of(work, tracker, images.device)
+    use_own_kernels(traced.module.graph, traced.origins, images.device)
+    traced.module.recompile()
+    monkeypatch.setattr(Kernel, "__call__", by_pytorch)
+    assert "withheld" in traced.module.code and "relu" not in traced.module.code
+    torch.testing.assert_close(traced.module(*traced.inputs), work())
 
 
 def test_branches_fill_their_slices_of_one_buffer_without_waiting_for_each_other():
