@@ -7,6 +7,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..device import ranks
+from ..device.torch_private import unwatched
+from ..errors import RunError
 from ..recording.origins import attributed_by
 from ..runs.run import ALL_REDUCE
 from ..tape.tape import Origin
@@ -38,6 +40,15 @@ def average_over_ranks(loss: Tensor, parameters: Sequence[nn.Parameter]) -> Tens
             for parameter, piece in zip(bucket, flat.split([p.numel() for p in bucket]), strict=True):
                 parameter.grad = piece.as_strided(parameter.shape, parameter.stride())
     return loss
+
+
+def require_same_gradients(parameters: Sequence[nn.Parameter]) -> None:
+    """If the batch steers Python, ranks may use other layers. Their all-reduces would then not pair up."""
+    own = hash(tuple(parameter.grad is None for parameter in parameters)) % 2**52
+    with unwatched():
+        differ = ranks.agreed(own) != -ranks.agreed(-own)
+    if differ:
+        raise RunError("The ranks' batches reached different parameters. Have each step use all of them.")
 
 
 def _buckets(parameters: Sequence[nn.Parameter]) -> list[list[nn.Parameter]]:

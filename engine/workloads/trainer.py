@@ -19,7 +19,7 @@ from ..recording.recorder import uncompiled
 from ..recording.step import Pass, Step
 from ..spec.settings import DTYPE_NAMES, PRETRAINED, Settings
 from ..tape.tape import LOSS_KEY, Key, Tape, Tensors
-from .all_reduce import average_over_ranks
+from .all_reduce import average_over_ranks, require_same_gradients
 from .as_given import evaluating, start_training
 from .data.datasets import load_data
 from .data.feed import Feed
@@ -45,6 +45,7 @@ class Trainer(Step):
     """Holds the model, its optimizers, and the input tensors that every step reads its batch from."""
 
     owns_device = True
+    reads_batch = True  # Until its first step shows otherwise.
     _compiling = staticmethod(uncompiled)
 
     def __init__(self, workload: Workload, settings: Settings, device: torch.device) -> None:
@@ -102,6 +103,8 @@ class Trainer(Step):
         try:
             for index, turn in enumerate(self.turns):
                 losses.append(_take_pass(passes[index], turn) if passes else self._backward(turn, fragments))
+                if ranks.count() > 1 and self.reads_batch:
+                    require_same_gradients(turn.parameters)
                 if ranks.active():
                     losses[-1] = average_over_ranks(losses[-1], turn.parameters)
                 self._scale.step(turn.optimizer)
