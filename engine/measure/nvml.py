@@ -22,7 +22,7 @@ METRICS = tuple(name for name in NvmlSample.model_fields if name != "time_s")
 ENERGY = "energy_j_per_step"
 # Utilization and power are averages over the recent past, so the first readings describe other work.
 _STALE_S, _WINDOW_S, _PERIOD_S = 0.5, 1.1, 0.1
-# On a card with GPM metrics, only utilization lags for long. The rest are read while it settles, if steps are short.
+# On a card with GPM metrics only utilization lags so long. If steps are short, the rest are read while it settles.
 _QUICK_STALE_S, _QUICK_WINDOW_S, _UTILIZATION_STALE_S, _SHORT_STEP_S = 0.1, 0.65, 0.4, 0.02
 _ENERGY_PERIOD_S = 0.015
 _GPM_METRICS = {
@@ -114,7 +114,9 @@ class _Reader:
             if time.perf_counter() < settled_at:
                 del readers["utilization_percent"]
             values = {name: self._attempt(read, name) for name, read in readers.items()}
-            values |= self._attempt(self._read_gpm, *_GPM_METRICS) or {}
+            gpm = self._attempt(self._read_gpm, *_GPM_METRICS) or {}
+            if self._samples or "utilization_percent" in readers:  # An early first interval reads low.
+                values |= gpm
             if not stop.is_set():
                 self._samples.append(NvmlSample(time_s=round(time_s, 3), **values))
                 on_reading(self._samples[-1])

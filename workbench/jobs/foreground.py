@@ -26,7 +26,7 @@ def run_with_progress(orders: Sequence[Order], title: str, rank: int | None = No
             bar = progress.add_task("", total=1.0, title=title)
             while (status := job.wait(0.1)).state == "running":
                 progress.update(bar, completed=status.done, description=status.message)
-            return status
+            return job.wait()
     except KeyboardInterrupt:
         return job.cancel() if rank is None else job.cancel(_STOPPED_BY_TORCHRUN)
     finally:

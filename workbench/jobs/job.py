@@ -9,6 +9,8 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 
+import psutil
+
 from lanework.engine.errors import LaneworkError
 from lanework.engine.runs.folders import device_lock
 from lanework.engine.runs.outline import Outline
@@ -17,22 +19,32 @@ from lanework.engine.runs.run_file import load_run, save_run
 
 from .messages import Limits, Loss, Order, Reading, Request, Status, parse_report
 
-# By default, an OpenMP thread spins for milliseconds between operators. Beside one busy program it then spins on the
-# core that its partner needs, and serial slows down many times over. The first is for GNU's OpenMP, the second for
-# LLVM's and Intel's. Both are read when PyTorch is imported, and the user's own values win.
-_BRIEF_SPINNING = {"GOMP_SPINCOUNT": "3000", "KMP_BLOCKTIME": "1"}
+_SPINS_A_CORE, _LAPTOP_CORES = 1500, 8
 
 Worker = subprocess.Popen[bytes]
 
 
 def start_worker(*, preload: bool = False) -> Worker:
     """With `preload`, it does its imports while it waits for a job. It touches no GPU until then."""
-    spinning = {} if "OMP_WAIT_POLICY" in os.environ else _BRIEF_SPINNING
     # -P keeps the user's folder, which may hold a `random.py` of its own, off the import path.
     command = [sys.executable, "-P", "-m", "lanework.workbench.jobs.worker", str(os.getpid()), *["preload"] * preload]
+    environment = _brief_spinning() | dict(os.environ)
     return subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=spinning | dict(os.environ), start_new_session=True
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, start_new_session=True
     )
+
+
+def _brief_spinning() -> dict[str, str]:
+    """Settings for GNU's OpenMP, and for LLVM's and Intel's. They are read when PyTorch is imported.
+
+    By default a thread spins for milliseconds between operators. Beside one busy program it then spins on the core
+    that its partner needs, and serial slows down many times over. But waking many sleeping threads is slow too, and
+    would weaken serial on a large machine, which keeps the default.
+    """
+    cores = psutil.cpu_count(logical=False) or 1
+    if "OMP_WAIT_POLICY" in os.environ or cores > _LAPTOP_CORES:
+        return {}
+    return {"GOMP_SPINCOUNT": str(_SPINS_A_CORE * max(cores, 2)), "KMP_BLOCKTIME": "1"}
 
 
 class Job:
@@ -55,7 +67,7 @@ class Job:
         self._cancellation: str | None = None
         self._process = worker or start_worker()
         # Not Thread.join: once Ctrl-C has interrupted that, Python 3.11 takes the thread for ended.
-        self._ended = threading.Event()
+        self._ended, self._settled = threading.Event(), threading.Event()
         request = Request(orders=self.orders, lock=device_lock(), limits=limits, rank=rank, outline_only=outline_only)
         threading.Thread(target=self._follow, args=(request,), daemon=True).start()
 
@@ -69,6 +81,11 @@ class Job:
 
     def wait(self, timeout_s: float | None = None) -> Status:
         self._ended.wait(timeout_s)
+        return self.status
+
+    def outcome(self) -> Status:
+        """Like `wait`, but a complete job need not wait for its process to give the GPU back, which is slow."""
+        self._settled.wait()
         return self.status
 
     def cancel(self, message: str = "The run was cancelled.") -> Status:
@@ -88,6 +105,9 @@ class Job:
             match parse_report(line) if line.endswith(b"\n") else None:
                 case Status() as last if last.state == "running":
                     self.status = last
+                case Status(state="complete") as last:
+                    self.status = last
+                    self._settled.set()
                 case Loss(schedule=schedule, loss=loss):
                     self.losses.setdefault(schedule, []).append(loss)
                 case Reading(schedule=schedule, sample=sample):
@@ -100,6 +120,7 @@ class Job:
             last = self._interrupted(last)
         self._close_files(last)
         self.status = last
+        self._settled.set()
         self._ended.set()
 
     def _end_group_with_worker(self) -> None:

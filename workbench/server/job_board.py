@@ -121,7 +121,7 @@ class Board:
         self._preload_soon()
 
     def _finish(self, ticket: Ticket, job: Job) -> None:
-        status = job.wait()
+        status = job.outcome()
         with self._lock:
             if ticket.active:
                 ticket.update(state=status.state, message=status.message)

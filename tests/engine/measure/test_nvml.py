@@ -40,8 +40,10 @@ def test_an_older_card_lacks_sm_activity_and_keeps_the_rest(monkeypatch):
     assert "Not Supported" in readings.unavailable["memory_mib"]
 
 
-def test_a_newer_card_is_read_sooner_but_its_stale_utilization_is_left_out(monkeypatch):
+def test_a_newer_card_is_read_sooner_but_its_stale_readings_are_left_out(monkeypatch):
     started = time.perf_counter()
+
+    activity = iter([0, 20, *[50] * 20])  # The first call only starts an interval.
 
     def utilization(_):
         return SimpleNamespace(gpu=99 if time.perf_counter() - started > 0.39 else 5)
@@ -52,7 +54,7 @@ def test_a_newer_card_is_read_sooner_but_its_stale_utilization_is_left_out(monke
         monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", unsupported)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetUtilizationRates", utilization)
     monkeypatch.setattr(nvml._Reader, "_start_gpm", lambda _: [])
-    monkeypatch.setattr(nvml._Reader, "_read_gpm", lambda _: {"sm_activity_percent": 50})
+    monkeypatch.setattr(nvml._Reader, "_read_gpm", lambda _: {"sm_activity_percent": next(activity)})
     monkeypatch.setattr(nvml._Reader, "_power_w", lambda _: 200)
     heard = []
     readings = nvml.sample_during(ten_steps, "GPU-1", heard.append)

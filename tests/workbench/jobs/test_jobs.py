@@ -120,9 +120,12 @@ def test_a_run_that_is_being_written_is_told_from_one_that_was_abandoned(home):
     assert not store.is_being_written(entry)
 
 
-@pytest.mark.parametrize(("own", "spins"), [({}, "3000"), ({"OMP_WAIT_POLICY": "ACTIVE"}, None)])
-def test_a_workers_threads_spin_briefly_unless_the_user_says_otherwise(monkeypatch, own, spins):
+@pytest.mark.parametrize(
+    ("cores", "own", "spins"), [(2, {}, "3000"), (16, {}, None), (2, {"OMP_WAIT_POLICY": "ACTIVE"}, None)]
+)
+def test_on_a_small_machine_threads_spin_briefly_unless_the_user_says_otherwise(monkeypatch, cores, own, spins):
     """Beside one busy program, OpenMP's default made serial 40 times slower."""
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: cores)
     for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT"):
         monkeypatch.delenv(name, raising=False)
     for name, value in own.items():

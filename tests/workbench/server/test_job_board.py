@@ -30,7 +30,7 @@ def started(monkeypatch):
         def cancel(self, message):
             self.end("cancelled", message)
 
-        def wait(self):
+        def outcome(self):
             self._ended.wait()
             return self.status
 
