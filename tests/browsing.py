@@ -58,4 +58,4 @@ def click_bar(page, words):
 
 
 def faint_bars(page):
-    return page.evaluate(f"{PLOT}.data[0].marker.color.filter((colour) => colour.endsWith('21')).length")
+    return page.evaluate(f"{PLOT}.data[0].marker.color.filter((colour) => colour.endsWith('33')).length")

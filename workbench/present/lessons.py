@@ -172,8 +172,8 @@ def _pipelines() -> Lesson:
             "But a batch that does not fit in memory must be cut anyway, into micro-batches whose gradients are added "
             "up. Against that gradient accumulation on one lane, the cutting is already paid for: four fragments "
             f"take {number(shown.one_lane_step_ms, 'ms')} in turn and {_ms(shown)} in a pipeline, a gain of "
-            f"{times(factors(runs[4], shown).overlap)}. Each one under way holds its own activations, so --accumulate "
-            "lets only two run at a time, unless --in-flight allows more.",
+            f"{times(factors(runs[4], shown).overlap)}. Here all four are under way at once, each with its own "
+            "activations. To save memory, Lanework's accumulation allows only two unless it is asked for more.",
             "Below are four fragments, a colour each, moving down the stages and back up. On average a stage sits in a "
             f"bubble {percent(1 - busy / spans.span_us)} of the time.",
         ],
@@ -250,8 +250,8 @@ def _transformer() -> Lesson:
     return Lesson(
         run,
         parallel,
-        "This small transformer has no branches: each layer needs the result of the one before. On one lane, a step "
-        f"takes {_ms(_result(run, 'serial'))}.",
+        "This small transformer has no branches: its shortcuts do no work, and each layer needs the result of the "
+        f"one before. On one lane, a step takes {_ms(_result(run, 'serial'))}.",
         f"How much faster is it on {parallel.lanes} lanes?",
         ["No faster: nothing can run side by side", "About 1.5×", "About 3×"],
         _nearest(guesses, parallel.speedup),

@@ -40,7 +40,8 @@ def _over_a_baseline(bars: list[go.Bar], x_title: str, y_title: str) -> go.Figur
         "x1": 1,
         "y0": 1,
         "y1": 1,
-        "line": {"color": GREY, "dash": "dot"},
+        "line": {"color": GREY, "dash": "dot", "width": 1},
+        "layer": "below",
     }
     y_axis = {"range": [0, 1.2 * max(1, *(gain for bar in bars for gain in bar.y))]}
     return figure(bars, x_title, y_title, 250, xaxis={"type": "category"}, yaxis=y_axis, shapes=[serial])

@@ -56,7 +56,7 @@ function predictedChart(puzzle, { plan, slots, predicted, races }, width) {
   return element("svg:svg", { width, height: floor + AXIS, role: "img", "aria-label": "The predicted timeline" },
     element("svg:rect", { x: LEFT, y: TOP, width: width - LEFT - 4, height: floor - TOP, fill: "none", stroke: GREY, "stroke-dasharray": "5 4" }),
     text("Predicted", { y: 13, "font-weight": 650 }), axis,
-    plan.lanes.map((_, lane) => text(`lane ${lane}`, { y: TOP + (lane + 0.5) * ROW + 4.5 })), bars, marks,
+    plan.lanes.map((_, lane) => text(`lane ${lane}`, { y: TOP + (lane + 0.5) * ROW + 4.5 })), bars, predicted != null && marks,
     plan.waits.map(([own, awaited]) => link(awaited, own, { class: "lw-wait", stroke: "currentColor", opacity: 0.7 })),
     races.map(([first, second]) => link(first, second, { stroke: "var(--bad)", "stroke-width": 2, "stroke-dasharray": "4 2" })),
     predicted == null && text("No timeline: this step would never end.", { x: (LEFT + width) / 2, y: (TOP + floor) / 2 + 5, "text-anchor": "middle", class: "lw-bad" }));

@@ -190,7 +190,7 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
     const [from, to] = range(), pixels = Math.max(node.clientWidth - margin.l - margin.r, 100), pixel = (to - from) / pixels;
     bars = visibleBars(panels, from, to, pixel);
     // Bars outside the highlight are faint. A bar that merges several kernels fades with its idle share.
-    const alpha = (bar) => (!bar.lit ? 0.13 : (bar.panel.predicted ? 0.5 : 1) * Math.max(Math.min(bar.busy / (bar.end - bar.start) || 1, 1), 0.4));
+    const alpha = (bar) => (!bar.lit ? 0.2 : (bar.panel.predicted ? 0.5 : 1) * Math.max(Math.min(bar.busy / (bar.end - bar.start) || 1, 1), 0.4));
     const barTrace = {
       type: "bar", orientation: "h", width: ROW - 3, textposition: "none", hoverinfo: "text",
       base: bars.map((bar) => bar.start / 1000),
