@@ -77,6 +77,15 @@ def unwatched() -> Iterator[None]:
         yield
 
 
+def has_final_buckets(module: torch.nn.parallel.DistributedDataParallel) -> bool:
+    """It orders them anew, once, after it has seen a backward pass."""
+    return bool(module._has_rebuilt_buckets)
+
+
+def has_communication_hook(module: torch.nn.parallel.DistributedDataParallel) -> bool:
+    return bool(module._comm_hooks)
+
+
 def global_hooks() -> list[dict[int, Any]]:
     """Those that every module runs."""
     hooks = vars(torch.nn.modules.module)

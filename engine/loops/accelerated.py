@@ -4,7 +4,7 @@ import math
 import os
 import time
 import warnings
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -18,20 +18,21 @@ from ..errors import InputError, RunError, UnreplayableError
 from ..runs.folders import new_run_path
 from ..runs.run_file import save_run
 from ..spec.schedules import AUTO, EAGER, FUSED, ScheduleSpec
-from ..spec.settings import MAX_BATCH, Settings
+from ..spec.settings import Settings
 from .arguments import Arguments
 from .audit import AuditClock
-from .call import Call, record_call
-from .case import Case, first_look, read_modes
+from .call import record_call
+from .case import read_modes
+from .learning import OTHER_ANSWER, Learner
 from .measured_run import measure_replay
-from .replay import Replay
+from .replay import Replay, WrongGuess
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-_REPLAYS_KEPT = 2  # Each holds a step's worth of memory.
-_PATIENCE = 20  # Calls in a row without a replay, before a warning.
-_LOOK_EVERY = 16  # After that, only so often is a call watched, which slows it.
+# They share their working memory, but each holds its own gradients.
+_REPLAYS_KEPT, _STALE_KEPT = 8, 1
+_MOST_DOUBT = 3
 _LOSSES_KEPT = 2000
 
 
@@ -42,12 +43,14 @@ def accelerate(
     schedule: str = AUTO,
     lanes: int | None = None,
     budget_s: float | None = None,
+    fallback: bool = False,
 ) -> "AcceleratedStep[Parameters, Result]":
     """Wrap a function that takes one training step, `optimizer.step()` included, in one that takes it faster.
 
     The first three calls run `step` itself, and the second and third are recorded. Later calls with the same
     shapes replay it under `schedule`. Any other call runs `step` itself. A step that a replay would not
-    repeat exactly raises RunError, which names each cause and its line.
+    repeat exactly raises RunError, which names each cause and its line. With `fallback`, it warns
+    once instead, and runs as it is from then on.
     """
     optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
     if not callable(step) or not optimizers or not all(isinstance(one, Optimizer) for one in optimizers):
@@ -57,16 +60,25 @@ def accelerate(
         raise InputError(f"accelerate takes unfused schedules of the whole batch, such as auto, and not {schedule}.")
     name = getattr(step, "__name__", type(step).__name__)
     settings = Settings.parse(network=name, schedules=(schedule,), lanes=lanes, budget=budget_s)
-    return AcceleratedStep(step, optimizers, settings)  # type: ignore[arg-type]
+    return AcceleratedStep(step, optimizers, settings, fallback=fallback)  # type: ignore[arg-type]
 
 
 class AcceleratedStep(Generic[Parameters, Result]):
-    def __init__(self, step: Callable[Parameters, Result], optimizers: list[Optimizer], settings: Settings) -> None:
-        self._step, self._optimizers, self._settings = step, optimizers, settings
+    def __init__(
+        self,
+        step: Callable[Parameters, Result],
+        optimizers: list[Optimizer],
+        settings: Settings,
+        *,
+        fallback: bool = False,
+    ) -> None:
+        self._step, self._optimizers, self._settings, self._fallback = step, optimizers, settings, fallback
+        self._learner = Learner(step, optimizers, settings)
         self._ready: dict[Replay, AuditClock] = {}  # The most recently used last.
-        self._learning: Case | None = None
-        self._recorded: Call | None = None  # Its first recording.
-        self._calls = self._misses = 0
+        self._pool: Any = None
+        self._refusal: RunError | None = None  # Only with `fallback`.
+        self._calls = 0
+        self._not_replayed: Counter[str] = Counter()  # By reason.
         self._choosing_s = 0.0  # What the last call's guards took, for the benchmark.
         self._losses: deque[Tensor] = deque(maxlen=_LOSSES_KEPT)
 
@@ -78,18 +90,27 @@ class AcceleratedStep(Generic[Parameters, Result]):
         return searches[0].chosen if searches else self._settings.schedules[-1] if replay else None
 
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        started, self._calls = time.perf_counter(), self._calls + 1
-        arguments, modes = Arguments(args, kwargs), read_modes(self._optimizers)
-        replay = self._replay_for(arguments, modes)
+        started, self._calls, replay = time.perf_counter(), self._calls + 1, None
+        if not self._refusal:
+            try:
+                arguments, modes = Arguments(args, kwargs), read_modes(self._optimizers, self._learner.parallel)
+                if not (replay := self._replay_for(arguments, modes)):
+                    arguments.outline(self._learner.names)  # What cannot be followed is refused before the step.
+            except UnreplayableError as error:
+                self._refuse(error)
+        if self._refusal:
+            self._not_replayed["the step cannot be replayed"] += 1
+            return self._step(*args, **kwargs)
         self._choosing_s = time.perf_counter() - started
-        if not replay:
-            return self._noting_loss(self._learn(arguments, modes))
-        clock = self._ready[replay] = self._ready.pop(replay)
-        self._learning, self._recorded, self._misses = None, None, 0
-        if clock.is_due(len(self._ready)):
-            return self._noting_loss(self._audit(replay, arguments))
-        clock.note_replay(self._calls)
-        return self._noting_loss(replay(arguments))
+        return self._noting_loss(self._replay(replay, arguments) if replay else self._learn(arguments, modes))
+
+    def explain(self) -> str:
+        """How many calls were replayed, and why the others were not."""
+        replayed = self._calls - self._not_replayed.total()
+        under = f", under {self.schedule}" if self.schedule else ""
+        reasons = [f"{count} ran as written, because {why}." for why, count in self._not_replayed.most_common()]
+        refusal = [str(self._refusal)] if self._refusal else []
+        return "\n".join([f"{replayed} of {self._calls} calls were replayed{under}.", *reasons, *refusal])
 
     def save_run(self, path: str | os.PathLike[str] | None = None) -> Path:
         """Time and trace the replay beside serial, without training, and save that Run, by default in the workbench."""
@@ -106,69 +127,82 @@ class AcceleratedStep(Generic[Parameters, Result]):
                 return replay
         return None
 
-    def _learn(self, arguments: Arguments, modes: tuple[object, ...]) -> Any:
-        """Of three calls that are alike, the first is watched, the second recorded, and the third checks that."""
-        case, first = self._learning, self._recorded
-        self._learning = self._recorded = None
-        self._count_miss(case, arguments, modes)
-        if not (case and case.takes(arguments, modes) and case.guards.hold()):
-            arguments.outline(None)  # An argument that cannot be followed is refused before the step is taken.
-            if self._misses > _PATIENCE and self._misses % _LOOK_EVERY:
-                return self._step(*arguments.given[0], **arguments.given[1])
-            result, self._learning = first_look(self._step, self._optimizers, arguments)
-        elif first is None:
-            result, self._recorded = record_call(case, arguments, None)
-            self._learning = case
+    def _replay(self, replay: Replay, arguments: Arguments) -> Any:
+        clock = self._ready[replay] = self._ready.pop(replay)
+        if clock.is_due(len(self._ready)):
+            return self._audit(replay, arguments)
+        try:
+            result = replay(arguments)
+        except WrongGuess:
+            replay.doubt += 1
         else:
-            result = self._make_replay(case, first, arguments)
-        return result
+            replay.doubt = max(replay.doubt - 1, 0)
+            self._learner.note_replay()
+            clock.note_replay(self._calls)
+            return result
+        if replay.doubt > _MOST_DOUBT:  # The other answer is the usual one, as after a GradScaler's first overflows.
+            self._drop(replay)
+        self._not_replayed[OTHER_ANSWER] += 1
+        return self._step(*arguments.given[0], **arguments.given[1])
 
-    def _make_replay(self, case: Case, first: Call, arguments: Arguments) -> Any:
-        replay = Replay(case, first, self._settings_for(first, arguments.tensors))
-        assert replay.observation
-        started = time.perf_counter()
-        result, _ = record_call(case, arguments, first, replay.observation)
-        cost_s = time.perf_counter() - started - replay.observation.spent_s
-        for stale in list(self._ready)[: max(len(self._ready) + 1 - _REPLAYS_KEPT, 0)]:
-            self._drop(stale)
-        replay.start()
-        self._ready[replay] = AuditClock(cost_s)
-        return result
+    def _learn(self, arguments: Arguments, modes: tuple[object, ...]) -> Any:
+        cases = [replay.case for replay in self._ready]
+        lesson = self._learner.take(arguments, modes, cases, has_room=len(cases) < _REPLAYS_KEPT)
+        self._not_replayed[lesson.why] += 1
+        if lesson.futile:
+            message = f"The step runs as it is, not replayed, because {lesson.why} from call to call."
+            warnings.warn(f"{message} Pass what changes as a tensor of one shape.", stacklevel=3)
+        try:
+            if lesson.blockers:
+                raise UnreplayableError(lesson.blockers)
+            if lesson.replay:
+                self._start(lesson.replay)
+                self._ready[lesson.replay] = AuditClock(lesson.recording_s)
+        except RunError as error:
+            self._refuse(error)
+        return lesson.result
+
+    def _start(self, replay: Replay) -> None:
+        ScheduleSpec.parse(self._settings.schedules[-1]).require_device(replay.case.device.type)
+        stale = [other for other in self._ready if not other.case.guards.hold()]
+        for other in stale[:-_STALE_KEPT]:
+            self._drop(other)
+        if len(self._ready) == _REPLAYS_KEPT:
+            self._drop(next(iter(self._ready)))
+        if replay.case.device.type == "cuda" and not self._ready:  # A pool ends with its last graph.
+            self._pool = torch.cuda.graph_pool_handle()
+        replay.start(self._pool)
 
     def _audit(self, replay: Replay, arguments: Arguments) -> Any:
         started, clock = time.perf_counter(), self._ready[replay]
-        try:
-            result, _ = record_call(replay.case, arguments, replay.call)
-        except UnreplayableError as error:
-            self._drop(replay)
-            raise RunError(
-                f"An audit at call {self._calls} found that the step no longer does what was recorded, through "
-                f"something that the guards cannot see. Calls {clock.replayed_from} to {self._calls - 1} were "
-                f"replayed, and may have trained wrongly; this one ran as written.\n{error}"
-            ) from None
+        result, call = record_call(replay.case, arguments, replay.call)
+        self._not_replayed["it was being audited"] += 1
         self._ready[replay] = AuditClock(time.perf_counter() - started)
+        if call.answers.given != replay.call.answers.given:  # It went the other way, which shows nothing.
+            self._ready[replay].replayed_from = clock.replayed_from
+        elif call.blockers:
+            self._drop(replay)
+            self._refuse(
+                RunError(
+                    f"An audit at call {self._calls} found that the step no longer does what was recorded, through "
+                    f"something that the guards cannot see. Calls {clock.replayed_from} to {self._calls - 1} were "
+                    f"replayed, and may have trained wrongly; this one ran as written.\n"
+                    f"{UnreplayableError(call.blockers)}"
+                )
+            )
         return result
+
+    def _refuse(self, error: RunError) -> None:
+        if not self._fallback:
+            raise error
+        self._refusal = error
+        for replay in list(self._ready):
+            self._drop(replay)
+        warnings.warn(f"The step runs as it is from now on, not replayed.\n{error}", stacklevel=4)
 
     def _drop(self, replay: Replay) -> None:
         del self._ready[replay]
         replay.close()
-
-    def _settings_for(self, call: Call, given: list[Tensor]) -> Settings:
-        views = (view for operation in call.tape.operations for view in operation.views())
-        halved = any(view.dtype in (torch.bfloat16, torch.float16) for view in views)
-        batch = next((len(tensor) for tensor in given if tensor.dim()), 1)
-        facts = {"precision": "bf16" if halved else "fp32", "batch": min(max(batch, 1), MAX_BATCH)}
-        ScheduleSpec.parse(self._settings.schedules[-1]).require_device(call.tape.device.type)
-        return self._settings.model_copy(update=facts)
-
-    def _count_miss(self, last: Case | None, arguments: Arguments, modes: tuple[object, ...]) -> None:
-        self._misses += 1
-        if self._misses == _PATIENCE:
-            cause = "an argument's shape or Python value"
-            if last and last.takes(arguments, modes):
-                cause = next((f"'{guard.label}'" for guard in last.guards.changed()), "a gradient")
-            message = f"The step runs as it is, not replayed, because {cause} changes from call to call."
-            warnings.warn(f"{message} Pass what changes as a tensor of one shape.", stacklevel=4)
 
     def _noting_loss(self, result: Any) -> Result:
         scalars = (

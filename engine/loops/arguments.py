@@ -34,13 +34,16 @@ class Arguments:
         self._opaque: dict[Path, object] = {}
         self._walk((), self.given)
 
-    def outline(self, names: Container[str] | None) -> dict[Path, object]:
-        """Without the fields that the step's code never names, such as file names. None: no name is known yet."""
+    def outline(self, names: Container[str], *, strict: bool = True) -> dict[Path, object]:
+        """Without the fields that the step's code never names, such as file names.
+
+        If `strict`, it raises UnreplayableError for anything else that is neither a tensor nor a plain value.
+        """
 
         def is_read(path: Path) -> bool:
-            return all(names is not None and step in names for step in path if isinstance(step, _Field))
+            return all(step in names for step in path if isinstance(step, _Field))
 
-        for value in (value for path, value in self._opaque.items() if is_read(path)):
+        for value in (value for path, value in self._opaque.items() if strict and is_read(path)):
             cause = f"an argument is a {type(value).__name__}, whose contents a replay cannot follow"
             raise UnreplayableError([Blocker(f"{cause}. Pass tensors, in tuples, lists, dictionaries or dataclasses")])
         return {path: one for path, one in self._outline.items() if isinstance(one, list) or is_read(path)}

@@ -1,6 +1,6 @@
 """Recording one real call of a user's step."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..device.torch_private import tree_flatten
-from ..errors import Blocker, UnreplayableError
+from ..device import ranks
+from ..device.torch_private import copy_all, tree_flatten
+from ..errors import Blocker
 from ..recording.code_watch import CodeWatch
 from ..recording.crawler import Stash
 from ..recording.guards import PLAIN, Guard
@@ -19,12 +20,14 @@ from ..recording.replayable import blockers_in, differences
 from ..recording.source_lines import line_naming
 from ..recording.watchers import HiddenWrites
 from ..runs.run import LOSS
+from ..runtime.asking import Questions
 from ..tape.effects import lasting_writes
 from ..tape.tape import Key, Origin, Tape, Tensors
+from .answers import Answers, answers_in
 from .arguments import Arguments
 from .case import Case
 from .effects import Effects, EffectsWatch
-from .host_calls import SET_BY_HAND, HostCalls, Stepper, parameters_of
+from .host_calls import SET_BY_HAND, HostCalls, Stepper, handed_to, parameters_of
 from .observation import Observation
 
 _OUTSIDE_ANY_LAYER = str(Origin(LOSS, "loss"))
@@ -35,16 +38,42 @@ class Call:
     tape: Tape  # Its outputs are the tensors of its effects, and the parameters' gradients as the call left them.
     steppers: tuple[Stepper, ...]
     effects: Effects
-    found_gradients: tuple[int | None, ...]  # Each parameter's gradient's address when the call began.
+    answers: Answers
+    without_gradient: list[Tensor]  # The parameters that had none when the call began.
+    gradient_homes: dict[Tensor, Tensor]  # By parameter: the gradients that were there, and that the tape uses.
+    blockers: tuple[Blocker, ...] = ()
 
     @cached_property
     def written(self) -> set[int]:
         """The addresses of the lasting memory that it changes."""
         return {tensor.untyped_storage().data_ptr() for tensor in lasting_writes(self.tape)}
 
+    @cached_property
+    def _questions(self) -> Questions:
+        return Questions(self.answers.premises)
 
-def gradient_addresses(parameters: Iterable[Tensor]) -> tuple[int | None, ...]:
-    return tuple(None if (gradient := p.grad) is None else gradient.untyped_storage().data_ptr() for p in parameters)
+    def fits(self, case: Case, arguments: Arguments) -> bool:
+        """A gradient that it added to must be there, one that it made must be absent, and its premises must hold."""
+        if any(p.grad is not None for p in self.without_gradient) or any(p.grad is None for p in self.gradient_homes):
+            return False
+        if not self.answers.premises:
+            return True
+        load_inputs(case, arguments)
+        with ranks.alone():
+            return self._questions.hold()
+
+    @torch.no_grad()
+    def bring_gradients_home(self) -> None:
+        """Gradients that an earlier call began to add up lie wherever that call made them."""
+        moved = {
+            p: home
+            for p, home in self.gradient_homes.items()
+            if p.grad is not None and p.grad.data_ptr() != home.data_ptr()
+        }
+        if moved:
+            copy_all(list(moved.values()), [p.grad for p in moved])  # type: ignore[misc]
+        for parameter, home in moved.items():
+            parameter.grad = home
 
 
 @torch.no_grad()
@@ -64,12 +93,14 @@ def write_back(case: Case, call: Call, arguments: Arguments) -> None:
 def record_call(
     case: Case, arguments: Arguments, earlier: Call | None, observation: Observation | None = None
 ) -> tuple[Any, Call]:
-    """Take the step, and give its result too. Raises UnreplayableError, afterwards, if no replay could repeat it.
+    """Take the step, and give its result too. The Call's `blockers` say why no replay could repeat it.
 
     With no `earlier` recording to compare with, this one looks more closely.
     """
+    if earlier:
+        earlier.bring_gradients_home()
     passed = _on_own_tensors(case, arguments)
-    found, effects_watch = gradient_addresses(case.parameters.values()), EffectsWatch(passed, arguments)
+    found, effects_watch = {p: p.grad for p in case.parameters.values()}, EffectsWatch(passed, arguments)
     code = None if earlier else case.code
     hidden = None if earlier else HiddenWrites(t for t, _ in case.guards.tensors if t.device == case.device)
     host_calls = HostCalls(case.optimizers, partial(_around_host_call, case, code, observation))
@@ -95,33 +126,34 @@ def record_call(
         case.inputs,
         case.device,
         generators=generators,
-        watchers=[hidden] if hidden else [],
+        watchers=list(filter(None, [hidden, observation.muting if observation else None])),
         code=code,
     )
     ((effects, made, changed),) = left
-    call = Call(recording.tape, tuple(host_calls.steppers), effects, found)
+    answers, unanswered = answers_in(recording, case.parameters.values())
+    used = {storage.data_ptr() for storage in recording.tape.persistent.values()}
+    homes = {p: one for p, one in found.items() if one is not None and one.untyped_storage().data_ptr() in used}
+    absent = [parameter for parameter, gradient in found.items() if gradient is None]
+    call = Call(recording.tape, tuple(host_calls.steppers), effects, answers, absent, homes)
     if observation:
         observation.end(made | {Key("gradient", n): p.grad for n, p in case.parameters.items() if p.grad is not None})
     write_back(case, call, arguments)
     result = effects.apply(arguments, made.__getitem__)
 
-    blockers = [*_recording_blockers(recording), *(hidden.blockers() if hidden else ()), *effects_watch.blockers]
+    blockers = [*_recording_blockers(unanswered), *(hidden.blockers() if hidden else ()), *effects_watch.blockers]
     blockers += [
         replace(one, lines=line_naming("param_groups", case.code.scopes)) if one.cause == SET_BY_HAND else one
         for one in host_calls.blockers
     ]
     blockers += [_python_change(case, guard) for guard in changed]
-    if not set(case.optimizers) <= set(call.steppers):
-        blockers.append(Blocker("it did not call optimizer.step(). Every call must take one whole step"))
     if arguments.overlap() and call.written & {own.untyped_storage().data_ptr() for own in case.inputs}:
         blockers.append(Blocker("it changes an argument in place that shares memory with another. Pass a clone"))
-    if blockers := blockers or list(_differences(earlier, call) if earlier else ()):
-        raise UnreplayableError(
-            replace(one, subject=one.subject.replace(_OUTSIDE_ANY_LAYER, "the step")) for one in blockers
-        )
-    if not earlier:
+    if earlier and not blockers and earlier.answers.given == answers.given:
+        blockers += _differences(earlier, call)
+    if not (earlier or blockers):
         case.renew_guards(arguments, passed)
-    return result, call
+    named = (replace(one, subject=one.subject.replace(_OUTSIDE_ANY_LAYER, "the step")) for one in blockers)
+    return result, replace(call, blockers=tuple(named))
 
 
 def _on_own_tensors(case: Case, arguments: Arguments) -> Arguments:
@@ -137,12 +169,11 @@ def _on_own_tensors(case: Case, arguments: Arguments) -> Arguments:
 def _around_host_call(
     case: Case, code: CodeWatch | None, observation: Observation | None, stepper: Stepper, starting: bool
 ) -> None:
-    gradients = [parameter.grad for parameter in parameters_of(stepper)]
+    gradients = [*(parameter.grad for parameter in parameters_of(stepper)), *handed_to(stepper).values()]
     if starting:
         names = {parameter: name for name, parameter in case.parameters.items()}
-        run_routine(
-            HOST_CALL, ([names.get(parameter, "a parameter") for parameter in parameters_of(stepper)], gradients)
-        )
+        named = [*(names.get(parameter, "a parameter") for parameter in parameters_of(stepper)), *handed_to(stepper)]
+        run_routine(HOST_CALL, (named, gradients))
         set_paused(True)
     if code:
         code.ignore(starting)
@@ -164,10 +195,8 @@ def _take_as_stash(case: Case, guard: Guard) -> bool:
 
 
 def _recording_blockers(recording: Recording) -> Iterator[Blocker]:
-    tape = recording.tape
-    changeable = frozenset(tape.persistent) - set(tape.constants)  # Between calls, the user may change any tensor.
     peeks = {peek.lines for peek in recording.peeks}
-    for blocker in blockers_in(replace(recording, input_buffers=changeable)):
+    for blocker in blockers_in(recording):
         hint = ". To log a value, return the tensor and read it outside the step" * (blocker.lines in peeks)
         yield replace(blocker, cause=blocker.cause + hint)
 

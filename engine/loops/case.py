@@ -1,9 +1,8 @@
 """A case: the calls that one replay can serve, and what has been learnt of them so far."""
 
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,18 +11,16 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from ..device.torch_private import global_hooks
-from ..errors import Blocker, UnreplayableError
+from ..device.torch_private import global_hooks, has_final_buckets
+from ..errors import Blocker
 from ..recording.code_watch import CodeWatch
 from ..recording.crawler import Stash, find_guards
 from ..recording.guards import Guards
 from ..recording.recorder import uncompiled
-from ..recording.replayable import USE_TORCHRUN
-from ..recording.source_lines import WRITES_STEPS, call_step, running_lines
+from ..recording.source_lines import WRITES_STEPS, call_step
 from .arguments import Arguments, Path
+from .data_parallel import blockers_of, stashes_of, switches_of
 from .host_calls import HostCalls, parameters_of
-
-_DISTRIBUTED = f"it uses DistributedDataParallel, whose all-reduces cannot be recorded. {USE_TORCHRUN}"
 
 
 @dataclass(eq=False)
@@ -41,6 +38,16 @@ class Case:
     stashes: list[Stash] = field(default_factory=list)
     inputs: list[Tensor] = field(default_factory=list)  # Its tapes read the arguments from these.
 
+    parallel: list[DistributedDataParallel] = field(default_factory=list)
+
+    @property
+    def is_settled(self) -> bool:
+        return all(map(has_final_buckets, self.parallel))
+
+    def sibling(self) -> "Case":
+        """For calls with the same Python, but other gradients to add to, or other answers from their tensors."""
+        return replace(self, stashes=[*self.stashes])
+
     def takes(self, arguments: Arguments, modes: tuple[object, ...]) -> bool:
         return self.modes == modes and self.outline == arguments.outline(self.names)
 
@@ -52,10 +59,10 @@ class Case:
         own = [part for call in calls for part in (*call.containers, *call.tensors)]
         self.guards = find_guards(self.code, roots, self.device, self.stashes, own)
         self.names = self.code.names(*WRITES_STEPS)
-        self.outline = calls[0].outline(self.names)
+        self.outline = calls[0].outline(self.names, strict=False)
 
 
-def read_modes(optimizers: Sequence[Optimizer]) -> tuple[object, ...]:
+def read_modes(optimizers: Sequence[Optimizer], parallel: Iterable[DistributedDataParallel] = ()) -> tuple[object, ...]:
     """The switches outside the step's own Python that decide which operators it runs."""
     cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
     return (
@@ -65,43 +72,41 @@ def read_modes(optimizers: Sequence[Optimizer]) -> tuple[object, ...]:
         (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
         (cuda.matmul.fp32_precision, cudnn.conv.fp32_precision, cudnn.enabled, cudnn.deterministic),  # type: ignore[attr-defined]
         [tuple(hooks) for hooks in global_hooks()],
+        switches_of(parallel),
     )
 
 
-def first_look(step: Callable[..., Any], optimizers: Sequence[Optimizer], arguments: Arguments) -> tuple[Any, Case]:
+def first_look(
+    step: Callable[..., Any], optimizers: Sequence[Optimizer], arguments: Arguments, modes: tuple[object, ...]
+) -> tuple[Any, Case, list[Blocker]]:
     """An ordinary call, in which optimizers and lazy layers settle, and the step shows its code and its modules."""
-    code, modes, called = CodeWatch(), read_modes(optimizers), dict[int, nn.Module]()
-    parallel: list[Blocker] = []
-
-    def note(module: nn.Module, _inputs: Any) -> None:
-        called[id(module)] = module
-        if isinstance(module, DistributedDataParallel):
-            parallel.append(Blocker(_DISTRIBUTED, lines=running_lines()))
-
-    args, kwargs = arguments.given
-    with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings())
+    code, called, (args, kwargs) = CodeWatch(), dict[int, nn.Module](), arguments.given
+    with (
+        warnings.catch_warnings(),
+        register_module_forward_pre_hook(lambda module, _: called.update({id(module): module})),
+        uncompiled(),
+    ):
         warnings.filterwarnings("ignore", ".*when there are global hooks")
-        for context in (register_module_forward_pre_hook(note), uncompiled()):
-            stack.enter_context(context)
         with HostCalls(optimizers, lambda _, starting: code.ignore(starting)).watching(), code.watching():
             result = call_step(lambda: step(*args, **kwargs))
-    if parallel or DistributedDataParallel.forward.__code__ in code.scopes:
-        raise UnreplayableError(parallel or [Blocker(_DISTRIBUTED)])
     model = _model_of(list(called.values()))
     trained = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
     names: dict[Tensor, str] = {parameter: f"parameter {number}" for number, parameter in enumerate(trained)}
     names |= {parameter: name for name, parameter in model.named_parameters()}
     device, *others = {parameter.device for parameter in names}
+    parallel = [module for module in called.values() if isinstance(module, DistributedDataParallel)]
+    blockers = list(blockers_of(parallel))
+    if DistributedDataParallel.forward.__code__ in code.scopes and not parallel:
+        blockers.append(Blocker("it calls a DistributedDataParallel's forward() directly. Call the module itself"))
     if others or device.type not in ("cpu", "cuda"):
-        raise UnreplayableError([Blocker("its parameters must all be on one CUDA device, or all on the CPU")])
-    case = Case(step, optimizers, code, model, device, modes)
+        blockers.append(Blocker("its parameters must all be on one CUDA device, or all on the CPU"))
+    case = Case(step, optimizers, code, model, device, modes, stashes=stashes_of(parallel), parallel=parallel)
     case.renew_guards(arguments)
     for tensor, guard in case.guards.tensors:
         if tensor.requires_grad and tensor.is_leaf and tensor.device == device:
             names.setdefault(tensor, f"{guard.label} {len(names)}")
     case.parameters = {name: tensor for tensor, name in names.items()}
-    return result, case
+    return result, case, blockers
 
 
 def _model_of(called: list[nn.Module]) -> nn.Module:

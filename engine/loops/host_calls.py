@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -23,6 +23,25 @@ SET_BY_HAND = "it sets the optimizer's learning rate, or the like, by hand. Do t
 def parameters_of(stepper: Stepper) -> list[nn.Parameter]:
     groups = stepper.param_groups if isinstance(stepper, Optimizer) else []
     return [parameter for group in groups for parameter in group["params"]]
+
+
+def handed_to(stepper: Stepper) -> dict[str, Tensor]:
+    """A GradScaler leaves these on a fused optimizer for the length of its step."""
+    return {name: tensor for name in ("grad_scale", "found_inf") if (tensor := vars(stepper).get(name)) is not None}
+
+
+def call_host(stepper: Stepper, names: Sequence[str], tensors: Sequence[Tensor | None]) -> None:
+    """`tensors` are its parameters' gradients, and then what it was handed under the last `names`."""
+    parameters = parameters_of(stepper)
+    for parameter, gradient in zip(parameters, tensors, strict=False):
+        parameter.grad = gradient
+    handed = dict(zip(names[len(parameters) :], tensors[len(parameters) :], strict=True))
+    vars(stepper).update(handed)
+    try:
+        stepper.step()
+    finally:
+        for name in handed:
+            delattr(stepper, name)
 
 
 class HostCalls:
@@ -59,8 +78,6 @@ class HostCalls:
         name = type(stepper).__name__
         if any(value is not None for value in (*args[1:], *kwargs.values())):
             self._block(f"it gives {name}.step() an argument, such as a closure or a metric")
-        if getattr(stepper, "found_inf", None) is not None:
-            self._block(f"a GradScaler steps its {name}. Train in bf16, which needs none")
         self._require_same_settings()
         self.steppers.append(stepper)
         self._around(stepper, True)

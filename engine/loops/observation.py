@@ -17,6 +17,7 @@ from ..recording.step import Snapshot
 from ..runs.run import Check
 from ..tape.effects import lasting_writes
 from ..tape.tape import Key, Tensors, View
+from .data_parallel import Muting
 from .segment_step import SegmentStep
 
 Gradients = Sequence[Tensor | None]
@@ -24,8 +25,8 @@ REFERENCE = "the real call"
 
 
 class Observation:
-    def __init__(self, whole: SegmentStep, segments: Sequence[Segment]) -> None:
-        self._whole, self._segments = whole, segments
+    def __init__(self, whole: SegmentStep, segments: Sequence[Segment], muting: Muting) -> None:
+        self._whole, self._segments, self.muting = whole, segments, muting
         self._starts: list[Snapshot | None] = []
         self._left_by_host: list[Gradients] = []  # An optimizer may change the gradients in place.
         self._real: Tensors = {}

@@ -115,7 +115,7 @@ class LocalCheck:
 
     def _read(self, tape: Tape) -> tuple[list[_Reading], frozenset[Key]]:
         """Inductor's tape shares no buffer with eager's, so each tensor's counterpart is the nearest of its shape."""
-        readings, matched = [], set()
+        readings, matched = [], set[Key]()
 
         def compare(_: Key, tensor: Tensor, view: View, position: int) -> None:
             if not (keys := self._by_shape.get(view.sizes)):
@@ -185,8 +185,8 @@ class LocalCheck:
                 for access in accesses(operation, tape):
                     if access.writes:
                         probed.pop(access.buffer, None)
-                for view in operation.results if nudge else ():
-                    if nudge and view and view.buffer in operation.allocates and _can_set(view):
+                for view in filter(None, operation.results):
+                    if nudge and view.buffer in operation.allocates and _can_set(view):
                         nudge(buffers.tensor(view))
             return buffers.take_outputs()
 

@@ -19,7 +19,7 @@ import random
 import sys
 import weakref
 import zlib
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -62,6 +62,7 @@ class Stash:
 
     holder: dict[Any, Any]
     name: object
+    guarded: bool = True
 
     def is_at(self, holder: object, name: object) -> bool:
         return holder is self.holder and name == self.name
@@ -260,6 +261,9 @@ class _Crawler:
                 self.guards.hookless.append(
                     Guard(f"{label}.{name}", name, partial(_is_filled, attributes, name), False)
                 )
+            elif isinstance(attributes[name], defaultdict) and not attributes[name]:
+                # It is scratch space, which a GradScaler, for one, fills and replaces in each step.
+                self._other(f"{label}.{name}", name, partial(_is_filled, attributes, name))
             elif name in _REGISTRIES and not attributes[name]:
                 self._size(f"{label}.{name}", attributes[name], attributes[name].__len__, name)
             else:
@@ -270,7 +274,8 @@ class _Crawler:
             return
         self._entered.add((id(holder), name))
         if stash := next((stash for stash in self._stashes if stash.is_at(holder, name)), None):
-            self._other(label, name, stash.outline)
+            if stash.guarded:
+                self._other(label, name, stash.outline)
             return
         read = partial(dict.get, holder, name, ABSENT)
         self.guards.entries.append(Guard(label, name, read, read(), holder))

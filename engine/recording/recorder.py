@@ -19,9 +19,11 @@ from ..device.torch_private import (
     unwatched,
 )
 from ..errors import Blocker
+from ..runs.run import ALL_REDUCE
 from ..tape.effects import written_parameters
 from ..tape.tape import Operation, Origin, Routine, Tape, Tensors, View, flatten_results, leaves, map_leaves
 from .code_watch import CodeWatch
+from .collectives import routine_for
 from .origins import OriginTracker
 from .peeks import Peek, answer_from, reading
 from .random_draws import RandomDraws
@@ -134,16 +136,21 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.paused or self.busy:
             return func(*args, **(kwargs or {}))
+        if func.namespace.startswith(("c10d", "_c10d")):
+            if func.namespace == "c10d" and (routine := routine_for(func, args, kwargs or {})):
+                return self.run_routine(routine, args[:1], Origin(ALL_REDUCE, "merge"))
+            advice = "Only all_reduce and broadcast can be recorded, and on a GPU only over NCCL"
+            self._block(f"it calls torch.distributed's {operator_name(func)}. {advice}")
         with self._working():
             return self._run_operator(func, args, kwargs or {})
 
-    def run_routine(self, routine: Routine, args: tuple[Any, ...]) -> Any:
+    def run_routine(self, routine: Routine, args: tuple[Any, ...], origin: Origin | None = None) -> Any:
         with self._working(), unwatched():
             if any(isinstance(getattr(argument, "base", None), Tensor) for argument in args):
                 self._block(f"it gives {routine.name} a tensor inside a descriptor. Pass the tensor itself")
             described = map_leaves(args, Tensor, self.view) if self.can_hold(list(leaves(args, Tensor))) else ()
             operation = Operation(
-                routine, described, {}, (), (), self.tracker.current(fused=True), lines=running_lines()
+                routine, described, {}, (), (), origin or self.tracker.current(fused=True), lines=running_lines()
             )
             written = self._tell_before(operation, args, {})
             result = routine(*args)

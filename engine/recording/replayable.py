@@ -11,8 +11,6 @@ from ..tape.tape import Operation, Premise, Tape, leaves
 from .peeks import Peek, premise_of
 from .recorder import Recording
 
-USE_TORCHRUN = "For data-parallel training, use torchrun with lanework run"
-
 
 def blockers_in(recording: Recording, *, asks_first: bool = False) -> Iterator[Blocker]:
     """If the replay `asks_first`, a value that Python read from the batch alone is a premise, and blocks nothing."""
@@ -22,9 +20,6 @@ def blockers_in(recording: Recording, *, asks_first: bool = False) -> Iterator[B
             cause = "cuDNN hides the random state of an RNN's dropout, so the result cannot be checked"
             advice = "Set dropout=0 and put nn.Dropout between one-layer RNNs"
             yield Blocker(f"{cause}. {advice}", str(operation.origin), operation.lines)
-    for operation in recording.tape.operations:
-        if getattr(operation.operator, "namespace", "").endswith("c10d"):
-            yield Blocker(f"it calls torch.distributed. {USE_TORCHRUN}", lines=operation.lines)
     for peek in varying_peeks(recording):
         if asks_first and premise_of(peek, recording.tape, recording.input_buffers):
             continue

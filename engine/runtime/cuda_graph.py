@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ _POOLED_STREAMS = 32  # PyTorch has no more of one priority.
 
 
 class CudaGraphExecutor(Executor):
-    def __init__(self, tape: Tape, plan: Plan, before_launch: LaunchHook | None = None) -> None:
+    def __init__(self, tape: Tape, plan: Plan, before_launch: LaunchHook | None = None, pool: Any = None) -> None:
         self._graph = torch.cuda.CUDAGraph()
         streams = [_stream(tape.device, plan, lane) for lane in range(plan.lanes)]
         origin = torch.cuda.Stream(tape.device, priority=_CAPTURE_PRIORITY)
@@ -36,7 +37,7 @@ class CudaGraphExecutor(Executor):
             _let_cudnn_choose(tape)
         torch.cuda.synchronize(tape.device)
         with torch.cuda.stream(origin), _explaining_partitions(plan):
-            self._graph.capture_begin(capture_error_mode="thread_local")
+            self._graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 _issue(tape, plan, buffers, streams, before_launch)
             except BaseException:

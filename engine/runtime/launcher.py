@@ -1,6 +1,7 @@
 """The one door from a Plan to an Executor. No plan passes it unchecked."""
 
 from contextlib import suppress
+from typing import Any
 
 from ..errors import UnavailableError
 from ..planning.graph import Graph, tasks_of
@@ -14,15 +15,18 @@ from .processes import ProcessExecutor
 from .threads import ThreadExecutor
 
 
-def start_executor(tape: Tape, graph: Graph, plan: Plan, before_launch: LaunchHook | None = None) -> Executor:
+def start_executor(
+    tape: Tape, graph: Graph, plan: Plan, before_launch: LaunchHook | None = None, pool: Any = None
+) -> Executor:
+    """CUDA graphs with the same `pool` share their working memory, so they must never run at the same time."""
     check_races(graph, plan)
-    replay = _start(tape, graph, plan, before_launch)
+    replay = _start(tape, graph, plan, before_launch, pool)
     return AskingExecutor(replay, tape.premises) if tape.premises else replay
 
 
-def _start(tape: Tape, graph: Graph, plan: Plan, before_launch: LaunchHook | None) -> Executor:
+def _start(tape: Tape, graph: Graph, plan: Plan, before_launch: LaunchHook | None, pool: Any) -> Executor:
     if tape.device.type == "cuda":
-        return CudaGraphExecutor(tape, plan, before_launch)
+        return CudaGraphExecutor(tape, plan, before_launch, pool)
     # A forked process can use neither its parent's connections to other ranks, nor its private generators.
     if plan.processes and not tape.generators and not any(task.communicates for task in tasks_of(graph)):
         with suppress(UnavailableError):  # Threads give the same numbers; the Run says which ran.

@@ -64,7 +64,7 @@ def accesses(operation: Operation, tape: Tape) -> tuple[Access, ...]:
     # An `out=` argument or a `resize_` may have grown: the result shows its final extent.
     grown = {access.buffer for access in found if access.writes}.difference(operation.allocates)
     found += [Access(v.buffer, *v.byte_range, True, v.stripe) for v in operation.results if v and v.buffer in grown]
-    if operation.kind == "all_reduce":
+    if operation.kind in ("all_reduce", "broadcast"):
         found.append(Access(_COMMUNICATOR, 0, 1, True))
     return tuple(dict.fromkeys(found))
 

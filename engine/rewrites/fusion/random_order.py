@@ -5,7 +5,6 @@ Inductor may change both, so each draw becomes an operator that it cannot see in
 
 import operator
 import pickle
-from functools import reduce
 from typing import Any
 
 import torch
@@ -26,7 +25,7 @@ def _dropout(values: Tensor, rate: float, after: Tensor | None) -> tuple[Tensor,
 def _draw(call: str, tensors: list[Tensor], after: Tensor | None, device: torch.device) -> Tensor:
     """`call` holds the operator and its other arguments, in a form that Inductor's cache can keep."""
     name, arguments, _ = pickle.loads(bytes.fromhex(call))
-    target, given = reduce(getattr, name.split("."), torch.ops), iter(tensors)
+    target, given = operator.attrgetter(name)(torch.ops), iter(tensors)
     args, kwargs = fx.node.map_aggregate(arguments, lambda value: next(given) if value is Tensor else value)
     result: Tensor = target(*([_result(call, device)] if declared_writes(target) else []), *args, **kwargs)
     return result

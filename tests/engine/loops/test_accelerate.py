@@ -197,12 +197,9 @@ def test_what_cannot_be_replayed_is_named(device, extra, cause):
             step(*batch(number, device))
 
 
-def test_a_step_without_an_update_or_with_an_opaque_argument_is_refused():
+def test_an_opaque_argument_is_refused():
     p = program("cpu")
-    step = accelerate(lambda images, labels: p.model(images).sum().backward(), optimizer=p.optimizer)
-    step(*batch(0, "cpu"))
-    with pytest.raises(RunError, match=r"did not call optimizer\.step"):
-        step(*batch(1, "cpu"))
+    step = accelerate(usual(p), optimizer=p.optimizer)
     with pytest.raises(RunError, match="an argument is a SimpleNamespace"):
         step(p, None)
 

@@ -262,20 +262,6 @@ def test_audits_keep_within_their_share_of_the_time(monkeypatch):
     assert 0.015 < spent / now[0] < 0.02
 
 
-@pytest.mark.parametrize("plain_first", [False, True])
-def test_distributed_data_parallel_is_always_refused(tmp_path, plain_first):
-    torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        loop = Loop("cpu", nn.parallel.DistributedDataParallel(layers("cpu")))
-        step, batch = step_of(loop), (torch.ones(2, 6), torch.zeros(2, dtype=torch.long))
-        if plain_first:
-            step(*batch)
-        with pytest.raises(RunError, match="DistributedDataParallel"):
-            accelerate(step, optimizer=loop.optimizer)(*batch)
-    finally:
-        torch.distributed.destroy_process_group()
-
-
 @pytest.mark.gpu
 def test_no_capture_can_begin_on_a_lane_s_stream():
     """Some versions of torch free cuBLAS's workspace for the stream that a reset graph was captured on."""
