@@ -13,7 +13,7 @@ from .overlap import overlap_of
 class Factors:
     """Multiplied together they give the speedup over eager; the last two give that over serial."""
 
-    launch: float | None  # Eager over serial.
+    launch: float | None  # Eager, less any wait for data, over serial.
     rewrites: float | None  # Serial over this schedule's tape on one lane. Fusion's gain is in here.
     overlap: float | None  # That tape on one lane over the same on all of them.
 
@@ -22,8 +22,9 @@ def factors(run: Run, result: ScheduleResult) -> Factors:
     eager, serial, one_lane_ms = run.result(EAGER), run.baseline, result.one_lane_step_ms
     if result.schedule == EAGER or serial is None or result.speedup is None:
         return Factors(None, None, None)
+    wait_ms = (eager.data_wait_ms or 0.0) if eager and run.profiled else 0.0
     return Factors(
-        launch=eager.step_ms / serial.step_ms if eager else None,
+        launch=(eager.step_ms - wait_ms) / serial.step_ms if eager else None,
         rewrites=serial.step_ms / one_lane_ms if one_lane_ms else None,
         overlap=one_lane_ms / result.step_ms if one_lane_ms else None,
     )

@@ -47,6 +47,17 @@ def attributed_by(find: Callable[[bool], Origin | None]) -> Iterator[None]:
         tracker.find = None
 
 
+@contextmanager
+def outside_update() -> Iterator[None]:
+    """For an optimizer's closure, whose forward and backward passes run inside `optimizer.step()`."""
+    tracker = _following.get()
+    if tracker:
+        tracker._set_aside(None)
+    yield
+    if tracker:
+        tracker._set_aside(Origin(OPTIMIZER, "update"))
+
+
 class OriginTracker:
     def __init__(self, model: nn.Module) -> None:
         self._model = model

@@ -60,6 +60,22 @@ def record_once(
 
     `generators` are the private ones that an earlier recording found. With `code`, a blocker's line is more exact.
     """
+    with recording(model, inputs, device, generators=generators, watchers=watchers, code=code) as finish:
+        returned = call_step(step)
+    return finish(returned)
+
+
+@contextmanager
+def recording(
+    model: nn.Module,
+    inputs: Sequence[Tensor],
+    device: torch.device | None = None,
+    *,
+    generators: Iterable[torch.Generator] = (),
+    watchers: Sequence[Watcher] = (),
+    code: CodeWatch | None = None,
+) -> Iterator[Callable[[Tensors], Recording]]:
+    """`record_once` for a step that is no function. After the block, call what it gives with the tape's outputs."""
     tracker = OriginTracker(model)
     recorder = _Recorder(device or inputs[0].device, tracker, generators, watchers, code)
     input_buffers = frozenset(recorder.view(tensor).buffer for tensor in inputs)
@@ -68,7 +84,13 @@ def record_once(
         for context in (tracker.following(watch_python_random=True), intercepting_triton(run_routine), uncompiled()):
             stack.enter_context(context)
         with _PeekWatcher(recorder), recorder, code.watching(find_python_random=True) if code else nullcontext():
-            returned = call_step(step)
+            yield lambda returned: _finish(recorder, input_buffers, code, returned)
+
+
+def _finish(
+    recorder: "_Recorder", input_buffers: frozenset[int], code: CodeWatch | None, returned: Tensors
+) -> Recording:
+    tracker = recorder.tracker
     recorder.set_paused(True)
     if tracker.python_random_in:
         cause = "it draws from Python's or NumPy's random numbers, and a replay would repeat one draw for ever"

@@ -329,6 +329,7 @@ class Run(RunHeader):
     peaks: Peaks | None = None
     ranks: PositiveInt | None = None  # None outside torch.distributed.
     wrapped: bool = False  # It is of a user's own step function, which `accelerate` saved.
+    profiled: bool = False  # That step is a script's, and its eager includes the wait for data.
     disturbed: bool = False  # Other programs took cores that the timing needed.
 
     def __repr_args__(self) -> Iterator[tuple[str, object]]:

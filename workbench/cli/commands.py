@@ -23,6 +23,7 @@ from ..jobs.foreground import run_with_progress
 from ..jobs.messages import Order
 from ..present import terminal, wording
 from .options import flag, with_settings_flags
+from .profile import PROFILED_SCHEDULES, script_settings
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 _SUITES = (
@@ -90,15 +91,31 @@ def sweep(
     _train(_settings(network, schedules=traced, over=swept, values=parse_values(values), **flags), out, as_json)
 
 
+@app.command(context_settings={"allow_interspersed_args": False})
+def profile(
+    script: Annotated[Path, typer.Argument(metavar="SCRIPT.py", help="A training script, as it is.")],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ITS ARGUMENTS]...")] = None,
+    schedules: Annotated[str, flag("schedules")] = ",".join(PROFILED_SCHEDULES),
+    fuse: Annotated[bool, flag("fuse")] = False,
+    out: RunFile = None,
+) -> None:
+    """Measure what the schedules would give a training script. Lanework's flags go before the script."""
+    _train(script_settings(script, schedules, fuse), out, False, tuple(arguments or ()))
+
+
 def _settings(network: str, input_shape: str | None, **values: Any) -> Settings:
     return Settings.parse(network=network, input_shape=parse_shape(input_shape), **values)
 
 
-def _train(settings: Settings, out: Path | None, as_json: bool) -> NoReturn:
+def _train(
+    settings: Settings, out: Path | None, as_json: bool, script_arguments: tuple[str, ...] | None = None
+) -> NoReturn:
     if out:
         _require_writable(out)
     path = folders.new_run_path(settings.network)
-    order = Order(settings=settings, path=path, fallback=out and out.with_name(f".{path.name}"))
+    order = Order(
+        settings=settings, path=path, fallback=out and out.with_name(f".{path.name}"), script_arguments=script_arguments
+    )
     rank = int(os.environ["RANK"]) if {"RANK", "TORCHELASTIC_RUN_ID"} <= set(os.environ) else None
     status = run_with_progress([order], settings.network, rank)
     if saved := next((file for file in (order.fallback, path) if file and file.exists()), None):

@@ -14,6 +14,7 @@ class Order(BaseModel, frozen=True):
     settings: Settings
     path: Path
     fallback: Path | None = None  # Where the Run goes if `path` cannot be written.
+    script_arguments: tuple[str, ...] | None = None  # If given, the network is a training script to profile.
 
 
 class Limits(BaseModel, frozen=True):

@@ -74,6 +74,8 @@ def main(parent_pid: str, preload: str = "") -> None:
 
             group = RankGroup(request.orders[0].settings.device, lambda cause: reporter.finish(_failed(cause)))
         fulfil = _outline if request.outline_only else _train
+        if request.orders[0].script_arguments is not None:
+            fulfil = _profile
         errors = "\n".join(filter(None, (fulfil(request, index, reporter) for index in range(len(request.orders)))))
         status = _failed(errors) if errors else Status(state="complete", done=1.0, message="done")
     except LaneworkError as error:
@@ -153,6 +155,20 @@ def _train(request: Request, index: int, reporter: _Reporter) -> str | None:
     run = run_with_knobs(load_workload(order.settings), order.settings, knobs_for(order.settings), listener)
     save(run)
     return run.error
+
+
+def _profile(request: Request, index: int, reporter: _Reporter) -> str | None:
+    from lanework.engine.loops.profile.script import profile_script
+
+    order, folder = request.orders[index], Path.cwd()
+
+    def finish(run: Run) -> NoReturn:
+        """The script still stands in its loop, and none of its code may run again."""
+        os.chdir(folder)  # It may have gone elsewhere, and --out may be relative.
+        _save(run, order)
+        reporter.finish(_failed(run.error) if run.error else Status(state="complete", done=1.0, message="done"))
+
+    return profile_script(order.settings, order.script_arguments or (), reporter.progress, finish).error
 
 
 def _save(run: Run, order: Order) -> None:

@@ -82,6 +82,9 @@ def setup(run: Run) -> str:
 
 def command(run: Run) -> str:
     """The command line that repeats the run."""
+    if run.profiled:
+        fuse = " --fuse" * run.settings.fuse
+        return f"lanework profile --schedules {','.join(run.settings.schedules)}{fuse} {run.network} ..."
     if run.wrapped:
         return "step = accelerate(step, optimizer=optimizer); ...; step.save_run()"
     launcher = f"torchrun --nproc-per-node {run.ranks} -m lanework.workbench" if run.ranks else "lanework"
@@ -158,6 +161,9 @@ def method(run: Run) -> list[str]:
     if run.wrapped:
         step = "A step is the wrapped function, less its optimizer's update."
         check = "every result, gradient and buffer with the recorded step on one lane,"
+    if run.profiled:
+        step = "A step runs from one update of the script's to the next. eager is the mean of its own steps."
+        check = "the loss and every gradient and changed tensor with the script's real step,"
     if any(result.fused for result in run.results):
         step += " serial is never fused, so a fused schedule's speedup is its fusion's times its overlap's."
     return [

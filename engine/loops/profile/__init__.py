@@ -1,0 +1,1 @@
+"""`lanework profile`: one step of an unmodified training script, as a Step."""

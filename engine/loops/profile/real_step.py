@@ -1,0 +1,120 @@
+"""One real step of a script, recorded with its start and its outcome, so that a replay can be compared with it."""
+
+import random
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import nn
+
+from ...errors import Blocker
+from ...measure.agreement import check_outcome
+from ...measure.distances import minus
+from ...measure.outcome import Runner
+from ...recording.code_watch import CodeWatch
+from ...recording.origins import outside_update
+from ...recording.random_draws import default_generators
+from ...recording.recorder import Recording, recording, set_paused
+from ...recording.source_lines import running_lines
+from ...recording.step import Snapshot, Step
+from ...recording.watchers import Undo
+from ...runs.run import Check
+from ...spec.settings import Precision
+from ...tape.tape import LOSS_KEY, Key, Tape, Tensors
+from ..segment_step import SegmentStep
+from .hooks import Part, ScriptHooks
+
+REFERENCE = "the script's real step"
+_HOST = torch.device("cpu")
+_CLOSURE = (
+    "it gives the optimizer a closure, as Lightning does. "
+    "Write the step as a function that calls backward() and then optimizer.step()"
+)
+
+
+@dataclass(frozen=True)
+class RealStep:
+    step: Step  # Its tape, with the optimizer on it.
+    recording: Recording
+    start: Snapshot
+    outcome: Tensors  # On the host, since the script goes on for a while.
+
+    def check(self, run: Runner) -> Check:
+        def replay() -> Tensors:
+            self.step.restore(self.start)
+            return _outcome(self.step, self.start, run())
+
+        with self.step.preserved():
+            return check_outcome(self.outcome, replay, self.step.precision, REFERENCE)
+
+
+def record_step(hooks: ScriptHooks, model: nn.Module) -> Generator[None, None, RealStep]:
+    """The script takes the step at the `yield`."""
+    device, undo, code = hooks.device, Undo([]), CodeWatch()
+    random_before = {generator: generator.get_state() for generator in default_generators(device)}
+    closures: list[Blocker] = []
+
+    @contextmanager
+    def around(part: Part) -> Iterator[None]:
+        if part == "loader":
+            with _off_the_tape(code):
+                yield
+        elif part == "closure":
+            closures.append(Blocker(_CLOSURE, lines=running_lines()))
+            code.ignore(False)
+            with outside_update():
+                yield
+            code.ignore(True)
+        else:
+            yield
+
+    with recording(model, (), device, watchers=[undo], code=code) as finish, hooks.around_parts(around):
+        code.ignore(True)  # It starts within an update, and will see that one end.
+        yield
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    outputs = {} if hooks.loss is None else {LOSS_KEY: hooks.loss}
+    for number, parameter in enumerate(hooks.parameters):
+        if parameter.grad is not None and parameter.grad.layout == torch.strided:
+            outputs[Key("gradient", names.get(parameter, f"parameter {number}"))] = parameter.grad  # type: ignore[call-overload]
+    recorded = finish(outputs)
+    step = SegmentStep(recorded.tape, model, _precision_of(recorded.tape), ())
+    with step.preserved():
+        undo.undo()
+        start = replace(step.snapshot(_HOST), random=random_before | recorded.first_states)
+    recorded = replace(recorded, blockers=(*closures, *recorded.blockers))
+    return RealStep(step, recorded, start, _outcome(step, start, outputs))
+
+
+@contextmanager
+def _off_the_tape(code: CodeWatch) -> Iterator[None]:
+    """A replay fetches no batch. So the random numbers that fetching drew are given back, or dropout would differ."""
+    code.ignore(True)
+    set_paused(True)
+    ours, pythons, numpys = torch.get_rng_state(), random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        torch.set_rng_state(ours)
+        random.setstate(pythons)
+        np.random.set_state(numpys)
+        set_paused(False)
+        code.ignore(False)
+
+
+@torch.no_grad()
+def _outcome(step: Step, start: Snapshot, outputs: Tensors) -> Tensors:
+    """The change in a weight is filed as a buffer's, as `check_outcome` compares no updates."""
+    outcome = {key: tensor.detach().to(_HOST, copy=True) for key, tensor in outputs.items()}
+    for key, tensor in step.state().items():
+        outcome[Key("buffer", key.name)] = minus(tensor.to(_HOST), start.tensors[key])
+    for number, generator in enumerate(start.random):
+        if generator.device.type == step.device.type:  # What a GPU step draws on the host is held fixed.
+            outcome[Key("random state", f"generator {number}")] = generator.get_state()
+    return outcome
+
+
+def _precision_of(tape: Tape) -> Precision:
+    dtypes = {view.dtype for operation in tape.operations for view in operation.views()}
+    return "bf16" if torch.bfloat16 in dtypes else "fp16" if torch.float16 in dtypes else "fp32"

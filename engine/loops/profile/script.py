@@ -1,0 +1,152 @@
+"""Runs a script, and follows it step by step until there is enough to measure.
+
+steps 1–2   3–4                  5–6 (up to 8)   the next 4 to 60
+warm up     find the network     record          time the script's own step
+"""
+
+import runpy
+import sys
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+from unittest.mock import patch
+
+from torch import nn
+
+from ...errors import InputError
+from ...experiment.listener import Progress
+from ...recording.source_lines import call_step
+from ...runs.run import Run
+from ...spec.schedules import ScheduleSpec
+from ...spec.settings import Settings
+from ...tape.tape import Tape
+from ...workloads.user_code import blaming_user
+from .blockers import blockers_of
+from .hooks import ScriptHooks
+from .pace import FEWEST_TIMED, StepTimer, look_at_step
+from .profiled_run import Seen, measure_script
+from .real_step import RealStep, record_step
+
+_MOST_RECORDINGS = 4
+_ALWAYS_ENOUGH = 4 + _MOST_RECORDINGS + FEWEST_TIMED
+_MEASURING_FROM = 0.3  # Of the progress bar.
+
+
+class _Stop(BaseException):
+    """No Exception, so that the script's own handlers let it pass."""
+
+
+def profile_script(
+    settings: Settings,
+    arguments: Sequence[str] = (),
+    progress: Progress = lambda done, doing: None,
+    on_run: Callable[[Run], None] = lambda run: None,
+) -> Run:
+    """Run the file `settings.network` as `python` would, and measure one of its steps under each schedule.
+
+    `on_run` is called while the script still stands in its loop. A worker ends the process there, so that no `finally`
+    of the script's saves a barely trained network over a good one.
+    """
+    path, follower = Path(settings.network).resolve(), _Follower(settings, progress, on_run)
+    progress(0.0, "waiting for the script's first optimizer step")
+    with (
+        patch.object(sys, "argv", [str(path), *arguments]),
+        patch.object(sys, "path", [str(path.parent), *sys.path]),
+        follower.hooks.installed(),
+        closing(follower),
+        suppress(_Stop),
+        blaming_user(f"{path.name} failed"),
+    ):
+        try:
+            call_step(lambda: runpy.run_path(str(path), run_name="__main__"))
+        except SystemExit as leaving:
+            if leaving.code:
+                raise
+    return follower.result(path.name)
+
+
+class _Follower:
+    def __init__(self, settings: Settings, progress: Progress, on_run: Callable[[Run], None]) -> None:
+        self.hooks = ScriptHooks(self._on_step)
+        self._settings, self._progress, self._on_run = settings, progress, on_run
+        self._following = self._follow()
+        self._steps = 0
+        self._seen: Seen | None = None
+        self._outcome: Run | Exception | None = None
+
+    def close(self) -> None:
+        self._following.close()
+
+    def result(self, name: str) -> Run:
+        if isinstance(self._outcome, Exception):
+            raise self._outcome
+        if self._outcome:
+            return self._outcome
+        if not self._steps:
+            raise InputError(
+                f"{name} ended without stepping a torch.optim optimizer in its own process, so there is no step to "
+                "measure. Give it the arguments that make it train, on one device."
+            )
+        if not self._seen or len(self._seen.timer.waits_ms) < FEWEST_TIMED:
+            raise InputError(
+                f"{name} ended too soon, after optimizer step {self._steps}. "
+                f"Let it take at least {_ALWAYS_ENOUGH}; Lanework ends it when it has seen enough."
+            )
+        return self._measure()
+
+    def _on_step(self, new_optimizer: bool) -> None:
+        if self._outcome is None:
+            try:
+                self._advance(new_optimizer)
+            except Exception as error:  # noqa: BLE001 - `result` raises it, where the script cannot be blamed for it.
+                self._outcome = error
+        if self._outcome is not None:
+            raise _Stop
+
+    def _advance(self, new_optimizer: bool) -> None:
+        if new_optimizer:
+            self.close()
+            self._following, self._steps, self._seen = self._follow(), 0, None
+        self._steps += 1
+        if self._steps <= _ALWAYS_ENOUGH - FEWEST_TIMED:  # Reporting would add to the timed steps.
+            self._progress(_MEASURING_FROM * self._steps / _ALWAYS_ENOUGH, "recording and timing the script")
+        try:
+            next(self._following)
+        except StopIteration:
+            self._outcome = self._measure()
+
+    def _follow(self) -> Generator[None, None, None]:
+        """It starts when the first step has ended, and each `yield` lets the script take another."""
+        for schedule in self._settings.schedules:
+            ScheduleSpec.parse(schedule).require_device(self.hooks.device.type)
+        yield
+        looks = [(yield from look_at_step(self.hooks)), (yield from look_at_step(self.hooks))]
+        look = min(looks, key=lambda one: (one.samples, one.between_ms))  # The other may hold an evaluation.
+        real, twin = yield from self._record_usual_step(look.model)
+        self._seen = Seen(look, real, blockers_of(real.recording, twin), twin is not None, StepTimer(self.hooks))
+        yield from self._seen.timer.time_steps()
+
+    def _record_usual_step(self, model: nn.Module) -> Generator[None, None, tuple[RealStep, Tape | None]]:
+        """One whose operators an earlier step had too, with that step's tape. Failing that, the shortest."""
+        tapes: dict[tuple[str, ...], Tape] = {}
+        shortest = None
+        for _ in range(_MOST_RECORDINGS):
+            real = yield from record_step(self.hooks, model)
+            tape = real.recording.tape
+            if (kinds := tuple(operation.kind for operation in tape.operations)) in tapes:
+                return real, tapes[kinds]
+            if not tapes or len(kinds) < min(map(len, tapes)):
+                shortest = real
+            tapes[kinds] = tape
+        assert shortest
+        return shortest, None
+
+    def _measure(self) -> Run:
+        assert self._seen
+        run = measure_script(
+            self._seen,
+            self._settings,
+            lambda done, doing: self._progress(_MEASURING_FROM + (1 - _MEASURING_FROM) * done, doing),
+        )
+        self._on_run(run)
+        return run

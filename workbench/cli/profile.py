@@ -1,0 +1,19 @@
+"""What `lanework profile` asks of a worker."""
+
+from pathlib import Path
+
+from lanework.engine.errors import InputError
+from lanework.engine.spec.schedules import BASELINE, BRANCH_PARALLEL, EAGER, ScheduleSpec
+from lanework.engine.spec.settings import Settings
+
+PROFILED_SCHEDULES = (EAGER, BASELINE, BRANCH_PARALLEL)
+
+
+def script_settings(script: Path, schedules: str, fuse: bool) -> Settings:
+    if not script.is_file():
+        raise InputError(f"There is no file {script}. Name the script first, as in: lanework profile train.py --lr 0.1")
+    settings = Settings.parse(network=str(script), schedules=(EAGER, *schedules.split(",")), fuse=fuse)
+    for name in settings.schedules:
+        if ScheduleSpec.parse(name).cuts_batch_by:
+            raise InputError(f"{name} cuts the batch, and a script's step is recorded whole. Try {BRANCH_PARALLEL}.")
+    return settings
