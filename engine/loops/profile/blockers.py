@@ -1,35 +1,33 @@
 """The lines of a script's step that `accelerate` would refuse, if they were inside the function that it wraps."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from ...errors import Blocker, UnreplayableError
-from ...recording.peeks import Peek, premise_of
-from ...recording.recorder import Recording
-from ...recording.replayable import blockers_in, varying_peeks
-from ...tape.tape import Operation, Tape, View, map_leaves
+from torch import Tensor
 
-_TO_LOG = "To log it, return the tensor and read it outside the function. To choose by it, use torch.where"
+from ...errors import Blocker, UnreplayableError
+from ...recording.recorder import Recording
+from ...recording.replayable import blockers_in
+from ...tape.tape import Operation, Tape, View, map_leaves
+from ..answers import answers_in
+
+_TO_LOG = "Return the tensor, and read it outside the function"
 _AS_TENSOR = "Compute it outside the function, and pass it in as a tensor"
 
 
-def blockers_of(recorded: Recording, other: Tape | None) -> tuple[Blocker, ...]:
+def blockers_of(recorded: Recording, other: Tape | None, weights: Collection[Tensor]) -> tuple[Blocker, ...]:
     """`other` is a second step with the same operators. Each line is named once."""
     tape = recorded.tape
     found = list(blockers_in(replace(recorded, peeks=())))
-    # Any tensor from before the step may change: the batch is one, and so is the last step's loss.
-    for peek in varying_peeks(replace(recorded, input_buffers=frozenset(tape.persistent))):
-        if peek.origin.phase != "update" and not _is_guard(peek, tape):
+    # A batch that came from NumPy or from the host is a constant on this tape, but would not be on accelerate's.
+    _, unanswered = answers_in(replace(recorded, tape=replace(tape, constants={})), weights)
+    for peek in unanswered.peeks:
+        if peek.origin.phase != "update":
             advice = _TO_LOG if peek.read else "Keep the shape fixed, and multiply by a mask"
             found.append(Blocker(f"it {peek.how}. {advice}", str(peek.origin), peek.lines))
     if other:
         found += _changing_numbers(tape, other)
     return UnreplayableError(found).blockers
-
-
-def _is_guard(peek: Peek, tape: Tape) -> bool:
-    """A network's question about its batch, such as whether a mask is all ones, gets a replay for each answer."""
-    return peek.origin.phase == "forward" and premise_of(peek, tape, frozenset()) is not None
 
 
 def _changing_numbers(tape: Tape, other: Tape) -> Iterator[Blocker]:

@@ -11,6 +11,7 @@ from ...experiment.alone import Measured, watch_steadily
 from ...experiment.experiment import explain
 from ...experiment.listener import Progress
 from ...experiment.side_by_side import Comparison, compare
+from ...recording.collectives import is_collective
 from ...runs.run import Check, Run, ScheduleResult, WorkloadFacts
 from ...schedules.recipe import Options
 from ...spec.schedules import BASELINE, EAGER, ScheduleSpec
@@ -74,7 +75,7 @@ def measure_script(seen: Seen, settings: Settings, progress: Progress) -> Run:
 def _measure_each(real: RealStep, settings: Settings, progress: Progress, failures: list[str]) -> list[Measured]:
     step, names = real.step, [name for name in settings.schedules if name != EAGER]
     progress(0.0, f"checking the recording against {REFERENCE}")
-    if any(getattr(one.operator, "namespace", "").endswith("c10d") for one in real.recording.tape.operations):
+    if any(is_collective(one.operator) for one in real.recording.tape.operations):
         raise RunError("The step calls torch.distributed, so it cannot be measured. Run the script without that.")
     if not (recorded := real.check(step.run)).passed:
         raise RunError(f"The recording does not repeat {REFERENCE}, so no schedule was timed. {recorded.message}")

@@ -123,7 +123,8 @@ class _Follower:
         looks = [(yield from look_at_step(self.hooks)), (yield from look_at_step(self.hooks))]
         look = min(looks, key=lambda one: (one.samples, one.between_ms))  # The other may hold an evaluation.
         real, twin = yield from self._record_usual_step(look.model)
-        self._seen = Seen(look, real, blockers_of(real.recording, twin), twin is not None, StepTimer(self.hooks))
+        blockers = blockers_of(real.recording, twin, self.hooks.parameters)
+        self._seen = Seen(look, real, blockers, twin is not None, StepTimer(self.hooks))
         yield from self._seen.timer.time_steps()
 
     def _record_usual_step(self, model: nn.Module) -> Generator[None, None, tuple[RealStep, Tape | None]]:

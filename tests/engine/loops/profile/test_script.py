@@ -35,6 +35,8 @@ for epoch in range(1000):
         optimizer.zero_grad()
         loss = nn.functional.cross_entropy(model(x.to(device)), y.to(device))
         seen = loss.item()
+        if not loss.isfinite():  # This blocks nothing.
+            continue
         (loss * scheduler.get_last_lr()[0]).backward()
         optimizer.step()
         scheduler.step()
@@ -72,6 +74,16 @@ def closure():
 for step in range(12):
     optimizer.step(closure=closure)
     second.step()
+"""
+SCALED = """
+scaler = torch.amp.GradScaler(device, init_scale=8.0)
+for step in range(12):
+    optimizer.zero_grad()
+    with torch.autocast(device, torch.float16):
+        loss = model(torch.randn(4, 8, device=device)).float().square().mean()
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    scaler.update()
 """
 LOOP = """
 for step in range({steps}):
@@ -122,6 +134,12 @@ def test_a_closure_keeps_its_layers_and_a_step_has_every_optimizer(profile, devi
     assert run.error is None
     assert sum(node.name == "addmm" and node.phase == "forward" for node in run.baseline.operations) == 3
     assert blocked_lines(run) == {"optimizer.step(closure=closure)"}
+
+
+def test_a_step_with_a_loss_scaler_is_repeated(profile, device):
+    run = profile(SCALED, device)
+    assert run.error is None and run.settings.precision == "fp16"
+    assert not blocked_lines(run)
 
 
 def test_a_recording_that_misses_part_of_the_step_is_not_timed(profile):
