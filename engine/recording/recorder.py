@@ -209,7 +209,7 @@ class _Recorder(TorchDispatchMode):
             return func(*args, **kwargs)
         if name == "lift_fresh":
             return self._record_literal(func(*args, **kwargs), origin)
-        if not self._on_device(tensors, kwargs):
+        if not self._on_device(tensors, (args, tuple(kwargs.values()))):
             return self._run_on_host(func, args, kwargs)
 
         def describe(tensor: Tensor) -> View:
@@ -313,8 +313,9 @@ class _Recorder(TorchDispatchMode):
             watcher.after(self.operations[-1], [fresh], ())
         return fresh
 
-    def _on_device(self, tensors: list[Tensor], kwargs: dict[str, Any]) -> bool:
-        target = torch.device(kwargs.get("device") or "cpu")
+    def _on_device(self, tensors: list[Tensor], arguments: tuple[Any, ...]) -> bool:
+        """A custom operator may take its device by position, and no tensor at all."""
+        target = next(leaves(arguments, torch.device), torch.device("cpu"))
         return target.type == self.device.type or any(tensor.device == self.device for tensor in tensors)
 
     def _run_on_host(self, func: Operator, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -67,7 +67,10 @@ def _record(step: Step, fragments: int) -> Tape:
     run = partial(step.run, fragments, [_compiled(graph) for graph in graphs])
     run()  # Each kernel tunes itself on its first launch.
     with intercepting_inductor(_launch):
-        flow = Flow(with_withheld_operations(record_once(run, step.model, step.inputs).tape))
+        recording = record_once(run, step.model, step.inputs)
+        flow = Flow(with_withheld_operations(recording.tape))
+    if recording.blockers:
+        raise UnavailableError(f"Inductor's code cannot be replayed: {recording.blockers[0].cause}")
     apply_rules(registry.AFTER_INDUCTOR if covers(step.device) else (), flow, correct_faults=True)
     return allocate_late(flow.as_tape())
 

@@ -105,7 +105,7 @@ def test_a_missing_profiler_leaves_the_timings(device, monkeypatch):
         raise UnavailableError("no profiler here")
 
     monkeypatch.setattr(cpu_timeline, "planned_timeline", missing)
-    monkeypatch.setattr(cuda_timeline, "_trace", missing)
+    monkeypatch.setattr(cuda_timeline, "trace_events", missing)
     run = experiment(two_branches(), device, schedules=(), profile=True)
     assert run.status == "complete" and run.baseline.speedup == 1
     assert (run.baseline.timeline, run.baseline.overlap_share) == (None, None)

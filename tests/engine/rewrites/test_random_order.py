@@ -1,13 +1,17 @@
 """Inductor once drew EfficientNet's stochastic-depth masks in another order than eager."""
 
+import pickle
+
 import pytest
 import torch
 from torch import nn
 from torchvision.ops import StochasticDepth
 
 from lanework.engine.recording.origins import OriginTracker
+from lanework.engine.recording.recorder import record_once
 from lanework.engine.rewrites.fusion.fx_graph import graph_of
 from lanework.engine.rewrites.fusion.random_order import pin_draws
+from lanework.engine.tape.tape import Key
 from tests.training import Net, compile_for, conv, head, make_trainer
 
 
@@ -37,6 +41,17 @@ def test_each_draw_needs_the_one_before_and_gives_eager_s_numbers():
         with trainer.preserved():
             outcomes.append(list(run()))
     torch.testing.assert_close(*outcomes, rtol=0, atol=0)
+
+
+def test_a_draw_with_no_tensor_argument_is_recorded_on_its_device():
+    """The first draw of a fused step was once taken for host work. The meta device stands in for a GPU."""
+    device, call = torch.device("meta"), pickle.dumps(("aten.uniform_.default", ((), {}), ((3,), (1,), torch.float32)))
+
+    def step():
+        return {Key("result", "drawn"): torch.ops.lanework.draw(call.hex(), [], None, device)}
+
+    recording = record_once(step, nn.Identity(), [], device)
+    assert [operation.kind for operation in recording.tape.operations] == ["draw"] and not recording.blockers
 
 
 @pytest.mark.gpu
