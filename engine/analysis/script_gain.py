@@ -23,8 +23,9 @@ def gain_notes(run: Run, between_ms: float) -> list[str]:
         return notes
     shown = clear_winner(run) or serial
     parts = factors(run, shown)
+    basis = "with fetching the batch counted as Python" if eager.data_wait_ms is None else "data aside"
     notes.append(
-        f"Measured, data aside: {title_of(shown)} takes {three_digits(shown.step_ms)} ms, and so runs at "
+        f"Measured, {basis}: {title_of(shown)} takes {three_digits(shown.step_ms)} ms, and so runs at "
         f"{(eager.step_ms - wait_ms) / shown.step_ms:.2f}× the script's speed: {parts.launch or 0:.2f}× from launch "
         f"overhead and Python, {parts.rewrites or 1:.2f}× from kernels and {parts.overlap or 1:.2f}× from overlap."
     )

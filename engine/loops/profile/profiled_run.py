@@ -68,7 +68,8 @@ def measure_script(seen: Seen, settings: Settings, progress: Progress) -> Run:
         ending = {"status": "failed", "error": "\n".join(failures)} if failures else {}
         comparison = replace(comparison, results=(_eager(pace, comparison), *comparison.results))
         run = comparison.as_run(step, settings, (), workload=workload, wrapped=True, profiled=True, **ending)
-    notes = (*run.notes, *_notes(seen, pace, run), *gain_notes(run, seen.look.between_ms), *_to_do(seen.blockers))
+    paragraphs = (_notes(seen, pace, run), gain_notes(run, seen.look.between_ms), _to_do(seen.blockers))
+    notes = (*run.notes, *("\n".join(lines) for lines in paragraphs if lines))
     return run.model_copy(update={"notes": notes})
 
 
