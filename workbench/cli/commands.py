@@ -21,9 +21,9 @@ from lanework.engine.spec.sweeps import parse_values, swept_schedules
 
 from ..jobs.foreground import run_with_progress
 from ..jobs.messages import Order
+from ..jobs.scripts import PROFILED_SCHEDULES, script_settings
 from ..present import terminal, wording
 from .options import flag, with_settings_flags
-from .profile import PROFILED_SCHEDULES, script_settings
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 _SUITES = (

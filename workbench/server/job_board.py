@@ -36,7 +36,7 @@ class Board:
         self._spare: Worker | None = None
         self._preloads = False
 
-    def submit(self, settings: Settings, visitor: Visitor) -> Ticket:
+    def submit(self, settings: Settings, visitor: Visitor, script_arguments: tuple[str, ...] | None = None) -> Ticket:
         with self._lock:
             if visitor.id in self._last_asked:
                 last, asked_at = self._last_asked[visitor.id]
@@ -44,7 +44,10 @@ class Board:
                     return last
             if not visitor.manages_all:
                 hosting.check_room_in_line([ticket.owner for ticket in self.waiting()], visitor.id)
-            ticket = self._add(Ticket(path=folders.new_run_path(settings.network), owner=visitor.id, settings=settings))
+            path = folders.new_run_path(settings.network)
+            ticket = self._add(
+                Ticket(path=path, owner=visitor.id, settings=settings, script_arguments=script_arguments)
+            )
             self._last_asked[visitor.id] = ticket, time.monotonic()
             self._advance()
             return ticket
@@ -114,7 +117,7 @@ class Board:
             except OSError as error:
                 ticket.update(state="failed", message=f"Cannot start a worker: {error.strerror}.")
                 continue
-            order = Order(settings=ticket.settings, path=ticket.path)
+            order = Order(settings=ticket.settings, path=ticket.path, script_arguments=ticket.script_arguments)
             job = self._jobs[ticket.id] = Job([order], hosting.LIMITS if is_hosted() else None, worker=worker)
             ticket.update(state="running")
             threading.Thread(target=self._finish, args=(ticket, job), daemon=True).start()

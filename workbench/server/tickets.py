@@ -20,6 +20,8 @@ class Ticket(BaseModel):
     path: Path  # Of its Run, which exists once a schedule has finished.
     owner: str
     settings: Settings
+    # For a script to profile. They may hold a token, so they stay out of the file.
+    script_arguments: tuple[str, ...] | None = Field(default=None, exclude=True)
     state: Literal["waiting", "running", "complete", "failed", "cancelled"] = "waiting"
     message: str = ""  # Why it failed, or who cancelled it.
     seen: bool = False  # Its owner has opened its result.

@@ -12,6 +12,7 @@ from . import (
     network,
     new_run,
     open_network,
+    profile_script,
     progress,
     puzzles,
     resources,
@@ -29,7 +30,7 @@ _SPACING = """<style>
 [data-testid=stSidebarUserContent] { padding-bottom: 1rem; }
 </style>"""
 _MENUS = {  # By what people came to do.
-    "Measure": {"Open a network": open_network, "Sweeps": sweeps, "Runs": runs},
+    "Measure": {"Open a network": open_network, "Profile a script": profile_script, "Sweeps": sweeps, "Runs": runs},
     "Explain": {"Network": network, "Resources": resources, "What if": what_if, "Traces": traces},
     "Learn": {"Lessons": learn, "Schedule it yourself": puzzles},
 }

@@ -15,9 +15,9 @@ from .memory import visitor
 _BUSY_POLL_S, _IDLE_POLL_S = 0.5, 2.0
 
 
-def start(settings: Settings, *, go_and_watch: bool = False) -> None:
+def start(settings: Settings, *, go_and_watch: bool = False, script_arguments: tuple[str, ...] | None = None) -> None:
     """A page that can show the run does so at once. On any other the visitor stays, unless `go_and_watch`."""
-    ticket = board().submit(settings, visitor())
+    ticket = board().submit(settings, visitor(), script_arguments)
     for earlier in own_tickets():
         if earlier.state == "cancelled" and not earlier.dismissed:
             earlier.update(dismissed=True)

@@ -1,4 +1,4 @@
-"""What `lanework profile` asks of a worker."""
+"""The settings with which a worker profiles a training script."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ PROFILED_SCHEDULES = (EAGER, BASELINE, BRANCH_PARALLEL)
 
 def script_settings(script: Path, schedules: str, fuse: bool) -> Settings:
     if not script.is_file():
-        raise InputError(f"There is no file {script}. Name the script first, as in: lanework profile train.py --lr 0.1")
+        raise InputError(f"There is no file {script}. Name a training script, such as train.py, before its arguments.")
     settings = Settings.parse(network=str(script), schedules=(EAGER, *schedules.split(",")), fuse=fuse)
     for name in settings.schedules:
         if ScheduleSpec.parse(name).cuts_batch_by:
