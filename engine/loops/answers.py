@@ -45,7 +45,10 @@ def answers_in(recording: Recording, weights: Collection[Tensor]) -> tuple[Answe
     premises, guesses, others = [], {}, []
     for peek in varying_peeks(changeable):
         premise = premise_of(peek, tape, recording.input_buffers) if peek.answer in _YES_OR_NO else None
-        if premise and trained.isdisjoint(view.buffer for op in premise.question.operations for view in op.views()):
+        # A host call may have changed any lasting tensor but the batch, and a premise is asked before all of them.
+        after_host = any(operation.operator is HOST_CALL for operation in peek.earlier)
+        unsafe = changeable.input_buffers - recording.input_buffers if after_host else trained
+        if premise and unsafe.isdisjoint(view.buffer for op in premise.question.operations for view in op.views()):
             premises.append(premise)
         elif peek.read and _can_guess(peek, tape):
             guesses[peek.read.args[0]] = peek.answer

@@ -146,6 +146,8 @@ def record_call(
         for one in host_calls.blockers
     ]
     blockers += [_python_change(case, guard) for guard in changed]
+    if not call.steppers and not any(operation.origin.phase == "backward" for operation in call.tape.operations):
+        blockers.append(Blocker("it did not call optimizer.step() or backward(). Wrap the whole training step"))
     if arguments.overlap() and call.written & {own.untyped_storage().data_ptr() for own in case.inputs}:
         blockers.append(Blocker("it changes an argument in place that shares memory with another. Pass a clone"))
     if earlier and not blockers and earlier.answers.given == answers.given:

@@ -42,6 +42,10 @@ class CodeWatch:
             *(code.co_names for code in codes), *map(_strings_in, (c.co_consts for c in codes))
         )
 
+    def strings(self) -> set[str]:
+        """Those written out in the user's code and in libraries, any of which may be a key."""
+        return set(_strings_in(code.co_consts for code in self.scopes if owner_of(code.co_filename) in WRITES_STEPS))
+
     def objects(self) -> list[Any]:
         """The arguments of that code which are still alive, however it came by them."""
         return list(self._objects.values())

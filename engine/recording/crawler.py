@@ -102,7 +102,7 @@ class _Crawler:
     ) -> None:
         self.guards = Guards()
         self._ran, self._names, self._own_names = code.scopes, code.names() - _BOOKKEEPING, code.names(*WRITES_STEPS)
-        self._device, self._stashes = device, stashes
+        self._device, self._stashes, self._strings = device, stashes, code.strings()
         self._seen = {id(one): one for one in skip}
         self._entered: set[tuple[int, object]] = set()
         self._waiting: deque[tuple[str, object, Any]] = deque()  # Nearest first, which gives the shortest labels.
@@ -218,9 +218,7 @@ class _Crawler:
         kind = type(value)
         self._waiting.append((kind.__name__, kind.__name__, kind))
         if isinstance(value, Optimizer):
-            # It steps for real in every replay, so a learning rate matters only if the step itself asks for it.
-            for index, group in enumerate(value.param_groups):
-                self._attributes(f"{label}.param_groups[{index}]", group, self._own_names | {"params"})
+            self._visit_optimizer(label, value)
             return
         if isinstance(value, contextvars.ContextVar):
             self._lookup(label, label, partial(value.get, None))
@@ -234,6 +232,15 @@ class _Crawler:
                     attributes,
                     attributes.keys() - _BOOKKEEPING | self._names if self._reads_all else self._names,
                 )
+
+    def _visit_optimizer(self, label: str, optimizer: Optimizer) -> None:
+        """It steps for real in every replay, so a learning rate or a count matters only if the step asks for it."""
+        self._attributes(label, vars(optimizer), self._own_names - {"param_groups", "state"})
+        for index, group in enumerate(optimizer.param_groups):
+            self._attributes(f"{label}.param_groups[{index}]", group, self._own_names | {"params"})
+        for state in optimizer.state.values() if "state" in self._own_names else ():
+            if isinstance(state, dict):
+                self._attributes(f"{label}.state[…]", state, self._strings)
 
     @cached_property
     def _reads_all(self) -> bool:

@@ -186,6 +186,46 @@ def test_refused(extra, cause):
     assert refusal.value.blockers[0].lines or extra is writes_a_kept_tensor
 
 
+class Counting(torch.optim.SGD):
+    taken = 0
+
+    def step(self, closure=None):
+        super().step()
+        self.taken += 1
+        state = self.state[self.param_groups[0]["params"][0]]
+        state["count"] = state.get("count", 0) + 1
+        state.setdefault("clock", torch.zeros(())).add_(1)
+
+
+@pytest.mark.parametrize(
+    ("is_late", "cause"),
+    [
+        (lambda optimizer, weight: optimizer.taken > 8, "changes 'optimizer.taken'"),
+        (lambda optimizer, weight: optimizer.state[weight]["count"] > 8, r"changes 'optimizer.state\[…\].count'"),
+        (lambda optimizer, weight: optimizer.state[weight]["clock"] > 8, "reads a tensor's value"),
+    ],
+)
+def test_a_count_that_the_optimizer_keeps_is_not_frozen(is_late, cause):
+    def make(device):
+        model = layers(device)
+        optimizer, weight = Counting(model.parameters(), 0.1), model[0].weight
+        return Loop(
+            device, model, optimizer=optimizer, after=lambda: is_late(optimizer, weight) and weight.data.zero_()
+        )
+
+    with pytest.raises(RunError, match=cause):
+        train(make, "cpu", 3, schedule="serial")
+
+
+def test_a_forward_pass_alone_is_refused():
+    """Its result would come back detached, and the caller's backward pass would miss the model."""
+    model = layers("cpu")
+    forward = accelerate(model, optimizer=torch.optim.SGD(model.parameters(), 0.1))
+    with pytest.raises(RunError, match="Wrap the whole training step"):
+        for _ in range(2):
+            forward(torch.ones(2, 6))
+
+
 def test_all_blockers_come_at_once_each_with_its_own_line():
     model, meter = layers("cpu"), []
     optimizer, average = torch.optim.SGD(model.parameters(), 0.1), torch.optim.swa_utils.AveragedModel(model)
