@@ -49,6 +49,7 @@ def show(key: str, draft: Draft, language: str, fault: Fault | None) -> None:
         "enableSnippets": False,
         "navigateToFileEnd": False,
         "fontSize": 12,
+        "scrollMargin": [0, 0, 0, 0],  # With a margin, the line numbers slip from their lines on scrolling.
         "tabSize": 4 if language == "python" else 2,
     }
     code_editor(
