@@ -38,8 +38,8 @@ _COMPOSED = (
 _DEFAULTS = Settings(network="")
 
 
-@st.fragment
 def show() -> None:
+    """Not a fragment: leaving a field for a page's button can reach Streamlit as one rerun, of the field's fragment."""
     network = st.session_state["form network"] = _network()
     values = _basic_settings()
     launch = st.container()

@@ -39,7 +39,6 @@ _PYTHON_HINT = (
 _NOT_TEXT = re.compile(r"[\x00-\x08\x0e-\x19]")
 
 
-@st.fragment
 def show() -> None:
     left, right = st.columns([6, 5], gap="medium")
     with left:

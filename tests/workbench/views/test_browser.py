@@ -318,7 +318,7 @@ def upload(page, path, content):
 def test_a_prototxt_is_edited_kept_uploaded_and_run(page, url, tmp_path):
     text, typo = EXAMPLE_PROTOTXT.read_text(), 'layer { name: "x" type: "ReLU"\nbotom: "prob" top: "y" }'
     visit(page, f"{url}caffe")
-    page.get_by_label("Stages", exact=True).fill("deploy")
+    page.get_by_label("Its input shape", exact=True).fill("3,16,16")
     editor_of(page).click()
     page.keyboard.press("Control+End")
     page.keyboard.insert_text(typo[:-8])
@@ -335,7 +335,7 @@ def test_a_prototxt_is_edited_kept_uploaded_and_run(page, url, tmp_path):
     expect(page.get_by_text("Saved runs")).to_be_visible()
     for go in (lambda: open_page(page, "Measure", "Open a network"), page.reload):
         go()
-        expect(page.get_by_label("Stages", exact=True)).to_have_value("deploy")
+        expect(page.get_by_label("Its input shape", exact=True)).to_have_value("3,16,16")
         assert text_in_editor(page) == text + typo
 
     upload(page, tmp_path / "Mon réseau.prototxt", text.replace('name: "wide"', 'name: "broad"').encode("utf-16"))
@@ -364,6 +364,12 @@ def test_a_python_file_is_drawn_and_its_fault_is_marked(page, url, tmp_path):
     expect(page.locator(".lw h3")).to_contain_text("650 parameters")
     press(page, "Undo the upload")
     expect(page.get_by_text("two_tower_lstm.py")).to_be_visible()
+
+    page.get_by_role("combobox", name="Data").fill("no-photos/")  # Without Enter, Run once used the previous data.
+    page.get_by_text("Run this network").first.click()
+    expect(page.get_by_role("alert")).to_contain_text("no-photos/", timeout=120_000)
+    page.reload()
+    expect(page.get_by_role("combobox", name="Data")).to_have_value("no-photos/")
 
 
 def test_a_trace_opens_with_a_step_picker_and_hides_no_kernel(page, url, tmp_path):
