@@ -25,7 +25,7 @@ def test_a_typical_later_step_is_kept_and_labelled(monkeypatch):
     def step(length):
         return [marker, ("copy", 1, 1), ("copy", 1, 2), *((f"k{x.operation}", length, 3) for x in launches)]
 
-    monkeypatch.setattr(cuda_timeline, "_trace", lambda *_: trace_of(x for n in (3, 9, 2, 4) for x in step(n)))
+    monkeypatch.setattr(cuda_timeline, "trace_events", lambda *_: trace_of(x for n in (3, 9, 2, 4) for x in step(n)))
     events = cuda_timeline.trace_step(None, 0, None)
     expected = [trace_of([(f"k{operation}", 2, 0)]) for operation in range(len(launches))]
     kernels = cuda_timeline.label_events(events, expected, compiled.tape, compiled.plan, inputs=2)

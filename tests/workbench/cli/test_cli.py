@@ -43,7 +43,7 @@ def test_run_then_report_then_repeat(lanework, tmp_path):
         ("run lenet --schedules fast", "Unknown schedule 'fast'"),
         ("run lenet --batch 2 --fragments 3", "cannot be cut into 3"),
         ("run lenet --input-shape 3,x", "Bad input shape"),
-        ("run lenet --precision fp8", "'fp32' or 'bf16'"),
+        ("run lenet --precision fp8", "'fp32', 'bf16' or 'fp16'"),
         ("run lenet --device tpu", "Bad device"),
         ("run lenet --out .", "it is a folder"),
         ("run lenet --data nowhere", "Unknown data 'nowhere'"),
