@@ -20,7 +20,10 @@ torch.set_num_threads(_CORES)
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(_CORES)
 
 # These files start first, so that both processes end together.
-_LONGEST = ["test_browser", "test_experiment", "test_cli", "test_jobs", "test_ranks", "test_app", "test_pooling"]
+_LONGEST = [
+    "test_browser", "test_classroom", "test_teaching_pages", "test_experiment", "test_cli", "test_jobs", "test_ranks",
+    "test_app", "test_pooling",
+]  # fmt: skip
 
 
 def pytest_collection_modifyitems(items):
