@@ -43,18 +43,18 @@ def show() -> None:
 def _board(name: str) -> None:
     """A fragment, so that a move reruns nothing else."""
     puzzle, key = puzzle_named(name), f"board {name}"
+    move = (st.session_state.get(key) or {}).get("move") or {}
+    # Not in a callback: a poll can deliver the move first, and this run would then read the URL from before it.
+    if move and move != st.session_state.get(f"{key} taken"):
+        _remember(name, str(move["plan"]), bool(move["ownWaits"]))
+        st.session_state[f"{key} taken"] = move
     with st.container():
         written, own_waits = _plan_of(name)
     outcome = puzzle.attempt(written, add_waits=not own_waits)
-
-    def moved() -> None:
-        move = st.session_state[key]["move"]
-        _remember(name, str(move["plan"]), bool(move["ownWaits"]))
-
-    turn = ((st.session_state.get(key) or {}).get("move") or {}).get("turn", 0)
+    payload = board_payload(name, outcome, own_waits) | {"moveId": move.get("moveId", 0)}
     js, css = web.component_script("board_component.js"), web.read("style.css") + web.read("puzzle.css")
     board = st.components.v2.component("lanework_board", js=js, css=css, isolate_styles=False)
-    board(data=json.dumps(board_payload(name, outcome, own_waits) | {"turn": turn}), key=key, on_move_change=moved)
+    board(data=json.dumps(payload), key=key, on_move_change=lambda: None)
     _run_it(name, outcome)
 
 

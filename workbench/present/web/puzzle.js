@@ -2,7 +2,7 @@
 // Gives the function that takes each of the server's answers.
 Lanework.board = (view, puzzle) => {
   const { operations } = puzzle, history = [];
-  let plan, answer, send, turn = 0, selected = null, aside = null;
+  let plan, answer, send, moveId = 0, selected = null, aside = null;
 
   const laneOf = (index) => plan.lanes.findIndex((lane) => lane.includes(index));
   const awaitedBy = (index) => plan.waits.filter(([own]) => own === index).map(([, awaited]) => awaited);
@@ -11,24 +11,24 @@ Lanework.board = (view, puzzle) => {
   function change(changes, undoable = true) {
     if (undoable) history.push(plan);
     plan = { ...plan, ...changes };
-    turn = Math.max(Date.now(), turn + 1);
+    moveId = Math.max(Date.now(), moveId + 1);
     aside = null;
     view.setAttribute("aria-busy", true);
     drawLanes();
-    ask({ plan: asText(), ownWaits: plan.ownWaits, turn });
+    ask({ plan: asText(), ownWaits: plan.ownWaits, moveId });
   }
 
   // The page must hear of the move too, for its URL and for Run it. It gives the same answer, but takes longer.
   async function ask(move) {
     const query = new URLSearchParams({ puzzle: puzzle.name, plan: move.plan, own: move.ownWaits });
     const response = await fetch(`lanework/puzzle?${query}`).catch(() => null);
-    if (response?.ok) show({ ...await response.json(), turn: move.turn });
+    if (response?.ok) show({ ...await response.json(), moveId: move.moveId });
     await new Promise((painted) => requestAnimationFrame(() => setTimeout(painted)));
-    if (move.turn === turn) send(move);
+    if (move.moveId === moveId) send(move);
   }
 
   function show(given) {
-    if (given.turn < turn || JSON.stringify(given) === JSON.stringify(answer)) return; // Its plan has changed since, or is shown.
+    if (given.moveId < moveId || JSON.stringify(given) === JSON.stringify(answer)) return; // Its plan has changed since, or is shown.
     answer = given;
     plan = given.plan;
     for (const draw of [drawLanes, drawScore, drawVerdict, drawCharts]) draw();
