@@ -45,7 +45,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], words: in
 
 def print_run(run: Run) -> None:
     say(f"{run.network} on {wording.hardware(run)}", style="bold")
-    say(f"Measured: {wording.setup(run)}, {run.settings.steps} steps")
+    say(f"Measured: {wording.setup(run)}, {wording.count(run.settings.steps, 'step')}")
     if run.workload.reading:
         say(f"Data: {run.workload.reading}")
     classifies = any(result.accuracy is not None for result in run.results)
