@@ -13,7 +13,7 @@ from .render import render
 
 def caffe_html(net: Net) -> str:
     facts = {"layers": len(net.nodes), "parameters": net.parameter_count, "input_shapes": [net.shapes[0][1:]]}
-    return render("outline", **facts, notes=net.notes, graph=caffe_payload(net, "caffe"))
+    return render("outline", **facts, notes=net.notes, warnings=net.warnings, graph=caffe_payload(net, "caffe"))
 
 
 def outline_html(outline: Outline) -> str:
@@ -29,4 +29,5 @@ def outline_html(outline: Outline) -> str:
         ],
     }
     facts = {"layers": len({call.layer for call in calls}), "input_shapes": outline.input_shapes}
-    return render("outline", **facts, parameters=sum(one.parameters for one in outline.layers), notes=(), graph=graph)
+    parameters = sum(one.parameters for one in outline.layers)
+    return render("outline", **facts, parameters=parameters, notes=(), warnings=(), graph=graph)

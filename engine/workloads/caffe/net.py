@@ -52,7 +52,8 @@ class Net:
     label: int | None
     pixels: Pixels | None
     paired: bool  # Its image is two images, and its label says whether they are of one class.
-    notes: tuple[str, ...]
+    notes: tuple[str, ...]  # What was assumed.
+    warnings: tuple[str, ...]  # What the file asks for, and does not get.
 
     @property
     def parameter_count(self) -> int:
@@ -111,6 +112,7 @@ class _Builder:
         self._weights: dict[str, actions.Weight] = {}
         self._multipliers: dict[str, float] = {}  # Any one of a weight's sharers may give it.
         self._notes: list[str] = []
+        self._warnings: list[str] = []
 
     def build(self, input_shape: Shape | None, data_shape: Callable[[], Shape | None]) -> Net:
         sources = declared_inputs(self._net)
@@ -138,6 +140,7 @@ class _Builder:
             image.pixels,
             self._paired,
             tuple(self._notes),
+            tuple(self._warnings),
         )
         if net.parameter_count > MAX_PARAMETERS:
             raise InputError(f"it has {net.parameter_count:,} parameters; the limit is {MAX_PARAMETERS:,}.")
@@ -302,11 +305,11 @@ class _Builder:
         for problem, found in list(lines.items())[:_WARNINGS_SHOWN]:
             self._warn(found, problem)
         if len(lines) > _WARNINGS_SHOWN:
-            self._notes.append(f"Warning: {len(lines) - _WARNINGS_SHOWN} more unknown settings are ignored.")
+            self._warnings.append(f"Warning: {len(lines) - _WARNINGS_SHOWN} more unknown settings are ignored.")
 
     def _warn(self, lines: Sequence[int], problem: str) -> None:
         more = f" (and {len(lines) - 1} more like it)" if len(lines) > 1 else ""
-        self._notes.append(f"Warning: line {min(lines)}: {problem}{more}.")
+        self._warnings.append(f"Warning: line {min(lines)}: {problem}{more}.")
 
 
 def _limit(shape: Shape, subject: str, line: int) -> None:

@@ -175,6 +175,7 @@ def load_prototxt(path: Path, stages: Sequence[str], settings: Settings) -> Deta
         blob_shapes=net.blob_shapes,
         notes=(
             *net.notes,
+            *net.warnings,
             *([f"The file leaves pixels unscaled, so the learning rate is {_RAW_PIXEL_LR}."] if raw else []),
         ),
     )

@@ -23,7 +23,8 @@ layers { name: "l" type: SOFTMAX_LOSS bottom: "f" bottom: "y" }
 
 
 def outline(net):
-    return [(node.name, node.line, node.action, node.parameters) for node in net.nodes], net.shapes, net.notes
+    nodes = [(node.name, node.line, node.action, node.parameters) for node in net.nodes]
+    return nodes, net.shapes, net.notes, net.warnings
 
 
 @pytest.mark.parametrize(
@@ -76,8 +77,8 @@ def test_phases_and_stages():
 
 
 def test_an_unknown_setting_gets_a_warning():
-    notes = read_net(EXAMPLE.replace("pad: 2", "pad: 2 padding: 3"), "t").notes
-    assert "Warning: line 13: the unknown setting 'padding' is ignored." in notes
+    warnings = read_net(EXAMPLE.replace("pad: 2", "pad: 2 padding: 3"), "t").warnings
+    assert "Warning: line 13: the unknown setting 'padding' is ignored." in warnings
 
 
 @pytest.mark.parametrize(
@@ -148,7 +149,7 @@ def test_a_setting_outside_its_block_is_refused():
 def test_what_does_not_count_is_warned_of():
     extra = """layer { name: "box" type: "InnerProduct" bottom: "pool" top: "box"
                       inner_product_param { num_output: 4 } dropout_param { dropout_ratio: 0.1 } }"""
-    assert read_net(EXAMPLE + extra, "t").notes[-2:] == (
+    assert read_net(EXAMPLE + extra, "t").warnings == (
         "Warning: line 21: no loss depends on layer 'box', so it does not run.",
         "Warning: line 22: dropout_param is ignored in a layer of this type.",
     )
