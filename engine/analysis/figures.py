@@ -4,3 +4,7 @@
 def three_digits(value: float) -> str:
     """Like the format `.3g`, but 2,890 stays so, and does not become 2.89e+03."""
     return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:.3g}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -4,6 +4,7 @@ from collections import Counter
 
 from ..runs.run import Run
 from ..spec.schedules import EAGER
+from .figures import three_digits
 from .finding import Finding
 
 _MOSTLY_BUSY = 0.8
@@ -25,8 +26,9 @@ def eager_findings(run: Run) -> list[Finding]:
     findings = [
         Finding(
             f"Eager keeps the {'GPU' if on_gpu else 'cores'} busy {share:.0%} of the time",
-            f"Its {len(eager.timeline):,} {'kernels' if on_gpu else 'operations'} take {busy_us / 1e3:.3g} ms of a "
-            f"{eager.step_ms:.3g} ms step, and the rest is Python and launching. The costliest layers: {costliest}.",
+            f"Its {len(eager.timeline):,} {'kernels' if on_gpu else 'operations'} take "
+            f"{three_digits(busy_us / 1e3)} ms of a {three_digits(eager.step_ms)} ms step, and the rest is Python and "
+            f"launching. The costliest layers: {costliest}.",
             "A replay has little launching to remove. Make those layers cheaper."
             if share > _MOSTLY_BUSY
             else f"With the same work and no gaps, the step would be at most {1 / share:.2f}× faster. "

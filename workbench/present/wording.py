@@ -2,6 +2,7 @@
 
 import re
 
+from lanework.engine.analysis.figures import count
 from lanework.engine.analysis.speedup import best
 from lanework.engine.runs.run import Check, Run, RunHeader, ScheduleResult, Timing
 from lanework.engine.spec.schedules import OWN_KERNELS
@@ -17,10 +18,6 @@ def number(value: float | None, unit: str = "") -> str:
         return DASH
     digits = 0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2 if abs(value) >= 0.9995 else 3
     return f"{value:,.{digits}f} {unit}".rstrip()
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def times(value: float | None) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from heapq import nlargest
 
+from ..figures import count
 from ..finding import Finding
 from ..kernel_names import short_name
 from .events import Trace
@@ -119,7 +120,7 @@ class _Adviser:
         if gaps:
             yield Advice(
                 "Launch-bound",
-                f"In {_count(gaps, 'short gap')}, the GPU had run out of work before the host launched more: "
+                f"In {count(len(gaps), 'short gap')}, the GPU had run out of work before the host launched more: "
                 f"{self._amount(time_us)}. The profiler itself slows launches, so it is less without it.",
                 f"A CUDA graph could save up to {duration(time_us)}. Try lanework.engine.accelerate, "
                 'torch.compile(mode="reduce-overhead"), or a larger batch.',
@@ -130,7 +131,7 @@ class _Adviser:
             where = _evidence(self._trace, longest := max(gaps, key=_length))
             yield Advice(
                 "Waiting for data" if "DataLoader" in where else "The host was busy elsewhere",
-                f"The GPU had nothing to run for {self._amount(time_us)}, in {_count(gaps, 'gap')}. "
+                f"The GPU had nothing to run for {self._amount(time_us)}, in {count(len(gaps), 'gap')}. "
                 f"During the longest, {duration(longest.duration_us)}, the host was {where}.",
                 "Give the DataLoader more workers, and make each sample cheaper to read."
                 if "DataLoader" in where
@@ -143,7 +144,7 @@ class _Adviser:
             yield Advice(
                 "Synchronisations drain the GPU",
                 f"After the host had waited for the GPU, nothing was queued: {self._amount(time_us)}, in "
-                f"{_count(gaps, 'gap')}. The longest followed {_evidence(self._trace, max(gaps, key=_length))}.",
+                f"{count(len(gaps), 'gap')}. The longest followed {_evidence(self._trace, max(gaps, key=_length))}.",
                 "Keep .item(), .cpu() and printing out of the step, and copy from pinned memory with "
                 'non_blocking=True. torch.cuda.set_sync_debug_mode("warn") shows each line that waits.',
                 time_us,
@@ -154,7 +155,7 @@ class _Adviser:
         if gaps:
             yield Advice(
                 "Many short kernels",
-                f"Even when it is queued, a kernel takes a moment to start. {_count(gaps, 'such pause')} "
+                f"Even when it is queued, a kernel takes a moment to start. {count(len(gaps), 'such pause')} "
                 f"add up to {self._amount(time_us)}.",
                 "Fuse kernels with torch.compile, or run independent ones on several streams, where they fill each "
                 "other's pauses.",
@@ -247,7 +248,3 @@ class _Adviser:
             "Weight gradients and parallel branches are independent work. lanework profile SCRIPT.py measures what "
             "running them side by side gains.",
         )
-
-
-def _count(things: Sequence[object], noun: str) -> str:
-    return f"{len(things):,} {noun}{'s' * (len(things) != 1)}"
