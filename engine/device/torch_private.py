@@ -117,6 +117,28 @@ def scaler_state(scaler: torch.amp.GradScaler) -> tuple[torch.Tensor, torch.Tens
     return scaler._scale, scaler._growth_tracker
 
 
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Or another function in place of its `step`, but for the wrapper by which a scheduler learns that it stepped."""
+    shared = vars(sys.modules[torch.optim.Optimizer.__module__])
+    wrapper = vars(optimizer).get("step")
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or shared["_global_optimizer_pre_hooks"]
+        or shared["_global_optimizer_post_hooks"]
+        or (wrapper and not hasattr(wrapper, "_wrapped_by_lr_sched"))
+    )
+
+
+def note_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Or a scheduler would warn that it was stepped first."""
+    vars(optimizer)["_opt_called"] = True
+
+
+def add_to_all(tensors: list[torch.Tensor], number: int) -> None:
+    torch._foreach_add_(tensors, number)
+
+
 def capture_fx_graph(work: Callable[[], Any]) -> fx.GraphModule:
     from torch.fx.experimental.proxy_tensor import make_fx
 

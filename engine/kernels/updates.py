@@ -45,12 +45,14 @@ def sgd_update(
     decay = float(settings["weight_decay"])
     updates_triton.multi_tensor_sgd[grid](
         **arguments,
-        velocities=_filled(velocities),
+        velocities=_filled(velocities or weights),
         decay=decay,
         momentum=float(settings["momentum"]),
         dampening=float(settings["dampening"]),
         DECAYS=decay != 0,
+        MOMENTUM=bool(velocities),
         NESTEROV=settings["nesterov"],
+        LIVE=settings.get("live", False),
     )
 
 
@@ -80,6 +82,9 @@ def adam_update(
         beta2=float(settings["beta2"]),
         epsilon=float(settings["eps"]),
         DECAYS=decay != 0,
+        COUPLED=settings.get("coupled", False),
+        FOREACH=settings.get("foreach", False),
+        LIVE=settings.get("live", False),
     )
 
 
@@ -173,23 +178,17 @@ def _update(flow: Flow, at: Position) -> None:
     if isinstance(rate, View) and (rate.dtype != torch.float32 or not flow.is_on_device(rate)):
         return
     settings = {name: value for name, value in whole.kwargs.items() if isinstance(value, bool | int | float)}
-    covered = [index for index in range(len(whole.args[0])) if _covers(flow, lists, index)]
+    covered = [index for index in range(len(whole.args[0])) if covers(flow, lists, index)]
     if not covered or not _gives_pytorchs_bits(whole.kind, tuple(sorted(settings.items())), flow.device):
         return
     gradients = lists["gradients"]
     covered.sort(key=lambda index: flow.last_writer(gradients[index], at) or (), reverse=True)
-    casts = {index: cast for index in covered if (cast := _cast_of(flow, gradients[index], at))}
-    narrow = next((flow[cast].args[0].dtype for cast in casts.values()), None)
-    casts = {index: cast for index, cast in casts.items() if flow[cast].args[0].dtype == narrow}
     operations: list[Operation] = []
     routine, steps, done = adam_update if "steps" in lists else sgd_update, lists.pop("steps", None), 0
     powers = steps and flow.new_view((2, len(covered)), (len(covered), 1), torch.float32)
-    for bucket in _buckets(covered):
-        own: dict[str, Any] = {name: [views[index] for index in bucket] for name, views in lists.items()}
-        own["cast"] = [flow[casts[index]].results[0] if index in casts else None for index in bucket]
-        own["gradients"] = [flow[casts[index]].args[0] if index in casts else gradients[index] for index in bucket]
+    for own in in_buckets(flow, at, lists, covered):
         if powers:
-            own["powers"], done = powers.narrow(1, done, len(bucket)), done + len(bucket)
+            own["powers"], done = powers.narrow(1, done, len(own["weights"])), done + len(own["weights"])
         operations.insert(0, call(routine, whole.origin, own["cast"], **own, rate=rate, settings=settings))
     if steps and powers:
         counts = [steps[index] for index in covered]
@@ -198,9 +197,26 @@ def _update(flow: Flow, at: Position) -> None:
         operations.append(
             replace(whole, args=tuple([views[n] for n in others] if views else [] for views in whole.args))
         )
+    flow.put(at, *operations)
+
+
+def in_buckets(
+    flow: Flow, at: Position, lists: Mapping[str, list[View]], order: Sequence[int], *, take_casts: bool = True
+) -> list[dict[str, Any]]:
+    """Each launch's tensors, for the update at `at`. The casts that the launches take in leave the flow."""
+    gradients = lists["gradients"]
+    casts = {index: cast for index in order if take_casts and (cast := _cast_of(flow, gradients[index], at))}
+    narrow = next((flow[cast].args[0].dtype for cast in casts.values()), None)
+    casts = {index: cast for index, cast in casts.items() if flow[cast].args[0].dtype == narrow}
+    buckets = []
+    for bucket in _buckets(order):
+        own: dict[str, Any] = {name: [views[index] for index in bucket] for name, views in lists.items()}
+        own["cast"] = [flow[casts[index]].results[0] if index in casts else None for index in bucket]
+        own["gradients"] = [flow[casts[index]].args[0] if index in casts else gradients[index] for index in bucket]
+        buckets.append(own)
     for cast in casts.values():
         flow.put(cast)
-    flow.put(at, *operations)
+    return buckets
 
 
 def _tensor_lists(update: Operation) -> dict[str, list[Any]] | None:
@@ -213,7 +229,7 @@ def _tensor_lists(update: Operation) -> dict[str, list[Any]] | None:
     return lists if all(lists.values()) else None
 
 
-def _covers(flow: Flow, lists: Mapping[str, list[View]], index: int) -> bool:
+def covers(flow: Flow, lists: Mapping[str, list[View]], index: int) -> bool:
     weight = lists["weights"][index]
     alike = all(views[index].laid_out_like(weight) for name, views in lists.items() if name != "steps")
     plain = all(views[index].dtype == torch.float32 and flow.is_on_device(views[index]) for views in lists.values())

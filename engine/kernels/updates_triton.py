@@ -1,7 +1,10 @@
 """Updates and casts of a bucket of tensors in one launch. A program takes one block of one tensor.
 
 The tensors come as tuples of one length, so their addresses are in the launch, and a captured graph needs no table.
-The arithmetic is that of PyTorch's fused optimizers, rounding for rounding.
+The arithmetic is that of PyTorch's fused optimizers, rounding for rounding, or with FOREACH that of its default ones.
+With LIVE, the settings are read from a row at `rate_at`, so that they may change between a graph's replays:
+
+    rate, decay, momentum or beta1, beta2, epsilon, 1 - rate * decay, 1 - beta1, 1 - beta2
 """
 
 import triton
@@ -42,18 +45,23 @@ def _sgd(
     is_cast: tl.tensor,
     settings: tl.tuple,
     DECAYS: tl.constexpr,
+    MOMENTUM: tl.constexpr,
     NESTEROV: tl.constexpr,
 ) -> None:
     weights, exact, rounded, velocities = tensors
     rate, decay, momentum, dampening = settings
-    weight, velocity = tl.load(weights + at, inside), tl.load(velocities + at, inside)
+    weight = tl.load(weights + at, inside)
+    if MOMENTUM:
+        velocity = tl.load(velocities + at, inside)
     gradient = _gradient(exact, rounded, is_cast, at, inside)
     tl.store(exact + at, gradient, inside & is_cast)
     if DECAYS:
         gradient = tl.fma(weight, decay, gradient)
-    velocity = tl.fma(gradient, 1 - dampening, momentum * velocity)
-    step = tl.fma(velocity, momentum, gradient) if NESTEROV else velocity
-    tl.store(velocities + at, velocity, inside)
+    step = gradient
+    if MOMENTUM:
+        velocity = tl.fma(gradient, 1 - dampening, momentum * velocity)
+        step = tl.fma(velocity, momentum, gradient) if NESTEROV else velocity
+        tl.store(velocities + at, velocity, inside)
     tl.store(weights + at, tl.fma(-rate, step, weight), inside)
 
 
@@ -72,23 +80,35 @@ def multi_tensor_sgd(
     momentum: tl.tensor,
     dampening: tl.tensor,
     DECAYS: tl.constexpr,
+    MOMENTUM: tl.constexpr,
     NESTEROV: tl.constexpr,
+    LIVE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     slot, start, left = _locate(first_blocks, counts, BLOCK)
     if rate_at is not None:
         rate = tl.load(rate_at)
+    if LIVE:
+        decay, momentum = tl.load(rate_at + 1), tl.load(rate_at + 2)
     tensors = _picked(weights, slot), _picked(exact, slot), _picked(rounded, slot), _picked(velocities, slot)
     settings, is_cast, index = (rate, decay, momentum, dampening), _picked(casts, slot) != 0, tl.arange(0, BLOCK)
     if left >= BLOCK:  # Only with a mask that is the same throughout does Triton move 16 bytes at once.
-        _sgd(tensors, start + index, index >= 0, is_cast, settings, DECAYS, NESTEROV)
+        _sgd(tensors, start + index, index >= 0, is_cast, settings, DECAYS, MOMENTUM, NESTEROV)
     else:
-        _sgd(tensors, start + index, index < left, is_cast, settings, DECAYS, NESTEROV)
+        _sgd(tensors, start + index, index < left, is_cast, settings, DECAYS, MOMENTUM, NESTEROV)
 
 
 @triton.jit
 def _adam(
-    tensors: tl.tuple, at: tl.tensor, inside: tl.tensor, is_cast: tl.tensor, settings: tl.tuple, DECAYS: tl.constexpr
+    tensors: tl.tuple,
+    at: tl.tensor,
+    inside: tl.tensor,
+    is_cast: tl.tensor,
+    settings: tl.tuple,
+    row: tl.tensor,
+    DECAYS: tl.constexpr,
+    COUPLED: tl.constexpr,
+    FOREACH: tl.constexpr,
 ) -> None:
     weights, exact, rounded, averages, squares = tensors
     rate, decay, beta1, beta2, epsilon, power1, power2 = settings
@@ -100,14 +120,26 @@ def _adam(
     gradient = _gradient(exact, rounded, is_cast, at, inside)
     tl.store(exact + at, gradient, inside & is_cast)
     if DECAYS:
-        weight = tl.fma(-(rate * decay), weight, weight)
-    average = tl.fma(beta1, average, tl.fma(-beta1, gradient, gradient))
-    square = tl.fma(beta2, square, tl.fma(-beta2, gradient * gradient, gradient * gradient))
-    step_size = tl.div_rn(rate, 1 - power1)
-    scale = tl.div_rn(tl.sqrt_rn(square), tl.sqrt_rn(1 - power2)) + epsilon
+        if COUPLED:
+            gradient = tl.fma(weight, decay, gradient)
+        elif FOREACH:
+            weight = weight * tl.load(row + 5)
+        else:
+            weight = tl.fma(-(rate * decay), weight, weight)
+    if FOREACH:  # In place of the powers, the host gives the step size and the root of the second bias correction.
+        share, gap = tl.load(row + 6), gradient - average
+        average = tl.where(share < 0.5, tl.fma(share, gap, average), tl.fma(share - 1, gap, gradient))
+        square = tl.fma(tl.load(row + 7), gradient * gradient, square * beta2)
+        weight = tl.fma(-power1, tl.div_rn(average, tl.div_rn(tl.sqrt_rn(square), power2) + epsilon), weight)
+    else:
+        average = tl.fma(beta1, average, tl.fma(-beta1, gradient, gradient))
+        square = tl.fma(beta2, square, tl.fma(-beta2, gradient * gradient, gradient * gradient))
+        step_size = tl.div_rn(rate, 1 - power1)
+        scale = tl.div_rn(tl.sqrt_rn(square), tl.sqrt_rn(1 - power2)) + epsilon
+        weight -= tl.div_rn(step_size * average, scale)
     tl.store(averages + at, average, inside)
     tl.store(squares + at, square, inside)
-    tl.store(weights + at, weight - tl.div_rn(step_size * average, scale), inside)
+    tl.store(weights + at, weight, inside)
 
 
 @triton.jit(do_not_specialize_on_alignment=["powers1", "powers2"])
@@ -129,11 +161,17 @@ def multi_tensor_adam(
     beta2: tl.tensor,
     epsilon: tl.tensor,
     DECAYS: tl.constexpr,
+    COUPLED: tl.constexpr,
+    FOREACH: tl.constexpr,
+    LIVE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     slot, start, left = _locate(first_blocks, counts, BLOCK)
     if rate_at is not None:
         rate = tl.load(rate_at)
+    if LIVE:
+        decay, beta1 = tl.load(rate_at + 1), tl.load(rate_at + 2)
+        beta2, epsilon = tl.load(rate_at + 3), tl.load(rate_at + 4)
     tensors = (
         _picked(weights, slot),
         _picked(exact, slot),
@@ -144,9 +182,9 @@ def multi_tensor_adam(
     settings = rate, decay, beta1, beta2, epsilon, tl.load(powers1 + slot), tl.load(powers2 + slot)
     is_cast, index = _picked(casts, slot) != 0, tl.arange(0, BLOCK)
     if left >= BLOCK:
-        _adam(tensors, start + index, index >= 0, is_cast, settings, DECAYS)
+        _adam(tensors, start + index, index >= 0, is_cast, settings, rate_at, DECAYS, COUPLED, FOREACH)
     else:
-        _adam(tensors, start + index, index < left, is_cast, settings, DECAYS)
+        _adam(tensors, start + index, index < left, is_cast, settings, rate_at, DECAYS, COUPLED, FOREACH)
 
 
 @triton.jit

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import Blocker, InputError, UnavailableError, UnreplayableError
-from ..runs.run import TOP_LEVEL
+from ..runs.run import TOP_LEVEL, Phase
 from ..spec.settings import Precision
 from ..tape.effects import lasting_writes
 from ..tape.tape import Key, Origin, Tape, Tensors
@@ -25,7 +25,8 @@ from .source_lines import line_naming
 from .watchers import HiddenWrites, Undo
 
 # A forward and a backward pass, with no update. It gives the loss, then the gradients, as an FX graph would.
-Pass = Callable[[], Sequence[Tensor | None]]
+# Once compiled, it may be given other tensors to work on, by the addresses of those that it was traced with.
+Pass = Callable[..., Sequence[Tensor | None]]
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Step(ABC):
     reference = "eager PyTorch"  # What a check calls `run`.
     reads_batch = False  # Its Python reads values that follow from the batch alone.
     narrowed = False  # All its batches give Python the same such values, so they block no replay.
+    beside_passes: tuple[Phase, ...] = ()  # `run` takes these itself, so their routines do not hinder fusion.
     owns_device = False  # No CUDA graph but Lanework's is alive, so caches may be emptied between measurements.
 
     @abstractmethod

@@ -1,7 +1,7 @@
 """The step with its passes compiled by Inductor, and its recording. Inductor never sees the optimizer."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -45,7 +45,8 @@ def record_fused(step: Step, unfused: Tape, fragments: int) -> Tape:
     """The step really runs. Raises UnavailableError if this device or this torch cannot fuse it."""
     if step.device.type != "cuda":
         raise UnavailableError("on a CPU, Inductor's C++ kernels cannot be recorded")
-    if hidden := next((op for op in unfused.operations if isinstance(op.operator, Routine)), None):
+    routines = (op for op in unfused.operations if isinstance(op.operator, Routine))
+    if hidden := next((op for op in routines if op.origin.phase not in step.beside_passes), None):
         raise UnavailableError(f"Inductor would not see {hidden.label}")
     try:
         return replace(
@@ -67,7 +68,7 @@ def _record(step: Step, fragments: int) -> Tape:
     run = partial(step.run, fragments, [_compiled(graph) for graph in graphs])
     run()  # Each kernel tunes itself on its first launch.
     with intercepting_inductor(_launch):
-        recording = record_once(run, step.model, step.inputs)
+        recording = record_once(run, step.model, step.inputs, step.device, generators=step.generators)
         flow = Flow(with_withheld_operations(recording.tape))
     if recording.blockers:
         raise UnavailableError(f"Inductor's code cannot be replayed: {recording.blockers[0].cause}")
@@ -84,9 +85,10 @@ def _compiled(graph: PassGraph) -> Pass:
     with torch.no_grad():
         function = compile_graph(graph.module, graph.inputs, _OPTIONS)
 
-    def run() -> Sequence[Tensor | None]:
+    def run(instead: Mapping[int, Tensor] | None = None) -> Sequence[Tensor | None]:
+        inputs = [instead.get(one.data_ptr(), one) for one in graph.inputs] if instead else graph.inputs
         with torch.no_grad(), attributed_by(partial(_origin, graph.origins)):
-            return list(function(*graph.inputs))
+            return list(function(*inputs))
 
     return run
 
