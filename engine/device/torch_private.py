@@ -163,8 +163,12 @@ def compile_graph(
     module: fx.GraphModule, inputs: Sequence[torch.Tensor], options: dict[str, Any]
 ) -> Callable[..., Any]:
     import torch._inductor
+    from torch._inductor.exc import OperatorIssue
 
-    compiled: Any = torch._inductor.compile(module, list(inputs), options)
+    # On meeting an operator that it has no lowering for, torch 2.11 words a log line that nobody reads. It spells out
+    # every path to each argument, which after some dozens of forks takes for ever.
+    with patch.object(OperatorIssue, "operator_str", staticmethod(lambda target, *_: str(target))):
+        compiled: Any = torch._inductor.compile(module, list(inputs), options)
     return compiled
 
 

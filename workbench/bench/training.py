@@ -83,6 +83,7 @@ def _recorded_suite(networks: dict[str, int]) -> list[Settings]:
             bench_settings("torchvision:squeezenet1_1", 64, schedules=("pipelined",), fragments=n)
             for n in FRAGMENT_COUNTS
         ),
+        _accumulating("torchvision:resnet50", 32),
         bench_settings("cifar-quick", 256, schedules=everything, steps=200),
         bench_settings("mini-inception", 32, schedules=everything, steps=400),
         _branch("branchy:depth=1,branches=3", 512, steps=100),
@@ -147,7 +148,7 @@ def _print_accumulation_table(runs: Sequence[Run]) -> None:
             wording.check_word(result.check),
         ]
         for run in runs
-        if (serial := run.baseline) and (result := run.result("pipelined"))
+        if (serial := run.baseline) and (result := run.result("pipelined")) and run.settings.accumulate > 1
     ]
     headers = ["network", "micro-batches", "in flight", "serial ms", "pipelined ms", "speedup"]
     terminal.print_table([*headers, "serial MiB", "pipelined MiB", "memory", "check"], rows)
@@ -164,7 +165,7 @@ SUITES = {
     "stock": Suite(_stock_suite, (_print_branch_table,)),
     "fragments": Suite(_fragment_suite, (_print_fragment_table,)),
     "accumulation": Suite(_accumulation_suite, (_print_accumulation_table,)),
-    "recorded": Suite(_recorded_suite, (_print_branch_table, _print_fragment_table)),
+    "recorded": Suite(_recorded_suite, (_print_branch_table, _print_fragment_table, _print_accumulation_table)),
 }
 
 

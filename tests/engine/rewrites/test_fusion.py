@@ -3,9 +3,11 @@ from collections import Counter
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from lanework.engine import Settings, run_experiment
 from lanework.engine.analysis.speedup import matched_share
+from lanework.engine.device.torch_private import compile_graph
 from lanework.engine.kernels import pooling_fault
 from lanework.engine.kernels.rule import Kernel
 from lanework.engine.recording.origins import OriginTracker
@@ -196,3 +198,22 @@ def test_torch_compile_is_timed_in_the_same_rounds():
     run = run_fused("cuda", fuse=False, schedules=("auto",), plain_graph=True, compiled_peers=True, profile=False)
     assert run.status == "complete" and len(run.peers) == 3, run.error
     assert all(len(peer.rounds_ms) == len(run.baseline.rounds_ms) and peer.peak_memory_mib > 0 for peer in run.peers)
+
+
+@pytest.mark.gpu
+def test_an_unknown_operator_behind_many_forks_compiles():
+    """Under torch 2.11 this took 2⁴⁰ steps, and so GoogLeNet and Inception never finished."""
+
+    @torch.library.custom_op("lanework_tests::doubled", mutates_args=())
+    def doubled(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    def forks(x):
+        for _ in range(40):
+            x = x @ x
+        return [doubled(x)]
+
+    doubled.register_fake(torch.empty_like)
+    identity = torch.eye(32, device="cuda")
+    compiled = compile_graph(make_fx(forks)(identity), [identity], {"fx_graph_cache": False})
+    assert torch.equal(compiled(identity)[0], 2 * identity)
