@@ -191,7 +191,7 @@ def measured_html(name: str, run: Run, key: str, *, current: bool) -> str:
         rows.append([whole, DASH, DASH, number(serial.step_ms * 1e3), times(one_lane_ms / serial.step_ms)])
     panels = [measured_panel(run, result, "Your plan, measured")] if result.timeline else []
     if run.device.type == "cuda":  # A CPU's step is too long to share an axis with it.
-        panels.insert(0, predicted_panel("Your plan", prediction))
+        panels.insert(0, predicted_panel(run, "Your plan", prediction))
     return render(
         "puzzle_run",
         run=run,

@@ -1,6 +1,7 @@
 """A run's tables as text, for HTML and Markdown alike."""
 
 from collections import defaultdict
+from itertools import compress
 from typing import NamedTuple
 
 from lanework.engine.analysis import speedup
@@ -60,7 +61,7 @@ def nvml_gaps(run: Run) -> list[str]:
 
 
 def training(run: Run) -> Table:
-    return Table(
+    table = Table(
         ["Schedule", "Steps", "Last loss", "Held-out loss", "Held-out accuracy", "Loading (ms)", "Check"],
         [
             [
@@ -75,6 +76,8 @@ def training(run: Run) -> Table:
             for result in run.results
         ],
     )
+    filled = [set(column) != {DASH} for column in zip(*table.rows, strict=True)] or [True] * len(table.headers)
+    return Table(list(compress(table.headers, filled)), [list(compress(row, filled)) for row in table.rows])
 
 
 def environment(run: Run) -> list[tuple[str, str]]:

@@ -70,7 +70,7 @@ class TraceView:
         if not summary.gpus:
             return "This trace has no GPU events. Record it with ProfilerActivity.CUDA among the activities."
         busy, overlap = summary.busy_us / (summary.span_us or 1), summary.overlap_us / (summary.busy_us or 1)
-        subject = "The GPU" if len(summary.gpus) == 1 else "Some GPU"
+        subject = "The GPU" if len(summary.gpus) == 1 else f"At least one of the {len(summary.gpus)} GPUs"
         overlapped = f"ran two or more things at once for {rough(overlap, 1)} of that"
         return f"{subject} was busy {rough(busy)} of the time, and {overlapped if overlap else 'nothing overlapped'}."
 

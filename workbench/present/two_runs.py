@@ -83,8 +83,8 @@ def side_by_side(first: Run, second: Run) -> Table:
             ]
         )
     steps = f"{_title('A', first)} step (ms)", f"{_title('B', second)} step (ms)"
-    headers = ["Schedule", *steps, "Change", "95% interval", "B is", "Speedup, A / B"]
-    return Table([*headers, *["Memory (MiB), A / B"] * on_gpu], rows)
+    headers = ["Schedule", *steps, "Change a sample", "95% interval", "B is", "Speedup, A\xa0/\xa0B"]
+    return Table([*headers, *["Memory (MiB), A\xa0/\xa0B"] * on_gpu], rows)
 
 
 def signed(ratio: float) -> str:

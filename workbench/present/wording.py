@@ -92,6 +92,10 @@ def unit_of_work(run: Run) -> str:
     return "kernels" if run.device.type == "cuda" else "operations"
 
 
+def piece(run: Run) -> str:
+    return "micro-batch" if run.settings.accumulate > 1 else "fragment"
+
+
 def provenance(run: Run, recorded: bool) -> str:
     """Where the figures come from. It stands beside them wherever they are shown."""
     return f"{'Recorded' if recorded else 'Measured'} on {hardware(run)}, {run.created:%Y-%m-%d}"

@@ -7,6 +7,7 @@ import secrets
 import socket
 import threading
 import webbrowser
+import zlib
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -137,8 +138,16 @@ def _warm_up() -> None:
 
 
 def _plotly(request: Request) -> Response:
-    return Response(web.plotly_script(), media_type="text/javascript")
+    return _script(request, web.plotly_script())
 
 
 def _widgets(request: Request) -> Response:
-    return Response(web.widgets_script(), media_type="text/javascript")
+    return _script(request, web.widgets_script().encode())
+
+
+def _script(request: Request, content: bytes) -> Response:
+    """A browser that has it keeps it. Plotly is 5 MB, which a whole class would fetch and compile at each reload."""
+    headers = {"etag": f'"{zlib.crc32(content):x}"', "cache-control": "no-cache"}
+    if request.headers.get("if-none-match") == headers["etag"]:
+        return Response(status_code=304, headers=headers)
+    return Response(content, headers=headers, media_type="text/javascript")

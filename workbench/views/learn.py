@@ -47,7 +47,7 @@ def show() -> None:
 
 
 def _sandbox() -> None:
-    st.subheader("Shape a network, guess, then run it", anchor=False)
+    st.markdown("#### Shape a network, guess, then run it", anchors=False)
     st.markdown(
         "`branchy` is a row of blocks, each of equal branches that need nothing from each other. Depth makes the "
         "critical path longer; branches put work beside it. Which will raise the speedup? The run uses the "

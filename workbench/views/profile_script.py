@@ -10,20 +10,25 @@ from lanework.engine.errors import InputError
 from ..jobs.scripts import PROFILED_SCHEDULES, script_settings
 from ..privacy import is_hosted
 from . import progress
+from .display import plain
+from .memory import kept
 
 
 def show() -> None:
     if is_hosted():
         st.info("This shared server runs no scripts. On your own machine, run `lanework profile train.py`.")
         return
+    st.markdown("#### What would your own script gain?", anchors=False)
     st.markdown(
-        "Runs a training script as it is for some dozens of steps, measures one of them under each schedule, and ends "
-        "it. The script starts in the workbench's folder, and writes whatever it usually writes."
+        "This runs a training script as it is for some dozens of steps, measures one of them under each schedule, and "
+        f"ends it. The script starts in {plain(str(Path.cwd()))}, and writes whatever it usually writes.",
+        width=720,
     )
-    with st.form("script"):
-        command = st.text_input("Script and its arguments", placeholder="train.py --batch-size 32", key="script-line")
-        schedules = st.text_input("Schedules", ",".join(PROFILED_SCHEDULES), key="script-schedules")
-        pressed = st.form_submit_button("Profile", type="primary", key="profile-button")
+    with st.container(width=720):
+        example = "train.py --batch-size 32"
+        command = kept(st.text_input, "Script and its arguments", placeholder=example, key="script-line")
+        schedules = kept(st.text_input, "Schedules", ",".join(PROFILED_SCHEDULES), key="script-schedules")
+        pressed = st.button("Profile", type="primary", key="profile-button")
     if pressed:
         try:
             script, *arguments = shlex.split(command)

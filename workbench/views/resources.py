@@ -8,7 +8,7 @@ from lanework.engine.analysis.convolution_pairs import Pair, convolution_pairs
 from lanework.engine.analysis.speedup import challengers
 
 from ..present.charts.resources import room_figure, strain_figure
-from ..present.charts.timeline import pair_panel, timeline_payload
+from ..present.charts.timeline import pair_timeline
 from ..present.render import render
 from ..present.resource_tables import bounds, causes, footprints, longest_kernels
 from ..present.run_view import with_charts
@@ -66,7 +66,7 @@ def _view(entry: Entry, schedule: str, chosen: int | None) -> str:
         causes=causes(pairs),
         room_chart=pair and room_figure(pair),
         pair_footprints=pair and footprints([(one.title, one.kernel) for one in (pair.first, pair.second)], run.device),
-        timeline=pair and timeline_payload([pair_panel(run, result, pair)], f"{key}-{chosen}", colour="kind"),
+        timeline=pair and pair_timeline(run, result, pair, f"{key}-{chosen}"),
         strain_chart=run.peaks and strain_figure(result, run.peaks),
         bounds=bounds(result),
         longest=footprints(longest_kernels(result), run.device),

@@ -25,12 +25,12 @@ def show() -> None:
     _upload()  # First, so that the list above it shows the new run.
     with history:
         _history()
-    st.subheader("Compare two runs", anchor=False)
+    st.markdown("#### Compare two runs", anchors=False)
     _compare()
 
 
 def _history() -> None:
-    st.subheader("Saved runs", anchor=False)
+    st.markdown("#### Saved runs", anchors=False)
     entries = store.saved_entries()
     if not entries:
         st.caption("None yet. Each run that you start here or with `lanework run` is kept, and listed here.")

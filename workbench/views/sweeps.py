@@ -41,7 +41,7 @@ def _form() -> None:
             key="over",
         )
         values = kept(
-            st.text_input, "Values", placeholder="automatic", help=help_for("values"), key="values", width=160
+            st.text_input, "Values", placeholder="automatic", help=help_for("values"), key="values", width=100
         )
         pressed = st.button("Sweep", type="primary", key="sweep-button")
     if pressed:

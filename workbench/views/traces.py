@@ -18,7 +18,8 @@ from .memory import Upload, kept, kept_upload
 _HOW = """from torch.profiler import ProfilerActivity, profile, schedule
 
 activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA]
-with profile(activities=activities, schedule=schedule(wait=1, warmup=2, active=3)) as profiler:
+steps = schedule(wait=1, warmup=2, active=3)
+with profile(activities=activities, schedule=steps) as profiler:
     for _ in range(6):
         train_step()
         profiler.step()

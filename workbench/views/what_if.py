@@ -106,7 +106,7 @@ def _view(entry: Entry, schedule: str, lanes: int, module: str, speed: float) ->
     if speed != 1:
         prediction = simulator.with_speed(prediction.step, module, speed)
         change += f", {module} at {speed:g}× its speed"
-    panels = [measured_panel(run, result), predicted_panel(change, prediction)]
+    panels = [measured_panel(run, result), predicted_panel(run, change, prediction)]
     return render(
         "what_if",
         run=run,

@@ -31,7 +31,7 @@ def test_the_first_screen_shows_a_recorded_run_without_scrolling(page, url):
     for name in ("serial", "branch-parallel", "pipelined"):
         card, nvml = page.locator(".lw-cards .lw-card", has_text=name), run.result(name).nvml
         expect(card).to_be_in_viewport(ratio=1)
-        expect(card).to_contain_text(f"{nvml.utilization_percent:.0f}% · SM activity {nvml.sm_activity_percent:.0f}%")
+        expect(card).to_contain_text(f"{nvml.utilization_percent:.0f}% SM activity {nvml.sm_activity_percent:.0f}%")
     expect(page.get_by_text("No GPU found")).to_be_visible()
     assert page.locator(".lw-plot").bounding_box()["y"] < 600
     assert page.locator("[data-widget=figure] .main-svg").count() >= 5

@@ -50,4 +50,6 @@ def room_figure(pair: Pair) -> go.Figure:
     ]
     full = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": 100, "y1": 100}
     line = {"line": {"color": GREY, "dash": "dot"}}
-    return figure(bars, "resource", "share of one SM (%)", 240, barmode="stack", shapes=[full | line])
+    top = {"range": [0, 1.1 * max(100, *map(sum, zip(*(bar.y for bar in bars), strict=True)))]}
+    layout = {"barmode": "stack", "shapes": [full | line], "yaxis": top, "legend_traceorder": "normal"}
+    return figure(bars, "resource", "share of one SM (%)", 240, **layout)

@@ -36,6 +36,7 @@ class Panel:
     device: Device | None = None
     predicted: bool = False
     sets_range: bool = True  # Eager may be so long that fitting it would squash the rest.
+    piece: str = "fragment"  # What a part of the batch is called.
 
 
 def measured_panel(run: Run, result: ScheduleResult, title: str | None = None) -> Panel:
@@ -58,6 +59,7 @@ def measured_panel(run: Run, result: ScheduleResult, title: str | None = None) -
         waits={launch.operation: launch.waits for launch in result.plan if launch.waits},
         device=run.device,
         sets_range=result.schedule != EAGER or run.device.type == "cpu" or len(run.results) == 1,
+        piece=wording.piece(run),
     )
 
 
@@ -70,8 +72,8 @@ def _lane_names(result: ScheduleResult) -> list[str]:
     return names
 
 
-def pair_panel(run: Run, result: ScheduleResult, pair: Pair) -> Panel:
-    """The stretch of a timeline that holds two convolutions, timed from the start of the first."""
+def pair_timeline(run: Run, result: ScheduleResult, pair: Pair, key: str) -> Payload:
+    """The stretch of a timeline that holds two convolutions, which are lit, timed from the start of the first."""
     start_us, end_us = pair.first.kernel.start_us, max(pair.first.kernel.end_us, pair.second.kernel.end_us)
     kernels = [
         kernel.model_copy(update={"start_us": kernel.start_us - start_us})
@@ -82,7 +84,9 @@ def pair_panel(run: Run, result: ScheduleResult, pair: Pair) -> Panel:
         f"from {start_us / 1e3:.3f} ms into the step · the first is on lane {pair.first.kernel.lane}, "
         f"the second on lane {pair.second.kernel.lane} · kernels that began earlier are left out"
     )
-    return replace(measured_panel(run, result), detail=detail, kernels=kernels)
+    panel = replace(measured_panel(run, result), detail=detail, kernels=kernels)
+    focus = {"operations": [pair.first.operation, pair.second.operation], "name": "the pair"}
+    return timeline_payload([panel], key, colour="kind") | {"focus": focus}
 
 
 def measured_panels(run: Run) -> list[Panel]:
@@ -115,7 +119,7 @@ def end_to_end_panel(result: ScheduleResult) -> Panel:
     return Panel("each operation", detail, _bars(result.operations, slots), ["lane 0"], result.operations)
 
 
-def predicted_panel(title: str, prediction: Prediction) -> Panel:
+def predicted_panel(run: Run, title: str, prediction: Prediction) -> Panel:
     step = prediction.step
     return Panel(
         title=title,
@@ -125,6 +129,7 @@ def predicted_panel(title: str, prediction: Prediction) -> Panel:
         operations=step.operations,
         waits={launch.operation: launch.waits for launch in step.plan.launches if launch.waits},
         predicted=True,
+        piece=wording.piece(run),
     )
 
 
@@ -145,6 +150,7 @@ def timeline_payload(panels: Sequence[Panel], key: str, *, colour: str = "phase"
             "detail": panel.detail,
             "predicted": panel.predicted,
             "setsRange": panel.sets_range,
+            "piece": panel.piece,
             "lanes": lanes,
             "start": [round(kernel.start_us, 3) for kernel in kernels],
             "duration": [round(kernel.duration_us, 3) for kernel in kernels],

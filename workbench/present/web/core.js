@@ -28,6 +28,19 @@ const threeDigits = (value) => Number(value.toPrecision(3)).toLocaleString("en")
 const duration = (us) => (us >= 1000 ? `${threeDigits(us / 1000)} ms` : `${threeDigits(us)} µs`);
 const textScale = (node) => parseFloat(getComputedStyle(node).fontSize) / 15;
 
+const pen = element("canvas").getContext("2d");
+const textWidth = (text, size, weight = 400, family = FONT) => Object.assign(pen, { font: `${weight} ${size}px ${family}` }).measureText(text).width;
+
+// Puts items of given widths in rows, as words in a paragraph. Gives each one's left edge and row.
+function flow(widths, room) {
+  let x = 0, row = 0;
+  return widths.map((width) => {
+    if (x && x + width > room) [x, row] = [0, row + 1];
+    x += width;
+    return { x: x - width, row };
+  });
+}
+
 function legendOf(entries) {
   return entries.map(([name, colour]) =>
     element("span", { class: "lw-key" }, element("i", { style: `background:${colour}` }), clip(name, 28)));

@@ -44,20 +44,9 @@ function shownLegend(widget) {
   });
 }
 
-// Puts items of given widths in rows, as words in a paragraph. Gives each one's left edge and row.
-function flow(widths, room) {
-  let x = 0, row = 0;
-  return widths.map((width) => {
-    if (x && x + width > room) [x, row] = [0, row + 1];
-    x += width;
-    return { x: x - width, row };
-  });
-}
-
 // The chart on white, under a title and over its whole legend. The picture grows to hold them.
 function captioned(markup, title, subtitle, legend) {
-  const [MARGIN, LINE] = [16, 20], pen = element("canvas").getContext("2d");
-  const widthOf = (text, size, weight = 400) => Object.assign(pen, { font: `${weight} ${size}px sans-serif` }).measureText(text).width;
+  const [MARGIN, LINE] = [16, 20], widthOf = (text, size, weight) => textWidth(text, size, weight, "sans-serif");
   const chart = new DOMParser().parseFromString(markup, "image/svg+xml").documentElement;
   const [chartWidth, chartHeight] = ["width", "height"].map((side) => parseFloat(chart.getAttribute(side)));
   const entryWidths = legend.map(([name]) => widthOf(name, 13) + 44), room = Math.max(chartWidth, 560, ...entryWidths);

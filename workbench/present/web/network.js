@@ -152,7 +152,7 @@ Lanework.widgets.network = (node, { key, layers, calls }) => {
       element("span", { class: "lw-group" },
         element("button", { title: "Open every module by one level", onclick: () => change({ open: deeper() }) }, "Expand"),
         element("button", { title: "Close every module", onclick: () => change({ open: ["(top level)"] }) }, "Collapse")),
-      element("span", { class: "lw-spacer" }), exportButtons("network", toSvg)),
+      element("span", { class: "lw-muted lw-spacer" }, measured ? "Click a box to light its kernels." : ""), exportButtons("network", toSvg)),
     keys, pane);
   draw();
   showWidest();

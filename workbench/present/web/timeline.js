@@ -1,9 +1,9 @@
 // Several timelines in one Plotly figure, so that they zoom and pan together. The y axis is in pixels.
-Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critical, layerTitle = "Layer" }) => {
+Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critical, focus = null, layerTitle = "Layer" }) => {
   const scale = textScale(node);
-  const [ROW, TITLE, STRIP, GAP] = [18, 24, 26, 10].map((pixels) => pixels * scale);
+  const [ROW, TITLE, LINE, STRIP, GAP] = [18, 24, 17, 26, 10].map((pixels) => pixels * scale);
   const margin = { l: 88 * scale, r: 12, t: 42 * scale, b: 2 };
-  const [state, save] = viewState(key, { range: null, colour, critical, search: "", kernel: null, focus: null });
+  const [state, save] = viewState(key, { range: null, colour, critical, search: "", kernel: null, focus });
   let height = 0, bars = [], legend = [];
 
   for (const panel of panels) {
@@ -19,8 +19,8 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
     save();
   }
   const most = Math.max(...panels.map(mostRunning));
-  const rowY = (panel, lane) => panel.top + TITLE + (lane + 0.5) * ROW;
-  const stripY = (panel) => panel.top + TITLE + panel.lanes.length * ROW + STRIP;
+  const rowY = (panel, lane) => panel.lanesTop + (lane + 0.5) * ROW;
+  const stripY = (panel) => panel.lanesTop + panel.lanes.length * ROW + STRIP;
   const rangeOf = (some) => [0, 1.01 * Math.max(...some.map((panel) => panel.end), 1)];
   const fitted = rangeOf(panels.some((panel) => panel.setsRange) ? panels.filter((panel) => panel.setsRange) : panels);
   const whole = rangeOf(panels);
@@ -29,13 +29,14 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
   const selected = () => (panels[state.kernel?.[0]]?.start[state.kernel[1]] == null ? [] : [panels[state.kernel[0]], state.kernel[1]]);
   const siteOf = (panel, k) => panel.operations.site[panel.operation[k]] ?? null;
   const inFocus = (panel, k) => {
-    const { layer, sites } = state.focus ?? {}, site = siteOf(panel, k);
-    return (!layer || strings[panel.layer[k]] === layer) && (!sites || (site != null && site >= sites[0] && site <= sites[1]));
+    const { layer, sites, operations } = state.focus ?? {}, site = siteOf(panel, k);
+    return (!layer || strings[panel.layer[k]] === layer) && (!operations || operations.includes(panel.operation[k]))
+      && (!sites || (site != null && site >= sites[0] && site <= sites[1]));
   };
   // The timeline holds the selection, and the layer graph shows what it is told.
   node.announce = () => tell(node, "selection", { focus: state.focus, site: selected().length ? siteOf(...selected()) : null });
 
-  const modes = Object.entries({ phase: "phase", layer: "layer", fragment: "fragment", kind: "kernel kind", lane: "lane" })
+  const modes = Object.entries({ phase: "phase", layer: "layer", fragment: panels.at(-1).piece, kind: "kernel kind", lane: "lane" })
     .filter(([mode]) => mode === "kind" || mode === "lane" || panels.some((panel) => panel.operations.name.length || panel.phase.some(Boolean)));
   if (!modes.some(([mode]) => mode === state.colour)) state.colour = modes[0][0];
   const plot = element("div", { class: "lw-plot" });
@@ -66,7 +67,7 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
       element("label", { title: "What a bar's colour stands for" }, "Colour by ",
         element("select", { onchange: (event) => change({ colour: event.target.value }) },
           modes.map(([value, name]) => element("option", { value, selected: value === state.colour }, name)))),
-      element("input", { type: "search", placeholder: `Find ${layerTitle === "Layer" ? "layer or kernel" : "kernel"}`, "aria-label": "Find a layer or kernel",
+      element("input", { type: "search", placeholder: "Find…", title: `Part of the name of a kernel or its ${layerTitle.toLowerCase()}`, "aria-label": "Find a layer or kernel",
         value: state.search, oninput: (event) => change({ search: event.target.value }) }),
       panels.some((panel) => panel.onPath.size) && element("label", { title: "The longest chain of dependent operations" },
         element("input", { type: "checkbox", checked: state.critical, onchange: (event) => change({ critical: event.target.checked }) }),
@@ -116,7 +117,7 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
     const waits = waitsOf(panel, k).map(({ operation: other, kernel }) =>
       `${strings[operations.name[other]]} in ${strings[operations.layer[other]]}${kernel < 0 ? "" : ` (${panel.lanes[panel.lane[kernel]]})`}`);
     const facts = {
-      [layerTitle]: [strings[panel.layer[k]], strings[panel.phase[k]], panel.fragment.some(Boolean) && panel.fragment[k] != null && `fragment ${panel.fragment[k]}`].filter(Boolean).join(" · "),
+      [layerTitle]: [strings[panel.layer[k]], strings[panel.phase[k]], panel.fragment.some(Boolean) && panel.fragment[k] != null && `${panel.piece} ${panel.fragment[k]}`].filter(Boolean).join(" · "),
       Operation: operationName(panel, k) && `${operationName(panel, k)}${panel.onPath.has(operation) ? ", on the critical path" : ""}`,
       Shapes: strings[operations.shapes[operation]],
       [panel.predicted ? "Predicted" : "Measured"]: `${duration(panel.duration[k])}, from ${duration(panel.start[k])} on ${panel.lanes[panel.lane[k]]}`,
@@ -134,7 +135,7 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
     const where = [strings[panel.layer[k]], strings[panel.phase[k]]].filter(Boolean).map(plotlyText).join(" · ");
     const what = plotlyText(clip(strings[panel.short[k]] ?? "", 60));
     if (count > 1) return `<b>${count} bars in ${duration(end - start)}</b>: click to zoom in<br>longest: ${where || what}`;
-    const fragment = panel.fragmented && panel.fragment[k] != null ? ` · fragment ${panel.fragment[k]}` : "";
+    const fragment = panel.fragmented && panel.fragment[k] != null ? ` · ${panel.piece} ${panel.fragment[k]}` : "";
     return `${where && `<b>${where}${fragment}</b><br>`}${what}<br>${panel.predicted ? "predicted " : ""}${duration(end - start)}`;
   }
 
@@ -142,12 +143,9 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
     const shapes = [], annotations = [], ms = (us) => us / 1000;
     const note = { showarrow: false, xref: "paper", yanchor: "middle" };
     for (const panel of panels) {
-      const title = `<b>${panel.predicted ? "PREDICTED · " : ""}${plotlyText(panel.title)}</b>`;
-      const room = Math.floor((node.clientWidth - margin.l) / (6.1 * scale)) - panel.title.length - (panel.predicted ? 16 : 4);
-      const detail = `${panel.litUs == null ? "" : `${duration(panel.litUs)} lit · `}${panel.detail}`;
-      annotations.push({ ...note, x: 0, xanchor: "left", y: panel.top + TITLE * 0.55, text: `${title}   ${plotlyText(clip(detail, Math.max(room, 20)))}` });
+      annotations.push(...panel.heading.map((text, row) => ({ ...note, x: 0, xanchor: "left", y: panel.top + TITLE * 0.55 + row * LINE, text })));
       if (panel.end > to) annotations.push({ ...note, x: 1, xanchor: "right", y: stripY(panel) + GAP * 0.6, font: { size: 11 * scale }, text: `ends at ${duration(panel.end)} →` });
-      shapes.push({ type: "rect", layer: "below", xref: "paper", x0: 0, x1: 1, y0: panel.top + TITLE, y1: stripY(panel) - STRIP,
+      shapes.push({ type: "rect", layer: "below", xref: "paper", x0: 0, x1: 1, y0: panel.lanesTop, y1: stripY(panel) - STRIP,
         fillcolor: panel.predicted ? "rgba(0,0,0,0)" : "rgba(128,128,128,0.07)", line: { width: panel.predicted ? 1.5 : 0, dash: "dash", color: GREY } });
     }
     const [panel, k] = selected();
@@ -163,12 +161,24 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
     return { shapes, annotations };
   }
 
+  // A timeline's title and facts. They wrap, since the last of them is often a caveat.
+  function headingLines(panel) {
+    const room = node.clientWidth - margin.l - margin.r, size = 13 * scale;
+    const title = clip(`${panel.predicted ? "PREDICTED · " : ""}${panel.title}`, Math.floor(room / (0.53 * size)));
+    const facts = [panel.litUs != null && `${duration(panel.litUs)} lit`, ...panel.detail.split(" · ")].filter(Boolean);
+    const [, ...places] = flow([textWidth(`${title}   `, size, 700), ...facts.map((fact) => textWidth(`${fact} · `, size))], room);
+    return Array.from({ length: (places.at(-1)?.row ?? 0) + 1 }, (_, row) =>
+      `${row ? "" : `<b>${plotlyText(title)}</b>   `}${plotlyText(facts.filter((_, at) => places[at].row === row).join(" · "))}`);
+  }
+
   // The details get room of their own, under the timeline that they describe, so that they cover nothing.
   function stack() {
     height = 0;
     for (const panel of panels) {
+      panel.heading = headingLines(panel);
       panel.top = height;
-      height += TITLE + panel.lanes.length * ROW + STRIP + GAP;
+      panel.lanesTop = height + TITLE + (panel.heading.length - 1) * LINE;
+      height = stripY(panel) + GAP;
       if (panel !== selected()[0]) continue;
       details.style.top = `${margin.t + height + 4}px`;
       height += details.offsetHeight && details.offsetHeight + GAP;

@@ -3,7 +3,7 @@
 // Plotly's time for a zoom grows with the number of bars, so beyond this the narrow ones are merged.
 const MOST_BARS = 750;
 const FIXED_COLOURS = {
-  phase: new Map([["forward", PALETTE[0]], ["loss", PALETTE[3]], ["backward", PALETTE[1]], ["merge", PALETTE[5]], ["update", PALETTE[2]], ["input", GREY]]),
+  phase: new Map([["input", GREY], ["forward", PALETTE[0]], ["loss", PALETTE[3]], ["backward", PALETTE[1]], ["merge", PALETTE[5]], ["update", PALETTE[2]]]),
   kind: new Map(["convolution", "elementwise or other", "normalisation", "pooling", "matrix product", "reduction",
     "copy or layout", "optimizer", "communication"].map((kind, index) => [kind, PALETTE[index]])),
 };
@@ -17,7 +17,7 @@ function colourKernels(panels, strings, mode) {
     phase: (panel, k) => strings[panel.phase[k]],
     kind: (panel, k) => strings[panel.kind[k]],
     layer: (panel, k) => modules.get(strings[panel.layer[k]]),
-    fragment: (panel, k) => (panel.fragment[k] == null ? null : `fragment ${panel.fragment[k]}`),
+    fragment: (panel, k) => (panel.fragment[k] == null ? null : `${panel.piece} ${panel.fragment[k]}`),
     lane: (panel, k) => panel.lanes[panel.lane[k]].replace(" ★", ""),
   }[mode];
   const used = new Map();
@@ -30,7 +30,9 @@ function colourKernels(panels, strings, mode) {
       return used.get(group);
     });
   }
-  return mode === "lane" ? [...used].sort((a, b) => a[0].localeCompare(b[0], "en", { numeric: true })) : [...used];
+  if (mode === "layer") return [...used];
+  const order = [...FIXED_COLOURS[mode]?.keys() ?? []];
+  return [...used].sort(([a], [b]) => order.indexOf(a) - order.indexOf(b) || a.localeCompare(b, "en", { numeric: true }));
 }
 
 // One lane's kernels in [from, to]. Neighbours narrower than `least` share a bar, in the longest one's colour.
