@@ -19,8 +19,13 @@ def live_html(
     so_far: Run | None,
     losses: Mapping[str, Sequence[float]],
     readings: Mapping[str, Sequence[NvmlSample]],
+    *,
+    script: bool,
 ) -> str:
-    """`place` is its place in line, while it waits. `so_far` is the Run as it was last saved."""
+    """`place` is its place in line, while it waits. `so_far` is the Run as it was last saved.
+
+    A `script` has its own batch, precision and steps, whatever `settings` holds.
+    """
     results = {result.schedule: result for result in so_far.results} if so_far else {}
     nvml_charts = {metric.field: curves.readings_figure(readings, metric) for metric in curves.NVML_METRICS[:3]}
     return render(
@@ -30,6 +35,7 @@ def live_html(
         hardware=so_far and wording.hardware(so_far),
         on_cpu=so_far and so_far.device.type == "cpu",
         place=place,
+        script=script,
         steps=wording.count(settings.steps, "step"),
         cards=[
             (name, title_of(results[name]) if name in results else name, results.get(name), losses.get(name, ()))

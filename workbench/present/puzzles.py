@@ -166,13 +166,13 @@ def _plan(puzzle: Puzzle, written: HandPlan) -> Payload:
     }
 
 
-def measured_html(name: str, run: Run, key: str, *, current: bool) -> str:
-    """`run` is of a plan for this puzzle: the `current` one, or an earlier one."""
+def measured_html(name: str, run: Run, key: str, *, current: bool, awaited: bool = False) -> str:
+    """`run` is of a plan for this puzzle: the `current` one, or an earlier one. The page scrolls to one `awaited`."""
     puzzle = puzzle_named(name)
     result = next((one for one in run.results if one.spec == puzzle.by_hand), None)
     planned = run.result(puzzle.planned.schedule)
     if not (result and result.one_lane_step_ms and result.speedup and planned):
-        return render("puzzle_run", run=run, result=None, current=current)
+        return render("puzzle_run", run=run, result=None, current=current, awaited=awaited)
     prediction = puzzle.attempt(puzzle.parse(run.settings.plan or ""), add_waits=False).prediction
     assert prediction
     one_lane_ms = result.one_lane_step_ms
@@ -197,6 +197,7 @@ def measured_html(name: str, run: Run, key: str, *, current: bool) -> str:
         run=run,
         result=result,
         current=current,
+        awaited=awaited,
         gain=one_lane_ms / result.step_ms,
         predicted_gain=puzzle.one_lane_us / (prediction.step_ms * 1e3),
         card=puzzle.run.device.name,

@@ -83,7 +83,8 @@ def side_by_side(first: Run, second: Run) -> Table:
             ]
         )
     steps = f"{_title('A', first)} step (ms)", f"{_title('B', second)} step (ms)"
-    headers = ["Schedule", *steps, "Change a sample", "95% interval", "B is", "Speedup, A\xa0/\xa0B"]
+    change = "Change" if first.settings.batch == second.settings.batch else "Change per sample"
+    headers = ["Schedule", *steps, change, "95% interval", "B is", "Speedup, A\xa0/\xa0B"]
     return Table([*headers, *["Memory (MiB), A\xa0/\xa0B"] * on_gpu], rows)
 
 

@@ -68,6 +68,9 @@ def show(key: str, draft: Draft, language: str, fault: Fault | None) -> None:
         component_props={"globalCSS": _MARK},
         key=f"{key} {draft.version}",
     )
+    if fault and fault.line:
+        scroll = st.components.v2.component("lanework_show_line", js=web.read("show_line.js"))
+        scroll(data=json.dumps({"editor": draft.version, "line": fault.line}))
 
 
 def download_button(draft: Draft) -> None:

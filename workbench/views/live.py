@@ -25,5 +25,6 @@ def show(ticket: Ticket) -> None:
     state = ticket.id, place, entry, sum(map(len, losses.values())) + sum(map(len, readings.values()))
     if st.session_state.get("live view", (None,))[0] != state:
         so_far = entry.load() if entry and entry.header else None
-        st.session_state["live view"] = state, live_html(ticket.settings, place, so_far, losses, readings)
+        html = live_html(ticket.settings, place, so_far, losses, readings, script=ticket.script_arguments is not None)
+        st.session_state["live view"] = state, html
     display.show(st.session_state["live view"][1], key="live")

@@ -93,11 +93,15 @@ def label(entry: Entry, status: str | None = None) -> str:
 
 
 def labels(entries: dict[str, Entry]) -> dict[str, str]:
+    return _told_apart({run_id: label(entry) for run_id, entry in reversed(entries.items())})
+
+
+def _told_apart(texts: dict[str, str]) -> dict[str, str]:
     """Streamlit tells options apart by their labels, so no two may be equal."""
     seen: Counter[str] = Counter()
     unique = {}
-    for run_id, entry in reversed(entries.items()):
-        seen[text := label(entry)] += 1
+    for run_id, text in texts.items():
+        seen[text] += 1
         unique[run_id] = text if seen[text] == 1 else f"{text} ({seen[text]})"
     return unique
 
@@ -138,7 +142,7 @@ def _pick(
         choose(chosen)
     elif linked not in every:  # A run that only this page cannot show stays chosen for the others.
         remember("run", None)
-    names = labels(entries) | {run_id: _label_in_progress(n, t) for n, (run_id, t) in enumerate(tickets.items(), 1)}
+    names = labels(entries) | _told_apart({run_id: _label_in_progress(t) for run_id, t in tickets.items()})
 
     # A run's label changes when it ends, and the same widget would take its old label for a choice of another run.
     key = " ".join(["picker", *tickets])
@@ -160,6 +164,6 @@ def _pick(
     return options[chosen]
 
 
-def _label_in_progress(number: int, ticket: Ticket) -> str:
-    label = f"{wording.network_name(ticket.settings.network)} · batch {ticket.settings.batch} · in progress"
-    return label if number == 1 else f"{label} ({number})"
+def _label_in_progress(ticket: Ticket) -> str:
+    batch = [f"batch {ticket.settings.batch}"] if ticket.script_arguments is None else []
+    return " · ".join([wording.network_name(ticket.settings.network), *batch, "in progress"])

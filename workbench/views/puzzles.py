@@ -96,8 +96,9 @@ def _run_it(name: str, outcome: Outcome) -> None:
             progress.start(puzzle.settings_for(outcome.written))
     ended = {ticket.settings.plan: ticket for ticket in _own_runs(name) if not ticket.active and ticket.path.exists()}
     if ended and (entry := store.find(ended.get(plan, [*ended.values()][-1]).path)):
+        awaited = st.session_state.pop("just ended", None) == entry.id and plan in ended
         with display.showing_errors():
-            display.show(_measured(name, entry, current=plan in ended), key="measured")
+            display.show(_measured(name, entry, current=plan in ended, awaited=awaited), key="measured")
 
 
 def _own_runs(name: str) -> list[Ticket]:
@@ -109,10 +110,11 @@ def _follow(ticket: Ticket) -> None:
     if not ticket.active:
         if ticket.state == "complete":
             picker.mark_seen(ticket.id)
+        st.session_state["just ended"] = ticket.id
         st.rerun()
     st.caption(display.plain(f"Your plan is being run: {progress.state_of(ticket)}."))
 
 
 @lru_cache(maxsize=8)
-def _measured(name: str, entry: Entry, *, current: bool) -> str:
-    return measured_html(name, entry.load(), entry.id, current=current)
+def _measured(name: str, entry: Entry, *, current: bool, awaited: bool) -> str:
+    return measured_html(name, entry.load(), entry.id, current=current, awaited=awaited)

@@ -9,6 +9,7 @@ from lanework.engine.runs import folders
 from lanework.engine.runs.outside_files import unpack
 
 from .. import store
+from ..present import wording
 from ..present.two_runs import two_runs_html
 from ..server import hosting
 from ..server.job_board import board
@@ -77,7 +78,8 @@ def _rename(entry: Entry) -> None:
     assert entry.header
     with st.form("rename", border=False):
         hint = "Leave it empty to go by the network's name."
-        title = st.text_input("Name", entry.header.title or "", max_chars=120, help=hint)
+        network = wording.network_name(entry.header.network)
+        title = st.text_input("Name", entry.header.title or "", max_chars=120, placeholder=network, help=hint)
         if st.form_submit_button("Save", type="primary"):
             with showing_errors():
                 _require_right(entry)
@@ -109,7 +111,7 @@ def _compare() -> None:
     entries = picker.readable_entries()
     ids, labels = list(entries), picker.labels(entries)
     saved = [run_id for run_id in ids if not entries[run_id].recorded]
-    first, second, *_ = [*saved, "recorded-googlenet-b32", "recorded-googlenet-b128"]
+    first, second, *_ = [*saved[:2][::-1], "recorded-googlenet-b32", "recorded-googlenet-b128"]  # B is the newer.
     picker.say_if_missing(st.query_params.get("run"), entries)
     display.remember("run", None)
     chosen = []

@@ -30,7 +30,8 @@ def show() -> None:
     run = entry.load()
     results = {result.schedule: result for result in simulator.offered(run)}
     if not results:
-        st.info(display.plain(f"{_left_out(run) or 'This run has no parallel schedule.'} Choose another run above."))
+        st.info(display.plain(_left_out(run) or "This run has no parallel schedule."))
+        st.button("Open a recorded GPU run", on_click=picker.choose, args=(picker.FIRST_SHOWN,))
         return
     columns = st.columns([6, 4, 7, 4], gap="medium")
     with columns[0]:

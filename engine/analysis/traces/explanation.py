@@ -220,10 +220,10 @@ class _Adviser:
     def _compute(self) -> Iterator[Advice]:
         share, first = self._time.compute_us / self._time.span_us, next(iter(self._summary.costliest))
         if share >= 0.85:
-            origin = f", from {first.operators[0]}," if first.operators[:1] not in ((), (first.name,)) else ""
+            origin = f" from {first.operators[0]}" if first.operators[:1] not in ((), (first.name,)) else ""
             yield Advice(
                 "The GPU is kept busy",
-                f"Compute fills {share:.0%} of the time. The costliest kernel, {short_name(first.name)}{origin} takes "
+                f"Compute fills {share:.0%} of the time. The costliest kernel, {short_name(first.name)}{origin}, takes "
                 f"{first.share:.0%} of the kernels' time.",
                 "Make the kernels themselves cheaper: bf16 autocast, channels-last images, and fusion.",
             )

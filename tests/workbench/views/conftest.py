@@ -8,6 +8,9 @@ import pytest
 
 from lanework.workbench.bench.pages import chromium_path, running_server
 
+# No other host can be reached. Playwright's routes could do that too, but they turn the browser's cache off.
+FLAGS = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-gpu"]
+
 
 @pytest.fixture(scope="module")
 def browser():
@@ -15,7 +18,7 @@ def browser():
     with playwright.sync_playwright() as driver:
         if not (chromium_path() or Path(driver.chromium.executable_path).exists() or os.environ.get("CI")):
             pytest.skip("needs Chromium: install it, or run `playwright install chromium`")
-        yield driver.chromium.launch(executable_path=chromium_path())
+        yield driver.chromium.launch(executable_path=chromium_path(), args=FLAGS)
 
 
 @pytest.fixture(scope="module")
@@ -34,17 +37,15 @@ def new_page(browser):
     """Each call is another browser. None may raise a script error, show a traceback, or reach beyond this machine."""
     pages, problems = [], []
 
-    def guard(route):
-        problems.append(route.request.url)
-        route.abort()
-
-    def outside(url):
-        return urlsplit(url).scheme.startswith("http") and urlsplit(url).hostname != "127.0.0.1"
+    def guard(request):
+        address = urlsplit(request.url)
+        if address.scheme.startswith("http") and address.hostname != "127.0.0.1" and request.failure != "csp":
+            problems.append(request.url)
 
     def new_page():
         context = browser.new_context(viewport={"width": 1440, "height": 900})
         context.set_default_timeout(90_000)
-        context.route(outside, guard)
+        context.on("requestfailed", guard)
         context.on("weberror", lambda failure: problems.append(failure.error.stack))
         pages.append(context.new_page())
         return pages[-1]

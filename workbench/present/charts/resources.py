@@ -31,7 +31,9 @@ def strain_figure(result: ScheduleResult, peaks: Peaks) -> go.Figure:
                 hoverinfo="text",
             )
         )
-    return figure(traces, "bytes moved (% of the peak rate)", "arithmetic (% of the peak rate)", 320)
+    axes = {name: {"autorangeoptions": {"include": 100}} for name in ("xaxis", "yaxis")}
+    titles = "bytes moved (% of the peak rate)", "arithmetic (% of the peak rate)"
+    return figure(traces, *titles, 320, showlegend=True, **axes)
 
 
 def room_figure(pair: Pair) -> go.Figure:

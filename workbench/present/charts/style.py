@@ -37,7 +37,7 @@ def label(text: str) -> str:
 
 def figure(traces: list[Any], x_title: str, y_title: str, height: int = 260, **layout: Any) -> go.Figure:
     """Transparent, so that it suits either theme."""
-    axis = {"gridcolor": GRID, "zerolinecolor": GRID, "automargin": True}
+    axis = {"gridcolor": GRID, "zerolinecolor": GRID, "automargin": True, "ticklabelstandoff": 3}
     base = {
         "template": None,
         "height": height,

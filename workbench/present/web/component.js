@@ -10,4 +10,5 @@ export default async function ({ parentElement, data: html }) {
   await loadLanework();
   await window.Lanework.mount(view);
   view.style.minHeight = "";
+  view.querySelector("[data-awaited]")?.scrollIntoView({ block: "nearest", behavior: "smooth" });
 }
