@@ -50,8 +50,11 @@ def step_of(loop):
     return loop.step or step
 
 
-def train(make, device, calls, **options):
-    """Gives every result and the final state, the numbers of the calls that really ran, and the step."""
+def train(make, device, calls, at_call=None, **options):
+    """Gives every result and the final state, the numbers of the calls that really ran, and the step.
+
+    `at_call` is like a loop's `changes`, but each is given the loop and the step.
+    """
     for seed in (torch.manual_seed, random.seed, np.random.seed):
         seed(0)
     loop, data, results, ran = make(device), torch.Generator().manual_seed(1), [], []
@@ -64,6 +67,7 @@ def train(make, device, calls, **options):
 
     for number in range(calls):
         loop.changes.get(number, lambda: None)()
+        (at_call or {}).get(number, lambda *_: None)(loop, step)
         x = torch.randn(5, 6, generator=data).to(device)
         arguments = loop.arguments(x, x[:, :3].argmax(1)) if loop.arguments else (x, x[:, :3].argmax(1))
         sys.setprofile(notice)

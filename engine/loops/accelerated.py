@@ -43,6 +43,7 @@ def accelerate(
     schedule: str = AUTO,
     lanes: int | None = None,
     budget_s: float | None = None,
+    fuse: bool = False,
     fallback: bool = False,
 ) -> "AcceleratedStep[Parameters, Result]":
     """Wrap a function that takes one training step, `optimizer.step()` included, in one that takes it faster.
@@ -51,15 +52,19 @@ def accelerate(
     shapes replay it under `schedule`. Any other call runs `step` itself. A step that a replay would not
     repeat exactly raises RunError, which names each cause and its line. With `fallback`, it warns
     once instead, and runs as it is from then on.
+
+    With `fuse`, a GPU runs Lanework's and Inductor's kernels, which are faster and round otherwise than PyTorch's.
     """
     optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
     if not callable(step) or not optimizers or not all(isinstance(one, Optimizer) for one in optimizers):
         raise InputError("accelerate takes a function, and as optimizer the torch optimizers that it steps.")
     spec = ScheduleSpec.parse(schedule).checked()
-    if EAGER in spec or FUSED in spec or spec.cuts_batch_by:
-        raise InputError(f"accelerate takes unfused schedules of the whole batch, such as auto, and not {schedule}.")
+    if EAGER in spec or spec.cuts_batch_by:
+        raise InputError(f"accelerate takes schedules of the whole batch, such as auto, and not {schedule}.")
+    if FUSED in spec and not fuse:
+        raise InputError(f"{schedule} rounds otherwise than your step does. To allow that, pass fuse=True.")
     name = getattr(step, "__name__", type(step).__name__)
-    settings = Settings.parse(network=name, schedules=(schedule,), lanes=lanes, budget=budget_s)
+    settings = Settings.parse(network=name, schedules=(schedule,), lanes=lanes, budget=budget_s, fuse=fuse)
     return AcceleratedStep(step, optimizers, settings, fallback=fallback)  # type: ignore[arg-type]
 
 
@@ -80,14 +85,13 @@ class AcceleratedStep(Generic[Parameters, Result]):
         self._calls = 0
         self._not_replayed: Counter[str] = Counter()  # By reason.
         self._choosing_s = 0.0  # What the last call's guards took, for the benchmark.
+        self._on_activity: Callable[[str], None] = lambda doing: None  # For a benchmark that shares the GPU.
         self._losses: deque[Tensor] = deque(maxlen=_LOSSES_KEPT)
 
     @property
     def schedule(self) -> str | None:
         """What replays the step, as auto chose it. None until there is a replay."""
-        replay = next(reversed(self._ready), None)
-        searches = [one.compiled.search for one in replay.scheduled if one and one.compiled.search] if replay else []
-        return searches[0].chosen if searches else self._settings.schedules[-1] if replay else None
+        return next((replay.schedule for replay in reversed(self._ready)), None)
 
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         started, self._calls, replay = time.perf_counter(), self._calls + 1, None
@@ -109,12 +113,14 @@ class AcceleratedStep(Generic[Parameters, Result]):
         replayed = self._calls - self._not_replayed.total()
         under = f", under {self.schedule}" if self.schedule else ""
         reasons = [f"{count} ran as written, because {why}." for why, count in self._not_replayed.most_common()]
+        remarks = dict.fromkeys(remark for replay in self._ready for remark in replay.remarks())
         refusal = [str(self._refusal)] if self._refusal else []
-        return "\n".join([f"{replayed} of {self._calls} calls were replayed{under}.", *reasons, *refusal])
+        return "\n".join([f"{replayed} of {self._calls} calls were replayed{under}.", *reasons, *remarks, *refusal])
 
     def save_run(self, path: str | os.PathLike[str] | None = None) -> Path:
-        """Time and trace the replay beside serial, without training, and save that Run, by default in the workbench."""
-        if not (replay := next(reversed(self._ready), None)):
+        """Time and trace the replay beside eager and serial, without training. By default it saves in the workbench."""
+        # Of calls that add up gradients, the one that also updates.
+        if not (replay := max(reversed(self._ready), key=lambda one: bool(one.call.steppers), default=None)):
             raise RunError("There is no replay to measure yet. Call the step three times with one batch size first.")
         losses = [value if math.isfinite(value) else None for value in map(float, self._losses)]
         target = Path(path) if path else new_run_path(replay.settings.network)
@@ -122,8 +128,8 @@ class AcceleratedStep(Generic[Parameters, Result]):
         return target
 
     def _replay_for(self, arguments: Arguments, modes: tuple[object, ...]) -> Replay | None:
-        for replay in reversed(self._ready):
-            if replay.case.takes(arguments, modes) and replay.fits(arguments) and replay.case.guards.hold():
+        for replay in reversed(self._ready):  # `fits` may wait for the GPU, which then idles, so it comes last.
+            if replay.case.takes(arguments, modes) and replay.holds() and replay.fits(arguments):
                 return replay
         return None
 
@@ -164,14 +170,16 @@ class AcceleratedStep(Generic[Parameters, Result]):
 
     def _start(self, replay: Replay) -> None:
         ScheduleSpec.parse(self._settings.schedules[-1]).require_device(replay.case.device.type)
-        stale = [other for other in self._ready if not other.case.guards.hold()]
+        stale = [other for other in self._ready if not other.holds()]
         for other in stale[:-_STALE_KEPT]:
             self._drop(other)
         if len(self._ready) == _REPLAYS_KEPT:
             self._drop(next(iter(self._ready)))
         if replay.case.device.type == "cuda" and not self._ready:  # A pool ends with its last graph.
             self._pool = torch.cuda.graph_pool_handle()
-        replay.start(self._pool)
+        replay.start(self._pool, self._on_activity)
+        if replay.fusion_note and replay.case.device.type == "cuda":
+            warnings.warn(replay.fusion_note, stacklevel=4)
 
     def _audit(self, replay: Replay, arguments: Arguments) -> Any:
         started, clock = time.perf_counter(), self._ready[replay]

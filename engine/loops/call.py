@@ -99,7 +99,7 @@ def record_call(
     """
     if earlier:
         earlier.bring_gradients_home()
-    passed = _on_own_tensors(case, arguments)
+    passed = on_own_tensors(case, arguments)
     found, effects_watch = {p: p.grad for p in case.parameters.values()}, EffectsWatch(passed, arguments)
     code = None if earlier else case.code
     hidden = None if earlier else HiddenWrites(t for t, _ in case.guards.tensors if t.device == case.device)
@@ -158,7 +158,7 @@ def record_call(
     return result, replace(call, blockers=tuple(named))
 
 
-def _on_own_tensors(case: Case, arguments: Arguments) -> Arguments:
+def on_own_tensors(case: Case, arguments: Arguments) -> Arguments:
     """The step gets new views of the case's inputs, so that nothing it does to a tensor object outlasts the call."""
     case.inputs = case.inputs or [torch.empty_like(tensor, device=case.device) for tensor in arguments.tensors]
     load_inputs(case, arguments)

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -20,6 +19,7 @@ from .arguments import Arguments
 from .call import Call, record_call
 from .case import Case, first_look
 from .replay import Replay
+from .segment_step import precision_of
 
 _PATIENCE = 20  # Calls that lead nowhere, with no replay in between.
 _LOOK_EVERY = 16  # After that, only so often is a call watched, which slows it.
@@ -75,7 +75,7 @@ class Learner:
             result, pending.first = record_call(pending.case, arguments, None)
             self._pending += [] if pending.first.blockers else [pending]
             return Lesson(result, _LEARNING, pending.first.blockers)
-        replay = Replay(pending.case, pending.first, self._settings_for(pending.first, arguments))
+        replay = Replay(pending.case, pending.first, self._settings_for(pending.first, arguments), arguments)
         assert replay.observation
         started = time.perf_counter()
         result, second = record_call(pending.case, arguments, pending.first, replay.observation)
@@ -99,10 +99,8 @@ class Learner:
         return Lesson(result, why, blockers, futile=self._in_vain == _PATIENCE)
 
     def _settings_for(self, call: Call, arguments: Arguments) -> Settings:
-        types = {view.dtype for operation in call.tape.operations for view in operation.views()}
-        precision = "bf16" if torch.bfloat16 in types else "fp16" if torch.float16 in types else "fp32"
-        batch = next((len(tensor) for tensor in arguments.tensors if tensor.dim()), 1)
-        return self._settings.model_copy(update={"precision": precision, "batch": min(max(batch, 1), MAX_BATCH)})
+        batch = min(max(next((len(tensor) for tensor in arguments.tensors if tensor.dim()), 1), 1), MAX_BATCH)
+        return self._settings.model_copy(update={"precision": precision_of(call.tape), "batch": batch})
 
 
 def _why_none(takers: Sequence[Case], known: Sequence[Case]) -> str:

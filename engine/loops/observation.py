@@ -5,7 +5,7 @@ each segment starts from the state in which the real call's did.
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -48,15 +48,16 @@ class Observation:
         self.end_stretch([])
         self._real |= {key: tensor.detach().clone() for key, tensor in outputs.items()}
 
-    def check(self, run_segment: Callable[[int], Tensors], lasting: dict[View, Tensor]) -> Check:
-        """`run_segment` replays one, and gives its outputs."""
+    def check(self, lasting: dict[View, Tensor]) -> Check:
+        """Of the segments as they were recorded, on one lane."""
+        steps = [SegmentStep(segment.tape, self._whole.model) for segment in self._segments]
 
         def replay() -> Tensors:
             outcome, tensors = Tensors(), dict(lasting)
             for index, (segment, start) in enumerate(zip(self._segments, self._starts, strict=True)):
                 if start:
                     self._whole.restore(start)
-                    tensors |= {segment.provides[key]: tensor for key, tensor in run_segment(index).items()}
+                    tensors |= {segment.provides[key]: tensor for key, tensor in steps[index].run().items()}
                 gradients = [tensors[view] if view else None for view in segment.gradients or ()]
                 outcome |= self._outcome_of(index, gradients)
                 for gradient, left in zip(gradients, self._left_by_host[index + 1] if gradients else (), strict=True):
@@ -81,3 +82,12 @@ class Observation:
         for number, generator in enumerate(start.random):
             outcome[Key("random state", f"generator {number}{when}")] = generator.get_state().to(self._whole.device)
         return outcome
+
+
+def by_way_of(recorded: Check, checks: Sequence[Check]) -> Check:
+    """A schedule against the real step: `checks` compare it with the recording, and `recorded` that with the step."""
+    own = min(checks, key=lambda check: (check.passed, check.bit_identical, -check.tensors), default=recorded)
+    if own.bit_identical or not own.passed:
+        return recorded if own.passed else own
+    closeness = "is bit-identical to" if recorded.bit_identical else "agrees within rounding with"
+    return own.model_copy(update={"message": f"{own.message} The recording {closeness} {recorded.reference}."})

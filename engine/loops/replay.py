@@ -1,16 +1,17 @@
 """A recorded call, checked against a real one, planned, and ready to be repeated."""
 
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..compiler.compiled_step import CompiledStep
-from ..compiler.compiler import Compiler
+from ..compiler.compiler import Compiler, Compiling
 from ..device import ranks
 from ..errors import Blocker, RunError, UnreplayableError
 from ..recording.peeks import answer_from
@@ -19,17 +20,17 @@ from ..runs.run import Check
 from ..runtime.executor import Executor
 from ..runtime.launcher import start_executor
 from ..schedules.recipe import Options
-from ..spec.schedules import BASELINE, ScheduleSpec
+from ..spec.schedules import BASELINE, FUSED, ScheduleSpec
 from ..spec.settings import Settings
-from ..tape.tape import Key, tensor_over
+from ..tape.tape import Key, View
 from .answers import Rollback
 from .arguments import Arguments
-from .call import Call, load_inputs, write_back
+from .call import Call, load_inputs, on_own_tensors, write_back
 from .case import Case
 from .data_parallel import Muting, unmuted
-from .host_calls import call_host
-from .observation import REFERENCE, Observation
-from .segment_step import SegmentStep
+from .observation import Observation, by_way_of
+from .program import Program, lasting_tensors
+from .segment_step import SegmentStep, bare
 
 _WORTH_SCHEDULING = 0.1  # Of the call's operations. A smaller segment runs on one lane.
 
@@ -43,85 +44,92 @@ class Scheduled:
     compiler: Compiler
     compiled: CompiledStep
     executor: Executor
+    check: Check  # Against its segment on one lane.
     setup_s: float
 
 
 class Replay:
     """It is made from a case's first recording. The next real call fills `observation`, and then `start` may follow."""
 
-    check: Check
+    program: Program
+    recorded: Check  # Of the recording against that call.
     doubt = 0  # By how many its wrong guesses have lately outnumbered its right ones.
 
-    def __init__(self, case: Case, call: Call, settings: Settings) -> None:
+    def __init__(self, case: Case, call: Call, settings: Settings, arguments: Arguments) -> None:
         muting = Muting(call.tape)
-        tape, guesses = muting.tape, {Key("result", f"answer {n}"): view for n, view in enumerate(call.answers.guesses)}
-        self.case, self.call, self.settings = case, call, settings
+        guesses = {Key("result", f"answer {n}"): view for n, view in enumerate(call.answers.guesses)}
+        self.case, self.call, self.settings, self.example = case, call, settings, on_own_tensors(case, arguments)
         self.scheduled: list[Scheduled | None] = []
-        self._segments = cut_at_host_calls(replace(tape, outputs={**tape.outputs, **guesses}))
+        self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind := case.device.type) else None
+        self._tape = replace(muting.tape, outputs={**call.tape.outputs, **guesses})
         state = [
             x for one in case.optimizers for held in (*one.state.values(), *one.param_groups) for x in held.values()
         ]
         by_host = [*case.parameters.values(), *(x for x in state if isinstance(x, Tensor))]
-        whole, *self._steps = (
-            SegmentStep(one, case.model, settings.precision, by_host)
-            for one in (tape, *(s.tape for s in self._segments))
-        )
-        self.observation: Observation | None = Observation(whole, self._segments, muting)
-        views = (
-            *tape.outputs.values(),
-            *guesses.values(),
-            *(view for segment in self._segments for view in segment.gradients or ()),
-        )
-        self._lasting = {
-            v: tensor_over(tape.persistent[v.buffer], v) for v in views if v and v.buffer in tape.persistent
-        }
-        self._rollback = Rollback(self._segments[0].tape) if guesses else None
+        self._as_step = partial(SegmentStep, model=case.model, changed_by_host=by_host, precision=settings.precision)
+        segments = cut_at_host_calls(self._tape)
+        self.observation: Observation | None = Observation(self._as_step(muting.tape), segments, muting)
+        self._rollback = Rollback(segments[0].tape) if guesses else None
         self._writes_inputs = any(own.untyped_storage().data_ptr() in call.written for own in case.inputs)
-        self._gradients = [(p, tape.outputs.get(Key("gradient", name))) for name, p in case.parameters.items()]
+        self._gradients = [(p, call.tape.outputs.get(Key("gradient", name))) for name, p in case.parameters.items()]
 
-    def start(self, pool: Any) -> None:
+    @property
+    def check(self) -> Check:
+        return by_way_of(self.recorded, [one.check for one in self.scheduled if one])
+
+    @property
+    def schedule(self) -> str:
+        every, asked = [one.compiled for one in self.scheduled if one], self.settings.schedules[-1]
+        spec = ScheduleSpec.parse(next((one.search.chosen for one in every if one.search), asked))
+        return str(spec.plus(FUSED) if any(one.tape.unfused for one in every) else spec.without(FUSED))
+
+    @property
+    def fusion_note(self) -> str | None:
+        why = next((one.compiled.fusion_note for one in self.scheduled if one and one.compiled.fusion_note), None)
+        return why and f"Fusion is not available, so the replay is unfused: {why}."
+
+    def start(self, pool: Any, on_activity: Callable[[str], None]) -> None:
         """Planning and checking run the tapes, and then put back all that they changed. `pool` is for CUDA graphs."""
         observation, self.observation = self.observation, None  # It holds copies of the weights.
         assert observation
+        muting, exact, guesses = observation.muting, not self.settings.fuse, bool(self._rollback)
         with bare(self.case.device), ranks.alone(), ExitStack() as stack:
-            recorded = observation.check(lambda index: self._steps[index].run(), self._lasting)
-            if not recorded.passed:
+            self.recorded = observation.check(lasting_tensors(self._tape))
+            del observation
+            if not self.recorded.passed:
                 cause = "it does something that the recording cannot see, such as an extension that uses data_ptr()"
-                raise UnreplayableError([Blocker(f"{cause}. {recorded.message.rstrip('.')}")])
+                raise UnreplayableError([Blocker(f"{cause}. {self.recorded.message.rstrip('.')}")])
+            self.program = Program(self._tape, self.call.steppers, self._as_step, exact=exact, guesses=guesses)
             stack.push(lambda failure, *_: self.close() if failure else None)
-            for step in self._steps:
-                self.scheduled.append(self._schedule(step, pool) if step.record().operations else None)
-                stack.enter_context(step.preserved())
-                step.run()  # The next segment then finds real values to work on.
-            executors = [one.executor if one else None for one in self.scheduled]
-            self.check = observation.check(lambda index: executors[index].run(), self._lasting)  # type: ignore[union-attr]
+            for step in self.program.steps:
+                self.scheduled.append(self._schedule(step, pool, on_activity) if step.record().operations else None)
+                if any(later.record().operations for later in self.program.steps[len(self.scheduled) :]):
+                    stack.enter_context(step.preserved())
+                    step.run()  # The next segment then finds real values to work on.
         self._unmute(pool)
-        observation.muting.forget()
-        if not self.check.passed:  # Each schedule has passed its own check, which allows for its kernels' rounding.
-            message = f"It agrees with its recording, which agrees with {REFERENCE}, each within rounding."
-            self.check = recorded.model_copy(update={"bit_identical": False, "message": message})
+        muting.forget()
+
+    def remarks(self) -> list[str]:
+        """Where it is slower than it could be, and why."""
+        hosts = self.program.left_on_host.items()
+        remarks = [f"{type(one).__name__} steps on the host, unrecorded, because {why}." for one, why in hosts]
+        return remarks + ([self.fusion_note] if self.fusion_note else [])
+
+    def holds(self) -> bool:
+        """Is all that it took from Python as it was?"""
+        return self.case.guards.hold() and all(update.fits() for step in self.program.steps for update in step.updates)
 
     def fits(self, arguments: Arguments) -> bool:
         return not (self._writes_inputs and arguments.overlap()) and self.call.fits(self.case, arguments)
 
     def __call__(self, arguments: Arguments) -> object:
         """Raises WrongGuess, with nothing changed, if the step would have gone another way."""
-        tensors, call = dict(self._lasting), self.call
+        call = self.call
         load_inputs(self.case, arguments)
         call.bring_gradients_home()
         if self._rollback:
             self._rollback.save()
-        for index, (segment, scheduled) in enumerate(zip(self._segments, self.scheduled, strict=True)):
-            if scheduled:
-                with bare(self.case.device):
-                    tensors.update((segment.provides[key], tensor) for key, tensor in scheduled.executor.run().items())
-            guesses = call.answers.guesses.items() if index == 0 else ()
-            if self._rollback and any(answer_from(tensors[view].item()) != answer for view, answer in guesses):
-                self._rollback.put_back()
-                raise WrongGuess
-            if segment.gradients is not None:
-                given = [tensors[view] if view else None for view in segment.gradients]
-                call_host(call.steppers[index], segment.gradient_names, given)
+        tensors = self.program.run([one.executor if one else None for one in self.scheduled], self._look_at_guesses)
         if self._writes_inputs:
             write_back(self.case, call, arguments)
         for tensor, view in self._gradients:
@@ -132,6 +140,12 @@ class Replay:
         for scheduled in filter(None, self.scheduled):
             scheduled.executor.close()
 
+    def _look_at_guesses(self, tensors: Mapping[View, Tensor]) -> None:
+        guesses = self.call.answers.guesses.items()
+        if self._rollback and any(answer_from(tensors[view].item()) != answer for view, answer in guesses):
+            self._rollback.put_back()
+            raise WrongGuess
+
     def _unmute(self, pool: Any) -> None:
         """Starting an executor sends nothing: a CUDA graph only captures its collectives."""
         for index, one in enumerate(self.scheduled):
@@ -141,24 +155,21 @@ class Replay:
                 one.executor.close()
                 self.scheduled[index] = replace(one, executor=executor)
 
-    def _schedule(self, step: SegmentStep, pool: Any) -> Scheduled:
+    def _schedule(self, step: SegmentStep, pool: Any, on_activity: Callable[[str], None]) -> Scheduled:
         started, compiler = time.perf_counter(), Compiler(step)
         small = len(step.record().operations) < _WORTH_SCHEDULING * len(self.call.tape.operations)
         name = BASELINE if small else self.settings.schedules[-1]
-        compiled = compiler.compile(ScheduleSpec.parse(name), Options.of(self.settings, step.device))
+        for update in step.updates:  # Timing repeats one batch hundreds of times, which must not lead to NaN.
+            update.load([group | {"lr": 0.0} for group in update.optimizer.param_groups])
+        compiled = compiler.compile(ScheduleSpec.parse(name), Options.of(self.settings, step.device), on_activity)
         executor, setup_s = (
             start_executor(compiled.tape, compiled.graph, compiled.plan, pool=pool),
             time.perf_counter() - started,
         )
+        on_activity(Compiling("checking"))
+        for update in step.updates:
+            update.load()
         if not (check := compiled.check(executor)).passed:
             executor.close()
             raise RunError(f"The numerical check of {name} failed. {check.message}")
-        return Scheduled(compiler, compiled, executor, setup_s)
-
-
-@contextmanager
-def bare(device: torch.device) -> Iterator[None]:
-    """The tape already holds what autocast did. Gradients stay on: without them, a CPU's LSTM keeps no workspace."""
-    on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-    with on_device, torch.enable_grad(), torch.autocast(device.type, enabled=False):
-        yield
+        return Scheduled(compiler, compiled, executor, check, setup_s)

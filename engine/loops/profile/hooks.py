@@ -27,6 +27,8 @@ Around = Callable[[Part], AbstractContextManager[object]]
 
 
 class ScriptHooks:
+    stepping: Optimizer  # The one whose update began last.
+
     def __init__(self, on_step: Callable[[bool], None]) -> None:
         """`on_step` is told whether a new optimizer has appeared, which changes what a step is."""
         self.optimizers: list[Optimizer] = []
@@ -99,6 +101,7 @@ class ScriptHooks:
         if optimizer not in self.optimizers:
             self.optimizers.append(optimizer)
             self._is_new = True
+        self.stepping = optimizer
         self._update.enter_context(self._around("update"))
 
         def followed(value: Any) -> Any:

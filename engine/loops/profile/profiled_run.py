@@ -16,7 +16,8 @@ from ...runs.run import Check, Run, ScheduleResult, WorkloadFacts
 from ...schedules.recipe import Options
 from ...spec.schedules import BASELINE, EAGER, ScheduleSpec
 from ...spec.settings import MAX_BATCH, Settings
-from ..replay import bare
+from ..observation import by_way_of
+from ..segment_step import bare
 from .pace import Look, Pace, StepTimer
 from .real_step import REFERENCE, RealStep
 
@@ -81,16 +82,17 @@ def _measure_each(real: RealStep, settings: Settings, progress: Progress, failur
     if not (recorded := real.check(step.run)).passed:
         raise RunError(f"The recording does not repeat {REFERENCE}, so no schedule was timed. {recorded.message}")
     step.restore(real.start)  # The weights that the held values belong to.
-    compiler, measured = Compiler(step), []
+    faster = real.as_accelerated if real.as_accelerated and real.check(real.as_accelerated.run).passed else None
+    plain, measured = Compiler(step), []
+    others = Compiler(faster) if faster else plain
     for index, name in enumerate(names):
         progress(_ALONE_SHARE * index / len(names), f"{name}: planning and checking")
         try:
+            compiler = plain if name == BASELINE else others
             compiled = compiler.compile(ScheduleSpec.parse(name), Options.of(settings, step.device))
             with compiled.start() as executor:
-                check = real.check(executor.run)
-                if not check.passed and (check := compiled.check(executor)).passed:  # It allows for other kernels.
-                    message = f"It agrees with its recording, which agrees with {REFERENCE}, each within rounding."
-                    check = recorded.model_copy(update={"bit_identical": False, "message": message})
+                if compiled.changes_rounding or not (check := real.check(executor.run)).passed:
+                    check = by_way_of(recorded, [compiled.check(executor)])  # That allows for other kernels.
                 facts = compiled.facts() | watch_steadily(step, executor, profile=settings.profile)
         except _FAILURES as error:
             if name == BASELINE or isinstance(error, torch.AcceleratorError):

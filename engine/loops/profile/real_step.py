@@ -21,10 +21,11 @@ from ...recording.source_lines import running_lines
 from ...recording.step import Snapshot, Step
 from ...recording.watchers import Undo
 from ...runs.run import Check
-from ...spec.settings import Precision
-from ...tape.tape import LOSS_KEY, Key, Tape, Tensors
+from ...tape.tape import LOSS_KEY, Key, Tensors
+from ..answers import answers_in
 from ..segment_step import SegmentStep
 from .hooks import Part, ScriptHooks
+from .script_updates import ScriptUpdates, without_marks
 
 REFERENCE = "the script's real step"
 _HOST = torch.device("cpu")
@@ -40,6 +41,7 @@ class RealStep:
     recording: Recording
     start: Snapshot
     outcome: Tensors  # On the host, since the script goes on for a while.
+    as_accelerated: Step | None  # The same with the updates that `accelerate` would record, if there are any.
 
     def check(self, run: Runner) -> Check:
         def replay() -> Tensors:
@@ -50,11 +52,12 @@ class RealStep:
             return check_outcome(self.outcome, replay, self.step.precision, REFERENCE)
 
 
-def record_step(hooks: ScriptHooks, model: nn.Module) -> Generator[None, None, RealStep]:
-    """The script takes the step at the `yield`."""
+def record_step(hooks: ScriptHooks, model: nn.Module, *, exact: bool) -> Generator[None, None, RealStep]:
+    """The script takes the step at the `yield`. `exact` is as for `why_host_call`."""
     device, undo, code = hooks.device, Undo([]), CodeWatch()
     random_before = {generator: generator.get_state() for generator in default_generators(device)}
     closures: list[Blocker] = []
+    updates, names = ScriptUpdates(), {parameter: name for name, parameter in model.named_parameters()}
 
     @contextmanager
     def around(part: Part) -> Iterator[None]:
@@ -69,22 +72,26 @@ def record_step(hooks: ScriptHooks, model: nn.Module) -> Generator[None, None, R
             code.ignore(True)
         else:
             yield
+            if part == "update":
+                updates.mark(hooks.stepping)
 
     with recording(model, (), device, watchers=[undo], code=code) as finish, hooks.around_parts(around):
         code.ignore(True)  # It starts within an update, and will see that one end.
         yield
-    names = {parameter: name for name, parameter in model.named_parameters()}
     outputs = {} if hooks.loss is None else {LOSS_KEY: hooks.loss}
     for number, parameter in enumerate(hooks.parameters):
         if parameter.grad is not None and parameter.grad.layout == torch.strided:
             outputs[Key("gradient", names.get(parameter, f"parameter {number}"))] = parameter.grad  # type: ignore[call-overload]
-    recorded = finish(outputs)
-    step = SegmentStep(recorded.tape, model, _precision_of(recorded.tape), ())
+    marked = finish(outputs)
+    recorded = without_marks(marked)
+    step = SegmentStep(recorded.tape, model)
     with step.preserved():
         undo.undo()
         start = replace(step.snapshot(_HOST), random=random_before | recorded.first_states)
+    guesses = answers_in(recorded, hooks.parameters)[0].guesses
+    faster = None if guesses else updates.step_from(marked.tape, model, exact=exact)
     recorded = replace(recorded, blockers=(*closures, *recorded.blockers))
-    return RealStep(step, recorded, start, _outcome(step, start, outputs))
+    return RealStep(step, recorded, start, _outcome(step, start, outputs), faster)
 
 
 @contextmanager
@@ -113,8 +120,3 @@ def _outcome(step: Step, start: Snapshot, outputs: Tensors) -> Tensors:
         if generator.device.type == step.device.type:  # What a GPU step draws on the host is held fixed.
             outcome[Key("random state", f"generator {number}")] = generator.get_state()
     return outcome
-
-
-def _precision_of(tape: Tape) -> Precision:
-    dtypes = {view.dtype for operation in tape.operations for view in operation.views()}
-    return "bf16" if torch.bfloat16 in dtypes else "fp16" if torch.float16 in dtypes else "fp32"

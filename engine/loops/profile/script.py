@@ -17,7 +17,7 @@ from ...errors import InputError
 from ...experiment.listener import Progress
 from ...recording.source_lines import call_step
 from ...runs.run import Run
-from ...spec.schedules import ScheduleSpec
+from ...spec.schedules import FUSED, ScheduleSpec
 from ...spec.settings import Settings
 from ...tape.tape import Tape
 from ...workloads.user_code import blaming_user
@@ -130,9 +130,10 @@ class _Follower:
     def _record_usual_step(self, model: nn.Module) -> Generator[None, None, tuple[RealStep, Tape | None]]:
         """One whose operators an earlier step had too, with that step's tape. Failing that, the shortest."""
         tapes: dict[tuple[str, ...], Tape] = {}
-        shortest = None
+        shortest, settings = None, self._settings
+        fuses = settings.fuse or any(FUSED in ScheduleSpec.parse(name) for name in settings.schedules)
         for _ in range(_MOST_RECORDINGS):
-            real = yield from record_step(self.hooks, model)
+            real = yield from record_step(self.hooks, model, exact=not fuses)
             tape = real.recording.tape
             if (kinds := tuple(operation.kind for operation in tape.operations)) in tapes:
                 return real, tapes[kinds]

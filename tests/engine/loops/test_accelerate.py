@@ -230,7 +230,7 @@ def test_it_saves_a_run_for_the_workbench_without_training(device):
     assert {"stem", "left", "head.1"} <= {kernel.layer for kernel in result.timeline}
     reports = {ending: form.write(run).decode() for ending, form in FORMS.items()}
     rows = {row["schedule"]: row for row in csv.DictReader(io.StringIO(reports[".csv"]))}
-    assert list(rows) == ["serial", "branch-parallel"]
+    assert list(rows) == ["eager", "serial", "branch-parallel"]
     shown = [float(rows["branch-parallel"][column]) for column in ("step_ms", "speedup", "last_loss")]
     assert shown == [result.step_ms, result.speedup, losses[-1]]
     for report in (reports[".html"], reports[".md"]):

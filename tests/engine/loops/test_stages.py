@@ -1,0 +1,141 @@
+"""A user's step, fused. On a CPU, the traced graphs run in place of Inductor's code."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, strategies
+from torch import nn
+from torch.nn import functional
+
+from lanework.engine import RunError, load_run
+from lanework.engine.compiler import compiler
+from lanework.engine.loops.views import derive
+from lanework.engine.rewrites.fusion import fused_tape
+from lanework.engine.tape.tape import View
+from tests.loops import Loop, layers, train
+
+OPTIONS = {"schedule": "branch-parallel", "lanes": 2, "fuse": True}
+
+
+def view_of(tensor):
+    return View(0, tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+
+@given(strategies.data())
+def test_a_derived_view_has_the_same_elements(data):
+    shapes = strategies.sampled_from([(24,), (2, 3, 4), (4, 1, 6), (2, 2, 3, 2), (1, 24)])
+    memory = torch.arange(24.0)
+    base, wanted = (memory.view(data.draw(shapes)) for _ in range(2))
+    base, wanted = (x.permute(data.draw(strategies.permutations(range(x.dim())))) for x in (base, wanted))
+    for at, size in enumerate(wanted.shape):
+        start = data.draw(strategies.integers(0, size - 1))
+        wanted = wanted.narrow(at, start, data.draw(strategies.integers(1, size - start)))
+    wanted = wanted.expand([3 if size == 1 and data.draw(strategies.booleans()) else size for size in wanted.shape])
+    derived = derive(base, view_of(base), view_of(wanted))
+    assert derived is None or (torch.equal(derived, wanted) and derived.data_ptr() == wanted.data_ptr())
+
+
+def test_the_views_of_attention_and_of_a_concatenation_are_derived():
+    projection, joined = torch.randn(8, 18), torch.randn(2, 3, 3, 7).permute(0, 3, 1, 2)
+    keys = projection.view(2, 4, 18)[..., 6:12].unflatten(2, (3, 2)).transpose(1, 2)
+    for base, wanted in ((projection, keys), (projection, projection.t()), (joined, joined[:, 2:5])):
+        assert torch.equal(derive(base, view_of(base), view_of(wanted)), wanted)
+
+
+@pytest.fixture
+def graphs(device, monkeypatch, without_tf32):
+    """Those that go to Inductor."""
+    seen, compile_graph = [], fused_tape.compile_graph
+
+    def record(step, unfused, fragments):
+        return replace(fused_tape._record(step, fragments), layers=unfused.layers, unfused=unfused, exact=unfused)
+
+    def noting(module, *more):
+        seen.append(module)
+        return compile_graph(module, *more) if device == "cuda" else module
+
+    monkeypatch.setattr(fused_tape, "compile_graph", noting)
+    if device == "cpu":
+        monkeypatch.setattr(compiler, "record_fused", record)
+        monkeypatch.setattr(fused_tape, "require_triton", lambda device: None)
+    return seen
+
+
+def clipped(device):
+    model = layers(device, nn.BatchNorm1d(12), nn.Dropout(0.2))
+    optimizer, average = torch.optim.SGD(model.parameters(), 0.1, 0.9), torch.zeros(12, device=device)
+
+    def step(x, y):
+        scores = model(x)
+        loss = functional.cross_entropy(scores, y) + scores[:, 1:].t().square().mean()
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        average.lerp_(model[0].bias.detach(), 0.1)
+        return loss.detach()
+
+    return Loop(device, model, optimizer=optimizer, step=step, watched=average.clone)
+
+
+def adversarial(device):
+    """The second backward pass needs what the first forward pass saved, and the critic's new weights."""
+    model = nn.ModuleList([layers(device), nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1)).to(device)])
+    (maker, critic), optimizers = model, [torch.optim.SGD(part.parameters(), 0.1, 0.9) for part in model]
+
+    def step(x, y):
+        model.zero_grad()
+        made = maker(x)
+        (critic(made.detach()) - critic(x[:, :3])).sigmoid().mean().backward()
+        optimizers[1].step()
+        (loss := -critic(made).sigmoid().mean()).backward()
+        optimizers[0].step()
+        return loss.detach()
+
+    return Loop(device, model, optimizer=optimizers, step=step)
+
+
+@pytest.mark.parametrize(("make", "passes"), [(clipped, 1), (adversarial, 2)])
+def test_a_fused_step_follows_the_plain_one(device, graphs, make, passes):
+    actual, ran, step = train(make, device, 8, **OPTIONS)
+    torch.testing.assert_close(actual, train(make, device, 8)[0], rtol=1e-4, atol=1e-5)
+    assert ran == [0, 1, 2] and len(graphs) == passes and step.schedule == "branch-parallel+fused"
+    assert not any("as_strided" in graph.code or "foreach" in graph.code for graph in graphs)
+
+
+def test_a_wrong_kernel_is_refused(device, graphs, monkeypatch):
+    def spoil(graph):
+        (node,) = graph.find_nodes(op="call_function", target=torch.ops.aten.tanh_backward.default)
+        node.target = torch.ops.aten.sigmoid_backward.default
+
+    monkeypatch.setattr(fused_tape, "pin_draws", spoil)
+    with pytest.raises(RunError, match="numerical check of branch-parallel failed"):
+        train(lambda device: Loop(device, layers(device)), device, 3, **OPTIONS)
+
+
+def test_a_cpu_says_that_it_cannot_fuse():
+    *_, step = train(clipped, "cpu", 4, **OPTIONS)
+    assert step.schedule == "branch-parallel" and "the replay is unfused: on a CPU" in step.explain()
+
+
+@pytest.mark.gpu
+def test_a_fused_run_has_own_kernels_and_inductors():
+    def make(device):
+        convolutions = nn.Conv2d(16, 16, 1, bias=False), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 16, 1), nn.GELU()
+        model = nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(96, 3)).to(
+            device, memory_format=torch.channels_last
+        )
+
+        def loss(x, y):
+            with torch.autocast(device, torch.bfloat16):
+                images = (x.view(5, 2, 3, 1) * torch.arange(16, device=device)).sin().permute(0, 3, 1, 2)
+                return functional.cross_entropy(model(images), y)
+
+        return Loop(device, model, loss)
+
+    (losses, *_), _, step = train(make, "cuda", 8, **OPTIONS)
+    torch.testing.assert_close(losses, train(make, "cuda", 8)[0][0], rtol=0.05, atol=0.05)
+    result = load_run(step.save_run()).result("branch-parallel")
+    assert result.fused and result.check.passed and "Given eager's inputs" in result.check.message
+    assert {"fused", "batch_norm", "sgd_update", "cast_all"} <= {node.name for node in result.operations}

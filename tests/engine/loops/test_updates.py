@@ -1,0 +1,158 @@
+"""Optimizers on the tape, against the same optimizers stepping for real."""
+
+import copy
+import warnings
+from functools import partial
+from unittest.mock import patch
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import SGD, Adam, AdamW, RMSprop, lr_scheduler
+
+from lanework.engine import load_run
+from lanework.engine.loops import program
+from lanework.engine.loops.updates import choice
+from tests.loops import Loop, assert_replays_rightly, layers, train
+
+RECORDED = {
+    "plain sgd": partial(SGD, lr=0.1),
+    "sgd": partial(SGD, lr=0.1, momentum=0.9, dampening=0.1, weight_decay=0.01),
+    "fused sgd": partial(SGD, lr=0.1, momentum=0.9, nesterov=True, fused=True),
+    "adam": partial(Adam, weight_decay=0.01),
+    "adamw": AdamW,
+    "fused adam": partial(Adam, weight_decay=0.01, fused=True),
+    "fused adamw": partial(AdamW, fused=True),
+}
+
+
+class Own(SGD):
+    pass
+
+
+def loop_with(make_optimizer, changes=lambda loop: {}, **more):
+    """Two groups, the first of which spans several buckets."""
+
+    def make(device):
+        model = layers(device, nn.LayerNorm(12), nn.Linear(12, 12))
+        groups = [{"params": model[:-1].parameters()}, {"params": model[-1].parameters(), "lr": 0.02}]
+        optimizer = make_optimizer(groups)
+        loop = Loop(device, model, optimizer=optimizer, watched=lambda: optimizer.state_dict()["state"], **more)
+        loop.changes = changes(loop)
+        return loop
+
+    return make
+
+
+@pytest.fixture
+def host_calls():
+    with patch.object(program, "call_host", wraps=program.call_host) as spy:
+        yield spy
+
+
+@pytest.mark.parametrize("name", RECORDED)
+def test_every_setting_may_change_between_replays(device, name, host_calls):
+    def changes(loop):
+        cycle = lr_scheduler.OneCycleLR(loop.optimizer, 0.05, 20, cycle_momentum=name != "plain sgd")
+        group = loop.optimizer.param_groups[0]
+
+        def change():
+            cycle.step()
+            group.update({key: 1.5 * group[key] for key in ("weight_decay", "eps") if key in group})
+
+        return dict.fromkeys(range(1, 9), change)
+
+    with torch.autocast(device, torch.bfloat16, enabled=device == "cuda", cache_enabled=False):
+        assert assert_replays_rightly(loop_with(RECORDED[name], changes), device, calls=9) == [0, 1, 2]
+    assert not host_calls.called
+
+
+def test_two_states_can_take_turns_without_being_copied(device):
+    """`state_dict()` holds the optimizer's very tensors, so the one that is set aside must not be written to."""
+
+    def changes(loop):
+        aside = []
+
+        def swap():
+            other = aside.pop() if aside else copy.deepcopy(loop.optimizer.state_dict())
+            aside.append(loop.optimizer.state_dict())
+            loop.optimizer.load_state_dict(other)
+
+        return dict.fromkeys((4, 6, 7, 9), swap)
+
+    assert assert_replays_rightly(loop_with(AdamW, changes), device) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("change", "plainly"),
+    [
+        (lambda loop: loop.optimizer.state.clear(), [5]),
+        (lambda loop: loop.optimizer.param_groups[1].update(weight_decay=0.0), [5, 6]),
+        (lambda loop: loop.optimizer.param_groups[1].update(maximize=True), [5, 6]),
+        (lambda loop: loop.optimizer.register_step_post_hook(lambda *_: loop.model[0].bias.data.mul_(0.5)), [5, 6]),
+    ],
+)
+def test_what_the_tape_froze_is_guarded(device, change, plainly):
+    make = loop_with(AdamW, lambda loop: {5: partial(change, loop)})
+    assert assert_replays_rightly(make, device, calls=9) == [0, 1, 2, *plainly]
+
+
+@pytest.mark.parametrize(
+    ("make_optimizer", "why"),
+    [
+        (RMSprop, "RMSprop steps on the host, unrecorded, because only PyTorch's own SGD, Adam and AdamW are"),
+        (Own, "only PyTorch's own"),
+        (partial(Adam, amsgrad=True), "it has amsgrad"),
+        (partial(SGD, lr=torch.tensor(0.1)), "is a tensor"),
+    ],
+)
+def test_other_optimizers_stay_host_calls(device, make_optimizer, why):
+    assert_replays_rightly(make := loop_with(make_optimizer), device, calls=5)
+    assert why in train(make, device, 4, schedule="serial")[-1].explain()
+
+
+def test_an_update_that_would_round_otherwise_stays_a_host_call_unless_fused(monkeypatch):
+    monkeypatch.setattr(choice.own_kernels, "covers", lambda device: True)
+    monkeypatch.setattr(choice, "_gives_pytorchs_bits", lambda *_: False)
+    monkeypatch.setattr(program, "with_update", lambda *_: 1 / 0)
+    assert "last bits, which fuse=True allows" in train(loop_with(AdamW), "cpu", 4, schedule="serial")[-1].explain()
+    with pytest.raises(ZeroDivisionError):
+        train(loop_with(AdamW), "cpu", 4, schedule="serial", fuse=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("make_optimizer", [partial(AdamW, capturable=True), partial(Adam, foreach=False)])
+def test_other_arithmetic_is_recorded_only_with_fuse(make_optimizer, host_calls, without_tf32):
+    make = loop_with(make_optimizer)
+    assert_replays_rightly(make, "cuda", calls=6)
+    assert host_calls.call_count == 3
+    actual, *_ = train(make, "cuda", 6, schedule="serial", fuse=True)
+    torch.testing.assert_close(actual, train(make, "cuda", 6)[0], rtol=1e-4, atol=1e-6)
+    assert host_calls.call_count == 3
+
+
+@pytest.mark.parametrize("make_optimizer", [AdamW, RMSprop])
+def test_a_saved_run_has_eager_and_the_optimizer_and_trains_nothing(device, make_optimizer):
+    def make(device):
+        loop = loop_with(make_optimizer)(device)
+        cycle = lr_scheduler.OneCycleLR(loop.optimizer, 0.05, 9)
+        loop.after = lambda: cycle.step()
+        return loop
+
+    def between(loop, step):
+        loop.model.eval()
+        runs.append(load_run(step.save_run()))
+        loop.model.train()
+
+    runs = []
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*lr_scheduler")
+        assert assert_replays_rightly(make, device, calls=7, at_call={4: between}) == [0, 1, 2]
+    eager, serial, parallel = (run := runs[0]).results
+    assert eager.schedule == "eager" and eager.speedup and eager.timeline and serial.check.bit_identical
+    updates = [kernel for kernel in parallel.timeline if kernel.phase == "update"]
+    if make_optimizer is RMSprop:
+        assert not updates and any("RMSprop steps on the host" in note for note in run.notes)
+    else:
+        last_gradient = max(at for at, node in enumerate(parallel.operations) if node.phase == "backward")
+        assert updates and any(last_gradient not in n.after for n in parallel.operations if n.phase == "update")
