@@ -6,6 +6,7 @@ from pathlib import Path
 from lanework.engine.errors import unknown_name
 
 from .default_run import print_default_run_times
+from .loops import run_loops
 from .pages import print_page_times
 from .peers import run_peers
 from .planning import print_planning_times
@@ -37,6 +38,8 @@ def run_bench(
         from .kernels import run_kernel_suite  # It needs torch, which the other suites leave to their workers.
 
         return run_kernel_suite(suite, networks, batch, device, out)
+    if suite == "loops":
+        return run_loops(networks, batch, device, data, out)
     if suite == "trust":
         return run_trust(networks, device)
     if suite == "techniques":
@@ -44,8 +47,7 @@ def run_bench(
     if suite == "puzzles":
         return record_puzzles(out)
     if suite not in _WITHOUT_TRAINING:
-        raise unknown_name(
-            "suite", suite, ["peers", "kernels", "tiles", *SUITES, "trust", "techniques", "puzzles", *_WITHOUT_TRAINING]
-        )
+        own = "peers", "loops", "kernels", "tiles", *SUITES, "trust", "techniques", "puzzles"
+        raise unknown_name("suite", suite, [*own, *_WITHOUT_TRAINING])
     _WITHOUT_TRAINING[suite]()
     return 0

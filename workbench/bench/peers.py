@@ -3,26 +3,19 @@
 Each network has a process. A few compile side by side, which takes minutes, and do all else one at a time.
 """
 
-import multiprocessing
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
-from multiprocessing.connection import wait
-from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from lanework.engine.errors import LaneworkError
 from lanework.engine.runs import folders
-from lanework.engine.runs.run import Run
 from lanework.engine.runs.run_file import load_run, save_run
 from lanework.engine.spec.settings import Settings
 
 from ..present import terminal
 from .peer_tables import FUSED, OWN, merged, print_comparison, print_summary
-from .phases import Phases
+from .phases import Phases, run_in_phases
 from .training import bench_settings, file_name
 
 CNNS = tuple(f"torchvision:{name}" for name in ("googlenet", "squeezenet1_1", "inception_v3", "resnet50"))
@@ -53,11 +46,12 @@ def run_peers(networks: Sequence[str], batch: int | None, device: str, out: Path
     runs, exit_status, cut_short = [], 0, None
     while every and not cut_short:
         group, every = every[:_AT_A_TIME], every[_AT_A_TIME:]
-        outcome = _run_together(group)
-        runs += outcome.runs
-        exit_status, cut_short = max(exit_status, outcome.exit_status), outcome.cut_short
+        paths = [folders.new_run_path(settings.network) for settings in group]
+        ending = run_in_phases(_work, list(zip(group, paths, strict=True)))
+        runs += (new := [load_run(path) for path in paths if path.exists()])
+        exit_status, cut_short = max(exit_status, ending.exit_status), ending.cut_short
         if out:
-            for run in outcome.runs:
+            for run in new:
                 save_run(run, out / file_name(run.settings))
     if runs:
         print_comparison(runs)
@@ -65,45 +59,6 @@ def run_peers(networks: Sequence[str], batch: int | None, device: str, out: Path
     if cut_short:
         terminal.say(cut_short, style="red", stderr=True)
     return exit_status
-
-
-@dataclass(frozen=True)
-class _Outcome:
-    runs: list[Run]
-    exit_status: int
-    cut_short: str | None = None
-
-
-def _run_together(every: Sequence[Settings]) -> _Outcome:
-    paths = [folders.new_run_path(settings.network) for settings in every]
-    context = multiprocessing.get_context("spawn")
-    phases = Phases(context, len(every))
-    workers = [context.Process(target=_work, args=(*one, phases)) for one in zip(every, paths, strict=True)]
-    folders.home().mkdir(parents=True, exist_ok=True)
-    cut_short = None
-    with FileLock(folders.device_lock()):
-        try:
-            for worker in workers:
-                worker.start()
-            while (alive := [worker.sentinel for worker in workers if worker.is_alive()]) and not _any_killed(workers):
-                wait(alive)
-            if _any_killed(workers):
-                cut_short = "A network's process was killed, which the system does when memory runs out.", 1
-        except KeyboardInterrupt:
-            cut_short = "The benchmark was cancelled.", 130
-        finally:
-            for worker in filter(lambda worker: worker.pid, workers):
-                worker.kill()
-                worker.join()
-    runs = [load_run(path) for path in paths if path.exists()]
-    if cut_short:
-        return _Outcome(runs, cut_short[1], cut_short[0])
-    return _Outcome(runs, max(worker.exitcode or 0 for worker in workers))
-
-
-def _any_killed(workers: Sequence[BaseProcess]) -> bool:
-    """A killed worker may hold the lock for working alone, on which the others would wait for ever."""
-    return any((worker.exitcode or 0) < 0 for worker in workers)
 
 
 def _work(settings: Settings, path: Path, phases: Phases) -> None:

@@ -1,8 +1,17 @@
 """Processes that work one at a time, except in phases that they all share."""
 
+import multiprocessing
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import wait
 from multiprocessing.context import SpawnContext
+from multiprocessing.process import BaseProcess
 from threading import BrokenBarrierError
+
+from filelock import FileLock
+
+from lanework.engine.runs import folders
 
 
 class Phases:
@@ -38,3 +47,37 @@ class Phases:
         with suppress(BrokenBarrierError):
             while True:
                 self._meeting.wait()
+
+
+@dataclass(frozen=True)
+class Ending:
+    exit_status: int
+    cut_short: str | None = None
+
+
+def run_in_phases(work: Callable[..., None], every: Sequence[Sequence[object]]) -> Ending:
+    """A process for each set of arguments, which also gets the Phases. Meanwhile no other job has the device."""
+    context = multiprocessing.get_context("spawn")
+    phases = Phases(context, len(every))
+    workers = [context.Process(target=work, args=(*arguments, phases)) for arguments in every]
+    folders.home().mkdir(parents=True, exist_ok=True)
+    with FileLock(folders.device_lock()):
+        try:
+            for worker in workers:
+                worker.start()
+            while (alive := [worker.sentinel for worker in workers if worker.is_alive()]) and not _any_killed(workers):
+                wait(alive)
+            if _any_killed(workers):
+                return Ending(1, "A network's process was killed, which the system does when memory runs out.")
+            return Ending(max(worker.exitcode or 0 for worker in workers))
+        except KeyboardInterrupt:
+            return Ending(130, "The benchmark was cancelled.")
+        finally:
+            for worker in filter(lambda worker: worker.pid, workers):
+                worker.kill()
+                worker.join()
+
+
+def _any_killed(workers: Sequence[BaseProcess]) -> bool:
+    """A killed worker may hold the lock for working alone, on which the others would wait for ever."""
+    return any((worker.exitcode or 0) < 0 for worker in workers)

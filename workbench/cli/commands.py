@@ -27,7 +27,7 @@ from .options import flag, with_settings_flags
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 _SUITES = (
-    "peers, kernels, tiles, branch, stock, fragments, accumulation, recorded, "
+    "peers, loops, kernels, tiles, branch, stock, fragments, accumulation, recorded, "
     "trust, techniques, puzzles, simulator, planning, default-run, pages, traces"
 )
 
@@ -250,7 +250,7 @@ def bench(
     device: Annotated[str, flag("device")] = "auto",
     data: Annotated[
         list[str] | None,
-        typer.Option(help="For techniques: read mnist, cifar10 or cifar100 from a file, as NAME=PATH."),
+        typer.Option(help="NAME=PATH. For techniques: mnist, cifar10 or cifar100. For loops: images or text."),
     ] = None,
     out: Annotated[Path | None, typer.Option(help="Also write each Run into this folder.")] = None,
 ) -> None:

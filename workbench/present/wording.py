@@ -160,7 +160,7 @@ def method(run: Run) -> list[str]:
     step = "A step is the copy of a batch on the device, forward, loss, backward and update."
     check = "the loss and every gradient, update and buffer with eager PyTorch over two steps"
     if run.wrapped:
-        step = "A step is the wrapped function, less its optimizer's update."
+        step = "A step is one call of the wrapped function."
         check = "every result, gradient and buffer with the recorded step on one lane,"
     if run.profiled:
         step = "A step runs from one update of the script's to the next. eager is the mean of its own steps."

@@ -47,7 +47,7 @@ def why_host_call(optimizer: Optimizer, tape: Tape, host_call: Operation, *, exa
         if isinstance(form := form_of(optimizer, group), str):
             return form
         if not _is_covered(optimizer, form, {p: gradients[p] for p in group["params"] if p in gradients}, tape):
-            return "a parameter, its gradient or its state is not dense fp32 in one layout"
+            return "a parameter, its gradient or its state has an unusual type, layout or device"
         if exact and own_kernels.covers(tape.device) and not _gives_pytorchs_bits(form, tape.device):
             return "its results would differ in the last bits, which fuse=True allows"
     return None
@@ -79,7 +79,10 @@ def _is_covered(optimizer: Optimizer, form: Form, gradients: Mapping[Tensor, Vie
     for name, some in tensors.items():
         if not all(type(one) in (Tensor, nn.Parameter) and not one.is_complex() for one in some):  # type: ignore[union-attr]
             return False
-        if not (name == "steps" and form.counts_on_host):
+        if name == "steps" and form.counts_on_host:
+            if not all(one.is_cpu for one in some):  # type: ignore[union-attr]
+                return False
+        else:
             lists[name] = list(map(lasting.view, some))  # type: ignore[arg-type]
     if not own_kernels.covers(tape.device):
         return True
@@ -109,7 +112,7 @@ def _gives_pytorchs_bits(form: Form, device: torch.device) -> bool:
                 update.apply({parameter: parameter.grad for parameter in parameters})
                 update.count()
             else:
-                with warnings.catch_warnings(action="ignore"):
+                with warnings.catch_warnings(action="ignore"), torch.device("cpu"):
                     inspect.unwrap(form.kind.step)(optimizer)  # No global hook is to see it.
         state = (value for parameter in parameters for value in optimizer.state[parameter].values())
         outcomes.append([*parameters, *(parameter.grad for parameter in parameters), *state])

@@ -175,6 +175,12 @@ def rank_trains(rank, world, store, device):
         assert max(assert_replays_rightly(whole, device, calls=13)) <= (9 if rank else 4)
         assert max(assert_replays_rightly(by_hand, device, calls=6)) == 2
         assert max(assert_replays_rightly(partial(accumulating, wrap=DistributedDataParallel), device, calls=32)) < 24
+        (_, weights, *_), _, step = train(whole, device, 7, schedule="branch-parallel", fuse=True)
+        torch.testing.assert_close(weights, train(whole, device, 7)[0][1], rtol=1e-3, atol=1e-4)
+        (compiled,) = (one.compiled for replay in step._ready for one in replay.scheduled)
+        lanes = {compiled.tape.operations[x.operation].kind == "all_reduce": x.lane for x in compiled.plan.launches}
+        beside = {compiled.tape.operations[x.operation].kind for x in compiled.plan.launches if x.lane == lanes[True]}
+        assert beside <= {"all_reduce", "broadcast"} and bool(compiled.tape.unfused) == (device == "cuda")
         unused = partial(DistributedDataParallel, find_unused_parameters=True)
         with pytest.raises(RunError, match="find_unused_parameters"):
             train(lambda device: Loop(device, unused(layers(device))), device, 1, schedule="serial")

@@ -117,13 +117,15 @@ def test_a_plain_loop_is_checked_timed_and_ended(profile, device):
     assert factors(run, parallel).launch == pytest.approx((eager.step_ms - eager.data_wait_ms) / serial.step_ms)
     assert {node.phase for node in serial.operations} == {"forward", "loss", "backward", "update"}
     assert blocked_lines(run) == {"seen = loss.item()", "(loss * scheduler.get_last_lr()[0]).backward()"}
-    assert parallel.fused or any("ran unfused" in note for note in run.notes)
+    assert parallel.fused if device == "cuda" else any("ran unfused" in note for note in run.notes)
     assert (run.settings.batch, run.workload.input_shapes) == (4, ((8,),))
 
 
 def test_a_step_has_all_its_micro_batches_and_no_evaluation(profile, device):
-    run = profile(NANO, device)
+    run = profile(NANO, device, schedules=("eager", "branch-parallel"), fuse=True)
     assert run.error is None and run.baseline.check.passed
+    theirs, ours = ({node.name for node in one.operations if node.phase == "update"} for one in run.results[1:])
+    assert ours == {"adam_update" if device == "cuda" else "adam_step"} and not ours & theirs  # As accelerate would.
     assert sum(node.name == "addmm" and node.layer == "0" for node in run.baseline.operations) == 3
     assert run.settings.batch == 12 and run.result("eager").data_wait_ms is None
     assert "seen = loss.item()" in blocked_lines(run)
