@@ -13,13 +13,22 @@ from lanework.engine.analysis.speedup import factors
 from lanework.engine.runs.run import Run, ScheduleResult
 
 from ..store import recorded_run
-from .charts.bars import accumulation_bars, speedup_bars, utilization_bars
+from .charts.bars import speedup_bars, utilization_bars
 from .charts.network import network_payload
-from .charts.timeline import Panel, end_to_end_panel, measured_panel, timeline_payload
+from .charts.timeline import Panel, end_to_end_panel, measured_panel, measured_panels, timeline_payload
 from .render import render, standalone
 from .wording import count, number, percent, times
 
-PARALLEL = "branch-parallel"
+PARALLEL, PIPELINED = "branch-parallel", "pipelined"
+
+
+@dataclass(frozen=True)
+class Sequel:
+    """A second part, with the timelines of another run."""
+
+    run: Run
+    title: str
+    explanation: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -35,10 +44,12 @@ class Lesson:
     chart: go.Figure | None = None
     colour: str = "phase"
     critical: bool = False
+    played_title: str | None = None  # Over its timeline, if not its schedule's name.
+    sequel: Sequel | None = None
 
     @property
     def panels(self) -> list[Panel]:
-        return [*self.beside, replace(measured_panel(self.run, self.played), sets_range=True)]
+        return [*self.beside, replace(measured_panel(self.run, self.played, self.played_title), sets_range=True)]
 
 
 def _result(run: Run, schedule: str) -> ScheduleResult:
@@ -52,7 +63,7 @@ def _nearest(guesses: Sequence[float], truth: float | None) -> int:
 
 
 def _ms(result: ScheduleResult) -> str:
-    return number(result.step_ms, "ms")
+    return number(result.step_ms, "ms").replace(" ", "\xa0")
 
 
 def _streams() -> Lesson:
@@ -101,7 +112,7 @@ def _launch_overhead() -> Lesson:
         ["Not launching from Python", "Overlapping kernels"],
         int(overlap > launch),
         [
-            f"Replaying the same {len(serial.timeline or ()):,} kernels on one lane takes {_ms(serial)}, which already "
+            f"Replaying its {len(serial.timeline or ()):,} kernels on one lane takes {_ms(serial)}, which already "
             f"gains {times(launch)}. Spreading them over lanes gains {times(overlap)} on top, and the two multiply "
             f"to the {total}. In eager's traced step the GPU sat idle {percent(1 - traced.busy_us / traced.span_us)} "
             "of the time, waiting for the next launch.",
@@ -146,13 +157,18 @@ def _critical_path() -> Lesson:
     )
 
 
+def _bubbles(result: ScheduleResult) -> str:
+    """The share of the step in which a stage has nothing to run, on average."""
+    kernels = result.timeline or ()
+    busy_us = fmean(overlap_of(k for k in kernels if k.lane == lane).busy_us for lane in range(result.lanes))
+    return percent(1 - busy_us / overlap_of(kernels).span_us)
+
+
 def _pipelines() -> Lesson:
     runs = {pieces: recorded_run(f"squeezenet1-1-b64-f{pieces}") for pieces in (1, 2, 4, 8)}
-    results = {pieces: _result(run, "pipelined") for pieces, run in runs.items()}
-    fastest = min(results, key=lambda pieces: results[pieces].step_ms)
-    shown, most = results[4], results[8]
-    spans = overlap_of(shown.timeline or ())
-    busy = fmean(overlap_of(k for k in shown.timeline or () if k.lane == n).busy_us for n in range(shown.lanes))
+    results = {pieces: _result(run, PIPELINED) for pieces, run in runs.items()}
+    fastest = max(results, key=lambda pieces: results[pieces].speedup or 0)
+    whole, shown, most = results[1], results[4], results[8]
     parts = factors(runs[8], most)
     return Lesson(
         runs[4],
@@ -164,22 +180,37 @@ def _pipelines() -> Lesson:
         [count(pieces, "fragment") for pieces in results],
         list(results).index(fastest),
         [
-            f"{count(fastest, 'fragment')}, at {times(results[fastest].speedup)} over serial. Uncut, each stage still "
-            "computes its weight gradients while the stage before it goes on. "
-            f"Eight fragments reach only {times(most.speedup)}: overlap gains {times(parts.overlap)} there, but small "
-            f"kernels waste the GPU, so on one lane that step takes {times(1 / (parts.rewrites or 1))} as long as "
-            "serial's.",
-            "But a batch that does not fit in memory must be cut anyway, into micro-batches whose gradients are added "
-            "up. Against that gradient accumulation on one lane, the cutting is already paid for: four fragments "
-            f"take {number(shown.one_lane_step_ms, 'ms')} in turn and {_ms(shown)} in a pipeline, a gain of "
-            f"{times(factors(runs[4], shown).overlap)}. Here all four are under way at once, each with its own "
-            "activations. To save memory, Lanework's accumulation allows only two unless it is asked for more.",
-            "Below are four fragments, a colour each, moving down the stages and back up. On average a stage sits in a "
-            f"bubble {percent(1 - busy / spans.span_us)} of the time.",
+            f"{count(fastest, 'fragment')}, at {times(results[fastest].speedup)} over serial. Even uncut, each stage "
+            "computes its weight gradients while the stage before it goes on.",
+            f"Cutting does remove bubbles. Below, a stage is idle {_bubbles(whole)} of the time with one fragment, and "
+            f"{_bubbles(shown)} with four, which move down the stages and back up, a colour each.",
+            f"But small kernels waste the GPU. Eight fragments reach only {times(most.speedup)}: overlap gains "
+            f"{times(parts.overlap)} there, but on one lane that step takes {times(1 / (parts.rewrites or 1))} as "
+            "long as serial's.",
         ],
-        [measured_panel(runs[4], _result(runs[4], "serial"))],
-        accumulation_bars({str(pieces): result for pieces, result in results.items()}),
+        [measured_panel(runs[4], _result(runs[4], "serial")), measured_panel(runs[1], whole, "1 fragment")],
+        speedup_bars({str(pieces): result for pieces, result in results.items()}, "fragments"),
         colour="fragment",
+        played_title="4 fragments",
+        sequel=_accumulation(),
+    )
+
+
+def _accumulation() -> Sequel:
+    run = recorded_run("resnet50-b32-a4-in-flight-2")
+    serial, piped, settings = _result(run, "serial"), _result(run, PIPELINED), run.settings
+    return Sequel(
+        run,
+        "Where a pipeline pays: gradient accumulation",
+        [
+            "A batch that does not fit in memory is cut anyway, into micro-batches whose gradients are added up for "
+            "one update. Now serial pays for the cutting too, so the overlap is all gain. ResNet-50 in "
+            f"{settings.accumulate} micro-batches of {settings.batch // settings.accumulate} takes {_ms(serial)} on "
+            f"one lane, and {_ms(piped)} on {piped.lanes} stages: {times(piped.speedup)} as fast.",
+            "The price is memory, since each micro-batch under way holds its own activations. So this pipeline lets "
+            f"only {settings.in_flight} in at once, and peaks at {number(piped.peak_memory_mib, 'MiB')} against "
+            f"serial's {number(serial.peak_memory_mib, 'MiB')}.",
+        ],
     )
 
 
@@ -221,10 +252,11 @@ def _utilization() -> Lesson:
     return Lesson(
         run,
         parallel,
-        f"HRNet is training on one lane, and nvidia-smi shows {number(serial.nvml.utilization_percent)}% GPU "
-        f"utilization. The card has {run.device.sm_count} streaming multiprocessors (SMs).",
+        f"HRNet is training on one lane, and NVML, which nvidia-smi reads, shows "
+        f"{number(serial.nvml.utilization_percent)}% GPU utilization. "
+        f"The card has {run.device.sm_count} streaming multiprocessors (SMs).",
         "How much faster can the same kernels run on the same card?",
-        ["No faster: it is fully used", "About 1.5×", "Nearly 4×"],
+        ["No faster: it is fully used", "About 1.5×", "About 4×"],
         _nearest(guesses, parallel.speedup),
         [
             f"{times(parallel.speedup)}, on {parallel.lanes} lanes. "
@@ -284,7 +316,11 @@ def lesson_html(title: str, large: bool) -> str:
     position, lesson = list(LESSONS).index(title) + 1, LESSONS[title]()
     timeline = timeline_payload(lesson.panels, f"lesson-{position}", colour=lesson.colour, critical=lesson.critical)
     graph = network_payload(lesson.run, lesson.played, f"lesson-graph-{position}")
-    return render("lesson", lesson=lesson, title=title, position=position, large=large, timeline=timeline, graph=graph)
+    sequel = lesson.sequel and timeline_payload(
+        measured_panels(lesson.sequel.run), f"lesson-{position}-sequel", colour=lesson.colour
+    )
+    drawings = {"timeline": timeline, "graph": graph, "sequel_timeline": sequel}
+    return render("lesson", lesson=lesson, title=title, position=position, large=large, **drawings)
 
 
 def export(titles: Sequence[str], large: bool) -> bytes:

@@ -9,8 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from lanework.engine.analysis.overlap import overlap_of
-from lanework.engine.spec.settings import Settings
+from lanework.engine.analysis.overlap import overlap_of, running_counts
 from lanework.workbench.present import lessons
 from lanework.workbench.store import recorded_run
 
@@ -29,6 +28,10 @@ class Page:
         numbers = [float(number.replace(",", "")) for number in found.groups()]
         return numbers if len(numbers) > 1 else numbers[0]
 
+    def guesses(self, gain):
+        """Its right answer is a figure, and a fair rounding of `gain`."""
+        return float(re.fullmatch(r"About ([\d.]+)×", self.right)[1]) == pytest.approx(gain, rel=0.2)
+
 
 @cache
 def page(title):
@@ -36,11 +39,12 @@ def page(title):
     widgets = [
         (kind, json.loads(text)) for kind, text in re.findall(r'data-widget="(\w+)".*?json">(.*?)</', html, re.S)
     ]
-    timeline, choices = dict(widgets)["timeline"], re.findall(r"<button>(.*?)</button>", html)
+    timelines = [payload for kind, payload in widgets if kind == "timeline"]
+    choices = re.findall(r"<button>(.*?)</button>", html)
     return Page(
-        text=unescape(re.sub(r"<script.*?</script>", "", html, flags=re.S)),
+        text=unescape(re.sub(r"<script.*?</script>", "", html, flags=re.S)).replace("\xa0", " "),
         right=choices[dict(widgets)["guess"]["answer"]],
-        panels=[panel_of(panel, timeline["strings"]) for panel in timeline["panels"]],
+        panels=[panel_of(panel, timeline["strings"]) for timeline in timelines for panel in timeline["panels"]],
         charts=[payload["data"] for kind, payload in widgets if kind == "figure"],
     )
 
@@ -86,7 +90,7 @@ def test_streams():
     timed = [bar for bar in parallel.bars if bar.alone]
     stretch = ms(timed) * 1e3 / sum(bar.alone for bar in timed)
     assert lesson.says("add up to #% more") == pytest.approx(100 * (stretch - 1), abs=0.6)
-    assert lesson.right == "About 1.5×"
+    assert lesson.guesses(serial.step_ms / parallel.step_ms)
 
 
 def test_the_factors_of_launch_overhead_multiply_to_its_total():
@@ -94,8 +98,8 @@ def test_the_factors_of_launch_overhead_multiply_to_its_total():
     eager, serial, parallel = lesson.panels
     launch, overlap, total = map(lesson.says, ("already gains #×", "gains #× on top", "multiply to the #×"))
     assert (launch, overlap) == (about(eager.step_ms / serial.step_ms), about(serial.step_ms / parallel.step_ms))
-    assert round(launch * overlap, 1) == total == lesson.says("lanes: #× as fast")
-    assert lesson.says("the same # kernels") == len(serial.bars) == len(eager.bars)
+    assert about(launch * overlap) == total == lesson.says("lanes: #× as fast")
+    assert lesson.says("its # kernels") == len(serial.bars)
     traced = overlap_of(eager.bars)
     assert lesson.says("sat idle #%") == round(100 * (1 - traced.busy_us / traced.span_us))
     assert launch > overlap and lesson.right == "Not launching from Python"
@@ -112,29 +116,56 @@ def test_the_lit_bars_are_the_critical_path():
     ]
     assert lesson.says("the lit kernels to # ms") == about(ms(bar for bar in parallel.bars if bar.lit))
     spare = [bar for bar in lit if bar.phase == "update" or "weight gradient" in bar.does]
-    assert len(spare) == 2 and lit[-1] in spare and all(bar in lit[-3:] for bar in spare)
+    assert lit[-1] in spare and all(bar in lit[-len(spare) - 1 :] for bar in spare)
+    assert len({bar.layer for bar in spare if bar.phase == "backward"}) <= 1
     for bar in (bar for bar in alone.bars if not bar.lit and "downsample" not in bar.layer):
         gradient = "weight gradient" in bar.does or (bar.layer, bar.phase) == ("fc", "backward")
         assert gradient or bar.phase == "update" or bar.does in ("_to_copy", "add_")
-    assert lesson.right == "About 1.3×"
+    assert lesson.guesses(ms(alone.bars) / ms(lit))
 
 
-def test_pipelines_offer_the_fastest_case():
+def idle_percent(panel):
+    stages = [lane for lane, name in enumerate(panel.lanes) if name != "unmatched"]
+    busy_us = [overlap_of(bar for bar in panel.bars if bar.lane == lane).busy_us for lane in stages]
+    return round(100 * (1 - sum(busy_us) / len(busy_us) / overlap_of(panel.bars).span_us))
+
+
+def test_pipelines_offer_and_draw_the_fastest_case():
     lesson = page("Pipelines and bubbles")
-    speedups, pipeline = labelled(lesson.charts[0]), lesson.panels[-1]
-    assert list(speedups) == ["1", "2", "4", "8"] and max(speedups, key=speedups.get) == "1"
-    assert lesson.right == "1 fragment" and lesson.says("1 fragment, at #×") == speedups["1"]
+    speedups, (serial, one, four) = labelled(lesson.charts[0]), lesson.panels[:3]
+    assert list(speedups) == ["1", "2", "4", "8"]
+    fastest = max(speedups, key=speedups.get)
+    assert lesson.right.split()[0] == fastest and lesson.says(f"{lesson.right}, at #×") == speedups[fastest]
+    assert one.step_ms < min(serial.step_ms, four.step_ms) and speedups["4"] == about(serial.step_ms / four.step_ms)
     total, overlap, cost = map(lesson.says, ("reach only #×", "overlap gains #× there", "takes #× as long"))
-    assert total == speedups["8"] == about(overlap / cost)
-    accumulating = labelled(lesson.charts[0][1:])
-    in_turn, piped, gain = lesson.says("take # ms in turn and # ms in a pipeline, a gain of #×")
-    assert (piped, gain, overlap) == (pipeline.step_ms, accumulating["4"], accumulating["8"])
-    assert gain == about(in_turn / piped) and Settings(network="").in_flight == 2
-    assert lesson.says("into # stages") == len(pipeline.lanes)
-    assert {bar.fragment for bar in pipeline.bars} - {None} == {0, 1, 2, 3}
-    busy_us = [overlap_of(b for b in pipeline.bars if b.lane == n).busy_us for n in range(len(pipeline.lanes))]
-    idle = 1 - sum(busy_us) / len(busy_us) / overlap_of(pipeline.bars).span_us
-    assert lesson.says("in a bubble #%") == round(100 * idle)
+    assert total == speedups["8"] == pytest.approx(overlap / cost, abs=0.011)
+    assert lesson.says("into # stages") == len(set(four.lanes) - {"unmatched"})
+    assert [{bar.fragment for bar in panel.bars} - {None} for panel in (one, four)] == [{0}, {0, 1, 2, 3}]
+    bubbles = lesson.says("idle #% of the time with one fragment, and #% with four")
+    assert bubbles == [idle_percent(one), idle_percent(four)] and bubbles[0] > bubbles[1]
+
+
+def test_accumulation_pays_and_lets_in_as_many_micro_batches_as_it_says():
+    def under_way(panel):
+        """From each micro-batch's first convolution to its last."""
+        spans = []
+        for piece in {bar.fragment for bar in panel.bars} - {None}:
+            own = [bar for bar in panel.bars if bar.fragment == piece and str(bar.does).startswith("convolution")]
+            spans.append(SimpleNamespace(start_us=own[0].start_us, end_us=max(bar.end_us for bar in own)))
+        return len(spans), max(running for _, running in running_counts(spans))
+
+    lesson = page("Pipelines and bubbles")
+    serial, piped = lesson.panels[3:]
+    pieces, _ = lesson.says("in # micro-batches of #")
+    assert [under_way(serial), under_way(piped)] == [(pieces, 1), (pieces, lesson.says("only # in at once"))]
+    assert lesson.says("takes # ms on one lane, and # ms on # stages: #× as fast") == [
+        serial.step_ms,
+        piped.step_ms,
+        len(set(piped.lanes) - {"unmatched"}),
+        about(serial.step_ms / piped.step_ms),
+    ]
+    memory = lesson.says("peaks at # MiB against serial's # MiB")
+    assert piped.step_ms < serial.step_ms and memory[0] > memory[1]
 
 
 def test_a_larger_batch_keeps_the_graph_but_not_the_path():
@@ -157,7 +188,8 @@ def test_utilization():
     assert [lesson.says("shows #% GPU"), lesson.says("reads #% now")] == [before["utilization"], after["utilization"]]
     assert lesson.says("apart: #% and #%") == [before["SM activity"], after["SM activity"]]
     watts, joules = lesson.says("rose from # W to # W"), lesson.says("from # J to # J")
-    assert watts[0] < watts[1] and joules[0] > joules[1] and lesson.right == "Nearly 4×"
+    assert watts[0] < watts[1] and joules[0] > joules[1]
+    assert lesson.guesses(serial.step_ms / parallel.step_ms)
 
 
 def test_a_transformer_overlaps_only_going_back():
@@ -170,4 +202,4 @@ def test_a_transformer_overlaps_only_going_back():
     assert share == round(100 * ms(faint) / ms(alone.bars))
     assert gradients == round(100 * ms(bar for bar in faint if bar.does in ("mm", "sum")) / ms(faint))
     assert lesson.says("#×. Going forward") == about(lesson.says("a step takes # ms") / parallel.step_ms)
-    assert lesson.says("on # lanes") == len(parallel.lanes) and lesson.right == "About 1.5×"
+    assert lesson.says("on # lanes") == len(parallel.lanes) and lesson.guesses(lesson.says("#×. Going forward"))

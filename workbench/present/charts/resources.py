@@ -31,9 +31,9 @@ def strain_figure(result: ScheduleResult, peaks: Peaks) -> go.Figure:
                 hoverinfo="text",
             )
         )
-    axes = {name: {"autorangeoptions": {"include": 100}} for name in ("xaxis", "yaxis")}
+    to_the_peak = {"autorangeoptions": {"include": 100}}
     titles = "bytes moved (% of the peak rate)", "arithmetic (% of the peak rate)"
-    return figure(traces, *titles, 320, showlegend=True, **axes)
+    return figure(traces, *titles, 320, showlegend=True, xaxis=to_the_peak, yaxis=to_the_peak)
 
 
 def room_figure(pair: Pair) -> go.Figure:
