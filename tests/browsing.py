@@ -1,5 +1,7 @@
 """What the tests in a browser do over and over."""
 
+import json
+
 import pytest
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -26,6 +28,12 @@ def open_page(page, menu, title):
 
 def press(page, name):
     page.get_by_role("button", name=name, exact=True).first.click()
+
+
+def guess_right(page):
+    widget = page.locator("[data-widget=guess]")
+    answer = json.loads(widget.locator("script").text_content())["answer"]
+    widget.locator("button").nth(answer).click()
 
 
 def downloaded(page, folder, button):

@@ -8,8 +8,12 @@ import pytest
 
 from lanework.workbench.bench.pages import chromium_path, running_server
 
-# No other host can be reached. Playwright's routes could do that too, but they turn the browser's cache off.
-FLAGS = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-gpu"]
+FLAGS = [
+    # No other host can be reached. Playwright's routes could see to that too, but they turn the browser's cache off.
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    "--disable-gpu",
+    "--js-flags=--no-turbofan --no-maglev --min-semi-space-size=32",  # A test ends before optimising would pay.
+]
 
 
 @pytest.fixture(scope="module")
@@ -32,9 +36,15 @@ def url(server_home):
         yield url
 
 
+@pytest.fixture(scope="module")
+def idle_pages(browser):
+    """A new page takes seconds to compile Streamlit and Plotly, so tests pass theirs on, without the cookies."""
+    return []
+
+
 @pytest.fixture
-def new_page(browser):
-    """Each call is another browser. None may raise a script error, show a traceback, or reach beyond this machine."""
+def new_page(browser, idle_pages):
+    """Each call is another visitor. None may raise a script error, show a traceback, or reach beyond this machine."""
     pages, problems = [], []
 
     def guard(request):
@@ -42,18 +52,28 @@ def new_page(browser):
         if address.scheme.startswith("http") and address.hostname != "127.0.0.1" and request.failure != "csp":
             problems.append(request.url)
 
+    listeners = {"requestfailed": guard, "weberror": lambda failure: problems.append(failure.error.stack)}
+
     def new_page():
-        context = browser.new_context(viewport={"width": 1440, "height": 900})
-        context.set_default_timeout(90_000)
-        context.on("requestfailed", guard)
-        context.on("weberror", lambda failure: problems.append(failure.error.stack))
-        pages.append(context.new_page())
-        return pages[-1]
+        pages.append(page := idle_pages.pop() if idle_pages else browser.new_context().new_page())
+        page.set_viewport_size({"width": 1440, "height": 900})
+        page.context.set_default_timeout(90_000)
+        for event, listener in listeners.items():
+            page.context.on(event, listener)
+        return page
 
     yield new_page
     for page in pages:
-        assert page.is_closed() or not (page.get_by_test_id("stException").count() or page.evaluate("window.broken"))
-        page.context.close()
+        if page.get_by_test_id("stException").count() or page.evaluate("window.broken"):
+            problems.append(f"{page.url} is broken")
+        for event, listener in listeners.items():
+            page.context.remove_listener(event, listener)
+        for tab in page.context.pages[1:]:
+            tab.close()
+        page.context.set_offline(False)
+        page.goto("about:blank")
+        page.context.clear_cookies()
+    idle_pages.extend(reversed(pages))
     assert problems == []
 
 

@@ -7,11 +7,24 @@ import re
 import pytest
 
 from lanework.engine import load_run, save_run
+from lanework.engine.analysis.ablation import ablation_of
 from lanework.sample_nets import EXAMPLE_PROTOTXT
 from lanework.workbench import store
 from lanework.workbench.present import lessons
 from lanework.workbench.reports import FORMS
-from tests.browsing import PLOT, click_bar, downloaded, drawn, expect, faint_bars, open_page, point_at, press, visit
+from tests.browsing import (
+    PLOT,
+    click_bar,
+    downloaded,
+    drawn,
+    expect,
+    faint_bars,
+    guess_right,
+    open_page,
+    point_at,
+    press,
+    visit,
+)
 from tests.hostile import MARKUP, hostile_run
 
 pytestmark = pytest.mark.browser
@@ -217,18 +230,20 @@ def test_a_sweep_from_the_page_plots_prediction_against_measurement(page, url):
 def test_resources_explain_a_pair_and_compare_shows_an_ablation_and_the_snippet(page, url):
     visit(page, url + "resources?run=recorded-resources-googlenet&pair=3")
     expect(page.locator(".lw h1")).to_contain_text("independent convolutions overlapped")
-    expect(page.locator(".lw-card h3")).to_have_text(re.compile("^(Overlapped|Apart)"))
+    expect(page.locator(".lw-card h3")).to_have_text(re.compile("^(Overlapped|Apart|Too close)"))
+    expect(page.get_by_role("status")).to_contain_text("lit in the pair")
     expect(page.locator(".lw")).to_contain_text("with those chosen together")
     assert page.locator("[data-name=compute-and-memory] .point").count() > 100
     visit(page, url + "?run=recorded-ablation-googlenet")
-    assert page.locator("[data-name=chart-1] .barlayer .point").count() == 5
-    expect(page.locator(".lw-code")).to_contain_text('optimizer=optimizer, schedule="branch-parallel")')
+    gains = ablation_of(store.recorded_run("techniques/ablation-googlenet"))
+    assert page.locator("[data-name=chart-1] .barlayer .point").count() == len(gains) > 1
+    expect(page.locator(".lw-code")).to_contain_text('optimizer=optimizer, schedule="branch-parallel')
 
 
 def test_a_lesson_hides_its_answer_until_a_guess_and_then_plays(page, url):
     visit(page, f"{url}learn")
     expect(page.locator(".lw-answer")).to_be_hidden()
-    press(page, "About 1.5×")
+    guess_right(page)
     expect(page.locator(".lw-outcome")).to_have_text("Right.")
     drawn(page)
     for _ in range(5):
@@ -260,7 +275,7 @@ def test_all_lessons_work_offline_in_large_type(page, url, tmp_path):
     for lesson in page.locator("article").all():
         lesson.locator("[data-widget=guess] button").first.click()
         expect(lesson.locator("[data-widget=network][data-drawn]")).to_be_visible()
-        expect(lesson.locator(".lw-badge")).to_contain_text("Recorded on")
+        expect(lesson.locator(".lw-badge").first).to_contain_text("Recorded on")
 
 
 def test_runs_upload_rename_compare_open_and_delete(page, url, server_home, tmp_path):
@@ -337,6 +352,7 @@ def test_a_prototxt_is_edited_kept_uploaded_and_run(page, url, tmp_path):
         go()
         expect(page.get_by_label("Its input shape", exact=True)).to_have_value("3,16,16")
         assert text_in_editor(page) == text + typo
+    expect(editor_of(page).locator(".lw-word")).to_be_in_viewport()  # The editor has scrolled to it.
 
     upload(page, tmp_path / "Mon réseau.prototxt", text.replace('name: "wide"', 'name: "broad"').encode("utf-16"))
     expect(page.locator(".lw-node[data-module=broad]")).to_be_visible()

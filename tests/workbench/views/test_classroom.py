@@ -12,6 +12,9 @@ from tests.browsing import downloaded, expect, open_page, press, visit
 
 pytestmark = pytest.mark.browser
 
+SMALL = "recorded-branchy-depth-1-branches-3-b512"
+RUNS = f"runs?a={SMALL}&b={SMALL}"  # Left to itself, the page would draw two large runs.
+
 
 @pytest.fixture(scope="module")
 def url(server_home):
@@ -22,7 +25,7 @@ def url(server_home):
 
 
 def join(page, url, path, token="class"):
-    page.goto(f"{url}{path}?token={token}")
+    page.goto(f"{url}{path}{'&' if '?' in path else '?'}token={token}")
     expect(page.locator(".st-key-run-button")).to_be_visible()
     return page
 
@@ -58,7 +61,7 @@ def test_runs_are_served_in_order_and_belong_to_who_asked(new_page, url, server_
         expect(bo.get_by_role("button", name="Cancel")).to_have_count(2)  # Still only Bo's own.
         expect(bo.get_by_role("button", name="Manage")).to_have_count(0)
 
-        visit(ada, url + "?run=recorded-branchy-depth-1-branches-3-b512")
+        visit(ada, f"{url}?run={SMALL}")
         with ada.expect_download() as download:
             press(ada, "Download report")
         ada.wait_for_timeout(2000)  # A slow connection asks late, after many reruns of the strip.
@@ -107,21 +110,22 @@ def test_an_outcome_waits_for_its_owner_and_interrupts_nothing(new_page, url, se
     run_file = gzip.decompress(downloaded(tab, tmp_path, tab.get_by_role("button", name="Run file")).read_bytes())
     for seen in (tab.content(), tab.url, run_file.decode()):
         assert server_home.name not in seen and "two" in seen
-    tab.close()
+    tab.goto("about:blank")
 
-    ada.goto(url + "runs")
+    ada.goto(url + RUNS)
     with FileLock(server_home / "device.lock"):
         run(ada, "lenet")
         press(ada, "Rename")
         ada.get_by_label("Name", exact=True).fill("half typed")
-        tab = join(ada.context.new_page(), url, "traces")
+        join(tab, url, "traces")
         press(tab, "Cancel")
         expect(ada.get_by_text("The run was cancelled")).to_be_attached()
         expect(ada.get_by_label("Name", exact=True)).to_have_value("half typed")  # Its dialog is still open.
 
-    rights = {ada: 1, join(new_page(), url, "runs"): 0, join(new_page(), url, "runs", "lecturer"): 1}
-    ada.goto(url + "runs")
-    for page, count in rights.items():
+    tab.close()
+    for page, token, count in ((ada, "class", 1), (new_page(), "class", 0), (new_page(), "lecturer", 1)):
+        join(page, url, RUNS, token)
         expect(page.get_by_text("Compare two runs")).to_be_visible()
         expect(page.get_by_role("button", name="Open", exact=True).first).to_be_visible()
         expect(page.get_by_role("button", name="Delete")).to_have_count(count)
+        page.goto("about:blank")

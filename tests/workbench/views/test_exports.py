@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 import pytest
 
 from lanework.engine import save_run
+from lanework.engine.runs.folders import slug
 from lanework.workbench.present.trace_view import TraceView
 from lanework.workbench.reports import FORMS, TRACE_FORMS
 from lanework.workbench.store import recorded_run
@@ -38,7 +39,8 @@ def printed(page):
 
 
 def test_a_report_prints_at_full_size_and_its_pictures_say_what_they_show(page, tmp_path):
-    open_report(page, tmp_path, FORMS[".html"].write(recorded_run("googlenet-b32")))
+    run = recorded_run("googlenet-b32")
+    open_report(page, tmp_path, FORMS[".html"].write(run))
     text, sizes, reach = printed(page)
     assert sizes[0] >= 7.5 and sizes[len(sizes) // 2] >= 8.5 and reach < 0.95
     assert "the first 15 of" in text
@@ -51,8 +53,8 @@ def test_a_report_prints_at_full_size_and_its_pictures_say_what_they_show(page, 
     picture = ElementTree.parse(path).getroot()
     title, _, *legend = picture.findall("{*}text")
     assert (path.name, title.text) == (
-        "torchvision-googlenet-on-nvidia-h200-timeline.svg",
-        "torchvision:googlenet on NVIDIA H200",
+        f"torchvision-googlenet-on-{slug(run.device.name)}-timeline.svg",
+        f"torchvision:googlenet on {run.device.name}",
     )
     assert len(legend) == 14 + hidden and all(float(entry.get("y")) < float(picture.get("height")) for entry in legend)
 
@@ -67,7 +69,7 @@ def test_a_traces_report_shows_a_gap_on_its_timeline_and_prints(page, tmp_path):
 
 def test_show_draws_the_report_from_a_real_kernel(page, tmp_path):
     start_new_kernel = pytest.importorskip("jupyter_client.manager").start_new_kernel
-    save_run(recorded_run("branchy-depth-1-branches-3-b512"), tmp_path / "run.json")
+    save_run(run := recorded_run("branchy-depth-1-branches-3-b512"), tmp_path / "run.json")
     code = "import sys, lanework.workbench\nlanework.workbench.show('run.json')\nassert 'torch' not in sys.modules"
     manager, client = start_new_kernel(cwd=str(tmp_path))
     messages = []
@@ -78,10 +80,14 @@ def test_show_draws_the_report_from_a_real_kernel(page, tmp_path):
         manager.shutdown_kernel(now=True)
     assert reply["content"]["status"] == "ok", reply["content"]
     (shown,) = (message["content"]["data"] for message in messages if message["msg_type"] == "display_data")
-    page.set_content(shown["text/html"])
-    frame = page.frames[1]
+    # Colab gives each output a sandboxed frame. This one grants only two of its rights, and has no network.
+    page.context.set_offline(True)
+    page.set_content('<iframe sandbox="allow-scripts allow-downloads" style="width: 98vw; height: 98vh"></iframe>')
+    page.locator("iframe").evaluate("(frame, html) => { frame.srcdoc = html; }", shown["text/html"])
+    frame = page.frame_locator("iframe").locator("iframe").element_handle().content_frame()
     drawn(frame)
     before = frame.evaluate(X_RANGE)
     press(frame, "Zoom in")
     assert frame.evaluate(X_RANGE)[1] < before[1]
-    expect(frame.locator("h1")).to_have_text(shown["text/plain"].rpartition("H200: ")[2])
+    expect(frame.locator("h1")).to_have_text(shown["text/plain"].rpartition(f"{run.device.name}: ")[2])
+    assert downloaded(page, tmp_path, frame.get_by_text("PNG")).read_bytes().startswith(b"\x89PNG")

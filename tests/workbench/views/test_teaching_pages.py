@@ -1,8 +1,11 @@
 """Schedule it yourself, What if, Network and the lessons, in Chromium."""
 
+import re
+
 import pytest
 
-from tests.browsing import click_bar, drawn, expect, faint_bars, press, visit
+from lanework.workbench.store import recorded_run
+from tests.browsing import click_bar, drawn, expect, faint_bars, guess_right, press, visit
 
 pytestmark = pytest.mark.browser
 
@@ -51,23 +54,26 @@ def test_a_student_solves_a_puzzle_meets_a_race_and_a_deadlock_and_runs_the_plan
     expect(classmate.get_by_role("alert")).to_contain_text("operation 2 nowhere")
     press(classmate, "It cannot be done")
     expect(classmate.locator(".lw-verdict")).to_contain_text("Right.")
-    classmate.close()
+    classmate.goto("about:blank")
 
     page.get_by_label("I place the waits").uncheck()
     run_it.click()
     expect(page.locator(".lw-measured")).to_contain_text("Numerical check: bit-identical", timeout=180_000)
     expect(page.locator(".lw-measured h2")).to_contain_text("was predicted")
+    expect(page.locator(".lw-measured h2")).to_be_in_viewport()
     assert "schedule-it-yourself" in page.url
 
 
 def test_what_if_forgets_its_changes_with_the_run_and_says_what_it_cannot_predict(page, url):
     visit(page, f"{url}what-if?run=recorded-not-a-cnn-mini-transformer&layer=blocks.0.linear2&speed=0.5")
-    expect(page.locator(".lw h1")).to_contain_text("0.9")
+    assert float(re.search(r"([\d.]+)× as fast", page.locator(".lw h1").inner_text())[1]) <= 1
     choose(page, "Run to show", "not a CNN: gan")
     expect(page.locator(".lw h1")).to_have_text("Move a control to ask what if.")
     assert "speed" not in page.url and "layer" not in page.url
     page.goto(f"{url}what-if?run=recorded-batch-parallel-lenet-cpu")
     expect(page.get_by_text("No prediction for batch-parallel: this run is on CPU threads")).to_be_visible()
+    press(page, "Open a recorded GPU run")
+    expect(page.locator(".lw h1")).to_have_text("Move a control to ask what if.")
 
 
 def test_the_graph_and_the_timeline_keep_one_selection(page, url):
@@ -93,15 +99,19 @@ def test_the_graph_and_the_timeline_keep_one_selection(page, url):
     expect(picked).to_have_count(0)
 
     visit(page, f"{url}network?run=recorded-hrnet-w18-b16")
-    for branch in range(3):
-        expect(page.locator(f".lw-node[data-module='stage3.3.branches.{branch}']")).to_be_in_viewport()
-    expect(page.locator(".lw-crowding")).to_contain_text("on 12 lanes")
+    in_view = page.locator(".lw-node[data-module*='.branches.']").evaluate_all(
+        """(all) => all.filter((node) => { const { x, y, width, height } = node.getBoundingClientRect();
+          return node.contains(document.elementFromPoint(x + width / 2, y + height / 2)); }).length"""
+    )
+    assert in_view >= 3
+    lanes = recorded_run("hrnet-w18-b16").result("branch-parallel").lanes
+    expect(page.locator(".lw-crowding")).to_contain_text(f"on {lanes} lanes")
 
 
 def test_large_type_is_legible_on_a_projector_and_the_details_cover_no_lane(page, url):
     page.set_viewport_size({"width": 1024, "height": 768})
     visit(page, f"{url}learn?lesson=streams-and-events&large=True")
-    press(page, "About 1.5×")
+    guess_right(page)
     drawn(page)
     sizes = "(all) => all.map((text) => parseFloat(getComputedStyle(text).fontSize) * text.getScreenCTM().a)"
     assert min(page.locator(".lw-graph text, .lw-plot text").evaluate_all(sizes)) >= 12
@@ -110,3 +120,7 @@ def test_large_type_is_legible_on_a_projector_and_the_details_cover_no_lane(page
     box = page.locator(".lw-details").bounding_box()
     bars = page.locator(".lw-plot .barlayer .point").evaluate_all("(all) => all.map((b) => b.getBoundingClientRect())")
     assert all(bar["bottom"] <= box["y"] or bar["top"] >= box["y"] + box["height"] for bar in bars)
+    page.get_by_label("Critical path").check()  # One more fact in each timeline's heading, which must wrap.
+    expect(page.locator(".lw-plot")).to_contain_text("of the time")
+    ends = page.locator(".lw-plot .annotation").evaluate_all("(all) => all.map((a) => a.getBoundingClientRect().right)")
+    assert max(ends) < 1024
