@@ -15,7 +15,7 @@ FITTED_NETWORKS = (
 )
 _INTERFERENCES = (0.6, 0.8, 1.0)
 _WAITS_US = (1.0, 2.0, 3.0, 4.0, 5.0)
-_KERNELS_US = (0.0, 0.2, 0.4, 0.6)
+_KERNELS_US = (0.0, 0.2, 0.4, 0.6, 0.8)
 
 
 @dataclass(frozen=True)
@@ -73,10 +73,10 @@ def errors_of(comparisons: Sequence[Comparison]) -> Errors:
 
 
 def fit(runs: Iterable[Run]) -> SharingModel:
-    """The least squared relative error, over a grid."""
+    """The least fourth power of the relative error, over a grid. It is the worst error that would mislead."""
     seen = [pair for run in runs if run.network in FITTED_NETWORKS for pair in cases_of(run) if pair[0].fitted]
 
-    def squared_error(model: SharingModel) -> float:
-        return sum(Comparison(case, simulate(step, model).step_ms).error ** 2 for case, step in seen)
+    def misfit(model: SharingModel) -> float:
+        return sum(Comparison(case, simulate(step, model).step_ms).error ** 4 for case, step in seen)
 
-    return min((SharingModel(*values) for values in product(_INTERFERENCES, _WAITS_US, _KERNELS_US)), key=squared_error)
+    return min((SharingModel(*values) for values in product(_INTERFERENCES, _WAITS_US, _KERNELS_US)), key=misfit)

@@ -1,8 +1,8 @@
 """Predicts a step from operations' measured costs, on a GPU that they have to share.
 
 Each operation wants a share of the GPU, its demand, judged from its kernels' number and launch geometry. Operations
-that run together slow each other down in proportion to those demands, and can never get more than the
-whole GPU. Nothing measured under overlap goes in.
+that run together slow each other down in proportion to those demands. Even two that each fill the GPU gain a little,
+as one uses what the other's last blocks and stalls leave. Nothing measured under overlap goes in.
 """
 
 from collections import Counter, defaultdict
@@ -25,18 +25,17 @@ _Floats = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class SharingModel:
-    interference: float  # The slowdown that a unit of others' demand causes, even on a GPU with room.
+    interference: float  # The slowdown that a unit of others' demand causes. At 1, a full GPU gains nothing.
     wait_us: float  # From an operation's end until another lane knows of it.
     kernel_us: float  # Starting a kernel, however small, takes the whole GPU for so long.
 
     def slowdowns(self, demands: _Floats) -> _Floats:
         """`demands` has a row a lane, and a column for each stretch of time."""
-        total = demands.sum(0)
-        return np.maximum(total, 1 + self.interference * (total - demands.max(0)))
+        return 1 + self.interference * (demands.sum(0) - demands.max(0))
 
 
 # `lanework bench --suite simulator` fits these to the recorded runs named in calibration.py.
-FITTED = SharingModel(interference=0.8, wait_us=2.0, kernel_us=0.4)
+FITTED = SharingModel(interference=0.8, wait_us=2.0, kernel_us=0.6)
 
 
 @dataclass(frozen=True)

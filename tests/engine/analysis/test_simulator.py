@@ -6,11 +6,12 @@ from lanework.engine.analysis import calibration, simulator
 from lanework.engine.analysis.layers import module_costs_us
 from lanework.engine.analysis.occupancy import fill
 from lanework.engine.analysis.simulator import FITTED, SharingModel, SimulatedStep, simulate, with_lanes, with_speed
+from lanework.engine.analysis.speedup import challengers
 from lanework.engine.planning.plan import Launch, Plan
 from lanework.engine.runs.run import Device, Kernel, OperationNode
 from lanework.workbench import store
 
-IDEAL = SharingModel(interference=0, wait_us=0, kernel_us=0)
+IDEAL = SharingModel(interference=1, wait_us=0, kernel_us=0)
 
 
 @pytest.fixture(scope="module")
@@ -23,14 +24,15 @@ def twins(demand, waits=()):
     return SimulatedStep(nodes, (demand, demand), (0.001, 0.001), Plan((Launch(0, 0), Launch(1, 1, waits)), 2))
 
 
-@pytest.mark.parametrize(("demand", "step_ms"), [(0.3, 1), (0.75, 1.5), (1, 2)])
+@pytest.mark.parametrize(("demand", "step_ms"), [(0, 1), (0.75, 1.75), (1, 2)])
 def test_the_gpu_is_finite(demand, step_ms):
     assert simulate(twins(demand), IDEAL).step_ms == pytest.approx(step_ms)
+    assert simulate(twins(1), FITTED).step_ms >= 1.75
 
 
 def test_a_wait_and_a_kernels_start_take_time():
     assert simulate(twins(0.3, waits=(0,)), SharingModel(0, 50, 0)).step_ms == pytest.approx(2.05)
-    assert simulate(twins(0.3), SharingModel(0, 0, 450)).step_ms == pytest.approx(1.5)
+    assert simulate(twins(0.3), SharingModel(1, 0, 450)).step_ms == pytest.approx(1.75)
 
 
 def test_fewer_lanes_and_a_faster_module():
@@ -61,9 +63,8 @@ def test_each_further_notch_of_speed_predicts_no_slower_step(runs, lanes):
 
 def test_fused_and_own_kernel_runs_are_offered_and_a_refusal_has_its_reason(runs):
     run = runs["fusion-and-auto-googlenet"]
-    assert [r.schedule for r in simulator.offered(run) if simulator.can_replan(r)] == [
-        result.schedule for result in run.results[1:]
-    ]
+    assert simulator.offered(run) == challengers(run) and any(result.fused for result in run.results)
+    assert all(simulator.can_replan(result) for result in challengers(run))
     assert not simulator.can_replan(runs["ablation-googlenet"].result("branch-parallel+barriers"))
     refused = {"batch-parallel-lenet-cpu": "CPU", "all-reduce-resnet50-one-rank": "ranks", "resources-googlenet": "SMs"}
     for name, word in refused.items():
