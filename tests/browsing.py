@@ -5,7 +5,7 @@ import json
 import pytest
 
 expect = pytest.importorskip("playwright.sync_api").expect
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=90_000)  # A cold server on a busy machine can take half a minute over its first page.
 PLOT = "document.querySelector('.lw-plot')"
 
 

@@ -23,6 +23,8 @@ _SCOPED_PREFIX = re.compile(r"^std::enable_if<.*?>::type ")
 @lru_cache(maxsize=4096)
 def kind_of(name: str) -> str:
     lowered = name.lower()
+    if re.match("triton_(poi|red|per)_", lowered):  # Inductor also names the operators that such a kernel only serves.
+        lowered = re.sub(r"convolution|attention|to_copy", "", lowered).replace("triton_red_", "reduce_")
     return next((kind for kind, pattern in _KINDS.items() if re.search(pattern, lowered)), OTHER)
 
 

@@ -1,6 +1,7 @@
 import pytest
 
 from lanework.engine.analysis.diagnosis import diagnose
+from lanework.engine.analysis.paths import critical_path_of
 from lanework.engine.analysis.speedup import factors, verdict
 from lanework.engine.runs.run import Check
 from lanework.workbench.store import recorded_run
@@ -10,19 +11,37 @@ def with_last(run, **changes):
     return run.model_copy(update={"results": (*run.results[:-1], run.results[-1].model_copy(update=changes))})
 
 
+def with_bounds(run, work_over_path):
+    """Its last schedule's SM activity is set so that the bound from work stands so to the critical path."""
+    result = run.results[-1]
+    activity = 100 * work_over_path * critical_path_of(result.operations).span_us / 1e3 / result.step_ms
+    return with_last(run, nvml=result.nvml.model_copy(update={"sm_activity_percent": activity}))
+
+
 @pytest.mark.parametrize(
-    ("name", "titles"),
+    ("work_over_path", "title"),
     [
-        ("googlenet-b8", ["Eager is launch-bound", "Limited by the critical path"]),
-        ("vgg16-b32", ["The GPU is already full"]),
+        (0.9, "Limited by the critical path"),
+        (1.0, "Limited by the critical path and the amount of work alike"),
+        (1.1, "The GPU is already full"),
     ],
 )
-def test_findings_follow_from_the_run(name, titles):
-    assert [finding.title for finding in diagnose(recorded_run(name))] == titles
+def test_the_larger_bound_is_named_and_both_if_they_are_as_good_as_equal(work_over_path, title):
+    assert titles_of(with_bounds(recorded_run("resnet50-b32"), work_over_path))[-1] == title
 
 
-def test_the_critical_path_names_layers():
-    assert "conv1.conv" in diagnose(recorded_run("googlenet-b8"))[1].text
+def test_eager_is_launch_bound_only_if_it_is_far_behind_serial():
+    run = recorded_run("googlenet-b8")
+    eager, *others = run.results
+    close = eager.model_copy(update={"step_ms": 1.1 * run.baseline.step_ms})
+    assert titles_of(run)[0] == "Eager is launch-bound"
+    assert titles_of(run.model_copy(update={"results": (close, *others)})) == titles_of(run)[1:]
+
+
+def test_the_critical_path_names_its_costliest_layer():
+    run = with_bounds(recorded_run("resnet50-b32"), 0.9)
+    layers_us = critical_path_of(run.results[-1].operations).layers_us
+    assert f"The most of it: {max(layers_us, key=layers_us.get)} (" in diagnose(run)[-1].text
 
 
 def test_three_factors_multiply_to_the_gain_over_eager():
@@ -68,11 +87,7 @@ def with_noise(run, factor):
 )
 def test_no_cause_is_named_that_lies_within_noise(name):
     run = recorded_run(name)
-    assert not any("noise" in title or "no measurable" in title for title in titles_of(run))
+    assert not any("noise" in title or "no measurable" in title for title in titles_of(with_noise(run, 1)))
     noisy = titles_of(with_noise(run, 4))
     assert noisy and all("noise" in title or "no measurable" in title for title in noisy)
     assert titles_of(run.model_copy(update={"disturbed": True})) == ["No diagnosis: the machine was busy"]
-
-
-def test_two_bounds_that_are_as_good_as_equal_are_both_named():
-    assert "alike" in titles_of(recorded_run("resnet50-b32"))[-1]

@@ -1,6 +1,8 @@
+import re
+
 import pytest
 
-from lanework.engine.analysis.kernel_names import demangled, short_name
+from lanework.engine.analysis.kernel_names import demangled, kind_of, short_name
 from lanework.workbench.store import recorded_run
 
 
@@ -25,5 +27,19 @@ def test_a_name_reads_as_cpp_does(name, full, short):
 
 
 def test_the_names_that_the_profiler_left_mangled_are_read():
-    mangled = {k.name for k in recorded_run("googlenet-b32").baseline.timeline if k.name.startswith("_Z")}
-    assert {short_name(name) for name in mangled} == {"ImplicitGemmConvolution"}
+    names = {kernel.name for kernel in recorded_run("googlenet-b32").baseline.timeline}
+    for name in names:
+        assert short_name(name) and not re.search(r"_Z[NL\d]", demangled(name) + short_name(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("triton_poi_fused__to_copy_convolution_relu_3", "elementwise or other"),
+        ("triton_red_fused_convolution_backward_7", "reduction"),
+        ("triton_per_fused_convolution_native_batch_norm_1", "normalisation"),
+        ("triton_tem_fused_convolution_0", "convolution"),
+    ],
+)
+def test_a_fused_kernel_is_not_taken_for_the_convolution_beside_it(name, kind):
+    assert kind_of(name) == kind

@@ -116,9 +116,11 @@ def test_a_run_with_compiled_peers_sets_its_winner_beside_them():
 
 def test_the_snippet_prefers_a_schedule_that_was_timed_unfused():
     run = store.recorded_run("techniques/fusion-and-auto-googlenet")
-    assert 'schedule="branch-parallel+own-pooling"' in snippet_for(run).code
+    unfused = min((result for result in run.results if not result.fused), key=lambda result: result.step_ms)
+    assert f'schedule="{unfused.spec_run}"' in snippet_for(run).code
     only_fused = snippet_for(run.model_copy(update={"results": (run.result("serial"), run.result("auto+fused"))}))
-    assert 'schedule="branch-parallel+fastest-alone"' in only_fused.code and "overlap alone" in only_fused.text
+    less_fusion = run.result("auto+fused").spec_run.without("fused")
+    assert f'schedule="{less_fusion}"' in only_fused.code and "overlap alone" in only_fused.text
 
 
 def test_the_snippet_runs_as_it_stands():

@@ -91,6 +91,6 @@ function crowdingNote(panels) {
   const panel = panels.findLast((one) => one.operations.name.length && !one.predicted && mostRunning(one) > planned(one));
   if (!panel) return "";
   return element("p", { class: "lw-muted lw-crowding" },
-    `The grey strips count kernels, not lanes: ${panel.title} reaches ${mostRunning(panel)} on ${planned(panel)} lane${planned(panel) > 1 ? "s" : ""}. `,
+    `The grey strips count kernels, not lanes: that of “${panel.title}” reaches ${mostRunning(panel)} on ${planned(panel)} lane${planned(panel) > 1 ? "s" : ""}. `,
     "cuDNN may run one operation's kernels side by side on streams of its own, and a kernel may start while the one before it is finishing.");
 }
