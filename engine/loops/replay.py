@@ -85,7 +85,10 @@ class Replay:
 
     @property
     def fusion_note(self) -> str | None:
-        why = next((one.compiled.fusion_note for one in self.scheduled if one and one.compiled.fusion_note), None)
+        """Of the largest segment. Another may hold nothing to fuse."""
+        every = (one.compiled for one in self.scheduled if one)
+        largest = max(every, key=lambda one: len((one.tape.unfused or one.tape).operations), default=None)
+        why = largest.fusion_note if largest else None
         return why and f"Fusion is not available, so the replay is unfused: {why}."
 
     def start(self, pool: Any, on_activity: Callable[[str], None]) -> None:

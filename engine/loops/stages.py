@@ -138,7 +138,7 @@ class Stages:
             run_routine(operation.operator, args)
             return
         result = operation.operator(*args, **dict(zip(operation.kwargs, values, strict=True)))
-        for made, tensor in zip(operation.results, flatten_results(result), strict=True):
+        for made, tensor in zip(operation.results, flatten_results(result), strict=bool(operation.results)):
             if made and tensor is not None and made.buffer in operation.allocates:
                 live.setdefault(made.buffer, {})[made] = tensor
 
@@ -150,7 +150,10 @@ class Stages:
             bases = [made for made in self._made[view.buffer] if made in known]
             derived = (derive(known[base], base, view) for base in bases)
             found = next((tensor for tensor in derived if tensor is not None), None)
-            known[view] = known[bases[0]].as_strided(view.sizes, view.strides, view.offset) if found is None else found
+            if found is None:
+                offset = known[bases[0]].storage_offset() + view.offset - bases[0].offset
+                found = known[bases[0]].as_strided(view.sizes, view.strides, offset)
+            known[view] = found
         return known[view]
 
     def _laid_out(self, tensor: Tensor, view: View) -> Tensor:

@@ -49,7 +49,10 @@ def cut_at_host_calls(tape: Tape) -> list[Segment]:
         for buffer, home in homes.items():
             size = buffer_bytes[home] = buffer_bytes[buffer]
             persistent[home] = torch.zeros(size, dtype=torch.uint8, device=tape.device).untyped_storage()
-            target, source = (View(number, 0, (size,), (1,), torch.uint8) for number in (home, buffer))
+            # Fusion cannot follow memory that is read as another type, so bytes are the last resort.
+            whole = (v for v in made[buffer].results if v and v.buffer == buffer and _fills(v, size))
+            source = next(whole, View(buffer, 0, (size,), (1,), torch.uint8))
+            target = replace(source, buffer=home)
             operations.append(
                 Operation(torch.ops.aten.copy_.default, (target, source), {}, (), (), made[buffer].origin)
             )
@@ -62,3 +65,7 @@ def cut_at_host_calls(tape: Tape) -> list[Segment]:
         segments.append(Segment(own, provides, gradients, names))
         persistent |= {buffer: persistent[home] for buffer, home in homes.items()}
     return segments
+
+
+def _fills(view: View, size: int) -> bool:
+    return view.is_dense and view.byte_range == (0, size) and not (view.conjugate or view.negative)

@@ -96,11 +96,27 @@ def adversarial(device):
     return Loop(device, model, optimizer=optimizers, step=step)
 
 
-@pytest.mark.parametrize(("make", "passes"), [(clipped, 1), (adversarial, 2)])
+def scaled(device):
+    """Its optimizer stays a host call, and what the scaler found is needed after that."""
+    model, scaler = layers(device), torch.amp.GradScaler(device, init_scale=8.0)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def step(x, y):
+        optimizer.zero_grad()
+        scaler.scale(loss := functional.cross_entropy(model(x), y)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        return loss.detach()
+
+    return Loop(device, model, optimizer=optimizer, step=step)
+
+
+@pytest.mark.parametrize(("make", "passes"), [(clipped, 1), (adversarial, 2), (scaled, 1)])
 def test_a_fused_step_follows_the_plain_one(device, graphs, make, passes):
     actual, ran, step = train(make, device, 8, **OPTIONS)
     torch.testing.assert_close(actual, train(make, device, 8)[0], rtol=1e-4, atol=1e-5)
     assert ran == [0, 1, 2] and len(graphs) == passes and step.schedule == "branch-parallel+fused"
+    assert "unfused" not in step.explain()
     assert not any("as_strided" in graph.code or "foreach" in graph.code for graph in graphs)
 
 
