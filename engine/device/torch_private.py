@@ -126,7 +126,7 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
         or optimizer._optimizer_step_post_hooks
         or shared["_global_optimizer_pre_hooks"]
         or shared["_global_optimizer_post_hooks"]
-        or (wrapper and not hasattr(wrapper, "_wrapped_by_lr_sched"))
+        or (wrapper and getattr(wrapper, "__wrapped__", None) is not type(optimizer).step)
     )
 
 

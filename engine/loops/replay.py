@@ -1,10 +1,9 @@
 """A recorded call, checked against a real one, planned, and ready to be repeated."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ from ..runtime.launcher import start_executor
 from ..schedules.recipe import Options
 from ..spec.schedules import BASELINE, FUSED, ScheduleSpec
 from ..spec.settings import Settings
-from ..tape.tape import Key, View
+from ..tape.tape import Key, Tape, View
 from .answers import Rollback
 from .arguments import Arguments
 from .call import Call, load_inputs, on_own_tensors, write_back
@@ -31,6 +30,7 @@ from .data_parallel import Muting, unmuted
 from .observation import Observation, by_way_of
 from .program import Program, lasting_tensors
 from .segment_step import SegmentStep, bare
+from .updates.recorded import RecordedUpdate
 
 _WORTH_SCHEDULING = 0.1  # Of the call's operations. A smaller segment runs on one lane.
 
@@ -62,11 +62,6 @@ class Replay:
         self.scheduled: list[Scheduled | None] = []
         self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind := case.device.type) else None
         self._tape = replace(muting.tape, outputs={**call.tape.outputs, **guesses})
-        state = [
-            x for one in case.optimizers for held in (*one.state.values(), *one.param_groups) for x in held.values()
-        ]
-        by_host = [*case.parameters.values(), *(x for x in state if isinstance(x, Tensor))]
-        self._as_step = partial(SegmentStep, model=case.model, changed_by_host=by_host, precision=settings.precision)
         segments = cut_at_host_calls(self._tape)
         self.observation: Observation | None = Observation(self._as_step(muting.tape), segments, muting)
         self._rollback = Rollback(segments[0].tape) if guesses else None
@@ -123,6 +118,8 @@ class Replay:
         return self.case.guards.hold() and all(update.fits() for step in self.program.steps for update in step.updates)
 
     def fits(self, arguments: Arguments) -> bool:
+        for update in self.program.steps[0].updates if self.call.answers.premises else ():
+            update.load()  # The GPU idles from the answer until the launch, so do what can be done before.
         return not (self._writes_inputs and arguments.overlap()) and self.call.fits(self.case, arguments)
 
     def __call__(self, arguments: Arguments) -> object:
@@ -142,6 +139,14 @@ class Replay:
     def close(self) -> None:
         for scheduled in filter(None, self.scheduled):
             scheduled.executor.close()
+
+    def _as_step(self, tape: Tape, updates: Sequence[RecordedUpdate] = ()) -> SegmentStep:
+        case = self.case
+        held = (
+            x for one in case.optimizers for some in (*one.state.values(), *one.param_groups) for x in some.values()
+        )
+        by_host = [*case.parameters.values(), *(x for x in held if isinstance(x, Tensor))]
+        return SegmentStep(tape, case.model, by_host, updates, self.settings.precision)
 
     def _look_at_guesses(self, tensors: Mapping[View, Tensor]) -> None:
         guesses = self.call.answers.guesses.items()

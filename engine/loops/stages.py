@@ -10,6 +10,7 @@ Inductor is to see no update, collective or multi-tensor call. Each operation go
 The stages only order the recording. What overlaps is planned afterwards, from what the operations read and write.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -99,18 +100,25 @@ class Stages:
         return stages
 
     def _kept_apart(self, used: Collection[View]) -> list[bool]:
-        """Each view of lasting memory is an input of its own, so Inductor must not write memory that has several."""
+        """Each view of lasting memory is an input of its own, so Inductor must not write memory that has several.
+
+        Nor may it unpack what a collective brought: in torch 2.11, a running variance that is copied from a slice, and
+        then changed by Lanework's kernel, comes out wrong.
+        """
         tape, views = self._tape, defaultdict[int, int](int)
         for view in used:
             views[view.buffer] += view.buffer in tape.persistent
-        merges = (operation for operation in tape.operations if operation.origin.phase == "merge")
-        buckets = {view.buffer for view in _views_in(merges)}.intersection(tape.persistent)
+        merges = [(at, operation) for at, operation in enumerate(tape.operations) if operation.origin.phase == "merge"]
+        sent_at = {v.buffer: 0 if v.buffer in tape.persistent else at for at, op in merges[::-1] for v in op.views()}
         return [
             operation.origin.phase in BESIDE_PASSES
             or operation.kind.startswith(_MULTI_TENSOR)
             or any(leaves((operation.args, tuple(operation.kwargs.values())), torch.Generator))
-            or any(one.buffer in buckets or (one.writes and views[one.buffer] > 1) for one in accesses(operation, tape))
-            for operation in tape.operations
+            or any(
+                sent_at.get(one.buffer, math.inf) <= at or (one.writes and views[one.buffer] > 1)
+                for one in accesses(operation, tape)
+            )
+            for at, operation in enumerate(tape.operations)
         ]
 
     def _trace(self, stage: _Stage, *_: object) -> list[Tensor]:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from torch.optim import Optimizer
 from ...errors import UnavailableError
 from ...kernels import updates
 from ...kernels.flow import Flow
+from ...recording.source_lines import Owner, owner_of
 from ...rewrites import own_kernels
 from ...tape.tape import Key, Operation, Tape, View
 from ..host_calls import parameters_of
@@ -33,7 +35,7 @@ def _gradients_at(host_call: Operation, optimizer: Optimizer) -> dict[Tensor, Vi
 
 def why_host_call(optimizer: Optimizer, tape: Tape, host_call: Operation, *, exact: bool) -> str | None:
     """None if its step can be recorded. With `exact`, that must give the very bits that it gives."""
-    if type(optimizer) not in KINDS:
+    if type(optimizer) not in KINDS or not _is_pytorchs(optimizer.step):
         return "only PyTorch's own SGD, Adam and AdamW are recorded"
     if len(host_call.args[1]) > len(parameters := parameters_of(optimizer)):
         return "a GradScaler may skip its step"
@@ -62,6 +64,12 @@ def with_update(tape: Tape, host_call: Operation, optimizer: Optimizer) -> tuple
     update.gradients, named = gradients, zip(*host_call.args, strict=True)
     more = {Key("gradient", f"{name} at operation {position}"): view for name, view in named if view not in known}
     return update.put(replace(tape, outputs={**tape.outputs, **more}), position, gradients), update
+
+
+def _is_pytorchs(function: Any) -> bool:
+    """With all that it wraps."""
+    own = hasattr(function, "__code__") and owner_of(function.__code__.co_filename) is Owner.TORCH
+    return own and (not hasattr(function, "__wrapped__") or _is_pytorchs(function.__wrapped__))
 
 
 def _has_kernels(device: torch.device) -> bool:

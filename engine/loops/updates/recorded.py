@@ -76,10 +76,13 @@ class RecordedUpdate:
         groups = [sorted(filter(rank.__contains__, g["params"]), key=rank.__getitem__) for g in optimizer.param_groups]
         sizes = [ROW * (1 + (2 * len(members) + ROW - 1) // ROW) for members in groups if members]  # Rows stay aligned.
         dtype = torch.float32 if self._by_kernels else torch.float64
-        self._numbers, self._loaded = torch.zeros(sum(sizes), dtype=dtype, device=self._device), list[float]()
+        self._numbers = torch.zeros(sum(sizes), dtype=dtype, device=self._device)
+        self._loaded: object = None
         pieces = iter(self._numbers.split(sizes))
         self._parts = [self._part(index, members, next(pieces)) for index, members in enumerate(groups) if members]
         self._kept = [(p, name) for x in self._parts for name in x.form.state_names.values() for p in x.parameters]
+        self._names = [name for _, name in self._kept]
+        self._identities: list[int] | None = None
         self._addresses = self._read_addresses()
 
     def fits(self) -> bool:
@@ -93,18 +96,19 @@ class RecordedUpdate:
 
     def load(self, groups: Sequence[Group] | None = None, *, counted: bool = False) -> None:
         """Before the operations run. With `counted`, it is for the step that the optimizer has just taken."""
+        rows = [row_of(part.form, (groups or self.optimizer.param_groups)[part.index]) for part in self._parts]
+        steps = [[count.item() + (not counted) for count in part.counts] for part in self._parts]
+        if (rows, steps) == self._loaded:
+            return
         values: list[float] = []
-        for part in self._parts:
-            row = row_of(part.form, (groups or self.optimizer.param_groups)[part.index])
+        for part, row, counts in zip(self._parts, rows, steps, strict=True):
             rate, _, beta1, beta2, *_ = row
-            counts = [count.item() + (not counted) for count in part.counts]
-            row += [rate / (1 - beta1**count) for count in counts] + [(1 - beta2**count) ** 0.5 for count in counts]
-            values += row + [0.0] * (len(part.numbers) - len(row))
-        if values != self._loaded:
-            # PyTorch keeps pinned memory until the copy has run, so the host may be many steps ahead.
-            staged = torch.tensor(values, dtype=self._numbers.dtype, device="cpu")
-            self._numbers.copy_(staged.pin_memory() if self._numbers.is_cuda else staged, non_blocking=True)
-            self._loaded = values
+            own = [*row, *(rate / (1 - beta1**n) for n in counts), *((1 - beta2**n) ** 0.5 for n in counts)]
+            values += own + [0.0] * (len(part.numbers) - len(own))
+        # PyTorch keeps pinned memory until the copy has run, so the host may be many steps ahead.
+        staged = torch.tensor(values, dtype=self._numbers.dtype, device="cpu")
+        self._numbers.copy_(staged.pin_memory() if self._numbers.is_cuda else staged, non_blocking=True)
+        self._loaded = rows, steps
 
     def count(self) -> None:
         """Do what `step()` does on the host."""
@@ -175,8 +179,13 @@ class RecordedUpdate:
         return [form_of(self.optimizer, group) for group in self.optimizer.param_groups]
 
     def _read_addresses(self) -> list[int] | None:
+        """It runs before every replay, and a tensor hashes in Python, so it goes by identity."""
         state: Any = self.optimizer.state
+        if (identities := [*map(id, state), *map(id, state.values())]) != self._identities:
+            # Holding them keeps their identities from going to others.
+            self._identities, self._held = identities, [*state.items()]
+            self._holders = [state.get(parameter) for parameter, _ in self._kept]
         try:
-            return [state.get(parameter)[name].data_ptr() for parameter, name in self._kept]
-        except (TypeError, KeyError, AttributeError):  # The state has been cleared.
+            return list(map(Tensor.data_ptr, map(dict.get, self._holders, self._names)))  # type: ignore[arg-type]
+        except TypeError:  # The state has been cleared.
             return None

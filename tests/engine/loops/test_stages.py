@@ -1,5 +1,6 @@
 """A user's step, fused. On a CPU, the traced graphs run in place of Inductor's code."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -128,6 +129,29 @@ def test_a_wrong_kernel_is_refused(device, graphs, monkeypatch):
     monkeypatch.setattr(fused_tape, "pin_draws", spoil)
     with pytest.raises(RunError, match="numerical check of branch-parallel failed"):
         train(lambda device: Loop(device, layers(device)), device, 3, **OPTIONS)
+
+
+@pytest.mark.parametrize("normed", [True, False])
+def test_a_bias_s_gradient_may_be_zero_only_before_a_batch_norm(graphs, monkeypatch, device, normed):
+    """There eager's is all rounding, and Inductor sums what is not yet rounded."""
+
+    def zero_bias(graph):
+        (node,) = graph.find_nodes(op="call_function", target=torch.ops.aten.convolution_backward.default)
+        (bias,) = (user for user in node.users if user.args[1] == 2)
+        with graph.inserting_after(bias):
+            zeros = graph.call_function(torch.ops.aten.zeros_like.default, (bias,))
+        bias.replace_all_uses_with(zeros, lambda user: user is not zeros)
+
+    def make(device):
+        convolution = nn.Unflatten(1, (2, 3, 2)), nn.Conv2d(2, 8, 1), *[nn.BatchNorm2d(8)] * normed, nn.Flatten()
+        model = layers(device, *convolution, nn.Linear(48, 12))
+        return Loop(
+            device, model, torch.autocast(device, torch.bfloat16)(lambda x, y: model(x).float().square().mean())
+        )
+
+    monkeypatch.setattr(fused_tape, "pin_draws", zero_bias)
+    with nullcontext() if normed else pytest.raises(RunError, match=r"gradient of 2\.bias"):
+        train(make, device, 3, **OPTIONS)
 
 
 def test_a_cpu_says_that_it_cannot_fuse():

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from functools import partial
+from types import MethodType
 from unittest.mock import patch
 
 import pytest
@@ -13,6 +14,7 @@ from torch.optim import SGD, Adam, AdamW, RMSprop, lr_scheduler
 from lanework.engine import load_run
 from lanework.engine.loops import program
 from lanework.engine.loops.updates import choice
+from lanework.engine.planning.graph import ancestor_bits
 from tests.loops import Loop, assert_replays_rightly, layers, train
 
 RECORDED = {
@@ -21,13 +23,26 @@ RECORDED = {
     "fused sgd": partial(SGD, lr=0.1, momentum=0.9, nesterov=True, fused=True),
     "adam": partial(Adam, weight_decay=0.01),
     "adamw": AdamW,
-    "fused adam": partial(Adam, weight_decay=0.01, fused=True),
+    "fused adam": partial(Adam, fused=True),
     "fused adamw": partial(AdamW, fused=True),
 }
 
 
 class Own(SGD):
     pass
+
+
+def patched(groups):
+    """A scheduler then wraps the patch, as it would PyTorch's own step."""
+
+    def step(self):
+        self.param_groups[0]["params"][0].grad.mul_(0.5)
+        SGD.step(self)
+
+    optimizer = SGD(groups, 0.1)
+    optimizer.step = MethodType(step, optimizer)
+    lr_scheduler.StepLR(optimizer, 1)
+    return optimizer
 
 
 def loop_with(make_optimizer, changes=lambda loop: {}, **more):
@@ -101,6 +116,7 @@ def test_what_the_tape_froze_is_guarded(device, change, plainly):
     ("make_optimizer", "why"),
     [
         (RMSprop, "RMSprop steps on the host, unrecorded, because only PyTorch's own SGD, Adam and AdamW are"),
+        (patched, "it has hooks"),
         (Own, "only PyTorch's own"),
         (partial(Adam, amsgrad=True), "it has amsgrad"),
         (partial(SGD, lr=torch.tensor(0.1)), "is a tensor"),
@@ -154,5 +170,10 @@ def test_a_saved_run_has_eager_and_the_optimizer_and_trains_nothing(device, make
     if make_optimizer is RMSprop:
         assert not updates and any("RMSprop steps on the host" in note for note in run.notes)
     else:
-        last_gradient = max(at for at, node in enumerate(parallel.operations) if node.phase == "backward")
-        assert updates and any(last_gradient not in n.after for n in parallel.operations if n.phase == "update")
+        nodes = parallel.operations
+        last_gradient = max(at for at, node in enumerate(nodes) if node.phase == "backward")
+        waits_for = ancestor_bits(node.after for node in nodes)
+        early = [
+            at for at, node in enumerate(nodes) if node.phase == "update" and not waits_for[at] >> last_gradient & 1
+        ]
+        assert updates and early
