@@ -118,15 +118,12 @@ def scaler_state(scaler: torch.amp.GradScaler) -> tuple[torch.Tensor, torch.Tens
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """Or another function in place of its `step`, but for the wrapper by which a scheduler learns that it stepped."""
     shared = vars(sys.modules[torch.optim.Optimizer.__module__])
-    wrapper = vars(optimizer).get("step")
     return bool(
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
         or shared["_global_optimizer_pre_hooks"]
         or shared["_global_optimizer_post_hooks"]
-        or (wrapper and getattr(wrapper, "__wrapped__", None) is not type(optimizer).step)
     )
 
 

@@ -13,8 +13,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from ..device.torch_private import note_stepped
 from ..errors import Blocker
-from ..recording.source_lines import running_lines
+from ..recording.source_lines import Owner, owner_of, running_lines
 
 Stepper = Optimizer | LRScheduler
 SET_BY_HAND = "it sets the optimizer's learning rate, or the like, by hand. Do that between calls"
@@ -38,7 +39,9 @@ def call_host(stepper: Stepper, names: Sequence[str], tensors: Sequence[Tensor |
     handed = dict(zip(names[len(parameters) :], tensors[len(parameters) :], strict=True))
     vars(stepper).update(handed)
     try:
-        stepper.step()
+        type(stepper).step(stepper)  # type: ignore[arg-type]  # What a wrapper on the object does is on the tape.
+        if isinstance(stepper, Optimizer):
+            note_stepped(stepper)
     finally:
         for name in handed:
             delattr(stepper, name)
@@ -78,6 +81,8 @@ class HostCalls:
         name = type(stepper).__name__
         if any(value is not None for value in (*args[1:], *kwargs.values())):
             self._block(f"it gives {name}.step() an argument, such as a closure or a metric")
+        if isinstance(stepper, Optimizer) and owner_of(type(stepper).step.__code__.co_filename) is not Owner.TORCH:
+            self._block(f"{name}.step has been replaced on the class, and would partly run twice. Make a subclass")
         self._require_same_settings()
         self.steppers.append(stepper)
         self._around(stepper, True)

@@ -35,7 +35,7 @@ def _gradients_at(host_call: Operation, optimizer: Optimizer) -> dict[Tensor, Vi
 
 def why_host_call(optimizer: Optimizer, tape: Tape, host_call: Operation, *, exact: bool) -> str | None:
     """None if its step can be recorded. With `exact`, that must give the very bits that it gives."""
-    if type(optimizer) not in KINDS or not _is_pytorchs(optimizer.step):
+    if type(optimizer) not in KINDS or not _is_pytorchs(type(optimizer).step):
         return "only PyTorch's own SGD, Adam and AdamW are recorded"
     if len(host_call.args[1]) > len(parameters := parameters_of(optimizer)):
         return "a GradScaler may skip its step"

@@ -32,14 +32,14 @@ class Own(SGD):
     pass
 
 
-def patched(groups):
+def patched(kind, groups):
     """A scheduler then wraps the patch, as it would PyTorch's own step."""
 
     def step(self):
         self.param_groups[0]["params"][0].grad.mul_(0.5)
-        SGD.step(self)
+        kind.step(self)
 
-    optimizer = SGD(groups, 0.1)
+    optimizer = kind(groups, 0.1)
     optimizer.step = MethodType(step, optimizer)
     lr_scheduler.StepLR(optimizer, 1)
     return optimizer
@@ -116,7 +116,6 @@ def test_what_the_tape_froze_is_guarded(device, change, plainly):
     ("make_optimizer", "why"),
     [
         (RMSprop, "RMSprop steps on the host, unrecorded, because only PyTorch's own SGD, Adam and AdamW are"),
-        (patched, "it has hooks"),
         (Own, "only PyTorch's own"),
         (partial(Adam, amsgrad=True), "it has amsgrad"),
         (partial(SGD, lr=torch.tensor(0.1)), "is a tensor"),
@@ -125,6 +124,11 @@ def test_what_the_tape_froze_is_guarded(device, change, plainly):
 def test_other_optimizers_stay_host_calls(device, make_optimizer, why):
     assert_replays_rightly(make := loop_with(make_optimizer), device, calls=5)
     assert why in train(make, device, 4, schedule="serial")[-1].explain()
+
+
+@pytest.mark.parametrize("kind", [SGD, Own])
+def test_a_wrapper_around_step_runs_once(kind):
+    assert assert_replays_rightly(loop_with(partial(patched, kind)), calls=6) == [0, 1, 2]
 
 
 def test_an_update_that_would_round_otherwise_stays_a_host_call_unless_fused(monkeypatch):
