@@ -101,6 +101,13 @@ def _gpu_limit(run: Run, result: ScheduleResult, path: CriticalPath) -> Finding:
                 f"{_distance(result, max(full_us, path.span_us))} the larger bound.",
                 f"Try --lanes {more}: a further {gain:.2f}× is predicted.",
             )
+    held_back = result.spec_run.cuts_batch_by != "workers" and run.settings.in_flight < run.settings.accumulate
+    if held_back and full_us and step_us > _NEAR_BOUND * full_us:
+        return Finding(
+            f"The GPU has room, with {run.settings.in_flight} of {run.settings.accumulate} micro-batches in flight",
+            f"{full} {result.schedule} is {_distance(result, max(full_us, path.span_us))} the larger bound.",
+            f"Try --in-flight {run.settings.accumulate}, if each one's activations fit in memory.",
+        )
     if max(full_us, path.span_us) < max(_BOUNDS_ERROR, noise(result)) * min(full_us, path.span_us):
         return Finding(
             "Limited by the critical path and the amount of work alike",

@@ -11,12 +11,14 @@ from .charts.network import caffe_payload
 from .render import render
 
 
-def caffe_html(net: Net) -> str:
+def caffe_html(net: Net, name: str) -> str:
     facts = {"layers": len(net.nodes), "parameters": net.parameter_count, "input_shapes": [net.shapes[0][1:]]}
-    return render("outline", **facts, notes=net.notes, warnings=net.warnings, graph=caffe_payload(net, "caffe"))
+    return render(
+        "outline", **facts, name=name, notes=net.notes, warnings=net.warnings, graph=caffe_payload(net, "caffe")
+    )
 
 
-def outline_html(outline: Outline) -> str:
+def outline_html(outline: Outline, name: str) -> str:
     unplanned = ScheduleResult.model_construct(operations=outline.operations)
     calls = layer_calls(unplanned, critical_path_of(outline.operations))
     graph = {
@@ -30,4 +32,4 @@ def outline_html(outline: Outline) -> str:
     }
     facts = {"layers": len({call.layer for call in calls}), "input_shapes": outline.input_shapes}
     parameters = sum(one.parameters for one in outline.layers)
-    return render("outline", **facts, parameters=parameters, notes=(), warnings=(), graph=graph)
+    return render("outline", **facts, name=name, parameters=parameters, notes=(), warnings=(), graph=graph)

@@ -113,7 +113,7 @@ def _caffe(draft: Draft, shape: str, fields: DeltaGenerator, buttons: DeltaGener
             fault = Fault(str(error), error.line, error.word) if isinstance(error, LineError) else Fault(str(error))
             st.error(plain(fault.message))
         else:
-            st.session_state["caffe graph"] = draft.version, caffe_html(net)
+            st.session_state["caffe graph"] = draft.version, caffe_html(net, draft.name)
         if pressed and not fault:
             with showing_errors():
                 settings = new_run.settings_for(":".join(filter(None, [str(_path(draft)), ",".join(stages)])), shape)
@@ -173,7 +173,7 @@ def _draw(draft: Draft, settings: Settings) -> None:
     message = status.message.replace(str(_path(draft).resolve()), draft.name)
     st.session_state["python drawn"] = settings.network, None if job.outline else Fault(message, status.line)
     if job.outline:
-        st.session_state["python graph"] = draft.version, outline_html(job.outline)
+        st.session_state["python graph"] = draft.version, outline_html(job.outline, draft.name)
 
 
 def _run_button(buttons: DeltaGenerator) -> bool:

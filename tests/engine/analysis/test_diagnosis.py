@@ -44,6 +44,13 @@ def test_the_critical_path_names_its_costliest_layer():
     assert f"The most of it: {max(layers_us, key=layers_us.get)} (" in diagnose(run)[-1].text
 
 
+def test_more_micro_batches_in_flight_are_advised_only_while_some_are_held_back():
+    run = with_bounds(recorded_run("resnet50-b32-a4-in-flight-2"), 0.9)
+    assert "--in-flight 4" in diagnose(run)[0].advice
+    all_in = run.model_copy(update={"settings": run.settings.model_copy(update={"in_flight": 4})})
+    assert not any("--in-flight" in finding.advice for finding in diagnose(all_in))
+
+
 def test_three_factors_multiply_to_the_gain_over_eager():
     run = recorded_run("googlenet-b32")
     parts = factors(run, run.results[-1])

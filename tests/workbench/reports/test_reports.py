@@ -8,6 +8,7 @@ from markdown_it import MarkdownIt
 from lanework.engine.runs import folders
 from lanework.engine.runs.run import Nvml
 from lanework.workbench import store
+from lanework.workbench.present.charts.curves import loss_figure
 from lanework.workbench.present.run_view import run_html
 from lanework.workbench.present.sections import technique_sections
 from lanework.workbench.present.snippet import snippet_for
@@ -112,6 +113,11 @@ def test_a_run_with_compiled_peers_sets_its_winner_beside_them():
     gains = {row[0]: row[table.headers.index("auto+fused over it")] for row in table.rows}
     own_ms = run.result("auto+fused").step_ms
     assert gains == {"auto+fused": "–"} | {peer.name: f"{peer.step_ms / own_ms:.2f}×" for peer in run.peers}
+
+
+def test_no_two_schedules_of_a_run_share_a_colour():
+    lines = loss_figure(store.recorded_run("techniques/resources-googlenet")).data
+    assert len({line.line.color for line in lines}) == len(lines) > 4
 
 
 def test_the_snippet_prefers_a_schedule_that_was_timed_unfused():

@@ -356,6 +356,7 @@ def test_a_prototxt_is_edited_kept_uploaded_and_run(page, url, tmp_path):
 
     upload(page, tmp_path / "Mon réseau.prototxt", text.replace('name: "wide"', 'name: "broad"').encode("utf-16"))
     expect(page.locator(".lw-node[data-module=broad]")).to_be_visible()
+    assert downloaded(page, tmp_path, page.get_by_text("SVG")).name.endswith("seau-prototxt-network.svg")
     page.get_by_label("Steps", exact=True).fill("2")
     page.get_by_label("Batch", exact=True).fill("2")
     press(page, "Run this network")

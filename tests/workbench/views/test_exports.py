@@ -40,7 +40,8 @@ def printed(page):
 
 def test_a_report_prints_at_full_size_and_its_pictures_say_what_they_show(page, tmp_path):
     run = recorded_run("googlenet-b32")
-    open_report(page, tmp_path, FORMS[".html"].write(run))
+    fourth = run.results[-1].model_copy(update={"schedule": "auto", "timeline": None})  # Four cards are the tightest.
+    open_report(page, tmp_path, FORMS[".html"].write(run.model_copy(update={"results": (*run.results, fourth)})))
     text, sizes, reach = printed(page)
     assert sizes[0] >= 7.5 and sizes[len(sizes) // 2] >= 8.5 and reach < 0.95
     assert "the first 15 of" in text

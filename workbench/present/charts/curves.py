@@ -33,7 +33,7 @@ def loss_figure(run: Run) -> go.Figure:
 def losses_figure(by_schedule: Mapping[str, Sequence[float | None]], steps: int | None = None) -> go.Figure:
     """`steps` fixes the axis, for curves that are still growing."""
     traces = []
-    for position, (schedule, losses) in enumerate(by_schedule.items()):
+    for schedule, losses in by_schedule.items():
         stride = len(losses) // _MOST_POINTS + 1
         traces.append(
             go.Scatter(
@@ -41,7 +41,7 @@ def losses_figure(by_schedule: Mapping[str, Sequence[float | None]], steps: int 
                 y=losses[::stride],
                 name=label(schedule),
                 mode="lines" if len(losses) > 1 else "markers",
-                line=line_for(schedule, position),
+                line=line_for(schedule, by_schedule),
             )
         )
     growing: dict[str, Any] = {"xaxis": {"range": [0, steps + 0.5]}, "showlegend": True} if steps else {}
@@ -59,10 +59,10 @@ def readings_figure(by_schedule: Mapping[str, Sequence[NvmlSample]], metric: Met
             y=[getattr(sample, metric.field) for sample in samples],
             name=label(schedule),
             mode="lines",
-            line=line_for(schedule, position),
+            line=line_for(schedule, by_schedule),
             hovertemplate=f"%{{y:,.0f}} {metric.unit}",
         )
-        for position, (schedule, samples) in enumerate(by_schedule.items())
+        for schedule, samples in by_schedule.items()
         if any(getattr(sample, metric.field) is not None for sample in samples)
     ]
     if not traces:

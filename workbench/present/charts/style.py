@@ -1,6 +1,7 @@
 """Colours and the common layout. The palette is Okabe and Ito's, which is colour-blind safe."""
 
 import html
+from collections.abc import Iterable
 from typing import Any
 
 import plotly.graph_objects as go
@@ -18,16 +19,20 @@ _SCHEDULE_COLOURS = {
     "resource-aware": RED,
 }
 _SPARE_COLOURS = ("#C9BC2B", "#7B68C8", "#8C5A3C", "#2B8C8C", "#A6344F", "#6B8E23", "#4A5A8C")  # For compositions.
-_DASHES = ("dot", "solid", "dash", "dashdot")
+_DASHES = ("solid", "dash", "dot", "dashdot")  # A solid line would hide any that was drawn before it.
 
 
-def schedule_colour(schedule: str) -> str:
-    return _SCHEDULE_COLOURS.get(schedule) or _SPARE_COLOURS[sum(schedule.encode()) % len(_SPARE_COLOURS)]
+def schedule_colour(schedule: str, among: Iterable[str] = ()) -> str:
+    """A plain schedule has a colour of its own. The others `among` a run's take the spare ones in turn."""
+    others = [name for name in (*among, schedule) if name not in _SCHEDULE_COLOURS]
+    return _SCHEDULE_COLOURS.get(schedule) or _SPARE_COLOURS[others.index(schedule) % len(_SPARE_COLOURS)]
 
 
-def line_for(schedule: str, position: int) -> dict[str, Any]:
+def line_for(schedule: str, among: Iterable[str]) -> dict[str, Any]:
     """Equal curves lie on top of each other, so they differ in dash as well as in colour."""
-    return {"color": schedule_colour(schedule), "width": 2, "dash": _DASHES[position % len(_DASHES)]}
+    names = list(among)
+    dash = _DASHES[names.index(schedule) % len(_DASHES)]
+    return {"color": schedule_colour(schedule, names), "width": 2, "dash": dash}
 
 
 def label(text: str) -> str:

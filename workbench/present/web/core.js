@@ -31,6 +31,13 @@ const textScale = (node) => parseFloat(getComputedStyle(node).fontSize) / 15;
 const pen = element("canvas").getContext("2d");
 const textWidth = (text, size, weight = 400, family = FONT) => Object.assign(pen, { font: `${weight} ${size}px ${family}` }).measureText(text).width;
 
+// As much of a text as fits, in whichever font this browser has.
+function clipToWidth(text, room, size, weight) {
+  let most = Math.min(text.length, Math.ceil((3 * room) / size));
+  while (most > 1 && textWidth(clip(text, most), size, weight) > room) most -= 1;
+  return clip(text, most);
+}
+
 // Puts items of given widths in rows, as words in a paragraph. Gives each one's left edge and row.
 function flow(widths, room) {
   let x = 0, row = 0;
@@ -96,7 +103,7 @@ Lanework.widgets.figure = async (node, figure) => {
   const plot = element("div");
   node.append(plot, exportButtons(node.dataset.name, plotToSvg(plot), () => traceLegend(figure.data)));
   const font = { family: FONT, color: INK, size: 13 * textScale(node) };
-  const titled = (axis) => axis && { ...axis, title: { ...axis.title, font } };
+  const titled = (axis) => axis && { ...axis, title: { ...axis.title, font: { size: font.size } } };
   const draw = () => {
     const { height, xaxis, yaxis } = figure.layout;
     const sized = { font, width: node.clientWidth, height: height * Math.max(textScale(node), 1), xaxis: titled(xaxis), yaxis: titled(yaxis) };

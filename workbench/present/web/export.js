@@ -1,5 +1,6 @@
 // Charts that leave the screen: as pictures that say what they show, and on paper.
 
+const EXPORT_FONT = 'Arial, "Liberation Sans", sans-serif'; // The page's own font does not travel with a picture.
 const DASHES = { dot: "2 3", dash: "7 4", dashdot: "7 3 2 3" };
 
 function download(url, name) {
@@ -22,7 +23,7 @@ function subtitleOf(widget, origin) {
 
 function plotToSvg(plot) {
   return () => {
-    const layout = { ...structuredClone(plot.layout), showlegend: false };
+    const layout = { ...structuredClone(plot.layout), showlegend: false, font: { ...plot.layout.font, family: EXPORT_FONT } };
     const size = { width: Math.max(plot.clientWidth, 640), height: layout.height };
     return Plotly.toImage({ data: plot.data, layout }, { format: "svg", imageDataOnly: true, ...size });
   };
@@ -46,14 +47,14 @@ function shownLegend(widget) {
 
 // The chart on white, under a title and over its whole legend. The picture grows to hold them.
 function captioned(markup, title, subtitle, legend) {
-  const [MARGIN, LINE] = [16, 20], widthOf = (text, size, weight) => textWidth(text, size, weight, "sans-serif");
+  const [MARGIN, LINE] = [16, 20], widthOf = (text, size, weight) => textWidth(text, size, weight, EXPORT_FONT);
   const chart = new DOMParser().parseFromString(markup, "image/svg+xml").documentElement;
   const [chartWidth, chartHeight] = ["width", "height"].map((side) => parseFloat(chart.getAttribute(side)));
   const entryWidths = legend.map(([name]) => widthOf(name, 13) + 44), room = Math.max(chartWidth, 560, ...entryWidths);
   const parts = [];
   let y = MARGIN;
   const write = (text, x, top, size, weight = 400) =>
-    parts.push(element("svg:text", { x, y: top + 14, "font-size": size, "font-weight": weight, "font-family": "sans-serif", fill: INK }, text));
+    parts.push(element("svg:text", { x, y: top + 14, "font-size": size, "font-weight": weight, "font-family": EXPORT_FONT, fill: INK }, text));
   for (const [text, size, weight] of [[title, 16, 700], [subtitle, 12, 400]].filter(([text]) => text)) {
     const words = text.split(/\s+/), places = flow(words.map((word) => widthOf(`${word} `, size, weight)), room);
     for (let row = 0; row <= places.at(-1).row; row++, y += LINE) write(words.filter((_, at) => places[at].row === row).join(" "), MARGIN, y, size, weight);

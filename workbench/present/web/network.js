@@ -73,10 +73,10 @@ Lanework.widgets.network = (node, { key, layers, calls }) => {
       onclick: (event) => { event.stopPropagation(); act(); }, onkeydown: onKeys({ Enter: act, " ": act }),
     }, element("svg:title", {}, title), element("svg:rect", { width: 15, height: 15, rx: 3, fill: "rgba(128,128,128,0.2)" }),
     text(12, sign, { x: 7.5, "font-size": 13, "text-anchor": "middle" }));
-    const room = 24 - 3 * (group.closed + Boolean(closable));
+    const inner = WIDTH - 16, room = inner - 18 * (group.closed + Boolean(closable));
     const outer = name.split(/(?<=[./])/);
     let title = outer.pop();
-    while (outer.length && (outer.at(-1) + title).length <= room) title = outer.pop() + title;
+    while (outer.length && textWidth(outer.at(-1) + title, 12.5, 600) <= room) title = outer.pop() + title;
     return element("svg:g", {
       class: "lw-node", "data-module": group.module, tabindex: 0,
       transform: `translate(${group.x - WIDTH / 2} ${8 + group.row * PITCH})`, onclick: select,
@@ -87,8 +87,9 @@ Lanework.widgets.network = (node, { key, layers, calls }) => {
     element("svg:rect", { class: "lw-box", width: WIDTH, height: HEIGHT, rx: 6, fill: colour, "fill-opacity": 0.14,
       stroke: group.onPath ? PATH : GREY, "stroke-width": group.onPath ? 2 : 0.6 }),
     element("svg:rect", { x: 3, y: 5, width: 5, height: HEIGHT - 10, rx: 2, fill: colour }),
-    text(16, clip(title, room), { "font-size": 12.5, "font-weight": 600 }),
-    text(31, clip([shape, title === name ? kind : `in ${outer.at(-1).slice(0, -1)}`].filter(Boolean).join(" · "), 28)), text(45, facts),
+    text(16, clipToWidth(title, room, 12.5, 600), { "font-size": 12.5, "font-weight": 600 }),
+    text(31, clipToWidth([shape, title === name ? kind : `in ${outer.at(-1).slice(0, -1)}`].filter(Boolean).join(" · "), inner, 11)),
+    text(45, clipToWidth(facts, inner, 11)),
     group.closed && toggle(WIDTH - 19, "+", `Open ${group.module}`, expand),
     closable && toggle(WIDTH - (group.closed ? 37 : 19), "−", `Close ${parent}`, collapse));
   }
@@ -141,6 +142,12 @@ Lanework.widgets.network = (node, { key, layers, calls }) => {
 
   function toSvg() {
     const copy = pane.firstChild.cloneNode(true);
+    const shown = pane.querySelectorAll("text");
+    for (const [at, text] of copy.querySelectorAll("text").entries()) { // In another font, it must still fit its box.
+      text.setAttribute("textLength", shown[at].getComputedTextLength());
+      text.setAttribute("lengthAdjust", "spacingAndGlyphs");
+    }
+    copy.setAttribute("font-family", EXPORT_FONT);
     copy.prepend(element("svg:rect", { width: "100%", height: "100%", fill: "white" }));
     for (const toggle of copy.querySelectorAll(".lw-toggle")) toggle.remove();
     return new XMLSerializer().serializeToString(copy);

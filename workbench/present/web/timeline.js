@@ -141,7 +141,7 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
 
   function marks(from, to) {
     const shapes = [], annotations = [], ms = (us) => us / 1000;
-    const note = { showarrow: false, xref: "paper", yanchor: "middle" };
+    const note = { showarrow: false, align: "left", xref: "paper", yanchor: "middle" };
     for (const panel of panels) {
       annotations.push(...panel.heading.map((text, row) => ({ ...note, x: 0, xanchor: "left", y: panel.top + TITLE * 0.55 + row * LINE, text })));
       if (panel.end > to) annotations.push({ ...note, x: 1, xanchor: "right", y: stripY(panel) + GAP * 0.6, font: { size: 11 * scale }, text: `ends at ${duration(panel.end)} →` });
@@ -161,10 +161,10 @@ Lanework.widgets.timeline = async (node, { key, panels, strings, colour, critica
     return { shapes, annotations };
   }
 
-  // A timeline's title and facts. They wrap, since the last of them is often a caveat.
+  // A timeline's title and facts. They wrap, since the last of them is often a caveat, and leave room for an export's wider font.
   function headingLines(panel) {
-    const room = node.clientWidth - margin.l - margin.r, size = 13 * scale;
-    const title = clip(`${panel.predicted ? "PREDICTED · " : ""}${panel.title}`, Math.floor(room / (0.53 * size)));
+    const room = 0.94 * (node.clientWidth - margin.l), size = 13 * scale;
+    const title = clipToWidth(`${panel.predicted ? "PREDICTED · " : ""}${panel.title}`, room, size, 700);
     const facts = [panel.litUs != null && `${duration(panel.litUs)} lit`, ...panel.detail.split(" · ")].filter(Boolean);
     const [, ...places] = flow([textWidth(`${title}   `, size, 700), ...facts.map((fact) => textWidth(`${fact} · `, size))], room);
     return Array.from({ length: (places.at(-1)?.row ?? 0) + 1 }, (_, row) =>

@@ -77,7 +77,7 @@ function runningCounts(panel, from, to, bins) {
 }
 
 function mostRunning(panel) {
-  const ends = Float64Array.from(panel.start, (start, k) => start + panel.duration[k] - 1e-3).sort();
+  const ends = Float64Array.from(panel.start, (start, k) => start + panel.duration[k] - 2e-3).sort(); // Both were rounded.
   let ended = 0;
   return panel.start.reduce((most, start, k) => {
     while (ends[ended] <= start) ended += 1;
