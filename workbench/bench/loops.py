@@ -100,6 +100,8 @@ def _means(losses: Sequence[float]) -> list[float]:
 
 
 def _work(settings: Settings, way: str, file: Path, phases: Phases) -> None:
+    import torch
+
     from lanework.engine.device.hardware import synchronize
     from lanework.engine.experiment.experiment import explain
 
@@ -112,6 +114,7 @@ def _work(settings: Settings, way: str, file: Path, phases: Phases) -> None:
         if not (sharing or reached):
             say(f"set up after {time.perf_counter() - started:.0f} s")
             reached.append(True)
+        torch.cuda.empty_cache()  # The others need the memory.
         phases.share(sharing)
 
     ways = user_loops.plain, user_loops.compiled, user_loops.as_run, user_loops.accelerated
