@@ -6,6 +6,7 @@ from pathlib import Path
 import streamlit as st
 
 from lanework.engine.errors import InputError
+from lanework.engine.spec.settings import Settings
 
 from ..jobs.scripts import PROFILED_SCHEDULES, script_settings
 from ..privacy import is_hosted
@@ -28,11 +29,12 @@ def show() -> None:
         example = "train.py --batch-size 32"
         command = kept(st.text_input, "Script and its arguments", placeholder=example, key="script-line")
         schedules = kept(st.text_input, "Schedules", ",".join(PROFILED_SCHEDULES), key="script-schedules")
+        fuse = kept(st.toggle, "Fuse kernels", help=Settings.model_fields["fuse"].description, key="script-fuse")
         pressed = st.button("Profile", type="primary", key="profile-button")
     if pressed:
         try:
             script, *arguments = shlex.split(command)
         except ValueError as error:
             raise InputError("Give a script's path and then its arguments, with any quotes closed.") from error
-        settings = script_settings(Path(script).expanduser(), schedules, fuse=False)
+        settings = script_settings(Path(script).expanduser(), schedules, fuse)
         progress.start(settings, go_and_watch=True, script_arguments=tuple(arguments))

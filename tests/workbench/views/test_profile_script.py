@@ -11,12 +11,15 @@ PAGE = "from lanework.workbench.views import profile_script; profile_script.show
 def test_the_page_starts_a_script_but_not_for_visitors(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # Streamlit replaces it.
     started = []
-    monkeypatch.setattr(progress, "start", lambda settings, **more: started.append((settings.network, more)))
+    monkeypatch.setattr(
+        progress, "start", lambda settings, **more: started.append((settings.network, settings.fuse, more))
+    )
     (script := tmp_path / "train.py").touch()
     app = AppTest.from_string(PAGE, default_timeout=60).run()
     app.text_input(key="script-line").set_value(f"{script} --name 'a b'")
+    app.toggle(key="script-fuse").set_value(True)
     app.button(key="profile-button").click().run()
-    assert started == [(str(script), {"go_and_watch": True, "script_arguments": ("--name", "a b")})]
+    assert started == [(str(script), True, {"go_and_watch": True, "script_arguments": ("--name", "a b")})]
     monkeypatch.setenv(HOSTED_VARIABLE, "1")
     app.button(key="profile-button").click().run()
     assert len(started) == 1 and not app.text_input and "runs no scripts" in app.info[0].value
