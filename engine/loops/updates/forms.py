@@ -14,6 +14,7 @@ from ...kernels.rule import kernel
 KINDS = (SGD, Adam, AdamW)
 ROW = 8  # Settings of a group. `updates_triton.py` has their order.
 _NOT_COVERED = ("amsgrad", "maximize", "differentiable")
+_NUMBERS = ("lr", "weight_decay", "momentum", "dampening", "eps")
 Group = Mapping[str, Any]
 
 
@@ -53,8 +54,8 @@ def form_of(optimizer: Optimizer, group: Group) -> Form | str:
     """Or why the group's update cannot be recorded."""
     if option := next(filter(group.get, _NOT_COVERED), None):
         return f"it has {option}"
-    if any(isinstance(value, Tensor) for value in (*group.values(), *group.get("betas", ()))):
-        return "one of its settings is a tensor"
+    if not all(isinstance(x, float | int) for x in (*(group.get(n, 0) for n in _NUMBERS), *group.get("betas", ()))):
+        return "one of its settings is a tensor, or otherwise no Python number"
     if group.get("nesterov") and group["foreach"] and not group["weight_decay"]:
         return "with nesterov and foreach, it changes the gradients"
     return Form(
