@@ -31,8 +31,7 @@ def snippet_for(run: Run) -> Snippet:
         for r in challengers(run)
         if not r.spec_run.cuts_batch_by and r.check.passed and clearly_wins(r) and not run.disturbed
     ]
-    # A fused winner is the last resort: what remains of it without fusion was never timed.
-    best = min(winners, key=lambda result: (result.fused, result.step_ms), default=None)
+    best = min(winners, key=lambda result: result.step_ms, default=None)
     # Only known names go into code: a Run file may come from anyone.
     name = str(best.spec_run.known.without(FUSED)) if best else ""
     schedule = f'"{name or AUTO}"'
@@ -42,9 +41,8 @@ def snippet_for(run: Run) -> Snippet:
     if best is None:
         text = "No schedule that keeps the batch whole won here, so this lets auto look for one."
     elif best.fused:
-        text += " accelerate does not fuse, so expect the gain of its overlap alone."
-    elif any(result.fused for result in winners):
-        text = "accelerate does not fuse, so this is the fastest unfused schedule here that keeps the batch whole."
+        schedule += ", fuse=True"
+        text += " With fuse=True, its kernels round otherwise than PyTorch's."
     forward = f"    {_LOSS}"
     if run.settings.precision == "bf16":
         forward = f'    with torch.autocast("{run.device.type}", torch.bfloat16):\n        {_LOSS}'

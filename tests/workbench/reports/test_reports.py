@@ -120,13 +120,13 @@ def test_no_two_schedules_of_a_run_share_a_colour():
     assert len({line.line.color for line in lines}) == len(lines) > 4
 
 
-def test_the_snippet_prefers_a_schedule_that_was_timed_unfused():
+def test_the_snippet_fuses_only_if_the_winner_was_fused():
     run = store.recorded_run("techniques/fusion-and-auto-googlenet")
-    unfused = min((result for result in run.results if not result.fused), key=lambda result: result.step_ms)
-    assert f'schedule="{unfused.spec_run}"' in snippet_for(run).code
-    only_fused = snippet_for(run.model_copy(update={"results": (run.result("serial"), run.result("auto+fused"))}))
-    less_fusion = run.result("auto+fused").spec_run.without("fused")
-    assert f'schedule="{less_fusion}"' in only_fused.code and "overlap alone" in only_fused.text
+    fused, less_fusion = snippet_for(run), run.result("auto+fused").spec_run.without("fused")
+    assert f'schedule="{less_fusion}"' in fused.code and "fuse=True" in fused.code and "round otherwise" in fused.text
+    others = [result for result in run.results if not result.fused]
+    code = snippet_for(run.model_copy(update={"results": others})).code
+    assert f'schedule="{min(others, key=lambda result: result.step_ms).spec_run}"' in code and "fuse=" not in code
 
 
 def test_the_snippet_runs_as_it_stands():
