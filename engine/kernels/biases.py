@@ -34,14 +34,14 @@ def sum_rows(
     grid.launch(channels_triton.reduce_rows, len(partial), matrices, partial=partial, ACTIVATION=activation)
 
 
-@kernel("result")
-def sum_partial(partial: Tensor, result: Tensor) -> None:
-    """An operation of its own, as only the update waits for it."""
+@kernel("results")
+def sum_partial(partial: Tensor, results: Sequence[Tensor]) -> None:
+    """An operation of its own, as only the update waits for it. Each result has an equal share of the rows."""
     from . import channels_triton
 
-    parts, channels = partial.shape
-    grid = (math.ceil(channels / _FINAL_CHANNELS),)
-    channels_triton.reduce_partial[grid](partial, result, parts, channels, _FINAL_CHANNELS, num_warps=8)
+    parts, channels = len(partial) // len(results), partial.shape[1]
+    grid = math.ceil(channels / _FINAL_CHANNELS), len(results)
+    channels_triton.reduce_partial[grid](partial, tuple(results), parts, channels, _FINAL_CHANNELS, num_warps=8)
 
 
 def partial_sizes(gradient: View, device: torch.device) -> tuple[int, int]:
@@ -97,7 +97,7 @@ def _bias_gradient(flow: Flow, at: Position, gradient: View, result: View, rest:
         return
     origin, sizes = flow[at].origin, partial_sizes(gradient, flow.device)
     partial = flow.new_view(sizes, (sizes[1], 1), torch.float32)
-    total = call(sum_partial, origin, [result], partial=partial, result=result)
+    total = call(sum_partial, origin, [result], partial=partial, results=[result])
     if activation := activation_behind(flow, gradient, at):
         taken = {"gradients": [activation.gradient], "saved": activation.saved, "activation": activation.name}
         own = call(sum_rows, origin, [gradient, partial], inner=gradient, partial=partial, **taken)

@@ -18,7 +18,7 @@ from ..tape.tape import View
 from .tiling import FINISHING, Tiling, Work, tiling_for
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_MOST_VALUES = 2**30  # Addresses are 32-bit, and a last tile may reach past the end.
+MOST_VALUES = 2**30  # Addresses are 32-bit, and a last tile may reach past the end.
 _MOST_ROWS_OF_GRID = 65_535
 
 
@@ -33,7 +33,7 @@ def pitch_of(sizes: Sequence[int], strides: Sequence[int]) -> int | None:
         if stride != reach:
             return None
         reach *= size
-    return pitch if pitch >= sizes[1] and reach <= _MOST_VALUES else None
+    return pitch if pitch >= sizes[1] and reach <= MOST_VALUES else None
 
 
 def are_rows(first: Any, *others: Any) -> bool:
@@ -126,6 +126,10 @@ class Grid:
             CHAINED=chained,
             num_warps=tiling.warps,
         )
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 def steady(number: int) -> int:

@@ -5,12 +5,14 @@ each program APPLIES them. A launch runs one stage or several (see tiling.py). N
 to reset, so the bits are the same on every run. The sums go up the rows and the rest down, to find them still in L2.
 
 A CHAINED kernel may start while the one before it ends, so it first waits for that one's results.
-Gradients are rounded wherever PyTorch's separate kernels would store them.
+A sum of gradients is rounded after each term, as by PyTorch's separate kernels.
 """
 
 import triton
 import triton.language as tl
 from triton.language.extra import cuda
+
+from .activations_triton import activated, through_activation
 
 # Sizes stay arguments, so that one compiled kernel serves every layer.
 _SIZES = ["rows", "channels", "parts"]
@@ -98,27 +100,6 @@ def _totals(
         if PAIR:
             second += tl.load(partial + (parts + part) * pitch + column, inside, 0.0)
     return tl.sum(first, 0), tl.sum(second, 0)
-
-
-@triton.jit
-def _activated(value: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == "relu":
-        value = tl.where(value < 0, 0.0, value)  # NaN stays NaN.
-    if ACTIVATION == "silu":
-        value *= tl.sigmoid(value)
-    return value
-
-
-@triton.jit
-def _through_activation(gradient: tl.tensor, value: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """`value` is the activation's input. For a ReLU, its result will do."""
-    if ACTIVATION == "relu":
-        gradient = tl.where(value <= 0, tl.zeros_like(gradient), gradient)
-    if ACTIVATION == "silu":
-        exact = value.to(gradient.dtype).to(tl.float32)
-        gate = tl.sigmoid(exact)
-        gradient = (gradient.to(tl.float32) * gate * (1 + exact * (1 - gate))).to(gradient.dtype)
-    return gradient
 
 
 @triton.jit
@@ -222,7 +203,7 @@ def batch_norm(
             value = _normalised(current.to(tl.float32) - mean[None, :], weight, inverse_deviation, bias)
             if residual is not None:
                 value += _load(residual, tile, VECTOR).to(tl.float32)
-            _store(result, tile, _activated(value, ACTIVATION), VECTOR)
+            _store(result, tile, activated(value, ACTIVATION), VECTOR)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -268,7 +249,7 @@ def batch_norm_backward(
                 value = _normalised(centred, weight, inverse_deviation, bias)
             else:
                 value = _load(saved, tile, VECTOR).to(tl.float32)
-            gradient = _through_activation(_load_sum(gradients, tile, VECTOR), value, ACTIVATION)
+            gradient = through_activation(_load_sum(gradients, tile, VECTOR), value, ACTIVATION)
             if inner is not None:
                 _store(inner, tile, gradient, VECTOR)
             sums += gradient.to(tl.float32)
@@ -303,7 +284,7 @@ def batch_norm_backward(
             source_ahead, gradient_ahead = _load(source, later, VECTOR), _load(incoming, later, VECTOR)
             if inner is None:
                 value = _normalised(centred, weight, inverse_deviation, bias)
-                gradient = _through_activation(gradient, value, ACTIVATION)
+                gradient = through_activation(gradient, value, ACTIVATION)
             value = (gradient.to(tl.float32) - average[None, :] - centred * slope[None, :]) * scale[None, :]
             _store(result, _tile(index, rows, channel, live, ROWS), value, VECTOR)
 
@@ -330,7 +311,7 @@ def elementwise_sum(
         value = _load_sum(terms, tile, VECTOR).to(tl.float32)
         if biases is not None:
             value += bias[None, :]
-        _store(result, tile, _activated(value, ACTIVATION), VECTOR)
+        _store(result, tile, activated(value, ACTIVATION), VECTOR)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -355,7 +336,7 @@ def reduce_rows(
         tile = _tile(index, rows, channel, live, ROWS)
         gradient = _load_sum(gradients, tile, VECTOR)
         if saved is not None:
-            gradient = _through_activation(gradient, _load(saved, tile, VECTOR).to(tl.float32), ACTIVATION)
+            gradient = through_activation(gradient, _load(saved, tile, VECTOR).to(tl.float32), ACTIVATION)
             _store(inner, tile, gradient, VECTOR)
         sums += gradient.to(tl.float32)
     _store_partial(partial, tl.sum(sums, 0), channel, live, channels)
@@ -363,8 +344,11 @@ def reduce_rows(
 
 @triton.jit(do_not_specialize=_SIZES)
 def reduce_partial(
-    partial: tl.tensor, result: tl.tensor, parts: tl.tensor, channels: tl.tensor, CHANNELS: tl.constexpr
+    partial: tl.tensor, results: tl.tuple, parts: tl.tensor, channels: tl.tensor, CHANNELS: tl.constexpr
 ) -> None:
     channel, live = _channels(channels, CHANNELS, 1)
-    total, _ = _totals(partial, parts, channel, live, channels, False, 256, 1)
-    tl.store(result + channel, total.to(result.dtype.element_ty), live)
+    total, _ = _totals(partial + tl.program_id(1) * parts * channels, parts, channel, live, channels, False, 256, 1)
+    for index in tl.static_range(len(results)):
+        tl.store(
+            results[index] + channel, total.to(results[index].dtype.element_ty), live & (tl.program_id(1) == index)
+        )

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..tape.tape import Operation, View
 from ..tape.work import flops
 from .activations import Name
-from .channels import are_rows, sm_count
+from .channels import are_rows, power_of_two, sm_count
 from .flow import Flow, Position
 from .rule import KernelRule, call, kernel
 from .sums import add_up
@@ -39,7 +39,7 @@ class Geometry:
 
     @property
     def padded_window(self) -> Pair:
-        return max(_power_of_two(self.window[0]), 4), max(_power_of_two(self.window[1]), 4)
+        return max(power_of_two(self.window[0]), 4), max(power_of_two(self.window[1]), 4)
 
     @property
     def padded_images(self) -> Pair:
@@ -54,7 +54,7 @@ class Geometry:
 
     @property
     def width(self) -> int:
-        return max(_power_of_two(self.filters), 16)
+        return max(power_of_two(self.filters), 16)
 
     def constants(self, tiling: Tiling, per_sm: float) -> dict[str, Any]:
         pixels = min(tiling.values // self.depth, 32 * tiling.warps)
@@ -126,11 +126,9 @@ def _padded(flow: Flow, at: Position, geometry: Geometry) -> tuple[View, list[Op
     images = flow[at].argument("input")
     height, width = geometry.padded_images
     sizes = images.sizes[0], height, width, _COLOURS
-    for user in flow.users(images):
-        if user < at and flow[user].operator is pad_images and flow.unchanged(images, user, at):
-            source, before, result = flow[user].args
-            if (source, before, result.sizes) == (images, geometry.padding, sizes):
-                return result, []
+    for known in flow.earlier_calls(pad_images, images, at):
+        if (known.argument("before"), known.args[-1].sizes) == (geometry.padding, sizes):
+            return known.args[-1], []
     result = flow.new_view(sizes, (height * width * _COLOURS, width * _COLOURS, _COLOURS, 1), images.dtype)
     return result, [call(pad_images, flow[at].origin, [result], images=images, before=geometry.padding, result=result)]
 
@@ -170,10 +168,6 @@ def _has_room(device: torch.device) -> bool:
     if device.type != "cuda":
         return True
     return getattr(torch.cuda.get_device_properties(device), "shared_memory_per_block_optin", 0) >= _SHARED_BYTES
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
 
 
 RULES = (KernelRule({"convolution"}, _forward), KernelRule({"convolution_backward"}, _backward))

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .channels_triton import _activated
+from .activations_triton import activated
 
 
 @triton.jit
@@ -72,7 +72,7 @@ def stem_convolution(
         pixel = index * PIXELS + tl.arange(0, PIXELS)
         value = tl.dot(_patches(padded, pixel, pixels, PADDED, OUTPUT, STRIDE, TALL, RUN, DEPTH), weight)
         if biases is not None:
-            value = _activated(value + bias, ACTIVATION)
+            value = activated(value + bias, ACTIVATION)
         inside = (pixel < pixels)[:, None] & (channel < FILTERS)
         tl.store(result + pixel[:, None] * FILTERS + channel, value.to(result.dtype.element_ty), inside)
 

@@ -16,6 +16,13 @@ Work = Literal[
     "pooling backward",
     "stem",
     "stem backward",
+    "depthwise",
+    "depthwise backward",
+    "depthwise weight gradient",
+    "gelu",
+    "gelu backward",
+    "layer norm backward",
+    "cross-entropy",
     "update",
     "cast",
 ]
@@ -29,12 +36,14 @@ class Tiling:
     summing: float = 0  # Programs for each SM while sums are taken. At 0, one program takes all the rows.
     applying: float = 0  # And while results are written.
     kernels: int = 1  # That BatchNorm's three stages run in. With 2, every program finishes the statistics for itself.
+    pixels: int = 0  # The most in a strip of a depthwise convolution.
 
     def __str__(self) -> str:
         words = [f"{self.values // self.channels}×{self.channels}", f"{self.warps} warps"]
         if programs := " and ".join(f"{count:g}" for count in (self.summing, self.applying) if count):
             words.append(f"{programs} an SM")
-        return ", ".join(words + [f"{self.kernels} kernels"] * (self.kernels > 1))
+        words += [f"{self.kernels} kernels"] * (self.kernels > 1) + [f"{self.pixels} pixels"] * (self.pixels > 0)
+        return ", ".join(words)
 
 
 # For up to so many rows; each further entry is more to compile. These follow from each kernel's registers, and no sweep
@@ -48,6 +57,13 @@ _CHOSEN: dict[Work, dict[float, Tiling]] = {
     "bias gradient": {math.inf: Tiling(2048, 4, 32, summing=4)},
     "pooling": {math.inf: Tiling(1024, 4, 64)},
     "pooling backward": {math.inf: Tiling(1024, 4, 64)},
+    "depthwise": {math.inf: Tiling(512, 4, 32, pixels=8)},
+    "depthwise backward": {math.inf: Tiling(512, 4, 32, pixels=8)},
+    "depthwise weight gradient": {math.inf: Tiling(256, 4, 32, summing=3, pixels=8)},
+    "gelu": {math.inf: Tiling(2048, 4, 128, applying=32)},
+    "gelu backward": {math.inf: Tiling(2048, 4, 128, summing=8)},
+    "layer norm backward": {math.inf: Tiling(2048, 8, summing=2)},
+    "cross-entropy": {math.inf: Tiling(2048, 4)},
     "update": {math.inf: Tiling(1024, 4)},
     "cast": {math.inf: Tiling(4096, 4)},
 }

@@ -47,8 +47,9 @@ def _for_rules_on_the_tape(flow: Flow) -> Iterator[Position]:
         if is_plain_cast(operation, narrowing=True) and flow.is_persistent(operation.args[0]):
             yield at
         elif is_plain_cast(operation, narrowing=False) and (gradient := operation.results[0]):
-            # A bias's gradient is a sum, with which Inductor fuses the cast.
-            if flow.outlives_step(gradient) and flow.users(gradient) == [at] and len(gradient.sizes) > 1:
+            maker = flow.last_writer(operation.args[0], at)  # If it is Inductor's sum for a bias, it fuses the cast.
+            stored = len(gradient.sizes) > 1 or (maker and flow.kind(maker) is None)
+            if stored and flow.outlives_step(gradient) and flow.users(gradient) == [at]:
                 yield at
         elif operation.operator == torch.ops.aten.cat.default and any(
             piece in joined or can_be_written_in_place(flow, piece, at) for piece in operation.args[0]

@@ -8,14 +8,18 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import nn
 
 from lanework.engine.kernels import updates
 from lanework.engine.kernels.tiling import Tiling, tiled_by
 from lanework.engine.planning.placement import around_critical_path
+from lanework.engine.recording.origins import OriginTracker
 from lanework.engine.recording.recorder import record_once
 from lanework.engine.rewrites import own_kernels
+from lanework.engine.rewrites.fusion import graph_kernels
+from lanework.engine.rewrites.fusion.fx_graph import graph_of
 from lanework.engine.runtime.launcher import start_executor
 from lanework.engine.tape.effects import operation_graph
 from lanework.engine.tape.tape import Key
@@ -56,6 +60,48 @@ def stem(size, stride, bias):
     return nn.Sequential(nn.Conv2d(3, 24, size, stride, 1, bias=bias), nn.ReLU(inplace=True))
 
 
+def depthwise(size, stride, padding, channels=6):
+    return nn.Sequential(
+        nn.Conv2d(4, channels, 1), nn.Conv2d(channels, channels, size, stride, padding, groups=channels)
+    )
+
+
+def patches():
+    return nn.Conv2d(3, 8, (9, 3), (9, 3))
+
+
+def transformer(width=12, classes=21):
+    """The casts are those of autocast on a GPU. It has a LayerNorm before a branch, after an add, and between casts."""
+
+    def forward(m, images):
+        x = m.entry_norm(m.entry(images.permute(0, 2, 3, 1).flatten(1, 2)).float()).to(torch.half)
+        x = x.float() * m.scale
+        x = x + m.down(nn.functional.gelu(m.up(m.before(x))))
+        x = m.after(x + m.mix(x))
+        x = x + m.query(x) * nn.functional.gelu(m.key(x), approximate="tanh")
+        targets = torch.arange(x.shape[0] * x.shape[1], device=x.device) % classes
+        return nn.functional.cross_entropy(m.out(x).float().flatten(0, 1), targets, ignore_index=2)
+
+    layers = {name: nn.Linear(width, width) for name in ("mix", "query", "key")}
+    layers |= {name: nn.LayerNorm(width) for name in ("entry_norm", "before", "after")}
+    layers |= {"up": nn.Linear(width, 2 * width), "down": nn.Linear(2 * width, width), "out": nn.Linear(width, classes)}
+    model = Net(forward, entry=nn.Linear(4, width), **layers)
+    model.scale = nn.Parameter(torch.ones(width))
+    for norm in (model.entry_norm, model.before, model.after):
+        nn.init.normal_(norm.weight, 1, 0.3)
+    return model
+
+
+def through_fx(step):
+    """The step with its passes as Inductor would be given them. They run as they stand."""
+    tracker = OriginTracker(step.model)
+    with tracker.following():
+        graph = graph_of(step.passes, tracker, step.images.device)
+    graph_kernels.use_own_kernels(graph.module.graph, graph.origins, step.images.device)
+    graph.module.recompile()
+    return partial(graph.module, *graph.inputs)
+
+
 class TinyStep:
     def __init__(self, build, device="cpu", optimizer=torch.optim.SGD, dtype=None, size=(2, 4, 5, 3), **options):
         torch.manual_seed(0)
@@ -65,9 +111,15 @@ class TinyStep:
         self.dtype = dtype
         self.run()
 
-    def run(self):
+    def loss(self):
         with torch.autocast(self.images.device.type, self.dtype, enabled=bool(self.dtype)):
-            loss = self.model(self.images).float().sin().mean()
+            return self.model(self.images).float().sin().mean()
+
+    def passes(self):
+        return (loss := self.loss()).detach(), *torch.autograd.grad(loss, list(self.model.parameters()))
+
+    def run(self):
+        loss = self.loss()
         loss.backward()
         self.optimizer.step()
         outputs = {Key("gradient", name): p.grad for name, p in self.model.named_parameters() if p.grad is not None}
@@ -105,7 +157,7 @@ def pretending_a_gpu():
 def check_in_interpreter():
     sgd = {"momentum": 0.9, "weight_decay": 0.1, "nesterov": True}
     one_kernel, two_kernels, three_kernels = Tiling(128, 1, 8), *(Tiling(64, 1, 8, 1, 1.5, n) for n in (2, 3))
-    with pretending_a_gpu():
+    with pretending_a_gpu(), np.errstate(over="ignore"):
         for build, tiling, options in (
             (residual, three_kernels, sgd),
             (residual, one_kernel, {"optimizer": torch.optim.AdamW, "eps": 1e-2}),
@@ -117,6 +169,18 @@ def check_in_interpreter():
         for size, stride, bias in ((7, 2, False), ((3, 2), 1, True)):
             step = TinyStep(partial(stem, size, stride, bias), dtype=torch.float16, size=(2, 3, 9, 8), momentum=0.9)
             step.assert_replays(step.rewritten(own_kernels.use_own_kernels), steps=1, rtol=1e-2, atol=1e-3)
+        half = {"dtype": torch.float16, "momentum": 0.9}
+        for window in ((3, 1, 1), (5, 2, 2), (2, 2, 0)):
+            with tiled_by(Tiling(128, 1, 8, 1, 1, pixels=3)):
+                step = TinyStep(partial(depthwise, *window), size=(2, 4, 6, 7), **half)
+                step.assert_replays(step.rewritten(own_kernels.use_own_kernels), steps=1, rtol=1e-2, atol=1e-3)
+        for step in (TinyStep(patches, size=(2, 3, 19, 7), **half), TinyStep(transformer, **half)):
+            with tiled_by(Tiling(128, 1, 16, 1, 1)):
+                step.assert_replays(step.rewritten(own_kernels.use_own_kernels), steps=1, rtol=1e-2, atol=2e-4)
+        compiled = through_fx(step)
+        with torch.no_grad():
+            fused = compiled()
+        torch.testing.assert_close(tuple(fused), step.passes(), rtol=1e-2, atol=2e-4)
 
 
 if __name__ == "__main__":
