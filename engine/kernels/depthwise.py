@@ -5,8 +5,8 @@ strip of neighbouring pixels for a few channels, and one row of the input then s
 """
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,14 +23,10 @@ _LARGEST_WINDOW = 7  # The weight gradient keeps a sum in a register for each pl
 _FINAL_CHANNELS = 32
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(NamedTuple):
     size: int
     stride: int
     padding: int
-
-    def __str__(self) -> str:
-        return f"window {self.size}, stride {self.stride}"
 
 
 @kernel("taps")

@@ -71,8 +71,9 @@ FINISHING = Tiling(4096, 8, 8)  # For the second of three kernels.
 _forced: ContextVar[Tiling | None] = ContextVar("forced", default=None)
 
 
-def tiling_for(work: Work, rows: int = 0) -> Tiling:
-    return _forced.get() or next(tiling for most, tiling in _CHOSEN[work].items() if rows <= most)
+def tiling_for(work: Work, size: int = 0) -> Tiling:
+    """`size` counts rows; for a depthwise convolution it is the window's side, and for cross-entropy the classes."""
+    return _forced.get() or next(tiling for most, tiling in _CHOSEN[work].items() if size <= most)
 
 
 @contextmanager
@@ -84,18 +85,36 @@ def tiled_by(tiling: Tiling | None) -> Iterator[None]:
         _forced.reset(token)
 
 
-def candidates(work: Work, rows: int) -> list[Tiling]:
+def candidates(work: Work, size: int) -> list[Tiling]:
     """What is worth timing. A thread should have at least 8 values, to load 16 bytes at once."""
-    if work in ("update", "cast"):
+    if work in ("update", "cast", "cross-entropy"):
         return [Tiling(*tile) for tile in ((1024, 4), (2048, 4), (2048, 8), (4096, 4), (4096, 8))]
     if work in ("stem", "stem backward"):
         tiles = ((16384, 4), (16384, 8), (32768, 8))
         return [Tiling(*tile, 1, count, count) for tile in tiles for count in (1, 2, 3, 4)]
-    shapes = [(*tile, width) for tile in ((1024, 4), (2048, 4), (2048, 8), (4096, 8)) for width in (32, 64)]
+    if work in ("depthwise", "depthwise backward", "depthwise weight gradient"):
+        return _depthwise_candidates(work, size)
+    if work == "layer norm backward":
+        plain = ((1024, 4), (2048, 4), (2048, 8), (4096, 8), (4096, 16))
+        return [Tiling(*tile, summing=count) for tile in plain for count in (1, 2, 3, 4, 6)]
+    widths = (64, 128) if work in ("gelu", "gelu backward") else (32, 64)
+    shapes = [(*tile, width) for tile in ((1024, 4), (2048, 4), (2048, 8), (4096, 8)) for width in widths]
     if work in ("pooling", "pooling backward"):
         return [Tiling(*shape) for shape in shapes]
-    if work in ("sum", "bias gradient"):
-        return [Tiling(*shape, count, count) for shape in shapes for count in (2, 4, 8, 16)]
-    launches = ((1, 1, 2), (2, 2, 2), (4, 4, 2), (2, 32, 3), (4, 4, 3), (4, 32, 3), (8, 64, 3))
-    alone = [Tiling(values, warps, width) for values, warps, width in ((4096, 8, 8), (8192, 8, 8), (8192, 16, 16))]
-    return [Tiling(*shape, *launch) for shape in shapes for launch in launches] + alone * (rows <= 2**14)
+    if work in ("sum", "bias gradient", "gelu", "gelu backward"):
+        return [Tiling(*shape, count, count) for shape in shapes for count in (2, 4, 8, 16, 32)]
+    launches = ((1, 1, 2), (1, 4, 2), (2, 2, 2), (4, 4, 2), (2, 2, 3), (2, 32, 3), (4, 4, 3), (4, 32, 3), (8, 8, 3))
+    alone = [Tiling(values, warps, width) for values, warps, width in ((4096, 8, 8), (8192, 16, 8), (8192, 16, 16))]
+    return [Tiling(*shape, *launch) for shape in shapes for launch in launches] + alone * (size <= 2**13)
+
+
+def _depthwise_candidates(work: Work, window: int) -> list[Tiling]:
+    """A thread has a few channels, and for each a register for every pixel of its strip, or place in the window."""
+    tiles = ((128, 4, 32), (256, 4, 32), (512, 8, 32), (512, 4, 32), (512, 4, 64), (1024, 4, 32))
+    each = {tile: tile[0] // (32 * tile[1]) for tile in tiles}
+    if work == "depthwise weight gradient":
+        fitting = [tile for tile in tiles if 16 < each[tile] * window**2 <= 100]
+        return [
+            Tiling(*tile, count, pixels=pixels) for tile in fitting for pixels in (4, 8) for count in (1, 2, 3, 4, 6)
+        ]
+    return [Tiling(*tile, pixels=pixels) for tile in tiles for pixels in (4, 8, 16) if 16 < each[tile] * pixels <= 64]

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.biases import partial_sizes
+from ..kernels import biases, gelu, layer_norm
+from ..kernels.depthwise import Window
 from ..kernels.registry import KERNELS
 from ..kernels.tiling import Tiling, Work, tiled_by
 from ..tape.tape import Operation, View, leaves, map_leaves, tensor_over
@@ -36,10 +37,13 @@ class KernelCall:
         args = map_leaves(operation.args, View, lambda view: replace(view, buffer=numbers[view.buffer]))
         named = operation.named_arguments()
         terms = len(named.get("terms") or named.get("gradients") or ())
-        words = [named.get("activation"), *(name for name in ("residual", "saved", "inner") if named.get(name))]
-        words += [f"{terms} tensors"] * (terms > 1) + [
-            "window {}, stride {}".format(*named["window"]) if "window" in named else None
+        words = [
+            named.get("activation"),
+            *(name for name in ("residual", "saved", "inner", "narrow") if named.get(name)),
         ]
+        words += [f"{terms} tensors"] * (terms > 1)
+        if window := named.get("window"):
+            words.append("window {}, stride {}".format(*window))
         sizes = next(operation.views()).sizes
         return cls(operation.kind, repr(args), sizes, ", ".join(filter(None, words)), bytes_moved(operation), args)
 
@@ -48,8 +52,14 @@ class KernelCall:
         return KERNELS[self.kind][1]
 
     @property
-    def rows(self) -> int:
-        return math.prod(self.sizes) // self.sizes[1] if len(self.sizes) > 1 else 0
+    def size(self) -> int:
+        """What its tiling is chosen by."""
+        if window := next((one for one in self.args if isinstance(one, Window)), None):
+            return window.size
+        if self.work == "cross-entropy":
+            return self.sizes[-1]
+        by_rows = self.work in ("gelu", "gelu backward", "layer norm backward")
+        return math.prod(self.sizes) // self.sizes[-1 if by_rows else 1] if len(self.sizes) > 1 else 0
 
     def tensors(self, device: torch.device) -> list[dict[int, torch.UntypedStorage]]:
         """Random buffers for each of several calls. A small call then finds its data in L2, as it does in a step."""
@@ -62,9 +72,19 @@ class KernelCall:
     def run(self, buffers: dict[int, torch.UntypedStorage], tiling: Tiling | None) -> None:
         args = map_leaves(self.args, View, lambda view: tensor_over(buffers[view.buffer], view))
         with tiled_by(tiling):
-            if self.kind == "sum_rows":  # How many partial sums it writes depends on the tiling.
-                args = *args[:-1], args[-1].new_empty(partial_sizes(self.args[0][0], args[-1].device))
+            if sizes := self._partial_sizes(args):
+                args = *args[:-1], args[-1].new_empty(sizes)
             KERNELS[self.kind][0](*args)
+
+    def _partial_sizes(self, args: tuple[Any, ...]) -> tuple[int, int] | None:
+        """How many partial sums a kernel hands on depends on the tiling."""
+        if self.work == "bias gradient":
+            return biases.partial_sizes(self.args[0][0], args[-1].device)
+        if self.work == "gelu backward":
+            return gelu.partial_sizes(self.sizes, args[-1].device)
+        if self.work == "layer norm backward":
+            return layer_norm.partial_sizes(args[2].numel(), args[4].numel(), args[-2], args[-1].device)
+        return None
 
     def time_us(
         self, tensors: list[dict[int, torch.UntypedStorage]], tiling: Tiling | None, device: torch.device

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from ..device import ranks
+from ..kernels.rule import Kernel
 from ..planning.placement import one_lane
 from ..recording.step import Step
 from ..runs.run import Check
@@ -211,6 +212,8 @@ def _probed_inputs(operation: Operation) -> list[View]:
         inputs = operation.args[-2:]
     elif operation.kind in CONVOLUTIONS:
         inputs = operation.args[: 3 if "output_mask" in operation.named_arguments() else 2]
+    elif isinstance(operation.operator, Kernel) and operation.operator.flops:  # One of Lanework's convolutions.
+        inputs = operation.argument("gradient"), operation.argument("source")
     else:
         inputs = tuple(map(operation.argument, _ATTENTION_INPUTS)) if "scaled_dot_product" in operation.kind else ()
     return [view for view in inputs if isinstance(view, View) and _can_set(view)]

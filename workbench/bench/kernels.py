@@ -75,13 +75,13 @@ def calls_of(network: str, batch: int | None, device: torch.device) -> Counter[K
 
 
 def representatives(calls: Sequence[KernelCall]) -> list[KernelCall]:
-    """One for each variant, each power of four of rows, and each of bytes."""
+    """One for each variant, each power of four of its size, and each of bytes."""
 
     def key(call: KernelCall) -> tuple[object, ...]:
-        shape = () if call.work in ("update", "cast") else (call.variant, round(math.log(call.rows, 4)))
+        shape = () if call.work in ("update", "cast") else (call.variant, round(math.log(call.size, 4)))
         return call.kind, round(math.log(call.bytes_moved, 4)), *shape
 
-    return sorted({key(call): call for call in calls}.values(), key=lambda call: (call.kind, call.variant, call.rows))
+    return sorted({key(call): call for call in calls}.values(), key=lambda call: (call.kind, call.variant, call.size))
 
 
 def compile_side_by_side(calls: Sequence[KernelCall], device: torch.device) -> None:
@@ -91,9 +91,11 @@ def compile_side_by_side(calls: Sequence[KernelCall], device: torch.device) -> N
         """Only the first convolution's kernels are compiled for their sizes, and for the number of programs."""
         if call.work in ("stem", "stem backward"):
             return call, tiling
+        if tiling.pixels:  # The strip's length follows from the image's width.
+            return call.kind, call.variant, call.sizes[-1], replace(tiling, summing=0)
         return call.kind, call.variant, replace(tiling, summing=0, applying=0)
 
-    pairs = ((call, tiling) for call in calls for tiling in candidates(call.work, call.rows))
+    pairs = ((call, tiling) for call in calls for tiling in candidates(call.work, call.size))
     wanted = {compiled_as(call, tiling): (call, tiling, device) for call, tiling in pairs}
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         list(pool.map(_compile, *zip(*wanted.values(), strict=True)))
@@ -108,15 +110,15 @@ def print_tilings(calls: Sequence[KernelCall], device: torch.device, out: Path |
     """With `out`, every time goes into tiles.csv there."""
     rows, text = [], io.StringIO()
     every = csv.writer(text)
-    every.writerow(["kernel", "variant", "sizes", "rows", "bytes", *(field.name for field in fields(Tiling)), "us"])
+    every.writerow(["kernel", "variant", "sizes", "size", "bytes", *(field.name for field in fields(Tiling)), "us"])
     for call in calls:
         torch.cuda.empty_cache()  # Each graph leaves a pool of its own.
         tensors = call.tensors(device)
-        times_us = {tiling: call.time_us(tensors, tiling, device) for tiling in candidates(call.work, call.rows)}
+        times_us = {tiling: call.time_us(tensors, tiling, device) for tiling in candidates(call.work, call.size)}
         sizes, best = "×".join(map(str, call.sizes)), min(times_us, key=times_us.__getitem__)
         in_use_us = call.time_us(tensors, None, device)
         rows.append([f"{call.kind} {sizes}", call.variant, number(in_use_us), number(times_us[best]), str(best)])
-        facts = call.kind, call.variant, sizes, call.rows, call.bytes_moved
+        facts = call.kind, call.variant, sizes, call.size, call.bytes_moved
         every.writerows([*facts, *astuple(tiling), round(time_us, 2)] for tiling, time_us in times_us.items())
         if out:
             write_atomically(out / "tiles.csv", text.getvalue().encode())

@@ -9,18 +9,31 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.nn.functional import cross_entropy, nll_loss
 
 from lanework.engine import Settings, run_experiment
 from lanework.engine.analysis.speedup import matched_share
 from lanework.engine.kernels import updates
 from lanework.engine.kernels.batch_norm import batch_norm, batch_norm_backward
 from lanework.engine.kernels.channels import pitch_of
+from lanework.engine.kernels.cross_entropy import cross_entropy as own_cross_entropy
+from lanework.engine.kernels.gelu import fast_gelu, fast_gelu_backward
 from lanework.engine.planning.races import check_races
 from lanework.engine.rewrites import own_kernels
 from lanework.engine.schedules.recipe import Options, recipe_for
 from lanework.engine.spec.schedules import ScheduleSpec
 from lanework.engine.tape.effects import normalises_over_batch, operation_graph
-from tests.engine.kernels.own_steps import TinyStep, branching, pretending_a_gpu, residual, stem, unit
+from tests.engine.kernels.own_steps import (
+    TinyStep,
+    branching,
+    depthwise,
+    patches,
+    pretending_a_gpu,
+    residual,
+    stem,
+    transformer,
+    unit,
+)
 from tests.training import Net, compile_for, delays, head, make_trainer, make_workload
 
 
@@ -74,6 +87,50 @@ def test_branches_write_into_a_concatenation_without_waiting_for_each_other():
     left, right = (tape.operations[at[name]].argument("result") for name in ("left.1", "right.1"))
     assert left.buffer == right.buffer and (left.offset, right.offset) == (0, 13)
     assert not graph.has_edge(at["left.1"], at["right.1"])
+
+
+def test_a_transformer_s_casts_adds_and_bias_sums_go_into_its_kernels():
+    tape = rewritten(transformer, dtype=torch.float16)
+    assert calls(tape, "layer_norm_backward", "gradients", "residual", "result", "narrow") == {
+        "entry_norm": (1, 0, 0, 1),
+        "before": (1, 1, 1, 0),
+        "after": (3, 0, 1, 1),
+    }
+    sums = {"entry_norm": (3,), "before": (2,), "after": (3,), "up": (1,), "key": (1,)}
+    assert sums.items() <= calls(tape, "sum_partial", "results").items()
+    kinds = kinds_of(tape)
+    assert (kinds["fast_gelu"], kinds["fast_gelu_backward"], kinds["cross_entropy_backward"]) == (2, 2, 1)
+    assert not any("softmax" in kind or "nll" in kind for kind in kinds)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        pytest.param(partial(cross_entropy, label_smoothing=0.1), id="smoothed labels"),
+        pytest.param(partial(cross_entropy, weight=torch.rand(5)), id="weighted classes"),
+        pytest.param(partial(cross_entropy, reduction="none"), id="a loss for each sample"),
+        pytest.param(lambda x, y: nll_loss(logs := x.log_softmax(1), y) + logs.mean(), id="its logs are read"),
+        pytest.param(lambda x, y: nll_loss(x.log_softmax(0), y), id="over the samples"),
+    ],
+)
+def test_other_cross_entropies_stay_with_pytorch(loss):
+    def build():
+        return Net(lambda m, x: loss(m.out(x.mean((2, 3))), torch.tensor([4, 0])), out=nn.Linear(4, 5))
+
+    assert "cross_entropy" not in kinds_of(rewritten(build))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"out_channels": 8}, {"groups": 2}, {"dilation": 2}, {"kernel_size": (3, 1)}, {"kernel_size": 9}, {"stride": 3}],
+    ids=str,
+)
+def test_other_grouped_convolutions_stay_with_pytorch(options):
+    def kinds(**options):
+        layer = partial(nn.Conv2d, **{"in_channels": 4, "out_channels": 4, "kernel_size": 3, "groups": 4} | options)
+        return kinds_of(rewritten(layer, dtype=torch.float16, size=(2, 4, 9, 9)))
+
+    assert "depthwise_convolution" in kinds() and not any("depthwise" in kind for kind in kinds(**options))
 
 
 def after_norm(then):
@@ -228,6 +285,55 @@ def test_the_first_convolution_is_pytorch_s_within_rounding(size, stride, bias):
     tape = step.rewritten(own_kernels.use_own_kernels)
     assert not any(kind.startswith("convolution") for kind in kinds_of(tape)) and kinds_of(tape)["pad_images"] == 1
     step.assert_replays(tape, rtol=1e-2, atol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [(3, 1, 1, 48), (3, 2, 0, 6), (5, 2, 2, 40), (5, 1, 4, 7), (7, 1, 3, 96)], ids=str)
+def test_depthwise_convolutions_are_pytorch_s_within_rounding(window):
+    step = TinyStep(partial(depthwise, *window), "cuda", dtype=torch.float16, size=(5, 4, 23, 30), momentum=0.9)
+    tape = step.rewritten(own_kernels.use_own_kernels)
+    assert sum("depthwise" in kind for kind in kinds_of(tape)) == 3 and kinds_of(tape)["transpose_taps"] == 1
+    step.assert_replays(tape, rtol=1e-2, atol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("build", "size", "kind"),
+    [
+        (patches, (3, 3, 40, 20), "patch_weight_gradient"),
+        (transformer, (2, 4, 5, 3), "layer_norm_backward"),
+        (partial(transformer, 776, 5000), (3, 4, 31, 17), "cross_entropy_backward"),
+        (partial(transformer, 4096, 2049), (1, 4, 5, 3), "fast_gelu_backward"),
+    ],
+)
+def test_a_transformer_s_kernels_are_pytorch_s_within_rounding(build, size, kind):
+    step = TinyStep(build, "cuda", dtype=torch.float16, size=size, momentum=0.9)
+    tape = step.rewritten(own_kernels.use_own_kernels)
+    assert kind in kinds_of(tape)
+    step.assert_replays(tape, steps=1, rtol=1e-2, atol=3e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("form", "approximate"), [("gelu", "none"), ("gelu tanh", "tanh")])
+def test_gelu_and_its_slope_are_as_exact_as_fp32(form, approximate):
+    values = torch.linspace(-30, 30, 2**16, device="cuda").view(-1, 64)
+    exact = nn.functional.gelu(wide := values.double().requires_grad_(), approximate=approximate)
+    result, slope = torch.empty(2, *values.shape, device="cuda")
+    fast_gelu(values, form, result)
+    fast_gelu_backward(torch.ones_like(values), values, form, slope, values.new_empty(4, 64))
+    torch.testing.assert_close(result.double(), exact.detach(), rtol=2e-6, atol=1e-6)
+    torch.testing.assert_close(slope.double(), torch.autograd.grad(exact.sum(), wide)[0], rtol=0, atol=1e-5)
+
+
+@pytest.mark.gpu
+def test_cross_entropy_takes_masked_and_large_scores_and_shows_a_target_that_is_no_class():
+    scores, targets = 1e4 + torch.randn(3, 5000, device="cuda"), torch.tensor([4999, -100, 3000], device="cuda")
+    scores[:, :2500] = -torch.inf
+    loss, count = torch.empty(2, device="cuda")
+    own_cross_entropy(scores, targets, -100, True, scores.new_empty(3, 2), loss, count)
+    torch.testing.assert_close((loss, count.item()), (cross_entropy(scores, targets), 2))
+    own_cross_entropy(scores, targets + 1, -99, True, scores.new_empty(3, 2), loss, count)
+    assert loss.isnan()
 
 
 def classifier():
