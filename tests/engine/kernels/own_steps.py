@@ -61,13 +61,12 @@ def stem(size, stride, bias):
 
 
 def depthwise(size, stride, padding, channels=6):
-    return nn.Sequential(
-        nn.Conv2d(4, channels, 1), nn.Conv2d(channels, channels, size, stride, padding, groups=channels)
-    )
+    layer = nn.Conv2d(channels, channels, size, stride, padding, groups=channels)
+    return nn.Sequential(nn.Conv2d(4, channels, 1), layer, nn.Conv2d(channels, 8, 1))
 
 
 def patches():
-    return nn.Conv2d(3, 8, (9, 3), (9, 3))
+    return nn.Sequential(nn.Conv2d(3, 8, (9, 3), (9, 3)), nn.Conv2d(8, 8, 1))
 
 
 def transformer(width=12, classes=21):
@@ -156,6 +155,7 @@ def pretending_a_gpu():
 
 def check_in_interpreter():
     sgd = {"momentum": 0.9, "weight_decay": 0.1, "nesterov": True}
+    windows = (3, 1, 1), (5, 2, 2), (3, 2, 0)
     one_kernel, two_kernels, three_kernels = Tiling(128, 1, 8), *(Tiling(64, 1, 8, 1, 1.5, n) for n in (2, 3))
     with pretending_a_gpu(), np.errstate(over="ignore"):
         for build, tiling, options in (
@@ -169,14 +169,16 @@ def check_in_interpreter():
         for size, stride, bias in ((7, 2, False), ((3, 2), 1, True)):
             step = TinyStep(partial(stem, size, stride, bias), dtype=torch.float16, size=(2, 3, 9, 8), momentum=0.9)
             step.assert_replays(step.rewritten(own_kernels.use_own_kernels), steps=1, rtol=1e-2, atol=1e-3)
-        half = {"dtype": torch.float16, "momentum": 0.9}
-        for window in ((3, 1, 1), (5, 2, 2), (2, 2, 0)):
+        for build, size, kind in (
+            *((partial(depthwise, *window), (2, 4, 6, 7), "depthwise_input_gradient") for window in windows),
+            (patches, (2, 3, 19, 7), "patch_weight_gradient"),
+            (transformer, (2, 4, 5, 3), "layer_norm_backward"),
+        ):
             with tiled_by(Tiling(128, 1, 8, 1, 1, pixels=3)):
-                step = TinyStep(partial(depthwise, *window), size=(2, 4, 6, 7), **half)
-                step.assert_replays(step.rewritten(own_kernels.use_own_kernels), steps=1, rtol=1e-2, atol=1e-3)
-        for step in (TinyStep(patches, size=(2, 3, 19, 7), **half), TinyStep(transformer, **half)):
-            with tiled_by(Tiling(128, 1, 16, 1, 1)):
-                step.assert_replays(step.rewritten(own_kernels.use_own_kernels), steps=1, rtol=1e-2, atol=2e-4)
+                step = TinyStep(build, size=size, dtype=torch.float16, momentum=0.9)
+                tape = step.rewritten(own_kernels.use_own_kernels)
+                assert any(operation.kind == kind for operation in tape.operations)
+                step.assert_replays(tape, steps=1, rtol=1e-2, atol=2e-4)
         compiled = through_fx(step)
         with torch.no_grad():
             fused = compiled()
