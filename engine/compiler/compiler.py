@@ -90,7 +90,9 @@ class Compiler:
             on_activity(Compiling("compiling with Inductor; the first time, that takes minutes"))
             try:
                 fused = record_fused(self._variants[fragments], unfused, fragments)
-                self._fused[fragments] = replace(fused, premises=unfused.premises)
+                self._fused[fragments] = replace(
+                    fused, premises=unfused.premises, drops_gradients=unfused.drops_gradients
+                )
             except UnavailableError as error:
                 self._fused[fragments] = str(error)
             on_activity("planning")

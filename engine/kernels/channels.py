@@ -6,7 +6,7 @@ of 256 channels, one row starts 256 values after the last. That distance is the 
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -20,6 +20,7 @@ from .tiling import FINISHING, Tiling, Work, tiling_for
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 MOST_VALUES = 2**30  # Addresses are 32-bit, and a last tile may reach past the end.
 _MOST_ROWS_OF_GRID = 65_535
+_NARROW_TILE = 32
 
 
 def pitch_of(sizes: Sequence[int], strides: Sequence[int]) -> int | None:
@@ -79,7 +80,9 @@ class Grid:
 
     def __init__(self, work: Work, sizes: Sequence[int], device: torch.device) -> None:
         self.channels, self.rows = sizes[1], math.prod(sizes) // sizes[1]
-        self.tiling = tiling_for(work, self.rows)
+        self.tiling = tiling_for(work, math.prod(sizes))
+        if self.channels % self.tiling.channels:  # A wide tile would be partly empty.
+            self.tiling = replace(self.tiling, channels=min(self.tiling.channels, _NARROW_TILE))
         self._device = device
 
     def parts(self, per_sm: float) -> int:

@@ -52,7 +52,7 @@ def cross_entropy_backward(
 
 
 def _constants(classes: int) -> dict[str, Any]:
-    tiling = tiling_for("cross-entropy", classes)
+    tiling = tiling_for("cross-entropy")
     return {"BLOCK": tiling.values, "VECTOR": math.gcd(8, classes), "num_warps": tiling.warps}
 
 

@@ -47,8 +47,8 @@ def partial_sizes(sizes: tuple[int, ...], device: torch.device) -> tuple[int, in
 
 def _form_of(flow: Flow, operation: Operation) -> Form | None:
     """None unless the kernels cover the call."""
-    views = *operation.views(), operation.results[0]
-    if not (are_matrices(flow, *views) and views[0].sizes[-1] > 1 and len({v.dtype for v in views if v}) == 1):
+    views = [*operation.views(), *filter(None, operation.results)]
+    if not (are_matrices(flow, *views) and views[0].sizes[-1] > 1 and len({view.dtype for view in views}) == 1):
         return None
     return "gelu tanh" if operation.argument("approximate") == "tanh" else "gelu"
 

@@ -8,8 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..tape.tape import Operation, View
-from ..tape.work import flops
+from ..tape.tape import Operation, Origin, View
 from .channels import are_rows
 from .flow import Flow, Position
 from .rule import KernelRule, call, kernel
@@ -19,28 +18,11 @@ _MOST_COLOURS = 4
 
 
 @kernel("result")
-def copy_patches(images: Tensor, result: Tensor) -> None:
-    """`result` is [images, rows of patches, columns of patches, height, width, colours]."""
-    height, width = result.shape[3:5]
-    result.copy_(images.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 4, 5, 1))
-
-
-@kernel("result")
-def patch_convolution(patches: Tensor, weight: Tensor, result: Tensor) -> None:
-    torch.mm(patches.flatten(3).flatten(0, 2), _channels_last(weight).flatten(1).t(), out=_pixels(result))
-
-
-@kernel("result")
-def patch_weight_gradient(patches: Tensor, gradient: Tensor, result: Tensor) -> None:
-    torch.mm(_pixels(gradient).t(), patches.flatten(3).flatten(0, 2), out=_channels_last(result).view(len(result), -1))
-
-
-def _channels_last(tensor: Tensor) -> Tensor:
-    return tensor.permute(0, 2, 3, 1)
-
-
-def _pixels(images: Tensor) -> Tensor:
-    return _channels_last(images).view(-1, images.shape[1])
+def copy_patches(images: Tensor, window: tuple[int, int], result: Tensor) -> None:
+    """`result` has a row for each patch, which is channels-last as the weight's rows are."""
+    height, width = window
+    patches = images.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 4, 5, 1)
+    result.view(patches.shape).copy_(patches)
 
 
 def _covers(operation: Operation, *channels_last: View | None) -> bool:
@@ -54,22 +36,34 @@ def _covers(operation: Operation, *channels_last: View | None) -> bool:
 
 def _patches(flow: Flow, at: Position, output: View) -> tuple[View, list[Operation]]:
     """And the operation that makes them, unless the forward pass has already."""
-    images = flow[at].argument("input")
-    sizes = images.sizes[0], *output.sizes[2:], *flow[at].argument("weight").sizes[2:], images.sizes[1]
+    images, weight = flow[at].argument("input"), flow[at].argument("weight")
     for known in flow.earlier_calls(copy_patches, images, at):
-        if known.args[-1].sizes == sizes:
+        if known.argument("window") == weight.sizes[2:]:
             return known.args[-1], []
-    result = flow.new_view(sizes, torch.empty(sizes, device="meta").stride(), images.dtype)
-    return result, [call(copy_patches, flow[at].origin, [result], images=images, result=result)]
+    depth = weight.count // weight.sizes[0]
+    result = flow.new_view((output.count // output.sizes[1], depth), (depth, 1), images.dtype)
+    return result, [
+        call(copy_patches, flow[at].origin, [result], images=images, window=weight.sizes[2:], result=result)
+    ]
+
+
+def _matrix(view: View, columns: int, *, transposed: bool = False) -> View:
+    sizes, strides, order = (view.count // columns, columns), (columns, 1), -1 if transposed else 1
+    return replace(view, sizes=sizes[::order], strides=strides[::order])
+
+
+def _product(left: View, right: View, result: View, origin: Origin) -> Operation:
+    return Operation(_aten.mm.default, (left, right), {}, (_matrix(result, right.sizes[1]),), (result.buffer,), origin)
 
 
 def _forward(flow: Flow, at: Position) -> None:
     whole, result = flow[at], flow[at].results[0]
-    if whole.operator == _aten.convolution.default and not whole.argument("bias") and result and _covers(whole, result):
+    if whole.operator != _aten.convolution.default or whole.argument("bias"):
+        return
+    if result and _covers(whole, result, weight := whole.argument("weight")):
         patches, copying = _patches(flow, at, result)
-        arguments = {"patches": patches, "weight": whole.argument("weight"), "result": result}
-        own = call(replace(patch_convolution, flops=flops(whole)), whole.origin, [result], **arguments)
-        flow.merge([at], at, *copying, own)
+        filters = _matrix(weight, patches.sizes[1], transposed=True)
+        flow.merge([at], at, *copying, _product(patches, filters, result, whole.origin))
 
 
 def _backward(flow: Flow, at: Position) -> None:
@@ -78,9 +72,8 @@ def _backward(flow: Flow, at: Position) -> None:
         return
     if (result := whole.results[1]) and _covers(whole, gradient := whole.args[0], result):
         patches, copying = _patches(flow, at, gradient)
-        arguments = {"patches": patches, "gradient": gradient, "result": result}
-        own = call(replace(patch_weight_gradient, flops=flops(whole)), whole.origin, [result], **arguments)
-        flow.merge([at], at, *copying, own)
+        pixels = _matrix(gradient, gradient.sizes[1], transposed=True)
+        flow.merge([at], at, *copying, _product(pixels, patches, result, whole.origin))
 
 
 RULES = (KernelRule({"convolution"}, _forward), KernelRule({"convolution_backward"}, _backward))

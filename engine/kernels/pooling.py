@@ -140,7 +140,7 @@ def _launch(kernel: str, source: Tensor, result: Tensor, winners: Tensor | None,
     pixels, (size, stride, padding, padded) = result.numel() // channels, window
     if kernel == "pool_backward":  # It counts cells of the stride's size.
         pixels = len(result) * math.prod(math.ceil((side + padding % stride) / stride) for side in result.shape[2:])
-    tiling = tiling_for("pooling" if kernel == "pool" else "pooling backward", pixels)
+    tiling = tiling_for("pooling" if kernel == "pool" else "pooling backward")
     tile = tiling.values // tiling.channels, tiling.channels
     programs = math.ceil(pixels / tile[0]) * math.ceil(channels / tile[1])
     getattr(pooling_triton, kernel)[(programs,)](

@@ -46,23 +46,39 @@ class Tiling:
         return ", ".join(words)
 
 
-# For up to so many rows; each further entry is more to compile. These follow from each kernel's registers, and no sweep
-# has confirmed them. Programs should all fit on the SMs at once, or be so many that the last wave is short.
+# For up to such a size; each further entry is more to compile. BatchNorm's, GELU's, cross-entropy's and the depthwise
+# ones are the best of a sweep on an H200. The rest follow from each kernel's registers: programs should all fit on the
+# SMs at once, or be so many that the last wave is short.
 _CHOSEN: dict[Work, dict[float, Tiling]] = {
-    "norm": {math.inf: Tiling(2048, 4, 32, 4, 32, 3)},
-    "norm backward": {math.inf: Tiling(2048, 4, 32, 4, 32, 3)},
+    "norm": {
+        2**21: Tiling(2048, 8, 32, 1, 1, 2),
+        2**23: Tiling(2048, 4, 32, 4, 4, 3),
+        math.inf: Tiling(4096, 8, 32, 4, 32, 3),
+    },
+    "norm backward": {
+        2**21: Tiling(2048, 4, 32, 2, 2, 2),
+        2**23: Tiling(2048, 4, 32, 4, 4, 3),
+        math.inf: Tiling(2048, 4, 64, 4, 32, 3),
+    },
     "stem": {math.inf: Tiling(16384, 4, applying=2)},
     "stem backward": {math.inf: Tiling(16384, 4, summing=2)},
     "sum": {math.inf: Tiling(2048, 4, 32, applying=16)},
     "bias gradient": {math.inf: Tiling(2048, 4, 32, summing=4)},
     "pooling": {math.inf: Tiling(1024, 4, 64)},
     "pooling backward": {math.inf: Tiling(1024, 4, 64)},
-    "depthwise": {math.inf: Tiling(512, 4, 32, pixels=8)},
-    "depthwise backward": {math.inf: Tiling(512, 4, 32, pixels=8)},
-    "depthwise weight gradient": {math.inf: Tiling(256, 4, 32, summing=3, pixels=8)},
-    "gelu": {math.inf: Tiling(2048, 4, 128, applying=32)},
-    "gelu backward": {math.inf: Tiling(2048, 4, 128, summing=8)},
-    "layer norm backward": {math.inf: Tiling(2048, 8, summing=2)},
+    "depthwise": {
+        3: Tiling(512, 4, 32, pixels=16),
+        5: Tiling(256, 4, 32, pixels=16),
+        math.inf: Tiling(512, 4, 32, pixels=16),
+    },
+    "depthwise backward": {math.inf: Tiling(512, 4, 32, pixels=16)},
+    "depthwise weight gradient": {
+        3: Tiling(256, 4, 32, summing=4, pixels=8),
+        math.inf: Tiling(256, 4, 32, summing=2, pixels=8),
+    },
+    "gelu": {math.inf: Tiling(2048, 8, 128, applying=8)},
+    "gelu backward": {math.inf: Tiling(2048, 4, 64, summing=8)},
+    "layer norm backward": {math.inf: Tiling(512, 4, 128, summing=4)},
     "cross-entropy": {math.inf: Tiling(2048, 4)},
     "update": {math.inf: Tiling(1024, 4)},
     "cast": {math.inf: Tiling(4096, 4)},
@@ -72,7 +88,7 @@ _forced: ContextVar[Tiling | None] = ContextVar("forced", default=None)
 
 
 def tiling_for(work: Work, size: int = 0) -> Tiling:
-    """`size` counts rows; for a depthwise convolution it is the window's side, and for cross-entropy the classes."""
+    """`size` counts a tensor's values. For a depthwise convolution it is the window's side."""
     return _forced.get() or next(tiling for most, tiling in _CHOSEN[work].items() if size <= most)
 
 
@@ -95,8 +111,7 @@ def candidates(work: Work, size: int) -> list[Tiling]:
     if work in ("depthwise", "depthwise backward", "depthwise weight gradient"):
         return _depthwise_candidates(work, size)
     if work == "layer norm backward":
-        plain = ((1024, 4), (2048, 4), (2048, 8), (4096, 8), (4096, 16))
-        return [Tiling(*tile, summing=count) for tile in plain for count in (1, 2, 3, 4, 6)]
+        return [Tiling(128 * warps, warps, 128, count / warps) for warps in (2, 4, 8) for count in (8, 16, 24, 32)]
     widths = (64, 128) if work in ("gelu", "gelu backward") else (32, 64)
     shapes = [(*tile, width) for tile in ((1024, 4), (2048, 4), (2048, 8), (4096, 8)) for width in widths]
     if work in ("pooling", "pooling backward"):
@@ -105,7 +120,7 @@ def candidates(work: Work, size: int) -> list[Tiling]:
         return [Tiling(*shape, count, count) for shape in shapes for count in (2, 4, 8, 16, 32)]
     launches = ((1, 1, 2), (1, 4, 2), (2, 2, 2), (4, 4, 2), (2, 2, 3), (2, 32, 3), (4, 4, 3), (4, 32, 3), (8, 8, 3))
     alone = [Tiling(values, warps, width) for values, warps, width in ((4096, 8, 8), (8192, 16, 8), (8192, 16, 16))]
-    return [Tiling(*shape, *launch) for shape in shapes for launch in launches] + alone * (size <= 2**13)
+    return [Tiling(*shape, *launch) for shape in shapes for launch in launches] + alone * (size <= 2**22)
 
 
 def _depthwise_candidates(work: Work, window: int) -> list[Tiling]:

@@ -38,7 +38,7 @@ def sgd_update(
     rate: float | Tensor,
     settings: Mapping[str, Any],
 ) -> None:
-    """A gradient that is not yet fp32 is also written to its place in `cast`."""
+    """A gradient that is not yet fp32 is also written to its place in `cast`, if it has one."""
     from . import updates_triton
 
     grid, arguments = _update_arguments(weights, gradients, cast, rate)
@@ -108,13 +108,14 @@ def _update_arguments(
     weights: list[Tensor], gradients: list[Tensor], cast: list[Tensor | None], rate: float | Tensor
 ) -> tuple[tuple[int], dict[str, Any]]:
     grid, arguments = _places(weights, tiling_for("update"))
-    pairs = list(zip(gradients, cast, strict=True))
-    unread = next((one for one, wide in pairs if wide is not None), weights[0].new_empty(8, dtype=torch.bfloat16))
+    unread = next((one for one in gradients if one.dtype in _NARROW), weights[0].new_empty(8, dtype=torch.bfloat16))
+    tensors = list(zip(weights, gradients, cast, strict=True))
+    stored = [weight if wide is None else wide for weight, _, wide in tensors]  # The weight only fills the place.
     arguments |= {
         "weights": _filled(weights),
-        "exact": _filled([one if wide is None else wide for one, wide in pairs]),
-        "rounded": _filled([unread if wide is None else one for one, wide in pairs]),
-        "casts": _filled([steady(wide is not None) for wide in cast]),
+        "exact": _filled([wide if one.dtype in _NARROW else one for one, wide in zip(gradients, stored, strict=True)]),
+        "rounded": _filled([one if one.dtype in _NARROW else unread for one in gradients]),
+        "casts": _filled([steady((one.dtype in _NARROW) + (wide is not None)) for _, one, wide in tensors]),
     }
     rates = {"rate_at": rate, "rate": 0.0} if isinstance(rate, Tensor) else {"rate_at": None, "rate": float(rate)}
     return grid, arguments | rates | {"enable_fp_fusion": False}

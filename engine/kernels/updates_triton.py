@@ -30,11 +30,17 @@ def _locate(first_blocks: tl.tuple, counts: tl.tuple, BLOCK: tl.constexpr) -> tu
 
 
 @triton.jit
-def _gradient(exact: tl.tensor, rounded: tl.tensor, is_cast: tl.tensor, at: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """Of the two loads, each program makes one. Neither branches, so both start together with the weights'."""
+def _gradient(exact: tl.tensor, rounded: tl.tensor, cast: tl.tensor, at: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """Of the two loads, each program makes one. Neither branches, so both start together with the weights'.
+
+    `cast` is 0 for a gradient in fp32, 1 for a narrow one, and 2 for one whose fp32 copy is stored.
+    """
+    is_cast = cast > 0
     in_fours = tl.max_contiguous(rounded + at, 4)  # In eights, threads would have to exchange what they loaded.
     wide, narrow = tl.load(exact + at, inside & ~is_cast), tl.load(in_fours, inside & is_cast)
-    return tl.where(is_cast, narrow.to(tl.float32), wide)
+    gradient = tl.where(is_cast, narrow.to(tl.float32), wide)
+    tl.store(exact + at, gradient, inside & (cast > 1))
+    return gradient
 
 
 @triton.jit
@@ -42,7 +48,7 @@ def _sgd(
     tensors: tl.tuple,
     at: tl.tensor,
     inside: tl.tensor,
-    is_cast: tl.tensor,
+    cast: tl.tensor,
     settings: tl.tuple,
     DECAYS: tl.constexpr,
     MOMENTUM: tl.constexpr,
@@ -53,8 +59,7 @@ def _sgd(
     weight = tl.load(weights + at, inside)
     if MOMENTUM:
         velocity = tl.load(velocities + at, inside)
-    gradient = _gradient(exact, rounded, is_cast, at, inside)
-    tl.store(exact + at, gradient, inside & is_cast)
+    gradient = _gradient(exact, rounded, cast, at, inside)
     if DECAYS:
         gradient = tl.fma(weight, decay, gradient)
     step = gradient
@@ -91,11 +96,11 @@ def multi_tensor_sgd(
     if LIVE:
         decay, momentum = tl.load(rate_at + 1), tl.load(rate_at + 2)
     tensors = _picked(weights, slot), _picked(exact, slot), _picked(rounded, slot), _picked(velocities, slot)
-    settings, is_cast, index = (rate, decay, momentum, dampening), _picked(casts, slot) != 0, tl.arange(0, BLOCK)
+    settings, cast, index = (rate, decay, momentum, dampening), _picked(casts, slot) // 16, tl.arange(0, BLOCK)
     if left >= BLOCK:  # Only with a mask that is the same throughout does Triton move 16 bytes at once.
-        _sgd(tensors, start + index, index >= 0, is_cast, settings, DECAYS, MOMENTUM, NESTEROV)
+        _sgd(tensors, start + index, index >= 0, cast, settings, DECAYS, MOMENTUM, NESTEROV)
     else:
-        _sgd(tensors, start + index, index < left, is_cast, settings, DECAYS, MOMENTUM, NESTEROV)
+        _sgd(tensors, start + index, index < left, cast, settings, DECAYS, MOMENTUM, NESTEROV)
 
 
 @triton.jit
@@ -103,7 +108,7 @@ def _adam(
     tensors: tl.tuple,
     at: tl.tensor,
     inside: tl.tensor,
-    is_cast: tl.tensor,
+    cast: tl.tensor,
     settings: tl.tuple,
     row: tl.tensor,
     DECAYS: tl.constexpr,
@@ -117,8 +122,7 @@ def _adam(
         tl.load(averages + at, inside),
         tl.load(squares + at, inside),
     )
-    gradient = _gradient(exact, rounded, is_cast, at, inside)
-    tl.store(exact + at, gradient, inside & is_cast)
+    gradient = _gradient(exact, rounded, cast, at, inside)
     if DECAYS:
         if COUPLED:
             gradient = tl.fma(weight, decay, gradient)
@@ -180,11 +184,11 @@ def multi_tensor_adam(
         _picked(squares, slot),
     )
     settings = rate, decay, beta1, beta2, epsilon, tl.load(powers1 + slot), tl.load(powers2 + slot)
-    is_cast, index = _picked(casts, slot) != 0, tl.arange(0, BLOCK)
+    cast, index = _picked(casts, slot) // 16, tl.arange(0, BLOCK)
     if left >= BLOCK:
-        _adam(tensors, start + index, index >= 0, is_cast, settings, rate_at, DECAYS, COUPLED, FOREACH)
+        _adam(tensors, start + index, index >= 0, cast, settings, rate_at, DECAYS, COUPLED, FOREACH)
     else:
-        _adam(tensors, start + index, index < left, is_cast, settings, rate_at, DECAYS, COUPLED, FOREACH)
+        _adam(tensors, start + index, index < left, cast, settings, rate_at, DECAYS, COUPLED, FOREACH)
 
 
 @triton.jit

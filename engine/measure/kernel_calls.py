@@ -54,12 +54,7 @@ class KernelCall:
     @property
     def size(self) -> int:
         """What its tiling is chosen by."""
-        if window := next((one for one in self.args if isinstance(one, Window)), None):
-            return window.size
-        if self.work == "cross-entropy":
-            return self.sizes[-1]
-        by_rows = self.work in ("gelu", "gelu backward", "layer norm backward")
-        return math.prod(self.sizes) // self.sizes[-1 if by_rows else 1] if len(self.sizes) > 1 else 0
+        return next((one.size for one in self.args if isinstance(one, Window)), math.prod(self.sizes))
 
     def tensors(self, device: torch.device) -> list[dict[int, torch.UntypedStorage]]:
         """Random buffers for each of several calls. A small call then finds its data in L2, as it does in a step."""

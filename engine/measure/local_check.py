@@ -125,7 +125,7 @@ class LocalCheck:
             if not (keys := self._by_shape.get(view.sizes)):
                 return
             gaps = (torch.stack([self._probes[key].sketch for key in keys]) - _sketch(tensor)).norm(dim=1)
-            errors = {keys[at]: self._error(keys[at], tensor) for at in gaps.argsort()[:_CANDIDATES].tolist()}
+            errors = self._errors([keys[at] for at in gaps.argsort()[:_CANDIDATES].tolist()], tensor)
             key = min(errors, key=errors.__getitem__)
             if errors[key] < _UNRELATED:
                 readings.append(_Reading(key, errors[key], view.count, view.buffer, position))  # ②
@@ -153,7 +153,7 @@ class LocalCheck:
 
         def compare(key: Key, tensor: Tensor, *_: object) -> None:
             if key in matched:
-                errors[key] = self._error(key, tensor)
+                errors.update(self._errors([key], tensor))
                 tensor.copy_(self._probes[key].value)
                 if at_probes:
                     nudge(tensor)
@@ -171,10 +171,11 @@ class LocalCheck:
         tf32 = self._step.precision == "fp32" and self._step.device.type == "cuda"
         return ROUNDING.get((tensor.dtype, "cuda" if tf32 else "cpu"), 0.0)
 
-    def _error(self, key: Key, tensor: Tensor) -> float:
-        probe = self._probes[key]
-        error = _norm(minus(tensor.float(), probe.value.to(tensor.device))) / (probe.norm or 1e-30)
-        return error if math.isfinite(error) else math.inf
+    def _errors(self, keys: list[Key], tensor: Tensor) -> dict[Key, float]:
+        gaps = (minus(tensor.float(), self._probes[key].value.to(tensor.device)) for key in keys)
+        norms = torch.stack([torch.linalg.vector_norm(gap, dtype=torch.float64) for gap in gaps]).tolist()
+        errors = {key: norm / (self._probes[key].norm or 1e-30) for key, norm in zip(keys, norms, strict=True)}
+        return {key: error if math.isfinite(error) else math.inf for key, error in errors.items()}
 
     def _result_errors(self, outcome: Tensors) -> dict[Key, float]:
         return {

@@ -7,6 +7,7 @@ import torch
 from ..device.readiness import compute_capability
 from ..kernels import registry
 from ..kernels.flow import Flow
+from ..kernels.narrow_gradients import with_narrow_gradients
 from ..kernels.pooling import require_triton
 from ..kernels.rule import KernelRule, apply_rules
 from ..tape.tape import Tape
@@ -33,7 +34,8 @@ def use_own_kernels(tape: Tape) -> Tape:
 
 @rewrite(changes_rounding=True)
 def use_own_updates(tape: Tape) -> Tape:
-    return _applied(registry.UPDATES, tape, correct_faults=False)
+    own = _applied(registry.UPDATES, tape, correct_faults=False)
+    return with_narrow_gradients(own) if tape.drops_gradients else own
 
 
 def covers(device: torch.device) -> bool:

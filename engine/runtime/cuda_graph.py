@@ -12,7 +12,7 @@ from torch import Tensor
 from ..errors import TapeError, UnavailableError, first_line
 from ..planning.plan import Plan
 from ..tape.tape import Routine, Tape, View, map_leaves, tensor_over
-from ..tape.work import CONVOLUTIONS
+from ..tape.work import CONVOLUTIONS, MATRIX_PRODUCTS
 from .buffers import Buffers
 from .executor import Executor, LaunchHook
 from .sm_partitions import partitioned_stream
@@ -35,6 +35,8 @@ class CudaGraphExecutor(Executor):
                 self._graph.register_generator_state(generator)
         if torch.backends.cudnn.benchmark:
             _let_cudnn_choose(tape)
+        if any(operation.kind in MATRIX_PRODUCTS for operation in tape.operations):
+            torch.cuda.current_blas_handle()  # type: ignore[no-untyped-call]  # A thread cannot make its first in a capture.
         torch.cuda.synchronize(tape.device)
         with torch.cuda.stream(origin), _explaining_partitions(plan):
             self._graph.capture_begin(pool=pool, capture_error_mode="thread_local")

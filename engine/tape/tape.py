@@ -199,6 +199,7 @@ class Tape:
     exact: "Tape | None" = None  # If its kernels round otherwise than eager's, the last tape whose kernels did not.
     rewrites: tuple[str, ...] = ()  # The names of those that made it, in order.
     generators: tuple[torch.Generator, ...] = ()  # Those that it draws from, besides PyTorch's default ones.
+    drops_gradients: bool = False  # Its gradients are outputs for the check alone, so they need not be in fp32.
 
     @property
     def kept(self) -> set[int]:

@@ -123,7 +123,7 @@ class Trainer(Step):
         self._require_rows(fragments)
         cut = f"The network fails on a batch cut into {fragments} fragments"
         with blaming_user(cut if fragments > 1 else "The step fails"):
-            return super().record(fragments)
+            return replace(super().record(fragments), drops_gradients=True)
 
     def passes(self, fragments: int) -> list[Pass]:
         def one(turn: Turn) -> list[Tensor | None]:
@@ -164,7 +164,7 @@ class Trainer(Step):
     def update_with(self, outputs: Tensors) -> bool:
         for name, parameter in self.parameters.items():
             gradient = outputs.get(Key("gradient", name))
-            parameter.grad = None if gradient is None else self._scale.scaled(gradient)
+            parameter.grad = None if gradient is None else self._scale.scaled(gradient.to(parameter.dtype))
         for turn in self.turns:
             self._scale.step(turn.optimizer)
         self._scale.adjust()

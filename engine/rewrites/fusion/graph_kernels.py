@@ -16,10 +16,11 @@ from ...kernels.flow import Flow, Position
 from ...kernels.rule import apply_rules
 from ...kernels.updates import is_plain_cast
 from ...runs.run import TOP_LEVEL
-from ...tape.tape import Key, Operation, Origin, Tape, View, flatten_results, map_leaves
+from ...tape.tape import Key, Operation, Origin, Tape, View, flatten_results, leaves, map_leaves
 from .withheld import withhold
 
 _NOWHERE = Origin(TOP_LEVEL, "forward")
+_SMALL_TABLE = 2**20
 
 
 def use_own_kernels(graph: fx.Graph, origins: dict[str, Origin], device: torch.device) -> None:
@@ -27,7 +28,8 @@ def use_own_kernels(graph: fx.Graph, origins: dict[str, Origin], device: torch.d
     description = _Description(graph, origins, device)
     flow = Flow(description.tape)
     apply_rules(registry.BESIDE_INDUCTOR, flow, correct_faults=True)
-    later = set(_for_rules_on_the_tape(flow))
+    on_host = {at for at, node in enumerate(description.operation_nodes) if not _is_on(node, device)}
+    later = {at for at in _kept_from_inductor(flow) if at[0] not in on_host}
     kept: set[int] = set()
     new: dict[int, list[Operation]] = defaultdict(list)
     for at in flow.positions():
@@ -39,8 +41,8 @@ def use_own_kernels(graph: fx.Graph, origins: dict[str, Origin], device: torch.d
     _Editor(graph, description.views, origins, device).apply(edits)
 
 
-def _for_rules_on_the_tape(flow: Flow) -> Iterator[Position]:
-    """Casts that the update takes in, and concatenations that need no copy. Inductor must leave them as they are."""
+def _kept_from_inductor(flow: Flow) -> Iterator[Position]:
+    """What Inductor must leave as it is, such as casts that the update takes in, or a concatenation with no copy."""
     joined: set[View | None] = set()
     for at in flow.positions():
         operation = flow[at]
@@ -51,6 +53,8 @@ def _for_rules_on_the_tape(flow: Flow) -> Iterator[Position]:
             stored = len(gradient.sizes) > 1 or (maker and flow.kind(maker) is None)
             if stored and flow.outlives_step(gradient) and flow.users(gradient) == [at]:
                 yield at
+        elif flow.kind(at) in ("sin", "cos") and operation.args[0].count <= _SMALL_TABLE:
+            yield at  # A table of rotary positions, which Inductor would work out anew for each head of each layer.
         elif operation.operator == torch.ops.aten.cat.default and any(
             piece in joined or can_be_written_in_place(flow, piece, at) for piece in operation.args[0]
         ):
@@ -113,6 +117,10 @@ class _Description:
         if isinstance(argument, list | tuple):
             return (tuple if isinstance(argument, tuple) else list)(map(self._described, argument))
         return self.views.get(argument) if isinstance(argument, fx.Node) else argument
+
+
+def _is_on(node: fx.Node, device: torch.device) -> bool:
+    return all(value.device.type == device.type for value in leaves(node.meta.get("val"), Tensor))
 
 
 def _is_view(node: fx.Node) -> bool:

@@ -7,9 +7,10 @@ import torch
 from torch import fx
 
 from ...device.torch_private import Operator, declared_writes, parameter_names
-from ...tape.tape import leaves
+from ...tape.tape import Origin, leaves
 
 _aten = torch.ops.aten
+_FEW_ROWS = 4
 
 
 def read_back_from_concatenations(graph: fx.Graph) -> None:
@@ -37,6 +38,28 @@ def read_back_from_concatenations(graph: fx.Graph) -> None:
                 for user in later:
                     user.replace_input_with(piece, own)
             start += length
+
+
+def sum_into_small_tables(graph: fx.Graph, origins: dict[str, Origin]) -> None:
+    """An embedding's gradient is scattered by atomic adds, which queue up if the table has only a few rows."""
+    for node in graph.find_nodes(op="call_function", target=_aten.embedding_dense_backward.default):
+        gradient, indices, rows, padding, by_frequency = node.args
+        if rows > _FEW_ROWS or padding >= 0 or by_frequency:
+            continue
+
+        def add(operator: Operator, *args: Any, scatter: fx.Node = node, **kwargs: Any) -> fx.Node:
+            with graph.inserting_before(scatter):
+                origins[(new := graph.call_function(operator, args, kwargs)).name] = origins[scatter.name]
+            return new
+
+        table = node.meta["val"]
+        values, chosen = (
+            add(_aten.reshape.default, gradient, [-1, 1, table.shape[1]]),
+            add(_aten.reshape.default, indices, [-1, 1, 1]),
+        )
+        numbers = add(_aten.view.default, add(_aten.arange.default, rows, device=table.device), [1, rows, 1])
+        masked = add(_aten.where.ScalarOther, add(_aten.eq.Tensor, chosen, numbers), values, 0)
+        node.target, node.args = _aten.sum.dim_IntList, (masked, [0])
 
 
 def _named(node: fx.Node) -> dict[str, Any]:

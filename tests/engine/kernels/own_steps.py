@@ -5,6 +5,7 @@ Run as a program, with TRITON_INTERPRET=1, it checks the kernels on the CPU.
 
 import copy
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
@@ -18,7 +19,7 @@ from lanework.engine.planning.placement import around_critical_path
 from lanework.engine.recording.origins import OriginTracker
 from lanework.engine.recording.recorder import record_once
 from lanework.engine.rewrites import own_kernels
-from lanework.engine.rewrites.fusion import graph_kernels
+from lanework.engine.rewrites.fusion import graph_kernels, graph_rewrites
 from lanework.engine.rewrites.fusion.fx_graph import graph_of
 from lanework.engine.runtime.launcher import start_executor
 from lanework.engine.tape.effects import operation_graph
@@ -74,7 +75,7 @@ def transformer(width=12, classes=21):
 
     def forward(m, images):
         x = m.entry_norm(m.entry(images.permute(0, 2, 3, 1).flatten(1, 2)).float()).to(torch.half)
-        x = x.float() * m.scale
+        x = x.float() * m.scale.cos() + m.kinds(torch.arange(x.shape[1], device=x.device) % 2)
         x = x + m.down(nn.functional.gelu(m.up(m.before(x))))
         x = m.after(x + m.mix(x))
         x = x + m.query(x) * nn.functional.gelu(m.key(x), approximate="tanh")
@@ -84,7 +85,7 @@ def transformer(width=12, classes=21):
     layers = {name: nn.Linear(width, width) for name in ("mix", "query", "key")}
     layers |= {name: nn.LayerNorm(width) for name in ("entry_norm", "before", "after")}
     layers |= {"up": nn.Linear(width, 2 * width), "down": nn.Linear(2 * width, width), "out": nn.Linear(width, classes)}
-    model = Net(forward, entry=nn.Linear(4, width), **layers)
+    model = Net(forward, entry=nn.Linear(4, width), kinds=nn.Embedding(3, width), **layers)
     model.scale = nn.Parameter(torch.ones(width))
     for norm in (model.entry_norm, model.before, model.after):
         nn.init.normal_(norm.weight, 1, 0.3)
@@ -97,6 +98,7 @@ def through_fx(step):
     with tracker.following():
         graph = graph_of(step.passes, tracker, step.images.device)
     graph_kernels.use_own_kernels(graph.module.graph, graph.origins, step.images.device)
+    graph_rewrites.sum_into_small_tables(graph.module.graph, graph.origins)
     graph.module.recompile()
     return partial(graph.module, *graph.inputs)
 
@@ -128,8 +130,8 @@ class TinyStep:
     def state(self):
         return self.model.state_dict(), list(self.optimizer.state.values())
 
-    def rewritten(self, *rewrites):
-        tape = record_once(self.run, self.model, [self.images]).tape
+    def rewritten(self, *rewrites, **facts):
+        tape = replace(record_once(self.run, self.model, [self.images]).tape, **facts)
         for rewrite in rewrites or (own_kernels.use_own_kernels, own_kernels.use_own_updates):
             verify(tape := rewrite(tape))
         return tape
@@ -171,7 +173,7 @@ def check_in_interpreter():
             step.assert_replays(step.rewritten(own_kernels.use_own_kernels), steps=1, rtol=1e-2, atol=1e-3)
         for build, size, kind in (
             *((partial(depthwise, *window), (2, 4, 6, 7), "depthwise_input_gradient") for window in windows),
-            (patches, (2, 3, 19, 7), "patch_weight_gradient"),
+            (patches, (2, 3, 19, 7), "mm"),
             (transformer, (2, 4, 5, 3), "layer_norm_backward"),
         ):
             with tiled_by(Tiling(128, 1, 8, 1, 1, pixels=3)):
@@ -179,6 +181,8 @@ def check_in_interpreter():
                 tape = step.rewritten(own_kernels.use_own_kernels)
                 assert any(operation.kind == kind for operation in tape.operations)
                 step.assert_replays(tape, steps=1, rtol=1e-2, atol=2e-4)
+        with tiled_by(Tiling(128, 1, 8, 1, 1)):
+            step.assert_replays(step.rewritten(own_kernels.use_own_updates, drops_gradients=True), 1, check_dtype=False)
         compiled = through_fx(step)
         with torch.no_grad():
             fused = compiled()

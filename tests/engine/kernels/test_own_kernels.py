@@ -23,6 +23,7 @@ from lanework.engine.rewrites import own_kernels
 from lanework.engine.schedules.recipe import Options, recipe_for
 from lanework.engine.spec.schedules import ScheduleSpec
 from lanework.engine.tape.effects import normalises_over_batch, operation_graph
+from lanework.engine.tape.tape import Key
 from tests.engine.kernels.own_steps import (
     TinyStep,
     branching,
@@ -173,6 +174,13 @@ def test_other_updates_stay_with_pytorch(options):
         assert sum(op.kind.startswith("_fused") for op in TinyStep(residual, **options).rewritten().operations) == 1
 
 
+@pytest.mark.parametrize("drops_gradients", [False, True])
+def test_a_gradient_is_stored_in_fp32_unless_only_the_check_reads_it(drops_gradients):
+    with pretending_a_gpu():
+        tape = TinyStep(residual, dtype=torch.bfloat16, momentum=0.9).rewritten(drops_gradients=drops_gradients)
+    assert tape.outputs[Key("gradient", "last.weight")].dtype == (torch.bfloat16 if drops_gradients else torch.float32)
+
+
 def test_an_update_that_misses_one_of_pytorch_s_bits_stays_out(monkeypatch):
     def one_bit_off(weights, gradients, cast, velocities, rate, settings):
         torch.ops.aten._fused_sgd_(weights, gradients, velocities, **settings)
@@ -300,7 +308,7 @@ def test_depthwise_convolutions_are_pytorch_s_within_rounding(window):
 @pytest.mark.parametrize(
     ("build", "size", "kind"),
     [
-        (patches, (3, 3, 40, 20), "patch_weight_gradient"),
+        (patches, (3, 3, 40, 20), "mm"),
         (transformer, (2, 4, 5, 3), "layer_norm_backward"),
         (partial(transformer, 776, 5000), (3, 4, 31, 17), "cross_entropy_backward"),
         (partial(transformer, 4096, 2049), (1, 4, 5, 3), "fast_gelu_backward"),
