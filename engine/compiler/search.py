@@ -32,7 +32,7 @@ from ..tape.tape import Tape
 from ..tape.work import CONVOLUTIONS
 from .compiled_step import CompiledStep
 
-BUDGET_S, FUSED_BUDGET_S = 5.0, 15.0  # The second is for Lanework's own kernels too.
+BUDGET_S, OWN_KERNELS_BUDGET_S, FUSED_BUDGET_S = 5.0, 10.0, 15.0
 MEMORY_OVER_SERIAL, FREE_MEMORY_MIB = 1.25, 512  # A candidate may use the larger of the two.
 _WORTH_KEEPING = 1.005
 _BLOCK_MS = 12.0
@@ -57,7 +57,8 @@ class Searcher:
     own_kernels: bool = False
 
     def choose(self) -> CompiledStep:
-        budget_s = self.options.budget_s or (FUSED_BUDGET_S if self._kernels else BUDGET_S)
+        usual_s = FUSED_BUDGET_S if self.options.fuse else OWN_KERNELS_BUDGET_S if self.own_kernels else BUDGET_S
+        budget_s = self.options.budget_s or usual_s
         path = home() / "cache" / f"auto-{self._key(budget_s)}.json"
         if ranks.count() == 1:  # Ranks must all search, or none.
             with suppress(OSError, ValidationError, LaneworkError):

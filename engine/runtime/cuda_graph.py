@@ -36,7 +36,7 @@ class CudaGraphExecutor(Executor):
         if torch.backends.cudnn.benchmark:
             _let_cudnn_choose(tape)
         if any(operation.kind in MATRIX_PRODUCTS for operation in tape.operations):
-            torch.cuda.current_blas_handle()  # type: ignore[no-untyped-call]  # A thread cannot make its first in a capture.
+            torch.cuda.current_blas_handle()  # A thread cannot make its first in a capture.
         torch.cuda.synchronize(tape.device)
         with torch.cuda.stream(origin), _explaining_partitions(plan):
             self._graph.capture_begin(pool=pool, capture_error_mode="thread_local")
