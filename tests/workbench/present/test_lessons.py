@@ -75,6 +75,11 @@ def about(value):
     return pytest.approx(value, rel=0.006)
 
 
+def ratio(first, second):
+    """Of two figures that are each given to three digits."""
+    return pytest.approx(first / second, rel=0.015)
+
+
 def labelled(chart):
     return dict(zip(chart[0]["x"], (float(text[:-1]) for text in chart[0]["text"]), strict=True))
 
@@ -86,7 +91,7 @@ def test_streams():
     forward = [bar for bar in parallel.bars if bar.phase == "forward"]
     branches = {(bar.layer, bar.lane) for bar in forward if bar.does == "convolution" and bar.layer != "stem"}
     assert len(branches) == len({lane for _, lane in branches}) == lesson.says("Going forward, # lanes") == 3
-    assert lesson.says("#×: # ms") == [about(serial.step_ms / parallel.step_ms), parallel.step_ms]
+    assert lesson.says("#×: # ms") == [ratio(serial.step_ms, parallel.step_ms), parallel.step_ms]
     timed = [bar for bar in parallel.bars if bar.alone]
     stretch = ms(timed) * 1e3 / sum(bar.alone for bar in timed)
     assert lesson.says("add up to #% more") == pytest.approx(100 * (stretch - 1), abs=0.6)
@@ -97,8 +102,8 @@ def test_the_factors_of_launch_overhead_multiply_to_its_total():
     lesson = page("Launch overhead")
     eager, serial, parallel = lesson.panels
     launch, overlap, total = map(lesson.says, ("already gains #×", "gains #× on top", "multiply to the #×"))
-    assert (launch, overlap) == (about(eager.step_ms / serial.step_ms), about(serial.step_ms / parallel.step_ms))
-    assert about(launch * overlap) == total == lesson.says("lanes: #× as fast")
+    assert (launch, overlap) == (ratio(eager.step_ms, serial.step_ms), ratio(serial.step_ms, parallel.step_ms))
+    assert ratio(launch, 1 / overlap) == total == lesson.says("lanes: #× as fast")
     assert lesson.says("its # kernels") == len(serial.bars)
     traced = overlap_of(eager.bars)
     assert lesson.says("sat idle #%") == round(100 * (1 - traced.busy_us / traced.span_us))
@@ -136,9 +141,9 @@ def test_pipelines_offer_and_draw_the_fastest_case():
     assert list(speedups) == ["1", "2", "4", "8"]
     fastest = max(speedups, key=speedups.get)
     assert lesson.right.split()[0] == fastest and lesson.says(f"{lesson.right}, at #×") == speedups[fastest]
-    assert one.step_ms < min(serial.step_ms, four.step_ms) and speedups["4"] == about(serial.step_ms / four.step_ms)
+    assert one.step_ms < min(serial.step_ms, four.step_ms) and speedups["4"] == ratio(serial.step_ms, four.step_ms)
     total, overlap, cost = map(lesson.says, ("reach only #×", "overlap gains #× there", "takes #× as long"))
-    assert total == speedups["8"] == pytest.approx(overlap / cost, abs=0.011)
+    assert total == speedups["8"] == ratio(overlap, cost)
     assert lesson.says("into # stages") == len(set(four.lanes) - {"unmatched"})
     assert [{bar.fragment for bar in panel.bars} - {None} for panel in (one, four)] == [{0}, {0, 1, 2, 3}]
     bubbles = lesson.says("idle #% of the time with one fragment, and #% with four")
@@ -162,7 +167,7 @@ def test_accumulation_pays_and_lets_in_as_many_micro_batches_as_it_says():
         serial.step_ms,
         piped.step_ms,
         len(set(piped.lanes) - {"unmatched"}),
-        about(serial.step_ms / piped.step_ms),
+        ratio(serial.step_ms, piped.step_ms),
     ]
     memory = lesson.says("peaks at # MiB against serial's # MiB")
     assert piped.step_ms < serial.step_ms and memory[0] > memory[1]
@@ -175,7 +180,7 @@ def test_a_larger_batch_keeps_the_graph_but_not_the_path():
     assert [(node.name, node.after) for node in small] == [(node.name, node.after) for node in large]
     assert lesson.says("the same # operations") == len(large) and "same critical path" not in lesson.text
     assert lesson.says("side by side gains #×") == speedups["8"]
-    assert lesson.says("#×. Overlap only") == speedups["128"] == about(serial.step_ms / parallel.step_ms)
+    assert lesson.says("#×. Overlap only") == speedups["128"] == ratio(serial.step_ms, parallel.step_ms)
     assert lesson.says("still run side by side #%") == round(100 * overlap_of(parallel.bars).share)
     assert speedups["128"] < speedups["8"] and lesson.right == "Less"
 
@@ -184,7 +189,7 @@ def test_utilization():
     lesson = page("Why utilization misleads")
     (serial, parallel), (before, after) = lesson.panels, [labelled([trace]) for trace in lesson.charts[0]]
     lanes = [name for name in parallel.lanes if name != "unmatched"]
-    assert lesson.says("#×, on # lanes") == [about(serial.step_ms / parallel.step_ms), len(lanes)]
+    assert lesson.says("#×, on # lanes") == [ratio(serial.step_ms, parallel.step_ms), len(lanes)]
     assert [lesson.says("shows #% GPU"), lesson.says("reads #% now")] == [before["utilization"], after["utilization"]]
     assert lesson.says("apart: #% and #%") == [before["SM activity"], after["SM activity"]]
     watts, joules = lesson.says("rose from # W to # W"), lesson.says("from # J to # J")
@@ -201,5 +206,5 @@ def test_a_transformer_overlaps_only_going_back():
     share, gradients = lesson.says("off the path: #% of the work, and #% of that")
     assert share == round(100 * ms(faint) / ms(alone.bars))
     assert gradients == round(100 * ms(bar for bar in faint if bar.does in ("mm", "sum")) / ms(faint))
-    assert lesson.says("#×. Going forward") == about(lesson.says("a step takes # ms") / parallel.step_ms)
+    assert lesson.says("#×. Going forward") == ratio(lesson.says("a step takes # ms"), parallel.step_ms)
     assert lesson.says("on # lanes") == len(parallel.lanes) and lesson.guesses(lesson.says("#×. Going forward"))

@@ -28,6 +28,8 @@ def open_stream(url, **headers):
 def test_by_default_the_server_listens_on_loopback_and_to_its_own_pages_only():
     with running_server({}) as url:
         assert get(url, "/").status == 200
+        tag = get(url, "/lanework/widgets.js").getheader("ETag")
+        assert [get(url, "/lanework/widgets.js", **{"If-None-Match": one}).status for one in (tag, "old")] == [304, 200]
         for origin in ("http://127.0.0.1:1", "http://localhost", "null"):
             with pytest.raises(InvalidStatus), open_stream(url, Origin=origin):
                 pass

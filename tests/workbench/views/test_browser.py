@@ -117,7 +117,7 @@ def test_a_kernel_shows_its_details_and_waits_and_a_row_lights_its_layer(page, u
         kernel.layer,
         "→",
         f"grid {kernel.grid[0]}×",
-        f"{kernel.duration_us / kernel.alone_us:.2f}×",
+        f"{kernel.duration_us / round(kernel.alone_us, 2):.2f}×",
         "(lane ",
     ):
         expect(page.locator(".lw-details")).to_contain_text(words)

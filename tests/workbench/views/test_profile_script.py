@@ -2,6 +2,8 @@ import sys
 
 from streamlit.testing.v1 import AppTest
 
+from lanework.engine import Settings
+from lanework.workbench.present.live_view import live_html
 from lanework.workbench.privacy import HOSTED_VARIABLE
 from lanework.workbench.views import progress
 
@@ -20,6 +22,12 @@ def test_the_page_starts_a_script_but_not_for_visitors(monkeypatch, tmp_path):
     app.toggle(key="script-fuse").set_value(True)
     app.button(key="profile-button").click().run()
     assert started == [(str(script), True, {"go_and_watch": True, "script_arguments": ("--name", "a b")})]
+    assert app.session_state["kept"]["script-line"].endswith("'a b'")
     monkeypatch.setenv(HOSTED_VARIABLE, "1")
     app.button(key="profile-button").click().run()
     assert len(started) == 1 and not app.text_input and "runs no scripts" in app.info[0].value
+
+
+def test_a_script_in_progress_claims_no_batch_of_the_sidebars():
+    pages = [live_html(Settings(network="train.py"), None, None, {}, {}, script=script) for script in (True, False)]
+    assert ["batch 32" in html for html in pages] == [False, True]
