@@ -65,11 +65,16 @@ class Program:
 
     @staticmethod
     def _run_segment(segment: Segment, executor: Executor, updates: Sequence[RecordedUpdate]) -> dict[View, Tensor]:
-        for update in updates:  # One at a time, since an optimizer may step twice.
+        """An optimizer may step twice, so each update counts before the next loads. The last counts after the launch."""
+        for update in updates:
             update.load()
-            update.count()
+            if update is not updates[-1]:
+                update.count()
         with bare(segment.tape.device):
-            return {segment.provides[key]: tensor for key, tensor in executor.run().items()}
+            outputs = executor.run()
+        if updates:
+            updates[-1].count()
+        return {segment.provides[key]: tensor for key, tensor in outputs.items()}
 
 
 def lasting_tensors(tape: Tape) -> dict[View, Tensor]:
