@@ -65,7 +65,7 @@ class Program:
 
     @staticmethod
     def _run_segment(segment: Segment, executor: Executor, updates: Sequence[RecordedUpdate]) -> dict[View, Tensor]:
-        """An optimizer may step twice, so each update counts before the next loads. The last counts after the launch."""
+        """An optimizer may step twice, so each update counts before the next loads. The last one can wait."""
         for update in updates:
             update.load()
             if update is not updates[-1]:
