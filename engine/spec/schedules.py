@@ -71,7 +71,7 @@ MODIFIERS = {
     FUSED: Part("modifiers:fused", "Inductor's fused kernels, for this schedule alone.", (), simulated=True),
     "own-pooling": Part("modifiers:own_pooling", "Lanework's kernels for channels-last pooling.",
         (Try(10),), needs_gpu=True, within_own_kernels=True, simulated=True),
-    OWN_KERNELS: Part("modifiers:own_kernels", "Lanework's kernels for BatchNorm, biases, pooling, casts and updates.",
+    OWN_KERNELS: Part("modifiers:own_kernels", "Lanework's kernels for norms, activations, pooling, updates and more.",
         (), needs_gpu=True, simulated=True),
     "bucketed-casts": Part("modifiers:bucketed_casts", "Weights, and their gradients, are cast many at a time.",
         (Try(30),), within_own_kernels=True, simulated=True),

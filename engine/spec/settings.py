@@ -91,7 +91,7 @@ class Settings(BaseModel):
         description="Run Inductor's fused kernels under each parallel schedule. The first compile takes minutes.",
     )
     budget: Annotated[float, Field(gt=0)] | None = Field(
-        default=None, description="Seconds that auto may search for. Default: 5, or 15 with +fused or +own-kernels."
+        default=None, description="Seconds that auto may search for. Default: 5; 10 with +own-kernels; 15 if fused."
     )
     precision: Precision = Field(
         default="fp32", description="fp32, or bf16 or fp16 autocast with channels-last images. fp16 scales its loss."

@@ -19,10 +19,7 @@ def read_back_from_concatenations(graph: fx.Graph) -> None:
     The concatenation is then its only reader, so Inductor writes it straight into its slice.
     """
     position = {node: index for index, node in enumerate(graph.nodes)}
-    last_write: dict[fx.Node, int] = {}
-    for node in graph.nodes:
-        for name in declared_writes(node.target) if isinstance(node.target, Operator) else ():
-            last_write.update((_base(written), position[node]) for written in leaves(_named(node).get(name), fx.Node))
+    last_write = _last_writes(graph)
     for joined in graph.find_nodes(op="call_function", target=_aten.cat.default):
         pieces, dimension = _named(joined)["tensors"], _named(joined).get("dim", 0)
         whole, start = joined.meta["val"], 0
@@ -60,6 +57,28 @@ def sum_into_small_tables(graph: fx.Graph, origins: dict[str, Origin]) -> None:
         numbers = add(_aten.view.default, add(_aten.arange.default, rows, device=table.device), [1, rows, 1])
         masked = add(_aten.where.ScalarOther, add(_aten.eq.Tensor, chosen, numbers), values, 0)
         node.target, node.args = _aten.sum.dim_IntList, (masked, [0])
+
+
+def cast_once(graph: fx.Graph) -> None:
+    """Autocast casts one input anew for each layer that reads it, such as attention's query, key and value."""
+    changed, first = _last_writes(graph), dict[tuple[fx.Node, str], fx.Node]()
+    outputs = {_base(node) for output in graph.find_nodes(op="output") for node in output.all_input_nodes}
+    for node in graph.find_nodes(op="call_function", target=_aten._to_copy.default):
+        if _base(node.args[0]) in changed or node in changed or node in outputs:
+            continue
+        if (earlier := first.setdefault((node.args[0], repr(node.kwargs)), node)) is not node:
+            node.replace_all_uses_with(earlier)
+            graph.erase_node(node)
+
+
+def _last_writes(graph: fx.Graph) -> dict[fx.Node, int]:
+    """For each node whose memory is changed in place, the position of the last that does so."""
+    return {
+        _base(written): position
+        for position, node in enumerate(graph.nodes)
+        for name in (declared_writes(node.target) if isinstance(node.target, Operator) else ())
+        for written in leaves(_named(node).get(name), fx.Node)
+    }
 
 
 def _named(node: fx.Node) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from lanework.engine.rewrites.fusion import fused_tape, graph_rewrites, withheld
 from lanework.engine.rewrites.fusion.allocations import allocate_late
 from lanework.engine.rewrites.fusion.fx_graph import graph_of
 from lanework.engine.rewrites.fusion.graph_kernels import use_own_kernels
+from lanework.engine.rewrites.fusion.graph_rewrites import cast_once
 from lanework.engine.tape.effects import operation_graph
 from lanework.engine.tape.tape import Key, Routine
 from tests.engine.kernels.own_steps import pretending_a_gpu
@@ -103,7 +104,25 @@ def test_one_kernel_rule_serves_tapes_and_graphs_alike():
         for operations in (on_tape, in_graph)
     )
     assert ours == theirs and len(ours) == 8
-    assert Counter(op.kind for op in in_graph if "norm" not in op.kind) == {"cat": 1, "_to_copy": 11 + 5}
+    others = {"cat": 1, "_to_copy": 11 + 5, "cross_entropy": 1, "cross_entropy_backward": 1}
+    assert Counter(op.kind for op in in_graph if "norm" not in op.kind) == others
+
+
+@pytest.mark.parametrize(
+    ("work", "casts"),
+    [
+        pytest.param(lambda x: x.half() * x.half() + x.bfloat16(), 2, id="alike"),
+        pytest.param(lambda x: x.half() * x.add_(1).half() * x.half(), 3, id="its input changes"),
+        pytest.param(lambda x: x.half().t().add_(1) * x.half(), 2, id="one of them changes"),
+        pytest.param(lambda x: (x.half(), x.half().t()), 2, id="they are given out"),
+    ],
+)
+def test_casts_of_one_tensor_become_one_unless_something_could_tell(work, casts):
+    module = make_fx(work)(torch.eye(2))
+    cast_once(module.graph)
+    module.recompile()
+    assert len(module.graph.find_nodes(op="call_function", target=torch.ops.aten._to_copy.default)) == casts
+    torch.testing.assert_close(module(torch.eye(2)), work(torch.eye(2)))
 
 
 def test_views_of_an_own_kernel_s_result_survive_in_the_graph(monkeypatch):
