@@ -16,19 +16,17 @@ from lanework.engine.spec.settings import Settings
 from ..present import terminal
 from .peer_tables import FUSED, OWN, merged, print_comparison, print_summary
 from .phases import Phases, run_in_phases
-from .training import bench_settings, file_name
+from .training import ADAMW, LANGUAGE_MODEL, TEXT, bench_settings, file_name
 
 CNNS = tuple(f"torchvision:{name}" for name in ("googlenet", "squeezenet1_1", "inception_v3", "resnet50"))
-_ADAMW: dict[str, Any] = {"optimizer": "adamw"}
-_TEXT = _ADAMW | {"precision": "bf16", "trimmed": True, "data": "synthetic"}
 # The ten, each with how its settings differ from batch 32 and SGD.
 NETWORKS: dict[str, dict[str, Any]] = {
     **{name: {} for name in (*CNNS, "torchvision:efficientnet_b0")},
-    "torchvision:convnext_tiny": _ADAMW,
-    "timm:vit_small_patch16_224": _ADAMW,
-    "hf:bert-base-classifier": _TEXT | {"batch": 16, "input_shape": (128,)},
-    "hf:gpt2-small": _TEXT | {"batch": 4, "input_shape": (512,)},
-    "hf:llama-small": _TEXT | {"batch": 4, "input_shape": (512,)},
+    "torchvision:convnext_tiny": ADAMW,
+    "timm:vit_small_patch16_224": ADAMW,
+    "hf:bert-base-classifier": TEXT | {"batch": 16, "input_shape": (128,)},
+    "hf:gpt2-small": LANGUAGE_MODEL | {"batch": 4},
+    "hf:llama-small": LANGUAGE_MODEL | {"batch": 4},
 }
 _SCHEDULES = ("eager", "serial", "branch-parallel", "auto", OWN, FUSED)
 _AT_A_TIME = 5  # Each holds its peers' graphs on the GPU, and needs some cores to compile with.

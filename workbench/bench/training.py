@@ -25,6 +25,9 @@ BRANCH_NETWORKS = {
 }
 FRAGMENT_COUNTS = (1, 2, 4, 8)
 _ACCUMULATING = {"torchvision:resnet50": 32, "torchvision:googlenet": 64, "hf:bert-base-classifier": 32}
+ADAMW: dict[str, Any] = {"optimizer": "adamw"}
+TEXT = ADAMW | {"precision": "bf16", "trimmed": True, "data": "synthetic"}
+LANGUAGE_MODEL = TEXT | {"input_shape": (512,)}
 _IN_FLIGHT = (1, 2, 4)
 _FRAGMENT_GRID = {"cifar-quick": (64, 256, 1024), "torchvision:squeezenet1_1": (32, 64, 256)}
 
@@ -84,6 +87,8 @@ def _recorded_suite(networks: dict[str, int]) -> list[Settings]:
             for n in FRAGMENT_COUNTS
         ),
         _accumulating("torchvision:resnet50", 32),
+        bench_settings("torchvision:resnet18", 32, schedules=("branch-parallel", "branch-parallel+own-kernels")),
+        bench_settings("unet", 32, schedules=("eager", "branch-parallel"), steps=100),
         bench_settings("cifar-quick", 256, schedules=everything, steps=200),
         bench_settings("mini-inception", 32, schedules=everything, steps=400),
         _branch("branchy:depth=1,branches=3", 512, steps=100),

@@ -339,7 +339,7 @@ def test_cross_entropy_takes_masked_and_large_scores_and_shows_a_target_that_is_
     scores[:, :2500] = -torch.inf
     loss, count = torch.empty(2, device="cuda")
     own_cross_entropy(scores, targets, -100, True, scores.new_empty(3, 2), loss, count)
-    torch.testing.assert_close((loss, count.item()), (cross_entropy(scores, targets), 2))
+    torch.testing.assert_close((loss, count.item()), (cross_entropy(scores, targets), 2.0))
     own_cross_entropy(scores, targets + 1, -99, True, scores.new_empty(3, 2), loss, count)
     assert loss.isnan()
 
