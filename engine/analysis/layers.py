@@ -7,6 +7,7 @@ from ..runs.run import Kernel, Run, ScheduleResult, Shape
 from .paths import CriticalPath
 
 UNMATCHED = "(unmatched)"
+_BUCKET_OF_CASTS = "cast_all"  # It casts many layers' weights, so to need it is not to need the layer that holds it.
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def layer_calls(result: ScheduleResult, path: CriticalPath) -> list[LayerCall]:
         site: [i for i in indices if operations[i].phase != "backward" and not operations[i].fragment]
         for site, indices in sorted(members.items())
     }
-    site_of = {index: site for site, indices in forward.items() for index in indices}
+    site_of = {i: site for site, indices in forward.items() for i in indices if operations[i].name != _BUCKET_OF_CASTS}
     calls = []
     for site, indices in forward.items():
         if not indices:

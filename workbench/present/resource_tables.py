@@ -11,7 +11,7 @@ from lanework.engine.runs.run import Device, Kernel, ScheduleResult
 from .tables import Table
 from .wording import number, percent
 
-_KERNELS_SHOWN, _NAME_LETTERS = 12, 36
+_KERNELS_SHOWN, _NAME_LETTERS = 12, 48
 
 
 def bounds(result: ScheduleResult) -> Table:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from lanework.engine.analysis import speedup
 from lanework.engine.runs.run import Run
+from lanework.engine.spec.schedules import OWN_KERNELS
 
 from .wording import DASH, NOT_AVAILABLE, check_word, hardware, interval, number, percent, shape, times
 
@@ -35,7 +36,8 @@ def factors(run: Run) -> Table:
     for peer in run.peers:
         cells = [number(peer.step_ms), DASH, DASH, DASH, times(peer.speedup), interval(peer), DASH]
         rows.append([f"{peer.name} (for comparison)", *cells])
-    rewrites = "Rewrites and fusion" if any(result.fused for result in run.results) else "Rewrites"
+    other_kernels = any(result.fused or OWN_KERNELS in result.spec_run for result in run.results)
+    rewrites = "Rewrites and kernels" if other_kernels else "Rewrites"
     headers = ["Schedule", "Step (ms)", "Launch overhead", rewrites, "Overlap", "Over serial", "95% interval"]
     return Table([*headers, "Time overlapped"], rows)
 

@@ -35,9 +35,9 @@ def show() -> None:
         return
     columns = st.columns([6, 4, 7, 4], gap="medium")
     with columns[0]:
-        names, hint = list(results), "The plan to start from."
+        fastest, hint = min(results, key=lambda name: results[name].step_ms), "The plan to start from."
         schedule = display.url_control(
-            st.selectbox, "Schedule", "schedule", names, names[0], resets=_CHANGES, help=hint
+            st.selectbox, "Schedule", "schedule", list(results), fastest, resets=_CHANGES, help=hint
         )
     lanes, module, speed = _controls(results[schedule], columns[1:])
     display.show(_view(entry, schedule, lanes, module, speed))

@@ -65,6 +65,8 @@ def test_fused_and_own_kernel_runs_are_offered_and_a_refusal_has_its_reason(runs
     run = runs["fusion-and-auto-googlenet"]
     assert simulator.offered(run) == challengers(run) and any(result.fused for result in run.results)
     assert all(simulator.can_replan(result) for result in challengers(run))
+    own = runs["resnet18-b32"].result("branch-parallel+own-kernels")
+    assert simulator.can_simulate(runs["resnet18-b32"], own) and simulator.can_replan(own)
     assert not simulator.can_replan(runs["ablation-googlenet"].result("branch-parallel+barriers"))
     refused = {"batch-parallel-lenet-cpu": "CPU", "all-reduce-resnet50-one-rank": "ranks", "resources-googlenet": "SMs"}
     for name, word in refused.items():

@@ -29,6 +29,7 @@ def strain_figure(result: ScheduleResult, peaks: Peaks) -> go.Figure:
                 mode="markers",
                 marker={"color": colour, "size": sizes, "opacity": 0.6, "line": {"width": 0}},
                 hoverinfo="text",
+                cliponaxis=False,
             )
         )
     to_the_peak = {"autorangeoptions": {"include": 100}}
