@@ -62,7 +62,6 @@ class Call:
         with ranks.alone():
             return self._questions.hold()
 
-    @torch.no_grad()
     def bring_gradients_home(self) -> None:
         """Gradients that an earlier call began to add up lie wherever that call made them."""
         moved = {
@@ -71,7 +70,8 @@ class Call:
             if p.grad is not None and p.grad.data_ptr() != home.data_ptr()
         }
         if moved:
-            copy_all(list(moved.values()), [p.grad for p in moved])  # type: ignore[misc]
+            with torch.no_grad():
+                copy_all(list(moved.values()), [p.grad for p in moved])  # type: ignore[misc]
         for parameter, home in moved.items():
             parameter.grad = home
 

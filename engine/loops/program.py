@@ -1,6 +1,7 @@
 """A recorded call as it is replayed: segments, which hold the optimizers that can be recorded, and host calls."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -50,12 +51,17 @@ class Program:
         executors: Sequence[Executor | None],
         look: Callable[[Mapping[View, Tensor]], object],
         passed_over: tuple[type, ...] = (),
+        *,
+        loaded: bool = False,
     ) -> dict[View, Tensor]:
-        """Gives each output, as the call's tape knows it. `look` comes before the first host call."""
+        """Gives each output, as the call's tape knows it. `look` comes before the first host call.
+
+        With `loaded`, the first segment's first update has its settings already.
+        """
         tensors = dict(self.lasting)
         for index, (segment, executor) in enumerate(zip(self.segments, executors, strict=True)):
             if executor:
-                tensors.update(self._run_segment(segment, executor, self.steps[index].updates))
+                tensors.update(self._run_segment(segment, executor, self.steps[index].updates, loaded and not index))
             if not index:
                 look(tensors)
             if segment.gradients is not None and not isinstance(self._steppers[index], passed_over):
@@ -64,13 +70,16 @@ class Program:
         return tensors
 
     @staticmethod
-    def _run_segment(segment: Segment, executor: Executor, updates: Sequence[RecordedUpdate]) -> dict[View, Tensor]:
+    def _run_segment(
+        segment: Segment, executor: Executor, updates: Sequence[RecordedUpdate], loaded: bool
+    ) -> dict[View, Tensor]:
         """An optimizer may step twice, so each update counts before the next loads. The last one can wait."""
         for update in updates:
-            update.load()
+            if not (loaded and update is updates[0]):
+                update.load()
             if update is not updates[-1]:
                 update.count()
-        with bare(segment.tape.device):
+        with bare(device) if (device := segment.tape.device).type == "cpu" else nullcontext():  # A graph heeds no mode.
             outputs = executor.run()
         if updates:
             updates[-1].count()

@@ -118,18 +118,21 @@ class Replay:
         return self.case.guards.hold() and all(update.fits() for step in self.program.steps for update in step.updates)
 
     def fits(self, arguments: Arguments) -> bool:
-        for update in self.program.steps[0].updates if self.call.answers.premises else ():
-            update.load()  # The GPU idles from the answer until the launch, so do what can be done before.
+        """If it has premises, this loads the inputs and the first settings: a GPU idles from answer to launch."""
+        for update in self.program.steps[0].updates[:1] if self.call.answers.premises else ():
+            update.load()
         return not (self._writes_inputs and arguments.overlap()) and self.call.fits(self.case, arguments)
 
     def __call__(self, arguments: Arguments) -> object:
-        """Raises WrongGuess, with nothing changed, if the step would have gone another way."""
-        call = self.call
-        load_inputs(self.case, arguments)
+        """It follows `fits`. Raises WrongGuess, with nothing changed, if the step would have gone another way."""
+        call, loaded = self.call, bool(self.call.answers.premises)
+        if not loaded:
+            load_inputs(self.case, arguments)
         call.bring_gradients_home()
         if self._rollback:
             self._rollback.save()
-        tensors = self.program.run([one.executor if one else None for one in self.scheduled], self._look_at_guesses)
+        executors = [one.executor if one else None for one in self.scheduled]
+        tensors = self.program.run(executors, self._look_at_guesses, loaded=loaded)
         if self._writes_inputs:
             write_back(self.case, call, arguments)
         for tensor, view in self._gradients:

@@ -22,6 +22,7 @@ from .distances import distances_between, norms_of, of_kinds, scales_of, whole_g
 from .local_check import ROUNDING, LocalCheck
 from .outcome import Runner, changes_since, outcome_of
 from .verdict import Error, verdict
+from .zero_gradients import zero_gradients
 
 TOLERANCE = {"fp32": 1e-4, "bf16": 1e-2, "fp16": 2e-3}
 UPDATE_TOLERANCE = 1e-5
@@ -60,8 +61,9 @@ def check_against_step(
         actual = outcome_of(step, executor.run, before)
         if without_overlap:
             errors, *whole = _compare_within_rounding(step, eager, before, actual, tolerance, nudge)
-            # A running mean that is truly zero is all rounding. Only the local check has a yardstick for that.
-            rounded += [error for error in errors if not (exact and error.key.kind == "buffer")]
+            # A running mean or a gradient that is truly zero is all rounding. The local check has a yardstick for that.
+            zeros = zero_gradients(step, exact) if exact else set()
+            rounded += [one for one in errors if not (exact and (one.key.kind == "buffer" or one.key in zeros))]
             wholes.append(whole)
         strict += _compare_strictly(step, without_overlap.run if without_overlap else eager, before, actual, tolerance)
     if not without_overlap:

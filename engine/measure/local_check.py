@@ -31,6 +31,7 @@ from ..tape.work import CONVOLUTIONS, MATRIX_PRODUCTS
 from .distances import distances_between, minus, of_kinds, scales_of
 from .outcome import outcome_of
 from .verdict import Error, verdict
+from .zero_gradients import zero_gradients
 
 # About one rounding error. A GPU may multiply fp32 as TF32, and a long sum in fp32 collects a few.
 ROUNDING = {
@@ -75,7 +76,7 @@ class LocalCheck:
         self._noises: dict[frozenset[Key], list[dict[Key, float]]] = defaultdict(list)
         self._expected = self._run(exact, self._keep)  # ①
         self._scales = scales_of(self._expected)
-        self._vectors = {key for key, tensor in self._expected.items() if tensor.dim() == 1}
+        self._zeros = zero_gradients(step, exact)
         self._rounding = max(self._rounding_of(tensor.value) for tensor in self._probes.values()) if self._probes else 0
 
     def check(self, tape: Tape) -> Check:
@@ -89,8 +90,6 @@ class LocalCheck:
             len(noises) < _MOST_NUDGED and ranks.agreed(any(e.excess > 1 for e in errors()))
         ):
             noises.append(self._noise(matched, seed=len(noises)))
-        if ranks.agreed(any(e.excess > 1 and e.key in self._vectors for e in errors())):
-            noises = [*noises, *(self._noise_of_sums(matched, seed) for seed in (0, 2))]
         check = verdict(errors(), self._step.reference)
         wrong = [one for one, error in zip(readings, errors(), strict=True) if error.excess > 1]
         if not wrong:
@@ -109,6 +108,8 @@ class LocalCheck:
     def _allowed(self, reading: _Reading, noises: list[dict[Key, float]]) -> float:
         """The fewer values a tensor has, the less a few runs say of its noise."""
         noise = max(filter(math.isfinite, (one.get(reading.key, 0.0) for one in noises)), default=0.0)
+        if reading.key in self._zeros:
+            noise = max(noise, 1.0)  # All of it.
         return _LEAST_ALLOWED + self._rounding + (_NOISE_FACTOR + 8 / math.sqrt(reading.values or 1)) * noise
 
     def _keep(self, key: Key, tensor: Tensor, *_: object) -> None:
@@ -141,22 +142,13 @@ class LocalCheck:
             readings.append(_Reading(key, error, values, homes.get(key), len(tape.operations)))
         return readings, frozenset(matched)
 
-    def _noise_of_sums(self, matched: Collection[Key], seed: int) -> dict[Key, float]:
-        """A bias's gradient sums a probed tensor, and a fused kernel may do so before the probe, unrounded.
-
-        Before a BatchNorm that sum is zero, and all that eager has is the tensor's rounding.
-        """
-        return {key: error for key, error in self._noise(matched, seed, at_probes=True).items() if key in self._vectors}
-
-    def _noise(self, matched: Collection[Key], seed: int, *, at_probes: bool = False) -> dict[Key, float]:  # ④
+    def _noise(self, matched: Collection[Key], seed: int) -> dict[Key, float]:  # ④
         errors, generator = {}, torch.Generator(self._step.device).manual_seed(seed // 2)
 
         def compare(key: Key, tensor: Tensor, *_: object) -> None:
             if key in matched:
                 errors.update(self._errors([key], tensor))
                 tensor.copy_(self._probes[key].value)
-                if at_probes:
-                    nudge(tensor)
 
         def nudge(tensor: Tensor) -> None:
             """Each nudge is tried both ways, so that a ReLU on the edge tips over in one of them."""

@@ -31,6 +31,11 @@ def normalises_over_batch(operation: Operation) -> bool:
     return own or (_measures_statistics(operation) and not operation.per_sample)
 
 
+def centres_gradient(operation: Operation) -> bool:
+    """It is the backward of a BatchNorm that measured its statistics."""
+    return operation.kind in _BATCH_NORM_BACKWARDS and operation.argument("train") is not False
+
+
 def draws_random(operation: Operation) -> bool:
     # Attention and RNN operators carry the tag whatever their dropout rate, and so do their backwards.
     return (
@@ -47,9 +52,7 @@ def written_parameters(operation: Operation) -> frozenset[str]:
 
 def _unread_parameters(operation: Operation) -> set[str]:
     # Counting these as reads would make one fragment's forward wait for another's backward.
-    if operation.kind in _BATCH_NORM_BACKWARDS and operation.argument("train") is not False:
-        return _STATISTICS
-    return set()
+    return _STATISTICS if centres_gradient(operation) else set()
 
 
 def accesses(operation: Operation, tape: Tape) -> tuple[Access, ...]:

@@ -107,7 +107,9 @@ def test_each_answer_from_the_batch_gets_a_replay(device):
             return entropy(model(x if mask.all() else x * mask), y)
 
         masks = numbered(lambda n, x, y: (x, y, torch.arange(6, device=device) >= n % 3))
-        return Loop(device, model, loss, arguments=masks)
+        optimizer = torch.optim.AdamW(model.parameters())
+        changes = dict.fromkeys(range(1, 20), torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9).step)
+        return Loop(device, model, loss, arguments=masks, optimizer=optimizer, changes=changes)
 
     assert max(assert_replays_rightly(make, device, calls=20)) < 11
 

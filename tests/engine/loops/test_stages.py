@@ -131,15 +131,15 @@ def test_a_wrong_kernel_is_refused(device, graphs, monkeypatch):
         train(lambda device: Loop(device, layers(device)), device, 3, **OPTIONS)
 
 
-@pytest.mark.parametrize("normed", [True, False])
-def test_a_bias_s_gradient_may_be_zero_only_before_a_batch_norm(graphs, monkeypatch, device, normed):
+@pytest.mark.parametrize(("normed", "value"), [(True, 0.0), (True, 0.1), (False, 0.0)])
+def test_a_bias_s_gradient_must_be_near_zero_before_a_batch_norm_alone(graphs, monkeypatch, device, normed, value):
     """There eager's is all rounding, and Inductor sums what is not yet rounded."""
 
     def zero_bias(graph):
         (node,) = graph.find_nodes(op="call_function", target=torch.ops.aten.convolution_backward.default)
         (bias,) = (user for user in node.users if user.args[1] == 2)
         with graph.inserting_after(bias):
-            zeros = graph.call_function(torch.ops.aten.zeros_like.default, (bias,))
+            zeros = graph.call_function(torch.ops.aten.full_like.default, (bias, value))
         bias.replace_all_uses_with(zeros, lambda user: user is not zeros)
 
     def make(device):
@@ -150,7 +150,7 @@ def test_a_bias_s_gradient_may_be_zero_only_before_a_batch_norm(graphs, monkeypa
         )
 
     monkeypatch.setattr(fused_tape, "pin_draws", zero_bias)
-    with nullcontext() if normed else pytest.raises(RunError, match=r"gradient of 2\.bias"):
+    with nullcontext() if normed and not value else pytest.raises(RunError, match=r"gradient of 2\.bias"):
         train(make, device, 3, **OPTIONS)
 
 
