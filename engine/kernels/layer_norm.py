@@ -9,7 +9,6 @@ Whatever of that is there is taken in. The forward pass stays as it is.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -23,7 +22,6 @@ from .rule import KernelRule, call, kernel
 from .tiling import tiling_for
 
 _MOST_TERMS, _WIDEST = 4, 4096  # A program holds a whole row.
-_WARP_VALUES, _MOST_CHUNKS = 128, 3  # With more chunks, a thread's registers would leave room for too few programs.
 
 
 @kernel("result", "narrow", "partial")
@@ -43,36 +41,18 @@ def layer_norm_backward(
     from . import rows_triton
 
     channels, rows = weight.numel(), mean.numel()
-    cut = _Cut.of(channels)
+    tiling, width = tiling_for("layer norm backward"), power_of_two(channels)
     rows_triton.layer_norm_backward[(len(partial) // sums,)](
         *(tuple(gradients), source, mean, inverse_deviation, weight, residual, result, narrow, partial),
-        *(rows, channels, sums, cut.rows, cut.chunk, cut.chunks, math.gcd(4, channels)),
-        num_warps=cut.warps,
+        *(rows, channels, sums, max(tiling.values // width, 1), width, math.gcd(8, channels)),
+        num_warps=tiling.warps * max(width // tiling.values, 1),
     )
 
 
-@dataclass(frozen=True)
-class _Cut:
-    """A program takes so many rows at a time, each as so many chunks of so many values."""
-
-    rows: int
-    chunk: int
-    chunks: int
-    warps: int
-
-    @classmethod
-    def of(cls, channels: int) -> "_Cut":
-        across = power_of_two(math.ceil(channels / (_MOST_CHUNKS * _WARP_VALUES)))  # Warps that share a row.
-        warps = max(tiling_for("layer norm backward").warps, across)
-        return cls(warps // across, across * _WARP_VALUES, math.ceil(channels / (across * _WARP_VALUES)), warps)
-
-
 def partial_sizes(rows: int, channels: int, sums: int, device: torch.device) -> tuple[int, int]:
-    """Shorter rows need fewer registers, so more programs fit an SM."""
-    cut, tiling = _Cut.of(channels), tiling_for("layer norm backward")
-    tiles, fitting = math.ceil(rows / cut.rows), min(_MOST_CHUNKS / cut.chunks, 2) * tiling.warps / cut.warps
-    most = max(int(tiling.summing * fitting), 1) * sm_count(device)
-    return sums * math.ceil(tiles / math.ceil(tiles / most)), channels
+    tiling = tiling_for("layer norm backward")
+    tiles = math.ceil(rows / max(tiling.values // power_of_two(channels), 1))
+    return sums * math.ceil(tiles / math.ceil(tiles / (tiling.summing * sm_count(device)))), channels
 
 
 def _backward(flow: Flow, at: Position) -> None:

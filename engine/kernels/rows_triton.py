@@ -7,47 +7,6 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 _LEAST = tl.constexpr(-3.4028234e38)  # Finite, so that it can be taken from a score of minus infinity.
 
 
-@triton.jit
-def _load_chunks(start: tl.tensor, channel: tl.tensor, length: tl.tensor, CHUNKS: tl.constexpr) -> tl.tuple:
-    """`start` points at each row's first chunk, whose channels are `channel`."""
-    chunks = ()
-    for index in tl.static_range(CHUNKS):
-        offset = index * channel.shape[1]
-        chunks += (tl.load(start + offset, channel < length - offset, 0.0).to(tl.float32),)
-    return chunks
-
-
-@triton.jit
-def _store_chunks(start: tl.tensor, chunks: tl.tuple, channel: tl.tensor, length: tl.tensor) -> None:
-    for index in tl.static_range(len(chunks)):
-        offset = index * channel.shape[1]
-        tl.store(start + offset, chunks[index].to(start.dtype.element_ty), channel < length - offset)
-
-
-@triton.jit
-def _plus(chunks: tl.tuple, others: tl.tuple) -> tl.tuple:
-    sums = ()
-    for index in tl.static_range(len(chunks)):
-        sums += (chunks[index] + others[index],)
-    return sums
-
-
-@triton.jit
-def _times(chunks: tl.tuple, others: tl.tuple) -> tl.tuple:
-    products = ()
-    for index in tl.static_range(len(chunks)):
-        products += (chunks[index] * others[index],)
-    return products
-
-
-@triton.jit
-def _row_sums(chunks: tl.tuple) -> tl.tensor:
-    total = chunks[0]
-    for index in tl.static_range(1, len(chunks)):
-        total += chunks[index]
-    return tl.sum(total, 1, keep_dims=True)
-
-
 @triton.jit(do_not_specialize=["rows", "channels"])
 def layer_norm_backward(
     gradients: tl.tuple,
@@ -63,47 +22,44 @@ def layer_norm_backward(
     channels: tl.tensor,
     SUMS: tl.constexpr,
     ROWS: tl.constexpr,
-    CHUNK: tl.constexpr,
-    CHUNKS: tl.constexpr,
+    CHANNELS: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    """A row is a tuple of chunks, each of four values a thread. So few warps share a row, and little is padding."""
     channels = channels // VECTOR * VECTOR  # Knowing a multiple, Triton loads VECTOR values at once.
-    channel, part, parts = tl.arange(0, CHUNK)[None, :], tl.program_id(0), tl.num_programs(0)
-    share, nowhere = 1 / channels.to(tl.float32), tl.zeros((ROWS, CHUNK), tl.int32)
-    weight = _load_chunks(weights + (nowhere + channel), channel, channels, CHUNKS)
-    for_weight = [tl.zeros_like(chunk) for chunk in weight]
-    for_bias, of_output = for_weight, for_weight
+    channel, part, parts = tl.arange(0, CHANNELS), tl.program_id(0), tl.num_programs(0)
+    live, share = channel < channels, 1 / channels.to(tl.float32)
+    weight = tl.load(weights + channel, live, 0.0).to(tl.float32)[None, :]
+    for_weight = tl.zeros((ROWS, CHANNELS), tl.float32)
+    for_bias = tl.zeros((ROWS, CHANNELS), tl.float32)
+    of_output = tl.zeros((ROWS, CHANNELS), tl.float32)
     for index in range(part, tl.cdiv(rows, ROWS), parts):
         row = index * ROWS + tl.arange(0, ROWS)[:, None]
-        at, length = row * channels + channel, tl.where(row < rows, channels, 0)
-        values, gradient = (
-            _load_chunks(source + at, channel, length, CHUNKS),
-            _load_chunks(gradients[0] + at, channel, length, CHUNKS),
-        )
+        at, inside = row * channels + channel[None, :], (row < rows) & live[None, :]
+        value = tl.load(source + at, inside, 0.0).to(tl.float32)
+        gradient = tl.load(gradients[0] + at, inside, 0.0).to(tl.float32)
         for term in tl.static_range(1, len(gradients)):
-            gradient = _plus(gradient, _load_chunks(gradients[term] + at, channel, length, CHUNKS))
+            gradient += tl.load(gradients[term] + at, inside, 0.0).to(tl.float32)
         if residual is not None:
-            onward = _load_chunks(residual + at, channel, length, CHUNKS)
-        mean = tl.load(means + row, row < rows, 0.0).to(tl.float32)
+            onward = tl.load(residual + at, inside, 0.0).to(tl.float32)
         inverse_deviation = tl.load(inverse_deviations + row, row < rows, 0.0).to(tl.float32)
-        normalised = [(value - mean) * inverse_deviation for value in values]
-        for_weight, for_bias = _plus(for_weight, _times(gradient, normalised)), _plus(for_bias, gradient)
-        weighted = _times(gradient, weight)
-        average, slope = _row_sums(weighted) * share, _row_sums(_times(weighted, normalised)) * share
-        unscaled = _plus(weighted, [-(average + value * slope) for value in normalised])
-        output = [value * inverse_deviation for value in unscaled]
+        normalised = (value - tl.load(means + row, row < rows, 0.0).to(tl.float32)) * inverse_deviation
+        for_weight += gradient * normalised
+        for_bias += gradient
+        gradient *= weight
+        average, slope = tl.split(tl.sum(tl.join(gradient, gradient * normalised), 1) * share)
+        output = (gradient - average[:, None] - normalised * slope[:, None]) * inverse_deviation
         if residual is not None:
-            output = _plus(output, onward)
+            output += onward
         if result is not None:
-            _store_chunks(result + at, output, channel, length)
+            tl.store(result + at, output.to(result.dtype.element_ty), inside)
         if narrow is not None:
-            _store_chunks(narrow + at, output, channel, length)
-        of_output = _plus(of_output, output)
-    every = for_weight, for_bias, of_output
-    for number in tl.static_range(SUMS):
-        totals = [tl.sum(chunk, 0, keep_dims=True) for chunk in every[number]]
-        _store_chunks(partial + ((number * parts + part) * channels + channel), totals, channel, channels)
+            tl.store(narrow + at, output.to(narrow.dtype.element_ty), inside)
+        of_output += output
+    partial += part * channels + channel
+    tl.store(partial, tl.sum(for_weight, 0), live)
+    tl.store(partial + parts * channels, tl.sum(for_bias, 0), live)
+    if SUMS == 3:
+        tl.store(partial + 2 * parts * channels, tl.sum(of_output, 0), live)
 
 
 @triton.jit(do_not_specialize=["classes", "ignored"])

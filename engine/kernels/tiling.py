@@ -46,7 +46,7 @@ class Tiling:
         return ", ".join(words)
 
 
-# For up to such a size; each further entry is more to compile. BatchNorm's, GELU's, cross-entropy's and the depthwise
+# For up to such a size; each further entry is more to compile. The norms', GELU's, cross-entropy's and the depthwise
 # ones are the best of a sweep on an H200. The rest follow from each kernel's registers: programs should all fit on the
 # SMs at once, or be so many that the last wave is short.
 _CHOSEN: dict[Work, dict[float, Tiling]] = {
@@ -78,7 +78,7 @@ _CHOSEN: dict[Work, dict[float, Tiling]] = {
     },
     "gelu": {math.inf: Tiling(2048, 8, 128, applying=8)},
     "gelu backward": {math.inf: Tiling(2048, 4, 64, summing=8)},
-    "layer norm backward": {math.inf: Tiling(512, 4, 128, summing=4)},
+    "layer norm backward": {math.inf: Tiling(2048, 4, summing=3)},
     "cross-entropy": {math.inf: Tiling(2048, 4)},
     "update": {math.inf: Tiling(1024, 4)},
     "cast": {math.inf: Tiling(4096, 4)},
@@ -111,7 +111,8 @@ def candidates(work: Work, size: int) -> list[Tiling]:
     if work in ("depthwise", "depthwise backward", "depthwise weight gradient"):
         return _depthwise_candidates(work, size)
     if work == "layer norm backward":
-        return [Tiling(128 * warps, warps, 128, count / warps) for warps in (2, 4, 8) for count in (8, 16, 24, 32)]
+        tiles = ((1024, 4), (2048, 4), (4096, 8))
+        return [Tiling(*tile, summing=count) for tile in tiles for count in (2, 3, 4, 6)]
     widths = (64, 128) if work in ("gelu", "gelu backward") else (32, 64)
     shapes = [(*tile, width) for tile in ((1024, 4), (2048, 4), (2048, 8), (4096, 8)) for width in widths]
     if work in ("pooling", "pooling backward"):

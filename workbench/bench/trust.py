@@ -1,14 +1,17 @@
 """`lanework bench --suite trust`: what the guards cost, and which planted errors the numerical check finds."""
 
 import random
+import time
+import timeit
 from collections.abc import Sequence
 from statistics import median
+from unittest.mock import patch
 
 from ..present import terminal, wording
 from .peers import settings_for
 
 NETWORKS = ("torchvision:resnet50", "hf:bert-base-classifier")
-_PLANTED, _ERROR, _CALLS = 20, 0.05, 100
+_PLANTED, _ERROR, _CALLS = 20, 0.05, 50
 
 
 def run_trust(networks: Sequence[str], device: str, schedule: str = "branch-parallel+fused") -> int:
@@ -49,12 +52,12 @@ def print_planted_errors(network: str, device_name: str, schedule: str) -> None:
 
 
 def print_guard_cost(device_name: str) -> None:
-    """All that `accelerate` does to choose a replay, timed by the host's clock between BERT-base's real steps."""
+    """All that `accelerate` does to choose a replay, timed by the host's clock around BERT-base's real steps."""
     import torch
     from transformers import BertConfig, BertForSequenceClassification
 
     from lanework.engine import accelerate
-    from lanework.engine.device.hardware import choose_device, describe_device
+    from lanework.engine.device.hardware import choose_device, describe_device, synchronize
 
     device = choose_device(device_name)
     model: torch.nn.Module = BertForSequenceClassification(BertConfig())
@@ -68,10 +71,24 @@ def print_guard_cost(device_name: str) -> None:
         optimizer.step()
         return loss.detach()
 
-    fast, times_ms = accelerate(step, optimizer=optimizer, schedule="serial"), []
-    for _ in range(_CALLS if device.type == "cuda" else 12):
-        fast(tokens, tokens[:, 0] % 2)
-        times_ms.append(fast._choosing_s * 1e3)
-    terminal.say(
-        f"Guards on BERT-base, beside {describe_device(device).name}: {median(times_ms[4:]):.3f} ms a call (median)."
-    )
+    def call_ms() -> float:
+        """Over calls in a row, so that the host runs ahead of the GPU as it does in training."""
+        synchronize(device)
+        started = time.perf_counter()
+        for _ in range(calls):
+            fast(tokens, labels)
+            between_ms.append(fast._choosing_s * 1e3)
+        synchronize(device)
+        return (time.perf_counter() - started) * 1e3 / calls
+
+    fast, labels = accelerate(step, optimizer=optimizer, schedule="serial"), tokens[:, 0] % 2
+    calls, between_ms = _CALLS if device.type == "cuda" else 4, list[float]()
+    call_ms()
+    between_ms.clear()
+    guarded_ms, cold_ms, (replay,) = call_ms(), median(between_ms), fast._ready
+    warm_ms = median(timeit.repeat(replay.holds, number=1, repeat=_CALLS)) * 1e3
+    with patch.object(replay, "holds", lambda: True):
+        unguarded_ms = call_ms()
+    terminal.say(f"\nGuards on BERT-base, beside {describe_device(device).name}", style="bold")
+    terminal.say(f"The host's time: {cold_ms:.3f} ms a call between steps, and {warm_ms:.3f} ms in a tight loop.")
+    terminal.say(f"A step takes {guarded_ms:.3f} ms with them, and {unguarded_ms:.3f} ms without.")
