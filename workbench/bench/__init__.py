@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from lanework.engine.errors import unknown_name
+from lanework.engine.errors import InputError, unknown_name
 
 from .default_run import print_default_run_times
 from .loops import run_loops
@@ -27,13 +27,21 @@ _WITHOUT_TRAINING = {
 
 
 def run_bench(
-    suite: str, networks: Sequence[str], batch: int | None, device: str, data: Sequence[str], out: Path | None
+    suite: str,
+    networks: Sequence[str],
+    batch: int | None,
+    device: str,
+    data: Sequence[str],
+    out: Path | None,
+    schedules: str | None = None,
 ) -> int:
     """Gives the exit status."""
+    if schedules and suite != "peers":
+        raise InputError("--schedules is for the peers suite. The other suites have fixed schedules.")
     if suite in SUITES:
         return run_suite(suite, networks, batch, device, out)
     if suite == "peers":
-        return run_peers(networks, batch, device, out)
+        return run_peers(networks, batch, device, out, schedules)
     if suite in ("kernels", "tiles"):
         from .kernels import run_kernel_suite  # It needs torch, which the other suites leave to their workers.
 

@@ -37,9 +37,12 @@ def settings_for(network: str, batch: int | None, **changes: Any) -> Settings:
     return bench_settings(network, **values | changes)
 
 
-def run_peers(networks: Sequence[str], batch: int | None, device: str, out: Path | None) -> int:
+def run_peers(
+    networks: Sequence[str], batch: int | None, device: str, out: Path | None, schedules: str | None = None
+) -> int:
     """Gives the exit status. The last table also has the networks that earlier calls left in `out`."""
-    wanted = {"schedules": _SCHEDULES, "plain_graph": True, "compiled_peers": True, "profile": False, "steps": 3}
+    chosen = schedules.split(",") if schedules else _SCHEDULES
+    wanted = {"schedules": chosen, "plain_graph": True, "compiled_peers": True, "profile": False, "steps": 3}
     every = [settings_for(network, batch, device=device, **wanted) for network in networks or NETWORKS]
     runs, exit_status, cut_short = [], 0, None
     while every and not cut_short:
@@ -79,7 +82,7 @@ def _work(settings: Settings, path: Path, phases: Phases) -> None:
     phases.begin()
     try:
         if choose_device(settings.device).type != "cuda":
-            settings = settings.model_copy(update={"schedules": tuple(one for one in _SCHEDULES if one != OWN)})
+            settings = settings.model_copy(update={"schedules": tuple(one for one in settings.schedules if one != OWN)})
         run = run_experiment(
             load_workload(settings), settings, on_progress=progress, on_partial=lambda r: save_run(r, path)
         )

@@ -253,11 +253,12 @@ def bench(
         typer.Option(help="NAME=PATH. For techniques: mnist, cifar10 or cifar100. For loops: images or text."),
     ] = None,
     out: Annotated[Path | None, typer.Option(help="Also write each Run into this folder.")] = None,
+    schedules: Annotated[str | None, typer.Option(help="For peers: only these, comma-separated, and serial.")] = None,
 ) -> None:
     """Measure the schedules on a fixed set of networks."""
     from ..bench import run_bench
 
-    raise typer.Exit(run_bench(suite, networks or (), batch, device, data or (), out))
+    raise typer.Exit(run_bench(suite, networks or (), batch, device, data or (), out, schedules))
 
 
 def _require_writable(path: Path) -> None:
