@@ -144,7 +144,7 @@ def _model(transformers: Any, config: Any, task: str, weights_in: str | None, no
                 f"which has {free / 2**30:,.1f} GiB free. Choose a smaller config."
             )
         if weights_in is None:
-            return auto.from_config(config, **options).train()
+            return _ready(auto.from_config(config, **options), task)
         if getattr(config, "quantization_config", None):
             raise InputError("These weights are quantised, and cannot be trained as they are.")
     with blaming_user(f"Cannot load the weights of hf:{weights_in}"):
@@ -153,6 +153,13 @@ def _model(transformers: Any, config: Any, task: str, weights_in: str | None, no
         notes.append(
             f"The checkpoint lacks {len(missing)} of the model's tensors, such as {missing[0]}; they are fresh."
         )
+    return _ready(model, task)
+
+
+def _ready(model: Any, task: str) -> Any:
+    if task == "causal" and not getattr(model, "loss_type", None):
+        # That is its default too, but after a warning, at which torch.compile would break the peer's graph.
+        model.loss_type = "ForCausalLM"
     return model.train()
 
 

@@ -37,6 +37,12 @@ def trainer_for(name, device="cpu", **changes):
     return make_trainer(load_network(Settings.parse(**values)), device, **values)
 
 
+def test_gpt2_finds_its_loss_without_a_warning(monkeypatch):
+    monkeypatch.setattr(transformers.modeling_utils.logger, "warning_once", pytest.fail)
+    model = load_network(Settings.parse(network="hf:tiny-gpt2")).model
+    assert model.loss_function.__name__ == "ForCausalLMLoss"
+
+
 @pytest.mark.parametrize("name", [*SMALL_CONFIGS, "bart"])
 def test_each_kind_replays_with_its_own_loss(name, folder, text, device):
     changes = {} if "vit" in name else {"data": text, "input_shape": (20,)}

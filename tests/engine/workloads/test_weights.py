@@ -4,10 +4,20 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torchvision import models
 
-from lanework.engine import InputError, Settings, run_experiment
+from lanework.engine import InputError, Settings, load_network, run_experiment
 from lanework.engine.workloads.weights import load_weights
 from tests.training import make_trainer, make_workload, two_branches
+
+
+def test_torchvision_s_pretrained_weights_come_from_its_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    file = tmp_path / "hub" / "checkpoints" / models.SqueezeNet1_1_Weights.DEFAULT.url.rpartition("/")[2]
+    file.parent.mkdir(parents=True)
+    torch.save(saved := models.squeezenet1_1().state_dict(), file)
+    workload = load_network(Settings.parse(network="torchvision:squeezenet1_1", weights="pretrained"))
+    torch.testing.assert_close(workload.model.state_dict(), saved, rtol=0, atol=0)
 
 
 def tied():
