@@ -98,6 +98,14 @@ def test_the_graph_and_the_timeline_keep_one_selection(page, url):
     press(page, "Clear the selection")
     expect(picked).to_have_count(0)
 
+    visit(page, f"{url}network?run=recorded-resnet18-b32&schedule=branch-parallel%2Bown-kernels")
+    shortcut = page.locator(".lw-node[data-module='layer2.0.downsample']").evaluate(
+        """(box) => { const { e, f } = box.transform.baseVal[0].matrix, { width, height } = box.getBBox();
+          return [...box.parentNode.querySelectorAll(":scope > path")].map((edge) => edge.getPointAtLength(0))
+            .filter(({ x, y }) => Math.hypot(x - e - width / 2, y - f - height) < 2).length; }"""
+    )
+    assert shortcut == 1  # It leads on, though the BatchNorm that adds it comes earlier in the network.
+
     visit(page, f"{url}network?run=recorded-hrnet-w18-b16")
     in_view = page.locator(".lw-node[data-module*='.branches.']").evaluate_all(
         """(all) => all.filter((node) => { const { x, y, width, height } = node.getBoundingClientRect();

@@ -6,6 +6,12 @@ const modulesAround = (layer) => [...layer.matchAll(/[./]/g)].map((mark) => laye
 // The outermost closed module that holds a layer, or the layer itself if all of them are open.
 const visibleModule = (layer, open) => modulesAround(layer).find((module) => !open.has(module)) ?? layer;
 
+function upstreamOf(node) {
+  const found = new Set([node]);
+  for (const one of found) for (const input of one.inputs) found.add(input);
+  return found;
+}
+
 // Only calls that follow one another are merged. A module that is called twice thus shows twice,
 // and the graph stays free of cycles.
 function groupCalls(calls, open) {
@@ -17,6 +23,13 @@ function groupCalls(calls, open) {
     node.calls.push(call);
     nodeOf.set(call.site, node);
     for (const site of call.after) if (nodeOf.has(site) && nodeOf.get(site) !== node) node.inputs.add(nodeOf.get(site));
+  }
+  // A fused kernel stands at its first layer, and may read a later one: a BatchNorm that also adds the shortcut.
+  for (const call of calls) {
+    const node = nodeOf.get(call.site);
+    for (const source of call.after.filter((site) => site > call.site).map((site) => nodeOf.get(site))) {
+      if (source && !upstreamOf(source).has(node)) node.inputs.add(source);
+    }
   }
   for (const node of nodes) node.closed = node.calls.some((call) => call.layer !== node.module);
   return nodes;
@@ -52,7 +65,8 @@ function firstOpenModules(calls, most = Math.min(Math.max(64, calls.length / 8),
 
 // Gives each node a row and an x, and returns the edges, each as the points that it passes through.
 function layOut(nodes, width, gap) {
-  for (const node of nodes) node.row = Math.max(-1, ...[...node.inputs].map((input) => input.row)) + 1;
+  const rowOf = (node) => (node.row ??= Math.max(-1, ...[...node.inputs].map(rowOf)) + 1);
+  for (const node of nodes) Object.assign(node, { row: rowOf(node), width, above: [], below: [] });
   const rows = [], edges = [];
   const place = (point) => {
     rows[point.row] ??= [];
@@ -60,7 +74,6 @@ function layOut(nodes, width, gap) {
     return point;
   };
   for (const node of nodes) {
-    Object.assign(node, { width, above: [], below: [] });
     place(node);
     for (const input of node.inputs) {
       const points = [input];

@@ -107,8 +107,8 @@ Lanework.widgets.network = (node, { key, layers, calls }) => {
   function draw() {
     const open = new Set(state.open);
     groups = groupCalls(calls, open);
+    for (const group of groups) group.onPath = group.calls.some((call) => call.onPath);
     for (const group of groups) {
-      group.onPath = group.calls.some((call) => call.onPath);
       group.pathInput = [...group.inputs].filter((input) => input.onPath).sort((a, b) => b.calls[0].site - a.calls[0].site)[0];
     }
     const { edges, rows, width } = layOut(groups, WIDTH, 12), height = rows * PITCH;
