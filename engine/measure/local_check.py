@@ -26,7 +26,7 @@ from ..recording.step import Step
 from ..runs.run import Check
 from ..runtime.buffers import Buffers
 from ..tape.effects import accesses, operation_graph
-from ..tape.tape import Key, Operation, Tape, Tensors, View
+from ..tape.tape import Key, Operation, Tape, Tensors, View, map_leaves
 from ..tape.work import CONVOLUTIONS, MATRIX_PRODUCTS
 from .distances import distances_between, minus, of_kinds, scales_of
 from .outcome import outcome_of
@@ -46,6 +46,7 @@ _SKETCH = 61  # A prime, so that its sums mix channels and positions.
 _CANDIDATES, _LAYERS_NAMED = 4, 4
 _ATTENTION_INPUTS = ("query", "key", "value", "grad_out", "grad_out_")
 _RESULTS = ("loss", "result", "gradient", "buffer")
+_Nudge = Callable[[Tensor, Tensor], None]  # Given a result, and its value before it was rounded.
 
 
 @dataclass(frozen=True)
@@ -150,11 +151,11 @@ class LocalCheck:
                 errors.update(self._errors([key], tensor))
                 tensor.copy_(self._probes[key].value)
 
-        def nudge(tensor: Tensor) -> None:
+        def nudge(tensor: Tensor, unrounded: Tensor) -> None:
             """Each nudge is tried both ways, so that a ReLU on the edge tips over in one of them."""
             size = self._rounding_of(tensor) * (-1) ** seed
             noise = torch.rand(tensor.shape, device=tensor.device, generator=generator)
-            tensor.copy_(tensor * (1 + size * (2 * noise - 1)))
+            tensor.copy_(unrounded * (1 + size * (2 * noise - 1)))
 
         return self._result_errors(self._run(self._exact, compare, nudge)) | errors
 
@@ -174,9 +175,7 @@ class LocalCheck:
             key: far / self._scales.get(key, 1.0) for key, far in distances_between(outcome, self._expected).items()
         }
 
-    def _run(
-        self, tape: Tape, probe: Callable[[Key, Tensor, View, int], None], nudge: Callable[[Tensor], None] | None = None
-    ) -> Tensors:
+    def _run(self, tape: Tape, probe: Callable[[Key, Tensor, View, int], None], nudge: _Nudge | None = None) -> Tensors:
         def run() -> Tensors:
             buffers, probed = Buffers(tape), defaultdict[int, set[View]](set)
             for launch in one_lane(operation_graph(tape)).launches:
@@ -193,10 +192,23 @@ class LocalCheck:
                         probed.pop(access.buffer, None)
                 for view in filter(None, operation.results):
                     if nudge and view.buffer in operation.allocates and _can_set(view):
-                        nudge(buffers.tensor(view))
+                        nudge(result := buffers.tensor(view), _unrounded(operation, buffers, result))
             return buffers.take_outputs()
 
         return of_kinds(outcome_of(self._step, run, self._start), *_RESULTS)
+
+
+def _unrounded(operation: Operation, buffers: Buffers, result: Tensor) -> Tensor:
+    """Rounding a sum is not always noise: a term far smaller than the other is lost at every place alike.
+
+    A pooled gradient is such a term. A kernel that keeps it differs from eager by more than chance would have it.
+    """
+    if operation.operator != torch.ops.aten.add.Tensor or result.dtype.itemsize > 2:
+        return result
+    total: Tensor = operation.operator(
+        *map_leaves(operation.args, View, lambda view: buffers.tensor(view).float()), **operation.kwargs
+    )
+    return total
 
 
 def _probed_inputs(operation: Operation) -> list[View]:

@@ -71,3 +71,29 @@ def test_the_schedule_s_check_includes_it(compiled):
     with wrong.start() as executor:
         check = wrong.check(executor)
     assert not check.passed and check.message.startswith("A kernel of layer '3.body.1'"), check.message
+
+
+def test_a_kernel_that_keeps_a_term_which_eager_rounds_away_passes():
+    """Squeeze-and-excitation adds a pooled gradient to one far larger, and EfficientNet came close to failing."""
+
+    def forward(m, x):
+        x = m.norm(m.first(nn.functional.interpolate(x, (192, 192)) + m.texture))
+        return m.head(m.last(x * m.gate(x.mean((2, 3), keepdim=True)).sigmoid()) * m.signs)
+
+    def in_one_kernel(add):
+        if add.kind != "add" or add.origin.phase != "backward":
+            return add
+        product, pooled = sorted(add.args, key=lambda view: view not in products)
+        fused = Routine("fused", lambda a, b, c: (a.float() * b + c).to(a.dtype), ("a", "b", "c"))
+        return replace(add, operator=fused, args=(*products[product].args, pooled))
+
+    torch.manual_seed(0)
+    layers = {"first": conv(2, 8, 1), "norm": nn.BatchNorm2d(8), "gate": conv(8, 8, 1), "last": conv(8, 8, 1)}
+    net = Net(forward, head=nn.Sequential(nn.AvgPool2d(32), head(8)), **layers)
+    net.register_buffer("texture", torch.randn(192, 192))
+    net.register_buffer("signs", torch.randn(192, 192))
+    trainer, _ = make_trainer(net, "cpu", precision="bf16")
+    exact = trainer.record()
+    products = {operation.results[0]: operation for operation in exact.operations if operation.kind == "mul"}
+    check = LocalCheck(trainer, exact).check(replace(exact, operations=tuple(map(in_one_kernel, exact.operations))))
+    assert check.passed and not check.bit_identical, check.message
