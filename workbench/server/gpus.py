@@ -7,7 +7,7 @@ import pynvml
 
 from lanework.engine.spec.settings import Settings
 
-_CPU_STEPS = 20
+_CPU_STEPS = 10
 
 
 @cache
