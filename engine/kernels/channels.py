@@ -49,6 +49,11 @@ def are_rows(first: Any, *others: Any) -> bool:
     )
 
 
+def is_dense_and_narrow(view: View | None) -> bool:
+    """Rows of channels with no gap between them, in 16 bits, as the convolution kernels take them."""
+    return bool(view and are_rows(view) and view.is_dense and view.dtype.itemsize == 2)
+
+
 def is_per_channel(view: Any, rows: View, dtype: torch.dtype = torch.float32) -> bool:
     return isinstance(view, View) and view.count == rows.sizes[1] and view.is_dense and view.dtype == dtype
 
@@ -89,7 +94,7 @@ class Grid:
         """How many programs share the rows."""
         tiles = math.ceil(self.rows * self.tiling.channels / self.tiling.values)
         most = max(int(per_sm * sm_count(self._device)) // math.ceil(self.channels / self.tiling.channels), 1)
-        return min(math.ceil(tiles / math.ceil(tiles / most)), _MOST_ROWS_OF_GRID)  # All get about as many tiles.
+        return min(programs_for(tiles, most), _MOST_ROWS_OF_GRID)
 
     def stages(self) -> Iterator[Stage]:
         """BatchNorm's launches."""
@@ -129,6 +134,11 @@ class Grid:
             CHAINED=chained,
             num_warps=tiling.warps,
         )
+
+
+def programs_for(tiles: int, most: float) -> int:
+    """As many as may be, if all are to get about as many tiles."""
+    return math.ceil(tiles / math.ceil(tiles / most))
 
 
 def power_of_two(least: int) -> int:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..tape.tape import Operation, View
 from ..tape.work import flops
-from .channels import are_rows, sm_count
+from .channels import is_dense_and_narrow, programs_for, sm_count
 from .flow import Flow, Position
 from .rule import Kernel, KernelRule, call, kernel
 from .tiling import Work, tiling_for
@@ -52,7 +52,7 @@ def depthwise_weight_gradient(gradient: Tensor, source: Tensor, window: Window, 
     channels, tiling = len(result), tiling_for("depthwise weight gradient", window.size)
     columns, tiles, arguments = _cut("depthwise weight gradient", gradient, window, 1)
     most = max(int(tiling.summing * sm_count(result.device)) // columns, 1)
-    parts = math.ceil(tiles / math.ceil(tiles / most))
+    parts = programs_for(tiles, most)
     partial = result.new_empty(window.size**2, parts, channels, dtype=torch.float32)
     depthwise_triton.depthwise_wgrad[columns, parts](
         gradient, source, partial, *gradient.shape[2:], *source.shape[2:], **arguments
@@ -89,7 +89,7 @@ def _window_of(operation: Operation, *others: View | None) -> Window | None:
     source, weight = named["input"], named["weight"]
     if len(source.sizes) != 4 or named["transposed"] or not (named["groups"] == source.sizes[1] == weight.sizes[0]):
         return None
-    if not all(view and are_rows(view) and view.is_dense and view.dtype.itemsize == 2 for view in (source, *others)):
+    if not all(map(is_dense_and_narrow, (source, *others))):
         return None
     sides = [set(side) for side in (weight.sizes[2:], named["stride"], named["padding"], named["dilation"])]
     if any(len(side) != 1 for side in sides):

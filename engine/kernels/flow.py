@@ -82,8 +82,9 @@ class Flow:
     def earlier_calls(self, routine: Routine, first: View, before: Position) -> Iterator[Operation]:
         """Those with this first argument, which has not changed since."""
         for at in self.users(first):
-            if at < before and self[at].operator is routine and self[at].args[0] == first:
-                yield from [self[at]] * self.unchanged(first, at, before)
+            same = at < before and self[at].operator is routine and self[at].args[0] == first
+            if same and self.unchanged(first, at, before):
+                yield self[at]
 
     def unchanged(self, view: View, start: Position, stop: Position) -> bool:
         return not any(start < at < stop for at in self.writers(view))

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..tape.tape import View
 from .biases import sum_partial
-from .channels import DTYPES, power_of_two, sm_count
+from .channels import DTYPES, power_of_two, programs_for, sm_count
 from .flow import Flow, Position
 from .matrices import are_matrices, narrowing_of, result_of, sum_of_rows, widening_behind
 from .rule import KernelRule, call, kernel
@@ -52,7 +52,7 @@ def layer_norm_backward(
 def partial_sizes(rows: int, channels: int, sums: int, device: torch.device) -> tuple[int, int]:
     tiling = tiling_for("layer norm backward")
     tiles = math.ceil(rows / max(tiling.values // power_of_two(channels), 1))
-    return sums * math.ceil(tiles / math.ceil(tiles / (tiling.summing * sm_count(device)))), channels
+    return sums * programs_for(tiles, tiling.summing * sm_count(device)), channels
 
 
 def _backward(flow: Flow, at: Position) -> None:

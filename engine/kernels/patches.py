@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..tape.tape import Operation, Origin, View
-from .channels import are_rows
+from .channels import is_dense_and_narrow
 from .flow import Flow, Position
 from .rule import KernelRule, call, kernel
 
@@ -30,7 +30,7 @@ def _covers(operation: Operation, *channels_last: View | None) -> bool:
     images, window = named["input"], named["weight"].sizes[2:]
     plain = not named["transposed"] and named["groups"] == 1 and set(named["dilation"]) == {1}
     tiles = len(window) == 2 and tuple(named["stride"]) == window and not any(named["padding"]) and max(window) > 1
-    laid_out = all(view and are_rows(view) and view.is_dense and view.dtype.itemsize == 2 for view in channels_last)
+    laid_out = all(map(is_dense_and_narrow, channels_last))
     return bool(plain and tiles and laid_out and images.sizes[1] <= _MOST_COLOURS)
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..tape.tape import Operation, View
 from ..tape.work import flops
 from .activations import Name
-from .channels import are_rows, power_of_two, sm_count
+from .channels import is_dense_and_narrow, power_of_two, sm_count
 from .flow import Flow, Position
 from .rule import KernelRule, call, kernel
 from .sums import add_up
@@ -108,7 +108,7 @@ def _geometry_of(flow: Flow, operation: Operation, output: View | None) -> Geome
     images, weight = named["input"], named["weight"]
     if len(images.sizes) != 4 or named["transposed"] or named["groups"] != 1 or set(named["dilation"]) != {1}:
         return None
-    if not (output and are_rows(output) and output.is_dense and output.dtype.itemsize == 2 and _has_room(flow.device)):
+    if not (output and is_dense_and_narrow(output) and _has_room(flow.device)):
         return None
     stride, padding = ((*named[name], *named[name])[:2] for name in ("stride", "padding"))
     geometry = Geometry(weight.sizes[2:], stride, padding, (output.sizes[2], output.sizes[3]), output.sizes[1])

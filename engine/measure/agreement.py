@@ -55,6 +55,7 @@ def check_against_step(
     strict: list[Error] = []
     rounded: list[Error] = []
     wholes, exact = [], tape and tape.exact
+    zeros = zero_gradients(step, exact) if exact and without_overlap else set()
     for batch in islice(step.batches(), 2, 4):  # The tape was recorded on the first two.
         step.load(batch)
         before = step.snapshot()
@@ -62,7 +63,6 @@ def check_against_step(
         if without_overlap:
             errors, *whole = _compare_within_rounding(step, eager, before, actual, tolerance, nudge)
             # A running mean or a gradient that is truly zero is all rounding. The local check has a yardstick for that.
-            zeros = zero_gradients(step, exact) if exact else set()
             rounded += [one for one in errors if not (exact and (one.key.kind == "buffer" or one.key in zeros))]
             wholes.append(whole)
         strict += _compare_strictly(step, without_overlap.run if without_overlap else eager, before, actual, tolerance)
