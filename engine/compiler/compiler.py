@@ -27,8 +27,8 @@ from .search import Searcher
 from .variants import commonest_variant
 
 
-class Compiling(str):
-    """An activity that takes long and times nothing, so that other processes may use the device meanwhile."""
+class Untimed(str):
+    """An activity that times nothing, so that other processes may use the device meanwhile."""
 
 
 class Compiler:
@@ -87,7 +87,7 @@ class Compiler:
     def _fuse(self, fragments: int, on_activity: Callable[[str], None]) -> Tape | str:
         unfused = self._record(fragments)  # Recording it also proves that the step can be replayed.
         if fragments not in self._fused:
-            on_activity(Compiling("compiling with Inductor; the first time, that takes minutes"))
+            on_activity(Untimed("compiling with Inductor; the first time, that takes minutes"))
             try:
                 fused = record_fused(self._variants[fragments], unfused, fragments)
                 self._fused[fragments] = replace(

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..compiler.compiled_step import CompiledStep
-from ..compiler.compiler import Compiler
+from ..compiler.compiler import Compiler, Untimed
 from ..compiler.variants import Replays
 from ..device import ranks
 from ..device.hardware import peak_memory_mib, reset_memory_peak, synchronize
@@ -97,7 +97,7 @@ def measure_alone(
     setup_s = time.perf_counter() - started
 
     def on_step(number: int, loss: float) -> None:
-        progress(0.25 + 0.6 * number / settings.steps, f"training, step {number} of {settings.steps}")
+        progress(0.25 + 0.6 * number / settings.steps, Untimed(f"training, step {number} of {settings.steps}"))
         listener.on_loss(schedule, loss)
 
     reset_memory_peak(device)
@@ -108,7 +108,7 @@ def measure_alone(
             for _ in range(2):
                 executor.step()
             facts: dict[str, Any] = {"schedule": schedule, "peak_memory_mib": peak_memory_mib(device)}
-            progress(0.15, "checking against eager PyTorch")
+            progress(0.15, Untimed("checking against eager PyTorch"))
             trainer.restore(at_start)
             facts["check"] = compiled.check(executor) if compiled else check_against_step(trainer, executor)
             trainer.restore(at_start)

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from ..compiler.compiler import Compiler
+from ..compiler.compiler import Compiler, Untimed
 from ..device import ranks
 from ..device.hardware import choose_device, device_notes, is_out_of_memory
 from ..errors import InputError, LaneworkError, RunError, TapeError, first_line
@@ -77,7 +77,7 @@ def _require_runnable(settings: Settings, device: torch.device, knobs: Knobs) ->
 
 class _Experiment:
     def __init__(self, workload: Workload, settings: Settings, device: torch.device, listener: Listener) -> None:
-        listener.on_progress(0.0, "loading the network and data")
+        listener.on_progress(0.0, Untimed("loading the network and data"))
         try:
             self._trainer = Trainer(workload, settings, device)
         except (RuntimeError, MemoryError) as error:

@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from typing import TypeVar
 
 import torch
 
-from ..compiler.compiler import Compiling
+from ..compiler.compiler import Untimed
 from ..device.hardware import MIB, give_back_memory
 from ..measure.timing import Work
 from ..runs.run import COMPILED_IN_GRAPH, PLAIN_GRAPH, REDUCE_OVERHEAD
@@ -25,6 +26,7 @@ from .alone import steady_work
 from .baselines import EagerExecutor, PlainGraphExecutor
 from .side_by_side import StartedPeer
 
+Result = TypeVar("Result")
 _WARM_UP_STEPS = 4  # reduce-overhead compiles in the first, and records its graphs in the second.
 
 
@@ -56,11 +58,18 @@ def start_peers(
     wanted = [name for name in PEERS if (settings.plain_graph if name == PLAIN_GRAPH else settings.compiled_peers)]
     if trainer.device.type != "cuda" or not wanted:
         return {}
+    thread, choosing_s = stack.enter_context(ThreadPoolExecutor(1)), 0.0
+    if settings.compiled_peers:  # The graphs' thread chooses first, while nothing else may use the device.
+        on_activity("choosing the peers' algorithms")
+        started = time.perf_counter()
+        thread.submit(_choosing_on_this_thread, steady_work(trainer, EagerExecutor(trainer)), trainer).result()
+        torch.cuda.synchronize()
+        choosing_s = time.perf_counter() - started
     give_back_memory(trainer.device)
     resident = torch.cuda.memory_reserved()
     peers: dict[str, StartedPeer] = {}
     for name in wanted:
-        on_activity(f"setting up {name}" if name == PLAIN_GRAPH else Compiling(f"compiling for {name}"))
+        on_activity(Untimed(f"setting up {name}"))
         before, own = torch.cuda.memory_reserved() - resident, trainer
         if name != PLAIN_GRAPH:  # Compiled code holds on to autograd's nodes, and so to the stream that they were on.
             before, own = before + resident, Trainer(copy.deepcopy(workload), settings, trainer.device)
@@ -71,8 +80,8 @@ def start_peers(
         elif name == REDUCE_OVERHEAD:
             with _choosing_anew(trainer):
                 work = start()
-        else:  # A captured graph calls cuDNN no more, so only its set-up needs the new thread.
-            work = stack.enter_context(ThreadPoolExecutor(1)).submit(_choosing_on_this_thread, start, own).result()
+        else:  # A captured graph calls cuDNN no more, so only its set-up needs the thread.
+            work, started = thread.submit(_choosing_on_this_thread, start, own).result(), started - choosing_s
         torch.cuda.synchronize()
         setup_s = time.perf_counter() - started
         torch.cuda.empty_cache()  # What is left is its weights and its graphs' pool, as if it had the device alone.
@@ -89,7 +98,7 @@ def _warmed_up(name: str, trainer: Trainer, stack: ExitStack) -> Work:
     return work
 
 
-def _choosing_on_this_thread(start: Callable[[], Work], trainer: Trainer) -> Work:
+def _choosing_on_this_thread(start: Callable[[], Result], trainer: Trainer) -> Result:
     with torch.cuda.device(trainer.device), torch.autograd.set_multithreading_enabled(False), _cudnn(benchmark=True):
         return start()
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..compiler.compiled_step import CompiledStep
-from ..compiler.compiler import Compiler, Compiling
+from ..compiler.compiler import Compiler, Untimed
 from ..device import ranks
 from ..errors import Blocker, RunError, UnreplayableError
 from ..recording.peeks import answer_from
@@ -177,7 +177,7 @@ class Replay:
             start_executor(compiled.tape, compiled.graph, compiled.plan, pool=pool),
             time.perf_counter() - started,
         )
-        on_activity(Compiling("checking"))
+        on_activity(Untimed("checking"))
         for update in step.updates:
             update.load()
         if not (check := compiled.check(executor)).passed:

@@ -1,8 +1,10 @@
 """`lanework bench`: Lanework, unfused and fused, beside eager, a plain graph and torch.compile.
 
-Each network has a process. A few compile side by side, which takes minutes, and do all else one at a time.
+Each network has a process. Several load, compile and check side by side, and do whatever is timed one at a time.
 """
 
+import math
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,7 +31,7 @@ NETWORKS: dict[str, dict[str, Any]] = {
     "hf:llama-small": LANGUAGE_MODEL | {"batch": 4},
 }
 _SCHEDULES = ("eager", "serial", "branch-parallel", "auto", OWN, FUSED)
-_AT_A_TIME = 5  # Each holds its peers' graphs on the GPU, and needs some cores to compile with.
+_MIB_EACH, _CORES_EACH = 13_000, 1.5  # A process holds its peers' graphs on the GPU, and compiles on the host.
 
 
 def settings_for(network: str, batch: int | None, **changes: Any) -> Settings:
@@ -44,9 +46,9 @@ def run_peers(
     chosen = schedules.split(",") if schedules else _SCHEDULES
     wanted = {"schedules": chosen, "plain_graph": True, "compiled_peers": True, "profile": False, "steps": 3}
     every = [settings_for(network, batch, device=device, **wanted) for network in networks or NETWORKS]
-    runs, exit_status, cut_short = [], 0, None
+    runs, exit_status, cut_short, at_a_time = [], 0, None, _at_a_time(device)
     while every and not cut_short:
-        group, every = every[:_AT_A_TIME], every[_AT_A_TIME:]
+        group, every = every[:at_a_time], every[at_a_time:]
         paths = [folders.new_run_path(settings.network) for settings in group]
         ending = run_in_phases(_work, list(zip(group, paths, strict=True)))
         runs += (new := [load_run(path) for path in paths if path.exists()])
@@ -62,25 +64,33 @@ def run_peers(
     return exit_status
 
 
+def _at_a_time(device: str) -> int:
+    from lanework.engine.device.hardware import choose_device, describe_device
+
+    memory_mib = describe_device(choose_device(device)).memory_mib or math.inf
+    return max(int(min((os.cpu_count() or 1) / _CORES_EACH, memory_mib / _MIB_EACH)), 1)
+
+
 def _work(settings: Settings, path: Path, phases: Phases) -> None:
-    from lanework.engine.compiler.compiler import Compiling
+    from lanework.engine.compiler.compiler import Untimed
     from lanework.engine.device.hardware import choose_device
     from lanework.engine.experiment.experiment import explain, run_experiment
 
     from ..jobs.networks import load_workload
 
-    was_compiling = False
+    was_untimed = True
 
     def progress(done: float, doing: str) -> None:
-        nonlocal was_compiling
-        phases.share(compiling := isinstance(doing, Compiling))
-        if compiling != was_compiling:
+        nonlocal was_untimed
+        phases.share(untimed := isinstance(doing, Untimed))
+        if untimed != was_untimed:
             terminal.say(f"{settings.network}: {doing}", stderr=True)
-        was_compiling = compiling
+        was_untimed = untimed
 
     exit_status, error = 1, None
     phases.begin()
     try:
+        phases.share(True)
         if choose_device(settings.device).type != "cuda":
             settings = settings.model_copy(update={"schedules": tuple(one for one in settings.schedules if one != OWN)})
         run = run_experiment(

@@ -16,7 +16,7 @@ from torch.optim import SGD, AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from lanework.engine import accelerate
-from lanework.engine.compiler.compiler import Compiler, Compiling
+from lanework.engine.compiler.compiler import Compiler, Untimed
 from lanework.engine.device.hardware import choose_device
 from lanework.engine.device.torch_private import note_stepped
 from lanework.engine.errors import RunError
@@ -51,7 +51,7 @@ def plain(trainer: Trainer, settings: Settings, share: Share) -> Outcome:
 def accelerated(trainer: Trainer, settings: Settings, share: Share) -> Outcome:
     optimizer = _optimizer(trainer, settings)
     step = accelerate(_step(trainer, optimizer), optimizer=optimizer, schedule=settings.schedules[-1], fuse=True)
-    step._on_activity = lambda doing: share(isinstance(doing, Compiling))
+    step._on_activity = lambda doing: share(isinstance(doing, Untimed))
     outcome = _train(trainer, settings, step, optimizer)
     if not step.schedule or any(replay.remarks() for replay in step._ready):
         raise RunError(step.explain())
@@ -61,7 +61,7 @@ def accelerated(trainer: Trainer, settings: Settings, share: Share) -> Outcome:
 def as_run(trainer: Trainer, settings: Settings, share: Share) -> Outcome:
     """The step that `lanework run --fuse` times. It has no scheduler."""
     spec, options = ScheduleSpec.parse(settings.schedules[-1]), Options.of(settings, trainer.device)
-    step = Compiler(trainer).compile(spec, options, lambda doing: share(isinstance(doing, Compiling)))
+    step = Compiler(trainer).compile(spec, options, lambda doing: share(isinstance(doing, Untimed)))
     share(True)
     if step.fusion_note:
         raise RunError(f"It is not fused: {step.fusion_note}.")
