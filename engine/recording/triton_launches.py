@@ -20,10 +20,11 @@ class _Launch:
     grid: tuple[int, ...]
     keywords: tuple[str, ...]  # The last arguments go by these names.
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Any, warmup: bool = False) -> Any:
+        """With `warmup`, it only compiles."""
         positional = len(args) - len(self.keywords)
         named = dict(zip(self.keywords, args[positional:], strict=True))
-        return self.run(self.kernel, *args[:positional], grid=self.grid, warmup=False, **named)
+        return self.run(self.kernel, *args[:positional], grid=self.grid, warmup=warmup, **named)
 
 
 @contextmanager

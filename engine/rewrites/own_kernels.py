@@ -9,6 +9,7 @@ from ..kernels import registry
 from ..kernels.flow import Flow
 from ..kernels.narrow_gradients import with_narrow_gradients
 from ..kernels.pooling import require_triton
+from ..kernels.precompile import precompile
 from ..kernels.rule import KernelRule, apply_rules
 from ..tape.tape import Tape
 from .fusion.allocations import allocate_late
@@ -47,4 +48,5 @@ def _applied(rules: Iterable[KernelRule], tape: Tape, *, correct_faults: bool) -
         return tape
     require_triton(tape.device)
     apply_rules(rules, flow := Flow(tape), correct_faults=correct_faults)
-    return flow.as_tape()
+    precompile(own := flow.as_tape())
+    return own

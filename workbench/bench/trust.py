@@ -3,7 +3,7 @@
 import random
 import time
 import timeit
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import median
 from unittest.mock import patch
 
@@ -66,29 +66,38 @@ def print_guard_cost(device_name: str) -> None:
 
     def step(tokens: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         optimizer.zero_grad()
-        loss: torch.Tensor = model(tokens, labels=labels).loss
+        with torch.autocast(device.type, torch.bfloat16, device.type == "cuda"):
+            loss: torch.Tensor = model(tokens, labels=labels).loss
         loss.backward()
         optimizer.step()
         return loss.detach()
 
-    def call_ms() -> float:
-        """Over calls in a row, so that the host runs ahead of the GPU as it does in training."""
+    def call_ms(*, waits: bool) -> float:
+        """Unless it waits for each loss, the host runs ahead of the GPU."""
         synchronize(device)
         started = time.perf_counter()
         for _ in range(calls):
-            fast(tokens, labels)
+            loss = fast(tokens, labels)
             between_ms.append(fast._choosing_s * 1e3)
+            if waits:
+                loss.item()
         synchronize(device)
         return (time.perf_counter() - started) * 1e3 / calls
 
+    def tight_ms(check: Callable[[], object]) -> float:
+        return median(timeit.repeat(check, number=1, repeat=_CALLS)) * 1e3
+
     fast, labels = accelerate(step, optimizer=optimizer, schedule="serial"), tokens[:, 0] % 2
     calls, between_ms = _CALLS if device.type == "cuda" else 4, list[float]()
-    call_ms()
-    between_ms.clear()
-    guarded_ms, cold_ms, (replay,) = call_ms(), median(between_ms), fast._ready
-    warm_ms = median(timeit.repeat(replay.holds, number=1, repeat=_CALLS)) * 1e3
-    with patch.object(replay, "holds", lambda: True):
-        unguarded_ms = call_ms()
-    terminal.say(f"\nGuards on BERT-base, beside {describe_device(device).name}", style="bold")
-    terminal.say(f"The host's time: {cold_ms:.3f} ms a call between steps, and {warm_ms:.3f} ms in a tight loop.")
-    terminal.say(f"A step takes {guarded_ms:.3f} ms with them, and {unguarded_ms:.3f} ms without.")
+    call_ms(waits=False)
+    (replay,), rows = fast._ready, []
+    for loop, waits in (("runs ahead", False), ("reads each loss", True)):
+        between_ms.clear()
+        guarded_ms, host_ms = call_ms(waits=waits), median(between_ms)
+        with patch.object(replay, "holds", lambda: True):
+            unguarded_ms = call_ms(waits=waits)
+        rows.append([loop, *(f"{ms:.3f}" for ms in (host_ms, guarded_ms, unguarded_ms, guarded_ms - unguarded_ms))])
+    terminal.say(f"\nGuards on BERT-base, in milliseconds a call, beside {describe_device(device).name}", style="bold")
+    terminal.print_table(["a loop that", "choosing a replay", "step", "without guards", "difference"], rows)
+    alone_ms, all_ms = tight_ms(replay.case.guards.hold), tight_ms(replay.holds)
+    terminal.say(f"In a tight loop they take {alone_ms:.3f}, or {all_ms:.3f} with the check of the optimizer's state.")

@@ -9,6 +9,7 @@ The optimizer keeps its own weights, state and `param_groups`, so it may step fo
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from operator import is_
 from typing import Any
 
 import torch
@@ -82,7 +83,8 @@ class RecordedUpdate:
         self._parts = [self._part(index, members, next(pieces)) for index, members in enumerate(groups) if members]
         self._kept = [(p, name) for x in self._parts for name in x.form.state_names.values() for p in x.parameters]
         self._names = [name for _, name in self._kept]
-        self._identities: list[int] | None = None
+        self._held: list[object] = []
+        self._holders: list[Any] = []
         self._addresses = self._read_addresses()
 
     def fits(self) -> bool:
@@ -181,9 +183,8 @@ class RecordedUpdate:
     def _read_addresses(self) -> list[int] | None:
         """It runs before every replay, and a tensor hashes in Python, so it goes by identity."""
         state: Any = self.optimizer.state
-        if (identities := [*map(id, state), *map(id, state.values())]) != self._identities:
-            # Holding them keeps their identities from going to others.
-            self._identities, self._held = identities, [*state.items()]
+        if len(held := [*state, *state.values()]) != len(self._held) or not all(map(is_, held, self._held)):
+            self._held = held
             self._holders = [state.get(parameter) for parameter, _ in self._kept]
         try:
             return list(map(Tensor.data_ptr, map(dict.get, self._holders, self._names)))  # type: ignore[arg-type]

@@ -14,6 +14,7 @@ from ...errors import UnavailableError, first_line
 from ...kernels import registry
 from ...kernels.flow import Flow
 from ...kernels.pooling import require_triton
+from ...kernels.precompile import precompile
 from ...kernels.rule import apply_rules
 from ...recording.origins import OriginTracker, attributed_by
 from ...recording.recorder import record_once, run_routine
@@ -73,7 +74,8 @@ def _record(step: Step, fragments: int) -> Tape:
     if recording.blockers:
         raise UnavailableError(f"Inductor's code cannot be replayed: {recording.blockers[0].cause}")
     apply_rules(registry.AFTER_INDUCTOR if covers(step.device) else (), flow, correct_faults=True)
-    return allocate_late(flow.as_tape())
+    precompile(tape := flow.as_tape())
+    return allocate_late(tape)
 
 
 def _compiled(graph: PassGraph) -> Pass:

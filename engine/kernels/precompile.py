@@ -1,0 +1,42 @@
+"""Triton compiles a kernel when it is first launched, and so one after another. A tape's can be built side by side."""
+
+from concurrent.futures import ThreadPoolExecutor
+from threading import current_thread
+from typing import Any
+
+import torch
+
+from ..recording.triton_launches import intercepting_triton
+from ..tape.tape import Operation, Routine, Tape, View, map_leaves, tensor_over
+from .rule import Kernel
+
+
+def precompile(tape: Tape) -> None:
+    """Each of Lanework's operations is called on scratch memory, with its launches held back."""
+    own = list(filter(_is_own, tape.operations))
+    if tape.device.type != "cuda" or not own:
+        return
+    from triton import AsyncCompileMode
+
+    most_bytes = max(view.byte_range[1] for operation in own for view in operation.views())
+    scratch = torch.zeros(most_bytes, dtype=torch.uint8, device=tape.device).untyped_storage()
+    caller, pending = current_thread(), set[Any]()
+
+    def hold_back(launch: Any, args: tuple[Any, ...]) -> None:
+        if current_thread() is not caller:
+            launch(*args)
+        else:
+            pending.add(launch.run(*args, warmup=True))
+
+    with ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=(tape.device,)) as threads:
+        with AsyncCompileMode(threads), intercepting_triton(hold_back):
+            for operation in own:
+                args = map_leaves(operation.args, View, lambda view: tensor_over(scratch, view))
+                operation.operator(*args, **operation.kwargs)
+        compiled = {kernel.result() if hasattr(kernel, "result") else kernel for kernel in pending}
+        list(threads.map(lambda kernel: kernel.run, compiled))  # Reading that loads it, and builds its launcher in C.
+
+
+def _is_own(operation: Operation) -> bool:
+    operator = operation.operator
+    return isinstance(operator, Kernel) if isinstance(operator, Routine) else operator.namespace == "lanework"
