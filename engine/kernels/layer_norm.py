@@ -44,7 +44,7 @@ def layer_norm_backward(
     tiling, width = tiling_for("layer norm backward"), power_of_two(channels)
     rows_triton.layer_norm_backward[(len(partial) // sums,)](
         *(tuple(gradients), source, mean, inverse_deviation, weight, residual, result, narrow, partial),
-        *(rows, channels, sums, max(tiling.values // width, 1), width, math.gcd(8, channels)),
+        *(rows, channels, sums, max(tiling.values // width, 1), width, math.gcd(8, channels), tiling.stages),
         num_warps=tiling.warps * max(width // tiling.values, 1),
     )
 

@@ -24,6 +24,7 @@ def layer_norm_backward(
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
     VECTOR: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     channels = channels // VECTOR * VECTOR  # Knowing a multiple, Triton loads VECTOR values at once.
     channel, part, parts = tl.arange(0, CHANNELS), tl.program_id(0), tl.num_programs(0)
@@ -32,7 +33,7 @@ def layer_norm_backward(
     for_weight = tl.zeros((ROWS, CHANNELS), tl.float32)
     for_bias = tl.zeros((ROWS, CHANNELS), tl.float32)
     of_output = tl.zeros((ROWS, CHANNELS), tl.float32)
-    for index in range(part, tl.cdiv(rows, ROWS), parts):
+    for index in tl.range(part, tl.cdiv(rows, ROWS), parts, num_stages=STAGES):
         row = index * ROWS + tl.arange(0, ROWS)[:, None]
         at, inside = row * channels + channel[None, :], (row < rows) & live[None, :]
         value = tl.load(source + at, inside, 0.0).to(tl.float32)

@@ -37,6 +37,7 @@ class Tiling:
     applying: float = 0  # And while results are written.
     kernels: int = 1  # That BatchNorm's three stages run in. With 2, every program finishes the statistics for itself.
     pixels: int = 0  # The most in a strip of a depthwise convolution.
+    stages: int = 1  # Above 1, the next tiles are on their way into shared memory while one is worked on.
 
     def __str__(self) -> str:
         words = [f"{self.values // self.channels}×{self.channels}", f"{self.warps} warps"]

@@ -83,6 +83,7 @@ def _compiled(graph: PassGraph) -> Pass:
         use_own_kernels(graph.module.graph, graph.origins, device)
     graph_rewrites.read_back_from_concatenations(graph.module.graph)
     graph_rewrites.sum_into_small_tables(graph.module.graph, graph.origins)
+    graph_rewrites.scatter_into_sums(graph.module.graph, graph.origins)
     graph_rewrites.cast_once(graph.module.graph)
     pin_draws(graph.module.graph)
     graph.module.recompile()

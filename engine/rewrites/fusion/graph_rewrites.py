@@ -1,6 +1,7 @@
 """Changes to the traced graph that let Inductor generate less traffic. They leave the maths as it was."""
 
 import operator
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,12 +45,7 @@ def sum_into_small_tables(graph: fx.Graph, origins: dict[str, Origin]) -> None:
         if rows > _FEW_ROWS or padding >= 0 or by_frequency:
             continue
 
-        def add(operator: Operator, *args: Any, scatter: fx.Node = node, **kwargs: Any) -> fx.Node:
-            with graph.inserting_before(scatter):
-                origins[(new := graph.call_function(operator, args, kwargs)).name] = origins[scatter.name]
-            return new
-
-        table = node.meta["val"]
+        add, table = partial(_insert, graph, origins, node), node.meta["val"]
         values, chosen = (
             add(_aten.reshape.default, gradient, [-1, 1, table.shape[1]]),
             add(_aten.reshape.default, indices, [-1, 1, 1]),
@@ -57,6 +53,30 @@ def sum_into_small_tables(graph: fx.Graph, origins: dict[str, Origin]) -> None:
         numbers = add(_aten.view.default, add(_aten.arange.default, rows, device=table.device), [1, rows, 1])
         masked = add(_aten.where.ScalarOther, add(_aten.eq.Tensor, chosen, numbers), values, 0)
         node.target, node.args = _aten.sum.dim_IntList, (masked, [0])
+
+
+def scatter_into_sums(graph: fx.Graph, origins: dict[str, Origin]) -> None:
+    """A tied embedding's rows are added straight into its other gradient, not into zeros that are then added to it.
+
+    That pass over the whole table would come at the very end of the backward pass, with nothing beside it.
+    """
+    changed = _last_writes(graph).keys()
+    for node in graph.find_nodes(op="call_function", target=_aten.embedding_dense_backward.default):
+        (gradient, indices, _, padding, by_frequency), table = node.args, node.meta["val"]
+        total = next(iter(node.users), None)
+        if not total or len(node.users) > 1 or total.target != _aten.add.Tensor or total.kwargs or by_frequency:
+            continue
+        other = next((one for one in total.all_input_nodes if one is not node), None)
+        if not other or (value := other.meta.get("val")) is None or {_base(gradient), _base(indices)} & changed:
+            continue
+        if (value.shape, value.dtype, table.dtype) != (table.shape, torch.float32, torch.float32):
+            continue
+        origins[total.name], add = origins[node.name], partial(_insert, graph, origins, total)
+        if padding >= 0:
+            counted = add(_aten.unsqueeze.default, add(_aten.ne.Scalar, indices, padding), -1)
+            gradient = add(_aten.where.ScalarOther, counted, gradient, 0)
+        total.target, total.args = _aten.index_put.default, (other, [indices], gradient, True)
+        graph.erase_node(node)
 
 
 def cast_once(graph: fx.Graph) -> None:
@@ -69,6 +89,15 @@ def cast_once(graph: fx.Graph) -> None:
         if (earlier := first.setdefault((node.args[0], repr(node.kwargs)), node)) is not node:
             node.replace_all_uses_with(earlier)
             graph.erase_node(node)
+
+
+def _insert(
+    graph: fx.Graph, origins: dict[str, Origin], before: fx.Node, operator: Operator, *args: Any, **kwargs: Any
+) -> fx.Node:
+    with graph.inserting_before(before):
+        new = graph.call_function(operator, args, kwargs)
+    origins[new.name] = origins[before.name]
+    return new
 
 
 def _last_writes(graph: fx.Graph) -> dict[fx.Node, int]:

@@ -99,6 +99,7 @@ def through_fx(step):
         graph = graph_of(step.passes, tracker, step.images.device)
     graph_kernels.use_own_kernels(graph.module.graph, graph.origins, step.images.device)
     graph_rewrites.sum_into_small_tables(graph.module.graph, graph.origins)
+    graph_rewrites.scatter_into_sums(graph.module.graph, graph.origins)
     graph.module.recompile()
     return partial(graph.module, *graph.inputs)
 

@@ -125,6 +125,25 @@ def test_casts_of_one_tensor_become_one_unless_something_could_tell(work, casts)
     torch.testing.assert_close(module(torch.eye(2)), work(torch.eye(2)))
 
 
+@pytest.mark.parametrize(
+    ("options", "tied", "left"),
+    [({}, True, 0), ({"padding_idx": 2}, True, 0), ({}, False, 1), ({"scale_grad_by_freq": True}, True, 2)],
+)
+def test_an_embedding_s_rows_are_added_into_its_other_gradients(options, tied, left):
+    def work():
+        hidden = table(tokens).sin() * table(tokens.flip(1))
+        scores = hidden @ table.weight.t() if tied else hidden
+        return list(torch.autograd.grad(scores.square().sum(), table.weight))
+
+    table, tokens = nn.Embedding(7, 3, **options), torch.tensor([[1, 2, 2, 5], [0, 1, 6, 1]])
+    with (tracker := OriginTracker(table)).following():
+        traced = graph_of(work, tracker, tokens.device)
+    graph_rewrites.scatter_into_sums(traced.module.graph, traced.origins)
+    traced.module.recompile()
+    assert traced.module.code.count("aten.embedding_dense_backward") == left
+    torch.testing.assert_close(list(traced.module(*traced.inputs)), work())
+
+
 def test_views_of_an_own_kernel_s_result_survive_in_the_graph(monkeypatch):
     """The kernel is PyTorch's here. One view is taken before the ReLU, and one changes the result's shape in place."""
 
