@@ -41,7 +41,7 @@ def layer_norm_backward(
     from . import rows_triton
 
     channels, rows = weight.numel(), mean.numel()
-    tiling, width = tiling_for("layer norm backward"), power_of_two(channels)
+    tiling, width = tiling_for("layer norm backward", channels), power_of_two(channels)
     rows_triton.layer_norm_backward[(len(partial) // sums,)](
         *(tuple(gradients), source, mean, inverse_deviation, weight, residual, result, narrow, partial),
         *(rows, channels, sums, max(tiling.values // width, 1), width, math.gcd(8, channels), tiling.stages),
@@ -50,7 +50,7 @@ def layer_norm_backward(
 
 
 def partial_sizes(rows: int, channels: int, sums: int, device: torch.device) -> tuple[int, int]:
-    tiling = tiling_for("layer norm backward")
+    tiling = tiling_for("layer norm backward", channels)
     tiles = math.ceil(rows / max(tiling.values // power_of_two(channels), 1))
     return sums * programs_for(tiles, tiling.summing * sm_count(device)), channels
 

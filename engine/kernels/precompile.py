@@ -18,8 +18,6 @@ def precompile(tape: Tape) -> None:
         return
     from triton import AsyncCompileMode
 
-    most_bytes = max(view.byte_range[1] for operation in own for view in operation.views())
-    scratch = torch.zeros(most_bytes, dtype=torch.uint8, device=tape.device).untyped_storage()
     caller, pending = current_thread(), set[Any]()
 
     def hold_back(launch: Any, args: tuple[Any, ...]) -> None:
@@ -31,10 +29,16 @@ def precompile(tape: Tape) -> None:
     with ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=(tape.device,)) as threads:
         with AsyncCompileMode(threads), intercepting_triton(hold_back):
             for operation in own:
-                args = map_leaves(operation.args, View, lambda view: tensor_over(scratch, view))
-                operation.operator(*args, **operation.kwargs)
+                operation.operator(*_scratch_arguments(operation, tape), **operation.kwargs)
         compiled = {kernel.result() if hasattr(kernel, "result") else kernel for kernel in pending}
         list(threads.map(lambda kernel: kernel.run, compiled))  # Reading that loads it, and builds its launcher in C.
+
+
+def _scratch_arguments(operation: Operation, tape: Tape) -> Any:
+    def scratch(view: View) -> torch.Tensor:
+        return tensor_over(torch.UntypedStorage(view.byte_range[1], device=tape.device), view)
+
+    return map_leaves(operation.args, View, scratch)
 
 
 def _is_own(operation: Operation) -> bool:

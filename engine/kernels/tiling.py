@@ -44,12 +44,13 @@ class Tiling:
         if programs := " and ".join(f"{count:g}" for count in (self.summing, self.applying) if count):
             words.append(f"{programs} an SM")
         words += [f"{self.kernels} kernels"] * (self.kernels > 1) + [f"{self.pixels} pixels"] * (self.pixels > 0)
-        return ", ".join(words)
+        return ", ".join(words + [f"{self.stages} stages"] * (self.stages > 1))
 
 
-# For up to such a size; each further entry is more to compile. The norms', GELU's, cross-entropy's and the depthwise
-# ones are the best of a sweep on an H200. The rest follow from each kernel's registers: programs should all fit on the
-# SMs at once, or be so many that the last wave is short.
+# For up to such a size; each further entry is more to compile. BatchNorm's, a narrow LayerNorm's, GELU's,
+# cross-entropy's and the depthwise ones are the best of a sweep on an H200. The rest follow from each kernel's
+# registers: programs should all fit on the SMs at once, or be so many that the last wave is short. Stages of a wide
+# LayerNorm would not fit in shared memory.
 _CHOSEN: dict[Work, dict[float, Tiling]] = {
     "norm": {
         2**21: Tiling(2048, 8, 32, 1, 1, 2),
@@ -79,7 +80,7 @@ _CHOSEN: dict[Work, dict[float, Tiling]] = {
     },
     "gelu": {math.inf: Tiling(2048, 8, 128, applying=8)},
     "gelu backward": {math.inf: Tiling(2048, 4, 64, summing=8)},
-    "layer norm backward": {math.inf: Tiling(2048, 4, summing=3)},
+    "layer norm backward": {1024: Tiling(1024, 2, summing=4, stages=3), math.inf: Tiling(2048, 4, summing=3)},
     "cross-entropy": {math.inf: Tiling(2048, 4)},
     "update": {math.inf: Tiling(1024, 4)},
     "cast": {math.inf: Tiling(4096, 4)},
@@ -89,7 +90,7 @@ _forced: ContextVar[Tiling | None] = ContextVar("forced", default=None)
 
 
 def tiling_for(work: Work, size: int = 0) -> Tiling:
-    """`size` counts a tensor's values. For a depthwise convolution it is the window's side."""
+    """`size` counts a tensor's values. For a depthwise convolution it is the window's side, for LayerNorm a row."""
     return _forced.get() or next(tiling for most, tiling in _CHOSEN[work].items() if size <= most)
 
 
@@ -112,8 +113,8 @@ def candidates(work: Work, size: int) -> list[Tiling]:
     if work in ("depthwise", "depthwise backward", "depthwise weight gradient"):
         return _depthwise_candidates(work, size)
     if work == "layer norm backward":
-        tiles = ((1024, 4), (2048, 4), (4096, 8))
-        return [Tiling(*tile, summing=count) for tile in tiles for count in (2, 3, 4, 6)]
+        tiles, depths = ((1024, 2), (1024, 4), (2048, 4)), (1, 3) if size <= 1024 else (1,)
+        return [Tiling(*tile, summing=n, stages=depth) for tile in tiles for n in (2, 3, 4, 6) for depth in depths]
     widths = (64, 128) if work in ("gelu", "gelu backward") else (32, 64)
     shapes = [(*tile, width) for tile in ((1024, 4), (2048, 4), (2048, 8), (4096, 8)) for width in widths]
     if work in ("pooling", "pooling backward"):

@@ -17,14 +17,13 @@ from torch import Tensor
 from ..device.torch_private import parameter_names
 from ..tape.tape import Operation, View
 from ..tape.work import FUSED_OPTIMIZERS
-from .channels import steady
+from .channels import MOST_VALUES, steady
 from .flow import Flow, Position
 from .rule import KernelRule, call, kernel
 from .tiling import Tiling, tiling_for
 
 _aten = torch.ops.aten
 _SLOTS = 16  # Tensors in a launch.
-_MOST_VALUES = 2**30
 _NARROW = (torch.bfloat16, torch.float16)
 _UNCOVERED = ("maximize", "amsgrad", "is_first_step", "grad_scale", "found_inf")
 
@@ -147,7 +146,7 @@ def is_plain_cast(operation: Operation, narrowing: bool) -> bool:
         return False
     source: View = operation.args[0]
     wide, narrow = (source, result) if narrowing else (result, source)
-    alike = source.is_dense and source.laid_out_like(result) and source.sizes and 0 < source.count <= _MOST_VALUES
+    alike = source.is_dense and source.laid_out_like(result) and source.sizes and 0 < source.count <= MOST_VALUES
     return bool(alike) and not source.negative and wide.dtype == torch.float32 and narrow.dtype in _NARROW
 
 
@@ -235,7 +234,7 @@ def covers(flow: Flow, lists: Mapping[str, list[View]], index: int) -> bool:
     alike = all(views[index].laid_out_like(weight) for name, views in lists.items() if name != "steps")
     plain = all(views[index].dtype == torch.float32 and flow.is_on_device(views[index]) for views in lists.values())
     one_step = not lists.get("steps") or not lists["steps"][index].sizes
-    return alike and plain and one_step and weight.is_dense and 0 < weight.count <= _MOST_VALUES
+    return alike and plain and one_step and weight.is_dense and 0 < weight.count <= MOST_VALUES
 
 
 def _cast_of(flow: Flow, gradient: View, update: Position) -> Position | None:

@@ -54,6 +54,8 @@ class KernelCall:
     @property
     def size(self) -> int:
         """What its tiling is chosen by."""
+        if self.work == "layer norm backward":
+            return self.sizes[-1]
         return next((one.size for one in self.args if isinstance(one, Window)), math.prod(self.sizes))
 
     def tensors(self, device: torch.device) -> list[dict[int, torch.UntypedStorage]]:

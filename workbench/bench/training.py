@@ -88,6 +88,7 @@ def _recorded_suite(networks: dict[str, int]) -> list[Settings]:
         ),
         _accumulating("torchvision:resnet50", 32),
         bench_settings("torchvision:resnet18", 32, schedules=("branch-parallel", "branch-parallel+own-kernels")),
+        bench_settings("hf:gpt2-small", 4, schedules=("branch-parallel", "branch-parallel+fused"), **LANGUAGE_MODEL),
         bench_settings("unet", 32, schedules=("eager", "branch-parallel"), steps=100),
         bench_settings("cifar-quick", 256, schedules=everything, steps=200),
         bench_settings("mini-inception", 32, schedules=everything, steps=400),

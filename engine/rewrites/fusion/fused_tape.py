@@ -1,7 +1,7 @@
 """The step with its passes compiled by Inductor, and its recording. Inductor never sees the optimizer."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -87,22 +87,26 @@ def _compiled(graph: PassGraph) -> Pass:
     graph_rewrites.cast_once(graph.module.graph)
     pin_draws(graph.module.graph)
     graph.module.recompile()
+    opaque = {node.name for node in graph.module.graph.nodes if getattr(node.target, "namespace", "") == "lanework"}
     with torch.no_grad():
         function = compile_graph(graph.module, graph.inputs, _OPTIONS)
 
     def run(instead: Mapping[int, Tensor] | None = None) -> Sequence[Tensor | None]:
         inputs = [instead.get(one.data_ptr(), one) for one in graph.inputs] if instead else graph.inputs
-        with torch.no_grad(), attributed_by(partial(_origin, graph.origins)):
+        with torch.no_grad(), attributed_by(partial(_origin, graph.origins, opaque)):
             return list(function(*inputs))
 
     return run
 
 
-def _origin(origins: dict[str, Origin], fused: bool) -> Origin | None:
-    """Inductor notes above each launch which nodes it came from, forward ones that it only reads included."""
+def _origin(origins: dict[str, Origin], opaque: Container[str], fused: bool) -> Origin | None:
+    """Inductor notes above each launch which nodes it came from, forward ones that it only reads included.
 
-    def rank(name: str) -> tuple[int, int]:
-        return _PHASES.index(origins[name].phase), _telling(name) if fused else 0
+    It also notes a later call of Lanework's own, if that is why the result is stored. No fused kernel holds one.
+    """
+
+    def rank(name: str) -> tuple[bool, int, int]:
+        return not (fused and name in opaque), _PHASES.index(origins[name].phase), _telling(name) if fused else 0
 
     names = [name for name in running_source_nodes() if name in origins]
     return origins[max(reversed(names), key=rank)] if names else None

@@ -19,7 +19,7 @@ from lanework.engine.rewrites.fusion.fx_graph import graph_of
 from lanework.engine.rewrites.fusion.graph_kernels import use_own_kernels
 from lanework.engine.rewrites.fusion.graph_rewrites import cast_once
 from lanework.engine.tape.effects import operation_graph
-from lanework.engine.tape.tape import Key, Routine
+from lanework.engine.tape.tape import Key, Origin, Routine
 from tests.engine.kernels.own_steps import pretending_a_gpu
 from tests.training import Net, compile_for, conv, delays, head, make_trainer, make_workload
 
@@ -142,6 +142,14 @@ def test_an_embedding_s_rows_are_added_into_its_other_gradients(options, tied, l
     traced.module.recompile()
     assert traced.module.code.count("aten.embedding_dense_backward") == left
     torch.testing.assert_close(list(traced.module(*traced.inputs)), work())
+
+
+def test_a_fused_kernel_is_not_named_after_the_later_call_that_reads_it(monkeypatch):
+    """Inductor notes LayerNorm's backward above its forward kernel, and timelines showed that in the backward pass."""
+    origins = {"native_layer_norm": Origin("norm", "forward"), "withheld_3": Origin("norm", "backward")}
+    monkeypatch.setattr(fused_tape, "running_source_nodes", lambda: list(origins))
+    assert fused_tape._origin(origins, {"withheld_3"}, fused=True).phase == "forward"
+    assert fused_tape._origin(origins, {"withheld_3"}, fused=False).phase == "backward"
 
 
 def test_views_of_an_own_kernel_s_result_survive_in_the_graph(monkeypatch):

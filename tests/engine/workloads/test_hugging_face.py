@@ -115,3 +115,6 @@ def test_language_models_fuse(name, text):
     with compiled.start() as executor:
         check = compiled.check(executor)
     assert compiled.fusion_note is None and check.passed, (compiled.fusion_note, check.message)
+    if name == "tiny-gpt2":
+        forward = {op.origin.layer for op in compiled.tape.operations if op.origin.phase == "forward"}
+        assert {"transformer.h.0.ln_2", "transformer.h.1.ln_1"} <= forward
