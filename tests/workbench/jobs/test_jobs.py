@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 
 import psutil
 import pytest
@@ -103,7 +104,8 @@ def test_stopping_the_command_leaves_no_process(tmp_path, stop, exit_status):
         "--device",
         "cpu",
     ]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    heed_interrupts = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell's background job ignores them.
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed_interrupts) as process:
         until((tmp_path / "pids").exists)
         process.send_signal(stop)
         assert process.wait(60) == exit_status
