@@ -24,7 +24,7 @@ from lanework.engine.spec.settings import Settings
 
 from ..present import terminal
 from .peers import settings_for
-from .phases import Phases, run_in_phases
+from .phases import Phases, how_many_fit, run_in_phases
 
 NETWORKS = ("torchvision:googlenet", "torchvision:resnet50", "hf:bert-base-classifier", "hf:gpt2-small")
 WAYS = PLAIN, COMPILED, RUN, ACCELERATED = "plain loop", "torch.compile", "lanework run", "accelerate"
@@ -32,7 +32,7 @@ STEPS = 300
 _WINDOW = 25  # Steps whose losses are averaged, since each has other dropout masks under torch.compile.
 _ROUNDS, _ROUND_S, _WARM_UP_CALLS = 5, 0.15, 4
 _TEXT_RATE = 1e-4
-_AT_A_TIME = 16
+_MIB_EACH, _CORES_EACH = 35_000, 4  # For all the ways of one network.
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,9 @@ def run_loops(networks: Sequence[str], batch: int | None, device: str, data: Seq
     with TemporaryDirectory() as folder:
         files = [Path(folder, f"{number}.json") for number in range(len(every))]
         waiting = [(*one, file) for one, file in zip(every, files, strict=True)]
-        exit_status, cut_short = 0, None
+        exit_status, cut_short, at_a_time = 0, None, len(WAYS) * how_many_fit(device, _MIB_EACH, _CORES_EACH)
         while waiting and not cut_short:
-            ending, waiting = run_in_phases(_work, waiting[:_AT_A_TIME]), waiting[_AT_A_TIME:]
+            ending, waiting = run_in_phases(_work, waiting[:at_a_time]), waiting[at_a_time:]
             exit_status, cut_short = max(exit_status, ending.exit_status), ending.cut_short
         results = [Trained(**json.loads(file.read_bytes())) for file in files if file.exists()]
     if out:

@@ -3,8 +3,6 @@
 Each network has a process. Several load, compile and check side by side, and do whatever is timed one at a time.
 """
 
-import math
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,7 +15,7 @@ from lanework.engine.spec.settings import Settings
 
 from ..present import terminal
 from .peer_tables import FUSED, OWN, merged, print_comparison, print_summary
-from .phases import Phases, run_in_phases
+from .phases import Phases, how_many_fit, run_in_phases
 from .training import ADAMW, LANGUAGE_MODEL, TEXT, bench_settings, file_name
 
 CNNS = tuple(f"torchvision:{name}" for name in ("googlenet", "squeezenet1_1", "inception_v3", "resnet50"))
@@ -46,7 +44,7 @@ def run_peers(
     chosen = schedules.split(",") if schedules else _SCHEDULES
     wanted = {"schedules": chosen, "plain_graph": True, "compiled_peers": True, "profile": False, "steps": 3}
     every = [settings_for(network, batch, device=device, **wanted) for network in networks or NETWORKS]
-    runs, exit_status, cut_short, at_a_time = [], 0, None, _at_a_time(device)
+    runs, exit_status, cut_short, at_a_time = [], 0, None, how_many_fit(device, _MIB_EACH, _CORES_EACH)
     while every and not cut_short:
         group, every = every[:at_a_time], every[at_a_time:]
         paths = [folders.new_run_path(settings.network) for settings in group]
@@ -62,13 +60,6 @@ def run_peers(
     if cut_short:
         terminal.say(cut_short, style="red", stderr=True)
     return exit_status
-
-
-def _at_a_time(device: str) -> int:
-    from lanework.engine.device.hardware import choose_device, describe_device
-
-    memory_mib = describe_device(choose_device(device)).memory_mib or math.inf
-    return max(int(min((os.cpu_count() or 1) / _CORES_EACH, memory_mib / _MIB_EACH)), 1)
 
 
 def _work(settings: Settings, path: Path, phases: Phases) -> None:

@@ -1,6 +1,8 @@
 """Processes that work one at a time, except in phases that they all share."""
 
+import math
 import multiprocessing
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -53,6 +55,14 @@ class Phases:
 class Ending:
     exit_status: int
     cut_short: str | None = None
+
+
+def how_many_fit(device: str, mib_each: float, cores_each: float) -> int:
+    """Of jobs that each need so much of the GPU's memory, and so many cores to compile with. At least one."""
+    from lanework.engine.device.hardware import choose_device, describe_device
+
+    memory_mib = describe_device(choose_device(device)).memory_mib or math.inf
+    return max(int(min((os.cpu_count() or 1) / cores_each, memory_mib / mib_each)), 1)
 
 
 def run_in_phases(work: Callable[..., None], every: Sequence[Sequence[object]]) -> Ending:
