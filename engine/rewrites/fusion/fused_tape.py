@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...device.hardware import is_out_of_memory
-from ...device.torch_private import TritonKernel, compile_graph, intercepting_inductor, running_source_nodes
+from ...device.torch_private import Operator, TritonKernel, compile_graph, intercepting_inductor, running_source_nodes
 from ...errors import UnavailableError, first_line
 from ...kernels import registry
 from ...kernels.flow import Flow
@@ -87,26 +87,30 @@ def _compiled(graph: PassGraph) -> Pass:
     graph_rewrites.cast_once(graph.module.graph)
     pin_draws(graph.module.graph)
     graph.module.recompile()
-    opaque = {node.name for node in graph.module.graph.nodes if getattr(node.target, "namespace", "") == "lanework"}
+    unfusable = {node.name for node in graph.module.graph.nodes if _is_view_or_own(node.target)}
     with torch.no_grad():
         function = compile_graph(graph.module, graph.inputs, _OPTIONS)
 
     def run(instead: Mapping[int, Tensor] | None = None) -> Sequence[Tensor | None]:
         inputs = [instead.get(one.data_ptr(), one) for one in graph.inputs] if instead else graph.inputs
-        with torch.no_grad(), attributed_by(partial(_origin, graph.origins, opaque)):
+        with torch.no_grad(), attributed_by(partial(_origin, graph.origins, unfusable)):
             return list(function(*inputs))
 
     return run
 
 
-def _origin(origins: dict[str, Origin], opaque: Container[str], fused: bool) -> Origin | None:
+def _is_view_or_own(target: object) -> bool:
+    return isinstance(target, Operator) and (target.is_view or target.namespace == "lanework")
+
+
+def _origin(origins: dict[str, Origin], unfusable: Container[str], fused: bool) -> Origin | None:
     """Inductor notes above each launch which nodes it came from, forward ones that it only reads included.
 
-    It also notes a later call of Lanework's own, if that is why the result is stored. No fused kernel holds one.
+    If a result is stored for a later call of Lanework's own, it notes that call too, and the views that the call takes.
     """
 
     def rank(name: str) -> tuple[bool, int, int]:
-        return not (fused and name in opaque), _PHASES.index(origins[name].phase), _telling(name) if fused else 0
+        return not (fused and name in unfusable), _PHASES.index(origins[name].phase), _telling(name) if fused else 0
 
     names = [name for name in running_source_nodes() if name in origins]
     return origins[max(reversed(names), key=rank)] if names else None
