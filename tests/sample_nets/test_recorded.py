@@ -21,6 +21,15 @@ def test_the_shipped_runs_are_those_that_one_command_records():
         assert all(result.check.passed and matched_share(result) >= 0.99 for result in run.results)
 
 
+def test_the_default_run_has_its_peak_rates():
+    assert store.recorded_run("googlenet-b32").peaks
+
+
+def test_a_fused_transformer_s_norms_lie_in_its_forward_pass():
+    operations = store.recorded_run("hf-gpt2-small-b4").result("branch-parallel+fused").operations
+    assert sum(node.phase == "forward" and ".ln_" in node.layer and node.name == "fused" for node in operations) == 25
+
+
 @pytest.mark.parametrize(("phase", "first_stage"), [("forward", 0), ("backward", 1)])
 def test_neighbouring_stages_work_on_different_fragments_at_once(phase, first_stage):
     """Backward, stage 0 ends each fragment before the next one reaches stage 1."""

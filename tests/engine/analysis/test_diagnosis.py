@@ -95,6 +95,7 @@ def with_noise(run, factor):
 def test_no_cause_is_named_that_lies_within_noise(name):
     run = recorded_run(name)
     assert not any("noise" in title or "no measurable" in title for title in titles_of(with_noise(run, 1)))
-    noisy = titles_of(with_noise(run, 4))
+    widest_gap = max(1 / result.speedup for result in run.results)  # Eager's depends on the host that recorded it.
+    noisy = titles_of(with_noise(run, max(4, 1.1 * widest_gap)))
     assert noisy and all("noise" in title or "no measurable" in title for title in noisy)
     assert titles_of(run.model_copy(update={"disturbed": True})) == ["No diagnosis: the machine was busy"]
