@@ -22,12 +22,13 @@ def test_the_shipped_runs_are_those_that_one_command_records():
 
 
 def test_the_default_run_has_its_peak_rates():
-    assert store.recorded_run("googlenet-b32").peaks
+    assert store.recorded_run("mini-inception-b32-f2").peaks
 
 
 def test_a_fused_transformer_s_norms_lie_in_its_forward_pass():
     operations = store.recorded_run("hf-gpt2-small-b4").result("branch-parallel+fused").operations
-    assert sum(node.phase == "forward" and ".ln_" in node.layer and node.name == "fused" for node in operations) == 25
+    fused = [node for node in operations if node.name == "fused" and ".ln_" in node.layer]
+    assert len({node.layer for node in fused if node.phase == "forward"}) == 2 * 12 + 1
 
 
 @pytest.mark.parametrize(("phase", "first_stage"), [("forward", 0), ("backward", 1)])
