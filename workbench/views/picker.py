@@ -145,7 +145,11 @@ def _pick(
     names = labels(entries) | _told_apart({run_id: _label_in_progress(t) for run_id, t in tickets.items()})
 
     # A run's label changes when it ends, and the same widget would take its old label for a choice of another run.
-    key = " ".join(["picker", *tickets])
+    # Nor may an earlier key come back, since a slow browser may still send that widget's value.
+    eras = state.setdefault("runs in progress", [()])
+    if eras[-1] != tuple(tickets):
+        eras.append(tuple(tickets))
+    key = f"picker {len(eras)}" if len(eras) > 1 else "picker"
 
     def changed() -> None:
         state.pop("watched", None)

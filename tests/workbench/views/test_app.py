@@ -49,7 +49,7 @@ def test_the_app_cancels_one_run_and_shows_the_next(device, monkeypatch, tmp_pat
     app.run()
     (entry,) = store.saved_entries()
     assert not app.exception and not app.error
-    assert app.selectbox(key="picker").value == entry.id
+    assert [box.value for box in app.selectbox if box.label == "Run to show"] == [entry.id]
     run = entry.load()
     assert run.device.type == device and run.settings.accumulate == 2 and (tmp_path / "trained.safetensors").is_file()
     assert job.losses == {result.schedule: list(result.losses) for result in run.results}
