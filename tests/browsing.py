@@ -1,6 +1,7 @@
 """What the tests in a browser do over and over."""
 
 import json
+from contextlib import contextmanager
 
 import pytest
 
@@ -19,6 +20,20 @@ def drawn(page):
 def visit(page, address):
     page.goto(address)
     drawn(page)
+
+
+@contextmanager
+def slow_link(page):
+    """What the page sends in the block arrives after it, and so knows of no answer. Gives a wait for the next one."""
+    page.evaluate(
+        """() => { window.late = []; window.send = WebSocket.prototype.send;
+          WebSocket.prototype.send = function (message) { late.push(send.bind(this, message.slice())); }; }"""
+    )
+    yield lambda: page.wait_for_function(f"late.length > {page.evaluate('late.length')}")
+    page.evaluate(
+        """async () => { while (late.length) { late.shift()(); await new Promise((done) => setTimeout(done, 700)); }
+          WebSocket.prototype.send = send; }"""
+    )
 
 
 def open_page(page, menu, title):

@@ -39,6 +39,7 @@ _OPTIONS: dict[str, Any] = {
     "client.toolbarMode": "viewer",
     "global.developmentMode": False,
     "global.disableWidgetStateDuplicationWarning": True,  # views/memory.py restores widgets that have a default.
+    "runner.fastReruns": False,  # Or a rerun starts beside the one that it ends, and both write the tab's state.
     "runner.magicEnabled": False,
     "runner.postScriptGC": False,  # With a few runs loaded, a full collection outlasts the rerun itself.
     "server.fileWatcherType": "none",

@@ -39,17 +39,13 @@ def showing_errors() -> Iterator[None]:
         st.error(plain(visible(str(error))))
 
 
-def remember(name: str, value: object, default: object = None) -> None:
-    """Keep a control's value in the URL, so that the URL restores the view."""
+def remember(name: str, value: object, default: object = None, resets: Sequence[str] = ()) -> None:
+    """Keep a control's value in the URL, so that the URL restores the view. `resets` names values to drop with it."""
+    query = {other: text for other, text in st.query_params.items() if other not in resets} | {name: str(value)}
     if value is None or value == default:
-        st.query_params.pop(name, None)
-    elif st.query_params.get(name) != str(value):
-        st.query_params[name] = str(value)
-
-
-def forget(names: Sequence[str]) -> None:
-    for name in names:
-        st.query_params.pop(name, None)
+        del query[name]
+    if query != st.query_params.to_dict():
+        st.query_params.from_dict(query)  # In one change, so that the browser's Back undoes it whole.
 
 
 def url_control(
@@ -76,8 +72,7 @@ def url_control(
         remember(name, value)
 
     def changed() -> None:
-        remember(name, st.session_state[key], None if lasting else default)
-        forget(resets)
+        remember(name, st.session_state[key], None if lasting else default, resets)
 
     control(label, *([] if control is st.toggle else [choices]), key=key, on_change=changed, **options)
     return value

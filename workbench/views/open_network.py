@@ -169,6 +169,13 @@ def _draw(draft: Draft, settings: Settings) -> None:
     write_atomically(_path(draft), draft.text.encode(errors="replace"))
     order = Order(settings=settings.model_copy(update={"batch": 2, "device": "cpu"}), path=folders.new_run_path("none"))
     job = Job([order], _OUTLINE_LIMITS, worker=board().take_worker(), outline_only=True)
+    place = st.empty()
+    try:
+        while job.wait(0.1).state == "running":
+            place.empty()  # Each update lets Streamlit break off if the visitor has gone on.
+    except BaseException:
+        job.cancel()
+        raise
     status = job.wait()
     message = status.message.replace(str(_path(draft).resolve()), draft.name)
     st.session_state["python drawn"] = settings.network, None if job.outline else Fault(message, status.line)

@@ -13,7 +13,7 @@ from ..present import wording
 from ..server.job_board import board
 from ..server.tickets import Ticket
 from ..store import Entry
-from .display import forget, remember
+from .display import remember
 from .memory import visitor
 
 FIRST_SHOWN = "recorded-mini-inception-b32-f2"  # What Run gives on a GPU if nothing is changed.
@@ -132,7 +132,7 @@ def _pick(
         raise InputError("There is no run to show yet. Press Run in the sidebar.")
     if linked and linked not in tickets and linked not in every:
         say_if_missing(linked, every)
-        forget(resets)
+        remember("run", None, resets=resets)
     known = (linked, state.get("watched") if state.get("watched") in tickets else None, state.get("run"))
     wanted = next((run_id for run_id in known if run_id in every or run_id in tickets), FIRST_SHOWN)
     chosen = next(run_id for run_id in (wanted, usual, *options) if run_id in options)
@@ -153,8 +153,7 @@ def _pick(
 
     def changed() -> None:
         state.pop("watched", None)
-        remember("run", state[key])
-        forget(resets)
+        remember("run", state[key], resets=resets)
 
     state[key] = chosen
     st.selectbox(

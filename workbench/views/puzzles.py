@@ -44,7 +44,6 @@ def _board(name: str) -> None:
     """A fragment, so that a move reruns nothing else."""
     puzzle, key = puzzle_named(name), f"board {name}"
     move = (st.session_state.get(key) or {}).get("move") or {}
-    # Not in a callback: a poll can deliver the move first, and this run would then read the URL from before it.
     if move and move != st.session_state.get(f"{key} taken"):
         _remember(name, str(move["plan"]), bool(move["ownWaits"]))
         st.session_state[f"{key} taken"] = move

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from lanework.workbench.store import recorded_run
-from tests.browsing import click_bar, drawn, expect, faint_bars, guess_right, press, visit
+from tests.browsing import click_bar, drawn, expect, faint_bars, guess_right, press, slow_link, visit
 
 pytestmark = pytest.mark.browser
 
@@ -74,6 +74,31 @@ def test_what_if_forgets_its_changes_with_the_run_and_says_what_it_cannot_predic
     expect(page.get_by_text("No prediction for batch-parallel: this run is on CPU threads")).to_be_visible()
     press(page, "Open a recorded GPU run")
     expect(page.locator(".lw h1")).to_have_text("Move a control to ask what if.")
+
+
+def test_no_change_is_lost_on_a_slow_link_and_back_undoes_each_whole(page, url):
+    """A poll, or a second change, once brought back the URL and the controls from before the first."""
+    start, heading = f"{url}what-if?run=recorded-not-a-cnn-mini-transformer&speed=0.5", page.locator(".lw h1")
+    visit(page, start)
+    slowed = heading.inner_text()
+    expect(page.get_by_text("median error")).to_be_visible()
+    with slow_link(page) as one_more:
+        choose(page, "Run to show", "not a CNN: gan")
+        one_more()
+        one_more()
+    expect(heading).to_have_text("Move a control to ask what if.")
+    assert page.url == (second := f"{url}what-if?run=recorded-not-a-cnn-gan")
+    page.go_back()
+    expect(heading).to_have_text(slowed)
+    assert page.url == start
+    page.go_forward()
+    expect(heading).to_have_text("Move a control to ask what if.")
+    with slow_link(page) as one_more:
+        for slider in page.get_by_test_id("stMain").get_by_role("slider").all():
+            slider.press("ArrowLeft")
+            one_more()
+    expect(page.locator(".lw-plot")).to_contain_text(re.compile("PREDICTED · 5 lanes.* its speed"))
+    assert page.url.startswith(f"{second}&lanes=5&speed=")
 
 
 def test_the_graph_and_the_timeline_keep_one_selection(page, url):
