@@ -31,8 +31,10 @@ def slow_link(page):
     )
     yield lambda: page.wait_for_function(f"late.length > {page.evaluate('late.length')}")
     page.evaluate(
-        """async () => { while (late.length) { late.shift()(); await new Promise((done) => setTimeout(done, 700)); }
-          WebSocket.prototype.send = send; }"""
+        """async () => {
+          for (const deliver of late.splice(0)) { deliver(); await new Promise((done) => setTimeout(done, 400)); }
+          WebSocket.prototype.send = send;
+          for (const deliver of late) deliver(); }"""
     )
 
 

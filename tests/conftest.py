@@ -1,4 +1,9 @@
+import gc
 import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -8,6 +13,9 @@ from hypothesis import HealthCheck, settings
 from lanework.engine.measure import timing
 from lanework.engine.rewrites.rewrite import Rewrite
 from lanework.engine.tape.verifier import verify
+from lanework.workbench.jobs import job
+from lanework.workbench.server import job_board
+from tests.forking import forked_workers
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -18,6 +26,8 @@ settings.load_profile("seeded")
 _CORES = max(torch.get_num_threads() // 2, 1)
 torch.set_num_threads(_CORES)
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(_CORES)
+
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each process that a test starts would compile Lanework again.
 
 # These files start first, so that both processes end together.
 _LONGEST = [
@@ -32,6 +42,36 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    """The garbage collector would otherwise spend its time on what PyTorch and transformers have imported."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+@pytest.fixture(scope="session")
+def forking():
+    """The environment in which a server forks its workers. It is empty beside a GPU, which a fork may not inherit."""
+    if sys.platform != "linux" or torch.cuda.is_available():
+        yield {}
+        return
+    with tempfile.TemporaryDirectory() as folder:  # A socket's path must be short.
+        command = [sys.executable, "-P", forked_workers.__file__, address := f"{folder}/template"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, env=job._brief_spinning() | os.environ) as template:
+            template.stdout.readline()
+            path = filter(None, [str(Path(forked_workers.__file__).parent), os.environ.get("PYTHONPATH")])
+            yield {forked_workers.ADDRESS: address, "PYTHONPATH": os.pathsep.join(path)}
+            template.kill()
+
+
+@pytest.fixture
+def forked(forking, monkeypatch):
+    """This process forks its workers too."""
+    if forking:
+        monkeypatch.setenv(forked_workers.ADDRESS, forking[forked_workers.ADDRESS])
+        for module in (job, job_board):
+            monkeypatch.setattr(module, "start_worker", forked_workers.ForkedWorker)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], scope="session")

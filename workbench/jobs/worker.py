@@ -96,14 +96,15 @@ def main(parent_pid: str, preload: str = "") -> None:
 
 def _preload() -> None:
     """Most of a short run's time would go on these imports. An error here comes again in the job, which reports it."""
+    gc.disable()  # Imports make millions of objects, and next to no garbage.
     with suppress(ImportError, OSError):
         import torch
 
         for name in _PRELOADED:
             import_module(name)
         torch.optim.SGD([torch.zeros(1)]).zero_grad()  # An optimizer's first use imports PyTorch's compiler.
-    gc.collect()
-    gc.freeze()  # Each schedule starts with a collection, which need not visit these millions of objects again.
+    gc.freeze()  # Each schedule starts with a collection, which need not visit them.
+    gc.enable()
 
 
 def _line_of(error: BaseException, network: str) -> int | None:

@@ -6,7 +6,7 @@ from lanework.workbench.cli import commands as cli
 
 
 @pytest.fixture
-def lanework(monkeypatch, capfd, tmp_path):
+def lanework(forked, monkeypatch, capfd, tmp_path):
     def call(*words):
         monkeypatch.chdir(tmp_path)
         monkeypatch.setattr(sys, "argv", ["lanework", *map(str, words)])

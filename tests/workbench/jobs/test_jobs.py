@@ -49,9 +49,9 @@ def network(tmp_path, fault):
     return f"{tmp_path / 'net.py'}:net"
 
 
-def start(name, device="cpu", limits=None):
+def start(name, device="cpu", limits=None, worker=None):
     settings = Settings.parse(network=name, schedules=("eager",), batch=2, steps=2, device=device, profile=False)
-    return Job([Order(settings=settings, path=folders.new_run_path(name))], limits)
+    return Job([Order(settings=settings, path=folders.new_run_path(name))], limits, worker=worker)
 
 
 def is_gone(pid):
@@ -72,7 +72,7 @@ def test_a_killed_worker_and_then_a_sound_run(tmp_path):
     status = start(network(tmp_path, "os.kill(os.getpid(), signal.SIGKILL)")).wait(120)
     assert status.exit_status == 1 and "SIGKILL" in status.message
     assert assert_kept_eager("failed").error == status.message
-    assert start(network(tmp_path, "pass")).wait(120).state == "complete"
+    assert start(network(tmp_path, "pass"), worker=start_worker(preload=True)).wait(120).state == "complete"
     assert len(store.saved_entries()) == 2
 
 

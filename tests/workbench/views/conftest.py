@@ -12,7 +12,7 @@ FLAGS = [
     # No other host can be reached. Playwright's routes could see to that too, but they turn the browser's cache off.
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     "--disable-gpu",
-    "--js-flags=--no-turbofan --no-maglev --min-semi-space-size=32",  # A test ends before optimising would pay.
+    "--js-flags=--no-turbofan --min-semi-space-size=32",  # A test ends before the last optimiser would pay.
 ]
 
 
@@ -31,8 +31,8 @@ def server_home(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def url(server_home):
-    with running_server({"LANEWORK_HOME": str(server_home), "CUDA_VISIBLE_DEVICES": ""}) as url:
+def url(server_home, forking):
+    with running_server({"LANEWORK_HOME": str(server_home), "CUDA_VISIBLE_DEVICES": "", **forking}) as url:
         yield url
 
 
@@ -55,7 +55,8 @@ def new_page(browser, idle_pages):
     listeners = {"requestfailed": guard, "weberror": lambda failure: problems.append(failure.error.stack)}
 
     def new_page():
-        pages.append(page := idle_pages.pop() if idle_pages else browser.new_context().new_page())
+        page = idle_pages.pop() if idle_pages else browser.new_context(reduced_motion="reduce").new_page()
+        pages.append(page)
         page.set_viewport_size({"width": 1440, "height": 900})
         page.context.set_default_timeout(90_000)
         for event, listener in listeners.items():

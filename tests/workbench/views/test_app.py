@@ -29,7 +29,7 @@ def start(app, network, steps):
     return board().find(app.session_state["watched"])
 
 
-def test_the_app_cancels_one_run_and_shows_the_next(device, monkeypatch, tmp_path):
+def test_the_app_cancels_one_run_and_shows_the_next(device, forked, monkeypatch, tmp_path):
     monkeypatch.setattr(Board, "keep_a_worker_ready", lambda board: None)  # It would outlast the test.
     gpu_names.cache_clear()
     if device == "cpu":

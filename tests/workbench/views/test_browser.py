@@ -5,6 +5,7 @@ import json
 import re
 
 import pytest
+from filelock import FileLock
 
 from lanework.engine import load_run, save_run
 from lanework.engine.analysis.ablation import ablation_of
@@ -54,11 +55,13 @@ def test_a_run_from_the_page_survives_a_reload_and_is_charted(page, url, server_
     visit(page, url)
     page.get_by_label("Steps", exact=True).fill("4")
     page.get_by_label("Batch", exact=True).fill("4")
-    page.get_by_role("button", name="Run", exact=True).dblclick()
-    expect(page.get_by_role("button", name="Cancel")).to_be_visible()
-    page.reload()
-    expect(page.get_by_role("button", name="Cancel")).to_have_count(1)
-    expect(page.get_by_label("Steps", exact=True)).to_have_value("4")
+    with FileLock(server_home / "device.lock"):
+        page.get_by_role("button", name="Run", exact=True).dblclick()
+        expect(page.get_by_role("button", name="Cancel")).to_be_visible()
+        page.reload()
+        expect(page.get_by_role("button", name="Cancel")).to_have_count(1)
+        expect(page.get_by_label("Steps", exact=True)).to_have_value("4")
+        expect(page.locator(".lw-live")).to_be_visible()
     expect(page.locator(".lw-provisional").first).to_be_visible(timeout=120_000)
     expect(page.locator("[data-name=live-loss] .scatterlayer .trace").first).to_be_attached()
     expect(page.locator(".lw-badge")).to_contain_text("Measured on CPU threads", timeout=180_000)

@@ -8,7 +8,7 @@ import pytest
 from filelock import FileLock
 
 from lanework.workbench.bench.pages import running_server
-from tests.browsing import downloaded, expect, open_page, press, visit
+from tests.browsing import downloaded, expect, open_page, press, slow_link, visit
 
 pytestmark = pytest.mark.browser
 
@@ -17,9 +17,9 @@ RUNS = f"runs?a={SMALL}&b={SMALL}"  # Left to itself, the page would draw two la
 
 
 @pytest.fixture(scope="module")
-def url(server_home):
+def url(server_home, forking):
     tokens = {"LANEWORK_TOKEN": "class", "LANEWORK_LECTURER_TOKEN": "lecturer"}
-    environment = {"LANEWORK_HOME": str(server_home), "CUDA_VISIBLE_DEVICES": "", **tokens}
+    environment = {"LANEWORK_HOME": str(server_home), "CUDA_VISIBLE_DEVICES": "", **tokens, **forking}
     with running_server(environment, "--host", "127.0.0.1") as link:
         yield link.partition("?")[0]
 
@@ -67,8 +67,13 @@ def test_runs_are_served_in_order_and_belong_to_who_asked(new_page, url, server_
         ada.wait_for_timeout(2000)  # A slow connection asks late, after many reruns of the strip.
         assert "branchy" in ada.request.get(download.value.url).text()
 
-        for menu, title, words in (("Measure", "Runs", "Saved runs"), ("Explain", "Traces", "To record a trace")) * 2:
-            open_page(bo, menu, title)  # A poll that crossed a change of page once broke the page.
+        for menu, title, words in (
+            ("Measure", "Profile a script", "runs no scripts"),
+            ("Explain", "Traces", "To record a trace"),
+        ):
+            with slow_link(bo) as one_more:  # A poll that crossed a change of page once broke the page.
+                one_more()
+                open_page(bo, menu, title)
             expect(bo.get_by_text(words)).to_be_visible()
 
         bars(ada).first.get_by_role("button", name="Cancel").click()
@@ -88,14 +93,15 @@ def test_an_outcome_waits_for_its_owner_and_interrupts_nothing(new_page, url, se
     run(ada, f"{tmp_path / 'net.py'}:Net")
     expect(ada.get_by_role("alert")).to_contain_text("opens no files")
     assert not (tmp_path / "ran").exists()
-    run(ada, "torchvision:nonesuch", Steps=1, Batch=2)
-    expect(bars(ada)).to_have_count(1)
-    visit(ada, url + "caffe")
-    expect(ada.get_by_text("Python", exact=True)).to_have_count(0)
-    press(ada, "Run this network")
-    expect(ada.locator(".lw-live")).to_be_visible()
-    open_page(ada, "Learn", "Lessons")
-    expect(ada.get_by_text("Guess first")).to_be_visible()
+    with FileLock(server_home / "device.lock"):  # Neither run ends before its owner has gone to another page.
+        run(ada, "torchvision:nonesuch", Steps=1, Batch=2)
+        expect(bars(ada)).to_have_count(1)
+        visit(ada, url + "caffe")
+        expect(ada.get_by_text("Python", exact=True)).to_have_count(0)
+        press(ada, "Run this network")
+        expect(ada.locator(".lw-live")).to_be_visible()
+        open_page(ada, "Learn", "Lessons")
+        expect(ada.get_by_text("Guess first")).to_be_visible()
     expect(ada.get_by_text("Your run of two_paths.prototxt has finished")).to_be_visible(timeout=180_000)
     assert urlsplit(ada.url).path == "/learn"
 

@@ -1,0 +1,78 @@
+"""Workers that are forked from one process which has done their imports. A real one takes ten seconds over those.
+
+Only the start differs: a fork has the caller's streams, folder and environment, leads its own session, and runs the
+worker's `main`. The tests of jobs and of ranks start real ones.
+
+    test or server ──its streams──▶ template ──fork──▶ keeper ──fork──▶ worker
+                   ◀──the worker's pid, then its exit status──┘
+"""
+
+import json
+import os
+import select
+import socket
+import socketserver
+import sys
+from contextlib import suppress
+
+ADDRESS = "FORKED_WORKERS_ADDRESS"  # The variable that names the template's socket.
+
+
+class ForkedWorker:
+    """In place of `start_worker`, with as much of Popen as a Job uses."""
+
+    def __init__(self, *, preload=False):
+        (its_input, writing), (reading, its_output) = os.pipe(), os.pipe()
+        self.stdin, self.stdout, self.returncode = os.fdopen(writing, "wb"), os.fdopen(reading, "rb"), None
+        with socket.socket(socket.AF_UNIX) as link:
+            link.connect(os.environ[ADDRESS])
+            socket.send_fds(link, [b"."], [its_input, its_output, 2])
+            link.sendall(json.dumps([os.getpid(), os.getcwd(), dict(os.environ)]).encode() + b"\n")  # noqa: PTH109
+            self._keeper = link.makefile("rb", buffering=0)
+        os.close(its_input)
+        os.close(its_output)
+        self.pid = int(self._keeper.readline())
+
+    def poll(self):
+        return self.wait() if select.select([self._keeper], [], [], 0)[0] else None
+
+    def wait(self):
+        if self.returncode is None:
+            self.returncode = int(self._keeper.readline())
+        return self.returncode
+
+
+class Keeper(socketserver.StreamRequestHandler):
+    def handle(self):
+        _, streams, *_ = socket.recv_fds(self.request, 1, 3)
+        parent, folder, environment = json.loads(self.rfile.readline())
+        if pid := os.fork():
+            for stream in streams:
+                os.close(stream)
+            status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            with suppress(BrokenPipeError):  # A spare worker ends after its server.
+                self.wfile.write(b"%d\n" % status)
+            return
+        os.setsid()
+        self.wfile.write(b"%d\n" % os.getpid())  # Only now can its group be killed.
+        for number, stream in enumerate(streams):
+            os.dup2(stream, number)
+            os.close(stream)
+        os.chdir(folder)
+        os.environ.clear()
+        os.environ.update(environment)
+        worker.main(str(parent))
+        os._exit(0)
+
+
+class Template(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
+    pass
+
+
+if __name__ == "__main__":
+    with Template(sys.argv[1], Keeper) as template:
+        print("listening", flush=True)
+        from lanework.workbench.jobs import worker
+
+        worker._preload()
+        template.serve_forever()
