@@ -88,8 +88,7 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True, scope="session")
 def short_rounds():
-    """No test judges a speed, so none needs to measure one well."""
-    with patch.multiple(timing, _BLOCK_MS=2.0, _BUDGET_S=0.1):
+    with patch.multiple(timing, **forked_workers.SHORT_ROUNDS):
         yield
 
 

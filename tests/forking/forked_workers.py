@@ -1,7 +1,7 @@
 """Workers that are forked from one process which has done their imports. A real one takes ten seconds over those.
 
-Only the start differs: a fork has the caller's streams, folder and environment, leads its own session, and runs the
-worker's `main`. The tests of jobs and of ranks start real ones.
+A fork has the caller's streams, folder and environment, leads its own process group, and runs the worker's `main`.
+The tests of jobs and of ranks start real ones.
 
     test or server ──its streams──▶ template ──fork──▶ keeper ──fork──▶ worker
                    ◀──the worker's pid, then its exit status──┘
@@ -14,8 +14,10 @@ import socket
 import socketserver
 import sys
 from contextlib import suppress
+from unittest.mock import patch
 
 ADDRESS = "FORKED_WORKERS_ADDRESS"  # The variable that names the template's socket.
+SHORT_ROUNDS = {"_BLOCK_MS": 2.0, "_BUDGET_S": 0.1}  # No test judges a speed, so none needs to measure one well.
 
 
 class ForkedWorker:
@@ -75,4 +77,5 @@ if __name__ == "__main__":
         from lanework.workbench.jobs import worker
 
         worker._preload()
-        template.serve_forever()
+        with patch.multiple("lanework.engine.measure.timing", **SHORT_ROUNDS):
+            template.serve_forever()
