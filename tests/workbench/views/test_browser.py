@@ -4,6 +4,7 @@ import gzip
 import json
 import re
 
+import psutil
 import pytest
 from filelock import FileLock
 
@@ -27,6 +28,7 @@ from tests.browsing import (
     visit,
 )
 from tests.hostile import MARKUP, hostile_run
+from tests.waiting import until
 
 pytestmark = pytest.mark.browser
 
@@ -52,7 +54,7 @@ def test_the_first_screen_shows_a_recorded_run_without_scrolling(page, url):
 
 
 def test_a_run_from_the_page_survives_a_reload_and_is_charted(page, url, server_home, tmp_path):
-    visit(page, url)
+    visit(page, url + SMALL)
     page.get_by_label("Steps", exact=True).fill("4")
     page.get_by_label("Batch", exact=True).fill("4")
     with FileLock(server_home / "device.lock"):
@@ -390,6 +392,18 @@ def test_a_python_file_is_drawn_and_its_fault_is_marked(page, url, tmp_path):
     expect(page.get_by_role("alert")).to_contain_text("no-photos/", timeout=120_000)
     page.reload()
     expect(page.get_by_role("combobox", name="Data")).to_have_value("no-photos/")
+
+    pid = tmp_path / "pid"  # A file that hangs holds up neither the page nor a worker.
+    hangs = f"import os, pathlib, time\npathlib.Path({str(pid)!r}).write_text(str(os.getpid()))\ntime.sleep(300)\n"
+    open_page(page, "Measure", "Open a network")
+    expect(editor_of(page)).to_be_visible()
+    upload(page, tmp_path / "hangs.py", (hangs + code).encode())
+    expect(editor_of(page)).to_contain_text("time.sleep")
+    press(page, "Draw its graph")
+    until(lambda: pid.exists() and pid.read_text())
+    open_page(page, "Explain", "Traces")
+    expect(page.get_by_text("To record a trace")).to_be_visible()
+    assert not psutil.pid_exists(int(pid.read_text()))
 
 
 def test_a_trace_opens_with_a_step_picker_and_hides_no_kernel(page, url, tmp_path):

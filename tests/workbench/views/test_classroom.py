@@ -44,7 +44,7 @@ def bars(page):
 
 
 def test_runs_are_served_in_order_and_belong_to_who_asked(new_page, url, server_home, tmp_path):
-    ada, bo = join(new_page(), url, ""), join(new_page(), url, "traces")
+    ada, bo = join(new_page(), url, f"?run={SMALL}"), join(new_page(), url, "traces")
     with FileLock(server_home / "device.lock"):  # The first run stays at the head of the line.
         for page, batch, count in ((ada, 2, 1), (bo, 3, 1), (ada, 4, 2), (bo, 5, 2)):
             run(page, Batch=batch)
