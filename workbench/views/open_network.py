@@ -173,10 +173,8 @@ def _draw(draft: Draft, settings: Settings) -> None:
     try:
         while job.wait(0.1).state == "running":
             place.empty()  # Each update lets Streamlit break off if the visitor has gone on.
-    except BaseException:
-        job.cancel()
-        raise
-    status = job.wait()
+    finally:
+        status = job.cancel()  # A job that has ended keeps its own status.
     message = status.message.replace(str(_path(draft).resolve()), draft.name)
     st.session_state["python drawn"] = settings.network, None if job.outline else Fault(message, status.line)
     if job.outline:

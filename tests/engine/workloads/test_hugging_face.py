@@ -116,5 +116,8 @@ def test_language_models_fuse(name, text):
         check = compiled.check(executor)
     assert compiled.fusion_note is None and check.passed, (compiled.fusion_note, check.message)
     forward = {op.origin.layer for op in compiled.tape.operations if op.origin.phase == "forward"}
-    norms = {"tiny-gpt2": "transformer.h.1.ln_1", "tiny-bert": "bert.encoder.layer.0.output.LayerNorm"}
-    assert name not in norms or norms[name] in forward
+    norms = {
+        "tiny-gpt2": {"transformer.h.0.ln_2", "transformer.h.1.ln_1"},
+        "tiny-bert": {"bert.encoder.layer.0.output.LayerNorm"},
+    }
+    assert norms.get(name, set()) <= forward

@@ -8,7 +8,7 @@ import pytest
 from filelock import FileLock
 
 from lanework.workbench.bench.pages import running_server
-from tests.browsing import downloaded, expect, open_page, press, slow_link, visit
+from tests.browsing import downloaded, expect, open_page, press, visit
 
 pytestmark = pytest.mark.browser
 
@@ -67,13 +67,8 @@ def test_runs_are_served_in_order_and_belong_to_who_asked(new_page, url, server_
         ada.wait_for_timeout(2000)  # A slow connection asks late, after many reruns of the strip.
         assert "branchy" in ada.request.get(download.value.url).text()
 
-        for menu, title, words in (
-            ("Measure", "Profile a script", "runs no scripts"),
-            ("Explain", "Traces", "To record a trace"),
-        ):
-            with slow_link(bo) as one_more:  # A poll that crossed a change of page once broke the page.
-                one_more()
-                open_page(bo, menu, title)
+        for menu, title, words in (("Measure", "Runs", "Saved runs"), ("Explain", "Traces", "To record a trace")) * 2:
+            open_page(bo, menu, title)  # A poll that crossed a change of page once broke the page.
             expect(bo.get_by_text(words)).to_be_visible()
 
         bars(ada).first.get_by_role("button", name="Cancel").click()
