@@ -44,10 +44,13 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
-def pytest_collection_finish():
-    """The garbage collector would otherwise spend its time on what PyTorch and transformers have imported."""
-    gc.freeze()
+def pytest_configure():
+    """The garbage collector would otherwise spend its time on what PyTorch and transformers import."""
     gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -188,7 +188,3 @@ def check_in_interpreter():
         with torch.no_grad():
             fused = compiled()
         torch.testing.assert_close(tuple(fused), step.passes(), rtol=1e-2, atol=2e-4)
-
-
-if __name__ == "__main__":
-    check_in_interpreter()

@@ -1,8 +1,5 @@
 """The kernel rules' patterns on any tape, and their kernels against PyTorch's."""
 
-import os
-import subprocess
-import sys
 from collections import Counter
 from functools import partial
 
@@ -27,6 +24,7 @@ from lanework.engine.tape.tape import Key
 from tests.engine.kernels.own_steps import (
     TinyStep,
     branching,
+    check_in_interpreter,
     depthwise,
     patches,
     pretending_a_gpu,
@@ -35,6 +33,7 @@ from tests.engine.kernels.own_steps import (
     transformer,
     unit,
 )
+from tests.processes import passes_in_interpreter
 from tests.training import Net, compile_for, delays, head, make_trainer, make_workload
 
 
@@ -230,8 +229,7 @@ def test_which_layouts_are_rows_of_channels(sizes, strides, pitch):
 
 def test_the_kernels_in_triton_s_interpreter():
     pytest.importorskip("triton")
-    command = [sys.executable, "-m", "tests.engine.kernels.own_steps"]
-    assert subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}).returncode == 0
+    assert passes_in_interpreter(check_in_interpreter)
 
 
 @pytest.mark.gpu

@@ -1,15 +1,12 @@
 """Lanework's pooling kernels, and bucketed casts."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 from torch import nn
 
 from lanework.engine.kernels import pooling, pooling_fault
 from lanework.engine.kernels.registry import faults_in
+from tests.processes import passes_in_interpreter
 from tests.training import Net, assert_trains_like_eager, conv, head, two_branches
 
 POOLS = [
@@ -21,7 +18,7 @@ POOLS = [
 ]
 
 
-def assert_pools_like_pytorch(device, dtype):
+def assert_pools_like_pytorch(device, dtype=torch.float32):
     """ReLU's zeros make ties, and the gradient is a slice of a wider one, as after a concatenation."""
     torch.manual_seed(0)
     images = torch.randn(2, 8, 7, 70, device=device, dtype=dtype).relu().permute(0, 3, 1, 2).requires_grad_()
@@ -45,8 +42,7 @@ def assert_pools_like_pytorch(device, dtype):
 
 def test_the_pooling_kernels_in_triton_s_interpreter():
     pytest.importorskip("triton")
-    program = f"import torch, runpy; runpy.run_path({__file__!r})['assert_pools_like_pytorch']('cpu', torch.float32)"
-    assert subprocess.run([sys.executable, "-c", program], env=os.environ | {"TRITON_INTERPRET": "1"}).returncode == 0
+    assert passes_in_interpreter(assert_pools_like_pytorch, "cpu")
 
 
 @pytest.mark.gpu

@@ -1,8 +1,6 @@
 """Loops that most projects have: loss scaling, accumulation, bad batches, several shapes, padding and several ranks."""
 
 import os
-import subprocess
-import sys
 from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
@@ -17,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lanework.engine import RunError, accelerate
 from tests.loops import Loop, assert_replays_rightly, layers, step_of, train
+from tests.processes import start_call
 
 entropy = functional.cross_entropy
 
@@ -192,7 +191,5 @@ def rank_trains(rank, world, store, device):
 
 def test_distributed_data_parallel(device, tmp_path):
     world = 1 if device == "cuda" else 2
-    arguments = f"int(sys.argv[1]), {world}, {str(tmp_path / 'store')!r}, {device!r}"
-    program = f"import runpy, sys; runpy.run_path({__file__!r})['rank_trains']({arguments})"
-    processes = [subprocess.Popen([sys.executable, "-c", program, str(rank)]) for rank in range(world)]
+    processes = [start_call(rank_trains, rank, world, str(tmp_path / "store"), device) for rank in range(world)]
     assert [process.wait(300) for process in processes] == [0] * world

@@ -1,9 +1,6 @@
 """What the dispatcher does not show, and a tape must hold all the same."""
 
 import ctypes
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -12,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lanework.engine import Settings, run_experiment
 from lanework.engine.errors import UnreplayableError
+from tests.processes import passes_in_interpreter
 from tests.training import Net, assert_trains_like_eager, compile_for, conv, head, make_trainer, make_workload
 
 pytestmark = pytest.mark.usefixtures("repeatable_kernels")
@@ -88,8 +86,7 @@ def test_a_triton_kernel_that_is_launched_directly(device):
     pytest.importorskip("triton")
     if device == "cuda":
         return assert_a_triton_kernel_replays(device)
-    program = f"import runpy; runpy.run_path({__file__!r})['assert_a_triton_kernel_replays']('cpu')"
-    assert subprocess.run([sys.executable, "-c", program], env=os.environ | {"TRITON_INTERPRET": "1"}).returncode == 0
+    assert passes_in_interpreter(assert_a_triton_kernel_replays, device)
 
 
 def test_a_write_through_data_ptr_is_refused_as_that():

@@ -12,7 +12,9 @@ FLAGS = [
     # No other host can be reached. Playwright's routes could see to that too, but they turn the browser's cache off.
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     "--disable-gpu",
-    "--js-flags=--no-turbofan --min-semi-space-size=32",  # A test ends before the last optimiser would pay.
+    # A page is left before V8's optimisers would pay, or its heap would need collecting.
+    "--js-flags=--no-turbofan --no-maglev --no-flush-bytecode --no-memory-reducer --single-threaded-gc "
+    "--min-semi-space-size=64 --initial-old-space-size=1000",
 ]
 
 

@@ -1,0 +1,25 @@
+"""For what cannot run in the tests' own process: a rank, or Triton's interpreter, which is chosen at import."""
+
+import os
+import subprocess
+import sys
+
+# The collector would spend a quarter of the imports' time on PyTorch's objects, and visit them again at the exit.
+_PROGRAM = """
+import gc, runpy
+gc.disable()
+import torch._dynamo
+function = runpy.run_path({file!r})[{name!r}]
+gc.freeze()
+gc.enable()
+function(*{arguments!r})
+"""
+
+
+def start_call(function, *arguments, **environment):
+    program = _PROGRAM.format(file=function.__code__.co_filename, name=function.__name__, arguments=arguments)
+    return subprocess.Popen([sys.executable, "-c", program], env=os.environ | environment)
+
+
+def passes_in_interpreter(function, *arguments):
+    return start_call(function, *arguments, TRITON_INTERPRET="1").wait() == 0
