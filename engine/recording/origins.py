@@ -1,5 +1,6 @@
 """Follows a running step and tells which layer, phase and fragment it is in."""
 
+import pickle
 import random
 import warnings
 from bisect import bisect_right
@@ -160,5 +161,5 @@ class OriginTracker:
 
 
 def python_random_state() -> object:
-    _, keys, position, *_ = np.random.get_state()
-    return random.getstate(), np.asarray(keys).tobytes(), position
+    """NumPy's is taken whole: it keeps every second normal number aside, and its generator may be of any kind."""
+    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))

@@ -99,7 +99,7 @@ def _off_the_tape(code: CodeWatch) -> Iterator[None]:
     """A replay fetches no batch. So the random numbers that fetching drew are given back, or dropout would differ."""
     code.ignore(True)
     set_paused(True)
-    ours, pythons, numpys = torch.get_rng_state(), random.getstate(), np.random.get_state()
+    ours, pythons, numpys = torch.get_rng_state(), random.getstate(), np.random.get_state(legacy=False)
     try:
         yield
     finally:

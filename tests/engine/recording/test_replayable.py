@@ -2,11 +2,14 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from lanework.engine.errors import TapeError
+from lanework.engine.recording.recorder import record_once
+from lanework.engine.tape.tape import LOSS_KEY
 from tests.training import Net, conv, head, make_trainer
 
 
@@ -71,6 +74,23 @@ def test_refused(device, forward, cause):
         record_with(forward, device)
     line = refusal.value.blockers[0].lines[0]
     assert line.path == __file__ and 0 <= line.number - forward.__code__.co_firstlineno <= 2
+
+
+@pytest.fixture(params=[np.random.MT19937, np.random.PCG64])
+def numpy_s_generator(request):
+    usual = np.random.get_bit_generator()
+    np.random.set_bit_generator(request.param(0))
+    yield
+    np.random.set_bit_generator(usual)
+
+
+def test_any_draw_from_numpy_is_refused(numpy_s_generator):
+    """Normal numbers come in pairs. Taking the second, or drawing from another kind of generator, once went unseen."""
+    net = Net(lambda m, x: m.stem(x) * (1 if np.random.randn() < 9 else 2), stem=nn.Linear(2, 2))
+    x = torch.ones(1, 2)
+    for _ in range(2):
+        (blocker,) = record_once(lambda: {LOSS_KEY: net(x).sum()}, net, [x]).blockers
+        assert "NumPy's random numbers" in blocker.cause
 
 
 def test_every_blocker_is_listed_at_once_with_its_line(device):
