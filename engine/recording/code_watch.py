@@ -4,11 +4,12 @@ import builtins
 import cProfile
 import dataclasses
 import gc
+import random
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from inspect import CO_GENERATOR
+from inspect import CO_GENERATOR, CO_OPTIMIZED
 from types import CodeType, FrameType
 from typing import Any
 from unittest.mock import patch
@@ -17,11 +18,17 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ..errors import SourceLine
+from ..errors import Blocker, SourceLine
 from .origins import python_random_state
 from .source_lines import WRITES_STEPS, Owner, owner_of, running_lines
 
 _GETATTR, _VARS = getattr, vars
+# NumPy too asks a SystemRandom for the seed that it was not given.
+_FROM_THE_SYSTEM = {getattr(random.SystemRandom, name).__code__ for name in ("random", "getrandbits", "randbytes")}
+_UNSEEDED = (
+    "it draws from a generator that the system seeds, and a replay would repeat one draw for ever. "
+    "Use torch.rand on the device"
+)
 
 
 class CodeWatch:
@@ -31,6 +38,7 @@ class CodeWatch:
         self.scopes: dict[CodeType, dict[str, Any]] = {}  # Each code that ran, and its globals.
         self._computed_names: set[str] = set()  # Such as those given to getattr.
         self.python_random_at: tuple[SourceLine, ...] = ()
+        self.unseeded: list[Blocker] = []  # Of the latest call.
         self._objects: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._random_state: object = None
         self._ignoring = 0
@@ -59,6 +67,7 @@ class CodeWatch:
             self._see(frame, event, argument)
 
         self._ignoring, self._random_state = 0, python_random_state() if find_python_random else None
+        self.unseeded = []
         with (
             self._ignoring_collections(),
             torch.autograd.set_multithreading_enabled(False),  # A profile function sees one thread.
@@ -124,6 +133,8 @@ class CodeWatch:
             return
         if event == "call":
             self.scopes[code] = frame.f_globals
+            if owner is Owner.PYTHON and not self.unseeded and _is_unseeded(frame):
+                self.unseeded = [Blocker(_UNSEEDED, lines=running_lines(frame))]
             if owner in WRITES_STEPS and not code.co_flags & CO_GENERATOR:
                 for value in frame.f_locals.values():
                     if not issubclass(type(value), Tensor):
@@ -131,6 +142,19 @@ class CodeWatch:
                             self._objects[id(value)] = value
         if self._random_state and owner in WRITES_STEPS and self._random_state != python_random_state():
             self.python_random_at, self._random_state = running_lines(frame.f_back if event == "call" else frame), None
+
+
+def _is_unseeded(frame: FrameType) -> bool:
+    """The step's own code has called for the system's randomness, as `np.random.default_rng()` does."""
+    code = frame.f_code
+    if code not in _FROM_THE_SYSTEM and not (code is random.Random.seed.__code__ and frame.f_locals["a"] is None):
+        return False
+    while frame.f_back and frame.f_code.co_filename == code.co_filename:
+        frame = frame.f_back
+    caller = frame.f_code
+    # A module may make a generator as it is imported, and RandomState(0) asks the system before it takes its seed.
+    harmless = not caller.co_flags & CO_OPTIMIZED or "RandomState" in caller.co_names
+    return owner_of(caller.co_filename) in WRITES_STEPS and not harmless
 
 
 def _strings_in(constants: Iterable[object]) -> Iterator[str]:

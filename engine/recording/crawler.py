@@ -53,6 +53,8 @@ _MOST_ITEMS, _MOST_BYTES = 20_000, 4 * 2**20
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 # What every module has, less what a call of it depends on. Making a module in the step would name all of these.
 _BOOKKEEPING = vars(nn.Module()).keys() - {"training", *_REGISTRIES, *MODULE_HOOKS}
+_NUMPY_RANDOM = (np.random.Generator, np.random.RandomState, np.random.BitGenerator)
+_RANDOM = (random.Random, *_NUMPY_RANDOM)
 _NOT_FOLLOWED = (*PLAIN, Enum, CodeType, logging.Logger, io.IOBase)
 
 
@@ -133,7 +135,7 @@ class _Crawler:
         elif isinstance(value, torch.Generator):
             self.guards.generators += [value] * (value.device.type == self._device.type)
         elif position := self._position_of(value):
-            self.guards.streams.append(Guard(label, name, position, None))
+            self.guards.streams.append(Guard(label, name, position, None, is_random=isinstance(value, _RANDOM)))
         elif isinstance(value, FunctionType):
             self._visit_function(label, value)
         elif isinstance(value, type | ModuleType):
@@ -250,7 +252,7 @@ class _Crawler:
         """For what moves on when it is used, how to tell how far it is."""
         if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
             return value.getstate
-        if isinstance(value, np.random.Generator | np.random.RandomState):
+        if isinstance(value, _NUMPY_RANDOM):
             return partial(pickle.dumps, value)
         if isinstance(value, itertools.count):
             return value.__repr__

@@ -31,6 +31,7 @@ class Guard:
     read: Callable[[], Any]
     value: Any
     holder: dict[Any, Any] | None = None  # If set, `read` looks `name` up in this.
+    is_random: bool = False  # It reads a random generator's state.
 
 
 @dataclass

@@ -98,6 +98,7 @@ def _finish(
         recorder.blockers.append(
             Blocker(f"{cause}. Use torch.rand on the device", str(tracker.python_random_in), lines)
         )
+    recorder.blockers += code.unseeded if code else []
     outputs = {key: recorder.view(tensor) for key, tensor in returned.items() if recorder.can_hold([tensor])}
     tape = Tape(
         device=recorder.device,

@@ -18,6 +18,7 @@ from ..spec.settings import Precision
 from ..tape.effects import lasting_writes
 from ..tape.tape import Key, Origin, Tape, Tensors
 from .code_watch import CodeWatch
+from .python_draws import PythonDraws
 from .random_draws import default_generators
 from .recorder import Recording, record_once
 from .replayable import blockers_in, differences, premises_in
@@ -60,6 +61,10 @@ class Step(ABC):
         """Values for `inputs`: the same endless order on every call."""
         return repeat(self.inputs)
 
+    def roots(self) -> dict[str, object]:
+        """The user's objects that `run` calls, by the names that a message gives them."""
+        return {"model": self.model}
+
     def passes(self, fragments: int) -> Sequence[Pass]:
         """The parts of the step that fusion may compile."""
         raise UnavailableError("this step's passes cannot be run apart from its update")
@@ -70,15 +75,16 @@ class Step(ABC):
 
     def record(self, fragments: int = 1) -> Tape:
         """Record it twice, on different batches. The step really runs. Raises UnreplayableError."""
-        if fragments > 1:
-            self.run(fragments)  # A layer may build something for a new shape on first sight.
+        # It takes a step first, which also lets a layer build something for a new shape on first sight.
+        draws = PythonDraws(partial(self.run, fragments), self.roots())
         buffers, recordings = dict(self.model.named_buffers()), []
         for batch in islice(self.batches(), 2):
             self.load(batch)
-            recordings.append(self.record_once(fragments))
+            with draws.watching():
+                recordings.append(self.record_once(fragments))
         first, second = recordings
         blockers = [one for recording in recordings for one in blockers_in(recording, asks_first=self.narrowed)]
-        blockers += _replaced(buffers, self.model, ())
+        blockers += [*_replaced(buffers, self.model, ()), *draws.blockers]
         if blockers := blockers or list(differences(first.tape, second.tape)):
             closer = self.look_closely(fragments)
             raise UnreplayableError([*closer, *(one for one in blockers if one.cause not in {c.cause for c in closer})])

@@ -52,6 +52,7 @@ class Trainer(Step):
         self.device, self.precision, self.micro_batches = device, settings.precision, settings.accumulate
         workload = detailed(workload)
         self.model, self._modules = workload.model, workload.modules()
+        self._own_losses = workload.loss, *(loss for _, loss in workload.turns)
         self._other_state: Tensors = {}
         _load_first_weights(workload, settings)
         torch.manual_seed(settings.seed + ranks.own())  # Ranks share their batches' order, but not their masks.
@@ -87,6 +88,9 @@ class Trainer(Step):
 
     def batches(self) -> Iterator[Batch]:
         return self.feed.batches()
+
+    def roots(self) -> dict[str, object]:
+        return super().roots() | {"loss": self._own_losses}
 
     def load(self, batch: Sequence[Tensor]) -> None:
         if self._other_shapes:  # Only eager runs such a step, and it needs no fixed addresses.

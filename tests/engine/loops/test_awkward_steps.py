@@ -134,7 +134,7 @@ def with_extra(extra):
             {"n": 0, "hidden": torch.zeros(5, 3), "kept": torch.ones(3), "items": iter(range(99))},
         )
         state |= {"count": itertools.count(), "numpy": np.random.default_rng(0), "python": random.Random(0)}
-        state["lazy"] = (number for number in range(99))
+        state |= {"lazy": (number for number in range(99)), "bits": np.random.PCG64(0)}
         return Loop(device, model, lambda x, y: entropy(extra(state, model(x), x), y))
 
     return make
@@ -173,6 +173,11 @@ def writes_a_kept_tensor(state, scores, x):
         (lambda s, scores, x: scores * (next(s["lazy"]) < 50), r"changes 'state\['lazy'\]'"),
         (lambda s, scores, x: scores * float(s["numpy"].random() < 2), r"changes 'state\['numpy'\]'"),
         (lambda s, scores, x: scores * (s["python"].random() < 2), r"changes 'state\['python'\]'"),
+        (
+            lambda s, scores, x: scores * float(np.random.Generator(s["bits"]).random() < 2),
+            r"changes 'state\['bits'\]'",
+        ),
+        (lambda s, scores, x: scores * float(np.random.default_rng().random() < 2), "that the system seeds"),
         (lambda s, scores, x: torch.manual_seed(1) and torch.dropout(scores, 0.5, True), "seeds a random generator"),
         (lambda s, scores, x: scores + torch.rand(3, generator=torch.Generator()), "the generator given to rand"),
         (lambda s, scores, x: scores + torch.tensor(np.from_dlpack(x).sum()), "reads"),

@@ -1,6 +1,7 @@
 """A step that a replay would get wrong is refused, with the layer's name."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from torch import nn
 from lanework.engine.errors import TapeError
 from lanework.engine.recording.recorder import record_once
 from lanework.engine.tape.tape import LOSS_KEY
-from tests.training import Net, conv, head, make_trainer
+from tests.training import Net, conv, head, make_trainer, make_workload
 
 
 def record_with(forward, device):
@@ -91,6 +92,47 @@ def test_any_draw_from_numpy_is_refused(numpy_s_generator):
     for _ in range(2):
         (blocker,) = record_once(lambda: {LOSS_KEY: net(x).sum()}, net, [x]).blockers
         assert "NumPy's random numbers" in blocker.cause
+
+
+GENERATORS = {
+    "python": lambda: random.Random(0),
+    "numpy": lambda: np.random.default_rng(0),
+    "legacy": lambda: np.random.RandomState(0),
+}
+UNSEEDED = [
+    lambda m, x: x if np.random.default_rng().random() < 2 else -x,
+    lambda m, x: x if random.Random().random() < 2 else -x,
+    lambda m, x: x if random.SystemRandom().randrange(9) < 9 else -x,
+]
+
+
+@pytest.mark.parametrize("make", GENERATORS.values(), ids=GENERATORS)
+@pytest.mark.parametrize("place", ["layer", "loss"])
+def test_a_draw_from_a_private_generator_is_refused(make, place):
+    """Both recordings take the same way, as most do under LayerDrop. The replay once took it for ever."""
+    chance = make()
+    if place == "layer":
+        workload = make_workload(Net(lambda m, x: m.head(x if m.chance.random() < 2 else -x), head=head(2)))
+        workload.model.chance = chance
+    else:
+        workload = replace(make_workload(head(2)), loss=lambda scores, y: scores.mean() * (chance.random() < 2))
+    with pytest.raises(TapeError, match=r"it draws from '(model\.)?chance'") as refusal:
+        make_trainer(workload, "cpu")[0].record()
+    assert refusal.value.blockers[0].lines[0].path == __file__
+
+
+@pytest.mark.parametrize("forward", UNSEEDED)
+def test_a_draw_from_an_unseeded_generator_is_refused(forward):
+    with pytest.raises(TapeError, match="a generator that the system seeds") as refusal:
+        record_with(forward, "cpu")
+    assert [one.lines[0].number for one in refusal.value.blockers] == [forward.__code__.co_firstlineno]
+
+
+@pytest.mark.parametrize("make", GENERATORS.values(), ids=GENERATORS)
+def test_a_generator_that_is_seeded_in_the_step_or_left_alone_is_no_blocker(make):
+    idle = make()
+    tape = record_with(lambda m, x: x * (make().random() if m.training else idle.random()), "cpu")
+    assert any(make().random() in operation.args[1:] for operation in tape.operations if operation.kind == "mul")
 
 
 def test_every_blocker_is_listed_at_once_with_its_line(device):
