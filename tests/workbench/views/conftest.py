@@ -1,6 +1,7 @@
 """A real server, and Chromium, for each file of tests that asks for `page`."""
 
 import os
+import shutil
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -19,12 +20,25 @@ FLAGS = [
 
 
 @pytest.fixture(scope="module")
-def browser():
+def chromium():
     playwright = pytest.importorskip("playwright.sync_api")
     with playwright.sync_playwright() as driver:
         if not (chromium_path() or Path(driver.chromium.executable_path).exists() or os.environ.get("CI")):
             pytest.skip("needs Chromium: install it, or run `playwright install chromium`")
-        yield driver.chromium.launch(executable_path=chromium_path(), args=FLAGS)
+        yield driver.chromium
+
+
+@pytest.fixture(scope="module")
+def browser(chromium):
+    """The headless shell, where it is installed, is spared drawing a window around each visitor's page."""
+    return chromium.launch(executable_path=shutil.which("chromium-headless-shell") or chromium_path(), args=FLAGS)
+
+
+@pytest.fixture
+def whole_browser(chromium):
+    """Only this one has DevTools' pages."""
+    with chromium.launch(executable_path=chromium_path(), channel="chromium", args=FLAGS) as whole:
+        yield whole
 
 
 @pytest.fixture(scope="module")

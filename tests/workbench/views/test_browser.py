@@ -162,9 +162,9 @@ def test_every_download(page, url, tmp_path):
     assert page.pdf().startswith(b"%PDF")
 
 
-def test_the_trace_engine_of_chromiums_devtools_reads_the_export(browser):
+def test_the_trace_engine_of_chromiums_devtools_reads_the_export(whole_browser):
     run = store.recorded_run("googlenet-b32")
-    viewer = browser.new_page()
+    viewer = whole_browser.new_page()
     viewer.goto("devtools://devtools/bundled/trace_app.html")
     seen = viewer.evaluate(
         """async (text) => {
