@@ -1,6 +1,7 @@
 """Put Lanework's kernels in wherever a kernel rule finds its pattern. Elsewhere PyTorch's stay."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 
@@ -37,6 +38,12 @@ def use_own_kernels(tape: Tape) -> Tape:
 def use_own_updates(tape: Tape) -> Tape:
     own = _applied(registry.UPDATES, tape, correct_faults=False)
     return with_narrow_gradients(own) if tape.drops_gradients else own
+
+
+@rewrite(changes_rounding=False)
+def use_own_memsets(tape: Tape) -> Tape:
+    """They are launched inside cuDNN and cuBLAS, so only the captured graph can be edited."""
+    return replace(tape, own_memsets=covers(tape.device))
 
 
 def covers(device: torch.device) -> bool:

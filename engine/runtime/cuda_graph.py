@@ -15,6 +15,7 @@ from ..tape.tape import Routine, Tape, View, map_leaves, tensor_over
 from ..tape.work import CONVOLUTIONS, MATRIX_PRODUCTS
 from .buffers import Buffers
 from .executor import Executor, LaunchHook
+from .memsets import replace_memsets
 from .sm_partitions import partitioned_stream
 
 # On torch 2.14, resetting a graph frees the cuBLAS workspace of the stream that its capture began on, even if other
@@ -26,7 +27,8 @@ _POOLED_STREAMS = 32  # PyTorch has no more of one priority.
 
 class CudaGraphExecutor(Executor):
     def __init__(self, tape: Tape, plan: Plan, before_launch: LaunchHook | None = None, pool: Any = None) -> None:
-        self._graph = torch.cuda.CUDAGraph()
+        edited = tape.own_memsets and not plan.sm_share  # A partition's kernels belong to its own context.
+        self._graph = torch.cuda.CUDAGraph(keep_graph=edited)
         streams = [_stream(tape.device, plan, lane) for lane in range(plan.lanes)]
         origin = torch.cuda.Stream(tape.device, priority=_CAPTURE_PRIORITY)
         buffers = Buffers(tape)
@@ -48,6 +50,9 @@ class CudaGraphExecutor(Executor):
                     self._graph.capture_end()
                 raise
             self._graph.capture_end()
+            if edited:
+                replace_memsets(self._graph, _URGENT_PRIORITY if plan.urgent_lanes else _LANE_PRIORITY)
+                self._graph.instantiate()
         self.outputs = buffers.take_outputs()
         self._tape = tape  # The graph holds bare addresses; the tape keeps its constants alive.
 

@@ -5,7 +5,10 @@ from typing import Any
 
 import torch
 
+from ..device.cuda_driver import Driver
 from ..errors import UnavailableError
+
+_PURPOSE = "partition this GPU's SMs"
 
 
 def partition_sizes(device: torch.device, share: float) -> tuple[int, int]:
@@ -21,38 +24,23 @@ def partitioned_stream(device: torch.device, share: float, lane: int) -> torch.c
 # Contexts and streams last as long as the process: a captured graph may refer to them at any time.
 @cache
 def _stream(index: int, share: float, lane: int) -> torch.cuda.Stream:
-    driver = _driver()
+    driver = Driver(_PURPOSE)
     _, context = _partitions(index, share)[min(lane, 1)]
-    (stream,) = _checked(driver.cuGreenCtxStreamCreate(context, driver.CUstream_flags.CU_STREAM_NON_BLOCKING, 0))
+    (stream,) = driver.call("cuGreenCtxStreamCreate", context, driver.api.CUstream_flags.CU_STREAM_NON_BLOCKING, 0)
     return torch.cuda.ExternalStream(int(stream), index)
 
 
 @cache
 def _partitions(index: int, share: float) -> list[tuple[int, Any]]:
-    driver = _driver()
-    (device,) = _checked(driver.cuDeviceGet(index))
-    (whole,) = _checked(driver.cuDeviceGetDevResource(device, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM))
-    groups, _, rest = _checked(driver.cuDevSmResourceSplitByCount(1, whole, 0, round(share * whole.sm.smCount)))
+    driver = Driver(_PURPOSE)
+    (device,) = driver.call("cuDeviceGet", index)
+    (whole,) = driver.call("cuDeviceGetDevResource", device, driver.api.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
+    groups, _, rest = driver.call("cuDevSmResourceSplitByCount", 1, whole, 0, round(share * whole.sm.smCount))
     if not rest.sm.smCount:
         raise UnavailableError(f"a share of {share:g} leaves none of the {whole.sm.smCount} SMs for the other lanes")
     partitions = []
     for resource in (groups[0], rest):
-        (description,) = _checked(driver.cuDevResourceGenerateDesc([resource], 1))
-        flags = driver.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
-        partitions.append((resource.sm.smCount, *_checked(driver.cuGreenCtxCreate(description, device, flags))))
+        (description,) = driver.call("cuDevResourceGenerateDesc", [resource], 1)
+        flags = driver.api.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
+        partitions.append((resource.sm.smCount, *driver.call("cuGreenCtxCreate", description, device, flags)))
     return partitions
-
-
-def _driver() -> Any:
-    try:
-        from cuda.bindings import driver
-    except ImportError as error:
-        raise UnavailableError("SM partitions need the cuda-bindings package: pip install cuda-bindings") from error
-    return driver
-
-
-def _checked(reply: tuple[Any, ...]) -> list[Any]:
-    status, *values = reply
-    if int(status):
-        raise UnavailableError(f"the CUDA driver cannot partition this GPU's SMs: {status.name}")
-    return values

@@ -7,7 +7,7 @@ from ..kernels.cudnn.choice import choose_algorithms
 from ..planning.by_hand import as_written
 from ..rewrites.bucketed_casts import bucket_casts
 from ..rewrites.early_updates import update_early
-from ..rewrites.own_kernels import use_own_kernels, use_own_pooling, use_own_updates
+from ..rewrites.own_kernels import use_own_kernels, use_own_memsets, use_own_pooling, use_own_updates
 from ..rewrites.split_gradients import split_weight_gradients
 from ..spec.hand_plan import HandPlan
 from ..spec.settings import MAX_LANES
@@ -31,7 +31,7 @@ def late_updates(recipe: Recipe, options: Options) -> Recipe:
 
 
 def fused(recipe: Recipe, options: Options) -> Recipe:
-    return _with_own_updates(replace(recipe, fused=True))
+    return _with_own_updates(replace(recipe, fused=True).rewriting(use_own_memsets))
 
 
 def own_pooling(recipe: Recipe, options: Options) -> Recipe:
@@ -40,7 +40,7 @@ def own_pooling(recipe: Recipe, options: Options) -> Recipe:
 
 def own_kernels(recipe: Recipe, options: Options) -> Recipe:
     """It comes first, since its patterns are those of the recorded step."""
-    return _with_own_updates(replace(recipe, rewrites=(use_own_kernels,)).rewriting(*recipe.rewrites))
+    return _with_own_updates(replace(recipe, rewrites=(use_own_kernels, use_own_memsets)).rewriting(*recipe.rewrites))
 
 
 def _with_own_updates(recipe: Recipe) -> Recipe:

@@ -200,6 +200,7 @@ class Tape:
     rewrites: tuple[str, ...] = ()  # The names of those that made it, in order.
     generators: tuple[torch.Generator, ...] = ()  # Those that it draws from, besides PyTorch's default ones.
     drops_gradients: bool = False  # Its gradients are outputs for the check alone, so they need not be in fp32.
+    own_memsets: bool = False  # In its CUDA graph, kernels take the place of the libraries' memsets.
 
     @property
     def kept(self) -> set[int]:
