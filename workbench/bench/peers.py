@@ -64,7 +64,7 @@ def run_peers(
 
 def _work(settings: Settings, path: Path, phases: Phases) -> None:
     from lanework.engine.compiler.compiler import Untimed
-    from lanework.engine.device.hardware import choose_device
+    from lanework.engine.device.hardware import choose_device, give_back_memory
     from lanework.engine.experiment.experiment import explain, run_experiment
 
     from ..jobs.networks import load_workload
@@ -82,12 +82,13 @@ def _work(settings: Settings, path: Path, phases: Phases) -> None:
     phases.begin()
     try:
         phases.share(True)
-        if choose_device(settings.device).type != "cuda":
+        if (device := choose_device(settings.device)).type != "cuda":
             settings = settings.model_copy(update={"schedules": tuple(one for one in settings.schedules if one != OWN)})
         run = run_experiment(
             load_workload(settings), settings, on_progress=progress, on_partial=lambda r: save_run(r, path)
         )
         save_run(run, path)
+        give_back_memory(device)  # This process lives on while the others are timed, and they need the room.
         exit_status, error = int(run.status != "complete"), run.error
     except (LaneworkError, RuntimeError) as failure:
         exit_status, error = getattr(failure, "exit_status", 1), explain(failure)
