@@ -1,7 +1,7 @@
 """Kernels in place of a captured graph's memsets.
 
-cuDNN and cuBLAS clear a few bytes before many of their kernels. A graph hands each such memset to another part of the
-GPU, with no priority, and the lane waits many times as long for it as for a kernel.
+cuDNN and cuBLAS clear a few bytes before many of their kernels. In a graph such a memset has no priority, and
+its lane waits several times as long for it as for a kernel.
 
     kernel ──▶ memset ──▶ kernel     becomes     kernel ──▶ memset_words ──▶ kernel
 """
