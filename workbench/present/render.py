@@ -1,16 +1,24 @@
 """Jinja templates, for pages and HTML files alike. They get values, and filters to word them. All is escaped."""
 
 import json
+import re
 from functools import partial
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from . import web, wording
 from .charts.style import schedule_colour
 
 _FILTERS = "number times percent interval shape check_word check_sentence rewrites provenance name setup hardware"
+
+
+def _whole_flags(text: str) -> Markup:
+    """A browser would break a line after the hyphens of `--fuse`."""
+    return Markup(re.sub(r"(?<![\w-])--[a-z][\w-]*", r'<span class="lw-flag">\g<0></span>', escape(text)))
+
+
 _environment = Environment(
     loader=PackageLoader("lanework.workbench.present"),
     autoescape=True,
@@ -20,7 +28,7 @@ _environment = Environment(
 )
 _environment.policies["json.dumps_function"] = partial(json.dumps, separators=(",", ":"))
 _environment.policies["json.dumps_kwargs"] = {}
-_environment.filters.update(subject=wording.subject)
+_environment.filters.update(subject=wording.subject, whole_flags=_whole_flags)
 _environment.filters.update({name: getattr(wording, name) for name in _FILTERS.split()}, colour=schedule_colour)
 
 
