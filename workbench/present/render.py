@@ -16,7 +16,7 @@ _FILTERS = "number times percent interval shape check_word check_sentence rewrit
 
 def _whole_flags(text: str) -> Markup:
     """A browser would break a line after the hyphens of `--fuse`."""
-    return Markup(re.sub(r"(?<![\w-])--[a-z][\w-]*", r'<span class="lw-flag">\g<0></span>', escape(text)))
+    return Markup(re.sub(r"(?<![\w-])--[a-z][\w-]*", r'<span class="lw-flag">\g<0></span>', str(escape(text))))
 
 
 _environment = Environment(
