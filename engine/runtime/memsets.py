@@ -106,6 +106,7 @@ def _loaded(device_index: int) -> tuple[Driver, Any] | None:
         if driver.api.CUDA_VERSION < _OLDEST_BINDINGS:
             return None
         (module,) = driver.call("cuModuleLoadData", SOURCE)
-        return driver, *driver.call("cuModuleGetFunction", module, b"memset_words")
+        (function,) = driver.call("cuModuleGetFunction", module, b"memset_words")
+        return driver, function
     except UnavailableError:
         return None
