@@ -34,7 +34,7 @@ class SourceLine(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Blocker:
+class GraphBreak:
     """One reason why a step cannot be replayed."""
 
     cause: str  # What it does and, in a further sentence, what to do instead.
@@ -46,18 +46,18 @@ class Blocker:
 
 
 class UnreplayableError(TapeError):
-    def __init__(self, blockers: Iterable[Blocker]) -> None:
+    def __init__(self, graph_breaks: Iterable[GraphBreak]) -> None:
         """A line that blocks in a loop, or in each of many layers, is listed once."""
-        unique = {(one.cause, one.lines or one.subject): one for one in reversed(list(blockers))}
-        self.blockers = tuple(reversed(unique.values()))
-        super().__init__(self.blockers)
+        unique = {(one.cause, one.lines or one.subject): one for one in reversed(list(graph_breaks))}
+        self.graph_breaks = tuple(reversed(unique.values()))
+        super().__init__(self.graph_breaks)
 
     def __str__(self) -> str:
         """A layer's lines that block for one cause stand together."""
         lines: dict[tuple[str, str], list[SourceLine]] = {}
-        for one in self.blockers:
+        for one in self.graph_breaks:
             lines.setdefault((one.cause, one.subject), []).extend(one.lines)
-        return "\n".join(str(Blocker(*key, tuple(dict.fromkeys(found)))) for key, found in lines.items())
+        return "\n".join(str(GraphBreak(*key, tuple(dict.fromkeys(found)))) for key, found in lines.items())
 
 
 class RaceError(RunError):

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from ..capture.step import Step
+from ..checks.agreement import check_against_step, fragment_error
 from ..device import ranks
 from ..errors import UnreplayableError
 from ..kernels.rule import Fault
-from ..measure.agreement import check_against_step, fragment_error
 from ..planning.graph import Graph, tasks_of
 from ..planning.placement import one_lane
 from ..planning.plan import Plan, one_at_a_time
-from ..recording.step import Step
 from ..runs.run import Algorithms, Check, OperationNode, PlannedLaunch, Search
 from ..runtime.executor import Executor, LaunchHook
 from ..runtime.launcher import start_executor
@@ -76,8 +76,8 @@ class CompiledStep:
             for fault in self.corrections:
                 stack.enter_context(fault.corrected())
             check = check_against_step(self.step, executor, self.fragments, alone, self.tape)
-            if ranks.agreed(not check.passed) and (blockers := self.step.look_closely(self.fragments)):
-                raise UnreplayableError(blockers)  # The fault is the recording's, and no schedule's.
+            if ranks.agreed(not check.passed) and (graph_breaks := self.step.look_closely(self.fragments)):
+                raise UnreplayableError(graph_breaks)  # The fault is the recording's, and no schedule's.
             return check
 
     def nodes(self) -> tuple[OperationNode, ...]:

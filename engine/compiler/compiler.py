@@ -9,12 +9,12 @@ from dataclasses import replace
 import torch
 
 from ..analysis.roofline import strain_of
+from ..capture.step import Step
 from ..errors import UnavailableError
 from ..kernels.registry import faults_in
 from ..measure.costs import measure_costs_us
 from ..measure.peaks import measure_peaks
 from ..planning.graph import Graph
-from ..recording.step import Step
 from ..rewrites.fusion.fused_tape import record_fused
 from ..rewrites.rewrite import Rewrite
 from ..schedules.recipe import Options, Recipe, recipe_for
@@ -91,7 +91,7 @@ class Compiler:
             try:
                 fused = record_fused(self._variants[fragments], unfused, fragments)
                 self._fused[fragments] = replace(
-                    fused, premises=unfused.premises, drops_gradients=unfused.drops_gradients
+                    fused, value_guards=unfused.value_guards, drops_gradients=unfused.drops_gradients
                 )
             except UnavailableError as error:
                 self._fused[fragments] = str(error)

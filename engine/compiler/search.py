@@ -18,11 +18,11 @@ from importlib.util import find_spec
 import torch
 from pydantic import ValidationError
 
+from ..capture.step import Step
 from ..device import ranks
-from ..device.hardware import MIB, describe_device, give_back_memory, versions
+from ..device.hardware import MIB, describe_device, release_cached_memory, versions
 from ..errors import LaneworkError, UnavailableError
 from ..measure.timing import speedup_interval, steps_in, time_block_ms, time_rounds
-from ..recording.step import Step
 from ..runs.folders import home
 from ..runs.run import Attempt, Search
 from ..runs.run_file import write_atomically
@@ -178,7 +178,7 @@ class Searcher:
 
     def _empty_caches(self) -> None:
         """What the last candidate left cached is not the next one's memory."""
-        give_back_memory(self.step.device) if self.step.owns_device else torch.cuda.empty_cache()
+        release_cached_memory(self.step.device) if self.step.owns_device else torch.cuda.empty_cache()
 
     def _key(self, budget_s: float) -> str:
         """The network and its shapes are in the tape."""

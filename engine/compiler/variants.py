@@ -15,10 +15,10 @@ from itertools import cycle, islice
 import torch
 from torch import Tensor
 
+from ..capture.replayable import graph_breaks_in, premises_in
+from ..capture.step import Step
 from ..device.hardware import using_cores
-from ..errors import Blocker, RunError, UnreplayableError
-from ..recording.replayable import blockers_in, premises_in
-from ..recording.step import Step
+from ..errors import GraphBreak, RunError, UnreplayableError
 from ..runtime.asking import Questions
 from ..runtime.executor import Executor
 from ..tape.tape import Tensors
@@ -51,12 +51,14 @@ def commonest_variant(step: Step, fragments: int) -> Step:
         group = next((batches for questions, batches in groups if questions.hold()), None)
         if group is None:
             recording = step.record_once(fragments)
-            if any(blockers_in(recording, asks_first=True)):  # It cannot be replayed anyway, as recording it will say.
+            if any(
+                graph_breaks_in(recording, asks_first=True)
+            ):  # It cannot be replayed anyway, as recording it will say.
                 return narrowed(step, [batch])
-            premises = premises_in(recording)
+            value_guards = premises_in(recording)
             if len(groups) == MOST_VARIANTS:
-                raise UnreplayableError(Blocker(_TOO_MANY, str(one.origin), one.lines) for one in premises)
-            groups.append((Questions(premises), group := []))
+                raise UnreplayableError(GraphBreak(_TOO_MANY, str(one.origin), one.lines) for one in value_guards)
+            groups.append((Questions(value_guards), group := []))
         group.append([tensor.cpu() for tensor in batch])
     return narrowed(step, max((batches for _, batches in groups), key=len))
 
@@ -68,7 +70,7 @@ class _Variant:
     steps: int = 0
 
     def __post_init__(self) -> None:
-        self.questions = Questions(self.compiled.tape.premises)
+        self.questions = Questions(self.compiled.tape.value_guards)
 
 
 class Replays(ExitStack):
@@ -88,7 +90,9 @@ class Replays(ExitStack):
     def run(self, before_starting: Callable[[], None] = lambda: None) -> Tensors:
         """`before_starting` must quieten any other thread that uses the GPU, as a graph may be captured next."""
         first = self._variants[0]
-        variant = next((one for one in self._variants if not one.compiled.tape.premises or one.questions.hold()), None)
+        variant = next(
+            (one for one in self._variants if not one.compiled.tape.value_guards or one.questions.hold()), None
+        )
         if variant is None and len(self._variants) == MOST_VARIANTS:
             self.real_steps += 1
             return first.compiled.step.run(first.compiled.fragments)

@@ -85,7 +85,7 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def give_back_memory(device: torch.device) -> None:
+def release_cached_memory(device: torch.device) -> None:
     """Give back all that earlier work left cached. Call it only while no CUDA graph is alive."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
@@ -96,7 +96,7 @@ def give_back_memory(device: torch.device) -> None:
 def reset_memory_peak(device: torch.device) -> None:
     if device.type == "cuda":
         gc.collect()
-        give_back_memory(device)
+        release_cached_memory(device)
         torch.cuda.reset_peak_memory_stats(device)
 
 

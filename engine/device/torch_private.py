@@ -71,7 +71,7 @@ def has_own_dispatch(tensor: torch.Tensor) -> bool:
 
 
 @contextmanager
-def unwatched() -> Iterator[None]:
+def disable_dispatch_modes() -> Iterator[None]:
     """No dispatch mode or function mode sees what runs in this block."""
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         yield

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from ..capture.step import Step
+from ..checks.agreement import check_against_step
 from ..compiler.compiled_step import CompiledStep
 from ..compiler.compiler import Compiler, Untimed
 from ..compiler.variants import Replays
@@ -19,10 +21,8 @@ from ..device import ranks
 from ..device.hardware import peak_memory_mib, reset_memory_peak, synchronize
 from ..errors import LaneworkError
 from ..measure import nvml
-from ..measure.agreement import check_against_step
 from ..measure.peaks import measure_peaks
 from ..measure.timing import Work, time_block_ms
-from ..recording.step import Step
 from ..runs.run import ScheduleResult
 from ..runtime.executor import Executor
 from ..runtime.processes import ProcessExecutor
@@ -154,7 +154,7 @@ def _on_any_batch(
     trainer: Trainer, compiled: CompiledStep | None, executor: Executor, spec: ScheduleSpec, options: Options
 ) -> Iterator[TakeStep]:
     """If the step's Python reads its batch, a batch may need another replay than `executor`."""
-    if compiled is None or not compiled.tape.premises:
+    if compiled is None or not compiled.tape.value_guards:
         yield lambda rest: executor.run()
         return
     chosen = spec
@@ -166,7 +166,7 @@ def _on_any_batch(
     timed, *others = replays.steps_by_variant
     cut = f" Cut into {compiled.fragments} fragments," if compiled.fragments > 1 else " Of them,"
     note = (
-        f"Python reads the batch in {compiled.tape.premises[0].origin}, so each answer has a replay of its own, "
+        f"Python reads the batch in {compiled.tape.value_guards[0].origin}, so each answer has a replay of its own, "
         f"checked before use. The run took {timed + sum(others) + replays.real_steps} steps.{cut} {timed} used the "
         f"replay whose time and memory are shown, and {sum(others)} used another."
     )

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..recording.step import Step
+from ..capture.step import Step
 from ..runtime.executor import Executor
 
 

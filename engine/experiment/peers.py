@@ -15,7 +15,7 @@ from typing import TypeVar
 import torch
 
 from ..compiler.compiler import Untimed
-from ..device.hardware import MIB, give_back_memory
+from ..device.hardware import MIB, release_cached_memory
 from ..measure.timing import Work
 from ..runs.run import COMPILED_IN_GRAPH, PLAIN_GRAPH, REDUCE_OVERHEAD
 from ..runtime.executor import Executor
@@ -65,7 +65,7 @@ def start_peers(
         thread.submit(_choosing_on_this_thread, steady_work(trainer, EagerExecutor(trainer)), trainer).result()
         torch.cuda.synchronize()
         choosing_s = time.perf_counter() - started
-    give_back_memory(trainer.device)
+    release_cached_memory(trainer.device)
     resident = torch.cuda.memory_reserved()
     peers: dict[str, StartedPeer] = {}
     for name in wanted:

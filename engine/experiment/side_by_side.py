@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..analysis.overlap import overlap_of
+from ..capture.step import Step
 from ..compiler.compiled_step import CompiledStep
 from ..device.hardware import describe_device, using_cores, versions
 from ..errors import UnavailableError
@@ -19,7 +20,6 @@ from ..measure.eager_timeline import untaped_timeline
 from ..measure.neighbours import CpuWatch
 from ..measure.peaks import measure_cores_worth, measure_peaks
 from ..measure.timing import Work, paired_timing, time_rounds, typical_ms
-from ..recording.step import Step
 from ..runs.run import ONE_THREAD, Kernel, Peer, Run, ScheduleResult
 from ..runtime.executor import Executor
 from ..runtime.processes import ProcessExecutor

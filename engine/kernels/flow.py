@@ -8,7 +8,7 @@ import torch
 
 from ..planning.graph import Access
 from ..tape.effects import accesses
-from ..tape.tape import Operation, Routine, Tape, View
+from ..tape.tape import ExternKernel, Operation, Tape, View
 
 # (7,) is the tape's operation 7. Two operations that take its place are (7, 0) and (7, 1), so the order holds.
 Position = tuple[int, ...]
@@ -35,7 +35,7 @@ class Flow:
     def kind(self, at: Position) -> str | None:
         """None unless it is one of PyTorch's operators, since a user's own kernel may have any name."""
         operator = self[at].operator
-        return None if isinstance(operator, Routine) or operator.namespace != "aten" else self[at].kind
+        return None if isinstance(operator, ExternKernel) or operator.namespace != "aten" else self[at].kind
 
     def positions(self) -> list[Position]:
         return sorted(self._operations)
@@ -79,7 +79,7 @@ class Flow:
                 if self._users[view.buffer][at]:
                     return
 
-    def earlier_calls(self, routine: Routine, first: View, before: Position) -> Iterator[Operation]:
+    def earlier_calls(self, routine: ExternKernel, first: View, before: Position) -> Iterator[Operation]:
         """Those with this first argument, which has not changed since."""
         for at in self.users(first):
             same = at < before and self[at].operator is routine and self[at].args[0] == first

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..recording.triton_launches import intercepting_triton
-from ..tape.tape import Operation, Routine, Tape, View, map_leaves, tensor_over
+from ..tape.tape import ExternKernel, Operation, Tape, View, map_leaves, tensor_over
+from ..tape.triton_launches import intercepting_triton
 from .rule import Kernel
 
 
@@ -43,4 +43,4 @@ def _scratch_arguments(operation: Operation, tape: Tape) -> Any:
 
 def _is_own(operation: Operation) -> bool:
     operator = operation.operator
-    return isinstance(operator, Kernel) if isinstance(operator, Routine) else operator.namespace == "lanework"
+    return isinstance(operator, Kernel) if isinstance(operator, ExternKernel) else operator.namespace == "lanework"

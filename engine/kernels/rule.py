@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..tape.tape import Operation, Origin, Routine, View
+from ..tape.tape import ExternKernel, Operation, Origin, View
 from .flow import Flow, Position
 
 
@@ -41,7 +41,7 @@ def apply_rules(rules: Iterable[KernelRule], flow: Flow, *, correct_faults: bool
 
 
 @dataclass(frozen=True)
-class Kernel(Routine):
+class Kernel(ExternKernel):
     adds_first: bool = False  # Its first parameter is a list of tensors that it adds up, so it can take in an add.
 
 

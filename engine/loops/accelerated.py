@@ -159,8 +159,8 @@ class AcceleratedStep(Generic[Parameters, Result]):
             message = f"The step runs as it is, not replayed, because {lesson.why} from call to call."
             warnings.warn(f"{message} Pass what changes as a tensor of one shape.", stacklevel=3)
         try:
-            if lesson.blockers:
-                raise UnreplayableError(lesson.blockers)
+            if lesson.graph_breaks:
+                raise UnreplayableError(lesson.graph_breaks)
             if lesson.replay:
                 self._start(lesson.replay)
                 self._ready[lesson.replay] = AuditClock(lesson.recording_s)
@@ -188,14 +188,14 @@ class AcceleratedStep(Generic[Parameters, Result]):
         self._ready[replay] = AuditClock(time.perf_counter() - started)
         if call.answers.given != replay.call.answers.given:  # It went the other way, which shows nothing.
             self._ready[replay].replayed_from = clock.replayed_from
-        elif call.blockers:
+        elif call.graph_breaks:
             self._drop(replay)
             self._refuse(
                 RunError(
                     f"An audit at call {self._calls} found that the step no longer does what was recorded, through "
                     f"something that the guards cannot see. Calls {clock.replayed_from} to {self._calls - 1} were "
                     f"replayed, and may have trained wrongly; this one ran as written.\n"
-                    f"{UnreplayableError(call.blockers)}"
+                    f"{UnreplayableError(call.graph_breaks)}"
                 )
             )
         return result

@@ -13,15 +13,15 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from ..capture.collectives import is_collective
+from ..capture.data_dependent_reads import DataDependentRead, premise_of
+from ..capture.random_draws import default_generators
+from ..capture.recorder import Recording
+from ..capture.replayable import varying_peeks
+from ..capture.segments import HOST_CALL
 from ..device.torch_private import copy_all
-from ..recording.collectives import is_collective
-from ..recording.peeks import Peek, premise_of
-from ..recording.program import HOST_CALL
-from ..recording.random_draws import default_generators
-from ..recording.recorder import Recording
-from ..recording.replayable import varying_peeks
-from ..tape.effects import accesses, lasting_writes
-from ..tape.tape import Operation, Premise, Tape, View
+from ..tape.effects import accesses, persistent_writes
+from ..tape.tape import Operation, Tape, ValueGuard, View
 
 _YES_OR_NO = ("True", "False")
 _FINDS_INFINITIES = "_amp_foreach_non_finite_check_and_unscale_"  # GradScaler reads its answer as 0.0 or 1.0.
@@ -29,12 +29,12 @@ _FINDS_INFINITIES = "_amp_foreach_non_finite_check_and_unscale_"  # GradScaler r
 
 @dataclass(frozen=True)
 class Answers:
-    premises: tuple[Premise, ...]
+    value_guards: tuple[ValueGuard, ...]
     guesses: dict[View, str | bytes]
 
     @property
     def given(self) -> list[str | bytes]:
-        return [*(premise.answer for premise in self.premises), *self.guesses.values()]
+        return [*(premise.answer for premise in self.value_guards), *self.guesses.values()]
 
 
 def answers_in(recording: Recording, weights: Collection[Tensor]) -> tuple[Answers, Recording]:
@@ -42,22 +42,22 @@ def answers_in(recording: Recording, weights: Collection[Tensor]) -> tuple[Answe
     tape, addresses = recording.tape, {weight.untyped_storage().data_ptr() for weight in weights}
     trained = {buffer for buffer, storage in tape.persistent.items() if storage.data_ptr() in addresses}
     changeable = replace(recording, input_buffers=frozenset(tape.persistent) - set(tape.constants))
-    premises, guesses, others = [], {}, []
+    value_guards, guesses, others = [], {}, []
     for peek in varying_peeks(changeable):
         premise = premise_of(peek, tape, recording.input_buffers) if peek.answer in _YES_OR_NO else None
         # A host call may have changed any lasting tensor but the batch, and a premise is asked before all of them.
         after_host = any(operation.operator is HOST_CALL for operation in peek.earlier)
         unsafe = changeable.input_buffers - recording.input_buffers if after_host else trained
         if premise and unsafe.isdisjoint(view.buffer for op in premise.question.operations for view in op.views()):
-            premises.append(premise)
+            value_guards.append(premise)
         elif peek.read and _can_guess(peek, tape):
             guesses[peek.read.args[0]] = peek.answer
         else:
             others.append(peek)
-    return Answers(tuple(premises), guesses), replace(changeable, peeks=tuple(others))
+    return Answers(tuple(value_guards), guesses), replace(changeable, reads=tuple(others))
 
 
-def _can_guess(peek: Peek, tape: Tape) -> bool:
+def _can_guess(peek: DataDependentRead, tape: Tape) -> bool:
     """Neither an optimizer's step nor a message to other ranks can be taken back."""
 
     def writers(operations: tuple[Operation, ...]) -> list[str]:
@@ -76,7 +76,7 @@ class Rollback:
     """Keeps a copy of what a tape changes, and of the random state."""
 
     def __init__(self, tape: Tape) -> None:
-        tensors = sorted(lasting_writes(tape), key=lambda tensor: str(tensor.dtype))
+        tensors = sorted(persistent_writes(tape), key=lambda tensor: str(tensor.dtype))
         self._groups = [list(group) for _, group in groupby(tensors, lambda tensor: tensor.dtype)]  # A kernel each.
         self._copies = [[tensor.clone() for tensor in group] for group in self._groups]
         self._random = dict.fromkeys((*default_generators(tape.device), *tape.generators), torch.empty(0))

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from ..capture.guards.guard_set import PLAIN
 from ..device.torch_private import tree_flatten, tree_unflatten
-from ..errors import Blocker, UnreplayableError
-from ..recording.guards import PLAIN
+from ..errors import GraphBreak, UnreplayableError
 
 Path = tuple[object, ...]
 _BY_IDENTITY = (nn.Module, nn.Parameter, Optimizer, LRScheduler, torch.Generator)
@@ -45,7 +45,9 @@ class Arguments:
 
         for value in (value for path, value in self._opaque.items() if strict and is_read(path)):
             cause = f"an argument is a {type(value).__name__}, whose contents a replay cannot follow"
-            raise UnreplayableError([Blocker(f"{cause}. Pass tensors, in tuples, lists, dictionaries or dataclasses")])
+            raise UnreplayableError(
+                [GraphBreak(f"{cause}. Pass tensors, in tuples, lists, dictionaries or dataclasses")]
+            )
         return {path: one for path, one in self._outline.items() if isinstance(one, list) or is_read(path)}
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> "Arguments":
@@ -87,7 +89,7 @@ class Arguments:
     def _describe(self, tensor: Tensor) -> Iterator[object]:
         if tensor.layout != torch.strided or tensor.grad_fn:
             cause = "an argument is sparse, or its gradient would flow back out of the step. Pass a dense, detached one"
-            raise UnreplayableError([Blocker(cause)])
+            raise UnreplayableError([GraphBreak(cause)])
         place = next((at for at, other in enumerate(self.tensors) if other is tensor), len(self.tensors))
         self.tensors[place : place + 1] = [tensor]
         yield from (place, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad)

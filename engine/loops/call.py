@@ -8,26 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..capture.guards.builder import StoredTensor
+from ..capture.guards.code_tracer import CodeTracer
+from ..capture.guards.guard_set import PLAIN, Guard
+from ..capture.host_calls import SET_BY_HAND, HostCalls, Stepper, handed_to, parameters_of
+from ..capture.recorder import Recording, record_once, run_extern_kernel, set_paused
+from ..capture.replayable import differences, graph_breaks_in
+from ..capture.segments import HOST_CALL
+from ..capture.source_lines import line_that_names
+from ..capture.watchers import HiddenWrites
 from ..device import ranks
 from ..device.torch_private import copy_all, tree_flatten
-from ..errors import Blocker
-from ..recording.code_watch import CodeWatch
-from ..recording.crawler import Stash
-from ..recording.guards import PLAIN, Guard
-from ..recording.program import HOST_CALL
-from ..recording.recorder import Recording, record_once, run_routine, set_paused
-from ..recording.replayable import blockers_in, differences
-from ..recording.source_lines import line_naming
-from ..recording.watchers import HiddenWrites
+from ..errors import GraphBreak
 from ..runs.run import LOSS
 from ..runtime.asking import Questions
-from ..tape.effects import lasting_writes
+from ..tape.effects import persistent_writes
 from ..tape.tape import Key, Origin, Tape, Tensors
 from .answers import Answers, answers_in
 from .arguments import Arguments
 from .case import Case
 from .effects import Effects, EffectsWatch
-from .host_calls import SET_BY_HAND, HostCalls, Stepper, handed_to, parameters_of
 from .observation import Observation
 
 _OUTSIDE_ANY_LAYER = str(Origin(LOSS, "loss"))
@@ -41,22 +41,22 @@ class Call:
     answers: Answers
     without_gradient: list[Tensor]  # The parameters that had none when the call began.
     gradient_homes: dict[Tensor, Tensor]  # By parameter: the gradients that were there, and that the tape uses.
-    blockers: tuple[Blocker, ...] = ()
+    graph_breaks: tuple[GraphBreak, ...] = ()
 
     @cached_property
     def written(self) -> set[int]:
         """The addresses of the lasting memory that it changes."""
-        return {tensor.untyped_storage().data_ptr() for tensor in lasting_writes(self.tape)}
+        return {tensor.untyped_storage().data_ptr() for tensor in persistent_writes(self.tape)}
 
     @cached_property
     def _questions(self) -> Questions:
-        return Questions(self.answers.premises)
+        return Questions(self.answers.value_guards)
 
     def fits(self, case: Case, arguments: Arguments) -> bool:
-        """A gradient that it added to must be there, one that it made must be absent, and its premises must hold."""
+        """A gradient that it added to must be there, one that it made must be absent, and its guards must hold."""
         if any(p.grad is not None for p in self.without_gradient) or any(p.grad is None for p in self.gradient_homes):
             return False
-        if not self.answers.premises:
+        if not self.answers.value_guards:
             return True
         load_inputs(case, arguments)
         with ranks.alone():
@@ -93,7 +93,7 @@ def write_back(case: Case, call: Call, arguments: Arguments) -> None:
 def record_call(
     case: Case, arguments: Arguments, earlier: Call | None, observation: Observation | None = None
 ) -> tuple[Any, Call]:
-    """Take the step, and give its result too. The Call's `blockers` say why no replay could repeat it.
+    """Take the step, and give its result too. The Call's `graph_breaks` say why no replay could repeat it.
 
     With no `earlier` recording to compare with, this one looks more closely.
     """
@@ -108,7 +108,7 @@ def record_call(
 
     def step() -> Tensors:
         args, kwargs = passed.given
-        with case.guards.watching_streams() as advanced, host_calls.watching():
+        with case.guards.watching_iterators() as advanced, host_calls.watching():
             result = case.step(*args, **kwargs)
         set_paused(True)
         case.code.ignore(True)
@@ -118,7 +118,7 @@ def record_call(
         return made | {Key("gradient", name): p.grad for name, p in case.parameters.items() if p.grad is not None}
 
     if observation:
-        observation.begin_stretch([])
+        observation.begin_segment([])
     generators = earlier.tape.generators if earlier else case.guards.generators
     recording = record_once(
         step,
@@ -140,22 +140,26 @@ def record_call(
     write_back(case, call, arguments)
     result = effects.apply(arguments, made.__getitem__)
 
-    blockers = [*_recording_blockers(unanswered), *(hidden.blockers() if hidden else ()), *effects_watch.blockers]
-    blockers += [
-        replace(one, lines=line_naming("param_groups", case.code.scopes)) if one.cause == SET_BY_HAND else one
-        for one in host_calls.blockers
+    graph_breaks = [
+        *_recording_blockers(unanswered),
+        *(hidden.graph_breaks() if hidden else ()),
+        *effects_watch.graph_breaks,
     ]
-    blockers += [_python_change(case, guard) for guard in changed]
+    graph_breaks += [
+        replace(one, lines=line_that_names("param_groups", case.code.scopes)) if one.cause == SET_BY_HAND else one
+        for one in host_calls.graph_breaks
+    ]
+    graph_breaks += [_python_change(case, guard) for guard in changed]
     if not call.steppers and not any(operation.origin.phase == "backward" for operation in call.tape.operations):
-        blockers.append(Blocker("it did not call optimizer.step() or backward(). Wrap the whole training step"))
+        graph_breaks.append(GraphBreak("it did not call optimizer.step() or backward(). Wrap the whole training step"))
     if arguments.overlap() and call.written & {own.untyped_storage().data_ptr() for own in case.inputs}:
-        blockers.append(Blocker("it changes an argument in place that shares memory with another. Pass a clone"))
-    if earlier and not blockers and earlier.answers.given == answers.given:
-        blockers += _differences(earlier, call)
-    if not (earlier or blockers):
+        graph_breaks.append(GraphBreak("it changes an argument in place that shares memory with another. Pass a clone"))
+    if earlier and not graph_breaks and earlier.answers.given == answers.given:
+        graph_breaks += _differences(earlier, call)
+    if not (earlier or graph_breaks):
         case.renew_guards(arguments, passed)
-    named = (replace(one, subject=one.subject.replace(_OUTSIDE_ANY_LAYER, "the step")) for one in blockers)
-    return result, replace(call, blockers=tuple(named))
+    named = (replace(one, subject=one.subject.replace(_OUTSIDE_ANY_LAYER, "the step")) for one in graph_breaks)
+    return result, replace(call, graph_breaks=tuple(named))
 
 
 def on_own_tensors(case: Case, arguments: Arguments) -> Arguments:
@@ -169,18 +173,18 @@ def on_own_tensors(case: Case, arguments: Arguments) -> Arguments:
 
 
 def _around_host_call(
-    case: Case, code: CodeWatch | None, observation: Observation | None, stepper: Stepper, starting: bool
+    case: Case, code: CodeTracer | None, observation: Observation | None, stepper: Stepper, starting: bool
 ) -> None:
     gradients = [*(parameter.grad for parameter in parameters_of(stepper)), *handed_to(stepper).values()]
     if starting:
         names = {parameter: name for name, parameter in case.parameters.items()}
         named = [*(names.get(parameter, "a parameter") for parameter in parameters_of(stepper)), *handed_to(stepper)]
-        run_routine(HOST_CALL, (named, gradients))
+        run_extern_kernel(HOST_CALL, (named, gradients))
         set_paused(True)
     if code:
         code.ignore(starting)
     if observation:
-        observation.end_stretch(gradients) if starting else observation.begin_stretch(gradients)
+        observation.end_segment(gradients) if starting else observation.begin_segment(gradients)
     set_paused(starting)
 
 
@@ -192,25 +196,25 @@ def _take_as_stash(case: Case, guard: Guard) -> bool:
         return False
     if any(tensor.device != case.device for tensor in tensors):
         return False
-    case.stashes.append(Stash(guard.holder, guard.name))
+    case.stashes.append(StoredTensor(guard.holder, guard.name))
     return True
 
 
-def _recording_blockers(recording: Recording) -> Iterator[Blocker]:
-    peeks = {peek.lines for peek in recording.peeks}
-    for blocker in blockers_in(recording):
+def _recording_blockers(recording: Recording) -> Iterator[GraphBreak]:
+    peeks = {peek.lines for peek in recording.reads}
+    for blocker in graph_breaks_in(recording):
         hint = ". To log a value, return the tensor and read it outside the step" * (blocker.lines in peeks)
         yield replace(blocker, cause=blocker.cause + hint)
 
 
-def _python_change(case: Case, guard: Guard) -> Blocker:
+def _python_change(case: Case, guard: Guard) -> GraphBreak:
     advice = "Change that outside the step, or keep it in a tensor that is changed in place"
     codes = case.code.scopes
-    lines = line_naming(guard.name, codes) or line_naming("data", codes)
-    return Blocker(f"it changes '{guard.label}' in Python, and a replay would not. {advice}", lines=lines)
+    lines = line_that_names(guard.name, codes) or line_that_names("data", codes)
+    return GraphBreak(f"it changes '{guard.label}' in Python, and a replay would not. {advice}", lines=lines)
 
 
-def _differences(first: Call, second: Call) -> Iterator[Blocker]:
+def _differences(first: Call, second: Call) -> Iterator[GraphBreak]:
     yield from differences(first.tape, second.tape)
 
     def lasting(call: Call) -> list[int]:
@@ -218,4 +222,4 @@ def _differences(first: Call, second: Call) -> Iterator[Blocker]:
 
     ours, theirs = ((call.steppers, call.effects, call.tape.outputs, lasting(call)) for call in (first, second))
     if ours != theirs:
-        yield Blocker("what it returns or stores, or which optimizers it steps, changes from one call to the next")
+        yield GraphBreak("what it returns or stores, or which optimizers it steps, changes from one call to the next")

@@ -11,23 +11,23 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from ..capture.guards.builder import StoredTensor, build_guards
+from ..capture.guards.code_tracer import CodeTracer
+from ..capture.guards.guard_set import Guards
+from ..capture.host_calls import HostCalls, parameters_of
+from ..capture.recorder import uncompiled
+from ..capture.source_lines import STEP_OWNERS, call_step
 from ..device.torch_private import global_hooks, has_final_buckets
-from ..errors import Blocker
-from ..recording.code_watch import CodeWatch
-from ..recording.crawler import Stash, find_guards
-from ..recording.guards import Guards
-from ..recording.recorder import uncompiled
-from ..recording.source_lines import WRITES_STEPS, call_step
+from ..errors import GraphBreak
 from .arguments import Arguments, Path
 from .data_parallel import blockers_of, stashes_of, switches_of
-from .host_calls import HostCalls, parameters_of
 
 
 @dataclass(eq=False)
 class Case:
     step: Callable[..., Any]
     optimizers: Sequence[Optimizer]
-    code: CodeWatch
+    code: CodeTracer
     model: nn.Module  # It names the layers.
     device: torch.device
     modes: tuple[object, ...]
@@ -35,7 +35,7 @@ class Case:
     names: set[str] = field(default_factory=set)
     outline: dict[Path, object] = field(default_factory=dict)
     guards: Guards = field(default_factory=Guards)
-    stashes: list[Stash] = field(default_factory=list)
+    stashes: list[StoredTensor] = field(default_factory=list)
     inputs: list[Tensor] = field(default_factory=list)  # Its tapes read the arguments from these.
 
     parallel: list[DistributedDataParallel] = field(default_factory=list)
@@ -57,8 +57,8 @@ class Case:
         roots |= {type(self.model).__name__: self.model}
         roots |= {f"optimizer {number + 1}": optimizer for number, optimizer in enumerate(self.optimizers)}
         own = [part for call in calls for part in (*call.containers, *call.tensors)]
-        self.guards = find_guards(self.code, roots, self.device, self.stashes, own)
-        self.names = self.code.names(*WRITES_STEPS)
+        self.guards = build_guards(self.code, roots, self.device, self.stashes, own)
+        self.names = self.code.names(*STEP_OWNERS)
         self.outline = calls[0].outline(self.names, strict=False)
 
 
@@ -78,9 +78,9 @@ def read_modes(optimizers: Sequence[Optimizer], parallel: Iterable[DistributedDa
 
 def first_look(
     step: Callable[..., Any], optimizers: Sequence[Optimizer], arguments: Arguments, modes: tuple[object, ...]
-) -> tuple[Any, Case, list[Blocker]]:
+) -> tuple[Any, Case, list[GraphBreak]]:
     """An ordinary call, in which optimizers and lazy layers settle, and the step shows its code and its modules."""
-    code, called, (args, kwargs) = CodeWatch(), dict[int, nn.Module](), arguments.given
+    code, called, (args, kwargs) = CodeTracer(), dict[int, nn.Module](), arguments.given
     with (
         warnings.catch_warnings(),
         register_module_forward_pre_hook(lambda module, _: called.update({id(module): module})),
@@ -95,18 +95,20 @@ def first_look(
     names |= {parameter: name for name, parameter in model.named_parameters()}
     device, *others = {parameter.device for parameter in names}
     parallel = [module for module in called.values() if isinstance(module, DistributedDataParallel)]
-    blockers = list(blockers_of(parallel))
+    graph_breaks = list(blockers_of(parallel))
     if DistributedDataParallel.forward.__code__ in code.scopes and not parallel:
-        blockers.append(Blocker("it calls a DistributedDataParallel's forward() directly. Call the module itself"))
+        graph_breaks.append(
+            GraphBreak("it calls a DistributedDataParallel's forward() directly. Call the module itself")
+        )
     if others or device.type not in ("cpu", "cuda"):
-        blockers.append(Blocker("its parameters must all be on one CUDA device, or all on the CPU"))
+        graph_breaks.append(GraphBreak("its parameters must all be on one CUDA device, or all on the CPU"))
     case = Case(step, optimizers, code, model, device, modes, stashes=stashes_of(parallel), parallel=parallel)
     case.renew_guards(arguments)
     for tensor, guard in case.guards.tensors:
         if tensor.requires_grad and tensor.is_leaf and tensor.device == device:
             names.setdefault(tensor, f"{guard.label} {len(names)}")
     case.parameters = {name: tensor for tensor, name in names.items()}
-    return result, case, blockers
+    return result, case, graph_breaks
 
 
 def _model_of(called: list[nn.Module]) -> nn.Module:

@@ -10,13 +10,13 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from ..capture.collectives import is_collective
+from ..capture.guards.builder import StoredTensor
+from ..capture.watchers import Watcher
+from ..checks.distances import minus
 from ..device.torch_private import has_communication_hook, has_final_buckets
-from ..errors import Blocker
-from ..measure.distances import minus
-from ..recording.collectives import is_collective
-from ..recording.crawler import Stash
-from ..recording.watchers import Watcher
-from ..tape.tape import Operation, Routine, Tape
+from ..errors import GraphBreak
+from ..tape.tape import ExternKernel, Operation, Tape
 
 _SWITCHES = ("require_backward_grad_sync", "require_forward_param_sync")  # `no_sync` sets one, and each call the other.
 
@@ -25,23 +25,25 @@ def switches_of(modules: Iterable[DistributedDataParallel]) -> list[tuple[bool, 
     return [(has_final_buckets(module), *(getattr(module, name) for name in _SWITCHES)) for module in modules]
 
 
-def stashes_of(modules: Iterable[DistributedDataParallel]) -> list[Stash]:
+def stashes_of(modules: Iterable[DistributedDataParallel]) -> list[StoredTensor]:
     """A replay sets it as the call did. What it was before is among the call's modes."""
-    return [Stash(vars(module), _SWITCHES[1], guarded=False) for module in modules]
+    return [StoredTensor(vars(module), _SWITCHES[1], guarded=False) for module in modules]
 
 
-def blockers_of(modules: Iterable[DistributedDataParallel]) -> Iterator[Blocker]:
+def blockers_of(modules: Iterable[DistributedDataParallel]) -> Iterator[GraphBreak]:
     for module in modules:
         if module.find_unused_parameters or module.static_graph or has_communication_hook(module):
             options = "find_unused_parameters, static_graph or a communication hook"
-            yield Blocker(f"its DistributedDataParallel has {options}, whose work cannot be recorded. Leave them out")
+            yield GraphBreak(
+                f"its DistributedDataParallel has {options}, whose work cannot be recorded. Leave them out"
+            )
 
 
 @dataclass(eq=False)
 class _Muted:
     """In place of a collective. It gives what a real call got, plus any error in what this rank put in."""
 
-    real: Routine
+    real: ExternKernel
     sent: list[Tensor] = field(default_factory=list)
     received: list[Tensor] = field(default_factory=list)
 
@@ -73,7 +75,7 @@ class Muting(Watcher):
             muted.sent, muted.received = [], []
 
     def _mute(self, operation: Operation) -> Operation:
-        if not (isinstance(operation.operator, Routine) and is_collective(operation.operator)):
+        if not (isinstance(operation.operator, ExternKernel) and is_collective(operation.operator)):
             return operation
         self._muted.append(_Muted(operation.operator))
         return replace(operation, operator=replace(operation.operator, run=self._muted[-1]))

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
+from ..capture.guards.builder import StoredTensor
+from ..capture.guards.guard_set import PLAIN
 from ..device.torch_private import TreeSpec, tree_flatten, tree_unflatten
-from ..errors import Blocker
-from ..recording.crawler import Stash
-from ..recording.guards import PLAIN
+from ..errors import GraphBreak
 from ..tape.tape import Key, Tensors
 from .arguments import Arguments, filled, is_mutable, items_of
 
@@ -27,7 +27,7 @@ class Effects:
 
     leaves: tuple[Any, ...]  # With a Key in the place of each tensor that the call made.
     structure: TreeSpec
-    stashes: tuple[Stash, ...]
+    stashes: tuple[StoredTensor, ...]
 
     def apply(self, arguments: Arguments, tensor_for: Callable[[Key], Tensor]) -> Any:
         """Gives the result. Tensors are copied, since the next replay writes to the same memory."""
@@ -55,18 +55,18 @@ class EffectsWatch:
         self._passed, self._given = passed, given
         self._items = [items_of(container) or {} for container in passed.containers]
         self._layouts = [(tensor.shape, tensor.stride(), tensor.data_ptr()) for tensor in passed.tensors]
-        self.blockers: list[Blocker] = []
+        self.graph_breaks: list[GraphBreak] = []
 
-    def after(self, result: Any, stashes: Sequence[Stash]) -> tuple[Effects, Tensors]:
+    def after(self, result: Any, stashes: Sequence[StoredTensor]) -> tuple[Effects, Tensors]:
         """Also gives the tensors that the call made, by their keys."""
         passed = self._passed
         if self._layouts != [(tensor.shape, tensor.stride(), tensor.data_ptr()) for tensor in passed.tensors]:
-            self.blockers.append(
-                Blocker("it changes an argument's shape in place, as unsqueeze_ does. Make a new view")
+            self.graph_breaks.append(
+                GraphBreak("it changes an argument's shape in place, as unsqueeze_ does. Make a new view")
             )
         if strange := [x for x in tree_flatten(result)[0] if not isinstance(x, Tensor | int | str | None)]:
-            self.blockers.append(
-                Blocker(f"it returns a {type(strange[0]).__name__}, which a replay would freeze. Return tensors")
+            self.graph_breaks.append(
+                GraphBreak(f"it returns a {type(strange[0]).__name__}, which a replay would freeze. Return tensors")
             )
         containers = {
             place: now
@@ -74,7 +74,9 @@ class EffectsWatch:
             if is_mutable(container) and _identities(now := items_of(container) or {}) != _identities(before)
         }
         if not all(isinstance(leaf, (Tensor, *PLAIN)) for leaf in tree_flatten(containers)[0]):
-            self.blockers.append(Blocker("it changes an argument that holds other objects than tensors and numbers"))
+            self.graph_breaks.append(
+                GraphBreak("it changes an argument that holds other objects than tensors and numbers")
+            )
         gradients = {place: tensor.grad for place, tensor in enumerate(passed.tensors) if tensor.requires_grad}
         leaves, structure = tree_flatten((result, containers, gradients, [one.holder[one.name] for one in stashes]))
         pairs = enumerate(zip(passed.tensors, self._given.tensors, strict=True))

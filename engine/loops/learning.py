@@ -13,7 +13,7 @@ from typing import Any
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from ..errors import Blocker
+from ..errors import GraphBreak
 from ..spec.settings import MAX_BATCH, Settings
 from .arguments import Arguments
 from .call import Call, record_call
@@ -41,7 +41,7 @@ class Lesson:
 
     result: Any
     why: str  # It was not replayed.
-    blockers: Sequence[Blocker] = ()
+    graph_breaks: Sequence[GraphBreak] = ()
     replay: Replay | None = None  # It has yet to be started.
     recording_s: float = 0.0
     futile: bool = False  # Patience has just run out.
@@ -73,17 +73,17 @@ class Learner:
             return self._look(arguments, modes, _why_none(takers, known), has_room)
         if pending.first is None:
             result, pending.first = record_call(pending.case, arguments, None)
-            self._pending += [] if pending.first.blockers else [pending]
-            return Lesson(result, _LEARNING, pending.first.blockers)
+            self._pending += [] if pending.first.graph_breaks else [pending]
+            return Lesson(result, _LEARNING, pending.first.graph_breaks)
         replay = Replay(pending.case, pending.first, self._settings_for(pending.first, arguments), arguments)
         assert replay.observation
         started = time.perf_counter()
         result, second = record_call(pending.case, arguments, pending.first, replay.observation)
         if second.answers.given != pending.first.answers.given:  # Either may have been the rare way.
             self._pending.append(_Pending(pending.case, pending.recurs))
-            return Lesson(result, OTHER_ANSWER, second.blockers)
+            return Lesson(result, OTHER_ANSWER, second.graph_breaks)
         return Lesson(
-            result, _LEARNING, second.blockers, replay, time.perf_counter() - started - replay.observation.spent_s
+            result, _LEARNING, second.graph_breaks, replay, time.perf_counter() - started - replay.observation.spent_s
         )
 
     def _look(self, arguments: Arguments, modes: tuple[object, ...], why: str, has_room: bool) -> Lesson:
@@ -91,12 +91,12 @@ class Learner:
         if self._in_vain > _PATIENCE and self._in_vain % _LOOK_EVERY:
             return Lesson(self._step(*arguments.given[0], **arguments.given[1]), why)
         outline = arguments.outline(()), modes
-        result, case, blockers = first_look(self._step, self._optimizers, arguments, modes)
+        result, case, graph_breaks = first_look(self._step, self._optimizers, arguments, modes)
         self.names |= case.names
         self.parallel += [module for module in case.parallel if module not in self.parallel]
-        self._pending += [] if blockers else [_Pending(case, recurs=has_room and outline in self._outlines)]
+        self._pending += [] if graph_breaks else [_Pending(case, recurs=has_room and outline in self._outlines)]
         self._outlines.append(outline)
-        return Lesson(result, why, blockers, futile=self._in_vain == _PATIENCE)
+        return Lesson(result, why, graph_breaks, futile=self._in_vain == _PATIENCE)
 
     def _settings_for(self, call: Call, arguments: Arguments) -> Settings:
         batch = min(max(next((len(tensor) for tensor in arguments.tensors if tensor.dim()), 1), 1), MAX_BATCH)

@@ -6,11 +6,11 @@ from dataclasses import dataclass, fields
 
 from torch.optim.lr_scheduler import LRScheduler
 
+from ..capture.collectives import is_collective
 from ..compiler.compiled_step import CompiledStep
 from ..device import ranks
 from ..experiment.alone import Measured, start, watch_steadily
 from ..experiment.side_by_side import compare
-from ..recording.collectives import is_collective
 from ..runs.run import Check, Run, ScheduleResult, WorkloadFacts
 from ..runtime.executor import Executor, LaunchHook
 from ..schedules.recipe import Options

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..measure.agreement import check_outcome
-from ..measure.distances import minus
-from ..recording.program import Segment
-from ..recording.step import Snapshot
+from ..capture.segments import Segment
+from ..capture.step import Snapshot
+from ..checks.agreement import check_outcome
+from ..checks.distances import minus
 from ..runs.run import Check
-from ..tape.effects import lasting_writes
+from ..tape.effects import persistent_writes
 from ..tape.tape import Key, Tensors, View
 from .data_parallel import Muting
 from .segment_step import SegmentStep
@@ -32,20 +32,20 @@ class Observation:
         self._real: Tensors = {}
         self.spent_s = 0.0
 
-    def begin_stretch(self, gradients: Gradients) -> None:
+    def begin_segment(self, gradients: Gradients) -> None:
         started, index = time.perf_counter(), len(self._starts)
         runs = index < len(self._segments) and self._segments[index].tape.operations
         self._starts.append(self._whole.snapshot(torch.device("cpu")) if runs else None)
         self._left_by_host.append([None if gradient is None else gradient.clone() for gradient in gradients])
         self.spent_s += time.perf_counter() - started
 
-    def end_stretch(self, gradients: Gradients) -> None:
+    def end_segment(self, gradients: Gradients) -> None:
         started = time.perf_counter()
         self._real |= self._outcome_of(len(self._starts) - 1, gradients)
         self.spent_s += time.perf_counter() - started
 
     def end(self, outputs: Tensors) -> None:
-        self.end_stretch([])
+        self.end_segment([])
         self._real |= {key: tensor.detach().clone() for key, tensor in outputs.items()}
 
     def check(self, lasting: dict[View, Tensor]) -> Check:
@@ -75,7 +75,7 @@ class Observation:
         segment, when = self._segments[index], f" before host call {index + 1}" * (index < len(self._segments) - 1)
         seen = zip(segment.gradient_names, gradients, strict=False)
         outcome = {Key("gradient", name + when): gradient.clone() for name, gradient in seen if gradient is not None}
-        written = {tensor.untyped_storage().data_ptr() for tensor in lasting_writes(segment.tape)}
+        written = {tensor.untyped_storage().data_ptr() for tensor in persistent_writes(segment.tape)}
         for key, tensor in self._whole.state().items():
             if tensor.untyped_storage().data_ptr() in written:
                 outcome[Key("buffer", key.name + when)] = minus(tensor, start.tensors[key].to(tensor.device))

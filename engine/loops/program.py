@@ -6,14 +6,14 @@ from contextlib import nullcontext
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..capture.host_calls import Stepper, call_host
+from ..capture.optimizers.recorded import RecordedUpdate
+from ..capture.optimizers.support import why_host_call, with_update
+from ..capture.segments import HOST_CALL, Segment, cut_at_host_calls
 from ..device.torch_private import has_step_hooks
-from ..recording.program import HOST_CALL, Segment, cut_at_host_calls
 from ..runtime.executor import Executor
 from ..tape.tape import Tape, View, tensor_over
-from .host_calls import Stepper, call_host
 from .segment_step import SegmentStep, bare
-from .updates.choice import why_host_call, with_update
-from .updates.recorded import RecordedUpdate
 
 
 class Program:

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..recording.collectives import is_collective
-from ..recording.guards import ABSENT
-from ..recording.recorder import uncompiled
-from ..recording.step import Pass, Step
+from ..capture.collectives import is_collective
+from ..capture.guards.guard_set import ABSENT
+from ..capture.recorder import uncompiled
+from ..capture.step import Pass, Step
 from ..tape.tape import Key, Tensors
 from .case import read_modes
 from .replay import Replay

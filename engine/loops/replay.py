@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..capture.data_dependent_reads import answer_from
+from ..capture.optimizers.recorded import RecordedUpdate
+from ..capture.segments import cut_at_host_calls
 from ..compiler.compiled_step import CompiledStep
 from ..compiler.compiler import Compiler, Untimed
 from ..device import ranks
-from ..errors import Blocker, RunError, UnreplayableError
-from ..recording.peeks import answer_from
-from ..recording.program import cut_at_host_calls
+from ..errors import GraphBreak, RunError, UnreplayableError
 from ..runs.run import Check
 from ..runtime.executor import Executor
 from ..runtime.launcher import start_executor
@@ -30,7 +31,6 @@ from .data_parallel import Muting, unmuted
 from .observation import Observation, by_way_of
 from .program import Program, lasting_tensors
 from .segment_step import SegmentStep, bare
-from .updates.recorded import RecordedUpdate
 
 _WORTH_SCHEDULING = 0.1  # Of the call's operations. A smaller segment runs on one lane.
 
@@ -96,7 +96,7 @@ class Replay:
             del observation
             if not self.recorded.passed:
                 cause = "it does something that the recording cannot see, such as an extension that uses data_ptr()"
-                raise UnreplayableError([Blocker(f"{cause}. {self.recorded.message.rstrip('.')}")])
+                raise UnreplayableError([GraphBreak(f"{cause}. {self.recorded.message.rstrip('.')}")])
             self.program = Program(self._tape, self.call.steppers, self._as_step, exact=exact, guesses=guesses)
             stack.push(lambda failure, *_: self.close() if failure else None)
             for step in self.program.steps:
@@ -118,14 +118,14 @@ class Replay:
         return self.case.guards.hold() and all(update.fits() for step in self.program.steps for update in step.updates)
 
     def fits(self, arguments: Arguments) -> bool:
-        """If it has premises, this loads the inputs and the first settings: a GPU idles from answer to launch."""
-        for update in self.program.steps[0].updates[:1] if self.call.answers.premises else ():
+        """If it has value_guards, this loads the inputs and the first settings: a GPU idles from answer to launch."""
+        for update in self.program.steps[0].updates[:1] if self.call.answers.value_guards else ():
             update.load()
         return not (self._writes_inputs and arguments.overlap()) and self.call.fits(self.case, arguments)
 
     def __call__(self, arguments: Arguments) -> object:
         """It follows `fits`. Raises WrongGuess, with nothing changed, if the step would have gone another way."""
-        call, loaded = self.call, bool(self.call.answers.premises)
+        call, loaded = self.call, bool(self.call.answers.value_guards)
         if not loaded:
             load_inputs(self.case, arguments)
         call.bring_gradients_home()

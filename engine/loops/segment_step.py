@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import Blocker
+from ..capture.optimizers.recorded import RecordedUpdate
+from ..capture.step import Pass, Step
+from ..errors import GraphBreak
 from ..planning.placement import one_lane
 from ..planning.plan import Plan
-from ..recording.step import Pass, Step
 from ..runtime.threads import ThreadExecutor
 from ..spec.settings import Precision
-from ..tape.effects import accesses, lasting_writes, operation_graph
+from ..tape.effects import accesses, operation_graph, persistent_writes
 from ..tape.tape import Key, Tape, Tensors
 from .stages import BESIDE_PASSES, Stages
-from .updates.recorded import RecordedUpdate
 
 
 class SegmentStep(Step):
@@ -43,7 +43,7 @@ class SegmentStep(Step):
         known = {(tensor.data_ptr(), tensor.shape) for tensor in self._state.values()}
         read = [tensor.detach() for tensor in changed_by_host if tensor.untyped_storage().data_ptr() in used]
         updated = {tape.persistent[b].data_ptr() for b in self._written(by_updates=True) if b in tape.persistent}
-        for number, tensor in enumerate([*lasting_writes(tape), *read]):
+        for number, tensor in enumerate([*persistent_writes(tape), *read]):
             if (tensor.data_ptr(), tensor.shape) not in known:
                 kind: Any = "optimizer state" if tensor.untyped_storage().data_ptr() in updated else "buffer"
                 self._state[Key(kind, names.pop(tensor.data_ptr(), f"changed tensor {number}"))] = tensor
@@ -73,7 +73,7 @@ class SegmentStep(Step):
     def record(self, fragments: int = 1) -> Tape:
         return self._tape
 
-    def look_closely(self, fragments: int = 1) -> list[Blocker]:
+    def look_closely(self, fragments: int = 1) -> list[GraphBreak]:
         return []  # The call's first recording has done that.
 
     @cached_property

@@ -19,14 +19,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..capture.origins import attributed_by
+from ..capture.recorder import run_extern_kernel
+from ..capture.step import Pass
 from ..errors import UnavailableError
 from ..planning.graph import random_order
-from ..recording.origins import attributed_by
-from ..recording.recorder import run_routine
-from ..recording.step import Pass
 from ..runs.run import Phase
 from ..tape.effects import accesses, operation_graph
-from ..tape.tape import Operation, Routine, Tape, Tensors, View, flatten_results, leaves, map_leaves, tensor_over
+from ..tape.tape import ExternKernel, Operation, Tape, Tensors, View, flatten_results, leaves, map_leaves, tensor_over
 from .views import derive
 
 BESIDE_PASSES: tuple[Phase, ...] = ("merge", "update")
@@ -142,8 +142,8 @@ class Stages:
             live[view.buffer] = {view: self._empty(view)}
         given = operation.args, tuple(operation.kwargs.values())
         args, values = map_leaves(given, View, lambda view: self._tensor(view, live))
-        if isinstance(operation.operator, Routine):
-            run_routine(operation.operator, args)
+        if isinstance(operation.operator, ExternKernel):
+            run_extern_kernel(operation.operator, args)
             return
         result = operation.operator(*args, **dict(zip(operation.kwargs, values, strict=True)))
         for made, tensor in zip(operation.results, flatten_results(result), strict=bool(operation.results)):

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import nn
 
+from ..capture.origins import OriginTracker
 from ..device import ranks
 from ..device.torch_private import Operator, TorchDispatchMode, operator_name
 from ..planning.graph import Graph, tasks_of
 from ..planning.plan import Plan
-from ..recording.origins import OriginTracker
 from ..runs.run import Kernel
 from ..runtime.processes import ProcessExecutor
 from ..runtime.threads import ThreadExecutor

@@ -4,9 +4,9 @@ from difflib import SequenceMatcher
 from typing import Any
 
 from ..analysis.traces.events import DeviceEvent
+from ..capture.origins import OriginTracker
+from ..capture.step import Step
 from ..device.torch_private import Operator, TorchDispatchMode, spin
-from ..recording.origins import OriginTracker
-from ..recording.step import Step
 from ..runs.run import Kernel
 from ..tape.tape import Origin
 from .cuda_timeline import cut_at_markers, trace_events, trace_step

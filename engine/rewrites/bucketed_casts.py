@@ -6,14 +6,14 @@ import torch
 
 from ..device.torch_private import copy_all
 from ..tape.effects import accesses
-from ..tape.tape import Operation, Routine, Tape, View
+from ..tape.tape import ExternKernel, Operation, Tape, View
 from .rewrite import rewrite
 
 _MOST_TENSORS = 32
 _SMALL_BYTES = 2**21  # A larger tensor is worth a kernel of its own.
 
 
-_CAST_ALL = Routine("_to_copy", copy_all, ("results", "sources"), frozenset({"results"}))
+_CAST_ALL = ExternKernel("_to_copy", copy_all, ("results", "sources"), frozenset({"results"}))
 
 
 @rewrite(changes_rounding=False)

@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
+from ..capture.data_dependent_reads import answer_from
 from ..device import ranks
 from ..errors import RunError
-from ..recording.peeks import answer_from
-from ..tape.tape import Premise, View, map_leaves
+from ..tape.tape import ValueGuard, View, map_leaves
 from .buffers import Buffers
 from .executor import Executor
 
 
 class Questions:
-    def __init__(self, premises: Sequence[Premise]) -> None:
-        self._premises = [(premise, Buffers(premise.question)) for premise in premises]
+    def __init__(self, value_guards: Sequence[ValueGuard]) -> None:
+        self._premises = [(premise, Buffers(premise.question)) for premise in value_guards]
 
     def hold(self) -> bool:
         """Does the batch in the step's inputs give the recorded answers, on every rank? A GPU is waited for.
@@ -22,7 +22,7 @@ class Questions:
         return not ranks.agreed(not all(_answer(*pair) == pair[0].answer for pair in self._premises))
 
 
-def _answer(premise: Premise, buffers: Buffers) -> str | bytes:
+def _answer(premise: ValueGuard, buffers: Buffers) -> str | bytes:
     *steps, read = premise.question.operations
     for operation in steps:
         buffers.run(operation)
@@ -34,8 +34,8 @@ def _answer(premise: Premise, buffers: Buffers) -> str | bytes:
 class AskingExecutor(Executor):
     """A replay that refuses a batch for which it was not recorded."""
 
-    def __init__(self, replay: Executor, premises: Sequence[Premise]) -> None:
-        self._replay, self._questions = replay, Questions(premises)
+    def __init__(self, replay: Executor, value_guards: Sequence[ValueGuard]) -> None:
+        self._replay, self._questions = replay, Questions(value_guards)
         self.cores_per_lane = replay.cores_per_lane
 
     @property

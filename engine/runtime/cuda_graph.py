@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..errors import TapeError, UnavailableError, first_line
 from ..planning.plan import Plan
-from ..tape.tape import Routine, Tape, View, map_leaves, tensor_over
+from ..tape.tape import ExternKernel, Tape, View, map_leaves, tensor_over
 from ..tape.work import CONVOLUTIONS, MATRIX_PRODUCTS
 from .buffers import Buffers
 from .executor import Executor, LaunchHook
@@ -75,7 +75,7 @@ def _let_cudnn_choose(tape: Tape) -> None:
         return tensor_over(storage, view)
 
     for operation in tape.operations:
-        if operation.kind in CONVOLUTIONS and not isinstance(operation.operator, Routine):
+        if operation.kind in CONVOLUTIONS and not isinstance(operation.operator, ExternKernel):
             operation.operator(*map_leaves(operation.args, View, zeros), **operation.kwargs)
 
 

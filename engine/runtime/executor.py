@@ -29,7 +29,7 @@ class Executor(AbstractContextManager["Executor"]):
 
     @property
     def unasked(self) -> "Executor":
-        """The replay itself, for a caller who knows that the batch meets the tape's premises."""
+        """The replay itself, for a caller who knows that the batch meets the tape's value_guards."""
         return self
 
     def on_its_cores(self) -> AbstractContextManager[None]:

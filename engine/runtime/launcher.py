@@ -21,7 +21,7 @@ def start_executor(
     """CUDA graphs with the same `pool` share their working memory, so they must never run at the same time."""
     check_races(graph, plan)
     replay = _start(tape, graph, plan, before_launch, pool)
-    return AskingExecutor(replay, tape.premises) if tape.premises else replay
+    return AskingExecutor(replay, tape.value_guards) if tape.value_guards else replay
 
 
 def _start(tape: Tape, graph: Graph, plan: Plan, before_launch: LaunchHook | None, pool: Any) -> Executor:

@@ -97,7 +97,7 @@ def operation_graph(
     return graph
 
 
-def lasting_writes(tape: Tape) -> list[torch.Tensor]:
+def persistent_writes(tape: Tape) -> list[torch.Tensor]:
     """The tensors that were there before the step, and that it changes."""
     views: dict[View, None] = {}
     for operation in tape.operations:

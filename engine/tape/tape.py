@@ -108,7 +108,7 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Routine:
+class ExternKernel:
     """An operator that PyTorch's dispatcher does not know. It must run on the current stream."""
 
     name: str
@@ -124,7 +124,7 @@ class Routine:
 
 @dataclass(frozen=True, slots=True)
 class Operation:
-    operator: Operator | Routine
+    operator: Operator | ExternKernel
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     results: tuple[View | None, ...]
@@ -138,7 +138,7 @@ class Operation:
 
     @property
     def kind(self) -> str:
-        return self.operator.name if isinstance(self.operator, Routine) else operator_name(self.operator)
+        return self.operator.name if isinstance(self.operator, ExternKernel) else operator_name(self.operator)
 
     @property
     def name(self) -> str:
@@ -148,24 +148,24 @@ class Operation:
 
     @property
     def tags(self) -> list[torch.Tag]:
-        if isinstance(self.operator, Routine):
+        if isinstance(self.operator, ExternKernel):
             return [torch.Tag.nondeterministic_seeded] * self.operator.draws_random
         return self.operator.tags
 
     @property
     def declared_writes(self) -> frozenset[str]:
-        return self.operator.writes if isinstance(self.operator, Routine) else declared_writes(self.operator)
+        return self.operator.writes if isinstance(self.operator, ExternKernel) else declared_writes(self.operator)
 
     @property
     def label(self) -> str:
         return f"{self.name} in {self.origin}"
 
     def named_arguments(self) -> dict[str, Any]:
-        names = self.operator.parameters if isinstance(self.operator, Routine) else parameter_names(self.operator)
+        names = self.operator.parameters if isinstance(self.operator, ExternKernel) else parameter_names(self.operator)
         return {**dict(zip(names, self.args, strict=False)), **self.kwargs}
 
     def argument(self, name: str) -> Any:
-        default = None if isinstance(self.operator, Routine) else parameter_default(self.operator, name)
+        default = None if isinstance(self.operator, ExternKernel) else parameter_default(self.operator, name)
         return self.named_arguments().get(name, default)
 
     def views(self) -> Iterator[View]:
@@ -173,7 +173,7 @@ class Operation:
 
 
 @dataclass(frozen=True)
-class Premise:
+class ValueGuard:
     """A value that Python read from the batch. The tape is right only for batches that give the same."""
 
     question: "Tape"  # What its last operation returns is the value.
@@ -195,7 +195,7 @@ class Tape:
     outputs: Mapping[Key, View]
     layers: tuple[Layer, ...] = ()
     unfused: "Tape | None" = None  # If this is a recording of fused kernels, that of the step that they came from.
-    premises: tuple[Premise, ...] = ()  # In the order that Python read them.
+    value_guards: tuple[ValueGuard, ...] = ()  # In the order that Python read them.
     exact: "Tape | None" = None  # If its kernels round otherwise than eager's, the last tape whose kernels did not.
     rewrites: tuple[str, ...] = ()  # The names of those that made it, in order.
     generators: tuple[torch.Generator, ...] = ()  # Those that it draws from, besides PyTorch's default ones.

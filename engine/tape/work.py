@@ -3,7 +3,7 @@
 import math
 
 from .effects import written_parameters
-from .tape import Operation, Routine, View, leaves
+from .tape import ExternKernel, Operation, View, leaves
 
 CONVOLUTIONS = {"convolution", "convolution_backward"}
 MATRIX_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
@@ -13,7 +13,7 @@ FUSED_OPTIMIZERS = {"_fused_sgd_", "_fused_adam_", "_fused_adamw_"}
 def flops(operation: Operation) -> int:
     """Two for each multiply-add of a convolution, matrix product or attention. Other arithmetic counts as none."""
     named = operation.named_arguments()
-    if isinstance(operation.operator, Routine):
+    if isinstance(operation.operator, ExternKernel):
         return operation.operator.flops
     if operation.kind in CONVOLUTIONS:
         output = named.get("grad_output") or operation.results[0]

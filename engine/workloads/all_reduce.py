@@ -6,10 +6,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..capture.origins import attributed_by
 from ..device import ranks
-from ..device.torch_private import unwatched
+from ..device.torch_private import disable_dispatch_modes
 from ..errors import RunError
-from ..recording.origins import attributed_by
 from ..runs.run import ALL_REDUCE
 from ..tape.tape import Origin
 
@@ -45,7 +45,7 @@ def average_over_ranks(loss: Tensor, parameters: Sequence[nn.Parameter]) -> Tens
 def require_same_gradients(parameters: Sequence[nn.Parameter]) -> None:
     """If the batch steers Python, ranks may use other layers. Their all-reduces would then not pair up."""
     own = hash(tuple(parameter.grad is None for parameter in parameters)) % 2**52
-    with unwatched():
+    with disable_dispatch_modes():
         differ = ranks.agreed(own) != -ranks.agreed(-own)
     if differ:
         raise RunError("The ranks' batches reached different parameters. Have each step use all of them.")

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..capture.origins import begin_pass
+from ..capture.recorder import uncompiled
+from ..capture.step import Pass, Step
 from ..device import ranks
 from ..errors import InputError, TapeError
-from ..recording.origins import begin_pass
-from ..recording.recorder import uncompiled
-from ..recording.step import Pass, Step
 from ..spec.settings import DTYPE_NAMES, PRETRAINED, Settings
 from ..tape.tape import LOSS_KEY, Key, Tape, Tensors
 from .all_reduce import average_over_ranks, require_same_gradients

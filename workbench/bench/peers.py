@@ -64,7 +64,7 @@ def run_peers(
 
 def _work(settings: Settings, path: Path, phases: Phases) -> None:
     from lanework.engine.compiler.compiler import Untimed
-    from lanework.engine.device.hardware import choose_device, give_back_memory
+    from lanework.engine.device.hardware import choose_device, release_cached_memory
     from lanework.engine.experiment.experiment import explain, run_experiment
 
     from ..jobs.networks import load_workload
@@ -88,7 +88,7 @@ def _work(settings: Settings, path: Path, phases: Phases) -> None:
             load_workload(settings), settings, on_progress=progress, on_partial=lambda r: save_run(r, path)
         )
         save_run(run, path)
-        give_back_memory(device)  # This process lives on while the others are timed, and they need the room.
+        release_cached_memory(device)  # This process lives on while the others are timed, and they need the room.
         exit_status, error = int(run.status != "complete"), run.error
     except (LaneworkError, RuntimeError) as failure:
         exit_status, error = getattr(failure, "exit_status", 1), explain(failure)

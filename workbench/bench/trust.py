@@ -23,10 +23,10 @@ def run_trust(networks: Sequence[str], device: str, schedule: str = "branch-para
 
 
 def print_planted_errors(network: str, device_name: str, schedule: str) -> None:
+    from lanework.engine.checks.local_check import LocalCheck
+    from lanework.engine.checks.planted_errors import new_kernels, with_error
     from lanework.engine.compiler.compiler import Compiler
     from lanework.engine.device.hardware import choose_device
-    from lanework.engine.measure.local_check import LocalCheck
-    from lanework.engine.measure.planted_errors import new_kernels, with_error
     from lanework.engine.schedules.recipe import Options
     from lanework.engine.spec.schedules import ScheduleSpec
     from lanework.engine.workloads.trainer import Trainer

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...errors import UnavailableError
-from ...tape.tape import Operation, Routine, View
+from ...tape.tape import ExternKernel, Operation, View
 from ...tape.work import flops
 
 _aten = torch.ops.aten
@@ -90,7 +90,7 @@ class CudnnEngine:
             self.launch(self._laid_out(first, 0), self._laid_out(second, 1), result, self.workspace())
             return result if bias is None else result.add_(bias.view(1, -1, 1, 1))
 
-        routine = Routine(operation.kind, run, ("first", "second", "bias"), flops=flops(operation))
+        routine = ExternKernel(operation.kind, run, ("first", "second", "bias"), flops=flops(operation))
         results = tuple(filter(None, operation.results))
         return replace(operation, operator=routine, args=(*operands, operation.argument("bias")), results=results)
 

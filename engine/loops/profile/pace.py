@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from ...capture.recorder import uncompiled
 from ...device.hardware import synchronize
 from ...device.torch_private import tree_flatten
-from ...recording.recorder import uncompiled
 from .hooks import Part, ScriptHooks
 
 FEWEST_TIMED = 4

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 import torch
 
 from ...analysis.script_gain import gain_notes
+from ...capture.collectives import is_collective
 from ...compiler.compiler import Compiler
-from ...errors import Blocker, LaneworkError, RunError
+from ...errors import GraphBreak, LaneworkError, RunError
 from ...experiment.alone import Measured, watch_steadily
 from ...experiment.experiment import explain
 from ...experiment.listener import Progress
 from ...experiment.side_by_side import Comparison, compare
-from ...recording.collectives import is_collective
 from ...runs.run import Check, Run, ScheduleResult, WorkloadFacts
 from ...schedules.recipe import Options
 from ...spec.schedules import BASELINE, EAGER, ScheduleSpec
@@ -33,13 +33,13 @@ _HELD_FIXED = (
 class Seen:
     look: Look
     real: RealStep
-    blockers: tuple[Blocker, ...]
+    graph_breaks: tuple[GraphBreak, ...]
     repeats: bool  # Another recorded step had the same operators.
     timer: StepTimer
 
 
 def measure_script(seen: Seen, settings: Settings, progress: Progress) -> Run:
-    """A step that cannot be measured gives a failed Run, which still has eager and the blockers."""
+    """A step that cannot be measured gives a failed Run, which still has eager and the graph_breaks."""
     step, pace, layers = seen.real.step, seen.timer.pace(), seen.real.recording.tape.layers
     facts = {"precision": step.precision, "batch": min(max(seen.look.samples, 1), MAX_BATCH)}
     settings = settings.model_copy(update=facts | {"steps": len(pace.steps_ms)})
@@ -69,7 +69,7 @@ def measure_script(seen: Seen, settings: Settings, progress: Progress) -> Run:
         ending = {"status": "failed", "error": "\n".join(failures)} if failures else {}
         comparison = replace(comparison, results=(_eager(pace, comparison), *comparison.results))
         run = comparison.as_run(step, settings, (), workload=workload, wrapped=True, profiled=True, **ending)
-    paragraphs = (_notes(seen, pace, run), gain_notes(run, seen.look.between_ms), _to_do(seen.blockers))
+    paragraphs = (_notes(seen, pace, run), gain_notes(run, seen.look.between_ms), _to_do(seen.graph_breaks))
     notes = (*run.notes, *("\n".join(lines) for lines in paragraphs if lines))
     return run.model_copy(update={"notes": notes})
 
@@ -133,11 +133,11 @@ def _notes(seen: Seen, pace: Pace, run: Run) -> list[str]:
     return notes + [_HELD_FIXED] * bool(run.baseline)
 
 
-def _to_do(blockers: tuple[Blocker, ...]) -> list[str]:
-    if not blockers:
+def _to_do(graph_breaks: tuple[GraphBreak, ...]) -> list[str]:
+    if not graph_breaks:
         return ["No line was seen that would block accelerate. It makes further checks of its own."]
     lines = (
         "\n  ".join([*map(str, one.lines or [one.subject]), f"{one.cause[0].upper()}{one.cause[1:]}."])
-        for one in blockers
+        for one in graph_breaks
     )
     return ["These would block accelerate. Change each, or leave it outside the function that you wrap:", *lines]

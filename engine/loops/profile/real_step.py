@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from torch import nn
 
-from ...errors import Blocker
-from ...measure.agreement import check_outcome
-from ...measure.distances import minus
-from ...measure.outcome import Runner
-from ...recording.code_watch import CodeWatch
-from ...recording.origins import outside_update
-from ...recording.random_draws import default_generators
-from ...recording.recorder import Recording, recording, set_paused
-from ...recording.source_lines import running_lines
-from ...recording.step import Snapshot, Step
-from ...recording.watchers import Undo
+from ...capture.guards.code_tracer import CodeTracer
+from ...capture.origins import outside_update
+from ...capture.random_draws import default_generators
+from ...capture.recorder import Recording, recording, set_paused
+from ...capture.source_lines import current_source_lines
+from ...capture.step import Snapshot, Step
+from ...capture.watchers import Undo
+from ...checks.agreement import check_outcome
+from ...checks.distances import minus
+from ...checks.outcome import Runner
+from ...errors import GraphBreak
 from ...runs.run import Check
 from ...tape.tape import LOSS_KEY, Key, Tensors
 from ..answers import answers_in
@@ -54,9 +54,9 @@ class RealStep:
 
 def record_step(hooks: ScriptHooks, model: nn.Module, *, exact: bool) -> Generator[None, None, RealStep]:
     """The script takes the step at the `yield`. `exact` is as for `why_host_call`."""
-    device, undo, code = hooks.device, Undo([]), CodeWatch()
+    device, undo, code = hooks.device, Undo([]), CodeTracer()
     random_before = {generator: generator.get_state() for generator in default_generators(device)}
-    closures: list[Blocker] = []
+    closures: list[GraphBreak] = []
     updates, names = ScriptUpdates(), {parameter: name for name, parameter in model.named_parameters()}
 
     @contextmanager
@@ -65,7 +65,7 @@ def record_step(hooks: ScriptHooks, model: nn.Module, *, exact: bool) -> Generat
             with _off_the_tape(code):
                 yield
         elif part == "closure":
-            closures.append(Blocker(_CLOSURE, lines=running_lines()))
+            closures.append(GraphBreak(_CLOSURE, lines=current_source_lines()))
             code.ignore(False)
             with outside_update():
                 yield
@@ -90,12 +90,12 @@ def record_step(hooks: ScriptHooks, model: nn.Module, *, exact: bool) -> Generat
         start = replace(step.snapshot(_HOST), random=random_before | recorded.first_states)
     guesses = answers_in(recorded, hooks.parameters)[0].guesses
     faster = None if guesses else updates.step_from(marked.tape, model, exact=exact)
-    recorded = replace(recorded, blockers=(*closures, *recorded.blockers))
+    recorded = replace(recorded, graph_breaks=(*closures, *recorded.graph_breaks))
     return RealStep(step, recorded, start, _outcome(step, start, outputs), faster)
 
 
 @contextmanager
-def _off_the_tape(code: CodeWatch) -> Iterator[None]:
+def _off_the_tape(code: CodeTracer) -> Iterator[None]:
     """A replay fetches no batch. So the random numbers that fetching drew are given back, or dropout would differ."""
     code.ignore(True)
     set_paused(True)

@@ -13,15 +13,15 @@ from unittest.mock import patch
 
 from torch import nn
 
+from ...capture.source_lines import call_step
 from ...errors import InputError
 from ...experiment.listener import Progress
-from ...recording.source_lines import call_step
 from ...runs.run import Run
 from ...spec.schedules import FUSED, ScheduleSpec
 from ...spec.settings import Settings
 from ...tape.tape import Tape
 from ...workloads.user_code import blaming_user
-from .blockers import blockers_of
+from .graph_breaks import blockers_of
 from .hooks import ScriptHooks
 from .pace import FEWEST_TIMED, StepTimer, look_at_step
 from .profiled_run import Seen, measure_script
@@ -123,8 +123,8 @@ class _Follower:
         looks = [(yield from look_at_step(self.hooks)), (yield from look_at_step(self.hooks))]
         look = min(looks, key=lambda one: (one.samples, one.between_ms))  # The other may hold an evaluation.
         real, twin = yield from self._record_usual_step(look.model)
-        blockers = blockers_of(real.recording, twin, self.hooks.parameters)
-        self._seen = Seen(look, real, blockers, twin is not None, StepTimer(self.hooks))
+        graph_breaks = blockers_of(real.recording, twin, self.hooks.parameters)
+        self._seen = Seen(look, real, graph_breaks, twin is not None, StepTimer(self.hooks))
         yield from self._seen.timer.time_steps()
 
     def _record_usual_step(self, model: nn.Module) -> Generator[None, None, tuple[RealStep, Tape | None]]:

@@ -9,12 +9,12 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from ...recording.program import HOST_CALL
-from ...recording.recorder import Recording, run_routine
+from ...capture.host_calls import handed_to, parameters_of
+from ...capture.optimizers.support import why_host_call, with_update
+from ...capture.recorder import Recording, run_extern_kernel
+from ...capture.segments import HOST_CALL
 from ...tape.tape import Operation, Tape
-from ..host_calls import handed_to, parameters_of
 from ..segment_step import SegmentStep
-from ..updates.choice import why_host_call, with_update
 
 
 class ScriptUpdates:
@@ -23,7 +23,7 @@ class ScriptUpdates:
 
     def mark(self, optimizer: Optimizer) -> None:
         gradients = [*(parameter.grad for parameter in parameters_of(optimizer)), *handed_to(optimizer).values()]
-        run_routine(HOST_CALL, ([f"parameter {number}" for number in range(len(gradients))], gradients))
+        run_extern_kernel(HOST_CALL, ([f"parameter {number}" for number in range(len(gradients))], gradients))
         self._stepped.append((optimizer, [dict(group) for group in optimizer.param_groups]))
 
     def step_from(self, tape: Tape, model: nn.Module, *, exact: bool) -> SegmentStep | None:
@@ -52,5 +52,5 @@ def without_marks(recording: Recording) -> Recording:
     def unmarked(operations: tuple[Operation, ...]) -> tuple[Operation, ...]:
         return tuple(operation for operation in operations if operation.operator is not HOST_CALL)
 
-    peeks = tuple(replace(peek, earlier=unmarked(peek.earlier)) for peek in recording.peeks)
-    return replace(recording, tape=replace(recording.tape, operations=unmarked(recording.tape.operations)), peeks=peeks)
+    peeks = tuple(replace(peek, earlier=unmarked(peek.earlier)) for peek in recording.reads)
+    return replace(recording, tape=replace(recording.tape, operations=unmarked(recording.tape.operations)), reads=peeks)

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from ...planning.graph import ancestor_bits
 from ...tape.effects import accesses, operation_graph
-from ...tape.tape import Operation, Routine, Tape, View
+from ...tape.tape import ExternKernel, Operation, Tape, View
 from ..rewrite import rewrite
 
-_RESERVE = Routine("empty", lambda after: None, ("after",))
+_RESERVE = ExternKernel("empty", lambda after: None, ("after",))
 
 
 @rewrite(changes_rounding=False)

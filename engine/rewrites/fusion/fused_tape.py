@@ -8,6 +8,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ...capture.origins import OriginTracker, attributed_by
+from ...capture.recorder import record_once, run_extern_kernel
+from ...capture.step import Pass, Step
 from ...device.hardware import is_out_of_memory
 from ...device.torch_private import Operator, TritonKernel, compile_graph, intercepting_inductor, running_source_nodes
 from ...errors import UnavailableError, first_line
@@ -16,10 +19,7 @@ from ...kernels.flow import Flow
 from ...kernels.pooling import require_triton
 from ...kernels.precompile import precompile
 from ...kernels.rule import apply_rules
-from ...recording.origins import OriginTracker, attributed_by
-from ...recording.recorder import record_once, run_routine
-from ...recording.step import Pass, Step
-from ...tape.tape import Origin, Routine, Tape
+from ...tape.tape import ExternKernel, Origin, Tape
 from ..own_kernels import covers
 from . import graph_rewrites
 from .allocations import allocate_late
@@ -46,7 +46,7 @@ def record_fused(step: Step, unfused: Tape, fragments: int) -> Tape:
     """The step really runs. Raises UnavailableError if this device or this torch cannot fuse it."""
     if step.device.type != "cuda":
         raise UnavailableError("on a CPU, Inductor's C++ kernels cannot be recorded")
-    routines = (op for op in unfused.operations if isinstance(op.operator, Routine))
+    routines = (op for op in unfused.operations if isinstance(op.operator, ExternKernel))
     if hidden := next((op for op in routines if op.origin.phase not in step.beside_passes), None):
         raise UnavailableError(f"Inductor would not see {hidden.label}")
     try:
@@ -71,8 +71,8 @@ def _record(step: Step, fragments: int) -> Tape:
     with intercepting_inductor(_launch):
         recording = record_once(run, step.model, step.inputs, step.device, generators=step.generators)
         flow = Flow(with_withheld_operations(recording.tape))
-    if recording.blockers:
-        raise UnavailableError(f"Inductor's code cannot be replayed: {recording.blockers[0].cause}")
+    if recording.graph_breaks:
+        raise UnavailableError(f"Inductor's code cannot be replayed: {recording.graph_breaks[0].cause}")
     apply_rules(registry.AFTER_INDUCTOR if covers(step.device) else (), flow, correct_faults=True)
     precompile(tape := flow.as_tape())
     return allocate_late(tape)
@@ -121,4 +121,4 @@ def _telling(name: str) -> int:
 
 
 def _launch(kernel: TritonKernel, args: tuple[object, ...]) -> None:
-    run_routine(Routine("fused", kernel.launch, kernel.parameters, kernel.writes), args)
+    run_extern_kernel(ExternKernel("fused", kernel.launch, kernel.parameters, kernel.writes), args)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from ...capture.origins import OriginTracker
 from ...device.torch_private import Operator, TorchDispatchMode, capture_fx_graph, fx_graph_so_far, outside_fx_graph
-from ...recording.origins import OriginTracker
 from ...tape.tape import Origin
 
 # Autograd is over, so these only hide who reads what.

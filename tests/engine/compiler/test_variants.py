@@ -95,7 +95,7 @@ def test_what_the_batch_alone_does_not_decide_stays_refused(forward, cause):
     trainer, settings = make_trainer(workload(forward, rare_every=60), "cpu", batch=4)
     with pytest.raises(UnreplayableError, match=cause) as refusal:
         compile_for(trainer, "serial", settings)
-    assert {blocker.lines[0].path for blocker in refusal.value.blockers} == {__file__}
+    assert {blocker.lines[0].path for blocker in refusal.value.graph_breaks} == {__file__}
 
 
 def routed(m, x, marks):

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from lanework.engine.capture.origins import OriginTracker
+from lanework.engine.capture.recorder import record_once
 from lanework.engine.kernels import updates
 from lanework.engine.kernels.tiling import Tiling, tiled_by
 from lanework.engine.planning.placement import around_critical_path
-from lanework.engine.recording.origins import OriginTracker
-from lanework.engine.recording.recorder import record_once
 from lanework.engine.rewrites import own_kernels
 from lanework.engine.rewrites.fusion import graph_kernels, graph_rewrites
 from lanework.engine.rewrites.fusion.fx_graph import graph_of

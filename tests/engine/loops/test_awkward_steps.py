@@ -187,8 +187,8 @@ def test_refused(extra, cause):
     with pytest.raises(RunError, match=cause) as refusal:
         train(with_extra(extra), "cpu", 3, schedule="serial")
     assert "numerical check" not in str(refusal.value) and "the loss" not in str(refusal.value)
-    assert all(line.path == __file__ for line in refusal.value.blockers[0].lines)
-    assert refusal.value.blockers[0].lines or extra is writes_a_kept_tensor
+    assert all(line.path == __file__ for line in refusal.value.graph_breaks[0].lines)
+    assert refusal.value.graph_breaks[0].lines or extra is writes_a_kept_tensor
 
 
 class Counting(torch.optim.SGD):

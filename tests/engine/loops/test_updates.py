@@ -12,8 +12,8 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW, RMSprop, lr_scheduler
 
 from lanework.engine import load_run
+from lanework.engine.capture.optimizers import support as choice
 from lanework.engine.loops import program
-from lanework.engine.loops.updates import choice
 from lanework.engine.planning.graph import ancestor_bits
 from tests.loops import Loop, assert_replays_rightly, layers, train
 

@@ -7,11 +7,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from lanework.engine import Settings, run_experiment
 from lanework.engine.analysis.speedup import matched_share
+from lanework.engine.capture.origins import OriginTracker
+from lanework.engine.capture.recorder import record_once, run_extern_kernel
 from lanework.engine.device.torch_private import compile_graph
 from lanework.engine.kernels import pooling_fault
 from lanework.engine.kernels.rule import Kernel
-from lanework.engine.recording.origins import OriginTracker
-from lanework.engine.recording.recorder import record_once, run_routine
 from lanework.engine.rewrites import own_kernels
 from lanework.engine.rewrites.fusion import fused_tape, graph_rewrites, withheld
 from lanework.engine.rewrites.fusion.allocations import allocate_late
@@ -19,7 +19,7 @@ from lanework.engine.rewrites.fusion.fx_graph import graph_of
 from lanework.engine.rewrites.fusion.graph_kernels import use_own_kernels
 from lanework.engine.rewrites.fusion.graph_rewrites import cast_once
 from lanework.engine.tape.effects import operation_graph
-from lanework.engine.tape.tape import Key, Origin, Routine
+from lanework.engine.tape.tape import ExternKernel, Key, Origin
 from tests.engine.kernels.own_steps import pretending_a_gpu
 from tests.training import Net, compile_for, conv, delays, head, make_trainer, make_workload
 
@@ -178,14 +178,14 @@ def test_views_of_an_own_kernel_s_result_survive_in_the_graph(monkeypatch):
 
 
 def test_branches_fill_their_slices_of_one_buffer_without_waiting_for_each_other():
-    fill = Routine("fused", lambda source, target: None, ("source", "target"), frozenset({"target"}))
+    fill = ExternKernel("fused", lambda source, target: None, ("source", "target"), frozenset({"target"}))
 
     def step():
         fork = source + 1
         joined, own = (torch.empty_strided((4, 6), (6, 1)) for _ in range(2))
-        run_routine(fill, (fork, joined[:, :2]))
-        run_routine(fill, (fork, joined[:, 2:]))
-        run_routine(fill, (joined, own))
+        run_extern_kernel(fill, (fork, joined[:, :2]))
+        run_extern_kernel(fill, (fork, joined[:, 2:]))
+        run_extern_kernel(fill, (joined, own))
         return {Key("result", "own"): own}
 
     source = torch.zeros(4, 6)

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torchvision.ops import StochasticDepth
 
-from lanework.engine.recording.origins import OriginTracker
-from lanework.engine.recording.recorder import record_once
+from lanework.engine.capture.origins import OriginTracker
+from lanework.engine.capture.recorder import record_once
 from lanework.engine.rewrites.fusion.fx_graph import graph_of
 from lanework.engine.rewrites.fusion.random_order import pin_draws
 from lanework.engine.tape.tape import Key
@@ -51,7 +51,7 @@ def test_a_draw_with_no_tensor_argument_is_recorded_on_its_device():
         return {Key("result", "drawn"): torch.ops.lanework.draw(call.hex(), [], None, device)}
 
     recording = record_once(step, nn.Identity(), [], device)
-    assert [operation.kind for operation in recording.tape.operations] == ["draw"] and not recording.blockers
+    assert [operation.kind for operation in recording.tape.operations] == ["draw"] and not recording.graph_breaks
 
 
 @pytest.mark.gpu

@@ -1,0 +1,1 @@
+"""Numerical checks: whether a replay computes what its reference does."""

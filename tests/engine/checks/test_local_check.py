@@ -1,0 +1,99 @@
+"""A wrong kernel must be found, and named, even in a network whose gradient rounding alone moves by its whole norm."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+from lanework.engine.checks.local_check import LocalCheck
+from lanework.engine.checks.planted_errors import new_kernels, with_error
+from lanework.engine.planning.placement import one_lane
+from lanework.engine.rewrites.rewrite import rewrite
+from lanework.engine.tape.effects import operation_graph
+from lanework.engine.tape.tape import ExternKernel
+from tests.training import Net, compile_for, conv, head, make_trainer
+
+
+@rewrite(changes_rounding=True)
+def norms_of_its_own(tape):
+    """Stands for own kernels: the same BatchNorm, whose first result then differs by a rounding error."""
+
+    def instead(operation):
+        def run(*args):
+            first, *rest = operation.operator(*args)
+            return first.mul_(1 + 2**-8 * torch.arange(first.shape[-1], device=first.device).remainder(3).sub(1)), *rest
+
+        names = tuple(operation.named_arguments())
+        writes = frozenset() if "backward" in operation.kind else frozenset({"running_mean", "running_var"})
+        return replace(operation, operator=ExternKernel("norm", run, names, writes))
+
+    return replace(tape, operations=tuple(instead(op) if "batch_norm" in op.kind else op for op in tape.operations))
+
+
+@pytest.fixture(scope="module")
+def compiled(device):
+    def block():
+        body = nn.Sequential(conv(8, 8), nn.BatchNorm2d(8), nn.ReLU(inplace=True), conv(8, 8, 1), nn.BatchNorm2d(8))
+        return Net(lambda m, x: (x + m.body(x)).relu(), body=body)
+
+    torch.manual_seed(0)
+    net = nn.Sequential(conv(2, 8), *(block() for _ in range(4)), head(8))
+    trainer, settings = make_trainer(net, device, precision="bf16")
+    serial = compile_for(trainer, "serial", settings)
+    return with_tape(replace(serial, changes_rounding=True), norms_of_its_own(serial.tape))
+
+
+def with_tape(compiled, tape):
+    graph = operation_graph(tape)
+    return replace(compiled, tape=tape, graph=graph, plan=one_lane(graph))
+
+
+def test_kernels_that_only_round_otherwise_pass(compiled):
+    with compiled.start() as executor:
+        check = compiled.check(executor)
+    assert check.passed and not check.bit_identical and "Given eager's inputs" in check.message, check.message
+
+
+def test_five_percent_in_any_one_kernel_fails_and_names_its_layer(compiled):
+    tape = compiled.tape
+    with compiled.step.preserved():
+        local = LocalCheck(compiled.step, tape.exact)
+        assert len(new_kernels(tape)) == 16
+        for position in new_kernels(tape):
+            check = local.check(with_error(tape, position, 0.05))
+            blamed = check.message.partition(" is wrong")[0]
+            assert not check.passed and str(tape.operations[position].origin) in blamed, (position, check.message)
+
+
+def test_the_schedule_s_check_includes_it(compiled):
+    wrong = with_tape(compiled, with_error(compiled.tape, new_kernels(compiled.tape)[11], 0.05))
+    with wrong.start() as executor:
+        check = wrong.check(executor)
+    assert not check.passed and check.message.startswith("A kernel of layer '3.body.1'"), check.message
+
+
+def test_a_kernel_that_keeps_a_term_which_eager_rounds_away_passes():
+    """Squeeze-and-excitation adds a pooled gradient to one far larger, and EfficientNet came close to failing."""
+
+    def forward(m, x):
+        x = m.norm(m.first(nn.functional.interpolate(x, (192, 192)) + m.texture))
+        return m.head(m.last(x * m.gate(x.mean((2, 3), keepdim=True)).sigmoid()) * m.signs)
+
+    def in_one_kernel(add):
+        if add.kind != "add" or add.origin.phase != "backward":
+            return add
+        product, pooled = sorted(add.args, key=lambda view: view not in products)
+        fused = ExternKernel("fused", lambda a, b, c: (a.float() * b + c).to(a.dtype), ("a", "b", "c"))
+        return replace(add, operator=fused, args=(*products[product].args, pooled))
+
+    torch.manual_seed(0)
+    layers = {"first": conv(2, 8, 1), "norm": nn.BatchNorm2d(8), "gate": conv(8, 8, 1), "last": conv(8, 8, 1)}
+    net = Net(forward, head=nn.Sequential(nn.AvgPool2d(32), head(8)), **layers)
+    net.register_buffer("texture", torch.randn(192, 192))
+    net.register_buffer("signs", torch.randn(192, 192))
+    trainer, _ = make_trainer(net, "cpu", precision="bf16")
+    exact = trainer.record()
+    products = {operation.results[0]: operation for operation in exact.operations if operation.kind == "mul"}
+    check = LocalCheck(trainer, exact).check(replace(exact, operations=tuple(map(in_one_kernel, exact.operations))))
+    assert check.passed and not check.bit_identical, check.message
