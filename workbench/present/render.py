@@ -9,6 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from . import web, wording
+from .caveats import result_caveats, run_caveats
 from .charts.style import schedule_colour
 
 _FILTERS = "number times percent interval shape check_word check_sentence rewrites provenance name setup hardware"
@@ -28,6 +29,7 @@ _environment = Environment(
 )
 _environment.policies["json.dumps_function"] = partial(json.dumps, separators=(",", ":"))
 _environment.policies["json.dumps_kwargs"] = {}
+_environment.filters.update(run_caveats=run_caveats, result_caveats=result_caveats)
 _environment.filters.update(subject=wording.subject, whole_flags=_whole_flags)
 _environment.filters.update({name: getattr(wording, name) for name in _FILTERS.split()}, colour=schedule_colour)
 

@@ -142,6 +142,13 @@ Lanework.carryOver = (old, view) => {
   }
 };
 
+window.laneworkModules = Promise.resolve({
+  mountStandalone() {
+    Lanework.fitToPaperWhenPrinted();
+    Lanework.mount(document.querySelector(".lw"));
+  },
+});
+
 Lanework.unmount = (root) => {
   for (const plot of root.querySelectorAll(".js-plotly-plot")) Plotly.purge(plot);
 };

@@ -21,6 +21,12 @@ function subtitleOf(widget, origin) {
   return facts.map((one) => one?.textContent.trim()).filter((text) => text && !origin?.dataset.subject.includes(text)).join(" · ");
 }
 
+function caveatsOf(widget, origin) {
+  const notes = [...widget.closest(".lw-frame, .lw").querySelectorAll("p.lw-note:not(.lw-error), .lw-note > p, [data-caveat]")];
+  const relevant = notes.filter((note) => note.closest("section")?.contains(widget) ?? true);
+  return [...JSON.parse(origin?.dataset.caveats ?? "[]"), ...relevant.map((note) => note.textContent.trim())];
+}
+
 function plotToSvg(plot) {
   return () => {
     const layout = { ...structuredClone(plot.layout), showlegend: false, font: { ...plot.layout.font, family: EXPORT_FONT } };
@@ -46,7 +52,7 @@ function shownLegend(widget) {
 }
 
 // The chart on white, under a title and over its whole legend. The picture grows to hold them.
-function captioned(markup, title, subtitle, legend) {
+function captioned(markup, title, subtitle, caveats, legend) {
   const [MARGIN, LINE] = [16, 20], widthOf = (text, size, weight) => textWidth(text, size, weight, EXPORT_FONT);
   const chart = new DOMParser().parseFromString(markup, "image/svg+xml").documentElement;
   const [chartWidth, chartHeight] = ["width", "height"].map((side) => parseFloat(chart.getAttribute(side)));
@@ -55,7 +61,7 @@ function captioned(markup, title, subtitle, legend) {
   let y = MARGIN;
   const write = (text, x, top, size, weight = 400) =>
     parts.push(element("svg:text", { x, y: top + 14, "font-size": size, "font-weight": weight, "font-family": EXPORT_FONT, fill: INK }, text));
-  for (const [text, size, weight] of [[title, 16, 700], [subtitle, 12, 400]].filter(([text]) => text)) {
+  for (const [text, size, weight] of [[title, 16, 700], [subtitle, 12, 400], ...caveats.map((text) => [text, 12, 700])].filter(([text]) => text)) {
     const words = text.split(/\s+/), places = flow(words.map((word) => widthOf(`${word} `, size, weight)), room);
     for (let row = 0; row <= places.at(-1).row; row++, y += LINE) write(words.filter((_, at) => places[at].row === row).join(" "), MARGIN, y, size, weight);
   }
@@ -81,7 +87,7 @@ function exportButtons(name, toSvg, toLegend) {
     const widget = buttons.closest("[data-widget]"), origin = originOf(widget), subject = origin?.dataset.subject ?? "";
     const what = name.startsWith("chart-") ? headingOf(widget)?.textContent ?? name : name;
     const file = `${subject} ${what}`.toLowerCase().replace(/[^\p{L}\p{N}]+/gu, "-").replace(/^-|-$/g, "").slice(-150);
-    const markup = captioned(await toSvg(), subject, subtitleOf(widget, origin), toLegend?.() ?? shownLegend(widget));
+    const markup = captioned(await toSvg(), subject, subtitleOf(widget, origin), caveatsOf(widget, origin), toLegend?.() ?? shownLegend(widget));
     if (format === "svg") return download(URL.createObjectURL(new Blob([markup], { type: "image/svg+xml" })), `${file}.svg`);
     const image = Object.assign(new Image(), { src: `data:image/svg+xml,${encodeURIComponent(markup)}` });
     await image.decode();
