@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from ..runs.run import Kernel, Run, ScheduleResult, Shape
+from .layer_shapes import BUCKETED_CAST, OutputShapes
 from .paths import CriticalPath
 
 UNMATCHED = "(unmatched)"
-_BUCKET_OF_CASTS = "cast_all"  # It casts many layers' weights, so to need it is not to need the layer that holds it.
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class LayerTotals:
     serial_us: float | None  # And in serial's.
     critical_us: float
     lanes: tuple[int, ...]
-    output_shape: Shape | None
+    output_shapes: tuple[Shape, ...]  # One for each different shape that its calls return.
     longest: Kernel
 
     @property
@@ -34,7 +34,6 @@ class LayerCall:
     layer: str
     operations: tuple[str, ...]
     after: tuple[int, ...]  # The sites that it reads from.
-    output_shape: Shape | None
     cost_us: float
     lanes_us: dict[int, float]  # Where its forward pass ran.
     critical_us: float
@@ -50,7 +49,7 @@ def _by_layer(result: ScheduleResult | None) -> dict[str, list[Kernel]]:
 
 def layer_totals(run: Run, result: ScheduleResult, path: CriticalPath) -> list[LayerTotals]:
     serial = _by_layer(run.baseline)
-    shapes = {layer.name: layer.output_shape for layer in run.workload.layers}
+    shapes = OutputShapes.of_run(run)
     return [
         LayerTotals(
             layer=layer,
@@ -59,7 +58,7 @@ def layer_totals(run: Run, result: ScheduleResult, path: CriticalPath) -> list[L
             serial_us=sum(kernel.duration_us for kernel in serial[layer]) if layer in serial else None,
             critical_us=path.layers_us.get(layer, 0.0),
             lanes=tuple(sorted({kernel.lane for kernel in kernels if kernel.lane is not None})),
-            output_shape=shapes.get(layer),
+            output_shapes=shapes.distinct(layer),
             longest=max(kernels, key=lambda kernel: kernel.duration_us),
         )
         for layer, kernels in _by_layer(result).items()
@@ -78,7 +77,8 @@ def layer_calls(result: ScheduleResult, path: CriticalPath) -> list[LayerCall]:
         site: [i for i in indices if operations[i].phase != "backward" and not operations[i].fragment]
         for site, indices in sorted(members.items())
     }
-    site_of = {i: site for site, indices in forward.items() for i in indices if operations[i].name != _BUCKET_OF_CASTS}
+    # Depending on a bucketed cast does not mean depending on the layer that it is attributed to.
+    site_of = {i: site for site, indices in forward.items() for i in indices if operations[i].name != BUCKETED_CAST}
     calls = []
     for site, indices in forward.items():
         if not indices:
@@ -94,7 +94,6 @@ def layer_calls(result: ScheduleResult, path: CriticalPath) -> list[LayerCall]:
                 layer=operations[indices[0]].layer,
                 operations=tuple(dict.fromkeys(node.name for node in main)),
                 after=tuple(sorted(sources - {site})),
-                output_shape=next((node.output_shapes[0] for node in reversed(main) if node.output_shapes), None),
                 cost_us=sum(operations[index].cost_us for index in members[site]),
                 lanes_us=dict(lanes_us),
                 critical_us=sum(operations[index].cost_us for index in members[site] if index in critical),

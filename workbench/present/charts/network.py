@@ -1,61 +1,92 @@
-"""Layer graphs in the form that web/network.js draws."""
+"""Builds the JSON from which the page's script draws a layer graph."""
 
 import math
+from collections.abc import Iterable, Sequence
 
-from lanework.engine.analysis.layers import layer_calls
+from lanework.engine.analysis.layer_shapes import OutputShapes, modules_around
+from lanework.engine.analysis.layers import LayerCall, layer_calls
 from lanework.engine.analysis.paths import critical_path_of
-from lanework.engine.runs.run import Run, ScheduleResult
+from lanework.engine.runs.outline import Outline
+from lanework.engine.runs.run import TOP_LEVEL, Layer, Run, ScheduleResult, Shape
 from lanework.engine.workloads.caffe.net import Net
 
 from .. import wording
 from .timeline import Payload
 
 
-def _shape(sizes: tuple[int, ...] | None) -> str | None:
-    return wording.shape(sizes) if sizes else None
-
-
 def network_payload(run: Run, result: ScheduleResult, key: str) -> Payload:
-    return {
-        "key": key,
-        "layers": {
-            layer.name: [layer.kind, layer.parameters, _shape(layer.output_shape)] for layer in run.workload.layers
-        },
-        "calls": [
+    """Return the layer graph of a measured schedule, with each call's time and lanes."""
+    calls = layer_calls(result, critical_path_of(result.operations))
+    nodes = _nodes(calls, OutputShapes.of_run(run))
+    for node, call in zip(nodes, calls, strict=True):
+        node["cost"] = round(call.cost_us, 1)
+        node["critical"] = round(call.critical_us, 1)
+        node["onPath"] = call.on_path
+        node["lanes"] = call.lanes_us
+    return {"key": key, "layers": _layers(run.workload.layers), "calls": nodes}
+
+
+def outline_payload(outline: Outline, key: str) -> Payload:
+    """Return the layer graph of a Python network that has not been timed."""
+    unplanned = ScheduleResult.model_construct(operations=outline.operations)
+    calls = layer_calls(unplanned, critical_path_of(outline.operations))
+    shapes = OutputShapes(outline.layers, outline.operations)
+    return {"key": key, "layers": _layers(outline.layers), "calls": _nodes(calls, shapes)}
+
+
+def caffe_payload(net: Net, key: str) -> Payload:
+    """Return the layer graph of a Caffe network that has not been run. Site 0 is its input."""
+    site_of_blob = {0: 0}
+    layers = {}
+    calls = [{"site": 0, "layer": "(input)", "operations": ["data"], "after": [], "shape": _text(net.shapes[0])}]
+    for site, node in enumerate(net.nodes, start=1):
+        layers[node.name] = [node.kind, sum(math.prod(parameter.weight.shape) for parameter in node.parameters)]
+        calls.append(
+            {
+                "site": site,
+                "layer": node.name,
+                "operations": [node.kind],
+                "after": sorted({site_of_blob[blob] for blob in node.bottoms if blob in site_of_blob}),
+                "shape": _text(net.shapes[node.tops[0]]) if node.tops else "",
+            }
+        )
+        site_of_blob.update(dict.fromkeys(node.tops, site))
+    return {"key": key, "layers": layers, "calls": calls}
+
+
+def _layers(layers: Iterable[Layer]) -> Payload:
+    return {layer.name: [layer.kind, layer.parameters] for layer in layers}
+
+
+def _nodes(calls: Sequence[LayerCall], shapes: OutputShapes) -> list[Payload]:
+    """Return a graph node for each call.
+
+    A box that stands for a collapsed module shows the `shape` of its last call, unless that call's `returns` gives
+    another for the module.
+    """
+    nodes = []
+    for call, following in zip(calls, [*calls[1:], None], strict=False):
+        shape = _text(shapes.at_site(call.site, call.layer))
+        continuing = [TOP_LEVEL]  # The graph never collapses it.
+        if following:
+            continuing += [*modules_around(following.layer), following.layer]
+        returns = {}
+        for module in [*modules_around(call.layer), call.layer]:
+            returned = _text(shapes.returned_by(module, call.site))
+            if module not in continuing and returned != shape:
+                returns[module] = returned
+        nodes.append(
             {
                 "site": call.site,
                 "layer": call.layer,
                 "operations": call.operations,
                 "after": call.after,
-                "shape": _shape(call.output_shape),
-                "cost": round(call.cost_us, 1),
-                "critical": round(call.critical_us, 1),
-                "onPath": call.on_path,
-                "lanes": call.lanes_us,
+                "shape": shape,
+                "returns": returns,
             }
-            for call in layer_calls(result, critical_path_of(result.operations))
-        ],
-    }
+        )
+    return nodes
 
 
-def caffe_payload(net: Net, key: str) -> Payload:
-    """A network that has not run, so it has no times and no lanes."""
-    sites = {0: 0} | {top: site for site, node in enumerate(net.nodes, 1) for top in node.tops}
-    image = {"site": 0, "layer": "(input)", "operations": ["data"], "after": [], "shape": _shape(net.shapes[0])}
-    return {
-        "key": key,
-        "layers": {n.name: [n.kind, sum(math.prod(p.weight.shape) for p in n.parameters), None] for n in net.nodes},
-        "calls": [
-            image,
-            *(
-                {
-                    "site": site,
-                    "layer": node.name,
-                    "operations": [node.kind],
-                    "after": sorted({sites[blob] for blob in node.bottoms if blob in sites}),
-                    "shape": _shape(net.shapes[node.tops[0]]) if node.tops else None,
-                }
-                for site, node in enumerate(net.nodes, 1)
-            ),
-        ],
-    }
+def _text(shape: Shape | None) -> str:
+    return wording.shape(shape) if shape else ""

@@ -201,7 +201,7 @@ def layer_table_payload(run: Run) -> Payload:
     def row(totals: LayerTotals) -> list[Any]:
         return [
             totals.layer,
-            wording.shape(totals.output_shape),
+            ", ".join(map(wording.shape, totals.output_shapes)) or wording.DASH,
             totals.kernels,
             totals.serial_us and round(totals.serial_us, 1),
             round(totals.time_us, 1),

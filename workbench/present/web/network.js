@@ -46,7 +46,7 @@ Lanework.widgets.network = (node, { key, layers, calls }) => {
     return {
       name: open.has(group.module) ? operations : group.module,
       kind: open.has(group.module) ? group.module : own ? operations : info.get(group.module)?.[0] ?? "",
-      shape: (!own && info.get(group.module)?.[2]) || group.calls.findLast((call) => call.shape)?.shape || "",
+      shape: (own ? null : group.calls.at(-1).returns?.[group.module]) ?? group.calls.at(-1).shape ?? "",
       facts: [measured && duration(total(group, "cost")), parameters ? `${count(parameters)} parameters` : ""].filter(Boolean).join(" · "),
       lane: Number(Object.keys(lanes).reduce((a, b) => (lanes[b] > (lanes[a] ?? 0) ? b : a), 0)),
     };
