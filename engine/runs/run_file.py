@@ -3,6 +3,8 @@
 import gzip
 import os
 import re
+import stat
+import sys
 import zlib
 from contextlib import suppress
 from pathlib import Path
@@ -54,17 +56,40 @@ def save_run(run: Run, path: str | os.PathLike[str]) -> None:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """A reader sees the old file or the new one, never a part; a failure leaves the old one."""
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
+    """Write a file so that a reader sees its old content or its new content, and a failure leaves the old.
+
+    A symlink is written through, and an existing file keeps its permissions.
+    """
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            once_free(lambda: draft.replace(path))
-        finally:
-            draft.unlink(missing_ok=True)
+        if path.exists() and not path.is_file():
+            path.write_bytes(content)  # A device or a pipe, such as /dev/null, must not be replaced by a file.
+        else:
+            _replace_file(Path(os.path.realpath(path)), content)
     except OSError as error:
         raise RunError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def _replace_file(target: Path, content: bytes) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    temporary = target.with_name(f".{target.name}.{os.urandom(4).hex()}.tmp")
+    try:
+        with temporary.open("wb") as file:
+            if target.exists():
+                _copy_permissions(target, temporary)  # First, so that private content is never readable by others.
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        once_free(lambda: temporary.replace(target))
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _copy_permissions(source: Path, destination: Path) -> None:
+    """Copy the owner, group and mode, as far as this user and this file system allow."""
+    status = source.stat()
+    if sys.platform != "win32":
+        with suppress(OSError):
+            os.chown(destination, -1, status.st_gid)
+            os.chown(destination, status.st_uid, -1)
+    with suppress(OSError):
+        destination.chmod(stat.S_IMODE(status.st_mode))

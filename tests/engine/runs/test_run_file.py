@@ -9,6 +9,7 @@ import pytest
 
 from lanework.engine import InputError, RunError, load_run, save_run
 from lanework.engine.runs import outside_files
+from lanework.engine.runs.run_file import write_atomically
 
 # Never edit or regenerate this file: every later Lanework must open it, whole.
 FORMAT_1 = Path(__file__).parents[2] / "fixtures" / "format-1.json.gz"
@@ -87,3 +88,23 @@ def test_a_file_that_windows_holds_for_a_moment_is_waited_for(tmp_path, monkeypa
 def test_a_tool_may_have_rewritten_its_whole_numbers(tmp_path, number):
     (tmp_path / "r.json").write_text(json.dumps(json.loads(json.dumps(document()), parse_int=number)))
     assert load_run(tmp_path / "r.json") == load_run(FORMAT_1)
+
+
+def test_saving_keeps_the_mode_and_writes_through_a_symlink(tmp_path):
+    target, link = tmp_path / "private.json", tmp_path / "latest.json"
+    target.write_text("old")
+    target.chmod(0o640)
+    link.symlink_to(target.name)
+    save_run(load_run(FORMAT_1), link)
+    assert link.is_symlink()
+    assert target.stat().st_mode & 0o777 == 0o640
+    assert load_run(target) == load_run(FORMAT_1)
+
+
+def test_saving_to_a_pipe_leaves_the_pipe_in_place(tmp_path):
+    pipe = tmp_path / "pipe"
+    os.mkfifo(pipe)
+    with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        write_atomically(pipe, b"report")
+        assert reader.read() == b"report"
+    assert pipe.is_fifo()
