@@ -9,7 +9,7 @@ from ..capture.step import Step
 from ..checks.agreement import check_against_step, fragment_error
 from ..device import ranks
 from ..errors import UnreplayableError
-from ..kernels.rule import Fault
+from ..kernels.rule import PyTorchBug
 from ..planning.graph import Graph, tasks_of
 from ..planning.placement import one_lane
 from ..planning.plan import Plan, one_at_a_time
@@ -38,7 +38,7 @@ class CompiledStep:
     idle_modifiers: tuple[str, ...] = ()  # Those in its schedule's name that change nothing for this step.
     search: Search | None = None
     fusion_note: str | None = None  # Why it is not fused, though that was asked for.
-    corrections: tuple[Fault, ...] = ()  # The faults of PyTorch's that eager has, and this has not.
+    corrections: tuple[PyTorchBug, ...] = ()  # The faults of PyTorch's that eager has, and this has not.
 
     def start(self, before_launch: LaunchHook | None = None) -> Executor:
         return start_executor(self.tape, self.graph, self.plan, before_launch)

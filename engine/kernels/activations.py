@@ -38,7 +38,11 @@ def activation_of(flow: Flow, at: Position, value: View) -> Activation | None:
 
 def activation_behind(flow: Flow, gradient: View, before: Position) -> ActivationBackward | None:
     """If `gradient` has just come back through an activation."""
-    if not (at := flow.maker(gradient, before, _BACKWARD)) or not flow[at].allocates or flow[at].argument("threshold"):
+    if (
+        not (at := flow.producer(gradient, before, _BACKWARD))
+        or not flow[at].allocates
+        or flow[at].argument("threshold")
+    ):
         return None
     given, saved = flow[at].args[:2]
     return ActivationBackward(at, _BACKWARD[flow[at].kind], given, saved) if are_rows(gradient, given, saved) else None

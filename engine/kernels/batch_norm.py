@@ -58,7 +58,7 @@ def batch_norm(
         )
 
 
-@kernel("inner", "result", "weight_gradient", "bias_gradient", adds_first=True)
+@kernel("inner", "result", "weight_gradient", "bias_gradient", sums_first_argument=True)
 def batch_norm_backward(
     gradients: Sequence[Tensor],
     source: Tensor,
@@ -158,7 +158,7 @@ def _only_reader(flow: Flow, value: View, after: Position) -> tuple[list[Positio
     """Also gives the copies that nothing reads, such as autograd's for a SiLU whose backward is now Lanework's."""
     readers = list(flow.readers(value, after))
     copies = {at: flow[at].results[0] for at in readers if flow.kind(at) == "clone"}
-    unread = [at for at, copy in copies.items() if copy and not flow.is_needed(copy, but_for=[at])]
+    unread = [at for at, copy in copies.items() if copy and not flow.is_needed(copy, ignoring=[at])]
     others = [at for at in readers if at not in unread]
     return unread, others[0] if len(others) == 1 and all(at < others[0] for at in unread) else None
 
@@ -173,14 +173,14 @@ def _backward(flow: Flow, at: Position) -> None:
     if not (named.get("train", True) and are_rows(source, gradient, result)):
         return
     # cuDNN's backward has no flag for training, so the forward pass must say.
-    forward = flow.maker(mean, at, _FORWARDS) if isinstance(mean, View) else None
+    forward = flow.producer(mean, at, _FORWARDS) if isinstance(mean, View) else None
     if not (forward and flow[forward].argument("training") and all(is_per_channel(v, source) for v in per_channel)):
         return
     arguments = {"source": source, "weight": weight, "mean": mean, "inverse_deviation": inverse_deviation}
     arguments |= {"result": result, "weight_gradient": weight_gradient, "bias_gradient": bias_gradient}
     if activation := activation_behind(flow, gradient, at):
         members = [activation.at, at]
-        inner = gradient if flow.is_needed(gradient, but_for=members) else None
+        inner = gradient if flow.is_needed(gradient, ignoring=members) else None
         bias = _bias_to_recompute(flow, forward, norm, activation)
         taken = {"gradients": [activation.gradient], "activation": activation.name, "inner": inner}
         taken |= {"bias": bias, "saved": None if bias else activation.saved}
@@ -194,15 +194,15 @@ def _bias_to_recompute(flow: Flow, forward: Position, backward: Operation, activ
     """If the activation's input was this BatchNorm's own result, computing that again saves reading it."""
     value, at = activation.saved, activation.at
     between = {"clone"} if activation.name == "silu" else {kind for kind in FORWARD if FORWARD[kind] == "relu"}
-    if maker := flow.maker(value, at, between):
+    if maker := flow.producer(value, at, between):
         value, at = flow[maker].args[0], maker
     source, weight, bias = flow[forward].args[:3]
     same = (source, weight) == (backward.argument("input"), backward.argument("weight"))
-    if not (same and flow.maker(value, at, _FORWARDS) == forward and is_per_channel(bias, source)):
+    if not (same and flow.producer(value, at, _FORWARDS) == forward and is_per_channel(bias, source)):
         return None
     return bias if all(flow.unchanged(view, forward, activation.at) for view in (source, weight, bias)) else None
 
 
 # Of two BatchNorms before one add, the last in the backward pass is the main branch's, and it takes the activation.
-BACKWARD_RULE = KernelRule({f"{kind}_backward" for kind in _FORWARDS}, _backward, last_first=True)
+BACKWARD_RULE = KernelRule({f"{kind}_backward" for kind in _FORWARDS}, _backward, reverse=True)
 FORWARD_RULE = KernelRule(_FORWARDS, _forward)

@@ -22,7 +22,7 @@ _aten = torch.ops.aten
 _FINAL_CHANNELS = 16
 
 
-@kernel("inner", "partial", adds_first=True)
+@kernel("inner", "partial", sums_first_argument=True)
 def sum_rows(
     gradients: Sequence[Tensor], saved: Tensor | None, activation: Name | None, inner: Tensor | None, partial: Tensor
 ) -> None:

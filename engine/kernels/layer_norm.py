@@ -81,7 +81,7 @@ def _backward(flow: Flow, at: Position) -> None:
         totals = [weight_gradient, bias_gradient, *([result_of(flow, summing)] if summing else [])]
         sizes = partial_sizes(mean.count, shape[0], len(totals), flow.device)
         partial = flow.new_view(sizes, (sizes[1], 1), torch.float32)
-        kept = total if not narrow or flow.is_needed(total, but_for=members) else None
+        kept = total if not narrow or flow.is_needed(total, ignoring=members) else None
         made = {"result": kept, "narrow": narrow, "partial": partial}
         taken = {"gradients": terms, "residual": residual, "sums": len(totals)}
         own = call(layer_norm_backward, norm.origin, list(made.values()), **arguments, **taken, **made)
@@ -96,7 +96,7 @@ def _backward(flow: Flow, at: Position) -> None:
 def _terms_of(flow: Flow, value: View, reader: Position, most: int) -> tuple[list[View], list[Position]]:
     """What `value` is the sum of, as far back as no other operation needs the steps; and those steps."""
     maker = flow.last_writer(value, reader)
-    if not maker or flow.is_needed(value, but_for=[maker, reader]):
+    if not maker or flow.is_needed(value, ignoring=[maker, reader]):
         return [value], []
     if widening_behind(flow, value, reader):
         return [flow[maker].args[0]], [maker]

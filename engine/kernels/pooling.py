@@ -3,19 +3,18 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..device.torch_private import Operator
-from ..errors import UnavailableError, first_line
 from ..tape.tape import Operation, View
 from .flow import Flow, Position
-from .pooling_fault import FAULT
 from .rule import KernelRule
 from .tiling import tiling_for
+from .workarounds import AVG_POOL_GRADIENT_BUG
 
 _own = torch.ops.lanework
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -107,18 +106,10 @@ def _average(kernel: Operator, flow: Flow, at: Position) -> None:
 RULES = (
     KernelRule({"max_pool2d_with_indices"}, _largest),
     KernelRule({"avg_pool2d"}, partial(_average, _own.average_pool.default)),
-    KernelRule({"avg_pool2d_backward"}, partial(_average, _own.average_pool_backward.default), fault=FAULT),
+    KernelRule(
+        {"avg_pool2d_backward"}, partial(_average, _own.average_pool_backward.default), fixes=AVG_POOL_GRADIENT_BUG
+    ),
 )
-
-
-@cache
-def require_triton(device: torch.device) -> None:
-    """Triton builds its launcher with a C compiler, so only trying shows whether it works here."""
-    try:
-        images = torch.zeros(1, 64, 4, 4, dtype=torch.bfloat16, device=device)
-        max_pool(images.contiguous(memory_format=torch.channels_last), (1, 64, 1, 1), (3, 2, 0, 1))
-    except Exception as error:
-        raise UnavailableError(f"Triton cannot build kernels here: {first_line(error)}") from error
 
 
 def _empty(like: Tensor, sizes: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:

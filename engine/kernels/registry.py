@@ -17,7 +17,7 @@ from . import (
     sums,
     updates,
 )
-from .rule import Fault
+from .rule import PyTorchBug
 from .tiling import Work
 
 POOLING = pooling.RULES  # These give PyTorch's bits.
@@ -57,6 +57,6 @@ KERNELS: dict[str, tuple[Callable[..., object], Work]] = {
 }
 
 
-def faults_in(tape: Tape) -> list[Fault]:
-    faults = dict.fromkeys(rule.fault for rule in (*LAYERS, *UPDATES) if rule.fault)
-    return [fault for fault in faults if any(fault.strikes(operation, tape.device) for operation in tape.operations)]
+def faults_in(tape: Tape) -> list[PyTorchBug]:
+    faults = dict.fromkeys(rule.fixes for rule in (*LAYERS, *UPDATES) if rule.fixes)
+    return [fault for fault in faults if any(fault.affects(operation, tape.device) for operation in tape.operations)]

@@ -1,6 +1,7 @@
-"""What a kernel rule is. Tapes and FX graphs both come to the rules as a Flow of operations."""
+"""Kernel rules: each finds a pattern of PyTorch operations in a Flow, and replaces it with Lanework's kernels."""
 
 import inspect
+import logging
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -10,54 +11,100 @@ import torch
 
 from ..tape.tape import ExternKernel, Operation, Origin, View
 from .flow import Flow, Position
+from .loading import load_kernels
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Fault:
-    """PyTorch computes some calls wrongly, and Lanework's kernel for them is right."""
+class PyTorchBug:
+    """A bug that makes PyTorch compute some calls wrongly, where Lanework's kernel is right."""
 
-    strikes: Callable[[Operation, torch.device], bool]
-    corrected: Callable[[], AbstractContextManager[Any]]  # Within it, eager PyTorch is right too.
-    note: str  # For a run that has such a call.
-    maths_note: str  # For a schedule that corrects it.
+    affects: Callable[[Operation, torch.device], bool]
+    corrected: Callable[[], AbstractContextManager[Any]]  # Returns a context in which eager PyTorch is right too.
+    note: str  # Shown for a run that has an affected call.
+    maths_note: str  # Shown for a schedule that corrects the bug.
 
 
 @dataclass(frozen=True)
 class KernelRule:
-    kinds: Collection[str]  # Of the operation that its pattern is found from.
-    apply: Callable[[Flow, Position], None]  # It edits the flow if the pattern is there and its kernel covers it.
-    last_first: bool = False
-    fault: Fault | None = None
+    """A pattern, and the edit that replaces it."""
 
-
-def apply_rules(rules: Iterable[KernelRule], flow: Flow, *, correct_faults: bool) -> None:
-    """Each rule sees what those before it left."""
-    for rule in rules:
-        for at in flow.positions()[:: -1 if rule.last_first else 1]:
-            if at not in flow or flow.kind(at) not in rule.kinds:
-                continue
-            if correct_faults or not (rule.fault and rule.fault.strikes(flow[at], flow.device)):
-                rule.apply(flow, at)
+    kinds: Collection[str]  # The kinds of operation at which the pattern is looked for.
+    apply: Callable[[Flow, Position], None]  # Edits the flow if the pattern is there and the kernel supports it.
+    reverse: bool = False  # Visit the operations from last to first.
+    fixes: PyTorchBug | None = None
 
 
 @dataclass(frozen=True)
 class Kernel(ExternKernel):
-    adds_first: bool = False  # Its first parameter is a list of tensors that it adds up, so it can take in an add.
+    """One of Lanework's kernels, as an operator of a tape."""
+
+    sums_first_argument: bool = False  # Its first argument is a list of tensors to add up, so it can absorb an add.
 
 
-def kernel(*writes: str, adds_first: bool = False) -> Callable[[Callable[..., None]], Kernel]:
-    """Make an operator of a function that launches Triton. It is handed its results to fill, and names them here."""
-
-    def made_of(run: Callable[..., None]) -> Kernel:
-        parameters = tuple(inspect.signature(run).parameters)
-        return Kernel(run.__name__, run, parameters, frozenset(writes), adds_first=adds_first)
-
-    return made_of
+_Match = tuple[int, Position]  # A rule's index, and the position that it was applied at.
 
 
-def call(routine: Kernel, origin: Origin, creates: Sequence[View | None], **arguments: Any) -> Operation:
-    """A kernel as an operation. Those of its parameters that are not named get None."""
-    assert arguments.keys() <= set(routine.parameters)
-    made = tuple(filter(None, creates))
-    args = tuple(map(arguments.get, routine.parameters))
-    return Operation(routine, args, {}, made, tuple(view.buffer for view in made), origin, creates=made)
+def apply_rules(rules: Iterable[KernelRule], flow: Flow, *, correct_faults: bool) -> None:
+    """Apply the rules in order, each to what the earlier ones left, and compile the kernels that they put in.
+
+    If a kernel needs more shared memory or registers than the GPU has, the rules start again without the match that
+    put it in, so PyTorch's operations stay there. Without `correct_faults`, so do those that a PyTorch bug affects.
+    """
+    rules = tuple(rules)
+    original = flow.as_tape()
+    excluded: set[_Match] = set()
+    while True:
+        matches = _apply_once(rules, flow, excluded, correct_bugs=correct_faults)
+        added = [operation for operation in flow.as_tape().operations if id(operation) in matches and is_own(operation)]
+        too_large = load_kernels(added, flow.device)
+        if not too_large:
+            return
+        for operation in too_large:
+            _log.info("%s needs more resources than this GPU has, so it is left out.", operation.label)
+            excluded.add(matches[id(operation)])
+        flow.reset(original)
+
+
+def _apply_once(
+    rules: Sequence[KernelRule], flow: Flow, excluded: Collection[_Match], *, correct_bugs: bool
+) -> dict[int, _Match]:
+    """Apply the rules, and return the match that put each new operation in, by the operation's id."""
+    matches: dict[int, _Match] = {}
+    for index, rule in enumerate(rules):
+        for position in sorted(flow.positions(), reverse=rule.reverse):
+            if position not in flow or flow.kind(position) not in rule.kinds or (index, position) in excluded:
+                continue
+            if not correct_bugs and rule.fixes and rule.fixes.affects(flow[position], flow.device):
+                continue
+            known = len(flow.added)
+            rule.apply(flow, position)
+            for operation in flow.added[known:]:
+                matches.setdefault(id(operation), (index, position))
+    return matches
+
+
+def is_own(operation: Operation) -> bool:
+    """Return whether the operation is one of Lanework's kernels or custom operators."""
+    if isinstance(operation.operator, ExternKernel):
+        return isinstance(operation.operator, Kernel)
+    return operation.operator.namespace == "lanework"
+
+
+def kernel(*writes: str, sums_first_argument: bool = False) -> Callable[[Callable[..., None]], Kernel]:
+    """Return a decorator that makes a Kernel of a launch function. `writes` names the parameters that it fills."""
+
+    def decorate(launch: Callable[..., None]) -> Kernel:
+        parameters = tuple(inspect.signature(launch).parameters)
+        return Kernel(launch.__name__, launch, parameters, frozenset(writes), sums_first_argument=sums_first_argument)
+
+    return decorate
+
+
+def call(operator: Kernel, origin: Origin, creates: Sequence[View | None], **arguments: Any) -> Operation:
+    """Return an operation that allocates `creates` and calls the kernel. Parameters that are left out get None."""
+    assert arguments.keys() <= set(operator.parameters)
+    results = tuple(filter(None, creates))
+    args = tuple(arguments.get(name) for name in operator.parameters)
+    return Operation(operator, args, {}, results, tuple(view.buffer for view in results), origin, creates=results)

@@ -16,7 +16,7 @@ _MOST_TERMS = 4
 _ADDS = (torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor)
 
 
-@kernel("result", adds_first=True)
+@kernel("result", sums_first_argument=True)
 def add_up(terms: Sequence[Tensor], bias: Tensor | None, activation: Name | None, result: Tensor) -> None:
     """The terms, from left to right, and a bias for each channel. With one term and no more, it copies."""
     from . import channels_triton
@@ -58,7 +58,7 @@ def _fold(flow: Flow, at: Position) -> None:
 
 def _slice_read(operation: Operation, total: View) -> View | None:
     """The channels of `total` that it reads as one of its first two terms, and in no other way."""
-    if not (isinstance(operation.operator, Kernel) and operation.operator.adds_first):
+    if not (isinstance(operation.operator, Kernel) and operation.operator.sums_first_argument):
         return None
     terms, (read, *others) = operation.args[0], [view for view in operation.views() if view.buffer == total.buffer]
     return read if not others and read in terms[:2] and len(terms) < _MOST_TERMS and is_slice_of(read, total) else None
@@ -76,11 +76,11 @@ def _chain(flow: Flow, at: Position) -> None:
     _fold(flow, at)
     if at not in flow or not (terms := terms_of(flow[at])) or not flow[at].allocates:
         return
-    makers = {flow.maker(term, at, {"add"}): term for term in terms}
+    makers = {flow.producer(term, at, {"add"}): term for term in terms}
     if any(maker and terms_of(flow[maker]) and not flow.is_needed(term, [maker, at]) for maker, term in makers.items()):
         total = flow[at].results[0]
         flow.merge([at], at, call(add_up, flow[at].origin, [total], terms=list(terms), result=total))
 
 
-RULE = KernelRule({"add"}, _chain, last_first=True)
-RULE_BESIDE_INDUCTOR = KernelRule({"add"}, _fold_stored, last_first=True)
+RULE = KernelRule({"add"}, _chain, reverse=True)
+RULE_BESIDE_INDUCTOR = KernelRule({"add"}, _fold_stored, reverse=True)

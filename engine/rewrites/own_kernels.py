@@ -1,59 +1,52 @@
-"""Put Lanework's kernels in wherever a kernel rule finds its pattern. Elsewhere PyTorch's stay."""
+"""Rewrites that put in Lanework's kernels wherever a kernel rule finds its pattern. Elsewhere PyTorch's stay."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 
-import torch
-
-from ..device.readiness import compute_capability
-from ..kernels import registry
+from ..kernels import availability, registry
 from ..kernels.flow import Flow
 from ..kernels.narrow_gradients import with_narrow_gradients
-from ..kernels.pooling import require_triton
-from ..kernels.precompile import precompile
 from ..kernels.rule import KernelRule, apply_rules
 from ..tape.tape import Tape
 from .fusion.allocations import allocate_late
 from .rewrite import rewrite
 
-_OLDEST_CARD = (8, 0)  # That Triton supports.
-
 
 @rewrite(changes_rounding=True)
 def use_own_pooling(tape: Tape) -> Tape:
-    """Where PyTorch's own result is wrong, it stays: a right one would be another step than the user's."""
-    return _applied(registry.POOLING, tape, correct_faults=False)
+    """Replace pooling. A call that a PyTorch bug affects stays, so that the step remains the user's own."""
+    return _with_rules(registry.POOLING, tape, correct_bugs=False)
 
 
 @rewrite(changes_rounding=True)
 def use_own_kernels(tape: Tape) -> Tape:
-    """A fault of PyTorch's is corrected in all its calls or in none, so that there is an eager to check against."""
-    own = _applied(registry.LAYERS, tape, correct_faults=True)
-    if registry.faults_in(own):
-        own = _applied(registry.LAYERS, tape, correct_faults=False)
-    return allocate_late.function(own)
+    """Replace every supported layer.
+
+    A PyTorch bug is corrected in all of its calls or in none, so that there is an eager step to check against.
+    """
+    rewritten = _with_rules(registry.LAYERS, tape, correct_bugs=True)
+    if registry.faults_in(rewritten):
+        rewritten = _with_rules(registry.LAYERS, tape, correct_bugs=False)
+    return allocate_late.function(rewritten)
 
 
 @rewrite(changes_rounding=True)
 def use_own_updates(tape: Tape) -> Tape:
-    own = _applied(registry.UPDATES, tape, correct_faults=False)
-    return with_narrow_gradients(own) if tape.drops_gradients else own
+    """Replace PyTorch's fused optimizers, and the casts of the weights and gradients."""
+    rewritten = _with_rules(registry.UPDATES, tape, correct_bugs=False)
+    return with_narrow_gradients(rewritten) if tape.drops_gradients else rewritten
 
 
 @rewrite(changes_rounding=False)
 def use_own_memsets(tape: Tape) -> Tape:
-    """They are launched inside cuDNN and cuBLAS, so only the captured graph can be edited."""
-    return replace(tape, own_memsets=covers(tape.device))
+    """Mark the tape's memsets for replacement. cuDNN and cuBLAS launch them, so only the CUDA graph can be edited."""
+    return replace(tape, own_memsets=availability.covers(tape.device))
 
 
-def covers(device: torch.device) -> bool:
-    return device.type == "cuda" and (compute_capability(device) or (0, 0)) >= _OLDEST_CARD
-
-
-def _applied(rules: Iterable[KernelRule], tape: Tape, *, correct_faults: bool) -> Tape:
-    if not covers(tape.device):
+def _with_rules(rules: Iterable[KernelRule], tape: Tape, *, correct_bugs: bool) -> Tape:
+    if not availability.covers(tape.device):
         return tape
-    require_triton(tape.device)
-    apply_rules(rules, flow := Flow(tape), correct_faults=correct_faults)
-    precompile(own := flow.as_tape())
-    return own
+    availability.require_triton(tape.device)
+    flow = Flow(tape)
+    apply_rules(rules, flow, correct_faults=correct_bugs)
+    return flow.as_tape()

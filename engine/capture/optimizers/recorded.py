@@ -17,10 +17,9 @@ from torch import Tensor
 from torch.optim import SGD, Optimizer
 
 from ...device.torch_private import add_to_all, has_step_hooks, note_stepped
-from ...kernels import updates
+from ...kernels import availability, updates
 from ...kernels.flow import Flow, Position
 from ...kernels.rule import call, kernel
-from ...rewrites import own_kernels
 from ...runs.run import OPTIMIZER
 from ...runtime.buffers import Buffers
 from ...tape.tape import Operation, Origin, Tape, View
@@ -72,7 +71,7 @@ class RecordedUpdate:
     def __init__(self, optimizer: Optimizer, stepped: Sequence[Tensor]) -> None:
         """`stepped` starts with the parameter whose gradient comes last. `why_host_call` must have found no reason."""
         self.optimizer, self.stepped, self._device = optimizer, list(stepped), stepped[0].device
-        self._by_kernels, self._forms = own_kernels.covers(self._device), self._read_forms()
+        self._by_kernels, self._forms = availability.covers(self._device), self._read_forms()
         rank = {parameter: number for number, parameter in enumerate(stepped)}
         groups = [sorted(filter(rank.__contains__, g["params"]), key=rank.__getitem__) for g in optimizer.param_groups]
         sizes = [ROW * (1 + (2 * len(members) + ROW - 1) // ROW) for members in groups if members]  # Rows stay aligned.

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...errors import UnavailableError
-from ...kernels import updates
+from ...kernels import availability, updates
 from ...kernels.flow import Flow
-from ...rewrites import own_kernels
 from ...tape.tape import Key, Operation, Tape, View
 from ..host_calls import parameters_of
 from ..source_lines import Owner, owner_of
@@ -50,7 +49,7 @@ def why_host_call(optimizer: Optimizer, tape: Tape, host_call: Operation, *, exa
             return form
         if not _is_covered(optimizer, form, {p: gradients[p] for p in group["params"] if p in gradients}, tape):
             return "a parameter, its gradient or its state has an unusual type, layout or device"
-        if exact and own_kernels.covers(tape.device) and not _gives_pytorchs_bits(form, tape.device):
+        if exact and availability.covers(tape.device) and not _gives_pytorchs_bits(form, tape.device):
             return "its results would differ in the last bits, which fuse=True allows"
     return None
 
@@ -74,10 +73,10 @@ def _is_pytorchs(function: Any) -> bool:
 
 def _has_kernels(device: torch.device) -> bool:
     try:
-        own_kernels.require_triton(device)
+        availability.require_triton(device)
     except UnavailableError:
         return False
-    return own_kernels.covers(device)
+    return availability.covers(device)
 
 
 def _is_covered(optimizer: Optimizer, form: Form, gradients: Mapping[Tensor, View], tape: Tape) -> bool:
@@ -92,7 +91,7 @@ def _is_covered(optimizer: Optimizer, form: Form, gradients: Mapping[Tensor, Vie
                 return False
         else:
             lists[name] = list(map(lasting.view, some))  # type: ignore[arg-type]
-    if not own_kernels.covers(tape.device):
+    if not availability.covers(tape.device):
         return True
     flow = Flow(lasting.tape)
     return all(updates.covers(flow, lists, index) for index in range(len(gradients)))

@@ -15,12 +15,11 @@ from ...device.hardware import is_out_of_memory
 from ...device.torch_private import Operator, TritonKernel, compile_graph, intercepting_inductor, running_source_nodes
 from ...errors import UnavailableError, first_line
 from ...kernels import registry
+from ...kernels.availability import covers, require_triton
 from ...kernels.flow import Flow
-from ...kernels.pooling import require_triton
 from ...kernels.precompile import precompile
 from ...kernels.rule import apply_rules
 from ...tape.tape import ExternKernel, Origin, Tape
-from ..own_kernels import covers
 from . import graph_rewrites
 from .allocations import allocate_late
 from .fx_graph import PassGraph, graph_of

@@ -13,7 +13,6 @@ from ...kernels import registry
 from ...kernels.channels import is_slice_of
 from ...kernels.concatenation import can_be_written_in_place
 from ...kernels.flow import Flow, Position
-from ...kernels.precompile import precompile
 from ...kernels.rule import apply_rules
 from ...kernels.updates import is_plain_cast
 from ...runs.run import TOP_LEVEL
@@ -29,7 +28,6 @@ def use_own_kernels(graph: fx.Graph, origins: dict[str, Origin], device: torch.d
     description = _Description(graph, origins, device)
     flow = Flow(description.tape)
     apply_rules(registry.BESIDE_INDUCTOR, flow, correct_faults=True)
-    precompile(flow.as_tape())
     on_host = {at for at, node in enumerate(description.operation_nodes) if not _is_on(node, device)}
     later = {at for at in _kept_from_inductor(flow) if at[0] not in on_host}
     kept: set[int] = set()

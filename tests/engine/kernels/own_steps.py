@@ -15,7 +15,7 @@ from torch import nn
 
 from lanework.engine.capture.origins import OriginTracker
 from lanework.engine.capture.recorder import record_once
-from lanework.engine.kernels import updates
+from lanework.engine.kernels import availability, updates
 from lanework.engine.kernels.tiling import Tiling, tiled_by
 from lanework.engine.planning.placement import around_critical_path
 from lanework.engine.rewrites import own_kernels
@@ -131,8 +131,11 @@ class TinyStep:
     def state(self):
         return self.model.state_dict(), list(self.optimizer.state.values())
 
+    def record(self):
+        return record_once(self.run, self.model, [self.images]).tape
+
     def rewritten(self, *rewrites, **facts):
-        tape = replace(record_once(self.run, self.model, [self.images]).tape, **facts)
+        tape = replace(self.record(), **facts)
         for rewrite in rewrites or (own_kernels.use_own_kernels, own_kernels.use_own_updates):
             verify(tape := rewrite(tape))
         return tape
@@ -151,7 +154,9 @@ class TinyStep:
 def pretending_a_gpu():
     """The rules then edit a CPU's tapes too. Only Triton's interpreter can run those."""
     with ExitStack() as stack:
-        stack.enter_context(patch.multiple(own_kernels, covers=lambda device: True, require_triton=lambda device: None))
+        stack.enter_context(
+            patch.multiple(availability, covers=lambda device: True, require_triton=lambda device: None)
+        )
         stack.enter_context(patch.object(updates, "_gives_pytorchs_bits", lambda *_: True))
         yield
 

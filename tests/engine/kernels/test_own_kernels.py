@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy, nll_loss
 
 from lanework.engine import Settings, run_experiment
 from lanework.engine.analysis.speedup import matched_share
-from lanework.engine.kernels import updates
+from lanework.engine.kernels import availability, updates
 from lanework.engine.kernels.batch_norm import batch_norm, batch_norm_backward
 from lanework.engine.kernels.channels import pitch_of
 from lanework.engine.kernels.cross_entropy import cross_entropy as own_cross_entropy
@@ -186,8 +186,8 @@ def test_an_update_that_misses_one_of_pytorch_s_bits_stays_out(monkeypatch):
         weights[0][0] = weights[0][0].nextafter(weights[0][0] + 1)
 
     monkeypatch.setattr(updates, "sgd_update", one_bit_off)
-    monkeypatch.setattr(own_kernels, "covers", lambda device: True)
-    monkeypatch.setattr(own_kernels, "require_triton", lambda device: None)
+    monkeypatch.setattr(availability, "covers", lambda device: True)
+    monkeypatch.setattr(availability, "require_triton", lambda device: None)
     assert kinds_of(TinyStep(residual, momentum=0.7).rewritten())["_fused_sgd_"] == 1
 
 

@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from lanework.engine.kernels import pooling, pooling_fault
+from lanework.engine.kernels import pooling
 from lanework.engine.kernels.registry import faults_in
+from lanework.engine.kernels.workarounds import correct_pytorch_bugs
 from tests.processes import passes_in_interpreter
 from tests.training import Net, assert_trains_like_eager, conv, head, two_branches
 
@@ -33,7 +34,7 @@ def assert_pools_like_pytorch(device, dtype=torch.float32):
         else:
             result = pooling.average_pool(images.detach(), expected.shape, window)
             back = pooling.average_pool_backward(gradient, images.shape, window)
-        with pooling_fault.Corrected():
+        with correct_pytorch_bugs(images.device):
             wanted = expected, *torch.autograd.grad(expected, images, gradient)
         torch.testing.assert_close(
             (result, back), wanted, rtol=0, atol=0, equal_nan=True, msg=lambda m, p=pool: f"{p}: {m}"

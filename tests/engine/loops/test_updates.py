@@ -132,7 +132,7 @@ def test_a_wrapper_around_step_runs_once(kind):
 
 
 def test_an_update_that_would_round_otherwise_stays_a_host_call_unless_fused(monkeypatch):
-    monkeypatch.setattr(choice.own_kernels, "covers", lambda device: True)
+    monkeypatch.setattr(choice.availability, "covers", lambda device: True)
     monkeypatch.setattr(choice, "_gives_pytorchs_bits", lambda *_: False)
     monkeypatch.setattr(program, "with_update", lambda *_: 1 / 0)
     assert "last bits, which fuse=True allows" in train(loop_with(AdamW), "cpu", 4, schedule="serial")[-1].explain()

@@ -10,8 +10,8 @@ from lanework.engine.analysis.speedup import matched_share
 from lanework.engine.capture.origins import OriginTracker
 from lanework.engine.capture.recorder import record_once, run_extern_kernel
 from lanework.engine.device.torch_private import compile_graph
-from lanework.engine.kernels import pooling_fault
 from lanework.engine.kernels.rule import Kernel
+from lanework.engine.kernels.workarounds import AVG_POOL_GRADIENT_BUG
 from lanework.engine.rewrites import own_kernels
 from lanework.engine.rewrites.fusion import fused_tape, graph_rewrites, withheld
 from lanework.engine.rewrites.fusion.allocations import allocate_late
@@ -220,7 +220,7 @@ def test_fused_kernels_overlap_and_name_their_layers():
     run = run_fused("cuda", nn.AvgPool2d(3, 1, 1), precision="bf16")
     result = run.result("branch-parallel")
     assert run.status == "complete" and result.fused and not run.baseline.fused, (run.error, run.notes)
-    assert result.same_maths == (pooling_fault.FAULT.note not in run.notes) and result.check.gradient_error < 0.2
+    assert result.same_maths == (AVG_POOL_GRADIENT_BUG.note not in run.notes) and result.check.gradient_error < 0.2
     assert matched_share(result) >= 0.99 and len(result.timeline) < len(run.baseline.timeline)
     named = {(kernel.layer, kernel.phase) for kernel in result.timeline if kernel.name.startswith("batch_norm")}
     assert any(kernel.name.startswith("triton") and kernel.layer == "(loss)" for kernel in result.timeline)

@@ -1,0 +1,72 @@
+"""Compile and load Triton kernels ahead of their first launch, in parallel. Triton itself would do one at a time."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from threading import current_thread
+from typing import Any
+
+import torch
+
+from ..tape.tape import Operation, View, map_leaves, tensor_over
+from ..tape.triton_launches import intercepting_triton
+
+
+def load_kernels(operations: Sequence[Operation], device: torch.device) -> list[Operation]:
+    """Compile and load the Triton kernels that the operations launch, and return those that do not fit the GPU.
+
+    Each operation is called on scratch memory, and its launches are turned into compilations.
+    """
+    if not operations or not _compiles_for(device):
+        return []
+    from triton import AsyncCompileMode
+
+    caller = current_thread()
+    launches: list[list[Any]] = []  # Each operation's kernels, as futures unless they were compiled before.
+
+    def compile_only(launch: Any, args: tuple[Any, ...]) -> None:
+        if current_thread() is caller:
+            launches[-1].append(launch.run(*args, warmup=True))
+        else:
+            launch(*args)
+
+    with ThreadPoolExecutor(initializer=torch.get_device_module(device).set_device, initargs=(device,)) as threads:
+        with AsyncCompileMode(threads), intercepting_triton(compile_only):
+            for operation in operations:
+                launches.append([])
+                operation.operator(*_scratch_arguments(operation, device), **operation.kwargs)
+        kernels = list({_finished(kernel) for launched in launches for kernel in launched})
+        fits = dict(zip(kernels, threads.map(_try_load, kernels), strict=True))
+    return [
+        operation
+        for operation, launched in zip(operations, launches, strict=True)
+        if not all(fits[_finished(kernel)] for kernel in launched)
+    ]
+
+
+def _compiles_for(device: torch.device) -> bool:
+    """On a CPU only Triton's interpreter can run the kernels, and it compiles nothing."""
+    return device.type == "cuda"
+
+
+def _finished(kernel: Any) -> Any:
+    return kernel.result() if hasattr(kernel, "result") else kernel
+
+
+@cache  # Triton checks a kernel's registers only on the first attempt to load it.
+def _try_load(kernel: Any) -> bool:
+    """Load a compiled kernel and build its launcher. Return False if it needs more than the GPU has."""
+    from triton import OutOfResources
+
+    try:
+        kernel[1, 1, 1]  # Giving it a grid loads it, and launches nothing.
+    except OutOfResources:
+        return False
+    return True
+
+
+def _scratch_arguments(operation: Operation, device: torch.device) -> Any:
+    def scratch(view: View) -> torch.Tensor:
+        return tensor_over(torch.UntypedStorage(view.byte_range[1], device=device), view)
+
+    return map_leaves(operation.args, View, scratch)
