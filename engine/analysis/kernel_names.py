@@ -1,10 +1,9 @@
-"""What kind of work a kernel does, and a name short enough to read, both from its full name."""
+"""Derive from a kernel's name what kind of work it does, and a name that is short enough to read."""
 
 import re
 from functools import lru_cache
 
-_KINDS = {  # The first match wins.
-    "communication": r"nccl|rccl",
+_KIND_PATTERNS = {  # The first match wins.
     "optimizer": r"fused_?(sgd|adam)|multi_tensor|foreach",
     "copy or layout": r"memcpy|memset|copy|nhwcto|nchwto|addpadding|transpose|converttensor|^cat$|^clone$",
     "normalisation": r"norm|bn_fw|bn_bw|\blrn",
@@ -14,56 +13,120 @@ _KINDS = {  # The first match wins.
     "reduction": r"reduce|softmax|nll_loss|^(sum|mean)\b",
 }
 OTHER = "elementwise or other"
+_MAX_SHORT_NAME = 80
+
+# The next two patterns are matched against the words of a function's name, as `_words_of` returns them.
+_COMMUNICATION = re.compile(
+    r"""\b(
+        all\ ?reduce | all\ ?gather\ ?v? | reduce\ ?scatter | all\ ?(to|2)\ ?all\ ?v? | a\ 2\ a | send\ ?recv
+        | msccl\w* | one\ ?ccl | nvshmem\w* | roc\ ?shmem\w*
+        | \w+\ on\ stream\ kernel                               # NVSHMEM's collectives
+        | deep\ ep | hybrid\ ep | ep\ (dispatch|combine)        # Expert parallelism: DeepEP and MoRI
+        | cross\ device\ reduce | quick\ ?reduce                # vLLM, SGLang and AITER
+        | symmetric\ memory | intra\ node\ comm | multimem      # PyTorch's symmetric memory
+        | k?userbuffers | moe\ comm | ar\ fusion                # Transformer Engine and TensorRT-LLM
+    )\b""",
+    re.VERBOSE,
+)
+_LOCAL_WORK = re.compile(
+    r"""\b(
+        \w*gemm\w* | matmul                                     # A product with a collective fused into it
+        | (block|warp|thread|cta)\ all\ ?reduce                 # A reduction among one GPU's threads
+        | get\ dispatch\ layout                                 # DeepEP counts tokens before it sends any
+    )\b""",
+    re.VERBOSE,
+)
+_INDUCTOR_KERNEL = re.compile(r"triton_(poi|red|per|tem|for|spl)_")
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
+
 _FUNCTOR = re.compile(r"\b(\w*(?:Functor|_kernel_cuda|_kernel_impl|Ops)\w*|launch_\w+)")
-_MANGLED = re.compile(r"(?:^|(?<=_))_Z[NL]?(?=\d)")  # The CUDA compiler may put a prefix of its own before it.
-_PIECE = re.compile(r"(\d+)|[ST][0-9A-Z]*_|L[a-z]n?\d+E|.")  # A name's length, a reference back, a number, or a mark.
-_SCOPED_PREFIX = re.compile(r"^std::enable_if<.*?>::type ")
+_MANGLED_START = re.compile(r"(?:^|(?<=_))_Z[NL]?(?=\d)")  # The CUDA compiler may put its own prefix before it.
+# An identifier's length, a back-reference, a numeric literal, or any other single character.
+_MANGLED_TOKEN = re.compile(r"(\d+)|[ST][0-9A-Z]*_|L[a-z]n?\d+E|.")
+_ENABLE_IF_RETURN_TYPE = re.compile(r"^std::enable_if<.*?>::type ")
 
 
 @lru_cache(maxsize=4096)
 def kind_of(name: str) -> str:
+    """Return the kind of work that a kernel does, such as "convolution" or "communication"."""
+    if is_communication_kernel(name):
+        return "communication"
     lowered = name.lower()
-    if re.match("triton_(poi|red|per)_", lowered):  # Inductor also names the operators that such a kernel only serves.
+    if re.match("triton_(poi|red|per)_", lowered):
+        # Inductor also names such a kernel after neighbouring operators, which run in kernels of their own.
         lowered = re.sub(r"convolution|attention|to_copy", "", lowered).replace("triton_red_", "reduce_")
-    return next((kind for kind, pattern in _KINDS.items() if re.search(pattern, lowered)), OTHER)
+    return next((kind for kind, pattern in _KIND_PATTERNS.items() if re.search(pattern, lowered)), OTHER)
+
+
+@lru_cache(maxsize=4096)
+def is_communication_kernel(name: str) -> bool:
+    """Return whether a kernel or copy moves data between GPUs.
+
+    Except for NCCL's, only the function's name and namespaces count: template arguments such as FlashAttention's
+    `Allreduce<4>` describe work within one GPU.
+    """
+    if _INDUCTOR_KERNEL.match(name):
+        return False  # It may be named after the collective whose input it prepares.
+    if re.search(r"nccl|rccl|^memcpy ptop", name, re.IGNORECASE):
+        return True
+    words = _words_of(name)
+    return bool(_COMMUNICATION.search(words)) and not _LOCAL_WORK.search(words)
+
+
+def _words_of(name: str) -> str:
+    """Split a function's qualified name: `void trt::oneShotAllReduce<4>()` gives "trt one shot all reduce"."""
+    function = re.split(r"[<(]", _without_return_type(name))[0]
+    return " ".join(_WORD.findall(function)).lower()
+
+
+def _without_return_type(name: str) -> str:
+    name = _ENABLE_IF_RETURN_TYPE.sub("", demangled(name))
+    return name.removeprefix("void ").replace("(anonymous namespace)::", "")
 
 
 @lru_cache(maxsize=4096)
 def demangled(name: str) -> str:
-    """`_ZN7cutlass6KernelINS_4conv4GemmILi64EEEEEvT_` becomes `cutlass::Kernel<conv::Gemm, …>`.
+    """Demangle a name in part: `_ZN7cutlass6KernelINS_4conv4GemmILi64EEEEEvT_` gives `cutlass::Kernel<conv::Gemm, …>`.
 
-    The profiler leaves a name mangled if it is too long for the C++ runtime's demangler, which refuses it here
-    too. In full it would run to pages, so this reads the function's name and its first template argument only.
+    The profiler leaves a name mangled if it is too long for the C++ runtime's demangler, which would refuse it here
+    too. In full it would run to pages, so this reads only the function's name and its first template argument.
     """
-    if not (found := _MANGLED.search(name)):
+    start = _MANGLED_START.search(name)
+    if not start:
         return name
-    parts: list[list[str]] = [[]]
-    at = found.end()
-    while (piece := _PIECE.match(name, at)) and len(parts) < 3:
-        at = piece.end()
-        if piece[1]:
-            word, at = name[at : at + int(piece[1][:6])], at + int(piece[1][:6])
-            parts[-1].append("(anonymous namespace)" if word.startswith("_GLOBAL__N") else word)
-        elif piece[0] == "I":
-            parts.append([])
-        elif piece[0] == "E" or (piece[0].islower() and len(parts) == 1):
+    levels: list[list[str]] = [[]]  # The identifiers at each depth of template nesting.
+    position = start.end()
+    while len(levels) < 3 and (token := _MANGLED_TOKEN.match(name, position)):
+        position = token.end()
+        if token[1]:
+            length = int(token[1][:6])
+            identifier = name[position : position + length]
+            position += length
+            levels[-1].append("(anonymous namespace)" if identifier.startswith("_GLOBAL__N") else identifier)
+        elif token[0] == "I":
+            levels.append([])
+        elif token[0] == "E" or (token[0].islower() and len(levels) == 1):
             break
-    function, *arguments = ("::".join(words) for words in parts[:2])
-    return f"{function}<{f'{arguments[0]}, ' if arguments[0] else ''}…>" if arguments else function
+    function = "::".join(levels[0])
+    if len(levels) == 1:
+        return function
+    first_argument = "::".join(levels[1])
+    return f"{function}<{first_argument}, …>" if first_argument else f"{function}<…>"
 
 
 @lru_cache(maxsize=4096)
 def short_name(name: str) -> str:
-    """`void at::native::reduce_kernel<512, 1, ...>(...)` becomes `reduce_kernel`."""
-    name = _SCOPED_PREFIX.sub("", demangled(name))
-    if not name.startswith("void ") and "::" not in name:
-        return re.sub(r"^(\w+)\(.*\)$", r"\1", name)[:80]  # NCCL's have arguments, and no return type.
-    plain = name.removeprefix("void ").replace("(anonymous namespace)::", "")
-    head, _, arguments = plain.partition("<")
-    *scopes, short = head.partition("(")[0].split("::")
-    if short == "kernel" and scopes:
-        short = f"{scopes[-1]}::{short}"
-    if short.startswith("Kernel"):  # CUTLASS puts the telling name in the template argument.
-        return re.split(r"[<>,]", arguments)[0].rpartition("::")[2][:80] or short
-    functor = _FUNCTOR.search(arguments) if "elementwise" in short else None
-    return (f"{short} ({functor[1]})" if functor else short)[:80]
+    """Shorten a name: `void at::native::reduce_kernel<512, 1, ...>(...)` gives `reduce_kernel`."""
+    readable = _ENABLE_IF_RETURN_TYPE.sub("", demangled(name))
+    if not readable.startswith("void ") and "::" not in readable:
+        # NCCL's names have arguments, but no return type.
+        return re.sub(r"^(\w+)\(.*\)$", r"\1", readable)[:_MAX_SHORT_NAME]
+    function, _, arguments = _without_return_type(name).partition("<")
+    *namespaces, short = function.partition("(")[0].split("::")
+    if short == "kernel" and namespaces:
+        short = f"{namespaces[-1]}::{short}"
+    if short.startswith("Kernel"):  # CUTLASS puts the informative name in the template argument.
+        return re.split(r"[<>,]", arguments)[0].rpartition("::")[2][:_MAX_SHORT_NAME] or short
+    if "elementwise" in short and (functor := _FUNCTOR.search(arguments)):
+        short = f"{short} ({functor[1]})"
+    return short[:_MAX_SHORT_NAME]

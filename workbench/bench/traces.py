@@ -14,6 +14,7 @@ _SIZES_MB = (25, 50, 100, 200)
 
 
 def print_trace_costs() -> None:
+    """Run `lanework trace` on generated files of several sizes, and print each one's time and peak memory."""
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "trace.json")
@@ -30,20 +31,23 @@ def print_trace_costs() -> None:
     terminal.print_table(["MB", "kernels", "seconds", "peak MB"], rows)
 
 
-def _write_trace(path: Path, size: int) -> int:
-    """A file of kernels and launches alone is the costly case, since the reader drops every other event."""
+def _write_trace(path: Path, size_bytes: int) -> int:
+    """Write a trace of about `size_bytes`, and return its number of kernels.
+
+    It holds only kernels and launches. That is the costly case, since the reader drops most other events.
+    """
     count = 0
     with path.open("w") as file:
         written = file.write('{"traceEvents": [{"ph": "M"}')
-        while written < size:
+        while written < size_bytes:
             count += 1
-            shared = {"ph": "X", "pid": 0, "ts": 1.7e12 + count * 7.125, "dur": 9.25}
-            geometry = {"grid": [count % 500 + 1, 1, 1], "block": [128, 1, 1], "registers per thread": 32}
+            common_fields = {"ph": "X", "pid": 0, "ts": 1.7e12 + count * 7.125, "dur": 9.25}
+            launch = {"grid": [count % 500 + 1, 1, 1], "block": [128, 1, 1], "registers per thread": 32}
             args = {"stream": count % 6, "device": 0, "correlation": count}
             for event in (
                 {"cat": "cuda_runtime", "name": "cudaLaunchKernel", "args": {"correlation": count}},
-                {"cat": "kernel", "name": f"void elementwise_kernel<{count % 97}>()", "args": args | geometry},
+                {"cat": "kernel", "name": f"void elementwise_kernel<{count % 97}>()", "args": args | launch},
             ):
-                written += file.write(f",\n{json.dumps(shared | event)}")
+                written += file.write(f",\n{json.dumps(common_fields | event)}")
         file.write("]}")
     return count

@@ -1,43 +1,44 @@
-"""A profiler trace, explained: its words and tables for the page, the terminal and reports alike."""
+"""The sentences and tables that explain a profiler trace, shared by the page, the terminal and the reports."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from lanework.engine.analysis.kernel_names import short_name
-from lanework.engine.analysis.traces.events import Trace
-from lanework.engine.analysis.traces.explanation import Explanation, duration, explain
-from lanework.engine.analysis.traces.summary import Totals
+from lanework.engine.analysis.traces.events import BEFORE_FIRST_STEP, Trace
+from lanework.engine.analysis.traces.explanation import TraceExplanation, duration, explain
+from lanework.engine.analysis.traces.summary import TraceTotals
 
 from .charts.timeline import timeline_payload
-from .charts.trace_panels import MOST_EVENTS, PART_COLOURS, breakdown_figure, trace_panels
+from .charts.trace_panels import MAX_EVENTS_DRAWN, PART_COLOURS, breakdown_figure, trace_panels
 from .render import render
 from .wording import DASH, count, percent
 
-WHOLE = "the whole trace"
-CAUSES = {
+_CAUSE_TITLES = {
     "host": "the host was late",
     "synchronisation": "a synchronisation",
     "another stream": "another stream",
-    "queued": "queued, yet not started",
+    "queued": "queued, but not started",
     "unknown": "not recorded",
 }
 METHOD = (
-    "Each moment counts once: as compute if a kernel other than NCCL's ran, else as communication, else as copies, "
-    "else as idle. A gap's cause comes from when the host launched the work that ended it. Times are the profiler's, "
-    "and it slows the host. Savings are upper bounds estimated from this trace alone, and they do not "
-    "add up."
+    "Each moment counts once: as compute if a compute kernel ran, else as communication between GPUs (recognised by "
+    "the kernel's name), else as copies, else as idle. A gap's cause is inferred from when the host launched the work "
+    "that ended it. Times come from the profiler, which slows the host. Savings are upper bounds estimated from this "
+    "trace alone, and they do not add up."
 )
 
 
-class WordyTable(NamedTuple):
+class TraceTable(NamedTuple):
     headers: list[str]
     rows: list[list[str]]
-    words: int = 1  # How many columns, from the left, hold words and not numbers.
+    text_columns: int = 1  # How many columns, from the left, hold text. The rest hold numbers.
 
 
 @dataclass(frozen=True)
-class Part:
+class TimeShare:
+    """The time that went to compute, communication or copies, or was idle."""
+
     title: str
     time_us: float
     share: float
@@ -47,9 +48,11 @@ class Part:
 
 @dataclass(frozen=True)
 class TraceView:
-    name: str  # The file's.
+    """A trace, or one step of it, with its explanation."""
+
+    name: str  # The file's name.
     trace: Trace
-    found: Explanation
+    found: TraceExplanation
 
     @staticmethod
     def of(name: str, whole: Trace, step: str | None) -> "TraceView":
@@ -58,148 +61,172 @@ class TraceView:
 
     @property
     def scope(self) -> str:
-        return WHOLE if self.trace.step is None else f"step {self.trace.step}"
+        return scope_title(self.trace.step)
 
     @property
-    def cards(self) -> str:
+    def gpu_names(self) -> str:
         return " and ".join(dict.fromkeys(gpu.name for gpu in self.found.summary.gpus if gpu.name))
 
     @property
     def verdict(self) -> str:
+        """The headline: how busy the GPU was, and how much overlapped."""
         summary = self.found.summary
         if not summary.gpus:
+            if self.trace.cuda_was_profiled:
+                return "This trace has no timeline of GPU kernels."
             return "This trace has no GPU events. Record it with ProfilerActivity.CUDA among the activities."
-        busy, overlap = summary.busy_us / (summary.span_us or 1), summary.overlap_us / (summary.busy_us or 1)
+        if not self.trace.events:
+            return "No GPU ran anything during this step."
         subject = "The GPU" if len(summary.gpus) == 1 else f"At least one of the {len(summary.gpus)} GPUs"
-        overlapped = f"ran two or more things at once for {rough(overlap, 1)} of that"
-        return f"{subject} was busy {rough(busy)} of the time, and {overlapped if overlap else 'nothing overlapped'}."
+        busy = f"{subject} was busy {nonzero_percent(summary.busy_us / (summary.window_us or 1))} of the time"
+        if not summary.overlap_us:
+            return f"{busy}, and nothing overlapped."
+        overlap = nonzero_percent(summary.overlap_us / summary.busy_us, digits=1)
+        return f"{busy}, and ran two or more things at once for {overlap} of that."
 
     @property
     def window(self) -> str:
-        """What the shares are shares of."""
-        summary = self.found.summary
-        extent = "GPU event to the last" if self.trace.step is None else "to the last thing that this step launched"
-        text = f"Shares of the {duration(summary.breakdown.span_us)} from the first {extent}."
+        """Sentences that say which time the shares refer to."""
+        summary, length = self.found.summary, duration(self.found.summary.window_us)
+        if self.trace.step is None:
+            sentences = [f"Shares of the {length} that the trace covers."]
+        elif self.trace.step == BEFORE_FIRST_STEP:
+            sentences = [f"Shares of the {length} in which the GPU finished work launched before the first step."]
+        else:
+            sentences = [
+                f"Shares of this step's {length}. A step ends when both the host and the GPU have finished it."
+            ]
         if summary.other_steps_events:
-            text += f" {count(summary.other_steps_events, 'event')} from outside the step also ran then, and count too."
-        return text + " Times here and in the findings are means over the GPUs." * (len(summary.gpus) > 1)
+            events = count(summary.other_steps_events, "event")
+            sentences.append(f"The times and counts include {events} that ran then, but that this step did not launch.")
+        if len(summary.gpus) > 1:
+            sentences.append("Times here and in the findings are means over the GPUs.")
+        return " ".join(sentences)
 
     @property
-    def parts(self) -> list[Part]:
-        time = self.found.summary.breakdown
-        communication = "none in this trace"
-        if total_us := time.all_communication_us:
+    def time_shares(self) -> list[TimeShare]:
+        summary, time = self.found.summary, self.found.summary.breakdown
+
+        def time_share(title: str, time_us: float, remark: str) -> TimeShare:
+            return TimeShare(title, time_us, time_us / (summary.window_us or 1), remark, PART_COLOURS[title])
+
+        communication = "none in this trace" if self.trace.step is None else "none in this step"
+        if time.all_communication_us:
+            busy_us = time.compute_us + time.communication_us + time.copies_us
             communication = (
-                f"{percent(total_us / (time.span_us - time.idle_us))} of busy time; "
-                f"{percent(time.hidden_communication_us / total_us, 1)} of it is hidden behind compute"
+                f"{percent(time.all_communication_us / busy_us)} of busy time; "
+                f"{percent(time.hidden_communication_us / time.all_communication_us, 1)} of it is hidden behind compute"
             )
-        cause = next(iter(self.found.idle_us_by_cause), None)
-        rows = {
-            "Compute": (time.compute_us, count(self.found.summary.kernels, "kernel") + " in all"),
-            "Communication": (time.communication_us, communication),
-            "Copies": (time.copies_us, "copies and fills, with nothing beside them"),
-            "Idle": (time.idle_us, f"main cause: {CAUSES[cause]}" if cause else "no gaps"),
-        }
+        main_cause = next(iter(self.found.idle_us_by_cause), None)
         return [
-            Part(title, time_us, time_us / (time.span_us or 1), remark, PART_COLOURS[title])
-            for title, (time_us, remark) in rows.items()
+            time_share("Compute", time.compute_us, f"{count(summary.kernels, 'kernel')} in all"),
+            time_share("Communication", time.communication_us, communication),
+            time_share("Copies", time.copies_us, "copies and memsets, with nothing else running"),
+            time_share("Idle", time.idle_us, f"main cause: {_CAUSE_TITLES[main_cause]}" if main_cause else "no gaps"),
         ]
 
     @property
     def idle_causes(self) -> str:
         causes = [
-            f"{CAUSES[cause]} ({duration(us)})" for cause, us in self.found.idle_us_by_cause.items() if us >= 0.01
+            f"{_CAUSE_TITLES[cause]} ({duration(time_us)})"
+            for cause, time_us in self.found.idle_us_by_cause.items()
+            if time_us >= 0.01
         ]
         return f"All the idle time, by cause: {'; '.join(causes) or 'none'}."
 
     @property
-    def time_table(self) -> WordyTable:
-        rows = [[part.title, part.remark, duration(part.time_us), percent(part.share, 1)] for part in self.parts]
-        return WordyTable(["Part", "Detail", "Time", "Share"], rows, words=2)
+    def time_table(self) -> TraceTable:
+        rows = [[part.title, part.remark, duration(part.time_us), percent(part.share, 1)] for part in self.time_shares]
+        return TraceTable(["Part", "Detail", "Time", "Share"], rows, text_columns=2)
 
     @property
-    def gap_table(self) -> WordyTable:
-        several = len(self.found.summary.gpus) > 1
-        rows = [
-            [
-                CAUSES[gap.cause],
-                gap.evidence,
-                f"GPU {gap.gpu}: " * several + ("idle" if gap.idle else "no compute"),
-                f"{gap.start_us / 1e3:,.3f}",
-                duration(gap.duration_us),
-            ]
-            for gap in self.found.gaps
-        ]
-        return WordyTable(["Cause", "Evidence", "GPU", "From (ms)", "Length"], rows, words=3)
+    def gap_table(self) -> TraceTable:
+        rows = []
+        for gap in self.found.gaps:
+            state = "idle" if gap.idle else "no compute"
+            if len(self.found.summary.gpus) > 1:
+                state = f"GPU {gap.gpu}: {state}"
+            start_ms = f"{gap.start_us / 1e3:,.3f}"
+            rows.append([_CAUSE_TITLES[gap.cause], gap.evidence, state, start_ms, duration(gap.duration_us)])
+        return TraceTable(["Cause", "Evidence", "GPU", "From (ms)", "Length"], rows, text_columns=3)
 
     @property
-    def kernel_table(self) -> WordyTable:
-        names = [short_name(kernel.name) for kernel in self.found.summary.costliest]
-        rows = [
-            [
-                name + (f", variant {names[:at].count(name) + 1}" if names.count(name) > 1 else ""),
-                _first_two(kernel.operators),
-                f"{kernel.calls:,}",
-                duration(kernel.total_us / kernel.calls),
-                duration(kernel.total_us),
-                percent(kernel.share, 1),
-            ]
-            for at, (name, kernel) in enumerate(zip(names, self.found.summary.costliest, strict=True))
-        ]
-        if (rest := 1 - sum(kernel.share for kernel in self.found.summary.costliest)) > 1e-6 and rest < 1:
-            rows.append(["all the others", "", "", "", "", percent(rest, 1)])
-        return WordyTable(
-            [
-                "Kernel" if self.trace.step is None else "Kernel of this step",
-                "Launched by",
-                "Calls",
-                "Each",
-                "In all",
-                "Share",
-            ],
-            rows,
-            words=2,
-        )
+    def kernel_table(self) -> TraceTable:
+        kernels = self.found.summary.costliest
+        names = [short_name(kernel.name) for kernel in kernels]
+        rows = []
+        for index, (name, kernel) in enumerate(zip(names, kernels, strict=True)):
+            # Different instantiations of one template have the same short name.
+            title = f"{name}, variant {names[:index].count(name) + 1}" if names.count(name) > 1 else name
+            rows.append(
+                [
+                    title,
+                    _first_two(kernel.operators),
+                    f"{kernel.calls:,}",
+                    duration(kernel.total_us / kernel.calls) if kernel.calls else DASH,
+                    duration(kernel.total_us),
+                    percent(kernel.share, 1),
+                ]
+            )
+        remaining_share = 1 - sum(kernel.share for kernel in kernels)
+        if 1e-6 < remaining_share < 1:
+            rows.append(["all the others", "", "", "", "", percent(remaining_share, 1)])
+        return TraceTable(["Kernel", "Launched by", "Calls", "Per call", "Total", "Share"], rows, text_columns=2)
 
     @property
-    def totals_table(self) -> WordyTable:
-        def row(title: str, totals: Totals) -> list[str]:
-            times_us = totals.span_us, totals.busy_us, totals.overlap_us
-            cells = (f"{value:,.3f}".rstrip("0").rstrip(".") for value in times_us)
+    def totals_table(self) -> TraceTable:
+        def row(title: str, totals: TraceTotals) -> list[str]:
+            times_us = totals.window_us, totals.busy_us, totals.overlap_us
+            cells = (f"{time_us:,.3f}".rstrip("0").rstrip(".") for time_us in times_us)
             return [title, f"{totals.kernels:,}", str(totals.streams), *cells]
 
         summary = self.found.summary
         rows = [row(f"{gpu.gpu}: {gpu.name}" if gpu.name else gpu.gpu, gpu) for gpu in summary.gpus]
-        headers = ["GPU", "Kernels", "Streams", "Span (µs)", "Busy (µs)", "Overlap (µs)"]
-        return WordyTable(headers, [*rows, row("any", summary)] if len(rows) > 1 else rows)
+        if len(rows) > 1:
+            rows.append(row("any", summary))
+        return TraceTable(["GPU", "Kernels", "Streams", "Length (µs)", "Busy (µs)", "Overlap (µs)"], rows)
 
     def html(self, key: str) -> str:
-        """`key` names the view in the URL, which keeps the timeline's zoom."""
-        panels, events = trace_panels(self.trace), self.trace.events
-        drawn_us = events[:MOST_EVENTS][-1].end_us - events[0].start_us if events else 0
+        """Render the explanation. `key` identifies this view in the URL, which stores the timeline's zoom."""
+        timeline = None
+        if panels := trace_panels(self.trace):
+            timeline = timeline_payload(panels, key, colour="kind") | {"layerTitle": "Operator"}
         return render(
             "trace",
             view=self,
             duration=duration,
-            rough=rough,
+            nonzero_percent=nonzero_percent,
             method=METHOD,
             chart=breakdown_figure(self.found.summary) if len(self.found.summary.gpus) > 1 else None,
-            timeline=timeline_payload(panels, key, colour="kind") | {"layerTitle": "Operator"} if panels else None,
-            zooms=[
-                (gap.start_us - gap.duration_us / 2, gap.start_us + gap.duration_us * 1.5)
-                if gap.start_us < drawn_us
-                else None
-                for gap in self.found.gaps
-            ],
-            hidden=max(len(events) - MOST_EVENTS, 0),
+            timeline=timeline,
+            zooms=self._gap_zooms(),
+            events_not_drawn=max(len(self.trace.events) - MAX_EVENTS_DRAWN, 0),
         )
 
+    def _gap_zooms(self) -> list[tuple[float, float] | None]:
+        """Return the timeline range that shows each listed gap, or None for a gap after the last event drawn."""
+        zero_us = self.trace.window.start_us
+        drawn_us = max((event.end_us for event in self.trace.events[:MAX_EVENTS_DRAWN]), default=zero_us) - zero_us
+        return [
+            (gap.start_us - gap.duration_us / 2, gap.start_us + gap.duration_us * 1.5)
+            if gap.start_us < round(drawn_us, 3)
+            else None
+            for gap in self.found.gaps
+        ]
 
-def rough(share: float, digits: int = 0) -> str:
-    """A share that is not nothing never reads 0%."""
-    least = 10 ** -(digits + 2)
-    return f"<{percent(least, digits)}" if 0 < share < least / 2 else percent(share, digits)
+
+def scope_title(step: str | None) -> str:
+    if step is None:
+        return "the whole trace"
+    return "before the first step" if step == BEFORE_FIRST_STEP else f"step {step}"
+
+
+def nonzero_percent(share: float, digits: int = 0) -> str:
+    """Format a share as a percentage, writing "<1%" where a share above zero would round to 0%."""
+    smallest = 10 ** -(digits + 2)
+    return f"<{percent(smallest, digits)}" if 0 < share < smallest / 2 else percent(share, digits)
 
 
 def _first_two(names: Sequence[str]) -> str:
-    return (", ".join(names[:2]) or DASH) + (f" and {len(names) - 2} more" if len(names) > 2 else "")
+    listed = ", ".join(names[:2]) or DASH
+    return f"{listed} and {len(names) - 2} more" if len(names) > 2 else listed

@@ -1,8 +1,9 @@
-"""A profiler trace's explanation as a file for someone else."""
+"""Write the explanation of a profiler trace as an HTML, Markdown or CSV report."""
 
 from collections.abc import Iterator
 
-from lanework.engine.analysis.traces.explanation import duration
+from lanework.engine.analysis.traces.explanation import Advice, duration
+from lanework.engine.analysis.traces.summary import GpuSummary
 
 from ..present.render import standalone
 from ..present.trace_view import METHOD, TraceView
@@ -17,60 +18,77 @@ def trace_html(view: TraceView) -> bytes:
 
 
 def trace_markdown(view: TraceView) -> bytes:
-    found = view.found
+    explanation = view.found
+    hardware = f", on {view.gpu_names}" if view.gpu_names else ""
     blocks = [
         f"# {md_text(view.name)}, {md_text(view.scope)}",
-        md_text(f"Recorded in a profiler trace{f', on {view.cards}' if view.cards else ''}."),
+        md_text(f"Recorded in a profiler trace{hardware}."),
         f"**{md_text(view.verdict)}**",
-        *(f"> Note: {md_text(note)}" for note in found.summary.notes),
+        *(f"> Note: {md_text(note)}" for note in explanation.summary.notes),
     ]
-    findings = [
-        f"- **{md_text(one.title)}**"
-        + (f" (estimate: saves up to {duration(one.estimated_saving_us)})" if one.estimated_saving_us else "")
-        + f". {md_text(one.text)} {md_text(one.advice)}"
-        for one in found.findings
-    ]
-    if found.summary.gpus:
-        blocks += [
-            md_table(*view.time_table),
-            md_text(view.window),
-            *(["## What to do", "\n".join(findings)] if findings else []),
-            *(["## The longest gaps", md_text(view.idle_causes), md_table(*view.gap_table)] if found.gaps else []),
-            *("## The costliest kernels", md_table(*view.kernel_table)),
-            *("## Totals, and the method", md_table(*view.totals_table), md_text(METHOD)),
-        ]
+    if explanation.summary.gpus:
+        blocks += [md_table(*view.time_table), md_text(view.window)]
+        if explanation.findings:
+            blocks += ["## What to do", "\n".join(map(_markdown_item, explanation.findings))]
+        if explanation.gaps:
+            blocks += ["## The longest gaps", md_text(view.idle_causes), md_table(*view.gap_table)]
+        if explanation.summary.costliest:
+            blocks += ["## The costliest kernels", md_table(*view.kernel_table)]
+        blocks += ["## Totals, and the method", md_table(*view.totals_table), md_text(METHOD)]
     return ("\n\n".join(blocks) + "\n").encode()
 
 
+def _markdown_item(finding: Advice) -> str:
+    title = f"**{md_text(finding.title)}**"
+    if finding.estimated_saving_us:
+        title += f" (estimate: saves up to {duration(finding.estimated_saving_us)})"
+    return f"- {title}. {md_text(finding.text)} {md_text(finding.advice)}"
+
+
 def trace_csv(view: TraceView) -> bytes:
-    """One row a figure, unrounded. `section` says which kind it is."""
-    shared = dict.fromkeys(_COLUMNS) | {"trace": view.name, "step": view.trace.step}
-    return as_csv([shared | row for row in _rows(view)], _COLUMNS)
+    """Return a CSV file with one unrounded figure per row. The `section` column says which kind of figure it is."""
+    defaults = dict.fromkeys(_COLUMNS) | {"trace": view.name, "step": view.trace.step}
+    return as_csv([defaults | row for row in _rows(view)], _COLUMNS)
 
 
 def _rows(view: TraceView) -> Iterator[dict[str, object]]:
-    found = view.found
-    for gpu in found.summary.gpus:
-        time, where = gpu.breakdown, {"gpu": gpu.gpu, "detail": gpu.name}
-        for name, number in {"kernels": gpu.kernels, "streams": gpu.streams}.items():
-            yield where | {"section": "total", "name": name, "count": number}
-        totals = {"span": gpu.span_us, "busy": gpu.busy_us, "overlap": gpu.overlap_us}
-        totals["hidden communication"] = time.hidden_communication_us
-        parts = {"compute": time.compute_us, "communication": time.communication_us, "copies": time.copies_us}
-        for section, times in {"total": totals, "time": parts | {"idle": time.idle_us}}.items():
-            for name, time_us in times.items():
-                share = time_us / gpu.span_us if gpu.span_us else None
-                yield where | {"section": section, "name": name, "time_us": time_us, "share": share}
-    for cause, time_us in found.idle_us_by_cause.items():
+    explanation = view.found
+    for gpu in explanation.summary.gpus:
+        for row in _gpu_rows(gpu):
+            yield {"gpu": gpu.gpu, "detail": gpu.name} | row
+    for cause, time_us in explanation.idle_us_by_cause.items():
         yield {"section": "idle", "name": cause, "time_us": time_us}
-    for gap in found.gaps:
-        place = {"gpu": gap.gpu, "start_us": gap.start_us, "time_us": gap.duration_us}
-        yield place | {"section": "gap", "name": gap.cause, "detail": gap.evidence}
-    for kernel in found.summary.costliest:
+    for gap in explanation.gaps:
+        position = {"gpu": gap.gpu, "start_us": gap.start_us, "time_us": gap.duration_us}
+        yield {"section": "gap", "name": gap.cause, "detail": gap.evidence, **position}
+    for kernel in explanation.summary.costliest:
         cost = {"count": kernel.calls, "time_us": kernel.total_us, "share": kernel.share}
         yield {"section": "kernel", "name": kernel.name, "detail": "; ".join(kernel.operators), **cost}
-    for one in found.findings:
-        section = "estimated saving" if one.estimated_saving_us else "finding"
-        yield {"section": section, "name": one.title, "detail": one.text, "time_us": one.estimated_saving_us}
-    for note in found.summary.notes:
+    for finding in explanation.findings:
+        section = "estimated saving" if finding.estimated_saving_us else "finding"
+        yield {
+            "section": section,
+            "name": finding.title,
+            "detail": finding.text,
+            "time_us": finding.estimated_saving_us,
+        }
+    for note in explanation.summary.notes:
         yield {"section": "note", "detail": note}
+
+
+def _gpu_rows(gpu: GpuSummary) -> Iterator[dict[str, object]]:
+    def time_row(section: str, name: str, time_us: float) -> dict[str, object]:
+        share = time_us / gpu.window_us if gpu.window_us else None
+        return {"section": section, "name": name, "time_us": time_us, "share": share}
+
+    yield {"section": "total", "name": "kernels", "count": gpu.kernels}
+    yield {"section": "total", "name": "streams", "count": gpu.streams}
+    yield time_row("total", "window", gpu.window_us)
+    yield time_row("total", "span", gpu.span_us)
+    yield time_row("total", "busy", gpu.busy_us)
+    yield time_row("total", "overlap", gpu.overlap_us)
+    yield time_row("total", "hidden communication", gpu.breakdown.hidden_communication_us)
+    yield time_row("time", "compute", gpu.breakdown.compute_us)
+    yield time_row("time", "communication", gpu.breakdown.communication_us)
+    yield time_row("time", "copies", gpu.breakdown.copies_us)
+    yield time_row("time", "idle", gpu.breakdown.idle_us)

@@ -1,4 +1,4 @@
-"""What kernels ask of the device, and why two convolutions did or did not overlap."""
+"""The Resources page: how kernels use the device, and why two convolutions did or did not overlap."""
 
 from functools import lru_cache
 
@@ -7,10 +7,10 @@ import streamlit as st
 from lanework.engine.analysis.convolution_pairs import Pair, convolution_pairs
 from lanework.engine.analysis.speedup import challengers
 
-from ..present.charts.resources import room_figure, strain_figure
+from ..present.charts.resources import shared_sm_figure, utilisation_figure
 from ..present.charts.timeline import pair_timeline
 from ..present.render import render
-from ..present.resource_tables import bounds, causes, footprints, longest_kernels
+from ..present.resource_tables import bounds_table, causes_table, footprints_table, longest_kernels
 from ..present.run_view import with_charts
 from ..present.sections import algorithm_sections
 from ..store import Entry
@@ -27,7 +27,13 @@ def show() -> None:
     left, right = st.columns([1, 2])
     with left:
         schedule = display.url_control(
-            st.selectbox, "Schedule", "schedule", names, names[0], resets=("pair",), help="Whose kernels."
+            st.selectbox,
+            "Schedule",
+            "schedule",
+            names,
+            names[0],
+            resets=("pair",),
+            help="The schedule whose kernels are shown.",
         )
     pairs = _pairs(entry, schedule)
     chosen = None
@@ -39,10 +45,14 @@ def show() -> None:
                 "pair",
                 range(len(pairs)),
                 max(range(len(pairs)), key=lambda index: pairs[index].overlap_us),
-                format_func=lambda n: f"{n + 1}. {pairs[n].first.title} and {pairs[n].second.title} · {pairs[n].cause}",
-                help="Each convolution, with the next to start that does not depend on it.",
+                format_func=lambda index: _pair_label(index, pairs[index]),
+                help="Each convolution is paired with the next one to start that does not depend on it.",
             )
-    display.show(_view(entry, schedule, chosen))
+    display.show(_render_body(entry, schedule, chosen))
+
+
+def _pair_label(index: int, pair: Pair) -> str:
+    return f"{index + 1}. {pair.first.title} and {pair.second.title} · {pair.cause}"
 
 
 @lru_cache(maxsize=4)
@@ -52,10 +62,14 @@ def _pairs(entry: Entry, schedule: str) -> list[Pair]:
 
 
 @lru_cache(maxsize=16)
-def _view(entry: Entry, schedule: str, chosen: int | None) -> str:
-    run, pairs = entry.load(), _pairs(entry, schedule)
-    result, pair, key = run.result(schedule), None if chosen is None else pairs[chosen], f"{entry.id}-{schedule}-pair"
+def _render_body(entry: Entry, schedule: str, chosen: int | None) -> str:
+    """Render the page's body, for the pair of convolutions at index `chosen`."""
+    run = entry.load()
+    result = run.result(schedule)
     assert result
+    pairs = _pairs(entry, schedule)
+    pair = None if chosen is None else pairs[chosen]
+    pair_kernels = [(pair.first.title, pair.first.kernel), (pair.second.title, pair.second.kernel)] if pair else []
     return render(
         "resources",
         run=run,
@@ -63,12 +77,12 @@ def _view(entry: Entry, schedule: str, chosen: int | None) -> str:
         result=result,
         pairs=pairs,
         pair=pair,
-        causes=causes(pairs),
-        room_chart=pair and room_figure(pair),
-        pair_footprints=pair and footprints([(one.title, one.kernel) for one in (pair.first, pair.second)], run.device),
-        timeline=pair and pair_timeline(run, result, pair, f"{key}-{chosen}"),
-        strain_chart=run.peaks and strain_figure(result, run.peaks),
-        bounds=bounds(result),
-        longest=footprints(longest_kernels(result), run.device),
+        causes=causes_table(pairs),
+        shared_sm_chart=shared_sm_figure(pair) if pair and pair.share_sms else None,
+        pair_footprints=footprints_table(pair_kernels, run.device, result.partition_sms),
+        timeline=pair_timeline(run, result, pair, f"{entry.id}-{schedule}-pair-{chosen}") if pair else None,
+        utilisation_chart=utilisation_figure(result, run.peaks) if run.peaks else None,
+        bounds=bounds_table(result),
+        longest=footprints_table(longest_kernels(result), run.device, result.partition_sms),
         sections=with_charts(algorithm_sections(run)),
     )

@@ -1,4 +1,4 @@
-"""Any PyTorch profiler trace: where its time went, why, and what to do."""
+"""The Traces page, which explains any PyTorch profiler trace: where its time went, why, and what to do."""
 
 from functools import partial
 from pathlib import Path
@@ -9,13 +9,13 @@ from lanework.engine.analysis.traces.events import Trace
 from lanework.engine.analysis.traces.reader import read_trace
 from lanework.engine.runs import folders
 
-from ..present.trace_view import WHOLE, TraceView
+from ..present.trace_view import TraceView, scope_title
 from ..reports import TRACE_FORMS
 from ..server import hosting
 from . import display
 from .memory import Upload, kept, kept_upload
 
-_HOW = """from torch.profiler import ProfilerActivity, profile, schedule
+_RECORDING_EXAMPLE = """from torch.profiler import ProfilerActivity, profile, schedule
 
 activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA]
 steps = schedule(wait=1, warmup=2, active=3)
@@ -32,30 +32,37 @@ def show() -> None:
         hint = "A .json or .json.gz file, from any version or GPU."
         file = kept_upload("A PyTorch profiler trace", key="trace file", help=hint)
     if file is None:
-        st.caption(
-            "See where the GPU's time goes in your own code, why it stands idle, and what to do. To record a trace:"
-        )
-        st.code(_HOW)
+        st.caption("See where the GPU's time goes in your own code, why it is idle, and what to do. To record a trace:")
+        st.code(_RECORDING_EXAMPLE)
         return
-    trace, step = _read(file.id, file.name, file), None
+    trace = _read(file.id, file.name, file)
+    step = None
     with right, st.container(horizontal=True, vertical_alignment="bottom", horizontal_alignment="right"):
-        if steps := trace.steps:
+        if trace.steps and trace.events:
+            choices = [None, *trace.steps]
             step = kept(
                 st.selectbox,
                 "Step",
-                [None, *steps],
-                index=len(steps) // 2 + 1 if len(steps) > 1 else 0,
-                format_func=lambda step: WHOLE if step is None else f"step {step}",
-                placeholder=WHOLE,
+                choices,
+                index=choices.index(_default_step(trace)),
+                format_func=scope_title,
+                placeholder=scope_title(None),
                 key=f"step of {file.id}",
-                help="The time in which one ProfilerStep's work ran. The first is often a warm-up.",
+                help="One ProfilerStep, including any time that the GPU waited. The first is often a warm-up.",
             )
-        view, html = _explained(file.id, file.name, step, trace)
-        _downloads(view)
+        view, html = _explain(file.id, file.name, step, trace)
+        _download_buttons(view)
     display.show(html)
 
 
-def _downloads(view: TraceView) -> None:
+def _default_step(trace: Trace) -> str | None:
+    """Return the middle one of the steps that launched GPU work, or None (the whole trace) if there is only one."""
+    launching = {event.step for event in trace.events}
+    steps = [step for step in trace.steps if step in launching]
+    return steps[len(steps) // 2] if len(steps) > 1 else None
+
+
+def _download_buttons(view: TraceView) -> None:
     name = folders.slug(f"{Path(view.name.removesuffix('.gz')).stem} {view.scope if view.trace.step else 'report'}")
     with st.popover("Report"):
         for ending, form in TRACE_FORMS.items():
@@ -69,6 +76,6 @@ def _read(file_id: str, name: str, _file: Upload) -> Trace:
 
 
 @st.cache_resource(max_entries=2, show_spinner=False)
-def _explained(file_id: str, name: str, step: str | None, _trace: Trace) -> tuple[TraceView, str]:
+def _explain(file_id: str, name: str, step: str | None, _trace: Trace) -> tuple[TraceView, str]:
     view = TraceView.of(name, _trace, step)
     return view, view.html(f"trace-{file_id[:8]}-{step}")

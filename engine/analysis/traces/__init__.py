@@ -1,1 +1,1 @@
-"""PyTorch profiler traces, Lanework's own and anyone's. No torch."""
+"""Read and explain PyTorch profiler traces, whether Lanework or a user recorded them. Does not import torch."""

@@ -22,7 +22,7 @@ from lanework.workbench.store import recorded_run
         ("triton_poi_Z3", None, "triton_poi_Z3"),
     ],
 )
-def test_a_name_reads_as_cpp_does(name, full, short):
+def test_demangled_and_short_names(name, full, short):
     assert (demangled(name), short_name(name)) == (full or name, short)
 
 
@@ -43,3 +43,49 @@ def test_the_names_that_the_profiler_left_mangled_are_read():
 )
 def test_a_fused_kernel_is_not_taken_for_the_convolution_beside_it(name, kind):
     assert kind_of(name) == kind
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ncclDevKernel_AllReduce_Sum_bf16_RING_LL(ncclDevKernelArgsStorage<4096ul>)",
+        "mscclKernel_Sum_hip_bfloat16_Simple_false",
+        "void mscclpp::allreduce7<half>(half*)",
+        "void deep_ep::internode_ll::combine<false, 7168>(void*)",
+        "_ZN7deep_ep9intranode15notify_dispatchILi8EEEvPKi",
+        "void vllm::cross_device_reduce_1stage<__nv_bfloat16, 8>(vllm::RankData*)",
+        "void quickreduce::allreduce_prototype_twoshot<Q4>(half const*)",
+        "void barrier_on_stream_kernel_threadgroup<(threadgroup_t)1>(int, int)",
+        "nvshmemi_proxy_quiet_entrypoint()",
+        "c10d::symmetric_memory::barrier_kernel(unsigned int**, int)",
+        "void (anonymous namespace)::multimem_all_gather_kernel<16>(char*)",
+        "void tensorrt_llm::kernels::oneShotAllReduceKernel<half, 8>(AllReduceParams)",
+        "void tensorrt_llm::kernels::moeA2ADispatchKernel<BlockPolicy, 8>(int const*)",
+        "void userbuffers_fp16_sum_inplace_gpu_rr_rs<8>(int)",
+        "kuserbuffers_pushsend(int*)",
+        "EpDispatchIntraNodeKernel_bf16",
+    ],
+)
+def test_communication_kernels(name):
+    assert kind_of(name) == "communication"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "triton_poi_fused_all_gather_into_tensor_0",
+        "void flash::softmax_kernel<flash::Allreduce<4>>(Params)",
+        "void cutlass::device_kernel<cutlass::gemm::collective::CollectiveMma<Sm90>>(Params)",
+        "void at::native::_scatter_gather_elementwise_kernel<128, 8, ReduceScatter>(int)",
+        "void block_all_reduce_sum_f32_kernel<256>(float*)",
+        "void deep_gemm::sm90_fp8_gemm_1d2d_impl<7168>(float*)",
+        "void deep_ep::layout::get_dispatch_layout<256, 4, 8>(long const*)",
+        "gemm_reduce_scatter_kernel",
+        "small_gather_kernel",
+        "step_dispatch_kernel",
+        "void cub::DeviceReduceKernel<Policy>(float*)",
+        "Memcpy DtoD (Device -> Device)",
+    ],
+)
+def test_similar_names_that_are_not_communication(name):
+    assert kind_of(name) != "communication"

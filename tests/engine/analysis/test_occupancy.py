@@ -16,7 +16,7 @@ from lanework.engine.runs.run import Device, Kernel
         ("a T4 in an older Run", None, 1024, 16),
     ],
 )
-def test_block_slots_follow_the_card(name, capability, threads, slots):
-    card = Device(type="cuda", name=name, compute_capability=capability, sm_count=40, threads_per_sm=threads)
-    found = footprint(Kernel(name="k", start_us=0, duration_us=1, grid=(640,), block=(32,)), card)
+def test_block_slots_depend_on_the_gpu(name, capability, threads, slots):
+    gpu = Device(type="cuda", name=name, compute_capability=capability, sm_count=40, threads_per_sm=threads)
+    found = footprint(Kernel(name="k", start_us=0, duration_us=1, grid=(640,), block=(32,)), gpu)
     assert (found.limit, found.blocks_per_sm, found.waves) == ("block slots", slots, 16 / slots)

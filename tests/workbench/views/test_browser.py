@@ -421,7 +421,7 @@ def test_a_trace_opens_with_a_step_picker_and_hides_no_kernel(page, url, tmp_pat
     page.locator("input[type=file]").set_input_files(tmp_path / "t.json.gz")
     drawn(page)
     assert page.evaluate(f"new Set({PLOT}.data[0].y).size") == 2
-    expect(page.locator(".lw-totals tbody td")).to_have_text(["0", "2", "1", "15", "15", "2"])
+    expect(page.locator(".lw-totals tbody td")).to_have_text(["0", "2", "1", "99", "15", "2"])
     page.get_by_role("combobox", name="Step").click()
     page.get_by_role("option", name="the whole trace").click()
     expect(page.locator(".lw-totals tbody td").nth(1)).to_have_text("3")

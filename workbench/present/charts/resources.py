@@ -1,4 +1,4 @@
-"""What operations ask of the device: rates against its peaks, and room on one SM."""
+"""The charts of the Resources page: operations against the device's peak rates, and two kernels on one SM."""
 
 import plotly.graph_objects as go
 
@@ -9,21 +9,22 @@ from lanework.engine.runs.run import Peaks, ScheduleResult
 from ..wording import number
 from .style import BLUE, GREY, ORANGE, figure, label
 
-_COLOURS = {"compute": BLUE, "memory": ORANGE, "latency": GREY}
-_MOST_POINTS = 600
+_BOUND_COLOURS = {"compute": BLUE, "memory": ORANGE, "latency": GREY}
+_MAX_POINTS = 600
 
 
-def strain_figure(result: ScheduleResult, peaks: Peaks) -> go.Figure:
-    costliest = sorted(result.operations, key=lambda node: -node.cost_us)[:_MOST_POINTS]
+def utilisation_figure(result: ScheduleResult, peaks: Peaks) -> go.Figure:
+    """Plot each operation's arithmetic rate against its memory rate, both as shares of the device's peak."""
+    costliest = sorted(result.operations, key=lambda node: -node.cost_us)[:_MAX_POINTS]
     traces = []
-    for bound, colour in _COLOURS.items():
+    for bound, colour in _BOUND_COLOURS.items():
         nodes = [node for node in costliest if node.bound == bound]
-        strains = [strain_of(n.name, n.flops or 0, n.bytes_moved or 0, n.cost_us, peaks) for n in nodes]
+        shares = [strain_of(node.name, node.flops or 0, node.bytes_moved or 0, node.cost_us, peaks) for node in nodes]
         sizes = [4 + 18 * (node.cost_us / (costliest[0].cost_us or 1)) ** 0.5 for node in nodes]
         traces.append(
             go.Scatter(
-                x=[round(100 * strain.memory, 1) for strain in strains],
-                y=[round(100 * strain.compute, 1) for strain in strains],
+                x=[round(100 * share.memory, 1) for share in shares],
+                y=[round(100 * share.compute, 1) for share in shares],
                 text=[label(f"{node.name} in {node.layer}: {number(node.cost_us, 'µs')}") for node in nodes],
                 name=f"{bound}-bound",
                 mode="markers",
@@ -32,27 +33,27 @@ def strain_figure(result: ScheduleResult, peaks: Peaks) -> go.Figure:
                 cliponaxis=False,
             )
         )
-    to_the_peak = {"autorangeoptions": {"include": 100}}
-    titles = "bytes moved (% of the peak rate)", "arithmetic (% of the peak rate)"
-    return figure(traces, *titles, 320, showlegend=True, xaxis=to_the_peak, yaxis=to_the_peak)
+    axis_to_peak = {"autorangeoptions": {"include": 100}}
+    x_title, y_title = "bytes moved (% of the peak rate)", "arithmetic (% of the peak rate)"
+    return figure(traces, x_title, y_title, 320, showlegend=True, xaxis=axis_to_peak, yaxis=axis_to_peak)
 
 
-def room_figure(pair: Pair) -> go.Figure:
-    held = pair.first.footprint.held()
-    stacked = {"the first's blocks": (held, BLUE), "one block of the second": (pair.second.footprint.shares, ORANGE)}
-    bars = [
-        go.Bar(
-            x=list(held),
-            y=[100 * shares.get(resource, 0) for resource in held],
-            name=name,
-            marker_color=colour,
-            width=0.55,
-            hovertemplate="%{y:.0f}%",
-        )
-        for name, (shares, colour) in stacked.items()
-    ]
-    full = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": 100, "y1": 100}
-    line = {"line": {"color": GREY, "dash": "dot"}}
-    top = {"range": [0, 1.1 * max(100, *map(sum, zip(*(bar.y for bar in bars), strict=True)))]}
-    layout = {"barmode": "stack", "shapes": [full | line], "yaxis": top, "legend_traceorder": "normal"}
+def shared_sm_figure(pair: Pair) -> go.Figure:
+    """Stack one block of the second kernel on top of what the first holds of each resource of one SM."""
+    first_shares, second_shares = pair.first.footprint.resident_shares(), pair.second.footprint.shares
+    resources = list(first_shares)
+
+    def bar(name: str, shares: dict[str, float], colour: str) -> go.Bar:
+        heights = [100 * shares.get(resource, 0) for resource in resources]
+        return go.Bar(x=resources, y=heights, name=name, marker_color=colour, width=0.55, hovertemplate="%{y:.0f}%")
+
+    bars = [bar("the first's blocks", first_shares, BLUE), bar("one block of the second", second_shares, ORANGE)]
+    tallest = max(first_shares[resource] + second_shares.get(resource, 0) for resource in resources)
+    full_line = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": 100, "y1": 100}
+    layout = {
+        "barmode": "stack",
+        "shapes": [full_line | {"line": {"color": GREY, "dash": "dot"}}],
+        "yaxis": {"range": [0, 110 * max(1, tallest)]},
+        "legend_traceorder": "normal",
+    }
     return figure(bars, "resource", "share of one SM (%)", 240, **layout)

@@ -1,82 +1,94 @@
-"""Anyone's profiler trace as charts: timelines, with a panel a GPU and a row a stream, and each GPU's time."""
+"""The charts of a profiler trace: a timeline with a panel per GPU and a row per stream, and each GPU's breakdown."""
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import plotly.graph_objects as go
 
 from lanework.engine.analysis.traces.events import DeviceEvent, Trace
-from lanework.engine.analysis.traces.summary import TraceSummary, by_gpu
+from lanework.engine.analysis.traces.summary import TraceSummary
 
 from .style import BLUE, GREY, figure, label
 from .timeline import Panel
 
-MOST_EVENTS = 60_000
-# The second and third are the timeline's colours for those kinds of kernel.
+MAX_EVENTS_DRAWN = 60_000
+# Communication and copies have the colours that the timeline gives to those kinds of kernel.
 PART_COLOURS = {"Compute": BLUE, "Communication": "#44AA99", "Copies": "#C9BC2B", "Idle": GREY}
-_MOST_STREAMS = 24
-_MOST_ROWS_A_STREAM = 16
+_MAX_STREAMS = 24  # A CUDA graph may use hundreds.
+_MAX_ROWS_PER_STREAM = 16
+_OTHER_STREAMS = "other streams"
 
 
 def trace_panels(trace: Trace) -> list[Panel]:
-    shown = trace.events[:MOST_EVENTS]
+    """Return a timeline panel for each GPU that ran anything, timed from the start of the trace's window."""
+    drawn = replace(trace, events=trace.events[:MAX_EVENTS_DRAWN])
     panels = []
-    for gpu, events in by_gpu(shown).items():
-        rows, card = _rows(events), trace.cards.get(gpu)
-        panels.append(
-            Panel(
-                title=f"GPU {gpu}",
-                detail=" · ".join(
-                    filter(None, [card.name if card else None, f"{len(events):,} kernels, copies and fills"])
-                ),
-                kernels=[
-                    event.as_kernel(shown[0].start_us, lane=at, layer=_origin(trace, event))
-                    for at, (_, row) in enumerate(rows)
-                    for event in row
-                ],
-                lanes=[name for name, _ in rows],
-            )
-        )
+    for gpu, events in drawn.events_by_gpu().items():
+        if not events:
+            continue
+        rows = _rows(events)
+        detail = f"{len(events):,} kernels, copies and memsets"
+        if gpu_name := trace.gpus[gpu].name:
+            detail = f"{gpu_name} · {detail}"
+        kernels = [
+            event.as_kernel(trace.window.start_us, lane=index, layer=_launched_by(trace, event))
+            for index, (_, row) in enumerate(rows)
+            for event in row
+        ]
+        panels.append(Panel(title=f"GPU {gpu}", detail=detail, kernels=kernels, lanes=[name for name, _ in rows]))
     return panels
 
 
 def breakdown_figure(summary: TraceSummary) -> go.Figure:
+    """Plot a stacked bar of compute, communication, copies and idle time for each GPU."""
     names = [label(f"GPU {gpu.gpu} ") for gpu in summary.gpus]
-    times = [gpu.breakdown for gpu in summary.gpus]
-    columns = zip(*((t.compute_us, t.communication_us, t.copies_us, t.idle_us) for t in times), strict=True)
+    breakdowns = [gpu.breakdown for gpu in summary.gpus]
+    times_us = {
+        "Compute": [breakdown.compute_us for breakdown in breakdowns],
+        "Communication": [breakdown.communication_us for breakdown in breakdowns],
+        "Copies": [breakdown.copies_us for breakdown in breakdowns],
+        "Idle": [breakdown.idle_us for breakdown in breakdowns],
+    }
     bars = [
         go.Bar(
             name=title,
             y=names,
-            x=[time_us / 1e3 for time_us in column],
+            x=[time_us / 1e3 for time_us in times_us[title]],
             orientation="h",
             marker_color=colour,
             hovertemplate=f"%{{y}}: {title.lower()} %{{x:.3~f}} ms<extra></extra>",
         )
-        for (title, colour), column in zip(PART_COLOURS.items(), columns, strict=True)
+        for title, colour in PART_COLOURS.items()
     ]
     layout = {"barmode": "stack", "showlegend": False, "yaxis": {"autorange": "reversed"}}
     return figure(bars, "time (ms)", "", 85 + 24 * len(names), **layout)
 
 
-def _origin(trace: Trace, event: DeviceEvent) -> str | None:
-    if trace.is_own(event):
+def _launched_by(trace: Trace, event: DeviceEvent) -> str | None:
+    """Return the event's operator, followed by its step if that is not the step being shown."""
+    if not trace.launched_by_other_step(event):
         return event.operator
-    return " · ".join(filter(None, [event.operator, f"from step {event.step}" if event.step else "from no step"]))
+    step = f"from step {event.step}" if event.step else "from no step"
+    return f"{event.operator} · {step}" if event.operator else step
 
 
 def _rows(events: Sequence[DeviceEvent]) -> list[tuple[str, list[DeviceEvent]]]:
-    """Events that overlap on one stream go on further rows, so that none hides another."""
+    """Return one GPU's labelled rows. Events that overlap on one stream go on extra rows, so that none is hidden."""
     busy_us: dict[str, float] = defaultdict(float)
     for event in events:
         busy_us[event.stream] += event.duration_us
-    named = set(sorted(busy_us, key=lambda stream: -busy_us[stream])[:_MOST_STREAMS])  # A CUDA graph may use hundreds.
-    groups: dict[str, list[list[DeviceEvent]]] = defaultdict(list)
+    busiest = set(sorted(busy_us, key=lambda stream: -busy_us[stream])[:_MAX_STREAMS])
+
+    rows_by_stream: dict[str, list[list[DeviceEvent]]] = defaultdict(list)
     for event in events:
-        rows = groups[f"stream {event.stream}" if event.stream in named else "other streams"]
-        row = next((row for row in rows if row[-1].end_us <= event.start_us + 1e-3), None)
-        if row is None and len(rows) < _MOST_ROWS_A_STREAM:
-            rows.append(row := [])
-        (rows[-1] if row is None else row).append(event)
-    order = sorted(groups, key=lambda name: (name == "other streams", len(name), name))
-    return [(name if at == 0 else "↳", row) for name in order for at, row in enumerate(groups[name])]
+        rows = rows_by_stream[f"stream {event.stream}" if event.stream in busiest else _OTHER_STREAMS]
+        free_row = next((row for row in rows if row[-1].end_us <= event.start_us + 1e-3), None)
+        if free_row is not None:
+            free_row.append(event)
+        elif len(rows) < _MAX_ROWS_PER_STREAM:
+            rows.append([event])
+        else:
+            rows[-1].append(event)
+    names = sorted(rows_by_stream, key=lambda name: (name == _OTHER_STREAMS, len(name), name))
+    return [(name if index == 0 else "↳", row) for name in names for index, row in enumerate(rows_by_stream[name])]

@@ -3,9 +3,11 @@ from dataclasses import astuple, replace
 
 import pytest
 
+from lanework.engine.analysis.traces.events import TimeWindow
 from lanework.engine.analysis.traces.explanation import explain
 from lanework.engine.analysis.traces.reader import read_trace
 from lanework.engine.analysis.traces.summary import summarise
+from lanework.workbench.present.trace_view import TraceView
 from tests.shared import DATA, needs_shared
 from tests.traces import MIXED, content_of, host, launched, trace_of
 
@@ -45,7 +47,7 @@ def test_a_launch_bound_step_on_one_stream():
         ([], 20, "queued"),
     ],
 )
-def test_a_gaps_cause(between, launch_at, cause):
+def test_the_cause_of_a_gap(between, launch_at, cause):
     item = host("aten::item", 15, 1015)
     found = explain(trace_of(launched(0, 10, 1010), item, *between, launched(launch_at, 1200, 1300)))
     assert found.idle_us_by_cause == {cause: 190}
@@ -59,11 +61,26 @@ def test_the_operator_is_the_innermost_that_holds_the_launch():
     assert trace.events[0].operator == "aten::_foreach_add_"
 
 
-def test_a_steps_window_counts_its_neighbours_work_as_busy():
-    steps = [host(f"ProfilerStep#{n}", 100 * n, 100 * n + 99, "user_annotation") for n in (0, 1)]
-    trace = trace_of(*steps, launched(0, 50, 300), launched(100, 110, 120, stream=8), launched(110, 400, 410))
-    step = summarise(trace.only_step("1"))
-    assert (step.kernels, step.span_us, step.busy_us, step.other_steps_events) == (2, 300, 200, 1)
+@pytest.mark.parametrize(
+    ("name", "category"),
+    [
+        ("void deep_ep::internode::dispatch<false, 8>(int4*)", "kernel"),
+        ("Memcpy PtoP (Device -> Device)", "gpu_memcpy"),
+    ],
+)
+def test_communication_is_not_only_nccl(name, category):
+    trace = trace_of(launched(1, 10, 410, "gemm"), launched(2, 210, 910, name, stream=20, category=category))
+    assert astuple(summarise(trace).breakdown) == (400, 500, 0, 0, 200)
+
+
+@pytest.mark.parametrize(
+    ("extra_events", "cause"),
+    [([host("gemm", 20, 50, "cuda_profiler_range")], "1 CUPTI counter range"), ([], "Look for a CUPTI error")],
+)
+def test_a_trace_that_profiled_cuda_but_has_no_kernels_says_why(extra_events, cause):
+    trace = trace_of(host("cudaLaunchKernel", 10, 15, "cuda_runtime", correlation=1), *extra_events)
+    page = TraceView.of("t.json", trace, None).html("key")
+    assert cause in page and "ProfilerActivity.CUDA" not in page
 
 
 @needs_shared
@@ -71,16 +88,18 @@ def test_it_agrees_with_holistic_trace_analysis():
     path = DATA / "traces" / "a100_2023_cudagraph_6streams.json.gz"
     trace = read_trace(path.read_bytes(), path.name)
     # HTA 0.5.0 leaves out the last step and events with no launch record. These are its figures for the rest.
-    time = summarise(replace(trace, events=[e for e in trace.events if e.launch and e.step != "554"])).breakdown
+    kept = [event for event in trace.events if event.launch and event.step != "554"]
+    window = TimeWindow(kept[0].start_us, max(event.end_us for event in kept))
+    time = summarise(replace(trace, events=kept, window=window)).breakdown
     assert (time.compute_us, time.idle_us, time.hidden_communication_us) == (143_836, 705_853, 1_871)
     assert round(100 * time.hidden_communication_us / time.all_communication_us, 2) == 1.37
     whole, step = summarise(trace), summarise(trace.only_step("552"))
     assert round(whole.breakdown.all_communication_us / whole.busy_us, 2) == 0.43
-    assert round(step.busy_us / step.span_us, 2) == 0.37
-    assert {summarise(trace.only_step(step)).kernels for step in trace.steps} == {1075}
+    assert round(step.busy_us / step.span_us, 2) == 0.34
+    assert {summarise(trace.only_step(step)).kernels for step in ("550", "551", "552", "553")} == {1075}
 
 
 @pytest.mark.parametrize("number", [float, str])
-def test_a_tool_may_have_rewritten_its_whole_numbers(number):
+def test_integers_may_be_written_as_floats_or_strings(number):
     rewritten = json.dumps(json.loads(content_of(*MIXED), parse_int=number)).encode()
     assert explain(read_trace(rewritten, "t.json")) == explain(trace_of(*MIXED))

@@ -128,7 +128,7 @@ def test_a_byte_that_is_not_unicode_spoils_only_its_own_character():
     ],
     ids=range(15),
 )
-def test_bad_files_are_named(content, message):
+def test_a_bad_file_gets_an_error_that_names_the_cause(content, message):
     with pytest.raises(InputError, match=message):
         read_trace(content, "t.json")
 
@@ -149,20 +149,21 @@ def test_unpacking_stops_at_the_limit():
     ],
     ids=range(5),
 )
-def test_what_the_profiler_writes_that_is_not_json(broken):
+def test_the_profilers_invalid_json_is_repaired(broken):
     frame = f'{{"ph": "X", "cat": "python_function", {broken}, "ts": 0, "dur": 1}}'
     text = json.dumps([kernel(0, 10, name='a "b"'), "FRAME", kernel(5, 10, 8)]).replace('"FRAME"', frame)
     trace = read_trace(text.encode(), "t.json")
     assert totals(trace) == (2, 2, 15, 15, 5) and trace.events[0].name == 'a "b"'
 
 
-def test_the_installed_profilers_own_trace_of_awkward_code(tmp_path):
+def test_a_live_trace_of_code_with_quotes_in_its_file_name(tmp_path):
     from torch.profiler import ProfilerActivity, profile, record_function
 
     with profile(activities=[ProfilerActivity.CPU], with_stack=True) as profiler, record_function("mine"):
         exec(compile("def f(): return len([])\nf()", 'pick({"fast": "x", "y": 2})', "exec"))
     profiler.export_chrome_trace(str(tmp_path / "t.json"))
-    assert [one.name for one in read_trace((tmp_path / "t.json").read_bytes(), "t.json").activities] == ["mine"]
+    trace = read_trace((tmp_path / "t.json").read_bytes(), "t.json")
+    assert [activity.name for activity in trace.activities] == ["mine"]
 
 
 def test_events_with_no_time_are_left_out_with_a_note():
@@ -195,7 +196,7 @@ def test_a_duration_that_outlasts_its_stream_is_counted_but_warned_of():
     assert not read(kernel(0, 10), kernel(8, 10), kernel(16, 10)).notes
 
 
-def test_a_kernel_with_no_launch_record_is_placed_by_its_number():
+def test_a_kernel_with_no_launch_record_is_placed_by_its_correlation_id():
     steps = [kernel(100 * n, 99, cat="user_annotation", name=f"ProfilerStep#{n}") for n in (0, 1)]
     launches = [kernel(ts, 1, cat="cuda_runtime", args={"correlation": n}) for n, ts in {10: 5, 12: 50}.items()]
     trace = read(
