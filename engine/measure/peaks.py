@@ -1,4 +1,4 @@
-"""The best rates that the device reaches, measured on one large convolution, matrix product and copy."""
+"""The device's peak rates, measured on one large convolution, one matrix product and one copy."""
 
 import time
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from torch.nn import functional
 
 from ..device.hardware import using_cores
+from ..device.tf32 import convolution_uses_tf32, matmul_uses_tf32
 from ..errors import LaneworkError
 from ..runs.folders import home, slug
 from ..runs.run import Peaks
@@ -21,21 +22,29 @@ from ..spec.settings import DTYPE_NAMES, Precision
 from .timing import time_block_ms
 
 _REPEATS = 3
-_KEPT_S = 24 * 3600
-_WORTH_S, _WORTH_ROUNDS = 0.05, 9
-_STACK = 8  # So many products in a call leave the interpreter lock free nearly all the time.
+_CACHE_LIFETIME_S = 24 * 3600
+_SCALING_ROUND_S = 0.05
+_SCALING_ROUNDS = 9
+_PRODUCTS_PER_CALL = 8  # Enough work in one call that the GIL is free nearly all the time.
+
+
+def measure_peaks(device: torch.device, precision: Precision) -> Peaks:
+    """Return the device's peak rates under the current TF32 settings.
+
+    A GPU's are cached on disk, but only for a day, so that one reading on a busy card does not stay. A CPU's vary too
+    much to keep beyond this process.
+    """
+    return _cached_peaks(device, precision, f"{matmul_uses_tf32():d}{convolution_uses_tf32():d}")
 
 
 @cache
-def measure_peaks(device: torch.device, precision: Precision) -> Peaks:
-    """A GPU's are kept for a day, so that one reading on a busy card does not last. A CPU's vary too much to keep."""
+def _cached_peaks(device: torch.device, precision: Precision, tf32_key: str) -> Peaks:
     if device.type != "cuda":
         return _measure_peaks(device, precision)
-    tf32 = f"{torch.backends.cuda.matmul.allow_tf32:d}{torch.backends.cudnn.allow_tf32:d}"
-    card = torch.cuda.get_device_properties(device).uuid
-    path = home() / "cache" / f"peaks-{card}-{precision}-{tf32}-{slug(torch.__version__)}.json"
+    uuid = torch.cuda.get_device_properties(device).uuid
+    path = home() / "cache" / f"peaks-{uuid}-{precision}-{tf32_key}-{slug(torch.__version__)}.json"
     with suppress(OSError, ValidationError):
-        if time.time() - path.stat().st_mtime < _KEPT_S:
+        if time.time() - path.stat().st_mtime < _CACHE_LIFETIME_S:
             return Peaks.model_validate_json(path.read_bytes())
     peaks = _measure_peaks(device, precision)
     with suppress(LaneworkError):  # A cache that cannot be written only costs time.
@@ -44,44 +53,51 @@ def measure_peaks(device: torch.device, precision: Precision) -> Peaks:
 
 
 def _measure_peaks(device: torch.device, precision: Precision) -> Peaks:
-    side, channels, copied = (4096, 512, 2**28) if device.type == "cuda" else (512, 64, 2**25)
+    on_gpu = device.type == "cuda"
+    matrix_size = 4096 if on_gpu else 512
+    channels = 512 if on_gpu else 64
+    copied_bytes = 2**28 if on_gpu else 2**25
+    dtype = getattr(torch, DTYPE_NAMES[precision])
     generator = torch.Generator(device).manual_seed(0)
 
     def random(*shape: int) -> torch.Tensor:
-        dtype = getattr(torch, DTYPE_NAMES[precision])
         return torch.randn(shape, dtype=dtype, device=device, generator=generator)
 
-    def per_us(amount: int, work: Callable[[], object]) -> float:
-        return amount / 1e3 / min(time_block_ms(work, 2, device) for _ in range(_REPEATS))
+    def rate_per_us(amount: int, work: Callable[[], object]) -> float:
+        best_ms = min(time_block_ms(work, 2, device) for _ in range(_REPEATS))
+        return amount / 1e3 / best_ms
 
-    matrix, source = random(side, side), torch.zeros(2, copied, dtype=torch.uint8, device=device)
-    images, weight = (
-        random(*shape).contiguous(memory_format=torch.channels_last)
-        for shape in ((side // 64, channels, 28, 28), (channels, channels, 3, 3))
-    )
+    matrix = random(matrix_size, matrix_size)
+    memory = torch.zeros(2, copied_bytes, dtype=torch.uint8, device=device)
+    images = random(matrix_size // 64, channels, 28, 28).contiguous(memory_format=torch.channels_last)
+    weight = random(channels, channels, 3, 3).contiguous(memory_format=torch.channels_last)
+    convolution_flops = 2 * 3 * 3 * images.numel() * channels
     return Peaks(
-        convolution_flops_per_us=per_us(
-            18 * images.numel() * channels, lambda: functional.conv2d(images, weight, padding=1)
-        ),
-        product_flops_per_us=per_us(2 * side**3, lambda: matrix @ matrix),
-        bytes_per_us=per_us(2 * copied, lambda: source[0].copy_(source[1])),
+        convolution_flops_per_us=rate_per_us(convolution_flops, lambda: functional.conv2d(images, weight, padding=1)),
+        product_flops_per_us=rate_per_us(2 * matrix_size**3, lambda: matrix @ matrix),
+        bytes_per_us=rate_per_us(2 * copied_bytes, lambda: memory[0].copy_(memory[1])),
     )
 
 
 def measure_cores_worth(cores: int) -> float:
-    """How many times one core's arithmetic so many get done at once. Hyperthreads count for about half."""
+    """Return the throughput of `cores` threads as a multiple of one thread's. Hyperthreads count for about half."""
     matrix = torch.ones(192, 192)  # Small enough for each core's own cache.
 
-    def rate(start: Barrier) -> float:
-        torch.get_num_threads()  # A thread settles its core count when it first asks for it.
-        result, products = matrix @ matrix, 0
+    def calls_per_s(start: Barrier) -> float:
+        torch.get_num_threads()  # A thread fixes its core count when it first asks for it.
+        product = matrix @ matrix
+        calls = 0
         start.wait()
         started = time.perf_counter()
-        while (elapsed_s := time.perf_counter() - started) < _WORTH_S:
-            torch.bmm(matrix.expand(_STACK, -1, -1), result.expand(_STACK, -1, -1))
-            products += 1
-        return products / elapsed_s
+        while (elapsed_s := time.perf_counter() - started) < _SCALING_ROUND_S:
+            torch.bmm(matrix.expand(_PRODUCTS_PER_CALL, -1, -1), product.expand(_PRODUCTS_PER_CALL, -1, -1))
+            calls += 1
+        return calls / elapsed_s
 
+    ratios = []
     with using_cores(1), ThreadPoolExecutor(cores) as threads:
-        rounds = [[sum(threads.map(rate, [Barrier(n)] * n)) for n in (1, cores)] for _ in range(_WORTH_ROUNDS)]
-    return median(together / alone for alone, together in rounds)
+        for _ in range(_SCALING_ROUNDS):
+            alone = sum(threads.map(calls_per_s, [Barrier(1)]))
+            together = sum(threads.map(calls_per_s, [Barrier(cores)] * cores))
+            ratios.append(together / alone)
+    return median(ratios)
