@@ -3,8 +3,9 @@
     draw A   draw B   ·····   draw A again   ·····   end
     ▲ save           ▲ save   ▲ rewind               ▲ rewind
 
-Activation checkpointing does this to get dropout's mask again. The dispatcher sees none of it, but the draw then starts
-from a state that the generator has been in before. A state that it has never been in means that the step seeded it.
+Activation checkpointing rewinds like this to get dropout's mask again. The dispatcher does not see `set_rng_state`, but
+the next draw then starts from a state that the generator has been in before. A state that it has never been in means
+that the step seeded it, which is a graph break.
 """
 
 from collections import defaultdict
@@ -18,97 +19,130 @@ from ..device.torch_private import generator_identity
 from ..errors import GraphBreak
 from ..tape.tape import ExternKernel, Operation
 
-_SEEDS = "it seeds a random generator, and a replay would not. Seed it outside the step"
+_SEEDING_MESSAGE = "it seeds a random generator, and a replay would not. Seed it outside the step"
 
 
 def default_generators(device: torch.device) -> list[torch.Generator]:
-    """The device's own comes last."""
-    return [torch.default_generator, *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else [])]
+    """Return the default generators that a step on `device` may draw from. The device's own comes last."""
+    if device.type == "cuda":
+        return [torch.default_generator, torch.cuda.default_generators[device.index]]
+    return [torch.default_generator]
 
 
 @dataclass(frozen=True)
-class _Bookmark:
-    """Saves a generator's state, or goes back to it. Both work inside a CUDA graph's capture too."""
+class _StateTransfer:
+    """Saves a generator's state into `state`, or rewinds it to that. Both also work during a CUDA graph's capture."""
 
     generator: torch.Generator
-    number: int
+    number: int  # A save and its rewind share this.
     rewinds: bool
     state: torch.Tensor = field(compare=False, repr=False)
 
     def __call__(self) -> None:
-        self.generator.set_state(self.state) if self.rewinds else self.state.copy_(self.generator.get_state())
+        if self.rewinds:
+            self.generator.set_state(self.state)
+        else:
+            self.state.copy_(self.generator.get_state())
+
+
+@dataclass(frozen=True)
+class _Rewind:
+    """Before the operation at `position`, the generator went back to its state before the one at `saved_position`."""
+
+    generator: torch.Generator
+    position: int
+    saved_position: int
 
 
 @dataclass
-class _Followed:
+class _GeneratorHistory:
     generator: torch.Generator
-    now: bytes = b""
-    reached: dict[bytes, int] = field(default_factory=dict)  # Each state so far, and the tape's length at the time.
+    last_state: bytes = b""
+    positions: dict[bytes, int] = field(default_factory=dict)  # For each state, the tape's length when first seen.
 
-    def read(self) -> bytes:
+    def read_state(self) -> bytes:
         return self.generator.get_state().numpy().tobytes()
 
 
 class RandomDraws:
-    def __init__(self, device: torch.device, known: Iterable[torch.Generator], operations: list[Operation]) -> None:
-        """`operations` is the tape as it grows."""
-        self._defaults, self._operations = default_generators(device), operations
-        self._followed: dict[int, _Followed] = {}
-        self._rewinds: list[tuple[torch.Generator, int, int]] = []  # At which position, and back to which.
-        self.graph_breaks: list[GraphBreak] = []
-        self.private: dict[torch.Generator, torch.Tensor] = {}  # With the state that each was first seen in.
-        for generator in (*self._defaults, *known):
-            self._follow(generator)
+    """Finds where a step that is being recorded rewinds or seeds a generator."""
 
-    def known_as(self, generator: torch.Generator) -> torch.Generator:
-        return self._follow(generator).generator
+    def __init__(self, device: torch.device, known: Iterable[torch.Generator], operations: list[Operation]) -> None:
+        """`known` are generators to follow from the start. `operations` is the recorder's list, which keeps growing."""
+        self.graph_breaks: list[GraphBreak] = []
+        self.first_states: dict[torch.Generator, torch.Tensor] = {}  # Of the generators besides the default ones.
+        self._defaults = default_generators(device)
+        self._operations = operations
+        self._histories: dict[int, _GeneratorHistory] = {}
+        self._rewinds: list[_Rewind] = []
+        for generator in (*self._defaults, *known):
+            self._history_of(generator)
+
+    def canonical(self, generator: torch.Generator) -> torch.Generator:
+        """Return the Python object first seen for this generator. The dispatcher makes a new one for each call."""
+        return self._history_of(generator).generator
 
     @contextmanager
     def drawing(self, operation: Operation) -> Iterator[None]:
-        """The block runs the operation, and adds it to the tape."""
-        followed = self._follow(operation.argument("generator") or self._defaults[-1])
-        self._catch_up(followed, GraphBreak(_SEEDS, str(operation.origin), operation.lines))
+        """Wrap the code that runs a random operation and adds it to the tape."""
+        history = self._history_of(operation.argument("generator") or self._defaults[-1])
+        self._check_for_jump(history, GraphBreak(_SEEDING_MESSAGE, str(operation.origin), operation.lines))
         yield
-        self._note(followed)
+        self._note_state(history)
 
     def end_segment(self) -> None:
-        for followed in self._followed.values():
-            self._catch_up(followed, GraphBreak(_SEEDS))
+        """Look for a rewind or a seeding since the last draw."""
+        for history in self._histories.values():
+            self._check_for_jump(history, GraphBreak(_SEEDING_MESSAGE))
 
     def begin_segment(self) -> None:
-        """A host call may have drawn too. It runs in every replay, so the tape goes on from there."""
-        for followed in self._followed.values():
-            followed.reached.clear()
-            self._note(followed)
+        """Start afresh from the current states. A host call may have drawn, and it will in every replay too."""
+        for history in self._histories.values():
+            history.positions.clear()
+            self._note_state(history)
 
     def with_rewinds(self) -> list[Operation]:
-        added: dict[int, list[Operation]] = defaultdict(list)
-        for number, (generator, position, back_to) in enumerate(self._rewinds):
-            state = generator.get_state().share_memory_()  # CPU lanes may be processes.
-            for at, rewinds in ((back_to, False), (position, True)):
-                name = "rewind random state" if rewinds else "save random state"
-                routine = ExternKernel(name, _Bookmark(generator, number, rewinds, state), (), draws_random=True)
-                origin = self._operations[min(at, len(self._operations) - 1)].origin
-                added[at].insert(len(added[at]) * rewinds, Operation(routine, (), {}, (), (), origin))
-        every = [one for at, operation in enumerate(self._operations) for one in (*added[at], operation)]
-        return every + added[len(self._operations)]
+        """Return the tape's operations, with one that saves the state and one that restores it for each rewind."""
+        inserted: dict[int, list[Operation]] = defaultdict(list)  # By the position that they go before.
+        for number, rewind in enumerate(self._rewinds):
+            state = rewind.generator.get_state().share_memory_()  # CPU lanes may be processes.
+            save = _StateTransfer(rewind.generator, number, rewinds=False, state=state)
+            restore = _StateTransfer(rewind.generator, number, rewinds=True, state=state)
+            # At any one position, the saves come before the rewinds.
+            inserted[rewind.saved_position].insert(0, self._as_operation(save, rewind.saved_position))
+            inserted[rewind.position].append(self._as_operation(restore, rewind.position))
+        operations = []
+        for position, operation in enumerate(self._operations):
+            operations += [*inserted[position], operation]
+        return operations + inserted[len(self._operations)]
 
-    def _follow(self, generator: torch.Generator) -> _Followed:
-        if (key := generator_identity(generator)) not in self._followed:
-            self._followed[key] = _Followed(generator)
+    def _as_operation(self, transfer: _StateTransfer, position: int) -> Operation:
+        name = "rewind random state" if transfer.rewinds else "save random state"
+        kernel = ExternKernel(name, transfer, parameters=(), draws_random=True)
+        neighbour = self._operations[min(position, len(self._operations) - 1)]
+        return Operation(kernel, args=(), kwargs={}, results=(), allocates=(), origin=neighbour.origin)
+
+    def _history_of(self, generator: torch.Generator) -> _GeneratorHistory:
+        key = generator_identity(generator)
+        if key not in self._histories:
+            self._histories[key] = _GeneratorHistory(generator)
             if generator not in self._defaults:
-                self.private[generator] = generator.get_state()
-            self._note(self._followed[key])
-        return self._followed[key]
+                self.first_states[generator] = generator.get_state()
+            self._note_state(self._histories[key])
+        return self._histories[key]
 
-    def _note(self, followed: _Followed) -> None:
-        followed.now = followed.read()
-        followed.reached.setdefault(followed.now, len(self._operations))
+    def _note_state(self, history: _GeneratorHistory) -> None:
+        history.last_state = history.read_state()
+        history.positions.setdefault(history.last_state, len(self._operations))
 
-    def _catch_up(self, followed: _Followed, if_seeded: GraphBreak) -> None:
-        if (state := followed.read()) != followed.now:
-            if state in followed.reached:
-                self._rewinds.append((followed.generator, len(self._operations), followed.reached[state]))
-            else:
-                self.graph_breaks.append(if_seeded)
-            self._note(followed)
+    def _check_for_jump(self, history: _GeneratorHistory, if_seeded: GraphBreak) -> None:
+        """If the state has changed without a draw, note a rewind or, for a new state, the graph break `if_seeded`."""
+        state = history.read_state()
+        if state == history.last_state:
+            return
+        if state in history.positions:
+            saved_position = history.positions[state]
+            self._rewinds.append(_Rewind(history.generator, len(self._operations), saved_position))
+        else:
+            self.graph_breaks.append(if_seeded)
+        self._note_state(history)

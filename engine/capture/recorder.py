@@ -1,15 +1,32 @@
-"""Records the operators that a real step dispatches. Nothing is traced: the step simply runs."""
+"""Records the operators that a real step dispatches into a Tape. The step runs normally, on its real tensors.
+
+The recorder is a TorchDispatchMode. That sits below autograd and autocast, so it sees the ATen operators of the forward
+pass, the backward pass and the optimizer alike. For each one it:
+
+1. Describes every tensor argument as a View of a numbered buffer. A buffer is one storage. One that no recorded
+   operator allocated must have existed before the step, as weights and the batch do, and is called persistent.
+2. Runs the operator.
+3. Notes a data-dependent read if Python can see values through the result, as with `.item()`.
+4. Appends an Operation if the operator allocated or wrote memory. View operators do neither and are left out, since
+   the Views of later arguments already hold their effect.
+
+Some things bypass the dispatcher, and are caught elsewhere: `.tolist()` by `_FunctionWatcher`, Triton launches by
+`intercepting_triton`, and changes to a generator's state by `RandomDraws`. What cannot be recorded raises no error. The
+step runs to its end, and the Recording lists the graph breaks.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..device.patches import SharedContext
 from ..device.torch_private import (
     Operator,
     StorageWeakRef,
@@ -31,19 +48,23 @@ from .random_draws import RandomDraws
 from .source_lines import call_step, current_source_lines
 from .watchers import Watcher
 
-_TRANSFERS = {"_to_copy", "copy_"}
-_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+_COPY_OPERATORS = {"_to_copy", "copy_"}
+_INDEXING_OPERATORS = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _READS_OUTSIDE_DISPATCH = {"tolist", "numpy", "__array__", "__dlpack__"}
-_recording: ContextVar["_Recorder | None"] = ContextVar("recording", default=None)
+
+_active_recorder: ContextVar["_Recorder | None"] = ContextVar("active_recorder", default=None)
+_force_eager = SharedContext(lambda: torch.compiler.set_stance("force_eager"))  # The stance is process-wide.
 
 
 @dataclass(frozen=True)
 class Recording:
+    """One recorded run of a step."""
+
     tape: Tape
     reads: tuple[DataDependentRead, ...]
-    input_buffers: frozenset[int]
-    graph_breaks: tuple[GraphBreak, ...]  # Those that showed while it ran. `replayable.py` finds the rest.
-    first_states: dict[torch.Generator, Tensor]  # Each private generator's, before its first draw.
+    input_buffers: frozenset[int]  # The buffers that hold the batch.
+    graph_breaks: tuple[GraphBreak, ...]  # Those that showed while the step ran. `replayable.py` finds the rest.
+    first_states: dict[torch.Generator, Tensor]  # Each non-default generator's state before its first draw.
 
 
 def record_once(
@@ -56,13 +77,14 @@ def record_once(
     watchers: Sequence[Watcher] = (),
     code: CodeTracer | None = None,
 ) -> Recording:
-    """Run `step`, which reads its batch from `inputs`. The tensors it returns are the tape's outputs.
+    """Run and record `step`, which reads its batch from `inputs`. The tensors it returns become the tape's outputs.
 
-    `generators` are the private ones that an earlier recording found. With `code`, a blocker's line is more exact.
+    `model` names the layers. `generators` are the non-default ones that an earlier recording found. `watchers` are
+    called around each operation. With `code`, the step's Python is traced too, and graph breaks get more exact lines.
     """
     with recording(model, inputs, device, generators=generators, watchers=watchers, code=code) as finish:
-        returned = call_step(step)
-    return finish(returned)
+        outputs = call_step(step)
+    return finish(outputs)
 
 
 @contextmanager
@@ -75,71 +97,50 @@ def recording(
     watchers: Sequence[Watcher] = (),
     code: CodeTracer | None = None,
 ) -> Iterator[Callable[[Tensors], Recording]]:
-    """`record_once` for a step that is no function. After the block, call what it gives with the tape's outputs."""
+    """Record the block, as `record_once` records a function.
+
+    Yields a function to call after the block, which takes the tape's outputs and returns the Recording.
+    """
     tracker = OriginTracker(model)
     recorder = _Recorder(device or inputs[0].device, tracker, generators, watchers, code)
     input_buffers = frozenset(recorder.view(tensor).buffer for tensor in inputs)
-    with ExitStack() as stack:
-        stack.callback(_recording.reset, _recording.set(recorder))
-        for context in (
+    token = _active_recorder.set(recorder)
+    try:
+        with (
             tracker.following(watch_python_random=True),
             intercepting_triton(run_extern_kernel),
             uncompiled(),
+            _FunctionWatcher(recorder),
+            recorder,
+            code.watching(find_python_random=True) if code else nullcontext(),
         ):
-            stack.enter_context(context)
-        with _PeekWatcher(recorder), recorder, code.watching(find_python_random=True) if code else nullcontext():
-            yield lambda returned: _finish(recorder, input_buffers, code, returned)
+            yield partial(recorder.finish, input_buffers)
+    finally:
+        _active_recorder.reset(token)
 
 
-def _finish(
-    recorder: "_Recorder", input_buffers: frozenset[int], code: CodeTracer | None, returned: Tensors
-) -> Recording:
-    tracker = recorder.tracker
-    recorder.set_paused(True)
-    if tracker.python_random_in:
-        cause = "it draws from Python's or NumPy's random numbers, and a replay would repeat one draw for ever"
-        lines = code.python_random_at if code else ()
-        recorder.graph_breaks.append(
-            GraphBreak(f"{cause}. Use torch.rand on the device", str(tracker.python_random_in), lines)
-        )
-    recorder.graph_breaks += code.unseeded if code else []
-    outputs = {key: recorder.view(tensor) for key, tensor in returned.items() if recorder.can_hold([tensor])}
-    tape = Tape(
-        device=recorder.device,
-        operations=_without_unused_allocations(recorder.draws.with_rewinds(), outputs.values()),
-        buffer_bytes=recorder.buffer_bytes,
-        persistent=recorder.persistent,
-        constants=recorder.constants,
-        outputs=outputs,
-        layers=tracker.layers(),
-        generators=tuple(recorder.draws.private),
-    )
-    graph_breaks = (*recorder.graph_breaks, *recorder.draws.graph_breaks)
-    return Recording(tape, tuple(recorder.reads), input_buffers, graph_breaks, recorder.draws.private)
+def uncompiled() -> AbstractContextManager[None]:
+    """Return a context in which code under torch.compile runs eagerly, so that its operators can be recorded."""
+    return _force_eager
 
 
-def uncompiled() -> Any:
-    """Within it, what the user gave to torch.compile runs as plain PyTorch, whose operators can be recorded."""
-    return torch.compiler.set_stance("force_eager")
-
-
-def run_extern_kernel(routine: ExternKernel, args: tuple[Any, ...]) -> Any:
-    """Run something that the dispatcher does not see, and put it on the tape that is being recorded."""
-    recorder = _recording.get()
-    return (
-        routine(*args)
-        if recorder is None or recorder.paused or recorder.busy
-        else recorder.run_extern_kernel(routine, args)
-    )
+def run_extern_kernel(kernel: ExternKernel, args: tuple[Any, ...]) -> Any:
+    """Run a kernel that the dispatcher does not see, and add it to the tape if one is being recorded."""
+    recorder = _active_recorder.get()
+    if recorder is None or not recorder.is_recording:
+        return kernel(*args)
+    return recorder.run_extern_kernel(kernel, args)
 
 
 def set_paused(paused: bool) -> None:
-    """While it is paused, the tape that is being recorded takes no notice of what runs."""
-    if recorder := _recording.get():
+    """Pause or resume the active recording, if there is one. What runs during a pause is left off the tape."""
+    if recorder := _active_recorder.get():
         recorder.set_paused(paused)
 
 
 class _Recorder(TorchDispatchMode):
+    """The dispatch mode that builds a tape. The numbers in its comments are the steps in the module's docstring."""
+
     def __init__(
         self,
         device: torch.device,
@@ -149,233 +150,315 @@ class _Recorder(TorchDispatchMode):
         code: CodeTracer | None,
     ) -> None:
         super().__init__()
-        self.device, self.tracker, self._watchers, self._code = device, tracker, watchers, code
-        self.paused = self.busy = self.per_sample = False
-        self.operations: list[Operation] = []
-        self.reads: list[DataDependentRead] = []
-        self.graph_breaks: list[GraphBreak] = []
-        self.draws = RandomDraws(device, generators, self.operations)
-        self.buffer_bytes: dict[int, int] = {}
-        self.persistent: dict[int, torch.UntypedStorage] = {}
-        self.constants: dict[int, Tensor] = {}
-        # Weak keys let activations die on time, yet stop a new storage from taking an old one's identity.
-        # Holding the tensors would also make autograd copy each gradient that it could have kept.
+        self.in_instance_norm = False  # Set by `_FunctionWatcher`.
+        self._device = device
+        self._tracker = tracker
+        self._watchers = watchers
+        self._code = code
+        self._paused = False
+        self._inside_operation = False
+        self._operations: list[Operation] = []
+        self._reads: list[DataDependentRead] = []
+        self._graph_breaks: list[GraphBreak] = []
+        self._draws = RandomDraws(device, generators, self._operations)
+        # The keys are weak, so activations are freed on time, yet a new storage cannot take an old one's identity.
+        # Holding the tensors would also make autograd copy each gradient that it could otherwise have kept.
         self._buffers: dict[StorageWeakRef, int] = {}
+        self._buffer_bytes: dict[int, int] = {}
+        self._persistent: dict[int, torch.UntypedStorage] = {}
+        self._constants: dict[int, Tensor] = {}
+
+    @property
+    def is_recording(self) -> bool:
+        return not (self._paused or self._inside_operation)
 
     def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.paused or self.busy:
-            return func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if not self.is_recording:
+            return func(*args, **kwargs)
         if func.namespace.startswith(("c10d", "_c10d")):
-            if func.namespace == "c10d" and (routine := collective_kernel(func, args, kwargs or {})):
-                return self.run_extern_kernel(routine, args[:1], Origin(ALL_REDUCE, "merge"))
-            advice = "Only all_reduce and broadcast can be recorded, and on a GPU only over NCCL"
-            self._block(f"it calls torch.distributed's {operator_name(func)}. {advice}")
-        with self._working():
-            return self._run_operator(func, args, kwargs or {})
-
-    def run_extern_kernel(self, routine: ExternKernel, args: tuple[Any, ...], origin: Origin | None = None) -> Any:
-        with self._working(), disable_dispatch_modes():
-            if any(isinstance(getattr(argument, "base", None), Tensor) for argument in args):
-                self._block(f"it gives {routine.name} a tensor inside a descriptor. Pass the tensor itself")
-            described = map_leaves(args, Tensor, self.view) if self.can_hold(list(leaves(args, Tensor))) else ()
-            operation = Operation(
-                routine, described, {}, (), (), origin or self.tracker.current(fused=True), lines=current_source_lines()
+            if func.namespace == "c10d" and (kernel := collective_kernel(func, args, kwargs)):
+                return self.run_extern_kernel(kernel, args[:1], Origin(ALL_REDUCE, "merge"))
+            self._add_graph_break(
+                f"it calls torch.distributed's {operator_name(func)}. "
+                "Only all_reduce and broadcast can be recorded, and on a GPU only over NCCL"
             )
-            written = self._tell_before(operation, args, {})
-            result = routine(*args)
-            self.operations.append(operation)
-            for watcher in self._watchers:
-                watcher.after(operation, (), written)
+        with self._hidden_from_recording():
+            return self._run_operator(func, args, kwargs)
+
+    def run_extern_kernel(self, kernel: ExternKernel, args: tuple[Any, ...], origin: Origin | None = None) -> Any:
+        """Run and record a kernel that works in place on its arguments."""
+        with self._hidden_from_recording(), disable_dispatch_modes():
+            if any(isinstance(getattr(argument, "base", None), Tensor) for argument in args):
+                self._add_graph_break(f"it gives {kernel.name} a tensor inside a descriptor. Pass the tensor itself")
+            is_recordable = self._check_recordable(leaves(args, Tensor))
+            operation = Operation(
+                kernel,
+                args=map_leaves(args, Tensor, self.view) if is_recordable else (),
+                kwargs={},
+                results=(),
+                allocates=(),
+                origin=origin or self._tracker.current(fused=True),
+                lines=current_source_lines(),
+            )
+            written = self._notify_before(operation, args, {})
+            result = kernel(*args)
+            self._operations.append(operation)
+            self._notify_after(operation, (), written)
             return result
 
     def set_paused(self, paused: bool) -> None:
-        if paused != self.paused:
-            self.paused = paused
-            with self._working(), disable_dispatch_modes():
-                followers: list[RandomDraws | Watcher] = [self.draws, *self._watchers]
-                for follower in followers:
-                    follower.end_segment() if paused else follower.begin_segment()
+        """Pausing ends a segment of the tape, and resuming begins the next."""
+        if paused == self._paused:
+            return
+        self._paused = paused
+        listeners: list[RandomDraws | Watcher] = [self._draws, *self._watchers]
+        with self._hidden_from_recording(), disable_dispatch_modes():
+            for listener in listeners:
+                if paused:
+                    listener.end_segment()
+                else:
+                    listener.begin_segment()
+
+    def note_python_read(self, tensor: Tensor, how: str) -> None:
+        """Note that Python reads all of a tensor's values without calling an operator."""
+        if tensor.device == self._device and self.is_recording and self._check_recordable([tensor]):
+            view = self.view(tensor)
+            origin = self._tracker.current()
+            read = DataDependentRead((view.buffer,), origin, how, current_source_lines())
+            with self._hidden_from_recording():
+                self._add_read(read, reading(view, origin), tensor)
+
+    def view(self, tensor: Tensor) -> View:
+        """Describe a tensor as a View. A storage that has not been seen before becomes a persistent buffer."""
+        storage = tensor.untyped_storage()
+        buffer = self._buffers.get(StorageWeakRef(storage))
+        if buffer is None:
+            buffer = self._add_buffer(tensor)
+            self._persistent[buffer] = storage
+        self._buffer_bytes[buffer] = max(self._buffer_bytes[buffer], storage.nbytes())  # It may have been resized.
+        return View(
+            buffer,
+            offset=int(tensor.storage_offset()),
+            sizes=tuple(tensor.shape),
+            strides=tensor.stride(),
+            dtype=tensor.dtype,
+            conjugate=tensor.is_conj(),
+            negative=tensor.is_neg(),
+        )
+
+    def finish(self, input_buffers: frozenset[int], outputs: Tensors) -> Recording:
+        """End the last segment, and return all that was recorded."""
+        self.set_paused(True)
+        self._graph_breaks += self._python_random_breaks()
+        views = {key: self.view(tensor) for key, tensor in outputs.items() if self._check_recordable([tensor])}
+        tape = Tape(
+            device=self._device,
+            operations=_without_unused_allocations(self._draws.with_rewinds(), views.values()),
+            buffer_bytes=self._buffer_bytes,
+            persistent=self._persistent,
+            constants=self._constants,
+            outputs=views,
+            layers=self._tracker.layers(),
+            generators=tuple(self._draws.first_states),
+        )
+        graph_breaks = (*self._graph_breaks, *self._draws.graph_breaks)
+        return Recording(tape, tuple(self._reads), input_buffers, graph_breaks, self._draws.first_states)
 
     @contextmanager
-    def _working(self) -> Iterator[None]:
-        """What an operator does inside, as a custom one may, is no further operation."""
-        self.busy = True
+    def _hidden_from_recording(self) -> Iterator[None]:
+        """Keep the block off the tape and out of the trace: a custom operator may call others, and so do watchers."""
+        self._inside_operation = True
         if self._code:
             self._code.ignore(True)
         try:
             yield
         finally:
-            self.busy = False
+            self._inside_operation = False
             if self._code:
                 self._code.ignore(False)
 
     def _run_operator(self, func: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-        name, origin = operator_name(func), self.tracker.current()
-        tensors = list(leaves((args, tuple(kwargs.values())), Tensor))
-        if not self.can_hold(tensors):
+        """Run and record one operator, and return its result."""
+        origin = self._tracker.current()
+        arguments = (tuple(args), tuple(kwargs.values()))
+        tensors = list(leaves(arguments, Tensor))
+        if not self._check_recordable(tensors):
             return func(*args, **kwargs)
-        if name == "lift_fresh":
+        if operator_name(func) == "lift_fresh":
             return self._record_literal(func(*args, **kwargs), origin)
-        if not self._on_device(tensors, (args, tuple(kwargs.values()))):
+        if not self._runs_on_device(tensors, arguments):
             return self._run_on_host(func, args, kwargs)
 
-        def describe(tensor: Tensor) -> View:
-            if tensor.device == self.device or self._knows(tensor):
-                return self.view(tensor)
-            # A graph cannot copy from the host, but it can take a host scalar as a kernel argument.
-            moved = tensor.dim() > 0 or name in _TRANSFERS
-            return self._constant(tensor.to(self.device) if moved else tensor)
-
-        described = map_leaves((tuple(args), tuple(kwargs.values())), Tensor, describe)
-        positional, named = map_leaves(described, torch.Generator, self.draws.known_as)
-        operation = Operation(func, positional, dict(zip(kwargs, named, strict=True)), (), (), origin)
-        if not func.is_view:
-            operation = replace(operation, lines=current_source_lines(), per_sample=self.per_sample)
-        with self.draws.drawing(operation) if torch.Tag.nondeterministic_seeded in func.tags else nullcontext():
-            written = [] if func.is_view else self._tell_before(operation, args, kwargs)
-            result = func(*args, **kwargs)
-            self._add_operation(operation, result, written, tensors)
+        operation = self._describe_call(func, args, kwargs, origin)  # Step 1.
+        is_random = torch.Tag.nondeterministic_seeded in func.tags
+        with self._draws.drawing(operation) if is_random else nullcontext():
+            written = [] if func.is_view else self._notify_before(operation, args, kwargs)
+            result = func(*args, **kwargs)  # Step 2.
+            self._record_result(operation, result, tensors, written)  # Steps 3 and 4.
         return result
 
-    def _tell_before(self, operation: Operation, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-        """Gives the tensors that it will write."""
-        if not self._watchers:
-            return []
-        given = replace(operation, args=args, kwargs=kwargs).named_arguments()
-        written = list(leaves([given.get(name) for name in written_parameters(operation)], Tensor))
-        for watcher in self._watchers:
-            watcher.before(operation, list(leaves(list(given.values()), Tensor)), written)
-        return written
+    def _describe_call(self, func: Operator, args: Any, kwargs: dict[str, Any], origin: Origin) -> Operation:
+        """Return the call as an Operation that has no results yet."""
 
-    def _add_operation(self, operation: Operation, result: Any, written: list[Tensor], given: list[Tensor]) -> None:
+        def describe_tensor(tensor: Tensor) -> View:
+            if tensor.device == self._device or self._has_buffer(tensor):
+                return self.view(tensor)
+            # A CUDA graph cannot copy from the host, but it can take a host scalar as a kernel argument.
+            needs_moving = tensor.dim() > 0 or operator_name(func) in _COPY_OPERATORS
+            return self._add_constant(tensor.to(self._device) if needs_moving else tensor)
+
+        described = map_leaves((tuple(args), tuple(kwargs.values())), Tensor, describe_tensor)
+        positional, keyword_values = map_leaves(described, torch.Generator, self._draws.canonical)
+        keywords = dict(zip(kwargs, keyword_values, strict=True))
+        operation = Operation(func, positional, keywords, results=(), allocates=(), origin=origin)
+        if func.is_view:  # It will not reach the tape, so the walk up the stack is saved.
+            return operation
+        return replace(operation, lines=current_source_lines(), per_sample=self.in_instance_norm)
+
+    def _record_result(self, operation: Operation, result: Any, inputs: list[Tensor], written: list[Tensor]) -> None:
+        """Note what the operation showed to Python, and add it to the tape if it allocated or wrote memory."""
         returned = flatten_results(result)
-        produced = [tensor for tensor in returned if tensor is not None]
-        if not self.can_hold(produced):
+        outputs = [tensor for tensor in returned if tensor is not None]
+        if not self._check_recordable(outputs):
             return
-        if how := self._how_it_peeks(operation, produced):
-            peek = DataDependentRead(self._peeked_buffers(operation), operation.origin, how, operation.lines)
-            if operation.kind in _TRANSFERS:
-                self._add_peek(peek, reading(self.view(given[-1]), operation.origin), given[-1])
+        if how := self._describe_read(operation, outputs):
+            read = DataDependentRead(_buffers_read_by_python(operation), operation.origin, how, operation.lines)
+            if operation.kind in _COPY_OPERATORS:
+                source = inputs[-1]
+                self._add_read(read, reading(self.view(source), operation.origin), source)
+            elif outputs:  # The values decided a tensor's shape, so there is no one value to remember.
+                self._reads.append(read)
             else:
-                self._add_peek(peek, None if produced else operation, result)
-            if any(tensor.device != self.device for tensor in produced):
+                self._add_read(read, operation, result)
+            if any(tensor.device != self._device for tensor in outputs):
                 return
-        made = [tensor for tensor in produced if not self._knows(tensor)]
-        allocates = tuple(self._add_buffer(tensor) for tensor in made if not self._knows(tensor))
-        only_a_view = torch.Tag.inplace_view in operation.tags and not operation.kind.startswith("resize")
-        if allocates or (written_parameters(operation) and not only_a_view):
+        new_tensors = [tensor for tensor in outputs if not self._has_buffer(tensor)]
+        # Checked again one by one, because several new tensors may share a storage.
+        allocates = tuple(self._add_buffer(tensor) for tensor in new_tensors if not self._has_buffer(tensor))
+        # Operators such as `t_` count as writes, but change only the sizes and strides.
+        is_inplace_view = torch.Tag.inplace_view in operation.tags and not operation.kind.startswith("resize")
+        if allocates or (written_parameters(operation) and not is_inplace_view):
             results = tuple(None if tensor is None else self.view(tensor) for tensor in returned)
-            self.operations.append(replace(operation, results=results, allocates=allocates))
-            for watcher in self._watchers:
-                watcher.after(operation, made, written)
-
-    def view(self, tensor: Tensor) -> View:
-        storage = tensor.untyped_storage()
-        buffer = self._buffers.get(StorageWeakRef(storage))
-        if buffer is None:
-            buffer = self._add_buffer(tensor)
-            self.persistent[buffer] = storage
-        self.buffer_bytes[buffer] = max(self.buffer_bytes[buffer], storage.nbytes())
-        layout = int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
-        return View(buffer, *layout, tensor.dtype, tensor.is_conj(), tensor.is_neg())
-
-    def peek(self, tensor: Tensor, how: str) -> None:
-        if tensor.device == self.device and not (self.paused or self.busy) and self.can_hold([tensor]):
-            view, origin = self.view(tensor), self.tracker.current()
-            peek = DataDependentRead((view.buffer,), origin, how, current_source_lines())
-            with self._working():
-                self._add_peek(peek, reading(view, origin), tensor)
-
-    def _add_peek(self, peek: DataDependentRead, read: Operation | None, value: Any) -> None:
-        if read:
-            with disable_dispatch_modes():
-                peek = replace(peek, read=read, answer=answer_from(value), earlier=tuple(self.operations))
-        self.reads.append(peek)
-
-    def _knows(self, tensor: Tensor) -> bool:
-        return StorageWeakRef(tensor.untyped_storage()) in self._buffers
-
-    def _add_buffer(self, tensor: Tensor) -> int:
-        buffer = self._buffers[StorageWeakRef(tensor.untyped_storage())] = len(self._buffers)
-        self.buffer_bytes[buffer] = tensor.untyped_storage().nbytes()
-        return buffer
-
-    def _constant(self, tensor: Tensor) -> View:
-        frozen = tensor.detach().clone()
-        view = self.view(frozen)
-        self.constants[view.buffer] = frozen
-        return view
+            self._operations.append(replace(operation, results=results, allocates=allocates))
+            self._notify_after(operation, new_tensors, written)
 
     def _record_literal(self, tensor: Tensor, origin: Origin) -> Tensor:
-        """`torch.tensor(...)` becomes a copy of a constant, because the step may go on to change it."""
-        if tensor.device != self.device:
+        """Record `torch.tensor(...)` as a clone of a constant, because the step may go on to change it in place."""
+        if tensor.device != self._device:
             return tensor
-        source, fresh = self._constant(tensor), tensor.clone()
-        allocates = (self._add_buffer(fresh),)
-        clone = torch.ops.aten.clone.default
-        self.operations.append(
-            Operation(clone, (source,), {}, (self.view(fresh),), allocates, origin, lines=current_source_lines())
+        constant = self._add_constant(tensor)
+        clone = tensor.clone()
+        buffer = self._add_buffer(clone)
+        operation = Operation(
+            torch.ops.aten.clone.default,
+            args=(constant,),
+            kwargs={},
+            results=(self.view(clone),),
+            allocates=(buffer,),
+            origin=origin,
+            lines=current_source_lines(),
         )
-        for watcher in self._watchers:
-            watcher.after(self.operations[-1], [fresh], ())
-        return fresh
+        self._operations.append(operation)
+        self._notify_after(operation, [clone], ())
+        return clone
 
-    def _on_device(self, tensors: list[Tensor], arguments: tuple[Any, ...]) -> bool:
-        """A custom operator may take its device by position, and no tensor at all."""
+    def _runs_on_device(self, tensors: list[Tensor], arguments: tuple[Any, ...]) -> bool:
+        # All arguments are searched, since a custom operator may take its device by position, and no tensor at all.
         target = next(leaves(arguments, torch.device), torch.device("cpu"))
-        return target.type == self.device.type or any(tensor.device == self.device for tensor in tensors)
+        return target.type == self._device.type or any(tensor.device == self._device for tensor in tensors)
 
     def _run_on_host(self, func: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Host work in a GPU step is not replayed: whatever reaches the GPU counts as a constant."""
-        if torch.Tag.nondeterministic_seeded in func.tags:
-            self._block(
-                "it draws random numbers on the CPU, and a replay would repeat the same ones. "
-                "Draw them on the GPU, with device=x.device"
-            )
-            try:
-                return func(*args, **kwargs)
-            finally:
-                self.draws.begin_segment()  # It did not seed anything.
-        return func(*args, **kwargs)
+        """Run a CPU operator of a GPU step without recording it. Whatever reaches the GPU becomes a constant."""
+        if torch.Tag.nondeterministic_seeded not in func.tags:
+            return func(*args, **kwargs)
+        self._add_graph_break(
+            "it draws random numbers on the CPU, and a replay would repeat the same ones. "
+            "Draw them on the GPU, with device=x.device"
+        )
+        try:
+            return func(*args, **kwargs)
+        finally:
+            self._draws.begin_segment()  # Otherwise the generator's new state would be reported as a seeding too.
 
-    def _how_it_peeks(self, operation: Operation, produced: list[Tensor]) -> str | None:
+    def _notify_before(self, operation: Operation, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+        """Tell the watchers that the operation is about to run, and return the tensors that it will write."""
+        if not self._watchers:
+            return []
+        arguments = replace(operation, args=args, kwargs=kwargs).named_arguments()
+        written = list(leaves([arguments.get(name) for name in written_parameters(operation)], Tensor))
+        for watcher in self._watchers:
+            watcher.before(operation, list(leaves(list(arguments.values()), Tensor)), written)
+        return written
+
+    def _notify_after(self, operation: Operation, new_tensors: Sequence[Tensor], written: Sequence[Tensor]) -> None:
+        for watcher in self._watchers:
+            watcher.after(operation, new_tensors, written)
+
+    def _describe_read(self, operation: Operation, outputs: list[Tensor]) -> str | None:
+        """Return how the operation shows a tensor's values to Python, or None if it does not."""
         tags = operation.tags
         if torch.Tag.data_dependent_output in tags:
             return "reads a tensor's value in Python (if, bool(), float() or .item())"
-        if operation.kind in _TRANSFERS and produced[0].device != self.device:
+        if operation.kind in _COPY_OPERATORS and outputs[0].device != self._device:
             return "copies a tensor to the CPU"
-        if torch.Tag.dynamic_output_shape in tags and self._peeked_buffers(operation):
+        if torch.Tag.dynamic_output_shape in tags and _buffers_read_by_python(operation):
             return f"makes a tensor whose shape depends on values ({operation.name})"
         return None
 
-    @staticmethod
-    def _peeked_buffers(operation: Operation) -> tuple[int, ...]:
-        if operation.kind in _INDEXING:  # Only a mask decides a shape; whole-number indices do not.
-            indices = leaves(operation.argument("indices"), View)
-            return tuple(view.buffer for view in indices if view.dtype in (torch.bool, torch.uint8))
-        if operation.argument("output_size") is not None:
-            return ()
-        return tuple(view.buffer for view in operation.views())
+    def _add_read(self, read: DataDependentRead, operation: Operation, value: Any) -> None:
+        """Add a read, with the value that Python saw and the operation that gives it, for a value guard to repeat."""
+        with disable_dispatch_modes():
+            answer = answer_from(value)
+        self._reads.append(replace(read, read=operation, answer=answer, earlier=tuple(self._operations)))
 
-    def can_hold(self, tensors: list[Tensor]) -> bool:
-        """A tape knows plain, dense memory only."""
+    def _has_buffer(self, tensor: Tensor) -> bool:
+        return StorageWeakRef(tensor.untyped_storage()) in self._buffers
+
+    def _add_buffer(self, tensor: Tensor) -> int:
+        storage = tensor.untyped_storage()
+        buffer = len(self._buffers)
+        self._buffers[StorageWeakRef(storage)] = buffer
+        self._buffer_bytes[buffer] = storage.nbytes()
+        return buffer
+
+    def _add_constant(self, tensor: Tensor) -> View:
+        """Keep a copy of the tensor's current values in a persistent buffer."""
+        copy = tensor.detach().clone()
+        view = self.view(copy)
+        self._constants[view.buffer] = copy
+        return view
+
+    def _check_recordable(self, tensors: Iterable[Tensor]) -> bool:
+        """Return whether Views can describe all these tensors. If not, add a graph break."""
         for tensor in tensors:
             if tensor.layout != torch.strided or tensor.is_nested:
-                self._block("it uses a sparse or nested tensor. Use a dense one")
-            elif has_own_dispatch(tensor):
-                self._block(
-                    f"it uses a {type(tensor).__name__}, whose operators cannot be recorded. Use a plain tensor"
-                )
-            else:
-                continue
-            return False
+                self._add_graph_break("it uses a sparse or nested tensor. Use a dense one")
+                return False
+            if has_own_dispatch(tensor):
+                subclass = type(tensor).__name__
+                self._add_graph_break(f"it uses a {subclass}, whose operators cannot be recorded. Use a plain tensor")
+                return False
         return True
 
-    def _block(self, cause: str) -> None:
-        self.graph_breaks.append(GraphBreak(cause, str(self.tracker.current()), current_source_lines()))
+    def _add_graph_break(self, cause: str) -> None:
+        self._graph_breaks.append(GraphBreak(cause, str(self._tracker.current()), current_source_lines()))
+
+    def _python_random_breaks(self) -> list[GraphBreak]:
+        """Return the graph breaks for random numbers that did not come from PyTorch."""
+        graph_breaks = []
+        if origin := self._tracker.python_random_in:
+            cause = (
+                "it draws from Python's or NumPy's random numbers, and a replay would repeat one draw for ever. "
+                "Use torch.rand on the device"
+            )
+            graph_breaks.append(GraphBreak(cause, str(origin), self._code.python_random_at if self._code else ()))
+        if self._code:
+            graph_breaks += self._code.unseeded
+        return graph_breaks
 
 
-class _PeekWatcher(TorchFunctionMode):
+class _FunctionWatcher(TorchFunctionMode):
     """Sees what the dispatcher does not: that `.tolist()` reads memory, and that a BatchNorm is an InstanceNorm."""
 
     def __init__(self, recorder: _Recorder) -> None:
@@ -385,15 +468,28 @@ class _PeekWatcher(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name in _READS_OUTSIDE_DISPATCH:
-            self._recorder.peek(args[0], "reads a tensor's values in Python (.tolist() or .numpy())")
-        self._recorder.per_sample = name == "instance_norm"
+            self._recorder.note_python_read(args[0], "reads a tensor's values in Python (.tolist() or .numpy())")
+        self._recorder.in_instance_norm = name == "instance_norm"
         try:
             return func(*args, **(kwargs or {}))
         finally:
-            self._recorder.per_sample = False
+            self._recorder.in_instance_norm = False
+
+
+def _buffers_read_by_python(operation: Operation) -> tuple[int, ...]:
+    """Return the buffers whose values decide the result, or the result's shape, of a data-dependent operation."""
+    if operation.kind in _INDEXING_OPERATORS:  # Only a mask decides a shape; integer indices do not.
+        indices = leaves(operation.argument("indices"), View)
+        return tuple(view.buffer for view in indices if view.dtype in (torch.bool, torch.uint8))
+    if operation.argument("output_size") is not None:  # The caller gave the shape, as repeat_interleave allows.
+        return ()
+    return tuple(view.buffer for view in operation.views())
 
 
 def _without_unused_allocations(operations: list[Operation], outputs: Iterable[View]) -> tuple[Operation, ...]:
+    """Drop each `empty` whose tensor is neither used nor returned."""
     used = {view.buffer for operation in operations for view in operation.views()}
     used.update(view.buffer for view in outputs)
-    return tuple(op for op in operations if op.kind != "empty" or used.intersection(op.allocates))
+    return tuple(
+        operation for operation in operations if operation.kind != "empty" or used.intersection(operation.allocates)
+    )

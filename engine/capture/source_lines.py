@@ -1,4 +1,4 @@
-"""Whose code is running: the user's, a library's, or that of PyTorch, Python and Lanework."""
+"""Tells whose code a frame is running, so that messages can point at the user's own line."""
 
 import dis
 import sys
@@ -6,6 +6,7 @@ import sysconfig
 from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import TypeVar
@@ -16,67 +17,76 @@ from ..errors import SourceLine
 
 T = TypeVar("T")
 
-_ENGINE, _TORCH = Path(__file__).resolve().parents[1], Path(torch.__file__).resolve().parent
-_STANDARD = Path(sysconfig.get_path("stdlib")).resolve()
-_PLUMBING = {"numpy", "triton", "typing_extensions.py"}
+_ENGINE_FOLDER = Path(__file__).resolve().parents[1]
+_TORCH_FOLDER = Path(torch.__file__).resolve().parent
+_STDLIB_FOLDER = Path(sysconfig.get_path("stdlib")).resolve()
+_TREATED_AS_STDLIB = {"numpy", "triton", "typing_extensions.py"}
 
 
 class Owner(Enum):
+    """Who wrote a source file."""
+
     USER = auto()
-    LIBRARY = auto()  # Installed code that a step may depend on as much as on the user's, such as transformers.
+    LIBRARY = auto()  # An installed package, such as transformers. A step depends on it as on the user's own code.
     TORCH = auto()
-    PYTHON = auto()
+    PYTHON = auto()  # The standard library, and a few packages whose internals need no guards either.
     LANEWORK = auto()
 
 
-STEP_OWNERS = (Owner.USER, Owner.LIBRARY)
+STEP_OWNERS = (Owner.USER, Owner.LIBRARY)  # Their code counts as the step's own.
 
 
 @cache
 def owner_of(filename: str) -> Owner:
+    """Return the owner of a code object's `co_filename`."""
+    if filename.startswith("<frozen"):
+        return Owner.PYTHON
     if filename.startswith("<"):  # A notebook's cell, or generated code.
-        return Owner.PYTHON if filename.startswith("<frozen") else Owner.USER
+        return Owner.USER
     path = Path(filename).resolve()
-    if path.is_relative_to(_ENGINE):
+    if path.is_relative_to(_ENGINE_FOLDER):
         return Owner.LANEWORK
-    if path.is_relative_to(_TORCH):
+    if path.is_relative_to(_TORCH_FOLDER):
         return Owner.TORCH
-    for folder, package in zip(path.parts, path.parts[1:], strict=False):
+    for folder, package in pairwise(path.parts):
         if folder in ("site-packages", "dist-packages"):
-            return Owner.PYTHON if package in _PLUMBING else Owner.LIBRARY
-    return Owner.PYTHON if path.is_relative_to(_STANDARD) else Owner.USER
+            return Owner.PYTHON if package in _TREATED_AS_STDLIB else Owner.LIBRARY
+    return Owner.PYTHON if path.is_relative_to(_STDLIB_FOLDER) else Owner.USER
 
 
 def current_source_lines(frame: FrameType | None = None) -> tuple[SourceLine, ...]:
-    """The innermost line of the user's own and, if that called a library, the library's innermost line."""
-    library: tuple[SourceLine, ...] = ()
+    """Return the user's innermost line on the stack and, if that line called a library, the library's innermost."""
+    library_line: tuple[SourceLine, ...] = ()
     frame = frame or sys._getframe()
     while frame and frame.f_code is not call_step.__code__:
-        owner, line = owner_of(frame.f_code.co_filename), SourceLine(frame.f_code.co_filename, frame.f_lineno)
+        filename = frame.f_code.co_filename
+        owner = owner_of(filename)
         if owner is Owner.USER:
-            return line, *library
-        if owner is Owner.LIBRARY:
-            library = library or (line,)
+            return SourceLine(filename, frame.f_lineno), *library_line
+        if owner is Owner.LIBRARY and not library_line:
+            library_line = (SourceLine(filename, frame.f_lineno),)
         frame = frame.f_back
-    return library
+    return library_line
 
 
 def call_step(step: Callable[[], T]) -> T:
-    """Marks the stack: the lines beyond this call started the step, and are no part of it."""
+    """Call `step`. `current_source_lines` stops at this frame, since the frames outside it are no part of the step."""
     return step()
 
 
 def line_that_names(name: object, codes: Iterable[CodeType]) -> tuple[SourceLine, ...]:
-    """The likeliest line to have changed what has that name: the user's before a library's, a store before a load."""
-    found = [
-        (
-            owner is not Owner.USER,
-            not one.opname.startswith("STORE"),
-            SourceLine(code.co_filename, one.positions.lineno),
-        )
-        for code in codes
-        if (owner := owner_of(code.co_filename)) in STEP_OWNERS
-        for one in dis.get_instructions(code)
-        if isinstance(one.argval, str) and one.argval == name and one.positions and one.positions.lineno
-    ]
-    return (min(found, key=lambda entry: entry[:2])[-1],) if found else ()
+    """Return the line most likely to have changed the variable, attribute or key `name`, if any line names it.
+
+    The user's code ranks before a library's, and then a store before a load.
+    """
+    lines_by_rank: dict[tuple[bool, bool], SourceLine] = {}
+    for code in codes:
+        owner = owner_of(code.co_filename)
+        if owner not in STEP_OWNERS:
+            continue
+        for instruction in dis.get_instructions(code):
+            line_number = instruction.positions.lineno if instruction.positions else None
+            if line_number and isinstance(instruction.argval, str) and instruction.argval == name:
+                rank = (owner is Owner.USER, instruction.opname.startswith("STORE"))
+                lines_by_rank.setdefault(rank, SourceLine(code.co_filename, line_number))
+    return (lines_by_rank[max(lines_by_rank)],) if lines_by_rank else ()

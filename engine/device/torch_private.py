@@ -3,29 +3,44 @@
 import linecache
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
-from unittest.mock import patch
 
 import torch
 from torch import fx
 from torch._ops import OpOverload
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.optim.optimizer import (
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils import _python_dispatch
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
+
+from .patches import SharedContext, belongs_to_another_thread, intercept, only_on_this_thread
 
 __all__ = ["Operator", "StorageWeakRef", "TorchDispatchMode", "TreeSpec", "tree_flatten", "tree_unflatten"]
 
 Operator: TypeAlias = OpOverload
 SPIN_KERNEL = "spin_kernel"
-_SOURCE_NODES = re.compile(r"# .*Source Nodes: \[(.*?)\]")
+# The attributes in which an nn.Module and a tensor keep their hooks.
+MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+_SOURCE_NODES_COMMENT = re.compile(r"# .*Source Nodes: \[(.*?)\]")
+_WRITTEN_ARGUMENT_PREFIXES = ("out_ptr", "in_out_ptr", "ws_ptr", "sem_ptr")  # In Inductor's Triton kernels.
+
+
+# Operators and the dispatcher
 
 
 @cache
 def operator_name(operator: Operator) -> str:
-    """`convolution` for `aten.convolution.default`."""
+    """Return the bare name: `convolution` for `aten.convolution.default`."""
     return operator._schema.name.split("::")[-1]
 
 
@@ -36,49 +51,101 @@ def parameter_names(operator: Operator) -> tuple[str, ...]:
 
 @cache
 def declared_writes(operator: Operator) -> frozenset[str]:
-    return frozenset(p.name for p in operator._schema.arguments if p.alias_info and p.alias_info.is_write)
+    """Return the names of the parameters that the operator's schema marks as written."""
+    parameters = operator._schema.arguments
+    return frozenset(param.name for param in parameters if param.alias_info and param.alias_info.is_write)
 
 
 @cache
 def parameter_default(operator: Operator, name: str) -> object:
-    return next((p.default_value for p in operator._schema.arguments if p.name == name), None)
+    """Return a parameter's default value, or None if it has none or does not exist."""
+    return next((param.default_value for param in operator._schema.arguments if param.name == name), None)
+
+
+class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
+    """PyTorch's base class, made safe to use on several threads at once.
+
+    A mode applies to one thread, but it saves and restores process-wide flags. If two threads overlap, the flags can
+    stay set after both have left, and torch.compile then silently stops compiling.
+    """
+
+    def __enter__(self) -> Any:
+        _shared_dispatch_mode_flags.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        try:
+            super().__exit__(*error)
+        finally:
+            _shared_dispatch_mode_flags.__exit__()
+
+
+@contextmanager
+def _dispatch_mode_flags() -> Iterator[None]:
+    """Set the flags as entering a mode does, but leave this thread's stack of modes as it is."""
+    with _python_dispatch.TorchDispatchMode():
+        placeholder = _python_dispatch._pop_mode()
+        try:
+            yield
+        finally:
+            _python_dispatch._push_mode(placeholder)
+
+
+_shared_dispatch_mode_flags = SharedContext(_dispatch_mode_flags)
+
+
+@contextmanager
+def disable_dispatch_modes() -> Iterator[None]:
+    """Hide the block from all dispatch modes and function modes."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        yield
+
+
+# Autograd, tensors and generators
 
 
 def next_autograd_number() -> int:
-    """The number that autograd will give to the next node that this thread creates."""
+    """Return the sequence number that autograd will give to the next node that this thread creates."""
     return torch._C._autograd._get_sequence_nr()
 
 
 def running_autograd_number() -> int | None:
-    """The number of the node whose backward is running, or None outside the backward pass."""
+    """Return the sequence number of the node whose backward is running, or None outside the backward pass."""
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
 
 
 def generator_identity(generator: torch.Generator) -> int:
-    """The dispatcher hands over a new Python object for the same generator each time."""
+    """Return the address of the C++ generator. The dispatcher wraps it in a new Python object for each call."""
     return generator._cdata  # type: ignore[attr-defined]
 
 
 def with_lazy_bits(tensor: torch.Tensor, *, conjugate: bool, negative: bool) -> torch.Tensor:
-    tensor = tensor.conj() if conjugate else tensor
+    """Return a view of the tensor with its conjugate bit and its negative bit set as given."""
+    if conjugate:
+        tensor = tensor.conj()
     return torch._neg_view(tensor) if negative else tensor
 
 
 def has_own_dispatch(tensor: torch.Tensor) -> bool:
-    """Such a subclass, DTensor for one, has no memory of its own."""
+    """Return whether the tensor's class defines `__torch_dispatch__`. Such a tensor, as a DTensor, has no memory."""
     return type(tensor).__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
 
 
-@contextmanager
-def disable_dispatch_modes() -> Iterator[None]:
-    """No dispatch mode or function mode sees what runs in this block."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        yield
+def copy_all(results: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """Copy each source into its result, in one multi-tensor kernel where the tensors allow it."""
+    torch._foreach_copy_(results, sources)
+
+
+def add_to_all(tensors: list[torch.Tensor], number: int) -> None:
+    torch._foreach_add_(tensors, number)
+
+
+# Modules and optimizers
 
 
 def has_final_buckets(module: torch.nn.parallel.DistributedDataParallel) -> bool:
-    """It orders them anew, once, after it has seen a backward pass."""
+    """Return whether DDP has rebuilt its gradient buckets, which it does once, after its first backward pass."""
     return bool(module._has_rebuilt_buckets)
 
 
@@ -87,69 +154,87 @@ def has_communication_hook(module: torch.nn.parallel.DistributedDataParallel) ->
 
 
 def global_hooks() -> list[dict[int, Any]]:
-    """Those that every module runs."""
-    hooks = vars(torch.nn.modules.module)
-    return [hooks[f"_global{kind}"] for kind in MODULE_HOOKS]
+    """Return the hooks that every module runs on this thread, in one dictionary for each of MODULE_HOOKS."""
+    namespace = vars(torch.nn.modules.module)
+    return [_hooks_on_this_thread(namespace[f"_global{kind}"]) for kind in MODULE_HOOKS]
 
 
-MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Return whether `optimizer.step()` would run any hook on this thread."""
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _hooks_on_this_thread(_global_optimizer_pre_hooks)
+        or _hooks_on_this_thread(_global_optimizer_post_hooks)
+    )
 
 
-def spin(cycles: int) -> None:
-    """Launch a kernel, named SPIN_KERNEL, that does nothing for so many GPU cycles."""
-    torch.cuda._sleep(cycles)
+def _hooks_on_this_thread(hooks: dict[int, Any]) -> dict[int, Any]:
+    if not hooks:  # The usual case, and this runs before every replay.
+        return {}
+    return {key: hook for key, hook in hooks.copy().items() if not belongs_to_another_thread(hook)}
 
 
-def release_blas_workspaces() -> None:
-    """Free cuBLAS's scratch memory for each stream. No CUDA graph that uses it may be alive."""
-    torch._C._cuda_clearCublasWorkspaces()
+@contextmanager
+def optimizer_step_hooks(before: Callable[..., Any], after: Callable[..., Any]) -> Iterator[None]:
+    """Call `before` and `after`, with `(optimizer, args, kwargs)`, around each optimizer step on this thread."""
+
+    def copied(values: Callable[[], Iterable[Any]]) -> Iterator[Any]:
+        yield from list(values())
+
+    with (
+        # A step loops over these dictionaries themselves, and would raise if another thread added a hook meanwhile.
+        intercept(_global_optimizer_pre_hooks, "values", copied, all_threads=True),
+        intercept(_global_optimizer_post_hooks, "values", copied, all_threads=True),
+        register_optimizer_step_pre_hook(only_on_this_thread(before)),
+        register_optimizer_step_post_hook(only_on_this_thread(after)),
+    ):
+        yield
 
 
-def copy_all(results: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """In one multi-tensor kernel, where the tensors allow it."""
-    torch._foreach_copy_(results, sources)
+def note_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Mark the optimizer as stepped. Otherwise its scheduler warns that it was called before the optimizer."""
+    vars(optimizer)["_opt_called"] = True
 
 
 def scaler_state(scaler: torch.amp.GradScaler) -> tuple[torch.Tensor, torch.Tensor]:
-    """Its scale and its count of steps without an overflow: the tensors themselves."""
+    """Return the scaler's own tensors for its scale and for its count of steps without an overflow."""
     assert scaler._scale is not None and scaler._growth_tracker is not None
     return scaler._scale, scaler._growth_tracker
 
 
-def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    shared = vars(sys.modules[torch.optim.Optimizer.__module__])
-    return bool(
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or shared["_global_optimizer_pre_hooks"]
-        or shared["_global_optimizer_post_hooks"]
-    )
+# CUDA
 
 
-def note_stepped(optimizer: torch.optim.Optimizer) -> None:
-    """Or a scheduler would warn that it was stepped first."""
-    vars(optimizer)["_opt_called"] = True
+def spin(cycles: int) -> None:
+    """Launch a kernel, named SPIN_KERNEL, that does nothing for this many GPU cycles."""
+    torch.cuda._sleep(cycles)
 
 
-def add_to_all(tensors: list[torch.Tensor], number: int) -> None:
-    torch._foreach_add_(tensors, number)
+def release_blas_workspaces() -> None:
+    """Free the cuBLAS workspace of every stream. No CUDA graph that uses one may be alive, including the user's."""
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+# FX and Inductor. Their modules are imported on first use, because that takes seconds.
 
 
 def capture_fx_graph(work: Callable[[], Any]) -> fx.GraphModule:
+    """Run `work`, and return its ATen operators as an FX graph."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
     return make_fx(work)()
 
 
 def outside_fx_graph() -> AbstractContextManager[object]:
-    """What runs in this block is left out of the graph that is being captured."""
+    """Return a context whose operators are left out of the FX graph that is being captured."""
     from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
     return disable_proxy_modes_tracing()
 
 
 def fx_graph_so_far() -> fx.Graph:
+    """Return the FX graph that is being captured."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
     mode: Any = get_proxy_mode()
@@ -159,55 +244,60 @@ def fx_graph_so_far() -> fx.Graph:
 def compile_graph(
     module: fx.GraphModule, inputs: Sequence[torch.Tensor], options: dict[str, Any]
 ) -> Callable[..., Any]:
+    """Compile an FX graph with Inductor."""
     import torch._inductor
     from torch._inductor.exc import OperatorIssue
 
-    # On meeting an operator that it has no lowering for, torch 2.11 words a log line that nobody reads. It spells out
-    # every path to each argument, which after some dozens of forks takes for ever.
-    with patch.object(OperatorIssue, "operator_str", staticmethod(lambda target, *_: str(target))):
+    # For an operator that has no lowering, torch 2.11 formats a log message even if logging is off. The message spells
+    # out every path to each argument, which takes exponential time in a network with dozens of branches.
+    with intercept(OperatorIssue, "operator_str", lambda _original, target, *_: str(target)):
         compiled: Any = torch._inductor.compile(module, list(inputs), options)
     return compiled
 
 
 class TritonKernel(NamedTuple):
-    launch: Callable[..., None]  # On the current stream.
+    """A kernel that Inductor generated."""
+
+    launch: Callable[..., None]  # Launches it on the current stream.
     parameters: tuple[str, ...]
     writes: frozenset[str]
 
 
 @contextmanager
 def intercepting_inductor(launch: Callable[[TritonKernel, tuple[Any, ...]], None]) -> Iterator[None]:
-    """Hand Inductor's Triton launches to `launch`, and send its allocations through the dispatcher."""
+    """On this thread, pass Inductor's Triton launches to `launch`, and send its allocations through the dispatcher."""
     from torch._inductor.codecache import PyCodeCache
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-    run = CachingAutotuner.run
+    def on_run(run: Callable[..., Any], autotuner: Any, *args: Any, stream: int) -> None:
+        def launch_on_current_stream(*tensors: Any) -> None:
+            run(autotuner, *tensors, stream=torch.cuda.current_stream().cuda_stream)
 
-    def intercept(tuner: Any, *args: Any, stream: int) -> None:
-        def on_current_stream(*tensors: Any) -> None:
-            run(tuner, *tensors, stream=torch.cuda.current_stream().cuda_stream)
+        names = tuple(autotuner.fn.arg_names)
+        writes = {name for name in names if name.startswith(_WRITTEN_ARGUMENT_PREFIXES)}
+        writes.update(autotuner.mutated_arg_names)
+        launch(TritonKernel(launch_on_current_stream, names, frozenset(writes)), args)
 
-        names = tuple(tuner.fn.arg_names)
-        writes = {name for name in names if name.startswith(("out_ptr", "in_out_ptr", "ws_ptr", "sem_ptr"))}
-        launch(TritonKernel(on_current_stream, names, frozenset(writes.union(tuner.mutated_arg_names))), args)
-
-    def allocate(sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    def allocate(_original: object, sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(sizes, strides, dtype=dtype, device="cuda")
 
     with ExitStack() as stack:
-        stack.enter_context(patch.object(CachingAutotuner, "run", intercept))
+        stack.enter_context(intercept(CachingAutotuner, "run", on_run))
         for module in set(PyCodeCache.modules):
             if hasattr(module, "empty_strided_cuda"):
-                stack.enter_context(patch.object(module, "empty_strided_cuda", allocate))
+                stack.enter_context(intercept(module, "empty_strided_cuda", allocate))
         yield
 
 
 def running_source_nodes() -> list[str]:
-    """The FX nodes that Inductor's generated code names in the comment above the line that is now running."""
+    """Return the FX nodes behind the running line of Inductor's generated code, which a comment above it names."""
     frame: Any = sys._getframe()
-    while frame and "empty_strided_cuda" not in frame.f_globals:
+    while frame and "empty_strided_cuda" not in frame.f_globals:  # Only a generated module has this global.
         frame = frame.f_back
-    for number in range(frame.f_lineno - 1, frame.f_lineno - 4, -1) if frame else ():
-        if found := _SOURCE_NODES.search(linecache.getline(frame.f_code.co_filename, number)):
-            return found[1].split(", ")
+    if frame is None:
+        return []
+    for lines_above in (1, 2, 3):
+        line = linecache.getline(frame.f_code.co_filename, frame.f_lineno - lines_above)
+        if match := _SOURCE_NODES_COMMENT.search(line):
+            return match[1].split(", ")
     return []

@@ -1,4 +1,4 @@
-"""A `@triton.jit` kernel that the step launches directly. The dispatcher does not see it."""
+"""Intercepts the `@triton.jit` kernels that a step launches directly, which PyTorch's dispatcher does not see."""
 
 import inspect
 import sys
@@ -6,48 +6,50 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 
+from ..device.patches import intercept
 from .tape import ExternKernel
 
-_LAUNCHERS = {"triton.runtime.jit": "JITFunction", "triton.runtime.interpreter": "InterpretedFunction"}
+# The classes whose `run` method launches a kernel, by module. They are intercepted only if Triton is imported.
+_KERNEL_CLASSES = {"triton.runtime.jit": "JITFunction", "triton.runtime.interpreter": "InterpretedFunction"}
 
 
 @dataclass(frozen=True)
-class _Launch:
+class _TritonLaunch:
+    """Repeats one launch, with the same grid, on new arguments."""
+
     kernel: Any
     run: Callable[..., Any]
     grid: tuple[int, ...]
-    keywords: tuple[str, ...]  # The last arguments go by these names.
+    keywords: tuple[str, ...]  # The last arguments are passed by these names.
 
     def __call__(self, *args: Any, warmup: bool = False) -> Any:
-        """With `warmup`, it only compiles."""
-        positional = len(args) - len(self.keywords)
-        named = dict(zip(self.keywords, args[positional:], strict=True))
-        return self.run(self.kernel, *args[:positional], grid=self.grid, warmup=warmup, **named)
+        """Launch the kernel or, with `warmup`, only compile it."""
+        positional_count = len(args) - len(self.keywords)
+        kwargs = dict(zip(self.keywords, args[positional_count:], strict=True))
+        return self.run(self.kernel, *args[:positional_count], grid=self.grid, warmup=warmup, **kwargs)
 
 
 @contextmanager
 def intercepting_triton(launch: Callable[[ExternKernel, tuple[Any, ...]], Any]) -> Iterator[None]:
-    """Hand each launch to `launch`. Nothing says which tensors a kernel writes, so all of them count as written."""
+    """Pass this thread's Triton launches to `launch`, as an ExternKernel and its arguments, in place of running them.
 
-    def intercepted(run: Callable[..., Any]) -> Callable[..., Any]:
-        def intercept(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-            if warmup:
-                return run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
-            names, values = (*kernel.arg_names[: len(args)], *kwargs), (*args, *kwargs.values())
-            if callable(grid):  # It may read variables that will have changed by the time of a replay.
-                declared = inspect.signature(kernel.fn).parameters
-                grid = grid(
-                    {name: one.default for name, one in declared.items()} | dict(zip(names, values, strict=True))
-                )
-            repeat = _Launch(kernel, run, tuple(grid), tuple(kwargs))
-            return launch(ExternKernel(kernel.fn.__name__, repeat, names, frozenset(names)), values)
+    Triton does not say which tensors a kernel writes, so all of them count as written.
+    """
 
-        return intercept
+    def on_run(run: Callable[..., Any], kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        if warmup:
+            return run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+        names = (*kernel.arg_names[: len(args)], *kwargs)
+        values = (*args, *kwargs.values())
+        if callable(grid):  # Call it now, as it may read variables that will have changed by the time of a replay.
+            defaults = {name: parameter.default for name, parameter in inspect.signature(kernel.fn).parameters.items()}
+            grid = grid(defaults | dict(zip(names, values, strict=True)))
+        repeat = _TritonLaunch(kernel, run, tuple(grid), keywords=tuple(kwargs))
+        return launch(ExternKernel(kernel.fn.__name__, repeat, parameters=names, writes=frozenset(names)), values)
 
     with ExitStack() as stack:
-        for module, name in _LAUNCHERS.items():
-            if launcher := getattr(sys.modules.get(module), name, None):
-                stack.enter_context(patch.object(launcher, "run", intercepted(launcher.run)))
+        for module, class_name in _KERNEL_CLASSES.items():
+            if kernel_class := getattr(sys.modules.get(module), class_name, None):
+                stack.enter_context(intercept(kernel_class, "run", on_run))
         yield

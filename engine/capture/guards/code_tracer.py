@@ -1,4 +1,12 @@
-"""Which Python code a call runs. Guards follow only the names that this code uses."""
+"""Finds out which Python code a step runs, so that guards need follow only the names that this code uses.
+
+The tracer is a profile function (`sys.setprofile`), which Python calls whenever a function starts or returns. Most
+names can then be read from the code objects that ran. The exceptions are names computed at run time, as in
+`getattr(self, f"layer{i}")`. A profile function cannot see a builtin's arguments, so `getattr` and `vars` are
+intercepted.
+
+A tracer sees only the thread that started it, and nothing that another thread does affects it.
+"""
 
 import builtins
 import cProfile
@@ -6,158 +14,194 @@ import dataclasses
 import gc
 import random
 import sys
+import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from inspect import CO_GENERATOR, CO_OPTIMIZED
 from types import CodeType, FrameType
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from ...device.patches import SharedContext, intercept, intercepted_caller
+from ...device.torch_private import optimizer_step_hooks
 from ...errors import GraphBreak, SourceLine
 from ..origins import python_random_state
 from ..source_lines import STEP_OWNERS, Owner, current_source_lines, owner_of
 
-_GETATTR, _VARS = getattr, vars
-# NumPy too asks a SystemRandom for the seed that it was not given.
-_FROM_THE_SYSTEM = {getattr(random.SystemRandom, name).__code__ for name in ("random", "getrandbits", "randbytes")}
-_UNSEEDED = (
+# NumPy also calls these when it is given no seed.
+_SYSTEM_RANDOM_CODE = {getattr(random.SystemRandom, name).__code__ for name in ("random", "getrandbits", "randbytes")}
+_UNSEEDED_MESSAGE = (
     "it draws from a generator that the system seeds, and a replay would repeat one draw for ever. "
     "Use torch.rand on the device"
 )
 
 
 class CodeTracer:
-    """It adds up what it sees over several calls."""
+    """Collects the code that runs within `watching()`. The results add up over several blocks."""
 
     def __init__(self) -> None:
-        self.scopes: dict[CodeType, dict[str, Any]] = {}  # Each code that ran, and its globals.
-        self._computed_names: set[str] = set()  # Such as those given to getattr.
-        self.python_random_at: tuple[SourceLine, ...] = ()
-        self.unseeded: list[GraphBreak] = []  # Of the latest call.
-        self._objects: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._random_state: object = None
-        self._ignoring = 0
+        self.scopes: dict[CodeType, dict[str, Any]] = {}  # Each code object that ran, with its globals.
+        self.python_random_at: tuple[SourceLine, ...] = ()  # The first draw from Python's or NumPy's global generator.
+        self.unseeded: list[GraphBreak] = []  # The latest block's first draw from a system-seeded generator, if any.
+        self._computed_names: set[str] = set()  # Those given to getattr, or returned by vars.
+        self._arguments: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._random_state: object = None  # Set only while looking for the first draw.
+        self._ignore_depth = 0
 
     def names(self, *owners: Owner) -> set[str]:
-        """Every attribute and key that the code could have asked for by name, or that of some owners alone."""
-        codes = [code for code in self.scopes if not owners or owner_of(code.co_filename) in owners]
-        return self._computed_names.union(
-            *(code.co_names for code in codes), *map(_strings_in, (c.co_consts for c in codes))
-        )
+        """Return every attribute name and string key that the code may have used. `owners` limits it to their code."""
+        names = set(self._computed_names)
+        for code in self.scopes:
+            if not owners or owner_of(code.co_filename) in owners:
+                names.update(code.co_names, _strings_in(code.co_consts))
+        return names
 
     def strings(self) -> set[str]:
-        """Those written out in the user's code and in libraries, any of which may be a key."""
+        """Return the string literals in the user's and libraries' code, any of which may be a dictionary key."""
         return set(_strings_in(code.co_consts for code in self.scopes if owner_of(code.co_filename) in STEP_OWNERS))
 
     def objects(self) -> list[Any]:
-        """The arguments of that code which are still alive, however it came by them."""
-        return list(self._objects.values())
+        """Return the objects that were passed to the user's and libraries' functions, and are still alive."""
+        return list(self._arguments.values())
 
     @contextmanager
     def watching(self, *, find_python_random: bool = False) -> Iterator[None]:
-        other = sys.getprofile()
-
-        def both(frame: FrameType, event: Any, argument: Any) -> None:
-            other(frame, event, argument)  # type: ignore[misc]
-            self._see(frame, event, argument)
-
-        self._ignoring, self._random_state = 0, python_random_state() if find_python_random else None
+        """Trace the block, except for optimizer steps. `find_python_random` is slow, and sets `python_random_at`."""
+        self._ignore_depth = 0
+        self._random_state = python_random_state() if find_python_random else None
         self.unseeded = []
         with (
-            self._ignoring_collections(),
-            torch.autograd.set_multithreading_enabled(False),  # A profile function sees one thread.
-            patch.object(builtins, "getattr", self._getattr),
-            patch.object(builtins, "vars", self._vars),
-            register_optimizer_step_pre_hook(lambda *_: self.ignore(True)),
-            register_optimizer_step_post_hook(lambda *_: self.ignore(False)),
+            _tracking_garbage_collections,
+            torch.autograd.set_multithreading_enabled(False),  # A profile function sees only one thread.
+            intercept(builtins, "getattr", self._on_getattr),
+            intercept(builtins, "vars", self._on_vars),
+            optimizer_step_hooks(before=lambda *_: self.ignore(True), after=lambda *_: self.ignore(False)),
         ):
-            sys.setprofile(both if callable(other) else self._see)
+            outer = sys.getprofile()
+            sys.setprofile(_calling_both(outer, self._on_event) if callable(outer) else self._on_event)
             try:
                 yield
             finally:
-                sys.setprofile(other if callable(other) else None)
-                if isinstance(other, cProfile.Profile):
-                    other.enable()
+                sys.setprofile(outer if callable(outer) else None)
+                if isinstance(outer, cProfile.Profile):
+                    outer.enable()
 
     def ignore(self, starting: bool) -> None:
-        """Around what runs for real in every replay, or is the recorder's own work."""
-        self._ignoring += 1 if starting else -1
+        """Start or stop ignoring code that needs no guards: it runs in every replay too, or it is Lanework's."""
+        self._ignore_depth += 1 if starting else -1
 
-    @contextmanager
-    def _ignoring_collections(self) -> Iterator[None]:
-        """The garbage collector runs finalizers and callbacks in the midst of anything."""
+    def _on_getattr(self, original: Callable[..., Any], holder: Any, name: str, *default: Any) -> Any:
+        self._note_computed_names((name,))
+        return original(holder, name, *default)
 
-        def first(phase: str, _: object) -> None:
-            self._ignoring += phase == "start"
+    def _on_vars(self, original: Callable[..., Any], holder: Any) -> Any:
+        attributes = original(holder)
+        self._note_computed_names(attributes)
+        return attributes
 
-        def last(phase: str, _: object) -> None:
-            self._ignoring -= phase == "stop"
-
-        gc.callbacks[:] = [first, *gc.callbacks, last]
-        try:
-            yield
-        finally:
-            gc.callbacks[:] = [callback for callback in gc.callbacks if callback not in (first, last)]
-
-    def _getattr(self, holder: Any, name: str, *default: Any) -> Any:
-        self._note_names(name)
-        return _GETATTR(holder, name, *default)
-
-    def _vars(self, *holder: Any) -> dict[str, Any]:
-        found = _VARS(*holder) if holder else sys._getframe(1).f_locals
-        self._note_names(*found)
-        return found
-
-    def _note_names(self, *names: str) -> None:
-        caller = sys._getframe(2).f_code.co_filename
-        self._ignoring += 1  # Telling the owner may itself call getattr.
-        if self._ignoring == 1 and (owner_of(caller) in STEP_OWNERS or caller == dataclasses.__file__):
-            self._computed_names.update(names)
-        self._ignoring -= 1
-
-    def _see(self, frame: FrameType, event: str, argument: Any) -> None:
-        if not self._ignoring:
-            self._ignoring += 1
-            try:
-                self._note(frame, event)
-            finally:
-                self._ignoring -= 1
-
-    def _note(self, frame: FrameType, event: str) -> None:
-        if (owner := owner_of((code := frame.f_code).co_filename)) is Owner.LANEWORK:
+    def _note_computed_names(self, names: Iterable[str]) -> None:
+        if self._ignore_depth or _garbage_collector.running:
             return
-        if event == "call":
-            self.scopes[code] = frame.f_globals
-            if owner is Owner.PYTHON and not self.unseeded and _is_unseeded(frame):
-                self.unseeded = [GraphBreak(_UNSEEDED, lines=current_source_lines(frame))]
-            if owner in STEP_OWNERS and not code.co_flags & CO_GENERATOR:
-                for value in frame.f_locals.values():
-                    if not issubclass(type(value), Tensor):
-                        with suppress(TypeError):  # What has no weak reference is found through its holder.
-                            self._objects[id(value)] = value
-        if self._random_state and owner in STEP_OWNERS and self._random_state != python_random_state():
-            self.python_random_at, self._random_state = (
-                current_source_lines(frame.f_back if event == "call" else frame),
-                None,
-            )
+        self._ignore_depth += 1  # owner_of may itself call getattr.
+        try:
+            caller = intercepted_caller().f_code.co_filename
+            # dataclasses.asdict and dataclasses.replace read fields on the step's behalf.
+            if owner_of(caller) in STEP_OWNERS or caller == dataclasses.__file__:
+                self._computed_names.update(names)
+        finally:
+            self._ignore_depth -= 1
+
+    def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        """The profile function."""
+        if self._ignore_depth or _garbage_collector.running:
+            return
+        self._ignore_depth += 1
+        try:
+            owner = owner_of(frame.f_code.co_filename)
+            if event == "call" and owner is not Owner.LANEWORK:
+                self._note_call(frame, owner)
+            if self._random_state and owner in STEP_OWNERS and self._random_state != python_random_state():
+                # If a function is only starting, it was its caller that drew.
+                self.python_random_at = current_source_lines(frame.f_back if event == "call" else frame)
+                self._random_state = None
+        finally:
+            self._ignore_depth -= 1
+
+    def _note_call(self, frame: FrameType, owner: Owner) -> None:
+        code = frame.f_code
+        self.scopes[code] = frame.f_globals
+        if owner is Owner.PYTHON and not self.unseeded and _is_unseeded_draw(frame):
+            self.unseeded = [GraphBreak(_UNSEEDED_MESSAGE, lines=current_source_lines(frame))]
+        # When a function starts, its locals are its arguments. A generator is also "called" each time it resumes.
+        if owner in STEP_OWNERS and not code.co_flags & CO_GENERATOR:
+            for value in frame.f_locals.values():
+                if not issubclass(type(value), Tensor):
+                    with suppress(TypeError):  # An object without weak references is found through what holds it.
+                        self._arguments[id(value)] = value
 
 
-def _is_unseeded(frame: FrameType) -> bool:
-    """The step's own code has called for the system's randomness, as `np.random.default_rng()` does."""
+class _GarbageCollectorState(threading.local):
+    """Whether this thread is collecting garbage. Finalizers then run in the middle of a step, but are no part of it."""
+
+    running = False
+
+
+_garbage_collector = _GarbageCollectorState()
+
+
+@contextmanager
+def _garbage_collector_callbacks() -> Iterator[None]:
+    """Keep `_garbage_collector` up to date, with one callback before and one after everyone else's."""
+    global _garbage_collector
+    # A new object, because removing the callbacks during a collection leaves that thread's flag set.
+    state = _garbage_collector = _GarbageCollectorState()
+
+    def first(phase: str, _: object) -> None:
+        if phase == "start":
+            state.running = True
+
+    def last(phase: str, _: object) -> None:
+        if phase == "stop":
+            state.running = False
+
+    gc.callbacks.append(last)
+    gc.callbacks.insert(0, first)
+    try:
+        yield
+    finally:
+        gc.callbacks.remove(first)
+        gc.callbacks.remove(last)
+
+
+# All tracers share one pair: changing the list while another thread collects can make that thread skip a callback.
+_tracking_garbage_collections = SharedContext(_garbage_collector_callbacks)
+
+
+def _calling_both(first: Callable[..., object], second: Callable[..., object]) -> Callable[..., None]:
+    def both(*args: Any) -> None:
+        first(*args)
+        second(*args)
+
+    return both
+
+
+def _is_unseeded_draw(frame: FrameType) -> bool:
+    """Return whether this call is the step's code asking the system for randomness, as `default_rng()` does."""
     code = frame.f_code
-    if code not in _FROM_THE_SYSTEM and not (code is random.Random.seed.__code__ and frame.f_locals["a"] is None):
+    seeds_from_system = code is random.Random.seed.__code__ and frame.f_locals["a"] is None
+    if code not in _SYSTEM_RANDOM_CODE and not seeds_from_system:
         return False
     while frame.f_back and frame.f_code.co_filename == code.co_filename:
         frame = frame.f_back
     caller = frame.f_code
-    # A module may make a generator as it is imported, and RandomState(0) asks the system before it takes its seed.
-    harmless = not caller.co_flags & CO_OPTIMIZED or "RandomState" in caller.co_names
-    return owner_of(caller.co_filename) in STEP_OWNERS and not harmless
+    if not caller.co_flags & CO_OPTIMIZED:  # It is no function: a module is making a generator as it is imported.
+        return False
+    if "RandomState" in caller.co_names:  # RandomState(0) asks the system before it applies its seed.
+        return False
+    return owner_of(caller.co_filename) in STEP_OWNERS
 
 
 def _strings_in(constants: Iterable[object]) -> Iterator[str]:

@@ -1,13 +1,13 @@
-"""Guards: the Python values that a step read when it was recorded. A replay holds only while they stay the same.
+"""Guards: the Python values that a step read when it was recorded. A replay is valid only while they stay the same.
 
-`crawler.py` finds them. `hold` runs before every replay, so it first compares everything by identity, in a few
-loops that stay in C, and looks closer only if that fails.
+`builder.py` finds them. `Guards.hold` runs before every replay, and a large model has thousands of guards. So it first
+checks that nothing at all was replaced, in a few loops that stay in C, and compares values only if that check fails.
 """
 
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import repeat
+from itertools import chain, repeat
 from operator import attrgetter, call, is_
 from types import MethodType
 from typing import Any
@@ -19,103 +19,145 @@ from torch.utils.hooks import RemovableHandle
 
 from ...device.torch_private import TENSOR_HOOKS
 
+# Immutable types that are compared by value.
 PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, np.generic, range, slice)
-ABSENT = object()
+ABSENT = object()  # The value of a key or an attribute that does not exist.
 _REQUIRES_GRAD = attrgetter("requires_grad")
 
 
 @dataclass(frozen=True)
 class Guard:
-    label: str  # How the step reaches it, such as `self.config.dropout`.
-    name: object  # The label's last word.
+    """One value that the step depends on. The guard holds while `read()` gives the same as `value`."""
+
+    label: str  # How the step reaches the value, such as `self.config.dropout`.
+    name: object  # The last attribute or key in the label.
     read: Callable[[], Any]
     value: Any
-    holder: dict[Any, Any] | None = None  # If set, `read` looks `name` up in this.
-    is_random: bool = False  # It reads a random generator's state.
+    holder: dict[Any, Any] | None = None  # If set, `read` looks `name` up in this dictionary.
+    is_random: bool = False  # Whether `read` gives a random generator's state.
 
 
 @dataclass
 class Guards:
-    entries: list[Guard] = field(default_factory=list)  # Of dictionaries, which objects' attributes are too.
-    sizes: list[tuple[Sized, Guard]] = field(
-        default_factory=list
-    )  # While a container's length holds, so does its guard.
+    """All of a step's guards, grouped by the cheapest way to tell that they still hold."""
+
+    # Dictionary entries, which include the attributes of most objects. Checked by identity.
+    entries: list[Guard] = field(default_factory=list)
+    # Guards that hold as long as their container keeps its length.
+    sizes: list[tuple[Sized, Guard]] = field(default_factory=list)
+    # Checked by address and `requires_grad`. A tensor's values may change, since a replay reads its memory.
     tensors: list[tuple[Tensor, Guard]] = field(default_factory=list)
-    lookups: list[Guard] = field(default_factory=list)  # Each reads an object from a class, a slot or a closure.
-    hookless: list[Guard] = field(default_factory=list)  # They hold as long as no hook is registered anywhere.
-    others: list[Guard] = field(default_factory=list)  # Each works a value out anew.
-    streams: list[Guard] = field(
-        default_factory=list
-    )  # Iterators and random generators. Only the step may not use them.
+    # Class attributes, slots and closure cells. Read through a function, and checked by identity.
+    lookups: list[Guard] = field(default_factory=list)
+    # Modules' empty hook dictionaries. They hold as long as no hook is registered anywhere in the process.
+    empty_hooks: list[Guard] = field(default_factory=list)
+    # Values that must be computed anew for every check, such as a copy of a list or an array's checksum.
+    computed: list[Guard] = field(default_factory=list)
+    # Iterators and Python's random generators. `hold` ignores them: only the step itself must not advance them.
+    iterators: list[Guard] = field(default_factory=list)
+    # The torch generators that the step can reach. They are not guarded; the recorder follows their state.
     generators: list[torch.Generator] = field(default_factory=list)
-    refresh: Callable[[], "Guards"] | None = None
+    # Builds the guards again from the objects as they are now.
+    rebuild: Callable[[], "Guards"] | None = None
 
     def __post_init__(self) -> None:
-        self._holders = [guard.holder for guard in self.entries]
-        self._names, self._values = [guard.name for guard in self.entries], [guard.value for guard in self.entries]
-        self._reads, self._found = [guard.read for guard in self.lookups], [guard.value for guard in self.lookups]
-        self._sized, self._tensors = [sized for sized, _ in self.sizes if sized], [tensor for tensor, _ in self.tensors]
-        self._empty = [sized for sized, _ in self.sizes if not sized]
-        self._facts, self._hooks_made = self._read_facts(), RemovableHandle.next_id
+        """Lay the guards out as parallel lists for `hold`. Guards that are appended later are not in them."""
+        self._entry_holders = [guard.holder for guard in self.entries]
+        self._entry_names = [guard.name for guard in self.entries]
+        self._entry_values = [guard.value for guard in self.entries]
+        self._lookup_reads = [guard.read for guard in self.lookups]
+        self._lookup_values = [guard.value for guard in self.lookups]
+        self._filled_containers = [container for container, _ in self.sizes if container]
+        self._empty_containers = [container for container, _ in self.sizes if not container]
+        self._tensors = [tensor for tensor, _ in self.tensors]
+        self._sizes_and_addresses = self._read_sizes_and_addresses()
+        self._hook_counter = RemovableHandle.next_id  # PyTorch increments it for every hook that is registered.
 
     def hold(self) -> bool:
+        """Return whether every guarded value is the same as when the step was recorded."""
+        entry_values = map(dict.get, self._entry_holders, self._entry_names, repeat(ABSENT))  # type: ignore[arg-type]
         if (
-            self._hooks_made == RemovableHandle.next_id
-            and all(map(is_, map(dict.get, self._holders, self._names, repeat(ABSENT)), self._values))  # type: ignore[arg-type]
-            and all(map(is_, map(call, self._reads), self._found))
-            and self._read_facts() == self._facts
-            and all(same(guard.read(), guard.value) for guard in self.others)
+            self._hook_counter == RemovableHandle.next_id
+            and all(map(is_, entry_values, self._entry_values))
+            and all(map(is_, map(call, self._lookup_reads), self._lookup_values))
+            and self._read_sizes_and_addresses() == self._sizes_and_addresses
+            and all(same(guard.read(), guard.value) for guard in self.computed)
         ):
             return True
         if next(self.changed(), None):
             return False
-        # What was replaced is equal. If it can change in place, it must be followed from now on.
-        replaced = (value for guard in (*self.entries, *self.lookups) if (value := guard.read()) is not guard.value)
-        if self.refresh and not (self._read_facts() == self._facts and all(map(_is_immutable, replaced))):
-            vars(self).update(vars(self.refresh()))
-        self._values, self._found = ([guard.read() for guard in some] for some in (self.entries, self.lookups))
-        self._hooks_made = RemovableHandle.next_id
+        self._accept_equal_replacements()
         return True
 
     def changed(self) -> Iterator[Guard]:
-        every = (
+        """Yield the guards that no longer hold. This is the slow, exact check."""
+        guards = (
             *self.entries,
-            *(guard for _, guard in (*self.sizes, *self.tensors)),
+            *(guard for _, guard in self.sizes),
+            *(guard for _, guard in self.tensors),
             *self.lookups,
-            *self.hookless,
-            *self.others,
+            *self.empty_hooks,
+            *self.computed,
         )
-        return (guard for guard in every if not same(guard.read(), guard.value))
+        return (guard for guard in guards if not same(guard.read(), guard.value))
 
     @contextmanager
     def watching_iterators(self) -> Iterator[list[Guard]]:
-        """The list is filled, at the end, with those that the block advanced."""
-        before, advanced = [guard.read() for guard in self.streams], list[Guard]()
+        """Yield a list that, once the block has ended, holds the iterators and generators that it advanced."""
+        positions = [guard.read() for guard in self.iterators]
+        advanced: list[Guard] = []
         yield advanced
-        advanced += [guard for guard, value in zip(self.streams, before, strict=True) if not same(guard.read(), value)]
+        for guard, position in zip(self.iterators, positions, strict=True):
+            if not same(guard.read(), position):
+                advanced.append(guard)
 
-    def _read_facts(self) -> tuple[object, ...]:
-        tensors = self._tensors
-        sizes = any(self._empty), list(map(len, self._sized))
-        return sizes, list(map(Tensor.data_ptr, tensors)), list(map(_REQUIRES_GRAD, tensors))
+    def _accept_equal_replacements(self) -> None:
+        """Make the fast check pass again after objects were replaced with equal ones."""
+        if self.rebuild and self._needs_rebuild():
+            vars(self).update(vars(self.rebuild()))
+        self._entry_values = [guard.read() for guard in self.entries]
+        self._lookup_values = [guard.read() for guard in self.lookups]
+        self._hook_counter = RemovableHandle.next_id
 
-
-def tensor_facts(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.data_ptr(), tensor.requires_grad, *(bool(getattr(tensor, hooks)) for hooks in TENSOR_HOOKS)
-
-
-def same(one: Any, other: Any) -> bool:
-    """The very same object, or equal plain values in the same containers."""
-    if one is other:
-        return True
-    if type(one) is not type(other):
+    def _needs_rebuild(self) -> bool:
+        """A new list or dictionary can change in place later, so it needs guards of its own."""
+        if self._read_sizes_and_addresses() != self._sizes_and_addresses:
+            return True
+        for guard in chain(self.entries, self.lookups):
+            value = guard.read()
+            if value is not guard.value and not _is_immutable(value):
+                return True
         return False
-    if isinstance(one, (*PLAIN, frozenset, MethodType)):
-        return bool(one == other or (one != one and other != other))
-    if isinstance(one, list | tuple):
-        return len(one) == len(other) and (all(map(is_, one, other)) or all(map(same, one, other)))
-    return type(one) is dict and same(list(one.items()), list(other.items()))
+
+    def _read_sizes_and_addresses(self) -> tuple[object, ...]:
+        return (
+            any(self._empty_containers),
+            list(map(len, self._filled_containers)),
+            list(map(Tensor.data_ptr, self._tensors)),
+            list(map(_REQUIRES_GRAD, self._tensors)),
+        )
+
+
+def tensor_state(tensor: Tensor) -> tuple[object, ...]:
+    """Return what a tensor's guard compares: its address, `requires_grad`, and whether it has each kind of hook."""
+    has_hooks = [bool(getattr(tensor, hooks)) for hooks in TENSOR_HOOKS]
+    return tensor.data_ptr(), tensor.requires_grad, *has_hooks
+
+
+def same(left: Any, right: Any) -> bool:
+    """Return whether these are one object, equal plain values, or lists, tuples or dicts of such. NaN equals NaN."""
+    if left is right:
+        return True
+    if type(left) is not type(right):
+        return False
+    if isinstance(left, (*PLAIN, frozenset, MethodType)):
+        return bool(left == right or (left != left and right != right))
+    if isinstance(left, list | tuple):
+        return len(left) == len(right) and (all(map(is_, left, right)) or all(map(same, left, right)))
+    return type(left) is dict and same(list(left.items()), list(right.items()))
 
 
 def _is_immutable(value: Any) -> bool:
-    return all(map(_is_immutable, value)) if isinstance(value, tuple) else isinstance(value, PLAIN)
+    if isinstance(value, tuple):
+        return all(map(_is_immutable, value))
+    return isinstance(value, PLAIN)
