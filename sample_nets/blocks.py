@@ -1,4 +1,4 @@
-"""The unit that several samples are built from."""
+"""A building block that several sample networks share."""
 
 from torch import nn
 
@@ -6,8 +6,8 @@ from torch import nn
 class ConvUnit(nn.Sequential):
     """Convolution, BatchNorm and ReLU."""
 
-    def __init__(self, inputs: int, outputs: int, size: int, stride: int = 1) -> None:
+    def __init__(self, in_channels: int, out_channels: int, kernel_size: int, stride: int = 1) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
-        self.norm = nn.BatchNorm2d(outputs)
+        self.conv = nn.Conv2d(in_channels, out_channels, kernel_size, stride, padding=kernel_size // 2, bias=False)
+        self.norm = nn.BatchNorm2d(out_channels)
         self.relu = nn.ReLU(inplace=True)

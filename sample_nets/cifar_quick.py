@@ -1,12 +1,14 @@
 """The CIFAR-10 "quick" network, with the layer sizes of Caffe's example.
 
-It has no BatchNorm and no dropout, so cutting the batch into fragments leaves its maths unchanged.
+It has no BatchNorm and no dropout, so splitting the batch into fragments does not change the result.
 """
 
 from torch import nn
 
 
 class CifarQuick(nn.Sequential):
+    """Three convolutions with pooling, then two linear layers."""
+
     input_shape = (3, 32, 32)
 
     def __init__(self, classes: int = 10) -> None:

@@ -1,6 +1,6 @@
-"""A GAN: a step with two turns and two optimizers. The critic learns first, then the generator.
+"""A GAN, whose step has two optimizers. The critic (or discriminator) is updated first, then the generator.
 
-Its loss is the sum of the two. That need not fall, since each side's gain is the other's loss.
+The reported loss is the sum of their losses. It need not fall, because each side gains at the other's expense.
 """
 
 import torch
@@ -9,32 +9,44 @@ from torch.nn import functional
 
 from lanework.engine import Workload
 
-SHAPE, NOISE, WIDTH = (1, 16, 16), 32, 256
+SHAPE = (1, 16, 16)
+NOISE_SIZE = 32
+WIDTH = 256
 PIXELS = SHAPE[1] * SHAPE[2]
 
 
-def perceptron(inputs: int, outputs: int) -> nn.Sequential:
-    hidden = (nn.Sequential(nn.Linear(n, WIDTH), nn.LayerNorm(WIDTH), nn.LeakyReLU(0.2)) for n in (inputs, WIDTH))
-    return nn.Sequential(*hidden, nn.Linear(WIDTH, outputs))
+def hidden_layer(in_features: int) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(in_features, WIDTH), nn.LayerNorm(WIDTH), nn.LeakyReLU(0.2))
+
+
+def mlp(in_features: int, out_features: int) -> nn.Sequential:
+    return nn.Sequential(hidden_layer(in_features), hidden_layer(WIDTH), nn.Linear(WIDTH, out_features))
 
 
 class Gan(nn.Module):
+    """A generator and a critic, with the loss that trains each."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.generator, self.critic = perceptron(NOISE, PIXELS), perceptron(PIXELS, 1)
+        self.generator = mlp(NOISE_SIZE, PIXELS)
+        self.critic = mlp(PIXELS, 1)
 
-    def forge(self, real: Tensor) -> Tensor:
-        return 2 * self.generator(torch.randn(len(real), NOISE, device=real.device)).tanh()
+    def generate(self, real: Tensor) -> Tensor:
+        """Return as many fake images as there are real ones, flattened."""
+        noise = torch.randn(len(real), NOISE_SIZE, device=real.device)
+        return 2 * self.generator(noise).tanh()
 
     def critic_loss(self, images: Tensor, labels: Tensor) -> Tensor:
-        """The critic can score the real images while the generator is still making fakes."""
+        """Return the critic's loss. Scoring the real images can overlap with generating the fakes."""
         with torch.no_grad():
-            forged = self.forge(images)
-        return (functional.softplus(-self.critic(images.flatten(1))) + functional.softplus(self.critic(forged))).mean()
+            fakes = self.generate(images)
+        real_loss = functional.softplus(-self.critic(images.flatten(1)))
+        fake_loss = functional.softplus(self.critic(fakes))
+        return (real_loss + fake_loss).mean()
 
     def generator_loss(self, images: Tensor, labels: Tensor) -> Tensor:
-        """Making new fakes can overlap the critic's turn; scoring them must wait for its update."""
-        return functional.softplus(-self.critic(self.forge(images))).mean()
+        """Return the generator's loss. Generating can overlap with the critic's update, but scoring must wait for it."""
+        return functional.softplus(-self.critic(self.generate(images))).mean()
 
 
 def gan() -> Workload:

@@ -1,26 +1,29 @@
-"""A graph convolutional network. An image is a graph, with a node a pixel and edges to its four neighbours."""
+"""A graph convolutional network. Each pixel of an image is a node, with edges to its four neighbours."""
 
 import torch
 from torch import Tensor, nn
 
-SIDE, WIDTH, HOPS = 8, 32, 3
+SIDE = 8
+WIDTH = 32
+HOPS = 3
 
 
 def normalised_adjacency() -> Tensor:
-    places = torch.cartesian_prod(torch.arange(SIDE), torch.arange(SIDE)).float()
-    edges = (torch.cdist(places, places, p=1) <= 1).float()
+    """Return D^-1/2 (A + I) D^-1/2 for the grid of pixels."""
+    positions = torch.cartesian_prod(torch.arange(SIDE), torch.arange(SIDE)).float()
+    edges = (torch.cdist(positions, positions, p=1) <= 1).float()
     scale = edges.sum(1).rsqrt()
     return scale[:, None] * edges * scale
 
 
 class Hop(nn.Module):
-    """What the nodes within so many edges contribute. The hops of a layer are independent."""
+    """Aggregates the nodes within `distance` edges of each node, then applies a linear layer."""
 
     reach: Tensor
 
-    def __init__(self, inputs: int, distance: int) -> None:
+    def __init__(self, in_features: int, distance: int) -> None:
         super().__init__()
-        self.linear = nn.Linear(inputs, WIDTH)
+        self.linear = nn.Linear(in_features, WIDTH)
         self.register_buffer("reach", torch.linalg.matrix_power(normalised_adjacency(), distance))
 
     def forward(self, nodes: Tensor) -> Tensor:
@@ -28,8 +31,10 @@ class Hop(nn.Module):
 
 
 class GraphLayer(nn.ModuleList):
-    def __init__(self, inputs: int) -> None:
-        super().__init__(Hop(inputs, distance) for distance in range(HOPS))
+    """Sums one hop for each distance. The hops are independent, so they can overlap."""
+
+    def __init__(self, in_features: int) -> None:
+        super().__init__(Hop(in_features, distance) for distance in range(HOPS))
 
     def forward(self, nodes: Tensor) -> Tensor:
         first, *others = (hop(nodes) for hop in self)
@@ -37,6 +42,8 @@ class GraphLayer(nn.ModuleList):
 
 
 class GraphConv(nn.Module):
+    """Three graph layers and a linear classifier."""
+
     input_shape = (SIDE, SIDE)
 
     def __init__(self, classes: int = 10) -> None:

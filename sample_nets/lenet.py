@@ -4,6 +4,8 @@ from torch import Tensor, nn
 
 
 class LeNet(nn.Module):
+    """Two convolutions with pooling, then two linear layers."""
+
     input_shape = (1, 28, 28)
 
     def __init__(self, classes: int = 10) -> None:

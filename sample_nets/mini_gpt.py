@@ -8,15 +8,22 @@ from lanework.engine.workloads.data.samples import Data
 from lanework.engine.workloads.data.text import byte_vocabulary, sequence_length, text_data
 from lanework.engine.workloads.workload import DetailedWorkload
 
-TOKENS, WIDTH, HEADS, DEPTH = 260, 64, 4, 2
-USUAL_LENGTH, MOST_LENGTH = 64, 512
+VOCAB_SIZE = 260
+WIDTH = 64
+HEADS = 4
+DEPTH = 2
+DEFAULT_LENGTH = 64
+MAX_LENGTH = 512
 
 
-class Block(nn.Module):
+class DecoderBlock(nn.Module):
+    """Causal self-attention and an MLP, each with a LayerNorm before it and a residual connection."""
+
     def __init__(self) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(WIDTH)
-        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.qkv = nn.Linear(WIDTH, 3 * WIDTH)
+        self.out = nn.Linear(WIDTH, WIDTH)
         self.mlp = nn.Sequential(
             nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
         )
@@ -29,22 +36,27 @@ class Block(nn.Module):
 
 
 class MiniGpt(nn.Module):
+    """A decoder-only transformer over bytes."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(TOKENS, WIDTH), nn.Embedding(MOST_LENGTH, WIDTH)
-        self.blocks = nn.Sequential(*(Block() for _ in range(DEPTH)))
-        self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, TOKENS))
+        self.tokens = nn.Embedding(VOCAB_SIZE, WIDTH)
+        self.positions = nn.Embedding(MAX_LENGTH, WIDTH)
+        self.blocks = nn.Sequential(*(DecoderBlock() for _ in range(DEPTH)))
+        self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCAB_SIZE))
 
     def forward(self, tokens: Tensor, mask: Tensor, labels: Tensor) -> Tensor:
-        """Padding comes last and its labels are ignored, so causal attention needs no mask."""
-        scores = self.head(self.blocks(self.tokens(tokens) + self.positions.weight[: tokens.shape[1]]))
-        return functional.cross_entropy(scores[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+        """Return the next-token loss. Padding comes last and its labels are ignored, so attention needs no `mask`."""
+        logits = self.head(self.blocks(self.tokens(tokens) + self.positions.weight[: tokens.shape[1]]))
+        return functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
 
 
-def text(settings: Settings) -> Data:
-    return text_data(settings, "causal", byte_vocabulary(TOKENS), sequence_length(settings, USUAL_LENGTH, MOST_LENGTH))
+def read_text(settings: Settings) -> Data:
+    return text_data(
+        settings, "causal", byte_vocabulary(VOCAB_SIZE), sequence_length(settings, DEFAULT_LENGTH, MAX_LENGTH)
+    )
 
 
 def mini_gpt() -> Workload:
-    """With tokens of your own, this is `Workload(MiniGpt(), data=(tokens, mask, labels))`."""
-    return DetailedWorkload(MiniGpt(), read_data=text)
+    """Return the model with its text data. For your own tokens, use `Workload(MiniGpt(), data=(tokens, mask, labels))`."""
+    return DetailedWorkload(MiniGpt(), read_data=read_text)

@@ -1,4 +1,4 @@
-"""A small residual network. It is nearly a chain, so most of its gain comes from weight gradients."""
+"""A small residual network. It is nearly a chain, so most of its speedup comes from overlapping weight gradients."""
 
 from torch import Tensor, nn
 
@@ -6,14 +6,18 @@ from .blocks import ConvUnit
 
 
 class Residual(nn.Module):
-    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+    """Two convolutions plus a shortcut, which is a 1×1 convolution if the shape changes."""
+
+    def __init__(self, in_channels: int, out_channels: int, stride: int) -> None:
         super().__init__()
-        self.first = ConvUnit(inputs, outputs, 3, stride)
-        self.second = nn.Conv2d(outputs, outputs, 3, padding=1, bias=False)
-        self.norm = nn.BatchNorm2d(outputs)
+        self.first = ConvUnit(in_channels, out_channels, 3, stride)
+        self.second = nn.Conv2d(out_channels, out_channels, 3, padding=1, bias=False)
+        self.norm = nn.BatchNorm2d(out_channels)
         self.shortcut: nn.Module = nn.Identity()
-        if (inputs, stride) != (outputs, 1):
-            self.shortcut = nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs))
+        if in_channels != out_channels or stride != 1:
+            self.shortcut = nn.Sequential(
+                nn.Conv2d(in_channels, out_channels, 1, stride, bias=False), nn.BatchNorm2d(out_channels)
+            )
         self.relu = nn.ReLU(inplace=True)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -21,6 +25,8 @@ class Residual(nn.Module):
 
 
 class MiniResNet(nn.Sequential):
+    """A stem, three residual blocks and a linear classifier."""
+
     input_shape = (3, 32, 32)
 
     def __init__(self, classes: int = 10) -> None:

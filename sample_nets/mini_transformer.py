@@ -3,10 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-WIDTH, HEADS, DEPTH = 64, 4, 2
+WIDTH = 64
+HEADS = 4
+DEPTH = 2
 
 
 class MiniTransformer(nn.Module):
+    """Encoder layers, mean pooling over the tokens, and a linear classifier."""
+
     input_shape = (16, 16)
 
     def __init__(self, classes: int = 10) -> None:

@@ -7,14 +7,16 @@ from torch import Tensor, nn
 
 from .blocks import ConvUnit
 
-PATH = ((0, 2, 3, 5), (1, 2, 4, 5), (0, 1, 3, 4))
-MODULES = 6
+PATH = ((0, 2, 3, 5), (1, 2, 4, 5), (0, 1, 3, 4))  # The active modules of each layer.
+MODULES_PER_LAYER = 6
 
 
 class PathLayer(nn.Module):
-    def __init__(self, inputs: int, outputs: int, active: tuple[int, ...]) -> None:
+    """Holds several convolutions, and sums the outputs of the `active` ones."""
+
+    def __init__(self, in_channels: int, out_channels: int, active: tuple[int, ...]) -> None:
         super().__init__()
-        self.choices = nn.ModuleList(ConvUnit(inputs, outputs, 3, stride=2) for _ in range(MODULES))
+        self.choices = nn.ModuleList(ConvUnit(in_channels, out_channels, 3, stride=2) for _ in range(MODULES_PER_LAYER))
         self.active = active
 
     def forward(self, x: Tensor) -> Tensor:
@@ -23,6 +25,8 @@ class PathLayer(nn.Module):
 
 
 class PathNet(nn.Sequential):
+    """Three path layers and a linear classifier."""
+
     input_shape = (3, 32, 32)
 
     def __init__(self, classes: int = 10) -> None:

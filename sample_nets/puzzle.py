@@ -1,7 +1,10 @@
-"""Four steps small enough to schedule by hand. Each learns to give back its input image.
+"""Four networks whose training steps are small enough to schedule by hand. Each learns to reconstruct its input.
 
-They use only products, sums and ReLUs, which a GPU and a CPU record as the same operations. So one plan runs on both.
+They use only matrix multiplications, additions and ReLUs. A GPU and a CPU record these as the same operations, so the
+same plan runs on both.
 """
+
+from functools import partial
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -21,13 +24,19 @@ class ForkAndJoin(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.left, self.middle1, self.relu, self.middle2, self.right = layer(), layer(), nn.ReLU(), layer(), layer()
+        self.left = layer()
+        self.middle1 = layer()
+        self.relu = nn.ReLU()
+        self.middle2 = layer()
+        self.right = layer()
 
     def forward(self, x: Tensor) -> Tensor:
         return self.left(x) + self.right(x) + self.middle2(self.relu(self.middle1(x)))
 
 
 class Chain(nn.Sequential):
+    """Linear layers in a row, with a ReLU between each pair."""
+
     def __init__(self, layers: int) -> None:
         super().__init__()
         for number in range(1, layers + 1):
@@ -40,7 +49,9 @@ class FrozenResidual(nn.ModuleDict):
     """Only the adapter trains. The blocks after it fork, but one side of each fork does no work."""
 
     def __init__(self) -> None:
-        super().__init__({"adapter": layer()} | {f"frozen{n}": layer().requires_grad_(False) for n in (1, 2, 3)})
+        super().__init__({"adapter": layer()})
+        for number in (1, 2, 3):
+            self[f"frozen{number}"] = layer().requires_grad_(False)
 
     def forward(self, x: Tensor) -> Tensor:
         adapter, *blocks = self.values()
@@ -51,7 +62,9 @@ class FrozenResidual(nn.ModuleDict):
 
 
 def puzzle(number: int = 1) -> Workload:
-    model = (ForkAndJoin, lambda: Chain(4), lambda: Chain(2), FrozenResidual)[number - 1]()
+    """Return the network of puzzle 1, 2, 3 or 4, with its reconstruction loss."""
+    builders = {1: ForkAndJoin, 2: partial(Chain, layers=4), 3: partial(Chain, layers=2), 4: FrozenResidual}
+    model = builders[number]()
 
     def loss(images: Tensor, labels: Tensor) -> Tensor:
         return functional.mse_loss(model(images.flatten(1)), images.flatten(1))

@@ -10,7 +10,7 @@ from lanework.workbench.bench.techniques import recordings
 from lanework.workbench.bench.training import BRANCH_NETWORKS, SUITES, file_name
 
 
-def test_the_shipped_runs_are_those_that_one_command_records():
+def test_the_shipped_runs_match_the_recorded_benchmark_suite():
     entries = store.recorded_entries(techniques=False)
     suite = {file_name(settings): settings for settings in SUITES["recorded"].settings(BRANCH_NETWORKS)}
     assert {entry.path.name: entry.header.settings for entry in entries} == suite
@@ -25,7 +25,7 @@ def test_the_default_run_has_its_peak_rates():
     assert store.recorded_run("mini-inception-b32-f2").peaks
 
 
-def test_a_fused_transformer_s_norms_lie_in_its_forward_pass():
+def test_fused_layer_norms_are_attributed_to_the_forward_pass():
     operations = store.recorded_run("hf-gpt2-small-b4").result("branch-parallel+fused").operations
     fused = [node for node in operations if node.name == "fused" and ".ln_" in node.layer]
     assert len({node.layer for node in fused if node.phase == "forward"}) == 2 * 12 + 1
@@ -33,7 +33,7 @@ def test_a_fused_transformer_s_norms_lie_in_its_forward_pass():
 
 @pytest.mark.parametrize(("phase", "first_stage"), [("forward", 0), ("backward", 1)])
 def test_neighbouring_stages_work_on_different_fragments_at_once(phase, first_stage):
-    """Backward, stage 0 ends each fragment before the next one reaches stage 1."""
+    """In the backward pass, stage 0 finishes each fragment before the next one reaches stage 1."""
     result = store.recorded_run("squeezenet1-1-b64-f4").result("pipelined")
     kernels = [kernel for kernel in result.timeline if kernel.phase == phase]
     together = {

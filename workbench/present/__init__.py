@@ -1,1 +1,1 @@
-"""A Run as people see it: words, tables, charts and HTML, shared by the terminal, the pages and the reports."""
+"""Turns a Run into text, tables, charts and HTML. The terminal, the pages and the reports all share this code."""

@@ -1,9 +1,10 @@
-"""A run in progress: its losses and NVML's readings so far, and a provisional card for each schedule."""
+"""Renders a run in progress: the losses and NVML readings so far, and a provisional card for each schedule."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from lanework.engine.analysis.speedup import title_of
-from lanework.engine.runs.run import NvmlSample, Run
+from lanework.engine.runs.run import NvmlSample, Run, ScheduleResult
 from lanework.engine.spec.settings import Settings
 
 from . import wording
@@ -11,6 +12,18 @@ from .charts import curves
 from .render import render
 from .run_view import with_charts
 from .sections import sweep_sections
+
+_LIVE_METRICS = (curves.UTILIZATION, curves.SM_ACTIVITY, curves.POWER)
+
+
+@dataclass(frozen=True)
+class _LiveCard:
+    """One schedule's progress. `result` is None until the schedule has been timed."""
+
+    schedule: str
+    title: str
+    result: ScheduleResult | None
+    losses: Sequence[float]
 
 
 def live_html(
@@ -22,26 +35,28 @@ def live_html(
     *,
     script: bool,
 ) -> str:
-    """`place` is its place in line, while it waits. `so_far` is the Run as it was last saved.
+    """Return the HTML for a run that is queued or running.
 
-    A `script` has its own batch, precision and steps, whatever `settings` holds.
+    `place` is the run's position in the queue, or None once it has started. `so_far` is the Run as last saved.
+    `script` is true when profiling a script, which chooses its own batch, precision and steps.
     """
-    results = {result.schedule: result for result in so_far.results} if so_far else {}
-    nvml_charts = {metric.field: curves.readings_figure(readings, metric) for metric in curves.NVML_METRICS[:3]}
+    cards = []
+    for schedule in settings.schedules:
+        result = so_far.result(schedule) if so_far else None
+        title = title_of(result) if result else schedule
+        cards.append(_LiveCard(schedule, title, result, losses.get(schedule, ())))
+    nvml_charts = {metric.field: curves.readings_figure(readings, metric) for metric in _LIVE_METRICS}
     return render(
         "live",
         settings=settings,
         network=wording.network_name(settings.network),
-        hardware=so_far and wording.hardware(so_far),
-        on_cpu=so_far and so_far.device.type == "cpu",
+        hardware=wording.hardware(so_far) if so_far else None,
+        on_cpu=so_far is not None and so_far.device.type == "cpu",
         place=place,
         script=script,
         steps=wording.count(settings.steps, "step"),
-        cards=[
-            (name, title_of(results[name]) if name in results else name, results.get(name), losses.get(name, ()))
-            for name in settings.schedules
-        ],
+        cards=cards,
         loss_chart=curves.losses_figure(losses, settings.steps) if losses else None,
-        nvml_charts={name: chart for name, chart in nvml_charts.items() if chart},
+        nvml_charts={field: chart for field, chart in nvml_charts.items() if chart},
         sections=with_charts(sweep_sections(so_far)) if so_far else [],
     )

@@ -1,4 +1,4 @@
-"""Schedule it yourself: the four puzzles' words, and what web/puzzle.js draws for a plan."""
+"""The Schedule it yourself puzzles: their text, the JSON for the board, and the report on a plan that was run."""
 
 import gzip
 from dataclasses import dataclass
@@ -14,184 +14,246 @@ from lanework.sample_nets import RECORDED_PUZZLES
 from .charts.timeline import Payload, measured_panel, predicted_panel, timeline_payload
 from .render import render
 from .tables import Table
-from .wording import DASH, count, hardware, number, times
+from .wording import DASH, count, hardware, lane_noun, number, times
 
-_RACES_SHOWN = 3
+_MAX_RACES_SHOWN = 3
+_MIN_LEAD_US = 0.05  # A plan beats the planner only if the difference would show in one decimal place.
 
 
 @dataclass(frozen=True)
-class Brief:
+class PuzzleText:
+    """What a student reads about one puzzle."""
+
     title: str
     task: str
     hint: str
-    moral: str  # Shown once it is solved.
+    takeaway: str  # Shown once the puzzle is solved.
 
 
 BRIEFS = {
-    "fork-and-join": Brief(
-        "Fork and join",
-        "Three branches read the same batch, and their results are added. At first, all of the step is on one lane.",
-        "The branches need nothing from each other, on the way forward or back. Keep the longest on lane 0, and "
-        "move left and right. Going back, move every weight gradient that you can, and the update of middle2.",
-        "The join waits only for the longest branch, and the others hide behind that one.",
+    "fork-and-join": PuzzleText(
+        title="Fork and join",
+        task="Three branches read the same batch, and their results are added. The whole step starts on one stream.",
+        hint="The branches are independent in both the forward and the backward pass. Keep the longest on stream 0, "
+        "and move the branches named left and right. In the backward pass, move every weight gradient that you can, "
+        "and the update of middle2.",
+        takeaway="The join waits only for the longest branch, and the others run in the meantime.",
     ),
-    "weight-gradients": Brief(
-        "Weight gradients",
-        "Four layers in a chain: no branches at all. Yet some of the backward pass has nobody waiting for it.",
-        "A layer's backward pass is two products. The layer before needs the input gradient; only the update "
-        "needs the weight gradient. And layer4's update need not wait for the other layers.",
-        "Weight gradients lie off the critical path, so even a chain has work to overlap.",
+    "weight-gradients": PuzzleText(
+        title="Weight gradients",
+        task="Four layers form a chain with no branches. Yet part of the backward pass holds up no other layer.",
+        hint="A layer's backward pass is two matrix multiplications. The layer before it needs the input gradient, "
+        "but only the update needs the weight gradient. Also, layer4's update need not wait for the other layers.",
+        takeaway="Weight gradients are off the critical path, so even a chain has work to overlap.",
     ),
-    "two-micro-batches": Brief(
-        "Two micro-batches",
-        "The batch is cut into micro-batches A and B. Each goes forward and back, and their gradients are added "
-        "for one update.",
-        "Give layer1, layer2 and the loss a lane each, so that B enters layer1 while A is in layer2. Order matters: "
-        "B's forward pass must not queue behind A's backward pass. Or try a lane for each micro-batch.",
-        "Micro-batches meet only where their gradients are added, so one fills the other's gaps.",
+    "two-micro-batches": PuzzleText(
+        title="Two micro-batches",
+        task="The batch is split into micro-batches A and B. Each has a forward and a backward pass, and their "
+        "gradients are added for one update.",
+        hint="Give layer1, layer2 and the loss a stream each, so that B enters layer1 while A is in layer2. Order "
+        "matters: B's forward pass must not queue behind A's backward pass. Or try a stream for each micro-batch.",
+        takeaway="Micro-batches depend on each other only where their gradients are added, so one can fill the "
+        "other's gaps.",
     ),
-    "frozen-blocks": Brief(
-        "Frozen blocks",
-        "An adapter trains in front of three frozen residual blocks. Each block forks, and joins again.",
-        "Follow the arrows. Is there any pair of operations of which neither needs the other?",
-        "A residual's shortcut does no work, and frozen layers have no weight gradients. Every operation is on the "
-        "critical path, so more lanes cannot help.",
+    "frozen-blocks": PuzzleText(
+        title="Frozen blocks",
+        task="A trainable adapter comes before three frozen residual blocks. Each block forks and then joins again.",
+        hint="Follow the arrows. Can you find two operations where neither depends on the other?",
+        takeaway="A residual connection does no work, and frozen layers have no weight gradients. Every operation is "
+        "on the critical path, so more streams cannot help.",
     ),
 }
 
 
 @cache
 def puzzle_named(name: str) -> Puzzle:
-    return Puzzle(PuzzleFile.model_validate_json(gzip.decompress((RECORDED_PUZZLES / f"{name}{SUFFIX}").read_bytes())))
+    """Load one of the recorded puzzles. `name` is a key of `BRIEFS`."""
+    path = RECORDED_PUZZLES / f"{name}{SUFFIX}"
+    return Puzzle(PuzzleFile.model_validate_json(gzip.decompress(path.read_bytes())))
 
 
 def board_payload(name: str, outcome: Outcome, own_waits: bool) -> Payload:
-    puzzle, brief, prediction = puzzle_named(name), BRIEFS[name], outcome.prediction
-    solved = bool(prediction and outcome.sound and prediction.step_ms * 1e3 < puzzle.target_us)
-    bound, target = number(puzzle.bound_us, "µs"), f"{puzzle.target_us} µs"
-    impossible = puzzle.bound_us >= puzzle.target_us
+    """Return the JSON for the board: the puzzle, the student's plan, and what that plan would do.
+
+    `own_waits` is true if the student places the waits, and false if they are added automatically.
+    """
+    puzzle = puzzle_named(name)
+    prediction = outcome.prediction
+    predicted_us = prediction.step_ms * 1e3 if prediction else None
+    races = outcome.races[:_MAX_RACES_SHOWN]
+    if outcome.deadlock:
+        state = "deadlock"
+        faulty = list(outcome.deadlock.cycle)
+    else:
+        faulty = sorted({index for race in races for index in (race.first, race.second)})
+        if races:
+            state = "race"
+        elif predicted_us is not None and predicted_us < puzzle.target_us:
+            state = "solved"
+        else:
+            state = "open"
     return {
-        "puzzle": {
-            "name": name,
-            "task": brief.task,
-            "hint": brief.hint,
-            "origin": f"Costs recorded on {hardware(puzzle.run)}, {puzzle.run.created:%Y-%m-%d}",
-            "operations": [_operation(puzzle, index) for index in range(len(puzzle.operations))],
-            "oneLane": puzzle.one_lane_us,
-            "target": puzzle.target_us,
-            "bound": puzzle.bound_us,
-            "planner": puzzle.planner_us,
-            "plannerNote": f"{puzzle.planned.schedule}; it measured {number(puzzle.planned.step_ms * 1e3, 'µs')}",
-            "start": _plan(puzzle, puzzle.start),
-            "planners": _plan(puzzle, puzzle.planners),
-            "impossible": impossible,
-            "objection": f"Right. No plan can beat the critical path's {bound}, so {target} is out of reach. "
-            + brief.moral
-            if impossible
-            else f"It can be done: the critical path takes only {bound}, and the planner beats {target}.",
-        },
-        "plan": _plan(puzzle, outcome.written) | {"ownWaits": own_waits},
-        "predicted": prediction and prediction.step_ms * 1e3,
+        "puzzle": _puzzle_payload(name),
+        "plan": _plan_payload(puzzle, outcome.written) | {"ownWaits": own_waits},
+        "predicted": predicted_us,
         "slots": {slot.operation: [slot.start_us, slot.end_us] for slot in prediction.slots} if prediction else {},
-        "faulty": outcome.deadlock.cycle if outcome.deadlock else _racing(outcome),
-        "races": [[race.first, race.second] for race in outcome.races[:_RACES_SHOWN]],
-        "state": "deadlock" if outcome.deadlock else "race" if outcome.races else "solved" if solved else "open",
-        "messages": problems(puzzle, outcome) or [_progress(puzzle, brief, outcome, solved)],
+        "faulty": faulty,
+        "races": [[race.first, race.second] for race in races],
+        "state": state,
+        "messages": problems(puzzle, outcome) or [_progress_message(puzzle, BRIEFS[name], outcome)],
+    }
+
+
+def _puzzle_payload(name: str) -> Payload:
+    """Return the part of the board's JSON that does not depend on the student's plan."""
+    puzzle = puzzle_named(name)
+    text = BRIEFS[name]
+    bound = number(puzzle.bound_us, "µs")
+    target = f"{puzzle.target_us} µs"
+    impossible = puzzle.bound_us >= puzzle.target_us
+    # This is the reply to a student who claims that the target cannot be reached.
+    if impossible:
+        reply = f"Right. No plan can beat the critical path's {bound}, so {target} is out of reach. {text.takeaway}"
+    else:
+        reply = f"It can be done: the critical path takes only {bound}, and the planner beats {target}."
+    return {
+        "name": name,
+        "task": text.task,
+        "hint": text.hint,
+        "origin": f"Costs recorded on {hardware(puzzle.run)}, {puzzle.run.created:%Y-%m-%d}",
+        "operations": [_operation_payload(puzzle, index) for index in range(len(puzzle.operations))],
+        "oneLane": puzzle.one_lane_us,
+        "target": puzzle.target_us,
+        "bound": puzzle.bound_us,
+        "planner": puzzle.planner_us,
+        "plannerNote": f"{puzzle.planned.schedule}; it measured {number(puzzle.planned.step_ms * 1e3, 'µs')}",
+        "start": _plan_payload(puzzle, puzzle.start),
+        "planners": _plan_payload(puzzle, puzzle.planners),
+        "impossible": impossible,
+        "objection": reply,
+    }
+
+
+def _operation_payload(puzzle: Puzzle, index: int) -> Payload:
+    operation = puzzle.operations[index]
+    role = puzzle.file.roles[index]
+    accesses = puzzle.file.accesses[index]
+    reads = [puzzle.file.tensors[access.buffer] for access in accesses if not access.writes]
+    writes = [puzzle.file.tensors[access.buffer] for access in accesses if access.writes]
+    return {
+        "title": _operation_title(puzzle, index),
+        "role": role,
+        "name": operation.name,
+        "kind": "weight gradient" if role in ("weight gradient", "add gradients") else operation.phase,
+        "cost": operation.cost_us,
+        "after": operation.after,
+        "critical": index in puzzle.path.operations,
+        "reads": list(dict.fromkeys(reads)),
+        "writes": list(dict.fromkeys(writes)),
+    }
+
+
+def _operation_title(puzzle: Puzzle, index: int) -> str:
+    """Return an operation's layer and micro-batch, such as `layer1 B`."""
+    operation = puzzle.operations[index]
+    if operation.phase == "update":
+        title = "update"
+    elif operation.phase == "forward" and puzzle.file.roles[index] == "add":
+        title = "join"
+    else:
+        title = operation.layer.strip("()")
+    if operation.fragment is not None and puzzle.planned.fragments > 1:
+        title += f" {'AB'[operation.fragment]}"
+    return title
+
+
+def _plan_payload(puzzle: Puzzle, plan: HandPlan) -> Payload:
+    empty_lanes = [()] * (puzzle.lanes - len(plan.lanes))
+    return {
+        "lanes": [*plan.lanes, *empty_lanes],
+        "waits": [[wait.operation, wait.awaited] for wait in sorted(plan.waits)],
     }
 
 
 def problems(puzzle: Puzzle, outcome: Outcome) -> list[str]:
+    """Describe a plan's deadlock or its first few races. A valid plan has no problems."""
     if outcome.deadlock:
         return [str(outcome.deadlock)]
-    more = len(outcome.races) - _RACES_SHOWN
-    told = [_race_sentence(puzzle, race) for race in outcome.races[:_RACES_SHOWN]]
-    return [*told, f"And {count(more, 'more race')}."] if more > 0 else told
+    messages = [_race_message(puzzle, race) for race in outcome.races[:_MAX_RACES_SHOWN]]
+    hidden = len(outcome.races) - _MAX_RACES_SHOWN
+    if hidden > 0:
+        messages.append(f"And {count(hidden, 'more race')}.")
+    return messages
 
 
-def _progress(puzzle: Puzzle, brief: Brief, outcome: Outcome, solved: bool) -> str:
+def _race_message(puzzle: Puzzle, race: Race) -> str:
+    def describe(index: int) -> str:
+        return f"{index} ({_operation_title(puzzle, index)}, {puzzle.file.roles[index]})"
+
+    first = describe(race.first)
+    second = describe(race.second)
+    second_access = f"{'overwrite' if race.second_writes else 'read'} {puzzle.file.tensors[race.buffer]}"
+    first_access = "written" if race.first_writes else "read"
+    if race.first_lane == race.second_lane:
+        return (
+            f"Race: {second} would {second_access} before {first} has {first_access} it. "
+            "They are in the wrong order on their stream."
+        )
+    return (
+        f"Race: {second} on stream {race.second_lane} may {second_access} "
+        f"before {first} on stream {race.first_lane} has {first_access} it."
+    )
+
+
+def _progress_message(puzzle: Puzzle, text: PuzzleText, outcome: Outcome) -> str:
+    """Say how a plan with no race or deadlock compares with the target."""
     assert outcome.prediction
     step_us = outcome.prediction.step_ms * 1e3
-    if solved and outcome.written.lanes == puzzle.planners.lanes:
-        return f"This is the planner's own plan. {brief.moral} Can you do better?"
-    if solved:
-        return f"Solved{', and faster than the planner' * (step_us < puzzle.planner_us - 0.05)}. {brief.moral}"
-    return (
-        f"No races, with {count(len(outcome.written.waits), 'wait')}. {number(step_us - puzzle.target_us, 'µs')} to go."
-    )
-
-
-def _racing(outcome: Outcome) -> list[int]:
-    return sorted({index for race in outcome.races[:_RACES_SHOWN] for index in (race.first, race.second)})
-
-
-def _race_sentence(puzzle: Puzzle, race: Race) -> str:
-    first, second = (f"{index} ({', '.join(_names(puzzle, index))})" for index in (race.first, race.second))
-    does = ("overwrite" if race.second_writes else "read") + f" {puzzle.file.tensors[race.buffer]}"
-    did = "written" if race.first_writes else "read"
-    if race.first_lane == race.second_lane:
-        return f"Race: {second} would {does} before {first} has {did} it. They are in the wrong order on their lane."
-    return (
-        f"Race: {second} on lane {race.second_lane} may {does} before {first} on lane {race.first_lane} has {did} it."
-    )
-
-
-def _names(puzzle: Puzzle, index: int) -> tuple[str, str]:
-    """Its layer and its role, such as ("layer1 B", "forward")."""
-    node, role = puzzle.operations[index], puzzle.file.roles[index]
-    layer = "update" if node.phase == "update" else "join" if node.phase == "forward" and role == "add" else node.layer
-    piece = "" if node.fragment is None or puzzle.planned.fragments == 1 else f" {'AB'[node.fragment]}"
-    return layer.strip("()") + piece, role
-
-
-def _operation(puzzle: Puzzle, index: int) -> Payload:
-    node, tensors, accesses = puzzle.operations[index], puzzle.file.tensors, puzzle.file.accesses[index]
-    title, role = _names(puzzle, index)
-    return {
-        "title": title,
-        "role": role,
-        "name": node.name,
-        "kind": "weight gradient" if role in ("weight gradient", "add gradients") else node.phase,
-        "cost": node.cost_us,
-        "after": node.after,
-        "critical": index in puzzle.path.operations,
-        "reads": list(dict.fromkeys(tensors[access.buffer] for access in accesses if not access.writes)),
-        "writes": list(dict.fromkeys(tensors[access.buffer] for access in accesses if access.writes)),
-    }
-
-
-def _plan(puzzle: Puzzle, written: HandPlan) -> Payload:
-    return {
-        "lanes": [*written.lanes, *[()] * (puzzle.lanes - len(written.lanes))],
-        "waits": [[wait.operation, wait.awaited] for wait in sorted(written.waits)],
-    }
+    if step_us >= puzzle.target_us:
+        waits = count(len(outcome.written.waits), "wait")
+        return f"No races, with {waits}. {number(step_us - puzzle.target_us, 'µs')} to go."
+    if outcome.written.lanes == puzzle.planners.lanes:
+        return f"This is the planner's own plan. {text.takeaway} Can you do better?"
+    if step_us < puzzle.planner_us - _MIN_LEAD_US:
+        return f"Solved, and faster than the planner. {text.takeaway}"
+    return f"Solved. {text.takeaway}"
 
 
 def measured_html(name: str, run: Run, key: str, *, current: bool, awaited: bool = False) -> str:
-    """`run` is of a plan for this puzzle: the `current` one, or an earlier one. The page scrolls to one `awaited`."""
+    """Return the HTML that compares a run of a student's plan with its prediction.
+
+    `current` is false if the board has changed since the run. If `awaited` is true, the student has been waiting for
+    this result, and the page scrolls to it.
+    """
     puzzle = puzzle_named(name)
-    result = next((one for one in run.results if one.spec == puzzle.by_hand), None)
+    result = next((result for result in run.results if result.spec == puzzle.by_hand), None)
     planned = run.result(puzzle.planned.schedule)
     if not (result and result.one_lane_step_ms and result.speedup and planned):
         return render("puzzle_run", run=run, result=None, current=current, awaited=awaited)
     prediction = puzzle.attempt(puzzle.parse(run.settings.plan or ""), add_waits=False).prediction
     assert prediction
+    predicted_us = prediction.step_ms * 1e3
     one_lane_ms = result.one_lane_step_ms
 
-    def row(title: str, predicted_us: float, measured_ms: float) -> list[str]:
-        measured = [number(measured_ms * 1e3), times(one_lane_ms / measured_ms)]
-        return [title, number(predicted_us), times(puzzle.one_lane_us / predicted_us), *measured]
+    def row(title: str, predicted_us: float | None, measured_ms: float) -> list[str]:
+        predicted_gain = times(puzzle.one_lane_us / predicted_us) if predicted_us else DASH
+        measured_gain = times(one_lane_ms / measured_ms)
+        return [title, number(predicted_us), predicted_gain, number(measured_ms * 1e3), measured_gain]
 
     rows = [
-        row("One lane", puzzle.one_lane_us, one_lane_ms),
+        row(f"One {lane_noun(run)}", puzzle.one_lane_us, one_lane_ms),
         row("The planner's plan", puzzle.planner_us, planned.step_ms),
-        row("Your plan", prediction.step_ms * 1e3, result.step_ms),
+        row("Your plan", predicted_us, result.step_ms),
     ]
-    if serial := run.baseline:
-        whole = "serial: the batch whole" if result.fragments > 1 else "serial: the update in one piece"
-        rows.append([whole, DASH, DASH, number(serial.step_ms * 1e3), times(one_lane_ms / serial.step_ms)])
-    panels = [measured_panel(run, result, "Your plan, measured")] if result.timeline else []
-    if run.device.type == "cuda":  # A CPU's step is too long to share an axis with it.
-        panels.insert(0, predicted_panel(run, "Your plan", prediction))
+    if run.baseline:
+        title = "serial, with the batch unsplit" if result.fragments > 1 else "serial, with the update unsplit"
+        rows.append(row(title, None, run.baseline.step_ms))
+
+    panels = []
+    if run.device.type == "cuda":  # A step on a CPU is too long to share an axis with the prediction for a GPU.
+        panels.append(predicted_panel(run, "Your plan", prediction))
+    if result.timeline:
+        panels.append(measured_panel(run, result, "Your plan, measured"))
     return render(
         "puzzle_run",
         run=run,
@@ -199,9 +261,9 @@ def measured_html(name: str, run: Run, key: str, *, current: bool, awaited: bool
         current=current,
         awaited=awaited,
         gain=one_lane_ms / result.step_ms,
-        predicted_gain=puzzle.one_lane_us / (prediction.step_ms * 1e3),
-        card=puzzle.run.device.name,
-        same_card=hardware(run) == hardware(puzzle.run),
+        predicted_gain=puzzle.one_lane_us / predicted_us,
+        recorded_gpu=puzzle.run.device.name,
+        same_gpu=hardware(run) == hardware(puzzle.run),
         table=Table(["", "Predicted (µs)", "Predicted gain", "Measured (µs)", "Measured gain"], rows),
-        timeline=panels and timeline_payload(panels, key),
+        timeline=timeline_payload(panels, key) if panels else None,
     )

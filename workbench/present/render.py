@@ -1,4 +1,4 @@
-"""Jinja templates, for pages and HTML files alike. They get values, and filters to word them. All is escaped."""
+"""Renders the Jinja templates, for both the pages and standalone HTML files. Every value is escaped."""
 
 import json
 import re
@@ -12,11 +12,9 @@ from . import web, wording
 from .caveats import result_caveats, run_caveats
 from .charts.style import schedule_colour
 
-_FILTERS = "number times percent interval shape check_word check_sentence rewrites provenance name setup hardware"
-
 
 def _whole_flags(text: str) -> Markup:
-    """A browser would break a line after the hyphens of `--fuse`."""
+    """Escape text and mark each command-line flag in it, so that a browser does not break the line inside `--fuse`."""
     return Markup(re.sub(r"(?<![\w-])--[a-z][\w-]*", r'<span class="lw-flag">\g<0></span>', str(escape(text))))
 
 
@@ -29,17 +27,36 @@ _environment = Environment(
 )
 _environment.policies["json.dumps_function"] = partial(json.dumps, separators=(",", ":"))
 _environment.policies["json.dumps_kwargs"] = {}
-_environment.filters.update(run_caveats=run_caveats, result_caveats=result_caveats)
-_environment.filters.update(subject=wording.subject, whole_flags=_whole_flags)
-_environment.filters.update({name: getattr(wording, name) for name in _FILTERS.split()}, colour=schedule_colour)
+_environment.filters.update(
+    check_sentence=wording.check_sentence,
+    check_word=wording.check_word,
+    hardware=wording.hardware,
+    interval=wording.interval,
+    lane_count=wording.lane_count,
+    lane_noun=wording.lane_noun,
+    name=wording.name,
+    number=wording.number,
+    percent=wording.percent,
+    provenance=wording.provenance,
+    rewrites=wording.rewrites,
+    setup=wording.setup,
+    shape=wording.shape,
+    subject=wording.subject,
+    times=wording.times,
+    colour=schedule_colour,
+    result_caveats=result_caveats,
+    run_caveats=run_caveats,
+    whole_flags=_whole_flags,
+)
 
 
 def render(template: str, **values: Any) -> str:
+    """Return the HTML of `templates/<template>.html.j2`."""
     return _environment.get_template(f"{template}.html.j2").render(**values)
 
 
 def standalone(title: str, body: str) -> bytes:
-    """A rendered view as one file that needs no network and no server."""
+    """Wrap rendered HTML in one file with its styles and scripts, so that it needs no network and no server."""
     scripts = [web.plotly_script().decode(), web.widgets_script()]
     inline = [Markup(script.replace("</script", r"<\/script")) for script in scripts]
     return render(

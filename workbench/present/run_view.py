@@ -1,25 +1,44 @@
-"""One run in full: the Compare page, and the body of the HTML report."""
+"""Renders one run in full. This is the Compare page, and the body of the HTML report."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import plotly.graph_objects as go
 
 from lanework.engine.analysis import speedup
 from lanework.engine.analysis.diagnosis import diagnose
-from lanework.engine.runs.run import Run
+from lanework.engine.runs.run import Run, ScheduleResult
 
 from . import tables, wording
 from .charts import curves, timeline
 from .charts.techniques import section_figure
 from .render import render
-from .sections import Section, technique_sections
+from .sections import ReportSection, technique_sections
 from .snippet import snippet_for
 
 
+@dataclass(frozen=True)
+class _ScheduleCard:
+    """The headline figures of one schedule."""
+
+    result: ScheduleResult
+    title: str
+    factors: speedup.Factors
+    samples_per_s: float
+
+
 def run_html(run: Run, recorded: bool, key: str) -> str:
-    """`key` names the view in the URL, which keeps the timeline's zoom and selection."""
+    """Return the HTML for a run. The timeline keeps its zoom and selection in the URL under `key`."""
     panels = timeline.measured_panels(run)
-    cards = [(r, speedup.title_of(r), speedup.factors(run, r), speedup.samples_per_second(run, r)) for r in run.results]
+    cards = [
+        _ScheduleCard(
+            result=result,
+            title=speedup.title_of(result),
+            factors=speedup.factors(run, result),
+            samples_per_s=speedup.samples_per_second(run, result),
+        )
+        for result in run.results
+    ]
     return render(
         "run",
         run=run,
@@ -27,7 +46,7 @@ def run_html(run: Run, recorded: bool, key: str) -> str:
         verdict=speedup.verdict(run),
         winner=speedup.clear_winner(run),
         cards=cards,
-        samples=wording.samples(run),
+        samples=wording.samples_noun(run),
         timeline=timeline.timeline_payload(panels, key) if panels else None,
         findings=diagnose(run),
         sections=with_charts(technique_sections(run)),
@@ -46,5 +65,6 @@ def run_html(run: Run, recorded: bool, key: str) -> str:
     )
 
 
-def with_charts(sections: Iterable[Section]) -> list[tuple[Section, go.Figure | None]]:
-    return [(section, section_figure(section.subject)) for section in sections]
+def with_charts(sections: Iterable[ReportSection]) -> list[tuple[ReportSection, go.Figure | None]]:
+    """Pair each section with its chart, or with None if it has no chart."""
+    return [(section, section_figure(section.chart_data)) for section in sections]

@@ -1,61 +1,83 @@
-"""What a run shows of each technique, such as an ablation or a sweep, for the terminal, the page and reports alike."""
+"""Builds the optional sections of a report, such as a sweep or an ablation, for the terminal, pages and files."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
 
-from lanework.engine.analysis.ablation import ablation_of
+from lanework.engine.analysis.ablation import Gain, ablation_of
 from lanework.engine.analysis.convolution_pairs import convolution_title
-from lanework.engine.analysis.scaling import scaling_of
+from lanework.engine.analysis.scaling import Scaling, scaling_of
 from lanework.engine.analysis.speedup import best, title_of
 from lanework.engine.analysis.step_model import measured_best, predicted_best, regret
-from lanework.engine.runs.run import COMPILED_IN_GRAPH, Engine, Run, Sweep
+from lanework.engine.runs.run import COMPILED_IN_GRAPH, Engine, Run, Sweep, Timing
 from lanework.engine.spec.sweeps import SWEPT_SETTINGS
 
 from .tables import Table
-from .wording import DASH, check_word, count, interval, number, percent, times
+from .wording import DASH, check_word, count, interval, lane_noun, number, percent, times
 
-_ROWS_SHOWN = 8
-_MIB = 2**20
+_MAX_ROWS = 8
+_BYTES_PER_MIB = 2**20
 
 
 @dataclass(frozen=True)
-class Section:
+class ReportSection:
+    """A heading, a paragraph and tables. charts/techniques.py draws `chart_data` beside them."""
+
     title: str
     text: str
     tables: tuple[Table, ...]
-    subject: object = None  # What charts/techniques.py draws beside the first table.
+    chart_data: Sweep | Scaling | list[Gain] | None = None
 
 
-def technique_sections(run: Run) -> list[Section]:
+def technique_sections(run: Run) -> list[ReportSection]:
+    """Return every section that the run has measurements for."""
     return [
         *sweep_sections(run),
-        *_peers(run),
-        *_searches(run),
-        *_ablation(run),
-        *_scaling(run),
+        *_torch_compile_sections(run),
+        *_search_sections(run),
+        *_ablation_sections(run),
+        *_scaling_sections(run),
         *algorithm_sections(run),
     ]
 
 
-def sweep_sections(run: Run) -> list[Section]:
-    return [Section(f"{w.schedule} over {w.over}", _sweep_text(w), (_sweep_table(w),), w) for w in run.sweeps]
+def sweep_sections(run: Run) -> list[ReportSection]:
+    """Return a section for each of the run's sweeps."""
+    return [
+        ReportSection(
+            title=f"{sweep.schedule} over {sweep.over}",
+            text=_sweep_text(sweep),
+            tables=(_sweep_table(sweep),),
+            chart_data=sweep,
+        )
+        for sweep in run.sweeps
+    ]
 
 
 def _sweep_text(sweep: Sweep) -> str:
-    first, last = sweep.points[0], sweep.points[-1]
+    """Summarise a sweep: the best value of a setting, or the trend over a network's own option such as depth."""
     if sweep.over not in SWEPT_SETTINGS:
+        first = sweep.points[0]
+        last = sweep.points[-1]
         return (
             f"Measured: {times(first.speedup)} over serial at {sweep.over} {first.value}, "
             f"and {times(last.speedup)} at {last.value}."
         )
-    fastest, guess, lost = measured_best(sweep), predicted_best(sweep), regret(sweep)
-    text = f"Measured best{' for each sample' if sweep.over == 'batch' else ''}: {fastest.value}."
-    if guess:
+    fastest = measured_best(sweep)
+    per_sample = " per sample" if sweep.over == "batch" else ""
+    text = f"Measured best{per_sample}: {fastest.value}."
+
+    predicted = predicted_best(sweep)
+    if predicted:
+        if predicted is fastest:
+            text += " Predicted best: the same."
+        else:
+            text += f" Predicted best: {predicted.value}, which measured {percent(regret(sweep), 1)} slower."
         error = median(abs(point.predicted_ms / point.step_ms - 1) for point in sweep.points if point.predicted_ms)
-        verdict = "the same" if guess is fastest else f"{guess.value}, which measured {percent(lost, 1)} slower"
-        text += f" Predicted best: {verdict}. The predicted times are off by a median of {percent(error)}."
-    return text + ("" if all(point.same_maths for point in sweep.points) else " Starred values change the maths.")
+        text += f" The median error of the predicted times is {percent(error)}."
+    if not all(point.same_maths for point in sweep.points):
+        text += " Values marked * change the result."
+    return text
 
 
 def _sweep_table(sweep: Sweep) -> Table:
@@ -75,125 +97,158 @@ def _sweep_table(sweep: Sweep) -> Table:
     )
 
 
-def _peers(run: Run) -> Iterator[Section]:
-    ours = best(run)
-    if not (ours and run.peer(COMPILED_IN_GRAPH)):
+def _torch_compile_sections(run: Run) -> Iterator[ReportSection]:
+    """Compare the fastest schedule with the torch.compile baselines, if they were timed."""
+    fastest = best(run)
+    if not (fastest and run.peer(COMPILED_IN_GRAPH)):
         return
+    timings: list[tuple[str, Timing]] = [(title_of(fastest), fastest)]
+    timings += [(baseline.name, baseline) for baseline in run.peers]
     rows = [
         [
             name,
             number(timing.step_ms),
             times(timing.speedup),
             interval(timing),
-            DASH if timing is ours else times(timing.step_ms / ours.step_ms),
+            DASH if timing is fastest else times(timing.step_ms / fastest.step_ms),
             number(timing.peak_memory_mib),
             number(timing.setup_s),
         ]
-        for name, timing in ((title_of(ours), ours), *((peer.name, peer) for peer in run.peers))
+        for name, timing in timings
     ]
-    lead = f"{title_of(ours)} over it"
-    headers = ["", "Step (ms)", "Over serial", "95% interval", lead, "Memory (MiB)", "Set-up (s)"]
-    yield Section(
-        "Against torch.compile",
-        "Measured in the same rounds as the schedules, each with a fused optimizer. reduce-overhead launches "
-        "its graphs and its optimizer from Python, so its time depends on the host too. Set-up is far shorter where "
-        "the compiler's cache already held the network.",
-        (Table(headers, rows),),
+    speedup_header = f"Speedup of {title_of(fastest)}"
+    headers = ["", "Step (ms)", "Over serial", "95% interval", speedup_header, "Memory (MiB)", "Set-up (s)"]
+    yield ReportSection(
+        title="Against torch.compile",
+        text="These baselines were timed in the same rounds as the schedules, each with a fused optimizer. "
+        "reduce-overhead launches its graphs and its optimizer from Python, so its time also depends on the CPU. "
+        "Set-up is much shorter when the network is already in the compiler's cache.",
+        tables=(Table(headers, rows),),
     )
 
 
-def _searches(run: Run) -> Iterator[Section]:
+def _search_sections(run: Run) -> Iterator[ReportSection]:
+    """List the schedules that `auto` tried."""
     for result in run.results:
-        if not (search := result.search):
+        search = result.search
+        if not search:
             continue
-        rows = [
-            [
-                one.schedule,
-                str(one.lanes_used or DASH),
-                number(one.step_ms),
-                number(one.memory_mib),
-                "chosen" if (one.schedule, one.lanes) == (search.chosen, search.lanes) else one.ruled_out or "",
-            ]
-            for one in search.attempts
-        ]
-        yield Section(
-            f"What {title_of(result)} tried",
-            f"{'An earlier run' if search.cached else 'It'} searched for {number(search.took_s, 's')}, on a budget of "
-            f"{search.budget_s:g} s, and chose {search.chosen}. Each time is one short reading; "
-            "a winner must then beat serial again, in paired rounds.",
-            (Table(["Schedule", "Lanes", "Step (ms)", "Memory (MiB)", ""], rows),),
+        rows = []
+        for attempt in search.attempts:
+            chosen = attempt.schedule == search.chosen and attempt.lanes == search.lanes
+            rows.append(
+                [
+                    attempt.schedule,
+                    str(attempt.lanes_used or DASH),
+                    number(attempt.step_ms),
+                    number(attempt.memory_mib),
+                    "chosen" if chosen else attempt.ruled_out or "",
+                ]
+            )
+        searcher = "An earlier run" if search.cached else "This run"
+        headers = ["Schedule", f"{lane_noun(run).capitalize()}s", "Step (ms)", "Memory (MiB)", ""]
+        yield ReportSection(
+            title=f"What {title_of(result)} tried",
+            text=f"{searcher} searched for {number(search.took_s, 's')}, with a budget of {search.budget_s:g} s, and "
+            f"chose {search.chosen}. Each time below is a single short measurement, so the winner must then beat "
+            "serial again in paired rounds.",
+            tables=(Table(headers, rows),),
         )
 
 
-def _ablation(run: Run) -> Iterator[Section]:
-    if gains := ablation_of(run):
-        rows = [[g.of, g.schedule, times(g.gain), "{:.2f}–{:.2f}".format(*g.spread)] for g in gains]
-        yield Section(
-            "What each part adds",
-            "Each figure is the measured step without that part, over the step with all of them. "
-            "The parts depend on each other, so the figures do not multiply.",
-            (Table(["Part", "In", "Adds", "Range of rounds"], rows),),
-            gains,
-        )
+def _ablation_sections(run: Run) -> Iterator[ReportSection]:
+    """Show how much each part of a schedule contributes, if the run left parts out in turn."""
+    gains = ablation_of(run)
+    if not gains:
+        return
+    rows = [[gain.of, gain.schedule, times(gain.gain), f"{gain.spread[0]:.2f}–{gain.spread[1]:.2f}"] for gain in gains]
+    yield ReportSection(
+        title="What each part adds",
+        text="Each figure is the step time without that part, divided by the step time with every part. "
+        "The parts depend on each other, so the figures do not multiply.",
+        tables=(Table(["Part", "Schedule", "Speedup", "Range over rounds"], rows),),
+        chart_data=gains,
+    )
 
 
-def _scaling(run: Run) -> Iterator[Section]:
-    if scaling := scaling_of(run):
-        step_us = sum(scaling.shares_us.values()) or 1.0
-        shares = [[name, number(cost / 1e3), percent(cost / step_us)] for name, cost in scaling.shares_us.items()]
-        worth = ""
-        if scaling.cores_worth:
-            worth = f" On independent matrix products, these cores do {times(scaling.cores_worth)} one core's work."
-        costliest = sorted(scaling.layers_us.items(), key=lambda item: -item[1][1])
-        layers = [[n, number(whole), number(own), times(whole / own if own else None)] for n, (whole, own) in costliest]
-        yield Section(
-            "What limits batch-parallel's scaling",
-            f"Over one thread, {count(scaling.workers, 'worker')} measured {times(scaling.over_one_thread)}, and "
-            f"PyTorch's own {count(run.device.cores or 1, 'thread')} (serial) {times(scaling.serial_over_one_thread)}. "
-            f"With no merge and no waiting, the workers' own speed would allow {times(scaling.ceiling)}.{worth}",
-            (
-                Table(["A worker's traced step", "Time (ms)", "Share"], shares),
-                Table(
-                    ["Layer", "One thread, whole batch (µs)", "A worker, its shard (µs)", "Speedup"],
-                    _first_rows(layers),
-                ),
-            ),
-            scaling,
-        )
+def _scaling_sections(run: Run) -> Iterator[ReportSection]:
+    """Explain why batch-parallel on a CPU falls short of linear scaling."""
+    scaling = scaling_of(run)
+    if not scaling:
+        return
+    text = (
+        f"Compared with one thread, the speedup is {times(scaling.over_one_thread)} with "
+        f"{count(scaling.workers, 'worker')}, and {times(scaling.serial_over_one_thread)} with PyTorch's own "
+        f"{count(run.device.cores or 1, 'thread')} (serial). "
+        f"Without merging gradients or waiting, the workers would reach {times(scaling.ceiling)}."
+    )
+    if scaling.cores_worth:
+        text += f" On independent matrix multiplications, these cores do {times(scaling.cores_worth)} the work of one."
+
+    step_us = sum(scaling.shares_us.values()) or 1.0
+    share_rows = [
+        [name, number(cost_us / 1e3), percent(cost_us / step_us)] for name, cost_us in scaling.shares_us.items()
+    ]
+    layer_rows = []
+    for layer in sorted(scaling.layers_us, key=lambda name: scaling.layers_us[name][1], reverse=True):
+        batch_us, shard_us = scaling.layers_us[layer]
+        layer_rows.append([layer, number(batch_us), number(shard_us), times(batch_us / shard_us if shard_us else None)])
+    layer_headers = ["Layer", "One thread, whole batch (µs)", "One worker, its shard (µs)", "Speedup"]
+    yield ReportSection(
+        title="What limits batch-parallel's scaling",
+        text=text,
+        tables=(
+            Table(["Part of a worker's step", "Time (ms)", "Share"], share_rows),
+            Table(layer_headers, _truncated(layer_rows)),
+        ),
+        chart_data=scaling,
+    )
 
 
-def algorithm_sections(run: Run) -> Iterator[Section]:
+def algorithm_sections(run: Run) -> Iterator[ReportSection]:
+    """Yield a section for each schedule that chose cuDNN's convolution engines itself."""
     for result in run.results:
-        if not (found := result.algorithms):
+        algorithms = result.algorithms
+        if not algorithms:
             continue
-        slower = [choice for choice in found.choices if choice.chosen != choice.fastest_alone]
-        slower.sort(key=lambda choice: choice.fastest_alone.alone_us - choice.chosen.alone_us)
+        slower = [choice for choice in algorithms.choices if choice.chosen != choice.fastest_alone]
+        slower.sort(key=lambda choice: choice.chosen.alone_us - choice.fastest_alone.alone_us, reverse=True)
         text = (
-            f"{count(len(found.choices), 'convolution')} got an engine, {len(found.choices) - len(slower)} of them "
-            f"the one that is fastest alone. The lanes hold at most {number(found.workspace_mib, 'MiB')} of workspace "
-            f"together, of a budget of {found.budget_mib:g} MiB."
+            f"Lanework chose a cuDNN engine for {count(len(algorithms.choices), 'convolution')}. For "
+            f"{len(algorithms.choices) - len(slower)} of them, it is the engine that is fastest alone. Together, the "
+            f"streams use at most {number(algorithms.workspace_mib, 'MiB')} of workspace, out of a budget of "
+            f"{algorithms.budget_mib:g} MiB."
         )
-        if found.pairs:
+        if algorithms.pairs:
+            chosen_alone_us = sum(pair.fastest_alone_us for pair in algorithms.pairs)
+            chosen_together_us = sum(pair.fastest_together_us for pair in algorithms.pairs)
             text += (
-                f" Side by side, {count(len(found.pairs), 'overlapping pair')} measured "
-                f"{number(sum(pair.fastest_alone_us for pair in found.pairs), 'µs')} with their fastest engines alone, "
-                f"and {number(sum(pair.fastest_together_us for pair in found.pairs), 'µs')} with those chosen together."
+                f" Run side by side, {count(len(algorithms.pairs), 'overlapping pair')} took "
+                f"{number(chosen_alone_us, 'µs')} with the engines that are fastest alone, "
+                f"and {number(chosen_together_us, 'µs')} with those chosen together."
             )
         rows = [
-            [convolution_title(result.operations[c.operation]), *_engine(c.fastest_alone), *_engine(c.chosen)]
-            for c in slower
+            [
+                convolution_title(result.operations[choice.operation]),
+                *_engine_cells(choice.fastest_alone),
+                *_engine_cells(choice.chosen),
+            ]
+            for choice in slower
         ]
         headers = ["Convolution", "Fastest alone", "µs", "MiB", "Chosen", "µs", "MiB"]
-        tables = (Table(headers, _first_rows(rows)),) if rows else ()
-        yield Section(f"Algorithms under {result.schedule}", text, tables)
+        tables = (Table(headers, _truncated(rows)),) if rows else ()
+        yield ReportSection(title=f"Algorithms under {result.schedule}", text=text, tables=tables)
 
 
-def _first_rows(rows: list[list[str]]) -> list[list[str]]:
-    if len(rows) <= _ROWS_SHOWN + 1:
+def _truncated(rows: list[list[str]]) -> list[list[str]]:
+    """Return the first rows of a long table, and a last row that counts the rest."""
+    if len(rows) <= _MAX_ROWS + 1:
         return rows
-    return [*rows[:_ROWS_SHOWN], [f"and {len(rows) - _ROWS_SHOWN:,} more", *[""] * (len(rows[0]) - 1)]]
+    empty_cells = [""] * (len(rows[0]) - 1)
+    return [*rows[:_MAX_ROWS], [f"and {len(rows) - _MAX_ROWS:,} more", *empty_cells]]
 
 
-def _engine(engine: Engine) -> list[str]:
-    size = number(engine.workspace_bytes / _MIB) if engine.workspace_bytes else DASH
-    return [engine.name.partition("_")[0], number(engine.alone_us), size]
+def _engine_cells(engine: Engine) -> list[str]:
+    """Return a cuDNN engine's short name, time and workspace size."""
+    workspace_mib = number(engine.workspace_bytes / _BYTES_PER_MIB) if engine.workspace_bytes else DASH
+    return [engine.name.partition("_")[0], number(engine.alone_us), workspace_mib]

@@ -1,4 +1,4 @@
-"""How far the simulator's predictions lie from measurements, for What if and its benchmark alike."""
+"""Describes the simulator's prediction error, for the What if page and the simulator's benchmark."""
 
 from collections.abc import Sequence
 
@@ -9,43 +9,45 @@ from .wording import count, number, percent
 
 
 def error_sentences(comparisons: Sequence[Comparison]) -> list[str]:
-    every = errors_of(comparisons)
-    worst = every.worst.case
+    """Return the median and worst error: overall, on held-out runs, and on replanned ones."""
+    overall = errors_of(comparisons)
+    worst = overall.worst.case
     sentences = [
-        f"Over all {count(every.count, 'measured step time')} that What if can predict, the median error is "
-        f"{percent(every.median, 1)}. The worst is {every.worst.error:+.1%}, for {worst.network} under "
-        f"{worst.schedule} on {count(worst.lanes, 'lane')}."
+        f"Over all {count(overall.count, 'measured step time')} that What if can predict, the median error is "
+        f"{percent(overall.median, 1)}. The worst is {overall.worst.error:+.1%}, for {worst.network} under "
+        f"{worst.schedule} on {count(worst.lanes, 'stream')}."
     ]
-    groups = {
-        "were not used to fit the simulator": [one for one in comparisons if not one.case.fitted],
-        "are for another lane count than the plan's own, which a sweep measured": [
-            one for one in comparisons if one.case.replanned
-        ],
-    }
-    for words, some in groups.items():
-        if some:
-            errors = errors_of(some)
+    held_out = [comparison for comparison in comparisons if not comparison.case.fitted]
+    replanned = [comparison for comparison in comparisons if comparison.case.replanned]
+    for description, subset in (
+        ("were not used to fit the simulator", held_out),
+        ("come from a sweep, and were replanned for a different number of streams", replanned),
+    ):
+        if subset:
+            errors = errors_of(subset)
             sentences.append(
-                f"{errors.count} of them {words}: median {percent(errors.median, 1)}, worst {errors.worst.error:+.1%}."
+                f"{errors.count} of them {description}: median {percent(errors.median, 1)}, "
+                f"worst {errors.worst.error:+.1%}."
             )
     return sentences
 
 
 def error_table(comparisons: Sequence[Comparison]) -> Table:
-    """The worst first."""
-    return Table(
-        ["Network", "Schedule", "Batch", "Lanes", "Measured (ms)", "Predicted (ms)", "Error", "In the fit"],
-        [
+    """Return a row for each prediction, with the largest error first."""
+    rows = []
+    for comparison in sorted(comparisons, key=lambda comparison: abs(comparison.error), reverse=True):
+        case = comparison.case
+        rows.append(
             [
-                one.case.network,
-                one.case.schedule + (f", {one.case.fragments} fragments" if one.case.fragments > 1 else ""),
-                str(one.case.batch),
-                f"{one.case.lanes}{' (swept)' * one.case.replanned}",
-                number(one.case.measured_ms),
-                number(one.predicted_ms),
-                f"{one.error:+.1%}",
-                "yes" if one.case.fitted else "no",
+                case.network,
+                f"{case.schedule}, {case.fragments} fragments" if case.fragments > 1 else case.schedule,
+                str(case.batch),
+                f"{case.lanes} (swept)" if case.replanned else str(case.lanes),
+                number(case.measured_ms),
+                number(comparison.predicted_ms),
+                f"{comparison.error:+.1%}",
+                "yes" if case.fitted else "no",
             ]
-            for one in sorted(comparisons, key=lambda one: -abs(one.error))
-        ],
-    )
+        )
+    headers = ["Network", "Schedule", "Batch", "Streams", "Measured (ms)", "Predicted (ms)", "Error", "Used to fit"]
+    return Table(headers, rows)

@@ -1,4 +1,4 @@
-"""Messages and tables for the command line."""
+"""Prints messages, tables and results on the command line."""
 
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -23,18 +23,20 @@ _PIPED_WIDTH = 200
 
 
 def console(*, stderr: bool = False) -> Console:
-    """Markup is off: a layer may well be called `[red]`."""
-    made = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
-    if not made.is_terminal:
-        made.width = _PIPED_WIDTH
-    return made
+    """Return a Rich console with markup off, because a layer could be named `[red]`."""
+    output = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not output.is_terminal:
+        output.width = _PIPED_WIDTH
+    return output
 
 
 def say(text: str, *, style: str | None = None, stderr: bool = False) -> None:
+    """Print a message, and leave line wrapping to the terminal."""
     console(stderr=stderr).print(text, style=style, soft_wrap=True)
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], words: int = 1) -> None:
+    """Print a table. The first `words` columns hold text and are left-aligned; the rest are right-aligned."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for index, header in enumerate(headers):
         table.add_column(header, justify="left" if index < words else "right", overflow="fold")
@@ -44,52 +46,52 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], words: in
 
 
 def print_run(run: Run) -> None:
+    """Print a run's results, its verdict, the reasons for it, and any caveats."""
     say(f"{run.network} on {wording.hardware(run)}", style="bold")
     say(f"Measured: {wording.setup(run)}, {wording.count(run.settings.steps, 'step')}")
     if run.workload.reading:
         say(f"Data: {run.workload.reading}")
-    classifies = any(result.accuracy is not None for result in run.results)
-    print_table(
-        [
-            "schedule",
-            "ms/step",
-            "speedup",
-            "95% interval",
-            "MiB",
-            "accuracy" if classifies else "held-out loss",
-            "check",
-        ],
-        (
-            [
-                title_of(result) + ("" if result.same_maths else "*"),
-                wording.number(result.step_ms),
-                wording.times(result.speedup),
-                wording.interval(result),
-                wording.number(result.peak_memory_mib),
-                wording.percent(result.accuracy, 1) if classifies else wording.number(result.held_out_loss),
-                wording.check_word(result.check),
-            ]
-            for result in run.results
-        ),
-    )
+    _print_results(run)
     say(verdict(run), style="bold")
     for finding in eager_findings(run):
         say(f"{finding.title}. {finding.text} {finding.advice}")
     for result in challengers(run):
-        parts = factors(run, result)
-        if parts.overlap:
+        split = factors(run, result)
+        if split.overlap:
             say(
-                f"{result.schedule}: {wording.times(parts.rewrites)} from {wording.rewrites(result)}, "
-                f"{wording.times(parts.overlap)} from overlap on {wording.count(result.lanes, 'lane')}."
+                f"{result.schedule}: {wording.times(split.rewrites)} from {wording.rewrites(result)}, "
+                f"{wording.times(split.overlap)} from overlap on {wording.lane_count(run, result)}."
             )
     for section in sections.technique_sections(run):
         say(f"\n{section.title}", style="bold")
         say(section.text)
-        for table in section.tables[:1]:
-            print_table(*table)
+        if section.tables:
+            print_table(*section.tables[0])
+    _print_caveats(run)
+
+
+def _print_results(run: Run) -> None:
+    is_classifier = any(result.accuracy is not None for result in run.results)
+    quality_header = "accuracy" if is_classifier else "held-out loss"
+    rows = [
+        [
+            title_of(result) + ("" if result.same_maths else "*"),
+            wording.number(result.step_ms),
+            wording.times(result.speedup),
+            wording.interval(result),
+            wording.number(result.peak_memory_mib),
+            wording.percent(result.accuracy, 1) if is_classifier else wording.number(result.held_out_loss),
+            wording.check_word(result.check),
+        ]
+        for result in run.results
+    ]
+    print_table(["schedule", "ms/step", "speedup", "95% interval", "MiB", quality_header, "check"], rows)
+
+
+def _print_caveats(run: Run) -> None:
     for result in run.results:
         if result.maths_note:
-            say(f"* {result.schedule} changes the maths: {result.maths_note}.")
+            say(f"* {result.schedule} changes the result: {result.maths_note}.")
         if result.timeline_note and run.settings.profile:
             say(f"The timeline of {result.schedule} is {wording.NOT_AVAILABLE}: {result.timeline_note}.")
     for note in run.notes:
@@ -97,6 +99,7 @@ def print_run(run: Run) -> None:
 
 
 def print_trace(view: "TraceView") -> None:
+    """Print the explanation of a profiler trace."""
     summary = view.found.summary
     say(view.verdict, style="bold")
     for note in summary.notes:
@@ -107,9 +110,10 @@ def print_trace(view: "TraceView") -> None:
         print_table(*view.time_table)
         for finding in view.found.findings:
             saving_us = finding.estimated_saving_us
-            say(finding.title + (f" (estimate: saves up to {duration(saving_us)})" if saving_us else ""), style="bold")
+            estimate = f" (estimate: saves up to {duration(saving_us)})" if saving_us else ""
+            say(finding.title + estimate, style="bold")
             say(f"{finding.text} {finding.advice}\n")
-        for title, table in {"The longest gaps": view.gap_table, "The costliest kernels": view.kernel_table}.items():
+        for title, table in (("The longest gaps", view.gap_table), ("The costliest kernels", view.kernel_table)):
             if table.rows:
                 say(title, style="bold")
                 print_table(*table)
@@ -117,17 +121,19 @@ def print_trace(view: "TraceView") -> None:
         say(f"Steps: {', '.join(summary.steps)}")
 
 
-def print_inspection(found: "Inspection") -> None:
-    phases = ", ".join(f"{count:,} {phase}" for phase, count in found.operations_by_phase.items())
-    say(found.network, style="bold")
-    for name, value in {
-        "input": ", ".join(map(wording.shape, found.input_shapes)),
-        "parameters": f"{found.parameters:,} ({found.trainable_parameters:,} trainable)",
-        "operations": f"{found.operations:,} a step ({phases})",
-        "longest chain": f"{found.longest_chain:,} operations",
-        "parallelism": f"{found.parallelism:.2f} as recorded, {found.parallelism_rewritten:.2f} once rewritten",
-    }.items():
+def print_inspection(inspection: "Inspection") -> None:
+    """Print a network's size, and how much of its training step could run in parallel."""
+    phases = ", ".join(f"{count:,} {phase}" for phase, count in inspection.operations_by_phase.items())
+    facts = {
+        "input": ", ".join(map(wording.shape, inspection.input_shapes)),
+        "parameters": f"{inspection.parameters:,} ({inspection.trainable_parameters:,} trainable)",
+        "operations": f"{inspection.operations:,} per step ({phases})",
+        "longest chain": f"{inspection.longest_chain:,} operations",
+        "parallelism": f"{inspection.parallelism:.2f} as recorded, {inspection.parallelism_rewritten:.2f} after rewrites",
+    }
+    say(inspection.network, style="bold")
+    for name, value in facts.items():
         say(f"  {name:<14}{value}")
-    say("Parallelism is operations over the longest chain: counted on the CPU, not timed.")
-    for note in found.notes:
+    say("Parallelism is the number of operations divided by the longest chain. It is counted on the CPU, not timed.")
+    for note in inspection.notes:
         say(note, style="yellow")

@@ -1,4 +1,6 @@
-"""Two runs side by side, for the Runs page and `lanework compare` alike."""
+"""Compares two runs, called A and B, for the Runs page and `lanework compare`."""
+
+from typing import Any
 
 from lanework.engine.analysis.speedup import marks
 from lanework.engine.analysis.two_runs import Change, changes
@@ -12,21 +14,24 @@ from .tables import Table
 from .wording import DASH, number, times
 
 NOISE = (
-    "The change is in the time for a sample, so above 0 is slower. Its interval comes from each run's own rounds; "
-    "it does not cover a machine whose speed drifted between the runs."
+    "The change is in time per sample, so a positive change means that B is slower. Its interval comes from each "
+    "run's own timing rounds, and does not allow for the machine's speed drifting between the runs."
 )
-_MARKS = {
-    "disturbed": "disturbed: other programs took cores during its timing",
-    "cancelled": "cancelled: it was stopped before its end",
-    "incomplete": "incomplete: it has not ended",
+_MARK_EXPLANATIONS = {
+    "disturbed": "disturbed: other programs were using the CPU while it was timed",
+    "cancelled": "cancelled: it was stopped before it finished",
+    "incomplete": "incomplete: it has not finished",
     "failed": "marked as failed",
 }
+# These choose what a run measures, and do not affect any one schedule's time.
+_IGNORED_SETTINGS = {"schedules", "plain_graph", "compiled_peers", "over", "values"}
 
 
 def two_runs_html(first: Run, second: Run, key: str) -> str:
+    """Return the HTML that compares two runs. The timeline keeps its zoom and selection in the URL under `key`."""
     panels = [
-        measured_panel(run, result, f"{_title(name, run)}: {result.schedule}")
-        for name, run in {"A": first, "B": second}.items()
+        measured_panel(run, result, f"{_title(letter, run)}: {result.schedule}")
+        for letter, run in (("A", first), ("B", second))
         for result in run.results
         if result.timeline and result.schedule != EAGER
     ]
@@ -42,82 +47,115 @@ def two_runs_html(first: Run, second: Run, key: str) -> str:
 
 
 def warnings(first: Run, second: Run) -> list[str]:
-    found = []
-    for name, run in {"A": first, "B": second}.items():
-        cause = f" {run.error}" if run.error and run.status == "failed" else ""
-        found += [f"{name} is {_MARKS[mark]}.{cause * (mark == 'failed')}" for mark in marks(run)]
+    """Return the reasons why comparing these runs may mislead."""
+    messages = []
+    for letter, run in (("A", first), ("B", second)):
+        for mark in marks(run):
+            message = f"{letter} is {_MARK_EXPLANATIONS[mark]}."
+            if mark == "failed" and run.error:
+                message += f" {run.error}"
+            messages.append(message)
     if _machine(first) != _machine(second):
-        found.append(
+        messages.append(
             f"The hardware differs: A ran on {_machine(first)}, and B on {_machine(second)}. "
             "Their step times say more about the machines than about the settings."
         )
-    if (first.workload.parameters, first.workload.input_shapes) != (
-        second.workload.parameters,
-        second.workload.input_shapes,
-    ):
-        found.append(f"The networks differ: A is {_network(first)}, and B is {_network(second)}.")
-    if lost := [result.schedule for result in first.results if not second.result(result.schedule)]:
-        found.append(f"B did not run {', '.join(lost)}.")
-    return found
+    same_size = first.workload.parameters == second.workload.parameters
+    same_inputs = first.workload.input_shapes == second.workload.input_shapes
+    if not (same_size and same_inputs):
+        messages.append(f"The networks differ: A is {_network(first)}, and B is {_network(second)}.")
+    missing = [result.schedule for result in first.results if not second.result(result.schedule)]
+    if missing:
+        messages.append(f"B did not run {', '.join(missing)}.")
+    return messages
 
 
 def setting(first: Run, second: Run) -> str:
-    where = f"Both ran on {_machine(first)}. " if _machine(first) == _machine(second) else ""
-    found = "; ".join(differences(first, second))
-    return where + (f"A and B differ in: {found}." if found else "A and B have the same settings.")
+    """Say which settings and library versions differ, and name the machine if the runs shared one."""
+    machine = f"Both ran on {_machine(first)}. " if _machine(first) == _machine(second) else ""
+    differences = _differences(first, second)
+    if not differences:
+        return f"{machine}A and B have the same settings."
+    return f"{machine}A and B differ in: {'; '.join(differences)}."
 
 
 def side_by_side(first: Run, second: Run) -> Table:
-    changed, sound = {change.schedule: change for change in changes(first, second)}, not (marks(first) or marks(second))
-    on_gpu = "cuda" in (first.device.type, second.device.type)
+    """Return a row for each schedule in either run, with its two step times and the change between them."""
+    change_by_schedule = {change.schedule: change for change in changes(first, second)}
+    reliable = not (marks(first) or marks(second))
+    show_memory = "cuda" in (first.device.type, second.device.type)
+
+    headers = [
+        "Schedule",
+        f"{_title('A', first)} step (ms)",
+        f"{_title('B', second)} step (ms)",
+        "Change" if first.settings.batch == second.settings.batch else "Change per sample",
+        "95% interval",
+        "B is",
+        "Speedup, A\xa0/\xa0B",
+    ]
+    if show_memory:
+        headers.append("Memory (MiB), A\xa0/\xa0B")
+
     rows = []
-    for schedule in dict.fromkeys(result.schedule for run in (first, second) for result in run.results):
-        both = first.result(schedule), second.result(schedule)
-        rows.append(
-            [
-                schedule,
-                *(number(result.step_ms if result else None) for result in both),
-                *_change_cells(changed.get(schedule), sound),
-                " / ".join(times(result.speedup if result else None) for result in both),
-                *[" / ".join(number(result.peak_memory_mib if result else None) for result in both)] * on_gpu,
-            ]
-        )
-    steps = f"{_title('A', first)} step (ms)", f"{_title('B', second)} step (ms)"
-    change = "Change" if first.settings.batch == second.settings.batch else "Change per sample"
-    headers = ["Schedule", *steps, change, "95% interval", "B is", "Speedup, A\xa0/\xa0B"]
-    return Table([*headers, *["Memory (MiB), A\xa0/\xa0B"] * on_gpu], rows)
+    for schedule in dict.fromkeys(result.schedule for result in (*first.results, *second.results)):
+        results = [first.result(schedule), second.result(schedule)]
+        row = [schedule]
+        row += [number(result.step_ms) if result else DASH for result in results]
+        row += _change_cells(change_by_schedule.get(schedule), reliable)
+        row.append(" / ".join(times(result.speedup) if result else DASH for result in results))
+        if show_memory:
+            row.append(" / ".join(number(result.peak_memory_mib) if result else DASH for result in results))
+        rows.append(row)
+    return Table(headers, rows)
 
 
 def signed(ratio: float) -> str:
-    return f"{round(ratio - 1, 3) + 0:+.1%}"
+    """Format a ratio as a change: 1.05 becomes `+5.0%`."""
+    change = round(ratio - 1, 3) + 0  # Adding 0 turns -0.0 into 0.0.
+    return f"{change:+.1%}"
 
 
-def differences(first: Run, second: Run) -> list[str]:
-    ours, theirs = (
-        run.settings.model_dump(exclude={"schedules", "plain_graph", "compiled_peers", "over", "values"}) | run.versions
-        for run in (first, second)
-    )
+def _differences(first: Run, second: Run) -> list[str]:
+    """Return a phrase such as `batch 32 and 64` for each setting or version that both runs have and that differs."""
+    in_second = _settings_and_versions(second)
     return [
-        f"{name.replace('_', ' ')} {'default' if value is None else value} "
-        f"and {'default' if theirs[name] is None else theirs[name]}"
-        for name, value in ours.items()
-        if theirs.get(name, value) != value
+        f"{name.replace('_', ' ')} {value} and {in_second[name]}"
+        for name, value in _settings_and_versions(first).items()
+        if name in in_second and in_second[name] != value
     ]
 
 
-def _change_cells(change: Change | None, sound: bool) -> list[str]:
-    if change is None or change.interval is None:
-        return [signed(change.ratio) if change else DASH, DASH, "not judged" if change else DASH]
-    word = "slower" if change.slower_by_more_than(0) else "faster" if change.clearly_faster else "within noise"
-    return [signed(change.ratio), " to ".join(map(signed, change.interval)), word if sound else "not judged"]
+def _settings_and_versions(run: Run) -> dict[str, Any]:
+    settings = run.settings.model_dump(exclude=_IGNORED_SETTINGS)
+    return {name: "default" if value is None else value for name, value in settings.items()} | run.versions
 
 
-def _title(name: str, run: Run) -> str:
-    return f"{name} ({', '.join(marks(run))})" if marks(run) else name
+def _change_cells(change: Change | None, reliable: bool) -> list[str]:
+    """Return the cells for the change, its interval, and the verdict on B."""
+    if change is None:
+        return [DASH, DASH, DASH]
+    if change.interval is None:
+        return [signed(change.ratio), DASH, "not judged"]
+    if not reliable:
+        verdict = "not judged"
+    elif change.slower_by_more_than(0):
+        verdict = "slower"
+    elif change.clearly_faster:
+        verdict = "faster"
+    else:
+        verdict = "within noise"
+    return [signed(change.ratio), " to ".join(map(signed, change.interval)), verdict]
+
+
+def _title(letter: str, run: Run) -> str:
+    return f"{letter} ({', '.join(marks(run))})" if marks(run) else letter
 
 
 def _machine(run: Run) -> str:
-    return wording.hardware(run) + (f", on {wording.count(run.ranks, 'rank')}" if run.ranks else "")
+    if run.ranks:
+        return f"{wording.hardware(run)}, on {wording.count(run.ranks, 'rank')}"
+    return wording.hardware(run)
 
 
 def _network(run: Run) -> str:

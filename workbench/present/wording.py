@@ -1,4 +1,4 @@
-"""How figures are written, the same in the terminal, on the page and in reports."""
+"""Formats numbers and standard phrases, so that they read the same in the terminal, on the pages and in reports."""
 
 import re
 
@@ -13,74 +13,161 @@ ABLATE_HELP = "Also run branch-parallel without each of its four parts, to see w
 
 
 def number(value: float | None, unit: str = "") -> str:
-    """Three significant digits, and never an exponent."""
+    """Format a number to about three significant digits, without an exponent."""
     if value is None:
         return DASH
-    digits = 0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2 if abs(value) >= 0.9995 else 3
-    return f"{value:,.{digits}f} {unit}".rstrip()
+    # The thresholds allow for rounding: 9.996 is written as 10.0, not 10.00.
+    if abs(value) >= 99.95:
+        decimals = 0
+    elif abs(value) >= 9.995:
+        decimals = 1
+    elif abs(value) >= 0.9995:
+        decimals = 2
+    else:
+        decimals = 3
+    return f"{value:,.{decimals}f} {unit}".rstrip()
 
 
 def times(value: float | None) -> str:
+    """Format a ratio, such as `1.59×`."""
     return DASH if value is None else f"{value:.2f}×"
 
 
 def percent(share: float | None, digits: int = 0) -> str:
+    """Format a share between 0 and 1 as a percentage."""
     return DASH if share is None else f"{share:.{digits}%}"
 
 
 def interval(timing: Timing) -> str:
+    """Format the 95% confidence interval of a speedup. Serial, which is compared with itself, has none."""
     if timing.speedup_interval is None or timing.speedup_interval == (1, 1):
         return DASH
     low, high = timing.speedup_interval
-    digits = 3 if high - low < 0.02 else 2
-    return f"{low:.{digits}f}–{high:.{digits}f}"
-
-
-def rewrites(result: ScheduleResult) -> str:
-    return "fusion" if result.fused else "own kernels" if OWN_KERNELS in result.spec_run else "rewrites"
-
-
-def check_word(check: Check) -> str:
-    return "FAILED" if not check.passed else "bit-identical" if check.bit_identical else "within rounding"
+    decimals = 3 if high - low < 0.02 else 2
+    return f"{low:.{decimals}f}–{high:.{decimals}f}"
 
 
 def shape(sizes: tuple[int, ...] | None) -> str:
-    return DASH if sizes is None else "×".join(map(str, sizes)) or "scalar"
+    """Format a tensor's shape, such as `32×3×224×224`."""
+    if sizes is None:
+        return DASH
+    return "×".join(map(str, sizes)) if sizes else "scalar"
+
+
+def ordinal(position: int) -> str:
+    """Return `1st`, `2nd`, `11th` and so on."""
+    if 10 <= position % 100 <= 20:
+        return f"{position}th"
+    suffix = {1: "st", 2: "nd", 3: "rd"}.get(position % 10, "th")
+    return f"{position}{suffix}"
+
+
+def lane_noun(run: RunHeader, result: ScheduleResult | None = None) -> str:
+    """Return what a lane was in this run: a stream, a thread, or (under some CPU schedules) a process."""
+    if run.device.type == "cuda":
+        return "stream"
+    return "process" if result and result.processes else "thread"
+
+
+def lane_count(run: RunHeader, result: ScheduleResult) -> str:
+    """Return how many lanes a schedule used, such as `4 streams`."""
+    if result.processes and result.lanes != 1:
+        return f"{result.lanes} processes"
+    return count(result.lanes, lane_noun(run, result))
+
+
+def work_noun(run: Run) -> str:
+    """Return what the bars of the run's timelines are."""
+    return "kernels" if run.device.type == "cuda" else "operations"
+
+
+def fragment_noun(run: Run) -> str:
+    """Return what a part of the batch is called in this run."""
+    return "micro-batch" if run.settings.accumulate > 1 else "fragment"
+
+
+def samples_noun(run: Run) -> str:
+    """Return what the run's throughput counts."""
+    shapes = run.workload.input_shapes
+    return "images" if shapes and len(shapes[0]) == 3 else "samples"
+
+
+def rewrites(result: ScheduleResult) -> str:
+    """Return the name for the part of a schedule's speedup that does not come from overlap."""
+    if result.fused:
+        return "fusion"
+    return "own kernels" if OWN_KERNELS in result.spec_run else "rewrites"
+
+
+def check_word(check: Check) -> str:
+    """Return the outcome of a numerical check in a word or two."""
+    if not check.passed:
+        return "FAILED"
+    return "bit-identical" if check.bit_identical else "within rounding"
+
+
+def check_sentence(check: Check) -> str:
+    """Return a check's message and, if it passed inexactly, the tensor that came closest to failing."""
+    if not (check.passed and check.worst and check.worst[0].error):
+        return check.message
+    worst = check.worst[0]
+    return (
+        f"{check.message} The {worst.kind} of {worst.name} is closest to its tolerance, "
+        f"with a relative error of {worst.error:.1e} where {worst.allowed:.1e} is allowed."
+    )
 
 
 def hardware(run: RunHeader) -> str:
+    """Return the name of the GPU, or the CPU's name and core count."""
     device = run.device
-    return device.name if device.type == "cuda" else f"CPU threads, {count(device.cores or 1, 'core')} of {device.name}"
+    if device.type == "cuda":
+        return device.name
+    return f"CPU threads, {count(device.cores or 1, 'core')} of {device.name}"
 
 
 def name(run: RunHeader) -> str:
-    """Its title, or its network without the folders of a file."""
+    """Return the run's title, or else the name of its network."""
     return run.title or network_name(run.network)
 
 
 def network_name(network: str) -> str:
+    """Return a network's name without any directories."""
     return re.split(r"[/\\]", network)[-1]
 
 
-def ordinal(number: int) -> str:
-    ending = "th" if 10 <= number % 100 <= 20 else {1: "st", 2: "nd", 3: "rd"}.get(number % 10, "th")
-    return f"{number}{ending}"
+def subject(run: RunHeader) -> str:
+    """Return the network and the device, which label an exported picture and name its file."""
+    return f"{network_name(run.network)} on {run.device.name}"
+
+
+def provenance(run: Run, recorded: bool) -> str:
+    """Return where and when the run was measured. `recorded` is true for a run that ships with Lanework."""
+    return f"{'Recorded' if recorded else 'Measured'} on {hardware(run)}, {run.created:%Y-%m-%d}"
 
 
 def setup(run: Run) -> str:
-    settings, workload = run.settings, run.workload
-    data = "synthetic data (random numbers)" if workload.synthetic else f"{workload.data} data"
-    words = [f"batch {settings.batch}", settings.precision, *[settings.optimizer] * (not run.wrapped), data]
+    """Return the run's main settings, such as `batch 32, bf16, sgd, digits data`."""
+    settings = run.settings
+    batch = f"batch {settings.batch}"
     if settings.accumulate > 1:
-        words[0] += f" in {settings.accumulate} micro-batches, {min(settings.in_flight, settings.accumulate)} in flight"
-    words += ["trimmed"] * settings.trimmed + ["deterministic"] * settings.deterministic
-    return ", ".join([*words, f"shared among {count(run.ranks, 'rank')}"] if run.ranks else words)
+        batch += f" in {settings.accumulate} micro-batches, {min(settings.in_flight, settings.accumulate)} in flight"
+    parts = [batch, settings.precision]
+    if not run.wrapped:  # A user's own step function brings its own optimizer.
+        parts.append(settings.optimizer)
+    parts.append("synthetic data (random numbers)" if run.workload.synthetic else f"{run.workload.data} data")
+    if settings.trimmed:
+        parts.append("trimmed")
+    if settings.deterministic:
+        parts.append("deterministic")
+    if run.ranks:
+        parts.append(f"shared among {count(run.ranks, 'rank')}")
+    return ", ".join(parts)
 
 
 def command(run: Run) -> str:
-    """The command line that repeats the run."""
+    """Return the command line, or the Python code, that repeats the run."""
     if run.profiled:
-        fuse = " --fuse" * run.settings.fuse
+        fuse = " --fuse" if run.settings.fuse else ""
         return f"lanework profile --schedules {','.join(run.settings.schedules)}{fuse} {run.network} ..."
     if run.wrapped:
         return "step = accelerate(step, optimizer=optimizer); ...; step.save_run()"
@@ -88,87 +175,69 @@ def command(run: Run) -> str:
     return launcher + run.settings.command().removeprefix("lanework")
 
 
-def unit_of_work(run: Run) -> str:
-    return "kernels" if run.device.type == "cuda" else "operations"
-
-
-def piece(run: Run) -> str:
-    return "micro-batch" if run.settings.accumulate > 1 else "fragment"
-
-
-def provenance(run: Run, recorded: bool) -> str:
-    """Where the figures come from. It stands beside them wherever they are shown."""
-    return f"{'Recorded' if recorded else 'Measured'} on {hardware(run)}, {run.created:%Y-%m-%d}"
-
-
-def subject(run: RunHeader) -> str:
-    """The network and the card, for an exported picture and its file's name."""
-    return f"{name(run.model_copy(update={'title': None}))} on {run.device.name}"
-
-
-def samples(run: Run) -> str:
-    shapes = run.workload.input_shapes
-    return "images" if shapes and len(shapes[0]) == 3 else "samples"
-
-
-def check_sentence(check: Check) -> str:
-    if not (check.passed and check.worst and check.worst[0].error):
-        return check.message
-    worst = check.worst[0]
-    return (
-        f"{check.message} Nearest to its limit is the {worst.kind} of {worst.name}: "
-        f"off by {worst.error:.1e} of its norm, where {worst.allowed:.1e} is allowed."
-    )
-
-
 def utilization_line(run: Run) -> str:
-    line = (
-        "Utilization only says that some kernel was running, however small; "
+    """Explain NVML's two activity metrics, and compare them between serial and the fastest schedule."""
+    explanation = (
+        "Utilization only says that some kernel was running, however small. "
         "SM activity says how much of the GPU was at work."
     )
-    serial, leader = run.baseline, best(run)
-    if not (serial and leader):
-        return line
-    readings = [(r.nvml.utilization_percent, r.nvml.sm_activity_percent) for r in (serial, leader)]
-    (serial_use, serial_sm), (leader_use, leader_sm) = readings
-    if any(value is None for pair in readings for value in pair):
-        return line
+    serial = run.baseline
+    fastest = best(run)
+    if not (serial and fastest):
+        return explanation
+    for nvml in (serial.nvml, fastest.nvml):
+        if nvml.utilization_percent is None or nvml.sm_activity_percent is None:
+            return explanation
     return (
-        f"{line} From serial to {leader.schedule}, the first goes from {serial_use:.0f}% to {leader_use:.0f}%, "
-        f"the second from {serial_sm:.0f}% to {leader_sm:.0f}%."
+        f"{explanation} From serial to {fastest.schedule}, utilization goes from "
+        f"{serial.nvml.utilization_percent:.0f}% to {fastest.nvml.utilization_percent:.0f}%, and SM activity from "
+        f"{serial.nvml.sm_activity_percent:.0f}% to {fastest.nvml.sm_activity_percent:.0f}%."
     )
 
 
 def method(run: Run) -> list[str]:
-    rounds = len(run.baseline.rounds_ms) if run.baseline else 0
-    on_gpu = run.device.type == "cuda"
-    lanes = (
-        "A lane is a CUDA stream. Each schedule but eager replays as one CUDA graph."
-        if on_gpu
-        else f"No GPU was used: a lane is a CPU thread, and every schedule had the same {run.device.cores} cores."
-    )
-    if forked := [result.schedule for result in run.results if result.processes]:
-        lanes += f" Under {' and '.join(forked)}, a lane is a process with one core."
-    if run.ranks:
-        lanes += " The step includes its all-reduces. Every figure is rank 0's."
-    timing = (
-        f"Step times are geometric means over {rounds} interleaved rounds, without the profiler, and the interval "
-        "comes from the paired rounds."
-        if rounds
-        else "The run ended before the timing rounds, so each step time is one short reading."
-    )
-    step = "A step is the copy of a batch on the device, forward, loss, backward and update."
-    check = "the loss and every gradient, update and buffer with eager PyTorch over two steps"
-    if run.wrapped:
-        step = "A step is one call of the wrapped function."
-        check = "every result, gradient and buffer with the recorded step on one lane,"
+    """Return the paragraphs that say how the run was measured."""
     if run.profiled:
-        step = "A step runs from one update of the script's to the next. eager is the mean of its own steps."
-        check = "the loss and every gradient and changed tensor with the script's real step,"
+        step = (
+            "A step runs from one of the script's optimizer updates to the next. "
+            "The time for eager is the mean of the script's own steps."
+        )
+        compared = "the loss, every gradient and every changed tensor with the script's real step"
+    elif run.wrapped:
+        step = "A step is one call of the wrapped function."
+        compared = f"every result, gradient and buffer with the recorded step on one {lane_noun(run)}"
+    else:
+        step = "A step copies a batch on the device, then runs the forward pass, loss, backward pass and update."
+        compared = "the loss and every gradient, update and buffer with eager PyTorch over two steps"
     if any(result.fused for result in run.results):
-        step += " serial is never fused, so a fused schedule's speedup is its fusion's times its overlap's."
-    return [
-        f"{step} {lanes} {timing}",
-        f"Each timeline is one typical traced step. The check compares {check} from the same start."
-        + (" Memory is the peak reserved by one schedule alone." if on_gpu else ""),
-    ]
+        step += " serial is never fused, so a fused schedule's speedup includes both fusion and overlap."
+
+    evidence = f"Each timeline is one typical traced step. The check compares {compared}, starting from the same state."
+    if run.device.type == "cuda":
+        evidence += " Memory is the peak that each schedule reserves when it runs alone."
+    return [f"{step} {_execution_method(run)} {_timing_method(run)}", evidence]
+
+
+def _execution_method(run: Run) -> str:
+    if run.device.type == "cuda":
+        text = "Work overlaps on CUDA streams. Every schedule except eager replays as one CUDA graph."
+    else:
+        text = (
+            f"No GPU was used: work overlaps on CPU threads, and each schedule had the same {run.device.cores} cores."
+        )
+    using_processes = [result.schedule for result in run.results if result.processes]
+    if using_processes:
+        text += f" Under {' and '.join(using_processes)}, each worker is a process with one core."
+    if run.ranks:
+        text += " The step includes its all-reduces. All figures are from rank 0."
+    return text
+
+
+def _timing_method(run: Run) -> str:
+    rounds = len(run.baseline.rounds_ms) if run.baseline else 0
+    if not rounds:
+        return "The run ended before the timing rounds, so each step time is a single short measurement."
+    return (
+        f"Step times are geometric means over {rounds} interleaved rounds, with the profiler off. "
+        "The 95% interval comes from comparing each round with serial's."
+    )

@@ -1,4 +1,4 @@
-"""A Run or a profiler trace as a file for someone else. Each form has a line in FORMS or TRACE_FORMS."""
+"""Exports a Run or a profiler trace as a file. FORMS and TRACE_FORMS list the formats by file extension."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -20,31 +20,35 @@ Subject = TypeVar("Subject")
 
 
 @dataclass(frozen=True)
-class Form(Generic[Subject]):
+class ReportFormat(Generic[Subject]):
+    """A kind of report. `write` returns the contents of the file."""
+
     title: str
     mime: str
     write: Callable[[Subject], bytes]
 
 
-FORMS: dict[str, Form[Run]] = {
-    ".html": Form("HTML report", "text/html", html_page),
-    ".csv": Form("CSV", "text/csv", csv_table),
-    ".md": Form("Markdown", "text/markdown", markdown),
-    ".trace.json": Form("Chrome trace", "application/json", chrome_trace),
+FORMS: dict[str, ReportFormat[Run]] = {
+    ".html": ReportFormat(title="HTML report", mime="text/html", write=html_page),
+    ".csv": ReportFormat(title="CSV", mime="text/csv", write=csv_table),
+    ".md": ReportFormat(title="Markdown", mime="text/markdown", write=markdown),
+    ".trace.json": ReportFormat(title="Chrome trace", mime="application/json", write=chrome_trace),
 }
-TRACE_FORMS: dict[str, Form[TraceView]] = {
-    ".html": Form("HTML report", "text/html", trace_html),
-    ".md": Form("Markdown", "text/markdown", trace_markdown),
-    ".csv": Form("CSV", "text/csv", trace_csv),
+TRACE_FORMS: dict[str, ReportFormat[TraceView]] = {
+    ".html": ReportFormat(title="HTML report", mime="text/html", write=trace_html),
+    ".md": ReportFormat(title="Markdown", mime="text/markdown", write=trace_markdown),
+    ".csv": ReportFormat(title="CSV", mime="text/csv", write=trace_csv),
 }
 
 
-def form_for(path: Path, forms: Mapping[str, Form[Subject]]) -> Form[Subject]:
-    form = next((form for ending, form in forms.items() if path.name.lower().endswith(ending)), None)
-    if form is None:
-        raise InputError(f"Cannot tell which report {path.name} should be. End its name with {', '.join(forms)}.")
-    return form
+def form_for(path: Path, formats: Mapping[str, ReportFormat[Subject]]) -> ReportFormat[Subject]:
+    """Return the format that matches the extension of `path`, or raise InputError."""
+    for extension, report_format in formats.items():
+        if path.name.lower().endswith(extension):
+            return report_format
+    raise InputError(f"Cannot tell which report {path.name} should be. End its name with {', '.join(formats)}.")
 
 
 def write_report(run: Run, path: Path) -> None:
+    """Write a run's report in the format that the extension of `path` names."""
     write_atomically(path, form_for(path, FORMS).write(run))

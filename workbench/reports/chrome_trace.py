@@ -1,4 +1,4 @@
-"""The timelines in Chrome's trace format: a process a schedule, a track a lane, an arrow a wait."""
+"""Exports timelines in Chrome's trace format. Schedules become processes, lanes tracks, and waits arrows."""
 
 import json
 from collections.abc import Iterator
@@ -12,54 +12,74 @@ from lanework.engine.runs.run import Kernel, Run, ScheduleResult
 from ..present import wording
 
 Event = dict[str, Any]
-_TRACKS_A_LANE = 1000
+
+# These space out the track ids, so that viewers sort the tracks by schedule and then by lane.
+_LANES_PER_PROCESS = 100
+_TRACKS_PER_LANE = 1000
 
 
 def chrome_trace(run: Run) -> bytes:
+    """Return the run's timelines as a JSON file that Perfetto and chrome://tracing open."""
     traced = [result for result in run.results if result.timeline]
     if not traced:
         raise InputError("This run has no timeline to export.")
-    arrows = count(1)
-    events = [event for process, result in enumerate(traced, 1) for event in _events(result, process, arrows)]
-    about = {"network": run.network, "origin": wording.provenance(run, recorded=False)}
-    return json.dumps({"traceEvents": events, "displayTimeUnit": "ns", "otherData": about}).encode()
+    arrow_ids = count(1)
+    events: list[Event] = []
+    for pid, result in enumerate(traced, start=1):
+        events += _schedule_events(result, pid, wording.lane_noun(run, result), arrow_ids)
+    metadata = {"network": run.network, "origin": wording.provenance(run, recorded=False)}
+    return json.dumps({"traceEvents": events, "displayTimeUnit": "ns", "otherData": metadata}).encode()
 
 
-def _events(result: ScheduleResult, process: int, arrows: Iterator[int]) -> Iterator[Event]:
-    yield {"ph": "M", "name": "process_name", "pid": process, "args": {"name": result.schedule}}
-    ends_us: dict[int, float] = {}
-    first: dict[int | None, Event] = {}
-    last: dict[int | None, Event] = {}
+def _schedule_events(result: ScheduleResult, pid: int, lane_noun: str, arrow_ids: Iterator[int]) -> Iterator[Event]:
+    """Yield one schedule's track names, kernels and waits."""
+    yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": result.schedule}}
+    busy_until_us: dict[int, float] = {}
+    first_slice: dict[int | None, Event] = {}  # Both are keyed by operation.
+    last_slice: dict[int | None, Event] = {}
     for kernel in sorted(result.timeline or (), key=lambda kernel: kernel.start_us):
-        # Viewers drop slices that overlap on one track, and cuDNN may run an operation's kernels side by side.
         lane = result.lanes if kernel.lane is None else kernel.lane
-        base = (process * 100 + lane) * _TRACKS_A_LANE
-        track = next(track for track in count(base) if ends_us.get(track, 0.0) <= kernel.start_us)
-        if track not in ends_us:
-            name = ("unmatched" if kernel.lane is None else f"lane {lane}") + (" (overlapping)" if track > base else "")
-            yield {"ph": "M", "name": "thread_name", "pid": process, "tid": track, "args": {"name": name}}
-        ends_us[track] = round(kernel.end_us, 3)
-        event = last[kernel.operation] = _slice(kernel, process, track)
-        first.setdefault(kernel.operation, event)
+        main_track = (pid * _LANES_PER_PROCESS + lane) * _TRACKS_PER_LANE
+        # Viewers drop slices that overlap on one track, and cuDNN may run an operation's kernels side by side.
+        track = main_track
+        while busy_until_us.get(track, 0.0) > kernel.start_us:
+            track += 1
+        if track not in busy_until_us:
+            name = "unmatched" if kernel.lane is None else f"{lane_noun} {lane}"
+            if track != main_track:
+                name += " (overlapping)"
+            yield {"ph": "M", "name": "thread_name", "pid": pid, "tid": track, "args": {"name": name}}
+        busy_until_us[track] = round(kernel.end_us, 3)
+
+        event = _slice(kernel, pid, track)
+        first_slice.setdefault(kernel.operation, event)
+        last_slice[kernel.operation] = event
         yield event
+
     for launch in result.plan:
         for awaited in launch.waits:
-            if awaited in last and launch.operation in first:
-                # Every viewer ties an arrow to a slice that has its category and starts at its timestamp.
-                arrow = {"name": "wait", "cat": "kernel", "pid": process, "id": next(arrows)}
-                source, target = last[awaited], first[launch.operation]
-                yield arrow | {"ph": "s", "tid": source["tid"], "ts": source["ts"]}
-                yield arrow | {"ph": "f", "bp": "e", "tid": target["tid"], "ts": target["ts"]}
+            if awaited in last_slice and launch.operation in first_slice:
+                yield from _arrow(last_slice[awaited], first_slice[launch.operation], next(arrow_ids))
 
 
-def _slice(kernel: Kernel, process: int, track: int) -> Event:
+def _slice(kernel: Kernel, pid: int, track: int) -> Event:
     return {
         "ph": "X",
         "cat": "kernel",
         "name": f"{kernel.layer}: {short_name(kernel.name)}" if kernel.layer else short_name(kernel.name),
-        "pid": process,
+        "pid": pid,
         "tid": track,
         "ts": kernel.start_us,
         "dur": kernel.duration_us,
         "args": kernel.model_dump(exclude={"start_us", "duration_us"}, exclude_none=True),
     }
+
+
+def _arrow(source: Event, target: Event, arrow_id: int) -> Iterator[Event]:
+    """Yield the two flow events that draw an arrow from one slice to another.
+
+    Every viewer attaches a flow event to the slice that has the same category and starts at its timestamp.
+    """
+    common = {"name": "wait", "cat": "kernel", "pid": source["pid"], "id": arrow_id}
+    yield common | {"ph": "s", "tid": source["tid"], "ts": source["ts"]}
+    yield common | {"ph": "f", "bp": "e", "tid": target["tid"], "ts": target["ts"]}

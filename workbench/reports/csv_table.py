@@ -1,4 +1,4 @@
-"""A row a schedule, with unrounded numbers. What was not measured is left empty."""
+"""Exports a run as CSV, with one row per schedule and unrounded numbers. A value that was not measured is empty."""
 
 import csv
 import io
@@ -11,25 +11,30 @@ from ..present import wording
 
 
 def csv_table(run: Run) -> bytes:
-    marks = {"status": run.status, "disturbed": run.disturbed, "error": run.error}
-    rows = [_about(run) | _figures(run, result) | marks for result in run.results]
+    """Return the run's results as a CSV file."""
+    status = {"status": run.status, "disturbed": run.disturbed, "error": run.error}
+    rows = [_run_columns(run) | _schedule_columns(run, result) | status for result in run.results]
     return as_csv(rows, list(rows[0]) if rows else ())
 
 
 def as_csv(rows: Iterable[Mapping[str, object]], columns: Sequence[str]) -> bytes:
+    """Return rows as a CSV file that is safe to open in a spreadsheet."""
     text = io.StringIO()
     writer = csv.DictWriter(text, columns)
     writer.writeheader()
-    writer.writerows({k: _as_text(v) if isinstance(v, str) else v for k, v in row.items()} for row in rows)
+    for row in rows:
+        writer.writerow({column: _escape_formula(value) for column, value in row.items()})
     return text.getvalue().encode()
 
 
-def _as_text(text: str) -> str:
-    """A spreadsheet would run a cell such as `=1+1` as a formula."""
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
+def _escape_formula(value: object) -> object:
+    """Put an apostrophe before text such as `=1+1`, which a spreadsheet would otherwise run as a formula."""
+    if isinstance(value, str) and (value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))):
+        return f"'{value}"
+    return value
 
 
-def _about(run: Run) -> dict[str, object]:
+def _run_columns(run: Run) -> dict[str, object]:
     return {
         "run": wording.name(run),
         "network": run.network,
@@ -42,8 +47,9 @@ def _about(run: Run) -> dict[str, object]:
     }
 
 
-def _figures(run: Run, result: ScheduleResult) -> dict[str, object]:
-    parts, (low, high) = factors(run, result), result.speedup_interval or (None, None)
+def _schedule_columns(run: Run, result: ScheduleResult) -> dict[str, object]:
+    split = factors(run, result)
+    low, high = result.speedup_interval or (None, None)
     return {
         "schedule": result.schedule,
         "fused": result.fused,
@@ -53,9 +59,9 @@ def _figures(run: Run, result: ScheduleResult) -> dict[str, object]:
         "speedup": result.speedup,
         "speedup_low": low,
         "speedup_high": high,
-        "launch_factor": parts.launch,
-        "rewrite_factor": parts.rewrites,
-        "overlap_factor": parts.overlap,
+        "launch_factor": split.launch,
+        "rewrite_factor": split.rewrites,
+        "overlap_factor": split.overlap,
         "overlap_share": result.overlap_share,
         "samples_per_s": samples_per_second(run, result),
         "peak_memory_mib": result.peak_memory_mib,

@@ -1,4 +1,4 @@
-"""One interactive HTML file that opens offline."""
+"""Exports a run as one interactive HTML file that opens offline."""
 
 from lanework.engine.runs.run import Run
 
@@ -8,4 +8,5 @@ from ..present.run_view import run_html
 
 
 def html_page(run: Run) -> bytes:
+    """Return the run's report as an HTML file."""
     return standalone(wording.name(run), run_html(run, recorded=False, key="report"))

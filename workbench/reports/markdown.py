@@ -1,4 +1,4 @@
-"""The report's words and tables, for a pull request or a wiki."""
+"""Exports a run's text and tables as Markdown, for a pull request or a wiki."""
 
 import re
 from collections.abc import Sequence
@@ -11,44 +11,70 @@ from ..present import sections, tables, wording
 
 
 def markdown(run: Run) -> bytes:
-    caveats = [*([run.error] if run.error else []), *run.notes]
-    caveats += [f"{r.schedule} changes the maths: {r.maths_note}." for r in run.results if r.maths_note]
-    findings = [f"- **{f.title}.** {md_text(f.text)} {md_text(f.advice)}" for f in diagnose(run)]
-    command = wording.command(run)
-    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", command))])
+    """Return the run's report as a Markdown file."""
     blocks = [
         f"# {md_text(wording.name(run))}",
         md_text(f"{wording.provenance(run, recorded=False)}: {wording.setup(run)}."),
         f"**{md_text(verdict(run))}**",
-        *([f"> **This run is marked as {mark}.**"] if (mark := " and ".join(marks(run))) else []),
-        *(f"> Note: {md_text(caveat)}" for caveat in caveats),
+        *_caveats(run),
         md_table(*tables.factors(run)),
-        *(["## Diagnosis", "\n".join(findings)] if findings else []),
-        *(block for section in sections.technique_sections(run) for block in _section(section)),
-        "## What NVML saw",
-        *([md_table(*tables.nvml(run))] if any(result.nvml.samples for result in run.results) else []),
-        *map(md_text, tables.nvml_gaps(run)),
+    ]
+    findings = [
+        f"- **{finding.title}.** {md_text(finding.text)} {md_text(finding.advice)}" for finding in diagnose(run)
+    ]
+    if findings:
+        blocks += ["## Diagnosis", "\n".join(findings)]
+
+    for section in sections.technique_sections(run):
+        blocks += [f"## {md_text(section.title)}", md_text(section.text)]
+        blocks += [md_table(*table) for table in section.tables]
+
+    blocks.append("## What NVML saw")
+    if any(result.nvml.samples for result in run.results):
+        blocks.append(md_table(*tables.nvml(run)))
+    blocks += map(md_text, tables.nvml_gaps(run))
+
+    blocks += [
         "## Training, and the numerical check",
         md_table(*tables.training(run)),
         "## Method",
         *map(md_text, wording.method(run)),
         "\n".join(f"- {name}: {md_text(value)}" for name, value in tables.environment(run)),
-        f"{fence}\n{command}\n{fence}",
+        _code_block(wording.command(run)),
     ]
     return ("\n\n".join(blocks) + "\n").encode()
 
 
-def _section(section: sections.Section) -> list[str]:
-    return [f"## {md_text(section.title)}", md_text(section.text), *(md_table(*table) for table in section.tables)]
+def _caveats(run: Run) -> list[str]:
+    """Return a block quote for each thing that a reader should know before trusting the figures."""
+    quotes = []
+    if marks(run):
+        quotes.append(f"> **This run is marked as {' and '.join(marks(run))}.**")
+    notes = [run.error] if run.error else []
+    notes += run.notes
+    for result in run.results:
+        if result.maths_note:
+            notes.append(f"{result.schedule} changes the result: {result.maths_note}.")
+    return quotes + [f"> Note: {md_text(note)}" for note in notes]
+
+
+def _code_block(code: str) -> str:
+    """Put code in a fence that is longer than any run of backticks inside it."""
+    longest = max(map(len, re.findall("`+", code)), default=0)
+    fence = "`" * max(3, longest + 1)
+    return f"{fence}\n{code}\n{fence}"
 
 
 def md_text(text: str) -> str:
-    """Names stay text: no markup, no HTML, and no line break to end a table's row."""
-    escaped = re.sub(r"[\\`*_\[\]|~$#]", r"\\\g<0>", re.sub(r"[^\S\xa0]+", " ", text).strip())
+    """Escape text so that it cannot become markup or HTML, or end a table's row with a line break."""
+    one_line = re.sub(r"[^\S\xa0]+", " ", text).strip()  # Non-breaking spaces are kept.
+    escaped = re.sub(r"[\\`*_\[\]|~$#]", r"\\\g<0>", one_line)
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
 def md_table(headers: Sequence[str], rows: Sequence[Sequence[str]], words: int = 1) -> str:
-    rule = ["---" if at < words else "---:" for at in range(len(headers))]
-    lines = [list(map(md_text, headers)), rule, *(list(map(md_text, row)) for row in rows)]
+    """Return a Markdown table. The first `words` columns hold text and are left-aligned; the rest are right-aligned."""
+    alignments = ["---" if column < words else "---:" for column in range(len(headers))]
+    lines = [[md_text(header) for header in headers], alignments]
+    lines += [[md_text(cell) for cell in row] for row in rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -1,4 +1,4 @@
-"""The HTML report as a notebook cell's output."""
+"""Shows the HTML report as the output of a notebook cell."""
 
 import os
 from html import escape
@@ -13,6 +13,7 @@ from .html_page import html_page
 
 
 def show_report(run: Run | str | os.PathLike[str], height: int) -> None:
+    """Display a Run, or the Run saved at a path, in a frame that is `height` pixels high."""
     if not isinstance(run, Run | str | os.PathLike):
         raise InputError(f"show takes a Run, or the path of a saved one, not a {type(run).__name__}.")
     try:
@@ -22,7 +23,7 @@ def show_report(run: Run | str | os.PathLike[str], height: int) -> None:
             "show needs Jupyter or Colab. Elsewhere, use `lanework report RUN.json --out r.html`."
         ) from error
     run = run if isinstance(run, Run) else load_run(run)
-    # In a frame, the report's styles and scripts meet neither the notebook's nor another report's.
+    # An iframe isolates the report's styles and scripts from the notebook and from other reports.
     page = html_page(run).decode().replace("&", "&amp;").replace("'", "&#39;")
     frame = (
         f"<iframe title='Lanework: {escape(wording.name(run))}' sandbox='allow-scripts allow-downloads' "

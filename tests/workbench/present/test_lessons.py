@@ -1,4 +1,4 @@
-"""Each lesson's sentences, held against the bars that its page draws."""
+"""Checks the figures in each lesson's text against the timelines and charts on its page."""
 
 import json
 import re
@@ -17,20 +17,20 @@ from lanework.workbench.store import recorded_run
 @dataclass
 class Page:
     text: str
-    right: str  # The choice that it takes for right.
+    correct_choice: str
     panels: list
     charts: list
 
     def says(self, pattern):
-        """The numbers that stand for each # in the pattern."""
-        found = re.search(r"([\d,]*\.?\d+)".join(map(re.escape, pattern.split("#"))), self.text)
-        assert found, pattern
-        numbers = [float(number.replace(",", "")) for number in found.groups()]
+        """Find `pattern` in the text, and return the numbers that appear in place of each #."""
+        match = re.search(r"([\d,]*\.?\d+)".join(map(re.escape, pattern.split("#"))), self.text)
+        assert match, pattern
+        numbers = [float(number.replace(",", "")) for number in match.groups()]
         return numbers if len(numbers) > 1 else numbers[0]
 
-    def guesses(self, gain):
-        """Its right answer is a figure, and a fair rounding of `gain`."""
-        return float(re.fullmatch(r"About ([\d.]+)×", self.right)[1]) == pytest.approx(gain, rel=0.2)
+    def answer_is_about(self, gain):
+        """Return whether the correct choice is a speedup within 20% of `gain`."""
+        return float(re.fullmatch(r"About ([\d.]+)×", self.correct_choice)[1]) == pytest.approx(gain, rel=0.2)
 
 
 @cache
@@ -43,7 +43,7 @@ def page(title):
     choices = re.findall(r"<button>(.*?)</button>", html)
     return Page(
         text=unescape(re.sub(r"<script.*?</script>", "", html, flags=re.S)).replace("\xa0", " "),
-        right=choices[dict(widgets)["guess"]["answer"]],
+        correct_choice=choices[dict(widgets)["guess"]["answer"]],
         panels=[panel_of(panel, timeline["strings"]) for timeline in timelines for panel in timeline["panels"]],
         charts=[payload["data"] for kind, payload in widgets if kind == "figure"],
     )
@@ -55,8 +55,8 @@ def panel_of(panel, strings):
             start_us=start,
             end_us=start + panel["duration"][k],
             us=panel["duration"][k],
-            lit=operation in panel["operations"]["critical"],
-            does=operation is not None and strings[panel["operations"]["name"][operation]],
+            critical=operation in panel["operations"]["critical"],
+            operation_name=operation is not None and strings[panel["operations"]["name"][operation]],
             **{name: panel[name][k] for name in ("lane", "fragment", "alone")},
             **{name: strings[panel[name][k]] for name in ("layer", "phase")},
         )
@@ -66,36 +66,36 @@ def panel_of(panel, strings):
     return SimpleNamespace(bars=bars, lanes=panel["lanes"], step_ms=step_ms, detail=panel["detail"])
 
 
-def ms(bars):
+def total_ms(bars):
     return sum(bar.us for bar in bars) / 1e3
 
 
 def about(value):
-    """To the three digits that sentences and charts give."""
+    """Match a value that was rounded to three digits."""
     return pytest.approx(value, rel=0.006)
 
 
 def ratio(first, second):
-    """Of two figures that are each given to three digits."""
+    """Match the ratio of two values that were each rounded to three digits."""
     return pytest.approx(first / second, rel=0.015)
 
 
-def labelled(chart):
+def bar_labels(chart):
     return dict(zip(chart[0]["x"], (float(text[:-1]) for text in chart[0]["text"]), strict=True))
 
 
-def test_streams():
+def test_the_streams_lesson_matches_its_timelines():
     lesson = page("Streams and events")
     serial, parallel = lesson.panels
-    assert lesson.says("spread over # lanes") == len(parallel.lanes) == len({bar.lane for bar in parallel.bars})
+    assert lesson.says("spread over # streams") == len(parallel.lanes) == len({bar.lane for bar in parallel.bars})
     forward = [bar for bar in parallel.bars if bar.phase == "forward"]
-    branches = {(bar.layer, bar.lane) for bar in forward if bar.does == "convolution" and bar.layer != "stem"}
-    assert len(branches) == len({lane for _, lane in branches}) == lesson.says("Going forward, # lanes") == 3
+    branches = {(bar.layer, bar.lane) for bar in forward if bar.operation_name == "convolution" and bar.layer != "stem"}
+    assert len(branches) == len({lane for _, lane in branches}) == lesson.says("The forward pass uses # streams") == 3
     assert lesson.says("#×: # ms") == [ratio(serial.step_ms, parallel.step_ms), parallel.step_ms]
     timed = [bar for bar in parallel.bars if bar.alone]
-    stretch = ms(timed) * 1e3 / sum(bar.alone for bar in timed)
-    assert lesson.says("add up to #% more") == pytest.approx(100 * (stretch - 1), abs=0.6)
-    assert lesson.guesses(serial.step_ms / parallel.step_ms)
+    slowdbars = total_ms(timed) * 1e3 / sum(bar.alone for bar in timed)
+    assert lesson.says("add up to #% more") == pytest.approx(100 * (slowdown - 1), abs=0.6)
+    assert lesson.answer_is_about(serial.step_ms / parallel.step_ms)
 
 
 def test_the_factors_of_launch_overhead_multiply_to_its_total():
@@ -103,30 +103,32 @@ def test_the_factors_of_launch_overhead_multiply_to_its_total():
     eager, serial, parallel = lesson.panels
     launch, overlap, total = map(lesson.says, ("already gains #×", "gains #× on top", "multiply to the #×"))
     assert (launch, overlap) == (ratio(eager.step_ms, serial.step_ms), ratio(serial.step_ms, parallel.step_ms))
-    assert ratio(launch, 1 / overlap) == total == lesson.says("lanes: #× as fast")
+    assert ratio(launch, 1 / overlap) == total == lesson.says("streams: #× as fast")
     assert lesson.says("its # kernels") == len(serial.bars)
     traced = overlap_of(eager.bars)
     assert lesson.says("sat idle #%") == round(100 * (1 - traced.busy_us / traced.span_us))
-    assert launch > overlap and lesson.right == "Not launching from Python"
+    assert launch > overlap and lesson.correct_choice == "Not launching from Python"
 
 
-def test_the_lit_bars_are_the_critical_path():
+def test_the_highlighted_bars_are_the_critical_path():
     lesson = page("The critical path")
     alone, parallel = lesson.panels
-    lit = [bar for bar in alone.bars if bar.lit]
-    assert lesson.says("# operations, which take # ms") == [len(alone.bars), about(ms(alone.bars))]
-    assert lesson.says("#×. The critical path, lit in the first timeline, takes # ms") == [
-        about(ms(alone.bars) / ms(lit)),
-        about(ms(lit)),
+    critical = [bar for bar in alone.bars if bar.critical]
+    assert lesson.says("# operations, which take # ms") == [len(alone.bars), about(total_ms(alone.bars))]
+    assert lesson.says("#×. The critical path, highlighted in the first timeline, takes # ms") == [
+        about(total_ms(alone.bars) / total_ms(critical)),
+        about(total_ms(critical)),
     ]
-    assert lesson.says("the lit kernels to # ms") == about(ms(bar for bar in parallel.bars if bar.lit))
-    spare = [bar for bar in lit if bar.phase == "update" or "weight gradient" in bar.does]
-    assert lit[-1] in spare and all(bar in lit[-len(spare) - 1 :] for bar in spare)
-    assert len({bar.layer for bar in spare if bar.phase == "backward"}) <= 1
-    for bar in (bar for bar in alone.bars if not bar.lit and "downsample" not in bar.layer):
-        gradient = "weight gradient" in bar.does or (bar.layer, bar.phase) == ("fc", "backward")
-        assert gradient or bar.phase == "update" or bar.does in ("_to_copy", "add_")
-    assert lesson.guesses(ms(alone.bars) / ms(lit))
+    assert lesson.says("the highlighted kernels to # ms") == about(
+        total_ms(bar for bar in parallel.bars if bar.critical)
+    )
+    final_updates = [bar for bar in critical if bar.phase == "update" or "weight gradient" in bar.operation_name]
+    assert critical[-1] in final_updates and all(bar in critical[-len(final_updates) - 1 :] for bar in final_updates)
+    assert len({bar.layer for bar in final_updates if bar.phase == "backward"}) <= 1
+    for bar in (bar for bar in alone.bars if not bar.critical and "downsample" not in bar.layer):
+        gradient = "weight gradient" in bar.operation_name or (bar.layer, bar.phase) == ("fc", "backward")
+        assert gradient or bar.phase == "update" or bar.operation_name in ("_to_copy", "add_")
+    assert lesson.answer_is_about(total_ms(alone.bars) / total_ms(critical))
 
 
 def idle_percent(panel):
@@ -135,12 +137,15 @@ def idle_percent(panel):
     return round(100 * (1 - sum(busy_us) / len(busy_us) / overlap_of(panel.bars).span_us))
 
 
-def test_pipelines_offer_and_draw_the_fastest_case():
+def test_the_pipeline_lesson_names_the_fastest_fragment_count():
     lesson = page("Pipelines and bubbles")
-    speedups, (serial, one, four) = labelled(lesson.charts[0]), lesson.panels[:3]
+    speedups, (serial, one, four) = bar_labels(lesson.charts[0]), lesson.panels[:3]
     assert list(speedups) == ["1", "2", "4", "8"]
     fastest = max(speedups, key=speedups.get)
-    assert lesson.right.split()[0] == fastest and lesson.says(f"{lesson.right}, at #×") == speedups[fastest]
+    assert (
+        lesson.correct_choice.split()[0] == fastest
+        and lesson.says(f"{lesson.correct_choice}, at #×") == speedups[fastest]
+    )
     assert one.step_ms < min(serial.step_ms, four.step_ms) and speedups["4"] == ratio(serial.step_ms, four.step_ms)
     total, overlap, cost = map(lesson.says, ("reach only #×", "overlap gains #× there", "takes #× as long"))
     assert total == speedups["8"] == ratio(overlap, cost)
@@ -150,61 +155,72 @@ def test_pipelines_offer_and_draw_the_fastest_case():
     assert bubbles == [idle_percent(one), idle_percent(four)] and bubbles[0] > bubbles[1]
 
 
-def test_accumulation_pays_and_lets_in_as_many_micro_batches_as_it_says():
-    def under_way(panel):
-        """From each micro-batch's first convolution to its last."""
+def test_the_accumulation_example_has_the_stated_speedup_and_micro_batches_in_flight():
+    def in_flight(panel):
+        """Return the number of micro-batches, and the most that are between their first and last convolution at once."""
         spans = []
-        for piece in {bar.fragment for bar in panel.bars} - {None}:
-            own = [bar for bar in panel.bars if bar.fragment == piece and str(bar.does).startswith("convolution")]
-            spans.append(SimpleNamespace(start_us=own[0].start_us, end_us=max(bar.end_us for bar in own)))
+        for micro_batch in {bar.fragment for bar in panel.bars} - {None}:
+            bars = [
+                bar
+                for bar in panel.bars
+                if bar.fragment == micro_batch and str(bar.operation_name).startswith("convolution")
+            ]
+            spans.append(SimpleNamespace(start_us=bars[0].start_us, end_us=max(bar.end_us for bar in bars)))
         return len(spans), max(running for _, running in running_counts(spans))
 
     lesson = page("Pipelines and bubbles")
-    serial, piped = lesson.panels[3:]
-    pieces, _ = lesson.says("in # micro-batches of #")
-    assert [under_way(serial), under_way(piped)] == [(pieces, 1), (pieces, lesson.says("only # in at once"))]
-    assert lesson.says("takes # ms on one lane, and # ms on # stages: #× as fast") == [
+    serial, pipelined = lesson.panels[3:]
+    micro_batches, _ = lesson.says("in # micro-batches of #")
+    assert [in_flight(serial), in_flight(pipelined)] == [
+        (micro_batches, 1),
+        (micro_batches, lesson.says("only # in flight at once")),
+    ]
+    assert lesson.says("takes # ms on one stream, and # ms on # stages: #× as fast") == [
         serial.step_ms,
-        piped.step_ms,
-        len(set(piped.lanes) - {"unmatched"}),
-        ratio(serial.step_ms, piped.step_ms),
+        pipelined.step_ms,
+        len(set(pipelined.lanes) - {"unmatched"}),
+        ratio(serial.step_ms, pipelined.step_ms),
     ]
     memory = lesson.says("peaks at # MiB against serial's # MiB")
-    assert piped.step_ms < serial.step_ms and memory[0] > memory[1]
+    assert pipelined.step_ms < serial.step_ms and memory[0] > memory[1]
 
 
-def test_a_larger_batch_keeps_the_graph_but_not_the_path():
+def test_a_larger_batch_has_the_same_graph_and_a_smaller_speedup():
     lesson = page("Large batches")
-    speedups, (serial, parallel) = labelled(lesson.charts[0]), lesson.panels
+    speedups, (serial, parallel) = bar_labels(lesson.charts[0]), lesson.panels
     small, large = (recorded_run(f"googlenet-b{batch}").result("branch-parallel").operations for batch in (8, 128))
     assert [(node.name, node.after) for node in small] == [(node.name, node.after) for node in large]
     assert lesson.says("the same # operations") == len(large) and "same critical path" not in lesson.text
     assert lesson.says("side by side gains #×") == speedups["8"]
-    assert lesson.says("#×. Overlap only") == speedups["128"] == ratio(serial.step_ms, parallel.step_ms)
+    assert lesson.says("#×. Overlap can only") == speedups["128"] == ratio(serial.step_ms, parallel.step_ms)
     assert lesson.says("still run side by side #%") == round(100 * overlap_of(parallel.bars).share)
-    assert speedups["128"] < speedups["8"] and lesson.right == "Less"
+    assert speedups["128"] < speedups["8"] and lesson.correct_choice == "Less"
 
 
-def test_utilization():
+def test_the_utilization_lesson_matches_its_chart():
     lesson = page("Why utilization misleads")
-    (serial, parallel), (before, after) = lesson.panels, [labelled([trace]) for trace in lesson.charts[0]]
+    (serial, parallel), (before, after) = lesson.panels, [bar_labels([trace]) for trace in lesson.charts[0]]
     lanes = [name for name in parallel.lanes if name != "unmatched"]
-    assert lesson.says("#×, on # lanes") == [ratio(serial.step_ms, parallel.step_ms), len(lanes)]
+    assert lesson.says("#×, on # streams") == [ratio(serial.step_ms, parallel.step_ms), len(lanes)]
     assert [lesson.says("shows #% GPU"), lesson.says("reads #% now")] == [before["utilization"], after["utilization"]]
     assert lesson.says("apart: #% and #%") == [before["SM activity"], after["SM activity"]]
     watts, joules = lesson.says("rose from # W to # W"), lesson.says("from # J to # J")
     assert watts[0] < watts[1] and joules[0] > joules[1]
-    assert lesson.guesses(serial.step_ms / parallel.step_ms)
+    assert lesson.answer_is_about(serial.step_ms / parallel.step_ms)
 
 
-def test_a_transformer_overlaps_only_going_back():
+def test_a_transformer_overlaps_only_in_the_backward_pass():
     lesson = page("Why a transformer gains")
     alone, parallel = lesson.panels
-    faint = [bar for bar in alone.bars if not bar.lit]
+    faint = [bar for bar in alone.bars if not bar.critical]
     assert {bar.phase for bar in faint} == {"backward", "update"}
     assert overlap_of(bar for bar in parallel.bars if bar.phase == "forward").share < 0.01
     share, gradients = lesson.says("off the path: #% of the work, and #% of that")
-    assert share == round(100 * ms(faint) / ms(alone.bars))
-    assert gradients == round(100 * ms(bar for bar in faint if bar.does in ("mm", "sum")) / ms(faint))
-    assert lesson.says("#×. Going forward") == ratio(lesson.says("a step takes # ms"), parallel.step_ms)
-    assert lesson.says("on # lanes") == len(parallel.lanes) and lesson.guesses(lesson.says("#×. Going forward"))
+    assert share == round(100 * total_ms(faint) / total_ms(alone.bars))
+    assert gradients == round(
+        100 * total_ms(bar for bar in faint if bar.operation_name in ("mm", "sum")) / total_ms(faint)
+    )
+    assert lesson.says("#×. The forward pass") == ratio(lesson.says("a step takes # ms"), parallel.step_ms)
+    assert lesson.says("on # streams") == len(parallel.lanes) and lesson.answer_is_about(
+        lesson.says("#×. The forward pass")
+    )

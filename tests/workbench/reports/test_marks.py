@@ -22,7 +22,7 @@ def test_a_run_that_cannot_be_trusted_is_marked_everywhere_and_has_no_winner(mar
     assert {(row["status"], row["disturbed"]) for row in csv_rows(run)} == {expected}
     assert f"marked as {mark}" in FORMS[".md"].write(run).decode()
     assert f"B ({mark}) step" in two_runs_html(RUN, run, "")
-    assert ["lw-best" in run_html(one, False, "") for one in (RUN, run)] == [True, False]
+    assert ["lw-best" in run_html(shown, recorded=False, key="") for shown in (RUN, run)] == [True, False]
 
 
 def test_a_runs_repr_is_short():

@@ -16,8 +16,8 @@ from lanework.workbench.reports import FORMS
 from tests.hostile import MARKUP, hostile_run
 
 
-def report(run, ending):
-    return FORMS[ending].write(run).decode()
+def report(run, extension):
+    return FORMS[extension].write(run).decode()
 
 
 def test_csv_has_the_unrounded_figures_and_no_formula():
@@ -59,18 +59,20 @@ def test_markdown_keeps_names_as_text():
     assert sum(token.type == "table_open" for token in tokens) == 3
 
 
-@pytest.mark.parametrize("ending", [".html", ".md"])
-def test_what_is_missing_reads_not_available(ending):
+@pytest.mark.parametrize("extension", [".html", ".md"])
+def test_a_missing_measurement_is_shown_as_not_available(extension):
     run = store.recorded_run("vgg16-b32")
-    bare = {"timeline": None, "timeline_note": "no CUPTI", "nvml": Nvml(unavailable={"power_w": "no sensor"})}
-    text = report(run.model_copy(update={"results": tuple(r.model_copy(update=bare) for r in run.results)}), ending)
+    missing = {"timeline": None, "timeline_note": "no CUPTI", "nvml": Nvml(unavailable={"power_w": "no sensor"})}
+    text = report(
+        run.model_copy(update={"results": tuple(r.model_copy(update=missing) for r in run.results)}), extension
+    )
     assert "Power: not available (no sensor)" in text and f"{run.results[-1].speedup:.2f}×" in text
-    assert ending == ".md" or "not available: no CUPTI" in text
+    assert extension == ".md" or "not available: no CUPTI" in text
 
 
-@pytest.mark.parametrize("ending", [".html", ".md", ".csv"])
+@pytest.mark.parametrize("extension", [".html", ".md", ".csv"])
 @pytest.mark.parametrize("kept", [0, 1, 3])
-def test_a_run_that_ended_early_still_reports(ending, kept):
+def test_a_run_that_ended_early_still_reports(extension, kept):
     run = store.recorded_run("vgg16-b32")
     untimed = {
         "speedup": None,
@@ -80,39 +82,39 @@ def test_a_run_that_ended_early_still_reports(ending, kept):
         "timeline": None,
     }
     results = tuple(result.model_copy(update=untimed) for result in run.results[:kept])
-    text = report(run.model_copy(update={"results": results, "status": "cancelled", "peers": ()}), ending)
-    if ending == ".csv":
+    text = report(run.model_copy(update={"results": results, "status": "cancelled", "peers": ()}), extension)
+    if extension == ".csv":
         rows = [(row["schedule"], float(row["step_ms"]), row["speedup"]) for row in csv.DictReader(io.StringIO(text))]
         assert rows == [(result.schedule, result.step_ms, "") for result in results]
     else:
         assert "ended before" in text
 
 
-def test_one_damaged_file_hides_no_other():
+def test_a_damaged_run_file_does_not_hide_the_others():
     kept = store.add(store.recorded_entries()[0].path.read_bytes(), "upload").id
     (folders.runs_folder() / "zz.json.gz").write_bytes(b"\x1f\x8b broken")
-    broken, sound = store.saved_entries()
-    assert (broken.header, sound.id) == (None, kept) and "damaged" in broken.damage
-    renamed = sound.load().model_copy(update={"title": "mine"})
-    store.rename(sound, "mine")
+    broken, intact = store.saved_entries()
+    assert (broken.header, intact.id) == (None, kept) and "damaged" in broken.damage
+    renamed = intact.load().model_copy(update={"title": "mine"})
+    store.rename(intact, "mine")
     assert store.saved_entries()[1].load() == renamed
 
 
-def test_a_technique_s_run_makes_its_markdown_report_and_its_page():
+def test_each_recorded_technique_renders_as_markdown_and_html():
     for entry in store.recorded_entries():
-        if entry.header.title and "googlenet" not in entry.header.network:  # Those are large, and the browser has them.
+        if entry.header.title and "googlenet" not in entry.header.network:  # Browser tests cover those large runs.
             run = entry.load()
             text = FORMS[".md"].write(run).decode()
             assert all(f"## {section.title}" in text for section in technique_sections(run))
             assert "Use it in your own training loop" in run_html(run, recorded=True, key="")
 
 
-def test_a_run_with_compiled_peers_sets_its_winner_beside_them():
+def test_the_winner_is_compared_with_the_torch_compile_baselines():
     run = store.recorded_run("techniques/fusion-and-auto-googlenet")
     (table,) = next(s for s in technique_sections(run) if s.title == "Against torch.compile").tables
-    gains = {row[0]: row[table.headers.index("auto+fused over it")] for row in table.rows}
-    own_ms = run.result("auto+fused").step_ms
-    assert gains == {"auto+fused": "–"} | {peer.name: f"{peer.step_ms / own_ms:.2f}×" for peer in run.peers}
+    gains = {row[0]: row[table.headers.index("Speedup of auto+fused")] for row in table.rows}
+    winner_ms = run.result("auto+fused").step_ms
+    assert gains == {"auto+fused": "–"} | {peer.name: f"{peer.step_ms / winner_ms:.2f}×" for peer in run.peers}
 
 
 def test_no_two_schedules_of_a_run_share_a_colour():
@@ -122,14 +124,17 @@ def test_no_two_schedules_of_a_run_share_a_colour():
 
 def test_the_snippet_fuses_only_if_the_winner_was_fused():
     run = store.recorded_run("techniques/fusion-and-auto-googlenet")
-    fused, less_fusion = snippet_for(run), run.result("auto+fused").spec_run.without("fused")
-    assert f'schedule="{less_fusion}"' in fused.code and "fuse=True" in fused.code and "round otherwise" in fused.text
+    fused = snippet_for(run)
+    unfused_name = run.result("auto+fused").spec_run.without("fused")
+    assert (
+        f'schedule="{unfused_name}"' in fused.code and "fuse=True" in fused.code and "round differently" in fused.text
+    )
     others = [result for result in run.results if not result.fused]
     code = snippet_for(run.model_copy(update={"results": others})).code
     assert f'schedule="{min(others, key=lambda result: result.step_ms).spec_run}"' in code and "fuse=" not in code
 
 
-def test_the_snippet_runs_as_it_stands():
+def test_the_snippet_runs_unchanged():
     run = store.recorded_run("mini-inception-b32-f2")
     model = torch.nn.Linear(3, 2)
     names = {"model": model, "optimizer": torch.optim.SGD(model.parameters()), "loss_function": torch.nn.MSELoss()}

@@ -1,1 +1,1 @@
-"""Run in, figure out. The pages, the lessons and the report all draw from these."""
+"""Builds figures from a Run. The pages, the lessons and the reports all use these."""

@@ -1,7 +1,6 @@
-"""A few results set against each other."""
+"""Bar charts that compare a few schedule results."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import plotly.graph_objects as go
 
@@ -12,17 +11,19 @@ from .style import GREY, figure, label, schedule_colour
 
 
 def speedup_bars(results: Mapping[str, ScheduleResult], x_title: str) -> go.Figure:
-    gains = [result.speedup or 0 for result in results.values()]
+    """Plot one schedule's speedup under several settings. The keys of `results` label the bars."""
+    speedups = [result.speedup or 0 for result in results.values()]
     bars = go.Bar(
         x=list(results),
-        y=gains,
-        text=list(map(times, gains)),
-        textposition=["outside" if gain >= 1 else "inside" for gain in gains],  # Clear of serial's line.
+        y=speedups,
+        text=[times(speedup) for speedup in speedups],
+        # Above a short bar, the label would cross the dotted line at 1×.
+        textposition=["outside" if speedup >= 1 else "inside" for speedup in speedups],
         hoverinfo="skip",
         marker_color=schedule_colour(next(iter(results.values())).schedule),
         width=0.55,
     )
-    serial = {
+    serial_line = {
         "type": "line",
         "xref": "paper",
         "x0": 0,
@@ -32,24 +33,32 @@ def speedup_bars(results: Mapping[str, ScheduleResult], x_title: str) -> go.Figu
         "line": {"color": GREY, "dash": "dot", "width": 1},
         "layer": "below",
     }
-    axes: dict[str, Any] = {"xaxis": {"type": "category"}, "yaxis": {"range": [0, 1.2 * max(1, *gains)]}}
-    return figure([bars], x_title, "speedup over serial (×)", 250, shapes=[serial], **axes)
+    return figure(
+        [bars],
+        x_title,
+        "speedup over serial (×)",
+        height=250,
+        shapes=[serial_line],
+        xaxis={"type": "category"},
+        yaxis={"range": [0, 1.2 * max(1, *speedups)]},
+    )
 
 
 def utilization_bars(results: Sequence[ScheduleResult]) -> go.Figure:
-    bars = [
-        go.Bar(
-            x=["utilization", "SM activity", "occupancy"],
-            y=readings,
-            name=label(result.schedule),
-            text=[f"{number(reading)}%" for reading in readings],
-            textposition="outside",
-            marker_color=schedule_colour(result.schedule),
-            hoverinfo="skip",
+    """Plot each schedule's GPU utilization, SM activity and occupancy."""
+    bars = []
+    for result in results:
+        nvml = result.nvml
+        readings = (nvml.utilization_percent, nvml.sm_activity_percent, nvml.sm_occupancy_percent)
+        bars.append(
+            go.Bar(
+                x=["utilization", "SM activity", "occupancy"],
+                y=readings,
+                name=label(result.schedule),
+                text=[f"{number(reading)}%" for reading in readings],
+                textposition="outside",
+                marker_color=schedule_colour(result.schedule),
+                hoverinfo="skip",
+            )
         )
-        for result in results
-        for readings in [
-            (result.nvml.utilization_percent, result.nvml.sm_activity_percent, result.nvml.sm_occupancy_percent)
-        ]
-    ]
-    return figure(bars, "NVML metric", "reading (%)", 230, yaxis={"range": [0, 120]})
+    return figure(bars, "NVML metric", "reading (%)", height=230, yaxis={"range": [0, 120]})

@@ -23,7 +23,8 @@ def network_payload(run: Run, result: ScheduleResult, key: str) -> Payload:
         node["critical"] = round(call.critical_us, 1)
         node["onPath"] = call.on_path
         node["lanes"] = call.lanes_us
-    return {"key": key, "layers": _layers(run.workload.layers), "calls": nodes}
+    lane_noun = wording.lane_noun(run, result)
+    return {"key": key, "laneNoun": lane_noun, "layers": _layers(run.workload.layers), "calls": nodes}
 
 
 def outline_payload(outline: Outline, key: str) -> Payload:

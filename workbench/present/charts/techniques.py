@@ -1,4 +1,6 @@
-"""The charts beside the sections on sweeps, ablations and scaling."""
+"""The charts that go beside the sections on sweeps, ablations and CPU scaling."""
+
+from collections.abc import Sequence
 
 import plotly.graph_objects as go
 
@@ -11,71 +13,96 @@ from ..wording import times
 from .style import BLUE, GREEN, GREY, ORANGE, SKY, figure, label, schedule_colour
 
 
-def section_figure(subject: object) -> go.Figure | None:
-    if isinstance(subject, Sweep):
-        return _step_times(subject) if subject.over in SWEPT_SETTINGS else _gains(subject)
-    if isinstance(subject, Scaling):
-        return _scaling(subject)
-    return _ablation(subject) if isinstance(subject, list) else None
+def section_figure(data: Sweep | Scaling | list[Gain] | None) -> go.Figure | None:
+    """Return the chart for a report section's `chart_data`."""
+    if data is None:
+        return None
+    if isinstance(data, Sweep):
+        return _step_time_figure(data) if data.over in SWEPT_SETTINGS else _speedup_figure(data)
+    if isinstance(data, Scaling):
+        return _scaling_figure(data)
+    return _ablation_figure(data)
 
 
-def _step_times(sweep: Sweep) -> go.Figure:
+def _step_time_figure(sweep: Sweep) -> go.Figure:
+    """Plot measured and predicted step times against a setting. A sweep over the batch shows time per sample."""
     values = [point.value for point in sweep.points]
-    per = [value / 1e3 if sweep.over == "batch" else 1 for value in values]
+    per_sample = sweep.over == "batch"
 
-    def line(name: str, field: str, **style: object) -> go.Scatter:
-        times_ms = (getattr(point, field) for point in sweep.points)
-        y = [time_ms and time_ms / divisor for time_ms, divisor in zip(times_ms, per, strict=True)]
+    def line(name: str, times_ms: Sequence[float | None], **style: object) -> go.Scatter:
+        if per_sample:
+            y = [None if ms is None else ms * 1e3 / batch for ms, batch in zip(times_ms, values, strict=True)]
+        else:
+            y = list(times_ms)
         return go.Scatter(x=values, y=y, name=name, hovertemplate="%{y:,.3r}", **style)
 
+    measured_ms = [point.step_ms for point in sweep.points]
+    predicted_ms = [point.predicted_ms for point in sweep.points]
+    serial_ms = [point.serial_ms for point in sweep.points]
+
     colour = schedule_colour(sweep.schedule)
-    lines = [
-        line("measured", "step_ms", mode="lines+markers", line={"color": colour}, marker={"size": 8}),
-        line("serial, measured", "serial_ms", mode="lines", line={"color": SKY}),
-    ]
-    if any(point.predicted_ms for point in sweep.points):
-        style = {"line": {"color": GREY, "dash": "dash"}, "marker": {"symbol": "circle-open", "size": 8}}
-        lines.insert(1, line("predicted", "predicted_ms", mode="lines+markers", **style))
-    y_title = "time a sample (µs)" if sweep.over == "batch" else "step (ms)"
-    return _over_values(lines, sweep, y_title)
+    lines = [line("measured", measured_ms, mode="lines+markers", line={"color": colour}, marker={"size": 8})]
+    if any(predicted_ms):
+        dashed = {"color": GREY, "dash": "dash"}
+        hollow = {"symbol": "circle-open", "size": 8}
+        lines.append(line("predicted", predicted_ms, mode="lines+markers", line=dashed, marker=hollow))
+    lines.append(line("serial, measured", serial_ms, mode="lines", line={"color": SKY}))
+    return _sweep_figure(lines, sweep, "time per sample (µs)" if per_sample else "step (ms)")
 
 
-def _gains(sweep: Sweep) -> go.Figure:
-    line = go.Scatter(x=[point.value for point in sweep.points], y=[point.speedup for point in sweep.points])
-    line.update(name="measured", mode="lines+markers", hovertemplate="%{y:.2f}×")
-    line.update(line_color=schedule_colour(sweep.schedule), marker_size=8)
-    return _over_values([line], sweep, "speedup over serial (×)")
+def _speedup_figure(sweep: Sweep) -> go.Figure:
+    """Plot the speedup against an option of the network, such as its depth."""
+    line = go.Scatter(
+        x=[point.value for point in sweep.points],
+        y=[point.speedup for point in sweep.points],
+        name="measured",
+        mode="lines+markers",
+        hovertemplate="%{y:.2f}×",
+        line_color=schedule_colour(sweep.schedule),
+        marker_size=8,
+    )
+    return _sweep_figure([line], sweep, "speedup over serial (×)")
 
 
-def _over_values(lines: list[go.Scatter], sweep: Sweep, y_title: str) -> go.Figure:
+def _sweep_figure(lines: list[go.Scatter], sweep: Sweep, y_title: str) -> go.Figure:
+    """Put lines on a logarithmic axis with a tick at each swept value."""
     x_axis = {"type": "log", "tickvals": [point.value for point in sweep.points]}
     x_title = "batch (samples)" if sweep.over == "batch" else f"{label(sweep.over)} (count)"
     return figure(lines, x_title, y_title, xaxis=x_axis, yaxis={"rangemode": "tozero"}, hovermode="x unified")
 
 
-def _ablation(gains: list[Gain]) -> go.Figure:
+def _ablation_figure(gains: list[Gain]) -> go.Figure:
+    """Plot each part's speedup as a bar that starts at 1×."""
+    speedups = [gain.gain for gain in gains]
     bars = go.Bar(
         y=list(range(len(gains))),
-        x=[gain.gain - 1 for gain in gains],
+        x=[speedup - 1 for speedup in speedups],
         base=1,
-        text=[times(gain.gain) for gain in gains],
+        text=[times(speedup) for speedup in speedups],
         marker_color=GREEN,
     )
-    most, least = max(1.01, *(gain.gain for gain in gains)), min(1, *(gain.gain for gain in gains))
-    room = 0.2 * (most - least)
-    x_range = [least - room if least < 1 else 1, most + room]
-    return _horizontal(bars, [gain.of for gain in gains], "speedup that it adds (×)", x_range)
+    highest = max(1.01, *speedups)
+    lowest = min(1, *speedups)
+    label_margin = 0.2 * (highest - lowest)
+    x_range = [lowest - label_margin if lowest < 1 else 1, highest + label_margin]
+    return _horizontal_bars(bars, [gain.of for gain in gains], "speedup from this part (×)", x_range)
 
 
-def _scaling(scaling: Scaling) -> go.Figure:
+def _scaling_figure(scaling: Scaling) -> go.Figure:
+    """Plot the parts of a worker's step. The first is useful work, and the rest are overheads."""
     costs_ms = [cost_us / 1e3 for cost_us in scaling.shares_us.values()]
-    colours = [BLUE, *[ORANGE] * (len(costs_ms) - 1)]
+    colours = [BLUE] + [ORANGE] * (len(costs_ms) - 1)
     bars = go.Bar(y=list(range(len(costs_ms))), x=costs_ms, texttemplate="%{x:,.3r}", marker_color=colours)
-    return _horizontal(bars, list(scaling.shares_us), "time in a step (ms)", [0, 1.2 * max(costs_ms)])
+    return _horizontal_bars(bars, list(scaling.shares_us), "time per step (ms)", [0, 1.2 * max(costs_ms)])
 
 
-def _horizontal(bars: go.Bar, names: list[str], x_title: str, x_range: list[float]) -> go.Figure:
+def _horizontal_bars(bars: go.Bar, names: list[str], x_title: str, x_range: list[float]) -> go.Figure:
     bars.update(orientation="h", textposition="outside", hoverinfo="skip", width=0.6)
-    ticks = {"tickvals": list(range(len(names))), "ticktext": [f"{label(name)} " for name in names]}
-    y_axis = ticks | {"autorange": "reversed", "showgrid": False, "zeroline": False}
-    return figure([bars], x_title, "", 80 + 34 * len(names), xaxis={"range": x_range}, yaxis=y_axis)
+    y_axis = {
+        "tickvals": list(range(len(names))),
+        "ticktext": [f"{label(name)} " for name in names],
+        "autorange": "reversed",
+        "showgrid": False,
+        "zeroline": False,
+    }
+    return figure([bars], x_title, "", height=80 + 34 * len(names), xaxis={"range": x_range}, yaxis=y_axis)

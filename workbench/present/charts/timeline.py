@@ -1,6 +1,9 @@
-"""Timelines in the form that web/timeline.js draws: columns of numbers, and a table of strings."""
+"""Builds the JSON from which the page's script draws timelines.
 
-from collections.abc import Hashable, Iterable, Sequence
+A step can have tens of thousands of kernels, so the JSON holds a column for each field and a shared table of strings.
+"""
+
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate, pairwise
@@ -20,201 +23,281 @@ from lanework.engine.spec.schedules import EAGER
 from .. import wording
 
 Payload = dict[str, Any]  # JSON for a script in web/.
-_NOTABLE_DISTORTION = 0.1
+
+# A timeline says so if profiling changed the step's length by more than this share.
+_NOTABLE_PROFILER_EFFECT = 0.1
 
 
 @dataclass(frozen=True)
 class Panel:
-    """One timeline of several on a shared axis."""
+    """One of several timelines that share a time axis."""
 
     title: str
     detail: str
     kernels: Sequence[Kernel]
-    lanes: Sequence[str]
+    lanes: Sequence[str]  # The label of each row.
     operations: Sequence[OperationNode] = ()
-    waits: dict[int, tuple[int, ...]] | None = None
+    waits: dict[int, tuple[int, ...]] | None = None  # For each operation, those on other lanes that it waits for.
     device: Device | None = None
     predicted: bool = False
-    sets_range: bool = True  # Eager may be so long that fitting it would squash the rest.
-    piece: str = "fragment"  # What a part of the batch is called.
+    sets_range: bool = True  # Whether the axis fits this panel. Fitting a long eager step would squash the others.
+    fragment_noun: str = "fragment"
+    lane_noun: str = "stream"
 
 
 def measured_panel(run: Run, result: ScheduleResult, title: str | None = None) -> Panel:
+    """Return the traced step of one schedule."""
     facts = [
-        f"{wording.number(result.step_ms, 'ms')} a step",
-        f"{len(result.timeline or ()):,} {wording.unit_of_work(run)}",
+        f"{wording.number(result.step_ms, 'ms')} per step",
+        f"{len(result.timeline or ()):,} {wording.work_noun(run)}",
     ]
     if result.lanes > 1:
         facts.append(f"two or more at once {wording.percent(result.overlap_share)} of the time")
-    if (matched := matched_share(result)) is not None and matched < 1:
+    matched = matched_share(result)
+    if matched is not None and matched < 1:
         facts.append(f"{wording.percent(1 - matched, 1)} unmatched")
-    if (ratio := traced_over_untraced(result)) and abs(ratio - 1) > _NOTABLE_DISTORTION:
+    ratio = traced_over_untraced(result)
+    if ratio and abs(ratio - 1) > _NOTABLE_PROFILER_EFFECT:
         facts.append(f"this traced step is {abs(ratio - 1):.0%} {'longer' if ratio > 1 else 'shorter'}")
     return Panel(
         title=title or title_of(result),
         detail=" · ".join(facts),
         kernels=result.timeline or (),
-        lanes=_lane_names(result),
+        lanes=_row_labels(run, result),
         operations=result.operations,
         waits={launch.operation: launch.waits for launch in result.plan if launch.waits},
         device=run.device,
         sets_range=result.schedule != EAGER or run.device.type == "cpu" or len(run.results) == 1,
-        piece=wording.piece(run),
+        fragment_noun=wording.fragment_noun(run),
+        lane_noun=wording.lane_noun(run, result),
     )
 
 
-def _lane_names(result: ScheduleResult) -> list[str]:
-    names = [f"lane {n}" + (" ★" if n in result.urgent_lanes else "") for n in range(result.lanes)]
+def _row_labels(run: Run, result: ScheduleResult) -> list[str]:
+    """Return a label for each lane. A star marks a high-priority stream."""
+    noun = wording.lane_noun(run, result)
+    labels = [f"{noun} {lane} ★" if lane in result.urgent_lanes else f"{noun} {lane}" for lane in range(result.lanes)]
     if result.partition_sms:
-        names[0] = f"lane 0, {result.partition_sms[0]} SMs"
-    if result.lanes > 1 and any(node.layer == ALL_REDUCE for node in result.operations):
-        names[-1] = "all-reduce"
-    return names
+        labels[0] = f"{noun} 0, {result.partition_sms[0]} SMs"
+    if result.lanes > 1 and any(operation.layer == ALL_REDUCE for operation in result.operations):
+        labels[-1] = "all-reduce"
+    return labels
+
+
+def measured_panels(run: Run) -> list[Panel]:
+    """Return a panel for each traced schedule, with eager last."""
+    traced = [result for result in run.results if result.timeline]
+    traced.sort(key=lambda result: result.schedule == EAGER)
+    return [measured_panel(run, result) for result in traced]
+
+
+def end_to_end_panel(run: Run, result: ScheduleResult) -> Panel:
+    """Return a schedule's operations laid end to end, each with the time that it takes alone.
+
+    These are the costs that the critical path adds up. serial's timeline cannot stand in for them, because serial runs
+    the step without this schedule's rewrites.
+    """
+    boundaries_us = list(accumulate((operation.cost_us for operation in result.operations), initial=0.0))
+    slots = [
+        Slot(operation=index, lane=0, start_us=start_us, end_us=end_us)
+        for index, (start_us, end_us) in enumerate(pairwise(boundaries_us))
+    ]
+    noun = wording.lane_noun(run)
+    return Panel(
+        title="each operation",
+        detail=f"{wording.number(boundaries_us[-1] / 1e3, 'ms')} in total · measured alone, laid end to end",
+        kernels=_operation_bars(result.operations, slots),
+        lanes=[f"{noun} 0"],
+        operations=result.operations,
+        lane_noun=noun,
+    )
+
+
+def predicted_panel(run: Run, title: str, prediction: Prediction) -> Panel:
+    """Return a simulated step."""
+    step = prediction.step
+    noun = wording.lane_noun(run)
+    return Panel(
+        title=title,
+        detail=f"about {wording.number(prediction.step_ms, 'ms')} per step · simulated, one bar per operation",
+        kernels=_operation_bars(step.operations, prediction.slots),
+        lanes=[f"{noun} {lane}" for lane in range(step.plan.lanes)],
+        operations=step.operations,
+        waits={launch.operation: launch.waits for launch in step.plan.launches if launch.waits},
+        predicted=True,
+        fragment_noun=wording.fragment_noun(run),
+        lane_noun=noun,
+    )
+
+
+def _operation_bars(operations: Sequence[OperationNode], slots: Iterable[Slot]) -> list[Kernel]:
+    """Represent each operation as a single kernel that fills its time slot."""
+    bars = []
+    for slot in slots:
+        operation = operations[slot.operation]
+        bars.append(
+            Kernel(
+                name=operation.name,
+                layer=operation.layer,
+                phase=operation.phase,
+                fragment=operation.fragment,
+                lane=slot.lane,
+                operation=slot.operation,
+                start_us=slot.start_us,
+                duration_us=max(slot.end_us - slot.start_us, 0.0),
+                alone_us=operation.cost_us,
+            )
+        )
+    return bars
 
 
 def pair_timeline(run: Run, result: ScheduleResult, pair: Pair, key: str) -> Payload:
-    """The stretch of a timeline that holds two convolutions, which are lit, timed from the start of the first."""
-    start_us, end_us = pair.first.kernel.start_us, max(pair.first.kernel.end_us, pair.second.kernel.end_us)
+    """Return the part of a timeline in which two convolutions run, with both highlighted."""
+    first = pair.first.kernel
+    second = pair.second.kernel
+    end_us = max(first.end_us, second.end_us)
     kernels = [
-        kernel.model_copy(update={"start_us": kernel.start_us - start_us})
+        kernel.model_copy(update={"start_us": kernel.start_us - first.start_us})
         for kernel in result.timeline or ()
-        if start_us <= kernel.start_us < end_us
+        if first.start_us <= kernel.start_us < end_us
     ]
     detail = (
-        f"from {start_us / 1e3:.3f} ms into the step · the first is on lane {pair.first.kernel.lane}, "
-        f"the second on lane {pair.second.kernel.lane} · kernels that began earlier are left out"
+        f"from {first.start_us / 1e3:.3f} ms into the step · the first is on stream {first.lane}, "
+        f"the second on stream {second.lane} · kernels that started earlier are left out"
     )
     panel = replace(measured_panel(run, result), detail=detail, kernels=kernels)
     focus = {"operations": [pair.first.operation, pair.second.operation], "name": "the pair"}
     return timeline_payload([panel], key, colour="kind") | {"focus": focus}
 
 
-def measured_panels(run: Run) -> list[Panel]:
-    traced = [result for result in run.results if result.timeline]
-    return [measured_panel(run, result) for result in sorted(traced, key=lambda r: r.schedule == EAGER)]
+class _StringTable:
+    """Numbers each distinct string, so that the JSON holds it only once. Index 0 stands for None."""
 
+    def __init__(self) -> None:
+        self._indices: dict[str | None, int] = {None: 0}
 
-def _bars(operations: Sequence[OperationNode], slots: Iterable[Slot]) -> list[Kernel]:
-    return [
-        Kernel(
-            name=(node := operations[slot.operation]).name,
-            layer=node.layer,
-            phase=node.phase,
-            fragment=node.fragment,
-            lane=slot.lane,
-            operation=slot.operation,
-            start_us=slot.start_us,
-            duration_us=max(slot.end_us - slot.start_us, 0.0),
-            alone_us=node.cost_us,
-        )
-        for slot in slots
-    ]
+    def index(self, text: str | None) -> int:
+        return self._indices.setdefault(text, len(self._indices))
 
-
-def end_to_end_panel(result: ScheduleResult) -> Panel:
-    """The very costs that the critical path is made of. serial's timeline would not do, as its tape is another."""
-    edges_us = list(accumulate((node.cost_us for node in result.operations), initial=0.0))
-    slots = (Slot(index, 0, *span_us) for index, span_us in enumerate(pairwise(edges_us)))
-    detail = f"{wording.number(edges_us[-1] / 1e3, 'ms')} in all · measured alone, laid end to end"
-    return Panel("each operation", detail, _bars(result.operations, slots), ["lane 0"], result.operations)
-
-
-def predicted_panel(run: Run, title: str, prediction: Prediction) -> Panel:
-    step = prediction.step
-    return Panel(
-        title=title,
-        detail=f"about {wording.number(prediction.step_ms, 'ms')} a step · simulated, a bar an operation",
-        kernels=_bars(step.operations, prediction.slots),
-        lanes=[f"lane {n}" for n in range(step.plan.lanes)],
-        operations=step.operations,
-        waits={launch.operation: launch.waits for launch in step.plan.launches if launch.waits},
-        predicted=True,
-        piece=wording.piece(run),
-    )
+    def as_list(self) -> list[str | None]:
+        return list(self._indices)
 
 
 def timeline_payload(panels: Sequence[Panel], key: str, *, colour: str = "phase", critical: bool = False) -> Payload:
-    """`key` names the view, so that its zoom outlives a redraw."""
-    strings: dict[Hashable, int] = {None: 0}
+    """Return the JSON for a timeline widget.
 
-    def text(value: str | None) -> int:
-        return strings.setdefault(value, len(strings))
+    The widget saves its zoom under `key`, so that it survives a redraw. It starts with its bars coloured by `colour`,
+    and with the critical path highlighted if `critical` is true.
+    """
+    strings = _StringTable()
+    encoded = [_encode_panel(panel, strings) for panel in panels]
+    return {"key": key, "colour": colour, "critical": critical, "panels": encoded, "strings": strings.as_list()}
 
-    def columns(panel: Panel) -> Payload:
-        kernels = sorted(panel.kernels, key=lambda kernel: kernel.start_us)
-        lanes = [*panel.lanes, *(["unmatched"] if any(kernel.lane is None for kernel in kernels) else [])]
-        geometries = {(k.grid, k.block, k.registers, k.shared_bytes): k for k in kernels}
-        geometry = {shape: text(describe_launch(k, panel.device)) for shape, k in geometries.items()}
-        return {
-            "title": panel.title,
-            "detail": panel.detail,
-            "predicted": panel.predicted,
-            "setsRange": panel.sets_range,
-            "piece": panel.piece,
-            "lanes": lanes,
-            "start": [round(kernel.start_us, 3) for kernel in kernels],
-            "duration": [round(kernel.duration_us, 3) for kernel in kernels],
-            "lane": [len(lanes) - 1 if k.lane is None else min(k.lane, len(lanes) - 1) for k in kernels],
-            "name": [text(demangled(kernel.name)) for kernel in kernels],
-            "short": [text(short_name(kernel.name)) for kernel in kernels],
-            "kind": [text(kind_of(kernel.name)) for kernel in kernels],
-            "layer": [text(kernel.layer) for kernel in kernels],
-            "phase": [text(kernel.phase) for kernel in kernels],
-            "fragment": [kernel.fragment for kernel in kernels],
-            "alone": [kernel.alone_us and round(kernel.alone_us, 2) for kernel in kernels],
-            "launch": [geometry[k.grid, k.block, k.registers, k.shared_bytes] for k in kernels],
-            "operation": [kernel.operation for kernel in kernels],
-            "operations": {
-                "name": [text(node.name) for node in panel.operations],
-                "layer": [text(node.layer) for node in panel.operations],
-                "site": [node.site for node in panel.operations],
-                "shapes": [text(_describe_shapes(node.input_shapes, node.output_shapes)) for node in panel.operations],
-                "waits": panel.waits or {},
-                "critical": critical_path_of(panel.operations).operations,
-            },
-        }
 
-    encoded = [columns(panel) for panel in panels]
-    return {"key": key, "colour": colour, "critical": critical, "panels": encoded, "strings": list(strings)}
+def _encode_panel(panel: Panel, strings: _StringTable) -> Payload:
+    """Return a panel's kernels and operations as columns. Kernels with no known lane go in an extra last row."""
+    kernels = sorted(panel.kernels, key=lambda kernel: kernel.start_us)
+    rows = list(panel.lanes)
+    if any(kernel.lane is None for kernel in kernels):
+        rows.append("unmatched")
+    last_row = len(rows) - 1
+    operations = panel.operations
+    return {
+        "title": panel.title,
+        "detail": panel.detail,
+        "predicted": panel.predicted,
+        "setsRange": panel.sets_range,
+        "piece": panel.fragment_noun,
+        "laneNoun": panel.lane_noun,
+        "lanes": rows,
+        "start": [round(kernel.start_us, 3) for kernel in kernels],
+        "duration": [round(kernel.duration_us, 3) for kernel in kernels],
+        "lane": [last_row if kernel.lane is None else min(kernel.lane, last_row) for kernel in kernels],
+        "name": [strings.index(demangled(kernel.name)) for kernel in kernels],
+        "short": [strings.index(short_name(kernel.name)) for kernel in kernels],
+        "kind": [strings.index(kind_of(kernel.name)) for kernel in kernels],
+        "layer": [strings.index(kernel.layer) for kernel in kernels],
+        "phase": [strings.index(kernel.phase) for kernel in kernels],
+        "fragment": [kernel.fragment for kernel in kernels],
+        "alone": [_rounded(kernel.alone_us, 2) for kernel in kernels],
+        "launch": [strings.index(text) for text in _describe_launches(kernels, panel.device)],
+        "operation": [kernel.operation for kernel in kernels],
+        "operations": {
+            "name": [strings.index(operation.name) for operation in operations],
+            "layer": [strings.index(operation.layer) for operation in operations],
+            "site": [operation.site for operation in operations],
+            "shapes": [
+                strings.index(_describe_shapes(operation.input_shapes, operation.output_shapes))
+                for operation in operations
+            ],
+            "waits": panel.waits or {},
+            "critical": critical_path_of(operations).operations,
+        },
+    }
+
+
+def _describe_launches(kernels: Sequence[Kernel], device: Device | None) -> list[str | None]:
+    """Describe every kernel's launch. Few launch configurations are distinct, so each is formatted only once."""
+    configurations = [(kernel.grid, kernel.block, kernel.registers, kernel.shared_bytes) for kernel in kernels]
+    examples = dict(zip(configurations, kernels, strict=True))
+    descriptions = {configuration: describe_launch(kernel, device) for configuration, kernel in examples.items()}
+    return [descriptions[configuration] for configuration in configurations]
 
 
 def describe_launch(kernel: Kernel, device: Device | None, *, brief: bool = False) -> str | None:
+    """Describe a kernel's launch configuration and how much of the GPU it fills, or return None if it has none."""
     if not (kernel.grid and kernel.block):
         return None
-    words = [f"grid {wording.shape(kernel.grid)}", f"block {wording.shape(kernel.block)}"]
+    parts = [f"grid {wording.shape(kernel.grid)}", f"block {wording.shape(kernel.block)}"]
     if kernel.registers and not brief:
-        words.append(f"{kernel.registers} registers")
+        parts.append(f"{kernel.registers} registers")
     if kernel.shared_bytes and not brief:
-        words.append(f"{kernel.shared_bytes / 1024:.3g} KiB shared")
-    if device and (share := fill(kernel, device)) is not None:
-        words.append(f"fills {f'{share:.0%}' if share >= 0.01 else 'under 1%'}" + ("" if brief else " of the GPU"))
-    return ", ".join(words)
+        parts.append(f"{kernel.shared_bytes / 1024:.3g} KiB shared")
+    share = fill(kernel, device) if device else None
+    if share is not None:
+        amount = wording.percent(share) if share >= 0.01 else "under 1%"
+        parts.append(f"fills {amount}" if brief else f"fills {amount} of the GPU")
+    return ", ".join(parts)
 
 
 @lru_cache(maxsize=4096)
-def _describe_shapes(*both: tuple[Shape, ...]) -> str:
-    inputs, outputs = (", ".join(map(wording.shape, shapes)) for shapes in both)
+def _describe_shapes(input_shapes: tuple[Shape, ...], output_shapes: tuple[Shape, ...]) -> str:
+    """Return an operation's shapes as `inputs → outputs`. In-place and fused operations may list no outputs."""
+    inputs = ", ".join(map(wording.shape, input_shapes))
+    outputs = ", ".join(map(wording.shape, output_shapes))
     return f"{inputs or 'nothing'} → {outputs or 'in place'}"
 
 
 def layer_table_payload(run: Run) -> Payload:
-    def row(totals: LayerTotals) -> list[Any]:
-        return [
-            totals.layer,
-            ", ".join(map(wording.shape, totals.output_shapes)) or wording.DASH,
-            totals.kernels,
-            totals.serial_us and round(totals.serial_us, 1),
-            round(totals.time_us, 1),
-            totals.stretch and round(totals.stretch, 2),
-            round(totals.critical_us, 1),
-            ", ".join(map(str, totals.lanes)),
-            describe_launch(totals.longest, run.device, brief=True),
-        ]
-
+    """Return the JSON for the table of time per layer, with the fastest schedule first."""
     traced = [result for result in run.results if result.timeline and result.schedule != EAGER]
-    return {
-        "schedules": [
-            {"name": r.schedule, "rows": [row(t) for t in layer_totals(run, r, critical_path_of(r.operations))]}
-            for r in sorted(traced, key=lambda result: result.step_ms)
-        ]
-    }
+    schedules = []
+    for result in sorted(traced, key=lambda result: result.step_ms):
+        layers = layer_totals(run, result, critical_path_of(result.operations))
+        schedules.append(
+            {
+                "name": result.schedule,
+                "laneNoun": wording.lane_noun(run, result),
+                "rows": [_layer_row(totals, run.device) for totals in layers],
+            }
+        )
+    return {"schedules": schedules}
+
+
+def _layer_row(totals: LayerTotals, device: Device) -> list[Any]:
+    """Return a layer's cells, in the order of the columns that the script draws."""
+    return [
+        totals.layer,
+        ", ".join(map(wording.shape, totals.output_shapes)) or wording.DASH,
+        totals.kernels,
+        _rounded(totals.serial_us, 1),
+        round(totals.time_us, 1),
+        _rounded(totals.stretch, 2),
+        round(totals.critical_us, 1),
+        ", ".join(map(str, totals.lanes)),
+        describe_launch(totals.longest, device, brief=True),
+    ]
+
+
+def _rounded(value: float | None, digits: int) -> float | None:
+    return None if value is None else round(value, digits)
