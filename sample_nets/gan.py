@@ -45,7 +45,7 @@ class Gan(nn.Module):
         return (real_loss + fake_loss).mean()
 
     def generator_loss(self, images: Tensor, labels: Tensor) -> Tensor:
-        """Return the generator's loss. Generating can overlap with the critic's update, but scoring must wait for it."""
+        """Return the generator's loss. Generating can overlap with the critic's update; scoring must wait for it."""
         return functional.softplus(-self.critic(self.generate(images))).mean()
 
 

@@ -58,5 +58,5 @@ def read_text(settings: Settings) -> Data:
 
 
 def mini_gpt() -> Workload:
-    """Return the model with its text data. For your own tokens, use `Workload(MiniGpt(), data=(tokens, mask, labels))`."""
+    """Return the model with text data. For your own, use `Workload(MiniGpt(), data=(tokens, mask, labels))`."""
     return DetailedWorkload(MiniGpt(), read_data=read_text)

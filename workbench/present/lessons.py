@@ -141,6 +141,7 @@ def _critical_path() -> LessonPage:
     on_path = set(path.operations)
     measured_path_us = sum(kernel.duration_us for kernel in parallel.timeline or () if kernel.operation in on_path)
     hrnet = _result(recorded_run("hrnet-w18-b16"), BRANCH_PARALLEL)
+    hrnet_path = critical_path_of(hrnet.operations)
     choices = (1.3, 3.0, 10.0)
     return LessonPage(
         run=run,
@@ -154,11 +155,12 @@ def _critical_path() -> LessonPage:
         explanation=[
             f"{times(path.parallelism)}. The critical path, highlighted in the first timeline, takes "
             f"{number(path.span_us / 1e3, 'ms')} however many streams there are. The only work off it is the "
-            "shortcuts, some casts and counters, and all but the last weight gradients and updates, which end the step.",
+            "shortcuts, some casts and counters, and the weight gradients and updates, except for the very last ones, "
+            "which end the step.",
             "The second timeline is from a real GPU. Sharing it slows the highlighted kernels to "
             f"{number(measured_path_us / 1e3, 'ms')}, and the step gained {times(parallel.speedup)}. More independent "
             "branches raise the limit. For HRNet, which keeps four resolutions side by side, the limit is "
-            f"{times(critical_path_of(hrnet.operations).parallelism)}, and the measured gain is {times(hrnet.speedup)}.",
+            f"{times(hrnet_path.parallelism)}, and the measured gain is {times(hrnet.speedup)}.",
         ],
         other_panels=[end_to_end_panel(run, parallel)],
         show_critical_path=True,

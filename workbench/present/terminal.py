@@ -129,7 +129,9 @@ def print_inspection(inspection: "Inspection") -> None:
         "parameters": f"{inspection.parameters:,} ({inspection.trainable_parameters:,} trainable)",
         "operations": f"{inspection.operations:,} per step ({phases})",
         "longest chain": f"{inspection.longest_chain:,} operations",
-        "parallelism": f"{inspection.parallelism:.2f} as recorded, {inspection.parallelism_rewritten:.2f} after rewrites",
+        "parallelism": (
+            f"{inspection.parallelism:.2f} as recorded, {inspection.parallelism_rewritten:.2f} after rewrites"
+        ),
     }
     say(inspection.network, style="bold")
     for name, value in facts.items():

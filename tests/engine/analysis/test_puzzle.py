@@ -56,8 +56,8 @@ def test_each_missing_wait_is_a_race_that_names_both_operations_and_their_tensor
         assert answer["state"] == "race"
         messages += answer["messages"]
     assert (
-        "Race: 20 (update, layer4) on lane 2 may overwrite layer4.weight before 11 (layer4, input gradient) on lane 0 "
-        "has read it." in messages
+        "Race: 20 (update, layer4) on stream 2 may overwrite layer4.weight before 11 (layer4, input gradient) "
+        "on stream 0 has read it." in messages
     )
 
 

@@ -93,7 +93,7 @@ def test_the_streams_lesson_matches_its_timelines():
     assert len(branches) == len({lane for _, lane in branches}) == lesson.says("The forward pass uses # streams") == 3
     assert lesson.says("#×: # ms") == [ratio(serial.step_ms, parallel.step_ms), parallel.step_ms]
     timed = [bar for bar in parallel.bars if bar.alone]
-    slowdbars = total_ms(timed) * 1e3 / sum(bar.alone for bar in timed)
+    slowdown = total_ms(timed) * 1e3 / sum(bar.alone for bar in timed)
     assert lesson.says("add up to #% more") == pytest.approx(100 * (slowdown - 1), abs=0.6)
     assert lesson.answer_is_about(serial.step_ms / parallel.step_ms)
 
@@ -157,7 +157,7 @@ def test_the_pipeline_lesson_names_the_fastest_fragment_count():
 
 def test_the_accumulation_example_has_the_stated_speedup_and_micro_batches_in_flight():
     def in_flight(panel):
-        """Return the number of micro-batches, and the most that are between their first and last convolution at once."""
+        """Count the micro-batches, and the most that are between their first and last convolution at once."""
         spans = []
         for micro_batch in {bar.fragment for bar in panel.bars} - {None}:
             bars = [

@@ -72,7 +72,7 @@ def test_a_run_from_the_page_survives_a_reload_and_is_charted(page, url, server_
     expect(page.get_by_text("has finished")).to_have_count(0)
     assert (run.settings.steps, run.settings.batch) == (4, 4)
     expect(page.locator(".lw-figure b")).to_have_text([f"{result.speedup:.2f}×" for result in run.results])
-    assert page.evaluate(f"{PLOT}.layout.yaxis.ticktext.filter((t) => t.startsWith('lane')).length") == sum(
+    assert page.evaluate(f"{PLOT}.layout.yaxis.ticktext.filter((t) => t.startsWith('stream')).length") == sum(
         r.lanes for r in run.results
     )
     assert page.evaluate("document.querySelector('[data-name=loss] .js-plotly-plot').data[1].y") == list(
@@ -123,7 +123,7 @@ def test_a_kernel_shows_its_details_and_waits_and_a_row_lights_its_layer(page, u
         "→",
         f"grid {kernel.grid[0]}×",
         f"{kernel.duration_us / round(kernel.alone_us, 2):.2f}×",
-        "(lane ",
+        "(stream ",
     ):
         expect(page.locator(".lw-details")).to_contain_text(words)
     assert page.evaluate(f"{PLOT}.layout.annotations.some((note) => note.name === 'wait')")
@@ -188,7 +188,7 @@ def test_the_trace_engine_of_chromiums_devtools_reads_the_export(whole_browser):
     waits = [[other, x.operation] for x in result.plan for other in x.waits if {other, x.operation} <= traced]
     assert seen["slices"] == {result.schedule: len(result.timeline) for result in run.results}
     assert sorted(seen["arrows"]) == sorted(waits) and len(waits) > 100
-    assert {f"lane {lane}" for lane in range(result.lanes)} <= set(seen["tracks"])
+    assert {f"stream {lane}" for lane in range(result.lanes)} <= set(seen["tracks"])
 
 
 def test_the_graph_and_the_timeline_light_each_other(page, url, tmp_path):

@@ -39,7 +39,7 @@ def test_a_student_solves_a_puzzle_meets_a_race_and_a_deadlock_and_runs_the_plan
     expect(verdict).to_contain_text("Solved")
 
     page.get_by_label("I place the waits").check()
-    expect(verdict).to_contain_text("may read the output of right before 1 (right, forward) on lane 2")
+    expect(verdict).to_contain_text("may read the output of right before 1 (right, forward) on stream 2")
     chip(page, 2).click()
     page.get_by_label("Add a wait").select_option("1")
     expect(verdict).not_to_contain_text("the output of right")

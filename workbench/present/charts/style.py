@@ -41,7 +41,7 @@ def schedule_colour(schedule: str, among: Iterable[str] = ()) -> str:
 
 
 def line_for(schedule: str, among: Iterable[str]) -> dict[str, Any]:
-    """Return a schedule's line style. Equal curves lie on top of each other, so the dash varies as well as the colour."""
+    """Return a schedule's line style. Equal curves overlap exactly, so the dash varies as well as the colour."""
     names = list(among)
     dash = _DASHES[names.index(schedule) % len(_DASHES)]
     return {"color": schedule_colour(schedule, names), "width": 2, "dash": dash}
