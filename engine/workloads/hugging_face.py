@@ -1,13 +1,14 @@
-"""hf:NAME and hf:FOLDER: a transformers model, built from its config, that trains on its own loss.
+"""Build the Workload for hf:NAME or hf:FOLDER: a transformers model, made from its config, with its own loss.
 
-No code from the repository runs: the architecture must be one that transformers itself holds.
+No code from the model's repository runs, so the architecture must be one that transformers itself contains.
+transformers takes seconds to import, so each function imports it when it is needed.
 """
 
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import psutil
 import torch
@@ -16,234 +17,285 @@ from torch.overrides import TorchFunctionMode
 
 from ..errors import InputError, first_line
 from ..spec.settings import PRETRAINED, Settings
-from .data.text import Vocabulary, byte_vocabulary, sequence_length, text_data
+from .data.text import TextTask, sequence_length, text_data
+from .data.text_files import count_classes
 from .hf_configs import CONFIGS
+from .hf_preprocessing import load_normalization, load_vocabulary
+from .image_inputs import choose_normalization, initial_weights_file, with_normalization
 from .user_code import blaming_user
 from .vision import TRIMMED_CLASSES
 from .workload import DetailedWorkload
 
-# Each task's auto class. A config that names no head gets the first that its model type has.
-TASKS: dict[Any, str] = {
-    "seq2seq": "AutoModelForSeq2SeqLM",
-    "image-classifier": "AutoModelForImageClassification",
-    "masked": "AutoModelForMaskedLM",
-    "causal": "AutoModelForCausalLM",
-    "text-classifier": "AutoModelForSequenceClassification",
+
+@dataclass(frozen=True)
+class _TaskClasses:
+    """The names, in transformers, of a task's auto class and of its table from model types to model classes."""
+
+    auto_class: str
+    mapping: str
+
+
+# A config that names no head gets the first of these tasks that its model type supports.
+_TASKS = {
+    "seq2seq": _TaskClasses("AutoModelForSeq2SeqLM", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES"),
+    "image-classifier": _TaskClasses("AutoModelForImageClassification", "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES"),
+    "masked": _TaskClasses("AutoModelForMaskedLM", "MODEL_FOR_MASKED_LM_MAPPING_NAMES"),
+    "causal": _TaskClasses("AutoModelForCausalLM", "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES"),
+    "text-classifier": _TaskClasses(
+        "AutoModelForSequenceClassification", "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES"
+    ),
 }
-_USUAL_LENGTH, _USUAL_SIDE, _DIGITS = 128, 224, 10
-_NO_CODE = {"trust_remote_code": False}
+_DEFAULT_SEQUENCE_LENGTH = 128
+_DEFAULT_IMAGE_SIDE = 224
+_DIGIT_CLASSES = 10
+
+
+@dataclass(frozen=True)
+class _ModelSource:
+    """A model's config, and where the rest of its files are."""
+
+    name: str
+    config: Any
+    location: str | None  # A folder or a name on the hub. None for a config that has no files.
+    notes: list[str] = field(default_factory=list)  # For the user. Each stage of loading may add to them.
 
 
 def from_hugging_face(name: str, settings: Settings) -> DetailedWorkload:
-    """`name` may end in a task, as in `bert-base-uncased:text-classifier`, which overrides the config's head."""
-    try:
-        import transformers
-    except ImportError as error:
-        raise InputError("hf: networks need the transformers package. Install it: pip install transformers") from error
-    source, _, task = name.rpartition(":")
-    if task not in TASKS:
-        source, task = name, ""
-    notes: list[str] = []
-    config, home = _config(transformers, source, notes)
-    task = _task(transformers, config, source, task)
-    pretrained = settings.weights == PRETRAINED
-    if pretrained and home is None:
-        raise InputError(f"hf:{source} is a config alone, and has no pretrained weights.")
-    if task.endswith("classifier"):
-        _fit_head(config, settings, notes, images=task == "image-classifier")
+    """Return the named model. A task at the end, as in `bert-base-uncased:text-classifier`, overrides its head."""
+    model_name, _, requested_task = name.rpartition(":")
+    if requested_task not in _TASKS:
+        model_name, requested_task = name, ""
+    source = _find_source(model_name)
+    task = _choose_task(source, requested_task)
+    if settings.weights == PRETRAINED and source.location is None:
+        raise InputError(f"hf:{model_name} is a config alone, and has no pretrained weights.")
     if task == "image-classifier":
-        return _image_workload(_model(transformers, config, task, home if pretrained else None, notes), notes, settings)
-    vocabulary = _vocabulary(transformers, config, home, task)
-    if pretrained and vocabulary.name == "bytes":
-        notes.append(
-            "There is no tokenizer beside these pretrained weights, so text is fed as bytes, which is new to them."
-        )
-    model = _model(transformers, config, task, home if pretrained else None, notes)
-    length = sequence_length(settings, _USUAL_LENGTH, _most_tokens(model))
-    read = partial(text_data, task=task, vocabulary=vocabulary, length=length, classes=config.num_labels)
-    rates = [module.layerdrop for module in model.modules() if hasattr(module, "layerdrop")]
-    call = partial(_on_text, keeps_layers=bool(rates) and not any(rates))
-    return DetailedWorkload(model, call=call, read_data=read, notes=tuple(notes), pretrained=pretrained)
+        return _image_workload(source, settings)
+    return _text_workload(source, cast(TextTask, task), settings)
 
 
-def _config(transformers: Any, source: str, notes: list[str]) -> tuple[Any, str | None]:
-    """Also gives where its tokenizer and weights would be. None for a config that needs no files."""
-    if source in CONFIGS:  # Before any folder of that name, as a shared server opens none.
-        return transformers.AutoConfig.for_model(**CONFIGS[source]), None
-    path = Path(source).expanduser()
-    path = path.parent if path.name == "config.json" and path.is_file() else path
-    if not source or (path.is_dir() and not (path / "config.json").is_file()):
-        raise InputError(f"There is no config.json in {path}." if source else "Name a model, as in hf:tiny-gpt2.")
-    home = str(path) if path.is_dir() else source
-    with blaming_user(f"Cannot read the config of hf:{source}"):
+def _find_source(name: str) -> _ModelSource:
+    """Read the config: a built-in one, a folder's or the hub's."""
+    import transformers
+
+    if name in CONFIGS:  # These come before a folder of the same name, because a shared server opens no folder.
+        return _ModelSource(name, transformers.AutoConfig.for_model(**CONFIGS[name]), location=None)
+    if not name:
+        raise InputError("Name a model, as in hf:tiny-gpt2.")
+    path = Path(name).expanduser()
+    if path.name == "config.json" and path.is_file():
+        path = path.parent
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise InputError(f"There is no config.json in {path}.")
+    location = str(path) if path.is_dir() else name
+
+    with blaming_user(f"Cannot read the config of hf:{name}"):
         try:
-            values, _ = transformers.PreTrainedConfig.get_config_dict(home)
+            values, _ = transformers.PreTrainedConfig.get_config_dict(location)
         except OSError as error:
             if path.is_dir():
                 raise
-            if source in transformers.CONFIG_MAPPING:
-                notes.append(f"The hub gave no {source}, so this is transformers' default config of that type.")
-                return transformers.AutoConfig.for_model(source), None
+            if name in transformers.CONFIG_MAPPING:
+                note = f"{name} could not be downloaded, so this is transformers' default config of that type."
+                return _ModelSource(name, transformers.AutoConfig.for_model(name), location=None, notes=[note])
             raise InputError(
-                f"hf:{source} is no folder, and the hub did not give it: {first_line(error).rstrip('.')}. "
+                f"hf:{name} is not a folder, and could not be downloaded: {first_line(error).rstrip('.')}. "
                 f"These need no download: {', '.join(CONFIGS)}."
             ) from error
-        if (kind := values.get("model_type")) not in transformers.CONFIG_MAPPING:
-            cause = "needs its repository's own code, which Lanework never runs" if "auto_map" in values else ""
-            raise InputError(f"hf:{source} {cause or f'has the model type {kind!r}, which this transformers lacks'}.")
-        return transformers.AutoConfig.from_pretrained(home, **_NO_CODE), home
+        model_type = values.get("model_type")
+        if model_type not in transformers.CONFIG_MAPPING:
+            if "auto_map" in values:
+                raise InputError(f"hf:{name} needs its repository's own code, which Lanework never runs.")
+            raise InputError(f"hf:{name} has the model type {model_type!r}, which this version of transformers lacks.")
+        return _ModelSource(name, transformers.AutoConfig.from_pretrained(location, trust_remote_code=False), location)
 
 
-def _task(transformers: Any, config: Any, source: str, asked: str) -> Any:
-    from transformers.models.auto import modeling_auto as auto
+def _choose_task(source: _ModelSource, requested_task: str) -> str:
+    """Return the requested task, or else that of the config's head, or else the first that the model type supports."""
+    from transformers.models.auto import modeling_auto
 
-    by_type = (
-        auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
-        auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
-        auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
-        auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-        auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
-    )
-    kind, head = config.model_type, (config.architectures or [""])[0]
-    classes = {task: names[kind] for task, names in zip(TASKS, by_type, strict=True) if kind in names}
-    named = [task for task, names in classes.items() if head in ([names] if isinstance(names, str) else names)]
-    headless = "For" not in head or head.endswith("ForPreTraining")
-    if task := next(iter({asked} & set(classes) if asked else named or (classes if headless else ())), None):
-        if task == "causal" and "masked" in classes:
-            config.is_decoder = True  # Or an encoder would see the tokens that it is to predict.
-        return task
-    others = " or ".join(f"hf:{source}:{task}" for task in classes)
-    raise InputError(
-        f"hf:{source} is a {head or kind}{f', with no {asked} form' if asked else ''}. Lanework opens language models, "
-        f"sequence classifiers, encoder-decoders and image classifiers. Use {others or 'a Workload for any other'}."
-    )
+    config = source.config
+    supported: dict[str, tuple[str, ...]] = {}  # Each task's model classes.
+    for task, classes in _TASKS.items():
+        names = getattr(modeling_auto, classes.mapping).get(config.model_type)
+        if names:
+            supported[task] = (names,) if isinstance(names, str) else tuple(names)
+
+    architecture = _architecture(config)
+    if requested_task:
+        candidates = [task for task in supported if task == requested_task]
+    else:
+        candidates = [task for task, names in supported.items() if architecture in names]
+        has_no_head = "For" not in architecture or architecture.endswith("ForPreTraining")
+        if not candidates and has_no_head:
+            candidates = list(supported)
+    if not candidates:
+        lacking = f", with no {requested_task} form" if requested_task else ""
+        alternatives = " or ".join(f"hf:{source.name}:{task}" for task in supported) or "a Workload for any other"
+        raise InputError(
+            f"hf:{source.name} is a {architecture or config.model_type}{lacking}. Lanework opens language models, "
+            f"sequence classifiers, encoder-decoders and image classifiers. Use {alternatives}."
+        )
+    if candidates[0] == "causal" and "masked" in supported:
+        config.is_decoder = True  # An encoder would see the tokens that it has to predict.
+    return candidates[0]
 
 
-def _fit_head(config: Any, settings: Settings, notes: list[str], *, images: bool) -> None:
-    fresh = settings.weights is None
-    if images and settings.trimmed:
+def _architecture(config: Any) -> str:
+    return config.architectures[0] if config.architectures else ""
+
+
+def _image_workload(source: _ModelSource, settings: Settings) -> DetailedWorkload:
+    config = source.config
+    pretrained = settings.weights == PRETRAINED
+    if settings.trimmed:
         config.num_labels = TRIMMED_CLASSES
-    elif images and fresh and settings.data in (None, "digits") and config.num_labels < _DIGITS:
-        notes.append(f"The config has {config.num_labels} classes, so its head was widened to the digits' {_DIGITS}.")
-        config.num_labels = _DIGITS
+    elif settings.weights is None and settings.data in (None, "digits"):
+        _widen_head(source, _DIGIT_CLASSES)
+    _require_single_label_head(config)
+    model = _build_model(source, "image-classifier", pretrained=pretrained)
+
+    channels = getattr(config, "num_channels", 3)
+    size = getattr(config, "image_size", None) or _DEFAULT_IMAGE_SIDE
+    height, width = (size, size) if isinstance(size, int) else size
+    published = partial(load_normalization, source.location, channels)
+    normalization = choose_normalization(settings, initial_weights_file(settings), published)
+    if pretrained and normalization is None:
+        source.notes.append(
+            "There is no preprocessor_config.json beside these pretrained weights, so images are not normalised with "
+            "the mean and standard deviation that the weights were trained with."
+        )
+    workload = DetailedWorkload(
+        model,
+        call=_call_on_images,
+        input_shape=(channels, height, width),
+        label_limit=config.num_labels,
+        notes=tuple(source.notes),
+        pretrained=pretrained,
+    )
+    return with_normalization(workload, normalization)
+
+
+def _text_workload(source: _ModelSource, task: TextTask, settings: Settings) -> DetailedWorkload:
+    config = source.config
+    pretrained = settings.weights == PRETRAINED
+    if task == "text-classifier":
+        _require_single_label_head(config)
+        head_is_pretrained = pretrained and _architecture(config).endswith("ForSequenceClassification")
+        if settings.data is not None and settings.data != "synthetic" and not head_is_pretrained:
+            _widen_head(source, count_classes(Path(settings.data).expanduser()))
+    vocabulary = load_vocabulary(config, source.location, task)
+    if pretrained and vocabulary.name == "bytes":
+        source.notes.append(
+            "There is no tokenizer beside these pretrained weights, so text is fed as bytes, which they were not "
+            "trained on."
+        )
+    model = _build_model(source, task, pretrained=pretrained)
+
+    read_data = partial(
+        text_data,
+        task=task,
+        vocabulary=vocabulary,
+        length=sequence_length(settings, _DEFAULT_SEQUENCE_LENGTH, _max_sequence_length(model)),
+        classes=config.num_labels,
+        class_names=[str(name) for _, name in sorted(config.id2label.items())],
+    )
+    layerdrop_rates = [module.layerdrop for module in model.modules() if hasattr(module, "layerdrop")]
+    call = partial(_call_on_text, skip_layerdrop=bool(layerdrop_rates) and not any(layerdrop_rates))
+    return DetailedWorkload(model, call=call, read_data=read_data, notes=tuple(source.notes), pretrained=pretrained)
+
+
+def _widen_head(source: _ModelSource, classes: int) -> None:
+    """Give the classifier an output for each of the data's classes, if it has fewer."""
+    if source.config.num_labels < classes:
+        source.notes.append(
+            f"The config has {source.config.num_labels} classes, so its head was widened to the data's {classes}."
+        )
+        source.config.num_labels = classes
+
+
+def _require_single_label_head(config: Any) -> None:
     if config.num_labels < 2 or config.problem_type not in (None, "single_label_classification"):
         raise InputError("This config's head gives a score, or several labels. Use a Workload with your own targets.")
 
 
-def _model(transformers: Any, config: Any, task: str, weights_in: str | None, notes: list[str]) -> Any:
-    config.use_cache, config.return_dict = False, True
-    # A config may name attention or expert kernels on the hub, which transformers would download and run.
-    options = {"dtype": torch.float32, "attn_implementation": None, "experts_implementation": None, **_NO_CODE}
-    auto = getattr(transformers, TASKS[task])
+def _build_model(source: _ModelSource, task: str, *, pretrained: bool) -> Any:
+    """Return the model in fp32 and in training mode, with random or pretrained weights."""
+    import transformers
+
+    config = source.config
+    config.use_cache = False
+    config.return_dict = True
+    auto_class = getattr(transformers, _TASKS[task].auto_class)
+    options = {
+        "dtype": torch.float32,
+        "trust_remote_code": False,
+        # A config may name attention or expert kernels on the hub, which transformers would download and run.
+        "attn_implementation": None,
+        "experts_implementation": None,
+    }
     with blaming_user(f"Cannot build the {config.model_type} model"):
         with torch.device("meta"), torch.random.fork_rng([]):
-            size = sum(parameter.nbytes for parameter in auto.from_config(config, **options).parameters())
-        if 2 * size > (free := psutil.virtual_memory().available):
-            raise InputError(
-                f"The model's weights take {size / 2**30:,.1f} GiB. A run keeps copies of them on the host, "
-                f"which has {free / 2**30:,.1f} GiB free. Choose a smaller config."
-            )
-        if weights_in is None:
-            return _ready(auto.from_config(config, **options), task)
+            _require_host_memory(auto_class.from_config(config, **options))
+        if not pretrained:
+            model = auto_class.from_config(config, **options)
+    if pretrained:
         if getattr(config, "quantization_config", None):
             raise InputError("These weights are quantised, and cannot be trained as they are.")
-    with blaming_user(f"Cannot load the weights of hf:{weights_in}"):
-        model, found = auto.from_pretrained(weights_in, config=config, output_loading_info=True, **options)
-    if missing := sorted(found["missing_keys"]):
-        notes.append(
-            f"The checkpoint lacks {len(missing)} of the model's tensors, such as {missing[0]}; they are fresh."
-        )
-    return _ready(model, task)
-
-
-def _ready(model: Any, task: str) -> Any:
+        with blaming_user(f"Cannot load the weights of hf:{source.location}"):
+            model, loading_info = auto_class.from_pretrained(
+                source.location, config=config, output_loading_info=True, **options
+            )
+        if missing := sorted(loading_info["missing_keys"]):
+            source.notes.append(
+                f"The checkpoint lacks {len(missing)} of the model's tensors, such as {missing[0]}; "
+                "they are newly initialised."
+            )
     if task == "causal" and not getattr(model, "loss_type", None):
-        # That is its default too, but after a warning, at which torch.compile would break the peer's graph.
+        # This is the default too, but transformers then logs a warning, which is a graph break for torch.compile.
         model.loss_type = "ForCausalLM"
     return model.train()
 
 
-def _image_workload(model: Any, notes: list[str], settings: Settings) -> DetailedWorkload:
-    side = getattr(model.config, "image_size", None) or _USUAL_SIDE
-    shape = (getattr(model.config, "num_channels", 3), *((side, side) if isinstance(side, int) else side))
-    return DetailedWorkload(
-        model,
-        call=_on_images,
-        input_shape=shape,
-        label_limit=model.config.num_labels,
-        notes=tuple(notes),
-        pretrained=settings.weights == PRETRAINED,
-    )
+def _require_host_memory(meta_model: nn.Module) -> None:
+    size_bytes = sum(parameter.nbytes for parameter in meta_model.parameters())
+    free_bytes = psutil.virtual_memory().available
+    if 2 * size_bytes > free_bytes:
+        raise InputError(
+            f"The model's weights take {size_bytes / 2**30:,.1f} GiB. A run keeps copies of them on the host, "
+            f"which has {free_bytes / 2**30:,.1f} GiB free. Choose a smaller config."
+        )
 
 
-def _vocabulary(transformers: Any, config: Any, home: str | None, task: str) -> Vocabulary:
-    """The model's own tokenizer if it has one, else bytes. The config learns the padding token."""
-    text = config.get_text_config()
-    size = text.vocab_size
-
-    def special(name: str) -> list[int]:
-        token = getattr(text, f"{name}_token_id", None)
-        return [token] if isinstance(token, int) and 0 <= token < size else []
-
-    tokenizer = _tokenizer(transformers, home)
-    if tokenizer is None:
-        padding = (special("pad") or [0])[0]
-        ends = [[token for token in special(name) if token != padding] for name in ("bos", "eos")]
-        vocabulary = byte_vocabulary(size, padding, *ends)
-    elif len(tokenizer) > size:
-        raise InputError(f"The tokenizer in {home} has {len(tokenizer):,} tokens, and the config only {size:,}.")
-    else:
-
-        def encode(texts: list[str]) -> list[list[int]]:
-            return tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
-
-        whole, (bare,) = tokenizer("a")["input_ids"], encode(["a"])
-        at = next(at for at in range(len(whole)) if whole[at : at + len(bare)] == bare)
-        padding = _first(*special("pad"), tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
-        hidden = _first(tokenizer.mask_token_id, tokenizer.unk_token_id, padding)
-        vocabulary = Vocabulary("from the model's tokenizer", size, encode, padding, hidden)
-        vocabulary = replace(vocabulary, opening=tuple(whole[:at]), closing=tuple(whole[at + len(bare) :]))
-    if task in ("text-classifier", "seq2seq"):  # They look for the last token, or put padding in the ignored labels.
-        text.pad_token_id = vocabulary.padding
-    if task == "seq2seq" and getattr(config, "decoder_start_token_id", None) is None:
-        config.decoder_start_token_id = vocabulary.padding
-    return vocabulary
-
-
-def _tokenizer(transformers: Any, home: str | None) -> Any:
-    files = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
-    options = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-    with blaming_user(f"Cannot load the tokenizer of hf:{home}"):
-        # Without any of its files, transformers makes up a tokenizer that knows no word.
-        if home is None or not any(transformers.utils.cached_file(home, name, **options) for name in files):
-            return None
-        return transformers.AutoTokenizer.from_pretrained(home, **_NO_CODE)
-
-
-def _first(*tokens: int | None) -> int:
-    return next(token for token in tokens if token is not None)
-
-
-def _most_tokens(model: Any) -> int | None:
-    """Beyond its table of positions, a GPU would fault. RoBERTa's kind counts them from past the padding token."""
+def _max_sequence_length(model: Any) -> int | None:
+    """Return how many positions the model has embeddings for. A longer sequence would fault on a GPU."""
     config = model.config.get_text_config()
-    most = getattr(config, "max_position_embeddings", None) or getattr(config, "n_positions", None)
-    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
-    skipped = getattr(table, "padding_idx", None)
-    return most - (0 if skipped is None else skipped + 1) if most and most > 0 else None
+    positions = getattr(config, "max_position_embeddings", None) or getattr(config, "n_positions", None)
+    if not positions or positions < 0:
+        return None
+    # RoBERTa and its relatives number their positions from just after the padding token.
+    embeddings = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    padding_index = getattr(embeddings, "padding_idx", None)
+    return positions if padding_index is None else positions - padding_index - 1
 
 
-def _on_images(model: nn.Module, images: Tensor, labels: Tensor) -> Any:
+def _call_on_images(model: nn.Module, images: Tensor, labels: Tensor) -> Any:
     return model(pixel_values=images, labels=labels)
 
 
-def _on_text(model: nn.Module, tokens: Tensor, mask: Tensor, labels: Tensor, *, keeps_layers: bool) -> Any:
-    with _WithoutLayerDraws() if keeps_layers else nullcontext():
+def _call_on_text(model: nn.Module, tokens: Tensor, mask: Tensor, labels: Tensor, *, skip_layerdrop: bool) -> Any:
+    with _SkipLayerDrop() if skip_layerdrop else nullcontext():
         return model(input_ids=tokens, attention_mask=mask, labels=labels)
 
 
-class _WithoutLayerDraws(TorchFunctionMode):
-    """BART and OPT ask if `torch.rand([]) < layerdrop` before each layer. At a rate of 0, no draw is needed."""
+class _SkipLayerDrop(TorchFunctionMode):
+    """Replaces the random number in `torch.rand([]) < layerdrop` with a constant.
+
+    BART and OPT test this before each layer, and a branch on a random number cannot be replayed. At a rate of 0 the
+    answer is always no.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return 1.0 if func is torch.rand and args == ([],) and not kwargs else func(*args, **(kwargs or {}))
+        if func is torch.rand and args == ([],) and not kwargs:
+            return 1.0
+        return func(*args, **(kwargs or {}))

@@ -1,4 +1,4 @@
-"""From a data set's name or path, or a Workload's own data, to Data."""
+"""Load the data that the settings name, or a Workload's own, as Data."""
 
 import math
 import socket
@@ -16,106 +16,122 @@ from ..input_shape import input_shape_of
 from ..workload import Workload
 from . import array_files
 from .array_data import array_data
-from .array_files import Arrays, Split
+from .array_files import ArraySplits, LabelledArrays
 from .image_folder import folder_data
-from .own_data import own_data
-from .reading import statement
 from .samples import Data, TensorSamples, split
+from .summary import format_shape, summarize
+from .user_data import user_data
 
-_SYNTHETIC_VALUES = 2**25
-_DOWNLOADS = {"mnist": "MNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
-_SHAPELESS = (None, "digits", "synthetic")  # These take whatever shape the network wants.
+_MAX_SYNTHETIC_VALUES = 2**25
+_MIN_SYNTHETIC_SAMPLES = 10
+_MAX_SYNTHETIC_SAMPLES = 2560
+_TORCHVISION_DATASETS = {"mnist": "MNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
+_FIT_ANY_SHAPE = ("digits", "synthetic")
 _DOWNLOAD_TIMEOUT_S = 30
 
 
 def load_data(workload: Workload, settings: Settings) -> Data:
+    """Return the data to train on: what `settings.data` names, else the Workload's own, else the digits."""
     name = settings.data
     if name is None and workload.data is not None:
-        return own_data(workload.data, workload.held_out)
-    if name is None or name in _SHAPELESS:
+        return user_data(workload.data, workload.held_out)
+    if name is None or name in _FIT_ANY_SHAPE:
         shape = settings.input_shape or input_shape_of(workload)
         return _synthetic(shape) if name == "synthetic" else _digits(shape)
-    declared = settings.input_shape or workload.input_shape or getattr(workload.model, "input_shape", None)
-    declared = tuple(declared) if declared else None
-    data = _open(name, declared)
-    shape = settings.input_shape or input_shape_of(workload, data.fit_to)
+
+    declared_shape = settings.input_shape or workload.input_shape or getattr(workload.model, "input_shape", None)
+    declared_shape = tuple(declared_shape) if declared_shape else None
+    data = _open(name, declared_shape)
+    shape = settings.input_shape or input_shape_of(workload, preferred=data.fit_to)
     if shape == data.fit_to:
         return data
-    if shape != declared:  # How images are cut and arrays laid out depends on it.
+    if shape != declared_shape:  # The shape decides how images are cropped, and which axis holds the channels.
         data = _open(name, shape)
     if data.fit_to and len(data.fit_to) != 3 and math.prod(data.fit_to) != math.prod(shape):
         raise InputError(f"The samples in {data.name} have the shape {data.fit_to}, and the network takes {shape}.")
-    fitted = "" if shape == data.fit_to else f" Each is fitted to the network's {'×'.join(map(str, shape))}."
-    return replace(data, fit_to=shape, reading=f"{data.reading}{fitted}")
+    if shape == data.fit_to:
+        return data
+    return replace(data, fit_to=shape, reading=f"{data.reading} Each is fitted to the network's {format_shape(shape)}.")
 
 
 def native_shape(name: str | None) -> tuple[int, ...] | None:
-    return None if name is None or name in _SHAPELESS else _open(name, None).fit_to
+    """Return the shape of one sample of the named data, or None if it takes whatever shape the network wants."""
+    return None if name is None or name in _FIT_ANY_SHAPE else _open(name, None).fit_to
 
 
 def _open(name: str, shape: tuple[int, ...] | None) -> Data:
-    path = Path(name).expanduser()
-    if name not in _DOWNLOADS and path.is_dir() and not array_files.idx_files(path):
-        return folder_data(path, shape)
-    return array_data(*_arrays(name), shape)
-
-
-def _arrays(name: str) -> tuple[str, Split]:
-    if name in _DOWNLOADS:
-        return name, _download(name)
+    """Open a download, a folder, a file, or two IDX files that are given as IMAGES,LABELS."""
+    if name in _TORCHVISION_DATASETS:
+        return array_data(name, _download(name), shape)
     path = Path(name).expanduser()
     if path.is_dir():
-        return path.resolve().name, array_files.read_idx_folder(path)
+        if not array_files.idx_files(path):
+            return folder_data(path, shape)
+        return array_data(path.resolve().name, array_files.read_idx_folder(path), shape)
     if path.is_file():
-        is_npz = path.suffix.lower() == ".npz" or zipfile.is_zipfile(path)
-        return path.name, array_files.read_npz(path) if is_npz else Split(array_files.read_idx_pair(path))
+        if path.suffix.lower() == ".npz" or zipfile.is_zipfile(path):
+            return array_data(path.name, array_files.read_npz(path), shape)
+        return array_data(path.name, ArraySplits(array_files.read_idx_pair(path)), shape)
     images, _, labels = (Path(part).expanduser() for part in name.partition(","))
     if images.is_file():
-        return images.name, Split(array_files.read_idx_pair(images, labels))
-    choices = ", ".join(["digits", "synthetic", *_DOWNLOADS])
+        return array_data(images.name, ArraySplits(array_files.read_idx_pair(images, labels)), shape)
+    choices = ", ".join([*_FIT_ANY_SHAPE, *_TORCHVISION_DATASETS])
     raise InputError(f"Unknown data {name!r}: there is no such file or folder, and it is none of {choices}.")
 
 
-def _download(name: str) -> Split:
+def _download(name: str) -> ArraySplits:
+    """Return one of torchvision's data sets, downloading it the first time."""
     from torchvision import datasets
 
-    folder, timeout = home() / "data", socket.getdefaulttimeout()
+    folder = home() / "data"
+    dataset_class = getattr(datasets, _TORCHVISION_DATASETS[name])
+    previous_timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT_S)  # torchvision sets none, and some networks never answer.
     try:
-        sets = [getattr(datasets, _DOWNLOADS[name])(folder, train=train, download=True) for train in (True, False)]
+        train = dataset_class(folder, train=True, download=True)
+        test = dataset_class(folder, train=False, download=True)
     except (OSError, RuntimeError) as error:
         raise InputError(
             f"Cannot download {name}; this machine may be offline ({first_line(error).rstrip(':')}). "
             f"Copy torchvision's files for it into {folder}, or use digits, which needs no download."
         ) from error
     finally:
-        socket.setdefaulttimeout(timeout)
-    sources = "its training set", "its test set"
-    train, test = (Arrays(np.asarray(s.data), np.asarray(s.targets), at) for s, at in zip(sets, sources, strict=True))
-    return Split(train, test)
+        socket.setdefaulttimeout(previous_timeout)
+    return ArraySplits(
+        train=LabelledArrays(np.asarray(train.data), np.asarray(train.targets), "its training set"),
+        held_out=LabelledArrays(np.asarray(test.data), np.asarray(test.targets), "its test set"),
+    )
 
 
 def _digits(shape: tuple[int, ...]) -> Data:
-    """scikit-learn's copy of the UCI optical digits (Alpaydin and Kaynak): 1,797 images of 8×8."""
+    """Return scikit-learn's copy of the UCI optical digits (Alpaydin and Kaynak): 1,797 images of 8×8."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()
     images = torch.tensor(digits.images, dtype=torch.float32)[:, None]
     images = (images - images.mean()) / images.std()
-    samples = TensorSamples([images, torch.tensor(digits.target).long()])
-    both, (low, high) = split(samples), (float(images.min()), float(images.max()))
-    reading = statement(
-        10, "0 to 9", *both, ["digits"], f"images of 8×8, standardised to lie from {low:.2f} to {high:.2f}"
+    train, held_out = split(TensorSamples([images, torch.tensor(digits.target).long()]))
+    low, high = float(images.min()), float(images.max())
+    values = f"images of 8×8, standardised to lie from {low:.2f} to {high:.2f}"
+    return Data(
+        "digits",
+        train,
+        held_out,
+        classes=10,
+        fit_to=shape,
+        value_range=(low, high),
+        pixel_range=(low, high),
+        reading=summarize(train, held_out, classes=10, class_names="0 to 9", sources=["digits"], values=values),
     )
-    return Data("digits", *both, 10, fit_to=shape, value_range=(low, high), reading=reading)
 
 
 def _synthetic(shape: tuple[int, ...]) -> Data:
-    """Noise with random labels of two classes, which any classifier has room for."""
+    """Return noise with random labels of two classes, which fit any classifier's outputs."""
     generator = torch.Generator().manual_seed(0)
-    count = min(max(_SYNTHETIC_VALUES // math.prod(shape), 10), 2560)
+    count = min(max(_MAX_SYNTHETIC_VALUES // math.prod(shape), _MIN_SYNTHETIC_SAMPLES), _MAX_SYNTHETIC_SAMPLES)
     inputs = torch.randn(count, *shape, generator=generator)
     labels = torch.randint(2, (count,), generator=generator)
-    both = split(TensorSamples([inputs, labels]))
-    reading = statement(2, "random", *both, ["noise"], "values drawn from a standard normal distribution")
-    return Data("synthetic", *both, classes=2, synthetic=True, reading=reading)
+    train, held_out = split(TensorSamples([inputs, labels]))
+    values = "values drawn from a standard normal distribution"
+    reading = summarize(train, held_out, classes=2, class_names="random", sources=["noise"], values=values)
+    return Data("synthetic", train, held_out, classes=2, synthetic=True, reading=reading)

@@ -1,5 +1,6 @@
-"""A folder of images with a subfolder for each class, as ImageNet is laid out. Images are read as needed."""
+"""Load a folder of images that has a subfolder for each class, as ImageNet does. Images are read when needed."""
 
+import math
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,53 +11,84 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .image_files import Levels, Size, levels_of, pixels_of, size_of
-from .image_layout import ByClass, read_layout
-from .reading import some, statement
-from .samples import Batch, Data, split
+from .image_files import Array, ImageSize, PixelScales, find_pixel_scales, read_image, read_image_size
+from .image_layout import PathsByClass, read_layout
+from .samples import Batch, Data, Samples, split
+from .summary import short_list, summarize
 
-_USUAL_SHAPE = (3, 224, 224)
+_DEFAULT_SHAPE = (3, 224, 224)
+_SIZE_FOR_FLAT_INPUTS = (64, 64)
+_MAX_NATIVE_SIDE = 512
+_CLASSES_SURVEYED = 8
 _IMAGES_SURVEYED = 200
+_MAX_DECODING_THREADS = 8
 
 
 @dataclass(frozen=True)
 class ImageSamples:
+    """Image files with their labels. A batch is bytes, or floats from -1 to 1 if any image has more than 8 bits."""
+
     paths: Sequence[str]
     labels: Tensor
-    size: Size
-    levels: dict[bool, Levels]
+    size: ImageSize
+    scales: PixelScales
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def take(self, indices: Tensor) -> Batch:
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:  # Pillow decodes without the interpreter lock.
-            images = list(pool.map(lambda at: pixels_of(self.paths[at], self.size, self.levels), indices.tolist()))
+        threads = min(os.cpu_count() or 1, _MAX_DECODING_THREADS)
+        with ThreadPoolExecutor(threads) as pool:  # Pillow releases the GIL while it decodes.
+            images = list(pool.map(self._read, indices.tolist()))
         if any(image.dtype != np.uint8 for image in images):
             images = [image / np.float32(127.5) - 1 if image.dtype == np.uint8 else image for image in images]
         return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2), self.labels[indices]
 
+    def _read(self, index: int) -> Array:
+        return read_image(self.paths[index], self.size, self.scales)
+
 
 def folder_data(root: Path, shape: tuple[int, ...] | None) -> Data:
-    """Without `shape`, images keep their size if a sample of them agrees on a modest one."""
+    """Return a folder's images as Data. `shape` is what the network takes, if known."""
     layout = read_layout(root)
-    if shape is None:
-        (width, height), *others = {size_of(paths[at]) for paths in list(layout.train.values())[:8] for at in (0, -1)}
-        shape = _USUAL_SHAPE if others or max(width, height) > 512 else (3, height, width)
-    size = (shape[-1], shape[-2]) if len(shape) > 1 else (64, 64)
-    everything = [path for part in (layout.train, layout.held_out) for paths in part.values() for path in paths]
-    levels = levels_of(everything[:: -(-len(everything) // _IMAGES_SURVEYED)])
+    class_names = list(layout.train)
+    shape = shape or _native_shape(layout.train)
+    width, height = (shape[-1], shape[-2]) if len(shape) > 1 else _SIZE_FOR_FLAT_INPUTS
+    all_paths = [path for paths in (*layout.train.values(), *layout.held_out.values()) for path in paths]
+    scales = find_pixel_scales(all_paths[:: math.ceil(len(all_paths) / _IMAGES_SURVEYED)])
 
-    def samples(files: ByClass) -> ImageSamples:
-        labelled = [(path, label) for label, name in enumerate(layout.train) for path in files.get(name, ())]
-        paths, labels = zip(*labelled, strict=True)
-        return ImageSamples(paths, torch.tensor(labels), size, levels)
+    def samples_of(files: PathsByClass) -> Samples:
+        paths = [path for name in class_names for path in files.get(name, ())]
+        labels = [label for label, name in enumerate(class_names) for _ in files.get(name, ())]
+        return ImageSamples(paths, torch.tensor(labels), (width, height), scales)
 
-    whole = samples(layout.train)
-    train, held_out = (whole, samples(layout.held_out)) if layout.held_out else split(whole)
-    ranges = [f"{'floats' if floats else 'values'} from {s.black:.5g} to {s.white:.5g}" for floats, s in levels.items()]
-    values = f"images fitted to {size[1]}×{size[0]}; {' or '.join(ranges) or 'values from 0 to 255'} scaled to -1 to 1"
-    values += f"; not read: {some(layout.unused)}" if layout.unused else ""
-    reading = statement(len(layout.train), some(list(layout.train)), train, held_out, layout.sources, values)
-    name = root.resolve().name
-    return Data(name, train, held_out, len(layout.train), fit_to=shape, reading=reading, warnings=layout.warnings)
+    if layout.held_out:
+        train, held_out = samples_of(layout.train), samples_of(layout.held_out)
+    else:
+        train, held_out = split(samples_of(layout.train))
+
+    values = f"images fitted to {height}×{width}; {_describe_scales(scales)} scaled to -1 to 1"
+    if layout.unused:
+        values += f"; not read: {short_list(layout.unused)}"
+    classes = len(class_names)
+    reading = summarize(
+        train, held_out, classes=classes, class_names=short_list(class_names), sources=layout.sources, values=values
+    )
+    return Data(root.resolve().name, train, held_out, classes, fit_to=shape, reading=reading, warnings=layout.warnings)
+
+
+def _native_shape(files: PathsByClass) -> tuple[int, ...]:
+    """Return the images' own shape if a few of them agree on a modest size, and otherwise the default."""
+    sizes = set()
+    for paths in list(files.values())[:_CLASSES_SURVEYED]:
+        sizes |= {read_image_size(paths[0]), read_image_size(paths[-1])}
+    width, height = sizes.pop()
+    return _DEFAULT_SHAPE if sizes or max(width, height) > _MAX_NATIVE_SIDE else (3, height, width)
+
+
+def _describe_scales(scales: PixelScales) -> str:
+    ranges = []
+    for noun, scale in (("values", scales.integers), ("floats", scales.floats)):
+        if scale is not None:
+            ranges.append(f"{noun} from {scale.black:.5g} to {scale.white:.5g}")
+    return " or ".join(ranges) or "values from 0 to 255"

@@ -14,7 +14,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ...errors import InputError
-from .reading import ONE_CLASS, TEST_WORDS, TRAINING_WORDS, VALIDATION_WORDS, some
+from .summary import ONE_CLASS_WARNING, TEST_WORDS, TRAINING_WORDS, VALIDATION_WORDS, short_list
 
 _ENDINGS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2"),
@@ -24,13 +24,13 @@ _UNREADABLE_ENDINGS = (".heic", ".heif", ".dcm", ".nii", ".nii.gz", ".npy", ".ex
 _HIDDEN = (".", "__MACOSX", "@eaDir")
 _HELD_OUT_WORDS = (*VALIDATION_WORDS, *TEST_WORDS)
 
-ByClass = dict[str, list[str]]
+PathsByClass = dict[str, list[str]]
 
 
 @dataclass(frozen=True)
 class Layout:
-    train: ByClass
-    held_out: ByClass  # Under the training classes' names. Empty if the folder sets none apart.
+    train: PathsByClass
+    held_out: PathsByClass  # Under the training classes' names. Empty if the folder sets none apart.
     sources: tuple[str, ...]
     unused: tuple[str, ...]
     warnings: tuple[str, ...]
@@ -73,7 +73,7 @@ def read_layout(root: Path) -> Layout:
     train_folder, apart = _splits(top)
     classes = (train_folder or top).unwrapped()
     train = _by_class(classes, warnings)
-    held_out: ByClass = {}
+    held_out: PathsByClass = {}
     used = [train_folder] if train_folder else top.inner
     for folder in apart:
         if held_out := _matched(folder, train, warnings):
@@ -86,11 +86,13 @@ def read_layout(root: Path) -> Layout:
         (train, held_out), sources = inside, ["each class's training folder", "its held-out one"]
     elif len({_names_in(folder) for folder in classes.inner}) == 1 and len(classes.inner[0].inner) > 1 < len(train):
         warnings.append(
-            f"{some(list(train))} are taken as the classes, though each holds the same folders "
-            f"({some(sorted(_names_in(classes.inner[0])))}). If they are splits, name them train and test."
+            f"{short_list(list(train))} are taken as the classes, though each holds the same folders "
+            f"({short_list(sorted(_names_in(classes.inner[0])))}). If they are splits, name them train and test."
         )
     unused = tuple(f"{folder.name}/" for folder in top.inner if folder not in used)
-    return Layout(train, held_out, tuple(sources), unused, (*warnings, *([ONE_CLASS] if len(train) == 1 else [])))
+    return Layout(
+        train, held_out, tuple(sources), unused, (*warnings, *([ONE_CLASS_WARNING] if len(train) == 1 else []))
+    )
 
 
 def _scan(path: Path, unreadable: list[str], above: tuple[Path, ...]) -> _Folder:
@@ -127,13 +129,13 @@ def _splits(top: _Folder) -> tuple[_Folder | None, list[_Folder]]:
         return train, apart
     if len(others) < 2 and apart and len(top.inner) > 1 and (train or not others):
         raise InputError(
-            f"{top.path} holds the splits {some([folder.name for folder in top.inner])}, but no training folder with "
+            f"{top.path} holds the splits {short_list([folder.name for folder in top.inner])}, but no training folder with "
             "one subfolder for each class. Sort the images into such folders, or name one split's folder as the data."
         )
     return None, []
 
 
-def _by_class(folder: _Folder, warnings: list[str]) -> ByClass:
+def _by_class(folder: _Folder, warnings: list[str]) -> PathsByClass:
     if folder.own:
         warnings.append(f"{len(folder.own):,} images lie in {folder.name}/ itself, in no class, and are left out.")
     names, found = _names_in(folder), {}
@@ -145,9 +147,9 @@ def _by_class(folder: _Folder, warnings: list[str]) -> ByClass:
     return found
 
 
-def _matched(folder: _Folder, train: ByClass, warnings: list[str]) -> ByClass:
+def _matched(folder: _Folder, train: PathsByClass, warnings: list[str]) -> PathsByClass:
     by_plain = {_plain(name): name for name in train}
-    held_out: ByClass = {}
+    held_out: PathsByClass = {}
     strangers = []
     for inner in folder.unwrapped().inner:
         if name := inner.name if inner.name in train else by_plain.get(_plain(inner.name)):
@@ -155,11 +157,11 @@ def _matched(folder: _Folder, train: ByClass, warnings: list[str]) -> ByClass:
         else:
             strangers.append(inner.name)
     if held_out and strangers:
-        warnings.append(f"In {folder.name}/, these are no training class, and are left out: {some(strangers)}.")
+        warnings.append(f"In {folder.name}/, these are no training class, and are left out: {short_list(strangers)}.")
     return held_out
 
 
-def _split_inside_classes(top: _Folder) -> tuple[ByClass, ByClass] | None:
+def _split_inside_classes(top: _Folder) -> tuple[PathsByClass, PathsByClass] | None:
     """As in `cat/train/` and `cat/test/`."""
 
     def images(words: Sequence[str]) -> Iterator[tuple[str, list[str]]]:

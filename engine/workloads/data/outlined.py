@@ -46,7 +46,7 @@ def digit_masks(settings: Settings, usual_shape: tuple[int, ...]) -> Data:
     return replace(data, reading=reading, train=train, held_out=held_out, classes=(data.classes or 0) + 1)
 
 
-def objects_in(mask: Tensor) -> dict[str, Tensor]:
+def detection_target(mask: Tensor) -> dict[str, Tensor]:
     """One image's mask as torchvision's detectors take it: a box around the ink, with its class."""
     ink = mask > 0
     height, width = mask.shape

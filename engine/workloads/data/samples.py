@@ -9,19 +9,26 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-Batch = tuple[Tensor, ...]  # The inputs, then the target, unless `Data.nested` says otherwise.
-IGNORED_LABEL = -100  # cross_entropy skips it.
-_HELD_OUT_SHARE = 0.2
+from .normalization import ImageNormalization
+
+Batch = tuple[Tensor, ...]  # The inputs and then the target, unless `Data.nested` arranges them differently.
+IGNORED_LABEL = -100  # cross_entropy's ignore_index.
+_HELD_OUT_FRACTION = 0.2
 
 
 class Samples(Protocol):
+    """A data set that is indexed by whole batches."""
+
     def __len__(self) -> int: ...
 
-    def take(self, indices: Tensor) -> Batch: ...
+    def take(self, indices: Tensor) -> Batch:
+        """Return the batch of the samples with these indices."""
 
 
 @dataclass(frozen=True)
 class TensorSamples:
+    """Samples held in memory, as tensors with one row for each."""
+
     tensors: Sequence[Tensor]
 
     def __len__(self) -> int:
@@ -32,54 +39,63 @@ class TensorSamples:
 
 
 @dataclass(frozen=True)
-class Subset:
-    whole: Samples
+class SampleSubset:
+    """The samples of `source` that have these indices."""
+
+    source: Samples
     indices: Tensor
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def take(self, indices: Tensor) -> Batch:
-        return self.whole.take(self.indices[indices])
+        return self.source.take(self.indices[indices])
 
 
 @dataclass(frozen=True)
 class Data:
+    """Training and held-out samples, and how to turn them into the network's inputs."""
+
     name: str
     train: Samples
     held_out: Samples
     classes: int | None = None
     synthetic: bool = False
-    fit_to: tuple[int, ...] | None = None  # If set, the input is images to be fitted to this shape.
+    fit_to: tuple[int, ...] | None = None  # If set, the inputs are images, and `fit_images` gives them this shape.
     value_range: tuple[float, float] = (-1.0, 1.0)  # Of those images, once they are floats.
+    pixel_range: tuple[float, float] | None = (-1.0, 1.0)  # The floats that mean black and white, if that is known.
     zero: float = 0.0  # The network gets (image - zero) × gain.
     gain: float = 1.0
-    reading: str | None = None  # What was read, and how: classes, splits and values.
+    normalization: ImageNormalization | None = None  # What the network's weights expect. It needs `pixel_range`.
+    reading: str | None = None  # For the user: which classes, splits and values were read.
     warnings: tuple[str, ...] = ()
-    nested: Callable[[tuple[Any, ...]], Any] = tuple  # A batch in the form of its samples, such as a dictionary.
-    in_rows: bool = True  # Each tensor of a batch has a row a sample, so the batch can be cut.
+    nested: Callable[[tuple[Any, ...]], Any] = tuple  # Gives a batch the structure of a sample, such as a dictionary.
+    in_rows: bool = True  # Each tensor of a batch has one row per sample, so the batch can be split.
     one_shape: bool = True  # All batches are known to have the same shapes.
 
 
 def split(samples: Samples) -> tuple[Samples, Samples]:
-    """Training and held-out samples. The split ignores the run's seed, so that accuracies compare."""
+    """Return training and held-out samples. The split ignores the run's seed, so that accuracies can be compared."""
     order = torch.randperm(len(samples), generator=torch.Generator().manual_seed(0))
-    held_out = int(len(samples) * _HELD_OUT_SHARE)
-    return Subset(samples, order[held_out:]), Subset(samples, order[:held_out])
+    held_out_count = int(len(samples) * _HELD_OUT_FRACTION)
+    return SampleSubset(samples, order[held_out_count:]), SampleSubset(samples, order[:held_out_count])
 
 
 def fit_images(images: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Turn (N, C, H, W) images, bytes or floats, into floats of shape (N, *shape)."""
+    """Resize (N, C, H, W) images to floats of shape (N, *shape). Bytes are scaled to lie from -1 to 1."""
     images = images / 127.5 - 1 if images.dtype == torch.uint8 else images.float()
     count = len(images)
-    if images.shape[1:] == shape or (images[0].numel() == math.prod(shape) and (len(shape) != 3 or images.dim() != 4)):
+    same_size = images[0].numel() == math.prod(shape)
+    both_are_images = len(shape) == 3 and images.dim() == 4
+    if images.shape[1:] == shape or (same_size and not both_are_images):
         return images.reshape(count, *shape)
     if len(shape) < 3 or images.shape[1] != shape[0]:
         images = images.mean(1, keepdim=True)
-    if len(shape) == 1:
+    if len(shape) == 1:  # The smallest square that has enough pixels, flattened.
         side = math.isqrt(shape[0] - 1) + 1
         return functional.interpolate(images, (side, side), mode="bilinear").flatten(1)[:, : shape[0]]
     images = functional.interpolate(images, shape[-2:], mode="bilinear", antialias=images.shape[-1] > shape[-1])
     if len(shape) == 2:
         return images[:, 0]
-    return images.reshape(count, -1, *[1] * (len(shape) - 3), *shape[-2:]).expand(count, *shape)
+    frame_dims = [1] * (len(shape) - 3)  # A video repeats the image in each frame.
+    return images.reshape(count, -1, *frame_dims, *shape[-2:]).expand(count, *shape)

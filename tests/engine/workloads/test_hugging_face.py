@@ -17,8 +17,10 @@ ROBERTA = CONFIGS["tiny-bert"] | {"model_type": "roberta", "architectures": None
 
 @pytest.fixture
 def text(tmp_path):
-    path = tmp_path / "words.txt"
-    path.write_text("\n".join("the cat sat on a mat"[: 14 + n % 5] for n in range(40)))
+    """A file of short sentences, with labels for the classifiers."""
+    path = tmp_path / "words.csv"
+    rows = [f"{number % 2},{'the cat sat on a mat'[: 14 + number % 5]}" for number in range(40)]
+    path.write_text("\n".join(["label,text", *rows]))
     return str(path)
 
 
@@ -73,9 +75,20 @@ def test_a_folder_s_own_tokenizer_and_weights(folder, text):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "cat", "sat", "on"]
     transformers.BertTokenizer(vocab={word: at for at, word in enumerate(words)}).save_pretrained(path)
     trainer, _ = trainer_for(f"{path}:text-classifier", data=text, input_shape=(9,), weights="pretrained")
-    assert trainer.inputs[0][0, :5].tolist() == [2, 5, 6, 7, 8] and "they are fresh" in trainer.notes[0]
+    assert trainer.inputs[0][0, :5].tolist() == [2, 5, 6, 7, 8] and "newly initialised" in trainer.notes[0]
     ours, theirs = (model.bert.embeddings.word_embeddings.weight for model in (trainer.model, saved))
     assert ours.dtype == torch.float32 and torch.equal(ours, theirs.float())
+
+
+def test_a_new_head_gets_an_output_for_each_label_but_not_for_a_typo(tmp_path):
+    path = tmp_path / "topics.tsv"
+    rows = "".join(f"{'abcd'[number % 4]}\tstory number {number}\n" for number in range(20))
+    path.write_text(rows)
+    trainer, _ = trainer_for("tiny-bert-classifier", data=str(path), input_shape=(20,))
+    assert trainer.model.config.num_labels == 4
+    path.write_text(rows + "dd\tone more story\n")
+    with pytest.raises(InputError, match=r"'dd', first at topics\.tsv, line 21"):
+        trainer_for("tiny-bert-classifier", data=str(path))
 
 
 def test_a_repository_s_code_never_runs(folder, text):

@@ -4,7 +4,7 @@ import torch
 from lanework.engine import InputError, Settings, load_network
 from lanework.engine.compiler.variants import commonest_variant
 from lanework.engine.errors import UnreplayableError
-from lanework.engine.workloads.data.outlined import digit_masks, objects_in
+from lanework.engine.workloads.data.outlined import digit_masks, detection_target
 from tests.training import compile_for, make_trainer
 
 
@@ -38,7 +38,9 @@ def test_a_mask_and_its_box_follow_the_ink():
     assert torch.equal(masks[0] > 0, images[0, 0] > 0.53)
     mask = torch.zeros(5, 6, dtype=torch.long)
     mask[1:3, 2:5] = 4
-    assert objects_in(mask)["boxes"].tolist() == [[2, 1, 5, 3]] and objects_in(mask)["labels"].tolist() == [4]
+    assert detection_target(mask)["boxes"].tolist() == [[2, 1, 5, 3]] and detection_target(mask)["labels"].tolist() == [
+        4
+    ]
     with pytest.raises(InputError, match="a label for each pixel"):
         digit_masks(Settings(network="test", data="cifar10"), (3, 32, 32))
 

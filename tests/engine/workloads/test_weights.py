@@ -1,4 +1,8 @@
 import argparse
+import errno
+import os
+import stat
+import tempfile
 
 import pytest
 import safetensors.torch
@@ -7,7 +11,8 @@ from torch import nn
 from torchvision import models
 
 from lanework.engine import InputError, Settings, load_network, run_experiment
-from lanework.engine.workloads.weights import load_weights
+from lanework.engine.errors import LaneworkError
+from lanework.engine.workloads.weights import load_weights, require_savable, save_weights
 from tests.training import make_trainer, make_workload, two_branches
 
 
@@ -85,3 +90,83 @@ def test_weights_that_cannot_be_used(content, message, tmp_path):
 def test_names_that_cannot_be_used(changes, message):
     with pytest.raises(InputError, match=message):
         run_experiment(make_workload(two_branches()), Settings.parse(network="test", **changes))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("folder.pt", "it is a folder"),
+        ("link to folder.pt", "it is a folder"),
+        ("read-only.pt", "read-only"),
+        ("link to read-only.pt", "read-only"),
+        ("link into a file.pt", "is a file"),
+        ("loop.pt", "form a loop"),
+        ("pipe.pt", "not a regular file"),
+        ("w" * 300 + ".pt", "too long"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_an_unwritable_path_is_refused_before_training(tmp_path, name, message):
+    (tmp_path / "folder.pt").mkdir()
+    (tmp_path / "read-only.pt").touch(mode=0o444)
+    (tmp_path / "link to folder.pt").symlink_to("folder.pt")
+    (tmp_path / "link to read-only.pt").symlink_to("read-only.pt")
+    (tmp_path / "link into a file.pt").symlink_to("read-only.pt/w.pt")
+    (tmp_path / "loop.pt").symlink_to("loop.pt")
+    os.mkfifo(tmp_path / "pipe.pt")
+    with pytest.raises(InputError, match=message):
+        require_savable(str(tmp_path / name))
+
+
+def test_the_folder_that_must_be_writable_is_that_of_a_link_s_target(tmp_path, monkeypatch):
+    locked = tmp_path / "locked"
+    locked.mkdir()
+    (tmp_path / "link.pt").symlink_to(locked / "w.pt")
+    create = tempfile.NamedTemporaryFile
+
+    def create_unless_locked(dir, **options):  # A mode would not stop root.
+        if dir == locked:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return create(dir=dir, **options)
+
+    monkeypatch.setattr(tempfile, "NamedTemporaryFile", create_unless_locked)
+    with pytest.raises(InputError, match="Permission denied"):
+        require_savable(str(tmp_path / "link.pt"))
+    before = set(tmp_path.iterdir())
+    require_savable(str(tmp_path / "new" / "w.pt"))
+    assert set(tmp_path.iterdir()) == before
+
+
+def test_saving_keeps_the_mode_and_writes_through_a_link(tmp_path):
+    target, link, model = tmp_path / "target.pt", tmp_path / "link.pt", tied()
+    link.symlink_to(target)
+    previous_umask = os.umask(0o027)
+    try:
+        save_weights(tied(), str(link))
+    finally:
+        os.umask(previous_umask)
+    assert stat.S_IMODE(target.stat().st_mode) == 0o640
+    target.chmod(0o604)
+    save_weights(model, str(link))
+    assert link.is_symlink() and stat.S_IMODE(target.stat().st_mode) == 0o604
+    reloaded = tied()
+    reloaded.load_state_dict(torch.load(target))
+    torch.testing.assert_close(reloaded.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("failure", ["full disk", "unsupported dtype"])
+def test_a_failed_save_leaves_the_old_file_whole(tmp_path, monkeypatch, failure):
+    path, model = tmp_path / "out" / "w.safetensors", tied()
+    save_weights(tied(), str(path))
+    before = path.read_bytes()
+
+    def no_space(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    if failure == "full disk":
+        monkeypatch.setattr(os, "fsync", no_space)
+    else:
+        model.register_buffer("phases", torch.ones(2, dtype=torch.complex128))
+    with pytest.raises(LaneworkError, match=r"w\.safetensors"):
+        save_weights(model, str(path))
+    assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]

@@ -104,7 +104,7 @@ def test_idx_by_either_file_by_both_or_by_folder(tmp_path):
     torch.testing.assert_close(others, [first] * 3)
     assert first[0].shape == (16, 1, 6, 5)
     images.write_bytes(images.read_bytes()[:-1])
-    with pytest.raises(InputError, match="promises 600 bytes, and holds 599"):
+    with pytest.raises(InputError, match="declares 600 bytes, and it holds 599"):
         load(images)
 
 

@@ -62,7 +62,7 @@ class _Collated:
             return self.nesting.flatten(self.collate([self.dataset[index] for index in indices.tolist()]))
 
 
-def own_data(train: Any, held_out: Any) -> Data:
+def user_data(train: Any, held_out: Any) -> Data:
     nesting = _Nesting()
     samples = _samples(train, nesting, loading.default_collate)
     collate = getattr(samples, "collate", loading.default_collate)
