@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
+from statistics import mode
 from typing import Any
 
 import pandas as pd
@@ -21,6 +22,7 @@ MAX_TEXT_BYTES = 2**26
 
 _SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}  # A tie goes to the rarer one in prose.
 _NO_SEPARATOR = "\x1f"  # For a file of one column. Text does not contain it.
+_ESCAPED_SURROGATE = re.compile(r"\\ud[89a-f]", re.I)
 _ROWS_SAMPLED = 200
 _MAX_TITLE_ROWS = 10
 
@@ -61,6 +63,8 @@ def read_json_lines(text: str, file_name: str) -> TextTable:
             continue
         try:
             value = json.loads(line)
+            if _ESCAPED_SURROGATE.search(line):  # Half of a pair, as in a truncated emoji, cannot be stored as UTF-8.
+                value = json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
         except (ValueError, RecursionError) as error:
             cause = error.msg if isinstance(error, json.JSONDecodeError) else first_line(error)
             raise InputError(
@@ -104,9 +108,7 @@ def _typed_table(frame: pd.DataFrame, file_name: str, *, row_word: str) -> TextT
 def _cell_text(value: Any) -> str:
     if pd.api.types.is_scalar(value) and pd.isna(value):
         return ""
-    # JSON can escape half of a surrogate pair, as in a truncated emoji, and no tokenizer takes that.
-    encoded = value if isinstance(value, bytes) else str(value).encode(errors="replace")
-    return encoded.decode(errors="replace").strip()
+    return (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).strip()
 
 
 def _without_empty(cells: pd.DataFrame) -> pd.DataFrame:
@@ -204,21 +206,37 @@ def _check_quotes(text: str, separator: str, file_name: str) -> tuple[int, list[
         if separator not in ("\t", _NO_SEPARATOR):
             raise
         return csv.QUOTE_NONE, list(_records(text, separator, csv.QUOTE_NONE, file_name))
-    if separator == "\t":
-        literal = list(_records(text, separator, csv.QUOTE_NONE, file_name))
-        each_line_is_a_row = len({record.width for record in literal if record.filled_width}) == 1
-        if each_line_is_a_row and len(quoted) < len(literal):  # Two stray quotes would swallow the rows between them.
-            return csv.QUOTE_NONE, literal
+    if _quotes_swallow_rows(text, separator, quoted):
+        return csv.QUOTE_NONE, list(_records(text, separator, csv.QUOTE_NONE, file_name))
     return csv.QUOTE_MINIMAL, quoted
+
+
+def _quotes_swallow_rows(text: str, separator: str, records: list[_Record]) -> bool:
+    """Return whether the lines inside quoted cells are really rows, which lie between two stray quotation marks.
+
+    They are if each has the separator, and shares a value, its label, with the same column of another row.
+    """
+    lines = text.split("\n")
+    joined_lines: list[str] = []
+    whole_rows: list[str] = []
+    ends = [*(record.line for record in records[1:]), len(lines) + 1]
+    for record, end in zip(records, ends, strict=False):
+        filled = [line for line in lines[record.line - 1 : end - 1] if line.strip()]
+        (joined_lines if len(filled) > 1 else whole_rows).extend(filled)
+    if not joined_lines or not all(separator in line for line in joined_lines):
+        return False
+
+    def values(line: str) -> set[tuple[int, str]]:
+        return {(column, cell.strip('" ')) for column, cell in enumerate(line.split(separator)) if cell.strip('" ')}
+
+    known_values = {value for line in whole_rows for value in values(line)}
+    return all(values(line) & known_values for line in joined_lines)
 
 
 def _require_even_rows(records: list[_Record], header_line: int | None, separator: str, file_name: str) -> None:
     """Refuse a row with too few or too many cells, as its text and label cannot be told apart."""
     rows = [record for record in records if record.filled_width and record.line >= (header_line or 0)]
-    if header_line is None:
-        expected = Counter(record.width for record in rows).most_common(1)[0][0]
-    else:
-        expected = rows[0].width
+    expected = mode(record.width for record in rows) if header_line is None else rows[0].width
     for record in rows:
         too_many = record.filled_width > expected
         if too_many or (record.width == 1 and expected > 1):
@@ -259,6 +277,6 @@ def _is_header(row: pd.Series, below: pd.DataFrame, *, needs_known_name: bool) -
     # Unknown names, perhaps in another language: short cells above sentences, and above labels that all repeat.
     is_short = all(len(name.split()) <= 2 for name in names)
     longest_name = max(map(len, names))
-    above_sentences = any(below[index].map(len).quantile(0.05) > longest_name for index in names.index)
+    above_sentences = any(below[index].map(len).median() > 2 * longest_name for index in names.index)
     above_labels = any(below[index].value_counts().min() > 1 for index in names.index)
     return is_short and above_sentences and above_labels

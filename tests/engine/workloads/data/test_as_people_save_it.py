@@ -183,4 +183,4 @@ def test_a_run_states_what_it_read(tmp_path):
         "2 classes (a, b); 10 to train on from train/ and 5 held out from val/; "
         "images fitted to 8×8; values from 0 to 255 scaled to -1 to 1."
     )
-    assert "In val/, these are no training class, and are left out: z." in run.notes
+    assert "In val/, these match no training class, and are left out: z." in run.notes
