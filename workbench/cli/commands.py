@@ -19,7 +19,9 @@ from lanework.engine.spec.schedules import ABLATION, BRANCH_PARALLEL, DEFAULT_SC
 from lanework.engine.spec.settings import Settings, help_for, parse_shape
 from lanework.engine.spec.sweeps import parse_values, swept_schedules
 
+from ..jobs.file_safety.guard import restore_abandoned_journals
 from ..jobs.foreground import run_with_progress
+from ..jobs.logs import configure_logging
 from ..jobs.messages import Order
 from ..jobs.scripts import PROFILED_SCHEDULES, script_settings
 from ..present import terminal, wording
@@ -272,6 +274,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # Redirected on Windows, it cannot hold every name.
     try:
+        configure_logging()
+        restore_abandoned_journals()
         app(prog_name="lanework")
     except LaneworkError as error:
         terminal.say(str(error), style="red", stderr=True)

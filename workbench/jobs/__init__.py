@@ -1,1 +1,1 @@
-"""Training in a worker process, and following it from the process that asked."""
+"""Runs experiments in a worker process, and follows their progress from the process that started it."""

@@ -20,7 +20,7 @@ _SILENCE = timedelta(seconds=60)
 class RankGroup:
     """NCCL inside a CUDA graph waits for a dead rank for ever, so the ranks also keep a heartbeat over Gloo."""
 
-    def __init__(self, device: str, on_loss: Callable[[str], None]) -> None:
+    def __init__(self, device: str, on_rank_lost: Callable[[str], None]) -> None:
         try:
             if gpu := _own_gpu(device):
                 torch.cuda.set_device(gpu)
@@ -28,7 +28,7 @@ class RankGroup:
             self._heartbeat: Any = dist.new_group(backend="gloo", timeout=_SILENCE)
         except (RuntimeError, ValueError) as error:
             raise RunError(f"Cannot reach the other ranks: {first_line(error)}") from error
-        self._on_loss = on_loss
+        self._on_rank_lost = on_rank_lost
         self._done, self._over = threading.Event(), threading.Event()
         threading.Thread(target=self._beat, daemon=True).start()
 
@@ -47,7 +47,7 @@ class RankGroup:
                 time.sleep(_HEARTBEAT_S)
         except RuntimeError:
             if not self._done.is_set():
-                self._on_loss(ranks.LOST)
+                self._on_rank_lost(ranks.LOST)
         finally:
             self._over.set()
 

@@ -6,10 +6,9 @@ warm up     find the network     record          time the script's own step
 
 import runpy
 import sys
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from unittest.mock import patch
 
 from torch import nn
 
@@ -40,18 +39,21 @@ def profile_script(
     settings: Settings,
     arguments: Sequence[str] = (),
     progress: Progress = lambda done, doing: None,
-    on_run: Callable[[Run], None] = lambda run: None,
+    *,
+    before_measuring: Callable[[], None] = lambda: None,
+    on_outcome: Callable[[Run | Exception], None] = lambda outcome: None,
 ) -> Run:
     """Run the file `settings.network` as `python` would, and measure one of its steps under each schedule.
 
-    `on_run` is called while the script still stands in its loop. A worker ends the process there, so that no `finally`
-    of the script's saves a barely trained network over a good one.
+    `before_measuring` is called after the script's last step. `on_outcome` gets the Run, or Lanework's own error, if
+    that comes while the script is still in its loop. A worker ends the process there, so that no `finally` block of
+    the script runs. The worker also protects the user's files; this function does not.
     """
-    path, follower = Path(settings.network).resolve(), _Follower(settings, progress, on_run)
+    path = Path(settings.network).resolve()
+    follower = _Follower(settings, progress, before_measuring, on_outcome)
     progress(0.0, "waiting for the script's first optimizer step")
     with (
-        patch.object(sys, "argv", [str(path), *arguments]),
-        patch.object(sys, "path", [str(path.parent), *sys.path]),
+        _script_environment(path, arguments),
         follower.hooks.installed(),
         closing(follower),
         suppress(_Stop),
@@ -65,10 +67,31 @@ def profile_script(
     return follower.result(path.name)
 
 
+@contextmanager
+def _script_environment(path: Path, arguments: Sequence[str]) -> Iterator[None]:
+    """Set `sys.argv` and `sys.path` as `python script.py arguments…` would."""
+    argv, import_path = sys.argv, sys.path
+    sys.argv = [str(path), *arguments]
+    sys.path = [str(path.parent), *import_path]
+    try:
+        yield
+    finally:
+        sys.argv, sys.path = argv, import_path
+
+
 class _Follower:
-    def __init__(self, settings: Settings, progress: Progress, on_run: Callable[[Run], None]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        progress: Progress,
+        before_measuring: Callable[[], None],
+        on_outcome: Callable[[Run | Exception], None],
+    ) -> None:
         self.hooks = ScriptHooks(self._on_step)
-        self._settings, self._progress, self._on_run = settings, progress, on_run
+        self._settings = settings
+        self._progress = progress
+        self._before_measuring = before_measuring
+        self._on_outcome = on_outcome
         self._following = self._follow()
         self._steps = 0
         self._seen: Seen | None = None
@@ -101,6 +124,7 @@ class _Follower:
             except Exception as error:  # noqa: BLE001 - `result` raises it, where the script cannot be blamed for it.
                 self._outcome = error
         if self._outcome is not None:
+            self._on_outcome(self._outcome)
             raise _Stop
 
     def _advance(self, new_optimizer: bool) -> None:
@@ -145,10 +169,9 @@ class _Follower:
 
     def _measure(self) -> Run:
         assert self._seen
-        run = measure_script(
+        self._before_measuring()
+        return measure_script(
             self._seen,
             self._settings,
             lambda done, doing: self._progress(_MEASURING_FROM + (1 - _MEASURING_FROM) * done, doing),
         )
-        self._on_run(run)
-        return run
