@@ -20,7 +20,7 @@ from ...spec.schedules import FUSED, ScheduleSpec
 from ...spec.settings import Settings
 from ...tape.tape import Tape
 from ...workloads.user_code import blaming_user
-from .graph_breaks import blockers_of
+from .blockers import blockers_of
 from .hooks import ScriptHooks
 from .pace import FEWEST_TIMED, StepTimer, look_at_step
 from .profiled_run import Seen, measure_script
