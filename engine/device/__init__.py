@@ -1,1 +1,1 @@
-"""The card, the ranks of a data-parallel run, and every private torch API."""
+"""Devices and their streams, the ranks of a data-parallel run, patches, and every private torch API."""

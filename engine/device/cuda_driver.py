@@ -1,4 +1,4 @@
-"""CUDA's driver, for what PyTorch does not offer."""
+"""Calls into the CUDA driver API, for what PyTorch does not offer."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from ..errors import UnavailableError
 
 
 class Driver:
-    """`purpose` completes "the CUDA driver cannot ..." in an error."""
+    """The CUDA driver API, with errors raised as UnavailableError. `purpose` completes "the CUDA driver cannot"."""
 
     def __init__(self, purpose: str) -> None:
         try:
@@ -19,7 +19,7 @@ class Driver:
         self._purpose = purpose
 
     def call(self, function: str, *arguments: object) -> list[Any]:
-        """What the function returns after its status."""
+        """Call a driver function by name, check its status, and return its other results."""
         status, *values = getattr(self.api, function)(*arguments)
         if int(status):
             raise UnavailableError(f"the CUDA driver cannot {self._purpose}: {status.name}")

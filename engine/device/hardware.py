@@ -1,4 +1,4 @@
-"""Choosing the device, and describing it and the software for the Run."""
+"""Chooses the device, describes it for the Run, and manages its cores and memory."""
 
 import gc
 import platform
@@ -19,21 +19,29 @@ MIB = 2**20
 
 
 def choose_device(name: str, precision: str = "fp32") -> torch.device:
-    count = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
-    if name == "cpu" or (name == "auto" and count == 0):
+    """Return the device for "auto", "cpu", "cuda" or "cuda:N". A GPU is checked, and made the current device."""
+    if name == "cpu":
         return torch.device("cpu")
-    index = int(name.partition(":")[2] or (torch.cuda.current_device() if count and ranks.active() else 0))
-    if index >= count:
-        raise InputError(
-            f"Cannot use {name}: PyTorch sees {count} CUDA devices. {why_gpu_is_unseen() or 'Try --device auto.'}"
-        )
-    require_usable(torch.device("cuda", index), precision)
+    gpu_count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if name == "auto" and gpu_count == 0:
+        return torch.device("cpu")
+    if given_index := name.partition(":")[2]:
+        index = int(given_index)
+    elif gpu_count and ranks.active():  # Each rank has already been given its GPU.
+        index = torch.cuda.current_device()
+    else:
+        index = 0
+    if index >= gpu_count:
+        advice = why_gpu_is_unseen() or "Try --device auto."
+        raise InputError(f"Cannot use {name}: PyTorch sees {gpu_count} CUDA devices. {advice}")
+    device = torch.device("cuda", index)
+    require_usable(device, precision)
     torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    return device
 
 
 def device_notes(name: str, device: torch.device) -> list[str]:
-    """Falling back to the CPU must not pass in silence on a machine that has a GPU."""
+    """Return a warning if "auto" fell back to the CPU on a machine that has a GPU."""
     cause = why_gpu_is_unseen() if name == "auto" and device.type == "cpu" else None
     return [f"This run used the CPU. {cause}"] if cause else []
 
@@ -42,21 +50,22 @@ def describe_device(device: torch.device) -> Device:
     cores = torch.get_num_threads()
     if device.type == "cpu":
         return Device(type="cpu", name=_processor_name(), cores=cores)
-    card = torch.cuda.get_device_properties(device)
+    properties = torch.cuda.get_device_properties(device)
     return Device(
         type="cuda",
-        name=card.name,
+        name=properties.name,
         cores=cores,
-        memory_mib=card.total_memory / MIB,
+        memory_mib=properties.total_memory / MIB,
         compute_capability=compute_capability(device),
-        sm_count=card.multi_processor_count,
-        threads_per_sm=card.max_threads_per_multi_processor,
-        registers_per_sm=getattr(card, "regs_per_multiprocessor", None),
-        shared_bytes_per_sm=getattr(card, "shared_memory_per_multiprocessor", None),
+        sm_count=properties.multi_processor_count,
+        threads_per_sm=properties.max_threads_per_multi_processor,
+        registers_per_sm=getattr(properties, "regs_per_multiprocessor", None),
+        shared_bytes_per_sm=getattr(properties, "shared_memory_per_multiprocessor", None),
     )
 
 
 def versions(device: torch.device) -> dict[str, str]:
+    """Return the versions of the software that a run on this device uses."""
     found = {
         "lanework": metadata.version("lanework"),
         "python": platform.python_version(),
@@ -72,6 +81,7 @@ def versions(device: torch.device) -> dict[str, str]:
 
 @contextmanager
 def using_cores(cores: int) -> Iterator[None]:
+    """Set PyTorch's number of intra-op threads within the block."""
     before = torch.get_num_threads()
     torch.set_num_threads(cores)
     try:
@@ -86,7 +96,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def release_cached_memory(device: torch.device) -> None:
-    """Give back all that earlier work left cached. Call it only while no CUDA graph is alive."""
+    """Free cached GPU memory and cuBLAS workspaces. No CUDA graph may be alive, including the user's."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
         release_blas_workspaces()
@@ -94,6 +104,7 @@ def release_cached_memory(device: torch.device) -> None:
 
 
 def reset_memory_peak(device: torch.device) -> None:
+    """Start a new peak from the memory that is really in use. No CUDA graph may be alive, including the user's."""
     if device.type == "cuda":
         gc.collect()
         release_cached_memory(device)
@@ -101,16 +112,19 @@ def reset_memory_peak(device: torch.device) -> None:
 
 
 def peak_memory_mib(device: torch.device) -> float | None:
+    """Return the most GPU memory that PyTorch has reserved since the last reset, or None on a CPU."""
     return torch.cuda.max_memory_reserved(device) / MIB if device.type == "cuda" else None
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    # PyTorch's CPU allocator raises a plain RuntimeError.
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
 
 def _processor_name() -> str:
     cpuinfo = Path("/proc/cpuinfo")
-    for line in cpuinfo.read_text().splitlines() if cpuinfo.exists() else ():
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
+    if cpuinfo.exists():
+        for line in cpuinfo.read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()

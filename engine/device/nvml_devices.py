@@ -1,4 +1,4 @@
-"""Finding cards in NVML, which sees them whether or not PyTorch can use them."""
+"""Finds GPUs through NVML, which sees them whether or not PyTorch can use them."""
 
 import os
 from collections.abc import Iterator
@@ -10,59 +10,67 @@ import pynvml
 
 
 @dataclass(frozen=True)
-class SeenCard:
+class InstalledGpu:
     name: str
-    driver: str
-    newest_cuda: tuple[int, int]  # That the driver supports.
+    driver_version: str
+    max_cuda_version: tuple[int, int]  # The newest that the driver supports.
 
 
 @dataclass(frozen=True)
-class Handle:
+class NvmlHandle:
     device: Any
-    whole_card: Any = None  # Only if `device` is a MIG slice.
+    mig_parent: Any = None  # If `device` is a MIG slice, the GPU that it is part of.
 
 
-def first_card() -> SeenCard | None:
+def first_gpu() -> InstalledGpu | None:
+    """Return the machine's first NVIDIA GPU, or None if it has none or NVML does not work."""
     with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
         try:
             if pynvml.nvmlDeviceGetCount():
-                name, cuda = pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(0)), _driver_cuda()
-                return SeenCard(name, pynvml.nvmlSystemGetDriverVersion(), cuda)
+                return InstalledGpu(
+                    name=pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(0)),
+                    driver_version=pynvml.nvmlSystemGetDriverVersion(),
+                    max_cuda_version=_max_cuda_version(),
+                )
         finally:
             pynvml.nvmlShutdown()
     return None
 
 
-def find(uuid: str) -> Handle:
-    """CUDA and NVML number the devices differently, but agree on the UUID. NVML must have been started.
+def find(uuid: str) -> NvmlHandle:
+    """Return the handle of the GPU or MIG slice with this UUID. NVML must be initialized.
 
-    CUDA's has no prefix, so it does not say whether it is a card's or a MIG slice's.
+    CUDA and NVML number the devices differently, but agree on the UUID. CUDA leaves out the prefix that tells a GPU
+    from a MIG slice, so both are tried.
     """
-    bare = uuid.removeprefix("GPU-").removeprefix("MIG-")
+    bare_uuid = uuid.removeprefix("GPU-").removeprefix("MIG-")
     try:
-        card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{bare}")
+        gpu = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{bare_uuid}")
     except pynvml.NVMLError:
-        piece = pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{bare}")
-        return Handle(piece, pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(piece))
-    slices = list(_slices(card))  # Some drivers give a slice its card's UUID.
-    ours = slices if len(slices) < 2 else [piece for piece in slices if _runs_this_process(piece)]
-    if slices and not ours:
+        mig_slice = pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{bare_uuid}")
+        return NvmlHandle(mig_slice, mig_parent=pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(mig_slice))
+    mig_slices = list(_mig_slices(gpu))  # Some drivers give a slice the UUID of its GPU.
+    if not mig_slices:
+        return NvmlHandle(gpu)
+    if len(mig_slices) > 1:
+        mig_slices = list(filter(_runs_this_process, mig_slices))
+    if not mig_slices:
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
-    return Handle(ours[0], card) if ours else Handle(card)
+    return NvmlHandle(mig_slices[0], mig_parent=gpu)
 
 
-def _driver_cuda() -> tuple[int, int]:
-    major, rest = divmod(pynvml.nvmlSystemGetCudaDriverVersion(), 1000)
+def _max_cuda_version() -> tuple[int, int]:
+    major, rest = divmod(pynvml.nvmlSystemGetCudaDriverVersion(), 1000)  # 12020 is 12.2.
     return major, rest // 10
 
 
-def _slices(card: Any) -> Iterator[Any]:
+def _mig_slices(gpu: Any) -> Iterator[Any]:
     with suppress(pynvml.NVMLError):
-        for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card)):
-            with suppress(pynvml.NVMLError):  # Most places are empty.
-                yield pynvml.nvmlDeviceGetMigDeviceHandleByIndex(card, index)
+        for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(gpu)):
+            with suppress(pynvml.NVMLError):  # Most indices have no slice.
+                yield pynvml.nvmlDeviceGetMigDeviceHandleByIndex(gpu, index)
 
 
-def _runs_this_process(piece: Any) -> bool:
-    return any(process.pid == os.getpid() for process in pynvml.nvmlDeviceGetComputeRunningProcesses(piece))
+def _runs_this_process(device: Any) -> bool:
+    return any(process.pid == os.getpid() for process in pynvml.nvmlDeviceGetComputeRunningProcesses(device))

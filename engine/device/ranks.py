@@ -1,4 +1,4 @@
-"""The processes of a data-parallel run. Outside torch.distributed there is one, and nothing to agree on."""
+"""The ranks of a data-parallel run. Without torch.distributed, these functions act as for a single rank."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ _alone: ContextVar[bool] = ContextVar("alone", default=False)
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """Within it, this process acts as if there were no other rank, so that none need be doing the same."""
+    """Act as the only rank within the block, for work that the other ranks are not doing."""
     token = _alone.set(True)
     try:
         yield
@@ -28,33 +28,37 @@ def alone() -> Iterator[None]:
 
 
 def active() -> bool:
+    """Return whether this process is one rank of a process group."""
     return not _alone.get() and dist.is_available() and dist.is_initialized()
 
 
 def count() -> int:
+    """Return the world size."""
     return dist.get_world_size() if active() else 1
 
 
 def own() -> int:
+    """Return this process's rank."""
     return dist.get_rank() if active() else 0
 
 
 def agreed(value: float) -> float:
-    """The largest of the ranks' values.
+    """Return the maximum of `value` over all ranks.
 
-    Every step all-reduces, so whatever decides how many steps follow must pass through here.
+    Each step has an all-reduce, so all ranks must run the same number of steps. Any value that decides that number,
+    such as a measured time, must pass through here.
     """
     if count() == 1:
         return value
-    held = torch.tensor(float(value), dtype=torch.float64)
+    maximum = torch.tensor(float(value), dtype=torch.float64)
     with reaching_others():
-        dist.all_reduce(held, dist.ReduceOp.MAX, _host_group(dist.group.WORLD))
-    return held.item()
+        dist.all_reduce(maximum, dist.ReduceOp.MAX, _host_group(dist.group.WORLD))
+    return maximum.item()
 
 
 @contextmanager
 def reaching_others() -> Iterator[None]:
-    """Gloo reports a closed connection as a plain RuntimeError."""
+    """Turn a failed collective into a RunError. Gloo reports a closed connection as a plain RuntimeError."""
     try:
         yield
     except RuntimeError as error:
@@ -63,5 +67,5 @@ def reaching_others() -> Iterator[None]:
 
 @cache
 def _host_group(world: dist.ProcessGroup) -> Any:
-    """Keyed by the world, so that a later one gets a group of its own."""
+    """Return a Gloo group for CPU tensors. `world` is the cache key, so a new default group gets a new one."""
     return dist.new_group(backend="gloo")

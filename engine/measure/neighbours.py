@@ -1,7 +1,7 @@
-"""Whether other programs took the cores that a CPU run needed.
+"""Detects whether other programs used the cores that a CPU run needed.
 
-That does more than add noise. An operation spread over all cores waits for its slowest thread, so
-serial suffers most, and the lanes show a speedup that they do not have.
+That does more than add noise. An operation that is spread over all cores waits for its slowest thread, so the
+serial schedule suffers most, and the parallel schedules show a speedup that they do not have.
 """
 
 import os
@@ -10,31 +10,35 @@ from contextlib import suppress
 
 import psutil
 
-_HARMLESS_CORES = 0.25
+_TOLERATED_CORES = 0.25
 
 
 class CpuWatch:
+    """Measures other programs' CPU use from the moment that it is created."""
+
     def __init__(self) -> None:
         self._started = time.perf_counter()
         self._others_s = _others_busy_s()
 
     def note(self, cores_needed: int) -> str | None:
-        """A warning about the time since this was made, if one is due."""
-        taken = (_others_busy_s() - self._others_s) / (time.perf_counter() - self._started)
-        spare = max((psutil.cpu_count() or cores_needed) - cores_needed, 0)
-        if taken <= spare + _HARMLESS_CORES:
+        """Return a warning if other programs have used more cores than the run left free."""
+        busy_cores = (_others_busy_s() - self._others_s) / (time.perf_counter() - self._started)
+        spare_cores = max((psutil.cpu_count() or cores_needed) - cores_needed, 0)
+        if busy_cores <= spare_cores + _TOLERATED_CORES:
             return None
         return (
-            f"Other programs kept {taken:.1f} cores busy during the timing. That slows serial most, "
+            f"Other programs kept {busy_cores:.1f} cores busy during the timing. That slows the serial schedule most, "
             "so these speedups may be far too high. Run again on a quiet machine."
         )
 
 
 def _others_busy_s() -> float:
-    """All that the machine has worked, less this process, its lanes' processes and the other ranks."""
-    machine, own_s = psutil.cpu_times(), time.process_time()
+    """Return the machine's total CPU time, less that of this process, its children and the other ranks."""
+    machine = psutil.cpu_times()
+    rank_s = time.process_time()
     for child in psutil.Process().children():
         with suppress(psutil.Error):
-            own_s += sum(child.cpu_times()[:2])
-    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # They all do the same work.
-    return machine.user + machine.system + getattr(machine, "nice", 0.0) - own_s * ranks_here
+            times = child.cpu_times()
+            rank_s += times.user + times.system
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # Each is assumed to use as much as this one.
+    return machine.user + machine.system + getattr(machine, "nice", 0.0) - rank_s * local_ranks

@@ -1,11 +1,14 @@
-"""What NVML reports while one schedule replays steadily."""
+"""Samples utilization, power, memory and energy through NVML while one schedule runs steadily.
+
+SM activity and occupancy come from GPU Performance Monitoring (GPM), which Hopper and later GPUs have.
+"""
 
 import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from statistics import fmean, linear_regression
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import pynvml
 import torch
@@ -20,11 +23,19 @@ OnReading = Callable[[NvmlSample], None]
 
 METRICS = tuple(name for name in NvmlSample.model_fields if name != "time_s")
 ENERGY = "energy_j_per_step"
-# Utilization and power are averages over the recent past, so the first readings describe other work.
-_STALE_S, _WINDOW_S, _PERIOD_S = 0.5, 1.1, 0.1
-# On a card with GPM metrics only utilization lags so long. If steps are short, the rest are read while it settles.
-_QUICK_STALE_S, _QUICK_WINDOW_S, _UTILIZATION_STALE_S, _SHORT_STEP_S = 0.1, 0.65, 0.4, 0.02
+
+# NVML averages utilization and power over the recent past, so a warm-up must push earlier work out of them.
+_WARM_UP_S = 0.5
+_WINDOW_S = 1.1
+# On a GPU with GPM only utilization lags that long. If steps are short, the other metrics are read while it settles.
+_QUICK_WARM_UP_S = 0.1
+_QUICK_WINDOW_S = 0.65
+_UTILIZATION_LAG_S = 0.4
+_MAX_QUICK_STEP_S = 0.02
+
+_SAMPLE_PERIOD_S = 0.1
 _ENERGY_PERIOD_S = 0.015
+_CHUNK_MS = 50.0  # The work that is queued between two synchronizations.
 _GPM_METRICS = {
     "sm_activity_percent": pynvml.NVML_GPM_METRIC_SM_UTIL,
     "sm_occupancy_percent": pynvml.NVML_GPM_METRIC_SM_OCCUPANCY,
@@ -32,163 +43,196 @@ _GPM_METRICS = {
 
 
 def unavailable(reason: str) -> Nvml:
+    """Return a result in which every metric is missing for this reason."""
     return Nvml(unavailable=dict.fromkeys((*METRICS, ENERGY), reason))
 
 
 def watch(step: Work, device: torch.device, on_reading: OnReading) -> Nvml:
+    """Repeat `step` for a second or two, and return the GPU's readings over that time."""
     if device.type != "cuda":
         return unavailable("this run used no GPU")
-    # CUDA and NVML number the devices differently, but agree on the UUID.
-    uuid = str(torch.cuda.get_device_properties(device).uuid)
-    chunk = steps_in(50.0, step, device)
+    steps_per_chunk = steps_in(_CHUNK_MS, step, device)
 
-    def work() -> int:
-        for _ in range(chunk):
+    def run_chunk() -> int:
+        for _ in range(steps_per_chunk):
             step()
         synchronize(device)
-        return chunk
+        return steps_per_chunk
 
-    return sample_during(work, uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}", on_reading)
+    return sample_during(run_chunk, str(torch.cuda.get_device_properties(device).uuid), on_reading)
 
 
 def sample_during(work: Callable[[], int], uuid: str, on_reading: OnReading = lambda sample: None) -> Nvml:
-    """Call `work`, which says how many steps it ran, over and over, and read the device meanwhile."""
+    """Call `work` repeatedly while another thread samples the device. `work` returns how many steps it ran."""
     with ExitStack() as cleanup:
-        reason = None
+        failure = None
         try:
             pynvml.nvmlInit()
             cleanup.callback(pynvml.nvmlShutdown)
-            reader = _Reader(nvml_devices.find(uuid), cleanup)
+            sampler = _NvmlSampler(nvml_devices.find(uuid), cleanup)
         except pynvml.NVMLError as error:
-            reason = f"NVML says: {error}"
-        if ranks.agreed(reason is not None):
-            return unavailable(reason or "NVML failed on another rank")
-        started = time.perf_counter()
-        step_s = _work_for(work, _QUICK_STALE_S)
-        quick = not ranks.agreed(step_s > _SHORT_STEP_S or not reader.has_gpm)
-        if not quick:
-            _work_for(work, _STALE_S - _QUICK_STALE_S)
+            failure = f"NVML says: {error}"
+        if ranks.agreed(failure is not None):
+            return unavailable(failure or "NVML failed on another rank")
+        utilization_valid_at = time.perf_counter() + _UTILIZATION_LAG_S
+        step_s = _work_for(work, _QUICK_WARM_UP_S)
+        needs_long_window = ranks.agreed(step_s > _MAX_QUICK_STEP_S or not sampler.has_gpm)
+        if needs_long_window:
+            _work_for(work, _WARM_UP_S - _QUICK_WARM_UP_S)
         stop = threading.Event()
         thread = threading.Thread(
-            target=reader.read_until, args=(stop, started + _UTILIZATION_STALE_S, on_reading), name="nvml"
+            target=sampler.sample_until, args=(stop, utilization_valid_at, on_reading), name="nvml"
         )
         thread.start()
         try:
-            step_s = _work_for(work, _QUICK_WINDOW_S if quick else _WINDOW_S)
+            step_s = _work_for(work, _WINDOW_S if needs_long_window else _QUICK_WINDOW_S)
         finally:
             stop.set()
             thread.join()
-        return reader.summary(step_s)
+        return sampler.summary(step_s)
 
 
 def _work_for(work: Callable[[], int], seconds: float) -> float:
-    """Gives the mean time of a step, in seconds."""
-    started, steps = time.perf_counter(), 0
-    while (elapsed := ranks.agreed(time.perf_counter() - started)) < seconds:
+    """Call `work` until this much time has passed, and return the mean time of a step in seconds."""
+    started = time.perf_counter()
+    steps = 0
+    while (elapsed_s := ranks.agreed(time.perf_counter() - started)) < seconds:
         steps += work()
-    return elapsed / steps
+    return elapsed_s / steps
 
 
-class _Reader:
-    def __init__(self, found: nvml_devices.Handle, cleanup: ExitStack) -> None:
-        self._handle, self._whole_card, self._cleanup = found.device, found.whole_card, cleanup
-        self._reasons: dict[str, str] = {}
+class _EnergyTick(NamedTuple):
+    """A change of NVML's total energy counter."""
+
+    time_s: float
+    joules: float
+
+
+class _NvmlSampler:
+    """Reads one device. A metric that NVML refuses is left out, with the reason, and the others are still read."""
+
+    def __init__(self, handle: nvml_devices.NvmlHandle, cleanup: ExitStack) -> None:
+        self._device = handle.device
+        self._mig_parent = handle.mig_parent
+        self._cleanup = cleanup
+        self._failures: dict[str, str] = {}  # By metric.
         self._samples: list[NvmlSample] = []
-        self._energy: list[tuple[float, float]] = []  # When the counter moved, and to how many joules.
-        self._gpm = self._attempt(self._start_gpm, *_GPM_METRICS)
+        self._energy_ticks: list[_EnergyTick] = []
+        self._gpm_samples = self._try_read(self._start_gpm, *_GPM_METRICS)
 
     @property
     def has_gpm(self) -> bool:
-        return self._gpm is not None
+        return self._gpm_samples is not None
 
-    def read_until(self, stop: threading.Event, settled_at: float, on_reading: OnReading) -> None:
-        handle, started = self._handle, time.perf_counter()
-        self._attempt(self._read_gpm, *_GPM_METRICS)  # Starts the first interval.
-        while not self._follow_energy(stop):
-            time_s = time.perf_counter() - started
-            readers = {
-                "utilization_percent": lambda: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu,
-                "power_w": self._power_w,
-                "memory_mib": lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).used / MIB,
-            }
-            if time.perf_counter() < settled_at:
-                del readers["utilization_percent"]
-            values = {name: self._attempt(read, name) for name, read in readers.items()}
-            gpm = self._attempt(self._read_gpm, *_GPM_METRICS) or {}
-            if self._samples or "utilization_percent" in readers:  # An early first interval reads low.
-                values |= gpm
-            if not stop.is_set():
-                self._samples.append(NvmlSample(time_s=round(time_s, 3), **values))
+    def sample_until(self, stop: threading.Event, utilization_valid_at: float, on_reading: OnReading) -> None:
+        """Take a sample in each period, until `stop` is set."""
+        started = time.perf_counter()
+        self._try_read(self._read_gpm, *_GPM_METRICS)  # Starts the first GPM interval.
+        self._poll_energy_for_one_period(stop)
+        while not stop.is_set():
+            now = time.perf_counter()
+            values = self._read_metrics(has_settled=now >= utilization_valid_at)
+            if not stop.is_set():  # Otherwise the work may have ended during the reading.
+                self._samples.append(NvmlSample(time_s=round(now - started, 3), **values))
                 on_reading(self._samples[-1])
+            self._poll_energy_for_one_period(stop)
 
     def summary(self, step_s: float) -> Nvml:
+        """Return the samples, their means, and the energy that a step of this length takes."""
         means: dict[str, Any] = {}
         for name in METRICS:
-            if values := [v for sample in self._samples if (v := getattr(sample, name)) is not None]:
+            values = [getattr(sample, name) for sample in self._samples if getattr(sample, name) is not None]
+            if values:
                 means[name] = fmean(values)
-        if len(self._energy) > 3:  # The first reading is no tick: it is however old the last one was.
-            means[ENERGY] = linear_regression(*zip(*self._energy[1:], strict=True)).slope * step_s
+        ticks = self._energy_ticks[1:]  # The first reading is not a change, so its time means nothing.
+        if len(ticks) >= 3:
+            power_w = linear_regression([tick.time_s for tick in ticks], [tick.joules for tick in ticks]).slope
+            means[ENERGY] = power_w * step_s
         missing = [name for name in (*METRICS, ENERGY) if name not in means]
-        processes = self._attempt(lambda: pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle))
+        processes = self._try_read(lambda: pynvml.nvmlDeviceGetComputeRunningProcesses(self._device))
         return Nvml(
             **means,
             other_processes=None if processes is None else max(len(processes) - 1, 0),
             samples=tuple(self._samples),
-            unavailable={name: self._reasons.get(name, "NVML gave no reading in time") for name in missing},
+            unavailable={name: self._failures.get(name, "NVML gave no reading in time") for name in missing},
         )
 
-    def _follow_energy(self, stop: threading.Event) -> bool:
-        """Pass one period, noting the counter's ticks. They are a tenth of the window, so their times matter."""
-        until = time.perf_counter() + _PERIOD_S
-        while time.perf_counter() < until and not stop.wait(_ENERGY_PERIOD_S):
-            millijoules = self._attempt(lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(self._handle), ENERGY)
-            if millijoules is not None and (not self._energy or millijoules / 1e3 != self._energy[-1][1]):
-                self._energy.append((time.perf_counter(), millijoules / 1e3))
-        return stop.is_set()
+    def _read_metrics(self, *, has_settled: bool) -> dict[str, Any]:
+        readers: dict[str, Callable[[], float]] = {}
+        if has_settled:
+            readers["utilization_percent"] = lambda: pynvml.nvmlDeviceGetUtilizationRates(self._device).gpu
+        readers["power_w"] = self._read_power_w
+        readers["memory_mib"] = lambda: pynvml.nvmlDeviceGetMemoryInfo(self._device).used / MIB
+        values = {name: self._try_read(read, name) for name, read in readers.items()}
+        gpm_values = self._try_read(self._read_gpm, *_GPM_METRICS) or {}
+        if has_settled or self._samples:  # After a short warm-up, the first GPM interval reads low.
+            values |= gpm_values
+        return values
 
-    def _attempt(self, read: Callable[[], T], *metrics: str) -> T | None:
+    def _poll_energy_for_one_period(self, stop: threading.Event) -> None:
+        """Note when the energy counter changes. It does so only about ten times in a window, so the times matter."""
+        until = time.perf_counter() + _SAMPLE_PERIOD_S
+        while time.perf_counter() < until and not stop.wait(_ENERGY_PERIOD_S):
+            millijoules = self._try_read(lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(self._device), ENERGY)
+            if millijoules is None:
+                continue
+            joules = millijoules / 1e3
+            if not self._energy_ticks or joules != self._energy_ticks[-1].joules:
+                self._energy_ticks.append(_EnergyTick(time.perf_counter(), joules))
+
+    def _try_read(self, read: Callable[[], T], *metrics: str) -> T | None:
+        """Return `read()`. If NVML refuses, note why these metrics are missing, and return None."""
         try:
             return read()
         except pynvml.NVMLError as error:
             for metric in metrics:
-                needs = " (it needs a Hopper or later GPU)" if metric in _GPM_METRICS else ""
-                needs = " (this GPU is a MIG slice)" if self._whole_card and not needs else needs
-                self._reasons.setdefault(metric, f"NVML says: {error}{needs}")
+                reason = f"NVML says: {error}"
+                if metric in _GPM_METRICS:
+                    reason += " (it needs a Hopper or later GPU)"
+                elif self._mig_parent:
+                    reason += " (this GPU is a MIG slice)"
+                self._failures.setdefault(metric, reason)
             return None
 
-    def _power_w(self) -> float:
-        with suppress(pynvml.NVMLError):  # The older call, below, averages over the last second.
-            field = pynvml.nvmlDeviceGetFieldValues(self._handle, [pynvml.NVML_FI_DEV_POWER_INSTANT])[0]
+    def _read_power_w(self) -> float:
+        """Return the instantaneous power or, if the driver lacks that, the average over the last second."""
+        with suppress(pynvml.NVMLError):
+            field = pynvml.nvmlDeviceGetFieldValues(self._device, [pynvml.NVML_FI_DEV_POWER_INSTANT])[0]
             if field.nvmlReturn == pynvml.NVML_SUCCESS:
                 return float(field.value.uiVal) / 1e3
-        return float(pynvml.nvmlDeviceGetPowerUsage(self._handle)) / 1e3
+        return float(pynvml.nvmlDeviceGetPowerUsage(self._device)) / 1e3
 
     def _start_gpm(self) -> list[Any]:
-        if not pynvml.nvmlGpmQueryDeviceSupport(self._whole_card or self._handle).isSupportedDevice:
+        """Return two GPM sample buffers, for the start and the end of an interval, with the second one filled."""
+        if not pynvml.nvmlGpmQueryDeviceSupport(self._mig_parent or self._device).isSupportedDevice:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
         samples = [pynvml.nvmlGpmSampleAlloc() for _ in range(2)]
         for sample in samples:
             self._cleanup.callback(pynvml.nvmlGpmSampleFree, sample)
-        self._sample_gpm(samples[1])
+        self._fill_gpm_sample(samples[1])
         return samples
 
-    def _sample_gpm(self, sample: Any) -> None:
-        if self._whole_card:
-            pynvml.nvmlGpmMigSampleGet(self._whole_card, pynvml.nvmlDeviceGetGpuInstanceId(self._handle), sample)
+    def _fill_gpm_sample(self, sample: Any) -> None:
+        if self._mig_parent:
+            pynvml.nvmlGpmMigSampleGet(self._mig_parent, pynvml.nvmlDeviceGetGpuInstanceId(self._device), sample)
         else:
-            pynvml.nvmlGpmSampleGet(self._handle, sample)
+            pynvml.nvmlGpmSampleGet(self._device, sample)
 
     def _read_gpm(self) -> dict[str, Any]:
-        """GPM metrics are averages between two samples: the last one, and a new one."""
-        if self._gpm is None:
+        """Return the GPM metrics, which are averages over the time since the previous call."""
+        if self._gpm_samples is None:
             return {}
-        self._gpm.reverse()
-        self._sample_gpm(self._gpm[1])
+        self._gpm_samples.reverse()  # The last interval's end is this one's start.
+        self._fill_gpm_sample(self._gpm_samples[1])
         query = pynvml.c_nvmlGpmMetricsGet_t()
-        query.version, query.numMetrics = pynvml.NVML_GPM_METRICS_GET_VERSION, len(_GPM_METRICS)
-        query.sample1, query.sample2 = self._gpm
-        for slot, metric in zip(query.metrics, _GPM_METRICS.values(), strict=False):
-            slot.metricId = metric
+        query.version = pynvml.NVML_GPM_METRICS_GET_VERSION
+        query.numMetrics = len(_GPM_METRICS)
+        query.sample1, query.sample2 = self._gpm_samples
+        for slot, metric_id in zip(query.metrics, _GPM_METRICS.values(), strict=False):
+            slot.metricId = metric_id
         pynvml.nvmlGpmMetricsGet(query)
-        answers = zip(_GPM_METRICS, query.metrics, strict=False)
-        return {name: a.value for name, a in answers if a.nvmlReturn == pynvml.NVML_SUCCESS and a.value >= 0}
+        return {
+            name: slot.value
+            for name, slot in zip(_GPM_METRICS, query.metrics, strict=False)
+            if slot.nvmlReturn == pynvml.NVML_SUCCESS and slot.value >= 0
+        }

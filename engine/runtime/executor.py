@@ -1,4 +1,4 @@
-"""What every way of running a step offers."""
+"""The interface that every way of running a step implements."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -14,33 +14,35 @@ LaunchHook = Callable[[Launch], None]
 
 
 class Executor(AbstractContextManager["Executor"]):
-    """Leaving its `with` block closes it."""
+    """Runs one training step repeatedly. Leaving its `with` block closes it."""
 
     outputs: Tensors  # The last step's, such as its loss and gradients. The next step may overwrite them.
-    cores_per_lane: int | None = None  # Only CPU lanes have a share of the cores.
+    cores_per_lane: int | None = None  # Set only when the lanes are CPU threads or processes.
 
     @abstractmethod
     def step(self) -> None:
-        """Train on the batch that is in the Step's inputs. On a GPU this only queues work."""
+        """Run one step on the batch in the input buffers. On a GPU this only queues the work."""
 
     def run(self) -> Tensors:
+        """Run one step, and return its outputs."""
         self.step()
         return self.outputs
 
     @property
     def unasked(self) -> "Executor":
-        """The replay itself, for a caller who knows that the batch meets the tape's value_guards."""
+        """This executor without its check of the value guards, for a caller who knows that they hold."""
         return self
 
     def on_its_cores(self) -> AbstractContextManager[None]:
-        """Keep other work to one CPU lane's cores.
+        """Return a context that limits PyTorch to as many cores as one CPU lane has.
 
-        A kernel's rounding depends on its thread count, and threads that just worked spin on, on the lanes' cores.
+        Work around a step needs it for two reasons. A kernel's rounding depends on its thread count, and OpenMP threads
+        keep spinning after their work, on cores that the lanes need.
         """
         return using_cores(self.cores_per_lane) if self.cores_per_lane else nullcontext()
 
     def close(self) -> None:
-        """Give back threads and memory."""
+        """Release threads and memory."""
         self.outputs = {}
 
     def __enter__(self) -> Self:

@@ -1,4 +1,4 @@
-"""The one door from a Plan to an Executor. No plan passes it unchecked."""
+"""Starts the right Executor for a Plan, after checking the plan for data races."""
 
 from contextlib import suppress
 from typing import Any
@@ -18,17 +18,20 @@ from .threads import ThreadExecutor
 def start_executor(
     tape: Tape, graph: Graph, plan: Plan, before_launch: LaunchHook | None = None, pool: Any = None
 ) -> Executor:
-    """CUDA graphs with the same `pool` share their working memory, so they must never run at the same time."""
+    """Return an executor for the plan, or raise RaceError.
+
+    CUDA graphs with the same `pool` share their working memory, so they must never run at the same time.
+    """
     check_races(graph, plan)
-    replay = _start(tape, graph, plan, before_launch, pool)
+    replay = _start_for_device(tape, graph, plan, before_launch, pool)
     return AskingExecutor(replay, tape.value_guards) if tape.value_guards else replay
 
 
-def _start(tape: Tape, graph: Graph, plan: Plan, before_launch: LaunchHook | None, pool: Any) -> Executor:
+def _start_for_device(tape: Tape, graph: Graph, plan: Plan, before_launch: LaunchHook | None, pool: Any) -> Executor:
     if tape.device.type == "cuda":
         return CudaGraphExecutor(tape, plan, before_launch, pool)
-    # A forked process can use neither its parent's connections to other ranks, nor its private generators.
+    # A forked process cannot use its parent's connections to other ranks, or share a non-default generator.
     if plan.processes and not tape.generators and not any(task.communicates for task in tasks_of(graph)):
-        with suppress(UnavailableError):  # Threads give the same numbers; the Run says which ran.
+        with suppress(UnavailableError):  # Threads give the same results, and the Run says which were used.
             return ProcessExecutor(tape, graph, plan, before_launch)
     return ThreadExecutor(tape, plan, before_launch)

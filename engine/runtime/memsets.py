@@ -1,12 +1,13 @@
-"""Kernels in place of a captured graph's memsets.
+"""Replaces the memset nodes of a captured CUDA graph with kernel nodes.
 
-cuDNN and cuBLAS clear a few bytes before many of their kernels. In a graph such a memset has no priority, and
-its lane waits several times as long for it as for a kernel.
+cuDNN and cuBLAS clear a few bytes before many of their kernels. In a graph, such a memset has no priority, and
+its stream waits several times as long for it as for a kernel.
 
     kernel ──▶ memset ──▶ kernel     becomes     kernel ──▶ memset_words ──▶ kernel
 """
 
 import ctypes
+import math
 from functools import cache
 from typing import Any
 
@@ -15,9 +16,12 @@ import torch
 from ..device.cuda_driver import Driver
 from ..errors import UnavailableError
 
-_THREADS, _MOST_BLOCKS, _WORD_BYTES = 256, 1024, 4
-_OLDEST_BINDINGS = 13_000  # Older ones have other signatures for a graph's edges.
-# In PTX, since a graph's node needs a bare function with known parameters. A timeline knows it by "memset".
+_THREADS_PER_BLOCK = 256
+_MAX_BLOCKS = 1024
+_WORD_BYTES = 4
+_MIN_BINDINGS_VERSION = 13_000  # Before CUDA 13, the functions for a graph's edges have other signatures.
+# Written in PTX, because a graph node needs a bare function with known parameters.
+# Timelines recognize the kernel by the "memset" in its name.
 SOURCE = b"""
 .version 7.0
 .target sm_70
@@ -48,62 +52,70 @@ next:
 
 
 def replace_memsets(graph: torch.cuda.CUDAGraph, priority: int) -> int:
-    """Gives how many it replaced. The graph must be kept, and its device the current one."""
-    if not (loaded := _loaded(torch.cuda.current_device())):
+    """Replace the graph's memsets with kernels of this priority, and return how many were replaced.
+
+    The graph must have been made with `keep_graph=True`, and its device must be the current one.
+    """
+    loaded = _load_kernel(torch.cuda.current_device())
+    if loaded is None:
         return 0
     driver, function = loaded
-    raw, replaced = driver.api.CUgraph(graph.raw_cuda_graph()), 0
-    urgency = driver.api.CUkernelNodeAttrValue()
-    urgency.priority = priority
-    for node in _listed(driver, "cuGraphGetNodes", raw):
+    raw_graph = driver.api.CUgraph(graph.raw_cuda_graph())
+    priority_value = driver.api.CUkernelNodeAttrValue()
+    priority_value.priority = priority
+    replaced = 0
+    for node in _list_nodes(driver, "cuGraphGetNodes", raw_graph):
         if driver.call("cuGraphNodeGetType", node) != [driver.api.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEMSET]:
             continue
-        if not (launch := _launch_for(driver, function, *driver.call("cuGraphMemsetNodeGetParams", node))):
+        (memset,) = driver.call("cuGraphMemsetNodeGetParams", node)
+        launch = _kernel_launch_for(driver, function, memset)
+        if launch is None:
             continue
-        before = _listed(driver, "cuGraphNodeGetDependencies", node)
-        (kernel,) = driver.call("cuGraphAddKernelNode", raw, before, len(before), launch)
+        dependencies = _list_nodes(driver, "cuGraphNodeGetDependencies", node)
+        (kernel,) = driver.call("cuGraphAddKernelNode", raw_graph, dependencies, len(dependencies), launch)
         attribute = driver.api.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_PRIORITY
-        driver.call("cuGraphKernelNodeSetAttribute", kernel, attribute, urgency)
-        for after in _listed(driver, "cuGraphNodeGetDependentNodes", node):
-            driver.call("cuGraphAddDependencies", raw, [kernel], [after], None, 1)
+        driver.call("cuGraphKernelNodeSetAttribute", kernel, attribute, priority_value)
+        for dependent in _list_nodes(driver, "cuGraphNodeGetDependentNodes", node):
+            driver.call("cuGraphAddDependencies", raw_graph, [kernel], [dependent], None, 1)
         driver.call("cuGraphDestroyNode", node)
         replaced += 1
     return replaced
 
 
 def as_word(value: int, element_bytes: int) -> int:
-    """The 32 bits that repeat such an element: 0xAB of one byte gives 0xABABABAB."""
-    return int.from_bytes(
-        value.to_bytes(_WORD_BYTES, "little")[:element_bytes] * (_WORD_BYTES // element_bytes), "little"
-    )
+    """Return an element repeated to fill 32 bits: the one-byte 0xAB gives 0xABABABAB."""
+    element = value.to_bytes(_WORD_BYTES, "little")[:element_bytes]
+    return int.from_bytes(element * (_WORD_BYTES // element_bytes), "little")
 
 
-def _launch_for(driver: Driver, function: Any, memset: Any) -> Any | None:
-    """None unless it fills whole words in one row."""
-    start, (words, rest) = int(memset.dst), divmod(memset.width * memset.elementSize, _WORD_BYTES)
-    if memset.height != 1 or rest or start % _WORD_BYTES or not words:
+def _kernel_launch_for(driver: Driver, function: Any, memset: Any) -> Any | None:
+    """Return the kernel node parameters that do this memset, or None unless it fills aligned words in one row."""
+    start = int(memset.dst)
+    words, extra_bytes = divmod(memset.width * memset.elementSize, _WORD_BYTES)
+    if memset.height != 1 or extra_bytes or start % _WORD_BYTES or not words:
         return None
     launch = driver.api.CUDA_KERNEL_NODE_PARAMS()
     launch.func = function
-    launch.gridDimX, launch.blockDimX = min(-(-words // _THREADS), _MOST_BLOCKS), _THREADS
+    launch.gridDimX = min(math.ceil(words / _THREADS_PER_BLOCK), _MAX_BLOCKS)
+    launch.blockDimX = _THREADS_PER_BLOCK
     launch.gridDimY = launch.gridDimZ = launch.blockDimY = launch.blockDimZ = 1
     values = start, words, as_word(memset.value, memset.elementSize)
     launch.kernelParams = values, (ctypes.c_uint64, ctypes.c_uint64, ctypes.c_uint32)
     return launch
 
 
-def _listed(driver: Driver, function: str, of: Any) -> list[Any]:
-    """The driver says how many nodes there are, and only then which."""
-    count = driver.call(function, of)[-1]
-    return list(driver.call(function, of, count)[0]) if count else []
+def _list_nodes(driver: Driver, function: str, handle: Any) -> list[Any]:
+    """Return the nodes that a driver function lists. It is called twice: for their number, and then for the nodes."""
+    count = driver.call(function, handle)[-1]
+    return list(driver.call(function, handle, count)[0]) if count else []
 
 
 @cache
-def _loaded(device_index: int) -> tuple[Driver, Any] | None:
-    """None where the memsets must stay. The module lasts as long as the process, as any graph may use it."""
+def _load_kernel(device_index: int) -> tuple[Driver, Any] | None:
+    """Return the driver and the kernel, or None if either is unavailable. It stays loaded, as any graph may use it."""
     try:
         driver = Driver("replace a graph's memsets")
-        if driver.api.CUDA_VERSION < _OLDEST_BINDINGS:
+        if driver.api.CUDA_VERSION < _MIN_BINDINGS_VERSION:
             return None
         (module,) = driver.call("cuModuleLoadData", SOURCE)
         (function,) = driver.call("cuModuleGetFunction", module, b"memset_words")

@@ -1,4 +1,4 @@
-"""A Plan on CPU threads, one a lane. PyTorch releases the interpreter lock inside each operator."""
+"""Runs a Plan on CPU threads, one for each lane. They overlap because PyTorch releases the GIL inside operators."""
 
 import threading
 import time
@@ -13,31 +13,38 @@ from .executor import Executor, LaunchHook
 
 
 class ThreadExecutor(Executor):
+    """Runs lane 0 on the calling thread, and each other lane on a thread of its own."""
+
     def __init__(self, tape: Tape, plan: Plan, before_launch: LaunchHook | None = None) -> None:
-        self._tape, self._hook, self._buffers = tape, before_launch, Buffers(tape)
-        self._lanes = [[launch for launch in plan.launches if launch.lane == n] for n in range(plan.lanes)]
-        self._ended = {other: threading.Event() for launch in plan.launches for other in launch.waits}
+        self.cores_per_lane = max(1, torch.get_num_threads() // plan.lanes)  # Together, what one lane would have.
+        self.spans_ns = [(0, 0)] * len(tape.operations)  # When each operation last started and ended.
+        self._tape = tape
+        self._before_launch = before_launch
+        self._buffers = Buffers(tape)
+        self._lanes = [[launch for launch in plan.launches if launch.lane == lane] for lane in range(plan.lanes)]
+        self._end_events = {awaited: threading.Event() for launch in plan.launches for awaited in launch.waits}
         self._failed = False
-        self.cores_per_lane = max(1, torch.get_num_threads() // plan.lanes)  # They share what one lane would have.
         self._threads = [ThreadPoolExecutor(1, f"lane-{lane}") for lane in range(1, plan.lanes)]
-        with self.on_its_cores():  # A thread settles its core count when it first asks for it.
+        with self.on_its_cores():  # A thread fixes its core count when it first asks for it.
             for thread in self._threads:
                 thread.submit(torch.get_num_threads).result()
-        self.spans_ns = [(0, 0)] * len(tape.operations)  # When each operation last started and ended.
 
     def step(self) -> None:
-        self._failed, self.outputs = False, {}
-        for event in self._ended.values():
+        self._failed = False
+        self.outputs = {}
+        for event in self._end_events.values():
             event.clear()
         with self.on_its_cores():
-            pairs = zip(self._threads, self._lanes[1:], strict=True)
-            others = [thread.submit(self._run_lane, launches) for thread, launches in pairs]
+            futures = [
+                thread.submit(self._run_lane, launches)
+                for thread, launches in zip(self._threads, self._lanes[1:], strict=True)
+            ]
             try:
                 self._run_lane(self._lanes[0])
             finally:
-                wait(others)
-        for other in others:
-            other.result()
+                wait(futures)
+        for future in futures:
+            future.result()  # Raises the lane's error, if it had one.
         self.outputs = self._buffers.take_outputs()
 
     def close(self) -> None:
@@ -48,20 +55,20 @@ class ThreadExecutor(Executor):
     def _run_lane(self, launches: list[Launch]) -> None:
         try:
             for launch in launches:
-                for other in launch.waits:
-                    self._ended[other].wait()
+                for dependency in launch.waits:
+                    self._end_events[dependency].wait()
                 if self._failed:
                     return
                 self._buffers.free(launch.frees)
-                if self._hook:
-                    self._hook(launch)
+                if self._before_launch:
+                    self._before_launch(launch)
                 start_ns = time.perf_counter_ns()
                 self._buffers.run(self._tape.operations[launch.operation])
                 self.spans_ns[launch.operation] = start_ns, time.perf_counter_ns()
-                if launch.operation in self._ended:
-                    self._ended[launch.operation].set()
+                if launch.operation in self._end_events:
+                    self._end_events[launch.operation].set()
         except BaseException:
-            self._failed = True  # Wake the other lanes, or they would wait for ever.
-            for event in self._ended.values():
+            self._failed = True
+            for event in self._end_events.values():  # Wake the other lanes, or they would wait for ever.
                 event.set()
             raise

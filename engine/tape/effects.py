@@ -1,4 +1,4 @@
-"""What an operation reads, writes and draws, including what its schema does not admit."""
+"""What an operation reads, writes and draws, including what its schema leaves out, and the resulting dependencies."""
 
 from collections.abc import Sequence
 
@@ -8,35 +8,42 @@ from ..planning.graph import Access, Graph, Task, build_graph, random_order
 from ..runs.run import ALL_REDUCE, Bound
 from .tape import Operation, Tape, View, leaves, tensor_over
 
-_COMMUNICATOR = -1  # Stands in as a buffer, so that every rank's all-reduces keep the recorded order.
-_STATISTICS = {"running_mean", "running_var"}
+# Every collective "writes" this imaginary buffer, which keeps them in the recorded order on every rank.
+_COMMUNICATOR_BUFFER = -1
+_RUNNING_STATISTICS = {"running_mean", "running_var"}
 _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 _BATCH_NORM_BACKWARDS = {f"{name}_backward" for name in _BATCH_NORMS}
+# Parameters that these operators write although their schemas do not say so.
 _UNDECLARED_WRITES = {
-    "batch_norm_update_stats": _STATISTICS,
-    "batch_norm_gather_stats": _STATISTICS,
-    "batch_norm_gather_stats_with_counts": _STATISTICS,
+    "batch_norm_update_stats": _RUNNING_STATISTICS,
+    "batch_norm_gather_stats": _RUNNING_STATISTICS,
+    "batch_norm_gather_stats_with_counts": _RUNNING_STATISTICS,
     "_cudnn_rnn": {"dropout_state"},
     "_cudnn_rnn_backward": {"dropout_state", "reserve"},
 }
 
 
-def _measures_statistics(operation: Operation) -> bool:
+def _is_training_batch_norm(operation: Operation) -> bool:
     return operation.kind in _BATCH_NORMS and bool(operation.argument("training"))
 
 
 def normalises_over_batch(operation: Operation) -> bool:
-    """InstanceNorm calls the same operator, with each sample's channels as further channels of one sample."""
-    own = operation.kind == "batch_norm"  # Lanework's kernel, which is only for training.
-    return own or (_measures_statistics(operation) and not operation.per_sample)
+    """Return whether the operation computes statistics across the samples of a batch.
+
+    InstanceNorm does not, although it calls the same operator: it passes the batch as the channels of one sample.
+    """
+    if operation.kind == "batch_norm":  # Lanework's own kernel, which is used only in training mode.
+        return True
+    return _is_training_batch_norm(operation) and not operation.per_sample
 
 
 def centres_gradient(operation: Operation) -> bool:
-    """It is the backward of a BatchNorm that measured its statistics."""
+    """Return whether this is the backward of a BatchNorm in training mode, which subtracts the gradient's mean."""
     return operation.kind in _BATCH_NORM_BACKWARDS and operation.argument("train") is not False
 
 
 def draws_random(operation: Operation) -> bool:
+    """Return whether the operation advances a random generator."""
     # Attention and RNN operators carry the tag whatever their dropout rate, and so do their backwards.
     return (
         torch.Tag.nondeterministic_seeded in operation.tags
@@ -46,35 +53,47 @@ def draws_random(operation: Operation) -> bool:
 
 
 def written_parameters(operation: Operation) -> frozenset[str]:
-    hidden = _UNDECLARED_WRITES.get(operation.kind, set())
-    return operation.declared_writes | (_STATISTICS if _measures_statistics(operation) else hidden)
+    """Return the names of the parameters that the operation writes, whether or not its schema declares them."""
+    if _is_training_batch_norm(operation):
+        return operation.declared_writes | _RUNNING_STATISTICS
+    return operation.declared_writes | _UNDECLARED_WRITES.get(operation.kind, set())
 
 
 def _unread_parameters(operation: Operation) -> set[str]:
-    # Counting these as reads would make one fragment's forward wait for another's backward.
-    return _STATISTICS if centres_gradient(operation) else set()
+    """Return the parameters that are passed but never read.
+
+    Counting the running statistics as read would make one fragment's forward wait for another's backward.
+    """
+    return _RUNNING_STATISTICS if centres_gradient(operation) else set()
 
 
 def accesses(operation: Operation, tape: Tape) -> tuple[Access, ...]:
-    written, unread = written_parameters(operation), _unread_parameters(operation)
-    found = [Access(buffer, 0, max(tape.buffer_bytes[buffer], 1), True) for buffer in operation.allocates]
+    """Return the byte ranges that the operation reads and writes. Allocating a buffer counts as writing all of it."""
+    written = written_parameters(operation)
+    unread = _unread_parameters(operation)
+    found = [Access(buffer, 0, max(tape.buffer_bytes[buffer], 1), writes=True) for buffer in operation.allocates]
     for name, value in operation.named_arguments().items():
-        found += [
-            Access(view.buffer, *view.byte_range, name in written, view.stripe)
-            for view in leaves(value, View)
-            if name not in unread or view.buffer not in tape.persistent
-        ]
-    # An `out=` argument or a `resize_` may have grown: the result shows its final extent.
-    grown = {access.buffer for access in found if access.writes}.difference(operation.allocates)
-    found += [Access(v.buffer, *v.byte_range, True, v.stripe) for v in operation.results if v and v.buffer in grown]
+        for view in leaves(value, View):
+            # An unread argument still counts if the step allocated it, or it could be freed too early.
+            if name not in unread or view.buffer not in tape.persistent:
+                found.append(_access_to(view, writes=name in written))
+    # An `out=` argument or the target of `resize_` may have grown, and only the result shows its final extent.
+    written_in_place = {access.buffer for access in found if access.writes}.difference(operation.allocates)
+    found += [_access_to(view, writes=True) for view in operation.results if view and view.buffer in written_in_place]
     if operation.kind in ("all_reduce", "broadcast"):
-        found.append(Access(_COMMUNICATOR, 0, 1, True))
+        found.append(Access(_COMMUNICATOR_BUFFER, 0, 1, writes=True))
     return tuple(dict.fromkeys(found))
+
+
+def _access_to(view: View, *, writes: bool) -> Access:
+    start, stop = view.byte_range
+    return Access(view.buffer, start, stop, writes, view.stripe)
 
 
 def operation_graph(
     tape: Tape, costs_us: Sequence[float] | None = None, bounds: Sequence[Bound] | None = None
 ) -> Graph:
+    """Return the dependency graph of the tape's operations, for planning. Without `costs_us`, each costs 1 µs."""
     tasks = [
         Task(
             label=operation.label,
@@ -92,16 +111,17 @@ def operation_graph(
     ]
     graph = build_graph(tasks, kept=tape.kept)
     if tape.device.type == "cpu":
-        # A CUDA kernel gets its random offset when it is issued; a CPU one draws while it runs.
+        # A CUDA kernel gets its random offset when it is issued, but a CPU kernel draws while it runs.
         graph.add_edges_from(random_order(graph))
     return graph
 
 
 def persistent_writes(tape: Tape) -> list[torch.Tensor]:
-    """The tensors that were there before the step, and that it changes."""
-    views: dict[View, None] = {}
+    """Return the tensors that existed before the step and that it changes."""
+    views: dict[View, None] = {}  # An ordered set.
     for operation in tape.operations:
         written = {access.buffer for access in accesses(operation, tape) if access.writes} & tape.persistent.keys()
         views |= dict.fromkeys(view for view in operation.views() if view.buffer in written)
-    # One that repeats its elements is only read.
-    return [tensor_over(tape.persistent[v.buffer], v) for v in views if 0 not in v.strides or v.is_dense]
+    # A broadcast view, which repeats its elements, can only have been read.
+    writable = [view for view in views if 0 not in view.strides or view.is_dense]
+    return [tensor_over(tape.persistent[view.buffer], view) for view in writable]

@@ -1,4 +1,9 @@
-"""The Tape: a step's operations, with every tensor reduced to a view of a numbered buffer."""
+"""The Tape: a training step as a flat list of operations, in which every tensor is a view of a numbered buffer.
+
+A buffer stands for one storage. Persistent buffers, such as weights and the batch, exist before the step, and the tape
+holds their real memory. Every other buffer is allocated by one operation. Since two tensors alias exactly when their
+views overlap in a buffer, dependencies between operations can be worked out from the tape alone (see `effects.py`).
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -23,7 +28,7 @@ T = TypeVar("T")
 
 
 class Key(NamedTuple):
-    """Names one of a step's outputs, or one tensor of its state."""
+    """The name of one of a step's outputs, or of one tensor of its state."""
 
     kind: Literal["loss", "result", "gradient", "parameter", "update", "optimizer state", "buffer", "random state"]
     name: str
@@ -35,61 +40,76 @@ Tensors = dict[Key, torch.Tensor]
 
 @dataclass(frozen=True, slots=True)
 class View:
+    """A tensor without its memory. As in PyTorch, the offset and the strides count elements."""
+
     buffer: int
     offset: int
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
-    conjugate: bool = False  # PyTorch conjugates and negates lazily, by a bit on the view.
+    conjugate: bool = False  # PyTorch conjugates and negates lazily, by setting a bit on the view.
     negative: bool = False
 
     @property
     def byte_range(self) -> tuple[int, int]:
-        """From its first byte to past its last. An empty view still depends on its buffer existing."""
+        """The view's first byte, and the one after its last. An empty view gets byte 0, as it needs its buffer too."""
         if 0 in self.sizes:
             return 0, 1
-        last = self.offset + sum((n - 1) * step for n, step in zip(self.sizes, self.strides, strict=True))
+        last = self.offset + sum((size - 1) * stride for size, stride in zip(self.sizes, self.strides, strict=True))
         return self.offset * self.dtype.itemsize, (last + 1) * self.dtype.itemsize
 
     @property
     def count(self) -> int:
+        """The number of elements."""
         return math.prod(self.sizes)
 
     @property
     def is_dense(self) -> bool:
-        """Its elements fill its byte range, in whatever order."""
-        expected = 1
-        for stride, size in sorted(pair for pair in zip(self.strides, self.sizes, strict=True) if pair[1] != 1):
-            if stride != expected:
+        """Whether the elements fill the byte range without gaps or overlaps, in any order of dimensions."""
+        expected_stride = 1
+        for stride, size in sorted(zip(self.strides, self.sizes, strict=True)):
+            if size == 1:
+                continue
+            if stride != expected_stride:
                 return False
-            expected *= size
-        return expected > 0
+            expected_stride *= size
+        return expected_stride > 0
 
     @property
     def stripe(self) -> Stripe | None:
-        """For a slice of each row of something wider, such as some channels of each pixel: which bytes of a row."""
-        steps = sorted((stride, size) for stride, size in zip(self.strides, self.sizes, strict=True) if size > 1)
-        length = 1
-        while steps and steps[0][0] == length:
-            length *= steps.pop(0)[1]
-        period = math.gcd(*(stride for stride, _ in steps))
-        if not period or (start := self.offset % period) + length > period:
+        """The bytes that the view takes from each row of a wider tensor, or None if it is no such slice.
+
+        Channel slices of a channels-last tensor have overlapping byte ranges, but their stripes are disjoint.
+        """
+        dimensions = sorted((stride, size) for stride, size in zip(self.strides, self.sizes, strict=True) if size > 1)
+        run_length = 1  # Of the contiguous run that the innermost dimensions make.
+        while dimensions and dimensions[0][0] == run_length:
+            _, size = dimensions.pop(0)
+            run_length *= size
+        period = math.gcd(*(stride for stride, _ in dimensions))
+        if period == 0:
             return None
-        size = self.dtype.itemsize
-        return Stripe(period * size, start * size, (start + length) * size)
+        start = self.offset % period
+        if start + run_length > period:
+            return None
+        itemsize = self.dtype.itemsize
+        return Stripe(period * itemsize, start * itemsize, (start + run_length) * itemsize)
 
     def narrow(self, dimension: int, start: int, length: int) -> "View":
+        """Return a slice along one dimension, as `Tensor.narrow` does."""
         sizes = (*self.sizes[:dimension], length, *self.sizes[dimension + 1 :])
         return replace(self, offset=self.offset + start * self.strides[dimension], sizes=sizes)
 
     def flat(self) -> "View":
-        """A dense view's elements, in the order of memory."""
+        """Return a dense view's elements as one dimension, in memory order."""
         return replace(self, sizes=(self.count,), strides=(1,))
 
     def laid_out_like(self, other: "View") -> bool:
-        """The stride of a dimension with one element is arbitrary."""
-        pairs = zip(self.sizes, self.strides, other.strides, strict=False)
-        return self.sizes == other.sizes and all(size <= 1 or ours == theirs for size, ours, theirs in pairs)
+        """Return whether sizes and strides match. The stride of a dimension of size 1 is arbitrary, and is ignored."""
+        if self.sizes != other.sizes:
+            return False
+        dimensions = zip(self.sizes, self.strides, other.strides, strict=False)
+        return all(size <= 1 or stride == other_stride for size, stride, other_stride in dimensions)
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,25 +118,27 @@ class Origin:
 
     layer: str
     phase: Phase
-    fragment: int | None = None
-    site: int | None = None  # Its layer call's place in the forward pass. That call's backward has the same.
+    fragment: int | None = None  # The micro-batch.
+    site: int | None = None  # The layer call's place in the forward pass. That call's backward has the same site.
 
     def __str__(self) -> str:
         if self.layer == TOP_LEVEL:
             return "the network's own forward()"
-        return f"the {self.layer[1:-1]}" if self.layer.startswith("(") else f"layer '{self.layer}'"
+        if self.layer.startswith("("):  # Not a module, but a part of the step such as "(loss)".
+            return f"the {self.layer[1:-1]}"
+        return f"layer '{self.layer}'"
 
 
 @dataclass(frozen=True)
 class ExternKernel:
-    """An operator that PyTorch's dispatcher does not know. It must run on the current stream."""
+    """An operator that PyTorch's dispatcher does not know, such as a Triton kernel. It runs on the current stream."""
 
     name: str
     run: Callable[..., Any]
     parameters: tuple[str, ...]
-    writes: frozenset[str] = frozenset()
+    writes: frozenset[str] = frozenset()  # The names of the parameters that it writes.
     flops: int = 0
-    draws_random: bool = False  # It uses a generator's state, so it keeps its place among the random operations.
+    draws_random: bool = False  # If it uses a generator's state, it keeps its place among the random operations.
 
     def __call__(self, *args: Any) -> Any:
         return self.run(*args)
@@ -124,36 +146,44 @@ class ExternKernel:
 
 @dataclass(frozen=True, slots=True)
 class Operation:
+    """One call of an operator. Views stand in for the tensors among its arguments and results."""
+
     operator: Operator | ExternKernel
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
-    results: tuple[View | None, ...]
-    allocates: tuple[int, ...]
+    results: tuple[View | None, ...]  # Flattened, with None for a result that is not a tensor.
+    allocates: tuple[int, ...]  # The buffers that come into being here.
     origin: Origin
     role: str | None = None  # Set by a rewrite, such as "weight gradient".
-    part: int | None = None  # Set by a rewrite that cuts an operation up.
-    creates: tuple[View, ...] = ()  # Of what it allocates, the empty tensors that it is handed to fill.
-    per_sample: bool = False  # It is a BatchNorm operator, but InstanceNorm called it.
+    part: int | None = None  # Set by a rewrite that splits an operation.
+    creates: tuple[View, ...] = ()  # Those of its allocations that the executor makes and passes in to be filled.
+    per_sample: bool = False  # Whether this BatchNorm operator was called by InstanceNorm.
     lines: tuple[SourceLine, ...] = field(default=(), compare=False)  # Where the user's code called it.
 
     @property
     def kind(self) -> str:
+        """The operator's bare name, such as `convolution`."""
         return self.operator.name if isinstance(self.operator, ExternKernel) else operator_name(self.operator)
 
     @property
     def name(self) -> str:
-        """For people to read. Code matches `operator`, `kind`, `role` and `part`."""
-        details = [*([self.role] if self.role else []), *([] if self.part is None else [f"part {self.part}"])]
+        """A name for people to read. Code should match on `operator`, `kind`, `role` and `part`."""
+        details = []
+        if self.role:
+            details.append(self.role)
+        if self.part is not None:
+            details.append(f"part {self.part}")
         return f"{self.kind} ({', '.join(details)})" if details else self.kind
 
     @property
     def tags(self) -> list[torch.Tag]:
         if isinstance(self.operator, ExternKernel):
-            return [torch.Tag.nondeterministic_seeded] * self.operator.draws_random
+            return [torch.Tag.nondeterministic_seeded] if self.operator.draws_random else []
         return self.operator.tags
 
     @property
     def declared_writes(self) -> frozenset[str]:
+        """The parameters that the operator says it writes. `effects.written_parameters` adds the undeclared ones."""
         return self.operator.writes if isinstance(self.operator, ExternKernel) else declared_writes(self.operator)
 
     @property
@@ -161,23 +191,26 @@ class Operation:
         return f"{self.name} in {self.origin}"
 
     def named_arguments(self) -> dict[str, Any]:
+        """Return the arguments that were passed, by parameter name."""
         names = self.operator.parameters if isinstance(self.operator, ExternKernel) else parameter_names(self.operator)
         return {**dict(zip(names, self.args, strict=False)), **self.kwargs}
 
     def argument(self, name: str) -> Any:
+        """Return one argument, its default if it was not passed, or None if there is no such parameter."""
         default = None if isinstance(self.operator, ExternKernel) else parameter_default(self.operator, name)
         return self.named_arguments().get(name, default)
 
     def views(self) -> Iterator[View]:
+        """Yield the views among the arguments."""
         return leaves((self.args, tuple(self.kwargs.values())), View)
 
 
 @dataclass(frozen=True)
 class ValueGuard:
-    """A value that Python read from the batch. The tape is right only for batches that give the same."""
+    """A value that Python computed from the batch. The tape is valid only for batches that give the same value."""
 
-    question: "Tape"  # What its last operation returns is the value.
-    answer: str | bytes
+    question: "Tape"  # Computes the value, which its last operation returns.
+    answer: str | bytes  # The recorded value, in a form that compares bit for bit.
     lines: tuple[SourceLine, ...] = ()
 
     @property
@@ -187,35 +220,38 @@ class ValueGuard:
 
 @dataclass(frozen=True)
 class Tape:
+    """A step's operations in an order that is valid to run, with the memory that they use."""
+
     device: torch.device
     operations: tuple[Operation, ...]
     buffer_bytes: Mapping[int, int]
-    persistent: Mapping[int, torch.UntypedStorage]  # Weights, optimizer state, the batch, constants.
-    constants: Mapping[int, torch.Tensor]  # Those of them that the step made from Python values.
+    persistent: Mapping[int, torch.UntypedStorage]  # Weights, optimizer state, the batch, and constants.
+    constants: Mapping[int, torch.Tensor]  # The persistent buffers that the step made from Python values.
     outputs: Mapping[Key, View]
     layers: tuple[Layer, ...] = ()
-    unfused: "Tape | None" = None  # If this is a recording of fused kernels, that of the step that they came from.
+    unfused: "Tape | None" = None  # For a tape of fused kernels, the tape of the step before fusion.
     value_guards: tuple[ValueGuard, ...] = ()  # In the order that Python read them.
-    exact: "Tape | None" = None  # If its kernels round otherwise than eager's, the last tape whose kernels did not.
-    rewrites: tuple[str, ...] = ()  # The names of those that made it, in order.
+    exact: "Tape | None" = None  # If the kernels round differently from eager's, the last tape whose kernels did not.
+    rewrites: tuple[str, ...] = ()  # The names of the rewrites applied so far, in order.
     generators: tuple[torch.Generator, ...] = ()  # Those that it draws from, besides PyTorch's default ones.
-    drops_gradients: bool = False  # Its gradients are outputs for the check alone, so they need not be in fp32.
-    own_memsets: bool = False  # In its CUDA graph, kernels take the place of the libraries' memsets.
+    drops_gradients: bool = False  # Whether gradients are outputs only for the check, and so need not be in fp32.
+    own_memsets: bool = False  # Whether kernels replace the libraries' memsets in its CUDA graph.
 
     @property
     def kept(self) -> set[int]:
-        """The buffers of its outputs, which outlive the step."""
+        """The buffers of the outputs, which outlive the step."""
         return {view.buffer for view in self.outputs.values()}
 
 
 def tensor_over(storage: torch.UntypedStorage, view: View) -> torch.Tensor:
-    empty = torch.empty(0, dtype=view.dtype, device=storage.device)
-    empty.set_(storage, view.offset, view.sizes, view.strides)
-    return with_lazy_bits(empty, conjugate=view.conjugate, negative=view.negative)
+    """Return the tensor that `view` describes, using `storage` as its buffer."""
+    tensor = torch.empty(0, dtype=view.dtype, device=storage.device)
+    tensor.set_(storage, view.offset, view.sizes, view.strides)
+    return with_lazy_bits(tensor, conjugate=view.conjugate, negative=view.negative)
 
 
 def leaves(value: Any, kind: type[T]) -> Iterator[T]:
-    """Each `kind` in an operator's argument or result, which may be a nest of lists."""
+    """Yield each instance of `kind` in nested lists and tuples, such as an operator's arguments."""
     if isinstance(value, kind):
         yield value
     elif isinstance(value, list | tuple):
@@ -224,6 +260,7 @@ def leaves(value: Any, kind: type[T]) -> Iterator[T]:
 
 
 def map_leaves(value: Any, kind: type[T], convert: Callable[[T], Any]) -> Any:
+    """Return a copy of nested lists and tuples, with `convert` applied to each instance of `kind`."""
     if isinstance(value, kind):
         return convert(value)
     if type(value) in (list, tuple):
@@ -232,7 +269,7 @@ def map_leaves(value: Any, kind: type[T], convert: Callable[[T], Any]) -> Any:
 
 
 def flatten_results(result: Any) -> list[torch.Tensor | None]:
-    """An operator's returns in a flat list, with None in the place of any that is no tensor."""
+    """Return an operator's results as a flat list, with None in place of any that is not a tensor."""
     if isinstance(result, list | tuple):
         return [tensor for item in result for tensor in flatten_results(item)]
     return [result if isinstance(result, torch.Tensor) else None]

@@ -1,4 +1,4 @@
-"""Cards that are not at hand, as stand-ins for what PyTorch and NVML would answer."""
+"""Device checks for GPUs that are not at hand, with PyTorch's and NVML's answers faked."""
 
 import os
 from types import SimpleNamespace
@@ -15,22 +15,26 @@ CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"
 CUDA_12_6 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90a"]
 
 
-def pretend(monkeypatch, module, **answers):
+def fake(monkeypatch, module, **answers):
     for name, answer in answers.items():
         monkeypatch.setattr(module, name, answer if callable(answer) else lambda *_, answer=answer: answer)
 
 
-def refuse(*_):
+def not_found(*_):
     raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
 
 
-def with_card(monkeypatch, capability, built):
-    facts = SimpleNamespace(
+def fake_gpu(monkeypatch, capability, built):
+    properties = SimpleNamespace(
         name="Card", total_memory=2**34, multi_processor_count=40, max_threads_per_multi_processor=1024
     )
-    pretend(monkeypatch, torch.cuda, is_available=True, device_count=1, set_device=None, get_arch_list=built)
-    pretend(
-        monkeypatch, torch.cuda, get_device_capability=capability, get_device_name="Card", get_device_properties=facts
+    fake(monkeypatch, torch.cuda, is_available=True, device_count=1, set_device=None, get_arch_list=built)
+    fake(
+        monkeypatch,
+        torch.cuda,
+        get_device_capability=capability,
+        get_device_name="Card",
+        get_device_properties=properties,
     )
 
 
@@ -38,8 +42,8 @@ def with_card(monkeypatch, capability, built):
     ("capability", "built", "precision"),
     [((7, 5), CUDA_13, "fp32"), ((8, 9), CUDA_13, "bf16"), ((13, 0), CUDA_13, "bf16"), ((9, 0), CUDA_12_6, "bf16")],
 )
-def test_a_card_that_the_build_serves(monkeypatch, capability, built, precision):
-    with_card(monkeypatch, capability, built)
+def test_a_gpu_that_the_build_supports_is_accepted(monkeypatch, capability, built, precision):
+    fake_gpu(monkeypatch, capability, built)
     assert describe_device(choose_device("auto", precision)).compute_capability == capability
 
 
@@ -52,8 +56,8 @@ def test_a_card_that_the_build_serves(monkeypatch, capability, built, precision)
         ((7, 5), CUDA_13, "bf16", "bf16 needs compute capability 8.0.* Use --precision fp16"),
     ],
 )
-def test_a_card_that_cannot_run_it_gets_advice(monkeypatch, capability, built, precision, advice):
-    with_card(monkeypatch, capability, built)
+def test_an_unsupported_gpu_is_refused_with_advice(monkeypatch, capability, built, precision, advice):
+    fake_gpu(monkeypatch, capability, built)
     with pytest.raises(InputError, match=advice):
         choose_device("auto", precision)
     assert choose_device("cpu", precision).type == "cpu"
@@ -68,11 +72,11 @@ def test_a_card_that_cannot_run_it_gets_advice(monkeypatch, capability, built, p
         ("12.8", 12020, None, "CUDA does not start"),
     ],
 )
-def test_a_gpu_that_only_nvml_sees(monkeypatch, built_for, driver_cuda, visible, advice):
-    pretend(monkeypatch, torch.cuda, is_available=False)
-    pretend(monkeypatch, pynvml, nvmlInit=None, nvmlShutdown=None, nvmlDeviceGetCount=1, nvmlDeviceGetHandleByIndex=0)
-    pretend(monkeypatch, pynvml, nvmlDeviceGetName="RTX 3060", nvmlSystemGetDriverVersion="535.1")
-    pretend(monkeypatch, pynvml, nvmlSystemGetCudaDriverVersion=driver_cuda)
+def test_a_gpu_that_only_nvml_sees_is_explained(monkeypatch, built_for, driver_cuda, visible, advice):
+    fake(monkeypatch, torch.cuda, is_available=False)
+    fake(monkeypatch, pynvml, nvmlInit=None, nvmlShutdown=None, nvmlDeviceGetCount=1, nvmlDeviceGetHandleByIndex=0)
+    fake(monkeypatch, pynvml, nvmlDeviceGetName="RTX 3060", nvmlSystemGetDriverVersion="535.1")
+    fake(monkeypatch, pynvml, nvmlSystemGetCudaDriverVersion=driver_cuda)
     monkeypatch.setattr(torch.version, "cuda", built_for)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible is not None:
@@ -81,19 +85,23 @@ def test_a_gpu_that_only_nvml_sees(monkeypatch, built_for, driver_cuda, visible,
         choose_device("cuda")
     assert advice in device_notes("auto", choose_device("auto"))[0]
     assert not device_notes("cpu", choose_device("cpu"))
-    pretend(monkeypatch, pynvml, nvmlInit=refuse)
+    fake(monkeypatch, pynvml, nvmlInit=not_found)
     assert not device_notes("auto", choose_device("auto"))
 
 
 @pytest.mark.parametrize("uuid", ["slice", "MIG-slice", "card"])
-def test_a_mig_slice_is_found_by_its_own_uuid_or_its_cards(monkeypatch, uuid):
-    pretend(
+def test_a_mig_slice_is_found_by_its_own_uuid_or_by_that_of_its_gpu(monkeypatch, uuid):
+    fake(
         monkeypatch,
         pynvml,
-        nvmlDeviceGetHandleByUUID=lambda uuid: {"GPU-card": "card", "MIG-slice": "ours"}.get(uuid) or refuse(),
+        nvmlDeviceGetHandleByUUID=lambda uuid: {"GPU-card": "card", "MIG-slice": "this slice"}.get(uuid) or not_found(),
         nvmlDeviceGetDeviceHandleFromMigDeviceHandle="card",
         nvmlDeviceGetMaxMigDeviceCount=7,
-        nvmlDeviceGetMigDeviceHandleByIndex=lambda _, index: {0: "theirs", 3: "ours"}.get(index) or refuse(),
-        nvmlDeviceGetComputeRunningProcesses=lambda piece: [SimpleNamespace(pid=os.getpid() * (piece == "ours"))],
+        nvmlDeviceGetMigDeviceHandleByIndex=lambda _, index: (
+            {0: "other slice", 3: "this slice"}.get(index) or not_found()
+        ),
+        nvmlDeviceGetComputeRunningProcesses=lambda mig: [
+            SimpleNamespace(pid=os.getpid() if mig == "this slice" else 0)
+        ],
     )
-    assert nvml_devices.find(uuid) == nvml_devices.Handle("ours", "card")
+    assert nvml_devices.find(uuid) == nvml_devices.NvmlHandle("this slice", "card")

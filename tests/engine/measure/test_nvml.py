@@ -17,7 +17,7 @@ def ten_steps():
     return 10
 
 
-def test_an_older_card_lacks_sm_activity_and_keeps_the_rest(monkeypatch):
+def test_an_older_gpu_lacks_sm_activity_and_keeps_the_rest(monkeypatch):
     fakes = {
         "nvmlInit": lambda: None,
         "nvmlShutdown": lambda: None,
@@ -28,7 +28,7 @@ def test_an_older_card_lacks_sm_activity_and_keeps_the_rest(monkeypatch):
         "nvmlDeviceGetTotalEnergyConsumption": lambda _: int(time.perf_counter() * 10) * 20_000,
         "nvmlDeviceGetUtilizationRates": lambda _: SimpleNamespace(gpu=99),
         "nvmlDeviceGetMemoryInfo": unsupported,
-        "nvmlDeviceGetComputeRunningProcesses": lambda _: ["ours", "another"],
+        "nvmlDeviceGetComputeRunningProcesses": lambda _: ["this process", "another"],
     }
     for name, fake in fakes.items():
         monkeypatch.setattr(pynvml, name, fake)
@@ -40,7 +40,7 @@ def test_an_older_card_lacks_sm_activity_and_keeps_the_rest(monkeypatch):
     assert "Not Supported" in readings.unavailable["memory_mib"]
 
 
-def test_a_newer_card_is_read_sooner_but_its_stale_readings_are_left_out(monkeypatch):
+def test_a_newer_gpu_is_read_sooner_but_its_stale_readings_are_left_out(monkeypatch):
     started = time.perf_counter()
 
     activity = iter([0, 20, *[50] * 20])  # The first call only starts an interval.
@@ -53,27 +53,27 @@ def test_a_newer_card_is_read_sooner_but_its_stale_readings_are_left_out(monkeyp
     for name in ("TotalEnergyConsumption", "MemoryInfo", "ComputeRunningProcesses"):
         monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", unsupported)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetUtilizationRates", utilization)
-    monkeypatch.setattr(nvml._Reader, "_start_gpm", lambda _: [])
-    monkeypatch.setattr(nvml._Reader, "_read_gpm", lambda _: {"sm_activity_percent": next(activity)})
-    monkeypatch.setattr(nvml._Reader, "_power_w", lambda _: 200)
-    heard = []
-    readings = nvml.sample_during(ten_steps, "GPU-1", heard.append)
+    monkeypatch.setattr(nvml._NvmlSampler, "_start_gpm", lambda _: [])
+    monkeypatch.setattr(nvml._NvmlSampler, "_read_gpm", lambda _: {"sm_activity_percent": next(activity)})
+    monkeypatch.setattr(nvml._NvmlSampler, "_read_power_w", lambda _: 200)
+    reported = []
+    readings = nvml.sample_during(ten_steps, "GPU-1", reported.append)
     assert (readings.utilization_percent, readings.sm_activity_percent) == (99, 50)
-    assert tuple(heard) == readings.samples and len(heard) < 8
+    assert tuple(reported) == readings.samples and len(reported) < 8
 
 
-def test_no_nvml_at_all(monkeypatch):
+def test_without_nvml_every_metric_is_unavailable(monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlInit", unsupported)
     readings = nvml.sample_during(ten_steps, "GPU-1")
     assert readings.power_w is None and len(readings.unavailable) == 6
 
 
-def test_pairing_cancels_a_drift_that_touches_both():
+def test_pairing_cancels_a_drift_that_affects_both_steps():
     assert speedup_interval([2, 4, 8], [1, 2, 4]) == pytest.approx((2, 2))
     assert speedup_interval([2, 2, 2], [1, 2, 4]) == pytest.approx((0.1787, 5.595), rel=1e-3)
 
 
-def test_a_mig_slice_gives_its_own_readings_and_not_its_cards(monkeypatch):
+def test_a_mig_slice_gives_its_own_readings_and_not_those_of_its_gpu(monkeypatch):
     def answer(query):
         query.metrics[0].value, query.metrics[0].nvmlReturn = 40, pynvml.NVML_SUCCESS
 

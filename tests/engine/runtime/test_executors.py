@@ -26,7 +26,7 @@ def test_a_racy_plan_never_starts(device):
         replace(compiled, plan=without_waits(compiled.plan)).start()
 
 
-def test_lanes_are_threads_and_leave_the_core_count_alone():
+def test_lanes_are_threads_and_the_core_count_is_restored():
     cores, seen = torch.get_num_threads(), set()
     _, compiled = compiled_on("cpu")
     with closing(compiled.start(lambda launch: seen.add((launch.lane, threading.get_ident())))) as executor:
@@ -48,24 +48,24 @@ def test_a_failing_lane_wakes_the_others():
 def test_delays_do_expose_a_missing_wait():
     """Without this, the delays in the other GPU tests would prove nothing."""
     trainer, compiled = compiled_on("cuda")
-    names = [operation.role for operation in compiled.tape.operations]
+    roles = [operation.role for operation in compiled.tape.operations]
 
-    def late_gradients(launch):
-        if names[launch.operation] == "weight gradient":
+    def delay_weight_gradients(launch):
+        if roles[launch.operation] == "weight gradient":
             spin(5_000_000)
 
     def after_one_step(plan):
-        with trainer.preserved(), CudaGraphExecutor(compiled.tape, plan, late_gradients) as executor:
+        with trainer.preserved(), CudaGraphExecutor(compiled.tape, plan, delay_weight_gradients) as executor:
             executor.step()
             return torch.cat([parameter.detach().flatten() for parameter in trainer.parameters.values()])
 
     phases = [operation.origin.phase for operation in compiled.tape.operations]
-    spare = compiled.plan.lanes
-    hasty = [
-        replace(x, lane=spare, waits=(), frees=()) if phases[x.operation] == "update" else x
-        for x in compiled.plan.launches
+    extra_lane = compiled.plan.lanes
+    racy_launches = [
+        replace(launch, lane=extra_lane, waits=(), frees=()) if phases[launch.operation] == "update" else launch
+        for launch in compiled.plan.launches
     ]
     assert not torch.allclose(
         after_one_step(compiled.plan),
-        after_one_step(replace(compiled.plan, launches=tuple(hasty), lanes=spare + 1)),
+        after_one_step(replace(compiled.plan, launches=tuple(racy_launches), lanes=extra_lane + 1)),
     )

@@ -51,19 +51,19 @@ def test_the_kernel_fills_the_same_bytes_in_the_same_order(function, element_byt
 
 
 @pytest.mark.gpu
-def test_own_kernels_leave_no_memset_in_the_step_and_no_other_bits():
+def test_own_kernels_replace_every_memset_and_give_identical_weights():
     """A sum over a long column takes several blocks, whose counter PyTorch clears with a memset."""
     model = Net(lambda m, x: m.head(x) + m.long.sum(), head=head(2), long=nn.Parameter(torch.randn(2**22) / 2**11))
     trainer, settings = make_trainer(model, "cuda")
-    own = compile_for(trainer, "branch-parallel+own-kernels", settings)
+    with_own_kernels = compile_for(trainer, "branch-parallel+own-kernels", settings)
 
     def one_step(compiled):
         with trainer.preserved(), compiled.start() as executor:
             names = [event.name for event in trace_events(executor.step, trainer.device) if "emset" in event.name]
-            return names, torch.cat([one.detach().flatten() for one in trainer.parameters.values()])
+            return names, torch.cat([weight.detach().flatten() for weight in trainer.parameters.values()])
 
-    kernels, weights = one_step(own)
-    memsets, expected = one_step(replace(own, tape=replace(own.tape, own_memsets=False)))
+    kernels, weights = one_step(with_own_kernels)
+    memsets, expected = one_step(replace(with_own_kernels, tape=replace(with_own_kernels.tape, own_memsets=False)))
     assert memsets and "memset_words" not in memsets
     assert kernels == ["memset_words"] * len(memsets)
     assert torch.equal(weights, expected)
