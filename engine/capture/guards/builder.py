@@ -452,7 +452,7 @@ def _append_only_names(code: CodeType) -> set[str]:
     """Return the variables that the code uses only as `name.append(...)`."""
     names = [instruction.argval for instruction in _named_instructions(code)]
     appended_to, used_otherwise = set(), set()
-    for name, following in itertools.pairwise([*names, None]):
+    for name, following in itertools.pairwise([*names, ""]):
         if following == "append":
             appended_to.add(name)
         else:
