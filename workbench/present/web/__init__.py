@@ -1,36 +1,72 @@
-"""The scripts and the style sheet that the pages and the HTML files share."""
+"""The JavaScript and CSS that the Streamlit pages, the HTML files and the notebook view share.
 
+The scripts are plain ES modules, and need no build step. Start reading at main.js.
+
+    core/       the Widget lifecycle, messages between widgets, view state, DOM and text functions
+    widgets/    the small widgets; timeline/, network/ and puzzle/ hold the large ones
+    export/     saving a chart as a picture, and printing
+
+An HTML file or a notebook has no server to import from, so `widgets_script` packs main.js and the modules that it
+imports into one script, and bootstrap.js loads them from blob URLs. For that, imports must be static and relative,
+and must not form a cycle. The other scripts in this folder are entry points for Streamlit.
+"""
+
+import json
+import posixpath
+import re
+from graphlib import TopologicalSorter
 from importlib.resources import files
 from pathlib import Path
+from urllib.parse import quote
 
 _FOLDER = Path(__file__).parent
-_SCRIPTS = (
-    "core",
-    "export",
-    "trace",
-    "timeline_bars",
-    "timeline",
-    "layer_table",
-    "graph_layout",
-    "network",
-    "lesson",
-    "puzzle_charts",
-    "puzzle",
-)
+_MAIN_MODULE = "main.js"
+# Matches an import statement as Biome formats it, and captures the specifier.
+_IMPORT = re.compile(r'^import [^;]+ from "(\.[^"]+)";$', re.MULTILINE)
 
 
 def read(name: str) -> str:
+    """Return the text of a file, given its path from this folder."""
     return (_FOLDER / name).read_text(encoding="utf-8")
 
 
 def component_script(name: str) -> str:
-    return read("loader.js") + read(name)
+    """Return a Streamlit component's module, with the modules that it imports inlined as data URLs."""
+    source = read(name)
+    for specifier, path in _imports(name).items():
+        source = source.replace(f'"{specifier}"', f'"{_data_url(path)}"')
+    return source
 
 
 def widgets_script() -> str:
-    """One scope for all the files, so that they see each other's names and the page sees none."""
-    return "(() => {\n" + "\n".join(read(f"{name}.js") for name in _SCRIPTS) + "})();\n"
+    """Return a classic script that sets `window.laneworkModules` to a promise of main.js's exports."""
+    imports: dict[str, dict[str, str]] = {}
+    pending = [_MAIN_MODULE]
+    while pending:
+        path = pending.pop()
+        if path not in imports:
+            imports[path] = _imports(path)
+            pending.extend(imports[path].values())
+    order = TopologicalSorter({path: imported.values() for path, imported in imports.items()}).static_order()
+    modules = [{"path": path, "source": read(path), "imports": imports[path]} for path in order]
+    # Inside a <script> element, "</script" or "<!--" in a string would end the script or change how it is parsed.
+    packed = json.dumps(modules).replace("<", r"\u003c")
+    bootstrap = json.dumps(_data_url("bootstrap.js"))
+    return f"window.laneworkModules = import({bootstrap}).then((bootstrap) => bootstrap.importPacked({packed}));\n"
 
 
 def plotly_script() -> bytes:
+    """Return the copy of plotly.js that ships with the plotly package."""
     return (files("plotly") / "package_data" / "plotly.min.js").read_bytes()
+
+
+def _data_url(path: str) -> str:
+    return f"data:text/javascript,{quote(component_script(path))}"
+
+
+def _imports(path: str) -> dict[str, str]:
+    """Map each specifier that a module imports to the imported file's path from this folder."""
+    folder = posixpath.dirname(path)
+    return {
+        specifier: posixpath.normpath(posixpath.join(folder, specifier)) for specifier in _IMPORT.findall(read(path))
+    }

@@ -1,10 +1,12 @@
-// The Streamlit component of Schedule it yourself. Unlike a view, it is updated in place, so a drag and the focus last.
-export default async function ({ parentElement, data, setStateValue }) {
-  await loadLanework();
-  let view = parentElement.querySelector(":scope > .lw");
-  if (!view) {
-    view = parentElement.appendChild(Object.assign(document.createElement("div"), { className: "lw" }));
-    view.update = window.Lanework.board(view, JSON.parse(data).puzzle);
-  }
-  view.update(JSON.parse(data), (move) => setStateValue("move", move));
+/** @file The Streamlit component of "Schedule it yourself". */
+
+import { loadLanework } from "./loader.js";
+
+/**
+ * Show the server's latest answer. The board is updated in place, so a drag and the keyboard focus survive a rerun.
+ * @param {StreamlitComponent} component
+ */
+export default async function showPuzzle({ parentElement, data, setStateValue }) {
+  const lanework = await loadLanework();
+  lanework.showBoard(parentElement, JSON.parse(data), (move) => setStateValue("move", move));
 }

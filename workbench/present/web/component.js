@@ -1,14 +1,30 @@
-// The Streamlit component: shows a view's HTML, and draws its widgets once the scripts have loaded.
-export default async function ({ parentElement, data: html }) {
-  const old = parentElement.querySelector(":scope > .lw");
-  if (old?.source === html) return; // A rerun that changed nothing must not reset the view.
-  const view = Object.assign(document.createElement("div"), { className: "lw", source: html, innerHTML: html });
-  view.style.minHeight = `${old?.offsetHeight ?? 0}px`; // Or the page would jump while the charts redraw.
-  if (old) window.Lanework?.carryOver(old, view);
-  if (old) window.Lanework?.unmount(old);
-  old ? old.replaceWith(view) : parentElement.append(view);
-  await loadLanework();
-  await window.Lanework.mount(view);
+/** @file The Streamlit component that shows a view: its HTML at once, and its widgets when the scripts have loaded. */
+
+import { loadedLanework, loadLanework } from "./loader.js";
+
+/** @typedef {HTMLElement & { sourceHtml?: string }} ViewElement */
+
+/** @param {StreamlitComponent} component */
+export default async function showView({ parentElement, data: html }) {
+  /** @type {ViewElement | null} */
+  const oldView = parentElement.querySelector(":scope > .lw");
+  if (oldView?.sourceHtml === html) return; // A rerun that changed nothing must not reset the view.
+
+  /** @type {ViewElement} */
+  const view = document.createElement("div");
+  view.className = "lw";
+  view.sourceHtml = html;
+  view.innerHTML = html;
+  if (oldView) {
+    view.style.minHeight = `${oldView.offsetHeight}px`; // Otherwise the page would jump while the charts redraw.
+    loadedLanework?.reuseLiveFigures(oldView, view);
+    oldView.replaceWith(view);
+  } else {
+    parentElement.append(view);
+  }
+
+  const lanework = await loadLanework();
+  await lanework.mountWidgets(view);
   view.style.minHeight = "";
   view.querySelector("[data-awaited]")?.scrollIntoView({ block: "nearest", behavior: "smooth" });
 }

@@ -27,9 +27,13 @@ function commitOnLeaving() {
 
 // The second click of a double click would start a second run.
 function ignoreSecondClicks() {
-  window.addEventListener("click", (event) => {
-    if (event.detail > 1 && event.target.closest(".stButton button")) event.stopPropagation();
-  }, true);
+  window.addEventListener(
+    "click",
+    (event) => {
+      if (event.detail > 1 && event.target.closest(".stButton button")) event.stopPropagation();
+    },
+    true,
+  );
 }
 
 if (!window.laneworkPage) {

@@ -1,0 +1,109 @@
+/** @file The lanes of the board. Each operation is a chip, which the pointer or the arrow keys move. */
+
+/** @import { PuzzleBoard } from "./board.js" */
+/** @import { PuzzleOperation } from "./payload.js" */
+import { find, html } from "../core/dom.js";
+import { joinParts, truncate } from "../core/format.js";
+import { ChipDrag } from "./drag.js";
+import { describeOperation, laneName, operationColour } from "./labels.js";
+import { awaitedBy, laneOf } from "./plan.js";
+
+const PRIMARY_BUTTON = 0;
+
+export class LaneEditor {
+  #board;
+
+  /** @param {PuzzleBoard} board */
+  constructor(board) {
+    this.#board = board;
+    /** @type {HTMLElement[]} */
+    this.chips = board.puzzle.operations.map((operation, index) => this.#createChip(operation, index));
+    /** @type {HTMLElement[]} */
+    this.rows = board.puzzle.start.lanes.map((_, lane) => {
+      const attributes = { class: "lw-lane", role: "group", "aria-label": laneName(lane) };
+      return html("div", attributes, html("span", {}, laneName(lane)), html("div"));
+    });
+    this.element = html("div", { class: "lw-lanes" }, this.rows);
+  }
+
+  /** Arrange the chips as in the board's plan. */
+  draw() {
+    const { plan } = this.#board;
+    const focusedChip = this.chips.find((chip) => chip === document.activeElement);
+    for (const [lane, row] of this.rows.entries()) {
+      const container = find(row, ":scope > div");
+      const chips = plan.lanes[lane].map((index) => this.chips[index]);
+      const shown = container.children;
+      const isUnchanged = chips.length === shown.length && chips.every((chip, position) => chip === shown[position]);
+      if (!isUnchanged) container.replaceChildren(...chips);
+    }
+    for (const [index, chip] of this.chips.entries()) {
+      const awaited = awaitedBy(plan, index);
+      const waits = awaited.length > 0 ? `waits for ${awaited.join(", ")}` : "";
+      find(chip, "em").textContent = waits;
+      chip.ariaLabel = joinParts([chip.title, laneName(laneOf(plan, index)), waits], ", ");
+    }
+    focusedChip?.focus(); // Moving an element takes the focus from it.
+  }
+
+  /**
+   * @param {PuzzleOperation} operation
+   * @param {number} index
+   */
+  #createChip(operation, index) {
+    return html(
+      "div",
+      {
+        class: "lw-chip",
+        role: "button",
+        tabindex: 0,
+        "data-operation": index,
+        style: `--colour:${operationColour(operation)}`,
+        title: describeOperation(operation, index),
+        onfocus: () => this.#board.select(index),
+        onkeydown: (event) => this.#onKeyDown(event, index),
+        onpointerdown: (event) => this.#onPointerDown(event, index),
+      },
+      html("span", {}, html("b", {}, String(index)), ` ${operation.title}`),
+      html("small", {}, truncate(operation.role, 16)),
+      html("em"),
+    );
+  }
+
+  /**
+   * @param {KeyboardEvent} event
+   * @param {number} index
+   */
+  #onKeyDown(event, index) {
+    const board = this.#board;
+    const lane = laneOf(board.plan, index);
+    const position = board.plan.lanes[lane].indexOf(index);
+    /** @type {Record<string, () => void>} */
+    const actions = {
+      ArrowUp: () => board.move(index, { lane: lane - 1 }),
+      ArrowDown: () => board.move(index, { lane: lane + 1 }),
+      ArrowLeft: () => board.move(index, { lane, position: Math.max(position - 1, 0) }),
+      ArrowRight: () => board.move(index, { lane, position: position + 1 }),
+      w: () => board.focusWaitMenu(),
+    };
+    const action = actions[event.key];
+    if (!action || event.altKey || event.ctrlKey || event.metaKey) return;
+    event.preventDefault();
+    action();
+  }
+
+  /**
+   * @param {PointerEvent} event
+   * @param {number} index
+   */
+  #onPointerDown(event, index) {
+    if (event.button !== PRIMARY_BUTTON) return;
+    const { plan, selected } = this.#board;
+    if (event.shiftKey && plan.ownWaits && selected !== null && selected !== index) {
+      event.preventDefault(); // The selected chip keeps the focus.
+      this.#board.toggleWait(selected, index);
+    } else {
+      new ChipDrag(this.#board, this, index, event).start();
+    }
+  }
+}

@@ -1,0 +1,104 @@
+/**
+ * @file Where the parts of the stacked panels go. The plot's y axis is in pixels, from the top down.
+ *
+ *     top ──────────  serial   1.2 ms per step · 310 kernels     the heading, which may wrap
+ *     lanesTop ─────  ▇▇▇ ▇▇▇▇▇▇ ▇▇ ▇▇▇▇                         one row per lane
+ *     lanesBottom ──  ▁▂▂▁▃▃▂▂▁▁▂▂▂▁▁                            the strip, which counts the running kernels
+ *     stripBottom ──  (the selected kernel's details)
+ */
+
+/** @import { Highlight } from "./highlight.js" */
+/** @import { Kernel, Panel } from "./panel.js" */
+import { escapeForPlotly, formatDuration, joinParts } from "../core/format.js";
+import { textWidth, truncateToWidth, wrapIntoRows } from "../core/text_layout.js";
+
+/**
+ * @typedef {object} PanelBox
+ * @property {string[]} headingLines In Plotly's markup.
+ * @property {number} top
+ * @property {number} lanesTop
+ * @property {number} lanesBottom
+ * @property {number} stripBottom
+ */
+
+/** The share of the width that a heading may use. The rest is a reserve for a saved picture's wider font. */
+const HEADING_WIDTH_SHARE = 0.94;
+const MIN_PLOT_WIDTH = 100;
+
+export class TimelineGeometry {
+  /** @type {Map<Panel, PanelBox>} */
+  #boxes = new Map();
+
+  /**
+   * @param {object} options
+   * @param {Panel[]} options.panels
+   * @param {Highlight} options.highlight
+   * @param {number} options.width The widget's width.
+   * @param {number} options.scale The text's size relative to normal.
+   * @param {{ panel: Panel, height: number } | null} options.details Gets its own space, so that it covers no bars.
+   */
+  constructor({ panels, highlight, width, scale, details }) {
+    this.width = width;
+    this.scale = scale;
+    this.fontSize = 13 * scale;
+    this.rowHeight = 18 * scale;
+    this.titleHeight = 24 * scale;
+    this.lineHeight = 17 * scale;
+    this.stripHeight = 26 * scale;
+    this.gap = 10 * scale;
+    this.margin = { l: 88 * scale, r: 12, t: 42 * scale, b: 2 };
+    this.plotWidth = Math.max(width - this.margin.l - this.margin.r, MIN_PLOT_WIDTH);
+    /** Measured from the top of the figure, unlike the boxes. */
+    this.detailsTop = 0;
+
+    let top = 0;
+    for (const panel of panels) {
+      const headingLines = this.#wrapHeading(panel, highlight);
+      const lanesTop = top + this.titleHeight + (headingLines.length - 1) * this.lineHeight;
+      const lanesBottom = lanesTop + panel.laneNames.length * this.rowHeight;
+      const stripBottom = lanesBottom + this.stripHeight;
+      this.#boxes.set(panel, { headingLines, top, lanesTop, lanesBottom, stripBottom });
+      top = stripBottom + this.gap;
+      if (panel === details?.panel) {
+        this.detailsTop = this.margin.t + top + 4;
+        top += details.height + this.gap;
+      }
+    }
+    this.plotHeight = top;
+  }
+
+  /** @param {Panel} panel */
+  boxOf(panel) {
+    return /** @type {PanelBox} */ (this.#boxes.get(panel));
+  }
+
+  /**
+   * Return the y of the middle of a lane's row.
+   * @param {Pick<Kernel, "panel" | "lane">} position
+   */
+  laneY({ panel, lane }) {
+    return this.boxOf(panel).lanesTop + (lane + 0.5) * this.rowHeight;
+  }
+
+  /**
+   * Return a panel's title and facts as lines. They wrap instead of being cut, since the last fact is often a caveat.
+   * @param {Panel} panel
+   * @param {Highlight} highlight
+   */
+  #wrapHeading(panel, highlight) {
+    const maxWidth = HEADING_WIDTH_SHARE * (this.width - this.margin.l);
+    const font = { size: this.fontSize };
+    const boldFont = { ...font, weight: 700 };
+    const title = truncateToWidth(joinParts([panel.isPredicted && "PREDICTED", panel.title]), maxWidth, boldFont);
+    const facts = panel.facts.filter(Boolean);
+    if (highlight.isActive) facts.unshift(`${formatDuration(highlight.durationUs(panel))} highlighted`);
+
+    /** @type {(text: string, index: number) => number} */
+    const widthOf = (text, index) => (index === 0 ? textWidth(`${text}   `, boldFont) : textWidth(`${text} · `, font));
+    const [firstRow, ...otherRows] = wrapIntoRows([title, ...facts], widthOf, maxWidth);
+    return [
+      `<b>${escapeForPlotly(title)}</b>   ${escapeForPlotly(joinParts(firstRow.slice(1)))}`,
+      ...otherRows.map((row) => escapeForPlotly(joinParts(row))),
+    ];
+  }
+}

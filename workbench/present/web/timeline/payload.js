@@ -1,0 +1,64 @@
+/** @file The types of the JSON that `timeline_payload` in charts/timeline.py builds. */
+
+/** @import { Focus } from "../core/channel.js" */
+
+/** @typedef {number} StringId An index into the payload's `strings`. 0 stands for no text. */
+
+/** @typedef {"phase" | "layer" | "fragment" | "kind" | "lane"} ColourMode */
+
+/**
+ * @typedef {object} TimelinePayload
+ * @property {string} key Identifies the view's state in the URL.
+ * @property {PanelData[]} panels
+ * @property {(string | null)[]} strings
+ * @property {ColourMode} colour The initial colour mode.
+ * @property {boolean} critical Whether the critical path is highlighted initially.
+ * @property {Focus | null} [focus] The initial focus.
+ * @property {string} [layerTitle] What to call a kernel's layer. A trace calls it "Operator".
+ */
+
+/** @typedef {PanelFacts & KernelColumns} PanelData */
+
+/**
+ * @typedef {object} PanelFacts
+ * @property {string} title
+ * @property {string} detail Facts about the step, separated by " · ".
+ * @property {boolean} predicted
+ * @property {boolean} setsRange Whether the initial zoom must show all of this panel.
+ * @property {string} piece What a part of the batch is called: "fragment" or "micro-batch".
+ * @property {string[]} lanes The name of each row.
+ * @property {string} [laneWord] "stream" or "thread".
+ * @property {number[]} [highPriorityLanes]
+ * @property {number | null} [unmatchedLane] The extra row for kernels that were not matched to an operation.
+ * @property {OperationColumns} operations
+ */
+
+/**
+ * Each array has one item per kernel, in order of start time. Times are in µs.
+ * @typedef {object} KernelColumns
+ * @property {number[]} start
+ * @property {number[]} duration
+ * @property {(number | null)[]} alone The duration when run serially.
+ * @property {number[]} lane
+ * @property {StringId[]} name
+ * @property {StringId[]} short
+ * @property {StringId[]} kind
+ * @property {StringId[]} layer
+ * @property {StringId[]} phase
+ * @property {StringId[]} launch
+ * @property {(number | null)[]} fragment
+ * @property {(number | null)[]} operation
+ */
+
+/**
+ * The operations that launched the kernels. A trace has none.
+ * @typedef {object} OperationColumns
+ * @property {StringId[]} name
+ * @property {StringId[]} layer
+ * @property {StringId[]} shapes
+ * @property {(number | null)[]} site
+ * @property {Record<number, number[]>} waits For an operation, those on other lanes that it waits for.
+ * @property {number[]} critical The operations on the critical path.
+ */
+
+export {};
