@@ -128,11 +128,11 @@ def test_a_kernel_shows_its_details_and_waits_and_a_row_lights_its_layer(page, u
         expect(page.locator(".lw-details")).to_contain_text(words)
     assert page.evaluate(f"{PLOT}.layout.annotations.some((note) => note.name === 'wait')")
 
-    press(page, "Stretch")
+    press(page, "Slowdown")
     stretches = [float(text[:-1]) for text in page.locator(".lw-rows td:nth-child(6)").all_inner_texts()]
     assert stretches == sorted(stretches, reverse=True) and len(stretches) > 5
     page.locator(".lw-rows td", has_text="classifier").click()
-    expect(page.get_by_role("status").first).to_contain_text("lit in classifier")
+    expect(page.get_by_role("status").first).to_contain_text("highlighted in classifier")
 
 
 def test_every_download(page, url, tmp_path):
@@ -236,7 +236,7 @@ def test_resources_explain_a_pair_and_compare_shows_an_ablation_and_the_snippet(
     visit(page, url + "resources?run=recorded-resources-googlenet&pair=3")
     expect(page.locator(".lw h1")).to_contain_text("independent convolutions overlapped")
     expect(page.locator(".lw-card h3")).to_have_text(re.compile("^(Overlapped|Apart|Too close)"))
-    expect(page.get_by_role("status")).to_contain_text("lit in the pair")
+    expect(page.get_by_role("status")).to_contain_text("highlighted in the pair")
     expect(page.locator(".lw")).to_contain_text("with those chosen together")
     assert page.locator("[data-name=compute-and-memory] .point").count() > 100
     visit(page, url + "?run=recorded-ablation-googlenet")

@@ -23,7 +23,7 @@ def test_a_student_solves_a_puzzle_meets_a_race_and_a_deadlock_and_runs_the_plan
     page.goto(f"{url}schedule-it-yourself")
     verdict, run_it = page.locator(".lw-verdict"), page.get_by_role("button", name="Run it")
     expect(verdict).to_contain_text("to go")
-    chip(page, 0).drag_to(page.get_by_role("group", name="lane 1"))
+    chip(page, 0).drag_to(page.get_by_role("group", name="stream 1"))
     expect(chip(page, 2)).to_contain_text("waits for 0")
     for operation, presses in {1: 2, 15: 2, 2: 1, 14: 1, 10: 1, 16: 1}.items():
         chip(page, operation).focus()
@@ -109,7 +109,7 @@ def test_the_graph_and_the_timeline_keep_one_selection(page, url):
     expect(picked).to_have_attribute("data-module", "stem")
     assert faint_bars(page) == 0
     choose(page, "Schedule", "serial")
-    expect(page.get_by_role("status")).to_contain_text("lit in stem")
+    expect(page.get_by_role("status")).to_contain_text("highlighted in stem")
     expect(picked).to_have_attribute("data-module", "stem")
     expect(details).to_be_hidden()
 
@@ -138,7 +138,7 @@ def test_the_graph_and_the_timeline_keep_one_selection(page, url):
     )
     assert in_view >= 3
     lanes = recorded_run("hrnet-w18-b16").result("branch-parallel").lanes
-    expect(page.locator(".lw-crowding")).to_contain_text(f"on {lanes} lanes")
+    expect(page.locator(".lw-crowding")).to_contain_text(f"on {lanes} streams")
 
 
 def test_large_type_is_legible_on_a_projector_and_the_details_cover_no_lane(page, url):

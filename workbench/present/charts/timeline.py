@@ -43,6 +43,7 @@ class Panel:
     sets_range: bool = True  # Whether the axis fits this panel. Fitting a long eager step would squash the others.
     fragment_noun: str = "fragment"
     lane_noun: str = "stream"
+    high_priority_lanes: Sequence[int] = ()
 
 
 def measured_panel(run: Run, result: ScheduleResult, title: str | None = None) -> Panel:
@@ -70,13 +71,14 @@ def measured_panel(run: Run, result: ScheduleResult, title: str | None = None) -
         sets_range=result.schedule != EAGER or run.device.type == "cpu" or len(run.results) == 1,
         fragment_noun=wording.fragment_noun(run),
         lane_noun=wording.lane_noun(run, result),
+        high_priority_lanes=result.urgent_lanes,
     )
 
 
 def _row_labels(run: Run, result: ScheduleResult) -> list[str]:
-    """Return a label for each lane. A star marks a high-priority stream."""
+    """Return a label for each lane."""
     noun = wording.lane_noun(run, result)
-    labels = [f"{noun} {lane} ★" if lane in result.urgent_lanes else f"{noun} {lane}" for lane in range(result.lanes)]
+    labels = [f"{noun} {lane}" for lane in range(result.lanes)]
     if result.partition_sms:
         labels[0] = f"{noun} 0, {result.partition_sms[0]} SMs"
     if result.lanes > 1 and any(operation.layer == ALL_REDUCE for operation in result.operations):
@@ -210,6 +212,8 @@ def _encode_panel(panel: Panel, strings: _StringTable) -> Payload:
         "piece": panel.fragment_noun,
         "laneNoun": panel.lane_noun,
         "lanes": rows,
+        "highPriorityLanes": list(panel.high_priority_lanes),
+        "unmatchedLane": last_row if len(rows) > len(panel.lanes) else None,
         "start": [round(kernel.start_us, 3) for kernel in kernels],
         "duration": [round(kernel.duration_us, 3) for kernel in kernels],
         "lane": [last_row if kernel.lane is None else min(kernel.lane, last_row) for kernel in kernels],

@@ -20,6 +20,11 @@ export function capitalize(text) {
   return text.charAt(0).toUpperCase() + text.slice(1);
 }
 
+/** @param {string} noun */
+export function plural(noun) {
+  return noun.endsWith("s") ? `${noun}es` : `${noun}s`;
+}
+
 /**
  * Shorten a text to `maxLength` characters, the last of which is then an ellipsis.
  * @param {string} text

@@ -64,12 +64,12 @@ export class LayerBox {
   #contents(toggleCount) {
     const { group, name, lane } = this;
     const { kind, shape, parameterCount } = this.#describe();
-    const { isTimed, laneWord } = this.#graph;
+    const { isTimed, laneNoun } = this.#graph;
     const facts = joinParts([
       isTimed && formatDuration(group.costUs),
       parameterCount > 0 && `${formatCount(parameterCount)} parameters`,
     ]);
-    const timing = isTimed && `mostly on ${laneWord} ${lane}; ${formatDuration(group.criticalUs)} of the critical path`;
+    const timing = isTimed && `mostly on ${laneNoun} ${lane}; ${formatDuration(group.criticalUs)} of the critical path`;
 
     const titleWidth = TEXT_WIDTH - TOGGLE_PITCH * toggleCount;
     const { title, omittedParent } = shortenPath(name, titleWidth);

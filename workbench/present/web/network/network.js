@@ -39,11 +39,11 @@ export class NetworkWidget extends Widget {
    * @param {HTMLElement} node
    * @param {NetworkPayload} payload
    */
-  constructor(node, { key, layers, calls, laneWord = "stream" }) {
+  constructor(node, { key, layers, calls, laneNoun }) {
     super(node);
     this.#calls = calls;
     this.#viewState = new ViewState(key, { open: initiallyExpanded(calls) });
-    this.laneWord = laneWord;
+    this.laneNoun = laneNoun;
     this.isTimed = calls.some((call) => call.lanes);
     this.layers = new Map(
       Object.entries(layers).map(([name, [kind, parameterCount]]) => [name, { kind, parameterCount }]),
@@ -102,7 +102,7 @@ export class NetworkWidget extends Widget {
     if (!this.isTimed) return [];
     const lanes = [...new Set(this.#boxes.map((box) => box.lane))].sort((a, b) => a - b);
     return [
-      ...lanes.map((lane) => ({ name: `${this.laneWord} ${lane}`, colour: paletteColour(lane) })),
+      ...lanes.map((lane) => ({ name: `${this.laneNoun} ${lane}`, colour: paletteColour(lane) })),
       { name: "critical path, forward", colour: CRITICAL_COLOUR, outline: true },
     ];
   }

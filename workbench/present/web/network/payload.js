@@ -5,7 +5,7 @@
  * @property {string} key Identifies the view's state in the URL.
  * @property {Record<string, [kind: string, parameterCount: number]>} layers
  * @property {LayerCall[]} calls In the order of the forward pass.
- * @property {string} [laneWord] "stream" or "thread".
+ * @property {string} [laneNoun] "stream", "thread" or "process", if the network has been timed.
  */
 
 /**

@@ -64,6 +64,7 @@ function laneBars(kernels, [fromUs, toUs], narrowUs, highlight) {
       openBar.kernelCount += 1;
       if (durationUs > openBar.kernel.durationUs) openBar.kernel = kernel;
     } else {
+      /** @type {Bar} */
       const bar = { kernel, kernelCount: 1, startUs, endUs, busyUs: durationUs, isHighlighted };
       bars.push(bar);
       openBar = isNarrow ? bar : null;

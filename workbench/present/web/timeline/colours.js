@@ -48,10 +48,10 @@ export function availableColourModes(panels) {
   if (panels.some((panel) => panel.operations.length > 0 || panel.kernels.some((kernel) => kernel.phase))) {
     modes.set("phase", "phase");
     modes.set("layer", "layer");
-    modes.set("fragment", last(panels).fragmentWord);
+    modes.set("fragment", last(panels).fragmentNoun);
   }
   modes.set("kind", "kernel kind");
-  modes.set("lane", last(panels).laneWord);
+  modes.set("lane", last(panels).laneNoun);
   return modes;
 }
 

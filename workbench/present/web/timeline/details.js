@@ -2,7 +2,7 @@
 
 /** @import { Kernel, Operation, Panel } from "./panel.js" */
 import { html } from "../core/dom.js";
-import { formatDuration, joinParts, truncate } from "../core/format.js";
+import { formatDuration, joinParts, plural, truncate } from "../core/format.js";
 
 const MAX_KERNEL_NAME_LENGTH = 220;
 
@@ -32,12 +32,12 @@ export function concurrencyNote(panels) {
     .filter(({ operations, isPredicted }) => operations.length > 0 && !isPredicted)
     .findLast(({ maxConcurrency, plannedLaneCount }) => maxConcurrency > plannedLaneCount);
   if (!panel) return null;
-  const { title, laneWord, maxConcurrency, plannedLaneCount } = panel;
-  const lanes = plannedLaneCount === 1 ? `1 ${laneWord}` : `${plannedLaneCount} ${laneWord}s`;
+  const { title, laneNoun, maxConcurrency, plannedLaneCount } = panel;
+  const lanes = plannedLaneCount === 1 ? `1 ${laneNoun}` : `${plannedLaneCount} ${plural(laneNoun)}`;
   return html(
     "p",
     { class: "lw-muted lw-crowding" },
-    `The grey strips count kernels, not ${laneWord}s: “${title}” runs up to ${maxConcurrency} at once on ${lanes}. `,
+    `The grey strips count kernels, not ${plural(laneNoun)}: “${title}” runs up to ${maxConcurrency} at once on ${lanes}. `,
     "cuDNN may run one operation's kernels concurrently on its own streams, ",
     "and a kernel may start while the previous one is finishing.",
   );
@@ -61,7 +61,7 @@ function kernelFacts(kernel, layerTitle) {
       ? `${(durationUs / serialUs).toFixed(2)}× the ${formatDuration(serialUs)} that it takes when run serially`
       : null,
     Launch: kernel.launch,
-    "Waits for": operation && (waits || `only its own ${panel.laneWord}`),
+    "Waits for": operation && (waits || `only its own ${panel.laneNoun}`),
     Kernel: panel.isPredicted ? null : truncate(kernel.name, MAX_KERNEL_NAME_LENGTH),
   };
 }

@@ -49,11 +49,11 @@ export class Panel {
     this.facts = data.detail.split(" · ");
     this.isPredicted = data.predicted;
     this.setsRange = data.setsRange;
-    this.fragmentWord = data.piece;
-    this.laneWord = data.laneWord ?? "stream";
+    this.fragmentNoun = data.piece;
+    this.laneNoun = data.laneNoun;
     this.laneNames = data.lanes;
-    this.highPriorityLanes = data.highPriorityLanes ?? [];
-    this.unmatchedLane = data.unmatchedLane ?? null;
+    this.highPriorityLanes = data.highPriorityLanes;
+    this.unmatchedLane = data.unmatchedLane;
 
     const text = (/** @type {number} */ id) => strings[id] ?? "";
     this.operations = readOperations(data, text);
@@ -112,7 +112,7 @@ export class Panel {
    * @param {Kernel} kernel
    */
   fragmentLabel(kernel) {
-    return kernel.fragment === null ? "" : `${this.fragmentWord} ${kernel.fragment}`;
+    return kernel.fragment === null ? "" : `${this.fragmentNoun} ${kernel.fragment}`;
   }
 
   /**

@@ -27,9 +27,9 @@
  * @property {boolean} setsRange Whether the initial zoom must show all of this panel.
  * @property {string} piece What a part of the batch is called: "fragment" or "micro-batch".
  * @property {string[]} lanes The name of each row.
- * @property {string} [laneWord] "stream" or "thread".
- * @property {number[]} [highPriorityLanes]
- * @property {number | null} [unmatchedLane] The extra row for kernels that were not matched to an operation.
+ * @property {string} laneNoun "stream", "thread" or "process".
+ * @property {number[]} highPriorityLanes
+ * @property {number | null} unmatchedLane The extra row for kernels that were not matched to an operation.
  * @property {OperationColumns} operations
  */
 

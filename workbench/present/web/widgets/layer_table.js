@@ -1,7 +1,7 @@
 /** @file The sortable table of layers. Clicking a row highlights that layer's kernels in the timeline. */
 
 import { html } from "../core/dom.js";
-import { capitalize, compareNames } from "../core/format.js";
+import { capitalize, compareNames, plural } from "../core/format.js";
 import { Widget } from "../core/widget.js";
 
 /** @typedef {string | number | null} Cell */
@@ -10,8 +10,7 @@ import { Widget } from "../core/widget.js";
 /**
  * From `layer_table_payload` in charts/timeline.py.
  * @typedef {object} LayerTablePayload
- * @property {{ name: string, rows: Row[] }[]} schedules
- * @property {string} [laneWord] "stream" or "thread".
+ * @property {{ name: string, laneNoun: string, rows: Row[] }[]} schedules
  */
 
 /**
@@ -26,10 +25,10 @@ const MAX_PRINTED_ROWS = 15; // style.css hides the other rows in print.
 const TIME_COLUMN = 4;
 
 /**
- * @param {string} laneWord
+ * @param {string} laneNoun
  * @returns {Column[]}
  */
-function tableColumns(laneWord) {
+function tableColumns(laneNoun) {
   const count = (/** @type {number} */ value) => value.toLocaleString("en");
   const time = (/** @type {number} */ us) => us.toLocaleString("en", { minimumFractionDigits: 1 });
   const ratio = (/** @type {number} */ value) => `${value.toFixed(2)}×`;
@@ -45,7 +44,7 @@ function tableColumns(laneWord) {
       formatNumber: ratio,
     },
     { name: "Critical (µs)", tooltip: "The time that the layer adds to the critical path", formatNumber: time },
-    { name: `${capitalize(laneWord)}s`, tooltip: `The ${laneWord}s on which the kernels ran` },
+    { name: capitalize(plural(laneNoun)), tooltip: `The ${plural(laneNoun)} on which the kernels ran` },
     { name: "Longest kernel's launch", tooltip: "Its grid and block sizes, and the share of the GPU that it can fill" },
   ];
 }
@@ -68,11 +67,11 @@ export class LayerTableWidget extends Widget {
    * @param {HTMLElement} node
    * @param {LayerTablePayload} payload
    */
-  constructor(node, { schedules, laneWord = "stream" }) {
+  constructor(node, { schedules }) {
     super(node);
     this.#schedules = schedules;
     this.#schedule = schedules[0];
-    this.#columns = tableColumns(laneWord);
+    this.#columns = tableColumns(this.#schedule.laneNoun);
   }
 
   /** @override */
@@ -90,6 +89,7 @@ export class LayerTableWidget extends Widget {
     const scheduleSelect = html("select", {}, options);
     scheduleSelect.addEventListener("change", () => {
       this.#schedule = this.#schedules[scheduleSelect.selectedIndex];
+      this.#columns = tableColumns(this.#schedule.laneNoun);
       this.#draw();
     });
     const filterInput = html("input", { type: "search", placeholder: "Filter layers", "aria-label": "Filter layers" });
