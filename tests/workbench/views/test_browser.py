@@ -72,7 +72,7 @@ def test_a_run_from_the_page_survives_a_reload_and_is_charted(page, url, server_
     expect(page.get_by_text("has finished")).to_have_count(0)
     assert (run.settings.steps, run.settings.batch) == (4, 4)
     expect(page.locator(".lw-figure b")).to_have_text([f"{result.speedup:.2f}×" for result in run.results])
-    assert page.evaluate(f"{PLOT}.layout.yaxis.ticktext.filter((t) => t.startsWith('stream')).length") == sum(
+    assert page.evaluate(f"{PLOT}.layout.yaxis.ticktext.filter((t) => t.startsWith('thread')).length") == sum(
         r.lanes for r in run.results
     )
     assert page.evaluate("document.querySelector('[data-name=loss] .js-plotly-plot').data[1].y") == list(
