@@ -4,6 +4,7 @@ They use only matrix multiplications, additions and ReLUs. A GPU and a CPU recor
 same plan runs on both.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 from torch import Tensor, nn
@@ -63,7 +64,12 @@ class FrozenResidual(nn.ModuleDict):
 
 def puzzle(number: int = 1) -> Workload:
     """Return the network of puzzle 1, 2, 3 or 4, with its reconstruction loss."""
-    builders = {1: ForkAndJoin, 2: partial(Chain, layers=4), 3: partial(Chain, layers=2), 4: FrozenResidual}
+    builders: dict[int, Callable[[], nn.Module]] = {
+        1: ForkAndJoin,
+        2: partial(Chain, layers=4),
+        3: partial(Chain, layers=2),
+        4: FrozenResidual,
+    }
     model = builders[number]()
 
     def loss(images: Tensor, labels: Tensor) -> Tensor:
