@@ -1,1 +1,1 @@
-"""Numbers derived from measurements. No torch, so that pages and reports can use them."""
+"""Figures derived from measurements. Does not import torch, so that pages and reports can use it."""

@@ -1,4 +1,4 @@
-"""What each part of a schedule adds: the step without it, over the step with it."""
+"""Measure what each feature of a schedule contributes: the step time without it, divided by the time with it."""
 
 from dataclasses import dataclass
 
@@ -9,19 +9,20 @@ from ..spec.schedules import MODIFIERS, SWITCHES
 @dataclass(frozen=True)
 class Gain:
     schedule: str
-    of: str
+    of: str  # The feature, or features, that were turned off.
     gain: float
-    spread: tuple[float, float]  # The lowest and the highest of the paired rounds.
+    spread: tuple[float, float]  # The lowest and the highest ratio among the paired timing rounds.
 
 
 def ablation_of(run: Run) -> list[Gain]:
+    """Return a Gain for each result that only turns off features of another result in the run."""
     gains = []
-    for result in run.results:
-        full = run.result(str(result.spec.base))
-        taken = [MODIFIERS[part].takes_away for part in result.spec.modifiers]
-        if full and taken and all(taken) and len(result.rounds_ms) == len(full.rounds_ms) > 1:
-            everything = len(taken) == len(SWITCHES)
-            name = "all of them" if everything else " and ".join(filter(None, taken))
-            ratios = [without / whole for without, whole in zip(result.rounds_ms, full.rounds_ms, strict=True)]
-            gains.append(Gain(full.schedule, name, result.step_ms / full.step_ms, (min(ratios), max(ratios))))
+    for ablated in run.results:
+        full = run.result(str(ablated.spec.base))
+        removed = [MODIFIERS[modifier].takes_away for modifier in ablated.spec.modifiers]
+        if not (full and removed and all(removed) and len(ablated.rounds_ms) == len(full.rounds_ms) > 1):
+            continue
+        features = "all of them" if len(removed) == len(SWITCHES) else " and ".join(filter(None, removed))
+        ratios = [ablated_ms / full_ms for ablated_ms, full_ms in zip(ablated.rounds_ms, full.rounds_ms, strict=True)]
+        gains.append(Gain(full.schedule, features, ablated.step_ms / full.step_ms, spread=(min(ratios), max(ratios))))
     return gains

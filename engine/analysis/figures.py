@@ -1,10 +1,23 @@
-"""Numbers in sentences."""
+"""Format numbers and nouns for use in sentences."""
+
+from ..runs.run import Run
 
 
 def three_digits(value: float) -> str:
-    """Like the format `.3g`, but 3.10 keeps its zero, and 2,890 does not become 2.89e+03."""
+    """Format like `.3g`, except that 3.10 keeps its zero and 2,890 does not become 2.89e+03."""
     return f"{value:,.0f}" if abs(value) >= 99.95 or not value else f"{value:#.3g}"
 
 
+def as_ms(time_us: float) -> str:
+    """Format a time in microseconds as milliseconds, with the unit."""
+    return f"{three_digits(time_us / 1e3)} ms"
+
+
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    """Return "1 kernel" or "2,000 kernels"."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def lane_noun(run: Run) -> str:
+    """Return what a lane is on the run's device."""
+    return "stream" if run.device.type == "cuda" else "thread"

@@ -1,4 +1,4 @@
-"""One conclusion drawn from a run."""
+"""A conclusion drawn from a run or a trace, with advice on what to do about it."""
 
 from dataclasses import dataclass
 

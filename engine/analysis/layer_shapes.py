@@ -1,4 +1,4 @@
-"""Works out the output shape of each call of each module.
+"""Work out the output shape of each call of each module.
 
 A Run records two things: the shape that each module returned from its *first* call, and the shapes that each operation
 wrote. Neither is enough alone. A module may be called again on another size, and its last operation may write a tensor

@@ -1,6 +1,6 @@
-"""A schedule's measurements, added up by layer and by layer call."""
+"""Add up a schedule's measurements by layer and by layer call."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
 
 from ..runs.run import Kernel, Run, ScheduleResult, Shape
@@ -14,33 +14,34 @@ UNMATCHED = "(unmatched)"
 class LayerTotals:
     layer: str
     kernels: int
-    time_us: float  # Its kernels' durations in this schedule's timeline.
-    serial_us: float | None  # And in serial's.
-    critical_us: float
+    time_us: float  # The sum of its kernels' durations in this schedule's timeline.
+    serial_us: float | None  # The same in serial's timeline.
+    critical_us: float  # Its time on the critical path.
     lanes: tuple[int, ...]
     output_shapes: tuple[Shape, ...]  # One for each different shape that its calls return.
     longest: Kernel
 
     @property
     def stretch(self) -> float | None:
+        """How many times longer its kernels take than under serial."""
         return self.time_us / self.serial_us if self.serial_us else None
 
 
 @dataclass(frozen=True)
 class LayerCall:
-    """One stretch of the forward pass inside one layer, with the backward work that it gives rise to."""
+    """One segment of the forward pass inside one layer, together with its backward work."""
 
     site: int
     layer: str
     operations: tuple[str, ...]
     after: tuple[int, ...]  # The sites that it reads from.
     cost_us: float
-    lanes_us: dict[int, float]  # Where its forward pass ran.
+    lanes_us: dict[int, float]  # Its forward pass's time on each lane.
     critical_us: float
-    on_path: bool  # In the forward pass. Backward, the path also visits each branch to add its gradient.
+    on_path: bool  # Only the forward pass counts: backward, the critical path visits every branch to add its gradient.
 
 
-def _by_layer(result: ScheduleResult | None) -> dict[str, list[Kernel]]:
+def _kernels_by_layer(result: ScheduleResult | None) -> dict[str, list[Kernel]]:
     kernels: dict[str, list[Kernel]] = defaultdict(list)
     for kernel in (result.timeline if result else None) or ():
         kernels[kernel.layer or UNMATCHED].append(kernel)
@@ -48,7 +49,8 @@ def _by_layer(result: ScheduleResult | None) -> dict[str, list[Kernel]]:
 
 
 def layer_totals(run: Run, result: ScheduleResult, path: CriticalPath) -> list[LayerTotals]:
-    serial = _by_layer(run.baseline)
+    """Return the totals of each layer in the result's timeline."""
+    serial = _kernels_by_layer(run.baseline)
     shapes = OutputShapes.of_run(run)
     return [
         LayerTotals(
@@ -61,54 +63,61 @@ def layer_totals(run: Run, result: ScheduleResult, path: CriticalPath) -> list[L
             output_shapes=shapes.distinct(layer),
             longest=max(kernels, key=lambda kernel: kernel.duration_us),
         )
-        for layer, kernels in _by_layer(result).items()
+        for layer, kernels in _kernels_by_layer(result).items()
     ]
 
 
 def layer_calls(result: ScheduleResult, path: CriticalPath) -> list[LayerCall]:
-    """In the order of the forward pass, which is topological."""
-    operations, critical = result.operations, set(path.operations)
+    """Return the layer calls in the order of the forward pass, which is a topological order."""
+    operations = result.operations
+    critical = set(path.operations)
     lane_of = {launch.operation: launch.lane for launch in result.plan}
-    members: dict[int, list[int]] = defaultdict(list)
+    all_at_site: dict[int, list[int]] = defaultdict(list)
+    forward_at_site: dict[int, list[int]] = defaultdict(list)  # Of several micro-batches, only the first.
     for index, node in enumerate(operations):
         if node.site is not None:
-            members[node.site].append(index)
-    forward = {
-        site: [i for i in indices if operations[i].phase != "backward" and not operations[i].fragment]
-        for site, indices in sorted(members.items())
-    }
+            all_at_site[node.site].append(index)
+            if node.phase != "backward" and not node.fragment:
+                forward_at_site[node.site].append(index)
     # Depending on a bucketed cast does not mean depending on the layer that it is attributed to.
-    site_of = {i: site for site, indices in forward.items() for i in indices if operations[i].name != BUCKETED_CAST}
+    site_of = {
+        index: site
+        for site, forward in forward_at_site.items()
+        for index in forward
+        if operations[index].name != BUCKETED_CAST
+    }
+
     calls = []
-    for site, indices in forward.items():
-        if not indices:
-            continue
-        lanes_us: Counter[int] = Counter()
-        for index in indices:
-            lanes_us.update({lane_of.get(index, 0): operations[index].cost_us})
-        main = [operations[index] for index in indices if operations[index].after] or [operations[indices[-1]]]
-        sources = {site_of[b] for index in indices for b in operations[index].after if b in site_of}
+    for site, forward in sorted(forward_at_site.items()):
+        lanes_us: dict[int, float] = defaultdict(float)
+        for index in forward:
+            lanes_us[lane_of.get(index, 0)] += operations[index].cost_us
+        # An operation with no dependency only prepares something, such as a cast of the weights.
+        main = [index for index in forward if operations[index].after] or forward[-1:]
+        sources = {site_of[source] for index in forward for source in operations[index].after if source in site_of}
+        on_critical_path = [operations[index] for index in all_at_site[site] if index in critical]
         calls.append(
             LayerCall(
                 site=site,
-                layer=operations[indices[0]].layer,
-                operations=tuple(dict.fromkeys(node.name for node in main)),
+                layer=operations[forward[0]].layer,
+                operations=tuple(dict.fromkeys(operations[index].name for index in main)),
                 after=tuple(sorted(sources - {site})),
-                cost_us=sum(operations[index].cost_us for index in members[site]),
+                cost_us=sum(operations[index].cost_us for index in all_at_site[site]),
                 lanes_us=dict(lanes_us),
-                critical_us=sum(operations[index].cost_us for index in members[site] if index in critical),
-                on_path=not critical.isdisjoint(i for i in members[site] if operations[i].phase != "backward"),
+                critical_us=sum(node.cost_us for node in on_critical_path),
+                on_path=any(node.phase != "backward" for node in on_critical_path),
             )
         )
     return calls
 
 
 def is_within(layer: str, module: str) -> bool:
+    """Return whether `layer` is `module` or one of its submodules."""
     return layer == module or layer.startswith(f"{module}.")
 
 
 def module_costs_us(result: ScheduleResult) -> dict[str, float]:
-    """What each layer costs, and each module that holds layers, the costliest first."""
+    """Return the cost of each layer and of each module that contains layers, costliest first."""
     costs_us: dict[str, float] = defaultdict(float)
     for node in result.operations:
         parts = node.layer.split(".")

@@ -1,4 +1,4 @@
-"""How many kernels ran at once, and for how long."""
+"""Measure how many kernels ran at once, and for how long."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -24,14 +24,15 @@ class Overlap:
 
     @property
     def share(self) -> float | None:
+        """The share of the busy time in which two or more ran."""
         return self.overlap_us / self.busy_us if self.busy_us else None
 
 
 def running_counts(intervals: Iterable[Interval]) -> list[tuple[float, int]]:
-    """Each moment at which the number running may change, and that number from then on."""
+    """Return each time at which an interval starts or ends, with the number of intervals running from then on."""
     changes: Counter[float] = Counter()
     for interval in intervals:
-        # To the nanosecond, or 100.7 + 0.2 would overlap something that starts at 100.9.
+        # Round to the nanosecond, or an end at 100.7 + 0.2 would overlap an interval that starts at 100.9.
         changes[round(interval.start_us, 3)] += 1
         changes[round(interval.end_us, 3)] -= 1
     times = sorted(changes)
@@ -39,10 +40,11 @@ def running_counts(intervals: Iterable[Interval]) -> list[tuple[float, int]]:
 
 
 def overlap_of(intervals: Iterable[Interval]) -> Overlap:
+    """Return the intervals' span, and how long at least one, and at least two, were running."""
     counts = running_counts(intervals)
-    stretches = [(end - start, running) for (start, running), (end, _) in pairwise(counts)]
+    segments = [(end - start, running) for (start, running), (end, _) in pairwise(counts)]
     return Overlap(
         span_us=counts[-1][0] - counts[0][0] if counts else 0.0,
-        busy_us=fsum(length for length, running in stretches if running >= 1),
-        overlap_us=fsum(length for length, running in stretches if running >= 2),
+        busy_us=fsum(length for length, running in segments if running >= 1),
+        overlap_us=fsum(length for length, running in segments if running >= 2),
     )

@@ -1,4 +1,4 @@
-"""A saved result's operation graph, its critical path, and the layers on that path."""
+"""Rebuild a saved result's operation graph, and find its critical path and the layers on that path."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,19 +14,21 @@ from ..runs.run import OperationNode
 class CriticalPath:
     operations: tuple[int, ...]
     span_us: float  # Its length: no schedule of this tape can be shorter.
-    work_us: float  # All operations, one after another.
-    layers_us: dict[str, float]  # What each layer adds to it, the largest first.
+    work_us: float  # The sum of all operations' costs.
+    layers_us: dict[str, float]  # Each layer's time on the path, largest first.
 
     @property
     def parallelism(self) -> float:
+        """The average number of operations that could run at once."""
         return self.work_us / self.span_us if self.span_us else 1.0
 
 
 def graph_of(operations: Sequence[OperationNode]) -> Graph:
+    """Return the dependency graph of saved operations. Its tasks have costs, but no memory accesses."""
     graph: Graph = nx.DiGraph(kept=frozenset())
     for index, node in enumerate(operations):
         graph.add_node(index, task=Task(node.name, node.cost_us, site=node.site, fragment=node.fragment))
-    graph.add_edges_from((before, index) for index, node in enumerate(operations) for before in node.after)
+    graph.add_edges_from((dependency, index) for index, node in enumerate(operations) for dependency in node.after)
     return graph
 
 

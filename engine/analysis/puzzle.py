@@ -1,4 +1,4 @@
-"""A recorded step that a student schedules by hand, and what follows from each plan that they try."""
+"""A recorded step that a student schedules by hand, and the outcome of each plan that they try."""
 
 import math
 from dataclasses import dataclass, replace
@@ -15,12 +15,14 @@ from ..spec.settings import Settings
 from .paths import CriticalPath, critical_path_of
 from .simulator import Prediction, simulate, step_of
 
-# The time to beat asks for this share of what the planner gains, and for at least this share of the step.
-_OF_PLANNERS_GAIN, _LEAST_GAIN = 0.85, 0.1
+# To beat the target time, a plan must save this share of what the planner saves,
+_SHARE_OF_PLANNERS_SAVING = 0.85
+# and at least this share of the step.
+_MIN_SAVING_SHARE = 0.1
 
 
 class PuzzleFile(Record):
-    """A Run of `serial` and one planned schedule, with what a Run leaves out: the bytes that each operation uses."""
+    """A Run of `serial` and one planned schedule, plus the memory accesses, which a Run does not store."""
 
     run: Run
     roles: tuple[str, ...]  # What each operation is for, such as "weight gradient".
@@ -30,6 +32,8 @@ class PuzzleFile(Record):
 
 @dataclass(frozen=True)
 class Outcome:
+    """What would happen if a hand-written plan ran."""
+
     written: HandPlan  # With the waits that were added, if any were.
     prediction: Prediction | None = None  # None in a deadlock.
     races: tuple[Race, ...] = ()
@@ -37,26 +41,30 @@ class Outcome:
 
     @property
     def sound(self) -> bool:
+        """Whether the plan is free of races and deadlocks."""
         return not (self.races or self.deadlock)
 
 
 class Puzzle:
-    """Its times are all predictions from the recorded costs, so they compare with each other."""
+    """A step to schedule by hand. All its times are predicted from the recorded costs, so they are comparable."""
 
     def __init__(self, file: PuzzleFile) -> None:
-        self.file, self.run = file, file.run
+        self.file = file
+        self.run = file.run
         self.planned: ScheduleResult = file.run.results[-1]
-        self.operations, self.lanes = self.planned.operations, file.run.settings.lanes or self.planned.lanes
+        self.operations = self.planned.operations
+        self.lanes = file.run.settings.lanes or self.planned.lanes
         self._step = step_of(file.run, self.planned)
-        self.start = HandPlan((tuple(range(len(self.operations))),))
+        self.start = HandPlan((tuple(range(len(self.operations))),))  # Everything on one lane.
         self.by_hand = self.planned.spec.plus(BY_HAND)
-        self.planners = written_form(self._step.plan)
+        self.planners = written_form(self._step.plan)  # The planner's own solution.
         self.path: CriticalPath = critical_path_of(self.operations)
         self.bound_us = self._step.lead_us + self.path.span_us
         self.one_lane_us = self._step.lead_us + self.path.work_us
         self.planner_us = simulate(self._step).step_ms * 1e3
-        gain_us = max(_OF_PLANNERS_GAIN * (self.one_lane_us - self.planner_us), _LEAST_GAIN * self.one_lane_us)
-        self.target_us = math.ceil(self.one_lane_us - gain_us)
+        planners_saving_us = self.one_lane_us - self.planner_us
+        saving_us = max(_SHARE_OF_PLANNERS_SAVING * planners_saving_us, _MIN_SAVING_SHARE * self.one_lane_us)
+        self.target_us = math.ceil(self.one_lane_us - saving_us)
 
     @cached_property
     def graph(self) -> Graph:
@@ -64,31 +72,31 @@ class Puzzle:
         return build_graph([Task(node.name, node.cost_us, accesses) for node, accesses in pairs])
 
     def parse(self, text: str) -> HandPlan:
-        """Raises InputError unless it is a plan of this step, on its lanes."""
+        """Parse a plan. Raises InputError unless it covers this step's operations and fits its lanes."""
         written = HandPlan.parse(text, self.lanes)
         written.require_operations(len(self.operations))
         return written
 
     def attempt(self, written: HandPlan, *, add_waits: bool) -> Outcome:
+        """Check a plan for deadlocks and races, and predict its time. `add_waits` first adds any missing waits."""
         try:
             written = with_needed_waits(self.graph, written) if add_waits else written
             plan = as_written(self.graph, written)
         except DeadlockError as deadlock:
             return Outcome(written, deadlock=deadlock)
-        # Ordering the graph's own edges settles every other pair too, so only those are worth showing.
+        # Fixing the races between direct dependencies fixes all the others too, so show only those.
         races = {(race.second, race.first): race for race in races_in(self.graph, plan)}
         direct = tuple(race for _, race in sorted(races.items()) if self.graph.has_edge(race.first, race.second))
         return Outcome(written, simulate(replace(self._step, plan=plan)), direct or tuple(races.values()))
 
     def settings_for(self, written: HandPlan) -> Settings:
-        """To run `written` on this machine, beside the planner's plan."""
+        """Return settings that run both `written` and the planner's plan on this machine."""
         schedules = (self.planned.schedule, str(self.by_hand))
-        own = {"schedules": schedules, "plan": str(written), "device": "auto"}
-        return Settings.parse(**self.run.settings.model_dump() | own)
+        overrides = {"schedules": schedules, "plan": str(written), "device": "auto"}
+        return Settings.parse(**self.run.settings.model_dump() | overrides)
 
     def is_attempted_in(self, settings: Settings) -> bool:
-        ours = self.run.settings
-        same = all(
-            getattr(settings, name) == getattr(ours, name) for name in ("network", "batch", "precision", "lanes")
-        )
-        return same and str(self.by_hand) in settings.schedules
+        """Return whether `settings` run a hand-written plan for this puzzle."""
+        names = ("network", "batch", "precision", "lanes")
+        same_step = all(getattr(settings, name) == getattr(self.run.settings, name) for name in names)
+        return same_step and str(self.by_hand) in settings.schedules

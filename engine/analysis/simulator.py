@@ -1,8 +1,9 @@
-"""Predicts a step from operations' measured costs, on a GPU that they have to share.
+"""Predict a step's time from the measured costs of its operations, on a GPU that they have to share.
 
-Each operation wants a share of the GPU, its demand, judged from its kernels' number and launch geometry. Operations
-that run together slow each other down in proportion to those demands. Even two that each fill the GPU gain a little,
-as one uses what the other's last blocks and stalls leave. Nothing measured under overlap goes in.
+Each operation has a *demand*: the share of the GPU that it needs, estimated from the number of its kernels and their
+launch configurations. Concurrent operations slow each other down in proportion to their demands. Even two that each
+fill the GPU gain a little from overlapping, as each uses the SMs that the other's stalls and last blocks leave idle.
+The only measurements used are of operations running alone.
 """
 
 from collections import Counter, defaultdict
@@ -19,18 +20,20 @@ from .occupancy import fill
 from .paths import graph_of
 from .speedup import challengers
 
-SPEEDS = (0.25, 0.5, 0.8, 1.0, 1.25, 1.5, 2.0, 3.0, 4.0, 10.0, 100.0)  # That a layer can be given.
+SPEEDS = (0.25, 0.5, 0.8, 1.0, 1.25, 1.5, 2.0, 3.0, 4.0, 10.0, 100.0)  # The speed factors that a user can try.
 _Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
 class SharingModel:
-    interference: float  # The slowdown that a unit of others' demand causes. At 1, a full GPU gains nothing.
-    wait_us: float  # From an operation's end until another lane knows of it.
-    kernel_us: float  # Starting a kernel, however small, takes the whole GPU for so long.
+    """The simulator's fitted constants."""
+
+    interference: float  # The slowdown per unit of other operations' demand. At 1, a full GPU gains nothing.
+    wait_us: float  # From an operation's end until a waiting stream can continue.
+    kernel_us: float  # Starting a kernel, however small, occupies the whole GPU for this long.
 
     def slowdowns(self, demands: _Floats) -> _Floats:
-        """`demands` has a row a lane, and a column for each stretch of time."""
+        """Return the slowdown in each time segment. `demands` has one row per lane and one column per segment."""
         return 1 + self.interference * (demands.sum(0) - demands.max(0))
 
 
@@ -40,14 +43,14 @@ FITTED = SharingModel(interference=0.8, wait_us=2.0, kernel_us=0.6)
 
 @dataclass(frozen=True)
 class SimulatedStep:
-    """What the simulator needs of a step."""
+    """The simulator's input."""
 
     operations: tuple[OperationNode, ...]
     fills: tuple[float, ...]  # The share of the GPU that each operation's kernels fill.
     kernels_per_us: tuple[float, ...]
     plan: Plan
-    staged: bool = False  # Placed a lane a stage, rather than around the critical path.
-    lead_us: float = 0.0  # Copying the batch.
+    staged: bool = False  # Whether it is placed as a pipeline, rather than around the critical path.
+    lead_us: float = 0.0  # The time to copy the batch, before the first operation.
 
 
 @dataclass(frozen=True)
@@ -66,13 +69,13 @@ class Prediction:
 
 
 def why_not_simulated(run: Run, result: ScheduleResult) -> str | None:
-    """The reason, as a clause. None if it can be simulated."""
+    """Return a clause that says why the result cannot be simulated, or None if it can."""
     if run.device.type != "cuda":
         return "this run is on CPU threads, and the simulator models a GPU"
     if run.ranks:
         return "all-reduces wait for other ranks, which the simulator does not model"
     if result.partition_sms:
-        return "partitioned lanes have SMs of their own, and the simulator shares the whole GPU among them"
+        return "partitioned streams have SMs of their own, and the simulator shares the whole GPU among them"
     if not result.timeline:
         return f"the simulator needs traced kernels, and {result.timeline_note or 'there are none'}"
     if not (result.operations and len(result.plan) == len(result.operations)):
@@ -85,26 +88,28 @@ def can_simulate(run: Run, result: ScheduleResult) -> bool:
 
 
 def offered(run: Run) -> list[ScheduleResult]:
+    """Return the run's parallel schedules that can be simulated."""
     return [result for result in challengers(run) if can_simulate(run, result)]
 
 
 def can_replan(result: ScheduleResult) -> bool:
-    """Its placement is one that `with_lanes` repeats."""
+    """Return whether `with_lanes` can reproduce the result's placement."""
     return all(part.simulated for part in result.spec_run.parts)
 
 
 def step_of(run: Run, result: ScheduleResult) -> SimulatedStep:
-    wanted_us: dict[int, float] = defaultdict(float)
+    """Build the simulator's input from a measured result."""
+    filled_us: dict[int, float] = defaultdict(float)
     for kernel in result.timeline or ():
         if kernel.operation is not None and kernel.alone_us is not None:
-            wanted_us[kernel.operation] += kernel.alone_us * (fill(kernel, run.device) or 0.0)
-    kernels = Counter(kernel.operation for kernel in result.timeline or ())
+            filled_us[kernel.operation] += kernel.alone_us * (fill(kernel, run.device) or 0.0)
+    kernel_counts = Counter(kernel.operation for kernel in result.timeline or ())
     launches = tuple(Launch(launch.operation, launch.lane, launch.waits) for launch in result.plan)
     costs_us = [node.cost_us or 1.0 for node in result.operations]
     return SimulatedStep(
         operations=result.operations,
-        fills=tuple(min(wanted_us[index] / cost_us, 1.0) for index, cost_us in enumerate(costs_us)),
-        kernels_per_us=tuple(kernels[index] / cost_us for index, cost_us in enumerate(costs_us)),
+        fills=tuple(min(filled_us[index] / cost_us, 1.0) for index, cost_us in enumerate(costs_us)),
+        kernels_per_us=tuple(kernel_counts[index] / cost_us for index, cost_us in enumerate(costs_us)),
         plan=Plan(launches, max(launch.lane for launch in launches) + 1),
         staged=any(part.staged for part in result.spec_run.base.parts[-1:]),
         lead_us=sum(kernel.duration_us for kernel in result.timeline or () if kernel.phase == "input"),
@@ -112,7 +117,7 @@ def step_of(run: Run, result: ScheduleResult) -> SimulatedStep:
 
 
 def with_lanes(step: SimulatedStep, lanes: int) -> SimulatedStep:
-    """The same operations, planned anew."""
+    """Return the same operations, planned again for another number of lanes."""
     if lanes == step.plan.lanes:
         return step
     place = by_stage if step.staged else around_critical_path
@@ -120,50 +125,61 @@ def with_lanes(step: SimulatedStep, lanes: int) -> SimulatedStep:
 
 
 def with_speed(step: SimulatedStep, module: str, times_faster: float, model: SharingModel = FITTED) -> Prediction:
-    """The same plan, with one module's operations faster or slower.
+    """Predict the same plan with one module's operations made faster or slower.
 
-    Moving kernels in time changes which of them meet, and by luck a slower layer can then shorten the step a
-    little. Such luck is far below the simulator's error. So the step is never predicted shorter than at a higher
-    speed on the way from 1×, nor longer than at a lower one, and its timeline is stretched to match.
+    Shifting kernels in time changes which of them overlap, so by chance a slower layer can shorten the step a little.
+    That effect is far below the simulator's error, and would confuse. So the prediction is made monotonic over the
+    speeds between 1× and `times_faster`, and its timeline is scaled to match.
     """
-    inside = np.array([is_within(node.layer, module) for node in step.operations])
+    in_module = np.array([is_within(node.layer, module) for node in step.operations])
     costs_us = np.array([node.cost_us for node in step.operations])
     low, high = sorted((1.0, times_faster))
     moments_us = {
-        speed: _moments_us(step, np.where(inside, costs_us / speed, costs_us), model)
+        speed: _moments_us(step, np.where(in_module, costs_us / speed, costs_us), model)
         for speed in {times_faster, *(speed for speed in SPEEDS if low <= speed <= high)}
     }
-    end_us = (max if times_faster < 1 else min)(moments.max() for moments in moments_us.values())
+    ends_us = [moments.max() for moments in moments_us.values()]
+    end_us = max(ends_us) if times_faster < 1 else min(ends_us)
     operations = tuple(
         node.model_copy(update={"cost_us": node.cost_us / times_faster}) if changed else node
-        for node, changed in zip(step.operations, inside, strict=True)
+        for node, changed in zip(step.operations, in_module, strict=True)
     )
-    own_us = moments_us[times_faster]
-    return Prediction(replace(step, operations=operations), own_us / (own_us.max() or 1.0) * end_us)
+    unscaled_us = moments_us[times_faster]
+    return Prediction(replace(step, operations=operations), unscaled_us / (unscaled_us.max() or 1.0) * end_us)
 
 
 def full_gpu_us(step: SimulatedStep) -> float:
-    """How long the step would take if the GPU were full from start to end."""
+    """Return how long the step would take if the GPU were full from start to end."""
     return sum(node.cost_us * share for node, share in zip(step.operations, step.fills, strict=True))
 
 
 def simulate(step: SimulatedStep, model: SharingModel = FITTED) -> Prediction:
+    """Predict when each of the step's operations runs."""
     return Prediction(step, _moments_us(step, np.array([node.cost_us for node in step.operations]), model))
 
 
 def _moments_us(step: SimulatedStep, costs_us: _Floats, model: SharingModel) -> _Floats:
-    """Lay the plan out on an endless GPU, then stretch each moment by what runs in it: all slow down alike."""
-    launches, lengths_us = step.plan.launches, costs_us.tolist()
-    free_us, ends_us, unshared_us = [0.0] * step.plan.lanes, [0.0] * len(lengths_us), []
+    """Return each launch's start and end.
+
+    The plan is first laid out on an infinitely large GPU. Each time segment is then stretched according to the demands
+    of the operations that run in it, which all slow down equally.
+    """
+    launches = step.plan.launches
+    durations_us = costs_us.tolist()
+    lane_free_us = [0.0] * step.plan.lanes
+    ends_us = [0.0] * len(durations_us)
+    ideal_moments_us = []
     for launch in launches:
-        start_us = max([free_us[launch.lane], *(ends_us[other] + model.wait_us for other in launch.waits)])
-        free_us[launch.lane] = ends_us[launch.operation] = start_us + lengths_us[launch.operation]
-        unshared_us.append((start_us, free_us[launch.lane]))
-    edges_us = np.unique(unshared_us)
-    spans = np.searchsorted(edges_us, unshared_us)
-    wanted = np.minimum(np.array(step.fills) + model.kernel_us * np.array(step.kernels_per_us), 1.0)
-    demands = np.zeros((step.plan.lanes, len(edges_us)))
-    for launch, (first, last) in zip(launches, spans.tolist(), strict=True):
-        demands[launch.lane, first:last] = wanted[launch.operation]
-    stretched_us = np.diff(edges_us) * model.slowdowns(demands)[:-1]
-    return step.lead_us + np.concatenate([[0.0], stretched_us.cumsum()])[spans]
+        start_us = max([lane_free_us[launch.lane], *(ends_us[other] + model.wait_us for other in launch.waits)])
+        end_us = start_us + durations_us[launch.operation]
+        lane_free_us[launch.lane] = ends_us[launch.operation] = end_us
+        ideal_moments_us.append((start_us, end_us))
+
+    boundaries_us = np.unique(ideal_moments_us)
+    segment_ranges = np.searchsorted(boundaries_us, ideal_moments_us)
+    operation_demands = np.minimum(np.array(step.fills) + model.kernel_us * np.array(step.kernels_per_us), 1.0)
+    demands = np.zeros((step.plan.lanes, len(boundaries_us)))
+    for launch, (first, last) in zip(launches, segment_ranges.tolist(), strict=True):
+        demands[launch.lane, first:last] = operation_demands[launch.operation]
+    stretched_us = np.diff(boundaries_us) * model.slowdowns(demands)[:-1]
+    return step.lead_us + np.concatenate([[0.0], stretched_us.cumsum()])[segment_ranges]

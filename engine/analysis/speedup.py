@@ -1,4 +1,4 @@
-"""Who won, by how much, and which part of the gain is overlap."""
+"""Decide which schedule won, by how much, and how much of the speedup comes from overlap."""
 
 import math
 from dataclasses import dataclass
@@ -10,20 +10,22 @@ from .overlap import overlap_of
 
 
 @dataclass(frozen=True)
-class Factors:
-    """Multiplied together they give the speedup over eager; the last two give that over serial."""
+class SpeedupFactors:
+    """Ratios of step times. Their product is the speedup over eager; that of the last two, over serial."""
 
-    launch: float | None  # Eager, less any wait for data, over serial.
-    rewrites: float | None  # Serial over this schedule's tape on one lane. Fusion's gain is in here.
-    overlap: float | None  # That tape on one lane over the same on all of them.
+    launch: float | None  # Eager's time, minus any wait for data, divided by serial's.
+    rewrites: float | None  # Serial's time divided by this schedule's on one lane. It includes fusion's gain.
+    overlap: float | None  # This schedule's time on one lane divided by its time on all lanes.
 
 
-def factors(run: Run, result: ScheduleResult) -> Factors:
-    eager, serial, one_lane_ms = run.result(EAGER), run.baseline, result.one_lane_step_ms
+def factors(run: Run, result: ScheduleResult) -> SpeedupFactors:
+    """Split a result's speedup into its causes."""
+    eager, serial = run.result(EAGER), run.baseline
+    one_lane_ms = result.one_lane_step_ms
     if result.schedule == EAGER or serial is None or result.speedup is None:
-        return Factors(None, None, None)
+        return SpeedupFactors(launch=None, rewrites=None, overlap=None)
     wait_ms = (eager.data_wait_ms or 0.0) if eager and run.profiled else 0.0
-    return Factors(
+    return SpeedupFactors(
         launch=(eager.step_ms - wait_ms) / serial.step_ms if eager else None,
         rewrites=serial.step_ms / one_lane_ms if one_lane_ms else None,
         overlap=one_lane_ms / result.step_ms if one_lane_ms else None,
@@ -31,73 +33,83 @@ def factors(run: Run, result: ScheduleResult) -> Factors:
 
 
 def title_of(result: ScheduleResult) -> str:
-    """Its schedule, and whether it was fused wherever the name would mislead."""
+    """Return the schedule's name, with "(fused)" or "(unfused)" added where the name alone would mislead."""
     if result.fusion_note:
         return f"{result.schedule} (unfused)"
     return f"{result.schedule} (fused)" if result.fused and FUSED not in result.spec else result.schedule
 
 
 def challengers(run: Run) -> list[ScheduleResult]:
+    """Return the results other than eager and serial."""
     return [result for result in run.results if result.schedule not in (EAGER, BASELINE)]
 
 
 def is_serial(result: ScheduleResult) -> bool:
-    """auto may choose serial, and then any difference from serial is noise."""
+    """Return whether the result ran serial. auto may choose it, and then any difference from serial is noise."""
     return BASELINE in result.spec_run
 
 
 def best(run: Run) -> ScheduleResult | None:
-    """The fastest challenger that passed its check."""
+    """Return the fastest parallel schedule that passed its check."""
     valid = [result for result in challengers(run) if result.check.passed and result.speedup and not is_serial(result)]
     return min(valid, key=lambda result: result.step_ms, default=None)
 
 
 def clearly_wins(result: ScheduleResult) -> bool:
+    """Return whether the result is faster than serial by more than the noise."""
     return result.speedup_interval is not None and result.speedup_interval[0] > 1 and not is_serial(result)
 
 
 def clearly_faster(result: ScheduleResult, other: ScheduleResult) -> bool:
-    """Their intervals over serial do not meet."""
-    ours, theirs = result.speedup_interval, other.speedup_interval
-    return bool(ours and theirs and ours[0] > theirs[1])
+    """Return whether the confidence interval of `result`'s speedup lies wholly above that of `other`."""
+    interval, other_interval = result.speedup_interval, other.speedup_interval
+    return bool(interval and other_interval and interval[0] > other_interval[1])
 
 
 def noise(result: ScheduleResult) -> float:
-    """The factor by which a time of this run may be off: 1.02 for ±2%. Without paired rounds, any."""
+    """Return the factor by which the result's time may be off: 1.02 for ±2%, or infinity without paired rounds."""
     low, high = result.speedup_interval or (0.0, 0.0)
     return math.sqrt(high / low) if 0 < low <= high else math.inf
 
 
 def marks(run: Run) -> list[str]:
-    """Why its figures cannot be taken as they stand: its status unless that is complete, and `disturbed`."""
-    return [*([] if run.status == "complete" else [run.status]), *(["disturbed"] if run.disturbed else [])]
+    """Return the reasons to distrust a run's figures: a status other than "complete", and "disturbed"."""
+    reasons: list[str] = []
+    if run.status != "complete":
+        reasons.append(run.status)
+    if run.disturbed:
+        reasons.append("disturbed")
+    return reasons
 
 
 def clear_winner(run: Run) -> ScheduleResult | None:
-    leader = best(run)
-    return leader if leader and clearly_wins(leader) and not marks(run) else None
+    """Return the fastest parallel schedule, if it beats serial beyond noise in a run that can be trusted."""
+    fastest = best(run)
+    return fastest if fastest and clearly_wins(fastest) and not marks(run) else None
 
 
 def clearly_loses(result: ScheduleResult) -> bool:
+    """Return whether the result is slower than serial by more than the noise."""
     return result.speedup_interval is not None and result.speedup_interval[1] < 1
 
 
 def verdict(run: Run) -> str:
+    """Return a run's one-sentence headline, which claims no more than was measured."""
     serial, winner = run.baseline, best(run)
     if failed := [result.schedule for result in run.results if not result.check.passed]:
         return f"The numerical check failed for {' and '.join(failed)}, so do not rely on this run's speedups."
     if serial is None and (eager := run.result(EAGER)) and eager.rounds_ms:
-        return f"Only {EAGER} could run, at {three_digits(eager.step_ms)} ms a step, so there is no speedup to show."
+        return f"Only {EAGER} could run, at {three_digits(eager.step_ms)} ms per step, so there is no speedup to show."
     if serial is None or serial.speedup is None:
         return "This run ended before its schedules were timed side by side."
     if winner is None or winner.speedup is None:
         others = "auto found nothing faster" if challengers(run) else "no parallel schedule ran beside it"
-        return f"{BASELINE} takes {three_digits(serial.step_ms)} ms a step; {others}."
-    times = f"{three_digits(winner.step_ms)} ms a step against {three_digits(serial.step_ms)} ms"
+        return f"{BASELINE} takes {three_digits(serial.step_ms)} ms per step; {others}."
+    times = f"{three_digits(winner.step_ms)} ms per step against {three_digits(serial.step_ms)} ms"
     if clearly_wins(winner) and run.disturbed:
         return f"No verdict: {title_of(winner)} took {times}, but on a busy machine, which slows {BASELINE} most."
     if clearly_wins(winner):
-        caveat = "" if winner.same_maths else ", but changes the maths"
+        caveat = "" if winner.same_maths else ", but changes the result"
         return f"{title_of(winner)} trains {winner.speedup:.2f}× as fast as {BASELINE}{caveat}: {times}."
     if clearly_loses(winner):
         return f"{BASELINE} is fastest here: the next, {title_of(winner)}, runs at {winner.speedup:.2f}×, {times}."
@@ -109,12 +121,12 @@ def samples_per_second(run: Run, result: ScheduleResult) -> float:
 
 
 def matched_share(result: ScheduleResult) -> float | None:
-    """The share of traced kernels whose layer and lane are known."""
+    """Return the share of traced kernels whose layer and lane are known."""
     if not result.timeline:
         return None
     return sum(kernel.lane is not None for kernel in result.timeline) / len(result.timeline)
 
 
 def traced_over_untraced(result: ScheduleResult) -> float | None:
-    """The timeline's length over the step's time: how much tracing distorts it."""
+    """Return the timeline's length divided by the step's time, which shows how much tracing distorts it."""
     return overlap_of(result.timeline).span_us / 1e3 / result.step_ms if result.timeline else None

@@ -1,8 +1,8 @@
-"""Step time as a formula in fragments, lanes, workers and batch size. It has no fitted constant.
+"""Formulas for the step time in terms of fragments, lanes, workers and batch size, with no fitted constant.
 
 An operation on a share n of the batch costs a + b·n. Timing every operation alone on the whole batch, and again
-on an eighth, gives both. The b parts are *work*: they fill the device, so lanes cannot hide them. The a parts are
-*overhead*: they leave it idle, so they overlap as far as the schedule lets them.
+on an eighth of it, gives a and b. The b terms are *work*: they fill the device, so overlap cannot hide them. The
+a terms are *overhead*: they leave the device idle, so they overlap as far as the schedule allows.
 """
 
 from collections import defaultdict
@@ -19,29 +19,33 @@ _Group = tuple[int | None, str, str]  # A layer call's site, a phase, and an ope
 
 @dataclass(frozen=True)
 class Terms:
-    """Microseconds, for the whole batch in one piece."""
+    """The formulas' inputs, in microseconds, for the whole batch in one piece."""
 
     work: float
     overhead: float
-    path_work: float  # Along the chain of dependent operations that holds most of it.
+    path_work: float  # Along the chain of dependent operations with the most work.
     path_overhead: float
-    stage_work: float  # In the stage that holds most of it.
+    stage_work: float  # In the pipeline stage with the most work.
     stage_overhead: float
     merge: float  # Adding one more fragment's gradients to the total.
 
     def named(self) -> dict[str, float]:
+        """Return the terms under the names that a Run stores and the pages show."""
         return {name.replace("_", " "): round(value, 1) for name, value in asdict(self).items()}
 
 
-def terms_from(whole: Sequence[OperationNode], cut: Sequence[OperationNode], pieces: int, stages: int) -> Terms:
-    """`cut` is the same step as `whole`, with its batch in so many `pieces`."""
-    whole_us, cut_us = _by_group(whole), _by_group(cut)
-    added_us = {group: max(cost - whole_us.get(group, 0.0), 0.0) / max(pieces - 1, 1) for group, cost in cut_us.items()}
-    overhead = [
-        node.cost_us * min(added_us.get(group, 0.0) / (whole_us[group] or 1.0), 1.0)
-        for node in whole
-        for group in [_group(node)]
-    ]
+def terms_from(whole: Sequence[OperationNode], split: Sequence[OperationNode], pieces: int, stages: int) -> Terms:
+    """Separate work from overhead. `split` is the same step as `whole`, with its batch split into `pieces`."""
+    whole_us = _costs_by_group(whole)
+    added_us = {  # What each extra piece adds.
+        group: max(cost_us - whole_us.get(group, 0.0), 0.0) / max(pieces - 1, 1)
+        for group, cost_us in _costs_by_group(split).items()
+    }
+    overhead = []
+    for node in whole:
+        group = _group(node)
+        overhead_share = min(added_us.get(group, 0.0) / (whole_us[group] or 1.0), 1.0)
+        overhead.append(node.cost_us * overhead_share)
     work = [node.cost_us - fixed for node, fixed in zip(whole, overhead, strict=True)]
     graph = graph_of(whole)
     stage_of = stages_of(tasks_of(graph), stages)
@@ -59,32 +63,35 @@ def terms_from(whole: Sequence[OperationNode], cut: Sequence[OperationNode], pie
         path_work=sum(work[index] for index in critical_path(graph, work)),
         path_overhead=sum(overhead[index] for index in critical_path(graph, overhead)),
         stage_work=in_fullest_stage([(node.site, cost) for node, cost in zip(whole, work, strict=True)]),
-        stage_overhead=in_fullest_stage([(group[0], cost) for group, cost in added_us.items()]),
+        stage_overhead=in_fullest_stage([(site, cost) for (site, _, _), cost in added_us.items()]),
         merge=sum(cost for group, cost in added_us.items() if group not in whole_us),
     )
 
 
 def pipelined_us(terms: Terms, fragments: int, confinement: float = 1.0) -> float:
-    """The first fragment passes through every stage, and each further one adds a turn of the slowest stage.
+    """Predict a pipeline: the first fragment passes through every stage, and each other adds the slowest stage's time.
 
-    `confinement` is how much slower work runs on one lane's share of the device: 1 on a GPU.
+    `confinement` is how many times slower work runs on one lane's share of the device: 1 on a GPU.
     """
     through_stages = (terms.path_work + (fragments - 1) * terms.stage_work) / fragments
     return max(terms.work, confinement * through_stages) + terms.path_overhead + (fragments - 1) * terms.stage_overhead
 
 
 def branch_parallel_us(terms: Terms, lanes: int, confinement: float = 1.0, batch_scale: float = 1.0) -> float:
-    """The critical path is paid in full, and the rest is shared out among the lanes, as in Graham's bound."""
+    """Predict branch-parallel as in Graham's bound: the whole critical path, plus the rest divided among the lanes."""
 
-    def shared_out(total: float, path: float) -> float:
+    def graham_bound(total: float, path: float) -> float:
         return path + (total - path) / lanes
 
-    work = max(terms.work, confinement * shared_out(terms.work, terms.path_work))
-    return batch_scale * work + shared_out(terms.overhead, terms.path_overhead)
+    work = max(terms.work, confinement * graham_bound(terms.work, terms.path_work))
+    return batch_scale * work + graham_bound(terms.overhead, terms.path_overhead)
 
 
 def batch_parallel_us(terms: Terms, workers: int, cores: int = 1) -> float:
-    """Each worker pays the whole overhead. A GPU counts as one core; on a CPU, the terms are one core's."""
+    """Predict batch-parallel, where each worker pays the whole overhead.
+
+    A GPU counts as one core. On a CPU, the terms must be those of one core.
+    """
     rounds = max(workers / cores, 1.0) if cores > 1 else 1.0
     return (terms.work + (workers - 1) * terms.merge) / min(workers, cores) + rounds * terms.overhead
 
@@ -99,12 +106,15 @@ def predicted_best(sweep: Sweep) -> SweepPoint | None:
 
 
 def regret(sweep: Sweep) -> float | None:
-    """How much slower the predicted best value measured than the measured best."""
-    guess, best = predicted_best(sweep), measured_best(sweep)
-    return None if guess is None else _cost(sweep, guess, guess.step_ms) / _cost(sweep, best, best.step_ms) - 1
+    """Return how much slower the predicted best point really is than the measured best: 0.1 for 10%."""
+    predicted, best = predicted_best(sweep), measured_best(sweep)
+    if predicted is None:
+        return None
+    return _cost(sweep, predicted, predicted.step_ms) / _cost(sweep, best, best.step_ms) - 1
 
 
 def _cost(sweep: Sweep, point: SweepPoint, step_ms: float) -> float:
+    """Return the time to minimise: per sample in a sweep of the batch size, and otherwise per step."""
     return step_ms / point.value if sweep.over == "batch" else step_ms
 
 
@@ -112,7 +122,7 @@ def _group(node: OperationNode) -> _Group:
     return node.site, node.phase, node.name
 
 
-def _by_group(operations: Sequence[OperationNode]) -> dict[_Group, float]:
+def _costs_by_group(operations: Sequence[OperationNode]) -> dict[_Group, float]:
     costs_us: dict[_Group, float] = defaultdict(float)
     for node in operations:
         costs_us[_group(node)] += node.cost_us

@@ -1,9 +1,9 @@
-"""Why intra-layer, resource-aware, SM partitions and overlapped all-reduces won or lost in a run."""
+"""Explain why intra-layer, resource-aware, SM partitions and overlapped all-reduces won or lost in a run."""
 
 from collections.abc import Sequence
 
 from ..runs.run import ALL_REDUCE, Kernel, Run, ScheduleResult
-from .figures import three_digits
+from .figures import as_ms, lane_noun
 from .finding import Finding
 from .occupancy import fill
 from .overlap import overlap_of
@@ -11,93 +11,119 @@ from .speedup import challengers, clearly_faster, clearly_loses, clearly_wins, f
 
 
 def technique_findings(run: Run) -> list[Finding]:
-    findings = [_cut_layers(run), _unlike_pairs(run), _all_reduces(run)]
-    findings += [_partition(run, result) for result in run.results]
+    """Return a finding for each of these techniques that the run tried."""
+    findings = [_intra_layer(run), _resource_aware(run), _all_reduces(run)]
+    findings += [_sm_partitions(run, result) for result in run.results]
     return [finding for finding in findings if finding]
 
 
 def hidden_share(timeline: Sequence[Kernel]) -> float | None:
-    """The share of the all-reduce lane's busy time during which the backward pass was running too."""
-    talking = [kernel for kernel in timeline if kernel.layer == ALL_REDUCE]
+    """Return the share of the all-reduce time that overlapped with the backward pass, or None without all-reduces."""
+    all_reduces = [kernel for kernel in timeline if kernel.layer == ALL_REDUCE]
     backward = [kernel for kernel in timeline if kernel.phase == "backward"]
-    own_us, backward_us, either_us = (overlap_of(some).busy_us for some in (talking, backward, talking + backward))
-    return (own_us + backward_us - either_us) / own_us if own_us else None
+    all_reduce_us = overlap_of(all_reduces).busy_us
+    if not all_reduce_us:
+        return None
+    both_us = all_reduce_us + overlap_of(backward).busy_us - overlap_of(all_reduces + backward).busy_us
+    return both_us / all_reduce_us
 
 
-def _tie(technique: str, result: ScheduleResult, rival: str) -> Finding:
-    text = f"The difference between {result.schedule} and {rival} lies within this run's noise."
+def _tie(technique: str, result: ScheduleResult, other_schedule: str) -> Finding:
+    text = f"The difference between {result.schedule} and {other_schedule} lies within this run's noise."
     return Finding(f"{technique} made no measurable difference", text, "Run it again, or try another batch size.")
 
 
-def _cut_layers(run: Run) -> Finding | None:
+def _differ(first: ScheduleResult, second: ScheduleResult) -> bool:
+    return clearly_faster(first, second) or clearly_faster(second, first)
+
+
+def _intra_layer(run: Run) -> Finding | None:
     result = run.result("intra-layer")
-    parts = result and factors(run, result)
-    if not (result and parts and parts.rewrites and parts.overlap):
+    if result is None:
         return None
-    cut = sum(node.part == 0 for node in result.operations)
+    gains = factors(run, result)
+    if not (gains.rewrites and gains.overlap):
+        return None
+    if not (clearly_wins(result) or clearly_loses(result)):
+        return _tie("Splitting layers", result, "serial")
+    split_count = sum(node.part == 0 for node in result.operations)
     joins_us = sum(node.cost_us for node in result.operations if node.name.endswith("(join)"))
     text = (
-        f"{cut} operations are cut into {result.lanes} parts. On one lane that takes "
-        f"{1 / parts.rewrites:.2f}× serial's time, with {three_digits(joins_us / 1e3)} ms of joins, "
-        f"and overlap gains {parts.overlap:.2f}×."
+        f"{split_count} operations are split into {result.lanes} parts. On one {lane_noun(run)} that takes "
+        f"{1 / gains.rewrites:.2f}× serial's time, with {as_ms(joins_us)} of joins, "
+        f"and overlap gains {gains.overlap:.2f}×."
     )
-    pieces = [k for k in result.timeline or () if k.operation is not None and result.operations[k.operation].part == 0]
-    fills = [(share, k.duration_us) for k in pieces if (share := fill(k, run.device)) is not None]
-    if total_us := sum(duration_us for _, duration_us in fills):
-        text += f" One part by itself fills {sum(share * time for share, time in fills) / total_us:.0%} of the GPU."
+    if (share := _mean_fill_of_one_part(run, result)) is not None:
+        text += f" One part by itself fills {share:.0%} of the GPU."
     if clearly_wins(result):
-        return Finding("Cutting layers pays", text, "Try intra-layer+branch-parallel, or sweep the parts.")
-    if not clearly_loses(result):
-        return _tie("Cutting layers", result, "serial")
-    return Finding("Cutting layers does not pay", text, "A library already spreads one layer over the whole device.")
+        return Finding("Splitting layers pays", text, "Try intra-layer+branch-parallel, or sweep the parts.")
+    return Finding("Splitting layers does not pay", text, "A library already spreads one layer over the whole device.")
 
 
-def _unlike_pairs(run: Run) -> Finding | None:
-    result, free = run.result("resource-aware"), run.result("branch-parallel")
-    if not (result and free):
+def _mean_fill_of_one_part(run: Run, result: ScheduleResult) -> float | None:
+    """Return the share of the GPU that the first part of a split operation fills, weighted by duration."""
+    filled_us = total_us = 0.0
+    for kernel in result.timeline or ():
+        if kernel.operation is None or result.operations[kernel.operation].part != 0:
+            continue
+        if (share := fill(kernel, run.device)) is not None:
+            filled_us += share * kernel.duration_us
+            total_us += kernel.duration_us
+    return filled_us / total_us if total_us else None
+
+
+def _resource_aware(run: Run) -> Finding | None:
+    result, unrestricted = run.result("resource-aware"), run.result("branch-parallel")
+    if not (result and unrestricted):
         return None
-    if not (clearly_faster(result, free) or clearly_faster(free, result)):
-        return _tie("Pairing unlike operations", result, free.schedule)
-    costs_us = {
-        bound: sum(node.cost_us for node in result.operations if node.bound == bound) for bound in ("compute", "memory")
-    }
-    busiest = max(costs_us, key=costs_us.__getitem__)
+    technique = "Pairing compute-bound with memory-bound operations"
+    if not _differ(result, unrestricted):
+        return _tie(technique, result, unrestricted.schedule)
+    compute_us = sum(node.cost_us for node in result.operations if node.bound == "compute")
+    memory_us = sum(node.cost_us for node in result.operations if node.bound == "memory")
+    larger_group = "compute" if compute_us >= memory_us else "memory"
     return Finding(
-        f"Pairing unlike operations {'beats' if result.step_ms < free.step_ms else 'trails'} free overlap",
-        f"resource-aware runs at {free.step_ms / result.step_ms:.2f}× branch-parallel's speed. Alone, compute-bound "
-        f"operations take {three_digits(costs_us['compute'] / 1e3)} ms "
-        f"and memory-bound ones {three_digits(costs_us['memory'] / 1e3)} ms, "
-        f"and no two of the {busiest}-bound may overlap, however far from its peak each is.",
-        "The Resources page shows how near each operation comes to either peak.",
+        f"{technique} {'beats' if result.step_ms < unrestricted.step_ms else 'trails'} free overlap",
+        f"resource-aware runs at {unrestricted.step_ms / result.step_ms:.2f}× branch-parallel's speed. Run alone, "
+        f"compute-bound operations take {as_ms(compute_us)} and memory-bound ones {as_ms(memory_us)}. "
+        f"No two {larger_group}-bound operations may overlap, however far each is from the peak rate.",
+        "The Resources page shows how close each operation comes to either peak.",
     )
 
 
-def _partition(run: Run, result: ScheduleResult) -> Finding | None:
-    shared = run.result(str(result.spec.without("partitioned")))
-    if not (result.partition_sms and shared and shared is not result):
+def _sm_partitions(run: Run, result: ScheduleResult) -> Finding | None:
+    unpartitioned = run.result(str(result.spec.without("partitioned")))
+    if not (result.partition_sms and unpartitioned and unpartitioned is not result):
         return None
-    if not (clearly_faster(result, shared) or clearly_faster(shared, result)):
-        return _tie("SM partitions", result, shared.schedule)
-    own, rest = result.partition_sms
+    if not _differ(result, unpartitioned):
+        return _tie("SM partitions", result, unpartitioned.schedule)
+    first_sms, other_sms = result.partition_sms
     return Finding(
-        f"SM partitions {'help' if result.step_ms < shared.step_ms else 'cost more than they protect'}",
-        f"With {own} SMs for lane 0 and {rest} for the others, {shared.schedule} runs at "
-        f"{shared.step_ms / result.step_ms:.2f}× its speed. Neither side can use the other's idle SMs, and "
-        "kernels that were sized for the whole card need more waves.",
+        "SM partitions help" if result.step_ms < unpartitioned.step_ms else "SM partitions slow the step down",
+        f"With {first_sms} SMs for stream 0 and {other_sms} for the others, {unpartitioned.schedule} runs at "
+        f"{unpartitioned.step_ms / result.step_ms:.2f}× its usual speed. Neither side can use the other's idle SMs, "
+        "and kernels that were sized for the whole GPU need more waves.",
         "Try another --sm-share.",
     )
 
 
 def _all_reduces(run: Run) -> Finding | None:
-    result = min((one for one in challengers(run) if one.timeline), key=lambda one: one.step_ms, default=None)
-    share = hidden_share(result.timeline or ()) if result else None
-    if result is None or share is None:
+    traced = [result for result in challengers(run) if result.timeline]
+    if not traced:
         return None
-    calls = sum(node.name == "all_reduce" for node in result.operations)
-    alone = " With one rank nothing is sent, so this shows the order and not the cost." if run.ranks == 1 else ""
+    fastest = min(traced, key=lambda result: result.step_ms)
+    share = hidden_share(fastest.timeline or ())
+    if share is None:
+        return None
+    calls = sum(node.name == "all_reduce" for node in fastest.operations)
+    text = (
+        f"Under {fastest.schedule}, {share:.0%} of the time spent on its {calls} all-reduces and on packing their "
+        "buckets overlaps with the backward pass. serial runs them after the backward pass."
+    )
+    if run.ranks == 1:
+        text += " With one rank nothing is sent, so this shows the order and not the cost."
     return Finding(
-        "All-reduces have a lane of their own",
-        f"Under {result.schedule}, {share:.0%} of the time of its {calls} all-reduces and their packing passes while "
-        f"the backward pass runs. serial does them after it.{alone}",
-        "The last bucket holds the first layers, and can overlap nothing.",
+        f"All-reduces have a {lane_noun(run)} of their own",
+        text,
+        "The last bucket holds the first layers' gradients, so it cannot overlap with the backward pass.",
     )

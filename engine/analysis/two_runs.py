@@ -1,4 +1,4 @@
-"""Is run B slower than run A, beyond noise? Their rounds are not paired, so the interval is Welch's."""
+"""Test whether run B is slower than run A beyond noise. Their rounds are not paired, so this uses Welch's interval."""
 
 import math
 from dataclasses import dataclass
@@ -11,11 +11,11 @@ from .speedup import marks, samples_per_second
 
 @dataclass(frozen=True)
 class Change:
-    """One schedule in both runs. `ratio` is B's time for a sample over A's, so above 1 is slower."""
+    """One schedule in both runs. `ratio` is B's time per sample divided by A's, so above 1 is slower."""
 
     schedule: str
     ratio: float
-    interval: tuple[float, float] | None  # 95%. None if either run ended before its timing rounds.
+    interval: tuple[float, float] | None  # 95% confidence. None if either run ended before its timing rounds.
 
     def slower_by_more_than(self, percent: float) -> bool:
         return self.interval is not None and self.interval[0] > 1 + percent / 100 + 1e-9
@@ -26,16 +26,24 @@ class Change:
 
 
 def changes(first: Run, second: Run) -> list[Change]:
+    """Return the change in each schedule that both runs have."""
     found = []
-    for a in first.results:
-        if b := second.result(a.schedule):
-            ratio, margin = samples_per_second(first, a) / samples_per_second(second, b), _margin(a, b)
-            found.append(Change(a.schedule, ratio, None if margin is None else (ratio / margin, ratio * margin)))
+    for before in first.results:
+        after = second.result(before.schedule)
+        if after is None:
+            continue
+        ratio = samples_per_second(first, before) / samples_per_second(second, after)
+        margin = _margin(before, after)
+        interval = None if margin is None else (ratio / margin, ratio * margin)
+        found.append(Change(before.schedule, ratio, interval))
     return found
 
 
 def regressions(first: Run, second: Run, percent: float) -> list[Change]:
-    """Raises InputError where there is no telling, since a gate must not pass on runs that show nothing."""
+    """Return the schedules that are more than `percent` slower in the second run, beyond noise.
+
+    Raises InputError if the runs cannot show that, since a CI check must not pass without evidence.
+    """
     for name, run in {"A": first, "B": second}.items():
         if run.status != "complete":
             raise InputError(f"Cannot tell whether B is slower: {name} is marked as {' and '.join(marks(run))}.")
@@ -48,14 +56,20 @@ def regressions(first: Run, second: Run, percent: float) -> list[Change]:
     return slower
 
 
-def _margin(a: ScheduleResult, b: ScheduleResult) -> float | None:
-    """The factor by which the true ratio may differ from the measured one."""
-    from scipy.special import stdtrit  # It takes long to import, and most pages never need it.
+def _margin(first: ScheduleResult, second: ScheduleResult) -> float | None:
+    """Return the factor by which the true ratio may differ from the measured one."""
+    from scipy.special import stdtrit  # It is slow to import, and most pages never need it.
 
-    if min(len(a.rounds_ms), len(b.rounds_ms)) < 2:
+    samples = [first.rounds_ms, second.rounds_ms]
+    if min(map(len, samples)) < 2:
         return None
-    spreads = [(variance(map(math.log, one.rounds_ms)) / len(one.rounds_ms), len(one.rounds_ms)) for one in (a, b)]
-    if not (total := sum(spread for spread, _ in spreads)):
+    squared_errors = [variance(map(math.log, sample)) / len(sample) for sample in samples]
+    total = sum(squared_errors)
+    if not total:
         return 1.0
-    freedom = 1 / sum((spread / total) ** 2 / (rounds - 1) for spread, rounds in spreads)
-    return math.exp(min(float(stdtrit(freedom, 0.975)) * math.sqrt(total), 50))
+    # The Welch-Satterthwaite equation.
+    degrees_of_freedom = 1 / sum(
+        (error / total) ** 2 / (len(sample) - 1) for error, sample in zip(squared_errors, samples, strict=True)
+    )
+    log_margin = float(stdtrit(degrees_of_freedom, 0.975)) * math.sqrt(total)
+    return math.exp(min(log_margin, 50))  # The cap prevents an overflow.

@@ -1,1 +1,1 @@
-"""From an operation graph to a Plan, and the proof that the Plan has no race. Pure: no torch."""
+"""Turn an operation graph into a Plan, and check that the Plan has no race. Does not import torch."""

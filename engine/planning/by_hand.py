@@ -1,4 +1,4 @@
-"""From a plan that a person wrote to a Plan. Its waits are taken as given, so the race checker may refuse it."""
+"""Convert a hand-written plan to a Plan. Its waits are taken as given, so the race checker may reject the result."""
 
 from dataclasses import replace
 from itertools import pairwise
@@ -13,60 +13,66 @@ from .plan import Launch, Plan
 
 
 def as_written(graph: Graph, written: HandPlan, *, switches: Switches = ALL_ON) -> Plan:
-    """Raises DeadlockError if its lanes would wait for each other for ever. It frees nothing before the step ends."""
+    """Return the Plan that `written` describes. It frees no buffer before the step ends.
+
+    Raises DeadlockError if its lanes would wait for each other forever.
+    """
     written.require_operations(len(graph))
     lane_of = {operation: lane for lane, operations in enumerate(written.lanes) for operation in operations}
-    order = nx.lexicographical_topological_sort(_precedence(written))
+    order = nx.lexicographical_topological_sort(_precedence_graph(written))
     launches = tuple(Launch(operation, lane_of[operation], written.awaited_by(operation)) for operation in order)
-    return Plan(launches, max(lane_of.values()) + 1)
+    return Plan(launches, lanes=max(lane_of.values()) + 1)
 
 
 def with_needed_waits(graph: Graph, written: HandPlan) -> HandPlan:
-    """The same lanes, with the fewest waits that keep every dependency. Raises DeadlockError if none can."""
+    """Return the same lanes with the fewest waits that keep every dependency. Raises DeadlockError if none can."""
     written.require_operations(len(graph))
-    every = replace(written, waits=frozenset(Wait(after, before) for before, after in graph.edges))
-    needed = set(nx.transitive_reduction(_precedence(every)).edges) - _neighbours(written)
+    with_all_waits = replace(written, waits=frozenset(Wait(after, before) for before, after in graph.edges))
+    essential_edges = set(nx.transitive_reduction(_precedence_graph(with_all_waits)).edges)
+    implied_by_lane_order = {pair for lane in written.lanes for pair in pairwise(lane)}
+    needed = essential_edges - implied_by_lane_order
     return replace(written, waits=frozenset(Wait(after, before) for before, after in needed))
 
 
 def written_form(plan: Plan) -> HandPlan:
-    return HandPlan(
-        tuple(tuple(x.operation for x in plan.launches if x.lane == lane) for lane in range(plan.lanes)),
-        frozenset(Wait(launch.operation, other) for launch in plan.launches for other in launch.waits),
-    )
+    """Return the HandPlan with the same lanes and waits as `plan`."""
+    lanes = [tuple(launch.operation for launch in plan.launches if launch.lane == lane) for lane in range(plan.lanes)]
+    waits = frozenset(Wait(launch.operation, other) for launch in plan.launches for other in launch.waits)
+    return HandPlan(tuple(lanes), waits)
 
 
-def _neighbours(written: HandPlan) -> set[tuple[int, int]]:
-    return {pair for lane in written.lanes for pair in pairwise(lane)}
-
-
-def _precedence(written: HandPlan) -> Graph:
-    """An edge from each operation to those that cannot start until it ends."""
+def _precedence_graph(written: HandPlan) -> Graph:
+    """Return a graph with an edge from each operation to those that cannot start until it ends."""
     precedence: Graph = nx.DiGraph()
     precedence.add_nodes_from(operation for lane in written.lanes for operation in lane)
     precedence.add_edges_from((wait.awaited, wait.operation) for wait in sorted(written.waits))
     for lane in written.lanes:
         precedence.add_edges_from(pairwise(lane))
     if not nx.is_directed_acyclic_graph(precedence):
-        raise _deadlock(written, precedence)
+        raise _deadlock_error(written, precedence)
     return precedence
 
 
-def _deadlock(written: HandPlan, precedence: Graph) -> DeadlockError:
-    """Follows one cycle, and tells a stretch along one lane in one clause."""
-    start, following, *_ = nx.find_cycle(precedence)[0]
-    stuck = nx.shortest_path(precedence, following, start)[
-        ::-1
-    ]  # Each is held up by the next, and the last by the first.
-    place = {operation: (lane, at) for lane, ops in enumerate(written.lanes) for at, operation in enumerate(ops)}
+def _deadlock_error(written: HandPlan, precedence: Graph) -> DeadlockError:
+    """Return an error that describes one cycle. Consecutive operations on one lane share a single clause."""
+    source, target, *_ = nx.find_cycle(precedence)[0]
+    # Each of these is blocked by the next, and the last by the first.
+    blocked = list(reversed(nx.shortest_path(precedence, target, source)))
+    lane_of = {operation: lane for lane, operations in enumerate(written.lanes) for operation in operations}
+    position_of = {operation: position for lane in written.lanes for position, operation in enumerate(lane)}
 
-    def queued(operation: int, other: int) -> bool:
-        return place[operation][0] == place[other][0] and place[other] < place[operation]
+    def is_behind(operation: int, other: int) -> bool:
+        return lane_of[operation] == lane_of[other] and position_of[other] < position_of[operation]
 
-    around = zip([stuck[-1], *stuck], stuck, [*stuck[1:], stuck[0]], strict=False)
-    cycle = [own for before, own, after in around if not (queued(before, own) and queued(own, after))]
-    clauses = [
-        f"{own} is behind {other} on lane {place[own][0]}" if queued(own, other) else f"{own} waits for {other}"
-        for own, other in pairwise([*cycle, cycle[0]])
-    ]
+    cycle = []
+    for index, operation in enumerate(blocked):
+        waiter, awaited = blocked[index - 1], blocked[(index + 1) % len(blocked)]
+        if not (is_behind(waiter, operation) and is_behind(operation, awaited)):
+            cycle.append(operation)
+    clauses = []
+    for operation, awaited in pairwise([*cycle, cycle[0]]):
+        if is_behind(operation, awaited):
+            clauses.append(f"{operation} is behind {awaited} on lane {lane_of[operation]}")
+        else:
+            clauses.append(f"{operation} waits for {awaited}")
     return DeadlockError(f"Deadlock: operation {', and '.join(clauses)}. None of them can ever start.", tuple(cycle))

@@ -1,4 +1,4 @@
-"""The operation graph: which operations must wait for which, from the bytes that each one touches."""
+"""The operation graph: which operations must wait for which, derived from the bytes that each reads and writes."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -15,7 +15,7 @@ Graph: TypeAlias = "nx.DiGraph[int]"
 
 
 class Stripe(NamedTuple):
-    """Of every `period` bytes, those from `start` to `stop`."""
+    """A strided set of bytes: within every `period` bytes, those from `start` to `stop`."""
 
     period: int
     start: int
@@ -24,42 +24,45 @@ class Stripe(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Access:
+    """A read or a write of the bytes from `start` to `stop` of a buffer."""
+
     buffer: int
     start: int
     stop: int
     writes: bool
-    stripe: Stripe | None = None  # If set, it touches only these bytes of its range.
+    stripe: Stripe | None = None  # If set, only these bytes of the range are accessed.
 
     def conflicts_with(self, other: "Access") -> bool:
+        """Return whether two accesses to one buffer may share a byte, and at least one of them writes."""
         if not ((self.writes or other.writes) and self.start < other.stop and other.start < self.stop):
             return False
-        ours, theirs = self.stripe, other.stripe
-        return not (ours and theirs and ours.period == theirs.period) or (
-            ours.start < theirs.stop and theirs.start < ours.stop
-        )
+        if self.stripe and other.stripe and self.stripe.period == other.stripe.period:
+            return self.stripe.start < other.stripe.stop and other.stripe.start < self.stripe.stop
+        return True
 
     def covers(self, other: "Access") -> bool:
+        """Return whether this access includes every byte of `other`."""
         return self.start <= other.start and other.stop <= self.stop and self.stripe in (None, other.stripe)
 
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    """All that planning knows of an operation."""
+    """Everything that the planner knows about an operation."""
 
     label: str
     cost_us: float
     accesses: tuple[Access, ...] = ()
-    allocates: tuple[int, ...] = ()
+    allocates: tuple[int, ...] = ()  # The buffers that it creates.
     draws_random: bool = False
-    site: int | None = None  # Where in the forward pass its layer was called.
-    fragment: int | None = None
-    part: int | None = None  # Its number among the pieces that a rewrite cut one operation into.
+    site: int | None = None  # The position of its layer's call in the forward pass.
+    fragment: int | None = None  # The micro-batch, or piece of the batch, that it works on.
+    part: int | None = None  # Its index among the parts that a rewrite split one operation into.
     bound: Bound | None = None
     communicates: bool = False
 
 
 def build_graph(tasks: Sequence[Task], kept: Iterable[int] = ()) -> Graph:
-    """Join tasks by read-after-write, write-after-read and write-after-write.
+    """Return the graph of read-after-write, write-after-read and write-after-write dependencies between tasks.
 
     `kept` names the buffers that outlive the step, which a plan must not free.
     """
@@ -71,7 +74,7 @@ def build_graph(tasks: Sequence[Task], kept: Iterable[int] = ()) -> Graph:
         for access in task.accesses:
             earlier = history[access.buffer]
             edges += [(other, index) for other, past in earlier if other != index and past.conflicts_with(access)]
-            if access.writes:
+            if access.writes:  # Later tasks depend on this write, and through it on what it overwrote.
                 earlier[:] = [(other, past) for other, past in earlier if not access.covers(past)]
             earlier.append((index, access))
     graph.add_edges_from(edges)
@@ -83,11 +86,12 @@ def tasks_of(graph: Graph) -> list[Task]:
 
 
 def random_order(graph: Graph) -> list[tuple[int, int]]:
-    """Neighbouring random operations. Issued in another order, they would draw other numbers."""
+    """Return each pair of consecutive random operations. In another order they would draw different numbers."""
     return list(pairwise(index for index, task in enumerate(tasks_of(graph)) if task.draws_random))
 
 
 def buffer_users(graph: Graph) -> dict[int, set[int]]:
+    """Return the operations that access each buffer."""
     users: dict[int, set[int]] = defaultdict(set)
     for index, task in enumerate(tasks_of(graph)):
         for access in task.accesses:
@@ -96,17 +100,18 @@ def buffer_users(graph: Graph) -> dict[int, set[int]]:
 
 
 def ancestor_bits(predecessors: Iterable[Iterable[int]]) -> list[int]:
-    """For each operation in turn, a number with a bit set for each one that it depends on, however indirectly."""
+    """Return a bit mask for each operation, with bit i set if it depends on operation i, directly or not."""
     ancestors: list[int] = []
     for direct in predecessors:
-        ancestors.append(0)
-        for before in direct:
-            ancestors[-1] |= ancestors[before] | 1 << before
+        mask = 0
+        for dependency in direct:
+            mask |= ancestors[dependency] | 1 << dependency
+        ancestors.append(mask)
     return ancestors
 
 
 def remaining_us(graph: Graph, costs_us: Sequence[float]) -> list[float]:
-    """For each operation, the longest path from its start to the end of the step."""
+    """Return, for each operation, the longest path from its start to the end of the step."""
     remaining = [0.0] * len(graph)
     for index in reversed(range(len(graph))):
         remaining[index] = costs_us[index] + max(map(remaining.__getitem__, graph.successors(index)), default=0)
@@ -114,11 +119,11 @@ def remaining_us(graph: Graph, costs_us: Sequence[float]) -> list[float]:
 
 
 def critical_path(graph: Graph, costs_us: Sequence[float]) -> list[int]:
-    """The chain of dependent operations that takes longest. No schedule can beat its length."""
+    """Return the chain of dependent operations that takes longest. No schedule can be shorter than it."""
     remaining = remaining_us(graph, costs_us)
     path: list[int] = []
-    choices: list[int] = list(graph)
-    while choices:
-        path.append(max(choices, key=remaining.__getitem__))
-        choices = list(graph.succ[path[-1]])
+    candidates: list[int] = list(graph)
+    while candidates:
+        path.append(max(candidates, key=remaining.__getitem__))
+        candidates = list(graph.succ[path[-1]])
     return path

@@ -1,9 +1,9 @@
-"""Limiting how many micro-batches are under way at once, since each one holds its activations.
+"""Limit how many micro-batches are in flight at once, since each one holds its activations.
 
     two in flight    F0 ─ B0 ─── F2 ─ B2 ───
                        F1 ─ B1 ─── F3 ─ B3 ───
 
-The limit is made of further edges in the graph, so every placement, and the race check, keeps to it.
+The limit is expressed as extra edges in the graph, so every placement respects it.
 """
 
 from collections import defaultdict
@@ -12,16 +12,21 @@ from .graph import Graph, tasks_of
 
 
 def limit_in_flight(graph: Graph, most: int) -> Graph:
-    """Micro-batch i starts once i − `most` has ended. Its first operation is the gate that the others wait for."""
+    """Return a copy of `graph` in which micro-batch i starts only after micro-batch i − `most` has ended.
+
+    A micro-batch's first operation acts as a gate: it waits for the earlier micro-batch, and the rest wait for it.
+    """
     limited = graph.copy()
-    members: dict[int, set[int]] = defaultdict(set)
+    micro_batches: dict[int, set[int]] = defaultdict(set)
     for index, task in enumerate(tasks_of(graph)):
         if task.fragment is not None:
-            members[task.fragment].add(index)
-    for number, own in members.items():
-        gate, *others = sorted(one for one in own if own.isdisjoint(graph.pred[one]))
-        # A fused kernel may hold work of two micro-batches, and an edge must not point back along the tape.
-        earlier = {one for one in members.get(number - most, ()) if one < gate}
-        if last := [one for one in earlier if earlier.isdisjoint(graph.succ[one])]:
-            limited.add_edges_from([*((one, gate) for one in last), *((gate, one) for one in others)])
+            micro_batches[task.fragment].add(index)
+    for number, operations in micro_batches.items():
+        gate, *other_roots = sorted(index for index in operations if operations.isdisjoint(graph.pred[index]))
+        # A fused kernel may hold work of two micro-batches, and an edge must not point backwards along the tape.
+        earlier = {index for index in micro_batches.get(number - most, ()) if index < gate}
+        earlier_leaves = [index for index in earlier if earlier.isdisjoint(graph.succ[index])]
+        if earlier_leaves:
+            limited.add_edges_from((leaf, gate) for leaf in earlier_leaves)
+            limited.add_edges_from((gate, root) for root in other_roots)
     return limited

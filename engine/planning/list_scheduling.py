@@ -1,4 +1,4 @@
-"""List scheduling: when a lane falls free, give it the ready operation with the longest way to go."""
+"""List scheduling: whenever a lane becomes free, give it the ready operation with the longest remaining path."""
 
 import heapq
 import math
@@ -8,81 +8,98 @@ from dataclasses import dataclass, field
 from .graph import Graph, random_order, remaining_us, tasks_of
 from .plan import Slot
 
-# What waiting on another lane costs beyond the wait itself.
+# The latency of waiting for an operation on another lane, after that operation has ended.
 CROSS_LANE_US = 2.0
 
 
 @dataclass
-class _Queue:
-    """The operations, with every dependency placed, that may use the same lanes."""
+class _ReadyQueue:
+    """The operations that may use the same lanes, and whose dependencies have all been placed. Both lists are heaps."""
 
     lanes: tuple[int, ...]
-    arriving: list[tuple[float, int]] = field(default_factory=list)
-    ready: list[tuple[int, float, int]] = field(default_factory=list)
+    pending: list[tuple[float, int]] = field(default_factory=list)  # (when its inputs are ready, operation)
+    ready: list[tuple[int, float, int]] = field(default_factory=list)  # (tier, −remaining path, operation)
 
-    def next_start_us(self, free_us: Sequence[float]) -> float:
-        lane_free_us = min(map(free_us.__getitem__, self.lanes))
-        return lane_free_us if self.ready else max(lane_free_us, self.arriving[0][0])
+    def next_start_us(self, lane_free_us: Sequence[float]) -> float:
+        """Return the earliest time at which one of these operations could start."""
+        free_us = min(map(lane_free_us.__getitem__, self.lanes))
+        return free_us if self.ready else max(free_us, self.pending[0][0])
 
 
 def list_schedule(graph: Graph, allowed: Sequence[tuple[int, ...]], tiers: Sequence[int] | None = None) -> list[Slot]:
-    """Put each operation on one of its `allowed` lanes. The slots come in an order fit to issue.
+    """Place each operation on one of its `allowed` lanes, and return the slots in a valid launch order.
 
-    Of the ready operations, those of a lower tier go first, whatever their way to go.
+    Among the ready operations, those in a lower tier go first, whatever their remaining path.
     """
     costs_us = [task.cost_us for task in tasks_of(graph)]
-    remaining = remaining_us(graph, costs_us)
-    before_each = [tuple(graph.predecessors(index)) for index in graph]
-    followers = [list(graph.successors(index)) for index in graph]
-    unplaced = [len(before) for before in before_each]
+    remaining_path_us = remaining_us(graph, costs_us)
+    predecessors = [tuple(graph.predecessors(index)) for index in graph]
+    successors = [list(graph.successors(index)) for index in graph]
+    unplaced_dependencies = [len(dependencies) for dependencies in predecessors]
     for first, second in random_order(graph):
-        followers[first].append(second)
-        unplaced[second] += 1
+        successors[first].append(second)
+        unplaced_dependencies[second] += 1
 
-    queues = {lanes: _Queue(lanes) for lanes in sorted(set(allowed))}
-    free_us = [0.0] * (max((max(lanes) for lanes in queues), default=0) + 1)
-    newest: list[int | None] = [None] * len(free_us)
+    queues = {lanes: _ReadyQueue(lanes) for lanes in sorted(set(allowed))}
+    lane_count = max((max(lanes) for lanes in queues), default=0) + 1
+    lane_free_us = [0.0] * lane_count
+    last_on_lane: list[int | None] = [None] * lane_count
     slots: dict[int, Slot] = {}
 
-    def arrive(operation: int) -> None:
-        ready_us = max([slots[before].end_us for before in before_each[operation]], default=0.0)
-        heapq.heappush(queues[allowed[operation]].arriving, (ready_us, operation))
+    def enqueue(operation: int) -> None:
+        ready_us = max([slots[dependency].end_us for dependency in predecessors[operation]], default=0.0)
+        heapq.heappush(queues[allowed[operation]].pending, (ready_us, operation))
 
     def choose_lane(operation: int) -> tuple[int, float]:
-        """Gives the lane, and the start on it."""
-        earlier = before_each[operation]
-        ends_us: dict[int, float] = {}
-        for slot in map(slots.__getitem__, earlier):
-            ends_us[slot.lane] = max(ends_us.get(slot.lane, 0.0), slot.end_us)
-        # Only on the lane of the dependency that ends last can it start without the cost of a wait on that one.
-        *others, (last_us, home) = sorted((end_us, lane) for lane, end_us in ends_us.items()) or [(-CROSS_LANE_US, -1)]
-        elsewhere_us = last_us + CROSS_LANE_US
-        at_home_us = max(last_us, others[-1][0] + CROSS_LANE_US) if others else last_us
-        # Kernels stretch when they share the GPU, so a lane that is only just free is a risk,
-        # unless its last operation is one that this one has to wait for anyway.
+        """Return the lane on which `operation` can start soonest, and its start there."""
+        dependencies = predecessors[operation]
+        input_lane, ready_there_us, ready_elsewhere_us = _ready_times([slots[index] for index in dependencies])
+        # Kernels slow down when they share the GPU, so a lane that only just becomes free is a risk, unless its last
+        # operation is a dependency anyway. Hence the order: (start, is that a risk, when it is free, lane).
         best = (math.inf, True, math.inf, 0)
         for lane in allowed[operation]:
-            free, ready_us = free_us[lane], at_home_us if lane == home else elsewhere_us
-            if free <= best[0]:
-                best = min(best, (free if free > ready_us else ready_us, newest[lane] not in earlier, free, lane))
-        start_us, *_, lane = best
+            free_us = lane_free_us[lane]
+            if free_us <= best[0]:
+                ready_us = ready_there_us if lane == input_lane else ready_elsewhere_us
+                best = min(best, (max(ready_us, free_us), last_on_lane[lane] not in dependencies, free_us, lane))
+        start_us, _, _, lane = best
         return lane, start_us
 
-    for operation, count in enumerate(unplaced):
+    for operation, count in enumerate(unplaced_dependencies):
         if count == 0:
-            arrive(operation)
+            enqueue(operation)
     while len(slots) < len(graph):
-        now_us, lanes = min([(q.next_start_us(free_us), q.lanes) for q in queues.values() if q.ready or q.arriving])
+        now_us, lanes = min(
+            (queue.next_start_us(lane_free_us), queue.lanes)
+            for queue in queues.values()
+            if queue.ready or queue.pending
+        )
         queue = queues[lanes]
-        while queue.arriving and queue.arriving[0][0] <= now_us:
-            operation = heapq.heappop(queue.arriving)[1]
-            heapq.heappush(queue.ready, (tiers[operation] if tiers else 0, -remaining[operation], operation))
-        operation = heapq.heappop(queue.ready)[-1]
+        while queue.pending and queue.pending[0][0] <= now_us:
+            _, operation = heapq.heappop(queue.pending)
+            heapq.heappush(queue.ready, (tiers[operation] if tiers else 0, -remaining_path_us[operation], operation))
+        _, _, operation = heapq.heappop(queue.ready)
         lane, start_us = choose_lane(operation)
-        free_us[lane], newest[lane] = start_us + costs_us[operation], operation
-        slots[operation] = Slot(operation, lane, start_us, free_us[lane])
-        for after in followers[operation]:
-            unplaced[after] -= 1
-            if unplaced[after] == 0:
-                arrive(after)
+        lane_free_us[lane] = start_us + costs_us[operation]
+        last_on_lane[lane] = operation
+        slots[operation] = Slot(operation, lane, start_us, lane_free_us[lane])
+        for successor in successors[operation]:
+            unplaced_dependencies[successor] -= 1
+            if unplaced_dependencies[successor] == 0:
+                enqueue(successor)
     return list(slots.values())
+
+
+def _ready_times(dependencies: Sequence[Slot]) -> tuple[int | None, float, float]:
+    """Return the lane of the dependency that ends last, when the inputs are ready there, and when on any other lane.
+
+    Only on that lane can an operation start without paying the cross-lane latency for its last dependency.
+    """
+    if not dependencies:
+        return None, 0.0, 0.0
+    lane_ends_us: dict[int, float] = {}
+    for slot in dependencies:
+        lane_ends_us[slot.lane] = max(lane_ends_us.get(slot.lane, 0.0), slot.end_us)
+    *earlier, (last_end_us, last_lane) = sorted((end_us, lane) for lane, end_us in lane_ends_us.items())
+    ready_there_us = max(last_end_us, earlier[-1][0] + CROSS_LANE_US) if earlier else last_end_us
+    return last_lane, ready_there_us, last_end_us + CROSS_LANE_US

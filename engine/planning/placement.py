@@ -1,4 +1,4 @@
-"""The ways to place an operation graph on lanes. Each is a pure function from a graph to a Plan."""
+"""The strategies for placing an operation graph on lanes. Each is a pure function from a graph to a Plan."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,21 +7,23 @@ from typing import Protocol
 
 from .graph import Graph, Task, critical_path, tasks_of
 from .list_scheduling import list_schedule
-from .plan import Plan, Slot, synchronise, timed_slots
+from .plan import Plan, Slot, timed_slots
+from .synchronisation import synchronise
 
-# The critical path keeps its lane to itself unless sharing is predicted to gain more than this.
-_SHARING_MUST_GAIN = 1.05
-_MOST_CHOSEN_LANES = 12
+# The critical path has its lane to itself, unless sharing that lane is predicted to give at least this speedup.
+_MIN_SHARING_SPEEDUP = 1.05
+_MAX_DEFAULT_LANES = 12
+_BISECTION_STEPS = 40
 
 Lanes = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Switches:
-    """What an ablation can turn off."""
+    """The parts of a placement that an ablation can turn off."""
 
-    priority: bool = True  # Off: no urgent lane, and ready operations go in recorded order.
-    events: bool = True  # Off: lanes meet at barriers.
+    priority: bool = True  # If off, no lane has high priority, and ready operations go in recorded order.
+    events: bool = True  # If off, lanes synchronise at barriers instead of waiting for single operations.
 
 
 ALL_ON = Switches()
@@ -32,63 +34,70 @@ class Placement(Protocol):
 
 
 def one_lane(graph: Graph, *, switches: Switches = ALL_ON) -> Plan:
-    """Everything in recorded order."""
-    return synchronise(graph, [Slot(operation, 0, 0.0, 0.0) for operation in range(len(graph))])
+    """Run everything on lane 0, in recorded order."""
+    return synchronise(graph, [Slot(operation, lane=0, start_us=0.0, end_us=0.0) for operation in range(len(graph))])
 
 
 def by_part(graph: Graph, *, switches: Switches = ALL_ON) -> Plan:
-    """Recorded order on lane 0, but each further part of a cut operation on a lane of its own."""
+    """Keep the recorded order, with part n of each split operation on lane n and everything else on lane 0."""
     tasks = tasks_of(graph)
-    allowed = _apart_communication(tasks, [(task.part or 0,) for task in tasks])
+    allowed = _with_communication_lane(tasks, [(task.part or 0,) for task in tasks])
     slots = timed_slots(graph, ((index, lanes[0]) for index, lanes in enumerate(allowed)))
     return synchronise(graph, slots, barriers=not switches.events)
 
 
 def around_critical_path(graph: Graph, lanes: int | None = None, *, switches: Switches = ALL_ON) -> Plan:
-    """The critical path on an urgent lane 0, and the rest wherever it can start soonest."""
+    """Put the critical path on a high-priority lane 0, and every other operation wherever it can start soonest."""
     if lanes == 1:
         return one_lane(graph)
     tasks = tasks_of(graph)
     costs_us = [task.cost_us for task in tasks]
     critical = set(critical_path(graph, costs_us))
-    span_us = sum(costs_us[index] for index in critical)
+    critical_path_us = sum(costs_us[index] for index in critical)
     if lanes is None:
         # Lanes beyond twice the average parallelism gain nothing, and each one costs memory.
-        lanes = min(round(2 * sum(costs_us) / span_us) + 2, _MOST_CHOSEN_LANES)
-    every = tuple(range(lanes))
+        lanes = min(round(2 * sum(costs_us) / critical_path_us) + 2, _MAX_DEFAULT_LANES)
+    all_lanes = tuple(range(lanes))
     if not switches.priority:
-        return _listed(graph, [every] * len(tasks), switches)
+        return _list_scheduled(graph, [all_lanes] * len(tasks), switches)
 
-    def listed(others: Lanes) -> list[Slot]:
-        return list_schedule(graph, _apart_communication(tasks, [(0,) if at in critical else others for at in graph]))
+    def schedule(off_path_lanes: Lanes) -> list[Slot]:
+        allowed = [(0,) if index in critical else off_path_lanes for index in graph]
+        return list_schedule(graph, _with_communication_lane(tasks, allowed))
 
-    slots = listed(every[1:])
-    if _end_us(slots) > _SHARING_MUST_GAIN * max(span_us, sum(costs_us) / lanes):  # Else no plan could gain enough.
-        shared = listed(every)
-        slots = shared if _end_us(shared) * _SHARING_MUST_GAIN < _end_us(slots) else slots
+    slots = schedule(all_lanes[1:])
+    lower_bound_us = max(critical_path_us, sum(costs_us) / lanes)
+    if _end_us(slots) > _MIN_SHARING_SPEEDUP * lower_bound_us:  # Otherwise no plan could gain enough.
+        sharing_lane_0 = schedule(all_lanes)
+        if _end_us(sharing_lane_0) * _MIN_SHARING_SPEEDUP < _end_us(slots):
+            slots = sharing_lane_0
     return synchronise(graph, slots, urgent_lanes=(0,), barriers=not switches.events)
 
 
 def by_bound(graph: Graph, lanes: int, *, switches: Switches = ALL_ON) -> Plan:
-    """Compute-bound operations on lane 0 and memory-bound ones on lane 1, so that only unlike ones meet.
+    """Put compute-bound operations on lane 0 and memory-bound ones on lane 1, so that no two of a kind overlap.
 
-    The rest, which strain neither resource, take the other lanes.
+    Latency-bound operations, which use little of either resource, take the remaining lanes.
     """
-    every = tuple(range(lanes))
-    own = {"compute": every[:1], "memory": every[1:2] or every}
-    return _listed(graph, [own.get(task.bound or "", every[2:] or every) for task in tasks_of(graph)], switches)
+    all_lanes = tuple(range(lanes))
+    dedicated = {"compute": all_lanes[:1], "memory": all_lanes[1:2] or all_lanes}
+    remaining = all_lanes[2:] or all_lanes
+    return _list_scheduled(graph, [dedicated.get(task.bound or "", remaining) for task in tasks_of(graph)], switches)
 
 
 def by_shard(graph: Graph, lanes: int, *, switches: Switches = ALL_ON) -> Plan:
-    """The lanes take the batch's shards in turn. Each then merges and updates its part of the parameters."""
-    homes = (task.part if task.fragment is None else task.fragment for task in tasks_of(graph))
-    return replace(_listed(graph, [((home or 0) % lanes,) for home in homes], switches), processes=True)
+    """Deal the batch's shards to the lanes in turn. Each lane then merges and updates its part of the parameters."""
+    allowed = []
+    for task in tasks_of(graph):
+        shard = task.part if task.fragment is None else task.fragment
+        allowed.append(((shard or 0) % lanes,))
+    return replace(_list_scheduled(graph, allowed, switches), processes=True)
 
 
 def by_stage(graph: Graph, lanes: int, *, switches: Switches = ALL_ON) -> Plan:
-    """Consecutive layers in stages of equal measured cost, and a lane a stage.
+    """Group consecutive layers into pipeline stages of equal measured cost, with one lane per stage.
 
-    The further parts of cut operations share lanes beyond the stages.
+    The second and later parts of split operations share extra lanes after those of the stages.
     """
     tasks = tasks_of(graph)
     stage_of = stages_of(tasks, lanes)
@@ -96,17 +105,18 @@ def by_stage(graph: Graph, lanes: int, *, switches: Switches = ALL_ON) -> Plan:
     for index, task in enumerate(tasks):
         if task.site is not None:
             lane_of.append(stage_of[task.site])
-        else:  # An update belongs to no one layer; it follows the last gradient that it needs.
-            layered = [before for before in graph.pred[index] if tasks[before].site is not None]
-            lane_of.append(lane_of[max(layered)] if layered else 0)
-    stages = max(lane_of, default=0) + 1
-    spare = tuple(range(stages, stages + max(stages, *(task.part or 0 for task in tasks))))
-    allowed = [spare if task.part else (lane,) for task, lane in zip(tasks, lane_of, strict=True)]
-    return _listed(graph, allowed, switches, _oldest_fragment_first(graph))
+        else:  # An update belongs to no single layer, so it follows the last gradient that it needs.
+            in_layers = [dependency for dependency in graph.pred[index] if tasks[dependency].site is not None]
+            lane_of.append(lane_of[max(in_layers)] if in_layers else 0)
+    stage_count = max(lane_of, default=0) + 1
+    extra_lane_count = max(stage_count, *(task.part or 0 for task in tasks))
+    extra_lanes = tuple(range(stage_count, stage_count + extra_lane_count))
+    allowed = [extra_lanes if task.part else (lane,) for task, lane in zip(tasks, lane_of, strict=True)]
+    return _list_scheduled(graph, allowed, switches, _oldest_fragment_first(graph))
 
 
 def stages_of(tasks: Sequence[Task], stages: int) -> dict[int, int]:
-    """Each layer call's stage."""
+    """Return the pipeline stage of each layer call, by its site."""
     site_costs_us: dict[int, float] = defaultdict(float)
     for task in tasks:
         if task.site is not None:
@@ -115,50 +125,62 @@ def stages_of(tasks: Sequence[Task], stages: int) -> dict[int, int]:
     return dict(zip(sites, balance([site_costs_us[site] for site in sites], stages), strict=True))
 
 
-def _listed(graph: Graph, allowed: Sequence[Lanes], switches: Switches, tiers: Sequence[int] | None = None) -> Plan:
-    allowed = _apart_communication(tasks_of(graph), allowed)
-    slots = list_schedule(graph, allowed, tiers if switches.priority else range(len(graph)))
-    return synchronise(graph, slots, barriers=not switches.events)
-
-
-def _apart_communication(tasks: Sequence[Task], allowed: Sequence[Lanes]) -> list[Lanes]:
-    """All-reduces get a further lane, on which waiting for another rank holds up nothing else."""
-    further = (max(map(max, allowed)) + 1,)
-    return [further if task.communicates else lanes for task, lanes in zip(tasks, allowed, strict=True)]
-
-
-def _oldest_fragment_first(graph: Graph) -> list[int]:
-    """A stage hands one fragment on before it starts the next; what no other layer waits for comes last.
-
-    By longest path alone it would advance all fragments in step, and hand them all on at once.
-    """
-    tasks = tasks_of(graph)
-    last_tier = max(task.fragment or 0 for task in tasks) + 1
-    awaited = [False] * len(tasks)
-    for index in reversed(range(len(tasks))):
-        awaited[index] = any(
-            awaited[after] or tasks[after].site not in (None, tasks[index].site) for after in graph.succ[index]
-        )
-    return [(task.fragment or 0) if awaited[index] else last_tier for index, task in enumerate(tasks)]
-
-
 def balance(costs: Sequence[float], stages: int) -> list[int]:
-    """Give each item a stage, keeping their order, so that the costliest stage costs least."""
+    """Return each item's stage, keeping the items in order and minimising the cost of the costliest stage."""
 
-    def fill(limit: float) -> list[int]:
-        assigned, stage, load = [], 0, 0.0
+    def assign_greedily(limit: float) -> list[int]:
+        assigned = []
+        stage = 0
+        load = 0.0
         for cost in costs:
             if load > 0 and load + cost > limit:
-                stage, load = stage + 1, 0.0
+                stage += 1
+                load = 0.0
             load += cost
             assigned.append(stage)
         return assigned
 
-    low, high = 0.0, sum(costs) + 1.0
-    for _ in range(40):
-        middle = (low + high) / 2
-        low, high = (low, middle) if max(fill(middle), default=0) < stages else (middle, high)
-    return fill(high)
+    # Bisect for the smallest limit on a stage's cost at which the items fit.
+    too_small, large_enough = 0.0, sum(costs) + 1.0
+    for _ in range(_BISECTION_STEPS):
+        middle = (too_small + large_enough) / 2
+        if max(assign_greedily(middle), default=0) < stages:
+            large_enough = middle
+        else:
+            too_small = middle
+    return assign_greedily(large_enough)
+
+
+def _list_scheduled(
+    graph: Graph, allowed: Sequence[Lanes], switches: Switches, tiers: Sequence[int] | None = None
+) -> Plan:
+    if not switches.priority:
+        tiers = range(len(graph))  # Recorded order.
+    slots = list_schedule(graph, _with_communication_lane(tasks_of(graph), allowed), tiers)
+    return synchronise(graph, slots, barriers=not switches.events)
+
+
+def _with_communication_lane(tasks: Sequence[Task], allowed: Sequence[Lanes]) -> list[Lanes]:
+    """Move the all-reduces to an extra lane, where waiting for another rank holds up nothing else."""
+    extra_lane = max(map(max, allowed)) + 1
+    return [(extra_lane,) if task.communicates else lanes for task, lanes in zip(tasks, allowed, strict=True)]
+
+
+def _oldest_fragment_first(graph: Graph) -> list[int]:
+    """Return tiers under which a stage finishes one fragment before it starts the next.
+
+    Ordered by longest path alone, a stage would advance all fragments in lockstep and pass them all on at once.
+    Operations that no other layer waits for, such as weight gradients, come last.
+    """
+    tasks = tasks_of(graph)
+    last_tier = max(task.fragment or 0 for task in tasks) + 1
+    feeds_another_layer = [False] * len(tasks)
+    for index in reversed(range(len(tasks))):
+        feeds_another_layer[index] = any(
+            feeds_another_layer[successor] or tasks[successor].site not in (None, tasks[index].site)
+            for successor in graph.succ[index]
+        )
+    return [(task.fragment or 0) if feeds_another_layer[index] else last_tier for index, task in enumerate(tasks)]
 
 
 def _end_us(slots: Sequence[Slot]) -> float:

@@ -12,7 +12,7 @@ def with_last(run, **changes):
 
 
 def with_bounds(run, work_over_path):
-    """Its last schedule's SM activity is set so that the bound from work stands so to the critical path."""
+    """Set the last schedule's SM activity so that the work bound is `work_over_path` times the critical path."""
     result = run.results[-1]
     activity = 100 * work_over_path * critical_path_of(result.operations).span_us / 1e3 / result.step_ms
     return with_last(run, nvml=result.nvml.model_copy(update={"sm_activity_percent": activity}))
@@ -26,7 +26,7 @@ def with_bounds(run, work_over_path):
         (1.1, "The GPU is already full"),
     ],
 )
-def test_the_larger_bound_is_named_and_both_if_they_are_as_good_as_equal(work_over_path, title):
+def test_the_larger_bound_is_named_and_both_if_they_are_nearly_equal(work_over_path, title):
     assert titles_of(with_bounds(recorded_run("resnet50-b32"), work_over_path))[-1] == title
 
 
@@ -41,7 +41,7 @@ def test_eager_is_launch_bound_only_if_it_is_far_behind_serial():
 def test_the_critical_path_names_its_costliest_layer():
     run = with_bounds(recorded_run("resnet50-b32"), 0.9)
     layers_us = critical_path_of(run.results[-1].operations).layers_us
-    assert f"The most of it: {max(layers_us, key=layers_us.get)} (" in diagnose(run)[-1].text
+    assert f"Its costliest layers: {max(layers_us, key=layers_us.get)} (" in diagnose(run)[-1].text
 
 
 def test_more_micro_batches_in_flight_are_advised_only_while_some_are_held_back():
@@ -63,7 +63,7 @@ def test_three_factors_multiply_to_the_gain_over_eager():
     ("changes", "words"),
     [
         ({}, "as fast as serial:"),
-        ({"same_maths": False}, "but changes the maths"),
+        ({"same_maths": False}, "but changes the result"),
         ({"speedup_interval": (0.98, 1.6)}, "No schedule beats serial beyond noise"),
         ({"speedup_interval": (0.7, 0.9)}, "serial is fastest"),
         ({"check": Check(passed=False)}, "check failed"),
@@ -82,10 +82,10 @@ def titles_of(run):
 
 
 def with_noise(run, factor):
-    results = [
-        r if r is run.baseline else r.model_copy(update={"speedup_interval": (r.speedup / factor, r.speedup * factor)})
-        for r in run.results
-    ]
+    results = []
+    for result in run.results:
+        interval = (result.speedup / factor, result.speedup * factor)
+        results.append(result if result is run.baseline else result.model_copy(update={"speedup_interval": interval}))
     return run.model_copy(update={"results": tuple(results)})
 
 

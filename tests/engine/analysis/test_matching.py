@@ -15,7 +15,7 @@ def kernel(name, kind="kernel"):
 
 
 def replay(graph, plan, expected):
-    """What a trace of the plan would show, with the operation behind each event."""
+    """Return the events that a trace of the plan would show, and the operation behind each."""
     ended, free, events = {}, {}, []
     for launch in plan.launches:
         now = max([free.get(launch.lane, 0), *(ended[other] for other in launch.waits)])
@@ -30,7 +30,7 @@ def replay(graph, plan, expected):
 
 
 @given(graphs(), st.integers(2, 5), st.data())
-def test_look_alike_kernels_on_several_lanes_are_all_placed(graph, lanes, data):
+def test_identical_kernels_on_several_lanes_are_all_matched(graph, lanes, data):
     plan = around_critical_path(graph, lanes)
     first = {launch.lane: launch.operation for launch in reversed(plan.launches)}.values()
     names = st.lists(st.sampled_from("ab"), max_size=2)
@@ -39,12 +39,12 @@ def test_look_alike_kernels_on_several_lanes_are_all_placed(graph, lanes, data):
     assert [match.operation for match in match_events(events, expected, plan)] == list(operations)
 
 
-def test_a_stranger_stays_unmatched_and_a_lost_kernel_stops_nothing():
+def test_an_unknown_kernel_stays_unmatched_and_a_lost_one_is_skipped():
     expected = [[kernel("a")], [kernel("b")], [kernel("c")], [kernel("b")]]
-    matches = match_events([kernel("a"), kernel("stranger"), kernel("c"), kernel("b")], expected, one_lane(diamond()))
+    matches = match_events([kernel("a"), kernel("unknown"), kernel("c"), kernel("b")], expected, one_lane(diamond()))
     assert [match and match.operation for match in matches] == [0, None, 2, 3]
 
 
-def test_a_graph_may_turn_a_fill_into_a_kernel():
+def test_a_graph_may_turn_a_memset_into_a_kernel():
     expected = [[kernel("Memset (Device)", "memset")], [], [], []]
     assert match_events([kernel("memset32")], expected, one_lane(diamond())) == [(0, 0)]

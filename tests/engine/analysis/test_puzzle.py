@@ -31,7 +31,7 @@ def test_a_puzzle_was_recorded_on_a_gpu_and_is_the_step_that_runs_today(name):
 
 
 @pytest.mark.parametrize("name", SOLUTIONS)
-def test_one_lane_misses_the_time_and_the_hint_and_the_planner_beat_it(name):
+def test_one_lane_misses_the_target_but_the_hinted_plan_and_the_planner_beat_it(name):
     puzzle = puzzle_named(name)
     answers = [board(name, str(plan)) for plan in (puzzle.start, SOLUTIONS[name], puzzle.planners)]
     assert [answer["state"] for answer in answers] == ["open", "solved", "solved"]

@@ -19,29 +19,28 @@ def runs():
     return {entry.id.removeprefix("recorded-"): entry.load() for entry in store.recorded_entries()}
 
 
-def twins(demand, waits=()):
+def two_operations(demand, waits=()):
     nodes = tuple(OperationNode(name="op", layer=layer, phase="forward", cost_us=1000) for layer in ("a.x", "ab"))
     return SimulatedStep(nodes, (demand, demand), (0.001, 0.001), Plan((Launch(0, 0), Launch(1, 1, waits)), 2))
 
 
 @pytest.mark.parametrize(("demand", "step_ms"), [(0, 1), (0.75, 1.75), (1, 2)])
-def test_the_gpu_is_finite(demand, step_ms):
-    assert simulate(twins(demand), IDEAL).step_ms == pytest.approx(step_ms)
-    assert simulate(twins(1), FITTED).step_ms >= 1.75
+def test_concurrent_operations_share_the_gpu(demand, step_ms):
+    assert simulate(two_operations(demand), IDEAL).step_ms == pytest.approx(step_ms)
+    assert simulate(two_operations(1), FITTED).step_ms >= 1.75
 
 
 def test_a_wait_and_a_kernels_start_take_time():
-    assert simulate(twins(0.3, waits=(0,)), SharingModel(0, 50, 0)).step_ms == pytest.approx(2.05)
-    assert simulate(twins(0.3), SharingModel(1, 0, 450)).step_ms == pytest.approx(1.75)
+    assert simulate(two_operations(0.3, waits=(0,)), SharingModel(0, 50, 0)).step_ms == pytest.approx(2.05)
+    assert simulate(two_operations(0.3), SharingModel(1, 0, 450)).step_ms == pytest.approx(1.75)
 
 
 def test_fewer_lanes_and_a_faster_module():
-    assert simulate(with_lanes(twins(0.3), 1), IDEAL).step_ms == 2
-    assert with_speed(with_lanes(twins(0.3), 1), "a", 4, IDEAL).step_ms == 1.25
+    assert simulate(with_lanes(two_operations(0.3), 1), IDEAL).step_ms == 2
+    assert with_speed(with_lanes(two_operations(0.3), 1), "a", 4, IDEAL).step_ms == 1.25
 
 
 def test_a_slower_layer_never_predicts_a_faster_step(runs):
-    """Halving the speed of mini-transformer's blocks.0.linear2 once predicted 1.03×."""
     for name, run in runs.items():
         for result in simulator.offered(run):
             step, modules = simulator.step_of(run, result), list(module_costs_us(result))
@@ -53,7 +52,7 @@ def test_a_slower_layer_never_predicts_a_faster_step(runs):
 
 
 @pytest.mark.parametrize("lanes", [2, 5])
-def test_each_further_notch_of_speed_predicts_no_slower_step(runs, lanes):
+def test_a_faster_layer_never_predicts_a_slower_step(runs, lanes):
     run = runs["not-a-cnn-mini-transformer"]
     step = with_lanes(simulator.step_of(run, run.results[-1]), lanes)
     for module in module_costs_us(run.results[-1]):
@@ -65,8 +64,8 @@ def test_fused_and_own_kernel_runs_are_offered_and_a_refusal_has_its_reason(runs
     run = runs["fusion-and-auto-googlenet"]
     assert simulator.offered(run) == challengers(run) and any(result.fused for result in run.results)
     assert all(simulator.can_replan(result) for result in challengers(run))
-    own = runs["resnet18-b32"].result("branch-parallel+own-kernels")
-    assert simulator.can_simulate(runs["resnet18-b32"], own) and simulator.can_replan(own)
+    own_kernels = runs["resnet18-b32"].result("branch-parallel+own-kernels")
+    assert simulator.can_simulate(runs["resnet18-b32"], own_kernels) and simulator.can_replan(own_kernels)
     assert not simulator.can_replan(runs["ablation-googlenet"].result("branch-parallel+barriers"))
     refused = {"batch-parallel-lenet-cpu": "CPU", "all-reduce-resnet50-one-rank": "ranks", "resources-googlenet": "SMs"}
     for name, word in refused.items():
@@ -76,7 +75,7 @@ def test_fused_and_own_kernel_runs_are_offered_and_a_refusal_has_its_reason(runs
 
 
 def test_fill_follows_the_tightest_limit():
-    card = Device(
+    gpu = Device(
         type="cuda",
         name="",
         sm_count=100,
@@ -86,13 +85,17 @@ def test_fill_follows_the_tightest_limit():
     )
     kernel = Kernel(name="", start_us=0, duration_us=1, grid=(50, 2, 1), block=(256, 1, 1), registers=32)
     changes = [{}, {"registers": 128}, {"shared_bytes": 60_000}, {"grid": None}]
-    assert [fill(kernel.model_copy(update=change), card) for change in changes] == [1 / 8, 1 / 2, 1, None]
+    assert [fill(kernel.model_copy(update=change), gpu) for change in changes] == [1 / 8, 1 / 2, 1, None]
 
 
-def test_the_constants_are_the_fit_and_hold_on_every_run_that_is_offered(runs):
+def test_the_constants_are_the_best_fit_and_predict_every_recorded_run(runs):
     assert calibration.fit(runs.values()) == FITTED
     comparisons = calibration.compare(runs.values())
-    assert calibration.errors_of([one for one in comparisons if not one.case.fitted]).median <= 0.10
+    assert (
+        calibration.errors_of([comparison for comparison in comparisons if not comparison.case.fitted]).median <= 0.10
+    )
     assert abs(calibration.errors_of(comparisons).worst.error) < 0.20
-    assert sum(not one.case.replanned for one in comparisons) == sum(len(simulator.offered(r)) for r in runs.values())
-    assert {one.case.lanes for one in comparisons if one.case.replanned} >= {1, 2, 3, 4, 12}
+    assert sum(not comparison.case.replanned for comparison in comparisons) == sum(
+        len(simulator.offered(r)) for r in runs.values()
+    )
+    assert {comparison.case.lanes for comparison in comparisons if comparison.case.replanned} >= {1, 2, 3, 4, 12}

@@ -21,7 +21,7 @@ def chain(pieces):
 TERMS = step_model.terms_from(chain(1), chain(8), 8, stages=2)
 
 
-def test_two_probes_tell_work_from_overhead():
+def test_two_batch_sizes_separate_work_from_overhead():
     assert step_model.Terms(160, 20, 160, 20, 80, 13, 3) == TERMS
 
 
@@ -33,7 +33,7 @@ def test_fragments_pay_only_where_a_lane_has_part_of_the_device():
     assert (best(1), best(2)) == (1, 4)
 
 
-def test_lanes_share_out_all_but_the_critical_path():
+def test_lanes_divide_all_but_the_critical_path():
     terms = step_model.Terms(100, 50, 60, 10, 0, 0, 0)
     assert [step_model.branch_parallel_us(terms, lanes) for lanes in (1, 2, 4)] == [150, 130, 120]
 
@@ -43,12 +43,12 @@ def test_workers_divide_the_work_among_cores_and_not_on_a_gpu():
     assert step_model.batch_parallel_us(TERMS, 4) == 160 + 9 + 20
 
 
-@pytest.mark.parametrize(("over", "best", "guess", "lost"), [("lanes", 1, 2, 0.5), ("batch", 2, 2, 0)])
-def test_the_best_batch_is_the_one_with_most_samples_a_second(over, best, guess, lost):
+@pytest.mark.parametrize(("over", "best", "predicted_best", "regret"), [("lanes", 1, 2, 0.5), ("batch", 2, 2, 0)])
+def test_the_best_batch_is_the_one_with_most_samples_per_second(over, best, predicted_best, regret):
     points = [
         SweepPoint(value=value, step_ms=measured, predicted_ms=predicted, serial_ms=1, check=Check(passed=True))
         for value, measured, predicted in [(1, 2, 2), (2, 3, 1)]
     ]
     sweep = Sweep(over=over, schedule="", points=points)
-    assert (step_model.measured_best(sweep).value, step_model.predicted_best(sweep).value) == (best, guess)
-    assert step_model.regret(sweep) == lost
+    assert (step_model.measured_best(sweep).value, step_model.predicted_best(sweep).value) == (best, predicted_best)
+    assert step_model.regret(sweep) == regret

@@ -17,7 +17,7 @@ def parse(text):
 
 
 @pytest.mark.parametrize("text", ["0-1-3w2_2w0", "_0-1-2-3", "0__1w0-2-3w0w1"])
-def test_a_plan_keeps_its_text(text):
+def test_a_plan_survives_a_round_trip_through_text(text):
     assert str(written_form(as_written(diamond(), parse(text)))) == text
 
 
@@ -31,7 +31,7 @@ def test_a_plan_keeps_its_text(text):
         ("0-1-2-3w4", "operation 4, but this step's are 0 to 3"),
     ],
 )
-def test_a_bad_plan_is_refused_with_its_fault(text, words):
+def test_a_bad_plan_is_refused_with_the_reason(text, words):
     with pytest.raises(InputError, match=words):
         as_written(diamond(), parse(text))
 
@@ -61,15 +61,15 @@ def test_a_cycle_is_a_deadlock(text, cycle, words):
     assert set(caught.value.cycle) == cycle and all(clause in str(caught.value) for clause in words)
 
 
-def test_no_waits_can_save_an_operation_that_stands_before_its_input():
+def test_an_operation_placed_before_its_input_always_deadlocks():
     with pytest.raises(DeadlockError, match="3 waits for 1"):
         with_needed_waits(diamond(), parse("0-3-1_2"))
 
 
 @given(graphs(12), st.data())
 def test_the_added_waits_are_enough_and_each_is_needed(graph, data):
-    homes = data.draw(st.lists(st.integers(0, 2), min_size=len(graph), max_size=len(graph)))
-    lanes = tuple(tuple(n for n in graph if homes[n] == lane) for lane in range(3))
+    lane_of = data.draw(st.lists(st.integers(0, 2), min_size=len(graph), max_size=len(graph)))
+    lanes = tuple(tuple(n for n in graph if lane_of[n] == lane) for lane in range(3))
     written = with_needed_waits(graph, HandPlan(lanes))
     assert not list(races_in(graph, as_written(graph, written)))
     for wait in written.waits:

@@ -38,7 +38,7 @@ def test_one_lane_frees_a_buffer_right_after_its_last_use():
 
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=8), st.integers(1, 4))
-def test_stages_are_as_even_as_any_cut(costs, stages):
+def test_stages_are_as_even_as_possible(costs, stages):
     assigned = balance(costs, stages)
     heaviest = max(sum(c for c, s in zip(costs, assigned, strict=True) if s == stage) for stage in range(stages))
     cuts = combinations(range(1, len(costs)), min(stages, len(costs)) - 1)
@@ -46,8 +46,8 @@ def test_stages_are_as_even_as_any_cut(costs, stages):
     assert heaviest == min(max(sum(costs[a:b]) for a, b in pairwise([0, *cut, len(costs)])) for cut in cuts)
 
 
-def test_a_stage_hands_a_fragment_on_before_it_starts_the_next():
-    """Guards against stages that advance all fragments in step, which leaves nothing to overlap."""
+def test_a_stage_finishes_a_fragment_before_it_starts_the_next():
+    """Stages that advance all fragments in lockstep would leave nothing to overlap."""
     tasks = [
         Task("", 10, (Access(fragment, 0, 8, True),), site=site, fragment=fragment)
         for fragment in range(3)
@@ -66,8 +66,8 @@ def test_a_barrier_makes_every_lane_wait_for_all_that_came_before():
     """3 needs only 0 and 1, but 2 is issued before it."""
     reads = [(), (), (), (0, 1), (2,)]
     tasks = [
-        Task("", 1, (Access(n, 0, 8, True), *(Access(b, 0, 8, False) for b in some)), part=lane)
-        for n, (some, lane) in enumerate(zip(reads, (0, 1, 2, 0, 2), strict=True))
+        Task("", 1, (Access(n, 0, 8, True), *(Access(b, 0, 8, False) for b in buffers)), part=lane)
+        for n, (buffers, lane) in enumerate(zip(reads, (0, 1, 2, 0, 2), strict=True))
     ]
     events, barriers = (by_part(build_graph(tasks), switches=Switches(events=on)) for on in (True, False))
     assert [set(launch.waits) for launch in events.launches[3:]] == [{1}, set()]
@@ -81,14 +81,14 @@ def test_without_priority_ready_operations_go_in_recorded_order():
     assert [launch.operation for launch in plan.launches] == [0, 1, 2] and not plan.urgent_lanes
 
 
-def test_each_bound_has_its_lane_and_communication_the_last():
+def test_each_kind_of_bound_has_a_lane_and_communication_has_the_last():
     bounds = ["memory", "compute", "latency", "memory", "compute"]
     graph = build_graph([*(Task("", 5, bound=bound) for bound in bounds), Task("", 5, communicates=True)])
     assert lanes_of(by_bound(graph, 3)) == {0: 1, 1: 0, 2: 2, 3: 1, 4: 0, 5: 3}
 
 
 @given(graphs(), st.integers(2, 5), st.booleans(), st.booleans())
-def test_no_switch_lets_a_race_in(graph, lanes, priority, events):
+def test_no_ablation_switch_causes_a_race(graph, lanes, priority, events):
     for place in (around_critical_path, by_stage, by_bound):
         plan = place(graph, lanes, switches=Switches(priority, events))
         check_races(graph, plan)

@@ -16,7 +16,7 @@ PLACEMENTS = st.sampled_from([around_critical_path, by_stage])
 
 
 def happens_before(plan):
-    """The order that a plan enforces, worked out without vector clocks."""
+    """Return the order that a plan enforces, worked out without vector clocks."""
     order, last = nx.DiGraph(), {}
     for launch in plan.launches:
         order.add_node(launch.operation)
@@ -48,37 +48,37 @@ def test_removing_any_needed_wait_is_caught(graph, place, lanes):
         for position, launch in enumerate(plan.launches)
         for dropped in launch.waits
     ]
-    broken = [one for one in broken if not set(graph.edges) <= set(happens_before(one).edges)]
+    broken = [broken_plan for broken_plan in broken if not set(graph.edges) <= set(happens_before(broken_plan).edges)]
     assume(broken)
-    for one in broken:
+    for broken_plan in broken:
         with pytest.raises(RaceError):
-            check_races(graph, one)
+            check_races(graph, broken_plan)
 
 
-SOUND = Plan((Launch(0, 0), Launch(2, 1, (0,)), Launch(1, 0), Launch(3, 0, (2,), frees=(0,))), lanes=2)
+VALID = Plan((Launch(0, 0), Launch(2, 1, (0,)), Launch(1, 0), Launch(3, 0, (2,), frees=(0,))), lanes=2)
 
 
 def test_memory_may_not_be_reused_while_another_lane_reads_it():
-    check_races(diamond(), SOUND)
+    check_races(diamond(), VALID)
     with pytest.raises(RaceError, match="may reuse buffer 0 while task"):
-        check_races(diamond(), changed(SOUND, 2, frees=(0,)))
+        check_races(diamond(), changed(VALID, 2, frees=(0,)))
 
 
 def test_only_the_allocating_lane_frees():
-    with pytest.raises(RaceError, match="not its to free"):
-        check_races(diamond(), changed(SOUND, 1, frees=(0,)))
+    with pytest.raises(RaceError, match="does not own"):
+        check_races(diamond(), changed(VALID, 1, frees=(0,)))
 
 
 def test_the_checker_does_not_trust_the_edges():
     graph = diamond()
     graph.remove_edge(0, 2)
     with pytest.raises(RaceError, match="does not wait for task 0"):
-        check_races(graph, changed(SOUND, 1, waits=()))
+        check_races(graph, changed(VALID, 1, waits=()))
 
 
 def test_a_missing_operation_is_caught():
     with pytest.raises(RaceError, match="each of 4 operations once"):
-        check_races(diamond(), replace(SOUND, launches=SOUND.launches[:3]))
+        check_races(diamond(), replace(VALID, launches=VALID.launches[:3]))
 
 
 def test_random_operations_keep_their_order():
