@@ -154,7 +154,7 @@ def test_every_technique_is_checked_traced_and_explained(techniques):
     assert all(r.check.passed and r.same_maths and matched_share(r) >= 0.99 for r in run.results)
     assert [gain.of for gain in ablation_of(run)] == ["events, not barriers"]
     titles = " ".join(finding.title for finding in diagnose(run.model_copy(update={"disturbed": False})))
-    assert "Cutting layers" in titles and "Pairing unlike" in titles
+    assert "Splitting layers" in titles and "Pairing compute-bound" in titles
     assert ("SM partitions" in titles) == (run.device.type == "cuda") == (scaling_of(run) is None)
     if scaling := scaling_of(run):
         traced_us = overlap_of(run.result("batch-parallel").timeline).span_us
