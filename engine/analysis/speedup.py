@@ -10,7 +10,7 @@ from .overlap import overlap_of
 
 
 @dataclass(frozen=True)
-class SpeedupFactors:
+class Factors:
     """Ratios of step times. Their product is the speedup over eager; that of the last two, over serial."""
 
     launch: float | None  # Eager's time, minus any wait for data, divided by serial's.
@@ -18,14 +18,14 @@ class SpeedupFactors:
     overlap: float | None  # This schedule's time on one lane divided by its time on all lanes.
 
 
-def factors(run: Run, result: ScheduleResult) -> SpeedupFactors:
+def factors(run: Run, result: ScheduleResult) -> Factors:
     """Split a result's speedup into its causes."""
     eager, serial = run.result(EAGER), run.baseline
     one_lane_ms = result.one_lane_step_ms
     if result.schedule == EAGER or serial is None or result.speedup is None:
-        return SpeedupFactors(launch=None, rewrites=None, overlap=None)
+        return Factors(launch=None, rewrites=None, overlap=None)
     wait_ms = (eager.data_wait_ms or 0.0) if eager and run.profiled else 0.0
-    return SpeedupFactors(
+    return Factors(
         launch=(eager.step_ms - wait_ms) / serial.step_ms if eager else None,
         rewrites=serial.step_ms / one_lane_ms if one_lane_ms else None,
         overlap=one_lane_ms / result.step_ms if one_lane_ms else None,
