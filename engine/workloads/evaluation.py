@@ -1,7 +1,9 @@
-"""How the trained network does on the samples that were held out."""
+"""Measure the trained network's accuracy and loss on the held-out samples."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -14,34 +16,55 @@ from .user_code import blaming_user
 
 @dataclass(frozen=True)
 class Evaluation:
-    accuracy: float | None = None  # Of samples or of pixels. None if the task is not to classify those.
+    """The held-out results. Each is None if it cannot be computed for this network."""
+
+    accuracy: float | None = None  # Over samples, or over pixels for segmentation.
     loss: float | None = None
-    no_loss_because: str | None = None
 
 
 def evaluate(objective: Objective, batches: Iterable[Batch], outputs: int | None) -> Evaluation:
-    """Call it in eval mode. If `outputs` is given, the loss cannot take a label beyond it."""
-    right = classified = weight = 0
-    total, no_loss_because = 0.0, None
+    """Return the accuracy and the mean loss over `batches`. The caller puts the network in eval mode.
+
+    `outputs` is the network's number of classes, if known. With a label outside that range, there is no loss.
+    """
+    correct = 0
+    classified = 0
+    loss_sum = 0.0
+    loss_weight = 0
+    has_loss = True
     for batch in batches:
-        output, labels = objective.output(batch), objective.call(batch).target
-        counted = labels != IGNORED_LABEL if isinstance(labels, Tensor) and not labels.is_floating_point() else None
-        scores = class_scores(output, labels)
-        # A row of tokens has no accuracy: only the network knows whether its labels are shifted by one.
-        if counted is not None and scores is not None and scores.dim() == labels.dim() + 1 != 3:
-            right += int((scores.argmax(1) == labels).sum())
-            classified += int(counted.sum())
-        if counted is not None and outputs and bool((counted & ((labels < 0) | (labels >= outputs))).any()):
-            no_loss_because = f"a held-out label lies beyond the network's {outputs} outputs"
-        share = len(batch[0]) if counted is None else int(counted.sum())
-        if share and no_loss_because is None:
-            try:
-                with blaming_user("in eval mode, the loss fails"):
-                    total += share * float(objective.loss_of(output, batch))
-                weight += share
-            except InputError as error:
-                no_loss_because = str(error) if error.__cause__ else "in eval mode, the network gives none"
-        if no_loss_because and not classified:
+        output = objective.output(batch)
+        target = objective.call(batch).target
+        weight = len(batch[0])
+        if isinstance(target, Tensor) and not target.is_floating_point():
+            labels = target[target != IGNORED_LABEL]
+            weight = len(labels)
+            logits = class_scores(output, target)
+            # Rows of tokens get no accuracy, because only the network knows whether their labels are shifted by one.
+            if logits is not None and logits.dim() == target.dim() + 1 and logits.dim() != 3:
+                correct += int((logits.argmax(1) == target).sum())
+                classified += len(labels)
+            if outputs and bool(((labels < 0) | (labels >= outputs)).any()):
+                has_loss = False
+        if has_loss and weight:
+            loss = _loss_or_none(objective, output, batch)
+            if loss is None:
+                has_loss = False
+            else:
+                loss_sum += weight * loss
+                loss_weight += weight
+        if not has_loss and not classified:
             break
-    loss = total / weight if weight and not no_loss_because and abs(total) < float("inf") else None
-    return Evaluation(right / classified if classified else None, loss, no_loss_because)
+    return Evaluation(
+        accuracy=correct / classified if classified else None,
+        loss=loss_sum / loss_weight if has_loss and loss_weight and math.isfinite(loss_sum) else None,
+    )
+
+
+def _loss_or_none(objective: Objective, output: Any, batch: Batch) -> float | None:
+    """Return the batch's loss, or None if it exists only in training mode, as a detector's does."""
+    try:
+        with blaming_user("The loss fails in eval mode"):
+            return float(objective.loss_of(output, batch))
+    except InputError:
+        return None

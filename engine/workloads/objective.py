@@ -1,4 +1,4 @@
-"""The default loss, and reading class scores or a loss out of whatever a network returns."""
+"""The default loss, and how to find the logits or a loss in whatever a network returns."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,66 +8,79 @@ from torch.nn import functional
 
 from ..errors import InputError
 
-AUXILIARY_WEIGHT = 0.3  # As GoogLeNet was trained.
-_MAIN_KEYS = ("logits", "out", "output", "scores", "pred")
+AUXILIARY_LOSS_WEIGHT = 0.3  # The weight that GoogLeNet was trained with.
+_LOGITS_KEYS = ("logits", "out", "output", "scores", "pred")
 
 
 def output_tensors(output: Any) -> list[Tensor]:
-    """The tensors in a tensor, tuple or dictionary, with the main one first."""
+    """Return the tensors in a tensor, tuple or dictionary. Those under a usual key for logits come first."""
     if isinstance(output, Tensor):
         return [output]
     if isinstance(output, Mapping):
-        output = [output[key] for key in sorted(output, key=lambda key: key not in _MAIN_KEYS)]
+        output = [output[key] for key in sorted(output, key=lambda key: key not in _LOGITS_KEYS)]
     if isinstance(output, list | tuple):
         return [tensor for item in output for tensor in output_tensors(item)]
     return []
 
 
 def class_scores(output: Any, labels: Any) -> Tensor | None:
-    """The main output with its classes in dimension 1, or None if it has no scores for each of these labels."""
-    main = next(iter(output_tensors(output)), None)
-    if isinstance(output, Mapping) and "loss" in output and not any(key in output for key in _MAIN_KEYS):
+    """Return the output's logits with the classes in dimension 1, or None if it has none that fit these labels."""
+    if isinstance(output, Mapping) and "loss" in output and not any(key in output for key in _LOGITS_KEYS):
         return None
-    if main is None or main.dim() < 2 or not isinstance(labels, Tensor) or labels.shape[:1] != main.shape[:1]:
+    tensors = output_tensors(output)
+    if not tensors or not isinstance(labels, Tensor):
         return None
-    if main.shape[2:].numel() == 1:
-        return main.flatten(1)
+    logits = tensors[0]
+    if logits.dim() < 2 or labels.shape[:1] != logits.shape[:1]:
+        return None
+    if logits.shape[2:].numel() == 1:  # A label for each sample.
+        return logits.flatten(1)
     if labels.is_floating_point():
         return None
-    if main.dim() == 3 and labels.shape == main.shape[:2]:  # A label for each token.
-        return main.transpose(1, 2)
-    return main if labels.shape[1:] == main.shape[2:] else None  # A label for each pixel.
+    if logits.dim() == 3 and labels.shape == logits.shape[:2]:  # A label for each token.
+        return logits.transpose(1, 2)
+    if labels.shape[1:] == logits.shape[2:]:  # A label for each pixel.
+        return logits
+    return None
 
 
 def own_loss(output: Any) -> Tensor | None:
-    """A lone number; the one named `loss`; the sum of a dictionary of numbers; or the only number in a tuple."""
-    named = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    if isinstance(named, Tensor):
-        return named
+    """Return the loss that the network computed itself, or None.
+
+    That is the entry or attribute named `loss`, or the sum of a dictionary of scalars, or the output's only scalar.
+    """
+    named_loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if isinstance(named_loss, Tensor):
+        return named_loss
     tensors = output_tensors(output)
-    numbers = [tensor for tensor in tensors if tensor.dim() == 0 and tensor.is_floating_point()]
-    if isinstance(output, Mapping) and len(numbers) == len(tensors) > 1:  # As torchvision's detectors give theirs.
-        return sum(numbers[1:], numbers[0])
-    return numbers[0] if len(numbers) == 1 else None
+    scalars = [tensor for tensor in tensors if tensor.dim() == 0 and tensor.is_floating_point()]
+    if len(scalars) == 1:
+        return scalars[0]
+    if isinstance(output, Mapping) and scalars and len(scalars) == len(tensors):  # As torchvision's detectors return.
+        return sum(scalars[1:], scalars[0])
+    return None
 
 
 def classification_loss(output: Any, labels: Any) -> Tensor:
-    """Cross-entropy. Any further output of the main one's shape counts as an auxiliary head."""
+    """Return the cross-entropy of the logits, plus that of each auxiliary head: any other output of their shape."""
     tensors = output_tensors(output)
     if class_scores(output, labels) is None:
-        found = f"shape {tuple(tensors[0].shape)}" if tensors else type(output).__name__
-        wanted = f"class scores of shape ({len(labels)}, classes), or its own loss," if labels is not None else ""
+        actual = f"shape {tuple(tensors[0].shape)}" if tensors else type(output).__name__
+        if labels is None:
+            expected = "its own loss, as the data has no target,"
+        else:
+            expected = f"logits of shape ({len(labels)}, classes), or its own loss,"
         raise InputError(
-            f"Expected {wanted or 'its own loss, as the data has no target,'} from the network, and got {found}. "
+            f"Expected {expected} from the network, and got {actual}. "
             "For another kind of output, return a Workload with its own loss and data."
         )
-    main, *auxiliary = (_cross_entropy(head, labels) for head in tensors if head.shape == tensors[0].shape)
-    return sum((AUXILIARY_WEIGHT * loss for loss in auxiliary), main)
+    main_loss, *auxiliary_losses = (_cross_entropy(head, labels) for head in tensors if head.shape == tensors[0].shape)
+    return sum((AUXILIARY_LOSS_WEIGHT * loss for loss in auxiliary_losses), main_loss)
 
 
 def _cross_entropy(head: Tensor, labels: Tensor) -> Tensor:
-    scores = class_scores(head, labels)
-    assert scores is not None
-    if scores.dim() == 3:  # Rows of classes are far faster than PyTorch's kernel for images.
-        return functional.cross_entropy(scores.transpose(1, 2).flatten(0, 1), labels.flatten())
-    return functional.cross_entropy(scores, labels)
+    logits = class_scores(head, labels)
+    assert logits is not None
+    if logits.dim() == 3:  # For tokens, PyTorch's kernel for (N, classes) is far faster than its kernel for images.
+        return functional.cross_entropy(logits.transpose(1, 2).flatten(0, 1), labels.flatten())
+    return functional.cross_entropy(logits, labels)

@@ -1,4 +1,4 @@
-"""A network, with whatever it needs beyond the defaults."""
+"""The Workload: a network, with its loss and data where the defaults do not suit it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -11,7 +11,7 @@ from ..runs.run import LOSS
 from ..spec.settings import Settings
 from .data.samples import Data
 
-OwnData: TypeAlias = Dataset[Any] | DataLoader[Any] | Sequence[Any] | Mapping[str, Any] | Tensor
+UserData: TypeAlias = Dataset[Any] | DataLoader[Any] | Sequence[Any] | Mapping[str, Any] | Tensor
 
 
 @dataclass(frozen=True)
@@ -21,11 +21,11 @@ class Workload:
     model: called as `model(*inputs)`, or as `model(**sample)` if samples are dictionaries.
     loss: `loss(output, target)`, a mean over the batch; with no target, `loss(output)`. If it is a module, its own
         parameters train too. Default: the loss that the model returns, else cross-entropy.
-    data: a Dataset or DataLoader of samples, or those as tensors with one row a sample. A sample is
-        `(*inputs, target)`, a lone input, or a dictionary, whose target is named labels, label, targets, target or y.
+    data: a Dataset or DataLoader of samples, or tensors with one row per sample. A sample is
+        `(*inputs, target)`, a single input, or a dictionary, whose target is named labels, label, targets, target or y.
         Default: the data that the settings name.
-    held_out: more of the same, for accuracy and held-out loss. Default: the fifth of `data` that training leaves out.
-    input_shape: one sample's shape, for fitting named data to the model.
+    held_out: data in the same form, for accuracy and held-out loss. Default: a fifth of `data`, not trained on.
+    input_shape: one sample's shape, to which the data that the settings name is resized.
     turns: for a step with several optimizers, such as a GAN's, `(submodule, loss)` pairs in place of `loss`.
         In each turn, `loss(*inputs, target)` is computed, and that submodule alone is updated.
     """
@@ -33,35 +33,40 @@ class Workload:
     model: nn.Module
     _: KW_ONLY
     loss: Callable[..., Tensor] | None = None
-    data: OwnData | None = None
-    held_out: OwnData | None = None
+    data: UserData | None = None
+    held_out: UserData | None = None
     input_shape: tuple[int, ...] | None = None
     turns: Sequence[tuple[nn.Module, Callable[..., Tensor]]] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class DetailedWorkload(Workload):
-    """What a network file can say beyond a Workload. It is not public."""
+    """A Workload with the further settings that Lanework's own loaders need. It is not public."""
 
-    adapt_data: Callable[[Data], Data] = lambda data: data
-    read_data: Callable[[Settings], Data] | None = None  # For a network that takes no labelled images.
-    call: Callable[..., Any] | None = None  # `call(model, *batch)`, for a model that needs its own kind of call.
-    pretrained: bool = False
-    lr: float | None = None  # In place of the optimizer's default.
+    adapt_data: Callable[[Data], Data] = lambda data: data  # Applied to the data that `load_data` returns.
+    read_data: Callable[[Settings], Data] | None = None  # Replaces `load_data`, for text and for masks.
+    call: Callable[..., Any] | None = None  # `call(model, *batch)` replaces `model(*inputs)`.
+    pretrained: bool = False  # The model already has its published weights.
+    lr: float | None = None  # Replaces the optimizer's default learning rate.
     lr_multiplier: Callable[[nn.Parameter], float] = lambda parameter: 1.0
-    label_limit: int | None = None
-    blob_shapes: dict[str, tuple[int, ...]] | None = None
-    notes: tuple[str, ...] = ()
+    label_limit: int | None = None  # Labels must be less than this.
+    blob_shapes: dict[str, tuple[int, ...]] | None = None  # Of a Caffe network.
+    notes: tuple[str, ...] = ()  # For the user.
 
     def modules(self) -> dict[str, nn.Module]:
-        """The model, and each loss that is a module or a method of one, by the prefix of their tensors' names."""
-        losses = {LOSS: self.loss} | {f"(loss {n})": loss for n, (_, loss) in enumerate(self.turns, 1)}
-        owners = {name: getattr(loss, "__self__", loss) for name, loss in losses.items()}
-        parts = set(self.model.modules())
-        return {"": self.model} | {
-            n: one for n, one in owners.items() if isinstance(one, nn.Module) and one not in parts
-        }
+        """Return the model, and each loss that is a separate module, keyed by the prefix of their tensors' names."""
+        losses = {LOSS: self.loss}
+        for number, (_, loss) in enumerate(self.turns, 1):
+            losses[f"(loss {number})"] = loss
+        submodules = set(self.model.modules())
+        modules = {"": self.model}
+        for prefix, function in losses.items():
+            owner = getattr(function, "__self__", function)  # A loss may be a method of a module.
+            if isinstance(owner, nn.Module) and owner not in submodules:
+                modules[prefix] = owner
+        return modules
 
 
 def detailed(workload: Workload) -> DetailedWorkload:
+    """Return the workload as a DetailedWorkload, with defaults for what it lacks."""
     return workload if isinstance(workload, DetailedWorkload) else DetailedWorkload(**vars(workload))

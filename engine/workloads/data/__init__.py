@@ -1,1 +1,1 @@
-"""Samples from files or from a user's Dataset, and the batches that are made of them."""
+"""Read samples from files or from a user's Dataset, and deliver them as batches."""

@@ -24,9 +24,11 @@ class ImageNormalization:
         self, shape: tuple[int, ...], pixel_range: tuple[float, float], device: torch.device
     ) -> Callable[[Tensor], Tensor]:
         """Return the function that normalises a batch of samples of `shape`, with black and white at `pixel_range`."""
-        mean, std = torch.tensor(self.mean), torch.tensor(self.std)
+        mean = torch.tensor(self.mean, dtype=torch.float32)
+        std = torch.tensor(self.std, dtype=torch.float32)
         if len(shape) < 3 or shape[0] != len(mean):  # The network takes grey images.
-            mean, std = mean.mean(), std.mean()
+            mean = mean.mean()
+            std = std.mean()
         black, white = pixel_range
         per_channel = (-1, *[1] * (len(shape) - 1))
         offset = (black + mean * (white - black)).reshape(per_channel).to(device)

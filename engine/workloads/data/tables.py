@@ -249,13 +249,13 @@ def _require_even_rows(records: list[_Record], header_line: int | None, separato
 
 
 def _find_header(cells: pd.DataFrame) -> int | None:
-    """Return the line of the header, or None. Only title rows, which have a single cell, may be above it."""
+    """Return the line of the header, or None. Only titles, which leave some cells empty, may be above it."""
     for line in cells.index[:_MAX_TITLE_ROWS]:
         row = cells.loc[line]
-        is_title = (row != "").sum() == 1 and cells.shape[1] > 1
-        if _is_header(row, cells.loc[line + 1 :], needs_known_name=is_title):
+        filled = int((row != "").sum())
+        if _is_header(row, cells.loc[line + 1 :], needs_known_name=filled == 1 and len(row) > 1):
             return int(line)
-        if not is_title:
+        if filled == len(row):
             break
     return None
 
@@ -270,7 +270,7 @@ def _is_header(row: pd.Series, below: pd.DataFrame, *, needs_known_name: bool) -
         return False
     if any(map(is_known_name, names)):
         return True
-    if needs_known_name or below.empty:
+    if needs_known_name or below.empty or below.iloc[0].map(is_known_name).sum() > 1:
         return False
     if any(is_number(below[index]).all() for index in names.index):
         return True

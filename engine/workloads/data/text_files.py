@@ -2,8 +2,9 @@
 
 import json
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,7 +39,7 @@ def read_texts(path: Path) -> Corpus:
     if isinstance(content, str):
         table = _table_in_plain_text(content, path.name)
         if table is None:
-            return Corpus(path.name, split_paragraphs(content))
+            return Corpus(path.name, _composed(split_paragraphs(content)))
     else:
         table = content
     column = find_text_column(_require_rows(table))
@@ -49,7 +50,7 @@ def read_texts(path: Path) -> Corpus:
         warnings.append(f"Rows with no text are left out: {len(empty_rows):,}, from {table.place(empty_rows[0])}.")
     texts = texts[texts != ""]
     summary = f"{len(texts):,} texts from {_column_phrase(table, column)}{_unread_columns(table, [column])}"
-    return Corpus(path.name, texts.tolist(), summary=summary, warnings=tuple(warnings))
+    return Corpus(path.name, _composed(texts), summary=summary, warnings=tuple(warnings))
 
 
 def read_labelled_texts(path: Path, outputs: int, output_names: Sequence[str] = ()) -> Corpus:
@@ -82,7 +83,7 @@ def read_labelled_texts(path: Path, outputs: int, output_names: Sequence[str] = 
     )
     class_numbers = _class_numbers(names, outputs, output_names)
     numbered = [class_numbers[label] for label in labels]
-    return Corpus(path.name, table.cells[text_column].tolist(), numbered, summary, tuple(warnings))
+    return Corpus(path.name, _composed(table.cells[text_column]), numbered, summary, tuple(warnings))
 
 
 def count_classes(path: Path) -> int:
@@ -131,6 +132,11 @@ def _decode(content: bytes, file_name: str) -> str:
     return re.sub(r"\r\n?", "\n", text).replace("\ufeff", "")
 
 
+def _composed(texts: Iterable[str]) -> list[str]:
+    """Join letters and their accents, which macOS may store apart, so that both spellings give the same tokens."""
+    return [unicodedata.normalize("NFC", text) for text in texts]
+
+
 def _starts_with_json_object(text: str) -> bool:
     try:
         return isinstance(json.loads(text.lstrip().partition("\n")[0]), dict)
@@ -139,20 +145,20 @@ def _starts_with_json_object(text: str) -> bool:
 
 
 def _table_in_plain_text(text: str, file_name: str) -> TextTable | None:
-    """Return the table in a .txt file that has a header, or labels and texts between tabs. Prose gives None."""
+    """Return the table in a .txt file that has a header, or a label and a text in every row. Prose gives None."""
     separator = find_separator(text)
     if separator is None:
         return None
     first_row = text.lstrip().partition("\n")[0].split(separator)
     if sum(map(is_known_name, first_row)) > 1:
         return read_delimited(text, file_name)
-    if separator == "\t":
-        with suppress(InputError):  # Indented code and pairs of translations have tabs too.
-            table = _require_rows(read_delimited(text, file_name))
-            text_column = find_text_column(table)
-            label_column = find_label_column(table, text_column)
-            if holds_sentences(table.cells[text_column]) and (table.cells[label_column] != "").all():
-                return table
+    with suppress(InputError):  # Prose has commas too, and indented code has tabs.
+        table = _require_rows(read_delimited(text, file_name))
+        text_column = find_text_column(table)
+        labels = table.cells[find_label_column(table, text_column)]
+        labels_repeat = (labels != "").all() and 1 < labels.nunique() <= len(labels) / 2
+        if labels_repeat and holds_sentences(table.cells[text_column]):
+            return table
     return None
 
 
@@ -186,8 +192,8 @@ def _read_labelled_table(path: Path) -> tuple[TextTable, str, str]:
 
 
 def _clean_labels(table: TextTable, column: str) -> pd.Series:
-    """Return the labels with one spelling for each class: 1.0 is 1, and Spam is spam."""
-    labels = table.cells[column]
+    """Return the labels with one spelling for each class: 1.0 is 1, Spam is spam, and accents are composed."""
+    labels = table.cells[column].str.normalize("NFKC")
     numbers = pd.to_numeric(labels, errors="coerce")
     missing = labels.str.lower().isin(_MISSING_NUMBERS)
     if numbers.notna().any() and (numbers.notna() | missing).all():

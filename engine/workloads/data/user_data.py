@@ -1,4 +1,4 @@
-"""A Workload's own data: tensors, a Dataset or a DataLoader, whose samples may be tuples or dictionaries."""
+"""Adapt the data that a Workload brings: tensors, a Dataset or a DataLoader, of tuples or dictionaries."""
 
 from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass, field
@@ -7,41 +7,59 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import data as loading
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    SubsetRandomSampler,
+    default_collate,
+)
 
 from ...device.torch_private import TreeSpec, tree_flatten, tree_unflatten
 from ...errors import InputError
 from ..user_code import blaming_user
 from .samples import Batch, Data, Samples, TensorSamples, split
 
-_FORMS = "a tensor, a tuple (input, ..., target) or a dictionary of them"
+CollateFn = Callable[[list[Any]], Any]
+
+_SAMPLE_RULE = "Each sample of the Workload's data must be a tensor, a tuple (input, ..., target) or a dictionary"
+_READ_FAILED = "Cannot read the Workload's data"
 
 
 @dataclass(frozen=True)
-class _Nesting:
-    """Takes collated batches apart into tensors, and puts them together again."""
+class _BatchStructure:
+    """Flattens collated batches into tensors, and rebuilds their tuples and dictionaries."""
 
-    # By the number of tensors, as a batch that is a list of images has one for each.
-    shapes: dict[int, TreeSpec] = field(default_factory=dict)
+    # Keyed by the number of tensors, which follows the batch size if a batch is a list of images.
+    specs: dict[int, TreeSpec] = field(default_factory=dict)
 
     def flatten(self, batch: Any) -> Batch:
-        tensors, shape = tree_flatten(_plain(batch if isinstance(batch, Mapping | list | tuple) else (batch,)))
-        if other := [type(one).__name__ for one in tensors if not isinstance(one, Tensor)]:
-            raise InputError(f"Each sample of the Workload's data must be {_FORMS}, all numeric. One holds {other[0]}.")
-        if not tensors or self.shapes.setdefault(len(tensors), shape) != shape:
-            raise InputError(f"Each sample of the Workload's data must be {_FORMS}, all with the same entries.")
-        return tuple(tensors)
+        if not isinstance(batch, Mapping | list | tuple):
+            batch = (batch,)
+        leaves, spec = tree_flatten(_without_text_entries(batch))
+        for leaf in leaves:
+            if not isinstance(leaf, Tensor):
+                raise InputError(f"{_SAMPLE_RULE}, with only numbers in it. One holds {type(leaf).__name__}.")
+        if not leaves or self.specs.setdefault(len(leaves), spec) != spec:
+            raise InputError(f"{_SAMPLE_RULE}, and all must have the same entries.")
+        return tuple(leaves)
 
-    def rebuild(self, batch: tuple[Any, ...]) -> Any:
-        whole = tree_unflatten(list(batch), self.shapes[len(batch)])
-        return whole if isinstance(whole, dict) else tuple(whole)
+    def unflatten(self, tensors: tuple[Any, ...]) -> Any:
+        batch = tree_unflatten(list(tensors), self.specs[len(tensors)])
+        return batch if isinstance(batch, dict) else tuple(batch)
 
 
-def _plain(batch: Any) -> Any:
-    """Dictionaries lose their text entries, such as a file's name, which no tensor operation can use."""
+def _without_text_entries(batch: Any) -> Any:
+    """Drop the dictionary entries that hold strings, such as file names, and sort the other keys."""
     if isinstance(batch, Mapping):
-        return {key: _plain(batch[key]) for key in sorted(batch, key=str) if not _is_text(batch[key])}
-    return type(batch)(map(_plain, batch)) if type(batch) in (list, tuple) else batch
+        return {key: _without_text_entries(batch[key]) for key in sorted(batch, key=str) if not _is_text(batch[key])}
+    if type(batch) in (list, tuple):
+        return type(batch)(map(_without_text_entries, batch))
+    return batch
 
 
 def _is_text(value: Any) -> bool:
@@ -49,74 +67,94 @@ def _is_text(value: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class _Collated:
+class _DatasetSamples:
+    """A map-style Dataset, read one sample at a time and collated."""
+
     dataset: Any
-    collate: Callable[[list[Any]], Any]
-    nesting: _Nesting
+    collate: CollateFn
+    structure: _BatchStructure
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def take(self, indices: Tensor) -> Batch:
-        with blaming_user("Cannot read the Workload's data"):
-            return self.nesting.flatten(self.collate([self.dataset[index] for index in indices.tolist()]))
+        with blaming_user(_READ_FAILED):
+            return self.structure.flatten(self.collate([self.dataset[index] for index in indices.tolist()]))
 
 
-def user_data(train: Any, held_out: Any) -> Data:
-    nesting = _Nesting()
-    samples = _samples(train, nesting, loading.default_collate)
-    collate = getattr(samples, "collate", loading.default_collate)
-    both = split(samples) if held_out is None else (samples, _samples(held_out, nesting, collate))
-    in_rows = collate is loading.default_collate or all(_has_a_row_each(samples, count) for count in (2, 3))
-    apart = "at random" if held_out is None else "as given"
+def user_data(data: Any, held_out_data: Any) -> Data:
+    """Return a Workload's `data` and `held_out` as Data. Without held-out data, some of `data` is set apart."""
+    structure = _BatchStructure()
+    samples = _as_samples(data, structure, default_collate)
+    collate = samples.collate if isinstance(samples, _DatasetSamples) else default_collate
+    if held_out_data is None:
+        train, held_out = split(samples)
+    else:
+        train, held_out = samples, _as_samples(held_out_data, structure, collate)
+    how = "at random" if held_out_data is None else "as given"
     return Data(
         "the Workload's own",
-        *both,
-        reading=f"{len(both[0]):,} to train on and {len(both[1]):,} held out {apart}; values as given.",
-        nested=nesting.rebuild,
-        in_rows=in_rows,
+        train,
+        held_out,
+        reading=f"{len(train):,} to train on and {len(held_out):,} held out {how}; values as given.",
+        nested=structure.unflatten,
+        # Two batch sizes are tried, because a dimension could equal one of them by chance.
+        in_rows=collate is default_collate or all(_has_one_row_per_sample(samples, size) for size in (2, 3)),
         one_shape=isinstance(samples, TensorSamples),
     )
 
 
-def _has_a_row_each(samples: Samples, count: int) -> bool:
-    return all(tensor.shape[:1] == (count,) for tensor in samples.take(torch.arange(count) % len(samples)))
+def _has_one_row_per_sample(samples: Samples, batch_size: int) -> bool:
+    batch = samples.take(torch.arange(batch_size) % len(samples))
+    return all(tensor.shape[:1] == (batch_size,) for tensor in batch)
 
 
-def _samples(data: Any, nesting: _Nesting, collate: Callable[[list[Any]], Any]) -> Samples:
-    if isinstance(data, loading.DataLoader):  # Its samples come as a Subset, so a list is not taken for columns.
-        data, collate = _dataset_of(data), data.collate_fn
-    if isinstance(data, loading.IterableDataset) or not isinstance(data, Sized) or len(data) == 0:
+def _as_samples(data: Any, structure: _BatchStructure, collate: CollateFn) -> Samples:
+    """Return Samples for a DataLoader, a Dataset, or columns: one or more tensors with a row for each sample."""
+    if isinstance(data, DataLoader):
+        collate = data.collate_fn
+        data = _dataset_of(data)
+    if isinstance(data, IterableDataset) or not isinstance(data, Sized) or len(data) == 0:
         raise InputError("A Workload's data must be a Dataset with a length, or tensors, and not empty.")
-    whole: Any = (data,) if isinstance(data, Tensor | np.ndarray) else data
-    if isinstance(whole, Mapping):
-        with blaming_user("Cannot read the Workload's data"):
-            whole = {key: torch.as_tensor(column) for key, column in whole.items() if not _is_text(column)}
-    elif isinstance(whole, list | tuple) and all(isinstance(item, Tensor | np.ndarray) for item in whole):
-        whole = tuple(map(torch.as_tensor, whole))
+
+    columns: Any
+    if isinstance(data, Tensor | np.ndarray):
+        columns = (torch.as_tensor(data),)
+    elif isinstance(data, Mapping):
+        with blaming_user(_READ_FAILED):
+            columns = {key: torch.as_tensor(column) for key, column in data.items() if not _is_text(column)}
+    elif isinstance(data, list | tuple) and all(isinstance(item, Tensor | np.ndarray) for item in data):
+        columns = tuple(map(torch.as_tensor, data))
     else:
-        return _Collated(whole, collate, nesting)
-    tensors = [tensor.detach().cpu() for tensor in nesting.flatten(whole)]
-    rows = [len(tensor) if tensor.dim() else 0 for tensor in tensors]
-    if len(set(rows)) > 1 or rows[0] == 0:
-        raise InputError(f"A Workload's tensors must be inputs and a target of equal length, not of {rows}.")
+        return _DatasetSamples(data, collate, structure)
+
+    tensors = [tensor.detach().cpu() for tensor in structure.flatten(columns)]
+    lengths = [len(tensor) if tensor.dim() else 0 for tensor in tensors]
+    if len(set(lengths)) > 1 or lengths[0] == 0:
+        raise InputError(f"A Workload's tensors must be inputs and a target of equal length, not of {lengths}.")
     return TensorSamples(tensors)
 
 
-def _dataset_of(loader: "loading.DataLoader[Any]") -> Any:
-    """The run chooses the batch size and the order, so a loader may say no more than which samples there are."""
-    sampler = loader.sampler
-    if isinstance(loader.dataset, loading.IterableDataset):
+def _dataset_of(loader: "DataLoader[Any]") -> Any:
+    """Return the samples that a DataLoader draws from.
+
+    The run chooses the batch size and the order, so a sampler that does more than pick a subset is refused. The result
+    is wrapped in a Subset, so that a list of tensors is not mistaken for columns.
+    """
+    if isinstance(loader.dataset, IterableDataset):
         return loader.dataset
-    if type(loader.batch_sampler) is loading.BatchSampler:
+    if loader.batch_sampler is None:
+        cause = "batch_size=None"
+    elif type(loader.batch_sampler) is not BatchSampler:
+        cause = type(loader.batch_sampler).__name__
+    else:
         sampler = loader.batch_sampler.sampler
-        if type(sampler) is loading.SubsetRandomSampler:
-            return loading.Subset(loader.dataset, sampler.indices)
-        if type(sampler) in (loading.SequentialSampler, loading.RandomSampler, loading.DistributedSampler):
-            return loading.Subset(loader.dataset, range(len(loader.dataset)))  # type: ignore[arg-type]
-    own = type(sampler if type(loader.batch_sampler) is loading.BatchSampler else loader.batch_sampler).__name__
-    cause = "batch_size=None" if loader.batch_sampler is None else own
+        if type(sampler) is SubsetRandomSampler:
+            return Subset(loader.dataset, sampler.indices)
+        if type(sampler) in (SequentialSampler, RandomSampler, DistributedSampler):
+            return Subset(loader.dataset, range(len(loader.dataset)))  # type: ignore[arg-type]
+        cause = type(sampler).__name__
     raise InputError(
-        f"The Workload's DataLoader has {cause}, and a run draws its own batches, evenly from all samples. "
-        "Give it a DataLoader with a batch size and no sampler of its own, or the Dataset."
+        f"The Workload's DataLoader has {cause}, but a run draws its own batches, uniformly from all samples. "
+        "Give it a DataLoader with a batch size and no custom sampler, or the Dataset."
     )

@@ -1,4 +1,4 @@
-"""Each form of sample, network and loss must give the loss that its author means."""
+"""Each combination of sample structure, forward signature and loss function gives the intended loss."""
 
 from collections import UserDict
 
@@ -18,63 +18,95 @@ ROWS = [{"x": x, "label": int(y), "file": "a.png"} for x, y in zip(X, Y, strict=
 COLUMNS = {"x": X, "labels": Y}
 
 
-def net(forward):
+def make_net(forward):
     torch.manual_seed(0)
     model = type("Net", (nn.Module,), {"forward": forward})()
     model.f = nn.Linear(4, 4)
     return model
 
 
-def classify(f):
+def plain_loss(f):
     return cross_entropy(f(X), Y)
 
 
-def smoothed(f):
+def smoothed_loss(f):
     return cross_entropy(f(X), Y, label_smoothing=0.3)
 
 
-def rebuild(f):
+def reconstruction_loss(f):
     return mse_loss(f(X), X)
 
 
-def own(m, x, y):
+def inner_loss(m, x, y):
     return cross_entropy(m.f(x), y, label_smoothing=0.3)
 
 
-# fmt: off
+# Each case is the network's forward, the data, the loss, and the expected loss as a function of the one layer.
 CASES = {
-    "dictionaries": (lambda m, x: m.f(x), ROWS, None, classify),
-    "columns": (lambda m, x: m.f(x), COLUMNS, None, classify),
-    "another name for the one input": (lambda m, images: m.f(images), ROWS, None, classify),
-    "the dictionary whole": (lambda m, batch: own(m, batch["x"], batch["label"]), ROWS, None, smoothed),
+    "dictionaries": (lambda m, x: m.f(x), ROWS, None, plain_loss),
+    "columns": (lambda m, x: m.f(x), COLUMNS, None, plain_loss),
+    "another name for the one input": (lambda m, images: m.f(images), ROWS, None, plain_loss),
+    "the whole dictionary": (lambda m, batch: inner_loss(m, batch["x"], batch["label"]), ROWS, None, smoothed_loss),
     "as transformers do": (
-        lambda m, x=None, labels=None, **more: {"loss": own(m, x, labels), "logits": m.f(x)}, ROWS, None, smoothed),
+        lambda m, x=None, labels=None, **kwargs: {"loss": inner_loss(m, x, labels), "logits": m.f(x)},
+        ROWS,
+        None,
+        smoothed_loss,
+    ),
     "a collator's mapping": (
-        lambda m, x, label: own(m, x, label), DataLoader(ROWS, collate_fn=lambda rows: UserDict(default_collate(rows))),
-        None, smoothed),
-    "a loss on the target": (
-        lambda m, x: m.f(x), ROWS, nn.CrossEntropyLoss(label_smoothing=0.3), smoothed),
-    "a loss on the batch": (lambda m, x: m.f(x), ROWS, lambda out, batch: mse_loss(out, batch["x"]), rebuild),
-    "a dictionary and a target": (lambda m, x: m.f(x), [({"x": r["x"]}, r["label"]) for r in ROWS], None, classify),
-    "it needs the target": (own, (X, Y), None, smoothed),
+        lambda m, x, label: inner_loss(m, x, label),
+        DataLoader(ROWS, collate_fn=lambda rows: UserDict(default_collate(rows))),
+        None,
+        smoothed_loss,
+    ),
+    "a loss on the target": (lambda m, x: m.f(x), ROWS, nn.CrossEntropyLoss(label_smoothing=0.3), smoothed_loss),
+    "a loss on the batch": (
+        lambda m, x: m.f(x),
+        ROWS,
+        lambda out, batch: mse_loss(out, batch["x"]),
+        reconstruction_loss,
+    ),
+    "a dictionary and a target": (lambda m, x: m.f(x), [({"x": r["x"]}, r["label"]) for r in ROWS], None, plain_loss),
+    "it needs the target": (inner_loss, (X, Y), None, smoothed_loss),
     "it may take the target": (
-        lambda m, x, y=None: (m.f(x)[:, None], None if y is None else own(m, x, y)), (X, Y), None, smoothed),
-    "it need not take the target": (lambda m, x, y=None: m.f(x) if y is None else own(m, x, y), (X, Y), None, classify),
+        lambda m, x, y=None: (m.f(x)[:, None], None if y is None else inner_loss(m, x, y)),
+        (X, Y),
+        None,
+        smoothed_loss,
+    ),
+    "it need not take the target": (
+        lambda m, x, y=None: m.f(x) if y is None else inner_loss(m, x, y),
+        (X, Y),
+        None,
+        plain_loss,
+    ),
     "losses to add": (
-        lambda m, x, y: {"a": own(m, x, y), "b": mse_loss(m.f(x), x)}, (X, Y), None,
-        lambda f: smoothed(f) + rebuild(f)),
-    "no target": (lambda m, x: mse_loss(m.f(x), x), X, None, rebuild),
-    "labels that it ignores": (lambda m, x: {"image": m.f(x), "loss": mse_loss(m.f(x), x)}, (X, Y), None, rebuild),
-    "the input as target": (lambda m, x: m.f(x), (X,), mse_loss, rebuild),
-    "a loss of the output alone": (lambda m, x: m.f(x) - x, DataLoader(X), lambda out: out.square().mean(), rebuild),
+        lambda m, x, y: {"a": inner_loss(m, x, y), "b": mse_loss(m.f(x), x)},
+        (X, Y),
+        None,
+        lambda f: smoothed_loss(f) + reconstruction_loss(f),
+    ),
+    "no target": (lambda m, x: mse_loss(m.f(x), x), X, None, reconstruction_loss),
+    "labels that it ignores": (
+        lambda m, x: {"image": m.f(x), "loss": mse_loss(m.f(x), x)},
+        (X, Y),
+        None,
+        reconstruction_loss,
+    ),
+    "the input as target": (lambda m, x: m.f(x), (X,), mse_loss, reconstruction_loss),
+    "a loss of the output alone": (
+        lambda m, x: m.f(x) - x,
+        DataLoader(X),
+        lambda out: out.square().mean(),
+        reconstruction_loss,
+    ),
 }
-# fmt: on
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_loss_is_the_one_meant(case, device):
+def test_eager_and_replay_compute_the_intended_loss(case, device):
     forward, data, loss, expected = CASES[case]
-    model = net(forward)
+    model = make_net(forward)
     expected = expected(model.f).item()
     trainer, settings = make_trainer(Workload(model, data=data, held_out=data, loss=loss), device)
     assert trainer.evaluate().loss == pytest.approx(expected, rel=1e-3) and not trainer.notes
@@ -82,8 +114,8 @@ def test_the_loss_is_the_one_meant(case, device):
         assert executor.run()[LOSS_KEY].item() == pytest.approx(expected, rel=1e-3)
 
 
-def test_what_is_left_unused_is_named():
-    model = net(lambda m, x, mask=None: (m.f(x), m.f.weight.sum()))
+def test_unused_outputs_and_keys_get_a_note():
+    model = make_net(lambda m, x, mask=None: (m.f(x), m.f.weight.sum()))
     trainer, _ = make_trainer(Workload(model, data=COLUMNS | {"attention_mask": X}), "cpu")
     assert "The number that it also returns is left out" in trainer.notes[0]
     assert "does not take attention_mask" in trainer.notes[1]
@@ -99,16 +131,18 @@ def test_what_is_left_unused_is_named():
         (lambda m, x: m.f(x), DataLoader(X, collate_fn=lambda rows: (torch.stack(rows), 3)), "One holds int"),
     ],
 )
-def test_forms_that_do_not_fit(forward, data, message):
+def test_data_that_does_not_fit_the_network_is_refused(forward, data, message):
     with pytest.raises(InputError, match=message):
-        make_trainer(Workload(net(forward), data=data, held_out=data), "cpu")
+        make_trainer(Workload(make_net(forward), data=data, held_out=data), "cpu")
 
 
 def test_a_label_for_each_token_or_pixel_needs_no_loss():
     tokens = torch.arange(24).reshape(8, 3) % 4
     words = nn.Embedding(4, 4)
-    found = make_trainer(Workload(words, data=(tokens, tokens), held_out=(tokens, tokens)), "cpu")[0].evaluate()
-    assert found.loss == pytest.approx(cross_entropy(words(tokens.flatten()), tokens.flatten()).item())
-    images, masks, pixels = torch.randn(8, 1, 3, 1), tokens[:, :, None], nn.Conv2d(1, 4, 1)
-    found = make_trainer(Workload(pixels, data=(images, masks), held_out=(images, masks)), "cpu")[0].evaluate()
-    assert found.accuracy == pytest.approx((pixels(images).argmax(1) == masks).float().mean().item())
+    evaluation = make_trainer(Workload(words, data=(tokens, tokens), held_out=(tokens, tokens)), "cpu")[0].evaluate()
+    assert evaluation.loss == pytest.approx(cross_entropy(words(tokens.flatten()), tokens.flatten()).item())
+    images = torch.randn(8, 1, 3, 1)
+    masks = tokens[:, :, None]
+    pixels = nn.Conv2d(1, 4, 1)
+    evaluation = make_trainer(Workload(pixels, data=(images, masks), held_out=(images, masks)), "cpu")[0].evaluate()
+    assert evaluation.accuracy == pytest.approx((pixels(images).argmax(1) == masks).float().mean().item())

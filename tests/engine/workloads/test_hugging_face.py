@@ -68,16 +68,17 @@ def test_batches_with_and_without_padding_train_as_eager_does(text, device):
     assert any("each answer has a replay" in note for note in run.notes)
 
 
-def test_a_folder_s_own_tokenizer_and_weights(folder, text):
+def test_the_tokenizer_and_weights_in_a_folder_are_used(folder, text):
     path = folder(CONFIGS["tiny-bert"])
     saved = load_network(Settings(network=f"hf:{path}", seed=5)).model
     saved.to(torch.bfloat16).save_pretrained(path)
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "cat", "sat", "on"]
-    transformers.BertTokenizer(vocab={word: at for at, word in enumerate(words)}).save_pretrained(path)
+    transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(path)
     trainer, _ = trainer_for(f"{path}:text-classifier", data=text, input_shape=(9,), weights="pretrained")
     assert trainer.inputs[0][0, :5].tolist() == [2, 5, 6, 7, 8] and "newly initialised" in trainer.notes[0]
-    ours, theirs = (model.bert.embeddings.word_embeddings.weight for model in (trainer.model, saved))
-    assert ours.dtype == torch.float32 and torch.equal(ours, theirs.float())
+    loaded = trainer.model.bert.embeddings.word_embeddings.weight
+    assert loaded.dtype == torch.float32
+    assert torch.equal(loaded, saved.bert.embeddings.word_embeddings.weight.float())
 
 
 def test_a_new_head_gets_an_output_for_each_label_but_not_for_a_typo(tmp_path):
@@ -91,13 +92,13 @@ def test_a_new_head_gets_an_output_for_each_label_but_not_for_a_typo(tmp_path):
         trainer_for("tiny-bert-classifier", data=str(path))
 
 
-def test_a_repository_s_code_never_runs(folder, text):
-    own_code = {"auto_map": {"AutoConfig": "evil.Config", "AutoModelForCausalLM": "evil.Model"}}
-    path = folder({"model_type": "novel"} | own_code)
+def test_code_in_the_repository_never_runs(folder, text):
+    remote_code = {"auto_map": {"AutoConfig": "evil.Config", "AutoModelForCausalLM": "evil.Model"}}
+    path = folder({"model_type": "novel"} | remote_code)
     (path / "evil.py").write_text("raise SystemExit('it ran')")
     with pytest.raises(InputError, match="own code, which Lanework never runs"):
         trainer_for(path)
-    folder(CONFIGS["tiny-gpt2"] | own_code | {"attn_implementation": "someone/kernel"})
+    folder(CONFIGS["tiny-gpt2"] | remote_code | {"attn_implementation": "someone/kernel"})
     model = trainer_for(path, data=text)[0].model
     assert type(model) is transformers.GPT2LMHeadModel and model.config._attn_implementation == "sdpa"
 
@@ -115,7 +116,7 @@ def test_a_repository_s_code_never_runs(folder, text):
         ({"hidden_size": 8}, {}, "model type None"),
     ],
 )
-def test_what_cannot_be_opened(config, changes, message, folder):
+def test_unsupported_models_and_settings_are_refused(config, changes, message, folder):
     with pytest.raises(InputError, match=message):
         trainer_for(folder(config), **changes)
 

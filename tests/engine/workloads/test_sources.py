@@ -65,11 +65,11 @@ def inspect(network, **changes):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_class_a_module_or_a_function(file, name, encoding):
     file.write_text(FILE, encoding=encoding, newline="\r\n")
-    found = inspect(f"{file}:{name}")
-    assert (found.parameters, found.input_shapes) == (20 + 13_530, ((1, 28, 28),))
+    inspection = inspect(f"{file}:{name}")
+    assert (inspection.parameters, inspection.input_shapes) == (20 + 13_530, ((1, 28, 28),))
 
 
-def test_several_inputs_tokens_and_an_own_loss(file, device):
+def test_several_inputs_tokens_and_a_custom_loss(file, device):
     settings = Settings.parse(network=f"{file}:towers", batch=8, steps=3, device=device, profile=False)
     run = run_experiment(load_workload(settings), settings)
     assert run.status == "complete", run.error
@@ -100,20 +100,20 @@ def test_errors_show_the_users_line(file, name, addition, message):
 
 
 @pytest.mark.parametrize("name", [*SAMPLES, "branchy:depth=3,branches=1"])
-def test_each_sample_records(name):
+def test_each_sample_network_can_be_captured(name):
     assert set(inspect(name).operations_by_phase) == {"forward", "loss", "backward", "update"}
 
 
 def test_auxiliary_heads_train():
-    found = inspect("torchvision:googlenet", input_shape=(3, 96, 96))
-    assert found.parameters == 13_004_888
-    assert {layer.name: layer.output_shape for layer in found.layers}["aux2"] == (2, 1000)
+    inspection = inspect("torchvision:googlenet", input_shape=(3, 96, 96))
+    assert inspection.parameters == 13_004_888
+    assert {layer.name: layer.output_shape for layer in inspection.layers}["aux2"] == (2, 1000)
     main, auxiliary, labels = torch.randn(4, 5), torch.randn(4, 5), torch.arange(4)
-    each = [torch.nn.functional.cross_entropy(scores, labels) for scores in (main, auxiliary)]
-    torch.testing.assert_close(classification_loss((main, None, auxiliary), labels), each[0] + 0.3 * each[1])
+    losses = [torch.nn.functional.cross_entropy(logits, labels) for logits in (main, auxiliary)]
+    torch.testing.assert_close(classification_loss((main, None, auxiliary), labels), losses[0] + 0.3 * losses[1])
 
 
-def test_timm():
+def test_a_trimmed_timm_model_has_100_classes():
     assert inspect("timm:resnet10t", input_shape=(3, 64, 64), trimmed=True).layers[0].output_shape == (2, 100)
 
 

@@ -46,7 +46,7 @@ def test_a_mask_and_its_box_follow_the_ink():
 
 
 @pytest.mark.gpu
-def test_a_detector_trains_eagerly_and_is_refused_with_torchvision_s_lines():
+def test_a_detector_trains_eagerly_and_is_refused_with_the_lines_in_torchvision():
     trainer, _ = trainer_for("fasterrcnn_mobilenet_v3_large_320_fpn", (3, 64, 64), "cuda")
     with pytest.raises(UnreplayableError, match=r"rpn\.py, line"):
         commonest_variant(trainer, 1).record()

@@ -16,16 +16,18 @@ from lanework.engine.workloads.weights import load_weights, require_savable, sav
 from tests.training import make_trainer, make_workload, two_branches
 
 
-def test_torchvision_s_pretrained_weights_come_from_its_cache(tmp_path, monkeypatch):
+def test_pretrained_weights_come_from_the_torchvision_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     file = tmp_path / "hub" / "checkpoints" / models.SqueezeNet1_1_Weights.DEFAULT.url.rpartition("/")[2]
     file.parent.mkdir(parents=True)
-    torch.save(saved := models.squeezenet1_1().state_dict(), file)
+    saved = models.squeezenet1_1().state_dict()
+    torch.save(saved, file)
     workload = load_network(Settings.parse(network="torchvision:squeezenet1_1", weights="pretrained"))
     torch.testing.assert_close(workload.model.state_dict(), saved, rtol=0, atol=0)
 
 
 def tied():
+    """Return a model in which two layers share a weight."""
     model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3))
     model[2].weight = model[0].weight
     return model
@@ -37,8 +39,8 @@ def test_saved_weights_are_the_trained_ones_and_load_again(name, tmp_path, devic
     values = {"batch": 8, "steps": 5, "device": device, "precision": "bf16", "schedules": ("eager",), "profile": False}
     run = run_experiment(make_workload(two_branches()), Settings.parse(network="test", save_weights=path, **values))
     assert [note for note in run.notes if "saved" in note] == [f"The weights that serial trained are saved in {path}."]
-    again, _ = make_trainer(two_branches(), device, weights=path, precision="bf16")
-    assert again.evaluate().loss == pytest.approx(run.baseline.held_out_loss, rel=1e-3)
+    reloaded_trainer, _ = make_trainer(two_branches(), device, weights=path, precision="bf16")
+    assert reloaded_trainer.evaluate().loss == pytest.approx(run.baseline.held_out_loss, rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +75,10 @@ def test_checkpoints_as_people_save_them(save, tmp_path):
 )
 def test_weights_that_cannot_be_used(content, message, tmp_path):
     path = tmp_path / "weights.pt"
-    path.write_bytes(content) if isinstance(content, bytes) else torch.save(content, path)
+    if isinstance(content, bytes):
+        path.write_bytes(content)
+    else:
+        torch.save(content, path)
     with pytest.raises(InputError, match=message):
         load_weights(tied(), str(path))
 
@@ -118,7 +123,7 @@ def test_an_unwritable_path_is_refused_before_training(tmp_path, name, message):
         require_savable(str(tmp_path / name))
 
 
-def test_the_folder_that_must_be_writable_is_that_of_a_link_s_target(tmp_path, monkeypatch):
+def test_the_folder_that_must_be_writable_is_that_of_the_link_target(tmp_path, monkeypatch):
     locked = tmp_path / "locked"
     locked.mkdir()
     (tmp_path / "link.pt").symlink_to(locked / "w.pt")

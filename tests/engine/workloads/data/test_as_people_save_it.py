@@ -23,17 +23,18 @@ def load(path, shape=(3, 8, 8)):
     return load_data(Workload(nn.Identity(), input_shape=shape), Settings(network="t", data=str(path)))
 
 
-def npz(tmp_path, shape=(3, 8, 8), **arrays):
+def load_npz(tmp_path, shape=(3, 8, 8), **arrays):
     np.savez(tmp_path / "d.npz", **arrays)
     return load(tmp_path / "d.npz", shape)
 
 
-def seen(data, part="held_out"):
+def network_inputs(data, part="held_out"):
     samples = getattr(data, part)
     return fit_images(samples.take(torch.arange(len(samples)))[0], data.fit_to).numpy()
 
 
-def folders(root, names):
+def make_folders(root, names):
+    """Create the comma-separated folders, with five images in each."""
     for name in names.split(","):
         (root / name).mkdir(parents=True, exist_ok=True)
         for index in range(5):
@@ -52,17 +53,17 @@ def folders(root, names):
     ],
     ids=["one large cell", "one large count", "scores", "fractional pictures", "series"],
 )
-def test_values_that_are_not_plainly_pixels_stay_as_they_are(tmp_path, values):
-    data = npz(tmp_path, values.shape[1:], x=values, y=LABELS, x_test=values, y_test=LABELS)
-    np.testing.assert_array_equal(seen(data), values.astype(np.float32))
+def test_values_that_are_not_clearly_pixels_stay_as_they_are(tmp_path, values):
+    data = load_npz(tmp_path, values.shape[1:], x=values, y=LABELS, x_test=values, y_test=LABELS)
+    np.testing.assert_array_equal(network_inputs(data), values.astype(np.float32))
     assert f"to {values.max():.4g}, used as they are" in data.reading
 
 
 def test_every_split_is_scaled_alike(tmp_path):
-    data = npz(tmp_path, x_train=PIXELS, y_train=LABELS, x_test=PIXELS // 9, y_test=LABELS)
-    np.testing.assert_allclose(seen(data), (PIXELS // 9).transpose(0, 3, 1, 2) / 127.5 - 1, atol=1e-6)
+    data = load_npz(tmp_path, x_train=PIXELS, y_train=LABELS, x_test=PIXELS // 9, y_test=LABELS)
+    np.testing.assert_allclose(network_inputs(data), (PIXELS // 9).transpose(0, 3, 1, 2) / 127.5 - 1, atol=1e-6)
     assert not data.warnings
-    data = npz(tmp_path, x_train=PIXELS, y_train=LABELS, x_test=PIXELS / 255, y_test=LABELS)
+    data = load_npz(tmp_path, x_train=PIXELS, y_train=LABELS, x_test=PIXELS / 255, y_test=LABELS)
     assert "scaled differently" in data.warnings[0]
 
 
@@ -75,23 +76,25 @@ def test_every_split_is_scaled_alike(tmp_path):
         "training_images training_labels validation_images validation_labels",
     ],
 )
-def test_an_npz_files_own_split_is_kept(tmp_path, keys):
-    data = npz(tmp_path, **dict(zip(keys.split(), (PIXELS, LABELS, PIXELS[:5], LABELS[:5]), strict=True)), ids=LABELS)
+def test_the_split_in_an_npz_file_is_kept(tmp_path, keys):
+    data = load_npz(
+        tmp_path, **dict(zip(keys.split(), (PIXELS, LABELS, PIXELS[:5], LABELS[:5]), strict=True)), ids=LABELS
+    )
     assert (len(data.train), len(data.held_out)) == (20, 5)
     assert f"5 held out from {keys.split()[2]}" in data.reading and "not read: ids" in data.reading
 
 
 def test_a_table_is_not_resized_and_bands_are_channels(tmp_path):
     with pytest.raises(InputError, match=r"shape \(64,\), and the network takes \(100,\)"):
-        npz(tmp_path, (100,), x=RANDOM.random((20, 64)), y=LABELS)
+        load_npz(tmp_path, (100,), x=RANDOM.random((20, 64)), y=LABELS)
     for bands in (2, 4, 5):
         x = RANDOM.random((20, 8, 8, bands), np.float32)
-        data = npz(tmp_path, (bands, 8, 8), x=x, y=LABELS, x_val=x, y_val=LABELS)
-        np.testing.assert_array_equal(seen(data), x.transpose(0, 3, 1, 2))
+        data = load_npz(tmp_path, (bands, 8, 8), x=x, y=LABELS, x_val=x, y_val=LABELS)
+        np.testing.assert_array_equal(network_inputs(data), x.transpose(0, 3, 1, 2))
 
 
 @pytest.mark.parametrize(
-    ("names", "classes", "train", "held_out", "said"),
+    ("names", "classes", "train", "held_out", "phrase"),
     [
         ("Training/a,Training/b,Training/c,Testing/a,Testing/c", 3, 15, 10, "10 held out from Testing/"),
         ("x/flowers/a,x/flowers/b,x/flowers/c", 3, 12, 3, "3 classes (a, b, c)"),
@@ -110,16 +113,16 @@ def test_a_table_is_not_resized_and_bands_are_channels(tmp_path):
         ("a", 1, 4, 1, "only one class"),
     ],
 )
-def test_splits_and_classes_of_a_folder(tmp_path, names, classes, train, held_out, said):
-    data = load(folders(tmp_path, names))
+def test_splits_and_classes_of_a_folder(tmp_path, names, classes, train, held_out, phrase):
+    data = load(make_folders(tmp_path, names))
     assert (data.classes, len(data.train), len(data.held_out)) == (classes, train, held_out)
-    assert said in " ".join([data.reading, *data.warnings])
+    assert phrase in " ".join([data.reading, *data.warnings])
 
 
 @pytest.mark.parametrize("names", ["train,test", "val/a,val/b,test/a,test/b"])
 def test_splits_are_never_taken_for_classes(tmp_path, names):
     with pytest.raises(InputError, match="holds the splits"):
-        load(folders(tmp_path, names))
+        load(make_folders(tmp_path, names))
 
 
 def colour_png(values, path):
@@ -133,26 +136,28 @@ def colour_png(values, path):
     path.with_suffix(".png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks)))
 
 
-def tiff(convert, **options):
+def with_tifffile(convert, **options):
     return lambda values, path: tifffile.imwrite(path.with_suffix(".tif"), convert(values), **options)
 
 
-def saver(convert, ending):
+def with_pillow(convert, ending):
     return lambda values, path: Image.fromarray(convert(values)).save(path.with_suffix(ending))
 
 
 @pytest.mark.parametrize(
     "save",
     [
-        saver(lambda values: values.astype(np.uint16), ".png"),
-        saver(lambda values: np.round(values * (65535 / 4095)).astype(np.uint16), ".tif"),
-        saver(lambda values: (values / 4095).astype(np.float32), ".tif"),
-        saver(lambda values: (values * (255 / 4095)).astype(np.float32), ".tif"),
-        saver(lambda values: (values - 1000).astype(np.int32), ".tif"),
+        with_pillow(lambda values: values.astype(np.uint16), ".png"),
+        with_pillow(lambda values: np.round(values * (65535 / 4095)).astype(np.uint16), ".tif"),
+        with_pillow(lambda values: (values / 4095).astype(np.float32), ".tif"),
+        with_pillow(lambda values: (values * (255 / 4095)).astype(np.float32), ".tif"),
+        with_pillow(lambda values: (values - 1000).astype(np.int32), ".tif"),
         colour_png,
-        tiff(lambda values: values / 4095),
-        tiff(lambda values: np.stack([values / 4095] * 3, -1), photometric="rgb"),
-        tiff(lambda values: np.stack([values] * 3).astype(np.uint16), photometric="rgb", planarconfig="separate"),
+        with_tifffile(lambda values: values / 4095),
+        with_tifffile(lambda values: np.stack([values / 4095] * 3, -1), photometric="rgb"),
+        with_tifffile(
+            lambda values: np.stack([values] * 3).astype(np.uint16), photometric="rgb", planarconfig="separate"
+        ),
     ],
     ids=[
         "12-bit",
@@ -166,17 +171,17 @@ def saver(convert, ending):
         "planes",
     ],
 )
-def test_deep_images_keep_their_levels_on_one_scale(tmp_path, save):
+def test_high_bit_depth_images_keep_their_precision_on_one_scale(tmp_path, save):
     for name, values in {"bright": GREY, "dark": GREY // 65}.items():
         (tmp_path / name).mkdir()
         save(values, tmp_path / name / "0")
     data = load(tmp_path)
-    images = seen(data, "train")[data.train.indices.argsort()]
+    images = network_inputs(data, "train")[data.train.indices.argsort()]
     np.testing.assert_allclose(images[:, 1], np.stack([GREY, GREY // 65]) / 2047.5 - 1, atol=1e-4)
 
 
 def test_a_run_states_what_it_read(tmp_path):
-    data = str(folders(tmp_path, "train/a,train/b,val/A,val/z"))
+    data = str(make_folders(tmp_path, "train/a,train/b,val/A,val/z"))
     settings = Settings.parse(network="t", data=data, device="cpu", batch=2, steps=1, schedules=(), profile=False)
     run = run_experiment(Workload(nn.Sequential(nn.Flatten(), nn.Linear(192, 2)), input_shape=(3, 8, 8)), settings)
     assert run.workload.reading == (

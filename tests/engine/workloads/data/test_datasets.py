@@ -1,6 +1,6 @@
 import gzip
 import struct
-from itertools import islice
+from itertools import islice, product
 
 import numpy as np
 import pytest
@@ -25,7 +25,8 @@ def load(name, shape=(3, 6, 5)):
     return load_data(Workload(nn.Identity(), input_shape=shape), Settings(network="t", data=str(name)))
 
 
-def everything(data):
+def training_set(data):
+    """Return all training images, resized for the network, and their labels."""
     inputs, labels = data.train.take(torch.arange(len(data.train)))
     return fit_images(inputs, data.fit_to), labels
 
@@ -39,7 +40,7 @@ def write_idx(path, array):
 @pytest.mark.parametrize("shape", [(3, 32, 32), (1, 8, 8), (100,), (64,), (12, 7), (2, 3, 9, 9)])
 def test_digits_fit_any_input(shape):
     data = load("digits", shape)
-    assert everything(data)[0].shape == (1438, *shape) and len(data.held_out) == 359
+    assert training_set(data)[0].shape == (1438, *shape) and len(data.held_out) == 359
     assert set(data.train.indices.tolist()).isdisjoint(data.held_out.indices.tolist())
 
 
@@ -69,14 +70,16 @@ def test_every_sample_comes_once_an_epoch_whatever_the_batch(device):
 def test_npz_as_people_save_it(tmp_path, arrays):
     np.savez(tmp_path / "plain.npz", images=IMAGES, labels=LABELS)
     np.savez_compressed(tmp_path / "mes données.npz", **arrays)
-    torch.testing.assert_close(everything(load(tmp_path / "mes données.npz")), everything(load(tmp_path / "plain.npz")))
+    torch.testing.assert_close(
+        training_set(load(tmp_path / "mes données.npz")), training_set(load(tmp_path / "plain.npz"))
+    )
 
 
 def test_npz_with_its_own_test_split(tmp_path):
     np.savez(tmp_path / "d.npz", x_train=IMAGES, y_train=LABELS, x_test=IMAGES[:7], y_test=LABELS[:7])
     data = load(tmp_path / "d.npz")
     assert (len(data.train), len(data.held_out), data.classes) == (20, 7, 3)
-    torch.testing.assert_close(everything(data)[0], torch.tensor(IMAGES).permute(0, 3, 1, 2) / 127.5 - 1)
+    torch.testing.assert_close(training_set(data)[0], torch.tensor(IMAGES).permute(0, 3, 1, 2) / 127.5 - 1)
 
 
 @pytest.mark.parametrize(
@@ -99,8 +102,9 @@ def test_bad_npz(tmp_path, arrays, message):
 
 def test_idx_by_either_file_by_both_or_by_folder(tmp_path):
     images, labels = tmp_path / "train-images.idx3-ubyte", tmp_path / "train-labels-idx1-ubyte.gz"
-    write_idx(images, IMAGES[..., 0]), write_idx(labels, LABELS)
-    first, *others = (everything(load(name, (1, 6, 5))) for name in (images, labels, f"{images},{labels}", tmp_path))
+    write_idx(images, IMAGES[..., 0])
+    write_idx(labels, LABELS)
+    first, *others = (training_set(load(name, (1, 6, 5))) for name in (images, labels, f"{images},{labels}", tmp_path))
     torch.testing.assert_close(others, [first] * 3)
     assert first[0].shape == (16, 1, 6, 5)
     images.write_bytes(images.read_bytes()[:-1])
@@ -115,9 +119,8 @@ def test_an_untidy_image_folder(tmp_path):
         ("RGBA", "c.PNG", (8, 8)),
         ("P", "deep/d.gif", (20, 20)),
     ]
-    for part, (name, shade), (mode, file, size) in (
-        (p, c, m) for p in ("train", "val") for c in (("chat noir", 0), ("éclair", 255)) for m in modes
-    ):
+    classes = [("chat noir", 0), ("éclair", 255)]
+    for part, (name, shade), (mode, file, size) in product(("train", "val"), classes, modes):
         path = tmp_path / part / name / file
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.new("L", size, shade).convert(mode).save(path, format="JPEG" if "JPEG" in file else None)
@@ -133,19 +136,19 @@ def test_an_untidy_image_folder(tmp_path):
     (tmp_path / "train" / "empty").mkdir()
 
     data = load(tmp_path, (3, 12, 10))
-    images, labels = everything(data)
+    images, labels = training_set(data)
     assert (data.classes, len(data.held_out), images.shape) == (2, 8, (8, 3, 12, 10))
     torch.testing.assert_close(images.mean((1, 2, 3)), labels * 2.0 - 1, atol=0.02, rtol=0)
     (tmp_path / "train" / "éclair" / "broken.png").write_text("no image")
     with pytest.raises(InputError, match=r"broken\.png"):
-        everything(load(tmp_path))
+        training_set(load(tmp_path))
 
 
 def test_mnist_through_torchvision(home):
     for part in ("train", "t10k"):
         write_idx(home / "data/MNIST/raw" / f"{part}-images-idx3-ubyte", IMAGES[..., 0])
         write_idx(home / "data/MNIST/raw" / f"{part}-labels-idx1-ubyte", LABELS)
-    assert everything(load("mnist"))[1].tolist() == LABELS.tolist()
+    assert training_set(load("mnist"))[1].tolist() == LABELS.tolist()
 
 
 @pytest.mark.parametrize("name", ["mnist", "cifar10", "cifar100"])

@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import unicodedata
 
 import pandas as pd
 import pytest
@@ -39,6 +40,11 @@ SAVED_FORMS = {
     "tabs.tsv": to_csv(sep="\t"),
     "tabs.txt": to_csv(sep="\t", header=False),
     "commas.txt": to_csv(),
+    "commas without header.txt": to_csv(header=False),
+    "two header rows.csv": "Row,,Review data\n" + to_csv(index=True, index_label="id"),
+    "separate accents.csv": unicodedata.normalize("NFD", to_csv())
+    .replace("pos", "pose\u0301", 3)
+    .replace("pos,", "posé,"),
     "semicolons.csv": to_csv(sep=";"),
     "semicolons without header.csv": to_csv(sep=";", header=False),
     "excel hint.csv": "sep=;\n" + to_csv(sep=";"),
