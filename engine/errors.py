@@ -1,4 +1,4 @@
-"""Errors whose message is written for the user and needs no traceback."""
+"""Errors whose messages are written for the user, and are shown without a traceback."""
 
 import linecache
 from collections.abc import Iterable
@@ -6,8 +6,12 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import NamedTuple
 
+_MAX_LISTED_CHOICES = 16
+
 
 class LaneworkError(Exception):
+    """The base of Lanework's errors. The command line prints the message, and exits with `exit_status`."""
+
     exit_status = 1
 
 
@@ -26,6 +30,8 @@ class TapeError(RunError):
 
 
 class SourceLine(NamedTuple):
+    """A line of a Python file. `str()` gives its place and its text."""
+
     path: str
     number: int
 
@@ -37,27 +43,31 @@ class SourceLine(NamedTuple):
 class GraphBreak:
     """One reason why a step cannot be replayed."""
 
-    cause: str  # What it does and, in a further sentence, what to do instead.
-    subject: str = "the step"  # Or a layer.
-    lines: tuple[SourceLine, ...] = ()  # The user's line and, if the cause lies in a library, that one's.
+    cause: str  # What the step does, and optionally a second sentence that says what to do instead.
+    subject: str = "the step"  # Or the name of a layer.
+    lines: tuple[SourceLine, ...] = ()  # The user's line, and then the library's if the cause is in a library.
 
     def __str__(self) -> str:
         return "\n  ".join([f"Cannot replay {self.subject}: {self.cause}.", *map(str, self.lines)])
 
 
 class UnreplayableError(TapeError):
+    """The step has graph breaks. A line that breaks the graph in a loop, or in many layers, is listed once."""
+
     def __init__(self, graph_breaks: Iterable[GraphBreak]) -> None:
-        """A line that blocks in a loop, or in each of many layers, is listed once."""
-        unique = {(one.cause, one.lines or one.subject): one for one in reversed(list(graph_breaks))}
-        self.graph_breaks = tuple(reversed(unique.values()))
+        unique: dict[object, GraphBreak] = {}
+        for graph_break in graph_breaks:
+            unique.setdefault((graph_break.cause, graph_break.lines or graph_break.subject), graph_break)
+        self.graph_breaks = tuple(unique.values())
         super().__init__(self.graph_breaks)
 
     def __str__(self) -> str:
-        """A layer's lines that block for one cause stand together."""
-        lines: dict[tuple[str, str], list[SourceLine]] = {}
-        for one in self.graph_breaks:
-            lines.setdefault((one.cause, one.subject), []).extend(one.lines)
-        return "\n".join(str(GraphBreak(*key, tuple(dict.fromkeys(found)))) for key, found in lines.items())
+        """List the graph breaks, grouping the lines that share a cause and a subject."""
+        groups: dict[tuple[str, str], list[SourceLine]] = {}
+        for graph_break in self.graph_breaks:
+            groups.setdefault((graph_break.cause, graph_break.subject), []).extend(graph_break.lines)
+        merged = [GraphBreak(cause, subject, tuple(dict.fromkeys(lines))) for (cause, subject), lines in groups.items()]
+        return "\n".join(map(str, merged))
 
 
 class RaceError(RunError):
@@ -65,7 +75,7 @@ class RaceError(RunError):
 
 
 class DeadlockError(InputError):
-    """In a plan that a person wrote, each operation of `cycle` is held up by the next."""
+    """A hand-written plan can never finish, because each operation in `cycle` waits for the next."""
 
     def __init__(self, message: str, cycle: tuple[int, ...]) -> None:
         super().__init__(message)
@@ -73,13 +83,13 @@ class DeadlockError(InputError):
 
 
 class UnavailableError(LaneworkError):
-    """An instrument is missing on this machine. The run goes on without it."""
+    """An optional tool, such as NVML or the profiler, is missing on this machine. The run goes on without it."""
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
-    """The error for a misspelt name: it lists the choices if few, and the nearest if many."""
+    """Return the error for a misspelt name. It lists all the choices if there are few, and else the closest ones."""
     choices = list(known)
-    if len(choices) <= 16:
+    if len(choices) <= _MAX_LISTED_CHOICES:
         return InputError(f"Unknown {kind} {name!r}. Choose from: {', '.join(choices)}.")
     nearest = get_close_matches(name, choices, n=3)
     hint = f" Did you mean {' or '.join(nearest)}?" if nearest else ""
@@ -87,6 +97,6 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
 
 
 def first_line(error: BaseException) -> str:
-    """PyTorch's messages run to many lines of advice; the cause is in the first."""
+    """Return the first line of an error's message. PyTorch gives the cause there, and then many lines of advice."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__

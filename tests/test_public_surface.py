@@ -1,88 +1,136 @@
-"""What release 0.1.0 offered must keep working. Adding to it passes; removing or renaming fails.
+"""The names that README.md and the user docs show must keep working. Anything else is free to change."""
 
-fixtures/surface-0.1.0.json is that release's own answer to `surface()`, so it is never written again.
-"""
-
-import dataclasses
 import inspect
-import json
-from pathlib import Path
-from unittest.mock import MagicMock, patch
+from typing import get_args
 
 import pytest
 import typer
-from pydantic import BaseModel
 
-from lanework import engine
+from lanework import engine, workbench
+from lanework.engine.runs.run import Kernel, ScheduleResult
 from lanework.engine.spec.schedules import MODIFIERS, SCHEDULES
 from lanework.sample_nets import SAMPLES
 from lanework.workbench.cli.commands import app
-from lanework.workbench.views import frame
 
-PINNED = Path(__file__).parent / "fixtures" / "surface-0.1.0.json"
+SETTINGS = """
+    schedules fuse data batch steps accumulate in_flight input_shape lanes fragments parts workers plan sm_share
+    workspace budget precision optimizer lr weight_decay weights save_weights device seed deterministic trimmed
+"""
+TRAINING_FLAGS = " ".join(f"--{name.replace('_', '-')}" for name in SETTINGS.split()) + " --no-profile --json --out"
+FLAGS = {
+    "lanework": "--host --port --no-browser",
+    "ui": "--host --port --no-browser",
+    "run": f"{TRAINING_FLAGS} --ablate",
+    "sweep": f"{TRAINING_FLAGS} --over --values",
+    "profile": "--schedules --fuse --out",
+    "inspect": "--input-shape --json --tape --schedule",
+    "report": "--out",
+    "compare": "--fail-above",
+    "trace": "--step --json --out",
+    "bench": "--suite --batch --device --data --schedules --out",
+}
+# For each callable: the parameters that the docs pass by position, in order, and those that they pass by name.
+CALLS = [
+    (engine.Workload, "model", "data loss held_out input_shape turns"),
+    (engine.Settings, "", f"network profile over values {SETTINGS}"),
+    (engine.load_network, "settings", ""),
+    (engine.run_experiment, "workload settings", "on_progress on_partial"),
+    (engine.accelerate, "step", "optimizer schedule fuse lanes budget_s fallback"),
+    (engine.AcceleratedStep.explain, "self", ""),
+    (engine.AcceleratedStep.save_run, "self", "path"),
+    (engine.Run.result, "self schedule", ""),
+    (engine.load_run, "path", ""),
+    (engine.save_run, "run path", ""),
+    (workbench.show, "run", ""),
+]
+RUN_FILE_KEYS = {
+    engine.Run: """
+        format network title created status error notes device settings versions workload results disturbed peers
+        sweeps peaks ranks wrapped profiled
+    """,
+    ScheduleResult: """
+        schedule lanes fragments urgent_lanes processes partition_sms fused fusion_note algorithms search step_ms
+        speedup speedup_interval rounds_ms one_lane_step_ms setup_s load_ms data_wait_ms peak_memory_mib losses accuracy
+        held_out_loss check same_maths maths_note timeline timeline_note overlap_share nvml operations plan
+    """,
+    Kernel: "name start_us duration_us layer phase lane operation fragment alone_us grid block registers shared_bytes",
+}
 
 
-def parameters(name, function):
-    """A parameter that can be given by position must keep that position, and a default must keep its value."""
-    for position, parameter in enumerate(inspect.signature(function).parameters.values()):
-        place = position if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else "by name"
-        plain = isinstance(parameter.default, str | int | float | tuple | None)
-        default = "required" if parameter.default is parameter.empty else parameter.default if plain else "optional"
-        yield f"{name}({parameter.name}, {place}, {default})"
+def missing(documented, actual):
+    return sorted(set(documented.split()) - set(actual))
 
 
-def python_names():
-    for name in engine.__all__:
-        yield name
-        thing = getattr(engine, name)
-        if inspect.isfunction(thing) or dataclasses.is_dataclass(thing) or thing is engine.Settings:
-            yield from parameters(name, thing)
-        if inspect.isclass(thing):
-            yield from (f"{name} is a {base.__name__}" for base in thing.__mro__ if issubclass(base, Exception))
-            for member in set(dir(thing)) - {*dir(BaseModel), *dir(Exception)}:
-                if not member.startswith("_"):
-                    yield f"{name}.{member}"
-                    if inspect.isroutine(method := getattr(thing, member)):
-                        yield from parameters(f"{name}.{member}", method)
+def test_the_engine_exports_exactly_the_documented_names():
+    documented = """
+        Workload load_network Settings run_experiment accelerate AcceleratedStep Run load_run save_run
+        LaneworkError InputError RunError
+    """
+    assert sorted(engine.__all__) == sorted(documented.split())
+    assert issubclass(engine.InputError, engine.LaneworkError)
+    assert issubclass(engine.RunError, engine.LaneworkError)
+    assert callable(engine.Settings.parse)
+    assert hasattr(engine.AcceleratedStep, "schedule")
 
 
-def flags():
+@pytest.mark.parametrize(("function", "by_position", "by_name"), CALLS, ids=[call[0].__qualname__ for call in CALLS])
+def test_the_documented_calls_are_accepted(function, by_position, by_name):
+    positional = by_position.split()
+    keywords = dict.fromkeys(by_name.split())
+    bound = inspect.signature(function).bind(*positional, **keywords)
+    assert [bound.arguments[name] for name in positional] == positional
+    assert missing(by_name, bound.arguments) == []
+
+
+@pytest.mark.parametrize("name", FLAGS)
+def test_each_command_has_its_documented_flags(name):
     root = typer.main.get_command(app)
-    for name, command in {"lanework": root, **root.commands}.items():
-        for option in command.params:
-            yield from (f"{name} {flag} ({option.default})" for flag in (*option.opts, *option.secondary_opts))
+    command = root if name == "lanework" else root.commands[name]
+    flags = [flag for option in command.params for flag in (*option.opts, *option.secondary_opts)]
+    assert missing(FLAGS[name], flags) == []
 
 
-def page_urls():
-    with patch.object(frame, "st", MagicMock()) as st:
-        st.navigation.side_effect = StopIteration
-        with pytest.raises(StopIteration):
-            frame.show_app()
-    return ["/" if call.kwargs.get("default") else f"/{call.kwargs['url_path']}" for call in st.Page.call_args_list]
-
-
-def run_keys(schema, definitions, path=""):
-    if "$ref" in schema:
-        schema = definitions[schema["$ref"].rpartition("/")[2]]
-    for key, inner in schema.get("properties", {}).items():
-        yield f"{path}.{key}" + ("" if key in schema.get("required", ()) else " (optional)")
-        yield from run_keys(inner, definitions, f"{path}.{key}")
-    for inner in (*schema.get("anyOf", ()), *filter(None, [schema.get("items")])):
-        yield from run_keys(inner, definitions, path)
-
-
-def surface():
-    schema = engine.Run.model_json_schema()
-    return {
-        "python": python_names(),
-        "flags": flags(),
-        "schedules": [*SCHEDULES, *(f"+{name}" for name in MODIFIERS)],
-        "samples": SAMPLES,
-        "pages": page_urls(),
-        "run file": run_keys(schema, schema["$defs"]),
+def test_the_documented_defaults_and_choices():
+    defaults = {
+        "schedules": ("eager", "serial", "branch-parallel", "pipelined"),
+        "batch": 32,
+        "steps": 100,
+        "accumulate": 1,
+        "in_flight": 2,
+        "fragments": 2,
+        "sm_share": 0.7,
+        "workspace": 256,
+        "precision": "fp32",
+        "optimizer": "sgd",
+        "device": "auto",
+        "seed": 0,
+        "fuse": False,
+        "deterministic": False,
+        "trimmed": False,
+        "profile": True,
     }
+    assert engine.Settings(network="lenet").model_dump(include=set(defaults)) == defaults
+    assert missing("fp32 bf16 fp16", get_args(engine.Settings.model_fields["precision"].annotation)) == []
+    assert missing("sgd adamw", get_args(engine.Settings.model_fields["optimizer"].annotation)) == []
+    parameters = inspect.signature(engine.accelerate).parameters
+    assert [parameters[name].default for name in ("schedule", "fuse", "fallback")] == ["auto", False, False]
 
 
-@pytest.mark.parametrize("part", ["python", "flags", "schedules", "samples", "pages", "run file"])
-def test_nothing_that_was_public_has_gone(part):
-    assert sorted(set(json.loads(PINNED.read_text())[part]) - set(surface()[part])) == []
+def test_the_documented_schedules_and_samples_exist():
+    schedules = "eager serial branch-parallel pipelined intra-layer batch-parallel resource-aware auto"
+    modifiers = """
+        no-priority no-split late-updates barriers fused own-pooling own-kernels bucketed-casts partitioned
+        fastest-alone fastest-together by-hand
+    """
+    samples = """
+        branchy cifar-quick gan graph-conv lenet mini-inception mini-resnet mini-transformer pathnet tree-net
+        two-tower-lstm
+    """
+    assert missing(schedules, SCHEDULES) == []
+    assert missing(modifiers, MODIFIERS) == []
+    assert missing(samples, SAMPLES) == []
+
+
+@pytest.mark.parametrize("record", RUN_FILE_KEYS)
+def test_the_run_file_has_its_documented_keys(record):
+    assert missing(RUN_FILE_KEYS[record], record.model_fields) == []

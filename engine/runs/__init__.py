@@ -1,1 +1,1 @@
-"""A Run, its file, the data folder, and reading files that came from elsewhere. No torch."""
+"""The Run and its file, Lanework's data folder, and safe reading and writing of files. Does not import torch."""

@@ -1,4 +1,4 @@
-"""Where Lanework keeps what it saves."""
+"""The paths in Lanework's data folder."""
 
 import os
 import re
@@ -12,6 +12,7 @@ SUFFIX = ".json.gz"
 
 
 def home() -> Path:
+    """Return the data folder: LANEWORK_HOME, or else the platform's usual place."""
     return Path(os.environ.get("LANEWORK_HOME") or user_data_path("lanework", appauthor=False)).expanduser()
 
 
@@ -20,15 +21,19 @@ def runs_folder() -> Path:
 
 
 def slug(text: str) -> str:
+    """Return a short form of `text` that is safe in a file name or a URL."""
     return re.sub(r"[^a-z0-9]+", "-", text.lower())[-40:].strip("-") or "run"
 
 
 def new_run_path(network: str) -> Path:
-    """Names sort by time, never collide, and tell nothing of a file's folders, with either kind of slash."""
-    stamp = datetime.now(UTC).strftime("%Y%m%d-%H%M%S")
-    return runs_folder() / f"{stamp}-{slug(PureWindowsPath(network).name)}-{secrets.token_hex(3)}{SUFFIX}"
+    """Return a unique path for a new Run. The names sort by time.
+
+    The name leaves out the folders of the network's file, whichever kind of slash separates them.
+    """
+    timestamp = datetime.now(UTC).strftime("%Y%m%d-%H%M%S")
+    return runs_folder() / f"{timestamp}-{slug(PureWindowsPath(network).name)}-{secrets.token_hex(3)}{SUFFIX}"
 
 
 def device_lock() -> Path:
-    """Held by whoever is measuring, since two runs at once would spoil each other's timings."""
+    """Return the lock file that a run holds while it measures, since two runs would spoil each other's timings."""
     return home() / "device.lock"

@@ -1,4 +1,7 @@
-"""A Run: everything that one experiment measured. What was not measured is None, never 0."""
+"""The Run: everything that one experiment measured. A value that was not measured is None, never 0.
+
+The fields' names are the saved file's keys, so renaming one would stop earlier files from opening.
+"""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -20,28 +23,38 @@ from ..spec.settings import MAX_LANES, Settings
 
 FORMAT = 1
 Phase = Literal["input", "forward", "loss", "backward", "merge", "update"]
-Bound = Literal["compute", "memory", "latency"]  # What keeps an operation from being faster.
+Bound = Literal["compute", "memory", "latency"]  # What limits an operation's speed.
 Shape = tuple[int, ...]
 
-# Stand-ins for a layer's name, where work belongs to no submodule.
-TOP_LEVEL, LOSS, OPTIMIZER, BATCH = "(top level)", "(loss)", "(optimizer)", "(batch)"
-MERGE, ALL_REDUCE = "(merge)", "(all-reduce)"
+# Layer names for work that belongs to no submodule.
+TOP_LEVEL = "(top level)"
+LOSS = "(loss)"
+OPTIMIZER = "(optimizer)"
+BATCH = "(batch)"
+MERGE = "(merge)"
+ALL_REDUCE = "(all-reduce)"
 
-# Peers.
-PLAIN_GRAPH, ONE_THREAD = "plain graph", "one thread"
-REDUCE_OVERHEAD, COMPILED_IN_GRAPH = "torch.compile, reduce-overhead", "torch.compile in one graph"
+# The names of the baselines in `Run.peers`.
+PLAIN_GRAPH = "plain graph"
+ONE_THREAD = "one thread"
+REDUCE_OVERHEAD = "torch.compile, reduce-overhead"
+COMPILED_IN_GRAPH = "torch.compile in one graph"
 
 
 class Record(BaseModel):
+    """The base of everything in a Run: immutable, and without NaN or infinity, which strict JSON lacks."""
+
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
 class Device(Record):
+    """The GPU or CPU that a run used."""
+
     type: Literal["cuda", "cpu"]
     name: str
     cores: int | None = None
     memory_mib: float | None = None
-    compute_capability: tuple[int, int] | None = None  # NVIDIA's; AMD's cards have none.
+    compute_capability: tuple[int, int] | None = None  # NVIDIA GPUs only.
     sm_count: int | None = None
     threads_per_sm: int | None = None
     registers_per_sm: int | None = None
@@ -49,14 +62,16 @@ class Device(Record):
 
 
 class Peaks(Record):
-    """The device's measured best, in the run's precision."""
+    """The device's measured peak rates, in the run's precision."""
 
     convolution_flops_per_us: PositiveFloat
-    product_flops_per_us: PositiveFloat
+    product_flops_per_us: PositiveFloat  # Matrix multiplication.
     bytes_per_us: PositiveFloat
 
 
 class Layer(Record):
+    """One submodule of the network."""
+
     name: str
     kind: str
     parameters: int
@@ -64,17 +79,22 @@ class Layer(Record):
 
 
 class WorkloadFacts(Record):
+    """A description of the network and the data that were trained."""
+
     parameters: int
     input_shapes: tuple[Shape, ...]
     data: str
     synthetic: bool
     held_out_samples: int
-    reading: str | None = None  # What was read from the data, and how: classes, splits and values.
+    reading: str | None = None  # How the data was read: its classes, splits and value range.
     layers: tuple[Layer, ...] = ()
 
 
 class Kernel(Record):
-    """One measured kernel, copy or fill; on a CPU, one operation. Unmatched ones have no lane."""
+    """One measured kernel, memcpy or memset, or on a CPU one operation.
+
+    A kernel that could not be matched to an operation has no lane.
+    """
 
     name: str
     start_us: float
@@ -84,7 +104,7 @@ class Kernel(Record):
     lane: NonNegativeInt | None = None
     operation: NonNegativeInt | None = None
     fragment: int | None = None
-    alone_us: NonNegativeFloat | None = None
+    alone_us: NonNegativeFloat | None = None  # Its duration when nothing runs beside it.
     grid: Shape | None = None
     block: Shape | None = None
     registers: int | None = None
@@ -96,31 +116,33 @@ class Kernel(Record):
 
 
 class OperationNode(Record):
-    """One node of the operation graph. `after` holds the positions of those it depends on."""
+    """One node of the operation graph. `after` holds the indices of the nodes that it depends on."""
 
     name: str
     layer: str
     phase: Phase
     cost_us: NonNegativeFloat
     fragment: int | None = None
-    site: int | None = None
+    site: int | None = None  # The position of its layer's call in the forward pass.
     after: tuple[NonNegativeInt, ...] = ()
     input_shapes: tuple[Shape, ...] = ()
     output_shapes: tuple[Shape, ...] = ()
-    part: int | None = None
+    part: int | None = None  # Which piece it is, if its layer or the merge was split.
     flops: NonNegativeInt | None = None
     bytes_moved: NonNegativeInt | None = None
     bound: Bound | None = None
 
 
 class PlannedLaunch(Record):
+    """An operation, the lane that runs it, and the operations that it waits for."""
+
     operation: NonNegativeInt
     lane: NonNegativeInt
     waits: tuple[NonNegativeInt, ...] = ()
 
 
 class Deviation(Record):
-    """How far one tensor lies from eager PyTorch's, relative to its norm. None: not a finite number."""
+    """How far one tensor is from eager PyTorch's, relative to its norm. `error` is None if it is not finite."""
 
     kind: Literal["loss", "result", "gradient", "parameter", "update", "optimizer state", "buffer", "random state"]
     name: str
@@ -129,17 +151,22 @@ class Deviation(Record):
 
 
 class Check(Record):
+    """The result of comparing a schedule's numbers with a reference."""
+
     passed: bool
     message: str = ""
     reference: str = "eager PyTorch"
     bit_identical: bool = False
     tensors: int = 0
-    gradient_error: float | None = None  # With other kernels than eager's: how far the whole gradient is from its,
-    rounding_error: float | None = None  # and how far one rounding error in each weight moves eager's own.
+    # The next two are set when the schedule's kernels differ from eager's.
+    gradient_error: float | None = None  # How far the whole gradient is from eager's.
+    rounding_error: float | None = None  # How far one rounding error in each weight moves eager's own gradient.
     worst: tuple[Deviation, ...] = ()
 
 
 class NvmlSample(Record):
+    """NVML's readings at one moment."""
+
     time_s: float
     utilization_percent: float | None = None
     sm_activity_percent: float | None = None
@@ -149,7 +176,7 @@ class NvmlSample(Record):
 
 
 class Nvml(Record):
-    """Readings during steady replay. `unavailable` gives the reason for each metric that is None."""
+    """NVML's readings during steady replay. `unavailable` gives the reason for each metric that is None."""
 
     utilization_percent: float | None = None
     sm_activity_percent: float | None = None
@@ -174,16 +201,16 @@ class Timing(Record):
 
 
 class Peer(Timing):
-    """Another way to run the step, timed for comparison only."""
+    """A baseline: another way to run the step, timed only for comparison."""
 
     name: str
-    # Only for ONE_THREAD: what each layer costs it, and how many times its arithmetic all the cores do together.
-    layers_us: dict[str, NonNegativeFloat] = {}
-    cores_worth: PositiveFloat | None = None
+    # The next two are set only for ONE_THREAD.
+    layers_us: dict[str, NonNegativeFloat] = {}  # Each layer's time.
+    cores_worth: PositiveFloat | None = None  # The arithmetic throughput of all cores, as a multiple of one thread's.
 
 
 class Engine(Record):
-    """One of cuDNN's ways to run a convolution, and its measured time alone."""
+    """A cuDNN engine (an algorithm for a convolution), and its measured time when it runs alone."""
 
     name: str
     alone_us: NonNegativeFloat
@@ -191,14 +218,16 @@ class Engine(Record):
 
 
 class AlgorithmChoice(Record):
+    """The cuDNN engine that was chosen for one convolution."""
+
     operation: NonNegativeInt
     chosen: Engine
-    fastest_alone: Engine  # Whatever its workspace.
+    fastest_alone: Engine  # Regardless of how much workspace it needs.
     engines_timed: int
 
 
 class PairTiming(Record):
-    """Two convolutions side by side: with the engines that are fastest alone, and with those chosen for the pair."""
+    """The time of two concurrent convolutions, with the engines that are fastest alone and fastest together."""
 
     operations: tuple[NonNegativeInt, NonNegativeInt]
     fastest_alone_us: PositiveFloat
@@ -206,17 +235,19 @@ class PairTiming(Record):
 
 
 class Algorithms(Record):
+    """The cuDNN engines that a schedule chose, within a budget of workspace memory."""
+
     budget_mib: NonNegativeFloat
-    workspace_mib: NonNegativeFloat  # Each lane's largest, added up: the most that can be in use at once.
+    workspace_mib: NonNegativeFloat  # The sum of each lane's largest workspace: the most in use at once.
     choices: tuple[AlgorithmChoice, ...] = ()
     pairs: tuple[PairTiming, ...] = ()
 
 
 class Attempt(Record):
-    """A schedule that auto tried. Its time is one short reading, without the copy of the batch."""
+    """A schedule that `auto` tried. Its time is one short measurement, which leaves out copying the batch."""
 
     schedule: str
-    lanes: PositiveInt | None = None  # As asked for.
+    lanes: PositiveInt | None = None  # The number requested.
     lanes_used: PositiveInt | None = None
     step_ms: PositiveFloat | None = None
     memory_mib: float | None = None
@@ -224,15 +255,19 @@ class Attempt(Record):
 
 
 class Search(Record):
+    """What `auto` tried, and what it chose."""
+
     chosen: str
     lanes: Annotated[int, Field(ge=1, le=MAX_LANES)] | None = None
     budget_s: float
     took_s: float
-    cached: bool = False  # These are an earlier run's attempts.
+    cached: bool = False  # The attempts were made by an earlier run.
     attempts: tuple[Attempt, ...] = ()
 
 
 class ScheduleResult(Timing):
+    """Everything that was measured for one schedule."""
+
     schedule: str
     lanes: int = Field(default=1, ge=1, le=1024)
     fragments: PositiveInt = 1
@@ -242,7 +277,7 @@ class ScheduleResult(Timing):
     losses: tuple[float | None, ...] = ()
     accuracy: float | None = None
     held_out_loss: float | None = None
-    same_maths: bool = True
+    same_maths: bool = True  # False if the schedule changes the result, and `maths_note` then says how.
     maths_note: str | None = None
     check: Check
     overlap_share: float | None = None
@@ -251,16 +286,16 @@ class ScheduleResult(Timing):
     nvml: Nvml = Nvml()
     operations: tuple[OperationNode, ...] = ()
     plan: tuple[PlannedLaunch, ...] = ()
-    urgent_lanes: tuple[int, ...] = ()
+    urgent_lanes: tuple[int, ...] = ()  # Those with a high stream priority.
     processes: bool = False  # Its CPU lanes were processes, not threads.
-    partition_sms: tuple[PositiveInt, PositiveInt] | None = None  # For lane 0, and for the others.
+    partition_sms: tuple[PositiveInt, PositiveInt] | None = None  # The SMs of lane 0, and of all other lanes.
     algorithms: Algorithms | None = None
     fused: bool = False
-    fusion_note: str | None = None  # Why it ran unfused, though fusion was asked for.
+    fusion_note: str | None = None  # Why it ran unfused, although fusion was requested.
     search: Search | None = None
 
     def __repr_args__(self) -> Iterator[tuple[str, object]]:
-        """Short, since its timeline and graph run to megabytes."""
+        """Keep the repr short, since the timeline and the graph can take megabytes."""
         yield from ((name, getattr(self, name)) for name in ("schedule", "step_ms", "speedup", "lanes"))
         yield "check_passed", self.check.passed
 
@@ -270,13 +305,15 @@ class ScheduleResult(Timing):
 
     @property
     def spec_run(self) -> ScheduleSpec:
-        """For auto, the schedule that it chose."""
+        """The schedule that really ran: for `auto`, the one that it chose."""
         return ScheduleSpec.parse(self.search.chosen) if self.search else self.spec
 
     @model_validator(mode="after")
-    def _references_hold(self) -> Self:
-        if any(before >= at for at, node in enumerate(self.operations) for before in node.after):
-            raise ValueError("an operation depends on a later one")
+    def _check_indices(self) -> Self:
+        """Refuse a file whose operation or lane numbers are out of range."""
+        for position, node in enumerate(self.operations):
+            if any(dependency >= position for dependency in node.after):
+                raise ValueError("an operation depends on a later one")
         named = [index for launch in self.plan for index in (launch.operation, *launch.waits)]
         named += [kernel.operation for kernel in self.timeline or () if kernel.operation is not None]
         if self.algorithms:
@@ -284,12 +321,15 @@ class ScheduleResult(Timing):
             named += [index for pair in self.algorithms.pairs for index in pair.operations]
         if named and max(named) >= len(self.operations):
             raise ValueError(f"operation {max(named)} is named, but there are {len(self.operations)}")
-        if (lane := max((launch.lane for launch in self.plan), default=0)) >= self.lanes:
-            raise ValueError(f"lane {lane} is named, but there are {self.lanes}")
+        last_lane = max((launch.lane for launch in self.plan), default=0)
+        if last_lane >= self.lanes:
+            raise ValueError(f"lane {last_lane} is named, but there are {self.lanes}")
         return self
 
 
 class SweepPoint(Timing):
+    """The predicted and the measured step time at one value of a sweep."""
+
     value: PositiveInt
     predicted_ms: PositiveFloat | None = None
     serial_ms: PositiveFloat
@@ -298,7 +338,7 @@ class SweepPoint(Timing):
 
 
 class Sweep(Record):
-    """One schedule over the values of one setting."""
+    """One schedule, measured at several values of one setting."""
 
     over: str
     schedule: str
@@ -307,7 +347,7 @@ class Sweep(Record):
 
 
 class RunHeader(Record):
-    """What a list of runs shows. It comes first in the file, so that a list need not read the rest."""
+    """The part of a Run that a list of runs shows. It comes first in the file, so the rest need not be read."""
 
     format: int = FORMAT
     network: str
@@ -322,27 +362,32 @@ class RunHeader(Record):
 
 
 class Run(RunHeader):
+    """Everything that one experiment measured. Every page and report works from this alone."""
+
     workload: WorkloadFacts
     results: tuple[ScheduleResult, ...]
     peers: tuple[Peer, ...] = ()
     sweeps: tuple[Sweep, ...] = ()
     peaks: Peaks | None = None
     ranks: PositiveInt | None = None  # None outside torch.distributed.
-    wrapped: bool = False  # It is of a user's own step function, which `accelerate` saved.
-    profiled: bool = False  # That step is a script's, and its eager includes the wait for data.
-    disturbed: bool = False  # Other programs took cores that the timing needed.
+    wrapped: bool = False  # The step is a user's own function, and `accelerate` saved the Run.
+    profiled: bool = False  # The step is a profiled script's, so eager's time includes the wait for data.
+    disturbed: bool = False  # Other programs used CPU cores that the timing needed.
 
     def __repr_args__(self) -> Iterator[tuple[str, object]]:
-        """Short, since a notebook prints a cell's last value."""
+        """Keep the repr short, since a notebook prints a cell's last value."""
         yield from {"network": self.network, "device": self.device.name, "status": self.status}.items()
         yield "step_ms", {result.schedule: float(f"{result.step_ms:.3g}") for result in self.results}
 
     def result(self, schedule: str) -> ScheduleResult | None:
+        """Return a schedule's result, or None if it did not run."""
         return next((result for result in self.results if result.schedule == schedule), None)
 
     def peer(self, name: str) -> Peer | None:
+        """Return the baseline of that name, or None if it was not timed."""
         return next((peer for peer in self.peers if peer.name == name), None)
 
     @property
     def baseline(self) -> ScheduleResult | None:
+        """The result of `serial`, which every speedup is relative to."""
         return self.result(BASELINE)

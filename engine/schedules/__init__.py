@@ -1,1 +1,1 @@
-"""A module for each schedule, which extends a recipe. spec/schedules.py registers them."""
+"""One module per schedule, each with an `extend` function that adds it to a recipe. spec/schedules.py lists them."""

@@ -4,7 +4,7 @@
     lane 1   shard 1: forward ─ backward ─┼─ merge and update the second third
     lane 2   shard 2: forward ─ backward ─┴─ merge and update the last third
 
-Gradients stay private until the merge, which adds them in shard order on every run.
+Each shard has its own gradients until the merge. That always adds them in shard order, so results are repeatable.
 """
 
 from dataclasses import replace
@@ -16,5 +16,6 @@ from .recipe import Options, Recipe
 
 
 def extend(recipe: Recipe, options: Options) -> Recipe:
+    """Split the batch into one shard per worker, and give each shard a lane."""
     merging = recipe.rewriting(merge_in_slices.given(options.workers))
     return replace(merging, fragments=options.workers, place=partial(by_shard, lanes=options.workers))

@@ -1,1 +1,1 @@
-"""What can be asked for: settings, schedules and sweeps. No torch."""
+"""Describes what to run: settings, schedule names and sweeps. Does not import torch."""

@@ -1,8 +1,8 @@
-"""A plan that a person wrote, and its text, which fits a URL and a command line unquoted.
+"""A plan written by hand, and its text form, which needs no quoting in a URL or on a command line.
 
     0-1-4w3_2w0-3
 
-Lane 0 runs operations 0, 1 and 4, and lane 1 runs 2 and 3. Operation 2 waits for 0, and 4 for 3.
+Lane 0 runs operations 0, 1 and 4, and lane 1 runs 2 and 3. Operation 2 waits for 0, and operation 4 waits for 3.
 """
 
 import re
@@ -11,49 +11,67 @@ from dataclasses import dataclass
 
 from ..errors import InputError
 
-_ENTRY = r"[0-9]{1,6}(w[0-9]{1,6})*"
-_LANE = re.compile(rf"({_ENTRY}(-{_ENTRY})*)?")
+_ENTRY_PATTERN = r"[0-9]{1,6}(w[0-9]{1,6})*"
+_LANE_PATTERN = re.compile(rf"({_ENTRY_PATTERN}(-{_ENTRY_PATTERN})*)?")
 
 
 @dataclass(frozen=True, order=True)
 class Wait:
+    """`operation` may not start until `awaited` has finished."""
+
     operation: int
     awaited: int
 
 
 @dataclass(frozen=True)
 class HandPlan:
-    lanes: tuple[tuple[int, ...], ...]  # Each lane's operations in order, by their numbers on the tape.
+    """The operations of each lane, in order and numbered as on the tape, and the waits between them."""
+
+    lanes: tuple[tuple[int, ...], ...]
     waits: frozenset[Wait] = frozenset()
 
     @classmethod
-    def parse(cls, text: str, most_lanes: int) -> "HandPlan":
-        parts = text.strip().rstrip("_").split("_")
-        if not (all(map(_LANE.fullmatch, parts)) and any(parts)):
+    def parse(cls, text: str, max_lanes: int) -> "HandPlan":
+        """Read a plan's text form, or raise InputError."""
+        lane_texts = text.strip().rstrip("_").split("_")
+        if not any(lane_texts) or not all(_LANE_PATTERN.fullmatch(lane_text) for lane_text in lane_texts):
             raise InputError(
-                f"Bad plan {text[:60]!r}: expected operations' numbers joined by -, lanes joined by _, "
-                "and w before each number to wait for, as in 0-1-4w3_2w0-3."
+                f"Bad plan {text[:60]!r}: expected operation numbers joined by -, lanes joined by _, "
+                "and w before each operation to wait for, as in 0-1-4w3_2w0-3."
             )
-        if len(parts) > most_lanes:
-            raise InputError(f"The plan has {len(parts)} lanes, and may have {most_lanes} at most.")
-        entries = [[list(map(int, entry.split("w"))) for entry in part.split("-") if entry] for part in parts]
-        return cls(
-            tuple(tuple(operation for operation, *_ in lane) for lane in entries),
-            frozenset(Wait(own, other) for lane in entries for own, *awaited in lane for other in awaited),
-        )
+        if len(lane_texts) > max_lanes:
+            raise InputError(f"The plan has {len(lane_texts)} lanes, but the limit is {max_lanes}.")
+        lanes: list[tuple[int, ...]] = []
+        waits: set[Wait] = set()
+        for lane_text in lane_texts:
+            operations = []
+            for entry in filter(None, lane_text.split("-")):
+                operation, *awaited = map(int, entry.split("w"))
+                operations.append(operation)
+                waits.update(Wait(operation, other) for other in awaited)
+            lanes.append(tuple(operations))
+        return cls(tuple(lanes), frozenset(waits))
 
     def __str__(self) -> str:
-        lanes = ("-".join("w".join(map(str, (own, *self.awaited_by(own)))) for own in lane) for lane in self.lanes)
-        return "_".join(lanes).rstrip("_")
+        def entry(operation: int) -> str:
+            return "w".join(str(number) for number in (operation, *self.awaited_by(operation)))
+
+        return "_".join("-".join(map(entry, lane)) for lane in self.lanes).rstrip("_")
 
     def awaited_by(self, operation: int) -> tuple[int, ...]:
+        """Return the operations that `operation` waits for."""
         return tuple(sorted(wait.awaited for wait in self.waits if wait.operation == operation))
 
     def require_operations(self, count: int) -> None:
-        """It must place each of so many operations once, and name no other."""
-        placed = Counter(operation for lane in self.lanes for operation in lane)
-        if unknown := [n for n in (*placed, *(wait.awaited for wait in self.waits)) if n >= count]:
+        """Raise InputError unless the plan places each of `count` operations exactly once, and names no other."""
+        times_placed = Counter(operation for lane in self.lanes for operation in lane)
+        named = [*times_placed, *(wait.awaited for wait in self.waits)]
+        unknown = [operation for operation in named if operation >= count]
+        if unknown:
             raise InputError(f"The plan names operation {min(unknown)}, but this step's are 0 to {count - 1}.")
-        if wrong := [n for n in range(count) if placed[n] != 1]:
-            fault = "more than once" if placed[wrong[0]] else "nowhere"
-            raise InputError(f"The plan places operation {wrong[0]} {fault}. Each of 0 to {count - 1} needs one place.")
+        for operation in range(count):
+            if times_placed[operation] != 1:
+                where = "more than once" if times_placed[operation] else "nowhere"
+                raise InputError(
+                    f"The plan places operation {operation} {where}. Each of 0 to {count - 1} must appear exactly once."
+                )

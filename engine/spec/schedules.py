@@ -1,8 +1,8 @@
-"""The registry of schedules, and the one parser of their names.
+"""The registry of schedules and modifiers, and the parser of their names.
 
     ScheduleSpec.parse("pipelined+barriers").cuts_batch_by == "fragments"
 
-It imports no torch, so that a page can list the schedules. Their recipes are in engine/schedules.
+This module does not import torch, so that a page can list the schedules. Their recipes are in engine/schedules.
 """
 
 from collections.abc import Iterable
@@ -11,13 +11,21 @@ from typing import Literal
 
 from ..errors import InputError, unknown_name
 
-EAGER, BASELINE, AUTO, FUSED = "eager", "serial", "auto", "fused"
-BRANCH_PARALLEL, BY_HAND, OWN_KERNELS = "branch-parallel", "by-hand", "own-kernels"
+EAGER = "eager"
+BASELINE = "serial"
+AUTO = "auto"
+BRANCH_PARALLEL = "branch-parallel"
+FUSED = "fused"
+OWN_KERNELS = "own-kernels"
+BY_HAND = "by-hand"
 
 
 @dataclass(frozen=True)
 class Try:
-    """A place in auto's search. The budget may end at any point, so the likeliest gains have the lowest `order`."""
+    """One candidate in `auto`'s search.
+
+    The time budget may run out at any point, so the likeliest gains have the lowest `order`.
+    """
 
     order: int = 100
     cpu_only: bool = False
@@ -26,101 +34,197 @@ class Try:
 
 @dataclass(frozen=True)
 class Part:
-    """A schedule or a modifier: one of the words between the pluses of a name."""
+    """A schedule or a modifier: one of the words between the plus signs of a schedule's name."""
 
-    source: str | None  # `module` or `module:function`, which extends a recipe. Eager and auto have none.
+    # `module` or `module:function` in engine/schedules, which extends a recipe. `eager` and `auto` have none.
+    source: str | None
     summary: str
-    tries: tuple[Try, ...] = (Try(),)
-    cuts_batch_by: Literal["fragments", "workers"] | None = None  # The setting that says into how many.
+    tries: tuple[Try, ...] = (Try(),)  # Empty if `auto` does not try it.
+    cuts_batch_by: Literal["fragments", "workers"] | None = None  # The setting that gives the number of pieces.
     needs_gpu: bool = False
-    chooses_algorithms: bool = False  # That takes a moment for each convolution, and needs cuDNN's frontend.
-    within_own_kernels: bool = False  # A schedule that is fused, or has Lanework's kernels, has it already.
-    takes_away: str | None = None  # What an ablation learns the worth of from this.
-    simulated: bool = False  # The simulator can plan it anew,
-    staged: bool = False  # with a lane a stage, rather than around the critical path.
+    chooses_algorithms: bool = False  # It times cuDNN's algorithms for each convolution, and needs cuDNN's frontend.
+    within_own_kernels: bool = False  # +fused and +own-kernels already include it.
+    takes_away: str | None = None  # The feature that it turns off, whose benefit an ablation then measures.
+    simulated: bool = False  # The simulator can plan it again for other settings.
+    staged: bool = False  # The simulator gives each stage a lane, instead of planning around the critical path.
 
     def excludes(self, other: "Part") -> bool:
-        return bool(self.cuts_batch_by and other.cuts_batch_by) or (
-            self.chooses_algorithms and other.chooses_algorithms
-        )
+        """Return whether the two cannot be in one schedule, because they do the same job."""
+        both_cut_batch = self.cuts_batch_by is not None and other.cuts_batch_by is not None
+        return both_cut_batch or (self.chooses_algorithms and other.chooses_algorithms)
 
 
-# fmt: off
 SCHEDULES = {
-    EAGER: Part(None, "The plain PyTorch loop, and the numerical reference.", ()),
-    BASELINE: Part("serial", "One lane, replayed without Python's overhead. The 1.00× of every speedup.", ()),
-    BRANCH_PARALLEL: Part("branch_parallel", "Branches, weight gradients and updates run beside the critical path.",
-        (), simulated=True),
-    "pipelined": Part("pipelined", "Stages of layers work on different fragments of the batch at once.",
-        (Try(70), Try(72, placed_by=BRANCH_PARALLEL)), cuts_batch_by="fragments", simulated=True, staged=True),
-    "intra-layer": Part("intra_layer", "Each heavy layer is cut into parts that run side by side, and join.", ()),
-    "batch-parallel": Part("batch_parallel", "Each worker takes a shard of the batch through the whole network.",
-        (Try(11, cpu_only=True), Try(71)), cuts_batch_by="workers"),
-    "resource-aware": Part("resource_aware", "Compute-bound operations run beside memory-bound ones.", (Try(60),)),
-    AUTO: Part(None, "Tries the others by measurement, and keeps the fastest that leaves the maths unchanged.", ()),
+    EAGER: Part(source=None, summary="The plain PyTorch loop, and the numerical reference.", tries=()),
+    BASELINE: Part(
+        source="serial",
+        summary="One stream, replayed without Python's overhead. The baseline of every speedup.",
+        tries=(),
+    ),
+    BRANCH_PARALLEL: Part(
+        source="branch_parallel",
+        summary="Branches, weight gradients and updates run beside the critical path.",
+        tries=(),
+        simulated=True,
+    ),
+    "pipelined": Part(
+        source="pipelined",
+        summary="Stages of layers work on different fragments of the batch at once.",
+        tries=(Try(order=70), Try(order=72, placed_by=BRANCH_PARALLEL)),
+        cuts_batch_by="fragments",
+        simulated=True,
+        staged=True,
+    ),
+    "intra-layer": Part(
+        source="intra_layer",
+        summary="Each expensive layer is split into parts that run side by side.",
+        tries=(),
+    ),
+    "batch-parallel": Part(
+        source="batch_parallel",
+        summary="Each worker takes a shard of the batch through the whole network.",
+        tries=(Try(order=11, cpu_only=True), Try(order=71)),
+        cuts_batch_by="workers",
+    ),
+    "resource-aware": Part(
+        source="resource_aware",
+        summary="Compute-bound operations run beside memory-bound ones.",
+        tries=(Try(order=60),),
+    ),
+    AUTO: Part(
+        source=None,
+        summary="Measures the other schedules, and keeps the fastest that does not change the result.",
+        tries=(),
+    ),
 }
 MODIFIERS = {
-    "no-priority": Part("modifiers:no_priority", "No urgent lane, and no longest path first.",
-        (Try(31),), takes_away="critical-path priority"),
-    "no-split": Part("modifiers:no_split", "A convolution's two gradients stay one operation.",
-        (Try(32),), simulated=True, takes_away="split weight gradients"),
-    "late-updates": Part("modifiers:late_updates", "One update, after all gradients.",
-        (Try(50),), simulated=True, takes_away="early updates"),
-    "barriers": Part("modifiers:barriers", "Where one lane needs another, all wait for all.",
-        (), takes_away="events, not barriers"),
-    FUSED: Part("modifiers:fused", "Inductor's fused kernels, for this schedule alone.", (), simulated=True),
-    "own-pooling": Part("modifiers:own_pooling", "Lanework's kernels for channels-last pooling.",
-        (Try(10),), needs_gpu=True, within_own_kernels=True, simulated=True),
-    OWN_KERNELS: Part("modifiers:own_kernels", "Lanework's kernels for norms, activations, pooling, updates and more.",
-        (), needs_gpu=True, simulated=True),
-    "bucketed-casts": Part("modifiers:bucketed_casts", "Weights, and their gradients, are cast many at a time.",
-        (Try(30),), within_own_kernels=True, simulated=True),
-    "partitioned": Part("modifiers:partitioned", "Lane 0 gets SMs of its own.", (), needs_gpu=True),
-    "fastest-alone": Part("modifiers:fastest_alone", "Each convolution gets the algorithm that is fastest alone.",
-        (Try(15),), needs_gpu=True, chooses_algorithms=True, simulated=True),
-    "fastest-together": Part("modifiers:fastest_together",
-        "Convolutions that overlap get the algorithms that are fastest side by side.",
-        (Try(80),), needs_gpu=True, chooses_algorithms=True, simulated=True),
-    BY_HAND: Part("modifiers:by_hand", "The lanes, order and waits that --plan gives.", ()),
+    "no-priority": Part(
+        source="modifiers:no_priority",
+        summary="No high-priority stream, and the longest path does not go first.",
+        tries=(Try(order=31),),
+        takes_away="critical-path priority",
+    ),
+    "no-split": Part(
+        source="modifiers:no_split",
+        summary="A convolution's input and weight gradients stay one operation.",
+        tries=(Try(order=32),),
+        simulated=True,
+        takes_away="split weight gradients",
+    ),
+    "late-updates": Part(
+        source="modifiers:late_updates",
+        summary="One optimizer update, after all gradients.",
+        tries=(Try(order=50),),
+        simulated=True,
+        takes_away="early updates",
+    ),
+    "barriers": Part(
+        source="modifiers:barriers",
+        summary="Wherever one stream needs another's result, all streams synchronize.",
+        tries=(),
+        takes_away="events, not barriers",
+    ),
+    FUSED: Part(
+        source="modifiers:fused",
+        summary="Inductor's fused kernels, for this schedule only.",
+        tries=(),
+        simulated=True,
+    ),
+    "own-pooling": Part(
+        source="modifiers:own_pooling",
+        summary="Lanework's kernels for channels-last pooling.",
+        tries=(Try(order=10),),
+        needs_gpu=True,
+        within_own_kernels=True,
+        simulated=True,
+    ),
+    OWN_KERNELS: Part(
+        source="modifiers:own_kernels",
+        summary="Lanework's kernels for normalization, activations, pooling, updates and more.",
+        tries=(),
+        needs_gpu=True,
+        simulated=True,
+    ),
+    "bucketed-casts": Part(
+        source="modifiers:bucketed_casts",
+        summary="Weights and their gradients are cast in buckets, with one kernel for many tensors.",
+        tries=(Try(order=30),),
+        within_own_kernels=True,
+        simulated=True,
+    ),
+    "partitioned": Part(
+        source="modifiers:partitioned",
+        summary="Stream 0 gets its own share of the SMs.",
+        tries=(),
+        needs_gpu=True,
+    ),
+    "fastest-alone": Part(
+        source="modifiers:fastest_alone",
+        summary="Each convolution gets the algorithm that is fastest alone.",
+        tries=(Try(order=15),),
+        needs_gpu=True,
+        chooses_algorithms=True,
+        simulated=True,
+    ),
+    "fastest-together": Part(
+        source="modifiers:fastest_together",
+        summary="Convolutions that overlap get the algorithms that are fastest side by side.",
+        tries=(Try(order=80),),
+        needs_gpu=True,
+        chooses_algorithms=True,
+        simulated=True,
+    ),
+    BY_HAND: Part(source="modifiers:by_hand", summary="The streams, order and waits that --plan gives.", tries=()),
 }
-# fmt: on
 DEFAULT_SCHEDULES = (EAGER, BASELINE, BRANCH_PARALLEL, "pipelined")
+# The modifiers that each turn off one feature of branch-parallel.
 SWITCHES = tuple(name for name, modifier in MODIFIERS.items() if modifier.takes_away)
-ABLATION = (BRANCH_PARALLEL, *(f"{BRANCH_PARALLEL}+{off}" for off in (*SWITCHES, "+".join(SWITCHES))))
-_UNKNOWN = Part(None, "")
+# branch-parallel as it is, then without each feature in turn, then without any.
+ABLATION = (
+    BRANCH_PARALLEL,
+    *(f"{BRANCH_PARALLEL}+{switch}" for switch in SWITCHES),
+    "+".join([BRANCH_PARALLEL, *SWITCHES]),
+)
+_UNKNOWN_PART = Part(source=None, summary="")
+_TRY_OTHER_LANE_COUNTS = Try(order=20)
 
 
 @dataclass(frozen=True)
 class ScheduleSpec:
-    """A schedule's name, taken apart. `str()` gives the name back."""
+    """A schedule's name, split at its plus signs. `str()` gives the name back."""
 
     words: tuple[str, ...]
 
     @classmethod
     def parse(cls, name: str) -> "ScheduleSpec":
-        """Any name will do, since a saved Run may hold one that this version lacks. See `checked`."""
+        """Split any name, since a saved Run may hold one that this version lacks. `checked` validates it."""
         return cls(tuple(name.split("+")))
 
     def checked(self) -> "ScheduleSpec":
-        """Itself, or an InputError that says why it cannot run."""
-        name, words = str(self), set(self.words)
-        if unknown := [word for word in self.words if word not in SCHEDULES | MODIFIERS]:
-            raise unknown_name("schedule", unknown[0], SCHEDULES | MODIFIERS)
-        if len(self.words) > 1 and ({EAGER, BASELINE} & words or len(words) < len(self.words)):
-            raise InputError(f"Cannot combine {name!r}: name each part once, and neither {EAGER} nor {BASELINE}.")
+        """Return this spec, or raise an InputError that says why it cannot run."""
+        name = str(self)
+        words = set(self.words)
+        for word in self.words:
+            if word not in SCHEDULES | MODIFIERS:
+                raise unknown_name("schedule", word, SCHEDULES | MODIFIERS)
+        if len(words) < len(self.words):
+            raise InputError(f"Cannot combine {name!r}: name each part only once.")
+        if len(words) > 1 and words & {EAGER, BASELINE}:
+            raise InputError(f"Cannot combine {name!r}: {EAGER} and {BASELINE} can only be used alone.")
         if AUTO in words and words - {AUTO, FUSED, OWN_KERNELS}:
             raise InputError(
                 f"Cannot combine {name!r}: {AUTO} chooses its own parts, and takes only +{FUSED} and +{OWN_KERNELS}."
             )
         for word in sorted(words):
-            if rivals := self._rivals_of(word):
-                raise InputError(f"Cannot combine {name!r}: choose either {word} or {rivals[0]}.")
+            if conflicts := self._conflicts_with(word):
+                raise InputError(f"Cannot combine {name!r}: choose either {word} or {conflicts[0]}.")
         if not self.base.words:
-            raise InputError(f"{name} changes another schedule. Name that one first, as in branch-parallel+{name}.")
+            raise InputError(f"{name} modifies another schedule. Name that one first, as in branch-parallel+{name}.")
         return self
 
-    def require_device(self, kind: str) -> None:
-        if kind != "cuda" and any(part.needs_gpu for part in self.parts):
+    def require_device(self, device_type: str) -> None:
+        """Raise InputError if the schedule cannot run on this type of device."""
+        if device_type != "cuda" and any(part.needs_gpu for part in self.parts):
             raise InputError(f"{self} needs a GPU, and this step would run on the CPU.")
 
     def __str__(self) -> str:
@@ -131,7 +235,7 @@ class ScheduleSpec:
 
     @property
     def base(self) -> "ScheduleSpec":
-        """The same without its modifiers."""
+        """This spec without its modifiers."""
         return self.without(*MODIFIERS)
 
     @property
@@ -140,43 +244,55 @@ class ScheduleSpec:
 
     @property
     def parts(self) -> list[Part]:
-        """In the order that they extend a recipe: the schedules, then the modifiers."""
+        """The registry's entries, in the order in which they extend a recipe: schedules first, then modifiers."""
         return [_part(word) for word in (*self.base.words, *self.modifiers)]
 
     @property
     def known(self) -> "ScheduleSpec":
-        return self.without(*(word for word in self.words if _part(word) is _UNKNOWN))
+        """This spec without the words that are not in the registry."""
+        return self.without(*(word for word in self.words if _part(word) is _UNKNOWN_PART))
 
     @property
     def cuts_batch_by(self) -> str | None:
+        """The setting that says how many pieces the batch is split into, or None if it stays whole."""
         return next((part.cuts_batch_by for part in self.parts if part.cuts_batch_by), None)
 
     def without(self, *words: str) -> "ScheduleSpec":
         return ScheduleSpec(tuple(word for word in self.words if word not in words))
 
     def plus(self, word: str, placed_by: str | None = None) -> "ScheduleSpec":
-        """A modifier comes last, in place of any that it excludes. A schedule takes the place of those so far."""
-        if word in MODIFIERS:
-            return ScheduleSpec((*self.without(word, *self._rivals_of(word)).words, word))
-        return ScheduleSpec((word, *filter(None, [placed_by]), *self.modifiers))
+        """Return this spec with `word` added.
 
-    def _rivals_of(self, word: str) -> list[str]:
+        A modifier goes last, and replaces any that it conflicts with. A schedule replaces the current schedules, and
+        is composed with `placed_by` if that is given.
+        """
+        if word in MODIFIERS:
+            remaining = self.without(word, *self._conflicts_with(word))
+            return ScheduleSpec((*remaining.words, word))
+        schedules = (word, placed_by) if placed_by else (word,)
+        return ScheduleSpec((*schedules, *self.modifiers))
+
+    def _conflicts_with(self, word: str) -> list[str]:
         return [other for other in self.words if other != word and _part(word).excludes(_part(other))]
 
 
 def _part(word: str) -> Part:
-    return SCHEDULES.get(word) or MODIFIERS.get(word) or _UNKNOWN
+    return SCHEDULES.get(word) or MODIFIERS.get(word) or _UNKNOWN_PART
 
 
 def tries_in_order() -> list[tuple[Try, str, Part | None]]:
-    """The entry with no part stands for trying other lane counts."""
-    tries = [(one, name, part) for name, part in (SCHEDULES | MODIFIERS).items() for one in part.tries]
-    return sorted([*tries, (Try(20), "lanes", None)], key=lambda entry: entry[0].order)
+    """Return `auto`'s candidates in order, each with its name and part. The one with no part varies the lane count."""
+    candidates: list[tuple[Try, str, Part | None]] = []
+    for name, part in (SCHEDULES | MODIFIERS).items():
+        candidates += [(candidate, name, part) for candidate in part.tries]
+    candidates.append((_TRY_OTHER_LANE_COUNTS, "lanes", None))
+    return sorted(candidates, key=lambda entry: entry[0].order)
 
 
 def order_schedules(names: Iterable[str]) -> tuple[str, ...]:
     """Check the names, drop repeats, add the baseline, and put eager and the baseline first."""
-    unique = list(dict.fromkeys([BASELINE, *(name.strip() for name in names if name.strip())]))
+    given = [name.strip() for name in names if name.strip()]
+    unique = list(dict.fromkeys([BASELINE, *given]))
     for name in unique:
         ScheduleSpec.parse(name).checked()
     return tuple(sorted(unique, key=lambda name: name != EAGER))

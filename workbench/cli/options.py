@@ -1,4 +1,4 @@
-"""The flags of `run` and `sweep`. Each is a field of Settings, which gives its name, type, default and help."""
+"""Builds the flags of `run` and `sweep` from the fields of Settings, which give their names, defaults and help."""
 
 from collections.abc import Callable
 from inspect import Parameter, signature
@@ -8,30 +8,31 @@ import typer
 
 from lanework.engine.spec.settings import Settings, help_for
 
-# The first four read differently in each command, which declares them. Only benchmarks set the last two.
-_NOT_SHARED = {"network", "schedules", "over", "values", "plain_graph", "compiled_peers"}
+_DECLARED_BY_EACH_COMMAND = {"network", "schedules", "over", "values"}
+_ONLY_FOR_BENCHMARKS = {"plain_graph", "compiled_peers"}
 
 
 def flag(name: str) -> Any:
-    """A setting's flag. A switch that is off by default gets no `--no-` form."""
-    names = [f"--{name.replace('_', '-')}"] if Settings.model_fields[name].default is False else []
-    return typer.Option(*names, help=help_for(name))
+    """Return the Typer option for a setting. A switch that is off by default gets no `--no-` form."""
+    if Settings.model_fields[name].default is False:
+        return typer.Option(f"--{name.replace('_', '-')}", help=help_for(name))
+    return typer.Option(help=help_for(name))
 
 
 def with_settings_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Typer reads a command's signature, so this puts the shared flags in place of its `**flags`."""
-    *own, _ = signature(command).parameters.values()
-    shared = [
-        Parameter(name, Parameter.KEYWORD_ONLY, default=field.default, annotation=Annotated[kind, flag(name)])
-        for name, field in Settings.model_fields.items()
-        if name not in _NOT_SHARED and (kind := _flag_type(field.annotation))
-    ]
-    vars(command)["__signature__"] = signature(command).replace(parameters=[*own, *shared])
+    """Replace a command's `**flags` with one parameter for each shared setting, in the signature that Typer reads."""
+    *parameters, _flags = signature(command).parameters.values()
+    for name, field in Settings.model_fields.items():
+        if name not in _DECLARED_BY_EACH_COMMAND | _ONLY_FOR_BENCHMARKS:
+            flag_type = _flag_type(field.annotation)
+            annotation = Annotated[flag_type, flag(name)]  # type: ignore[valid-type]
+            parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation))
+    vars(command)["__signature__"] = signature(command).replace(parameters=parameters)
     return command
 
 
 def _flag_type(annotation: Any) -> type:
-    """Numbers and switches keep their type, less its limits and `| None`. The rest is text, for Settings to judge."""
-    if get_origin(annotation) not in (None, Literal, tuple):
+    """Return the type that Typer should parse: bool, int or float, or else str, which Settings then validates."""
+    if get_origin(annotation) not in (None, Literal, tuple):  # Annotated[X, …] or X | None.
         return _flag_type(get_args(annotation)[0])
     return annotation if annotation in (bool, int, float) else str

@@ -1,4 +1,4 @@
-"""A job that the terminal waits for, with a progress bar."""
+"""Runs a job from the terminal, with a progress bar."""
 
 import signal
 from collections.abc import Sequence
@@ -13,22 +13,31 @@ _STOPPED_BY_TORCHRUN = "Another rank stopped or died, or the job was cancelled, 
 
 
 def run_with_progress(orders: Sequence[Order], title: str, rank: int | None = None) -> Status:
-    """Ctrl-C and SIGTERM cancel the job; the schedules that finished are kept."""
-    name, doing = (TextColumn(text, markup=False) for text in ("{task.fields[title]}", "{task.description}"))
-    columns = (name, BarColumn(bar_width=24), TaskProgressColumn(), TimeElapsedColumn(), doing)
-    screen = console(stderr=True)
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    """Run a job and return its final status. Ctrl-C and SIGTERM cancel it, and keep the schedules that finished."""
+    previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     job = Job(orders, rank=rank)
     try:
-        with Progress(
-            *columns, console=screen, transient=True, disable=bool(rank) or not screen.is_terminal
-        ) as progress:
-            bar = progress.add_task("", total=1.0, title=title)
+        with _progress_display(hidden=bool(rank)) as display:
+            task = display.add_task("", total=1.0, title=title)
             while (status := job.wait(0.1)).state == "running":
-                progress.update(bar, completed=status.done, description=status.message)
+                display.update(task, completed=status.done, description=status.message)
             return job.wait()
     except KeyboardInterrupt:
         return job.cancel() if rank is None else job.cancel(_STOPPED_BY_TORCHRUN)
     finally:
-        # When one rank fails, torchrun ends the others, which still have their results or their cause to print.
-        signal.signal(signal.SIGTERM, previous if rank is None else signal.SIG_IGN)
+        # When one rank fails, torchrun sends SIGTERM to the others, which still have results or an error to print.
+        signal.signal(signal.SIGTERM, previous_handler if rank is None else signal.SIG_IGN)
+
+
+def _progress_display(*, hidden: bool) -> Progress:
+    stderr = console(stderr=True)
+    return Progress(
+        TextColumn("{task.fields[title]}", markup=False),
+        BarColumn(bar_width=24),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False),
+        console=stderr,
+        transient=True,
+        disable=hidden or not stderr.is_terminal,
+    )

@@ -1,4 +1,4 @@
-"""From any NET, a sample's name included, to its Workload. Only worker processes import this."""
+"""Loads the Workload for any network name, including a sample's. This imports torch, so the server must not use it."""
 
 from functools import partial
 
@@ -14,21 +14,24 @@ from lanework.sample_nets import SAMPLES, build_sample, is_sample, knobs_of, wit
 
 
 def load_workload(settings: Settings) -> Workload:
-    torch.manual_seed(settings.seed)  # The first weights are drawn here.
+    """Return the Workload that `settings.network` names, with initial weights drawn from `settings.seed`."""
+    torch.manual_seed(settings.seed)
     name = settings.network
     if is_sample(name):
-        built = build_sample(name)
-        return built if isinstance(built, Workload) else Workload(built)
-    if not any(mark in name for mark in ":./\\"):
+        sample = build_sample(name)
+        return sample if isinstance(sample, Workload) else Workload(sample)
+    if not any(character in name for character in ":./\\"):
         raise InputError(f"Unknown network {name!r}. Use a sample ({', '.join(SAMPLES)}), {NETWORK_FORMS}.")
     return load_network(settings)
 
 
 def knobs_for(settings: Settings) -> Knobs:
+    """Return, for each parameter of a sample (such as its depth), a function that builds the sample at a value."""
+
     def build(knob: str, value: int) -> Workload:
         return load_workload(settings.model_copy(update={"network": with_knob(settings.network, knob, value)}))
 
     for knob in set(settings.over).intersection(knobs_of(settings.network)):
         for value in values_of(settings, knob):
-            with_knob(settings.network, knob, value)  # A value out of range is refused now, and not half-way.
+            with_knob(settings.network, knob, value)  # This refuses a value out of range before the run starts.
     return {knob: partial(build, knob) for knob in knobs_of(settings.network)}

@@ -1,4 +1,4 @@
-"""A worker's place among torchrun's ranks: joining them, noticing that one died, and leaving together."""
+"""Joins a worker to torchrun's other ranks, notices when one of them dies, and lets them all leave together."""
 
 import os
 import threading
@@ -14,52 +14,63 @@ from lanework.engine.device import ranks
 from lanework.engine.errors import InputError, RunError, first_line
 
 _HEARTBEAT_S = 0.5
-_SILENCE = timedelta(seconds=60)
+_HEARTBEAT_TIMEOUT = timedelta(seconds=60)
 
 
 class RankGroup:
-    """NCCL inside a CUDA graph waits for a dead rank for ever, so the ranks also keep a heartbeat over Gloo."""
+    """This worker's membership of the process group.
+
+    NCCL inside a CUDA graph waits forever for a dead rank, so the ranks also exchange a heartbeat over Gloo.
+    """
 
     def __init__(self, device: str, on_rank_lost: Callable[[str], None]) -> None:
         try:
-            if gpu := _own_gpu(device):
+            gpu = _gpu_for_this_rank(device)
+            if gpu:
                 torch.cuda.set_device(gpu)
             dist.init_process_group("nccl" if gpu else "gloo", device_id=gpu)
-            self._heartbeat: Any = dist.new_group(backend="gloo", timeout=_SILENCE)
+            self._heartbeat_group: Any = dist.new_group(backend="gloo", timeout=_HEARTBEAT_TIMEOUT)
         except (RuntimeError, ValueError) as error:
             raise RunError(f"Cannot reach the other ranks: {first_line(error)}") from error
         self._on_rank_lost = on_rank_lost
-        self._done, self._over = threading.Event(), threading.Event()
-        threading.Thread(target=self._beat, daemon=True).start()
+        self._this_rank_done = threading.Event()
+        self._heartbeat_ended = threading.Event()
+        threading.Thread(target=self._exchange_heartbeats, daemon=True).start()
 
-    def leave(self, patience_s: float) -> None:
-        """Wait for the others, who would otherwise take this rank's exit for its death."""
-        self._done.set()
-        self._over.wait(patience_s)
+    def leave(self, timeout_s: float) -> None:
+        """Wait for the other ranks to finish, since they would mistake an early exit for a crash."""
+        self._this_rank_done.set()
+        self._heartbeat_ended.wait(timeout_s)
 
-    def _beat(self) -> None:
+    def _exchange_heartbeats(self) -> None:
+        """Count the ranks that are still working, until there are none or one stops answering."""
         try:
             while True:
-                working = torch.tensor(int(not self._done.is_set()))
-                dist.all_reduce(working, group=self._heartbeat)
-                if not working:
+                working_ranks = torch.tensor(int(not self._this_rank_done.is_set()))
+                dist.all_reduce(working_ranks, group=self._heartbeat_group)
+                if not working_ranks:
                     return
                 time.sleep(_HEARTBEAT_S)
         except RuntimeError:
-            if not self._done.is_set():
+            if not self._this_rank_done.is_set():
                 self._on_rank_lost(ranks.LOST)
         finally:
-            self._over.set()
+            self._heartbeat_ended.set()
 
 
-def _own_gpu(device: str) -> torch.device | None:
-    gpus = torch.cuda.device_count() if device != "cpu" and torch.cuda.is_available() else 0
-    if device == "cpu" or (device == "auto" and not gpus):
+def _gpu_for_this_rank(device: str) -> torch.device | None:
+    """Return this rank's GPU, or None to train on the CPU. Raise InputError if ranks would have to share a GPU."""
+    if device == "cpu":
         return None
-    here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if here > gpus or (here > 1 and ":" in device):
+    gpu_count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if device == "auto" and gpu_count == 0:
+        return None
+    names_one_gpu = ":" in device
+    usable_gpus = min(gpu_count, 1) if names_one_gpu else gpu_count
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if local_ranks > usable_gpus:
         raise InputError(
-            f"Each rank needs a GPU of its own, and this machine has {here} ranks for {1 if ':' in device else gpus}. "
+            f"Each rank needs its own GPU, but this machine has {local_ranks} ranks and can give them {usable_gpus}. "
             "Start fewer ranks, or use --device cpu."
         )
-    return torch.device(device if ":" in device else f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
+    return torch.device(device if names_one_gpu else f"cuda:{os.environ.get('LOCAL_RANK', 0)}")

@@ -1,4 +1,4 @@
-"""The settings with which a worker profiles a training script."""
+"""Builds the settings for profiling a training script."""
 
 from pathlib import Path
 
@@ -10,10 +10,11 @@ PROFILED_SCHEDULES = (EAGER, BASELINE, BRANCH_PARALLEL)
 
 
 def script_settings(script: Path, schedules: str, fuse: bool) -> Settings:
+    """Return the settings for profiling `script` under the comma-separated `schedules`, or raise InputError."""
     if not script.is_file():
         raise InputError(f"There is no file {script}. Name a training script, such as train.py, before its arguments.")
     settings = Settings.parse(network=str(script), schedules=(EAGER, *schedules.split(",")), fuse=fuse)
     for name in settings.schedules:
         if ScheduleSpec.parse(name).cuts_batch_by:
-            raise InputError(f"{name} cuts the batch, and a script's step is recorded whole. Try {BRANCH_PARALLEL}.")
+            raise InputError(f"{name} cuts the batch, but a script's step is recorded whole. Try {BRANCH_PARALLEL}.")
     return settings

@@ -9,7 +9,7 @@ import pytest
 
 from lanework.engine import InputError, RunError, load_run, save_run
 from lanework.engine.runs import outside_files
-from lanework.engine.runs.run_file import write_atomically
+from lanework.engine.runs.output_files import write_atomically
 
 # Never edit or regenerate this file: every later Lanework must open it, whole.
 FORMAT_1 = Path(__file__).parents[2] / "fixtures" / "format-1.json.gz"
@@ -19,20 +19,20 @@ def document():
     return json.loads(gzip.decompress(FORMAT_1.read_bytes()))
 
 
-def assert_holds(old, new):
+def assert_contains(old, new):
     if isinstance(old, dict | list):
         for key in old if isinstance(old, dict) else range(len(old)):
-            assert_holds(old[key], new[key])
+            assert_contains(old[key], new[key])
     else:
         assert new == old
 
 
 def test_format_1_opens_whole():
-    assert_holds(document(), load_run(FORMAT_1).model_dump(mode="json"))
+    assert_contains(document(), load_run(FORMAT_1).model_dump(mode="json"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_an_editor_may_have_saved_it(tmp_path, encoding):
+def test_a_run_saved_by_a_text_editor_opens(tmp_path, encoding):
     (tmp_path / "r.json").write_text(json.dumps(document(), indent="\t"), encoding=encoding, newline="\r\n")
     assert load_run(tmp_path / "r.json") == load_run(FORMAT_1)
 
@@ -49,8 +49,9 @@ def test_an_editor_may_have_saved_it(tmp_path, encoding):
         (lambda run: run["results"][1].update(lanes=10**9), r"results\.1\.lanes"),
     ],
 )
-def test_bad_files_are_named(tmp_path, damage, message):
-    damage(run := document())
+def test_the_error_for_a_bad_file_names_the_problem(tmp_path, damage, message):
+    run = document()
+    damage(run)
     (tmp_path / "r.json").write_text(json.dumps(run))
     with pytest.raises(InputError, match=message):
         load_run(tmp_path / "r.json")
@@ -85,7 +86,7 @@ def test_a_file_that_windows_holds_for_a_moment_is_waited_for(tmp_path, monkeypa
 
 
 @pytest.mark.parametrize("number", [float, str])
-def test_a_tool_may_have_rewritten_its_whole_numbers(tmp_path, number):
+def test_a_run_opens_after_a_tool_has_rewritten_its_integers(tmp_path, number):
     (tmp_path / "r.json").write_text(json.dumps(json.loads(json.dumps(document()), parse_int=number)))
     assert load_run(tmp_path / "r.json") == load_run(FORMAT_1)
 

@@ -62,7 +62,7 @@ def test_tied_weights(device, schedule):
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
-def test_an_unused_and_a_frozen_parameter_stay_put(device, schedule, optimizer):
+def test_an_unused_and_a_frozen_parameter_are_not_updated(device, schedule, optimizer):
     net = two_branches()
     net.unused = conv()
     net.left.weight.requires_grad_(False)
@@ -152,8 +152,8 @@ class RandomNet(nn.Module):
 
     def forward(self, x):
         values = [self.stem(x)]
-        for block, (_, one, other, concatenate) in zip(self.blocks, self.nodes, strict=True):
-            a, b = values[one % len(values)], values[other % len(values)]
+        for block, (_, first, second, concatenate) in zip(self.blocks, self.nodes, strict=True):
+            a, b = values[first % len(values)], values[second % len(values)]
             values.append(block(torch.cat([a[:, :2], b[:, 2:]], 1) if concatenate else a + b))
         return self.head(sum(values[-3:]))
 

@@ -3,7 +3,7 @@ from torch import nn
 from tests.training import compile_for, conv, head, make_trainer
 
 
-def test_a_stage_owns_its_layers_forward_and_backward(device):
+def test_a_layers_forward_and_backward_run_on_its_stages_lane(device):
     net = nn.Sequential(conv(2), nn.BatchNorm2d(4), conv(), nn.ReLU(), conv(), conv(), head())
     trainer, settings = make_trainer(net, device, fragments=4)
     compiled = compile_for(trainer, "pipelined", settings)
@@ -17,7 +17,7 @@ def test_a_stage_owns_its_layers_forward_and_backward(device):
     assert in_order == sorted(in_order) and len(set(in_order)) > 1
 
 
-def test_batch_norm_does_not_make_a_fragment_wait_for_the_last_ones_backward(device):
+def test_batch_norm_does_not_make_a_fragment_wait_for_the_previous_fragments_backward(device):
     trainer, settings = make_trainer(nn.Sequential(conv(2), nn.BatchNorm2d(4), head()), device)
     compiled = compile_for(trainer, "pipelined", settings)
     phases = [operation.origin.phase for operation in compiled.tape.operations]

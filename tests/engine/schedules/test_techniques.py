@@ -25,7 +25,7 @@ def seeded():
     torch.manual_seed(0)
 
 
-def normed():
+def batch_norm_network():
     return nn.Sequential(conv(2), nn.BatchNorm2d(4), nn.ReLU(inplace=True), conv(), nn.BatchNorm2d(4), head())
 
 
@@ -36,20 +36,20 @@ def lanes_of(compiled, wanted):
 def losses(model, device, schedule, steps=12, **changes):
     trainer, settings = make_trainer(model, device, **changes)
     with closing(compile_for(trainer, schedule, settings).start()) as executor:
-        found = []
+        values = []
         for batch in islice(trainer.feed.batches(), steps):
             trainer.load(batch)
             executor.step()
-            found.append(executor.outputs[LOSS_KEY].item())
-    return found
+            values.append(executor.outputs[LOSS_KEY].item())
+    return values
 
 
 @pytest.mark.parametrize(
     "schedule",
     ["intra-layer", "pipelined+intra-layer", "intra-layer+branch-parallel", "branch-parallel+intra-layer+pipelined"],
 )
-def test_cut_layers_keep_the_maths_of_a_batch_norm_network(device, schedule):
-    _, compiled = assert_trains_like_eager(normed(), device, schedule, parts=3, batch=7)
+def test_split_layers_keep_the_result_of_a_batch_norm_network(device, schedule):
+    _, compiled = assert_trains_like_eager(batch_norm_network(), device, schedule, parts=3, batch=7)
     cut = {(op.kind, op.role) for op in compiled.tape.operations if op.part == 2}
     assert {("convolution", None), *(("convolution_backward", f"{of} gradient") for of in ("input", "weight"))} <= cut
     assert len(lanes_of(compiled, lambda op: op.part is not None)) > 1
@@ -84,7 +84,7 @@ def test_grouped_transposed_and_one_dimensional_convolutions_are_cut_too(device,
 
 
 @pytest.mark.parametrize("workers", [1, 3, 8])
-def test_shards_give_the_whole_batch_s_losses_and_the_same_bits_on_every_run(device, workers):
+def test_shards_give_the_losses_of_the_whole_batch_and_the_same_bits_on_every_run(device, workers):
     def trained(schedule):
         torch.manual_seed(0)
         return losses(two_branches(), device, schedule, workers=workers)
@@ -107,7 +107,7 @@ def test_shards_share_nothing_until_the_merge(device):
     assert updates and all(parts[a] == parts[b] for a, b in updates)
 
 
-def test_only_unlike_operations_share_the_device(device):
+def test_compute_bound_and_memory_bound_operations_each_get_one_lane(device):
     trainer, settings = make_trainer(two_branches(), device, lanes=4)
     compiled = compile_for(trainer, "resource-aware", settings)
     nodes = compiled.nodes()
@@ -118,7 +118,7 @@ def test_only_unlike_operations_share_the_device(device):
 
 
 @pytest.mark.parametrize("schedule", [*ABLATION[1:], "pipelined+barriers", "batch-parallel+branch-parallel"])
-def test_each_switch_takes_away_its_own_part_and_keeps_the_maths(device, schedule):
+def test_each_switch_turns_off_one_feature_and_keeps_the_result(device, schedule):
     _, compiled = assert_trains_like_eager(two_branches(), device, schedule)
     operations = compiled.tape.operations
     updates = [index for index, op in enumerate(operations) if op.origin.phase == "update"]
@@ -138,7 +138,7 @@ def test_each_switch_takes_away_its_own_part_and_keeps_the_maths(device, schedul
         ("branch-parallel+late-updates", ()),
     ],
 )
-def test_a_modifier_that_changes_nothing_is_known(schedule, idle):
+def test_a_modifier_that_changes_nothing_is_reported(schedule, idle):
     trainer, settings = make_trainer(two_branches(), "cpu")
     assert compile_for(trainer, schedule, settings).idle_modifiers == idle
 
@@ -171,14 +171,14 @@ def test_samples_that_are_not_cnns_train_under_branch_parallel(device, name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("schedule", ["branch-parallel+partitioned", "resource-aware+partitioned"])
-def test_sm_partitions_keep_the_maths(schedule):
-    _, compiled = assert_trains_like_eager(normed(), "cuda", schedule, sm_share=0.5)
+def test_sm_partitions_keep_the_result(schedule):
+    _, compiled = assert_trains_like_eager(batch_norm_network(), "cuda", schedule, sm_share=0.5)
     assert compiled.plan.sm_share == 0.5
 
 
 @pytest.mark.gpu
 def test_a_kernel_that_fits_no_partition_is_refused_and_the_gpu_stays_usable():
-    """This once passed for a fault of the GPU, and ended auto's search of ResNet-50."""
+    """The launch error must not be mistaken for a GPU fault, which would end auto's search."""
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("only Hopper's kernels are known to need such clusters")
     settings = bench_settings("torchvision:resnet50", 32)

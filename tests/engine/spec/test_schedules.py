@@ -14,7 +14,7 @@ def test_bad_names_are_refused(name):
         order_schedules([name])
 
 
-def test_a_name_is_taken_apart_and_given_back():
+def test_a_name_is_parsed_into_its_parts():
     spec = ScheduleSpec.parse("fastest-alone+pipelined+intra-layer")
     assert (str(spec), str(spec.base), spec.modifiers) == (
         "fastest-alone+pipelined+intra-layer",

@@ -1,5 +1,6 @@
 import itertools
 import json
+import logging
 import shlex
 import subprocess
 import sys
@@ -102,7 +103,7 @@ def test_inspect_prints_a_tape_with_its_layers_lanes_and_waits(lanework):
     assert {("forward", "classifier"), ("backward", "classifier")} <= {(row[3], row[4]) for row in parallel}
 
 
-def test_sweep_varies_a_sample_s_knob_and_its_command_repeats_it(lanework, tmp_path):
+def test_sweep_varies_a_parameter_of_a_sample_and_its_command_repeats_it(lanework, tmp_path):
     words = "sweep branchy:depth=1 --over branches --values 1,2 --batch 2 --steps 1 --no-profile --parts 3"
     status, out, _ = lanework(*words.split(), "--out", "run.json")
     run = load_run(tmp_path / "run.json")
@@ -126,6 +127,21 @@ def test_bench_prints_its_table_and_keeps_its_runs(lanework, tmp_path, suite):
     assert f"{run.result('branch-parallel').speedup:.2f}×" in out
 
 
-def test_the_module_is_the_command():
+def test_python_dash_m_runs_the_command():
     done = subprocess.run([sys.executable, "-P", "-m", "lanework.workbench", "--help"], capture_output=True, text=True)
     assert done.returncode == 0 and "Usage: lanework" in done.stdout
+
+
+@pytest.mark.parametrize(("level", "shown"), [("", []), ("info", ["at info"]), ("DEBUG", ["at info", "at debug"])])
+def test_lanework_log_shows_a_workers_records(lanework, tmp_path, monkeypatch, level, shown):
+    (tmp_path / "net.py").write_text(
+        "import logging\nlog = logging.getLogger('lanework.engine')\nlog.info('at info')\nlog.debug('at debug')"
+    )
+    monkeypatch.setenv("LANEWORK_LOG", level)
+    logger = logging.getLogger("lanework")
+    monkeypatch.setattr(logger, "handlers", [])
+    monkeypatch.setattr(logger, "propagate", True)
+    level_before = logger.level
+    _, _, error = lanework("run", "net.py:Net")
+    logger.setLevel(level_before)
+    assert [record for record in ("at info", "at debug") if f"lanework.engine: {record}" in error] == shown

@@ -20,7 +20,7 @@ def slower(factor, noise=1.0, **changes):
 
 
 @pytest.mark.parametrize(
-    ("second", "status", "said"),
+    ("second", "status", "message"),
     [
         (RUN, 0, "Passed"),
         (slower(0.5), 0, "faster"),
@@ -35,10 +35,11 @@ def slower(factor, noise=1.0, **changes):
     ],
     ids=range(10),
 )
-def test_compare_as_a_gate(lanework, tmp_path, second, status, said):
-    save_run(RUN, tmp_path / "a.json"), save_run(second, tmp_path / "b.json")
-    found, out, error = lanework("compare", "a.json", "b.json", "--fail-above", 5)
-    assert found == status and said in out + error
+def test_compare_fails_only_for_a_clear_slowdown(lanework, tmp_path, second, status, message):
+    save_run(RUN, tmp_path / "a.json")
+    save_run(second, tmp_path / "b.json")
+    exit_status, out, error = lanework("compare", "a.json", "b.json", "--fail-above", 5)
+    assert exit_status == status and message in out + error
     assert lanework("compare", "a.json", "b.json")[0] == 0
 
 
@@ -47,7 +48,7 @@ def test_compare_refuses_a_limit_that_nothing_could_exceed(lanework):
     assert status == 2 and "must be a percentage" in error
 
 
-def test_a_traces_reports(lanework, tmp_path):
+def test_trace_writes_each_kind_of_report(lanework, tmp_path):
     (tmp_path / "t.json").write_bytes(content_of(*MIXED))
     estimate = "estimate: saves up to 2.00\xa0ms"
     assert estimate in lanework("trace", "t.json")[1]

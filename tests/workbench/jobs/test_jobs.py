@@ -17,7 +17,7 @@ from lanework.workbench.jobs.job import Job, start_worker
 from lanework.workbench.jobs.messages import Limits, Order
 from tests.waiting import until
 
-# Once the first schedule has been saved, reading a sample sets off the fault.
+# Once the first schedule has been saved, reading a sample triggers the fault.
 FILE = """import os, pathlib, resource, signal, subprocess, sys, time, torch
 from torch import nn
 from lanework.engine import Workload
@@ -68,7 +68,7 @@ def assert_kept_eager(status):
     return run
 
 
-def test_a_killed_worker_and_then_a_sound_run(tmp_path):
+def test_a_killed_worker_and_then_a_successful_run(tmp_path):
     status = start(network(tmp_path, "os.kill(os.getpid(), signal.SIGKILL)")).wait(120)
     assert status.exit_status == 1 and "SIGKILL" in status.message
     assert assert_kept_eager("failed").error == status.message
@@ -77,7 +77,7 @@ def test_a_killed_worker_and_then_a_sound_run(tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_cuda_fault_and_then_a_sound_run(tmp_path):
+def test_a_cuda_fault_and_then_a_successful_run(tmp_path):
     status = start(network(tmp_path, "token = 99"), "cuda").wait(120)
     assert status.exit_status == 1 and "The GPU faulted" in status.message
     assert_kept_eager("failed")
@@ -104,8 +104,8 @@ def test_stopping_the_command_leaves_no_process(tmp_path, stop, exit_status):
         "--device",
         "cpu",
     ]
-    heed_interrupts = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell's background job ignores them.
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed_interrupts) as process:
+    enable_interrupts = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell's background job ignores them.
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=enable_interrupts) as process:
         until((tmp_path / "pids").exists)
         process.send_signal(stop)
         assert process.wait(60) == exit_status
@@ -114,7 +114,7 @@ def test_stopping_the_command_leaves_no_process(tmp_path, stop, exit_status):
     assert_kept_eager("cancelled" if stop == signal.SIGINT else "incomplete")
 
 
-def test_a_run_that_is_being_written_is_told_from_one_that_was_abandoned(home):
+def test_a_run_that_is_being_written_is_distinguished_from_one_that_was_abandoned(home):
     run = store.recorded_run("branchy-depth-1-branches-3-b512").model_copy(update={"status": "incomplete"})
     entry = store.add(run.model_dump_json().encode(), "run")
     with FileLock(home / "device.lock"):
@@ -123,14 +123,14 @@ def test_a_run_that_is_being_written_is_told_from_one_that_was_abandoned(home):
 
 
 @pytest.mark.parametrize(
-    ("cores", "own", "spins"), [(2, {}, "3000"), (16, {}, None), (2, {"OMP_WAIT_POLICY": "ACTIVE"}, None)]
+    ("cores", "environment", "spins"), [(2, {}, "3000"), (16, {}, None), (2, {"OMP_WAIT_POLICY": "ACTIVE"}, None)]
 )
-def test_on_a_small_machine_threads_spin_briefly_unless_the_user_says_otherwise(monkeypatch, cores, own, spins):
-    """Beside one busy program, OpenMP's default made serial 40 times slower."""
+def test_on_a_small_machine_openmp_spins_briefly_unless_the_user_chose(monkeypatch, cores, environment, spins):
+    """Beside one busy program, OpenMP's default makes serial 40 times slower."""
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: cores)
     for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT"):
         monkeypatch.delenv(name, raising=False)
-    for name, value in own.items():
+    for name, value in environment.items():
         monkeypatch.setenv(name, value)
     with start_worker() as worker:
         assert psutil.Process(worker.pid).environ().get("GOMP_SPINCOUNT") == spins
