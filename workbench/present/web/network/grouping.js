@@ -48,7 +48,7 @@ export class CallGroup {
     return sum(this.calls.map((call) => call.critical ?? 0));
   }
 
-  /** The lane on which it spent the most time, or 0 if it has not been timed. */
+  /** The lane that ran most of its forward pass, or 0 if it has not been timed. */
   get mainLane() {
     /** @type {Record<string, number>} */
     const timesUs = { 0: 0 };

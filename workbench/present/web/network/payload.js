@@ -20,7 +20,7 @@
  * @property {number} [cost] Its time in µs, forward and backward.
  * @property {number} [critical] Its time in µs on the critical path.
  * @property {boolean} [onPath] Whether its forward pass is on the critical path.
- * @property {Record<number, number>} [lanes] Its time in µs on each lane.
+ * @property {Record<number, number>} [lanes] The time in µs of its forward pass on each lane.
  */
 
 export {};
