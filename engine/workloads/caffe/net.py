@@ -1,82 +1,49 @@
-"""From a prototxt's text to a checked Net: its layers in order, every shape, and its losses."""
+"""Turns a prototxt's text into a validated Net: its layers in order, the shape of every blob, and its losses."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ...errors import InputError
-from . import actions
-from .actions import Action, Shape
-from .inputs import Pixels, Source, declared_inputs, layer_inputs
-from .rules import RULES, Call
-from .section import Section
-from .selection import INPUT_TYPES, refuse_misspellings, training_layers, type_of
+from .block import PrototxtBlock
+from .inputs import InputBlob, PixelTransform, declared_inputs, layer_inputs
+from .net_warnings import ignored_setting_warnings, unused_layer_warnings
+from .nodes import CaffeNode, CaffeParameter, logit_blobs, nodes_feeding_a_loss
+from .raw_layer import RawLayer, format_shape
+from .rules import MAX_RANK, RULES
+from .selection import INPUT_TYPES, layer_type, training_layers
+from .specs import BatchNormSpec, LayerSpec, LossSpec, Shape, SkippedLayerSpec, WeightSpec
+from .spelling import closest_name, refuse_misspellings
 from .text_format import LineError, parse
-from .vocabulary import meant_by
 
 MAX_TENSOR_VALUES = 2**31 - 1  # Caffe's own limit.
 MAX_PARAMETERS = 2 * 10**9
-_WARNINGS_SHOWN = 10
-
-
-@dataclass(frozen=True)
-class Parameter:
-    key: str  # Equal for weights that are shared.
-    weight: actions.Weight
-    lr_mult: float = 1.0
-
-
-@dataclass(frozen=True)
-class Node:
-    """A layer. Blobs are numbered anew at each write, so that in-place layers need no special case."""
-
-    name: str
-    kind: str
-    line: int
-    action: Action
-    bottoms: tuple[int, ...]
-    tops: tuple[int, ...]
-    parameters: tuple[Parameter, ...] = ()
-    loss_weights: tuple[float, ...] = ()
-    stopped: tuple[int, ...] = ()  # The positions of the bottoms that `propagate_down` gives no gradient.
+IMAGE_BLOB = 0
 
 
 @dataclass(frozen=True)
 class Net:
-    """Blob 0 is the image."""
+    """A Caffe network, ready to be drawn or built in PyTorch. Blob 0 is the image."""
 
-    nodes: tuple[Node, ...]
-    shapes: tuple[Shape, ...]
-    blob_shapes: dict[str, Shape]
-    label: int | None
-    pixels: Pixels | None
-    paired: bool  # Its image is two images, and its label says whether they are of one class.
-    notes: tuple[str, ...]  # What was assumed.
-    warnings: tuple[str, ...]  # What the file asks for, and does not get.
+    nodes: tuple[CaffeNode, ...]
+    shapes: tuple[Shape, ...]  # By blob number, with the batch size that the file gives.
+    blob_shapes: dict[str, Shape]  # By blob name.
+    label_blob: int | None
+    pixels: PixelTransform | None
+    is_siamese: bool  # Its image is two stacked images, and its label says whether they are of the same class.
+    notes: tuple[str, ...]  # What had to be assumed.
+    warnings: tuple[str, ...]  # What the file asks for, but has no effect.
 
     @property
     def parameter_count(self) -> int:
-        shapes = {p.key: p.weight.shape for node in self.nodes for p in node.parameters}
-        return sum(map(math.prod, shapes.values()))
+        """The number of values in all weights. A shared weight counts once."""
+        shapes = {parameter.key: parameter.weight.shape for node in self.nodes for parameter in node.parameters}
+        return sum(math.prod(shape) for shape in shapes.values())
 
-    def trained_nodes(self) -> list[Node]:
-        """Those that some loss depends on."""
-        return _under_loss(self.nodes, by_gradient=False)
-
-    def learning_keys(self) -> set[str]:
-        """Those of the parameters that a gradient reaches and that may move."""
-        return {p.key for node in _under_loss(self.nodes, by_gradient=True) for p in node.parameters if p.lr_mult}
-
-
-def _under_loss(nodes: Sequence[Node], *, by_gradient: bool) -> list[Node]:
-    needed: set[int] = set()
-    found = []
-    for node in reversed(nodes):
-        if any(node.loss_weights) or needed.intersection(node.tops):
-            needed.update(blob for at, blob in enumerate(node.bottoms) if not (by_gradient and at in node.stopped))
-            found.append(node)
-    return found[::-1]
+    def trainable_keys(self) -> set[str]:
+        """Return the keys of the parameters that get a gradient and have a learning rate above 0."""
+        nodes = nodes_feeding_a_loss(self.nodes, follow_detached=False)
+        return {parameter.key for node in nodes for parameter in node.parameters if parameter.lr_mult}
 
 
 def read_net(
@@ -87,231 +54,276 @@ def read_net(
     input_shape: Shape | None = None,
     data_shape: Callable[[], Shape | None] = lambda: None,
 ) -> Net:
-    """`input_shape` overrides the file's; `data_shape` is asked only where the file does not say.
+    """Parse and validate a prototxt. `name` is the file's name, for error messages.
 
-    Raises LineError, which holds the line and the word, for a fault that has a place, and InputError for others.
+    `input_shape` overrides the file's shape of one sample. `data_shape` returns that of the data set, and is called
+    only if the file leaves the shape open.
+
+    Raises a LineError for a problem at a known position, and a plain InputError for any other.
     """
     try:
-        return _Builder(Section(parse(text)), stages).build(input_shape, data_shape)
+        return _NetBuilder(PrototxtBlock(parse(text)), stages).build(input_shape, data_shape)
     except LineError as error:
-        raise LineError(error.line, error.problem, error.word, name) from error
+        raise LineError(error.line, error.problem, error.word, file=name) from error
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
 
 
-class _Builder:
-    def __init__(self, net: Section, stages: Sequence[str]) -> None:
-        self._net, self._layers = net, training_layers(net, stages)
-        self._kinds = [type_of(layer) for layer in self._layers]
+class _NetBuilder:
+    """Goes through the layers in order, and keeps track of the blobs and the weights."""
+
+    def __init__(self, file: PrototxtBlock, stages: Sequence[str]) -> None:
+        self._file = file
+        self._layers = training_layers(file, stages)
+        self._kinds = [layer_type(layer) for layer in self._layers]
         refuse_misspellings(self._layers)
-        self._paired = "ContrastiveLoss" in self._kinds
+        self._is_siamese = "ContrastiveLoss" in self._kinds
+
+        self._nodes: list[CaffeNode] = []
         self._shapes: list[Shape] = []
-        self._blobs: dict[str, int] = {}
-        self._written_at: dict[str, int] = {}  # The line at which each blob was first named as a top.
-        self._nodes: list[Node] = []
-        self._weights: dict[str, actions.Weight] = {}
-        self._multipliers: dict[str, float] = {}  # Any one of a weight's sharers may give it.
+        self._blob_numbers: dict[str, int] = {}  # The latest write to each name.
+        self._definition_lines: dict[str, int] = {}  # The line at which each name is first a top.
+        self._weights: dict[str, WeightSpec] = {}
+        self._lr_mults: dict[str, float] = {}  # Any of the layers that share a weight may set this.
         self._notes: list[str] = []
-        self._warnings: list[str] = []
 
     def build(self, input_shape: Shape | None, data_shape: Callable[[], Shape | None]) -> Net:
-        sources = declared_inputs(self._net)
-        for layer, kind in zip(self._layers, self._kinds, strict=True):
-            sources += layer_inputs(layer) if kind in INPUT_TYPES else []
-        if not sources:
-            raise InputError("it has no input or data layer for training.")
-        for source in sources:
-            self._claim(source.name, source.line)
-        sources.sort(key=lambda source: source.sample_shape is not None and math.prod(source.sample_shape) == 1)
-        image = replace(sources[0], sample_shape=input_shape or self._image_shape(sources[0], data_shape))
-        for source in (image, *sources[1:]):
-            self._write(source.name, (image.batch, *(source.sample_shape or ())), source.line)
+        inputs = self._add_inputs(input_shape, data_shape)
         for layer, kind in zip(self._layers, self._kinds, strict=True):
             if kind not in INPUT_TYPES:
-                self._add(layer, kind)
-        blob_shapes = {name: self._shapes[blob] for name, blob in self._blobs.items()}
-        added_label = None if any(any(node.loss_weights) for node in self._nodes) else self._make_trainable()
-        self._note_the_rest()
+                self._add_layer(layer, kind)
+        blob_shapes = {name: self._shapes[blob] for name, blob in self._blob_numbers.items()}
+
+        has_loss = any(any(node.loss_weights) for node in self._nodes)
+        added_label = None if has_loss else self._add_softmax_losses()
+        if any(weight.filler is None for weight in self._weights.values()):
+            self._notes.append("Weights that have no filler are initialised with msra, as Caffe's zeros cannot train.")
+
         net = Net(
-            tuple(map(self._with_multipliers, self._nodes)),
-            tuple(self._shapes),
-            blob_shapes,
-            added_label,
-            image.pixels,
-            self._paired,
-            tuple(self._notes),
-            tuple(self._warnings),
+            nodes=tuple(self._with_lr_mults(node) for node in self._nodes),
+            shapes=tuple(self._shapes),
+            blob_shapes=blob_shapes,
+            label_blob=self._find_label(inputs, added_label),
+            pixels=inputs[IMAGE_BLOB].pixels,
+            is_siamese=self._is_siamese,
+            notes=tuple(self._notes),
+            warnings=(*unused_layer_warnings(self._nodes), *ignored_setting_warnings([self._file, *self._layers])),
         )
         if net.parameter_count > MAX_PARAMETERS:
             raise InputError(f"it has {net.parameter_count:,} parameters; the limit is {MAX_PARAMETERS:,}.")
-        for blob in sorted({blob for node in net.trained_nodes() for blob in node.bottoms if 0 < blob < len(sources)}):
-            if net.label is not None or math.prod(self._shapes[blob][1:]) != 1:
-                raise LineError(
-                    sources[blob].line,
-                    f"input {sources[blob].name!r} is neither the one image nor its label.",
-                )
-            net = replace(net, label=blob)
         return net
 
-    def _image_shape(self, source: Source, data_shape: Callable[[], Shape | None]) -> Shape:
-        if source.sample_shape and source.channels_known:
-            return source.sample_shape
-        found = data_shape()
-        if not found and (found := source.guessed_shape) and not source.sample_shape:
-            self._notes.append(
-                f"The file gives no input shape; its database's name suggests {'×'.join(map(str, found))}."
-            )
-        if found and self._paired:
-            found = (2 * found[0], *found[1:])
-        if source.sample_shape:
-            return (found[0], *source.sample_shape[1:]) if found and len(found) == 3 else source.sample_shape
-        if not found:
-            raise LineError(
-                source.line,
-                f"the shape of {source.name!r} is not given. "
-                "Give an input shape, such as 3,32,32, or data that has one.",
-            )
-        return found
+    def _add_inputs(self, input_shape: Shape | None, data_shape: Callable[[], Shape | None]) -> list[InputBlob]:
+        """Create a blob for each input, starting with the image, and return the inputs in that order."""
+        inputs = declared_inputs(self._file)
+        for layer, kind in zip(self._layers, self._kinds, strict=True):
+            if kind in INPUT_TYPES:
+                inputs += layer_inputs(layer)
+        if not inputs:
+            raise InputError("it has no input or data layer for training.")
+        for blob in inputs:
+            self._define_name(blob.name, blob.line)
 
-    def _claim(self, top: str, line: int) -> None:
-        if top in self._written_at:
-            problem = f"two layers give the blob {top!r} in training: this one, and the one at line"
-            raise LineError(line, f"{problem} {self._written_at[top]}. Rename a top, or keep one layer to TEST.", top)
-        self._written_at[top] = line
+        # An input with one value per sample is a label, so those go last.
+        inputs.sort(key=lambda blob: blob.sample_shape is not None and math.prod(blob.sample_shape) == 1)
+        image = inputs[IMAGE_BLOB]
+        inputs[IMAGE_BLOB] = replace(image, sample_shape=input_shape or self._image_shape(image, data_shape))
+        for blob in inputs:
+            self._new_blob(blob.name, (image.batch, *(blob.sample_shape or ())), blob.line)
+        return inputs
 
-    def _write(self, name: str, shape: Shape, line: int) -> int:
-        _limit(shape[1:], f"blob {name!r}", line)
+    def _image_shape(self, image: InputBlob, data_shape: Callable[[], Shape | None]) -> Shape:
+        """Return the shape of one image. What the file leaves open comes from the data, or the database's name."""
+        if image.sample_shape and image.channels_known:
+            return image.sample_shape
+
+        inferred = data_shape()
+        if not inferred and image.guessed_shape:
+            inferred = image.guessed_shape
+            if not image.sample_shape:
+                note = f"The file gives no input shape; its database's name suggests {format_shape(inferred)}."
+                self._notes.append(note)
+        if inferred and self._is_siamese:
+            inferred = (2 * inferred[0], *inferred[1:])
+
+        if image.sample_shape:  # Only the number of channels is open.
+            return (inferred[0], *image.sample_shape[1:]) if inferred and len(inferred) == 3 else image.sample_shape
+        if not inferred:
+            advice = "Give an input shape, such as 3,32,32, or data that has one."
+            raise LineError(image.line, f"the shape of {image.name!r} is not given. {advice}")
+        return inferred
+
+    def _find_label(self, inputs: Sequence[InputBlob], added_label: int | None) -> int | None:
+        """Return the blob that receives the labels, and refuse any further input that training would need."""
+        used_blobs = {blob for node in nodes_feeding_a_loss(self._nodes) for blob in node.bottoms}
+        label = added_label
+        for number, blob in enumerate(inputs):
+            if number == IMAGE_BLOB or number not in used_blobs:
+                continue
+            if label is not None or math.prod(self._shapes[number][1:]) != 1:
+                problem = f"input {blob.name!r} is not supported: a network can take only one image and its label."
+                raise LineError(blob.line, problem)
+            label = number
+        return label
+
+    def _define_name(self, top: str, line: int) -> None:
+        """Record where a blob's name is defined. Only an in-place layer may write to it again."""
+        if top in self._definition_lines:
+            problem = (
+                f"two layers write the blob {top!r} in training: this one, and the one at line "
+                f"{self._definition_lines[top]}. Rename a top, or restrict one layer to the TEST phase."
+            )
+            raise LineError(line, problem, word=top)
+        self._definition_lines[top] = line
+
+    def _new_blob(self, name: str, shape: Shape, line: int) -> int:
+        """Add a blob, which from now on is the one that `name` refers to, and return its number."""
+        _check_size(shape[1:], f"blob {name!r}", line)
+        self._blob_numbers[name] = len(self._shapes)
         self._shapes.append(shape)
-        self._blobs[name] = len(self._shapes) - 1
-        return self._blobs[name]
+        return self._blob_numbers[name]
 
-    def _add(self, layer: Section, kind: str) -> None:
-        name, top_names, bottoms = layer.text("name"), layer.texts("top"), self._bottoms(layer)
-        resolved = RULES[kind](Call(layer, tuple(self._shapes[blob] for blob in bottoms), len(top_names)))
-        in_place = set(layer.texts("bottom"))
-        for at, top in enumerate(top_names):
-            if top not in in_place:
-                self._claim(top, layer.line_of("top", at))
-        is_loss = isinstance(resolved.action, actions.Loss)
-        top_names = top_names or ([name or "loss"] if is_loss else [])
-        if len(top_names) != len(resolved.tops):
-            raise layer.lacking(f"layer {name!r} names {len(top_names)} tops, and a {kind} makes {len(resolved.tops)}.")
-        loss_weights = tuple(layer.numbers("loss_weight") or ([1.0] if is_loss else []))
-        if len(loss_weights) not in (0, len(top_names)) or (
-            any(loss_weights) and resolved.action == actions.Observer()
-        ):
-            raise layer.error(f"layer {name!r} needs one loss_weight for each top that has a gradient.", "loss_weight")
-        if len(passing := layer.flags("propagate_down")) not in (0, len(bottoms)):
-            raise layer.error(f"layer {name!r} needs one propagate_down for each bottom, or none.", "propagate_down")
-        stopped = tuple(at for at, passes in enumerate(passing) if not passes)
-        parameters = self._parameters(layer, kind, resolved.weights)
-        tops = tuple(self._write(top, shape, layer.line) for top, shape in zip(top_names, resolved.tops, strict=True))
+    def _add_layer(self, layer: PrototxtBlock, kind: str) -> None:
+        name = layer.text("name")
+        top_names = layer.texts("top")
+        bottoms = self._bottom_blobs(layer)
+        bottom_shapes = tuple(self._shapes[blob] for blob in bottoms)
+        resolved = RULES[kind](RawLayer(layer, bottom_shapes, top_count=len(top_names)))
+
+        bottom_names = set(layer.texts("bottom"))
+        for position, top in enumerate(top_names):
+            if top not in bottom_names:
+                self._define_name(top, layer.line_of("top", position))
+        if not top_names and isinstance(resolved.spec, LossSpec):  # Caffe gives a loss its top automatically.
+            top_names = [name or "loss"]
+        if len(top_names) != len(resolved.top_shapes):
+            problem = f"layer {name!r} names {len(top_names)} tops, but a {kind} has {len(resolved.top_shapes)}."
+            raise layer.missing_error(problem)
+
+        loss_weights = _loss_weights(layer, resolved.spec, len(top_names))
+        detached_positions = _detached_positions(layer, len(bottoms))
+        parameters = self._add_parameters(layer, kind, resolved.weights)
+        tops = [
+            self._new_blob(top, shape, layer.line) for top, shape in zip(top_names, resolved.top_shapes, strict=True)
+        ]
         self._nodes.append(
-            Node(name or kind, kind, layer.line, resolved.action, bottoms, tops, parameters, loss_weights, stopped)
+            CaffeNode(
+                name=name or kind,
+                kind=kind,
+                line=layer.line,
+                spec=resolved.spec,
+                bottoms=bottoms,
+                tops=tuple(tops),
+                parameters=parameters,
+                loss_weights=loss_weights,
+                detached_positions=detached_positions,
+            )
         )
 
-    def _bottoms(self, layer: Section) -> tuple[int, ...]:
-        for at, bottom in enumerate(layer.texts("bottom")):
-            if bottom not in self._blobs:
-                meant = meant_by(bottom, self._written_at)
-                hint = f" Line {self._written_at[meant]} writes {meant!r}." if meant else ""
+    def _bottom_blobs(self, layer: PrototxtBlock) -> tuple[int, ...]:
+        blobs = []
+        for position, bottom in enumerate(layer.texts("bottom")):
+            if bottom not in self._blob_numbers:
                 problem = f"layer {layer.text('name')!r} reads {bottom!r}, which no earlier layer writes in training."
-                raise layer.error(problem + hint, "bottom", at)
-        return tuple(self._blobs[bottom] for bottom in layer.texts("bottom"))
+                if intended := closest_name(bottom, self._definition_lines):
+                    problem += f" Line {self._definition_lines[intended]} writes {intended!r}."
+                raise layer.error(problem, "bottom", position)
+            blobs.append(self._blob_numbers[bottom])
+        return tuple(blobs)
 
-    def _parameters(self, layer: Section, kind: str, weights: Sequence[actions.Weight]) -> tuple[Parameter, ...]:
-        if self._net.has("layers"):
-            names, multipliers = layer.texts("param"), dict(enumerate(layer.numbers("blobs_lr")))
+    def _add_parameters(
+        self, layer: PrototxtBlock, kind: str, weights: Sequence[WeightSpec]
+    ) -> tuple[CaffeParameter, ...]:
+        """Register a layer's weights. Weights with the same `param` name are shared, and must agree."""
+        if self._file.has("layers"):
+            names = layer.texts("param")
+            lr_mults = dict(enumerate(layer.numbers("blobs_lr")))
         else:
-            specs = layer.sections("param")
-            names = [spec.text("name") for spec in specs]
-            multipliers = {at: spec.number("lr_mult", 1, 0) for at, spec in enumerate(specs) if spec.has("lr_mult")}
-        if kind == "BatchNorm":  # Its first three are statistics, and its scale and bias always have the full rate.
-            names, multipliers = names[3:], {}
+            params = layer.blocks("param")
+            names = [param.text("name") for param in params]
+            lr_mults = {
+                position: param.number("lr_mult", 1, minimum=0)
+                for position, param in enumerate(params)
+                if param.has("lr_mult")
+            }
+        if kind == "BatchNorm":
+            # Its first three params are the running statistics. Its scale and bias always have the full learning rate.
+            names = names[3:]
+            lr_mults = {}
+
         parameters = []
-        for at, weight in enumerate(weights):
-            _limit(weight.shape, f"a weight of layer {layer.text('name')!r}", layer.line)
-            key = f"shared {names[at]}" if at < len(names) and names[at] else f"{len(self._nodes)} {at}"
-            if (owned := self._weights.setdefault(key, weight)).shape != weight.shape:
-                problem = f"{names[at]!r} has the shape {owned.shape} elsewhere, and {weight.shape} here."
-                raise layer.error(problem, "param", at)
-            if at in multipliers and self._multipliers.setdefault(key, multipliers[at]) != multipliers[at]:
-                problem = (
-                    f"{names[at]!r} has lr_mult {self._multipliers[key]:g} elsewhere, and {multipliers[at]:g} here."
-                )
-                raise layer.error(problem, "param", at)
-            parameters.append(Parameter(key, owned))
+        for position, weight in enumerate(weights):
+            _check_size(weight.shape, f"a weight of layer {layer.text('name')!r}", layer.line)
+            shared_name = names[position] if position < len(names) else ""
+            key = f"shared {shared_name}" if shared_name else f"{len(self._nodes)} {position}"
+            first_weight = self._weights.setdefault(key, weight)
+            if first_weight.shape != weight.shape:
+                problem = f"{shared_name!r} has the shape {first_weight.shape} elsewhere, but {weight.shape} here."
+                raise layer.error(problem, "param", position)
+            if position in lr_mults:
+                first_lr_mult = self._lr_mults.setdefault(key, lr_mults[position])
+                if first_lr_mult != lr_mults[position]:
+                    problem = (
+                        f"{shared_name!r} has lr_mult {first_lr_mult:g} elsewhere, but {lr_mults[position]:g} here."
+                    )
+                    raise layer.error(problem, "param", position)
+            parameters.append(CaffeParameter(key, first_weight))
         return tuple(parameters)
 
-    def _with_multipliers(self, node: Node) -> Node:
-        settled = (replace(p, lr_mult=max(self._multipliers.get(p.key, 1.0), 0)) for p in node.parameters)
-        return replace(node, parameters=tuple(settled)) if node.parameters else node
-
-    def _outputs(self) -> list[int]:
-        """The blobs that nothing reads and that can be class scores. A softmax stands for its bottom."""
-        real = [node for node in self._nodes if not isinstance(node.action, actions.Observer | actions.Loss)]
-        silenced = [node for node in self._nodes if node.kind == "Silence"]
-        read = {blob for node in (*real, *silenced) for blob in node.bottoms}
-        ends = [(node, top) for node in real for top in node.tops if top not in read]
-        softmaxes = [node.bottoms[0] for node, _ in ends if node.kind == "Softmax"]
-        others = [top for node, top in ends if node.kind != "Softmax"]
-
-        def classes(blob: int) -> int:
-            shape = self._shapes[blob]
-            return shape[1] if len(shape) >= 2 and math.prod(shape[2:]) == 1 else 0
-
-        if not any(map(classes, (*softmaxes, *others))) or not all(map(classes, softmaxes)):
-            raise InputError(
-                "it has no loss, and does not end in one score for each class. A loss for each pixel is not "
-                "supported, so end it with global pooling or an InnerProduct layer."
-            )
-        # Labels must fit every head, so a narrow one beside a softmax, such as a box's four numbers, is not scores.
-        fewest = min(map(classes, softmaxes), default=min(2, max(map(classes, others), default=2)))
-        return [*(blob for blob in others if classes(blob) >= fewest), *softmaxes]
-
-    def _make_trainable(self) -> int:
-        """A deploy file has no loss. Put one on each output, in its softmax's place. Gives the label."""
-        outputs = self._outputs()
-        self._nodes = [
-            replace(node, action=replace(node.action, training=None))
-            if isinstance(node.action, actions.BatchNorm)
-            else node
-            for node in self._nodes
+    def _with_lr_mults(self, node: CaffeNode) -> CaffeNode:
+        """Fill in a node's learning rate multipliers, which are known only once every layer has been read."""
+        parameters = [
+            replace(parameter, lr_mult=max(self._lr_mults.get(parameter.key, 1.0), 0)) for parameter in node.parameters
         ]
-        label = self._write("", self._shapes[0][:1], 1)
-        for blob in outputs:
-            loss = actions.Loss("softmax", "VALID")
+        return replace(node, parameters=tuple(parameters))
+
+    def _add_softmax_losses(self) -> int:
+        """Make a deploy file trainable by putting a loss on each of its outputs. Return the new label blob."""
+        outputs = logit_blobs(self._nodes, self._shapes)
+        for index, node in enumerate(self._nodes):
+            if isinstance(node.spec, BatchNormSpec):  # A deploy file expects statistics from earlier training.
+                self._nodes[index] = replace(node, spec=replace(node.spec, use_batch_statistics=None))
+
+        batch = self._shapes[IMAGE_BLOB][0]
+        label = self._new_blob("", (batch,), line=1)
+        for logits in outputs:
             self._nodes.append(
-                Node("loss", "SoftmaxWithLoss", 1, loss, (blob, label), (self._write("", (), 1),), (), (1.0,))
+                CaffeNode(
+                    name="loss",
+                    kind="SoftmaxWithLoss",
+                    line=1,
+                    spec=LossSpec("softmax", normalization="VALID"),
+                    bottoms=(logits, label),
+                    tops=(self._new_blob("", (), line=1),),
+                    loss_weights=(1.0,),
+                )
             )
-        losses = "a softmax loss" + (f" on each of {len(outputs)} outputs" if len(outputs) > 1 else "")
+        losses = f"a softmax loss on each of {len(outputs)} outputs" if len(outputs) > 1 else "a softmax loss"
         self._notes.append(
             f"The file has no loss, so it trains with {losses}, and any BatchNorm uses each batch's statistics."
         )
         return label
 
-    def _note_the_rest(self) -> None:
-        if any(weight.filler is None for weight in self._weights.values()):
-            self._notes.append("Weights that have no filler start as msra, since Caffe's zeros could not train.")
-        trained = {id(node) for node in _under_loss(self._nodes, by_gradient=False)}
-        if idle := [node for node in self._nodes if node.parameters and id(node) not in trained]:
-            self._warn([node.line for node in idle], f"no loss depends on layer {idle[0].name!r}, so it does not run")
-        lines: dict[str, list[int]] = defaultdict(list)
-        for section in (self._net, *self._layers):
-            for field in (field for inner in section.with_inner() for field in inner.unknown()):
-                lines[f"the unknown setting {field.name!r} is ignored"].append(field.line)
-            for field in section.unused():
-                lines[f"{field.name} is ignored in a layer of this type"].append(field.line)
-        for problem, found in list(lines.items())[:_WARNINGS_SHOWN]:
-            self._warn(found, problem)
-        if len(lines) > _WARNINGS_SHOWN:
-            self._warnings.append(f"Warning: {len(lines) - _WARNINGS_SHOWN} more unknown settings are ignored.")
 
-    def _warn(self, lines: Sequence[int], problem: str) -> None:
-        more = f" (and {len(lines) - 1} more like it)" if len(lines) > 1 else ""
-        self._warnings.append(f"Warning: line {min(lines)}: {problem}{more}.")
+def _loss_weights(layer: PrototxtBlock, spec: LayerSpec, top_count: int) -> tuple[float, ...]:
+    """Return the weight of each top in the total loss. Any layer may have these, and a loss layer's default is 1."""
+    weights = tuple(layer.numbers("loss_weight"))
+    if not weights and isinstance(spec, LossSpec):
+        weights = (1.0,)
+    if len(weights) not in (0, top_count) or (any(weights) and isinstance(spec, SkippedLayerSpec)):
+        problem = f"layer {layer.text('name')!r} needs one loss_weight for each top that has a gradient."
+        raise layer.error(problem, "loss_weight")
+    return weights
 
 
-def _limit(shape: Shape, subject: str, line: int) -> None:
-    if len(shape) > 32 or math.prod(shape) > MAX_TENSOR_VALUES:
-        raise LineError(line, f"{subject} is beyond the limit of {MAX_TENSOR_VALUES:,} values.")
+def _detached_positions(layer: PrototxtBlock, bottom_count: int) -> tuple[int, ...]:
+    flags = layer.flags("propagate_down")
+    if len(flags) not in (0, bottom_count):
+        problem = f"layer {layer.text('name')!r} needs one propagate_down for each bottom, or none."
+        raise layer.error(problem, "propagate_down")
+    return tuple(position for position, propagates in enumerate(flags) if not propagates)
+
+
+def _check_size(shape: Shape, subject: str, line: int) -> None:
+    if len(shape) > MAX_RANK or math.prod(shape) > MAX_TENSOR_VALUES:
+        raise LineError(line, f"{subject} exceeds the limit of {MAX_TENSOR_VALUES:,} values.")

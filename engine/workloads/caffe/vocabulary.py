@@ -1,18 +1,14 @@
-"""The names that each block of a prototxt may hold: those that Lanework reads, and those that it may ignore.
+"""The settings that each block of a prototxt may contain, whether Lanework reads them or ignores them."""
 
-Caffe refuses any other name. Its forks add their own, so here only a likely misspelling is refused.
-"""
+TOP_LEVEL_BLOCK = "net"
+LAYER_BLOCKS = ("layer", "layers")  # The second is Caffe's old syntax.
 
-from collections.abc import Iterable
-from difflib import get_close_matches
-
-NET = "net"
 _WINDOW = "kernel_size kernel_h kernel_w stride stride_h stride_w pad pad_h pad_w engine"
 _FILLER = "type value min max mean std sparse variance_norm"
-_RULE = "phase min_level max_level stage not_stage"
+_STATE_RULE = "phase min_level max_level stage not_stage"
 _WEIGHTS = "num_output bias_term weight_filler bias_filler axis"
 _TRANSFORM = "scale mean_file crop_size mirror"
-_LAYER_SETTINGS = {
+_PARAM_BLOCKS = {
     "accuracy_param": "top_k axis ignore_label",
     "batch_norm_param": "use_global_stats moving_average_fraction eps scale_bias scale_filler bias_filler engine",
     "bias_param": "axis num_axes filler",
@@ -50,25 +46,18 @@ _LAYER_SETTINGS = {
     "window_data_param": "source batch_size fg_threshold bg_threshold fg_fraction context_pad crop_mode cache_images "
     f"root_folder {_TRANSFORM}",
 }
-_LAYER = f"name type bottom top loss_weight param include exclude {' '.join(_LAYER_SETTINGS)}"
-_BLOCKS = _LAYER_SETTINGS | {
-    NET: "name layer layers input input_shape input_dim force_backward state debug_info",
+_LAYER = f"name type bottom top loss_weight param include exclude {' '.join(_PARAM_BLOCKS)}"
+_BLOCKS = _PARAM_BLOCKS | {
+    TOP_LEVEL_BLOCK: "name layer layers input input_shape input_dim force_backward state debug_info",
     "layer": f"{_LAYER} phase propagate_down",
     "layers": f"{_LAYER} blobs_lr weight_decay blob_share_mode",
     "param": "name lr_mult decay_mult share_mode",
     "state": "phase level stage",
-    **dict.fromkeys(("include", "exclude"), _RULE),
+    **dict.fromkeys(("include", "exclude"), _STATE_RULE),
     **dict.fromkeys(("shape", "input_shape"), "dim"),
     **dict.fromkeys(("filler", "weight_filler", "bias_filler", "scale_filler", "data_filler"), _FILLER),
 }
-NAMES = {block: tuple(names.split()) for block, names in _BLOCKS.items()}
-# Close to a name above, and yet no misspelling: the settings of other layers, which Caffe lets any layer carry.
-OTHER_LAYERS_SETTINGS = ("bn_param", "clip_param", "crop_param", "exp_param", "log_param", "tile_param")
+KNOWN_SETTINGS = {block: tuple(names.split()) for block, names in _BLOCKS.items()}
 
-
-def meant_by(word: str, names: Iterable[str]) -> str | None:
-    """The name that `word` probably misspells: `botom` and `tpo`, or `kernel` for `kernel_size`."""
-    spelt, by_lower = word.lower(), {name.lower(): name for name in names}
-    plain = [name for name in by_lower if sorted(name) == sorted(spelt) or name.startswith(f"{spelt}_")]
-    found = plain or get_close_matches(spelt, by_lower, n=1, cutoff=0.8)
-    return by_lower[found[0]] if found else None
+# Caffe lets any layer carry these blocks of unsupported layer types. They resemble known names, but are not typos.
+UNSUPPORTED_PARAM_BLOCKS = ("bn_param", "clip_param", "crop_param", "exp_param", "log_param", "tile_param")

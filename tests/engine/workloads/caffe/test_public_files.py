@@ -1,3 +1,5 @@
+"""Published prototxt files, against the parameter counts and shapes that Caffe gives them."""
+
 import math
 
 import pytest
@@ -11,11 +13,11 @@ from tests.shared import expectations
 
 
 @pytest.mark.parametrize(("path", "expected"), expectations("prototxt"))
-def test_counts_shapes_and_a_training_step(path, expected):
+def test_a_published_file_has_the_expected_shapes_and_trains(path, expected):
     settings = Settings.parse(network=str(path), batch=2)
     if "refused_naming" in expected:
         lines = path.read_text().splitlines()
-        line = next(n for n, text in enumerate(lines, 1) if expected["refused_naming"] + "'" in text)
+        line = next(number for number, text in enumerate(lines, 1) if expected["refused_naming"] + "'" in text)
         with pytest.raises(InputError, match=f"line {line}: .*unsupported type '{expected['refused_naming']}'"):
             load_workload(settings)
         return

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from lanework.engine import InputError, Settings, run_experiment
 from lanework.engine.tape.tape import LOSS_KEY
-from lanework.engine.workloads.caffe.modules import CaffeLayer, filled
+from lanework.engine.workloads.caffe.modules import CaffeLayer, initial_tensor
 from lanework.engine.workloads.caffe.net import read_net
 from lanework.engine.workloads.trainer import Trainer
 from lanework.sample_nets import EXAMPLE_PROTOTXT
@@ -18,12 +18,13 @@ from lanework.workbench.jobs.networks import load_workload
 
 
 def layer(kind, settings, *shapes):
-    inputs = "".join(f'input: "in{n}" input_shape {{ dim: {list(shape)} }}' for n, shape in enumerate(shapes[:1]))
+    """Return a layer's module and its output shape. It reads the same input once for each of the shapes."""
+    inputs = f'input: "in0" input_shape {{ dim: {list(shapes[0])} }}'
     bottoms = 'bottom: "in0" ' * len(shapes)
     net = read_net(
         f'{inputs} layer {{ name: "it" type: "{kind}" {bottoms} top: "out" loss_weight: 1 {settings} }}', "t"
     )
-    weights = [torch.nn.Parameter(filled(parameter.weight)) for parameter in net.nodes[0].parameters]
+    weights = [torch.nn.Parameter(initial_tensor(parameter.weight)) for parameter in net.nodes[0].parameters]
     return CaffeLayer(net.nodes[0], weights), net.blob_shapes["out"]
 
 
@@ -34,7 +35,7 @@ def trainer_for(tmp_path, text, **changes):
 
 
 @pytest.mark.parametrize(("setting", "side"), [("", 33), ("ceil_mode: false", 32), ("round_mode: FLOOR", 32)])
-def test_pooling_rounds_up_unless_told(setting, side):
+def test_pooling_rounds_up_by_default(setting, side):
     pool, shape = layer("Pooling", f"pooling_param {{ kernel_size: 3 stride: 2 pad: 1 {setting} }}", (1, 1, 64, 64))
     assert shape == pool(torch.zeros(1, 1, 64, 64))[0].shape == (1, 1, side, side)
 
@@ -46,13 +47,14 @@ def test_pooling_rounds_up_unless_told(setting, side):
     st.integers(0, 3),
     st.sampled_from(["MAX", "AVE"]),
 )
-def test_pooling_windows(size, kernel, stride, pad, method):
+def test_pooling_matches_caffes_windows(size, kernel, stride, pad, method):
     assume(pad < kernel <= size)
     settings = f"pooling_param {{ pool: {method} kernel_size: {kernel} stride: {stride} pad: {pad} }}"
     pool, shape = layer("Pooling", settings, (1, 1, size, size))
     x = torch.randn(size, size)
     count = math.ceil((size + 2 * pad - kernel) / stride) + 1
-    count -= pad > 0 and (count - 1) * stride >= size + pad
+    if pad > 0 and (count - 1) * stride >= size + pad:
+        count -= 1
     pooled = pool(x[None, None])[0][0, 0]
     assert shape[2:] == pooled.shape == (count, count)
     for row, column in product(range(count), repeat=2):
@@ -64,7 +66,7 @@ def test_pooling_windows(size, kernel, stride, pad, method):
             torch.testing.assert_close(pooled[row, column], expected)
 
 
-def test_both_local_response_modes():
+def test_lrn_across_and_within_channels():
     x = torch.randn(1, 4, 4, 4)
     settings = "lrn_param {{ local_size: 3 alpha: 0.5 beta: 0.7 k: 2 norm_region: {} }}"
     across = layer("LRN", settings.format("ACROSS_CHANNELS"), x.shape)[0](x)[0]
@@ -75,10 +77,11 @@ def test_both_local_response_modes():
     )
 
 
-def test_batch_norm_has_no_weights_and_weighs_its_averages():
+def test_batch_norm_has_no_weights_and_corrects_the_bias_of_its_running_averages():
     norm, _ = layer("BatchNorm", "batch_norm_param { moving_average_fraction: 0.5 }", (8, 3))
     first, second = torch.randn(8, 3) + 5, torch.randn(8, 3)
-    norm(first), norm(second)
+    norm(first)
+    norm(second)
     mean, variance = ((0.5 * f(first, 0) + f(second, 0)) / 1.5 for f in (torch.mean, torch.var))
     assert not list(norm.parameters())
     torch.testing.assert_close(norm.eval()(first)[0], (first - mean) / (variance + 1e-5).sqrt())
@@ -126,12 +129,14 @@ layer { name: "main" type: "SoftmaxWithLoss" bottom: "a" bottom: "y" top: "main"
 
 def test_shared_weights_weighted_losses_and_lr_mult(tmp_path):
     trainer = trainer_for(tmp_path, TWO_HEADS, lr=0.1)
-    model, (x, y) = trainer.model, trainer.inputs
+    model = trainer.model
+    x, y = trainer.inputs
     before = {name: parameter.clone() for name, parameter in model.named_parameters()}
-    scores = x.flatten(1) @ before["a.weight"].T
-    entropy, outputs = torch.nn.functional.cross_entropy, trainer.run()
+    logits = x.flatten(1) @ before["a.weight"].T
+    cross_entropy = torch.nn.functional.cross_entropy
+    outputs = trainer.run()
     torch.testing.assert_close(
-        outputs[LOSS_KEY], entropy(scores, y) + 0.3 * entropy((scores + before["b.bias"]).relu(), y)
+        outputs[LOSS_KEY], cross_entropy(logits, y) + 0.3 * cross_entropy((logits + before["b.bias"]).relu(), y)
     )
     assert model.a.weight is model.b.weight and torch.equal(model.a.bias, before["a.bias"])
     torch.testing.assert_close(model.a.weight, before["a.weight"] - 0.3 * outputs["gradient", "a.weight"])
@@ -169,19 +174,20 @@ def test_every_output_of_a_deploy_file_trains(tmp_path):
     assert set(gradients(trainer_for(tmp_path, heads))) == {"a.weight", "b.weight", "b.bias"}
 
 
-def test_any_sharer_may_give_the_lr_mult_but_they_must_agree():
+def test_layers_that_share_a_weight_share_its_lr_mult():
     later = TWO_HEADS.replace(" lr_mult: 3", "").replace(
         'top: "b" param { name: "w"', 'top: "b" param { name: "w" lr_mult: 5'
     )
     assert [node.parameters[0].lr_mult for node in read_net(later, "t").nodes[:2]] == [5, 5]
-    with pytest.raises(InputError, match="line 5: 'w' has lr_mult 3 elsewhere, and 5 here"):
+    with pytest.raises(InputError, match="line 5: 'w' has lr_mult 3 elsewhere, but 5 here"):
         read_net(TWO_HEADS.replace('{ name: "w" }', '{ name: "w" lr_mult: 5 }'), "t")
 
 
 def test_propagate_down_stops_a_gradient(tmp_path):
     text = TWO_HEADS.replace('top: "aux"', 'top: "aux" propagate_down: [false, false]')
     trainer = trainer_for(tmp_path, text)
-    (x, y), weight = trainer.inputs, trainer.model.a.weight.detach().clone().requires_grad_()
+    x, y = trainer.inputs
+    weight = trainer.model.a.weight.detach().clone().requires_grad_()
     torch.nn.functional.cross_entropy(x.flatten(1) @ weight.T, y).backward()
     torch.testing.assert_close(gradients(trainer), {"a.weight": weight.grad})
     with pytest.raises(InputError, match="no loss depends on a weight"):
@@ -204,8 +210,10 @@ def test_propagate_down_stops_a_gradient(tmp_path):
 )
 def test_a_layers_own_phase_overrides_the_networks(kind, settings, in_training, in_testing):
     x = torch.randn(64, 3) + 9
-    acts = [not torch.allclose(layer(kind, settings, x.shape)[0].train(on)(x)[0], x, 1e-3) for on in (True, False)]
-    assert acts == [in_training, in_testing]
+    for training, changes_input in ((True, in_training), (False, in_testing)):
+        module, _ = layer(kind, settings, x.shape)
+        (output,) = module.train(training)(x)
+        assert torch.allclose(output, x, rtol=1e-3) != changes_input
 
 
 @pytest.mark.parametrize(("settings", "scale"), [("scale_bias: true", 1), ("scale_filler { value: 3 }", 3)])
