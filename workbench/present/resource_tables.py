@@ -12,7 +12,7 @@ from .tables import Table
 from .wording import number, percent
 
 _MAX_KERNELS = 12
-_MAX_NAME_LENGTH = 48
+_MAX_NAME_LENGTH = 36
 
 
 def bounds_table(result: ScheduleResult) -> Table:

@@ -91,7 +91,7 @@ class TraceView:
         if self.trace.step is None:
             sentences = [f"Shares of the {length} that the trace covers."]
         elif self.trace.step == BEFORE_FIRST_STEP:
-            sentences = [f"Shares of the {length} in which the GPU finished work launched before the first step."]
+            sentences = [f"Shares of the {length} that went to work from before the first step."]
         else:
             sentences = [
                 f"Shares of this step's {length}. A step ends when both the host and the GPU have finished it."

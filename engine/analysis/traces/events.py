@@ -12,7 +12,7 @@ EventKind = Literal["kernel", "memcpy", "memset"]
 
 # The usual upper limit on the time from a launch, or from the end of a dependency, to a kernel's start.
 LAUNCH_LATENCY_US = 20.0
-# The name of the window that holds work which was launched before the first recorded step.
+# The name of the window that holds the work from before the first recorded step.
 BEFORE_FIRST_STEP = "before"
 
 

@@ -165,7 +165,7 @@ class _EventCollector:
     def _add_host_event(
         self, item: dict[str, Any], args: dict[str, Any], category: str, process: str, rank: str
     ) -> None:
-        name = str(item.get("name"))
+        name = str(item.get("name")).strip()
         is_step, is_call = name.startswith(STEP_PREFIX), category in _CALL_CATEGORIES
         if not (is_step or is_call or category in _OPERATOR_CATEGORIES):
             return

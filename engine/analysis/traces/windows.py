@@ -15,6 +15,9 @@ from itertools import pairwise
 
 from .events import BEFORE_FIRST_STEP, LAUNCH_LATENCY_US, DeviceEvent, HostEvent, TimeWindow
 
+# The profiler's own bookkeeping may precede the first step by this long. Anything longer is the user's work.
+_MAX_BOOKKEEPING_US = 1000.0
+
 
 def trace_window(
     events: Sequence[DeviceEvent], step_markers: Sequence[HostEvent], host_windows: Sequence[TimeWindow]
@@ -26,6 +29,9 @@ def trace_window(
     host: Sequence[HostEvent | TimeWindow] = step_markers or host_windows
     starts_us = [interval.start_us for interval in host]
     ends_us = [interval.end_us for interval in host]
+    if step_markers:
+        cutoff_us = step_markers[0].start_us - _MAX_BOOKKEEPING_US
+        starts_us += [window.start_us for window in host_windows if window.start_us < cutoff_us]
     if events:
         first_us, last_us = events[0].start_us, _last_end_us(events)
         # The first launch always precedes its kernel, and a final synchronisation outlasts it. Neither is idle time.
@@ -40,7 +46,7 @@ def step_windows(
 ) -> dict[str, TimeWindow]:
     """Return each step's window, in order. `step_markers` are sorted by start, and named by their step.
 
-    Work that was launched before the first step gets a window of its own, or it would lengthen that step.
+    Work from before the first step gets a window of its own, or it would lengthen that step.
     """
     host_starts_us: dict[str, float] = {}
     for marker in step_markers:  # In a merged trace, each rank has a marker for the same step.
@@ -53,8 +59,8 @@ def step_windows(
         if event.step is not None:
             launched[event.step].append(event)
     steps = list(host_starts_us)
-    if earlier := _launched_before(step_markers[0], events, launched):
-        launched[BEFORE_FIRST_STEP] = earlier
+    launched[BEFORE_FIRST_STEP] = _launched_before(step_markers[0], events, launched)
+    if launched[BEFORE_FIRST_STEP] or whole.start_us < step_markers[0].start_us - _MAX_BOOKKEEPING_US:
         steps.insert(0, BEFORE_FIRST_STEP)
 
     boundaries_us = [whole.start_us]

@@ -65,6 +65,12 @@ def test_without_step_markers_the_hosts_events_set_the_window():
     assert titles(view.trace) == ["Waiting for data"]
 
 
+def test_work_from_before_the_first_step_does_not_lengthen_it():
+    trace = trace_of(data_bound_step(0), step_marker(1, 9500, 19_010), data_bound_step(10_000))
+    assert step_totals(trace) == {"before": (10_000, 1000, 1), "1": (10_000, 1000, 1)}
+    assert titles(trace.only_step("before")) == ["Waiting for data"]
+
+
 def test_a_host_event_with_no_time_does_not_stretch_the_window():
     trace = trace_of(host("aten::mm", 0, 0), launched(17e14, 17e14 + 10, 17e14 + 110))
     assert trace.window.duration_us == 100
