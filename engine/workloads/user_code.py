@@ -45,7 +45,7 @@ def blaming_user(message: str) -> Iterator[None]:
 
 def describe(error: BaseException) -> str:
     """Return the error in one line, followed by the innermost line of the user's code that led to it."""
-    if isinstance(error, SyntaxError):
+    if isinstance(error, SyntaxError) and error.lineno is not None:
         return f"SyntaxError: {error.msg}\n  {error.filename}, line {error.lineno}: {(error.text or '').strip()}"
     summary = f"{type(error).__name__}: {first_line(error)}"
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
@@ -76,6 +76,8 @@ def load_attribute(path: Path, name: str) -> Any:
         exec(compile(_read_source(real_path), real_path, "exec", dont_inherit=True), vars(module))
     if not hasattr(module, name):
         defined_names = [key for key, value in vars(module).items() if _is_defined_by_user(value)]
+        if not defined_names:
+            raise InputError(f"{path.name} does not define {name}, or any other class, function or module.")
         raise unknown_name(f"name in {path.name}:", name, defined_names)
     return getattr(module, name)
 

@@ -99,6 +99,13 @@ def test_errors_show_the_users_line(file, name, addition, message):
         inspect(f"{file}:{name}", input_shape=(1, 28, 28))
 
 
+@pytest.mark.parametrize(("content", "message"), [("", "does not define Net"), ("x = 1\0", "null bytes$")])
+def test_a_file_with_no_usable_code(file, content, message):
+    file.write_text(content)
+    with pytest.raises(InputError, match=message):
+        inspect(f"{file}:Net")
+
+
 @pytest.mark.parametrize("name", [*SAMPLES, "branchy:depth=3,branches=1"])
 def test_each_sample_network_can_be_captured(name):
     assert set(inspect(name).operations_by_phase) == {"forward", "loss", "backward", "update"}
