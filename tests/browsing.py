@@ -1,4 +1,4 @@
-"""What the tests in a browser do over and over."""
+"""Actions and waits that the browser tests share."""
 
 import json
 from contextlib import contextmanager
@@ -11,6 +11,7 @@ PLOT = "document.querySelector('.lw-plot')"
 
 
 def drawn(page):
+    """Wait until every visible chart on the page has been drawn."""
     page.wait_for_selector(".lw [data-widget]", state="attached")
     page.wait_for_function(
         "[...document.querySelectorAll('[data-widget]:not([data-drawn])')].every(n => n.closest('[hidden]'))"
@@ -24,7 +25,7 @@ def visit(page, address):
 
 @contextmanager
 def slow_link(page):
-    """What the page sends in the block arrives after it, and so knows of no answer. Gives a wait for the next one."""
+    """Hold back the page's websocket messages until the block ends. Yields a function that waits for the next one."""
     page.evaluate(
         """() => { window.late = []; window.send = WebSocket.prototype.send;
           WebSocket.prototype.send = function (message) { late.push(send.bind(this, message.slice())); }; }"""
@@ -48,12 +49,14 @@ def press(page, name):
 
 
 def guess_right(page):
+    """Click the correct answer to a lesson's question."""
     widget = page.locator("[data-widget=guess]")
     answer = json.loads(widget.locator("script").text_content())["answer"]
     widget.locator("button").nth(answer).click()
 
 
 def downloaded(page, folder, button):
+    """Click `button`, save the download in `folder`, and return its path."""
     with page.expect_download() as download:
         button.first.click()
     path = folder / download.value.suggested_filename
@@ -82,5 +85,19 @@ def click_bar(page, words):
     page.mouse.up()
 
 
+def editor_of(page):
+    return page.frame_locator("iframe").locator(".ace_editor")
+
+
+def text_in_editor(page):
+    return editor_of(page).evaluate("(node) => node.env.editor.getValue()")
+
+
+def upload(page, path, content):
+    path.write_bytes(content)
+    page.locator("input[type=file]").set_input_files(path)
+
+
 def faint_bars(page):
+    """Count the timeline's bars that are dimmed because they are outside the selection."""
     return page.evaluate(f"{PLOT}.data[0].marker.color.filter((colour) => colour.endsWith('33')).length")

@@ -1,4 +1,4 @@
-"""The command line, the pages and the reports. Its public surface is the `lanework` command, and `show`."""
+"""The command line, the web pages and the reports. The public API is the `lanework` command and `show`."""
 
 import os
 
@@ -10,7 +10,7 @@ __all__ = ["show"]
 def show(run: Run | str | os.PathLike[str], *, height: int = 900) -> None:
     """Draw a Run's interactive report in a Jupyter or Colab cell, in a frame `height` pixels high.
 
-    `run` may also be a saved Run's path. The report needs no server and no network.
+    `run` may also be the path of a saved Run. The report needs no server and no network.
     """
     from .reports.notebook import show_report
 

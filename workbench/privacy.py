@@ -1,4 +1,8 @@
-"""On a shared server, visitors see files by their names alone, and never the server's folders."""
+"""Hide the server's folder names from visitors, who see each file by its name alone.
+
+Folders are hidden from everyone on a server started with `--host`, and from whoever a caller names with
+`hide_folders`: the guests of a local server.
+"""
 
 import os
 import re
@@ -7,36 +11,42 @@ from typing import Any
 from lanework.engine.runs.run import Run
 
 HOSTED_VARIABLE = "_LANEWORK_HOSTED"
-# From the start of a path (`/`, `~/`, `../` or `C:\`) to its last separator. A folder's name may have spaces in it.
+# Matches from the start of a path (`/`, `~/`, `../` or `C:\`) to its last separator. Folder names may contain spaces.
 _FOLDERS = re.compile(
     r"""(?<![^\s'"(,=])(?:[A-Za-z]:|~|\.{1,2})?[/\\](?:[^\s/\\'":][^\n/\\'":,]*[/\\](?=[^\s:]))*(?=[^\s/])"""
 )
+_RESULT_NOTES = {"timeline_note", "fusion_note", "maths_note"}
 
 
 def is_hosted() -> bool:
+    """Return whether this process is a shared server, started with `--host`."""
     return HOSTED_VARIABLE in os.environ
 
 
-def visible(text: str) -> str:
-    """`Cannot read /srv/me/net.py` becomes `Cannot read net.py`."""
-    return _FOLDERS.sub("", text) if is_hosted() else text
+def visible(text: str, *, hide_folders: bool = False) -> str:
+    """Return `text` as a visitor may see it: `Cannot read /srv/me/net.py` becomes `Cannot read net.py`."""
+    return without_folders(text) if hide_folders or is_hosted() else text
 
 
-def visible_fields(value: Any) -> Any:
-    """`visible`, for each text in a dumped model."""
+def without_folders(value: Any) -> Any:
+    """Remove the folders from every path in a string, or in the strings of a dumped pydantic model."""
     if isinstance(value, dict):
-        return {key: visible_fields(inner) for key, inner in value.items()}
+        return {key: without_folders(item) for key, item in value.items()}
     if isinstance(value, tuple):
-        return tuple(map(visible_fields, value))
-    return visible(value) if isinstance(value, str) else value
+        return tuple(without_folders(item) for item in value)
+    if isinstance(value, str):
+        return _FOLDERS.sub("", value)
+    return value
 
 
-def visible_run(run: Run) -> Run:
-    """Layers and kernels are left alone: they are most of a Run, and hold no paths."""
-    if not is_hosted():
-        return run
-    facts = visible_fields(run.model_dump(exclude={"results": True, "workload": {"layers"}}))
-    facts["workload"]["layers"] = run.workload.layers
-    notes = {"timeline_note", "fusion_note", "maths_note"}
-    results = [result.model_copy(update=visible_fields(result.model_dump(include=notes))) for result in run.results]
-    return Run.model_validate(facts | {"results": results})
+def run_without_folders(run: Run) -> Run:
+    """Return a copy of `run` whose paths have no folders.
+
+    Layers and kernels are skipped, because they make up most of a Run and contain no paths.
+    """
+    fields = without_folders(run.model_dump(exclude={"results": True, "workload": {"layers"}}))
+    fields["workload"]["layers"] = run.workload.layers
+    fields["results"] = [
+        result.model_copy(update=without_folders(result.model_dump(include=_RESULT_NOTES))) for result in run.results
+    ]
+    return Run.model_validate(fields)

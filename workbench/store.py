@@ -1,4 +1,4 @@
-"""Saved runs: one file each, in the user's data folder or LANEWORK_HOME."""
+"""List, load, rename and delete Run files: those saved in the data folder, and those that ship with Lanework."""
 
 import gzip
 import re
@@ -15,50 +15,57 @@ from lanework.engine.runs.run import Run, RunHeader
 from lanework.engine.runs.run_file import load_header, load_run, parse_run, save_run
 from lanework.sample_nets import RECORDED_RUNS, RECORDED_TECHNIQUES
 
-from .privacy import is_hosted, visible, visible_fields, visible_run
+from .privacy import is_hosted, run_without_folders, visible, without_folders
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A Run file, as far as its first lines tell."""
+    """A Run file of which only the header has been read. Entries are hashable, so pages use them as cache keys."""
 
     id: str
     path: Path
     modified_ns: int
-    recorded: bool
+    recorded: bool  # The run ships with Lanework.
+    hide_folders: bool
     header: RunHeader | None = field(compare=False)
-    damage: str | None = None
+    damage: str | None = None  # Why there is no header.
 
     def load(self) -> Run:
-        return _load(self.path, self.modified_ns)
+        """Return the whole Run."""
+        return _load(self.path, self.modified_ns, self.hide_folders)
 
     def content(self) -> bytes:
-        """The Run file, gzipped, as `load` shows it."""
-        return gzip.compress(self.load().model_dump_json().encode(), 6, mtime=0)
+        """Return the Run that `load` gives, as a gzipped file to download."""
+        return gzip.compress(self.load().model_dump_json().encode(), compresslevel=6, mtime=0)
 
 
-def saved_entries() -> list[Entry]:
-    """The newest first."""
-    return _entries(runs_folder(), recorded=False)[::-1]
+def saved_entries(*, hide_folders: bool = False) -> list[Entry]:
+    """Return the runs in the data folder, newest first."""
+    return _entries_in(runs_folder(), hide_folders)[::-1]
 
 
 def recorded_entries(*, techniques: bool = True) -> list[Entry]:
-    folders = [RECORDED_RUNS, RECORDED_TECHNIQUES] if techniques else [RECORDED_RUNS]
-    return [entry for folder in folders for entry in _entries(folder, recorded=True)]
+    """Return the runs that ship with Lanework. `techniques` includes those that each demonstrate one technique."""
+    entries = _entries_in(RECORDED_RUNS)
+    if techniques:
+        entries += _entries_in(RECORDED_TECHNIQUES)
+    return entries
 
 
 def recorded_run(name: str) -> Run:
-    return _entry(RECORDED_RUNS / f"{name}{SUFFIX}", recorded=True).load()
+    """Load a run that ships with Lanework, by its file's name without the suffix."""
+    return _entry(RECORDED_RUNS / f"{name}{SUFFIX}").load()
 
 
-def find(path: Path) -> Entry | None:
+def find(path: Path, *, hide_folders: bool = False) -> Entry | None:
+    """Return the entry for a saved run, or None if the file does not exist."""
     with suppress(FileNotFoundError):
-        return _entry(path, recorded=False)
+        return _entry(path, hide_folders)
     return None
 
 
 def is_being_written(entry: Entry) -> bool:
-    """A run that is unfinished while someone holds the device would undo a change at its next save."""
+    """Return whether a process may still save this run: it is incomplete, and someone holds the device lock."""
     if not entry.header or entry.header.status != "incomplete":
         return False
     try:
@@ -69,19 +76,23 @@ def is_being_written(entry: Entry) -> bool:
 
 
 def id_of(path: Path) -> str:
-    return f"{'recorded' if path.is_relative_to(RECORDED_RUNS) else 'saved'}-{path.name.removesuffix(SUFFIX)}"
+    """Return the name by which URLs refer to a Run file."""
+    kind = "recorded" if _is_recorded(path) else "saved"
+    return f"{kind}-{path.name.removesuffix(SUFFIX)}"
 
 
 def add(content: bytes, name: str) -> Entry:
-    """Keep an uploaded Run."""
+    """Save an uploaded Run in the data folder. `name` is used in error messages."""
     run = parse_run(content, name)
     path = new_run_path(run.network)
     save_run(run, path)
-    return _entry(path, recorded=False)
+    return _entry(path)
 
 
 def rename(entry: Entry, title: str) -> None:
-    save_run(load_run(entry.path).model_copy(update={"title": title.strip() or None}), entry.path)
+    """Set a saved run's title. A blank title removes it."""
+    run = load_run(entry.path)  # Not `entry.load()`, which may have dropped the folders.
+    save_run(run.model_copy(update={"title": title.strip() or None}), entry.path)
 
 
 def delete(entry: Entry) -> None:
@@ -91,34 +102,50 @@ def delete(entry: Entry) -> None:
         raise RunError(f"Cannot delete {entry.path.name}: {error.strerror}.") from error
 
 
-def _entries(folder: Path, recorded: bool) -> list[Entry]:
+def _is_recorded(path: Path) -> bool:
+    return path.is_relative_to(RECORDED_RUNS)
+
+
+def _entries_in(folder: Path, hide_folders: bool = False) -> list[Entry]:
     entries = []
-    for path in sorted(folder.glob("[!.]*.json*"), key=lambda path: _natural(path.name)):
+    for path in sorted(folder.glob("[!.]*.json*"), key=_natural_sort_key):
         with suppress(FileNotFoundError):  # Another browser may just have deleted it.
-            entries.append(_entry(path, recorded))
+            entries.append(_entry(path, hide_folders))
     return entries
 
 
-def _natural(name: str) -> str:
-    """Puts `b8` before `b32`."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(9), name)
+def _natural_sort_key(path: Path) -> str:
+    """Return a key that sorts `b8` before `b32`."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(9), path.name)
 
 
-def _entry(path: Path, recorded: bool) -> Entry:
-    return _read_entry(path, path.stat().st_mtime_ns, recorded)
+def _entry(path: Path, hide_folders: bool = False) -> Entry:
+    return _read_entry(path, path.stat().st_mtime_ns, hide_folders or is_hosted())
 
 
 @lru_cache(maxsize=4096)
-def _read_entry(path: Path, modified_ns: int, recorded: bool) -> Entry:
+def _read_entry(path: Path, modified_ns: int, hide_folders: bool) -> Entry:
+    """Read a file's header. `modified_ns` is part of the cache key, so a changed file is read again."""
+    header: RunHeader | None = None
+    damage = None
     try:
         header = load_header(path)
-        if is_hosted():
-            header = RunHeader.model_validate(visible_fields(header.model_dump(include=set(RunHeader.model_fields))))
-        return Entry(id_of(path), path, modified_ns, recorded, header)
     except InputError as error:
-        return Entry(id_of(path), path, modified_ns, recorded, None, visible(str(error)))
+        damage = visible(str(error), hide_folders=hide_folders)
+    if header and hide_folders:
+        header = RunHeader.model_validate(without_folders(header.model_dump(include=set(RunHeader.model_fields))))
+    return Entry(
+        id=id_of(path),
+        path=path,
+        modified_ns=modified_ns,
+        recorded=_is_recorded(path),
+        hide_folders=hide_folders,
+        header=header,
+        damage=damage,
+    )
 
 
 @lru_cache(maxsize=8)
-def _load(path: Path, modified_ns: int) -> Run:
-    return visible_run(load_run(path))
+def _load(path: Path, modified_ns: int, hide_folders: bool) -> Run:
+    run = load_run(path)
+    return run_without_folders(run) if hide_folders else run

@@ -27,7 +27,7 @@ def test_a_path_loses_its_folders(text, shown):
     assert privacy.visible(text) == shown
 
 
-def test_a_run_from_the_hosts_terminal_shows_no_folder_and_keeps_them_on_disk():
+def test_a_saved_run_is_shown_without_folders_but_keeps_them_on_disk():
     run = store.recorded_run("branchy-depth-1-branches-3-b512")
     network = "/srv/secret/net.py:Net"
     settings = run.settings.model_copy(update={"network": network, "data": "/srv/secret/photos"})

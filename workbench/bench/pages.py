@@ -1,4 +1,4 @@
-"""`lanework bench --suite pages`: how quick the workbench feels, measured in a real browser."""
+"""`lanework bench --suite pages`: measure how quickly the workbench responds, in a real browser."""
 
 import os
 import shutil
@@ -7,10 +7,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from statistics import median
 from typing import Any
+from urllib.parse import urljoin
 
 from lanework.engine.errors import InputError
 
@@ -19,60 +21,65 @@ from ..present import terminal
 _REPEATS = 5
 _LARGEST_RUN = "recorded-hrnet-w18-b16"
 _TIMELINE = "[data-widget=timeline][data-drawn]"
-_PAINTED = "await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));"
-# Plotly.relayout is what a drag ends in. The timeline then redraws its bars for the new range.
-_ZOOM = f"""async (share) => {{
+_AWAIT_PAINT_JS = "await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));"
+# Dragging to zoom ends in Plotly.relayout. The timeline then redraws its bars for the new range.
+_ZOOM_JS = f"""async (share) => {{
   const plot = document.querySelector(".lw-plot"), started = performance.now();
-  await Plotly.relayout(plot, {{"xaxis.range": [0.5, 0.5 + 50 * share]}}); {_PAINTED}
+  await Plotly.relayout(plot, {{"xaxis.range": [0.5, 0.5 + 50 * share]}}); {_AWAIT_PAINT_JS}
   return performance.now() - started; }}"""
-_COLOUR = f"""async (mode) => {{
+_RECOLOUR_JS = f"""async (mode) => {{
   const select = document.querySelector(".lw-toolbar select"), started = performance.now();
-  select.value = mode; select.dispatchEvent(new Event("change")); {_PAINTED}
+  select.value = mode; select.dispatchEvent(new Event("change")); {_AWAIT_PAINT_JS}
   return performance.now() - started; }}"""
-_MOVE = f"""async (chip) => {{
+_MOVE_JS = f"""async (chip) => {{
   const started = performance.now();
   chip.dispatchEvent(new KeyboardEvent("keydown", {{ key: "ArrowDown" }}));
   while (document.querySelector(".lw-board[aria-busy=true]")) await new Promise((later) => setTimeout(later, 2));
-  {_PAINTED} return performance.now() - started; }}"""
+  {_AWAIT_PAINT_JS} return performance.now() - started; }}"""
 _BETWEEN_MOVES_MS = 500
 
 
 def chromium_path() -> str | None:
-    """None leaves Playwright to use the browser that it installed itself."""
-    return next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    """Return the path of the system's Chromium, or None to let Playwright use the one that it installed."""
+    return shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 
 
 @contextmanager
-def running_server(environment: Mapping[str, str], *flags: str, python: str = sys.executable) -> Iterator[str]:
-    """Starts `lanework` on a free port, and gives the link that it prints."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+def running_server(
+    environment: Mapping[str, str], *flags: str, python: str = sys.executable, port: int | None = None
+) -> Iterator[str]:
+    """Run `lanework` on `port` or a free one, and yield the first link that it prints, with its token."""
+    if port is None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
     command = [python, "-P", "-m", "lanework.workbench", "--no-browser", "--port", str(port), *flags]
     with subprocess.Popen(command, env={**os.environ, **environment}, stdout=subprocess.PIPE, text=True) as server:
         try:
             assert server.stdout
-            yield server.stdout.readline().split()[3]
+            yield next(word for word in server.stdout.readline().split() if word.startswith("http://"))
         finally:
             server.terminate()
 
 
 def print_page_times() -> None:
+    """Start the server several times, use its pages, and print how long each action took."""
     try:
         from playwright.sync_api import sync_playwright
     except ImportError as error:
         raise InputError("This suite needs Playwright and Chromium: pip install playwright") from error
-    times_ms: dict[str, list[float]] = {}
+    times_ms: dict[str, list[float]] = defaultdict(list)
     with sync_playwright() as playwright, tempfile.TemporaryDirectory() as folder:
         browser = playwright.chromium.launch(executable_path=chromium_path())
         for repeat in range(_REPEATS):
             page = browser.new_page(viewport={"width": 1440, "height": 900})
             started = time.perf_counter()
-            with running_server({"LANEWORK_HOME": folder}) as url:
-                page.goto(url)
+            with running_server({"LANEWORK_HOME": folder}) as link:
+                page.goto(link)
+                url = urljoin(link, "/")
                 page.wait_for_selector(_TIMELINE)
-                times_ms.setdefault("from the command to the first timeline", []).append(_since_ms(started))
-                for name, value in _measure(page, url):
-                    times_ms.setdefault(name, []).append(value)
+                times_ms["from the command to the first timeline"].append(_since_ms(started))
+                for action, elapsed_ms in _time_actions(page, url):
+                    times_ms[action].append(elapsed_ms)
                 if repeat == _REPEATS - 1:
                     times_ms["from Run to the default run's timeline"] = [_default_run_ms(page, url)]
                 page.close()
@@ -81,7 +88,8 @@ def print_page_times() -> None:
     terminal.print_table(["", "median ms", "slowest ms"], rows)
 
 
-def _measure(page: Any, url: str) -> Iterator[tuple[str, float]]:
+def _time_actions(page: Any, url: str) -> Iterator[tuple[str, float]]:
+    """Yield the name of each action, and its time in milliseconds."""
     page.goto(f"{url}?run={_LARGEST_RUN}")
     page.wait_for_selector("[data-name=loss][data-drawn]")
     kernels = page.evaluate(
@@ -89,19 +97,22 @@ def _measure(page: Any, url: str) -> Iterator[tuple[str, float]]:
     )
     yield f"drawing {kernels:,} kernels", float(page.get_attribute(_TIMELINE, "data-drawn"))
     for share in (0.5, 0.2, 0.05, 0.01, 1.0):
-        yield "zooming them", page.evaluate(_ZOOM, share)
+        yield "zooming them", page.evaluate(_ZOOM_JS, share)
     for mode in ("layer", "kind"):
-        yield "recolouring them", page.evaluate(_COLOUR, mode)
+        yield "recolouring them", page.evaluate(_RECOLOUR_JS, mode)
     for run, title in (("recorded-googlenet-b32", "GoogLeNet"), (_LARGEST_RUN, "HRNet")):
         page.goto(f"{url}what-if?run={run}")
         page.wait_for_selector("text=How far to trust it")
         page.wait_for_selector(_TIMELINE)
         for _ in range(2):
-            yield f"moving What if's lane slider, {title}", _one_lane_fewer_ms(page)
+            yield f"moving What if's stream slider, {title}", _move_slider_ms(page)
     page.goto(f"{url}schedule-it-yourself?puzzle=two-micro-batches")
     for operation in range(12, 18):
         page.wait_for_timeout(_BETWEEN_MOVES_MS)
-        yield "moving an operation in a puzzle", page.locator(f".lw-chip[data-operation='{operation}']").evaluate(_MOVE)
+        yield (
+            "moving an operation in a puzzle",
+            page.locator(f".lw-chip[data-operation='{operation}']").evaluate(_MOVE_JS),
+        )
 
 
 def _default_run_ms(page: Any, url: str) -> float:
@@ -114,7 +125,7 @@ def _default_run_ms(page: Any, url: str) -> float:
     return _since_ms(started)
 
 
-def _one_lane_fewer_ms(page: Any) -> float:
+def _move_slider_ms(page: Any) -> float:
     page.evaluate(f"document.querySelector('{_TIMELINE}').dataset.old = ''")
     started = time.perf_counter()
     page.get_by_role("slider").first.press("ArrowLeft")

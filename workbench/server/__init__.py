@@ -1,1 +1,1 @@
-"""The web server around the pages: who may come in, and the runs that they have asked for."""
+"""The web server around the pages: access control, and the queue of runs that visitors have started."""

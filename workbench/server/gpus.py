@@ -1,4 +1,4 @@
-"""The server's GPUs, asked of NVML, because this process must not import torch."""
+"""List the server's GPUs through NVML, because the server's process must not import torch."""
 
 import os
 from functools import cache
@@ -12,11 +12,12 @@ _CPU_STEPS = 10
 
 @cache
 def gpu_names() -> list[str]:
+    """Return the names of this machine's GPUs, or an empty list if it has none or they are hidden."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return []
     try:
         pynvml.nvmlInit()
-        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
         names = [pynvml.nvmlDeviceGetName(handle) for handle in handles]
         pynvml.nvmlShutdown()
     except pynvml.NVMLError:
@@ -25,5 +26,5 @@ def gpu_names() -> list[str]:
 
 
 def default_steps() -> int:
-    """For the page. On a CPU, the command line's default would spend most of a first run on training."""
+    """Return the sidebar's initial Steps. On a CPU, the command line's default would make a first run too slow."""
     return Settings(network="").steps if gpu_names() else _CPU_STEPS

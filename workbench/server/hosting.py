@@ -1,4 +1,4 @@
-"""Limits on what a visitor to a shared server may run."""
+"""Limits on what anyone but the owner may run or upload: a shared server's visitors, and a local server's guests."""
 
 import math
 import re
@@ -12,58 +12,65 @@ from lanework.engine.workloads.caffe.net import Net
 from lanework.engine.workloads.hf_configs import SMALL_CONFIGS
 from lanework.sample_nets import is_sample
 
-from ..jobs.messages import Limits
 from ..privacy import is_hosted
+from .session import visitor
 
-LIMITS = Limits(seconds=300, memory_mib=8192)
-MOST_STEPS = 1000
-MOST_BATCH = 512
-MOST_BATCH_VALUES = 64 * 3 * 224 * 224
-MOST_PARAMETERS = 200_000_000
-MOST_UNPACKED_BYTES = 256 * 2**20
-MOST_WAITING, MOST_WAITING_EACH = 60, 2
-VISITORS_DATA = ("digits", "synthetic")
+MAX_STEPS = 1000
+MAX_BATCH = 512
+MAX_BATCH_VALUES = 64 * 3 * 224 * 224
+MAX_PARAMETERS = 200_000_000
+MAX_UPLOAD_MB = 50
+MAX_VISITOR_UNPACKED_BYTES = 256 * 2**20
+VISITOR_DATASETS = ("digits", "synthetic")
+
+
+def refusal(rule: str) -> str:
+    """Return the sentence that states a limit. `rule` completes "This server ..."."""
+    if is_hosted():
+        return f"This shared server {rule}."
+    return f"Without the owner's link, this is a shared server that {rule}."
 
 
 def check_visitors_settings(settings: Settings) -> None:
-    """Visitors choose among names; nothing that they type is used as a path."""
+    """Raise InputError unless a visitor may start this run. Nothing that a visitor types is used as a path."""
     source, _, name = settings.network.partition(":")
-    stock = source in ("torchvision", "timm") and name.isidentifier()
-    if not (is_sample(settings.network) or stock or (source == "hf" and name in SMALL_CONFIGS)):
-        raise InputError(
-            "This shared server runs samples, torchvision:NAME, timm:NAME and "
-            f"hf:{', hf:'.join(SMALL_CONFIGS)}, and opens no files."
-        )
-    _check_size(settings, settings.input_shape or ())
+    is_vision_model = source in ("torchvision", "timm") and name.isidentifier()
+    is_small_config = source == "hf" and name in SMALL_CONFIGS
+    if not (is_sample(settings.network) or is_vision_model or is_small_config):
+        configs = ", ".join(f"hf:{config}" for config in SMALL_CONFIGS)
+        raise InputError(refusal(f"runs samples, torchvision:NAME, timm:NAME and {configs}, and opens no files"))
+    _check_data_and_size(settings, settings.input_shape or ())
 
 
 def check_visitors_caffe(settings: Settings, net: Net, stages: Sequence[str]) -> None:
-    """The network is named `PATH:STAGE,…`. The server chose PATH, and a stage such as `../x` must not change it."""
-    if net.parameter_count > MOST_PARAMETERS:
-        raise InputError(f"This shared server allows {MOST_PARAMETERS:,} parameters at most.")
+    """Raise InputError unless a visitor may run this Caffe network."""
+    if net.parameter_count > MAX_PARAMETERS:
+        raise InputError(refusal(f"allows at most {MAX_PARAMETERS:,} parameters"))
+    # The network is named `PATH:STAGE,…`. The server chose PATH, and a stage such as `../x` must not change it.
     if not all(re.fullmatch(r"[\w-]+", stage) for stage in stages):
-        raise InputError("On this shared server, a stage's name may have only letters, digits, - and _.")
-    _check_size(settings, net.shapes[0][1:])
-
-
-def check_room_in_line(waiting_owners: Sequence[str], owner: str) -> None:
-    if waiting_owners.count(owner) >= MOST_WAITING_EACH:
-        raise InputError(f"You have {MOST_WAITING_EACH} runs waiting already. Let one start, or cancel one.")
-    if len(waiting_owners) >= MOST_WAITING:
-        raise InputError(f"{MOST_WAITING} runs are waiting already. Try again shortly.")
+        raise InputError(refusal("allows only letters, digits, - and _ in the name of a stage"))
+    _check_data_and_size(settings, net.shapes[0][1:])
 
 
 def unpacked_limit() -> int:
-    return MOST_UNPACKED_BYTES if is_hosted() else MAX_UNPACKED_BYTES
+    """Return how many bytes the current visitor's upload may take once decompressed."""
+    return MAX_UNPACKED_BYTES if visitor().is_owner else MAX_VISITOR_UNPACKED_BYTES
 
 
-def _check_size(settings: Settings, input_shape: tuple[int, ...]) -> None:
-    if settings.data not in (None, *VISITORS_DATA):
-        raise InputError(f"This shared server offers {' and '.join(VISITORS_DATA)} data, and opens no files.")
+def upload_limit_mb() -> int | None:
+    """Return the size limit to show on the current visitor's file uploaders. None stands for the server's own."""
+    return None if visitor().is_owner else MAX_UPLOAD_MB
+
+
+def _check_data_and_size(settings: Settings, input_shape: tuple[int, ...]) -> None:
+    if settings.data is not None and settings.data not in VISITOR_DATASETS:
+        raise InputError(refusal(f"offers {' and '.join(VISITOR_DATASETS)} data, and opens no files"))
     if settings.weights or settings.save_weights:
-        raise InputError("This shared server neither loads nor saves weights.")
-    batch = max([settings.batch, *(values_of(settings, "batch") if "batch" in settings.over else ())])
-    if settings.steps > MOST_STEPS or batch > MOST_BATCH:
-        raise InputError(f"This shared server allows {MOST_STEPS:,} steps and a batch of {MOST_BATCH} at most.")
-    if batch * math.prod(input_shape) > MOST_BATCH_VALUES:
-        raise InputError(f"This shared server allows {MOST_BATCH_VALUES:,} input values in a batch at most.")
+        raise InputError(refusal("neither loads nor saves weights"))
+    largest_batch = settings.batch
+    if "batch" in settings.over:
+        largest_batch = max([largest_batch, *values_of(settings, "batch")])
+    if settings.steps > MAX_STEPS or largest_batch > MAX_BATCH:
+        raise InputError(refusal(f"allows at most {MAX_STEPS:,} steps and a batch of {MAX_BATCH}"))
+    if largest_batch * math.prod(input_shape) > MAX_BATCH_VALUES:
+        raise InputError(refusal(f"allows at most {MAX_BATCH_VALUES:,} input values in a batch"))

@@ -1,8 +1,9 @@
-"""The server's runs: who asked for each, and their order. They train one at a time, first come, first served."""
+"""The server's queue of runs. They train one at a time, in the order that they were submitted."""
 
 import os
 import threading
 import time
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -13,50 +14,65 @@ from lanework.engine.runs import folders
 from lanework.engine.spec.settings import Settings
 
 from ..jobs.job import Job, Worker, start_worker
-from ..jobs.messages import Order
+from ..jobs.messages import Limits, Order
 from ..privacy import is_hosted
-from . import hosting
 from .access import Visitor
 from .gpus import gpu_names
-from .tickets import Ticket, earlier_tickets
+from .tickets import Ticket, load_earlier_tickets
 
+VISITOR_LIMITS = Limits(seconds=300, memory_mib=8192)
+MAX_WAITING = 60
+MAX_WAITING_PER_VISITOR = 2
 _DOUBLE_CLICK_S = 2.0
-_PRELOAD_AFTER_S = 2.0  # A worker's imports take a core for seconds, so a page that is being drawn goes first.
-_CORES_TO_SPARE = 8  # With so many, those imports do not disturb a run on the GPU.
+_PRELOAD_DELAY_S = 2.0  # A worker's imports occupy a core for seconds, so let the page finish drawing first.
+_MIN_CORES_TO_PRELOAD_DURING_RUN = 8  # With this many, those imports do not disturb a run on the GPU.
+_IDLE_CPU_PERCENT = 5
+
+
+@dataclass(frozen=True)
+class _Submission:
+    ticket: Ticket
+    time_s: float
 
 
 class Board:
-    """Pages call this from many threads."""
+    """Holds a ticket for every run, and starts a worker for each in turn. It is safe to use from many threads."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._tickets = {ticket.id: ticket for ticket in earlier_tickets()}  # In the order of asking.
-        self._jobs: dict[str, Job] = {}  # At most one: that of the running ticket.
-        self._last_asked: dict[str, tuple[Ticket, float]] = {}  # By owner.
-        self._spare: Worker | None = None
-        self._preloads = False
+        self._tickets = {ticket.id: ticket for ticket in load_earlier_tickets()}  # In order of submission.
+        self._jobs: dict[str, Job] = {}  # By ticket id. It holds at most one job: the running one.
+        self._last_submissions: dict[str, _Submission] = {}  # By visitor id.
+        self._spare_worker: Worker | None = None
+        self._preloading_enabled = False
 
     def submit(self, settings: Settings, visitor: Visitor, script_arguments: tuple[str, ...] | None = None) -> Ticket:
+        """Queue a run and return its ticket. The second click of a double click gets the first one's ticket."""
         with self._lock:
-            if visitor.id in self._last_asked:
-                last, asked_at = self._last_asked[visitor.id]
-                if last.active and last.settings == settings and time.monotonic() - asked_at < _DOUBLE_CLICK_S:
-                    return last
+            last = self._last_submissions.get(visitor.id)
+            is_repeat = last is not None and last.ticket.active and last.ticket.settings == settings
+            if last and is_repeat and time.monotonic() - last.time_s < _DOUBLE_CLICK_S:
+                return last.ticket
             if not visitor.manages_all:
-                hosting.check_room_in_line([ticket.owner for ticket in self.waiting()], visitor.id)
-            path = folders.new_run_path(settings.network)
-            ticket = self._add(
-                Ticket(path=path, owner=visitor.id, settings=settings, script_arguments=script_arguments)
+                self._check_room_in_queue(visitor)
+            ticket = Ticket(
+                path=folders.new_run_path(settings.network),
+                owner=visitor.id,
+                settings=settings,
+                script_arguments=script_arguments,
+                limited=not visitor.is_owner,
             )
-            self._last_asked[visitor.id] = ticket, time.monotonic()
-            self._advance()
+            self._add(ticket)
+            self._last_submissions[visitor.id] = _Submission(ticket, time.monotonic())
+            self._start_next()
             return ticket
 
-    def adopt(self, path: Path, settings: Settings, visitor: Visitor) -> None:
-        """An uploaded Run is its uploader's."""
+    def register_upload(self, path: Path, settings: Settings, visitor: Visitor) -> None:
+        """Record that an uploaded Run belongs to the visitor who uploaded it."""
         self._add(Ticket(path=path, owner=visitor.id, settings=settings, state="complete", dismissed=True))
 
     def cancel(self, ticket: Ticket, visitor: Visitor) -> None:
+        """Cancel a waiting or running run, if the visitor may."""
         if not self.may_change(ticket.id, visitor):
             raise InputError("Only its owner or the lecturer can cancel this run.")
         by_lecturer = is_hosted() and ticket.owner != visitor.id
@@ -70,13 +86,19 @@ class Board:
             self._finish(ticket, job)
 
     def may_change(self, run_id: str, visitor: Visitor) -> bool:
+        """Return whether the visitor may cancel, rename or delete a run."""
         ticket = self.find(run_id)
         return visitor.manages_all or (ticket is not None and ticket.owner == visitor.id)
+
+    def may_see(self, run_id: str, visitor: Visitor) -> bool:
+        """Return whether the visitor may see a run of this machine's. A guest sees only their own."""
+        return not visitor.is_guest or self.may_change(run_id, visitor)
 
     def find(self, run_id: str | None) -> Ticket | None:
         return self._tickets.get(run_id or "")
 
     def job_of(self, ticket: Ticket) -> Job | None:
+        """Return the ticket's job, if it is running."""
         return self._jobs.get(ticket.id)
 
     def tickets(self) -> list[Ticket]:
@@ -87,69 +109,86 @@ class Board:
         return [ticket for ticket in self.tickets() if ticket.state == "waiting"]
 
     def keep_a_worker_ready(self) -> None:
-        """From now on, the next run's worker is started ahead of it, whenever that disturbs no timing."""
-        if not self._preloads:
-            self._preloads = True
-            self._preload_soon()
+        """From now on, start each run's worker in advance, whenever that disturbs no timing."""
+        if not self._preloading_enabled:
+            self._preloading_enabled = True
+            self._schedule_preload()
 
     def worker_is_ready(self) -> bool:
-        """The next worker has done its imports, and sits idle."""
-        spare = self._spare
-        return spare is not None and (spare.poll() is not None or psutil.Process(spare.pid).cpu_percent(1.0) < 5)
+        """Return whether the spare worker has finished its imports. This takes a second to measure."""
+        worker = self._spare_worker
+        if worker is None:
+            return False
+        return worker.poll() is not None or psutil.Process(worker.pid).cpu_percent(interval=1.0) < _IDLE_CPU_PERCENT
 
     def take_worker(self) -> Worker:
+        """Return the spare worker if it is alive, or else a new one."""
         with self._lock:
-            spare, self._spare = self._spare, None
-            self._preload_soon()
-            return spare if spare and spare.poll() is None else start_worker()
+            worker = self._spare_worker
+            self._spare_worker = None
+            self._schedule_preload()
+            return worker if worker and worker.poll() is None else start_worker()
 
-    def _add(self, ticket: Ticket) -> Ticket:
+    def _check_room_in_queue(self, visitor: Visitor) -> None:
+        owners = [ticket.owner for ticket in self.waiting()]
+        if owners.count(visitor.id) >= MAX_WAITING_PER_VISITOR:
+            raise InputError(f"You have {MAX_WAITING_PER_VISITOR} runs waiting already. Let one start, or cancel one.")
+        if len(owners) >= MAX_WAITING:
+            raise InputError(f"{MAX_WAITING} runs are waiting already. Try again shortly.")
+
+    def _add(self, ticket: Ticket) -> None:
         with self._lock:
             self._tickets[ticket.id] = ticket
-            ticket.update()
-            return ticket
+            ticket.save()
 
-    def _advance(self) -> None:
-        while not self._jobs and (waiting := self.waiting()):
-            ticket = waiting[0]
+    def _start_next(self) -> None:
+        """Start the first waiting run, unless one is running. The caller holds the lock."""
+        for ticket in self.waiting():
+            if self._jobs:
+                break
             try:
                 worker = self.take_worker()
             except OSError as error:
                 ticket.update(state="failed", message=f"Cannot start a worker: {error.strerror}.")
                 continue
             order = Order(settings=ticket.settings, path=ticket.path, script_arguments=ticket.script_arguments)
-            job = self._jobs[ticket.id] = Job([order], hosting.LIMITS if is_hosted() else None, worker=worker)
+            job = Job([order], VISITOR_LIMITS if ticket.limited else None, worker=worker)
+            self._jobs[ticket.id] = job
             ticket.update(state="running")
             threading.Thread(target=self._finish, args=(ticket, job), daemon=True).start()
-        self._preload_soon()
+        self._schedule_preload()
 
     def _finish(self, ticket: Ticket, job: Job) -> None:
+        """Wait for a job to end, record its outcome, and start the next."""
         status = job.outcome()
         with self._lock:
-            if ticket.active:
+            if ticket.active:  # After a cancellation, two threads get here.
                 ticket.update(state=status.state, message=status.message)
                 del self._jobs[ticket.id]
-                self._advance()
+                self._start_next()
 
-    def _preload_soon(self) -> None:
-        if self._preloads:
-            timer = threading.Timer(_PRELOAD_AFTER_S, self._preload)
+    def _schedule_preload(self) -> None:
+        if self._preloading_enabled:
+            timer = threading.Timer(_PRELOAD_DELAY_S, self._preload)
             timer.daemon = True
             timer.start()
 
     def _preload(self) -> None:
+        """Start a spare worker, if there is none and its imports would not disturb the running job."""
         with self._lock:
-            on_gpu = gpu_names() and all(job.orders[0].settings.device != "cpu" for job in self._jobs.values())
-            beside_run = self.waiting() and on_gpu and (os.cpu_count() or 1) >= _CORES_TO_SPARE
-            if self._spare is None and (not self._jobs or beside_run):
-                self._spare = start_worker(preload=True)
+            runs_on_gpu = gpu_names() and all(job.orders[0].settings.device != "cpu" for job in self._jobs.values())
+            has_spare_cores = (os.cpu_count() or 1) >= _MIN_CORES_TO_PRELOAD_DURING_RUN
+            worth_doing_during_run = self.waiting() and runs_on_gpu and has_spare_cores
+            if self._spare_worker is None and (not self._jobs or worth_doing_during_run):
+                self._spare_worker = start_worker(preload=True)
 
 
-_making = threading.Lock()
+_creation_lock = threading.Lock()
 
 
 def board() -> Board:
-    with _making:
+    """Return the one Board of the current data folder."""
+    with _creation_lock:
         return _board_of(folders.home())
 
 

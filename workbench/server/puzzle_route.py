@@ -1,4 +1,4 @@
-"""The answer to a move in Schedule it yourself. Rerunning the page would take many times as long as the answer does."""
+"""The HTTP route that evaluates a move in Schedule it yourself. Rerunning the page would take many times as long."""
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
@@ -7,14 +7,18 @@ from lanework.engine.errors import InputError, unknown_name
 
 
 def puzzle_answer(request: Request) -> Response:
-    from ..present.puzzles import BRIEFS, board_payload, puzzle_named  # The server listens before it loads the pages.
+    """Simulate the plan in the query, and return the puzzle's board as JSON. Only the shipped puzzles are read."""
+    # Imported late, so that the server listens before it has loaded the pages.
+    from ..present.puzzles import BRIEFS, board_payload, puzzle_named
 
-    name, own_waits = request.query_params.get("puzzle", ""), request.query_params.get("own") == "true"
+    name = request.query_params.get("puzzle", "")
+    own_waits = request.query_params.get("own") == "true"
     try:
         if name not in BRIEFS:
             raise unknown_name("puzzle", name, BRIEFS)
         puzzle = puzzle_named(name)
-        outcome = puzzle.attempt(puzzle.parse(request.query_params.get("plan", "")), add_waits=not own_waits)
+        plan = puzzle.parse(request.query_params.get("plan", ""))
+        outcome = puzzle.attempt(plan, add_waits=not own_waits)
     except InputError as error:
         return PlainTextResponse(str(error), 400)
     return JSONResponse(board_payload(name, outcome, own_waits))

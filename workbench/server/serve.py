@@ -1,4 +1,4 @@
-"""Serving the pages: on loopback by default, and behind a token with `--host`."""
+"""Start the web server: on loopback by default, or for a whole class with `--host`."""
 
 import errno
 import gc
@@ -16,87 +16,134 @@ from urllib.parse import urlencode
 
 import streamlit as st
 import uvicorn
-from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp
 from streamlit.web.bootstrap import load_config_options
 
 from lanework.engine.errors import InputError
 
 from .. import privacy
 from ..present import terminal, web
-from . import access, streamlit_patches
+from . import access, hosting, middleware, private_files, streamlit_patches
 from .puzzle_route import puzzle_answer
+from .session import visitor
 
 LOOPBACK = "127.0.0.1"
-MAX_UPLOAD_MB, HOSTED_MAX_UPLOAD_MB = 500, 50
-_COLLECT_AFTER = 100_000  # New objects between garbage collections. At Python's 700, loading a run triggers hundreds.
+MAX_OWNER_UPLOAD_MB = 500
+# New objects between garbage collections. At Python's default of 700, loading one run triggers hundreds of them.
+_GC_THRESHOLD = 100_000
 _PORTS = range(8501, 8601)
-_OPTIONS: dict[str, Any] = {
+_STREAMLIT_OPTIONS: dict[str, Any] = {
     "browser.gatherUsageStats": False,
     "client.toolbarMode": "viewer",
     "global.developmentMode": False,
     "global.disableWidgetStateDuplicationWarning": True,  # views/memory.py restores widgets that have a default.
-    "runner.fastReruns": False,  # Or a rerun starts beside the one that it ends, and both write the tab's state.
+    "runner.fastReruns": False,  # Otherwise a rerun overlaps the one that it interrupts, and both write the state.
     "runner.magicEnabled": False,
-    "runner.postScriptGC": False,  # With a few runs loaded, a full collection outlasts the rerun itself.
+    "runner.postScriptGC": False,  # With a few runs loaded, a full collection takes longer than the rerun itself.
+    "server.enableAgentApi": False,  # It would open sessions without the websocket, where the role is set.
     "server.fileWatcherType": "none",
     "server.headless": True,
+    # This also stops a reconnecting browser from resuming a session that has another role.
+    "server.trustedUserHeaders": {access.MANAGER_HEADER: access.MANAGER_KEY},
     "theme.baseFontSize": 15,
     "theme.light.primaryColor": "#0072B2",
     "theme.dark.primaryColor": "#2F8FC7",
 }
+_LOCAL_OPTIONS: dict[str, Any] = {
+    "server.allowedHosts": ["localhost", LOOPBACK],  # Against DNS rebinding.
+    "server.maxUploadSize": MAX_OWNER_UPLOAD_MB,
+}
+_SHARED_OPTIONS: dict[str, Any] = {
+    "client.showErrorDetails": "none",
+    "server.maxUploadSize": hosting.MAX_UPLOAD_MB,
+}
 
 
 def serve(host: str | None, port: int | None, *, open_browser: bool) -> None:
+    """Print the workbench's link, and serve until interrupted. Any `host` makes it a shared server."""
     listener = _listen(LOOPBACK if host is None else host, port)
     port = listener.getsockname()[1]
-    options = _OPTIONS | {
-        "server.address": host or LOOPBACK,
-        "server.port": port,
-        "server.maxUploadSize": MAX_UPLOAD_MB,
-    }
-    if host is None:
-        # The page can run Python files, so no other site's name may be pointed at it.
-        options["server.allowedHosts"] = ["localhost", LOOPBACK]
-    else:
-        options |= {"server.maxUploadSize": HOSTED_MAX_UPLOAD_MB, "client.showErrorDetails": "none"}
-    load_config_options(options)
-    routes = [
-        Route("/lanework/plotly.js", _plotly),
-        Route("/lanework/widgets.js", _widgets),
-        Route("/lanework/puzzle", puzzle_answer),
-    ]
-    app: ASGIApp = st.App(Path(__file__).parents[1] / "views" / "app.py", routes=routes)
+    private_files.protect_data_folder()
+    options = _STREAMLIT_OPTIONS | (_LOCAL_OPTIONS if host is None else _SHARED_OPTIONS)
+    load_config_options(options | {"server.address": host or LOOPBACK, "server.port": port})
 
-    app, url, lecturer = access.naming_visitors(_offline_components(app)), f"http://{LOOPBACK}:{port}/", None
     if host is None:
-        app = access.own_origin_only(_uncompressed(app))
+        token = private_files.owner_token()
+        app = middleware.guard_local_server(middleware.without_compression(_build_app()), token)
+        own_link = _link(LOOPBACK, port, token)
+        terminal.say(f"Lanework is at {own_link} (Ctrl-C stops it)")
+        terminal.say("Anyone with this link can run Python as you, so keep it to yourself.")
     else:
-        token = os.environ.get(access.TOKEN_VARIABLE) or secrets.token_urlsafe(16)
-        lecturer = os.environ.get(access.LECTURER_VARIABLE) or secrets.token_urlsafe(16)
-        if token == lecturer:
-            raise InputError(f"{access.LECTURER_VARIABLE} must differ from {access.TOKEN_VARIABLE}.")
-        os.environ.update({privacy.HOSTED_VARIABLE: "1", access.LECTURER_VARIABLE: lecturer})
-        app = access.requiring_token(app, token, lecturer)
-        name = socket.gethostname() if host in ("", "0.0.0.0", "::") else f"[{host}]" if ":" in host else host
-        url, lecturer = (f"http://{name}:{port}/?{urlencode({'token': one})}" for one in (token, lecturer))
-    terminal.say(f"Lanework is at {url} (Ctrl-C stops it)")
-    if lecturer:
-        terminal.say(f"The lecturer's link, which can cancel and delete any run, is {lecturer} (keep it to yourself)")
+        class_token, lecturer_token = _shared_server_tokens()
+        os.environ[privacy.HOSTED_VARIABLE] = "1"
+        app = middleware.guard_shared_server(_build_app(), class_token, lecturer_token)
+        own_link = _link(host, port, lecturer_token)
+        terminal.say(f"Lanework is at {_link(host, port, class_token)} (Ctrl-C stops it)")
+        terminal.say(f"The lecturer's link, which can cancel and delete any run, is {own_link} (keep it to yourself)")
+
     streamlit_patches.apply()
-    gc.set_threshold(_COLLECT_AFTER)
-    threading.Thread(target=_warm_up, daemon=True).start()
+    gc.set_threshold(_GC_THRESHOLD)
+    threading.Thread(target=_import_pages, daemon=True).start()
     if open_browser:
-        threading.Thread(target=webbrowser.open, args=(lecturer or url,), daemon=True).start()
+        threading.Thread(target=_open_browser, args=(own_link, port), daemon=True).start()
     config = uvicorn.Config(app, log_level="warning", ws_per_message_deflate=False, timeout_graceful_shutdown=2)
     with suppress(KeyboardInterrupt):
         uvicorn.Server(config).run(sockets=[listener])
 
 
+def _build_app() -> ASGIApp:
+    """Return the pages and their routes, with no access control yet."""
+    routes = [
+        Route("/lanework/plotly.js", _plotly),
+        Route("/lanework/widgets.js", _widgets),
+        Route("/lanework/puzzle", puzzle_answer),
+    ]
+    script = Path(__file__).parents[1] / "views" / "app.py"
+    app: ASGIApp = st.App(script, routes=routes, on_script_error=_hide_traceback_from_guests)
+    # The editor's style sheet fetches a font from Google. That would report the visit, and hang with no network.
+    policy = "style-src 'self' 'unsafe-inline'"
+    app = middleware.with_response_header(app, "content-security-policy", policy, path_prefix="/component/")
+    return middleware.with_visitor_cookie(app)
+
+
+def _hide_traceback_from_guests(error: Exception) -> bool:
+    """Show a guest a plain message, since a traceback has the owner's paths. Return whether that was done."""
+    if visitor().is_guest:
+        st.error("This page failed. The details are in the server's terminal.")
+    return visitor().is_guest
+
+
+def _shared_server_tokens() -> tuple[str, str]:
+    """Return the class's token and the lecturer's, from the environment or else at random."""
+    class_token = os.environ.get(access.TOKEN_VARIABLE) or secrets.token_urlsafe(16)
+    lecturer_token = os.environ.get(access.LECTURER_VARIABLE) or secrets.token_urlsafe(16)
+    if class_token == lecturer_token:
+        raise InputError(f"{access.LECTURER_VARIABLE} must differ from {access.TOKEN_VARIABLE}.")
+    return class_token, lecturer_token
+
+
+def _link(host: str, port: int, token: str) -> str:
+    if host in ("", "0.0.0.0", "::"):
+        host = socket.gethostname()
+    elif ":" in host:
+        host = f"[{host}]"
+    return f"http://{host}:{port}/?{urlencode({'token': token})}"
+
+
+def _open_browser(link: str, port: int) -> None:
+    try:
+        page = private_files.write_redirect_page(link, port)
+    except OSError as error:
+        terminal.say(f"Cannot open a browser: {error.strerror}. Open the link above yourself.")
+    else:
+        webbrowser.open(page.resolve().as_uri())
+
+
 def _listen(host: str, port: int | None) -> socket.socket:
+    """Return a socket that listens on `port`, or on the first free one of `_PORTS`."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     for candidate in [port] if port else _PORTS:
         try:
@@ -108,32 +155,7 @@ def _listen(host: str, port: int | None) -> socket.socket:
     raise InputError(f"Ports {_PORTS[0]} to {_PORTS[-1]} are all in use. Choose one with --port.")
 
 
-def _uncompressed(app: ASGIApp) -> ASGIApp:
-    """On loopback, gzipping the scripts only makes the first page wait."""
-
-    async def serve_plain(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":
-            scope["headers"] = [header for header in scope["headers"] if header[0] != b"accept-encoding"]
-        await app(scope, receive, send)
-
-    return serve_plain
-
-
-def _offline_components(app: ASGIApp) -> ASGIApp:
-    """The editor's style sheet asks Google for a font. That would tell it of the visit, and hang with no network."""
-
-    async def serve_offline(scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_with_policy(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                MutableHeaders(scope=message)["content-security-policy"] = "style-src 'self' 'unsafe-inline'"
-            await send(message)
-
-        await app(scope, receive, send_with_policy if scope.get("path", "").startswith("/component/") else send)
-
-    return serve_offline
-
-
-def _warm_up() -> None:
+def _import_pages() -> None:
     """Import the pages while the browser is still loading Streamlit's own scripts."""
     import_module("lanework.workbench.views.frame")
 
@@ -147,7 +169,7 @@ def _widgets(request: Request) -> Response:
 
 
 def _script(request: Request, content: bytes) -> Response:
-    """A browser that has it keeps it. Plotly is 5 MB, which a whole class would fetch and compile at each reload."""
+    """Serve a script with an ETag. Plotly is 5 MB, which a whole class would otherwise fetch at each reload."""
     headers = {"etag": f'"{zlib.crc32(content):x}"', "cache-control": "no-cache"}
     if request.headers.get("if-none-match") == headers["etag"]:
         return Response(status_code=304, headers=headers)

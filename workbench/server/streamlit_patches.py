@@ -1,72 +1,109 @@
-"""Faults of Streamlit's that a page shows once it polls, or over a slow link, and that no setting cures.
+"""Patches for Streamlit behaviour that no setting changes.
 
-This is the only use of Streamlit's internals, and the reason why pyproject.toml holds it to one minor version.
+Three fix bugs that appear when a page polls, or over a slow connection. One records which downloads a guest may fetch.
+This is the only use of Streamlit's internals, and the reason why pyproject.toml pins it to one minor version.
 """
 
 import time
+from collections import deque
 from typing import Any
 
 from streamlit.proto.ClientState_pb2 import ClientState
+from streamlit.runtime import Runtime
 from streamlit.runtime.app_session import AppSession
 from streamlit.runtime.media_file_manager import MediaFileManager
 from streamlit.runtime.scriptrunner_utils.script_run_context import ScriptRunContext
 
-_DOWNLOAD_LIFE_S = 30
+from .access import MANAGER_KEY
+
+_DOWNLOAD_LIFETIME_S = 30
+_guest_download_paths: deque[str] = deque(maxlen=1000)
 
 
 def apply() -> None:
     _keep_downloads_alive()
+    _record_guest_downloads()
     _drop_stale_polls()
     _keep_the_newest_url()
 
 
+def is_guest_session(session_id: str) -> bool:
+    """Return whether a session exists, and belongs to neither the owner nor the lecturer."""
+    info = Runtime.instance()._session_mgr.get_active_session_info(session_id)
+    return info is not None and info.session._user_info.get(MANAGER_KEY) == "no"
+
+
+def is_guest_download(path: str) -> bool:
+    """Return whether the file at this URL path was generated for a guest."""
+    return path in _guest_download_paths
+
+
 def _keep_downloads_alive() -> None:
-    """A generated download is deleted by the second sweep that finds it, and every rerun of anyone's page sweeps."""
-    sweep, last = MediaFileManager.remove_orphaned_files, time.monotonic()
+    """Clean up generated downloads at most every `_DOWNLOAD_LIFETIME_S`.
 
-    def sweep_seldom(self: MediaFileManager) -> None:
-        nonlocal last
-        if time.monotonic() - last > _DOWNLOAD_LIFE_S:
-            last = time.monotonic()
-            sweep(self)
+    Streamlit deletes a download at the second clean-up that finds it, and cleans up after every rerun of any page.
+    """
+    original = MediaFileManager.remove_orphaned_files
+    last_cleanup_s = time.monotonic()
 
-    MediaFileManager.remove_orphaned_files = sweep_seldom  # type: ignore[method-assign]
+    def remove_orphaned_files(self: MediaFileManager) -> None:
+        nonlocal last_cleanup_s
+        if time.monotonic() - last_cleanup_s > _DOWNLOAD_LIFETIME_S:
+            last_cleanup_s = time.monotonic()
+            original(self)
+
+    MediaFileManager.remove_orphaned_files = remove_orphaned_files  # type: ignore[method-assign]
+
+
+def _record_guest_downloads() -> None:
+    """Note the URL of each download generated for a guest. Streamlit serves any download to whoever has its URL."""
+    original = MediaFileManager.execute_deferred
+
+    def execute_deferred(self: MediaFileManager, file_id: str) -> str:
+        request = self._deferred_callables.get(file_id)
+        path = original(self, file_id)
+        if request and is_guest_session(request["session_id"]):
+            _guest_download_paths.append(path)
+        return path
+
+    MediaFileManager.execute_deferred = execute_deferred  # type: ignore[method-assign]
 
 
 def _drop_stale_polls() -> None:
-    """A poll carries the page and the controls' values that the browser had when its timer fired.
+    """Ignore a poll (a fragment's timed rerun) that arrives while a script runs, or that names another page.
 
-    Served after a change of page, it takes the browser back, or draws into a page that is gone ("Bad delta path
-    index"). So a poll is dropped while a script runs, or if it names another page. The next one comes soon.
-    Its values are never taken: one that the server has since reset would count as the visitor's new choice.
+    A poll carries the page and the widget values that the browser had when its timer fired. Served after a change of
+    page, it takes the browser back, or draws into a page that is gone ("Bad delta path index"). The next poll comes
+    soon enough. A poll's widget values are never used, because one that the server has since reset would count as the
+    visitor's new choice.
     """
-    request_rerun = AppSession.request_rerun
+    original = AppSession.request_rerun
 
-    def unless_stale(self: AppSession, client_state: ClientState | None) -> None:
+    def request_rerun(self: AppSession, client_state: ClientState | None) -> None:
         if client_state is not None and client_state.is_auto_rerun:
-            if self._scriptrunner is not None or self._client_state.page_script_hash != client_state.page_script_hash:
+            is_other_page = self._client_state.page_script_hash != client_state.page_script_hash
+            if self._scriptrunner is not None or is_other_page:
                 return
             client_state.ClearField("widget_states")
-        request_rerun(self, client_state)
+        original(self, client_state)
 
-    AppSession.request_rerun = unless_stale  # type: ignore[method-assign]
+    AppSession.request_rerun = request_rerun  # type: ignore[method-assign]
 
 
 def _keep_the_newest_url() -> None:
-    """Each rerun starts from the URL that the browser sent, which may not have the last change yet, and so undoes it.
+    """Start a rerun from the server's copy of the query string, and not from the browser's.
 
-    Within a page only the server changes the query, but for Back and Forward. So its own copy is the newest.
+    The browser's copy may lack the latest change, and the rerun would undo it. Within one page, only the server changes
+    the query, except for Back and Forward. So the server's copy is the newest.
     """
-    reset = ScriptRunContext.reset
+    original = ScriptRunContext.reset
 
-    def keeping_the_query(
-        self: ScriptRunContext, query_string: str = "", page_script_hash: str = "", **more: Any
-    ) -> None:
-        stays = page_script_hash == self.page_script_hash and not more.get("is_history_navigation")
+    def reset(self: ScriptRunContext, query_string: str = "", page_script_hash: str = "", **options: Any) -> None:
+        is_same_view = page_script_hash == self.page_script_hash and not options.get("is_history_navigation")
         with self.session_state.query_params() as query:
             newest = query.to_dict()
-            reset(self, query_string, page_script_hash, **more)
-            if stays and query.to_dict() != newest:
+            original(self, query_string, page_script_hash, **options)
+            if is_same_view and query.to_dict() != newest:
                 query.from_dict(newest)
 
-    ScriptRunContext.reset = keeping_the_query  # type: ignore[method-assign, assignment]
+    ScriptRunContext.reset = reset  # type: ignore[method-assign, assignment]

@@ -1,4 +1,4 @@
-"""The record of a run that someone asked the server for. It is a file, so it outlives the tab and the server."""
+"""The record of a run that was submitted to the server. It is saved to a file, to outlive the tab and the server."""
 
 import os
 from contextlib import suppress
@@ -17,20 +17,23 @@ from .. import store
 
 
 class Ticket(BaseModel):
-    path: Path  # Of its Run, which exists once a schedule has finished.
-    owner: str
+    """Who submitted a run, and how far it has got."""
+
+    path: Path  # The Run file, which exists once the first schedule has finished.
+    owner: str  # The id of the Visitor who submitted it.
     settings: Settings
-    # For a script to profile. They may hold a token, so they stay out of the file.
+    # Set when the run profiles a script. Arguments may contain secrets, so they are not saved.
     script_arguments: tuple[str, ...] | None = Field(default=None, exclude=True)
+    limited: bool = False  # A visitor's limits on time and memory apply.
     state: Literal["waiting", "running", "complete", "failed", "cancelled"] = "waiting"
-    message: str = ""  # Why it failed, or who cancelled it.
-    seen: bool = False  # Its owner has opened its result.
-    dismissed: bool = False
+    message: str = ""  # Why the run failed, or who cancelled it.
+    seen: bool = False  # The owner has opened the result.
+    dismissed: bool = False  # The owner has closed the notice about its outcome.
     server_pid: int = Field(default_factory=os.getpid)
 
     @property
     def id(self) -> str:
-        """The same as its Run's."""
+        """The id of the ticket's Run in the store."""
         return store.id_of(self.path)
 
     @property
@@ -38,14 +41,21 @@ class Ticket(BaseModel):
         return self.state in ("waiting", "running")
 
     def update(self, **changes: object) -> None:
+        """Change some fields, and save the ticket."""
         for name, value in changes.items():
             setattr(self, name, value)
-        with suppress(RunError):  # On a full disk, the ticket still holds for as long as the server runs.
+        self.save()
+
+    def save(self) -> None:
+        with suppress(RunError):  # On a full disk, the ticket still works for as long as the server runs.
             write_atomically(self.path.parents[1] / "tickets" / f"{self.id}.json", self.model_dump_json().encode())
 
 
-def earlier_tickets() -> list[Ticket]:
-    """Those of earlier servers, the oldest first. What another server is still running is left to it."""
+def load_earlier_tickets() -> list[Ticket]:
+    """Return the tickets that earlier servers left, oldest first, and delete those that are no longer needed.
+
+    A run that was cut short is marked as failed. One that another live server is handling is left out.
+    """
     tickets = []
     for file in sorted((folders.home() / "tickets").glob("*.json")):
         with suppress(OSError, ValidationError):

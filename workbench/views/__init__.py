@@ -1,1 +1,1 @@
-"""Streamlit pages. They hold layout only: numbers come from the engine, and figures from `charts`."""
+"""The Streamlit pages. They hold layout only: numbers come from the engine, and figures from `present`."""

@@ -1,4 +1,4 @@
-"""The script that Streamlit runs. It never imports torch: every run is a worker process."""
+"""The script that Streamlit runs. It never imports torch, because every run trains in a worker process."""
 
 from lanework.workbench.views.frame import show_app
 

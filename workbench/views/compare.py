@@ -1,4 +1,4 @@
-"""The home page: one run's schedules, side by side."""
+"""Compare, the home page: one run's schedules side by side."""
 
 from functools import lru_cache, partial
 from typing import Literal
@@ -18,29 +18,37 @@ def show() -> None:
     with st.container(horizontal=True, vertical_alignment="center"):
         chosen = picker.pick_or_watch()
         if isinstance(chosen, Entry):
-            _downloads(chosen)
+            _download_buttons(chosen)
     if isinstance(chosen, Entry):
-        display.show(_view(chosen))
+        display.show(_html(chosen))
     else:
         live.show(chosen)
 
 
-def _downloads(entry: Entry) -> None:
+def _download_buttons(entry: Entry) -> None:
     run = entry.load()
-    name = folders.slug(wording.name(run))
+    stem = folders.slug(wording.name(run))
+    has_timeline = any(result.timeline for result in run.results)
 
-    def button(ending: str, title: str, width: Literal["content", "stretch"]) -> None:
-        form, empty = FORMS[ending], ending == ".trace.json" and not any(r.timeline for r in run.results)
-        data = partial(form.write, run)
-        st.download_button(title, data, name + ending, form.mime, on_click="ignore", disabled=empty, width=width)
+    def report_button(suffix: str, label: str, width: Literal["content", "stretch"]) -> None:
+        st.download_button(
+            label,
+            data=partial(FORMS[suffix].write, run),
+            file_name=stem + suffix,
+            mime=FORMS[suffix].mime,
+            on_click="ignore",
+            disabled=suffix == ".trace.json" and not has_timeline,
+            width=width,
+        )
 
-    button(".html", "Download report", "content")
+    report_button(".html", "Download report", width="content")
     with st.popover("Other formats"):
-        for ending in [ending for ending in FORMS if ending != ".html"]:
-            button(ending, FORMS[ending].title, "stretch")
-        st.download_button("Run file", entry.content, name + folders.SUFFIX, on_click="ignore", width="stretch")
+        for suffix, report_format in FORMS.items():
+            if suffix != ".html":
+                report_button(suffix, report_format.title, width="stretch")
+        st.download_button("Run file", entry.content, stem + folders.SUFFIX, on_click="ignore", width="stretch")
 
 
 @lru_cache(maxsize=8)
-def _view(entry: Entry) -> str:
+def _html(entry: Entry) -> str:
     return run_html(entry.load(), entry.recorded, entry.id)

@@ -1,4 +1,4 @@
-"""Putting views and messages on a page."""
+"""Put rendered HTML and messages on a page, and keep its controls in the URL."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -9,43 +9,53 @@ import streamlit as st
 
 from lanework.engine.errors import LaneworkError
 
+from .. import privacy
 from ..present import web
-from ..privacy import visible
+from ..server.session import visitor
 from . import memory
 
 T = TypeVar("T")
 WITHOUT_SIDEBAR = "<style>[data-testid=stSidebar] { display: none; }</style>"
+_ASCII_PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
 
 
 def show(html: str, key: str = "view") -> None:
-    """`html` must come from `render`, which escapes every name in it."""
+    """Show HTML and draw its charts. `html` must come from `render`, which escapes every name in it."""
     view = st.components.v2.component(
         "lanework_view", js=web.component_script("component.js"), css=web.read("style.css"), isolate_styles=False
     )
-    view(data=html, key=key)  # A string: for a dictionary, Streamlit would import pandas to look through it.
+    view(data=html, key=key)  # A string, because Streamlit would import pandas to inspect a dictionary.
 
 
 def plain(text: str) -> str:
-    """Streamlit reads Markdown in labels and messages; a user's text must stay text."""
-    escaped = re.sub(r"[!-/:-@\[-`{-~]", r"\\\g<0>", text)
+    """Escape text for a label or a message, which Streamlit would otherwise read as Markdown."""
+    escaped = _ASCII_PUNCTUATION.sub(r"\\\g<0>", text)
     return "  \n".join(line.strip() for line in escaped.splitlines())
+
+
+def visible_text(text: str) -> str:
+    """Return `text` as the current visitor may see it. Only the owner sees the server's folders."""
+    return privacy.visible(text, hide_folders=not visitor().is_owner)
 
 
 @contextmanager
 def showing_errors() -> Iterator[None]:
+    """Show a LaneworkError from the block as a message on the page."""
     try:
         yield
     except LaneworkError as error:
-        st.error(plain(visible(str(error))))
+        st.error(plain(visible_text(str(error))))
 
 
 def remember(name: str, value: object, default: object = None, resets: Sequence[str] = ()) -> None:
-    """Keep a control's value in the URL, so that the URL restores the view. `resets` names values to drop with it."""
-    query = {other: text for other, text in st.query_params.items() if other not in resets} | {name: str(value)}
+    """Put a control's value in the URL, unless it is the default. `resets` names parameters to remove with it."""
+    query = {other: text for other, text in st.query_params.items() if other not in resets}
     if value is None or value == default:
-        del query[name]
+        query.pop(name, None)
+    else:
+        query[name] = str(value)
     if query != st.query_params.to_dict():
-        st.query_params.from_dict(query)  # In one change, so that the browser's Back undoes it whole.
+        st.query_params.from_dict(query)  # One change, so that the browser's Back undoes all of it.
 
 
 def url_control(
@@ -55,24 +65,28 @@ def url_control(
     choices: Sequence[T],
     default: T,
     *,
-    lasting: bool = False,
+    persistent: bool = False,
     resets: Sequence[str] = (),
     **options: Any,
 ) -> T:
-    """A Streamlit control over `choices` whose value the URL holds as `name`.
+    """Draw a Streamlit control over `choices` whose value is the URL parameter `name`, and return the value.
 
-    A change of page clears the URL. A `lasting` control then comes back as the visitor left it.
-    `resets` names the controls whose values mean nothing once this one changes.
+    A change of page clears the URL. A `persistent` control then comes back as the visitor left it.
+    `resets` names the controls whose values lose their meaning when this one changes.
     """
     key = f"url {name}"
-    wanted = st.query_params.get(name, memory.recall(key, None) if lasting else None)
-    value = st.session_state[key] = next((choice for choice in choices if str(choice) == wanted), default)
-    if lasting and wanted is not None:
+    requested = st.query_params.get(name, memory.recall(key, None) if persistent else None)
+    value = next((choice for choice in choices if str(choice) == requested), default)
+    st.session_state[key] = value
+    if persistent and requested is not None:
         memory.keep(key, str(value))
         remember(name, value)
 
-    def changed() -> None:
-        remember(name, st.session_state[key], None if lasting else default, resets)
+    def on_change() -> None:
+        remember(name, st.session_state[key], default=None if persistent else default, resets=resets)
 
-    control(label, *([] if control is st.toggle else [choices]), key=key, on_change=changed, **options)
+    if control is st.toggle:
+        control(label, key=key, on_change=on_change, **options)
+    else:
+        control(label, choices, key=key, on_change=on_change, **options)
     return value

@@ -1,60 +1,59 @@
-"""A code editor whose text is kept for the visitor. It is Ace, served from its package, so it works offline."""
+"""The code editor of Open a network. It is Ace, served from its Python package, so it works offline."""
 
 import json
 import re
 import secrets
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass
+from typing import Any
 
 import streamlit as st
 
 from ..present import web
-from . import memory
+from ..server.drafts import Draft
+from . import tab_drafts
 
-_MARK = (
+_MARKER_CSS = (
     ".lw-fault { position: absolute; background: #D55E0026; } .lw-word { position: absolute; background: #D55E0066; }"
 )
 
 
 @dataclass(frozen=True)
-class Draft:
-    name: str  # A file's name, with its ending.
-    text: str
-    # The editor owns its text, and takes another only when this changes.
-    version: str = field(default_factory=lambda: secrets.token_hex(4))
+class SourceProblem:
+    """An error in the editor's text, with the line and the word to highlight, where they are known."""
 
-
-@dataclass(frozen=True)
-class Fault:
     message: str
     line: int | None = None
     word: str | None = None
 
 
-def current(key: str, example: Path) -> Draft:
-    """The draft under `key`, with whatever has been typed since the last rerun."""
-    draft = memory.recall(key, None) or Draft(example.name, example.read_text(encoding="utf-8"), "example")
-    event = st.session_state.get(f"{key} {draft.version}")
-    if event and event["id"] and event["text"] != draft.text:
-        memory.keep(key, draft := replace(draft, text=event["text"]))
-    return draft
+def save_typed_text() -> None:
+    """Save whatever was typed since the last rerun.
+
+    Call this before drawing the page. The last keystrokes can arrive together with a click that replaces the editor.
+    """
+    for draft in tab_drafts.all_open():
+        event = st.session_state.get(_widget_key(draft))
+        if event and event["id"]:
+            tab_drafts.edit(draft.language, text=event["text"])
 
 
-def show(key: str, draft: Draft, language: str, fault: Fault | None) -> None:
+def show(draft: Draft, problem: SourceProblem | None) -> None:
+    """Draw the editor, with `problem` highlighted and scrolled into view."""
     from code_editor import code_editor  # It imports pandas, which no other page should wait for.
 
+    is_python = draft.language == tab_drafts.PYTHON
     props = {
-        "debounceChangePeriod": 0,  # With a delay, a rerun would put back the text as it was before the last keys.
+        "debounceChangePeriod": 0,  # With a delay, a rerun would restore the text from before the last keystrokes.
         "enableLiveAutocompletion": False,
         "enableSnippets": False,
         "navigateToFileEnd": False,
         "fontSize": 12,
-        "scrollMargin": [0, 0, 0, 0],  # With a margin, the line numbers slip from their lines on scrolling.
-        "tabSize": 4 if language == "python" else 2,
+        "scrollMargin": [0, 0, 0, 0],  # With a margin, the line numbers drift from their lines on scrolling.
+        "tabSize": 4 if is_python else 2,
     }
-    code_editor(
+    event = code_editor(
         draft.text,
-        lang=language,
+        lang="python" if is_python else "protobuf",
         height="470px",
         response_mode="debounce",
         options={
@@ -64,33 +63,37 @@ def show(key: str, draft: Draft, language: str, fault: Fault | None) -> None:
             "showFoldWidgets": False,
             "wrap": True,
         },
-        props=props | _marks(draft.text, fault),
-        component_props={"globalCSS": _MARK},
-        key=f"{key} {draft.version}",
+        props=props | _highlights(draft.text, problem),
+        component_props={"globalCSS": _MARKER_CSS},
+        key=_widget_key(draft),
     )
-    if fault and fault.line:
+    if event["id"] and event["text"] != draft.text:
+        # After a restart, the text that the browser sent can be read only once the editor has been drawn.
+        tab_drafts.edit(draft.language, text=event["text"])
+        st.rerun()
+    if problem and problem.line:
         scroll = st.components.v2.component("lanework_show_line", js=web.read("show_line.js"))
-        scroll(data=json.dumps({"editor": draft.version, "line": fault.line}))
+        scroll(data=json.dumps({"editor": draft.editor_key, "line": problem.line}))
 
 
 def download_button(draft: Draft) -> None:
-    if st.button("Download", help="The text as it stands, with or without errors."):
+    if st.button("Download", help="Download the text as it is now, even if it has errors."):
         save = st.components.v2.component("lanework_save_text", js=web.read("save_text.js"))
         save(data=json.dumps({"click": secrets.token_hex(4), "name": draft.name, "text": draft.text}), width="content")
 
 
-def _marks(text: str, fault: Fault | None) -> dict[str, list[dict[str, object]]]:
-    lines = re.split(r"\r\n|\r|\n", text)
-    if not (fault and fault.line):
+def _widget_key(draft: Draft) -> str:
+    return f"editor {draft.editor_key}"
+
+
+def _highlights(text: str, problem: SourceProblem | None) -> dict[str, list[dict[str, Any]]]:
+    """Return Ace's annotations and markers for the line and the word at fault."""
+    if not problem or not problem.line:
         return {"annotations": [], "markers": []}
-    row = min(fault.line, len(lines)) - 1
-    spans = [("lw-fault", "fullLine", 0, 1)]
-    if fault.word and (found := re.search(rf"(?<!\w){re.escape(fault.word)}(?!\w)", lines[row])):
-        spans.append(("lw-word", "text", *found.span()))
-    return {
-        "annotations": [{"row": row, "column": 0, "type": "error", "text": fault.message}],
-        "markers": [
-            {"startRow": row, "endRow": row, "startCol": start, "endCol": end, "className": name, "type": kind}
-            for name, kind, start, end in spans
-        ],
-    }
+    lines = re.split(r"\r\n|\r|\n", text)
+    row = min(problem.line, len(lines)) - 1
+    rows = {"startRow": row, "endRow": row}
+    markers = [{**rows, "startCol": 0, "endCol": 1, "className": "lw-fault", "type": "fullLine"}]
+    if problem.word and (word := re.search(rf"(?<!\w){re.escape(problem.word)}(?!\w)", lines[row])):
+        markers.append({**rows, "startCol": word.start(), "endCol": word.end(), "className": "lw-word", "type": "text"})
+    return {"annotations": [{"row": row, "column": 0, "type": "error", "text": problem.message}], "markers": markers}

@@ -1,4 +1,6 @@
-"""What surrounds every page: the navigation, the form for a new run, and the runs in progress."""
+"""The frame around every page: the navigation, the form for a new run, and the status of runs in progress."""
+
+from pathlib import Path
 
 import streamlit as st
 
@@ -6,6 +8,7 @@ from lanework.engine.runs.folders import slug
 
 from ..present import web
 from ..server.job_board import board
+from ..server.session import visitor
 from . import (
     compare,
     learn,
@@ -23,7 +26,7 @@ from . import (
 )
 from .display import showing_errors
 
-_SPACING = """<style>
+_SPACING_CSS = """<style>
 [data-testid=stMainBlockContainer] { padding: 4.2rem 2rem 3rem; }
 [data-testid=stMainBlockContainer] > div, [data-testid=stSidebar] [data-testid=stVerticalBlock] { gap: .6rem; }
 [data-testid=stSidebarHeader] { height: 3.75rem; margin-bottom: 0; }
@@ -36,16 +39,16 @@ _SPACING = """<style>
 }
 [class*=st-key-row-] > :first-child { flex: 1 1 0; }
 </style>"""
-_MENUS = {  # By what people came to do.
+_MENUS = {  # Grouped by what the visitor came to do.
     "Measure": {"Open a network": open_network, "Profile a script": profile_script, "Sweeps": sweeps, "Runs": runs},
     "Explain": {"Network": network, "Resources": resources, "What if": what_if, "Traces": traces},
     "Learn": {"Lessons": learn, "Schedule it yourself": puzzles},
 }
-_PATHS = {"Open a network": "caffe", "Lessons": "learn"}  # Links to a page keep working when its title changes.
-# A closed menu would not say which page is open.
-_CURRENT_MENU = """<style>
-nav > :nth-child({place}) [data-testid=stTopNavSection] {{ background: rgba(128,128,128,.16); }}
-nav > :nth-child({place}) [data-testid=stTopNavSection] p::after {{ content: ": {title}"; font-weight: 600; }}
+_PATHS = {"Open a network": "caffe", "Lessons": "learn"}  # Any other page's URL path follows from its title.
+# Highlights the open page's menu and appends the page's title, which a closed menu would not show.
+_CURRENT_MENU_CSS = """<style>
+nav > :nth-child({position}) [data-testid=stTopNavSection] {{ background: rgba(128,128,128,.16); }}
+nav > :nth-child({position}) [data-testid=stTopNavSection] p::after {{ content: ": {title}"; font-weight: 600; }}
 </style>"""
 _LOGO = """<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 150 30" width="150" height="30">
 <rect y="3" width="28" height="6" rx="2" fill="#0072B2"/>
@@ -54,30 +57,41 @@ _LOGO = """<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 150 30" width="1
 <text x="36" y="23" font-family="system-ui, sans-serif" font-size="21" font-weight="700"
  fill="#2F8FC7">Lanework</text></svg>"""
 
+_GUEST_NOTICE = (
+    "You are a guest here: you can run the built-in networks, but no Python files, and you see only your own runs. "
+    "The owner's link, with its token, is printed in the terminal where `lanework` was started. "
+    "The token is also in the file `access/token`, in Lanework's data folder."
+)
+_FORM_FIXES_JS = Path(__file__).with_name("form_fixes.js").read_text(encoding="utf-8")
+
 
 def show_app() -> None:
+    """Draw the frame, and the page that the URL names."""
     st.set_page_config(page_title="Lanework", page_icon="📊", layout="wide", initial_sidebar_state=270)
     st.logo(_LOGO)
-    st.html(_SPACING)
+    st.html(_SPACING_CSS)
     home = st.Page(compare.show, title="Compare", default=True)
-    menus = {
-        menu: [
-            st.Page(view.show, title=title, url_path=_PATHS.get(title, slug(title))) for title, view in views.items()
+    menus = {}
+    for menu, modules in _MENUS.items():
+        menus[menu] = [
+            st.Page(module.show, title=title, url_path=_PATHS.get(title, slug(title)))
+            for title, module in modules.items()
         ]
-        for menu, views in _MENUS.items()
-    }
     page = st.navigation({"": [home], **menus}, position="top")
-    for place, pages in enumerate(menus.values(), 2):
+    for position, pages in enumerate(menus.values(), start=2):  # CSS counts from 1, and Compare comes first.
         if page in pages:
-            st.html(_CURRENT_MENU.format(place=place, title=page.title))
+            st.html(_CURRENT_MENU_CSS.format(position=position, title=page.title))
     st.session_state["home page"] = home
     st.session_state["page path"] = page.url_path
     with st.sidebar:
         new_run.show()
         st.html(f"<script>(() => {{{web.read('page.js')}}})()</script>", unsafe_allow_javascript=True)
-    with st.container():  # Always there, so that the page below keeps its place, and its state.
+        st.html(f"<script>(() => {{{_FORM_FIXES_JS}}})()</script>", unsafe_allow_javascript=True)
+    with st.container():  # Drawn even when empty, so that the page below keeps its position, and with it its state.
+        if visitor().is_guest:
+            st.info(_GUEST_NOTICE)
         progress.show()
-        st.session_state["notes"] = st.empty()  # A place above the page, for what is wrong with its link.
+        st.session_state["link notices"] = st.empty()  # Where a page says that its link names a missing run.
     with showing_errors():
         page.run()
     board().keep_a_worker_ready()

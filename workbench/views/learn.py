@@ -1,4 +1,4 @@
-"""The lessons, and what a lecturer needs: large type, offline files, and a network to shape."""
+"""Lessons: the lessons themselves, in large type or as offline files if wanted, and a network to experiment with."""
 
 from functools import lru_cache, partial
 
@@ -11,47 +11,61 @@ from ..present import lessons
 from . import display, new_run
 
 _SANDBOX = "Your own network"
-_TITLES = {folders.slug(title): title for title in (*lessons.LESSONS, _SANDBOX)}
+_TITLES_BY_SLUG = {folders.slug(title): title for title in (*lessons.LESSONS, _SANDBOX)}
 _lesson_html = lru_cache(maxsize=12)(lessons.lesson_html)
 
 
 def show() -> None:
-    slugs = list(_TITLES)
+    slugs = list(_TITLES_BY_SLUG)
     chosen = display.url_control(
         st.pills,
         "Lesson",
         "lesson",
         slugs,
         slugs[0],
-        lasting=True,
-        format_func=_TITLES.get,
+        persistent=True,
+        format_func=_TITLES_BY_SLUG.get,
         label_visibility="collapsed",
     )
-    title = _TITLES[chosen]
+    title = _TITLES_BY_SLUG[chosen]
     if title == _SANDBOX:
         _sandbox()
         return
     with st.container(horizontal=True, vertical_alignment="center"):
         large = display.url_control(
-            st.toggle, "Large type", "large", (False, True), False, lasting=True, help="For a projector."
+            st.toggle,
+            "Large type",
+            "large",
+            (False, True),
+            False,
+            persistent=True,
+            help="Larger text, for a projector.",
         )
         st.space("stretch")
-        offers = {"Download this lesson": ([title], chosen), "Download all": (list(lessons.LESSONS), "lessons")}
-        for label, (titles, name) in offers.items():
-            data = partial(lessons.export, titles, large)
-            hint = "One HTML file that works offline."
-            st.download_button(label, data, f"lanework-{name}.html", "text/html", help=hint, on_click="ignore")
+        _download_button("Download this lesson", [title], stem=chosen, large=large)
+        _download_button("Download all", list(lessons.LESSONS), stem="lessons", large=large)
     if large:
         st.html(display.WITHOUT_SIDEBAR)
     display.show(_lesson_html(title, large))
 
 
+def _download_button(label: str, titles: list[str], *, stem: str, large: bool) -> None:
+    st.download_button(
+        label,
+        data=partial(lessons.export, titles, large),
+        file_name=f"lanework-{stem}.html",
+        mime="text/html",
+        help="One HTML file that works offline.",
+        on_click="ignore",
+    )
+
+
 def _sandbox() -> None:
-    st.markdown("#### Shape a network, guess, then run it", anchors=False)
+    st.markdown("#### Change a network, predict its speedup, then run it", anchors=False)
     st.markdown(
-        "`branchy` is a row of blocks, each of equal branches that need nothing from each other. Depth makes the "
-        "critical path longer; branches put work beside it. Which will raise the speedup? The run uses the "
-        "sidebar's settings."
+        "`branchy` is a chain of blocks, and each block has identical branches that do not depend on each other. "
+        "More depth makes the critical path longer. More branches add work that can run in parallel with it. "
+        "Which will raise the speedup? The run uses the sidebar's settings."
     )
     with st.container(width=520):
         network = new_run.with_knobs("branchy", SAMPLES["branchy"].knobs, key="sandbox")

@@ -1,13 +1,12 @@
-"""What a visitor has typed, chosen or uploaded. It outlives the widgets, so it survives a change of page and a reload.
+"""Remember what a visitor has typed, chosen or uploaded, across a change of page and a reload.
 
     depth = kept(st.slider, "Depth", 1, 16, 2, key="depth")
     trace = kept_upload("A trace", key="trace")
 
-Each tab has its own values, and a new or reloaded tab starts from those that its browser set last.
-They are held in the server's memory, for the most recent visitors.
+Streamlit forgets a widget's value once the widget is not drawn. Here each tab has its own values, and a new or reloaded
+tab starts with those that its browser set last. They are held in the server's memory, for the most recent visitors.
 """
 
-import secrets
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,12 +14,14 @@ from typing import Any, TypeVar
 
 import streamlit as st
 
-from ..server.access import Visitor, identify
+from ..server import hosting
+from ..server.session import visitor
 
 T = TypeVar("T")
 
-_MOST_VISITORS, _MOST_UPLOADED_BYTES = 1000, 2**30
-_by_visitor: dict[str, dict[str, Any]] = {}  # The visitor who changed something last comes last.
+_MAX_VISITORS = 1000
+_MAX_UPLOADED_BYTES = 2**30
+_values_by_visitor: dict[str, dict[str, Any]] = {}  # Ordered by last change, the most recent last.
 _lock = threading.Lock()
 
 
@@ -31,42 +32,44 @@ class Upload:
     content: bytes
 
 
-def visitor() -> Visitor:
-    if "visitor" not in st.session_state:
-        st.session_state["visitor"] = identify(st.context.cookies.to_dict(), fallback=secrets.token_hex())
-    return st.session_state["visitor"]
-
-
 def recall(key: str, default: T) -> T:
-    return _of_this_tab().get(key, default)
+    """Return the value that this tab keeps under `key`."""
+    return _tab_values().get(key, default)
 
 
 def keep(key: str, value: object) -> None:
-    _of_this_tab()[key] = value
+    """Store a value for this tab and its browser. The least recent visitors' values are evicted to make room."""
+    _tab_values()[key] = value
+    visitor_id = visitor().id
     with _lock:
-        _by_visitor[visitor().id] = _by_visitor.pop(visitor().id, {}) | {key: value}
-        while len(_by_visitor) > 1 and (len(_by_visitor) > _MOST_VISITORS or _uploaded_bytes() > _MOST_UPLOADED_BYTES):
-            del _by_visitor[next(iter(_by_visitor))]
+        values = _values_by_visitor.pop(visitor_id, {})
+        _values_by_visitor[visitor_id] = values | {key: value}
+        while len(_values_by_visitor) > 1 and _is_over_limit():
+            del _values_by_visitor[next(iter(_values_by_visitor))]
 
 
 def kept(widget: Callable[..., T], *args: Any, key: str, **options: Any) -> T:
-    """Any Streamlit widget but a button or an uploader. `key` must be unique in the whole app."""
-    values = _of_this_tab()
+    """Draw any Streamlit widget but a button or an uploader, and remember its value. `key` must be unique."""
+    values = _tab_values()
     if key in values and key not in st.session_state:
         st.session_state[key] = values[key]
     return widget(*args, key=key, on_change=lambda: keep(key, st.session_state[key]), **options)
 
 
 def kept_upload(label: str, *, key: str, **options: Any) -> Upload | None:
-    """A file uploader. A browser cannot put a file back into one, so a line under it names the file that was kept."""
+    """Draw a file uploader, and return the file last uploaded to it.
 
-    def changed() -> None:
+    A browser cannot put a file back into an uploader, so a line below it names the remembered file.
+    """
+
+    def on_change() -> None:
         file = st.session_state[key]
-        keep(key, file and Upload(file.file_id, file.name, file.getvalue()))
+        keep(key, Upload(file.file_id, file.name, file.getvalue()) if file else None)
 
-    in_widget = st.file_uploader(label, key=key, on_change=changed, **options)
+    limit_mb = hosting.upload_limit_mb()
+    file_in_widget = st.file_uploader(label, key=key, on_change=on_change, max_upload_size=limit_mb, **options)
     upload: Upload | None = recall(key, None)
-    if upload and not in_widget:
+    if upload and not file_in_widget:
         with st.container(horizontal=True, vertical_alignment="center"):
             st.text(f"Showing {upload.name}")
             st.button(
@@ -75,9 +78,12 @@ def kept_upload(label: str, *, key: str, **options: Any) -> Upload | None:
     return upload
 
 
-def _of_this_tab() -> dict[str, Any]:
-    return st.session_state.setdefault("kept", dict(_by_visitor.get(visitor().id, {})))
+def _tab_values() -> dict[str, Any]:
+    return st.session_state.setdefault("kept", dict(_values_by_visitor.get(visitor().id, {})))
 
 
-def _uploaded_bytes() -> int:
-    return sum(len(v.content) for values in _by_visitor.values() for v in values.values() if isinstance(v, Upload))
+def _is_over_limit() -> bool:
+    uploaded_bytes = 0
+    for values in _values_by_visitor.values():
+        uploaded_bytes += sum(len(value.content) for value in values.values() if isinstance(value, Upload))
+    return len(_values_by_visitor) > _MAX_VISITORS or uploaded_bytes > _MAX_UPLOADED_BYTES

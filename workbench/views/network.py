@@ -1,4 +1,4 @@
-"""The layer graph beside one schedule's timeline."""
+"""Network: a run's layer graph beside the timeline of one schedule."""
 
 from functools import lru_cache
 
@@ -18,22 +18,23 @@ def show() -> None:
     with st.container(horizontal=True, vertical_alignment="center"):
         entry = picker.pick(resets=("schedule",))
         run = entry.load()
-        planned = [result.schedule for result in run.results if result.operations and result.schedule != EAGER]
-        if planned:
-            leader = best(run)
-            default = leader.schedule if leader and leader.operations else planned[-1]
+        schedules = [result.schedule for result in run.results if result.operations and result.schedule != EAGER]
+        if schedules:
+            fastest = best(run)
+            default = fastest.schedule if fastest and fastest.operations else schedules[-1]
             schedule = display.url_control(
-                st.selectbox, "Schedule", "schedule", planned, default, label_visibility="collapsed", width=220
+                st.selectbox, "Schedule", "schedule", schedules, default, label_visibility="collapsed", width=220
             )
-    if planned:
-        display.show(_view(entry, schedule))
+    if schedules:
+        display.show(_html(entry, schedule))
     else:
-        st.info("This run recorded no tape, so it has no layer graph.")
+        st.info("This run captured no operations, so it has no layer graph.")
 
 
 @lru_cache(maxsize=8)
-def _view(entry: Entry, schedule: str) -> str:
-    run, key = entry.load(), f"{entry.id}-network"
+def _html(entry: Entry, schedule: str) -> str:
+    run = entry.load()
+    key = f"{entry.id}-network"
     result = run.result(schedule)
     assert result
     graph = network_payload(run, result, f"{key}-graph")

@@ -1,4 +1,4 @@
-"""The sidebar's form: a network, schedules and settings, and Run."""
+"""The sidebar's form: choose a network, schedules and settings, and start a run."""
 
 from collections.abc import Sequence
 from typing import Any, get_args
@@ -19,15 +19,16 @@ from lanework.engine.workloads.hf_configs import CONFIGS, SMALL_CONFIGS
 from lanework.sample_nets import SAMPLES, Knob, sample_name
 
 from ..present import wording
-from ..privacy import is_hosted
 from ..server import hosting
 from ..server.gpus import default_steps, gpu_names
+from ..server.session import visitor
 from . import progress
 from .display import plain, showing_errors
-from .memory import kept
+from .memory import kept, recall
 
-_SUGGESTED = ("googlenet", "squeezenet1_1", "inception_v3", "resnet50", "vgg16")
-_COMPOSED = (
+_TORCHVISION_SUGGESTIONS = ("googlenet", "squeezenet1_1", "inception_v3", "resnet50", "vgg16")
+_DOWNLOADED_DATASETS = ("mnist", "cifar10", "cifar100")
+_COMPOSED_SUGGESTIONS = (
     "pipelined+intra-layer",
     "intra-layer+branch-parallel",
     "pipelined+branch-parallel",
@@ -39,61 +40,96 @@ _DEFAULTS = Settings(network="")
 
 
 def show() -> None:
-    """Not a fragment: leaving a field for a page's button can reach Streamlit as one rerun, of the field's fragment."""
-    network = st.session_state["form network"] = _network()
-    values = _basic_settings()
-    launch = st.container()
+    """Draw the form, and keep its values in the session for the pages that start runs.
+
+    This is not a fragment. Leaving a field for a page's button can reach Streamlit as a single rerun, and that would
+    rerun only the field's fragment.
+    """
+    network = _network()
+    fields = _basic_settings()
+    button_area = st.container()
     if gpus := gpu_names():
         st.caption(plain(f"Runs train on {gpus[0]}."))
     else:
         st.caption("No GPU found, so runs train on CPU threads. The recorded runs come from a real GPU.")
     with st.expander("More settings"):
-        values["schedules"] += _more_schedules()
-        st.session_state["form"] = values | _technique_settings() | _recipe_settings() | _more_settings(len(gpus))
-    with launch:
+        fields["schedules"] += _more_schedules()
+        fields |= _schedule_settings()
+        fields |= _training_settings()
+        input_shape = _input_shape(network)
+        fields |= _device_settings()
+    st.session_state["form network"] = network
+    st.session_state["form input shape"] = input_shape
+    st.session_state["form fields"] = fields
+    with button_area:
         run_button(network, "Run", key="run-button", go_and_watch=False)
 
 
 def run_button(network: str, label: str, key: str, *, go_and_watch: bool = True) -> None:
-    """Starts `network` with the form's other settings."""
+    """Draw a button that starts `network` with the form's other settings. form_fixes.js must list `key`."""
     if st.button(label, type="primary", width="stretch", key=key):
         with showing_errors():
             settings = settings_for(network)
-            if is_hosted():
+            if not visitor().is_owner:
                 hosting.check_visitors_settings(settings)
             progress.start(settings, go_and_watch=go_and_watch)
 
 
+def chosen_network() -> str:
+    return st.session_state["form network"]
+
+
 def settings_for(network: str, input_shape: str = "") -> Settings:
-    values = st.session_state["form"]
-    return Settings.parse(
-        **values | {"network": network, "input_shape": parse_shape(input_shape or values["input_shape"])}
-    )
+    """Return the form's settings for `network`. The form's input shape applies only to the form's own network."""
+    if not input_shape and network == chosen_network():
+        input_shape = st.session_state["form input shape"]
+    return Settings.parse(network=network, input_shape=parse_shape(input_shape), **st.session_state["form fields"])
 
 
 def with_knobs(name: str, knobs: Sequence[Knob], key: str) -> str:
-    """A slider for each of a sample's knobs; gives the network's full name."""
-    values = {
-        k.name: kept(st.slider, k.name.capitalize(), 1, k.most, k.default, help=k.help, key=f"{key} {k.name}")
-        for k in knobs
-    }
+    """Draw a slider for each of a sample's parameters, and return the network's name with their values."""
+    values = {}
+    for knob in knobs:
+        values[knob.name] = kept(
+            st.slider,
+            knob.name.capitalize(),
+            min_value=1,
+            max_value=knob.most,
+            value=knob.default,
+            help=knob.help,
+            key=f"{key} {knob.name}",
+        )
     return sample_name(name, values)
 
 
 def _network() -> str:
-    options = [*SAMPLES, *(f"torchvision:{name}" for name in _SUGGESTED), "timm:hrnet_w18"]
-    options += [f"hf:{name}" for name in (SMALL_CONFIGS if hosting.is_hosted() else CONFIGS)]
+    configs = CONFIGS if visitor().is_owner else SMALL_CONFIGS
+    options = [
+        *SAMPLES,
+        *(f"torchvision:{name}" for name in _TORCHVISION_SUGGESTIONS),
+        "timm:hrnet_w18",
+        *(f"hf:{name}" for name in configs),
+    ]
     samples = "\n".join(f"- **{name}**: {sample.summary}" for name, sample in SAMPLES.items())
     hint = f"Pick one, or type your own. {plain(help_for('network'))}\n\n{samples}"
+    options = _with_typed_value(options, "network")
     name = (kept(st.selectbox, "Network", options, accept_new_options=True, help=hint, key="network") or "").strip()
-    return with_knobs(name, SAMPLES[name].knobs if name in SAMPLES else (), key="sidebar")
+    knobs = SAMPLES[name].knobs if name in SAMPLES else ()
+    return with_knobs(name, knobs, key="sidebar")
+
+
+def _with_typed_value(options: Sequence[str], key: str) -> list[str]:
+    """Add a select box's typed value to its options. Otherwise, typing that value again would pick the first option."""
+    typed = recall(key, None)
+    return [*options, typed] if typed and typed not in options else list(options)
 
 
 def _basic_settings() -> dict[str, Any]:
+    """Draw the fields above Run. Like the other groups of fields, this returns keyword arguments of Settings."""
     summaries = "\n".join(f"- **{name}**: {schedule.summary}" for name, schedule in SCHEDULES.items())
     schedules = kept(
         st.pills,
-        "Schedules, beside serial",
+        "Schedules to compare with serial",
         [name for name in SCHEDULES if name != BASELINE],
         default=[name for name in DEFAULT_SCHEDULES if name != BASELINE],
         selection_mode="multi",
@@ -101,128 +137,109 @@ def _basic_settings() -> dict[str, Any]:
         key="schedules",
     )
     left, right = st.columns(2)
+    with left:
+        batch = _number("Batch", "batch", min_value=1)
+    with right:
+        steps = _number("Steps", "steps", min_value=1, value=default_steps())
     return {
         "schedules": tuple(schedules),
-        "batch": kept(left.number_input, "Batch", 1, value=_DEFAULTS.batch, help=help_for("batch"), key="batch"),
-        "steps": kept(
-            right.number_input,
-            "Steps",
-            1,
-            value=default_steps(),
-            help=help_for("steps"),
-            key="steps",
-        ),
-        "precision": kept(
-            st.radio, "Precision", get_args(Precision), horizontal=True, help=help_for("precision"), key="precision"
-        ),
-        "fuse": kept(st.toggle, "Fuse kernels", help=help_for("fuse"), key="fuse"),
-        "data": kept(
-            st.selectbox,
-            "Data",
-            hosting.VISITORS_DATA if is_hosted() else (*hosting.VISITORS_DATA, "mnist", "cifar10", "cifar100"),
-            index=None,
-            placeholder="digits, or the network's own",
-            accept_new_options=not is_hosted(),
-            help=plain(help_for("data")),
-            key="data",
-        ),
+        "batch": batch,
+        "steps": steps,
+        "precision": _field(st.radio, "Precision", "precision", options=get_args(Precision), horizontal=True),
+        "fuse": _field(st.toggle, "Fuse kernels", "fuse"),
+        "data": _data(),
     }
+
+
+def _data() -> str | None:
+    options = list(hosting.VISITOR_DATASETS)
+    if visitor().is_owner:
+        options = _with_typed_value([*options, *_DOWNLOADED_DATASETS], "data")
+    return _field(
+        st.selectbox,
+        "Data",
+        "data",
+        options=options,
+        index=None,
+        placeholder="digits, or the network's own",
+        accept_new_options=visitor().is_owner,
+    )
 
 
 def _more_schedules() -> tuple[str, ...]:
     modifiers = "\n".join(f"- **+{name}**: {modifier.summary}" for name, modifier in MODIFIERS.items())
-    hint = f"Schedules joined by +, and then modifiers. Pick some, or type your own.\n\n{modifiers}"
-    composed = kept(st.multiselect, "Composed schedules", _COMPOSED, accept_new_options=True, help=hint, key="composed")
-    return (*composed, *(ABLATION if kept(st.toggle, "Ablation", help=wording.ABLATE_HELP, key="ablate") else ()))
+    hint = f"Schedules joined by +, followed by modifiers. Pick some, or type your own.\n\n{modifiers}"
+    schedules = kept(
+        st.multiselect, "Composed schedules", _COMPOSED_SUGGESTIONS, accept_new_options=True, help=hint, key="composed"
+    )
+    if kept(st.toggle, "Ablation", help=wording.ABLATE_HELP, key="ablate"):
+        return (*schedules, *ABLATION)
+    return tuple(schedules)
 
 
-def _technique_settings() -> dict[str, Any]:
-    def automatic(label: str, name: str, most: int) -> int | None:
-        return kept(st.number_input, label, 1, most, None, placeholder="automatic", help=help_for(name), key=name)
-
+def _schedule_settings() -> dict[str, Any]:
     return {
-        "lanes": automatic("Lanes", "lanes", MAX_LANES),
-        "fragments": kept(
-            st.number_input, "Fragments", 1, 64, _DEFAULTS.fragments, help=help_for("fragments"), key="fragments"
-        ),
-        "parts": automatic("Parts", "parts", MAX_LANES),
-        "workers": automatic("Workers", "workers", MAX_WORKERS),
-        "budget": kept(
-            st.number_input,
-            "auto's budget (s)",
-            1,
-            600,
-            None,
-            placeholder="automatic",
-            help=help_for("budget"),
-            key="budget",
-        ),
-        "sm_share": kept(
+        "lanes": _number("Streams" if gpu_names() else "Threads", "lanes", min_value=1, max_value=MAX_LANES),
+        "fragments": _number("Fragments", "fragments", min_value=1, max_value=64),
+        "parts": _number("Parts", "parts", min_value=1, max_value=MAX_LANES),
+        "workers": _number("Workers", "workers", min_value=1, max_value=MAX_WORKERS),
+        "budget": _number("auto's search budget (s)", "budget", min_value=1, max_value=600),
+        "sm_share": _field(
             st.slider,
-            "Lane 0's share of SMs",
-            0.1,
-            0.9,
-            _DEFAULTS.sm_share,
-            0.05,
-            help=help_for("sm_share"),
-            key="sm_share",
+            "Stream 0's share of the SMs",
+            "sm_share",
+            min_value=0.1,
+            max_value=0.9,
+            value=_DEFAULTS.sm_share,
+            step=0.05,
         ),
-        "workspace": kept(
-            st.number_input,
-            "Workspace (MiB)",
-            0,
-            value=int(_DEFAULTS.workspace),
-            help=help_for("workspace"),
-            key="workspace",
-        ),
+        "workspace": _number("Workspace (MiB)", "workspace", min_value=0, value=int(_DEFAULTS.workspace)),
     }
 
 
-def _recipe_settings() -> dict[str, Any]:
-    def number(label: str, name: str, *limits: float, **options: Any) -> Any:
-        default = getattr(_DEFAULTS, name)
-        return kept(st.number_input, label, *limits, value=default, help=help_for(name), key=name, **options)
-
-    def file(label: str, name: str, placeholder: str) -> str | None:
-        if hosting.is_hosted():
-            return None
-        return kept(st.text_input, label, placeholder=placeholder, help=plain(help_for(name)), key=name).strip() or None
-
-    accumulate = number("Micro-batches", "accumulate", 1, 64)
-    in_flight = number("Micro-batches in flight", "in_flight", 1, 64, disabled=accumulate == 1)
+def _training_settings() -> dict[str, Any]:
+    accumulate = _number("Micro-batches", "accumulate", min_value=1, max_value=64)
+    in_flight = _number("Micro-batches in flight", "in_flight", min_value=1, max_value=64, disabled=accumulate == 1)
     return {
         "accumulate": accumulate,
         "in_flight": in_flight if accumulate > 1 else _DEFAULTS.in_flight,
-        "weight_decay": number("Weight decay", "weight_decay", 0.0, format="%g", placeholder="automatic"),
-        "weights": file("First weights", "weights", "fresh; or a file, or pretrained"),
-        "save_weights": file("Save weights as", "save_weights", "such as trained.safetensors"),
+        "weight_decay": _number("Weight decay", "weight_decay", min_value=0.0, format="%g"),
+        "weights": _path("Initial weights", "weights", placeholder="random; or a file, or pretrained"),
+        "save_weights": _path("Save weights as", "save_weights", placeholder="such as trained.safetensors"),
+        "optimizer": _field(st.radio, "Optimizer", "optimizer", options=get_args(OptimizerName), horizontal=True),
+        "lr": _number("Learning rate", "lr", min_value=0.0, format="%g"),
     }
 
 
-def _more_settings(gpus: int) -> dict[str, Any]:
-    devices = ["auto", "cpu", *(f"cuda:{index}" for index in range(gpus))]
+def _input_shape(network: str) -> str:
+    """Draw the input shape's box. Each network has its own, so a shape typed for one never overrides another's."""
+    hint = f"{help_for('input_shape')} It applies only to the network chosen above."
+    return kept(st.text_input, "Input shape", placeholder="the network's own", help=hint, key=f"shape of {network}")
+
+
+def _device_settings() -> dict[str, Any]:
+    devices = ["auto", "cpu", *(f"cuda:{index}" for index in range(len(gpu_names())))]
     return {
-        "optimizer": kept(
-            st.radio, "Optimizer", get_args(OptimizerName), horizontal=True, help=help_for("optimizer"), key="optimizer"
-        ),
-        "lr": kept(
-            st.number_input,
-            "Learning rate",
-            0.0,
-            value=None,
-            format="%g",
-            placeholder="automatic",
-            help=help_for("lr"),
-            key="lr",
-        ),
-        "input_shape": kept(
-            st.text_input,
-            "Input shape",
-            placeholder="the network's own",
-            help=help_for("input_shape"),
-            key="input_shape",
-        ),
-        "device": kept(st.selectbox, "Device", devices, help=help_for("device"), key="device"),
-        "seed": kept(st.number_input, "Seed", 0, value=_DEFAULTS.seed, help=help_for("seed"), key="seed"),
-        "deterministic": kept(st.toggle, "Deterministic", help=help_for("deterministic"), key="deterministic"),
+        "device": _field(st.selectbox, "Device", "device", options=devices),
+        "seed": _number("Seed", "seed", min_value=0),
+        "deterministic": _field(st.toggle, "Deterministic", "deterministic"),
     }
+
+
+def _field(widget: Any, label: str, setting: str, **arguments: Any) -> Any:
+    """Draw a widget for a field of Settings, with the field's description as its help."""
+    return kept(widget, label, help=plain(help_for(setting)), key=setting, **arguments)
+
+
+def _number(label: str, setting: str, **arguments: Any) -> Any:
+    """Draw a number field that starts at the setting's default. A default of None reads "automatic"."""
+    arguments.setdefault("value", getattr(_DEFAULTS, setting))
+    placeholder = "automatic" if arguments["value"] is None else None
+    return _field(st.number_input, label, setting, placeholder=placeholder, **arguments)
+
+
+def _path(label: str, setting: str, placeholder: str) -> str | None:
+    """Draw a box for a file's path. Only the owner may name the server's files."""
+    if not visitor().is_owner:
+        return None
+    return _field(st.text_input, label, setting, placeholder=placeholder).strip() or None

@@ -1,8 +1,8 @@
-"""Open any network: upload or edit a Caffe prototxt or a Python file, see its graph, and run it."""
+"""Open a network: upload or edit a Caffe prototxt or a Python file, see its layer graph, and run it."""
 
 import ast
 import hashlib
-import re
+from dataclasses import dataclass
 from pathlib import Path
 
 import streamlit as st
@@ -10,198 +10,199 @@ from streamlit.delta_generator import DeltaGenerator
 
 from lanework.engine.errors import InputError
 from lanework.engine.runs import folders
-from lanework.engine.runs.outside_files import decode
 from lanework.engine.runs.run_file import write_atomically
 from lanework.engine.spec.settings import Settings, parse_shape
 from lanework.engine.workloads.caffe.net import read_net
 from lanework.engine.workloads.caffe.selection import parse_stages
-from lanework.engine.workloads.caffe.text_format import MAX_BYTES, LineError
-from lanework.sample_nets import EXAMPLE_PROTOTXT
+from lanework.engine.workloads.caffe.text_format import LineError
 
 from ..jobs.job import Job
 from ..jobs.messages import Limits, Order
 from ..present.outline_view import caffe_html, outline_html
-from ..privacy import is_hosted
 from ..server import hosting
+from ..server.drafts import Draft
 from ..server.job_board import board
-from . import display, editor, memory, new_run, progress
+from ..server.session import visitor
+from . import display, editor, file_chooser, memory, new_run, progress, tab_drafts
 from .display import plain, showing_errors
-from .editor import Draft, Fault
-from .memory import kept
+from .editor import SourceProblem
+from .python_networks import NetworkCandidates, find_networks
 
-_CAFFE, _PYTHON = "Caffe prototxt", "Python"
-_EXAMPLES = {_CAFFE: EXAMPLE_PROTOTXT, _PYTHON: EXAMPLE_PROTOTXT.with_name("two_tower_lstm.py")}
-_OUTLINE_LIMITS = Limits(seconds=120, memory_mib=2**30)
+_DRAWING_LIMITS = Limits(seconds=120, memory_mib=2**30)
 _PYTHON_HINT = (
-    "The file is your own code, so it runs only when you press a button. "
-    "If it imports files beside it, type its path in the sidebar instead, as in `model.py:Net`."
+    "This file is your own code, so it runs only when you press a button. "
+    "If it imports other files from its folder, type its path in the sidebar instead, as in `model.py:Net`."
 )
-_NOT_TEXT = re.compile(r"[\x00-\x08\x0e-\x19]")
+
+
+@dataclass(frozen=True)
+class _DrawnGraph:
+    editor_key: str  # Of the draft that it was drawn from.
+    html: str
+
+
+@dataclass(frozen=True)
+class _DrawAttempt:
+    """The last press of "Draw its graph"."""
+
+    network: str
+    problem: SourceProblem | None
 
 
 def show() -> None:
     left, right = st.columns([6, 5], gap="medium")
     with left:
-        kind = _choose_file()
-        draft = editor.current(kind, _EXAMPLES[kind])
-        editing, fields = st.container(), st.container(horizontal=True)
-    hint = "Needed only where the file gives none."
-    shape = kept(
-        fields.text_input, "Its input shape", placeholder="the file's own", help=hint, live=True, key="file's shape"
-    )
+        draft = file_chooser.show()
+        editor_area = st.container()
+        fields = st.container(horizontal=True)
+    hint = "One sample's shape, such as 3,224,224. It applies to this file only, and overrides the file's own."
+    draft = _draft_field(fields, draft, "input_shape", "Its input shape", placeholder="the file's own", hint=hint)
     with right:
         buttons = st.container(horizontal=True)
-        fault = (_caffe if kind == _CAFFE else _python)(draft, shape, fields, buttons)
+        if draft.language == tab_drafts.CAFFE:
+            hint = "The Caffe stages to enable, separated by commas."
+            draft = _draft_field(fields, draft, "stages", "Stages", placeholder="none", hint=hint)
+            problem = _show_caffe(draft, buttons)
+        else:
+            problem = _show_python(draft, fields, buttons)
     with buttons:
         editor.download_button(draft)
-    with editing:
-        editor.show(kind, draft, "protobuf" if kind == _CAFFE else "python", fault)
+    tab_drafts.show_in_url(draft)
+    with editor_area:
+        editor.show(draft, problem)
 
 
-def _choose_file() -> str:
-    label = "A Caffe .prototxt" if is_hosted() else "A Caffe .prototxt, or a Python file"
-    hint = "A train or deploy file, in the new syntax or the old. No code is run until you ask for it."
-    st.file_uploader(label, key="upload", on_change=_uploaded, help=hint, max_upload_size=MAX_BYTES // 2**20)
-    with st.container():
-        if refusal := st.session_state.pop("refused upload", None):
-            st.error(plain(refusal))
-    with st.container(horizontal=True, vertical_alignment="center"):
-        kind = _CAFFE
-        if not is_hosted():
-            options = {"default": _CAFFE, "required": True, "label_visibility": "collapsed"}
-            kind = kept(st.segmented_control, "Language", list(_EXAMPLES), **options, key="language") or _CAFFE
-        st.caption(plain(editor.current(kind, _EXAMPLES[kind]).name))
-        if memory.recall(f"{kind} before upload", None):
-            st.button("Undo the upload", type="tertiary", on_click=_undo_upload, args=(kind,))
-    return kind
+def _draft_field(place: DeltaGenerator, draft: Draft, field: str, label: str, *, placeholder: str, hint: str) -> Draft:
+    """Draw a text box for a field of the draft, and return the draft with the box's value."""
+    key = f"{field} of {draft.editor_key}"
+    st.session_state.setdefault(key, getattr(draft, field))
+    value = place.text_input(label, placeholder=placeholder, help=hint, live=True, key=key)
+    return tab_drafts.edit(draft.language, **{field: value})
 
 
-def _uploaded() -> None:
-    if not (file := st.session_state["upload"]):
-        return
-    name, text = Path(file.name), decode(file.getvalue())
-    kind = _PYTHON if name.suffix.lower() == ".py" else _CAFFE
-    if _NOT_TEXT.search(text) or not text.strip():
-        problem = f"{file.name} is {'not a text file' if text.strip() else 'empty'}."
-    elif kind == _PYTHON and is_hosted():
-        problem = "This shared server runs no Python files."
-    else:
-        memory.keep(f"{kind} before upload", editor.current(kind, _EXAMPLES[kind]))
-        memory.keep(kind, Draft(folders.slug(name.stem) + _EXAMPLES[kind].suffix, text))
-        memory.keep("language", kind)
-        st.session_state["language"] = kind
-        return
-    st.session_state["refused upload"] = f"{problem} The editor keeps its text."
-
-
-def _undo_upload(kind: str) -> None:
-    if before := memory.recall(f"{kind} before upload", None):
-        memory.keep(kind, Draft(before.name, before.text))
-        memory.keep(f"{kind} before upload", None)
-
-
-def _caffe(draft: Draft, shape: str, fields: DeltaGenerator, buttons: DeltaGenerator) -> Fault | None:
-    hint = "Caffe stages to switch on, with commas between."
-    typed_stages = kept(fields.text_input, "Stages", placeholder="none", help=hint, live=True, key="stages")
-    pressed, fault = _run_button(buttons), None
+def _show_caffe(draft: Draft, buttons: DeltaGenerator) -> SourceProblem | None:
+    """Parse a prototxt, draw its graph, and run it if asked. Return what is wrong with the text, if anything."""
+    run_pressed = _run_button(buttons)
+    problem = None
     with st.container():
         try:
-            stages = parse_stages(typed_stages)
-            given = parse_shape(shape or st.session_state["form"]["input_shape"])
-            net = read_net(draft.text, draft.name, stages=stages, input_shape=given)
+            stages = parse_stages(draft.stages)
+            net = read_net(draft.text, draft.name, stages=stages, input_shape=parse_shape(draft.input_shape))
+        except LineError as error:
+            problem = SourceProblem(str(error), error.line, error.word)
         except InputError as error:
-            fault = Fault(str(error), error.line, error.word) if isinstance(error, LineError) else Fault(str(error))
-            st.error(plain(fault.message))
+            problem = SourceProblem(str(error))
+
+        if problem:
+            st.error(plain(problem.message))
         else:
-            st.session_state["caffe graph"] = draft.version, caffe_html(net, draft.name)
-        if pressed and not fault:
+            st.session_state["caffe graph"] = _DrawnGraph(draft.editor_key, caffe_html(net, draft.name))
+        if run_pressed and not problem:
             with showing_errors():
-                settings = new_run.settings_for(":".join(filter(None, [str(_path(draft)), ",".join(stages)])), shape)
-                if is_hosted():
+                network = f"{_path(draft)}:{','.join(stages)}" if stages else str(_path(draft))
+                settings = new_run.settings_for(network, draft.input_shape)
+                if not visitor().is_owner:
                     hosting.check_visitors_caffe(settings, net, stages)
                 _start(draft, settings)
-    _show_graph("caffe graph", draft, "The graph as it was before that error:" if fault else None)
-    return fault
+    _show_graph("caffe graph", draft, "The graph as it was before that error:" if problem else None)
+    return problem
 
 
-def _python(draft: Draft, shape: str, fields: DeltaGenerator, buttons: DeltaGenerator) -> Fault | None:
-    names, fault = _networks_in(draft)
-    hint = "A module's class, or a function that returns a module or a Workload."
-    name = kept(fields.selectbox, "Network in the file", names, help=hint, key=f"name among {names}")
+def _show_python(draft: Draft, fields: DeltaGenerator, buttons: DeltaGenerator) -> SourceProblem | None:
+    """Offer a Python file's networks, and draw or run one if asked. Return what is wrong with the text, if anything."""
+    candidates, problem = _parse_python(draft)
+    name = memory.kept(
+        fields.selectbox,
+        "Network in the file",
+        candidates.names,
+        index=candidates.names.index(candidates.default) if candidates.default else None,
+        placeholder="Choose one",
+        help="An nn.Module or its class, or a function that returns an nn.Module or a Workload. Lanework calls it.",
+        key=f"network of {draft.editor_key} among {candidates}",
+    )
     network = f"{_path(draft)}:{name}"
-    pressed = _run_button(buttons)
-    draw = buttons.button("Draw its graph", help="This runs the file, and one training step on the CPU.")
+    run_pressed = _run_button(buttons)
+    draw_pressed = buttons.button("Draw its graph", help="This runs the file, and one training step on the CPU.")
     with st.container():
-        if draw and not fault:
-            with showing_errors(), st.spinner("Running one step on the CPU…"):
-                _draw(draft, new_run.settings_for(network, shape))
-        drawn, failure = st.session_state.get("python drawn", (None, None))
-        if pressed and not fault:
+        if (run_pressed or draw_pressed) and not problem:
             with showing_errors():
-                _start(draft, new_run.settings_for(network, shape))
-        if fault := fault or (failure if drawn == network else None):
-            st.error(plain(fault.message))
-        elif not drawn:
+                if name is None:
+                    raise InputError("Choose the network in the file first. Nothing in it is evidently an nn.Module.")
+                settings = new_run.settings_for(network, draft.input_shape)
+                if run_pressed:
+                    _start(draft, settings)
+                else:
+                    with st.spinner("Running one step on the CPU…"):
+                        _draw(draft, settings)
+
+        attempt: _DrawAttempt | None = st.session_state.get("draw attempt")
+        is_drawn = attempt is not None and attempt.network == network
+        if attempt and is_drawn and not problem:
+            problem = attempt.problem
+        if problem:
+            st.error(plain(problem.message))
+        elif not attempt:
             st.caption(_PYTHON_HINT)
-    stale = drawn != network or fault
-    _show_graph("python graph", draft, "The graph as it was last drawn:" if stale else None)
-    return fault
+    _show_graph("python graph", draft, None if is_drawn and not problem else "The graph as it was last drawn:")
+    return problem
 
 
-def _networks_in(draft: Draft) -> tuple[list[str], Fault | None]:
-    """The names that might be the network, the likeliest first: a file tends to end with the whole of its parts."""
+def _parse_python(draft: Draft) -> tuple[NetworkCandidates, SourceProblem | None]:
+    nothing = NetworkCandidates(names=[], default=None)
     try:
-        statements = ast.parse(draft.text, draft.name).body[::-1]
+        candidates = find_networks(ast.parse(draft.text, draft.name))
     except SyntaxError as error:
-        return [], Fault(f"{draft.name}, line {error.lineno}: {error.msg}", error.lineno)
+        return nothing, SourceProblem(f"{draft.name}, line {error.lineno}: {error.msg}", error.lineno)
     except (ValueError, RecursionError, MemoryError) as error:
-        return [], Fault(f"{draft.name} cannot be read as Python: {error}")
-    names = [one.name for one in statements if isinstance(one, ast.ClassDef) and one.bases]
-    for one in statements:
-        if isinstance(one, ast.FunctionDef) and len(one.args.args) == len(one.args.defaults):
-            names.append(one.name)
-        elif isinstance(one, ast.Assign) and isinstance(one.value, ast.Call):
-            names += [target.id for target in one.targets if isinstance(target, ast.Name)]
-    return list(dict.fromkeys(names)), None if names else Fault(f"{draft.name} defines no network.")
+        return nothing, SourceProblem(f"{draft.name} cannot be read as Python: {error}")
+    return candidates, None if candidates.names else SourceProblem(f"{draft.name} defines no network.")
 
 
 def _draw(draft: Draft, settings: Settings) -> None:
-    write_atomically(_path(draft), draft.text.encode(errors="replace"))
-    order = Order(settings=settings.model_copy(update={"batch": 2, "device": "cpu"}), path=folders.new_run_path("none"))
-    job = Job([order], _OUTLINE_LIMITS, worker=board().take_worker(), outline_only=True)
-    place = st.empty()
+    """Trace the network's layers in a worker process, and keep the graph or the error in the session."""
+    _write(draft)
+    small_settings = settings.model_copy(update={"batch": 2, "device": "cpu"})
+    order = Order(settings=small_settings, path=folders.new_run_path("none"))
+    job = Job([order], _DRAWING_LIMITS, worker=board().take_worker(), outline_only=True)
+    placeholder = st.empty()
     try:
         while job.wait(0.1).state == "running":
-            place.empty()  # Each update lets Streamlit break off if the visitor has gone on.
+            placeholder.empty()  # Each update lets Streamlit interrupt the script if the visitor has moved on.
     finally:
-        status = job.cancel()  # A job that has ended keeps its own status.
-    message = status.message.replace(str(_path(draft).resolve()), draft.name)
-    st.session_state["python drawn"] = settings.network, None if job.outline else Fault(message, status.line)
+        status = job.cancel()  # A job that has already ended keeps its own status.
+    problem = None
     if job.outline:
-        st.session_state["python graph"] = draft.version, outline_html(job.outline, draft.name)
+        st.session_state["python graph"] = _DrawnGraph(draft.editor_key, outline_html(job.outline, draft.name))
+    else:
+        problem = SourceProblem(status.message.replace(str(_path(draft).resolve()), draft.name), status.line)
+    st.session_state["draw attempt"] = _DrawAttempt(settings.network, problem)
 
 
 def _run_button(buttons: DeltaGenerator) -> bool:
-    return buttons.button("Run this network", type="primary", width="stretch", help="With the sidebar's settings.")
+    hint = "Train it with the sidebar's settings."
+    return buttons.button("Run this network", type="primary", width="stretch", help=hint, key="run-file")
 
 
-def _show_graph(key: str, draft: Draft, caveat: str | None) -> None:
-    """The last good graph stays while the text is broken, as it is in the middle of most edits."""
-    version, html = st.session_state.get(key, (None, ""))
-    if version == draft.version:
+def _show_graph(key: str, draft: Draft, caption: str | None) -> None:
+    """Show the draft's last good graph. It stays while the text is broken, as it is in the middle of most edits."""
+    graph: _DrawnGraph | None = st.session_state.get(key)
+    if graph and graph.editor_key == draft.editor_key:
         with st.container():
-            if caveat:
-                st.caption(caveat)
-        display.show(html)
+            if caption:
+                st.caption(caption)
+        display.show(graph.html)
 
 
 def _path(draft: Draft) -> Path:
-    """Each text has a file of its own, so that a run's command repeats it however the editor changes later."""
-    return (
-        folders.home() / "networks" / hashlib.sha256(draft.text.encode(errors="replace")).hexdigest()[:12] / draft.name
-    )
+    """Return a path unique to the draft's text, so that a run's command still repeats it after later edits."""
+    digest = hashlib.sha256(draft.text.encode(errors="replace")).hexdigest()[:12]
+    return folders.home() / "networks" / digest / draft.name
+
+
+def _write(draft: Draft) -> None:
+    write_atomically(_path(draft), draft.text.encode(errors="replace"))
 
 
 def _start(draft: Draft, settings: Settings) -> None:
-    write_atomically(_path(draft), draft.text.encode(errors="replace"))
+    _write(draft)
     progress.start(settings, go_and_watch=True)

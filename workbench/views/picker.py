@@ -1,4 +1,4 @@
-"""Choosing the run to look at. The choice follows the user from page to page, and is kept in the URL."""
+"""Choose the run that a page shows. The choice follows the visitor from page to page, and is kept in the URL."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -11,162 +11,216 @@ from lanework.engine.runs.run import RunHeader
 from .. import store
 from ..present import wording
 from ..server.job_board import board
+from ..server.session import visitor
 from ..server.tickets import Ticket
 from ..store import Entry
 from .display import remember
-from .memory import visitor
 
-FIRST_SHOWN = "recorded-mini-inception-b32-f2"  # What Run gives on a GPU if nothing is changed.
-COMPARE, SWEEPS = "", "sweeps"  # The paths of the two pages that can show a run in progress.
+DEFAULT_RUN = "recorded-mini-inception-b32-f2"  # What Run gives on a GPU with the default settings.
+# The URL paths of the two pages that can show a run in progress.
+_COMPARE_PATH = ""
+_SWEEPS_PATH = "sweeps"
+
+RunFilter = Callable[[RunHeader], bool]
+
+
+def saved_entries() -> list[Entry]:
+    """Return the saved runs that the visitor may see, newest first. Pages must list runs through this."""
+    entries = store.saved_entries(hide_folders=not visitor().is_owner)
+    return [entry for entry in entries if board().may_see(entry.id, visitor())]
+
+
+def entry_of(ticket: Ticket) -> Entry | None:
+    """Return what a run has saved so far, if anything."""
+    return store.find(ticket.path, hide_folders=not visitor().is_owner)
+
+
+def readable_entries() -> dict[str, Entry]:
+    """Return the saved and recorded runs that can be opened, by id. A run in progress is left out."""
+    active_ids = {ticket.id for ticket in board().tickets() if ticket.active}
+    entries = [*saved_entries(), *store.recorded_entries()]
+    return {entry.id: entry for entry in entries if entry.header and entry.id not in active_ids}
 
 
 def choose(run_id: str) -> None:
+    """Make a run the one that every page shows."""
     st.session_state["run"] = run_id
     remember("run", run_id)
     mark_seen(run_id)
 
 
 def mark_seen(run_id: str) -> None:
-    """No notice need then say that it has finished."""
+    """Record that the visitor has opened a run, so that no notice announces that it has finished."""
     followed().discard(run_id)
-    if (ticket := board().find(run_id)) and ticket.owner == visitor().id and not ticket.seen:
+    ticket = board().find(run_id)
+    if ticket and ticket.owner == visitor().id and not ticket.seen:
         ticket.update(seen=True)
 
 
 def open_run(run_id: str) -> None:
+    """Go to the Compare page, showing this run."""
     st.switch_page(st.session_state["home page"], query_params={"run": run_id})
 
 
 def followed() -> set[str]:
-    """The visitor's runs that this tab saw in progress, and has not shown since they ended."""
+    """Return the ids of the visitor's runs that this tab saw in progress, and has not shown since they ended."""
     return st.session_state.setdefault("followed", set())
 
 
 def watch(ticket: Ticket) -> bool:
-    """Have this tab show the run while it lasts. Says whether this page can; if not, Compare will."""
+    """Make this tab show a run while it is in progress. Return whether the current page can; if not, Compare will."""
     st.session_state["watched"] = ticket.id
-    if _can_watch(ticket):
-        remember("run", ticket.id)
-    return _can_watch(ticket)
+    if not _page_can_watch(ticket):
+        return False
+    remember("run", ticket.id)
+    return True
 
 
 def is_showing(run_id: str) -> bool:
+    """Return whether the current page shows this submitted run."""
     ticket = board().find(run_id)
-    return st.query_params.get("run") == run_id and ticket is not None and _can_watch(ticket)
+    return st.query_params.get("run") == run_id and ticket is not None and _page_can_watch(ticket)
 
 
-def _can_watch(ticket: Ticket) -> bool:
-    page = st.session_state.get("page path")
-    return page == COMPARE or (page == SWEEPS and bool(ticket.settings.over))
-
-
-def readable_entries() -> dict[str, Entry]:
-    """A run in progress has a file already, but is listed only once it has ended."""
-    active = {ticket.id for ticket in board().tickets() if ticket.active}
-    entries = (*store.saved_entries(), *store.recorded_entries())
-    return {entry.id: entry for entry in entries if entry.header and entry.id not in active}
-
-
-def say_if_missing(run_id: str | None, entries: Mapping[str, Entry]) -> None:
-    """For a run that a link names. If the visitor's own run ended with nothing saved, the strip above says why."""
-    if run_id and run_id not in entries:
-        ticket = board().find(run_id)
-        if ticket and ticket.active:
-            st.session_state["notes"].info("The run in this link has not finished yet, so another is shown.")
-        elif not (ticket and ticket.owner == visitor().id and ticket.state != "complete" and not ticket.dismissed):
-            st.session_state["notes"].warning("The run in this link is not on this machine, so another is shown.")
+def warn_if_missing(run_id: str | None, entries: Mapping[str, Entry]) -> None:
+    """Tell the visitor if the run that their link names is not among `entries`."""
+    if not run_id or run_id in entries:
+        return
+    notices = st.session_state["link notices"]
+    ticket = board().find(run_id)
+    if not board().may_see(run_id, visitor()):
+        notices.warning("The run in this link is not one of yours, so another is shown.")
+    elif ticket and ticket.active:
+        notices.info("The run in this link has not finished yet, so another is shown.")
+    elif ticket and ticket.owner == visitor().id and ticket.state != "complete" and not ticket.dismissed:
+        return  # It ended with nothing saved, and the status strip above says why.
+    else:
+        notices.warning("The run in this link is not on this machine, so another is shown.")
 
 
 def label(entry: Entry, status: str | None = None) -> str:
+    """Return a one-line description of a run. It ends with `status`, or with the run's own if that is not complete."""
     assert entry.header
-    run, settings = entry.header, entry.header.settings
-    words = [wording.name(run), f"batch {settings.batch}"]
+    run = entry.header
+    settings = run.settings
+    parts = [wording.name(run), f"batch {settings.batch}"]
     if settings.accumulate > 1:
-        words.append(f"{settings.accumulate} micro-batches")
+        parts.append(f"{settings.accumulate} micro-batches")
     elif entry.recorded and "pipelined" in settings.schedules and not run.title:
-        words.append(wording.count(settings.fragments, "fragment"))
+        parts.append(wording.count(settings.fragments, "fragment"))
     if settings.over and not run.title:
-        words.append(f"swept over {', '.join(settings.over)}")
-    words.append(run.device.name if run.device.type == "cuda" else "CPU")
-    words.append(f"recorded {run.created:%Y-%m-%d}" if entry.recorded else f"{run.created.astimezone():%Y-%m-%d %H:%M}")
-    return " · ".join(words if run.status == "complete" and not status else [*words, status or run.status])
+        parts.append(f"swept over {', '.join(settings.over)}")
+    parts.append(run.device.name if run.device.type == "cuda" else "CPU")
+    parts.append(f"recorded {run.created:%Y-%m-%d}" if entry.recorded else f"{run.created.astimezone():%Y-%m-%d %H:%M}")
+    if status or run.status != "complete":
+        parts.append(status or run.status)
+    return " · ".join(parts)
 
 
 def labels(entries: dict[str, Entry]) -> dict[str, str]:
-    return _told_apart({run_id: label(entry) for run_id, entry in reversed(entries.items())})
+    """Return a distinct label for each run. Equal ones are numbered from the oldest, so a label never changes."""
+    return _made_unique({run_id: label(entry) for run_id, entry in reversed(entries.items())})
 
 
-def _told_apart(texts: dict[str, str]) -> dict[str, str]:
-    """Streamlit tells options apart by their labels, so no two may be equal."""
-    seen: Counter[str] = Counter()
-    unique = {}
-    for run_id, text in texts.items():
-        seen[text] += 1
-        unique[run_id] = text if seen[text] == 1 else f"{text} ({seen[text]})"
-    return unique
+def pick(accepts: RunFilter = lambda header: True, fallback: str = DEFAULT_RUN, resets: Sequence[str] = ()) -> Entry:
+    """Draw a select box over the runs that have ended, and return the chosen one.
 
-
-def pick(
-    suits: Callable[[RunHeader], bool] = lambda header: True, usual: str = FIRST_SHOWN, resets: Sequence[str] = ()
-) -> Entry:
-    """Among the runs that have ended. `resets` names the page's controls that must not carry over to another run."""
-    chosen = _pick(suits, usual, {}, resets)
+    `fallback` is shown when `accepts` rejects the visitor's choice. `resets` names the page's controls that must not
+    carry over to another run.
+    """
+    chosen = _pick(accepts, fallback, tickets={}, resets=resets)
     assert isinstance(chosen, Entry)
     return chosen
 
 
-def pick_or_watch(suits: Callable[[RunHeader], bool] = lambda header: True, usual: str = FIRST_SHOWN) -> Entry | Ticket:
-    """The same, with the visitor's own runs in progress, and any that the link names."""
-    linked = st.query_params.get("run")
-    active = [ticket for ticket in board().tickets() if ticket.active and _can_watch(ticket)]
-    return _pick(suits, usual, {t.id: t for t in active if t.owner == visitor().id or t.id == linked})
+def pick_or_watch(accepts: RunFilter = lambda header: True, fallback: str = DEFAULT_RUN) -> Entry | Ticket:
+    """Like `pick`, but also offer the visitor's own runs in progress, and one that the link names."""
+    tickets = {}
+    for ticket in board().tickets():
+        is_wanted = ticket.owner == visitor().id or ticket.id == st.query_params.get("run")
+        if ticket.active and is_wanted and _page_can_watch(ticket) and board().may_see(ticket.id, visitor()):
+            tickets[ticket.id] = ticket
+    return _pick(accepts, fallback, tickets)
 
 
-def _pick(
-    suits: Callable[[RunHeader], bool], usual: str, tickets: dict[str, Ticket], resets: Sequence[str] = ()
-) -> Entry | Ticket:
-    state, every, linked = st.session_state, readable_entries(), st.query_params.get("run")
-    entries = {run_id: entry for run_id, entry in every.items() if entry.header and suits(entry.header)}
+def _pick(accepts: RunFilter, fallback: str, tickets: dict[str, Ticket], resets: Sequence[str] = ()) -> Entry | Ticket:
+    all_entries = readable_entries()
+    entries = {run_id: entry for run_id, entry in all_entries.items() if entry.header and accepts(entry.header)}
     options: dict[str, Entry | Ticket] = {**tickets, **entries}
     if not options:
         raise InputError("There is no run to show yet. Press Run in the sidebar.")
-    if linked and linked not in tickets and linked not in every:
-        say_if_missing(linked, every)
+
+    linked = st.query_params.get("run")
+    if linked and linked not in tickets and linked not in all_entries:
+        warn_if_missing(linked, all_entries)
         remember("run", None, resets=resets)
-    known = (linked, state.get("watched") if state.get("watched") in tickets else None, state.get("run"))
-    wanted = next((run_id for run_id in known if run_id in every or run_id in tickets), FIRST_SHOWN)
-    chosen = next(run_id for run_id in (wanted, usual, *options) if run_id in options)
+    wanted = _wanted_run(linked, all_entries, tickets)
+    chosen = next(run_id for run_id in (wanted, fallback, *options) if run_id in options)
     if chosen in tickets:
         watch(tickets[chosen])
     elif chosen == wanted:
         choose(chosen)
-    elif linked not in every:  # A run that only this page cannot show stays chosen for the others.
+    elif linked not in all_entries:  # A run that only this page cannot show stays chosen for the other pages.
         remember("run", None)
-    names = labels(entries) | _told_apart({run_id: _label_in_progress(t) for run_id, t in tickets.items()})
 
-    # A run's label changes when it ends, and the same widget would take its old label for a choice of another run.
-    # Nor may an earlier key come back, since a slow browser may still send that widget's value.
-    eras = state.setdefault("runs in progress", [()])
-    if eras[-1] != tuple(tickets):
-        eras.append(tuple(tickets))
-    key = f"picker {len(eras)}" if len(eras) > 1 else "picker"
+    in_progress_labels = {run_id: _label_in_progress(ticket) for run_id, ticket in tickets.items()}
+    option_labels = labels(entries) | _made_unique(in_progress_labels)
+    key = _select_box_key(tuple(tickets))
 
-    def changed() -> None:
-        state.pop("watched", None)
-        remember("run", state[key], resets=resets)
+    def on_change() -> None:
+        st.session_state.pop("watched", None)
+        remember("run", st.session_state[key], resets=resets)
 
-    state[key] = chosen
+    st.session_state[key] = chosen
     st.selectbox(
         "Run to show",
         list(options),
-        format_func=names.__getitem__,
+        format_func=option_labels.__getitem__,
         key=key,
-        on_change=changed,
+        on_change=on_change,
         label_visibility="collapsed",
     )
     return options[chosen]
 
 
+def _wanted_run(linked: str | None, entries: Mapping[str, Entry], tickets: Mapping[str, Ticket]) -> str:
+    """Return the first that exists of: the link's run, the run being watched, the last run chosen, and the default."""
+    watched = st.session_state.get("watched")
+    for run_id in (linked, watched if watched in tickets else None, st.session_state.get("run")):
+        if run_id and (run_id in entries or run_id in tickets):
+            return run_id
+    return DEFAULT_RUN
+
+
+def _select_box_key(ids_in_progress: tuple[str, ...]) -> str:
+    """Return a widget key that changes whenever the runs in progress do.
+
+    A run's label changes when it ends, and the same widget would take the old label for a choice of another run.
+    No earlier key is reused, because a slow browser may still send that widget's value.
+    """
+    history = st.session_state.setdefault("runs in progress", [()])
+    if history[-1] != ids_in_progress:
+        history.append(ids_in_progress)
+    return f"picker {len(history)}" if len(history) > 1 else "picker"
+
+
+def _page_can_watch(ticket: Ticket) -> bool:
+    page = st.session_state.get("page path")
+    return page == _COMPARE_PATH or (page == _SWEEPS_PATH and bool(ticket.settings.over))
+
+
+def _made_unique(labels_by_id: dict[str, str]) -> dict[str, str]:
+    """Number the repeats among labels, because Streamlit tells options apart by their labels."""
+    counts: Counter[str] = Counter()
+    unique = {}
+    for run_id, text in labels_by_id.items():
+        counts[text] += 1
+        unique[run_id] = text if counts[text] == 1 else f"{text} ({counts[text]})"
+    return unique
+
+
 def _label_in_progress(ticket: Ticket) -> str:
-    batch = [f"batch {ticket.settings.batch}"] if ticket.script_arguments is None else []
-    return " · ".join([wording.network_name(ticket.settings.network), *batch, "in progress"])
+    parts = [wording.network_name(ticket.settings.network)]
+    if ticket.script_arguments is None:  # A profiled script chooses its own batch size.
+        parts.append(f"batch {ticket.settings.batch}")
+    return " · ".join([*parts, "in progress"])

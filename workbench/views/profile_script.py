@@ -1,4 +1,4 @@
-"""`lanework profile`, from the page."""
+"""Profile a script: start `lanework profile` from the page."""
 
 import shlex
 from pathlib import Path
@@ -6,35 +6,37 @@ from pathlib import Path
 import streamlit as st
 
 from lanework.engine.errors import InputError
-from lanework.engine.spec.settings import Settings
+from lanework.engine.spec.settings import help_for
 
 from ..jobs.scripts import PROFILED_SCHEDULES, script_settings
-from ..privacy import is_hosted
+from ..server import hosting
+from ..server.session import visitor
 from . import progress
 from .display import plain
 from .memory import kept
 
 
 def show() -> None:
-    if is_hosted():
-        st.info("This shared server runs no scripts. On your own machine, run `lanework profile train.py`.")
+    if not visitor().is_owner:
+        st.info(f"{hosting.refusal('runs no scripts')} On your own machine, run `lanework profile train.py`.")
         return
-    st.markdown("#### What would your own script gain?", anchors=False)
+    st.markdown("#### How much faster would your own script be?", anchors=False)
     st.markdown(
-        "This runs a training script as it is for some dozens of steps, measures one of them under each schedule, and "
-        f"ends it. The script starts in {plain(str(Path.cwd()))}, and writes whatever it usually writes.",
+        "Lanework runs your training script, unchanged, for a few dozen steps. It measures one step under each "
+        f"schedule, and then stops the script. The working directory is {plain(str(Path.cwd()))}. "
+        "Files that already exist are left as they were, and the result lists any new ones.",
         width=720,
     )
     with st.container(width=720):
         example = "train.py --batch-size 32"
         command = kept(st.text_input, "Script and its arguments", placeholder=example, key="script-line")
         schedules = kept(st.text_input, "Schedules", ",".join(PROFILED_SCHEDULES), key="script-schedules")
-        fuse = kept(st.toggle, "Fuse kernels", help=Settings.model_fields["fuse"].description, key="script-fuse")
+        fuse = kept(st.toggle, "Fuse kernels", help=help_for("fuse"), key="script-fuse")
         pressed = st.button("Profile", type="primary", key="profile-button")
     if pressed:
         try:
             script, *arguments = shlex.split(command)
         except ValueError as error:
-            raise InputError("Give a script's path and then its arguments, with any quotes closed.") from error
+            raise InputError("Enter the script's path followed by its arguments, and close any quotes.") from error
         settings = script_settings(Path(script).expanduser(), schedules, fuse)
         progress.start(settings, go_and_watch=True, script_arguments=tuple(arguments))

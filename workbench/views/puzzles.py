@@ -1,6 +1,10 @@
-"""Schedule it yourself. Each plan comes here to be kept in the URL, and is checked again before it runs."""
+"""Schedule it yourself: puzzles in which a student plans a step by hand.
+
+The board in the browser sends each plan here, to be kept in the URL. A plan is checked again before it runs.
+"""
 
 import json
+from dataclasses import dataclass
 from functools import lru_cache
 
 import streamlit as st
@@ -9,15 +13,20 @@ from lanework.engine.analysis.puzzle import Outcome
 from lanework.engine.errors import InputError
 from lanework.engine.spec.hand_plan import HandPlan
 
-from .. import store
 from ..present import web
 from ..present.puzzles import BRIEFS, board_payload, measured_html, problems, puzzle_named
 from ..server.tickets import Ticket
 from ..store import Entry
 from . import display, memory, picker, progress
 
-_OWN_WAITS = "mine"
+_OWN_WAITS = "mine"  # The value of the URL parameter `waits` when the student places the waits.
 _POLL_S = 0.5
+
+
+@dataclass(frozen=True)
+class _StudentPlan:
+    plan: HandPlan
+    own_waits: bool = False  # The student places the waits, which Lanework otherwise adds.
 
 
 def show() -> None:
@@ -29,75 +38,90 @@ def show() -> None:
         "puzzle",
         names,
         names[0],
-        lasting=True,
+        persistent=True,
         resets=("plan", "waits"),
         format_func=lambda name: f"{names.index(name) + 1}. {BRIEFS[name].title}",
         label_visibility="collapsed",
     )
     _board(name)
-    if waiting := [ticket for ticket in _own_runs(name) if ticket.active]:
-        _follow(waiting[0])
+    if active := [ticket for ticket in _own_runs(name) if ticket.active]:
+        _follow(active[0])
 
 
 @st.fragment
 def _board(name: str) -> None:
-    """A fragment, so that a move reruns nothing else."""
-    puzzle, key = puzzle_named(name), f"board {name}"
+    """Draw the puzzle's board. It is a fragment, so that a move reruns nothing else."""
+    key = f"board {name}"
     move = (st.session_state.get(key) or {}).get("move") or {}
-    if move and move != st.session_state.get(f"{key} taken"):
-        _remember(name, str(move["plan"]), bool(move["ownWaits"]))
-        st.session_state[f"{key} taken"] = move
+    if move and move != st.session_state.get(f"{key} last move"):
+        _put_in_url(name, str(move["plan"]), bool(move["ownWaits"]))
+        st.session_state[f"{key} last move"] = move
     with st.container():
-        written, own_waits = _plan_of(name)
-    outcome = puzzle.attempt(written, add_waits=not own_waits)
-    payload = board_payload(name, outcome, own_waits) | {"moveId": move.get("moveId", 0)}
-    js, css = web.component_script("board_component.js"), web.read("style.css") + web.read("puzzle.css")
+        current = _current_plan(name)
+    outcome = puzzle_named(name).attempt(current.plan, add_waits=not current.own_waits)
+    payload = board_payload(name, outcome, current.own_waits) | {"moveId": move.get("moveId", 0)}
+    js = web.component_script("board_component.js")
+    css = web.read("style.css") + web.read("puzzle.css")
     board = st.components.v2.component("lanework_board", js=js, css=css, isolate_styles=False)
     board(data=json.dumps(payload), key=key, on_move_change=lambda: None)
-    _run_it(name, outcome)
+    _run_button(name, outcome)
+    _show_measurement(name, str(outcome.written))
 
 
-def _plan_of(name: str) -> tuple[HandPlan, bool]:
-    """From the URL or, after a change of page, as the visitor left it. The second is whether they place the waits."""
-    puzzle, fresh = puzzle_named(name), (puzzle_named(name).start, False)
+def _current_plan(name: str) -> _StudentPlan:
+    """Return the plan in the URL or, after a change of page, the plan as the visitor left it."""
+    puzzle = puzzle_named(name)
+    initial = _StudentPlan(puzzle.start)
     if "plan" not in st.query_params:
-        if (kept := memory.recall(f"plan {name}", fresh)) != fresh:
-            _remember(name, str(kept[0]), kept[1])
-        return kept
+        remembered = memory.recall(f"plan {name}", initial)
+        if remembered != initial:
+            _put_in_url(name, str(remembered.plan), remembered.own_waits)
+        return remembered
     try:
-        written = puzzle.parse(st.query_params["plan"])
+        plan = puzzle.parse(st.query_params["plan"])
     except InputError as error:
-        st.warning(display.plain(f"The plan in this link does not fit this puzzle, so it starts afresh. {error}"))
-        return fresh
-    linked = written, bool(written.waits) or st.query_params.get("waits") == _OWN_WAITS
+        st.warning(display.plain(f"The plan in this link does not fit this puzzle, so the puzzle starts over. {error}"))
+        return initial
+    linked = _StudentPlan(plan, own_waits=bool(plan.waits) or st.query_params.get("waits") == _OWN_WAITS)
     memory.keep(f"plan {name}", linked)
     return linked
 
 
-def _remember(name: str, plan: str, own_waits: bool) -> None:
-    """In one change, so that the browser's Back undoes one move."""
-    st.query_params.from_dict({"puzzle": name, "plan": plan} | ({"waits": _OWN_WAITS} if own_waits else {}))
+def _put_in_url(name: str, plan: str, own_waits: bool) -> None:
+    query = {"puzzle": name, "plan": plan}
+    if own_waits:
+        query["waits"] = _OWN_WAITS
+    st.query_params.from_dict(query)  # One change, so that the browser's Back undoes one move.
 
 
-def _run_it(name: str, outcome: Outcome) -> None:
-    puzzle, plan = puzzle_named(name), str(outcome.written)
+def _run_button(name: str, outcome: Outcome) -> None:
+    puzzle = puzzle_named(name)
     with st.container(horizontal=True, vertical_alignment="center"):
         pressed = st.button("Run it", type="primary", disabled=not outcome.sound, key="run-it")
         st.caption(
-            "Trains with your plan on this machine, checks its numbers against eager PyTorch, and times it."
+            "Trains with your plan on this machine, checks the result against eager PyTorch, and times it."
             if outcome.sound
-            else "A plan with a race or a deadlock does not run."
+            else "A plan with a race or a deadlock cannot be run."
         )
     with st.container(), display.showing_errors():
         if pressed and not outcome.sound:
             raise InputError(problems(puzzle, outcome)[0])
         if pressed:
             progress.start(puzzle.settings_for(outcome.written))
+
+
+def _show_measurement(name: str, plan: str) -> None:
+    """Show the visitor's finished run of `plan`, or else their latest run of this puzzle."""
     ended = {ticket.settings.plan: ticket for ticket in _own_runs(name) if not ticket.active and ticket.path.exists()}
-    if ended and (entry := store.find(ended.get(plan, [*ended.values()][-1]).path)):
-        awaited = st.session_state.pop("just ended", None) == entry.id and plan in ended
+    if not ended:
+        return
+    is_current = plan in ended
+    entry = picker.entry_of(ended[plan] if is_current else list(ended.values())[-1])
+    if entry:
+        just_ended = st.session_state.pop("just ended", None) == entry.id
         with display.showing_errors():
-            display.show(_measured(name, entry, current=plan in ended, awaited=awaited), key="measured")
+            html = _measured_html(name, entry, current=is_current, awaited=just_ended and is_current)
+            display.show(html, key="measured")
 
 
 def _own_runs(name: str) -> list[Ticket]:
@@ -106,6 +130,7 @@ def _own_runs(name: str) -> list[Ticket]:
 
 @st.fragment(run_every=_POLL_S)
 def _follow(ticket: Ticket) -> None:
+    """Show a run's progress, and redraw the page when it ends."""
     if not ticket.active:
         if ticket.state == "complete":
             picker.mark_seen(ticket.id)
@@ -115,5 +140,5 @@ def _follow(ticket: Ticket) -> None:
 
 
 @lru_cache(maxsize=8)
-def _measured(name: str, entry: Entry, *, current: bool, awaited: bool) -> str:
+def _measured_html(name: str, entry: Entry, *, current: bool, awaited: bool) -> str:
     return measured_html(name, entry.load(), entry.id, current=current, awaited=awaited)

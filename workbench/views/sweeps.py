@@ -1,4 +1,4 @@
-"""Prediction against measurement, over the values of a setting."""
+"""Sweeps: predicted against measured step time, over the values of a setting."""
 
 import streamlit as st
 
@@ -11,8 +11,8 @@ from ..present.render import render
 from ..present.run_view import with_charts
 from ..present.sections import sweep_sections
 from ..present.tables import model_terms
-from ..privacy import is_hosted
 from ..server import hosting
+from ..server.session import visitor
 from ..store import Entry
 from . import display, live, new_run, picker, progress
 from .memory import kept
@@ -20,16 +20,17 @@ from .memory import kept
 
 def show() -> None:
     _form()
-    entry = picker.pick_or_watch(lambda header: bool(header.settings.over), usual="recorded-sweeps-squeezenet")
-    if not isinstance(entry, Entry):
-        live.show(entry)
+    chosen = picker.pick_or_watch(lambda header: bool(header.settings.over), fallback="recorded-sweeps-squeezenet")
+    if not isinstance(chosen, Entry):
+        live.show(chosen)
         return
-    run = entry.load()
+    run = chosen.load()
     sections = with_charts(sweep_sections(run))
-    display.show(render("sweeps", run=run, recorded=entry.recorded, sections=sections, terms=model_terms(run)))
+    display.show(render("sweeps", run=run, recorded=chosen.recorded, sections=sections, terms=model_terms(run)))
 
 
 def _form() -> None:
+    """Draw the controls that start a sweep with the sidebar's network and settings."""
     with st.container(horizontal=True, vertical_alignment="bottom", border=True):
         over = kept(
             st.pills,
@@ -37,7 +38,7 @@ def _form() -> None:
             [*SWEPT_SETTINGS, *knobs_of("branchy")],
             default=["fragments", "lanes"],
             selection_mode="multi",
-            help=f"{help_for('over')} Of the samples, branchy has a depth and branches.",
+            help=f"{help_for('over')} Only the branchy sample has depth and branches.",
             key="over",
         )
         values = kept(
@@ -48,10 +49,10 @@ def _form() -> None:
         with display.showing_errors():
             if not over:
                 raise InputError("Choose a setting to sweep.")
-            chosen = new_run.settings_for(st.session_state["form network"])
+            sidebar = new_run.settings_for(new_run.chosen_network())
             swept = {"over": tuple(over), "values": parse_values(values), "schedules": swept_schedules(over)}
-            settings = Settings.parse(**chosen.model_dump() | swept)
+            settings = Settings.parse(**(sidebar.model_dump() | swept))
             check_sweeps(settings, knobs_of(settings.network))
-            if is_hosted():
+            if not visitor().is_owner:
                 hosting.check_visitors_settings(settings)
             progress.start(settings)

@@ -1,7 +1,8 @@
-"""The simulator: change the lanes, or make a layer faster, and see the predicted timeline."""
+"""What if: change the number of streams, or make a layer faster, and see the timeline that the simulator predicts."""
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 
 import streamlit as st
@@ -21,42 +22,55 @@ from ..present.simulator_errors import error_sentences, error_table
 from ..store import Entry
 from . import display, picker
 
-_CHANGES = ("lanes", "layer", "speed")
-_compared: dict[Entry, list[calibration.Comparison]] = {}
+_SCENARIO_PARAMETERS = ("lanes", "layer", "speed")  # In the URL.
+_comparisons_by_run: dict[Entry, list[calibration.Comparison]] = {}
+
+
+@dataclass(frozen=True)
+class _Scenario:
+    """The change to simulate: a number of streams, and how many times as fast one module runs."""
+
+    lanes: int
+    module: str
+    speed: float
 
 
 def show() -> None:
-    entry = picker.pick(resets=("schedule", *_CHANGES))
+    entry = picker.pick(resets=("schedule", *_SCENARIO_PARAMETERS))
     run = entry.load()
     results = {result.schedule: result for result in simulator.offered(run)}
     if not results:
-        st.info(display.plain(_left_out(run) or "This run has no parallel schedule."))
-        st.button("Open a recorded GPU run", on_click=picker.choose, args=(picker.FIRST_SHOWN,))
+        st.info(display.plain(_why_no_prediction(run) or "This run has no parallel schedule."))
+        st.button("Open a recorded GPU run", on_click=picker.choose, args=(picker.DEFAULT_RUN,))
         return
     columns = st.columns([6, 4, 7, 4], gap="medium")
     with columns[0]:
-        fastest, hint = min(results, key=lambda name: results[name].step_ms), "The plan to start from."
+        fastest = min(results, key=lambda name: results[name].step_ms)
+        hint = "The measured schedule to start from."
         schedule = display.url_control(
-            st.selectbox, "Schedule", "schedule", list(results), fastest, resets=_CHANGES, help=hint
+            st.selectbox, "Schedule", "schedule", list(results), fastest, resets=_SCENARIO_PARAMETERS, help=hint
         )
-    lanes, module, speed = _controls(results[schedule], columns[1:])
-    display.show(_view(entry, schedule, lanes, module, speed))
-    _show_errors()
+    scenario = _controls(results[schedule], columns[1:])
+    display.show(_html(entry, schedule, scenario))
+    _show_simulator_error()
 
 
-def _show_errors() -> None:
-    entries = [one for one in picker.readable_entries().values() if one.header and one.header.device.type == "cuda"]
-    place = st.empty()
+def _show_simulator_error() -> None:
+    """Show how far the simulator's predictions are from the measurements, over every GPU run."""
+    readable = picker.readable_entries().values()
+    entries = [entry for entry in readable if entry.header and entry.header.device.type == "cuda"]
+    placeholder = st.empty()
     for number, entry in enumerate(entries, 1):
-        if entry not in _compared:
-            # Reading them all takes seconds. Each update lets Streamlit break off if a control has moved.
-            place.caption(f"Checking the simulator against run {number} of {len(entries)}")
-            _compared[entry] = _comparisons(entry)
-    place.empty()
-    display.show(_errors(tuple(entries)), key="errors")
+        if entry not in _comparisons_by_run:
+            # Reading them all takes seconds. Each update lets Streamlit interrupt the script if a control has moved.
+            placeholder.caption(f"Checking the simulator against run {number} of {len(entries)}")
+            _comparisons_by_run[entry] = _comparisons(entry)
+    placeholder.empty()
+    display.show(_simulator_error_html(tuple(entries)), key="errors")
 
 
-def _left_out(run: Run) -> str:
+def _why_no_prediction(run: Run) -> str:
+    """Return a sentence for each reason that keeps some of a run's schedules from being simulated."""
     schedules: dict[str, list[str]] = defaultdict(list)
     for result in challengers(run):
         if reason := simulator.why_not_simulated(run, result):
@@ -64,12 +78,15 @@ def _left_out(run: Run) -> str:
     return " ".join(f"No prediction for {' or '.join(names)}: {reason}." for reason, names in schedules.items())
 
 
-def _controls(result: ScheduleResult, columns: Sequence[DeltaGenerator]) -> tuple[int, str, float]:
-    costs_us, fixed = module_costs_us(result), not simulator.can_replan(result)
+def _controls(result: ScheduleResult, columns: Sequence[DeltaGenerator]) -> _Scenario:
+    costs_us = module_costs_us(result)
+    can_replan = simulator.can_replan(result)
     with columns[0]:
         counts = range(1, max(MAX_LANES, result.lanes) + 1)
-        hint = "The step is planned anew for this many lanes."
-        lanes = display.url_control(st.select_slider, "Lanes", "lanes", counts, result.lanes, help=hint, disabled=fixed)
+        hint = "The step is planned again for this many CUDA streams."
+        lanes = display.url_control(
+            st.select_slider, "Streams", "lanes", counts, result.lanes, help=hint, disabled=not can_replan
+        )
     with columns[1]:
         module = display.url_control(
             st.selectbox,
@@ -78,47 +95,50 @@ def _controls(result: ScheduleResult, columns: Sequence[DeltaGenerator]) -> tupl
             list(costs_us),
             next(iter(costs_us)),
             format_func=lambda name: f"{name} ({wording.number(costs_us[name] / 1e3, 'ms')})",
-            help="The costliest come first. Its forward and backward work both change.",
+            help="Sorted by kernel time, longest first. Both its forward and its backward pass change.",
         )
     with columns[2]:
         hint = "How many times as fast that layer's kernels become. The plan stays as it is."
         speed = display.url_control(
             st.select_slider, "Its speed", "speed", simulator.SPEEDS, 1.0, format_func="{:g}×".format, help=hint
         )
-    return result.lanes if fixed else lanes, module, speed
+    return _Scenario(lanes=lanes if can_replan else result.lanes, module=module, speed=speed)
 
 
 @lru_cache(maxsize=16)
-def _planned(entry: Entry, schedule: str, lanes: int | None = None) -> simulator.Prediction:
+def _simulate(entry: Entry, schedule: str, lanes: int | None = None) -> simulator.Prediction:
+    """Simulate a schedule as it was measured, or planned again for `lanes` streams."""
     if lanes:
-        return simulator.simulate(simulator.with_lanes(_planned(entry, schedule).step, lanes))
+        return simulator.simulate(simulator.with_lanes(_simulate(entry, schedule).step, lanes))
     result = entry.load().result(schedule)
     assert result
     return simulator.simulate(simulator.step_of(entry.load(), result))
 
 
 @lru_cache(maxsize=16)
-def _view(entry: Entry, schedule: str, lanes: int, module: str, speed: float) -> str:
-    run, prediction = entry.load(), _planned(entry, schedule, lanes)
-    result, change = run.result(schedule), wording.count(lanes, "lane")
+def _html(entry: Entry, schedule: str, scenario: _Scenario) -> str:
+    run = entry.load()
+    result = run.result(schedule)
     assert result
-    if (used := prediction.step.plan.lanes) < lanes:
-        change += f", of which the planner uses {used}"
-    if speed != 1:
-        prediction = simulator.with_speed(prediction.step, module, speed)
-        change += f", {module} at {speed:g}× its speed"
+    prediction = _simulate(entry, schedule, scenario.lanes)
+    change = wording.count(scenario.lanes, "stream")
+    if prediction.step.plan.lanes < scenario.lanes:
+        change += f", of which the planner uses {prediction.step.plan.lanes}"
+    if scenario.speed != 1:
+        prediction = simulator.with_speed(prediction.step, scenario.module, scenario.speed)
+        change += f", {scenario.module} at {scenario.speed:g}× its speed"
     panels = [measured_panel(run, result), predicted_panel(run, change, prediction)]
     return render(
         "what_if",
         run=run,
         recorded=entry.recorded,
         result=result,
-        unchanged=_planned(entry, schedule),
+        unchanged=_simulate(entry, schedule),
         prediction=prediction,
-        changed=lanes != result.lanes or speed != 1,
+        changed=scenario.lanes != result.lanes or scenario.speed != 1,
         change=change,
         fixed_lanes=not simulator.can_replan(result),
-        left_out=_left_out(run),
+        left_out=_why_no_prediction(run),
         timeline=timeline_payload(panels, f"{entry.id}-{schedule}-what-if"),
     )
 
@@ -126,12 +146,12 @@ def _view(entry: Entry, schedule: str, lanes: int, module: str, speed: float) ->
 def _comparisons(entry: Entry) -> list[calibration.Comparison]:
     try:
         return calibration.compare([entry.load()])
-    except InputError:  # Damaged beyond its first lines. Choosing it says so.
+    except InputError:  # The file is damaged after its header. The visitor is told if they choose that run.
         return []
 
 
 @lru_cache(maxsize=1)
-def _errors(entries: tuple[Entry, ...]) -> str:
-    comparisons = [one for entry in entries for one in _compared[entry]]
+def _simulator_error_html(entries: tuple[Entry, ...]) -> str:
+    comparisons = [comparison for entry in entries for comparison in _comparisons_by_run[entry]]
     card = next(entry.header.device.name for entry in entries if entry.recorded and entry.header)
     return render("simulator_error", sentences=error_sentences(comparisons), errors=error_table(comparisons), card=card)

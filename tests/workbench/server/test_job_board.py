@@ -15,12 +15,14 @@ ADA, BO = Visitor("ada", manages_all=False), Visitor("bo", manages_all=False)
 
 @pytest.fixture
 def started(monkeypatch):
-    """The jobs in the order that they started. Each lasts until it is told to end."""
+    """The list of jobs, in the order that they started. Each runs until the test ends it."""
     jobs = []
 
     class HeldJob:
         def __init__(self, orders, limits, worker):
-            self.batch, self._ended = orders[0].settings.batch, threading.Event()
+            self.batch = orders[0].settings.batch
+            self.limits = limits
+            self._ended = threading.Event()
             jobs.append(self)
 
         def end(self, state="complete", message="done"):
@@ -39,29 +41,28 @@ def started(monkeypatch):
     return jobs
 
 
-def asked(batch):
+def with_batch(batch):
     return Settings(network="lenet", batch=batch)
 
 
-def test_twenty_runs_are_served_as_they_came(started):
-    """They once raced for a lock, and the first six served were numbers 4, 12, 14, 8, 18 and 16."""
+def test_twenty_runs_are_served_in_order(started):
     board = Board()
     for number in range(1, 21):
-        board.submit(asked(number), Visitor(f"student {number}", manages_all=False))
+        board.submit(with_batch(number), Visitor(f"student {number}", manages_all=False))
     for number in range(1, 21):
         until(lambda count=number: len(started) == count)
         started[-1].end()
     assert [job.batch for job in started] == list(range(1, 21))
 
 
-def test_a_double_click_is_one_run_and_a_visitor_has_two_waiting(started):
+def test_a_double_click_is_one_run_and_a_visitor_may_have_two_waiting(started):
     board = Board()
     with ThreadPoolExecutor(2) as threads:
-        first, again = threads.map(board.submit, [asked(1)] * 2, [ADA] * 2)
+        first, again = threads.map(board.submit, [with_batch(1)] * 2, [ADA] * 2)
     assert first is again
-    second, _ = board.submit(asked(2), ADA), board.submit(asked(3), ADA)
+    second, _ = board.submit(with_batch(2), ADA), board.submit(with_batch(3), ADA)
     with pytest.raises(InputError, match="2 runs waiting"):
-        board.submit(asked(4), ADA)
+        board.submit(with_batch(4), ADA)
     with pytest.raises(InputError, match="Only its owner"):
         board.cancel(second, BO)
     board.cancel(second, ADA)
@@ -69,9 +70,19 @@ def test_a_double_click_is_one_run_and_a_visitor_has_two_waiting(started):
     assert [job.batch for job in started] == [1, 3]
 
 
+def test_a_guest_is_limited_and_sees_only_their_own_runs(started):
+    board = Board()
+    owner = Visitor("owner", manages_all=True)
+    owners, guests = board.submit(with_batch(1), owner), board.submit(with_batch(2), ADA)
+    board.cancel(owners, owner)
+    assert [job.limits for job in started] == [None, job_board.VISITOR_LIMITS]
+    assert [board.may_see(run_id, ADA) for run_id in (owners.id, "saved-by-cli", guests.id)] == [False, False, True]
+    assert board.may_see(guests.id, owner)
+
+
 def test_owners_and_failures_outlive_the_server(started):
     board = Board()
-    failed, cut_short = board.submit(asked(1), ADA), board.submit(asked(2), BO)
+    failed, cut_short = board.submit(with_batch(1), ADA), board.submit(with_batch(2), BO)
     started[0].end("failed", "Out of memory.")
     until(lambda: len(started) == 2)
     board.tickets()  # Waits until the board has finished with the change.

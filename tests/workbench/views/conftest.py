@@ -1,19 +1,19 @@
-"""A real server, and Chromium, for each file of tests that asks for `page`."""
+"""Fixtures for browser tests. Each test file gets its own server and its own Chromium."""
 
 import os
 import shutil
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import urljoin, urlsplit
 
 import pytest
 
 from lanework.workbench.bench.pages import chromium_path, running_server
 
 FLAGS = [
-    # No other host can be reached. Playwright's routes could see to that too, but they turn the browser's cache off.
+    # No other host can be reached. Playwright's routes could block them too, but they disable the browser's cache.
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     "--disable-gpu",
-    # A page is left before V8's optimisers would pay, or its heap would need collecting.
+    # Pages are too short-lived for V8's optimisers or its garbage collector to pay off.
     "--js-flags=--no-turbofan --no-maglev --no-flush-bytecode --no-memory-reducer --single-threaded-gc "
     "--min-semi-space-size=64 --initial-old-space-size=1000",
 ]
@@ -30,15 +30,15 @@ def chromium():
 
 @pytest.fixture(scope="module")
 def browser(chromium):
-    """The headless shell, where it is installed, is spared drawing a window around each visitor's page."""
+    """Chromium's headless shell if it is installed, which is faster because it draws no window."""
     return chromium.launch(executable_path=shutil.which("chromium-headless-shell") or chromium_path(), args=FLAGS)
 
 
 @pytest.fixture
 def whole_browser(chromium):
-    """Only this one has DevTools' pages."""
-    with chromium.launch(executable_path=chromium_path(), channel="chromium", args=FLAGS) as whole:
-        yield whole
+    """The full Chromium. The headless shell has no DevTools pages."""
+    with chromium.launch(executable_path=chromium_path(), channel="chromium", args=FLAGS) as browser:
+        yield browser
 
 
 @pytest.fixture(scope="module")
@@ -47,28 +47,37 @@ def server_home(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def url(server_home, forking):
-    with running_server({"LANEWORK_HOME": str(server_home), "CUDA_VISIBLE_DEVICES": "", **forking}) as url:
-        yield url
+def owner_link(server_home, forking):
+    with running_server({"LANEWORK_HOME": str(server_home), "CUDA_VISIBLE_DEVICES": "", **forking}) as link:
+        yield link
+
+
+@pytest.fixture(scope="module")
+def url(owner_link):
+    """The local server's address, with no token. Pages from `new_page` have already opened the owner's link."""
+    return urljoin(owner_link, "/")
 
 
 @pytest.fixture(scope="module")
 def idle_pages(browser):
-    """A new page takes seconds to compile Streamlit and Plotly, so tests pass theirs on, without the cookies."""
+    """A new page takes seconds to compile Streamlit and Plotly, so tests reuse pages, with their cookies cleared."""
     return []
 
 
 @pytest.fixture
-def new_page(browser, idle_pages):
-    """Each call is another visitor. None may raise a script error, show a traceback, or reach beyond this machine."""
+def new_page(request, browser, idle_pages):
+    """Open a page as a new visitor. The test fails on a script error, a traceback, or a request to another host."""
     pages, problems = [], []
 
-    def guard(request):
-        address = urlsplit(request.url)
-        if address.scheme.startswith("http") and address.hostname != "127.0.0.1" and request.failure != "csp":
-            problems.append(request.url)
+    def note_outside_request(failed):
+        address = urlsplit(failed.url)
+        if address.scheme.startswith("http") and address.hostname != "127.0.0.1" and failed.failure != "csp":
+            problems.append(failed.url)
 
-    listeners = {"requestfailed": guard, "weberror": lambda failure: problems.append(failure.error.stack)}
+    listeners = {
+        "requestfailed": note_outside_request,
+        "weberror": lambda failure: problems.append(failure.error.stack),
+    }
 
     def new_page():
         page = idle_pages.pop() if idle_pages else browser.new_context(reduced_motion="reduce").new_page()
@@ -77,6 +86,8 @@ def new_page(browser, idle_pages):
         page.context.set_default_timeout(90_000)
         for event, listener in listeners.items():
             page.context.on(event, listener)
+        if "owner_link" in request.fixturenames:
+            page.request.get(request.getfixturevalue("owner_link"), max_redirects=0)
         return page
 
     yield new_page

@@ -1,4 +1,4 @@
-"""The Streamlit app itself drives a run. This needs no browser, so it runs on a GPU machine too."""
+"""Start runs through the Streamlit app with AppTest. This needs no browser, so it also runs on a GPU machine."""
 
 import subprocess
 import sys

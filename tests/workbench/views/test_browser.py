@@ -1,4 +1,4 @@
-"""The workbench as its user meets it: a real server, in Chromium."""
+"""End-to-end tests of the workbench: a real server, in Chromium."""
 
 import gzip
 import json
@@ -19,12 +19,15 @@ from tests.browsing import (
     click_bar,
     downloaded,
     drawn,
+    editor_of,
     expect,
     faint_bars,
     guess_right,
     open_page,
     point_at,
     press,
+    text_in_editor,
+    upload,
     visit,
 )
 from tests.hostile import MARKUP, hostile_run
@@ -112,7 +115,7 @@ def test_timeline_controls_keep_the_zoom_and_the_url_restores_them(page, url):
     expect(page.get_by_label("Colour by")).to_have_value("kind")
 
 
-def test_a_kernel_shows_its_details_and_waits_and_a_row_lights_its_layer(page, url):
+def test_a_kernel_shows_its_details_and_waits_and_a_row_highlights_its_layer(page, url):
     visit(page, url + SMALL)
     result = store.recorded_run("branchy-depth-1-branches-3-b512").results[-1]
     waiting = {launch.operation for launch in result.plan if launch.waits}
@@ -135,7 +138,7 @@ def test_a_kernel_shows_its_details_and_waits_and_a_row_lights_its_layer(page, u
     expect(page.get_by_role("status").first).to_contain_text("highlighted in classifier")
 
 
-def test_every_download(page, url, tmp_path):
+def test_every_download_works(page, url, tmp_path):
     visit(page, url + SMALL)
     for widget in ("timeline", "figure"):
         chart = page.locator(f"[data-widget={widget}]").last
@@ -191,7 +194,7 @@ def test_the_trace_engine_of_chromiums_devtools_reads_the_export(whole_browser):
     assert {f"stream {lane}" for lane in range(result.lanes)} <= set(seen["tracks"])
 
 
-def test_the_graph_and_the_timeline_light_each_other(page, url, tmp_path):
+def test_the_graph_and_the_timeline_highlight_each_other(page, url, tmp_path):
     visit(page, f"{url}network{SMALL}")
     page.locator(".lw-node[data-module=classifier]").click()
     assert faint_bars(page) > 0
@@ -212,7 +215,7 @@ def test_what_if_redraws_and_keeps_the_zoom(page, url):
     press(page, "Zoom in")
     zoomed, before = x_range(page), page.locator(".lw h1").inner_text()
     page.get_by_role("slider").first.press("ArrowLeft")
-    expect(page.locator(".lw-plot")).to_contain_text("PREDICTED · 1 lane")
+    expect(page.locator(".lw-plot")).to_contain_text("PREDICTED · 1 stream")
     milliseconds = [float(re.search(r"[\d.]+", text)[0]) for text in (before, page.locator(".lw h1").inner_text())]
     assert milliseconds[0] < milliseconds[1] and x_range(page) == pytest.approx(zoomed) and "lanes=1" in page.url
 
@@ -322,19 +325,6 @@ def test_names_stay_text_in_the_html_report(page, tmp_path):
     assert page.locator("img").count() == 0 and page.title().startswith(MARKUP)
 
 
-def editor_of(page):
-    return page.frame_locator("iframe").locator(".ace_editor")
-
-
-def text_in_editor(page):
-    return editor_of(page).evaluate("(node) => node.env.editor.getValue()")
-
-
-def upload(page, path, content):
-    path.write_bytes(content)
-    page.locator("input[type=file]").set_input_files(path)
-
-
 def test_a_prototxt_is_edited_kept_uploaded_and_run(page, url, tmp_path):
     text, typo = EXAMPLE_PROTOTXT.read_text(), 'layer { name: "x" type: "ReLU"\nbotom: "prob" top: "y" }'
     visit(page, f"{url}caffe")
@@ -369,7 +359,7 @@ def test_a_prototxt_is_edited_kept_uploaded_and_run(page, url, tmp_path):
     expect(page.locator(".lw-rows")).to_contain_text("broad", timeout=180_000)
 
 
-def test_a_python_file_is_drawn_and_its_fault_is_marked(page, url, tmp_path):
+def test_a_python_file_is_drawn_and_its_error_is_marked(page, url, tmp_path):
     code = (
         "from torch import nn\nclass Net(nn.Sequential):\n    input_shape = (64,)\n"
         "    def __init__(self):\n        super().__init__()\n        self.only = nn.Linaer(64, 10)\n"
@@ -387,13 +377,13 @@ def test_a_python_file_is_drawn_and_its_fault_is_marked(page, url, tmp_path):
     press(page, "Undo the upload")
     expect(page.get_by_text("two_tower_lstm.py")).to_be_visible()
 
-    page.get_by_role("combobox", name="Data").fill("no-photos/")  # Without Enter, Run once used the previous data.
+    page.get_by_role("combobox", name="Data").fill("no-photos/")  # Run must use it even without Enter.
     page.get_by_text("Run this network").first.click()
     expect(page.get_by_role("alert")).to_contain_text("no-photos/", timeout=120_000)
     page.reload()
     expect(page.get_by_role("combobox", name="Data")).to_have_value("no-photos/")
 
-    pid = tmp_path / "pid"  # A file that hangs holds up neither the page nor a worker.
+    pid = tmp_path / "pid"  # A file that hangs must not block the page, or leave a worker behind.
     hangs = f"import os, pathlib, time\npathlib.Path({str(pid)!r}).write_text(str(os.getpid()))\ntime.sleep(300)\n"
     open_page(page, "Measure", "Open a network")
     expect(editor_of(page)).to_be_visible()

@@ -13,7 +13,7 @@ from tests.browsing import downloaded, expect, open_page, press, visit
 pytestmark = pytest.mark.browser
 
 SMALL = "recorded-branchy-depth-1-branches-3-b512"
-RUNS = f"runs?a={SMALL}&b={SMALL}"  # Left to itself, the page would draw two large runs.
+RUNS = f"runs?a={SMALL}&b={SMALL}"  # By default, the page would draw two large runs.
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def join(page, url, path, token="class"):
 
 
 def run(page, network=None, **numbers):
-    """Nothing is confirmed with Enter: Run must use what is shown."""
+    """Fill in the sidebar and press Run. Nothing is confirmed with Enter, because Run must use what is shown."""
     for label, value in numbers.items():
         page.get_by_label(label, exact=True).fill(str(value))
     if network:
@@ -43,7 +43,7 @@ def bars(page):
     return page.locator("[class*=st-key-job-]")
 
 
-def test_runs_are_served_in_order_and_belong_to_who_asked(new_page, url, server_home, tmp_path):
+def test_runs_are_served_in_order_and_belong_to_whoever_started_them(new_page, url, server_home, tmp_path):
     ada, bo = join(new_page(), url, f"?run={SMALL}"), join(new_page(), url, "traces")
     with FileLock(server_home / "device.lock"):  # The first run stays at the head of the line.
         for page, batch, count in ((ada, 2, 1), (bo, 3, 1), (ada, 4, 2), (bo, 5, 2)):
@@ -68,7 +68,7 @@ def test_runs_are_served_in_order_and_belong_to_who_asked(new_page, url, server_
         assert "branchy" in ada.request.get(download.value.url).text()
 
         for menu, title, words in (("Measure", "Runs", "Saved runs"), ("Explain", "Traces", "To record a trace")) * 2:
-            open_page(bo, menu, title)  # A poll that crossed a change of page once broke the page.
+            open_page(bo, menu, title)  # A poll that crosses a change of page must not break the page.
             expect(bo.get_by_text(words)).to_be_visible()
 
         bars(ada).first.get_by_role("button", name="Cancel").click()

@@ -1,4 +1,4 @@
-"""What leaves the workbench: a report on paper, a chart as a picture, and a report in a notebook."""
+"""Exports: a printed report, a chart saved as an image, and a report in a notebook."""
 
 import math
 from xml.etree import ElementTree
@@ -23,18 +23,18 @@ def open_report(page, folder, content):
 
 
 def printed(page):
-    """The PDF's text, the sizes of its letters in points, and how far right they reach, as a share of the paper."""
+    """Print the page. Return its text, its font sizes in points, and its right edge as a fraction of the width."""
     pdfium = pytest.importorskip("pypdfium2")
     text, sizes, reach = "", [], 0
     for sheet in pdfium.PdfDocument(page.pdf(format="A4")):
         letters = sheet.get_textpage()
         text += letters.get_text_range()
-        for at in range(letters.count_chars()):
-            if letters.get_text_range(at, 1) in set("aeno0123456789"):  # Ligatures, such as fi, get a wrong box.
+        for index in range(letters.count_chars()):
+            if letters.get_text_range(index, 1) in set("aeno0123456789"):  # Ligatures, such as fi, get a wrong box.
                 matrix = pdfium.raw.FS_MATRIX()
-                pdfium.raw.FPDFText_GetMatrix(letters, at, matrix)
-                sizes.append(pdfium.raw.FPDFText_GetFontSize(letters, at) * math.hypot(matrix.a, matrix.b))
-                reach = max(reach, letters.get_charbox(at)[2] / sheet.get_width())
+                pdfium.raw.FPDFText_GetMatrix(letters, index, matrix)
+                sizes.append(pdfium.raw.FPDFText_GetFontSize(letters, index) * math.hypot(matrix.a, matrix.b))
+                reach = max(reach, letters.get_charbox(index)[2] / sheet.get_width())
     return " ".join(text.split()), sorted(sizes), reach
 
 

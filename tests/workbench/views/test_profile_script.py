@@ -28,6 +28,6 @@ def test_the_page_starts_a_script_but_not_for_visitors(monkeypatch, tmp_path):
     assert len(started) == 1 and not app.text_input and "runs no scripts" in app.info[0].value
 
 
-def test_a_script_in_progress_claims_no_batch_of_the_sidebars():
+def test_a_script_in_progress_does_not_show_the_sidebars_batch():
     pages = [live_html(Settings(network="train.py"), None, None, {}, {}, script=script) for script in (True, False)]
     assert ["batch 32" in html for html in pages] == [False, True]

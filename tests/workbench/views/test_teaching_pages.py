@@ -76,16 +76,16 @@ def test_what_if_forgets_its_changes_with_the_run_and_says_what_it_cannot_predic
     expect(page.locator(".lw h1")).to_have_text("Move a control to ask what if.")
 
 
-def test_no_change_is_lost_on_a_slow_link_and_back_undoes_each_whole(page, url):
-    """A poll, or a second change, once brought back the URL and the controls from before the first."""
+def test_no_change_is_lost_on_a_slow_link_and_back_undoes_one_change_at_a_time(page, url):
+    """Neither a poll nor a second change may restore the URL and the controls from before the first change."""
     start, heading = f"{url}what-if?run=recorded-not-a-cnn-mini-transformer&speed=0.5", page.locator(".lw h1")
     visit(page, start)
     slowed = heading.inner_text()
     expect(page.get_by_text("median error")).to_be_visible()
-    with slow_link(page) as one_more:
+    with slow_link(page) as wait_for_message:
         choose(page, "Run to show", "not a CNN: gan")
-        one_more()
-        one_more()
+        wait_for_message()
+        wait_for_message()
     expect(heading).to_have_text("Move a control to ask what if.")
     assert page.url == (second := f"{url}what-if?run=recorded-not-a-cnn-gan")
     page.go_back()
@@ -93,11 +93,11 @@ def test_no_change_is_lost_on_a_slow_link_and_back_undoes_each_whole(page, url):
     assert page.url == start
     page.go_forward()
     expect(heading).to_have_text("Move a control to ask what if.")
-    with slow_link(page) as one_more:
+    with slow_link(page) as wait_for_message:
         for slider in page.get_by_test_id("stMain").get_by_role("slider").all():
             slider.press("ArrowLeft")
-            one_more()
-    expect(page.locator(".lw-plot")).to_contain_text(re.compile("PREDICTED · 5 lanes.* its speed"))
+            wait_for_message()
+    expect(page.locator(".lw-plot")).to_contain_text(re.compile("PREDICTED · 5 streams.* its speed"))
     assert page.url.startswith(f"{second}&lanes=5&speed=")
 
 
