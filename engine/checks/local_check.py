@@ -21,7 +21,7 @@ from torch import Tensor
 
 from ..capture.step import Step
 from ..device import ranks
-from ..kernels.rule import Kernel
+from ..kernels.rule import OwnKernel as Kernel
 from ..planning.placement import one_lane
 from ..runs.run import Check
 from ..runtime.buffers import Buffers

@@ -10,7 +10,8 @@ import torch
 
 from ..device.readiness import compute_capability
 from ..errors import UnavailableError, first_line
-from .pooling import max_pool
+from .loading import is_out_of_resources
+from .pooling.operators import PoolWindow, max_pool
 
 _MIN_COMPUTE_CAPABILITY = (8, 0)  # Triton supports no older GPU.
 
@@ -24,20 +25,16 @@ def covers(device: torch.device) -> bool:
 def require_triton(device: torch.device) -> None:
     """Raise UnavailableError unless Triton works here. It needs a C toolchain, so only a trial launch can tell."""
     try:
-        _launch_trial_kernel(device)
+        images = torch.zeros(1, 64, 4, 4, dtype=torch.bfloat16, device=device)
+        window = PoolWindow(size=3, stride=2, padding=0, count_include_pad=1)
+        max_pool(images.contiguous(memory_format=torch.channels_last), (1, 64, 1, 1), list(window))
+    except ImportError as error:
+        raise UnavailableError(f"Triton cannot be loaded: {first_line(error)}") from error
     except Exception as error:
+        if is_out_of_resources(error):
+            return  # The kernel was built, so Triton works. The rules leave out each kernel that does not fit.
         cause = _missing_build_tool() or first_line(error)
         raise UnavailableError(f"Triton cannot build kernels here: {cause}") from error
-
-
-def _launch_trial_kernel(device: torch.device) -> None:
-    from triton import OutOfResources
-
-    images = torch.zeros(1, 64, 4, 4, dtype=torch.bfloat16, device=device)
-    try:
-        max_pool(images.contiguous(memory_format=torch.channels_last), (1, 64, 1, 1), (3, 2, 0, 1))
-    except OutOfResources:
-        return  # The kernel was built, so Triton works. The rules leave out each kernel that does not fit.
 
 
 def _missing_build_tool() -> str | None:

@@ -1,9 +1,9 @@
 """Compile and load Triton kernels ahead of their first launch, in parallel. Triton itself would do one at a time."""
 
+import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from threading import current_thread
 from typing import Any
 
 import torch
@@ -21,14 +21,10 @@ def load_kernels(operations: Sequence[Operation], device: torch.device) -> list[
         return []
     from triton import AsyncCompileMode
 
-    caller = current_thread()
     launches: list[list[Any]] = []  # Each operation's kernels, as futures unless they were compiled before.
 
     def compile_only(launch: Any, args: tuple[Any, ...]) -> None:
-        if current_thread() is caller:
-            launches[-1].append(launch.run(*args, warmup=True))
-        else:
-            launch(*args)
+        launches[-1].append(launch.run(*args, warmup=True))
 
     with ThreadPoolExecutor(initializer=torch.get_device_module(device).set_device, initargs=(device,)) as threads:
         with AsyncCompileMode(threads), intercepting_triton(compile_only):
@@ -42,6 +38,12 @@ def load_kernels(operations: Sequence[Operation], device: torch.device) -> list[
         for operation, launched in zip(operations, launches, strict=True)
         if not all(fits[_finished(kernel)] for kernel in launched)
     ]
+
+
+def is_out_of_resources(error: BaseException) -> bool:
+    """Return whether this is Triton's error for a kernel that needs more shared memory or registers than there are."""
+    triton = sys.modules.get("triton")  # It may not be installed.
+    return triton is not None and isinstance(error, triton.OutOfResources)
 
 
 def _compiles_for(device: torch.device) -> bool:

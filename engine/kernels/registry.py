@@ -1,62 +1,65 @@
 """Lanework's kernel rules, in the sets that schedules choose from. Within a set, the order matters."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from ..tape.tape import Tape
-from . import (
-    batch_norm,
-    biases,
-    concatenation,
-    cross_entropy,
-    depthwise,
-    gelu,
-    layer_norm,
-    patches,
-    pooling,
-    stem,
-    sums,
-    updates,
-)
+from .channelwise import batch_norm, biases, concatenation, sums
+from .convolution import depthwise, patches, stem
+from .optimizers import casts, fused_optimizers, updates
+from .pooling import operators as pooling
+from .pooling import rules as pooling_rules
 from .rule import PyTorchBug
-from .tiling import Work
+from .tiling import TilingKey
+from .transformer import cross_entropy, gelu, layer_norm
 
-POOLING = pooling.RULES  # These give PyTorch's bits.
-# The backward pass comes first: once it needs no saved copy, the forward pass need not make one.
-NORMS = (batch_norm.BACKWARD_RULE, batch_norm.FORWARD_RULE)
-ROWS = (layer_norm.RULE, *gelu.RULES, cross_entropy.RULE)
-CONVOLUTIONS = (*stem.RULES, *patches.RULES, *depthwise.RULES)  # They need the biases out of the way.
-LAYERS = (*POOLING, *NORMS, *ROWS, *biases.RULES, *CONVOLUTIONS, sums.RULE, concatenation.RULE)
-UPDATES = updates.RULES
-# Inductor fuses a bias into whatever follows it, so only these go into the graphs that it compiles.
-BESIDE_INDUCTOR = (*POOLING, *NORMS, *ROWS, sums.RULE_BESIDE_INDUCTOR)
-AFTER_INDUCTOR = (*CONVOLUTIONS, concatenation.RULE)  # On the recording of what it made.
+POOLING = pooling_rules.RULES  # These are bit-identical to PyTorch.
+# The backward rule comes first: once the backward pass needs no saved copy, the forward pass need not make one.
+BATCH_NORM = (batch_norm.BACKWARD_RULE, batch_norm.FORWARD_RULE)
+TRANSFORMER = (layer_norm.RULE, *gelu.RULES, cross_entropy.RULE)
+CONVOLUTIONS = (*stem.RULES, *patches.RULES, *depthwise.RULES)  # These match only once the bias has been split off.
+LAYERS = (*POOLING, *BATCH_NORM, *TRANSFORMER, *biases.RULES, *CONVOLUTIONS, sums.RULE, concatenation.RULE)
+UPDATES = (fused_optimizers.RULE, casts.RULE)
+# For the FX graph that Inductor compiles. Biases are left out, as Inductor fuses each into whatever follows it.
+BEFORE_INDUCTOR = (*POOLING, *BATCH_NORM, *TRANSFORMER, sums.RULE_BEFORE_INDUCTOR)
+AFTER_INDUCTOR = (*CONVOLUTIONS, concatenation.RULE)  # For the tape of the compiled code.
 
-# Each kernel by its operations' kind, with the work whose tiling it follows.
-KERNELS: dict[str, tuple[Callable[..., object], Work]] = {
-    "batch_norm": (batch_norm.batch_norm, "norm"),
-    "batch_norm_backward": (batch_norm.batch_norm_backward, "norm backward"),
-    "add_up": (sums.add_up, "sum"),
-    "sum_rows": (biases.sum_rows, "bias gradient"),
-    "max_pool": (pooling.max_pool, "pooling"),
-    "average_pool": (pooling.average_pool, "pooling"),
-    "max_pool_backward": (pooling.max_pool_backward, "pooling backward"),
-    "average_pool_backward": (pooling.average_pool_backward, "pooling backward"),
-    "stem_convolution": (stem.stem_convolution, "stem"),
-    "stem_weight_gradient": (stem.stem_weight_gradient, "stem backward"),
-    "depthwise_convolution": (depthwise.depthwise_convolution, "depthwise"),
-    "depthwise_input_gradient": (depthwise.depthwise_input_gradient, "depthwise backward"),
-    "depthwise_weight_gradient": (depthwise.depthwise_weight_gradient, "depthwise weight gradient"),
-    "fast_gelu": (gelu.fast_gelu, "gelu"),
-    "fast_gelu_backward": (gelu.fast_gelu_backward, "gelu backward"),
-    "layer_norm_backward": (layer_norm.layer_norm_backward, "layer norm backward"),
-    "cross_entropy": (cross_entropy.cross_entropy, "cross-entropy"),
-    "cross_entropy_backward": (cross_entropy.cross_entropy_backward, "cross-entropy"),
-    "sgd_update": (updates.sgd_update, "update"),
-    "adam_update": (updates.adam_update, "update"),
-    "cast_all": (updates.cast_all, "cast"),
+
+@dataclass(frozen=True)
+class TunableKernel:
+    """An operator that `lanework bench` times, and the key of its tilings."""
+
+    operator: Callable[..., object]
+    tiling_key: TilingKey
+
+
+# By the kind of their operations.
+TUNABLE_KERNELS = {
+    "batch_norm": TunableKernel(batch_norm.batch_norm, "norm"),
+    "batch_norm_backward": TunableKernel(batch_norm.batch_norm_backward, "norm backward"),
+    "add_up": TunableKernel(sums.add_up, "sum"),
+    "sum_rows": TunableKernel(biases.sum_rows, "bias gradient"),
+    "max_pool": TunableKernel(pooling.max_pool, "pooling"),
+    "average_pool": TunableKernel(pooling.average_pool, "pooling"),
+    "max_pool_backward": TunableKernel(pooling.max_pool_backward, "pooling backward"),
+    "average_pool_backward": TunableKernel(pooling.average_pool_backward, "pooling backward"),
+    "stem_convolution": TunableKernel(stem.stem_convolution, "stem"),
+    "stem_weight_gradient": TunableKernel(stem.stem_weight_gradient, "stem backward"),
+    "depthwise_convolution": TunableKernel(depthwise.depthwise_convolution, "depthwise"),
+    "depthwise_input_gradient": TunableKernel(depthwise.depthwise_input_gradient, "depthwise backward"),
+    "depthwise_weight_gradient": TunableKernel(depthwise.depthwise_weight_gradient, "depthwise weight gradient"),
+    "fast_gelu": TunableKernel(gelu.fast_gelu, "gelu"),
+    "fast_gelu_backward": TunableKernel(gelu.fast_gelu_backward, "gelu backward"),
+    "layer_norm_backward": TunableKernel(layer_norm.layer_norm_backward, "layer norm backward"),
+    "cross_entropy": TunableKernel(cross_entropy.cross_entropy, "cross-entropy"),
+    "cross_entropy_backward": TunableKernel(cross_entropy.cross_entropy_backward, "cross-entropy"),
+    "sgd_update": TunableKernel(updates.sgd_update, "update"),
+    "adam_update": TunableKernel(updates.adam_update, "update"),
+    "cast_all": TunableKernel(casts.cast_all, "cast"),
 }
 
 
 def faults_in(tape: Tape) -> list[PyTorchBug]:
-    faults = dict.fromkeys(rule.fixes for rule in (*LAYERS, *UPDATES) if rule.fixes)
-    return [fault for fault in faults if any(fault.affects(operation, tape.device) for operation in tape.operations)]
+    """Return the PyTorch bugs that affect an operation of this tape."""
+    bugs = dict.fromkeys(rule.fixes for rule in (*LAYERS, *UPDATES) if rule.fixes)
+    return [bug for bug in bugs if any(bug.affects(operation, tape.device) for operation in tape.operations)]

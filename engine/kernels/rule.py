@@ -37,7 +37,7 @@ class KernelRule:
 
 
 @dataclass(frozen=True)
-class Kernel(ExternKernel):
+class OwnKernel(ExternKernel):
     """One of Lanework's kernels, as an operator of a tape."""
 
     sums_first_argument: bool = False  # Its first argument is a list of tensors to add up, so it can absorb an add.
@@ -88,21 +88,23 @@ def _apply_once(
 def is_own(operation: Operation) -> bool:
     """Return whether the operation is one of Lanework's kernels or custom operators."""
     if isinstance(operation.operator, ExternKernel):
-        return isinstance(operation.operator, Kernel)
+        return isinstance(operation.operator, OwnKernel)
     return operation.operator.namespace == "lanework"
 
 
-def kernel(*writes: str, sums_first_argument: bool = False) -> Callable[[Callable[..., None]], Kernel]:
-    """Return a decorator that makes a Kernel of a launch function. `writes` names the parameters that it fills."""
+def kernel(*writes: str, sums_first_argument: bool = False) -> Callable[[Callable[..., None]], OwnKernel]:
+    """Return a decorator that makes an OwnKernel of a launch function. `writes` names the parameters that it fills."""
 
-    def decorate(launch: Callable[..., None]) -> Kernel:
+    def decorate(launch: Callable[..., None]) -> OwnKernel:
         parameters = tuple(inspect.signature(launch).parameters)
-        return Kernel(launch.__name__, launch, parameters, frozenset(writes), sums_first_argument=sums_first_argument)
+        return OwnKernel(
+            launch.__name__, launch, parameters, frozenset(writes), sums_first_argument=sums_first_argument
+        )
 
     return decorate
 
 
-def call(operator: Kernel, origin: Origin, creates: Sequence[View | None], **arguments: Any) -> Operation:
+def call(operator: OwnKernel, origin: Origin, creates: Sequence[View | None], **arguments: Any) -> Operation:
     """Return an operation that allocates `creates` and calls the kernel. Parameters that are left out get None."""
     assert arguments.keys() <= set(operator.parameters)
     results = tuple(filter(None, creates))

@@ -1,13 +1,15 @@
-"""How each kernel cuts its work into programs. `lanework bench --suite tiles` times the other choices beside these."""
+"""How each kernel divides its work among programs. `lanework bench --suite tiles` times these against alternatives."""
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from typing import Literal
 
-Work = Literal[
+# Kernels with the same key share their tilings.
+TilingKey = Literal[
     "norm",
     "norm backward",
     "sum",
@@ -28,74 +30,91 @@ Work = Literal[
 ]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Tiling:
-    values: int  # In a tile.
+    """A kernel's tile shape and launch parameters."""
+
+    elements: int  # In one tile.
     warps: int
-    channels: int = 1  # A tile's width. A program keeps to its channels, and takes every so-manyth tile of rows.
-    summing: float = 0  # Programs for each SM while sums are taken. At 0, one program takes all the rows.
-    applying: float = 0  # And while results are written.
-    kernels: int = 1  # That BatchNorm's three stages run in. With 2, every program finishes the statistics for itself.
-    pixels: int = 0  # The most in a strip of a depthwise convolution.
-    stages: int = 1  # Above 1, the next tiles are on their way into shared memory while one is worked on.
+    channels: int = 1  # The tile's width. A program keeps to its channels, and strides over the tiles of rows.
+    reduce_per_sm: float = 0  # Programs per SM in a launch that sums. With 0, one program takes all the rows.
+    apply_per_sm: float = 0  # Programs per SM in a launch that writes results.
+    launches: int = 1  # For BatchNorm's three stages. With 2, every program finalises the statistics for itself.
+    pixels: int = 0  # The longest strip of a depthwise convolution.
+    stages: int = 1  # Triton's `num_stages`: above 1, the next tiles are prefetched into shared memory.
+
+    @property
+    def rows(self) -> int:
+        """The tile's height."""
+        return self.elements // self.channels
 
     def __str__(self) -> str:
-        words = [f"{self.values // self.channels}×{self.channels}", f"{self.warps} warps"]
-        if programs := " and ".join(f"{count:g}" for count in (self.summing, self.applying) if count):
-            words.append(f"{programs} an SM")
-        words += [f"{self.kernels} kernels"] * (self.kernels > 1) + [f"{self.pixels} pixels"] * (self.pixels > 0)
-        return ", ".join(words + [f"{self.stages} stages"] * (self.stages > 1))
+        words = [f"{self.rows}×{self.channels}", f"{self.warps} warps"]
+        programs = [f"{count:g}" for count in (self.reduce_per_sm, self.apply_per_sm) if count]
+        if programs:
+            words.append(f"{' and '.join(programs)} per SM")
+        if self.launches > 1:
+            words.append(f"{self.launches} kernels")
+        if self.pixels:
+            words.append(f"{self.pixels} pixels")
+        if self.stages > 1:
+            words.append(f"{self.stages} stages")
+        return ", ".join(words)
 
 
-# For up to such a size; each further entry is more to compile. BatchNorm's, a narrow LayerNorm's, GELU's,
-# cross-entropy's and the depthwise ones are the best of a sweep on an H200. The rest follow from each kernel's
-# registers: programs should all fit on the SMs at once, or be so many that the last wave is short. Stages of a wide
-# LayerNorm would not fit in shared memory.
-_CHOSEN: dict[Work, dict[float, Tiling]] = {
+# Each tiling serves sizes up to its key; every further entry is more to compile. Those of BatchNorm, LayerNorm with
+# short rows, GELU, cross-entropy and depthwise convolution won a sweep on an H200. The rest follow from each kernel's
+# register use: its programs should all fit on the SMs at once, or be so many that the last wave is short. With long
+# rows, LayerNorm's prefetch stages would not fit in shared memory.
+_TILINGS: dict[TilingKey, dict[float, Tiling]] = {
     "norm": {
-        2**21: Tiling(2048, 8, 32, 1, 1, 2),
-        2**23: Tiling(2048, 4, 32, 4, 4, 3),
-        math.inf: Tiling(4096, 8, 32, 4, 32, 3),
+        2**21: Tiling(elements=2048, warps=8, channels=32, reduce_per_sm=1, apply_per_sm=1, launches=2),
+        2**23: Tiling(elements=2048, warps=4, channels=32, reduce_per_sm=4, apply_per_sm=4, launches=3),
+        math.inf: Tiling(elements=4096, warps=8, channels=32, reduce_per_sm=4, apply_per_sm=32, launches=3),
     },
     "norm backward": {
-        2**21: Tiling(2048, 4, 32, 2, 2, 2),
-        2**23: Tiling(2048, 4, 32, 4, 4, 3),
-        math.inf: Tiling(2048, 4, 64, 4, 32, 3),
+        2**21: Tiling(elements=2048, warps=4, channels=32, reduce_per_sm=2, apply_per_sm=2, launches=2),
+        2**23: Tiling(elements=2048, warps=4, channels=32, reduce_per_sm=4, apply_per_sm=4, launches=3),
+        math.inf: Tiling(elements=2048, warps=4, channels=64, reduce_per_sm=4, apply_per_sm=32, launches=3),
     },
-    "stem": {math.inf: Tiling(16384, 4, applying=2)},
-    "stem backward": {math.inf: Tiling(16384, 4, summing=2)},
-    "sum": {math.inf: Tiling(2048, 4, 32, applying=16)},
-    "bias gradient": {math.inf: Tiling(2048, 4, 32, summing=4)},
-    "pooling": {math.inf: Tiling(1024, 4, 64)},
-    "pooling backward": {math.inf: Tiling(1024, 4, 64)},
+    "stem": {math.inf: Tiling(elements=16384, warps=4, apply_per_sm=2)},
+    "stem backward": {math.inf: Tiling(elements=16384, warps=4, reduce_per_sm=2)},
+    "sum": {math.inf: Tiling(elements=2048, warps=4, channels=32, apply_per_sm=16)},
+    "bias gradient": {math.inf: Tiling(elements=2048, warps=4, channels=32, reduce_per_sm=4)},
+    "pooling": {math.inf: Tiling(elements=1024, warps=4, channels=64)},
+    "pooling backward": {math.inf: Tiling(elements=1024, warps=4, channels=64)},
     "depthwise": {
-        3: Tiling(512, 4, 32, pixels=16),
-        5: Tiling(256, 4, 32, pixels=16),
-        math.inf: Tiling(512, 4, 32, pixels=16),
+        3: Tiling(elements=512, warps=4, channels=32, pixels=16),
+        5: Tiling(elements=256, warps=4, channels=32, pixels=16),
+        math.inf: Tiling(elements=512, warps=4, channels=32, pixels=16),
     },
-    "depthwise backward": {math.inf: Tiling(512, 4, 32, pixels=16)},
+    "depthwise backward": {math.inf: Tiling(elements=512, warps=4, channels=32, pixels=16)},
     "depthwise weight gradient": {
-        3: Tiling(256, 4, 32, summing=4, pixels=8),
-        math.inf: Tiling(256, 4, 32, summing=2, pixels=8),
+        3: Tiling(elements=256, warps=4, channels=32, reduce_per_sm=4, pixels=8),
+        math.inf: Tiling(elements=256, warps=4, channels=32, reduce_per_sm=2, pixels=8),
     },
-    "gelu": {math.inf: Tiling(2048, 8, 128, applying=8)},
-    "gelu backward": {math.inf: Tiling(2048, 4, 64, summing=8)},
-    "layer norm backward": {1024: Tiling(1024, 2, summing=4, stages=3), math.inf: Tiling(2048, 4, summing=3)},
-    "cross-entropy": {math.inf: Tiling(2048, 4)},
-    "update": {math.inf: Tiling(1024, 4)},
-    "cast": {math.inf: Tiling(4096, 4)},
+    "gelu": {math.inf: Tiling(elements=2048, warps=8, channels=128, apply_per_sm=8)},
+    "gelu backward": {math.inf: Tiling(elements=2048, warps=4, channels=64, reduce_per_sm=8)},
+    "layer norm backward": {
+        1024: Tiling(elements=1024, warps=2, reduce_per_sm=4, stages=3),
+        math.inf: Tiling(elements=2048, warps=4, reduce_per_sm=3),
+    },
+    "cross-entropy": {math.inf: Tiling(elements=2048, warps=4)},
+    "update": {math.inf: Tiling(elements=1024, warps=4)},
+    "cast": {math.inf: Tiling(elements=4096, warps=4)},
 }
-FINISHING = Tiling(4096, 8, 8)  # For the second of three kernels.
+FINALIZE_TILING = Tiling(elements=4096, warps=8, channels=8)  # For the second of BatchNorm's three launches.
 _forced: ContextVar[Tiling | None] = ContextVar("forced", default=None)
 
 
-def tiling_for(work: Work, size: int = 0) -> Tiling:
-    """`size` counts a tensor's values. For a depthwise convolution it is the window's side, for LayerNorm a row."""
-    return _forced.get() or next(tiling for most, tiling in _CHOSEN[work].items() if size <= most)
+def tiling_for(key: TilingKey, size: int = 0) -> Tiling:
+    """Return the tiling to use. `size` is the element count, a depthwise window's side, or LayerNorm's row length."""
+    return _forced.get() or next(tiling for max_size, tiling in _TILINGS[key].items() if size <= max_size)
 
 
 @contextmanager
-def tiled_by(tiling: Tiling | None) -> Iterator[None]:
+def force_tiling(tiling: Tiling | None) -> Iterator[None]:
+    """Make every kernel use this tiling. With None, each uses its own."""
     token = _forced.set(tiling)
     try:
         yield
@@ -103,36 +122,56 @@ def tiled_by(tiling: Tiling | None) -> Iterator[None]:
         _forced.reset(token)
 
 
-def candidates(work: Work, size: int) -> list[Tiling]:
-    """What is worth timing. A thread should have at least 8 values, to load 16 bytes at once."""
-    if work in ("update", "cast", "cross-entropy"):
-        return [Tiling(*tile) for tile in ((1024, 4), (2048, 4), (2048, 8), (4096, 4), (4096, 8))]
-    if work in ("stem", "stem backward"):
-        tiles = ((16384, 4), (16384, 8), (32768, 8))
-        return [Tiling(*tile, 1, count, count) for tile in tiles for count in (1, 2, 3, 4)]
-    if work in ("depthwise", "depthwise backward", "depthwise weight gradient"):
-        return _depthwise_candidates(work, size)
-    if work == "layer norm backward":
-        tiles, depths = ((1024, 2), (1024, 4), (2048, 4)), (1, 3) if size <= 1024 else (1,)
-        return [Tiling(*tile, summing=n, stages=depth) for tile in tiles for n in (2, 3, 4, 6) for depth in depths]
-    widths = (64, 128) if work in ("gelu", "gelu backward") else (32, 64)
-    shapes = [(*tile, width) for tile in ((1024, 4), (2048, 4), (2048, 8), (4096, 8)) for width in widths]
-    if work in ("pooling", "pooling backward"):
-        return [Tiling(*shape) for shape in shapes]
-    if work in ("sum", "bias gradient", "gelu", "gelu backward"):
-        return [Tiling(*shape, count, count) for shape in shapes for count in (2, 4, 8, 16, 32)]
-    launches = ((1, 1, 2), (1, 4, 2), (2, 2, 2), (4, 4, 2), (2, 2, 3), (2, 32, 3), (4, 4, 3), (4, 32, 3), (8, 8, 3))
-    alone = [Tiling(values, warps, width) for values, warps, width in ((4096, 8, 8), (8192, 16, 8), (8192, 16, 16))]
-    return [Tiling(*shape, *launch) for shape in shapes for launch in launches] + alone * (size <= 2**22)
+def candidates(key: TilingKey, size: int) -> list[Tiling]:
+    """Return the tilings that are worth timing. A thread should have at least 8 elements, to load 16 bytes at once."""
+    if key in ("update", "cast", "cross-entropy"):
+        return _tiles((1024, 4), (2048, 4), (2048, 8), (4096, 4), (4096, 8))
+    if key in ("stem", "stem backward"):
+        return _with_programs_per_sm(_tiles((16384, 4), (16384, 8), (32768, 8)), (1, 2, 3, 4))
+    if key in ("depthwise", "depthwise backward", "depthwise weight gradient"):
+        return _depthwise_candidates(key, size)
+    if key == "layer norm backward":
+        options = product(_tiles((1024, 2), (1024, 4), (2048, 4)), (2, 3, 4, 6), (1, 3) if size <= 1024 else (1,))
+        return [replace(tile, reduce_per_sm=per_sm, stages=stages) for tile, per_sm, stages in options]
+    widths = (64, 128) if key in ("gelu", "gelu backward") else (32, 64)
+    shapes = product(_tiles((1024, 4), (2048, 4), (2048, 8), (4096, 8)), widths)
+    tiles = [replace(tile, channels=width) for tile, width in shapes]
+    if key in ("pooling", "pooling backward"):
+        return tiles
+    if key in ("sum", "bias gradient", "gelu", "gelu backward"):
+        return _with_programs_per_sm(tiles, (2, 4, 8, 16, 32))
+    return _batch_norm_candidates(tiles, size)
 
 
-def _depthwise_candidates(work: Work, window: int) -> list[Tiling]:
-    """A thread has a few channels, and for each a register for every pixel of its strip, or place in the window."""
-    tiles = ((128, 4, 32), (256, 4, 32), (512, 8, 32), (512, 4, 32), (512, 4, 64), (1024, 4, 32))
-    each = {tile: tile[0] // (32 * tile[1]) for tile in tiles}
-    if work == "depthwise weight gradient":
-        fitting = [tile for tile in tiles if 16 < each[tile] * window**2 <= 100]
-        return [
-            Tiling(*tile, count, pixels=pixels) for tile in fitting for pixels in (4, 8) for count in (1, 2, 3, 4, 6)
-        ]
-    return [Tiling(*tile, pixels=pixels) for tile in tiles for pixels in (4, 8, 16) if 16 < each[tile] * pixels <= 64]
+def _tiles(*elements_and_warps: tuple[int, int], channels: int = 1) -> list[Tiling]:
+    return [Tiling(elements=elements, warps=warps, channels=channels) for elements, warps in elements_and_warps]
+
+
+def _with_programs_per_sm(tiles: list[Tiling], counts: tuple[int, ...]) -> list[Tiling]:
+    return [replace(tile, reduce_per_sm=count, apply_per_sm=count) for tile, count in product(tiles, counts)]
+
+
+def _batch_norm_candidates(tiles: list[Tiling], size: int) -> list[Tiling]:
+    programs_by_launches = {2: ((1, 1), (1, 4), (2, 2), (4, 4)), 3: ((2, 2), (2, 32), (4, 4), (4, 32), (8, 8))}
+    tilings = []
+    for tile, launches in product(tiles, programs_by_launches):
+        for reduce_per_sm, apply_per_sm in programs_by_launches[launches]:
+            tilings.append(replace(tile, reduce_per_sm=reduce_per_sm, apply_per_sm=apply_per_sm, launches=launches))
+    if size <= 2**22:  # A small tensor may be fastest in a single launch.
+        tilings += _tiles((4096, 8), (8192, 16), channels=8) + _tiles((8192, 16), channels=16)
+    return tilings
+
+
+def _depthwise_candidates(key: TilingKey, window: int) -> list[Tiling]:
+    """For each of its channels, a thread needs a register per pixel of its strip, or per tap of the window."""
+    tiles = _tiles((128, 4), (256, 4), (512, 8), (512, 4), channels=32)
+    tiles += _tiles((512, 4), channels=64) + _tiles((1024, 4), channels=32)
+    tilings = []
+    for tile in tiles:
+        per_thread = tile.elements // (32 * tile.warps)
+        if key != "depthwise weight gradient":
+            tilings += [replace(tile, pixels=pixels) for pixels in (4, 8, 16) if 16 < per_thread * pixels <= 64]
+        elif 16 < per_thread * window**2 <= 100:
+            options = product((4, 8), (1, 2, 3, 4, 6))
+            tilings += [replace(tile, pixels=pixels, reduce_per_sm=per_sm) for pixels, per_sm in options]
+    return tilings

@@ -1,102 +1,131 @@
-"""One call of a Lanework kernel, cut out of its tape, so that it can be timed alone and under other tilings."""
+"""One call of a Lanework kernel, taken out of its tape so that it can be timed alone and under other tilings."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count
 from statistics import median
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..kernels import biases, gelu, layer_norm
-from ..kernels.depthwise import Window
-from ..kernels.registry import KERNELS
-from ..kernels.tiling import Tiling, Work, tiled_by
+from ..device.streams import capturing
+from ..kernels.channelwise import biases
+from ..kernels.convolution.depthwise import DepthwiseWindow
+from ..kernels.registry import TUNABLE_KERNELS
+from ..kernels.tiling import Tiling, TilingKey, force_tiling
+from ..kernels.transformer import gelu, layer_norm
 from ..tape.tape import Operation, View, leaves, map_leaves, tensor_over
 from ..tape.work import bytes_moved
 from .timing import time_block_ms
 
-_CALLS, _REPEATS = 6, 3
+_CALLS_PER_GRAPH = 6
+_REPLAYS_PER_TIMING = 2
+_TIMINGS = 3
+_BUFFER_SETS = 2
+# The optional tensors that make a kernel do more, and the words for them.
+_VARIANT_WORDS = {
+    "residual": "residual",
+    "saved": "saved activation",
+    "preactivation_gradient": "stored gradient",
+    "result_16_bit": "16-bit result",
+}
+
+BufferSet = dict[int, torch.UntypedStorage]
 
 
 @dataclass(frozen=True)
 class KernelCall:
-    """Calls that differ only in which buffers they use are equal."""
+    """A kernel and its arguments. Calls that differ only in which buffers they use are equal."""
 
     kind: str
-    text: str  # Its arguments.
+    signature: str  # The arguments as text, which can be hashed.
     sizes: tuple[int, ...]  # Of its first tensor.
     variant: str  # What else it does, such as "relu, residual".
-    bytes_moved: int  # Each input read once, and each result written once.
+    bytes_moved: int  # With each input read once, and each result written once.
     args: tuple[Any, ...] = field(compare=False)
 
     @classmethod
     def of(cls, operation: Operation) -> "KernelCall":
-        numbers = dict(zip(dict.fromkeys(view.buffer for view in operation.views()), count()))
-        args = map_leaves(operation.args, View, lambda view: replace(view, buffer=numbers[view.buffer]))
-        named = operation.named_arguments()
-        terms = len(named.get("terms") or named.get("gradients") or ())
-        words = [
-            named.get("activation"),
-            *(name for name in ("residual", "saved", "inner", "narrow") if named.get(name)),
-        ]
-        words += [f"{terms} tensors"] * (terms > 1)
-        if window := named.get("window"):
-            words.append("window {}, stride {}".format(*window))
-        sizes = next(operation.views()).sizes
-        return cls(operation.kind, repr(args), sizes, ", ".join(filter(None, words)), bytes_moved(operation), args)
+        buffers = list(dict.fromkeys(view.buffer for view in operation.views()))
+        args = map_leaves(operation.args, View, lambda view: replace(view, buffer=buffers.index(view.buffer)))
+        return cls(
+            kind=operation.kind,
+            signature=repr(args),
+            sizes=next(operation.views()).sizes,
+            variant=_describe_variant(operation),
+            bytes_moved=bytes_moved(operation),
+            args=args,
+        )
 
     @property
-    def work(self) -> Work:
-        return KERNELS[self.kind][1]
+    def tiling_key(self) -> TilingKey:
+        return TUNABLE_KERNELS[self.kind].tiling_key
 
     @property
     def size(self) -> int:
-        """What its tiling is chosen by."""
-        if self.work == "layer norm backward":
+        """The size that the kernel's tiling is chosen by."""
+        if self.tiling_key == "layer norm backward":
             return self.sizes[-1]
-        return next((one.size for one in self.args if isinstance(one, Window)), math.prod(self.sizes))
+        window = next((argument for argument in self.args if isinstance(argument, DepthwiseWindow)), None)
+        return window.size if window else math.prod(self.sizes)
 
-    def tensors(self, device: torch.device) -> list[dict[int, torch.UntypedStorage]]:
-        """Random buffers for each of several calls. A small call then finds its data in L2, as it does in a step."""
-        sizes: dict[int, tuple[int, torch.dtype]] = {}
+    def random_buffers(self, device: torch.device) -> list[BufferSet]:
+        """Return sets of buffers for calls to take in turn. A small call then finds its data in L2, as in a step."""
+        elements: dict[int, int] = {}
+        dtypes: dict[int, torch.dtype] = {}
         for view in leaves(self.args, View):
-            values = max(view.byte_range[1] // view.dtype.itemsize, sizes.get(view.buffer, (0,))[0])
-            sizes[view.buffer] = values, view.dtype
-        return [{buffer: _random(*size, device).untyped_storage() for buffer, size in sizes.items()} for _ in range(2)]
+            elements[view.buffer] = max(view.byte_range[1] // view.dtype.itemsize, elements.get(view.buffer, 0))
+            dtypes[view.buffer] = view.dtype
+        return [
+            {buffer: _random(count, dtypes[buffer], device).untyped_storage() for buffer, count in elements.items()}
+            for _ in range(_BUFFER_SETS)
+        ]
 
-    def run(self, buffers: dict[int, torch.UntypedStorage], tiling: Tiling | None) -> None:
+    def run(self, buffers: BufferSet, tiling: Tiling | None) -> None:
+        """Launch the kernel on these buffers, with this tiling or, for None, its own."""
         args = map_leaves(self.args, View, lambda view: tensor_over(buffers[view.buffer], view))
-        with tiled_by(tiling):
-            if sizes := self._partial_sizes(args):
-                args = *args[:-1], args[-1].new_empty(sizes)
-            KERNELS[self.kind][0](*args)
+        with force_tiling(tiling):
+            if shape := self._partial_sums_shape(args):
+                args = (*args[:-1], args[-1].new_empty(shape))
+            TUNABLE_KERNELS[self.kind].operator(*args)
 
-    def _partial_sizes(self, args: tuple[Any, ...]) -> tuple[int, int] | None:
-        """How many partial sums a kernel hands on depends on the tiling."""
-        if self.work == "bias gradient":
-            return biases.partial_sizes(self.args[0][0], args[-1].device)
-        if self.work == "gelu backward":
-            return gelu.partial_sizes(self.sizes, args[-1].device)
-        if self.work == "layer norm backward":
-            return layer_norm.partial_sizes(args[2].numel(), args[4].numel(), args[-2], args[-1].device)
+    def time_us(self, buffer_sets: Sequence[BufferSet], tiling: Tiling | None, device: torch.device) -> float:
+        """Return the time per call in a CUDA graph of several calls, so that the gap between two kernels counts too."""
+        graph = torch.cuda.CUDAGraph()
+        with capturing(graph, device):
+            for index in range(_CALLS_PER_GRAPH):
+                self.run(buffer_sets[index % len(buffer_sets)], tiling)
+        graph_ms = median(time_block_ms(graph.replay, _REPLAYS_PER_TIMING, device) for _ in range(_TIMINGS))
+        return graph_ms * 1e3 / _CALLS_PER_GRAPH
+
+    def _partial_sums_shape(self, args: tuple[Any, ...]) -> tuple[int, int] | None:
+        """Return the shape of the kernel's last argument if that holds partial sums, as it depends on the tiling."""
+        if self.tiling_key == "bias gradient":
+            return biases.partial_sums_shape(self.sizes, args[-1].device)
+        if self.tiling_key == "gelu backward":
+            return gelu.partial_sums_shape(self.sizes, args[-1].device)
+        if self.tiling_key == "layer norm backward":
+            named = dict(zip(layer_norm.layer_norm_backward.parameters, args, strict=True))
+            rows, row_length = named["mean"].numel(), named["weight"].numel()
+            return layer_norm.partial_sums_shape(rows, row_length, named["sum_count"], args[-1].device)
         return None
 
-    def time_us(
-        self, tensors: list[dict[int, torch.UntypedStorage]], tiling: Tiling | None, device: torch.device
-    ) -> float:
-        """In a CUDA graph of several calls in a row, so the gap between two kernels counts too."""
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
-        torch.cuda.synchronize(device)
-        with torch.cuda.stream(stream):
-            graph.capture_begin()
-            for index in range(_CALLS):
-                self.run(tensors[index % len(tensors)], tiling)
-            graph.capture_end()
-        return median(time_block_ms(graph.replay, 2, device) for _ in range(_REPEATS)) * 1e3 / _CALLS
+
+def _describe_variant(operation: Operation) -> str:
+    named = operation.named_arguments()
+    words = []
+    if activation := named.get("activation"):
+        words.append(activation)
+    words += [word for name, word in _VARIANT_WORDS.items() if named.get(name)]
+    tensor_count = len(named.get("terms") or named.get("gradients") or ())
+    if tensor_count > 1:
+        words.append(f"{tensor_count} tensors")
+    if window := named.get("window"):
+        words.append(f"window {window[0]}, stride {window[1]}")
+    return ", ".join(words)
 
 
-def _random(values: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Positive, since some are variances."""
-    return (torch.rand(values, device=device) + 0.5).to(dtype)
+def _random(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return random values, which are positive because some are variances."""
+    return (torch.rand(count, device=device) + 0.5).to(dtype)

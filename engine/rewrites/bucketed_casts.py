@@ -1,72 +1,86 @@
-"""The rewrite that casts many weights, or many gradients, in one kernel."""
+"""Cast many small weights, or many small gradients, in one kernel."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 import torch
 
 from ..device.torch_private import copy_all
+from ..tape.buckets import split_into_buckets
 from ..tape.effects import accesses
 from ..tape.tape import ExternKernel, Operation, Tape, View
 from .rewrite import rewrite
 
-_MOST_TENSORS = 32
-_SMALL_BYTES = 2**21  # A larger tensor is worth a kernel of its own.
-
-
-_CAST_ALL = ExternKernel("_to_copy", copy_all, ("results", "sources"), frozenset({"results"}))
+_MAX_BUCKET_TENSORS = 32
+_MAX_ELEMENTS = 2**19  # A larger tensor is worth a kernel of its own.
+_CAST_ALL = ExternKernel("_to_copy", copy_all, ("results", "sources"), writes=frozenset({"results"}))
 
 
 @rewrite(changes_rounding=False)
 def bucket_casts(tape: Tape) -> Tape:
-    """A bucket of weights is cast where the first of them was, and one of gradients where the last was."""
-    gradients = tape.kept
-    first_write: dict[int, int] = {}
-    touched: dict[int, list[int]] = {}
-    for position, operation in enumerate(tape.operations):
+    """Cast each bucket of weights where the first of them was cast, and each bucket of gradients where the last was."""
+    weight_casts, gradient_casts = _movable_casts(tape)
+    operations = dict(enumerate(tape.operations))
+    # The smallest buckets go to the weights that the first layer waits for, and the gradients that are ready last.
+    for bucket in (*_buckets(weight_casts, tape), *_buckets(gradient_casts[::-1], tape)):
+        casts = [tape.operations[position] for position in bucket]
+        results = [view for cast in casts for view in cast.results if view]
+        operations[bucket[0]] = Operation(
+            operator=_CAST_ALL,
+            args=(results, [cast.args[0] for cast in casts]),
+            kwargs={},
+            results=(),
+            allocates=tuple(view.buffer for view in results),
+            origin=casts[0].origin,
+            role=f"{len(casts)} at once",
+            creates=tuple(results),
+        )
+        for position in bucket[1:]:
+            del operations[position]
+    return replace(tape, operations=tuple(operations.values()))
+
+
+def _movable_casts(tape: Tape) -> tuple[list[int], list[int]]:
+    """Return the positions of the weights' casts that can run earlier, and of the gradients' that can run later."""
+    phases = [operation.origin.phase for operation in tape.operations]
+    before_update = tape.operations[: phases.index("update")] if "update" in phases else tape.operations
+    written: set[int] = set()
+    last_use: dict[int, int] = {}
+    for position, operation in enumerate(before_update):
         for access in accesses(operation, tape):
-            touched.setdefault(access.buffer, []).append(position)
+            last_use[access.buffer] = position
             if access.writes:
-                first_write.setdefault(access.buffer, position)
-    end = next((at for at, op in enumerate(tape.operations) if op.origin.phase == "update"), len(tape.operations))
-    weights, late = [], []
-    for position, operation in enumerate(tape.operations[:end]):
+                written.add(access.buffer)
+
+    outputs = tape.kept
+    weight_casts, gradient_casts = [], []
+    for position, operation in enumerate(before_update):
         if not _is_small_cast(operation):
             continue
         source, result = operation.args[0].buffer, operation.allocates[0]
-        if source in tape.persistent and first_write.get(source, end) >= end:
-            weights.append(position)
-        elif result in gradients and not any(position < at < end for at in (*touched[source], *touched[result])):
-            late.append(position)
-
-    operations: list[Operation | None] = list(tape.operations)
-    # What the first layer waits for, and what the last update waits for, gets the smallest bucket.
-    for bucket in (*_buckets(weights, tape), *_buckets(late[::-1], tape)):
-        casts = [tape.operations[position] for position in bucket]
-        for position in bucket:
-            operations[position] = None
-        results = [view for cast in casts for view in cast.results if view]
-        args = (results, [cast.args[0] for cast in casts])
-        allocates = tuple(view.buffer for view in results)
-        operations[bucket[0]] = Operation(
-            _CAST_ALL, args, {}, (), allocates, casts[0].origin, f"{len(casts)} at once", creates=tuple(results)
-        )
-    return replace(tape, operations=tuple(filter(None, operations)))
+        if source in tape.persistent and source not in written:
+            weight_casts.append(position)
+        elif result in outputs and last_use[source] == last_use[result] == position:
+            gradient_casts.append(position)
+    return weight_casts, gradient_casts
 
 
 def _is_small_cast(operation: Operation) -> bool:
     if operation.operator != torch.ops.aten._to_copy.default or not (result := operation.results[0]):
         return False
     source: View = operation.args[0]
-    small = result.count * 4 <= _SMALL_BYTES and result.dtype.is_floating_point and source.dtype.is_floating_point
-    return small and bool(source.sizes) and source.is_dense and source.strides == result.strides
+    if result.count > _MAX_ELEMENTS or not result.dtype.is_floating_point or not source.dtype.is_floating_point:
+        return False
+    return bool(source.sizes) and source.is_dense and source.strides == result.strides
 
 
 def _buckets(positions: list[int], tape: Tape) -> list[list[int]]:
-    by_types: dict[tuple[torch.dtype, ...], list[list[int]]] = {}
+    """Bucket the casts between the same two dtypes. A cast that would be alone in its bucket is left out."""
+    by_dtypes: dict[tuple[torch.dtype, ...], list[int]] = defaultdict(list)
     for position in positions:
         cast = tape.operations[position]
-        buckets = by_types.setdefault(tuple(view.dtype for view in (cast.args[0], *cast.results) if view), [[]])
-        if len(buckets[-1]) >= min(3 ** len(buckets), _MOST_TENSORS):
-            buckets.append([])
-        buckets[-1].append(position)
-    return [bucket for buckets in by_types.values() for bucket in buckets if len(bucket) > 1]
+        by_dtypes[tuple(view.dtype for view in (cast.args[0], *cast.results) if view)].append(position)
+    buckets = []
+    for casts in by_dtypes.values():
+        buckets += split_into_buckets(casts, max_items=_MAX_BUCKET_TENSORS)
+    return [bucket for bucket in buckets if len(bucket) > 1]

@@ -1,6 +1,6 @@
-"""The intra-layer rewrite: cut heavy convolutions and matrix products into parts, and join them.
+"""The intra-layer rewrite: split heavy convolutions and matrix products into parts that can overlap.
 
-Each part is joined before anything reads the result, so BatchNorm still sees the whole batch.
+The parts are joined before anything reads the result, so BatchNorm still sees the whole batch.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,94 +14,110 @@ from ..tape.tape import Operation, Tape, View
 from ..tape.work import flops
 from .rewrite import rewrite
 
-_HEAVY_SHARE = 0.5  # Of the mean arithmetic of those that could be cut.
+_HEAVY_SHARE = 0.5  # An operation is heavy from this share of the mean FLOPs of those that can be split.
 _aten = torch.ops.aten
 
-NewView = Callable[[View], View]  # The same shape and layout, in a buffer of its own.
+NewView = Callable[[View], View]  # Returns a view with the same shape and strides, in a new buffer.
 
 
 @rewrite(changes_rounding=True)
 def cut_heavy_layers(tape: Tape, parts: int) -> Tape:
-    """A convolution is cut by samples, and a matrix product along the longer side of its result."""
-    work = {at: flops(operation) for at, operation in enumerate(tape.operations) if _can_cut(operation)}
-    if parts < 2 or not work:
+    """Split each heavy convolution by samples, and each heavy matrix product along the longer side of its result."""
+    flops_at = {
+        position: flops(operation) for position, operation in enumerate(tape.operations) if _can_split(operation)
+    }
+    if parts < 2 or not flops_at:
         return tape
-    least = _HEAVY_SHARE * fmean(work.values())
-    buffer_bytes, numbers = dict(tape.buffer_bytes), count(max(tape.buffer_bytes) + 1)
+    min_flops = _HEAVY_SHARE * fmean(flops_at.values())
+    buffer_bytes = dict(tape.buffer_bytes)
+    new_buffers = count(max(tape.buffer_bytes) + 1)
 
     def new_view(like: View) -> View:
-        view = replace(like, buffer=next(numbers), offset=0)
+        view = replace(like, buffer=next(new_buffers), offset=0)
         buffer_bytes[view.buffer] = view.byte_range[1]
         return view
 
     operations: list[Operation] = []
-    for at, operation in enumerate(tape.operations):
-        cut = _cut_product if operation.kind.endswith("mm") else _cut_convolution
-        operations += cut(operation, parts, new_view) if at in work and work[at] >= least else [operation]
+    for position, operation in enumerate(tape.operations):
+        if position not in flops_at or flops_at[position] < min_flops:
+            operations.append(operation)
+        elif operation.kind in ("mm", "addmm"):
+            operations += _split_matmul(operation, parts, new_view)
+        elif operation.kind == "convolution_backward" and not operation.argument("output_mask")[0]:
+            operations += _split_weight_gradient(operation, parts, new_view)
+        else:
+            operations += _split_convolution(operation, parts, new_view)
     return replace(tape, operations=tuple(operations), buffer_bytes=buffer_bytes)
 
 
-def _can_cut(operation: Operation) -> bool:
+def _can_split(operation: Operation) -> bool:
     if operation.operator in (_aten.mm.default, _aten.addmm.default):
         return max(_result(operation).sizes) > 1
     if operation.operator == _aten.convolution_backward.default:
-        wants_input, wants_weight, wants_bias = operation.argument("output_mask")
-        if wants_input == wants_weight or (wants_input and wants_bias):
+        # The parts of an input gradient are concatenated, and those of the other gradients are summed.
+        needs_input, needs_weight, needs_bias = operation.argument("output_mask")
+        if needs_input == needs_weight or (needs_input and needs_bias):
             return False
     elif operation.operator != _aten.convolution.default:
         return False
     return operation.args[0].sizes[0] > 1
 
 
-def _result(operation: Operation) -> View:
-    return next(filter(None, operation.results))
+def _split_convolution(whole: Operation, parts: int, new_view: NewView) -> list[Operation]:
+    """Split a convolution or its input gradient by samples, and concatenate the results."""
+    pieces = []
+    for part, (start, length) in enumerate(_even_ranges(whole.args[0].sizes[0], parts)):
+        results = tuple(new_view(view.narrow(0, start, length)) if view else None for view in whole.results)
+        pieces.append(_part(whole, part, _args_for_samples(whole, start, length), results))
+    return [*pieces, _concatenation(whole, pieces, 0)]
 
 
-def _ranges(size: int, parts: int) -> list[tuple[int, int]]:
-    """Starts and lengths, as even as can be."""
+def _split_weight_gradient(whole: Operation, parts: int, new_view: NewView) -> Iterator[Operation]:
+    """Split a weight gradient by samples, and add the other parts' results to the first's."""
+    pieces = []
+    for part, (start, length) in enumerate(_even_ranges(whole.args[0].sizes[0], parts)):
+        results = tuple(new_view(view) if view and part > 0 else view for view in whole.results)
+        pieces.append(_part(whole, part, _args_for_samples(whole, start, length), results))
+    yield from pieces
+    for piece in pieces[1:]:
+        for total, addend in zip(whole.results, piece.results, strict=True):
+            if total:
+                yield Operation(_aten.add_.Tensor, (total, addend), {}, (total,), (), whole.origin, role="join")
+
+
+def _args_for_samples(convolution: Operation, start: int, length: int) -> tuple[object, ...]:
+    batched = 2 if convolution.kind == "convolution_backward" else 1  # This many leading arguments hold samples.
+    return *(view.narrow(0, start, length) for view in convolution.args[:batched]), *convolution.args[batched:]
+
+
+def _split_matmul(whole: Operation, parts: int, new_view: NewView) -> list[Operation]:
+    """Split a matrix product by the rows or the columns of its result, whichever are more."""
+    *biases, left, right = whole.args
+    result = _result(whole)
+    dim = 1 if result.sizes[1] > result.sizes[0] else 0
+    pieces = []
+    for part, (start, length) in enumerate(_even_ranges(result.sizes[dim], parts)):
+        factors = (left, right.narrow(1, start, length)) if dim == 1 else (left.narrow(0, start, length), right)
+        narrowed_biases = [_narrow_unless_broadcast(bias, dim, start, length) for bias in biases]
+        rows, columns = result.narrow(dim, start, length).sizes
+        view = new_view(replace(result, sizes=(rows, columns), strides=(columns, 1)))
+        pieces.append(_part(whole, part, (*narrowed_biases, *factors), (view,)))
+    return [*pieces, _concatenation(whole, pieces, dim)]
+
+
+def _narrow_unless_broadcast(bias: View, result_dim: int, start: int, length: int) -> View:
+    dim = len(bias.sizes) - 2 + result_dim
+    return bias.narrow(dim, start, length) if dim >= 0 and bias.sizes[dim] > 1 else bias
+
+
+def _even_ranges(size: int, parts: int) -> list[tuple[int, int]]:
+    """Return the start and length of each part. The lengths differ by one at most."""
     lengths = [size // parts + (index < size % parts) for index in range(min(parts, size))]
     return list(zip(accumulate(lengths, initial=0), lengths, strict=False))
 
 
-def _cut_convolution(whole: Operation, parts: int, new_view: NewView) -> Iterator[Operation]:
-    by_sample = 2 if whole.kind == "convolution_backward" else 1  # So many leading arguments hold samples.
-    sums = by_sample == 2 and not whole.argument("output_mask")[0]  # A weight gradient adds over the samples.
-    pieces = []
-    for part, (start, length) in enumerate(_ranges(whole.args[0].sizes[0], parts)):
-        args = (*(view.narrow(0, start, length) for view in whole.args[:by_sample]), *whole.args[by_sample:])
-        if sums:
-            results = tuple(view and new_view(view) for view in whole.results) if part else whole.results
-        else:
-            results = tuple(view and new_view(view.narrow(0, start, length)) for view in whole.results)
-        pieces.append(_part(whole, part, args, results))
-    yield from pieces
-    if not sums:
-        yield _concatenation(whole, pieces, 0)
-        return
-    for piece in pieces[1:]:
-        for total, share in zip(whole.results, piece.results, strict=True):
-            if total:
-                yield Operation(_aten.add_.Tensor, (total, share), {}, (total,), (), whole.origin, "join")
-
-
-def _cut_product(whole: Operation, parts: int, new_view: NewView) -> Iterator[Operation]:
-    *biases, left, right = whole.args
-    result = _result(whole)
-    side = int(result.sizes[1] > result.sizes[0])
-    pieces = []
-    for part, (start, length) in enumerate(_ranges(result.sizes[side], parts)):
-        factors = (left, right.narrow(1, start, length)) if side else (left.narrow(0, start, length), right)
-        added = [
-            bias.narrow(own, start, length)
-            if (own := len(bias.sizes) - 2 + side) >= 0 and bias.sizes[own] > 1
-            else bias
-            for bias in biases
-        ]
-        rows, columns = result.narrow(side, start, length).sizes
-        view = new_view(replace(result, sizes=(rows, columns), strides=(columns, 1)))
-        pieces.append(_part(whole, part, (*added, *factors), (view,)))
-    yield from pieces
-    yield _concatenation(whole, pieces, side)
+def _result(operation: Operation) -> View:
+    return next(filter(None, operation.results))
 
 
 def _part(whole: Operation, part: int, args: tuple[object, ...], results: tuple[View | None, ...]) -> Operation:
@@ -109,7 +125,7 @@ def _part(whole: Operation, part: int, args: tuple[object, ...], results: tuple[
     return replace(whole, args=args, results=results, allocates=allocates, part=part)
 
 
-def _concatenation(whole: Operation, pieces: list[Operation], dimension: int) -> Operation:
+def _concatenation(whole: Operation, pieces: list[Operation], dim: int) -> Operation:
     result = _result(whole)
-    args = ([_result(piece) for piece in pieces], dimension)
-    return Operation(_aten.cat.default, args, {}, (result,), (result.buffer,), whole.origin, "join")
+    args = ([_result(piece) for piece in pieces], dim)
+    return Operation(_aten.cat.default, args, {}, (result,), (result.buffer,), whole.origin, role="join")

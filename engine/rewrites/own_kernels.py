@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ..kernels import availability, registry
 from ..kernels.flow import Flow
-from ..kernels.narrow_gradients import with_narrow_gradients
+from ..kernels.optimizers.gradient_copies import without_fp32_gradient_copies
 from ..kernels.rule import KernelRule, apply_rules
 from ..tape.tape import Tape
 from .fusion.allocations import allocate_late
@@ -34,7 +34,7 @@ def use_own_kernels(tape: Tape) -> Tape:
 def use_own_updates(tape: Tape) -> Tape:
     """Replace PyTorch's fused optimizers, and the casts of the weights and gradients."""
     rewritten = _with_rules(registry.UPDATES, tape, correct_bugs=False)
-    return with_narrow_gradients(rewritten) if tape.drops_gradients else rewritten
+    return without_fp32_gradient_copies(rewritten) if tape.drops_gradients else rewritten
 
 
 @rewrite(changes_rounding=False)

@@ -1,6 +1,6 @@
-"""Compute a convolution's input gradient apart from its weight gradient.
+"""Compute a convolution's input gradient separately from its weight and bias gradients.
 
-Only the input gradient is needed by the layer before, so the rest leaves the critical path.
+The layer before it needs only the input gradient, so the others leave the critical path.
 """
 
 from collections.abc import Iterator
@@ -11,35 +11,39 @@ import torch
 from ..tape.tape import Operation, Tape
 from .rewrite import rewrite
 
+# The order of convolution_backward's results, and of its `output_mask`.
+_INPUT, _WEIGHT, _BIAS = range(3)
+
 
 @rewrite(changes_rounding=False)
 def split_weight_gradients(tape: Tape) -> Tape:
+    """Replace each `convolution_backward` with an operation for each of its gradients."""
     operations: list[Operation] = []
     for operation in tape.operations:
         if operation.operator == torch.ops.aten.convolution_backward.default and operation.role is None:
-            operations += _convolution_parts(operation, tape.device)
+            operations += _split_backward(operation, tape.device)
         else:
             operations.append(operation)
     return replace(tape, operations=tuple(operations))
 
 
-def _convolution_parts(whole: Operation, device: torch.device) -> Iterator[Operation]:
-    *arguments, wanted = whole.args
+def _split_backward(whole: Operation, device: torch.device) -> Iterator[Operation]:
+    *arguments, output_mask = whole.args
 
-    def part(role: str, *outputs: int) -> Iterator[Operation]:
-        mask = [bool(wanted[index]) and index in outputs for index in range(3)]
-        results = tuple(view if keep else None for view, keep in zip(whole.results, mask, strict=True))
+    def computing_only(role: str, *outputs: int) -> Iterator[Operation]:
+        mask = [bool(needed) and index in outputs for index, needed in enumerate(output_mask)]
         if any(mask):
+            results = tuple(view if needed else None for view, needed in zip(whole.results, mask, strict=True))
             allocates = tuple(view.buffer for view in results if view)
             yield replace(whole, args=(*arguments, mask), results=results, allocates=allocates, role=role)
 
-    yield from part("input gradient", 0)
-    if device.type != "cuda":  # oneDNN gets the bias gradient from the same pass as the weight's.
-        yield from part("weight gradient", 1, 2)
+    yield from computing_only("input gradient", _INPUT)
+    if device.type != "cuda":  # oneDNN computes the bias gradient in the same pass as the weight gradient.
+        yield from computing_only("weight gradient", _WEIGHT, _BIAS)
         return
-    yield from part("weight gradient", 1)
-    if wanted[2] and (bias := whole.results[2]):
+    yield from computing_only("weight gradient", _WEIGHT)
+    if output_mask[_BIAS] and (bias := whole.results[_BIAS]):
         gradient = arguments[0]
-        dimensions = [0, *range(2, len(gradient.sizes))]
-        total = torch.ops.aten.sum.dim_IntList  # What convolution_backward itself calls on CUDA.
-        yield Operation(total, (gradient, dimensions), {}, (bias,), (bias.buffer,), whole.origin, "bias gradient")
+        dims = [0, *range(2, len(gradient.sizes))]
+        operator = torch.ops.aten.sum.dim_IntList  # What convolution_backward itself calls on CUDA.
+        yield Operation(operator, (gradient, dims), {}, (bias,), (bias.buffer,), whole.origin, role="bias gradient")

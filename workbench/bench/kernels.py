@@ -1,6 +1,7 @@
-"""`lanework bench --suite kernels` and `--suite tiles`: Lanework's kernels alone, at the shapes of real networks.
+"""`lanework bench --suite kernels` and `--suite tiles`: time Lanework's kernels alone, at the shapes of real networks.
 
-The first sets each kernel against its memory floor. The second times the candidates in engine/kernels/tiling.py.
+The first compares each kernel with its memory floor, the time that copying its bytes would take. The second times the
+candidate tilings in engine/kernels/tiling.py.
 """
 
 import csv
@@ -10,16 +11,18 @@ import multiprocessing
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import astuple, fields, replace
+from dataclasses import astuple, dataclass, fields, replace
 from pathlib import Path
 
 import torch
 
 from lanework.engine.device.hardware import choose_device, describe_device
 from lanework.engine.errors import InputError
-from lanework.engine.kernels.registry import KERNELS
+from lanework.engine.kernels.loading import is_out_of_resources
+from lanework.engine.kernels.registry import TUNABLE_KERNELS
 from lanework.engine.kernels.tiling import Tiling, candidates
-from lanework.engine.measure.kernel_calls import KernelCall
+from lanework.engine.kernels.workarounds import correct_pytorch_bugs
+from lanework.engine.measure.kernel_calls import BufferSet, KernelCall
 from lanework.engine.measure.peaks import measure_peaks
 from lanework.engine.rewrites.own_kernels import use_own_kernels, use_own_updates
 from lanework.engine.runs.run_file import write_atomically
@@ -30,97 +33,133 @@ from ..present import terminal
 from ..present.wording import number, times
 from .peers import CNNS, settings_for
 
-_LARGE_BYTES = 2**25  # A smaller call is mostly latency, and its data is in L2.
+_LARGE_CALL_BYTES = 2**25  # A smaller call is mostly launch latency, and its data is in L2.
+
+
+@dataclass(frozen=True)
+class _TimedCall:
+    time_us: float
+    floor_us: float
+    is_large: bool
 
 
 def run_kernel_suite(suite: str, networks: Sequence[str], batch: int | None, device_name: str, out: Path | None) -> int:
-    """Gives the exit status."""
-    if (device := choose_device(device_name, "bf16")).type != "cuda":
+    """Run either suite, and return the exit status."""
+    device = choose_device(device_name, "bf16")
+    if device.type != "cuda":
         raise InputError("Lanework's kernels need a GPU, and this would run on the CPU.")
-    calls = {network: calls_of(network, batch, device) for network in networks or CNNS}
+    calls_by_network = {network: calls_of(network, batch, device) for network in networks or CNNS}
     if suite == "kernels":
-        print_floors(calls, device)
+        print_floors(calls_by_network, device)
     else:
-        some = representatives([call for own in calls.values() for call in own])
-        compile_side_by_side(some, device)
-        print_tilings(some, device, out)
+        calls = representatives([call for calls in calls_by_network.values() for call in calls])
+        compile_in_parallel(calls, device)
+        print_tilings(calls, device, out)
     return 0
 
 
-def print_floors(calls: Mapping[str, Counter[KernelCall]], device: torch.device) -> None:
+def calls_of(network: str, batch: int | None, device: torch.device) -> Counter[KernelCall]:
+    """Return the calls of Lanework's kernels in one training step of the network."""
+    settings = settings_for(network, batch, device=str(device))
+    with correct_pytorch_bugs(device):
+        tape = use_own_updates(use_own_kernels(Trainer(load_workload(settings), settings, device).record()))
+    return Counter(KernelCall.of(operation) for operation in tape.operations if operation.kind in TUNABLE_KERNELS)
+
+
+def print_floors(calls_by_network: Mapping[str, Counter[KernelCall]], device: torch.device) -> None:
+    """Print each kernel's total time in each network, beside its memory floor."""
     bytes_per_us = measure_peaks(device, "bf16").bytes_per_us
     rows = []
-    for network, own in calls.items():
-        by_kind: dict[str, list[tuple[KernelCall, float]]] = defaultdict(list)
-        for call, repeats in own.items():
-            by_kind[call.kind] += [(call, call.time_us(call.tensors(device), None, device))] * repeats
-        for kind, timed in sorted(by_kind.items()):
-            large = [(call, time_us) for call, time_us in timed if call.bytes_moved >= _LARGE_BYTES]
-            (taken_us, floor_us), (large_us, large_floor_us) = (
-                (sum(time_us for _, time_us in some), sum(call.bytes_moved for call, _ in some) / bytes_per_us)
-                for some in (timed, large)
+    for network, calls in calls_by_network.items():
+        by_kind: dict[str, list[_TimedCall]] = defaultdict(list)
+        for call, repeats in calls.items():
+            timed_call = _TimedCall(
+                time_us=call.time_us(call.random_buffers(device), None, device),
+                floor_us=call.bytes_moved / bytes_per_us,
+                is_large=call.bytes_moved >= _LARGE_CALL_BYTES,
             )
-            ratios = times(taken_us / floor_us), times(large_us / large_floor_us if large else None)
-            rows.append([f"{network}: {kind}", str(len(timed)), number(taken_us), number(floor_us), *ratios])
-    terminal.say(
-        f"Measured on {describe_device(device).name}, which copies {bytes_per_us / 1e6:.2f} TB/s", style="bold"
-    )
-    terminal.print_table(["", "calls", "µs", "floor µs", "over the floor", "the same, from 32 MiB"], rows)
+            by_kind[call.kind] += [timed_call] * repeats
+        rows += [_floor_row(f"{network}: {kind}", by_kind[kind]) for kind in sorted(by_kind)]
+    title = f"Measured on {describe_device(device).name}, which copies {bytes_per_us / 1e6:.2f} TB/s"
+    terminal.say(title, style="bold")
+    terminal.print_table(["", "calls", "µs", "floor µs", "time / floor", "the same, for 32 MiB and more"], rows)
 
 
-def calls_of(network: str, batch: int | None, device: torch.device) -> Counter[KernelCall]:
-    settings = settings_for(network, batch, device=str(device))
-    tape = use_own_updates(use_own_kernels(Trainer(load_workload(settings), settings, device).record()))
-    return Counter(KernelCall.of(operation) for operation in tape.operations if operation.kind in KERNELS)
+def _floor_row(label: str, calls: Sequence[_TimedCall]) -> list[str]:
+    time_us = sum(call.time_us for call in calls)
+    floor_us = sum(call.floor_us for call in calls)
+    large = [call for call in calls if call.is_large]
+    large_ratio = sum(call.time_us for call in large) / sum(call.floor_us for call in large) if large else None
+    return [label, str(len(calls)), number(time_us), number(floor_us), times(time_us / floor_us), times(large_ratio)]
 
 
 def representatives(calls: Sequence[KernelCall]) -> list[KernelCall]:
-    """One for each variant, each power of four of its size, and each of bytes."""
+    """Return one call for each kernel, variant, power of four of its size, and power of four of its bytes."""
 
-    def key(call: KernelCall) -> tuple[object, ...]:
-        shape = () if call.work in ("update", "cast") else (call.variant, round(math.log(call.size, 4)))
-        return call.kind, round(math.log(call.bytes_moved, 4)), *shape
+    def group(call: KernelCall) -> tuple[object, ...]:
+        bytes_class = round(math.log(call.bytes_moved, 4))
+        if call.tiling_key in ("update", "cast"):
+            return call.kind, bytes_class
+        return call.kind, bytes_class, call.variant, round(math.log(call.size, 4))
 
-    return sorted({key(call): call for call in calls}.values(), key=lambda call: (call.kind, call.variant, call.size))
+    by_group = {group(call): call for call in calls}
+    return sorted(by_group.values(), key=lambda call: (call.kind, call.variant, call.size))
 
 
-def compile_side_by_side(calls: Sequence[KernelCall], device: torch.device) -> None:
-    """Into Triton's cache, with a process a core."""
+def compile_in_parallel(calls: Sequence[KernelCall], device: torch.device) -> None:
+    """Compile every candidate tiling of these calls into Triton's cache, with a process for each core."""
 
-    def compiled_as(call: KernelCall, tiling: Tiling) -> tuple[object, ...]:
-        """Only the first convolution's kernels are compiled for their sizes, and for the number of programs."""
-        if call.work in ("stem", "stem backward"):
+    def specialisation(call: KernelCall, tiling: Tiling) -> tuple[object, ...]:
+        """Return what the compiled code depends on. Only the stem's depends on all sizes and the program count."""
+        if call.tiling_key in ("stem", "stem backward"):
             return call, tiling
         if tiling.pixels:  # The strip's length follows from the image's width.
-            return call.kind, call.variant, call.sizes[-1], replace(tiling, summing=0)
-        return call.kind, call.variant, replace(tiling, summing=0, applying=0)
+            return call.kind, call.variant, call.sizes[-1], replace(tiling, reduce_per_sm=0)
+        return call.kind, call.variant, replace(tiling, reduce_per_sm=0, apply_per_sm=0)
 
-    pairs = ((call, tiling) for call in calls for tiling in candidates(call.work, call.size))
-    wanted = {compiled_as(call, tiling): (call, tiling, device) for call, tiling in pairs}
+    jobs = {}
+    for call in calls:
+        for tiling in candidates(call.tiling_key, call.size):
+            jobs[specialisation(call, tiling)] = call, tiling
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(_compile, *zip(*wanted.values(), strict=True)))
+        for future in [pool.submit(_compile, call, tiling, device) for call, tiling in jobs.values()]:
+            future.result()
 
 
 def _compile(call: KernelCall, tiling: Tiling, device: torch.device) -> None:
     with torch.cuda.device(device):
-        call.run(call.tensors(device)[0], tiling)
+        _fits(call, call.random_buffers(device)[0], tiling)
+
+
+def _fits(call: KernelCall, buffers: BufferSet, tiling: Tiling) -> bool:
+    """Run the call once, and return whether the GPU has the resources for this tiling."""
+    try:
+        call.run(buffers, tiling)
+    except Exception as error:
+        if is_out_of_resources(error):
+            return False
+        raise
+    return True
 
 
 def print_tilings(calls: Sequence[KernelCall], device: torch.device, out: Path | None) -> None:
-    """With `out`, every time goes into tiles.csv there."""
-    rows, text = [], io.StringIO()
-    every = csv.writer(text)
-    every.writerow(["kernel", "variant", "sizes", "size", "bytes", *(field.name for field in fields(Tiling)), "us"])
+    """Print each call's best tiling beside the one in use. With `out`, write all the times to tiles.csv there."""
+    rows = []
+    csv_text = io.StringIO()
+    writer = csv.writer(csv_text)
+    writer.writerow(["kernel", "variant", "sizes", "size", "bytes", *(field.name for field in fields(Tiling)), "us"])
     for call in calls:
-        torch.cuda.empty_cache()  # Each graph leaves a pool of its own.
-        tensors = call.tensors(device)
-        times_us = {tiling: call.time_us(tensors, tiling, device) for tiling in candidates(call.work, call.size)}
-        sizes, best = "×".join(map(str, call.sizes)), min(times_us, key=times_us.__getitem__)
-        in_use_us = call.time_us(tensors, None, device)
+        torch.cuda.empty_cache()  # Each CUDA graph leaves a memory pool behind.
+        buffer_sets = call.random_buffers(device)
+        tilings = [tiling for tiling in candidates(call.tiling_key, call.size) if _fits(call, buffer_sets[0], tiling)]
+        times_us = {tiling: call.time_us(buffer_sets, tiling, device) for tiling in tilings}
+        best = min(times_us, key=times_us.__getitem__)
+        in_use_us = call.time_us(buffer_sets, None, device)
+        sizes = "×".join(map(str, call.sizes))
         rows.append([f"{call.kind} {sizes}", call.variant, number(in_use_us), number(times_us[best]), str(best)])
-        facts = call.kind, call.variant, sizes, call.size, call.bytes_moved
-        every.writerows([*facts, *astuple(tiling), round(time_us, 2)] for tiling, time_us in times_us.items())
+        description = (call.kind, call.variant, sizes, call.size, call.bytes_moved)
+        writer.writerows([*description, *astuple(tiling), round(time_us, 2)] for tiling, time_us in times_us.items())
         if out:
-            write_atomically(out / "tiles.csv", text.getvalue().encode())
+            write_atomically(out / "tiles.csv", csv_text.getvalue().encode())
     terminal.say(f"Measured on {describe_device(device).name}", style="bold")
     terminal.print_table(["", "with", "µs in use", "best µs", "best tiling"], rows)

@@ -1,1 +1,1 @@
-"""PyTorch's SGD, Adam and AdamW as operations of a tape, in place of a host call."""
+"""Record the step of PyTorch's SGD, Adam or AdamW as operations on a tape, in place of a host call."""

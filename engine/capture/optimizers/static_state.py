@@ -1,7 +1,7 @@
-"""A tape holds the addresses of an optimizer's state, and `load_state_dict` puts other tensors in its place.
+"""Keep an optimizer's state at fixed addresses.
 
-So each tensor of the state has a home. A newcomer moves in, and the tensor that lived there moves out with its values,
-as an earlier `state_dict()` may still hold it.
+A tape holds the addresses of the state's tensors, but `load_state_dict` replaces those tensors. So each has a static
+buffer, into which a replacement is copied.
 """
 
 from dataclasses import dataclass
@@ -13,30 +13,37 @@ from torch.optim import Optimizer
 
 
 @dataclass
-class _Home:
-    memory: Tensor
-    tenant: Tensor
+class _StaticState:
+    buffer: Tensor
+    alias: Tensor  # The optimizer's tensor that last shared the buffer's memory.
 
 
-# All replays that step an optimizer share these, even those of different functions.
-_HOMES: WeakKeyDictionary[Optimizer, dict[tuple[Tensor, str], _Home]] = WeakKeyDictionary()
+# All replays that step an optimizer share these, even replays of different functions.
+_STATIC_STATE: WeakKeyDictionary[Optimizer, dict[tuple[Tensor, str], _StaticState]] = WeakKeyDictionary()
 
 
 @torch.no_grad()
-def home_of(optimizer: Optimizer, parameter: Tensor, name: str) -> Tensor | None:
-    """None if the optimizer keeps no such tensor. One that does not fit the old home gets a new one."""
-    tensor, homes = optimizer.state.get(parameter, {}).get(name), _HOMES.setdefault(optimizer, {})
+def static_buffer_for(optimizer: Optimizer, parameter: Tensor, key: str) -> Tensor | None:
+    """Return the static buffer of `optimizer.state[parameter][key]`, or None if that is not a plain dense tensor.
+
+    If the tensor has been replaced, the new one is copied into the buffer and then shares its memory. One with another
+    layout gets a new buffer.
+    """
+    tensor = optimizer.state.get(parameter, {}).get(key)
     if type(tensor) is not Tensor or tensor.layout != torch.strided:
         return None
-    home = homes.get((parameter, name))
-    if home is None or _layout(home.memory) != _layout(tensor):
-        home = homes[parameter, name] = _Home(tensor.detach(), tensor)
-    elif tensor.data_ptr() != home.memory.data_ptr():
-        if home.tenant.data_ptr() == home.memory.data_ptr():
-            home.tenant.data = home.memory.clone()
-        tensor.data = home.memory.copy_(tensor)
-    home.tenant = tensor
-    return home.memory
+    entries = _STATIC_STATE.setdefault(optimizer, {})
+    entry = entries.get((parameter, key))
+    if entry is None or _layout(entry.buffer) != _layout(tensor):
+        entry = _StaticState(buffer=tensor.detach(), alias=tensor)
+        entries[parameter, key] = entry
+    elif tensor.data_ptr() != entry.buffer.data_ptr():
+        if entry.alias.data_ptr() == entry.buffer.data_ptr():
+            # An earlier `state_dict()` may still hold the replaced tensor, so that keeps its values.
+            entry.alias.data = entry.buffer.clone()
+        tensor.data = entry.buffer.copy_(tensor)
+    entry.alias = tensor
+    return entry.buffer
 
 
 def _layout(tensor: Tensor) -> tuple[object, ...]:

@@ -1,1 +1,1 @@
-"""Choosing among cuDNN's convolution engines, for lanes that share a workspace budget."""
+"""Choose among cuDNN's convolution engines, for streams that share a workspace budget."""

@@ -1,5 +1,6 @@
-"""Give each convolution of a placed tape a cuDNN engine of its own."""
+"""Choose a cuDNN engine for each convolution of a tape, given the plan that it will run under."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -10,63 +11,79 @@ from ...planning.plan import Plan, timed_slots
 from ...runs.run import AlgorithmChoice, Algorithms, Engine, PairTiming
 from ...tape.tape import Tape
 from . import budget
-from .engines import CudnnEngine, Problem, engines_for, problem_of
+from .engines import ConvolutionProblem, CudnnEngine, engines_for, problem_of
 from .timing import alone_us, together_us
 
-_TIMED = 8  # Of cuDNN's ranking: so many overall, and so many again of those within the budget.
+_MAX_TIMED = 8  # This many from the top of cuDNN's ranking, and this many again of those within the budget.
 
 
 def choose_algorithms(
     tape: Tape, graph: Graph, plan: Plan, *, budget_mib: float, together: bool
 ) -> tuple[Tape, Algorithms]:
-    found = {at: one for at, operation in enumerate(tape.operations) if (one := problem_of(operation, tape.device))}
-    engines = {at: timed for at, (problem, _) in found.items() if (timed := _timed_engines(problem, budget_mib * MIB))}
-    options = {at: list(timed) for at, timed in engines.items()}
-    lane_of = {launch.operation: launch.lane for launch in plan.launches}
-    choice = budget.fastest_alone(options, lane_of, budget_mib * MIB)
-    limit = max(budget_mib * MIB, budget.workspace_bytes(choice, lane_of))
+    """Return the tape with the chosen engines, and a report of them.
 
-    def fits(rival: budget.Choice) -> bool:
-        return budget.workspace_bytes(rival, lane_of) <= limit
+    Each convolution gets its fastest engine within the budget. With `together`, overlapping pairs are timed too.
+    """
+    budget_bytes = budget_mib * MIB
+    engines: dict[int, dict[Engine, CudnnEngine]] = {}  # By the operation's index.
+    for index, operation in enumerate(tape.operations):
+        problem = problem_of(operation, tape.device)
+        if problem and (timed := _timed_engines(problem, budget_bytes)):
+            engines[index] = timed
+    options = {index: list(timed) for index, timed in engines.items()}
+    lane_of = {launch.operation: launch.lane for launch in plan.launches}
+    choice = budget.fastest_alone(options, lane_of, budget_bytes)
+    limit = max(budget_bytes, budget.workspace_bytes(choice, lane_of))
+
+    def fits(candidate: budget.Choice) -> bool:
+        return budget.workspace_bytes(candidate, lane_of) <= limit
 
     def time_us(pair: budget.Choice) -> float:
-        return together_us([engines[at][engine] for at, engine in pair.items()])
+        return together_us([engines[index][engine] for index, engine in pair.items()])
 
     timings = []
-    slots = [slot for slot in timed_slots(graph, lane_of.items()) if slot.operation in choice]
-    for pair in budget.overlapping_pairs(slots) if together else ():
-        before, after = {at: choice[at] for at in pair}, budget.fastest_together(choice, pair, options, fits, time_us)
-        before_us = time_us(before)  # Timed afresh, since the best of many timings flatters the winner.
-        after_us = before_us if after == before else time_us(after)
-        timings.append(PairTiming(operations=pair, fastest_alone_us=before_us, fastest_together_us=after_us))
-        choice |= after
+    if together:
+        slots = [slot for slot in timed_slots(graph, lane_of.items()) if slot.operation in choice]
+        for pair in budget.overlapping_pairs(slots):
+            before = {index: choice[index] for index in pair}
+            after = budget.fastest_together(choice, pair, options, fits, time_us)
+            before_us = time_us(before)  # Both are timed again, since the best of many timings is biased low.
+            after_us = before_us if after == before else time_us(after)
+            timings.append(PairTiming(operations=pair, fastest_alone_us=before_us, fastest_together_us=after_us))
+            choice |= after
 
     operations = list(tape.operations)
-    for at, engine in choice.items():
-        operations[at] = engines[at][engine].instead_of(operations[at], found[at][1])
+    for index, engine in choice.items():
+        operations[index] = engines[index][engine].substitute_for(operations[index])
     report = Algorithms(
         budget_mib=budget_mib,
         workspace_mib=budget.workspace_bytes(choice, lane_of) / MIB,
-        choices=tuple(
-            AlgorithmChoice(
-                operation=at,
-                chosen=engine,
-                fastest_alone=min(options[at], key=lambda option: option.alone_us),
-                engines_timed=len(options[at]),
-            )
-            for at, engine in choice.items()
-        ),
+        choices=_describe(choice, options),
         pairs=tuple(timings),
     )
     return replace(tape, operations=tuple(operations)), report
 
 
-def _timed_engines(problem: Problem, budget_bytes: float) -> dict[Engine, CudnnEngine]:
+def _timed_engines(problem: ConvolutionProblem, budget_bytes: float) -> dict[Engine, CudnnEngine]:
+    """Time the most promising engines alone, and return those that give the right result."""
     ranked = engines_for(problem, torch.backends.cudnn.deterministic)
     affordable = [engine for engine in ranked if engine.workspace_bytes <= budget_bytes]
     smallest = sorted(ranked, key=lambda engine: engine.workspace_bytes)[:2]
-    return {
-        Engine(name=engine.name, alone_us=round(time_us, 2), workspace_bytes=engine.workspace_bytes): engine
-        for engine in (*ranked[:_TIMED], *affordable[:_TIMED], *smallest)
-        if (time_us := alone_us(engine)) is not None
-    }
+    timed = {}
+    for engine in (*ranked[:_MAX_TIMED], *affordable[:_MAX_TIMED], *smallest):
+        time_us = alone_us(engine)
+        if time_us is not None:
+            timed[Engine(name=engine.name, alone_us=round(time_us, 2), workspace_bytes=engine.workspace_bytes)] = engine
+    return timed
+
+
+def _describe(choice: budget.Choice, options: Mapping[int, Sequence[Engine]]) -> tuple[AlgorithmChoice, ...]:
+    return tuple(
+        AlgorithmChoice(
+            operation=index,
+            chosen=engine,
+            fastest_alone=min(options[index], key=lambda option: option.alone_us),
+            engines_timed=len(options[index]),
+        )
+        for index, engine in choice.items()
+    )

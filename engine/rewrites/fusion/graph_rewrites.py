@@ -1,4 +1,4 @@
-"""Changes to the traced graph that let Inductor generate less traffic. They leave the maths as it was."""
+"""Edits of the traced graph that let Inductor generate less memory traffic. None of them changes the result."""
 
 import operator
 from functools import partial
@@ -11,115 +11,131 @@ from ...device.torch_private import Operator, declared_writes, parameter_names
 from ...tape.tape import Origin, leaves
 
 _aten = torch.ops.aten
-_FEW_ROWS = 4
+_MAX_SMALL_TABLE_ROWS = 4
 
 
 def read_back_from_concatenations(graph: fx.Graph) -> None:
-    """Whoever needs a branch's result after the concatenation reads it from there.
+    """Make a ReLU's backward read its branch's output from the concatenation that the output went into.
 
-    The concatenation is then its only reader, so Inductor writes it straight into its slice.
+    The concatenation is then that output's only reader, so Inductor writes the output straight into its slice.
     """
     position = {node: index for index, node in enumerate(graph.nodes)}
     last_write = _last_writes(graph)
-    for joined in graph.find_nodes(op="call_function", target=_aten.cat.default):
-        pieces, dimension = _named(joined)["tensors"], _named(joined).get("dim", 0)
-        whole, start = joined.meta["val"], 0
-        if any(piece.meta["val"].dim() != whole.dim() or piece.meta["val"].dtype != whole.dtype for piece in pieces):
+    for cat in graph.find_nodes(op="call_function", target=_aten.cat.default):
+        branches = _named_arguments(cat)["tensors"]
+        dim = _named_arguments(cat).get("dim", 0)
+        whole = cat.meta["val"]
+        values = [branch.meta["val"] for branch in branches]
+        if any(value.dim() != whole.dim() or value.dtype != whole.dtype for value in values):
             continue
-        for piece in pieces:
-            length = piece.meta["val"].shape[dimension]
-            later = [user for user in piece.users if position.get(user, 0) > position[joined]]
-            unchanged = all(last_write.get(_base(node), 0) < position[joined] for node in (piece, joined))
-            if later and unchanged and all(user.target == _aten.threshold_backward.default for user in later):
-                with graph.inserting_after(joined):
-                    own = graph.call_function(_aten.slice.Tensor, (joined, dimension, start, start + length))
-                for user in later:
-                    user.replace_input_with(piece, own)
-            start += length
+        start = 0
+        for branch, value in zip(branches, values, strict=True):
+            stop = start + value.shape[dim]
+            later_users = [user for user in branch.users if position.get(user, 0) > position[cat]]
+            unchanged = all(last_write.get(_base(node), 0) < position[cat] for node in (branch, cat))
+            only_relus = all(user.target == _aten.threshold_backward.default for user in later_users)
+            if later_users and unchanged and only_relus:
+                with graph.inserting_after(cat):
+                    branch_slice = graph.call_function(_aten.slice.Tensor, (cat, dim, start, stop))
+                for user in later_users:
+                    user.replace_input_with(branch, branch_slice)
+            start = stop
 
 
 def sum_into_small_tables(graph: fx.Graph, origins: dict[str, Origin]) -> None:
-    """An embedding's gradient is scattered by atomic adds, which queue up if the table has only a few rows."""
+    """Compute the gradient of an embedding with few rows as a masked sum. Atomic adds would contend for those rows."""
     for node in graph.find_nodes(op="call_function", target=_aten.embedding_dense_backward.default):
-        gradient, indices, rows, padding, by_frequency = node.args
-        if rows > _FEW_ROWS or padding >= 0 or by_frequency:
+        gradient, indices, rows, padding_index, scale_by_frequency = node.args
+        if rows > _MAX_SMALL_TABLE_ROWS or padding_index >= 0 or scale_by_frequency:
             continue
-
-        add, table = partial(_insert, graph, origins, node), node.meta["val"]
-        values, chosen = (
-            add(_aten.reshape.default, gradient, [-1, 1, table.shape[1]]),
-            add(_aten.reshape.default, indices, [-1, 1, 1]),
-        )
-        numbers = add(_aten.view.default, add(_aten.arange.default, rows, device=table.device), [1, rows, 1])
-        masked = add(_aten.where.ScalarOther, add(_aten.eq.Tensor, chosen, numbers), values, 0)
-        node.target, node.args = _aten.sum.dim_IntList, (masked, [0])
+        insert = partial(_insert_before, graph, origins, node)
+        table = node.meta["val"]
+        values = insert(_aten.reshape.default, gradient, [-1, 1, table.shape[1]])
+        chosen_rows = insert(_aten.reshape.default, indices, [-1, 1, 1])
+        all_rows = insert(_aten.view.default, insert(_aten.arange.default, rows, device=table.device), [1, rows, 1])
+        masked = insert(_aten.where.ScalarOther, insert(_aten.eq.Tensor, chosen_rows, all_rows), values, 0)
+        node.target = _aten.sum.dim_IntList
+        node.args = (masked, [0])
 
 
 def scatter_into_sums(graph: fx.Graph, origins: dict[str, Origin]) -> None:
-    """A tied embedding's rows are added straight into its other gradient, not into zeros that are then added to it.
+    """Scatter a tied embedding's gradient straight into its other gradient, and not into zeros that are then added.
 
-    That pass over the whole table would come at the very end of the backward pass, with nothing beside it.
+    That add would go over the whole table at the very end of the backward pass, with nothing to overlap it.
     """
-    changed = _last_writes(graph).keys()
+    mutated = _last_writes(graph).keys()
     for node in graph.find_nodes(op="call_function", target=_aten.embedding_dense_backward.default):
-        (gradient, indices, _, padding, by_frequency), table = node.args, node.meta["val"]
-        total = next(iter(node.users), None)
-        if not total or len(node.users) > 1 or total.target != _aten.add.Tensor or total.kwargs or by_frequency:
+        gradient, indices, _, padding_index, scale_by_frequency = node.args
+        if len(node.users) != 1 or scale_by_frequency or {_base(gradient), _base(indices)} & mutated:
             continue
-        other = next((one for one in total.all_input_nodes if one is not node), None)
-        if not other or (value := other.meta.get("val")) is None or {_base(gradient), _base(indices)} & changed:
+        (add,) = node.users
+        if add.target != _aten.add.Tensor or add.kwargs:
             continue
-        if (value.shape, value.dtype, table.dtype) != (table.shape, torch.float32, torch.float32):
+        other = next((addend for addend in add.all_input_nodes if addend is not node), None)
+        other_value = other.meta.get("val") if other else None
+        table = node.meta["val"]
+        if (
+            other_value is None
+            or other_value.shape != table.shape
+            or {other_value.dtype, table.dtype} != {torch.float32}
+        ):
             continue
-        origins[total.name], add = origins[node.name], partial(_insert, graph, origins, total)
-        if padding >= 0:
-            counted = add(_aten.unsqueeze.default, add(_aten.ne.Scalar, indices, padding), -1)
-            gradient = add(_aten.where.ScalarOther, counted, gradient, 0)
-        total.target, total.args = _aten.index_put.default, (other, [indices], gradient, True)
+        origins[add.name] = origins[node.name]
+        insert = partial(_insert_before, graph, origins, add)
+        if padding_index >= 0:
+            is_counted = insert(_aten.unsqueeze.default, insert(_aten.ne.Scalar, indices, padding_index), -1)
+            gradient = insert(_aten.where.ScalarOther, is_counted, gradient, 0)
+        accumulate = True
+        add.target = _aten.index_put.default
+        add.args = (other, [indices], gradient, accumulate)
         graph.erase_node(node)
 
 
 def cast_once(graph: fx.Graph) -> None:
-    """Autocast casts one input anew for each layer that reads it, such as attention's query, key and value."""
-    changed, first = _last_writes(graph), dict[tuple[fx.Node, str], fx.Node]()
+    """Merge identical casts. Autocast repeats one for each reader, such as attention's query, key and value layers."""
+    mutated = _last_writes(graph)
     outputs = {_base(node) for output in graph.find_nodes(op="output") for node in output.all_input_nodes}
+    first_casts: dict[tuple[fx.Node, str], fx.Node] = {}
     for node in graph.find_nodes(op="call_function", target=_aten._to_copy.default):
-        if _base(node.args[0]) in changed or node in changed or node in outputs:
+        if _base(node.args[0]) in mutated or node in mutated or node in outputs:
             continue
-        if (earlier := first.setdefault((node.args[0], repr(node.kwargs)), node)) is not node:
-            node.replace_all_uses_with(earlier)
+        first = first_casts.setdefault((node.args[0], repr(node.kwargs)), node)
+        if first is not node:
+            node.replace_all_uses_with(first)
             graph.erase_node(node)
 
 
-def _insert(
-    graph: fx.Graph, origins: dict[str, Origin], before: fx.Node, operator: Operator, *args: Any, **kwargs: Any
+def _insert_before(
+    graph: fx.Graph, origins: dict[str, Origin], before: fx.Node, target: Operator, *args: Any, **kwargs: Any
 ) -> fx.Node:
+    """Insert a call before a node, with that node's origin."""
     with graph.inserting_before(before):
-        new = graph.call_function(operator, args, kwargs)
-    origins[new.name] = origins[before.name]
-    return new
+        node = graph.call_function(target, args, kwargs)
+    origins[node.name] = origins[before.name]
+    return node
 
 
 def _last_writes(graph: fx.Graph) -> dict[fx.Node, int]:
-    """For each node whose memory is changed in place, the position of the last that does so."""
-    return {
-        _base(written): position
-        for position, node in enumerate(graph.nodes)
-        for name in (declared_writes(node.target) if isinstance(node.target, Operator) else ())
-        for written in leaves(_named(node).get(name), fx.Node)
-    }
+    """Return, for each node whose memory is changed in place, the position of the last node that changes it."""
+    last_writes = {}
+    for position, node in enumerate(graph.nodes):
+        if isinstance(node.target, Operator):
+            for name in declared_writes(node.target):
+                for written in leaves(_named_arguments(node).get(name), fx.Node):
+                    last_writes[_base(written)] = position
+    return last_writes
 
 
-def _named(node: fx.Node) -> dict[str, Any]:
+def _named_arguments(node: fx.Node) -> dict[str, Any]:
     assert isinstance(node.target, Operator)
     return {**dict(zip(parameter_names(node.target), node.args, strict=False)), **node.kwargs}
 
 
 def _base(node: Any) -> Any:
-    """The node that made the memory which `node` is a view of."""
+    """Return the node that allocated the memory which this node's value lies in."""
     while isinstance(node, fx.Node) and node.args:
-        aliases = isinstance(node.target, Operator) and (node.target.is_view or declared_writes(node.target))
-        if not (aliases or node.target == operator.getitem):
+        is_alias = isinstance(node.target, Operator) and (node.target.is_view or declared_writes(node.target))
+        if not is_alias and node.target != operator.getitem:
             break
         node = node.args[0]
     return node

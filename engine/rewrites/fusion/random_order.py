@@ -1,6 +1,7 @@
-"""Keeps a graph's random numbers eager's. They are drawn in the order of memory, and one operator after another.
+"""Make a compiled graph draw the same random numbers as eager PyTorch.
 
-Inductor may change both, so each draw becomes an operator that it cannot see into, and that needs the one before.
+They depend on the order of the operators and on their results' memory layout, and Inductor may change both. So each
+draw becomes a custom operator that Inductor cannot look into, and whose `after` argument is the previous draw.
 """
 
 import operator
@@ -13,7 +14,8 @@ from torch import Tensor, fx
 from ...device.torch_private import Operator, declared_writes
 
 _TAGS = [torch.Tag.nondeterministic_seeded, torch.Tag.needs_exact_strides]
-_aten, _own = torch.ops.aten, torch.ops.lanework
+_aten = torch.ops.aten
+_lanework = torch.ops.lanework
 
 
 @torch.library.custom_op("lanework::dropout", mutates_args=(), tags=_TAGS)
@@ -23,15 +25,22 @@ def _dropout(values: Tensor, rate: float, after: Tensor | None) -> tuple[Tensor,
 
 @torch.library.custom_op("lanework::draw", mutates_args=(), tags=_TAGS)
 def _draw(call: str, tensors: list[Tensor], after: Tensor | None, device: torch.device) -> Tensor:
-    """`call` holds the operator and its other arguments, in a form that Inductor's cache can keep."""
+    """Run any random operator.
+
+    `call` is a pickle in hex, so that Inductor's cache can keep it. It holds the operator's name, its arguments with
+    the class Tensor in place of each of `tensors`, and the result's layout.
+    """
     name, arguments, _ = pickle.loads(bytes.fromhex(call))
-    target, given = operator.attrgetter(name)(torch.ops), iter(tensors)
-    args, kwargs = fx.node.map_aggregate(arguments, lambda value: next(given) if value is Tensor else value)
-    result: Tensor = target(*([_result(call, device)] if declared_writes(target) else []), *args, **kwargs)
+    target = operator.attrgetter(name)(torch.ops)
+    remaining = iter(tensors)
+    args, kwargs = fx.node.map_aggregate(arguments, lambda value: next(remaining) if value is Tensor else value)
+    if declared_writes(target):
+        args = (_empty_result(call, device), *args)
+    result: Tensor = target(*args, **kwargs)
     return result
 
 
-def _result(call: str, device: torch.device) -> Tensor:
+def _empty_result(call: str, device: torch.device) -> Tensor:
     sizes, strides, dtype = pickle.loads(bytes.fromhex(call))[-1]
     return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
 
@@ -39,42 +48,50 @@ def _result(call: str, device: torch.device) -> Tensor:
 _dropout.register_fake(
     lambda values, rate, after: (torch.empty_like(values), torch.empty_like(values, dtype=torch.bool))
 )
-_draw.register_fake(lambda call, tensors, after, device: _result(call, device))
+_draw.register_fake(lambda call, tensors, after, device: _empty_result(call, device))
 
 
 def pin_draws(graph: fx.Graph) -> None:
-    last = None
+    """Replace each random operator in the graph with a custom one that depends on the previous."""
+    previous = None
     for node in list(graph.nodes):
         if node.target == _aten.native_dropout.default and node.args[2] is not False:
-            node.target, node.args = _own.dropout.default, (*node.args[:2], last)
+            node.target = _lanework.dropout.default
+            node.args = (*node.args[:2], previous)
             with graph.inserting_after(node):
-                last = graph.call_function(operator.getitem, (node, 1))
-        elif _is_plain_draw(node):
-            last = _pin(node, last)
+                previous = graph.call_function(operator.getitem, (node, 1))
+        elif _draws_one_tensor(node):
+            previous = _pin(node, previous)
 
 
-def _is_plain_draw(node: fx.Node) -> bool:
-    """Attention gives several tensors, and its place among the draws follows from the data."""
-    seeded = isinstance(node.target, Operator) and torch.Tag.nondeterministic_seeded in node.target.tags
-    return seeded and isinstance(node.meta.get("val"), Tensor) and set(declared_writes(node.target)) <= {"self"}
+def _draws_one_tensor(node: fx.Node) -> bool:
+    """Attention, which returns several tensors, is left out. Its inputs already fix its place among the draws."""
+    if not isinstance(node.target, Operator) or torch.Tag.nondeterministic_seeded not in node.target.tags:
+        return False
+    return isinstance(node.meta.get("val"), Tensor) and set(declared_writes(node.target)) <= {"self"}
 
 
-def _pin(node: fx.Node, after: fx.Node | None) -> fx.Node:
-    """One that fills a tensor in place fills a new one, which is then copied."""
-    value, in_place, tensors = node.meta["val"], bool(declared_writes(node.target)), list[fx.Node]()
+def _pin(node: fx.Node, previous: fx.Node | None) -> fx.Node:
+    """Replace the node with a call of `draw`, and return that. An in-place draw fills a new tensor, and copies it."""
+    value = node.meta["val"]
+    is_in_place = bool(declared_writes(node.target))
+    tensors: list[fx.Node] = []
 
-    def taken_out(tensor: fx.Node) -> Any:
+    def extract(tensor: fx.Node) -> Any:
         tensors.append(tensor)
         return Tensor
 
-    args, kwargs = fx.node.map_arg((node.args[in_place:], node.kwargs), taken_out)
+    args, kwargs = fx.node.map_arg((node.args[1:] if is_in_place else node.args, node.kwargs), extract)
     layout = tuple(value.shape), value.stride(), value.dtype
     call = pickle.dumps((str(node.target), (args, dict(kwargs)), layout)).hex()
+    draw_args = (call, tensors, previous, value.device)
     node.kwargs = {}
-    if not in_place:
-        node.target, node.args = _own.draw.default, (call, tensors, after, value.device)
+    if not is_in_place:
+        node.target = _lanework.draw.default
+        node.args = draw_args
         return node
     with node.graph.inserting_before(node):
-        drawn = node.graph.call_function(_own.draw.default, (call, tensors, after, value.device))
-    node.target, node.args = _aten.copy_.default, (node.args[0], drawn)
+        drawn = node.graph.call_function(_lanework.draw.default, draw_args)
+    node.target = _aten.copy_.default
+    node.args = (node.args[0], drawn)
     return drawn

@@ -1,7 +1,7 @@
-"""Any operation of a tape can pass through Inductor untouched, as the call of one opaque operator.
+"""Opaque ops, which carry any operation of a tape through Inductor untouched.
 
-So a kernel needs no custom operator of its own. In the recording of the compiled step, the calls become
-those operations again.
+So a kernel needs no custom operator of its own. On the tape of the compiled step, the opaque ops are turned back into
+the operations that they stand for.
 """
 
 import hashlib
@@ -19,31 +19,37 @@ _TAGS = [torch.Tag.needs_exact_strides]
 
 
 @dataclass(frozen=True)
-class Withheld:
+class OpaqueCall:
+    """An operation, and its views in the order that the opaque op takes and returns them."""
+
     operation: Operation
     read: tuple[View, ...]
-    changed: tuple[View, ...]
+    mutated: tuple[View, ...]
     results: tuple[View, ...]
 
     @property
     def operator(self) -> Operator:
-        return (torch.ops.lanework.withheld_changing if self.changed else torch.ops.lanework.withheld).default
+        if self.mutated:
+            return torch.ops.lanework.withheld_mutating.default
+        return torch.ops.lanework.withheld.default
 
 
-# Inductor caches its code by the graph's text, which holds these names. So a name says all about its call.
-_CALLS: dict[str, tuple[Withheld, torch.device]] = {}
+# Inductor caches its code by the graph's text, which holds these names. So a name is a hash of all about its call.
+_CALLS: dict[str, tuple[OpaqueCall, torch.device]] = {}
 
 
-def withhold(operation: Operation, device: torch.device) -> tuple[str, Withheld]:
-    """The name to call it by, and what to pass."""
-    results, named = tuple(filter(None, operation.results)), operation.named_arguments()
-    written = leaves([value for name, value in named.items() if name in written_parameters(operation)], View)
-    changed = tuple(view for view in dict.fromkeys(written) if view not in results)
-    read = tuple(view for view in dict.fromkeys(operation.views()) if view not in (*results, *changed))
-    facts = operation.kind, operation.args, operation.kwargs, results, operation.origin, device
-    name = hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
-    _CALLS[name] = Withheld(operation, read, changed, results), device
-    return name, _CALLS[name][0]
+def make_opaque(operation: Operation, device: torch.device) -> tuple[str, OpaqueCall]:
+    """Register the operation, and return the name to pass to its opaque op, with the call's description."""
+    results = tuple(filter(None, operation.results))
+    writes = written_parameters(operation)
+    written = leaves([value for name, value in operation.named_arguments().items() if name in writes], View)
+    mutated = tuple(view for view in dict.fromkeys(written) if view not in results)
+    read = tuple(view for view in dict.fromkeys(operation.views()) if view not in (*results, *mutated))
+    identity = operation.kind, operation.args, operation.kwargs, results, operation.origin, device
+    name = hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
+    call = OpaqueCall(operation, read, mutated, results)
+    _CALLS[name] = call, device
+    return name, call
 
 
 def _empty_results(name: str, *_: Any) -> list[Tensor]:
@@ -51,40 +57,43 @@ def _empty_results(name: str, *_: Any) -> list[Tensor]:
     return [torch.empty_strided(view.sizes, view.strides, dtype=view.dtype, device=device) for view in call.results]
 
 
-def _run(name: str, given: list[Tensor]) -> list[Tensor]:
+def _run(name: str, inputs: list[Tensor]) -> list[Tensor]:
+    """Run the named operation. One of Lanework's kernels fills the results that it is given; others return theirs."""
     call, _ = _CALLS[name]
-    created = _empty_results(name) if call.operation.creates else []
-    tensors = dict(zip((*call.read, *call.changed, *call.operation.creates), (*given, *created), strict=True))
-    returned = call.operation.operator(*map_leaves(call.operation.args, View, tensors.get), **call.operation.kwargs)
+    operation = call.operation
+    created = _empty_results(name) if operation.creates else []
+    tensors = dict(zip((*call.read, *call.mutated, *operation.creates), (*inputs, *created), strict=True))
+    returned = operation.operator(*map_leaves(operation.args, View, tensors.get), **operation.kwargs)
     return created or [tensor for tensor in flatten_results(returned) if tensor is not None]
 
 
 @torch.library.custom_op("lanework::withheld", mutates_args=(), tags=_TAGS)
-def _withheld(name: str, read: list[Tensor]) -> list[Tensor]:
+def _opaque_op(name: str, read: list[Tensor]) -> list[Tensor]:
     return _run(name, read)
 
 
-@torch.library.custom_op("lanework::withheld_changing", mutates_args=("changed",), tags=_TAGS)
-def _withheld_changing(name: str, read: list[Tensor], changed: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-    """An operator that changes its arguments may not return a list. The one such kernel, BatchNorm, gives three."""
-    first, second, third = _run(name, [*read, *changed])
+@torch.library.custom_op("lanework::withheld_mutating", mutates_args=("mutated",), tags=_TAGS)
+def _mutating_opaque_op(name: str, read: list[Tensor], mutated: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    """An operator that mutates its arguments may not return a list. The only such kernel, BatchNorm, has 3 results."""
+    first, second, third = _run(name, [*read, *mutated])
     return first, second, third
 
 
-_withheld.register_fake(_empty_results)
-_withheld_changing.register_fake(lambda name, read, changed: tuple(_empty_results(name)))
+_opaque_op.register_fake(_empty_results)
+_mutating_opaque_op.register_fake(lambda name, read, mutated: tuple(_empty_results(name)))
 
 
 def with_withheld_operations(tape: Tape) -> Tape:
-    return replace(tape, operations=tuple(map(_released, tape.operations)))
+    """Return the tape with each opaque op replaced by the operation that it stands for."""
+    return replace(tape, operations=tuple(map(_unwrap, tape.operations)))
 
 
-def _released(recorded: Operation) -> Operation:
-    if recorded.kind not in ("withheld", "withheld_changing"):
+def _unwrap(recorded: Operation) -> Operation:
+    if recorded.kind not in ("withheld", "withheld_mutating"):
         return recorded
     call, _ = _CALLS[recorded.argument("name")]
-    given = (*recorded.argument("read"), *(recorded.argument("changed") or ()), *recorded.results)
-    views = dict(zip((*call.read, *call.changed, *call.results), given, strict=True))
-    own = call.operation
-    args, results, creates = map_leaves((own.args, own.results, own.creates), View, views.__getitem__)
-    return replace(own, args=args, results=results, creates=creates, allocates=recorded.allocates)
+    recorded_views = (*recorded.argument("read"), *(recorded.argument("mutated") or ()), *recorded.results)
+    views = dict(zip((*call.read, *call.mutated, *call.results), recorded_views, strict=True))
+    original = call.operation
+    args, results, creates = map_leaves((original.args, original.results, original.creates), View, views.__getitem__)
+    return replace(original, args=args, results=results, creates=creates, allocates=recorded.allocates)

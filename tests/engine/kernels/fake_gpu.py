@@ -25,6 +25,7 @@ class FakeDriver:
     """Triton's own checks of a kernel's resources run against this. A launch does nothing."""
 
     def __init__(self, gpu):
+        self.loaded = []  # The metadata of each kernel.
         self._gpu = gpu
         self._number = next(_device_numbers)
         self.utils = SimpleNamespace(
@@ -42,6 +43,7 @@ class FakeDriver:
         return GPUTarget("cuda", self._gpu.capability, 32)
 
     def launcher_cls(self, source, metadata):
+        self.loaded.append(metadata)
         return lambda *arguments: None
 
 
@@ -49,7 +51,7 @@ class FakeDriver:
 def compiling_for(gpu):
     """Compile and load kernels for this GPU, though their tensors are on the CPU."""
     with (
-        patch.object(triton.runtime.driver, "_active", FakeDriver(gpu)),
+        patch.object(triton.runtime.driver, "_active", FakeDriver(gpu)) as driver,
         patch.object(loading, "_compiles_for", lambda device: True),
     ):
-        yield
+        yield driver

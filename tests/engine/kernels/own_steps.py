@@ -1,22 +1,20 @@
-"""Steps that hold each pattern of the kernel rules, and a comparison of a rewritten tape with the real step.
-
-Run as a program, with TRITON_INTERPRET=1, it checks the kernels on the CPU.
-"""
+"""Tiny networks with each pattern that the kernel rules match, and a check of a rewritten tape against eager."""
 
 import copy
-from contextlib import ExitStack, contextmanager
+import inspect
+from collections import Counter
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
-import numpy as np
 import torch
 from torch import nn
 
 from lanework.engine.capture.origins import OriginTracker
 from lanework.engine.capture.recorder import record_once
-from lanework.engine.kernels import availability, updates
-from lanework.engine.kernels.tiling import Tiling, tiled_by
+from lanework.engine.kernels import availability
+from lanework.engine.kernels.optimizers import fused_optimizers
 from lanework.engine.planning.placement import around_critical_path
 from lanework.engine.rewrites import own_kernels
 from lanework.engine.rewrites.fusion import graph_kernels, graph_rewrites
@@ -29,8 +27,10 @@ from tests.training import Net
 
 
 def unit(inputs, outputs=8, activation=nn.ReLU):
+    """Return a convolution, a BatchNorm and an activation."""
     norm = nn.BatchNorm2d(outputs)
-    nn.init.normal_(norm.weight, 1, 0.3), nn.init.normal_(norm.bias, 0, 0.3)
+    nn.init.normal_(norm.weight, 1, 0.3)
+    nn.init.normal_(norm.bias, 0, 0.3)
     after = [activation(inplace=True)] if activation else []
     return nn.Sequential(nn.Conv2d(inputs, outputs, 1, bias=False), norm, *after)
 
@@ -93,7 +93,7 @@ def transformer(width=12, classes=21):
 
 
 def through_fx(step):
-    """The step with its passes as Inductor would be given them. They run as they stand."""
+    """Return a function that runs the FX graph which Inductor would be given, without compiling it."""
     tracker = OriginTracker(step.model)
     with tracker.following():
         graph = graph_of(step.passes, tracker, step.images.device)
@@ -105,6 +105,8 @@ def through_fx(step):
 
 
 class TinyStep:
+    """A training step on one fixed batch, with a fused optimizer."""
+
     def __init__(self, build, device="cpu", optimizer=torch.optim.SGD, dtype=None, size=(2, 4, 5, 3), **options):
         torch.manual_seed(0)
         self.model = build().to(device, memory_format=torch.channels_last)
@@ -118,7 +120,8 @@ class TinyStep:
             return self.model(self.images).float().sin().mean()
 
     def passes(self):
-        return (loss := self.loss()).detach(), *torch.autograd.grad(loss, list(self.model.parameters()))
+        loss = self.loss()
+        return loss.detach(), *torch.autograd.grad(loss, list(self.model.parameters()))
 
     def run(self):
         loss = self.loss()
@@ -134,62 +137,48 @@ class TinyStep:
     def record(self):
         return record_once(self.run, self.model, [self.images]).tape
 
-    def rewritten(self, *rewrites, **facts):
-        tape = replace(self.record(), **facts)
+    def rewritten(self, *rewrites, **tape_fields):
+        """Return the step's tape after these rewrites or, by default, with all of Lanework's kernels."""
+        tape = replace(self.record(), **tape_fields)
         for rewrite in rewrites or (own_kernels.use_own_kernels, own_kernels.use_own_updates):
-            verify(tape := rewrite(tape))
+            tape = rewrite(tape)
+            verify(tape)
         return tape
 
     def assert_replays(self, tape, steps=2, **tolerance):
-        """On three lanes, against the real step of a copy. The weights are loaded anew in between."""
+        """Compare replays of the tape with eager steps of a copy. New weights are loaded before each."""
         graph = operation_graph(tape)
-        with start_executor(tape, graph, around_critical_path(graph, 3 if tape.device.type == "cuda" else 1)) as own:
+        lanes = 3 if tape.device.type == "cuda" else 1
+        with start_executor(tape, graph, around_critical_path(graph, lanes)) as executor:
             for _ in range(steps):
                 self.model.load_state_dict({name: (t * 0.9).to(t.dtype) for name, t in self.model.state_dict().items()})
-                twin = copy.deepcopy(self)
-                torch.testing.assert_close((own.run(), self.state()), (twin.run(), twin.state()), **tolerance)
+                eager = copy.deepcopy(self)
+                torch.testing.assert_close((executor.run(), self.state()), (eager.run(), eager.state()), **tolerance)
 
 
 @contextmanager
 def pretending_a_gpu():
-    """The rules then edit a CPU's tapes too. Only Triton's interpreter can run those."""
-    with ExitStack() as stack:
-        stack.enter_context(
-            patch.multiple(availability, covers=lambda device: True, require_triton=lambda device: None)
-        )
-        stack.enter_context(patch.object(updates, "_gives_pytorchs_bits", lambda *_: True))
+    """Let the rules edit a CPU's tapes, for tests of which patterns they match. Only Triton's interpreter runs those.
+
+    A CPU's fused optimizers round differently from a GPU's, so in the update rule's trial PyTorch's operator stands in
+    for the kernels. test_optimizers.py runs that trial with the kernels themselves.
+    """
+    with (
+        kernels_enabled(),
+        patch.object(fused_optimizers, "_step_with_kernels", fused_optimizers._step_with_pytorch),
+    ):
         yield
 
 
-def check_in_interpreter():
-    sgd = {"momentum": 0.9, "weight_decay": 0.1, "nesterov": True}
-    windows = (3, 1, 1), (5, 2, 2), (3, 2, 0)
-    one_kernel, two_kernels, three_kernels = Tiling(128, 1, 8), *(Tiling(64, 1, 8, 1, 1.5, n) for n in (2, 3))
-    with pretending_a_gpu(), np.errstate(over="ignore"):
-        for build, tiling, options in (
-            (residual, three_kernels, sgd),
-            (residual, one_kernel, {"optimizer": torch.optim.AdamW, "eps": 1e-2}),
-            (branching, two_kernels, {"momentum": 0.9}),
-        ):
-            with tiled_by(tiling):
-                step = TinyStep(build, **options)
-                step.assert_replays(step.rewritten(), steps=1, rtol=1e-4, atol=1e-5)
-        for size, stride, bias in ((7, 2, False), ((3, 2), 1, True)):
-            step = TinyStep(partial(stem, size, stride, bias), dtype=torch.float16, size=(2, 3, 9, 8), momentum=0.9)
-            step.assert_replays(step.rewritten(own_kernels.use_own_kernels), steps=1, rtol=1e-2, atol=1e-3)
-        for build, size, kind in (
-            *((partial(depthwise, *window), (2, 4, 6, 7), "depthwise_input_gradient") for window in windows),
-            (patches, (2, 3, 19, 7), "mm"),
-            (transformer, (2, 4, 5, 3), "layer_norm_backward"),
-        ):
-            with tiled_by(Tiling(128, 1, 8, 1, 1, pixels=3)):
-                step = TinyStep(build, size=size, dtype=torch.float16, momentum=0.9)
-                tape = step.rewritten(own_kernels.use_own_kernels)
-                assert any(operation.kind == kind for operation in tape.operations)
-                step.assert_replays(tape, steps=1, rtol=1e-2, atol=2e-4)
-        with tiled_by(Tiling(128, 1, 8, 1, 1)):
-            step.assert_replays(step.rewritten(own_kernels.use_own_updates, drops_gradients=True), 1, check_dtype=False)
-        compiled = through_fx(step)
-        with torch.no_grad():
-            fused = compiled()
-        torch.testing.assert_close(tuple(fused), step.passes(), rtol=1e-2, atol=2e-4)
+@contextmanager
+def kernels_enabled():
+    """Count the CPU as a supported GPU. The outcomes of trials are not cached, so that they reach no other test."""
+    with (
+        patch.multiple(availability, covers=lambda device: True, require_triton=lambda device: None),
+        patch.object(fused_optimizers, "_try_kernels", inspect.unwrap(fused_optimizers._try_kernels)),
+    ):
+        yield
+
+
+def count_kinds(tape):
+    return Counter(operation.kind for operation in tape.operations)

@@ -20,14 +20,14 @@ OPTIONS = {0: [engine(10, 60), engine(50, 0)], 1: [engine(10, 60), engine(20, 0)
 )
 def test_lanes_share_the_budget_and_it_goes_where_it_saves_most(lanes, budget_bytes, times_us):
     choice = budget.fastest_alone(OPTIONS, dict(enumerate(lanes)), budget_bytes)
-    assert [choice[at].alone_us for at in (0, 1)] == times_us
+    assert [choice[operation].alone_us for operation in (0, 1)] == times_us
 
 
 def test_a_slower_engine_wins_if_the_pair_is_faster_with_it():
-    alone = {at: engines[0] for at, engines in OPTIONS.items()}
+    alone = {operation: engines[0] for operation, engines in OPTIONS.items()}
 
     def time_us(pair):
-        times = [one.alone_us for one in pair.values()]
+        times = [chosen.alone_us for chosen in pair.values()]
         return 30 if times == [10, 10] else max(times)
 
     assert budget.fastest_together(alone, (0, 1), OPTIONS, lambda _: True, time_us) == {
@@ -45,7 +45,7 @@ def test_each_convolution_is_paired_with_the_one_that_it_overlaps_longest():
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize(("modifier", "workspace"), [("fastest-alone", 0), ("fastest-together", 64)])
-def test_chosen_engines_keep_the_maths_and_the_budget(precision, modifier, workspace):
+def test_chosen_engines_keep_the_result_and_the_budget(precision, modifier, workspace):
     pytest.importorskip("cudnn")
     net = Net(
         lambda m, x: m.head(m.left(y := m.stem(x)).relu() + m.right(y).tanh()),

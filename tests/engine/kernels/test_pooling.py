@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from lanework.engine.kernels import pooling
+from lanework.engine.kernels.pooling import operators as pooling
+from lanework.engine.kernels.pooling.rules import supported_window
 from lanework.engine.kernels.registry import faults_in
 from lanework.engine.kernels.workarounds import correct_pytorch_bugs
 from tests.processes import passes_in_interpreter
@@ -27,28 +28,28 @@ def assert_pools_like_pytorch(device, dtype=torch.float32):
     for pool in POOLS:
         expected = pool(images)
         gradient = torch.randn(2, *expected.shape[2:], 90, device=device, dtype=dtype).permute(0, 3, 1, 2)[:, 9:79]
-        window = pooling.window_of(vars(pool), images.shape, images.stride(), dtype)
+        window = list(supported_window(vars(pool), images.shape, images.stride(), dtype))
         if isinstance(pool, nn.MaxPool2d):
-            result, winners = pooling.max_pool(images.detach(), expected.shape, window)
-            back = pooling.max_pool_backward(gradient, winners, images.shape, window)
+            result, indices = pooling.max_pool(images.detach(), expected.shape, window)
+            input_gradient = pooling.max_pool_backward(gradient, indices, images.shape, window)
         else:
             result = pooling.average_pool(images.detach(), expected.shape, window)
-            back = pooling.average_pool_backward(gradient, images.shape, window)
+            input_gradient = pooling.average_pool_backward(gradient, images.shape, window)
         with correct_pytorch_bugs(images.device):
             wanted = expected, *torch.autograd.grad(expected, images, gradient)
         torch.testing.assert_close(
-            (result, back), wanted, rtol=0, atol=0, equal_nan=True, msg=lambda m, p=pool: f"{p}: {m}"
+            (result, input_gradient), wanted, rtol=0, atol=0, equal_nan=True, msg=lambda m, p=pool: f"{p}: {m}"
         )
 
 
-def test_the_pooling_kernels_in_triton_s_interpreter():
+def test_the_pooling_kernels_match_pytorch_in_the_interpreter():
     pytest.importorskip("triton")
     assert passes_in_interpreter(assert_pools_like_pytorch, "cpu")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_pooling_kernels_give_pytorch_s_bits(dtype):
+def test_the_pooling_kernels_are_bit_identical_to_pytorch(dtype):
     assert_pools_like_pytorch("cuda", dtype)
 
 
@@ -57,7 +58,7 @@ def test_the_pooling_kernels_give_pytorch_s_bits(dtype):
     [(nn.MaxPool2d((2, 3)), (64, 1, 16, 4)), (nn.MaxPool2d(2, dilation=2), (64, 1, 16, 4)), (POOLS[0], (64, 16, 4, 1))],
 )
 def test_other_pooling_stays_with_pytorch(pool, strides):
-    assert pooling.window_of(vars(pool), (1, 4, 4, 4), strides, torch.float32) is None
+    assert supported_window(vars(pool), (1, 4, 4, 4), strides, torch.float32) is None
 
 
 @pytest.mark.gpu
@@ -76,7 +77,7 @@ def test_own_pooling_in_a_step(repeatable_kernels):
 
 
 @pytest.mark.parametrize("schedule", ["branch-parallel", "pipelined", "batch-parallel"])
-def test_bucketed_casts_keep_the_maths(device, schedule, repeatable_kernels):
+def test_bucketed_casts_keep_the_result(device, schedule, repeatable_kernels):
     _, compiled = assert_trains_like_eager(two_branches(), device, f"{schedule}+bucketed-casts", precision="bf16")
     buckets = [len(op.creates) for op in compiled.tape.operations if op.creates and op.origin.phase == "forward"]
     assert buckets == [3, 5 + compiled.fragments]  # Eight parameters, and each fragment's images.

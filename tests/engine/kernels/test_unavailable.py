@@ -1,7 +1,6 @@
 """What happens when a kernel does not fit the GPU, or Triton cannot build any."""
 
 import subprocess
-from collections import Counter
 
 import pytest
 import torch
@@ -10,15 +9,19 @@ from torch import nn
 from lanework.engine.errors import UnavailableError
 from lanework.engine.kernels import availability, rule
 from lanework.engine.rewrites.own_kernels import use_own_kernels
-from tests.engine.kernels.own_steps import TinyStep, branching, pretending_a_gpu, residual, stem, transformer
+from tests.engine.kernels.own_steps import (
+    TinyStep,
+    branching,
+    count_kinds,
+    pretending_a_gpu,
+    residual,
+    stem,
+    transformer,
+)
 
 pytest.importorskip("triton")
 
 from tests.engine.kernels.fake_gpu import Gpu, compiling_for
-
-
-def count_kinds(tape):
-    return Counter(operation.kind for operation in tape.operations)
 
 
 def test_a_kernel_that_needs_too_much_shared_memory_leaves_pytorchs_in_place():

@@ -131,9 +131,16 @@ def test_a_wrapper_around_step_runs_once(kind):
     assert assert_replays_rightly(loop_with(partial(patched, kind)), calls=6) == [0, 1, 2]
 
 
-def test_an_update_that_would_round_otherwise_stays_a_host_call_unless_fused(monkeypatch):
+def test_an_update_that_rounds_differently_stays_a_host_call_unless_fused(monkeypatch):
+    def one_bit_off(update, gradients):
+        update.optimizer.step()
+        first = update.stepped[0]
+        first[0] = first[0].nextafter(first[0] + 1)
+
     monkeypatch.setattr(choice.availability, "covers", lambda device: True)
-    monkeypatch.setattr(choice, "_gives_pytorchs_bits", lambda *_: False)
+    monkeypatch.setattr(choice.RecordedUpdate, "apply", one_bit_off)
+    monkeypatch.setattr(choice.RecordedUpdate, "count", lambda update: None)
+    monkeypatch.setattr(choice, "_try_kernels", choice._try_kernels.__wrapped__)
     monkeypatch.setattr(program, "with_update", lambda *_: 1 / 0)
     assert "last bits, which fuse=True allows" in train(loop_with(AdamW), "cpu", 4, schedule="serial")[-1].explain()
     with pytest.raises(ZeroDivisionError):

@@ -10,7 +10,7 @@ from lanework.engine.analysis.speedup import matched_share
 from lanework.engine.capture.origins import OriginTracker
 from lanework.engine.capture.recorder import record_once, run_extern_kernel
 from lanework.engine.device.torch_private import compile_graph
-from lanework.engine.kernels.rule import Kernel
+from lanework.engine.kernels.rule import OwnKernel as Kernel
 from lanework.engine.kernels.workarounds import AVG_POOL_GRADIENT_BUG
 from lanework.engine.rewrites import own_kernels
 from lanework.engine.rewrites.fusion import fused_tape, graph_rewrites, withheld

@@ -1,4 +1,4 @@
-"""Inductor once drew EfficientNet's stochastic-depth masks in another order than eager."""
+"""A fused step must draw its random numbers, such as stochastic depth's masks, in the same order as eager."""
 
 import pickle
 
@@ -15,7 +15,7 @@ from lanework.engine.tape.tape import Key
 from tests.training import Net, compile_for, conv, head, make_trainer
 
 
-def drawing():
+def random_net():
     def forward(m, x):
         x = m.stem(x)
         for layer in (m.first, m.second):
@@ -27,8 +27,8 @@ def drawing():
     return Net(forward, stem=conv(2), head=head(), **layers)
 
 
-def test_each_draw_needs_the_one_before_and_gives_eager_s_numbers():
-    trainer, _ = make_trainer(drawing(), "cpu")
+def test_each_draw_depends_on_the_previous_and_matches_eager():
+    trainer, _ = make_trainer(random_net(), "cpu")
     (one_pass,) = trainer.passes(1)
     with (tracker := OriginTracker(trainer.model)).following():
         captured = graph_of(one_pass, tracker, trainer.device)
@@ -44,7 +44,7 @@ def test_each_draw_needs_the_one_before_and_gives_eager_s_numbers():
 
 
 def test_a_draw_with_no_tensor_argument_is_recorded_on_its_device():
-    """The first draw of a fused step was once taken for host work. The meta device stands in for a GPU."""
+    """Such a draw must not be mistaken for host work. The meta device stands in for a GPU."""
     device, call = torch.device("meta"), pickle.dumps(("aten.uniform_.default", ((), {}), ((3,), (1,), torch.float32)))
 
     def step():
@@ -56,7 +56,7 @@ def test_a_draw_with_no_tensor_argument_is_recorded_on_its_device():
 
 @pytest.mark.gpu
 def test_a_fused_step_draws_what_eager_draws(without_tf32):
-    trainer, settings = make_trainer(drawing(), "cuda")
+    trainer, settings = make_trainer(random_net(), "cuda")
     compiled = compile_for(trainer, "branch-parallel+fused", settings)
     with compiled.start() as executor:
         check = compiled.check(executor)

@@ -24,17 +24,17 @@ def test_only_updates_wait_for_a_weight_gradient(device):
     graph = operation_graph(tape)
     gradients = [index for index, op in enumerate(tape.operations) if op.role == "weight gradient"]
     assert len(gradients) == 4
-    assert {tape.operations[after].origin.phase for at in gradients for after in nx.descendants(graph, at)} == {
+    assert {tape.operations[after].origin.phase for index in gradients for after in nx.descendants(graph, index)} == {
         "update"
     }
 
 
-def test_the_last_layer_is_updated_without_waiting_for_the_first_ones_gradient(device):
+def test_the_last_layer_is_updated_without_waiting_for_the_first_layers_gradient(device):
     tape = update_early(chain_tape(device))
     updates = [index for index, op in enumerate(tape.operations) if op.origin.phase == "update"]
-    needs = {tape.operations[at].origin for at in nx.ancestors(operation_graph(tape), updates[0])}
+    needs = {tape.operations[index].origin for index in nx.ancestors(operation_graph(tape), updates[0])}
     assert not any(origin.layer == "0" and origin.phase == "backward" for origin in needs)
-    assert sum(len(tape.operations[at].args[0]) for at in updates) == 10
+    assert sum(len(tape.operations[index].args[0]) for index in updates) == 10
 
 
 def test_compiling_leaves_all_state_as_it_was(device):

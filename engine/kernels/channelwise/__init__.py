@@ -1,0 +1,1 @@
+"""BatchNorm, biases, sums and concatenation: kernels that see a tensor as rows of channels."""

@@ -1,0 +1,1 @@
+"""Convolutions that cuDNN is slow at: depthwise ones, and a network's first."""
