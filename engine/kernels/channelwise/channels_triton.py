@@ -67,12 +67,12 @@ def _addresses(matrix: tl.tuple, tile: tl.tuple, VECTOR: tl.constexpr) -> tl.ten
 
 @triton.jit
 def _load(matrix: tl.tuple, tile: tl.tuple, VECTOR: tl.constexpr) -> tl.tensor:
-    return tl.load(_addresses(matrix, tile, VECTOR), mask=tile[2], other=0.0)
+    return tl.load(_addresses(matrix, tile, VECTOR), tile[2], 0.0)
 
 
 @triton.jit
 def _store(matrix: tl.tuple, tile: tl.tuple, value: tl.tensor, VECTOR: tl.constexpr) -> None:
-    tl.store(_addresses(matrix, tile, VECTOR), value.to(matrix[0].dtype.element_ty), mask=tile[2])
+    tl.store(_addresses(matrix, tile, VECTOR), value.to(matrix[0].dtype.element_ty), tile[2])
 
 
 @triton.jit
@@ -88,7 +88,7 @@ def _store_partial(
     Partial_ptr: tl.tensor, value: tl.tensor, cols: tl.tensor, col_mask: tl.tensor, n_cols: tl.tensor
 ) -> None:
     """Store this program's row of partial sums."""
-    tl.store(Partial_ptr + tl.program_id(1) * n_cols + cols, value, mask=col_mask)
+    tl.store(Partial_ptr + tl.program_id(1) * n_cols + cols, value, col_mask)
 
 
 @triton.jit
@@ -108,9 +108,9 @@ def _totals(
     row_stride = n_cols // VECTOR * VECTOR
     for index in range(tl.cdiv(n_parts, BLOCK_ROWS)):
         tile_rows, tile_cols, mask = _tile(index, n_parts, cols, col_mask, BLOCK_ROWS)
-        first += tl.load(Partial_ptr + tile_rows * row_stride + tile_cols, mask=mask, other=0.0)
+        first += tl.load(Partial_ptr + tile_rows * row_stride + tile_cols, mask, 0.0)
         if TWO_SUMS:
-            second += tl.load(Partial_ptr + (n_parts + tile_rows) * row_stride + tile_cols, mask=mask, other=0.0)
+            second += tl.load(Partial_ptr + (n_parts + tile_rows) * row_stride + tile_cols, mask, 0.0)
     return tl.sum(first, 0), tl.sum(second, 0)
 
 
@@ -125,9 +125,9 @@ def _typical(X: tl.tuple, n_rows: tl.tensor, cols: tl.tensor, col_mask: tl.tenso
     """Return the median of three rows. Subtracting it first keeps a large mean from swamping the variance."""
     spacing = n_rows * 0.29
     row_stride = _pitch(X, VECTOR)
-    a = tl.load(X[0] + spacing.to(tl.int32) * row_stride + cols, mask=col_mask, other=0.0).to(tl.float32)
-    b = tl.load(X[0] + (2 * spacing).to(tl.int32) * row_stride + cols, mask=col_mask, other=0.0).to(tl.float32)
-    c = tl.load(X[0] + (3 * spacing).to(tl.int32) * row_stride + cols, mask=col_mask, other=0.0).to(tl.float32)
+    a = tl.load(X[0] + spacing.to(tl.int32) * row_stride + cols, col_mask, 0.0).to(tl.float32)
+    b = tl.load(X[0] + (2 * spacing).to(tl.int32) * row_stride + cols, col_mask, 0.0).to(tl.float32)
+    c = tl.load(X[0] + (3 * spacing).to(tl.int32) * row_stride + cols, col_mask, 0.0).to(tl.float32)
     return tl.maximum(tl.minimum(a, b), tl.minimum(tl.maximum(a, b), c))
 
 
@@ -170,11 +170,11 @@ def batch_norm(
     if REDUCE or FINALIZE:
         shift = _typical(X, n_rows, cols, col_mask, VECTOR)
     if RunningMean_ptr is not None:  # Loaded early, to hide the latency.
-        running_mean = tl.load(RunningMean_ptr + cols, mask=col_mask & (part == 0))
-        running_var = tl.load(RunningVar_ptr + cols, mask=col_mask & (part == 0))
+        running_mean = tl.load(RunningMean_ptr + cols, col_mask & (part == 0))
+        running_var = tl.load(RunningVar_ptr + cols, col_mask & (part == 0))
     if APPLY:
-        weight = tl.load(W_ptr + cols, mask=col_mask)
-        bias = tl.load(B_ptr + cols, mask=col_mask)
+        weight = tl.load(W_ptr + cols, col_mask)
+        bias = tl.load(B_ptr + cols, col_mask)
 
     if REDUCE:
         sums = tl.zeros((BLOCK_ROWS, BLOCK_COLS), tl.float32)
@@ -208,18 +208,18 @@ def batch_norm(
         variance = tl.where(variance < 0, 0.0, variance)
         rstd = tl.rsqrt(variance + eps)
         if part == 0:
-            tl.store(Mean_ptr + cols, mean, mask=col_mask)
-            tl.store(Rstd_ptr + cols, rstd, mask=col_mask)
+            tl.store(Mean_ptr + cols, mean, col_mask)
+            tl.store(Rstd_ptr + cols, rstd, col_mask)
             if RunningMean_ptr is not None:
                 unbiased = variance * (n_rows / (n_rows - 1))
                 tl.debug_barrier()  # Several threads hold each channel, and all must have read its old value.
-                tl.store(RunningMean_ptr + cols, (1 - momentum) * running_mean + momentum * mean, mask=col_mask)
-                tl.store(RunningVar_ptr + cols, (1 - momentum) * running_var + momentum * unbiased, mask=col_mask)
+                tl.store(RunningMean_ptr + cols, (1 - momentum) * running_mean + momentum * mean, col_mask)
+                tl.store(RunningVar_ptr + cols, (1 - momentum) * running_var + momentum * unbiased, col_mask)
             if NumBatches_ptr is not None:
-                tl.atomic_add(NumBatches_ptr, 1, mask=tl.program_id(0) == 0, sem="relaxed")
+                tl.atomic_add(NumBatches_ptr, 1, tl.program_id(0) == 0, sem="relaxed")
     elif APPLY:
-        mean = tl.load(Mean_ptr + cols, mask=col_mask)
-        rstd = tl.load(Rstd_ptr + cols, mask=col_mask)
+        mean = tl.load(Mean_ptr + cols, col_mask)
+        rstd = tl.load(Rstd_ptr + cols, col_mask)
 
     if APPLY:
         for index in range(part, n_tiles, n_programs):
@@ -272,10 +272,10 @@ def batch_norm_backward(
     part = tl.program_id(1)
     n_programs = tl.num_programs(1)
     n_tiles = tl.cdiv(n_rows, BLOCK_ROWS)
-    mean = tl.load(Mean_ptr + cols, mask=col_mask, other=0.0)
-    rstd = tl.load(Rstd_ptr + cols, mask=col_mask, other=0.0)
-    weight = tl.load(W_ptr + cols, mask=col_mask, other=0.0)
-    bias = weight if B_ptr is None else tl.load(B_ptr + cols, mask=col_mask, other=0.0)  # A placeholder without B.
+    mean = tl.load(Mean_ptr + cols, col_mask, 0.0)
+    rstd = tl.load(Rstd_ptr + cols, col_mask, 0.0)
+    weight = tl.load(W_ptr + cols, col_mask, 0.0)
+    bias = weight if B_ptr is None else tl.load(B_ptr + cols, col_mask, 0.0)  # A placeholder without B.
 
     if REDUCE:
         sums = tl.zeros((BLOCK_ROWS, BLOCK_COLS), tl.float32)
@@ -312,11 +312,11 @@ def batch_norm_backward(
             db, total_product = _totals(Partial_ptr, n_parts, cols, col_mask, n_cols, True, BLOCK_ROWS // 2, VECTOR)
         dw = total_product * rstd
         if part == 0:
-            tl.store(dW_ptr + cols, dw, mask=col_mask)
-            tl.store(dB_ptr + cols, db, mask=col_mask)
+            tl.store(dW_ptr + cols, dw, col_mask)
+            tl.store(dB_ptr + cols, db, col_mask)
     elif APPLY:
-        dw = tl.load(dW_ptr + cols, mask=col_mask)
-        db = tl.load(dB_ptr + cols, mask=col_mask)
+        dw = tl.load(dW_ptr + cols, col_mask)
+        db = tl.load(dB_ptr + cols, col_mask)
 
     if APPLY:
         inv_n_rows = 1 / n_rows.to(tl.float32)
@@ -353,7 +353,7 @@ def elementwise_sum(
     _wait(PDL)
     cols, col_mask = _channels(n_cols, BLOCK_COLS, VECTOR)
     if B_ptr is not None:
-        bias = tl.load(B_ptr + cols, mask=col_mask).to(tl.float32)
+        bias = tl.load(B_ptr + cols, col_mask).to(tl.float32)
     for index in range(tl.program_id(1), tl.cdiv(n_rows, BLOCK_ROWS), tl.num_programs(1)):
         tile = _tile(index, n_rows, cols, col_mask, BLOCK_ROWS)
         y = _load_sum(Xs, tile, VECTOR).to(tl.float32)
@@ -403,4 +403,4 @@ def reduce_partial(
     total, _ = _totals(block_ptr, n_parts, cols, col_mask, n_cols, TWO_SUMS=False, BLOCK_ROWS=256, VECTOR=1)
     for index in tl.static_range(len(Out_ptrs)):
         out_ptrs = Out_ptrs[index] + cols
-        tl.store(out_ptrs, total.to(Out_ptrs[index].dtype.element_ty), mask=col_mask & (tl.program_id(1) == index))
+        tl.store(out_ptrs, total.to(Out_ptrs[index].dtype.element_ty), col_mask & (tl.program_id(1) == index))

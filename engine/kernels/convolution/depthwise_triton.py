@@ -30,7 +30,7 @@ def _load_row(
     pixels = ()
     for step in tl.static_range(N_PIXELS):
         in_image = (col + step).to(tl.uint32) < width.to(tl.uint32)  # Unsigned, so a negative column fails too.
-        pixels += (tl.load(ptrs, mask=mask & in_image, other=0.0).to(tl.float32),)
+        pixels += (tl.load(ptrs, mask & in_image, 0.0).to(tl.float32),)
         ptrs += n_channels
     return pixels
 
@@ -73,7 +73,7 @@ def _load_taps(ptrs: tl.tensor, n_channels: tl.tensor, mask: tl.tensor, WINDOW: 
     """Load the weights of one row of the window."""
     weights = ()
     for _ in tl.static_range(WINDOW):
-        weights += (tl.load(ptrs, mask=mask, other=0.0),)
+        weights += (tl.load(ptrs, mask, 0.0),)
         ptrs += n_channels
     return weights
 
@@ -130,7 +130,7 @@ def depthwise_convolution(
         sums = _add_row(sums, inputs, weights, STRIDE, OFFSET, BACKWARD)
     Y_ptr += ((image * y_height + row) * y_width + col) * n_channels + channel
     for pixel in tl.static_range(STRIP_PIXELS):
-        tl.store(Y_ptr, sums[pixel].to(Y_ptr.dtype.element_ty), mask=mask & (col + pixel < y_width))
+        tl.store(Y_ptr, sums[pixel].to(Y_ptr.dtype.element_ty), mask & (col + pixel < y_width))
         Y_ptr += n_channels
 
 
@@ -202,7 +202,7 @@ def depthwise_wgrad(
         sums = _add_products(sums, grads, corner_ptrs, (top, left), sizes, mask, WINDOW, STRIDE)
     for tap in tl.static_range(WINDOW * WINDOW):
         total = tl.sum(sums[tap], 0, keep_dims=True)
-        tl.store(Partial_ptr + ((tap * n_parts + part) * n_channels + channel), total, mask=channel < n_channels)
+        tl.store(Partial_ptr + ((tap * n_parts + part) * n_channels + channel), total, channel < n_channels)
 
 
 @triton.jit(do_not_specialize=["n_parts", "n_channels", "channel_stride", "row_stride", "col_stride"])
@@ -225,6 +225,6 @@ def reduce_depthwise_wgrad(
     for start in range(0, n_parts, 64):
         part = start + tl.arange(0, 64)[:, None]
         ptrs = Partial_ptr + part * n_channels
-        sums += tl.load(ptrs, mask=(part < n_parts) & (channel < n_channels)[None, :], other=0.0)
+        sums += tl.load(ptrs, (part < n_parts) & (channel < n_channels)[None, :], 0.0)
     offsets = channel * channel_stride + tap_row * row_stride + tap_col * col_stride
-    tl.store(dW_ptr + offsets, tl.sum(sums, 0).to(dW_ptr.dtype.element_ty), mask=channel < n_channels)
+    tl.store(dW_ptr + offsets, tl.sum(sums, 0).to(dW_ptr.dtype.element_ty), channel < n_channels)

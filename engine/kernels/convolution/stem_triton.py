@@ -30,7 +30,7 @@ def copy_padded(
     mask = in_image & (channel < X_SIZES[1])
     image = pixel // (PADDED_SIZE[0] * PADDED_SIZE[1])
     offsets = image * X_STRIDES[0] + channel * X_STRIDES[1] + row * X_STRIDES[2] + col * X_STRIDES[3]
-    tl.store(Y_ptr + pixel * 4 + channel, tl.load(X_ptr + offsets, mask=mask, other=0.0), mask=pixel < n_pixels)
+    tl.store(Y_ptr + pixel * 4 + channel, tl.load(X_ptr + offsets, mask, 0.0), pixel < n_pixels)
 
 
 @triton.jit
@@ -53,7 +53,7 @@ def _patches(
     k = tl.arange(0, BLOCK_K)
     offsets = corner[:, None] + (k // WINDOW_ROW * (4 * PADDED_SIZE[1]) + k % WINDOW_ROW)[None, :]
     ptrs = X_ptr + offsets
-    return tl.load(ptrs, mask=(pixel < n_pixels)[:, None] & (k < WINDOW_HEIGHT * WINDOW_ROW)[None, :], other=0.0)
+    return tl.load(ptrs, (pixel < n_pixels)[:, None] & (k < WINDOW_HEIGHT * WINDOW_ROW)[None, :], 0.0)
 
 
 @triton.jit
@@ -77,9 +77,9 @@ def stem_convolution(
 ) -> None:
     """Compute Y = activation(patches(X) @ Wᵀ + B). Without B there is no activation."""
     n = tl.arange(0, BLOCK_N)[None, :]
-    weight = tl.load(W_ptr + n * BLOCK_K + tl.arange(0, BLOCK_K)[:, None], mask=n < N_FILTERS, other=0.0)
+    weight = tl.load(W_ptr + n * BLOCK_K + tl.arange(0, BLOCK_K)[:, None], n < N_FILTERS, 0.0)
     if B_ptr is not None:
-        bias = tl.load(B_ptr + n, mask=n < N_FILTERS).to(tl.float32)
+        bias = tl.load(B_ptr + n, n < N_FILTERS).to(tl.float32)
     for index in tl.range(tl.program_id(0), tl.cdiv(n_pixels, BLOCK_M), tl.num_programs(0), num_stages=NUM_STAGES):
         pixel = index * BLOCK_M + tl.arange(0, BLOCK_M)
         patches = _patches(X_ptr, pixel, n_pixels, PADDED_SIZE, OUTPUT_SIZE, STRIDE, WINDOW_HEIGHT, WINDOW_ROW, BLOCK_K)
@@ -87,7 +87,7 @@ def stem_convolution(
         if B_ptr is not None:
             y = activated(y + bias, ACTIVATION)
         mask = (pixel < n_pixels)[:, None] & (n < N_FILTERS)
-        tl.store(Y_ptr + pixel[:, None] * N_FILTERS + n, y.to(Y_ptr.dtype.element_ty), mask=mask)
+        tl.store(Y_ptr + pixel[:, None] * N_FILTERS + n, y.to(Y_ptr.dtype.element_ty), mask)
 
 
 @triton.jit
@@ -114,10 +114,10 @@ def stem_wgrad(
         pixel = index * BLOCK_M + tl.arange(0, BLOCK_M)
         patches = _patches(X_ptr, pixel, n_pixels, PADDED_SIZE, OUTPUT_SIZE, STRIDE, WINDOW_HEIGHT, WINDOW_ROW, BLOCK_K)
         mask = (pixel < n_pixels)[:, None] & (n < N_FILTERS)
-        dw = tl.dot(tl.trans(patches), tl.load(dY_ptr + pixel[:, None] * N_FILTERS + n, mask=mask, other=0.0), dw)
+        dw = tl.dot(tl.trans(patches), tl.load(dY_ptr + pixel[:, None] * N_FILTERS + n, mask, 0.0), dw)
     k = tl.arange(0, BLOCK_K)[:, None]
     partial_ptrs = Partial_ptr + (k * tl.num_programs(0) + tl.program_id(0)) * BLOCK_N + n
-    tl.store(partial_ptrs, dw, mask=k < WINDOW_HEIGHT * WINDOW_ROW)
+    tl.store(partial_ptrs, dw, k < WINDOW_HEIGHT * WINDOW_ROW)
 
 
 @triton.jit
@@ -139,6 +139,6 @@ def reduce_stem_wgrad(
     for start in range(0, n_parts, 128):
         part = (start + tl.arange(0, 128))[:, None]
         k = row * WINDOW_ROW + col * 4 + channel
-        sums += tl.load(Partial_ptr + (k * n_parts + part) * BLOCK_N + n[None, :], mask=part < n_parts, other=0.0)
+        sums += tl.load(Partial_ptr + (k * n_parts + part) * BLOCK_N + n[None, :], part < n_parts, 0.0)
     offsets = n * W_STRIDES[0] + channel * W_STRIDES[1] + row * W_STRIDES[2] + col * W_STRIDES[3]
-    tl.store(dW_ptr + offsets, tl.sum(sums, 0).to(dW_ptr.dtype.element_ty), mask=n < N_FILTERS)
+    tl.store(dW_ptr + offsets, tl.sum(sums, 0).to(dW_ptr.dtype.element_ty), n < N_FILTERS)

@@ -45,10 +45,10 @@ def _gradient(
     is_16_bit = grad_mode > 0
     # With eight elements to a thread, and not four as for fp32, threads would have to exchange what they loaded.
     grad16_ptrs = tl.max_contiguous(Grad16_ptr + offsets, 4)
-    grad32 = tl.load(Grad32_ptr + offsets, mask=mask & ~is_16_bit)
-    grad16 = tl.load(grad16_ptrs, mask=mask & is_16_bit)
+    grad32 = tl.load(Grad32_ptr + offsets, mask & ~is_16_bit)
+    grad16 = tl.load(grad16_ptrs, mask & is_16_bit)
     grad = tl.where(is_16_bit, grad16.to(tl.float32), grad32)
-    tl.store(Grad32_ptr + offsets, grad, mask=mask & (grad_mode > 1))
+    tl.store(Grad32_ptr + offsets, grad, mask & (grad_mode > 1))
     return grad
 
 
@@ -65,9 +65,9 @@ def _sgd(
 ) -> None:
     W_ptr, Grad32_ptr, Grad16_ptr, Momentum_ptr = ptrs
     lr, weight_decay, momentum, dampening = scalars
-    weight = tl.load(W_ptr + offsets, mask=mask)
+    weight = tl.load(W_ptr + offsets, mask)
     if HAS_MOMENTUM:
-        momentum_buffer = tl.load(Momentum_ptr + offsets, mask=mask)
+        momentum_buffer = tl.load(Momentum_ptr + offsets, mask)
     grad = _gradient(Grad32_ptr, Grad16_ptr, grad_mode, offsets, mask)
     if HAS_DECAY:
         grad = tl.fma(weight, weight_decay, grad)
@@ -75,8 +75,8 @@ def _sgd(
     if HAS_MOMENTUM:
         momentum_buffer = tl.fma(grad, 1 - dampening, momentum * momentum_buffer)
         step = tl.fma(momentum_buffer, momentum, grad) if NESTEROV else momentum_buffer
-        tl.store(Momentum_ptr + offsets, momentum_buffer, mask=mask)
-    tl.store(W_ptr + offsets, tl.fma(-lr, step, weight), mask=mask)
+        tl.store(Momentum_ptr + offsets, momentum_buffer, mask)
+    tl.store(W_ptr + offsets, tl.fma(-lr, step, weight), mask)
 
 
 @triton.jit
@@ -134,9 +134,9 @@ def _adam(
 ) -> None:
     W_ptr, Grad32_ptr, Grad16_ptr, ExpAvg_ptr, ExpAvgSq_ptr = ptrs
     lr, weight_decay, beta1, beta2, eps, correction1, correction2 = scalars
-    weight = tl.load(W_ptr + offsets, mask=mask)
-    exp_avg = tl.load(ExpAvg_ptr + offsets, mask=mask)
-    exp_avg_sq = tl.load(ExpAvgSq_ptr + offsets, mask=mask)
+    weight = tl.load(W_ptr + offsets, mask)
+    exp_avg = tl.load(ExpAvg_ptr + offsets, mask)
+    exp_avg_sq = tl.load(ExpAvgSq_ptr + offsets, mask)
     grad = _gradient(Grad32_ptr, Grad16_ptr, grad_mode, offsets, mask)
     if HAS_DECAY:
         if COUPLED_DECAY:
@@ -157,9 +157,9 @@ def _adam(
         step_size = tl.div_rn(lr, 1 - correction1)
         denominator = tl.div_rn(tl.sqrt_rn(exp_avg_sq), tl.sqrt_rn(1 - correction2)) + eps
         weight -= tl.div_rn(step_size * exp_avg, denominator)
-    tl.store(ExpAvg_ptr + offsets, exp_avg, mask=mask)
-    tl.store(ExpAvgSq_ptr + offsets, exp_avg_sq, mask=mask)
-    tl.store(W_ptr + offsets, weight, mask=mask)
+    tl.store(ExpAvg_ptr + offsets, exp_avg, mask)
+    tl.store(ExpAvgSq_ptr + offsets, exp_avg_sq, mask)
+    tl.store(W_ptr + offsets, weight, mask)
 
 
 @triton.jit(do_not_specialize_on_alignment=["Correction1_ptr", "Correction2_ptr"])
@@ -228,4 +228,4 @@ def copy_bucket(
     if remaining >= BLOCK_SIZE:
         tl.store(y_ptrs, tl.load(x_ptrs).to(y_ptrs.dtype.element_ty))
     else:
-        tl.store(y_ptrs, tl.load(x_ptrs, mask=index < remaining).to(y_ptrs.dtype.element_ty), mask=index < remaining)
+        tl.store(y_ptrs, tl.load(x_ptrs, index < remaining).to(y_ptrs.dtype.element_ty), index < remaining)

@@ -75,7 +75,7 @@ def pool(
         x_col = left + tap % WINDOW
         x_mask = mask & (x_row >= 0) & (x_row < x_height) & (x_col >= 0) & (x_col < x_width)
         x_ptrs = X_ptr + ((image * x_height + x_row) * x_width + x_col) * pixel_stride + channel
-        x = tl.load(x_ptrs, mask=x_mask, other=float("-inf") if IS_MAX else 0.0).to(tl.float32)
+        x = tl.load(x_ptrs, x_mask, float("-inf") if IS_MAX else 0.0).to(tl.float32)
         if IS_MAX:
             is_larger = (x > y) | (x != x)  # NaN wins, as in PyTorch.
             y = tl.where(is_larger, x, y)
@@ -83,12 +83,12 @@ def pool(
         else:
             y += x
     if IS_MAX:
-        tl.store(Indices_ptr + offsets, index.to(tl.uint8), mask=mask)
+        tl.store(Indices_ptr + offsets, index.to(tl.uint8), mask)
     else:
         n_rows = _covered(top, x_height, padding, WINDOW, COUNT_PAD)
         count = n_rows * _covered(left, x_width, padding, WINDOW, COUNT_PAD)
         y = tl.math.div_rn(y, count.to(tl.float32))
-    tl.store(Y_ptr + offsets, y.to(Y_ptr.dtype.element_ty), mask=mask)
+    tl.store(Y_ptr + offsets, y.to(Y_ptr.dtype.element_ty), mask)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -130,9 +130,9 @@ def pool_backward(
         col = cell_col - (SPAN - 1) + window % SPAN
         y_mask = mask & (row >= 0) & (row < y_height) & (col >= 0) & (col < y_width)
         pixel = (image * y_height + row) * y_width + col
-        dy = tl.load(dY_ptr + pixel * pixel_stride + channel, mask=y_mask, other=0.0).to(tl.float32)
+        dy = tl.load(dY_ptr + pixel * pixel_stride + channel, y_mask, 0.0).to(tl.float32)
         if IS_MAX:
-            index = tl.load(Indices_ptr + pixel * n_channels + channel, mask=y_mask, other=0).to(tl.int32)
+            index = tl.load(Indices_ptr + pixel * n_channels + channel, y_mask, 0).to(tl.int32)
             windows += ((dy, index),)
         else:
             top = row * STRIDE - padding
@@ -155,7 +155,7 @@ def pool_backward(
         x_col = cell_col * STRIDE + in_cell % STRIDE - padding
         x_mask = mask & (x_row >= 0) & (x_row < x_height) & (x_col >= 0) & (x_col < x_width)
         dx_ptrs = dX_ptr + ((image * x_height + x_row) * x_width + x_col) * n_channels + channel
-        tl.store(dx_ptrs, dx.to(dX_ptr.dtype.element_ty), mask=x_mask)
+        tl.store(dx_ptrs, dx.to(dX_ptr.dtype.element_ty), x_mask)
 
 
 @triton.jit

@@ -32,10 +32,10 @@ def log_softmax_rows(
     cols = tl.arange(0, BLOCK_SIZE // 8)[:, None] * 8 + tl.arange(0, 8)[None, :]
     running_max = tl.full((BLOCK_SIZE // 8,), _FP32_MIN, tl.float32)
     sum_exp = tl.zeros((BLOCK_SIZE // 8,), tl.float32)
-    next_logits = tl.load(Logits_ptr + cols, mask=cols < n_cols, other=float("-inf"))
+    next_logits = tl.load(Logits_ptr + cols, cols < n_cols, float("-inf"))
     for start in range(BLOCK_SIZE, n_cols + BLOCK_SIZE, BLOCK_SIZE):
         logits = next_logits.to(tl.float32)
-        next_logits = tl.load(Logits_ptr + start + cols, mask=start + cols < n_cols, other=float("-inf"))
+        next_logits = tl.load(Logits_ptr + start + cols, start + cols < n_cols, float("-inf"))
         new_max = tl.maximum(running_max, tl.max(logits, 1))
         rescaled = sum_exp * tl.exp2((running_max - new_max) * _LOG2_E)
         sum_exp = rescaled + tl.sum(tl.exp2((logits - new_max[:, None]) * _LOG2_E), 1)
@@ -43,7 +43,7 @@ def log_softmax_rows(
     row_max = tl.max(running_max, 0)
     log_sum = tl.log(tl.sum(sum_exp * tl.exp2((running_max - row_max) * _LOG2_E), 0))
     target = tl.load(Targets_ptr + row)
-    logit = tl.load(Logits_ptr + target, mask=(target >= 0) & (target < n_cols), other=float("nan")).to(tl.float32)
+    logit = tl.load(Logits_ptr + target, (target >= 0) & (target < n_cols), float("nan")).to(tl.float32)
     tl.store(Logsumexp_ptr + 2 * row, row_max)
     tl.store(Logsumexp_ptr + 2 * row + 1, log_sum)
     tl.store(Losses_ptr + row, tl.where(target == ignore_index, 0.0, row_max - logit + log_sum))
@@ -65,8 +65,8 @@ def reduce_losses(
     counts = tl.zeros((BLOCK_SIZE,), tl.int32)
     for start in range(0, n_rows, BLOCK_SIZE):
         rows = start + tl.arange(0, BLOCK_SIZE)
-        sums += tl.load(Losses_ptr + rows, mask=rows < n_rows, other=0.0)
-        targets = tl.load(Targets_ptr + rows, mask=rows < n_rows, other=0)
+        sums += tl.load(Losses_ptr + rows, rows < n_rows, 0.0)
+        targets = tl.load(Targets_ptr + rows, rows < n_rows, 0)
         counts += ((targets != ignore_index) & (rows < n_rows)).to(tl.int32)
     total = tl.sum(sums, 0)
     count = tl.sum(counts, 0).to(tl.float32)
@@ -96,7 +96,7 @@ def softmax_less_target(
     blocks_per_row = tl.cdiv(n_cols, BLOCK_SIZE)
     row = program // blocks_per_row
     cols = program % blocks_per_row * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
-    logits = tl.load(Logits_ptr + row * n_cols + cols, mask=cols < n_cols).to(tl.float32)
+    logits = tl.load(Logits_ptr + row * n_cols + cols, cols < n_cols).to(tl.float32)
     target = tl.load(Targets_ptr + row)
     scale = tl.load(dLoss_ptr).to(tl.float32)
     if Count_ptr is not None:
@@ -106,4 +106,4 @@ def softmax_less_target(
     softmax = tl.exp2((logits - row_max) * _LOG2_E - log_sum * _LOG2_E)
     unscaled = tl.where(cols == target.to(tl.int32), softmax - 1, softmax)
     dlogits = unscaled * tl.where(target == ignore_index, 0.0, scale)
-    tl.store(dLogits_ptr + row * n_cols + cols, dlogits.to(dLogits_ptr.dtype.element_ty), mask=cols < n_cols)
+    tl.store(dLogits_ptr + row * n_cols + cols, dlogits.to(dLogits_ptr.dtype.element_ty), cols < n_cols)

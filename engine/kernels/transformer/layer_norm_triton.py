@@ -37,7 +37,7 @@ def layer_norm_backward(
     n_parts = tl.num_programs(0)
     col_mask = cols < n_cols
     inv_n_cols = 1 / n_cols.to(tl.float32)
-    weight = tl.load(W_ptr + cols, mask=col_mask, other=0.0).to(tl.float32)[None, :]
+    weight = tl.load(W_ptr + cols, col_mask, 0.0).to(tl.float32)[None, :]
     dw_sums = tl.zeros((BLOCK_ROWS, BLOCK_COLS), tl.float32)
     db_sums = tl.zeros((BLOCK_ROWS, BLOCK_COLS), tl.float32)
     dx_sums = tl.zeros((BLOCK_ROWS, BLOCK_COLS), tl.float32)
@@ -45,14 +45,14 @@ def layer_norm_backward(
         rows = index * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
         offsets = rows * n_cols + cols[None, :]
         mask = (rows < n_rows) & col_mask[None, :]
-        x = tl.load(X_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
-        dy = tl.load(dY_ptrs[0] + offsets, mask=mask, other=0.0).to(tl.float32)
+        x = tl.load(X_ptr + offsets, mask, 0.0).to(tl.float32)
+        dy = tl.load(dY_ptrs[0] + offsets, mask, 0.0).to(tl.float32)
         for term in tl.static_range(1, len(dY_ptrs)):
-            dy += tl.load(dY_ptrs[term] + offsets, mask=mask, other=0.0).to(tl.float32)
+            dy += tl.load(dY_ptrs[term] + offsets, mask, 0.0).to(tl.float32)
         if Residual_ptr is not None:
-            residual = tl.load(Residual_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
-        rstd = tl.load(Rstd_ptr + rows, mask=rows < n_rows, other=0.0).to(tl.float32)
-        x_hat = (x - tl.load(Mean_ptr + rows, mask=rows < n_rows, other=0.0).to(tl.float32)) * rstd
+            residual = tl.load(Residual_ptr + offsets, mask, 0.0).to(tl.float32)
+        rstd = tl.load(Rstd_ptr + rows, rows < n_rows, 0.0).to(tl.float32)
+        x_hat = (x - tl.load(Mean_ptr + rows, rows < n_rows, 0.0).to(tl.float32)) * rstd
         dw_sums += dy * x_hat
         db_sums += dy
         wdy = dy * weight
@@ -61,12 +61,12 @@ def layer_norm_backward(
         if Residual_ptr is not None:
             dx += residual
         if dX_ptr is not None:
-            tl.store(dX_ptr + offsets, dx.to(dX_ptr.dtype.element_ty), mask=mask)
+            tl.store(dX_ptr + offsets, dx.to(dX_ptr.dtype.element_ty), mask)
         if dX16_ptr is not None:
-            tl.store(dX16_ptr + offsets, dx.to(dX16_ptr.dtype.element_ty), mask=mask)
+            tl.store(dX16_ptr + offsets, dx.to(dX16_ptr.dtype.element_ty), mask)
         dx_sums += dx
     Partial_ptr += part * n_cols + cols
-    tl.store(Partial_ptr, tl.sum(dw_sums, 0), mask=col_mask)
-    tl.store(Partial_ptr + n_parts * n_cols, tl.sum(db_sums, 0), mask=col_mask)
+    tl.store(Partial_ptr, tl.sum(dw_sums, 0), col_mask)
+    tl.store(Partial_ptr + n_parts * n_cols, tl.sum(db_sums, 0), col_mask)
     if N_SUMS == 3:
-        tl.store(Partial_ptr + 2 * n_parts * n_cols, tl.sum(dx_sums, 0), mask=col_mask)
+        tl.store(Partial_ptr + 2 * n_parts * n_cols, tl.sum(dx_sums, 0), col_mask)

@@ -103,11 +103,13 @@ def all_kernel_names():
 
 
 @pytest.mark.parametrize("name", GPUS)
-def test_every_kernel_compiles_and_fits_in_shared_memory(name, monkeypatch):
+def test_every_kernel_compiles_and_fits_in_shared_memory(name, monkeypatch, tmp_path):
     gpu = GPUS[name]
     monkeypatch.setattr(launching, "sm_count", lambda device: gpu.sm_count)
     monkeypatch.setattr(launching, "supports_dependent_launch", lambda device: gpu.capability >= 90)
-    monkeypatch.setattr(triton.knobs.nvidia, "disable_ptxas_opt", True)  # It takes long, and changes no shared memory.
+    # Optimising takes long and changes no shared memory. A cache of their own keeps such kernels out of real runs.
+    monkeypatch.setenv("DISABLE_PTXAS_OPT", "1")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     uses_stem = gpu.shared_kib * 1024 >= stem.REQUIRED_SHARED_BYTES
     with compiling_for(gpu) as driver:
         launch_channelwise()
