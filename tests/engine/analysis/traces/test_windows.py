@@ -117,24 +117,45 @@ def test_steps_tile_any_trace(kernels):
     assert_steps_tile(trace_of(*markers, *events))
 
 
-def test_a_live_cpu_trace_of_a_loop_that_waits_for_its_data_loader(tmp_path):
+def record_data_bound_loop(path, device):
+    """Profile three steps of a loop whose DataLoader takes 50 ms per batch, and return the trace."""
     import torch
+    from torch.profiler import ProfilerActivity, profile, schedule
 
     def slow_collate(samples):
-        time.sleep(0.02)
+        time.sleep(0.05)
         return torch.stack(samples)
 
-    schedule = torch.profiler.schedule(wait=0, warmup=1, active=3, repeat=1)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], schedule=schedule) as profiler:
+    activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if device == "cuda" else [ProfilerActivity.CPU]
+    with profile(activities=activities, schedule=schedule(wait=0, warmup=1, active=3, repeat=1)) as profiler:
         for batch in torch.utils.data.DataLoader(list(torch.ones(4, 8)), collate_fn=slow_collate):
-            batch.sum()
+            batch.to(device).mul(2).sum()
             profiler.step()
-    profiler.export_chrome_trace(str(tmp_path / "t.json"))
-    trace = read_file(tmp_path / "t.json")
+    profiler.export_chrome_trace(str(path))
+    return read_file(path)
+
+
+def assert_every_step_waits_for_data(trace, wait_us):
+    assert_steps_tile(trace)
+    assert len(trace.steps) >= 3
+    for step, (span_us, busy_us, kernels) in step_totals(trace).items():
+        assert span_us >= wait_us and busy_us < 0.1 * span_us and kernels > 0
+        findings = explain(trace.only_step(step)).findings
+        assert findings[0].title == "Waiting for data" and findings[0].estimated_saving_us >= 0.9 * wait_us
+        assert "The GPU is kept busy" not in [finding.title for finding in findings]
+
+
+def test_a_live_cpu_trace_of_a_loop_that_waits_for_its_data_loader(tmp_path):
+    trace = record_data_bound_loop(tmp_path / "t.json", "cpu")
     assert trace.steps == ["1", "2", "3"]
     assert_steps_tile(trace)
-    assert all(span_us >= 20_000 for span_us, _, _ in step_totals(trace).values())
+    assert all(span_us >= 50_000 for span_us, _, _ in step_totals(trace).values())
     assert "ProfilerActivity.CUDA" in TraceView.of("t.json", trace, "2").verdict
+
+
+@pytest.mark.gpu
+def test_a_live_gpu_trace_of_a_loop_that_waits_for_its_data_loader(tmp_path):
+    assert_every_step_waits_for_data(record_data_bound_loop(tmp_path / "t.json", "cuda"), wait_us=50_000)
 
 
 @needs_shared
