@@ -75,8 +75,8 @@ def show() -> None:
 def _draft_field(place: DeltaGenerator, draft: Draft, field: str, label: str, *, placeholder: str, hint: str) -> Draft:
     """Draw a text box for a field of the draft, and return the draft with the box's value."""
     key = f"{field} of {draft.editor_key}"
-    st.session_state.setdefault(key, getattr(draft, field))
-    value = place.text_input(label, placeholder=placeholder, help=hint, live=True, key=key)
+    # The saved value is only the default. After a restart, the browser may have a newer one.
+    value = place.text_input(label, getattr(draft, field), placeholder=placeholder, help=hint, live=True, key=key)
     return tab_drafts.edit(draft.language, **{field: value})
 
 

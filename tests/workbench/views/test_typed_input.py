@@ -38,7 +38,7 @@ def test_each_tab_keeps_its_text_across_a_restart(page, home, forking):
     with running_server(environment, port=urlsplit(link).port) as link_after:
         assert link_after == link
         for tab in tabs.values():
-            tab.get_by_label("Stages", exact=True).fill("no such stage?")  # Waits for the tab to reconnect.
+            tab.get_by_label("Stages", exact=True).fill("no such stage?")  # It may not have reconnected yet.
         until(lambda: len([path for path in home.glob("drafts/*/*.json") if "no such stage" in path.read_text()]) == 2)
         assert [text_in_editor(tab) for tab in tabs.values()] == before
         page.reload()
