@@ -34,16 +34,21 @@ def test_each_tab_keeps_its_text_across_a_restart(page, home, forking):
             type_at_top(tab, text)
             until(lambda text=text: is_saved(home, text))
         page.wait_for_url("**draft=*")
-        before = [text_in_editor(tab) for tab in tabs.values()]
+    for tab in tabs.values():
+        expect(tab.get_by_label("Stages", exact=True)).to_be_disabled()  # The tab has noticed that the server is gone.
+    tabs["# second tab"].keyboard.insert_text("# while down\n")
+    expected = [text_in_editor(tab) for tab in tabs.values()]
     with running_server(environment, port=urlsplit(link).port) as link_after:
         assert link_after == link
-        for tab in tabs.values():
-            tab.get_by_label("Stages", exact=True).fill("no such stage?")  # It may not have reconnected yet.
-        until(lambda: len([path for path in home.glob("drafts/*/*.json") if "no such stage" in path.read_text()]) == 2)
-        assert [text_in_editor(tab) for tab in tabs.values()] == before
+        until(lambda: is_saved(home, "# while down"))
+        expect(page.get_by_label("Stages", exact=True)).to_be_enabled()
+        type_at_top(page, "# after")
+        until(lambda: is_saved(home, "# after"))
+        expected[0] = "# after\n" + expected[0]
+        assert [text_in_editor(tab) for tab in tabs.values()] == expected
         page.reload()
         expect(page.get_by_text("Python", exact=True)).to_be_visible()  # The browser is still the owner's.
-        assert text_in_editor(page) == before[0]
+        assert text_in_editor(page) == expected[0]
         for tab in tabs.values():
             tab.goto("about:blank")
 
