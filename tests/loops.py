@@ -24,7 +24,7 @@ class Loop:
     after: Any = None
     arguments: Any = None
     changes: dict = field(default_factory=dict)
-    watched: Any = list  # Gives further tensors to compare at the end.
+    watched: Any = list  # Returns further tensors to compare at the end.
     optimizer: Any = None
     step: Any = None
 
@@ -51,7 +51,7 @@ def step_of(loop):
 
 
 def train(make, device, calls, at_call=None, **options):
-    """Gives every result and the final state, the numbers of the calls that really ran, and the step.
+    """Return every result and the final state, the numbers of the calls that really ran, and the step.
 
     `at_call` is like a loop's `changes`, but each is given the loop and the step.
     """
@@ -79,7 +79,7 @@ def train(make, device, calls, at_call=None, **options):
 
 
 def assert_replays_rightly(make, device="cpu", calls=12, **options):
-    """Gives the numbers of the calls that were not replayed."""
+    """Return the numbers of the calls that were not replayed."""
     expected, *_ = train(make, device, calls)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "The step runs as it is")

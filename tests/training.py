@@ -10,10 +10,11 @@ from torch import nn
 from torch.nn import functional
 
 from lanework.engine import Settings, Workload
-from lanework.engine.compiler.compiler import Compiler
+from lanework.engine.capture.origins import OriginTracker
 from lanework.engine.device.hardware import choose_device
 from lanework.engine.device.torch_private import spin
-from lanework.engine.schedules.recipe import Options
+from lanework.engine.rewrites.fusion.fx_graph import trace_graph
+from lanework.engine.rewrites.fusion.stages import Stages
 from lanework.engine.spec.schedules import ScheduleSpec
 from lanework.engine.tape.tape import LOSS_KEY, Key
 from lanework.engine.workloads.trainer import Trainer
@@ -68,8 +69,17 @@ def make_trainer(model, device, **changes):
     return Trainer(workload, settings, choose_device(device)), settings
 
 
+def tape_of(trainer, fragments=1):
+    return trainer.capture(fragments).program.segments[0].tape
+
+
+def compile_program(trainer, schedule, settings):
+    return trainer.compiler().compile(ScheduleSpec.parse(schedule), trainer.compile_options(settings))
+
+
 def compile_for(trainer, schedule, settings):
-    return Compiler(trainer).compile(ScheduleSpec.parse(schedule), Options.of(settings, trainer.device))
+    """Return the compiled step's only segment."""
+    return compile_program(trainer, schedule, settings).main
 
 
 def delays(device, seed):
@@ -113,3 +123,10 @@ def assert_trains_like_eager(model, device, schedule, steps=3, seed=0, **changes
             torch.testing.assert_close(executor.outputs, {LOSS_KEY: loss, **gradients})
             torch.testing.assert_close(trainer.model.state_dict(), twin.state_dict())
     return trainer, compiled
+
+
+def trace_passes(trainer):
+    """Return the step's forward and backward pass as a function, and as the FX graph that fusion starts from."""
+    (passes,) = Stages(tape_of(trainer)).functions()
+    with (tracker := OriginTracker(trainer.model)).following():
+        return passes, trace_graph(passes, tracker, trainer.device)

@@ -1,1 +1,1 @@
-"""The Step, and recording a real one as a tape that is safe to replay."""
+"""From a step function to a Program: tapes that are safe to replay, with their guards and side effects."""

@@ -1,24 +1,26 @@
-"""Optimizers and schedulers, noted while a call is recorded and left off its tape.
+"""Steps of optimizers and learning-rate schedulers, which the recorder leaves off the tape.
 
-They step for real in every replay, so whatever they do, or are told between steps, needs no following.
+Each leaves a marker in its place. `Program` later replaces the marker with update operations if it can, and otherwise
+makes the call for real in every replay.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ..device.torch_private import note_stepped
+from ..device.patches import intercept
+from ..device.torch_private import note_stepped, optimizer_step_hooks
 from ..errors import GraphBreak
-from .source_lines import Owner, current_source_lines, owner_of
+from .guards.code_tracer import CodeTracer
+from .recorder import run_extern_kernel, set_paused
+from .segments import HOST_CALL
+from .source_lines import Owner, current_source_lines, line_that_names, owner_of
 
 Stepper = Optimizer | LRScheduler
-SET_BY_HAND = "it sets the optimizer's learning rate, or the like, by hand. Do that between calls"
 
 
 def parameters_of(stepper: Stepper) -> list[nn.Parameter]:
@@ -26,86 +28,111 @@ def parameters_of(stepper: Stepper) -> list[nn.Parameter]:
     return [parameter for group in groups for parameter in group["params"]]
 
 
-def handed_to(stepper: Stepper) -> dict[str, Tensor]:
-    """A GradScaler leaves these on a fused optimizer for the length of its step."""
-    return {name: tensor for name in ("grad_scale", "found_inf") if (tensor := vars(stepper).get(name)) is not None}
+def hyperparameters_of(optimizers: Sequence[Optimizer]) -> list[object]:
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return [value for group in groups for value in group.values() if isinstance(value, int | float | tuple)]
 
 
 def call_host(stepper: Stepper, names: Sequence[str], tensors: Sequence[Tensor | None]) -> None:
-    """`tensors` are its parameters' gradients, and then what it was handed under the last `names`."""
+    """Step for real, given the arguments of a marker: the parameters' gradients, and then a GradScaler's tensors."""
     parameters = parameters_of(stepper)
     for parameter, gradient in zip(parameters, tensors, strict=False):
         parameter.grad = gradient
-    handed = dict(zip(names[len(parameters) :], tensors[len(parameters) :], strict=True))
-    vars(stepper).update(handed)
+    scaler_tensors = dict(zip(names[len(parameters) :], tensors[len(parameters) :], strict=True))
+    vars(stepper).update(scaler_tensors)
     try:
-        type(stepper).step(stepper)  # type: ignore[arg-type]  # What a wrapper on the object does is on the tape.
+        # The class's own method: what a wrapper on the instance does was recorded on the tape.
+        type(stepper).step(stepper)  # type: ignore[arg-type]
         if isinstance(stepper, Optimizer):
             note_stepped(stepper)
     finally:
-        for name in handed:
+        for name in scaler_tensors:
             delattr(stepper, name)
 
 
-class HostCalls:
-    def __init__(self, optimizers: Sequence[Optimizer], around: Callable[[Stepper, bool], None]) -> None:
-        """`around` is called with True before each one, and with False after it."""
-        self.steppers: list[Stepper] = []
+class HostCallRecorder:
+    """Marks host calls on the tape that is being recorded, and hides their work from the recorder and the tracer."""
+
+    def __init__(self, tracer: CodeTracer, parameter_names: Mapping[Tensor, str]) -> None:
+        self.steppers: list[Stepper] = []  # One for each marker.
         self.graph_breaks: list[GraphBreak] = []
-        self._optimizers, self._around = optimizers, around
-        self._depth = 0  # An optimizer or a scheduler may step others.
-        self._settings = self._read_settings()
+        self._tracer = tracer
+        self._parameter_names = parameter_names
+
+    def begin(self, stepper: Stepper) -> None:
+        parameters = parameters_of(stepper)
+        # A GradScaler sets these on a fused optimizer for the length of its step.
+        scaler_tensors = {
+            name: tensor for name in ("grad_scale", "found_inf") if (tensor := vars(stepper).get(name)) is not None
+        }
+        names = [self._parameter_names.get(parameter, f"parameter {n}") for n, parameter in enumerate(parameters)]
+        gradients = [parameter.grad for parameter in parameters]
+        self.steppers.append(stepper)
+        run_extern_kernel(HOST_CALL, ([*names, *scaler_tensors], [*gradients, *scaler_tensors.values()]))
+        set_paused(True)
+        self._tracer.ignore(True)
+
+    def end(self) -> None:
+        self._tracer.ignore(False)
+        set_paused(False)
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(register_optimizer_step_pre_hook(self._enter))
-            stack.enter_context(register_optimizer_step_post_hook(lambda *_: self._leave()))
-            for kind in {kind for kind in _subclasses(LRScheduler) if "step" in vars(kind)}:
-                stack.enter_context(patch.object(kind, "step", self._watched(kind.step)))
-            yield
-        self._require_same_settings()
+    def intercepting(self, optimizers: Sequence[Optimizer], *, inline_fused: bool) -> Iterator[None]:
+        """Make a host call of each optimizer step and scheduler step in the block.
 
-    def _watched(self, step: Callable[..., None]) -> Callable[..., None]:
-        def watched(*args: Any, **kwargs: Any) -> None:
-            self._enter(args[0], args, kwargs)
+        With `inline_fused`, optimizers with `fused=True` are left to the recorder, like any other operators.
+        """
+        depth = 0  # An optimizer or a scheduler may step others.
+        hyperparameters = hyperparameters_of(optimizers)
+
+        def is_inlined(stepper: Stepper) -> bool:
+            return inline_fused and isinstance(stepper, Optimizer) and bool(stepper.defaults.get("fused"))
+
+        def before(stepper: Stepper, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            nonlocal depth
+            depth += 1
+            if depth == 1 and not is_inlined(stepper):
+                self._check_call(stepper, [*args[1:], *kwargs.values()])
+                self._check_hyperparameters(optimizers, hyperparameters)
+                self.begin(stepper)
+
+        def after(stepper: Stepper, *_: object) -> None:
+            nonlocal depth, hyperparameters
+            depth -= 1
+            if depth == 0 and not is_inlined(stepper):
+                hyperparameters = hyperparameters_of(optimizers)
+                self.end()
+
+        def step_scheduler(step: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            before(args[0], args, kwargs)
             step(*args, **kwargs)
-            self._leave()
+            after(args[0])
 
-        return watched
+        with ExitStack() as stack:
+            stack.enter_context(optimizer_step_hooks(before, after))
+            for scheduler_class in _subclasses(LRScheduler):  # Schedulers have no hooks.
+                if "step" in vars(scheduler_class):
+                    stack.enter_context(intercept(scheduler_class, "step", step_scheduler))
+            yield
+        self._check_hyperparameters(optimizers, hyperparameters)
 
-    def _enter(self, stepper: Stepper, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._depth += 1
-        if self._depth > 1:
-            return
+    def _check_call(self, stepper: Stepper, arguments: list[Any]) -> None:
         name = type(stepper).__name__
-        if any(value is not None for value in (*args[1:], *kwargs.values())):
-            self._block(f"it gives {name}.step() an argument, such as a closure or a metric")
+        causes = []
+        if any(argument is not None for argument in arguments):
+            causes.append(f"it gives {name}.step() an argument, such as a closure or a metric")
         if isinstance(stepper, Optimizer) and owner_of(type(stepper).step.__code__.co_filename) is not Owner.TORCH:
-            self._block(f"{name}.step has been replaced on the class, and would partly run twice. Make a subclass")
-        self._require_same_settings()
-        self.steppers.append(stepper)
-        self._around(stepper, True)
+            causes.append(f"{name}.step has been replaced on the class, and would partly run twice. Make a subclass")
+        self.graph_breaks += [GraphBreak(cause, lines=current_source_lines()) for cause in causes]
 
-    def _leave(self) -> None:
-        self._depth -= 1
-        if not self._depth:
-            self._settings = self._read_settings()
-            self._around(self.steppers[-1], False)
-
-    def _require_same_settings(self) -> None:
-        if self._settings != self._read_settings():
-            self.graph_breaks.append(GraphBreak(SET_BY_HAND))
-
-    def _read_settings(self) -> list[object]:
-        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
-        return [value for group in groups for value in group.values() if isinstance(value, int | float | tuple)]
-
-    def _block(self, cause: str) -> None:
-        self.graph_breaks.append(GraphBreak(cause, lines=current_source_lines()))
+    def _check_hyperparameters(self, optimizers: Sequence[Optimizer], expected: list[object]) -> None:
+        if hyperparameters_of(optimizers) != expected:
+            cause = "it sets the optimizer's learning rate, or another hyperparameter, by hand. Do that between calls"
+            self._tracer.ignore(True)
+            self.graph_breaks.append(GraphBreak(cause, lines=line_that_names("param_groups", [*self._tracer.scopes])))
+            self._tracer.ignore(False)
 
 
-def _subclasses(kind: Any) -> Iterator[Any]:
-    yield kind
-    for subclass in kind.__subclasses__():
-        yield from _subclasses(subclass)
+def _subclasses(base: type) -> set[type]:
+    """Return a class and everything that derives from it."""
+    return {base}.union(*map(_subclasses, base.__subclasses__()))

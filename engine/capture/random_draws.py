@@ -17,16 +17,10 @@ import torch
 
 from ..device.torch_private import generator_identity
 from ..errors import GraphBreak
+from ..runtime.step import default_generators
 from ..tape.tape import ExternKernel, Operation
 
 _SEEDING_MESSAGE = "it seeds a random generator, and a replay would not. Seed it outside the step"
-
-
-def default_generators(device: torch.device) -> list[torch.Generator]:
-    """Return the default generators that a step on `device` may draw from. The device's own comes last."""
-    if device.type == "cuda":
-        return [torch.default_generator, torch.cuda.default_generators[device.index]]
-    return [torch.default_generator]
 
 
 @dataclass(frozen=True)
@@ -70,7 +64,7 @@ class RandomDraws:
     def __init__(self, device: torch.device, known: Iterable[torch.Generator], operations: list[Operation]) -> None:
         """`known` are generators to follow from the start. `operations` is the recorder's list, which keeps growing."""
         self.graph_breaks: list[GraphBreak] = []
-        self.first_states: dict[torch.Generator, torch.Tensor] = {}  # Of the generators besides the default ones.
+        self.other_generators: list[torch.Generator] = []  # Those besides the default ones.
         self._defaults = default_generators(device)
         self._operations = operations
         self._histories: dict[int, _GeneratorHistory] = {}
@@ -127,7 +121,7 @@ class RandomDraws:
         if key not in self._histories:
             self._histories[key] = _GeneratorHistory(generator)
             if generator not in self._defaults:
-                self.first_states[generator] = generator.get_state()
+                self.other_generators.append(generator)
             self._note_state(self._histories[key])
         return self._histories[key]
 

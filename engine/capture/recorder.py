@@ -41,7 +41,7 @@ from ..tape.effects import written_parameters
 from ..tape.tape import ExternKernel, Operation, Origin, Tape, Tensors, View, flatten_results, leaves, map_leaves
 from ..tape.triton_launches import intercepting_triton
 from .collectives import collective_kernel
-from .data_dependent_reads import DataDependentRead, answer_from, reading
+from .data_dependent_reads import DataDependentRead, exact_value, whole_tensor_read
 from .guards.code_tracer import CodeTracer
 from .origins import OriginTracker
 from .random_draws import RandomDraws
@@ -64,7 +64,6 @@ class Recording:
     reads: tuple[DataDependentRead, ...]
     input_buffers: frozenset[int]  # The buffers that hold the batch.
     graph_breaks: tuple[GraphBreak, ...]  # Those that showed while the step ran. `replayable.py` finds the rest.
-    first_states: dict[torch.Generator, Tensor]  # Each non-default generator's state before its first draw.
 
 
 def record_once(
@@ -225,9 +224,9 @@ class _Recorder(TorchDispatchMode):
         if tensor.device == self._device and self.is_recording and self._check_recordable([tensor]):
             view = self.view(tensor)
             origin = self._tracker.current()
-            read = DataDependentRead((view.buffer,), origin, how, current_source_lines())
+            read = DataDependentRead((view.buffer,), origin, how, current_source_lines(), self._last_operation())
             with self._hidden_from_recording():
-                self._add_read(read, reading(view, origin), tensor)
+                self._add_read(read, whole_tensor_read(view, origin), tensor)
 
     def view(self, tensor: Tensor) -> View:
         """Describe a tensor as a View. A storage that has not been seen before becomes a persistent buffer."""
@@ -260,10 +259,10 @@ class _Recorder(TorchDispatchMode):
             constants=self._constants,
             outputs=views,
             layers=self._tracker.layers(),
-            generators=tuple(self._draws.first_states),
+            generators=tuple(self._draws.other_generators),
         )
         graph_breaks = (*self._graph_breaks, *self._draws.graph_breaks)
-        return Recording(tape, tuple(self._reads), input_buffers, graph_breaks, self._draws.first_states)
+        return Recording(tape, tuple(self._reads), input_buffers, graph_breaks)
 
     @contextmanager
     def _hidden_from_recording(self) -> Iterator[None]:
@@ -323,10 +322,11 @@ class _Recorder(TorchDispatchMode):
         if not self._check_recordable(outputs):
             return
         if how := self._describe_read(operation, outputs):
-            read = DataDependentRead(_buffers_read_by_python(operation), operation.origin, how, operation.lines)
+            buffers = _buffers_read_by_python(operation)
+            read = DataDependentRead(buffers, operation.origin, how, operation.lines, self._last_operation())
             if operation.kind in _COPY_OPERATORS:
                 source = inputs[-1]
-                self._add_read(read, reading(self.view(source), operation.origin), source)
+                self._add_read(read, whole_tensor_read(self.view(source), operation.origin), source)
             elif outputs:  # The values decided a tensor's shape, so there is no one value to remember.
                 self._reads.append(read)
             else:
@@ -409,8 +409,11 @@ class _Recorder(TorchDispatchMode):
     def _add_read(self, read: DataDependentRead, operation: Operation, value: Any) -> None:
         """Add a read, with the value that Python saw and the operation that gives it, for a value guard to repeat."""
         with disable_dispatch_modes():
-            answer = answer_from(value)
-        self._reads.append(replace(read, read=operation, answer=answer, earlier=tuple(self._operations)))
+            self._reads.append(replace(read, operation=operation, value=exact_value(value)))
+
+    def _last_operation(self) -> Operation | None:
+        """Return the latest operation that is sure to stay on the tape. An unused `empty` is dropped at the end."""
+        return next((operation for operation in reversed(self._operations) if operation.kind != "empty"), None)
 
     def _has_buffer(self, tensor: Tensor) -> bool:
         return StorageWeakRef(tensor.untyped_storage()) in self._buffers

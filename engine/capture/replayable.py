@@ -1,4 +1,4 @@
-"""Whether a recording is safe to replay. A tape freezes Python's choices, so look for any that vary."""
+"""Graph breaks that show on a finished tape, or between two recordings of the same step."""
 
 from collections.abc import Iterator
 from itertools import zip_longest
@@ -6,76 +6,52 @@ from itertools import zip_longest
 import torch
 
 from ..errors import GraphBreak
-from ..tape.effects import accesses, draws_random
-from ..tape.tape import Operation, Tape, ValueGuard, leaves
-from .data_dependent_reads import DataDependentRead, premise_of
-from .recorder import Recording
+from ..tape.effects import draws_random
+from ..tape.tape import Operation, Tape, leaves
 
 
-def graph_breaks_in(recording: Recording, *, asks_first: bool = False) -> Iterator[GraphBreak]:
-    """If the replay `asks_first`, a value that Python read from the batch alone is a premise, and blocks nothing."""
-    yield from recording.graph_breaks
-    for operation in filter(draws_random, recording.tape.operations):
-        if operation.kind == "_cudnn_rnn":
+def unsupported_operations(tape: Tape) -> Iterator[GraphBreak]:
+    for operation in tape.operations:
+        if operation.kind == "_cudnn_rnn" and draws_random(operation):
             cause = "cuDNN hides the random state of an RNN's dropout, so the result cannot be checked"
             advice = "Set dropout=0 and put nn.Dropout between one-layer RNNs"
             yield GraphBreak(f"{cause}. {advice}", str(operation.origin), operation.lines)
-    for peek in varying_peeks(recording):
-        if asks_first and premise_of(peek, recording.tape, recording.input_buffers):
+
+
+def differences_between(first: Tape, second: Tape) -> Iterator[GraphBreak]:
+    """Yield what changed from one recording to the next, up to the first place where the operators differ."""
+    for old, new in zip_longest(first.operations, second.operations):
+        difference = _difference(old, new, first, second)
+        if difference is None:
             continue
-        cause = f"it {peek.how}. Those values change from step to step, and a replay would freeze whatever followed"
-        yield GraphBreak(
-            f"{cause} from them. Keep the choice in tensors, as torch.where(mask, a, b) does",
-            str(peek.origin),
-            peek.lines,
-        )
+        operation = new or old
+        subject = str(operation.origin)
+        if old and old.origin.layer != operation.origin.layer:
+            subject += f" (or {old.origin})"
+        advice = "Keep whatever changes in a registered buffer, updated in place"
+        cause = f"{difference} from one step to the next, and a replay would freeze it. {advice}"
+        yield GraphBreak(cause, subject, operation.lines)
+        if not (old and new and old.kind == new.kind and old.allocates == new.allocates):
+            return
 
 
-def premises_in(recording: Recording) -> tuple[ValueGuard, ...]:
-    found = (premise_of(peek, recording.tape, recording.input_buffers) for peek in varying_peeks(recording))
-    return tuple(filter(None, found))
-
-
-def varying_peeks(recording: Recording) -> list[DataDependentRead]:
-    """Those whose values follow from the batch, from random numbers, or from what the step itself changes."""
-    tape = recording.tape
-    touched = [accesses(operation, tape) for operation in tape.operations if recording.reads]
-    varying = set(recording.input_buffers)
-    varying.update(a.buffer for some in touched for a in some if a.writes and a.buffer in tape.persistent)
-    for operation, some in zip(tape.operations, touched, strict=False):
-        if draws_random(operation) or any(access.buffer in varying for access in some):
-            varying.update(access.buffer for access in some if access.writes)
-    return [peek for peek in recording.reads if varying.intersection(peek.buffers)]
-
-
-def differences(first: Tape, second: Tape) -> Iterator[GraphBreak]:
-    """Between two recordings of one step. Nothing can be compared after the first operation that is another."""
-    for one, other in zip_longest(first.operations, second.operations):
-        if cause := _difference(one, other, first, second):
-            operation = other or one
-            elsewhere = f" (or {one.origin})" if one and one.origin.layer != operation.origin.layer else ""
-            advice = "Keep whatever changes in a registered buffer, updated in place"
-            cause += f" from one step to the next, and a replay would freeze it. {advice}"
-            yield GraphBreak(cause, f"{operation.origin}{elsewhere}", operation.lines)
-            if not (one and other and one.kind == other.kind and one.allocates == other.allocates):
-                return
-
-
-def _difference(one: Operation | None, other: Operation | None, first: Tape, second: Tape) -> str | None:
-    if one is None or other is None or one.operator != other.operator:
+def _difference(old: Operation | None, new: Operation | None, first: Tape, second: Tape) -> str | None:
+    if old is None or new is None or old.operator != new.operator:
         return "its operations change"
-    ours, theirs = (one.args, tuple(one.kwargs.values())), (other.args, tuple(other.kwargs.values()))
-    if list(leaves(ours, torch.Generator)) != list(leaves(theirs, torch.Generator)):
-        return f"the generator given to {one.name} is replaced"
-    if ours != theirs and repr(ours) != repr(theirs):  # NaN differs from itself, but its repr does not.
-        return f"a Python value or a shape given to {one.name} changes"
-    for view in one.views():
+    old_arguments = old.args, tuple(old.kwargs.values())
+    new_arguments = new.args, tuple(new.kwargs.values())
+    if list(leaves(old_arguments, torch.Generator)) != list(leaves(new_arguments, torch.Generator)):
+        return f"the generator given to {old.name} is replaced"
+    # NaN differs from itself, but its repr does not.
+    if old_arguments != new_arguments and repr(old_arguments) != repr(new_arguments):
+        return f"a Python value or a shape given to {old.name} changes"
+    for view in old.views():
         if view.buffer in first.constants:
             before, after = first.constants[view.buffer], second.constants.get(view.buffer)
             if after is None or not torch.allclose(before, after, rtol=0, atol=0, equal_nan=True):
-                return f"a constant given to {one.name} changes"
+                return f"a constant given to {old.name} changes"
         elif view.buffer in first.persistent:
             storage = second.persistent.get(view.buffer)
             if storage is None or storage.data_ptr() != first.persistent[view.buffer].data_ptr():
-                return f"a tensor that it keeps for {one.name} is replaced"
+                return f"a tensor that it keeps for {old.name} is replaced"
     return None

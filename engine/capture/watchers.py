@@ -1,4 +1,4 @@
-"""Further care that a recording can take of the memory that its operations touch."""
+"""Watchers, which the recorder calls around each operation with the real tensors that it touches."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,10 +8,12 @@ from torch import Tensor
 
 from ..device.torch_private import StorageWeakRef
 from ..errors import GraphBreak, SourceLine
+from ..runtime.snapshot import Snapshot, storage_bytes
+from ..runtime.step import default_generators
 from ..tape.tape import Operation
 
-_PATTERN = 0x5A
-_UNSEEN = (
+_FILL_BYTE = 0x5A
+_HIDDEN_WRITE = (
     "something outside PyTorch's dispatcher, such as a C++ extension that uses data_ptr(), writes {what}, "
     "and that cannot be recorded. Register it with torch.library.custom_op, and name what it changes in mutates_args"
 )
@@ -19,52 +21,53 @@ _UNSEEN = (
 
 class Watcher:
     def before(self, operation: Operation, touched: Sequence[Tensor], written: Sequence[Tensor]) -> None:
-        """The operation is about to run."""
+        """Called just before an operation runs."""
 
     def after(self, operation: Operation, made: Sequence[Tensor], written: Sequence[Tensor]) -> None:
-        """It has run."""
+        """Called just after an operation has run."""
 
     def end_segment(self) -> None:
-        """A host call comes next, or the step is over."""
+        """Called when recording pauses, as for a host call, and when the step ends."""
 
     def begin_segment(self) -> None:
-        """A host call has returned."""
+        """Called when recording resumes."""
 
 
-class Undo(Watcher):
-    """Copies what the step writes, though it was there before and is no known part of the state."""
+class UndoLog(Watcher):
+    """Saves each existing storage just before the step first writes to it, and each generator before its first draw."""
 
-    def __init__(self, known: Iterable[Tensor]) -> None:
-        self._passed = {_key(tensor) for tensor in known}
-        self._copies: list[tuple[Tensor, Tensor]] = []
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._allocated: set[StorageWeakRef] = set()
+        self.snapshot = Snapshot(generators=default_generators(device))
 
     def before(self, operation: Operation, touched: Sequence[Tensor], written: Sequence[Tensor]) -> None:
         for tensor in written:
-            if _key(tensor) not in self._passed:
-                self._passed.add(_key(tensor))
-                self._copies.append((_bytes(tensor), _bytes(tensor).clone()))
+            if storage_key(tensor) not in self._allocated:
+                self.snapshot.add_tensor(storage_bytes(tensor))
+        generator = operation.argument("generator")
+        if isinstance(generator, torch.Generator):
+            self.snapshot.add_generator(generator)
 
     def after(self, operation: Operation, made: Sequence[Tensor], written: Sequence[Tensor]) -> None:
-        self._passed.update(map(_key, made))
-
-    def undo(self) -> None:
-        for memory, copy in self._copies:
-            memory[: len(copy)].copy_(copy)
+        self._allocated.update(map(storage_key, made))
 
 
 @dataclass(frozen=True)
 class _Checksum:
     value: Tensor
-    lines: tuple[SourceLine, ...] = ()  # Of the operation that last touched the memory.
+    lines: tuple[SourceLine, ...] = ()  # Of the operation that last touched the storage.
 
 
-class HiddenWrites(Watcher):
-    """Finds memory that changed between two operations, by a checksum of it. `lasting` is checked even if untouched."""
+class HiddenWriteDetector(Watcher):
+    """Finds writes that bypass the dispatcher, by comparing a checksum of each storage between its operations."""
 
-    def __init__(self, lasting: Iterable[Tensor]) -> None:
-        self._lasting = list(lasting)
-        self._sums: dict[StorageWeakRef, _Checksum] = {}
-        self._suspicions: list[tuple[Tensor, GraphBreak]] = []  # A GPU is asked only at the end.
+    def __init__(self, persistent: Iterable[Tensor]) -> None:
+        """The tensors in `persistent` are checked even if no operation touches them."""
+        self._persistent = list(persistent)
+        self._checksums: dict[StorageWeakRef, _Checksum] = {}
+        # Each comparison stays a tensor until the end, so that recording does not wait for the GPU.
+        self._comparisons: list[tuple[Tensor, GraphBreak]] = []
         self.begin_segment()
 
     def before(self, operation: Operation, touched: Sequence[Tensor], written: Sequence[Tensor]) -> None:
@@ -73,39 +76,38 @@ class HiddenWrites(Watcher):
 
     def after(self, operation: Operation, made: Sequence[Tensor], written: Sequence[Tensor]) -> None:
         for tensor in (*made, *written):
-            if "empty" in operation.kind:  # It may hold the last step's result, which a write would not change.
-                _bytes(tensor).fill_(_PATTERN)
-            self._sums[_key(tensor)] = _Checksum(_checksum(tensor), operation.lines)
+            if "empty" in operation.kind:  # The memory may hold last step's result, which a write would not change.
+                storage_bytes(tensor).fill_(_FILL_BYTE)
+            self._checksums[storage_key(tensor)] = _Checksum(_checksum(tensor), operation.lines)
 
     def end_segment(self) -> None:
-        for tensor in self._lasting:
+        for tensor in self._persistent:
             self._compare(tensor, f"a tensor of shape {tuple(tensor.shape)}", "the step", ())
 
     def begin_segment(self) -> None:
-        self._sums = {_key(tensor): _Checksum(_checksum(tensor)) for tensor in self._lasting}
+        self._checksums = {storage_key(tensor): _Checksum(_checksum(tensor)) for tensor in self._persistent}
 
     def graph_breaks(self) -> list[GraphBreak]:
-        return [blocker for changed, blocker in self._suspicions if changed]
+        return [graph_break for changed, graph_break in self._comparisons if changed]
 
     def _compare(self, tensor: Tensor, what: str, subject: str, lines: tuple[SourceLine, ...]) -> None:
-        last, now = self._sums.get(_key(tensor)), _Checksum(_checksum(tensor), lines)
-        if last:
-            between = tuple(dict.fromkeys((*last.lines[:1], *lines[:1])))
-            what += ", between these lines" * (len(between) > 1)
-            self._suspicions.append((last.value != now.value, GraphBreak(_UNSEEN.format(what=what), subject, between)))
-        self._sums[_key(tensor)] = now
+        previous = self._checksums.get(storage_key(tensor))
+        current = self._checksums[storage_key(tensor)] = _Checksum(_checksum(tensor), lines)
+        if previous is None:
+            return
+        surrounding_lines = tuple(dict.fromkeys((*previous.lines[:1], *lines[:1])))
+        if len(surrounding_lines) > 1:
+            what += ", between these lines"
+        graph_break = GraphBreak(_HIDDEN_WRITE.format(what=what), subject, surrounding_lines)
+        self._comparisons.append((previous.value != current.value, graph_break))
 
 
-def _key(tensor: Tensor) -> StorageWeakRef:
+def storage_key(tensor: Tensor) -> StorageWeakRef:
+    """Identify a tensor's storage without keeping it alive."""
     return StorageWeakRef(tensor.untyped_storage())
 
 
-def _bytes(tensor: Tensor) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-
-
 def _checksum(tensor: Tensor) -> Tensor:
-    memory = _bytes(tensor)
-    return (memory if len(memory) % 4 else memory.view(torch.int32)).sum(
-        dtype=torch.int32
-    )  # It wraps around, and copies nothing.
+    memory = storage_bytes(tensor)
+    words = memory if len(memory) % 4 else memory.view(torch.int32)
+    return words.sum(dtype=torch.int32)  # The sum wraps around, and needs no wider copy.

@@ -1,1 +1,1 @@
-"""From a Step and a schedule to a CompiledStep: by following the schedule's recipe, or by auto's search."""
+"""From a Program and a schedule to something that runs, and the cache that chooses a replay for each call."""

@@ -1,136 +1,210 @@
-"""From a Step and a schedule to a CompiledStep: record, rewrite, measure the costs, place.
+"""Compiles a Program under a schedule: fuse, rewrite, measure each operation's cost, and place on lanes.
 
-compiled = Compiler(step).compile(ScheduleSpec.parse("branch-parallel"), options)
+compiled = Compiler.for_program(program).compile(ScheduleSpec.parse("branch-parallel"), options)
 """
 
+import logging
+import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import torch
 
+from ..activity import Activity, logger, report
 from ..analysis.roofline import strain_of
-from ..capture.step import Step
+from ..capture.program import Program
+from ..capture.segment_step import Segment, replay_modes
+from ..device import ranks
 from ..errors import UnavailableError
 from ..kernels.registry import faults_in
 from ..measure.costs import measure_costs_us
 from ..measure.peaks import measure_peaks
 from ..planning.graph import Graph
-from ..rewrites.fusion.fused_tape import record_fused
+from ..planning.placement import one_lane
+from ..rewrites.fusion.fused_tape import fuse
 from ..rewrites.rewrite import Rewrite
 from ..schedules.recipe import Options, Recipe, recipe_for
 from ..spec.schedules import AUTO, BASELINE, FUSED, OWN_KERNELS, ScheduleSpec
-from ..tape.effects import operation_graph
+from ..tape.effects import draws_random, normalises_over_batch, operation_graph
+from ..tape.printer import format_tape
 from ..tape.tape import Tape
 from ..tape.work import bytes_moved, flops
-from .compiled_step import CompiledStep
+from .compiled_program import CompiledProgram
+from .compiled_segment import CompiledSegment
 from .search import Searcher
-from .variants import commonest_variant
+
+_MIN_SCHEDULED_SHARE = 0.1  # A segment with a smaller share of the program's operations runs on one lane.
+# If cutting the batch moves the whole gradient by a larger share of its norm, it did more than change the rounding.
+_MAX_SPLIT_ERROR = {"fp32": 0.02, "bf16": 0.1, "fp16": 0.05}
 
 
-class Untimed(str):
-    """An activity that times nothing, so that other processes may use the device meanwhile."""
+@dataclass(frozen=True)
+class BatchSplitting:
+    """For a step that can also be captured with its batch cut into fragments."""
+
+    max_fragments: int
+    gradient_error: Callable[[int], float]  # How far that many fragments move the gradient, relative to its norm.
 
 
 class Compiler:
-    """It keeps one step's recordings and measured costs, which all schedules share."""
+    """Keeps one step's programs, fused and rewritten tapes, and measured costs, which all schedules share."""
 
-    def __init__(self, step: Step) -> None:
-        self.step = step
-        self._variants: dict[int, Step] = {}  # By fragments: the step, on the batches that its tape is right for.
-        self._tapes: dict[int, Tape] = {}  # Likewise.
-        self._fused: dict[int, Tape | str] = {}  # Likewise: the step as Inductor compiled it, or why it could not.
-        self._rewritten: dict[tuple[int, bool, tuple[Rewrite, ...]], Tape] = {}
-        self._graphs: dict[int, list[tuple[Tape, Graph]]] = {}  # By the cores that the costs were measured with.
+    def __init__(self, capture: Callable[[int], Program], splitting: BatchSplitting | None = None) -> None:
+        """`capture` returns the step's Program for a number of fragments."""
+        self.program_for = cache(capture)
+        self._max_fragments = splitting.max_fragments if splitting else 1
+        self._split_error = cache(splitting.gradient_error) if splitting else None
+        self._fused: dict[Segment, Tape | str] = {}  # The fused tape, or why there is none.
+        self._rewritten: dict[tuple[Segment, bool, bool, tuple[Rewrite, ...]], Tape] = {}
+        self._graphs: dict[tuple[Segment, int], list[tuple[Tape, Graph]]] = {}  # Costs depend on the thread count.
 
-    def compile(
-        self, spec: ScheduleSpec, options: Options, on_activity: Callable[[str], None] = lambda doing: None
-    ) -> CompiledStep:
+    @classmethod
+    def for_program(cls, program: Program) -> "Compiler":
+        return cls(lambda fragments: program)
+
+    def compile(self, spec: ScheduleSpec, options: Options) -> CompiledProgram:
         """Follow the schedule's recipe or, for auto, search. The step's state ends as it was."""
-        fuse, fusion_note = FUSED in spec or (options.fuse and BASELINE not in spec), None
-        recipe = None if AUTO in spec else recipe_for(spec, options)
-        fragments = recipe.fragments if recipe else 1
-        with self.step.preserved():
-            if fuse and isinstance(fused := self._fuse(fragments, on_activity), str):
-                fuse, fusion_note = False, fused
-            if recipe:
-                compiled = self._follow(recipe_for(spec.plus(FUSED) if fuse else spec.without(FUSED), options))
-            else:
-                on_activity("searching")
-                recorded, options = self._record(1), replace(options, fuse=fuse)
-                compiled = Searcher(self._variants[1], recorded, self._follow, options, OWN_KERNELS in spec).choose()
-            idle = tuple(
-                word
-                for word in spec.without(FUSED).modifiers
-                if recipe and self._is_idle(word, spec, options, compiled)
-            )
-        return replace(compiled, fusion_note=fusion_note, idle_modifiers=idle)
+        started = time.perf_counter()
+        fragments = 1 if AUTO in spec else recipe_for(spec, options).fragments
+        program = self.program_for(fragments)
+        with replay_modes(program.device):
+            segments = program.map_segments(partial(self._compile_segment, spec, options, fragments))
+        main = segments[program.main_index]
+        assert main
+        if main.fragments != fragments:  # auto chose to cut the batch.
+            program = self.program_for(main.fragments)
+        return CompiledProgram(program, spec, segments, compile_s=time.perf_counter() - started)
 
-    def _is_idle(self, modifier: str, spec: ScheduleSpec, options: Options, compiled: CompiledStep) -> bool:
-        fused = compiled.tape.unfused is not None
-        ours, plain = (
-            recipe_for(one.plus(FUSED) if fused else one.without(FUSED), options)
-            for one in (spec, spec.without(modifier))
-        )
-        if ours.tune:
-            return not plain.tune and not (compiled.algorithms and compiled.algorithms.choices)
-        other = self._follow(plain)
-        return other.tape.operations == compiled.tape.operations and other.plan == compiled.plan
-
-    def _record(self, fragments: int) -> Tape:
-        if fragments not in self._tapes:
-            self._variants[fragments] = commonest_variant(self.step, fragments)
-            self._tapes[fragments] = self._variants[fragments].record(fragments)
-        if (variant := self._variants[fragments]).narrowed:  # Whatever runs the tape next needs a batch that fits it.
-            variant.load(next(variant.batches()))
-        return self._tapes[fragments]
-
-    def _fuse(self, fragments: int, on_activity: Callable[[str], None]) -> Tape | str:
-        unfused = self._record(fragments)  # Recording it also proves that the step can be replayed.
-        if fragments not in self._fused:
-            on_activity(Untimed("compiling with Inductor; the first time, that takes minutes"))
-            try:
-                fused = record_fused(self._variants[fragments], unfused, fragments)
-                self._fused[fragments] = replace(
-                    fused, value_guards=unfused.value_guards, drops_gradients=unfused.drops_gradients
+    def _compile_segment(self, spec: ScheduleSpec, options: Options, fragments: int, index: int) -> CompiledSegment:
+        program = self.program_for(fragments)
+        segment = program.segments[index]
+        if index != program.main_index and len(segment.tape.operations) < _MIN_SCHEDULED_SHARE * len(
+            program.tape.operations
+        ):
+            spec = ScheduleSpec((BASELINE,))
+        follow = partial(self._follow, options, index)
+        with segment.snapshot(), segment.zero_learning_rate():
+            segment.load(next(segment.batches()))
+            fusion_note = None
+            use_fusion = FUSED in spec or (options.fuse and BASELINE not in spec)
+            if use_fusion and isinstance(fused := self._fuse(segment), str):
+                use_fusion, fusion_note = False, fused
+            if AUTO in spec:
+                report(Activity.SEARCHING, "searching for the fastest schedule")
+                # Fragments would each read values of their own, and would have their own host calls.
+                can_split = len(program.segments) == 1 and not program.reads.value_guards
+                searcher = Searcher(
+                    segment.tape,
+                    follow,
+                    replace(options, fuse=use_fusion),
+                    max_fragments=self._max_fragments if can_split else 1,
+                    own_kernels=OWN_KERNELS in spec,
                 )
-            except UnavailableError as error:
-                self._fused[fragments] = str(error)
-            on_activity("planning")
-        return self._fused[fragments]
+                return replace(searcher.choose(), fusion_note=fusion_note)
+            report(Activity.PLANNING, "planning")
+            spec = spec.plus(FUSED) if use_fusion else spec.without(FUSED)
+            compiled = follow(recipe_for(spec, options))
+            modifiers = spec.without(FUSED).modifiers
+            idle = tuple(name for name in modifiers if _is_idle(name, spec, options, compiled, follow))
+            return replace(compiled, fusion_note=fusion_note, idle_modifiers=idle)
 
-    def _follow(self, recipe: Recipe) -> CompiledStep:
-        recorded, step = self._record(recipe.fragments), self._variants[recipe.fragments]
-        tape = self._fused[recipe.fragments] if recipe.fused else recorded
-        assert isinstance(tape, Tape)
-        tape = self._rewrite(tape, recipe)
+    def _fuse(self, segment: Segment) -> Tape | str:
+        if segment not in self._fused:
+            report(Activity.FUSING, "compiling with Inductor, which can take a minute or two the first time")
+            try:
+                self._fused[segment] = fuse(segment.tape, segment.model)
+            except UnavailableError as error:
+                self._fused[segment] = str(error)
+        return self._fused[segment]
+
+    def _follow(self, options: Options, index: int, recipe: Recipe) -> CompiledSegment:
+        segment = self.program_for(recipe.fragments).segments[index]
+        tape = self._rewrite(segment, recipe, options.keep_gradients)
         limit = recipe.limit or (lambda graph: graph)
-        graph = limit(self._graph(tape))
+        graph = limit(self._graph_with_costs(segment, tape))
         plan = replace(recipe.place(graph, switches=recipe.switches), sm_share=recipe.sm_share)
         algorithms = None
         if recipe.tune:
             tape, algorithms = recipe.tune(tape, graph, plan)
-            graph = limit(self._graph(tape))
-        compiled = CompiledStep(step, tape, graph, plan, recipe.fragments, recipe.changes_rounding, algorithms)
-        return replace(compiled, corrections=tuple(one for one in faults_in(recorded) if one not in faults_in(tape)))
+            graph = limit(self._graph_with_costs(segment, tape))
+        fixed_bugs = tuple(bug for bug in faults_in(segment.tape) if bug not in faults_in(tape))
+        reasons = [*(bug.maths_note for bug in fixed_bugs), *self._effects_of_splitting(segment, recipe.fragments)]
+        return CompiledSegment(
+            segment,
+            tape,
+            graph,
+            plan,
+            fragments=recipe.fragments,
+            changes_rounding=recipe.changes_rounding,
+            result_note="; ".join(reasons) or None,
+            fixed_bugs=fixed_bugs,
+            algorithms=algorithms,
+        )
 
-    def _rewrite(self, tape: Tape, recipe: Recipe) -> Tape:
-        """auto's candidates share most of their rewrites, so each result is kept."""
-        for done, rewrite in enumerate(recipe.rewrites, 1):
-            if (key := (recipe.fragments, recipe.fused, recipe.rewrites[:done])) not in self._rewritten:
+    def _rewrite(self, segment: Segment, recipe: Recipe, keep_gradients: bool) -> Tape:
+        """Apply the recipe's rewrites. Each intermediate tape is kept, since auto's candidates share most of them."""
+        tape = self._fused[segment] if recipe.fused else segment.tape
+        assert isinstance(tape, Tape)
+        tape = replace(tape, drops_gradients=not keep_gradients)
+        _log_tape(tape)
+        for count, rewrite in enumerate(recipe.rewrites, 1):
+            key = (segment, recipe.fused, keep_gradients, recipe.rewrites[:count])
+            if key not in self._rewritten:
                 self._rewritten[key] = rewrite(tape)
+                _log_tape(self._rewritten[key])
             tape = self._rewritten[key]
         return tape
 
-    def _graph(self, tape: Tape) -> Graph:
-        """The operation graph, with each operation's cost measured by running the tape."""
-        known = self._graphs.setdefault(torch.get_num_threads(), [])
+    def _graph_with_costs(self, segment: Segment, tape: Tape) -> Graph:
+        """Return the tape's operation graph, with each operation's cost measured by running the tape."""
+        known = self._graphs.setdefault((segment, torch.get_num_threads()), [])
         for other, graph in known:
             if other.operations == tape.operations:
                 return graph
-        costs_us, peaks = measure_costs_us(tape), measure_peaks(tape.device, self.step.precision)
+        peaks = measure_peaks(tape.device, segment.precision)
+        costs_us = measure_costs_us(tape)
         bounds = [
             strain_of(operation.kind, flops(operation), bytes_moved(operation), cost_us, peaks).bound
             for operation, cost_us in zip(tape.operations, costs_us, strict=True)
         ]
-        known.append((tape, graph := operation_graph(tape, costs_us, bounds)))
+        graph = operation_graph(tape, costs_us, bounds)
+        known.append((tape, graph))
         return graph
+
+    def _effects_of_splitting(self, segment: Segment, fragments: int) -> list[str]:
+        """Return why fragments or ranks compute something else than one process does on the whole batch."""
+        if fragments == 1 and ranks.count() == 1:
+            return []
+        piece = "fragment" if fragments > 1 else "rank's share"
+        reasons = []
+        if any(map(normalises_over_batch, segment.tape.operations)):
+            reasons.append(f"BatchNorm normalises each {piece} by its own statistics")
+        if any(map(draws_random, segment.tape.operations)):
+            reasons.append(f"each {piece} draws different random numbers, such as dropout masks, from a whole batch")
+        if not reasons and fragments > 1 and self._split_error:
+            error = self._split_error(fragments)
+            if error > _MAX_SPLIT_ERROR[segment.precision]:
+                reasons.append(f"cutting the batch moves the gradient by {error:.0%}, so the step mixes its samples")
+        return reasons
+
+
+def _is_idle(
+    modifier: str,
+    spec: ScheduleSpec,
+    options: Options,
+    compiled: CompiledSegment,
+    follow: Callable[[Recipe], CompiledSegment],
+) -> bool:
+    """Return whether the operations and the plan would be the same without a modifier."""
+    without = recipe_for(spec.without(modifier), options)
+    if recipe_for(spec, options).tune:
+        return not without.tune and not (compiled.algorithms and compiled.algorithms.choices)
+    other = follow(without)
+    return other.tape.operations == compiled.tape.operations and other.plan == compiled.plan
+
+
+def _log_tape(tape: Tape) -> None:
+    if logger.isEnabledFor(logging.DEBUG):
+        stage = tape.rewrites[-1] if tape.rewrites else "recording"
+        logger.debug("The tape after %s:\n%s", stage, format_tape(tape, one_lane(operation_graph(tape))))

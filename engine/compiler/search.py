@@ -1,13 +1,14 @@
 """auto: try schedules one change at a time, keep what measures faster, and remember the choice.
 
-The leader starts as branch-parallel. Each `Try` in the registry changes it in one way, and the result
-becomes the leader if it is faster. In the end the best must beat serial again, in paired rounds.
+The leader starts as branch-parallel. Each entry in the registry's list of tries changes it in one way, and the result
+becomes the leader if it is faster. At the end, the best must beat serial again, in paired rounds.
 
-Alone, auto keeps to eager's kernels and those with the same bits. With +fused or +own-kernels, the leader starts
-with those kernels, and since the rounding differs anyway, convolutions may get other algorithms too.
+By itself, auto keeps to eager's kernels and those that give the same bits. With +fused or +own-kernels, the leader
+starts with those kernels, and since the rounding differs anyway, convolutions may get other algorithms too.
 """
 
 import hashlib
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -18,7 +19,6 @@ from importlib.util import find_spec
 import torch
 from pydantic import ValidationError
 
-from ..capture.step import Step
 from ..device import ranks
 from ..device.hardware import MIB, describe_device, release_cached_memory, versions
 from ..errors import LaneworkError, UnavailableError
@@ -30,163 +30,206 @@ from ..schedules.recipe import Options, Recipe, recipe_for
 from ..spec.schedules import BASELINE, BRANCH_PARALLEL, FUSED, OWN_KERNELS, Part, ScheduleSpec, Try, tries_in_order
 from ..tape.tape import Tape
 from ..tape.work import CONVOLUTIONS
-from .compiled_step import CompiledStep
+from .compiled_segment import CompiledSegment
 
-BUDGET_S, OWN_KERNELS_BUDGET_S, FUSED_BUDGET_S = 5.0, 10.0, 15.0
-MEMORY_OVER_SERIAL, FREE_MEMORY_MIB = 1.25, 512  # A candidate may use the larger of the two.
-_WORTH_KEEPING = 1.005
-_BLOCK_MS = 12.0
-_CHOOSING_AN_ALGORITHM_S = 0.04  # For one pass of one convolution.
+BUDGET_S = 5.0
+OWN_KERNELS_BUDGET_S = 10.0
+FUSED_BUDGET_S = 15.0
+# A candidate may use this multiple of serial's memory, or this many MiB if that is more.
+MAX_MEMORY_OVER_SERIAL = 1.25
+ALWAYS_ALLOWED_MIB = 512
+
+_MIN_SPEEDUP = 1.005  # A smaller gain is within the noise of one timing.
+_TIMED_BLOCK_MS = 12.0
+_ALGORITHM_CHOICE_S = 0.04  # What choosing an algorithm costs, for one pass of one convolution.
+_GPU_LANE_COUNTS = (4, 3, 8, 2)
+_CPU_LANE_COUNTS = (2, 3)
 
 
 @dataclass(frozen=True)
-class _Candidate:
+class _ScheduleCandidate:
     spec: ScheduleSpec
     lanes: int | None = None
 
-    def with_part(self, name: str, placed_by: str | None = None) -> "_Candidate":
+    def with_part(self, name: str, placed_by: str | None = None) -> "_ScheduleCandidate":
         return replace(self, spec=self.spec.plus(name, placed_by))
+
+
+_Change = Callable[[_ScheduleCandidate], _ScheduleCandidate]
 
 
 @dataclass(frozen=True)
 class Searcher:
-    step: Step
     recorded: Tape  # Of the whole batch, unfused.
-    follow: Callable[[Recipe], CompiledStep]
+    follow: Callable[[Recipe], CompiledSegment]
     options: Options
+    max_fragments: int = 1
     own_kernels: bool = False
 
-    def choose(self) -> CompiledStep:
-        usual_s = FUSED_BUDGET_S if self.options.fuse else OWN_KERNELS_BUDGET_S if self.own_kernels else BUDGET_S
-        budget_s = self.options.budget_s or usual_s
-        path = home() / "cache" / f"auto-{self._key(budget_s)}.json"
-        if ranks.count() == 1:  # Ranks must all search, or none.
+    def choose(self) -> CompiledSegment:
+        """Return the fastest schedule: the remembered one if this very step has been searched before."""
+        budget_s = self.options.budget_s or self._default_budget_s
+        path = home() / "cache" / f"auto-{self._cache_key(budget_s)}.json"
+        if ranks.count() == 1:  # Either all ranks search, or none.
             with suppress(OSError, ValidationError, LaneworkError):
-                known = Search.model_validate_json(path.read_bytes())
-                compiled = self._compile(_Candidate(ScheduleSpec.parse(known.chosen).checked(), known.lanes))
-                # The key holds shapes alone, and the same shapes may now mix their samples.
-                if not (compiled.fragments > 1 and compiled.maths_note):
-                    return replace(compiled, search=known.model_copy(update={"cached": True}))
-        compiled = self._search(budget_s)
+                search = Search.model_validate_json(path.read_bytes())
+                compiled = self._compile(_ScheduleCandidate(ScheduleSpec.parse(search.chosen).checked(), search.lanes))
+                # The key holds only operators and shapes, and a step with the same ones may now mix its samples.
+                if not _changes_result(compiled):
+                    return replace(compiled, search=search.model_copy(update={"cached": True}))
+        compiled, search = self._search(budget_s)
         with suppress(LaneworkError):  # A cache that cannot be written only costs time.
-            write_atomically(path, compiled.search.model_dump_json().encode() if compiled.search else b"")
-        return compiled
+            write_atomically(path, search.model_dump_json().encode())
+        return replace(compiled, search=search)
 
-    def _search(self, budget_s: float) -> CompiledStep:
+    def _search(self, budget_s: float) -> tuple[CompiledSegment, Search]:
         started = time.perf_counter()
 
-        def left_s() -> float:
+        def remaining_s() -> float:
             return budget_s - ranks.agreed(time.perf_counter() - started)
 
-        baseline = _Candidate(ScheduleSpec((BASELINE,)))
+        baseline = _ScheduleCandidate(ScheduleSpec((BASELINE,)))
         serial = self._compile(baseline)
         attempts = [self._measure(baseline, serial)]
-        at_once = min(self.options.in_flight, self.options.accumulate)
-        most_mib = max(MEMORY_OVER_SERIAL * at_once * (attempts[0].memory_mib or 0), FREE_MEMORY_MIB)
+        in_flight = min(self.options.in_flight, self.options.accumulate)
+        limit_mib = max(MAX_MEMORY_OVER_SERIAL * in_flight * (attempts[0].memory_mib or 0), ALWAYS_ALLOWED_MIB)
 
         def cost(attempt: Attempt) -> float:
-            """Too much memory counts as slowness, so that the search can find its way back."""
-            return (attempt.step_ms or float("inf")) * max((attempt.memory_mib or 0) / most_mib, 1.0) ** 4
+            """Count too much memory as slowness, so that the search can find its way back under the limit."""
+            return (attempt.step_ms or math.inf) * max((attempt.memory_mib or 0) / limit_mib, 1.0) ** 4
 
-        leader = _Candidate(ScheduleSpec((BRANCH_PARALLEL, *self._kernels[:1])), self.options.asked_lanes)
-        leading, best, best_attempt = float("inf"), serial, attempts[0]
+        first_spec = ScheduleSpec((BRANCH_PARALLEL, *self._kernel_modifiers[:1]))
+        leader = _ScheduleCandidate(first_spec, self.options.asked_lanes)
+        leader_cost = math.inf
+        best, best_attempt = serial, attempts[0]
         seen: set[object] = set()
-        for change in self._changes(left_s):
-            if len(attempts) > 1 and left_s() <= 0:
+        for change in self._changes(remaining_s):
+            if len(attempts) > 1 and remaining_s() <= 0:
                 break
             candidate = change(leader)
             try:
                 compiled = self._compile(candidate)
-                shape = compiled.plan, compiled.algorithms, tuple(op.name for op in compiled.tape.operations)
-                if not ranks.agreed(shape not in seen):  # The change changed nothing.
+                fingerprint = compiled.plan, compiled.algorithms, tuple(op.name for op in compiled.tape.operations)
+                if not ranks.agreed(fingerprint not in seen):
                     continue
-                seen.add(shape)
-                if compiled.fragments > 1 and compiled.maths_note:
-                    raise UnavailableError("it would change the maths")
+                seen.add(fingerprint)
+                if _changes_result(compiled):
+                    raise UnavailableError("it would change the result")
                 attempt = self._measure(candidate, compiled)
             except (LaneworkError, torch.OutOfMemoryError) as error:
                 reason = str(error) if isinstance(error, LaneworkError) else "it ran out of memory"
                 attempts.append(Attempt(schedule=str(candidate.spec), lanes=candidate.lanes, ruled_out=reason))
                 continue
-            if cost(attempt) * _WORTH_KEEPING < leading:
-                leader, leading = candidate, cost(attempt)
-            if (attempt.memory_mib or 0) > most_mib:
-                attempt = attempt.model_copy(update={"ruled_out": f"it needs more than {most_mib:,.0f} MiB"})
-            elif cost(attempt) * _WORTH_KEEPING < cost(best_attempt):
+            if cost(attempt) * _MIN_SPEEDUP < leader_cost:
+                leader, leader_cost = candidate, cost(attempt)
+            if (attempt.memory_mib or 0) > limit_mib:
+                attempt = attempt.model_copy(update={"ruled_out": f"it needs more than {limit_mib:,.0f} MiB"})
+            elif cost(attempt) * _MIN_SPEEDUP < cost(best_attempt):
                 best, best_attempt = compiled, attempt
             attempts.append(attempt)
-        if best is not serial and not self._beats(best, serial):
+        if best is not serial and not self._wins_again(best, serial):
             best, best_attempt = serial, attempts[0]
-        facts = {"budget_s": budget_s, "took_s": time.perf_counter() - started, "attempts": attempts}
-        search = Search.model_validate(facts | {"chosen": best_attempt.schedule, "lanes": best_attempt.lanes})
-        return replace(best, search=search)
+        search = Search(
+            chosen=best_attempt.schedule,
+            lanes=best_attempt.lanes,
+            budget_s=budget_s,
+            took_s=time.perf_counter() - started,
+            attempts=tuple(attempts),
+        )
+        return best, search
 
-    def _changes(self, left_s: Callable[[], float]) -> Iterator[Callable[[_Candidate], _Candidate]]:
-        """Each is made to the leader so far."""
+    def _changes(self, remaining_s: Callable[[], float]) -> Iterator[_Change]:
+        """Yield the changes to try on the leader, the likeliest gains first."""
         yield lambda leader: leader
-        if self.options.fuse:  # Where the rules leave Inductor little, its layouts and copies only cost time.
+        if self.options.fuse:  # Where Lanework's kernels leave Inductor little, its layouts and copies only cost time.
             yield lambda leader: replace(leader, spec=leader.spec.without(FUSED).plus(OWN_KERNELS))
-        for one, name, part in tries_in_order():
-            if part and self._allows(one, part, left_s):
-                yield partial(_Candidate.with_part, name=name, placed_by=one.placed_by)
+        for entry, name, part in tries_in_order():
+            if part and self._may_try(entry, part, remaining_s):
+                yield partial(_ScheduleCandidate.with_part, name=name, placed_by=entry.placed_by)
             elif not part and self.options.asked_lanes is None:
-                yield from (partial(replace, lanes=n) for n in ((4, 3, 8, 2) if self._on_gpu else (2, 3)))
-        if self._kernels:  # Those may gain where overlap does not.
+                for lanes in _GPU_LANE_COUNTS if self._on_gpu else _CPU_LANE_COUNTS:
+                    yield partial(replace, lanes=lanes)
+        if self._kernel_modifiers:  # Those may gain even where overlap does not.
             yield lambda leader: replace(leader.with_part(BRANCH_PARALLEL), lanes=1)
 
     @property
-    def _kernels(self) -> list[str]:
-        """The modifiers that were asked for, which bring other kernels than eager's."""
-        return [FUSED] * self.options.fuse + [OWN_KERNELS] * self.own_kernels
+    def _default_budget_s(self) -> float:
+        if self.options.fuse:
+            return FUSED_BUDGET_S
+        return OWN_KERNELS_BUDGET_S if self.own_kernels else BUDGET_S
+
+    @property
+    def _kernel_modifiers(self) -> list[str]:
+        """The requested modifiers that replace eager's kernels."""
+        return [name for name, wanted in ((FUSED, self.options.fuse), (OWN_KERNELS, self.own_kernels)) if wanted]
 
     @property
     def _on_gpu(self) -> bool:
-        return self.step.device.type == "cuda"
+        return self.recorded.device.type == "cuda"
 
-    def _allows(self, one: Try, part: Part, left_s: Callable[[], float]) -> bool:
+    def _may_try(self, entry: Try, part: Part, remaining_s: Callable[[], float]) -> bool:
         options = self.options
-        if (one.cpu_only if self._on_gpu else part.needs_gpu) or (part.within_own_kernels and self._kernels):
+        wrong_device = entry.cpu_only if self._on_gpu else part.needs_gpu
+        if wrong_device or (part.within_own_kernels and self._kernel_modifiers):
             return False
-        if part.cuts_batch_by and options.accumulate == 1:  # Fused, each count of fragments would be compiled anew.
-            whole = options.fuse or self.step.reads_batch  # Fragments would give Python answers of their own.
-            return not whole and (self.step.samples or 0) >= max(options.fragments, options.workers, 2)
+        if part.cuts_batch_by and options.accumulate == 1:
+            # With fusion, each number of fragments would be compiled anew.
+            return not options.fuse and self.max_fragments >= max(options.fragments, options.workers, 2)
         if part.chooses_algorithms:
-            passes = sum(1 + (op.kind != "convolution") for op in self.recorded.operations if op.kind in CONVOLUTIONS)
-            allowed = bool(self._kernels) and find_spec("cudnn") is not None
-            return allowed and 0 < passes * _CHOOSING_AN_ALGORITHM_S < left_s()
+            if not self._kernel_modifiers or find_spec("cudnn") is None:
+                return False
+            convolutions = [op for op in self.recorded.operations if op.kind in CONVOLUTIONS]
+            passes = sum(1 if op.kind == "convolution" else 2 for op in convolutions)
+            return 0 < passes * _ALGORITHM_CHOICE_S < remaining_s()
         return True
 
-    def _compile(self, candidate: _Candidate) -> CompiledStep:
+    def _compile(self, candidate: _ScheduleCandidate) -> CompiledSegment:
         return self.follow(recipe_for(candidate.spec, replace(self.options, asked_lanes=candidate.lanes)))
 
-    def _measure(self, candidate: _Candidate, compiled: CompiledStep) -> Attempt:
-        device = self.step.device
+    def _measure(self, candidate: _ScheduleCandidate, compiled: CompiledSegment) -> Attempt:
+        device = self.recorded.device
         self._empty_caches()
         with compiled.start() as executor:
-            count = steps_in(_BLOCK_MS, executor.step, device)
+            count = steps_in(_TIMED_BLOCK_MS, executor.step, device)
             step_ms = ranks.agreed(min(time_block_ms(executor.step, count, device) for _ in range(2)))
             memory_mib = _memory_mib(device)
-        facts = {"lanes_used": compiled.plan.lanes, "step_ms": step_ms, "memory_mib": memory_mib}
-        return Attempt.model_validate({"schedule": str(candidate.spec), "lanes": candidate.lanes} | facts)
+        return Attempt(
+            schedule=str(candidate.spec),
+            lanes=candidate.lanes,
+            lanes_used=compiled.plan.lanes,
+            step_ms=step_ms,
+            memory_mib=memory_mib,
+        )
 
-    def _beats(self, best: CompiledStep, serial: CompiledStep) -> bool:
-        """The best of many timings flatters the winner, so it must win again, in paired rounds."""
+    def _wins_again(self, best: CompiledSegment, serial: CompiledSegment) -> bool:
+        """Time the winner against serial in paired rounds, since the best of many timings flatters it."""
         self._empty_caches()
         with serial.start() as baseline, best.start() as executor:
-            rounds_ms = time_rounds({0: baseline.step, 1: executor.step}, self.step.device, brief=True)
-        return not ranks.agreed(speedup_interval(rounds_ms[0], rounds_ms[1])[0] <= 1)
+            steps = {"serial": baseline.step, "best": executor.step}
+            rounds_ms = time_rounds(steps, self.recorded.device, brief=True)
+        lowest_speedup, _ = speedup_interval(rounds_ms["serial"], rounds_ms["best"])
+        return not ranks.agreed(lowest_speedup <= 1)
 
     def _empty_caches(self) -> None:
-        """What the last candidate left cached is not the next one's memory."""
-        release_cached_memory(self.step.device) if self.step.owns_device else torch.cuda.empty_cache()
+        """Free what the last candidate left cached, so that it does not count as the next one's memory."""
+        if self.options.exclusive_device:
+            release_cached_memory(self.recorded.device)
+        else:
+            torch.cuda.empty_cache()
 
-    def _key(self, budget_s: float) -> str:
-        """The network and its shapes are in the tape."""
-        device = self.step.device
-        step = [(op.name, [(v.sizes, v.strides, v.dtype) for v in op.views()]) for op in self.recorded.operations]
-        allowed = self.step.samples, self._kernels, find_spec("cudnn") is None, torch.backends.cudnn.deterministic
-        facts = step, describe_device(device), versions(device), self.options, allowed, budget_s
-        return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    def _cache_key(self, budget_s: float) -> str:
+        device = self.recorded.device
+        operations = [
+            (operation.name, [(view.sizes, view.strides, view.dtype) for view in operation.views()])
+            for operation in self.recorded.operations
+        ]
+        allowed = self.max_fragments, self._kernel_modifiers, find_spec("cudnn") is None
+        machine = describe_device(device), versions(device), torch.backends.cudnn.deterministic
+        return hashlib.sha256(repr((operations, allowed, machine, self.options, budget_s)).encode()).hexdigest()[:32]
+
+
+def _changes_result(compiled: CompiledSegment) -> bool:
+    return compiled.fragments > 1 and compiled.result_note is not None
 
 
 def _memory_mib(device: torch.device) -> float | None:

@@ -59,12 +59,17 @@ def intercepted_caller() -> FrameType:
 
 def only_on_this_thread(function: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a process-wide hook so that it does nothing, and returns None, when another thread triggers it."""
-    return _ThreadHook(function, get_ident())
+    return _InternalHook(function, get_ident())
 
 
-def belongs_to_another_thread(hook: object) -> bool:
-    """Return whether another thread made `hook` with `only_on_this_thread`."""
-    return isinstance(hook, _ThreadHook) and hook.thread != get_ident()
+def internal_hook(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark a hook for all threads as Lanework's own."""
+    return _InternalHook(function, thread=None)
+
+
+def is_internal_hook(hook: object) -> bool:
+    """Return whether a hook is Lanework's own, and so no part of the user's step."""
+    return isinstance(hook, _InternalHook)
 
 
 class SharedContext:
@@ -92,12 +97,12 @@ class SharedContext:
 
 
 @dataclass(frozen=True, eq=False)
-class _ThreadHook:
+class _InternalHook:
     function: Callable[..., Any]
-    thread: int
+    thread: int | None  # None stands for all threads.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs) if get_ident() == self.thread else None
+        return self.function(*args, **kwargs) if self.thread in (None, get_ident()) else None
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ import linecache
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -21,7 +21,7 @@ from torch.optim.optimizer import (
 from torch.utils import _python_dispatch
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
-from .patches import SharedContext, belongs_to_another_thread, intercept, only_on_this_thread
+from .patches import SharedContext, intercept, is_internal_hook, only_on_this_thread
 
 __all__ = ["Operator", "StorageWeakRef", "TorchDispatchMode", "TreeSpec", "tree_flatten", "tree_unflatten"]
 
@@ -154,25 +154,25 @@ def has_communication_hook(module: torch.nn.parallel.DistributedDataParallel) ->
 
 
 def global_hooks() -> list[dict[int, Any]]:
-    """Return the hooks that every module runs on this thread, in one dictionary for each of MODULE_HOOKS."""
+    """Return the user's hooks that every module runs, in one dictionary for each of MODULE_HOOKS."""
     namespace = vars(torch.nn.modules.module)
-    return [_hooks_on_this_thread(namespace[f"_global{kind}"]) for kind in MODULE_HOOKS]
+    return [_user_hooks(namespace[f"_global{kind}"]) for kind in MODULE_HOOKS]
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """Return whether `optimizer.step()` would run any hook on this thread."""
+    """Return whether `optimizer.step()` would run any hook other than Lanework's."""
     return bool(
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _hooks_on_this_thread(_global_optimizer_pre_hooks)
-        or _hooks_on_this_thread(_global_optimizer_post_hooks)
+        _user_hooks(optimizer._optimizer_step_pre_hooks)
+        or _user_hooks(optimizer._optimizer_step_post_hooks)
+        or _user_hooks(_global_optimizer_pre_hooks)
+        or _user_hooks(_global_optimizer_post_hooks)
     )
 
 
-def _hooks_on_this_thread(hooks: dict[int, Any]) -> dict[int, Any]:
+def _user_hooks(hooks: dict[int, Any]) -> dict[int, Any]:
     if not hooks:  # The usual case, and this runs before every replay.
         return {}
-    return {key: hook for key, hook in hooks.copy().items() if not belongs_to_another_thread(hook)}
+    return {key: hook for key, hook in hooks.copy().items() if not is_internal_hook(hook)}
 
 
 @contextmanager
@@ -224,13 +224,6 @@ def capture_fx_graph(work: Callable[[], Any]) -> fx.GraphModule:
     from torch.fx.experimental.proxy_tensor import make_fx
 
     return make_fx(work)()
-
-
-def outside_fx_graph() -> AbstractContextManager[object]:
-    """Return a context whose operators are left out of the FX graph that is being captured."""
-    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
-
-    return disable_proxy_modes_tracing()
 
 
 def fx_graph_so_far() -> fx.Graph:

@@ -1,1 +1,1 @@
-"""Compiled steps, checked, timed and traced side by side, to a Run."""
+"""Measuring compiled programs side by side to make a Run, and the experiment that does so for a Workload."""

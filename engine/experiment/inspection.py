@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from ..compiler.compiler import Compiler
-from ..compiler.variants import commonest_variant
 from ..device.hardware import choose_device
 from ..errors import InputError
+from ..kernels.workarounds import correct_pytorch_bugs
 from ..planning.graph import critical_path
 from ..runs.outline import Outline
 from ..runs.run import Layer
@@ -32,16 +31,17 @@ class Inspection:
     operations: int
     operations_by_phase: dict[str, int]
     longest_chain: int
-    parallelism: float  # Operations over the longest chain of them. It counts; it does not time.
-    parallelism_rewritten: float
+    parallelism: float  # The number of operations over the length of their longest chain. Nothing is timed.
+    parallelism_rewritten: float  # The same, after the rewrites of branch-parallel.
     layers: tuple[Layer, ...]
     blob_shapes: dict[str, tuple[int, ...]] | None  # A Caffe file's, at its own batch size.
     notes: tuple[str, ...]
 
 
 def inspect_workload(workload: Workload, settings: Settings) -> Inspection:
+    """Count the step's operations, and how many of them could run side by side."""
     trainer = Trainer(workload, settings, torch.device("cpu"))
-    tape = rewritten = commonest_variant(trainer, 1).record()
+    tape = rewritten = trainer.capture().program.tape
     for rewrite in recipe_for(ScheduleSpec((BRANCH_PARALLEL,)), Options.of(settings, trainer.device)).rewrites:
         rewritten = rewrite(rewritten)
     chain = _longest_chain(tape)
@@ -58,24 +58,27 @@ def inspect_workload(workload: Workload, settings: Settings) -> Inspection:
         parallelism_rewritten=len(rewritten.operations) / _longest_chain(rewritten),
         layers=tape.layers,
         blob_shapes=detailed(workload).blob_shapes,
-        notes=tuple(trainer.notes),
+        notes=tuple(trainer.prepared.notes),
     )
 
 
 def outline_workload(workload: Workload, settings: Settings) -> Outline:
+    """Return the step's layers and operations, which is all that drawing its graph needs."""
     trainer = Trainer(workload, settings, torch.device("cpu"))
-    compiled = Compiler(trainer).compile(ScheduleSpec.parse(BASELINE), Options.of(settings, trainer.device))
+    compiled = trainer.compiler().compile(ScheduleSpec.parse(BASELINE), trainer.compile_options(settings)).main
     return Outline(input_shapes=trainer.input_shapes, layers=compiled.tape.layers, operations=compiled.nodes())
 
 
 def print_tape(workload: Workload, settings: Settings, schedule: str) -> str:
-    """The schedule's tape and plan, from costs measured on the settings' device."""
+    """Return a schedule's tape and plan as text. The plan comes from costs measured on the settings' device."""
     spec, device = ScheduleSpec.parse(schedule).checked(), choose_device(settings.device)
     if EAGER in spec:
         raise InputError(f"{EAGER} is plain PyTorch, and has no tape. Choose another schedule.")
     settings.model_copy(update={"schedules": (schedule,)}).require_samples(settings.batch)
     spec.require_device(device.type)
-    compiled = Compiler(Trainer(workload, settings, device)).compile(spec, Options.of(settings, device))
+    with correct_pytorch_bugs(device):
+        trainer = Trainer(workload, settings, device)
+        compiled = trainer.compiler().compile(spec, trainer.compile_options(settings)).main
     return format_tape(compiled.tape, compiled.plan)
 
 

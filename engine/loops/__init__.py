@@ -1,1 +1,1 @@
-"""A user's own training loop as Steps: accelerate."""
+"""The entry points for a user's own training loop: `accelerate` and `profile`."""

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from difflib import SequenceMatcher
 from typing import Any
 
@@ -18,84 +19,90 @@ from ..runtime.threads import ThreadExecutor
 from ..tape.tape import Origin, Tape
 from .timing import Work
 
-_FEWEST_STEPS, _MOST_STEPS, _BUDGET_S = 3, 15, 0.4  # Short steps vary most, and the first few are slow.
+# Several steps are traced, since short ones vary and the first few are slow.
+_MIN_STEPS = 3
+_MAX_STEPS = 15
+_BUDGET_S = 0.4
+
+
+@dataclass(frozen=True)
+class _TimedCall:
+    name: str
+    origin: Origin
+    start_ns: int
+    end_ns: int
+
+    def as_kernel(self, zero_ns: int, *, lane: int, operation: int | None, alone_us: float | None = None) -> Kernel:
+        return Kernel(
+            name=self.name,
+            start_us=(self.start_ns - zero_ns) / 1e3,
+            duration_us=(self.end_ns - self.start_ns) / 1e3,
+            layer=self.origin.layer,
+            phase=self.origin.phase,
+            fragment=self.origin.fragment,
+            lane=lane,
+            operation=operation,
+            alone_us=alone_us,
+        )
 
 
 def planned_timeline(
     step: Work, executor: ThreadExecutor | ProcessExecutor, tape: Tape, graph: Graph, plan: Plan
 ) -> tuple[Kernel, ...]:
+    """Return a typical timeline of `step`, which runs `executor`."""
     tasks = tasks_of(graph)
 
     def trace() -> list[Kernel]:
         step()
         spans_ns = executor.spans_ns
-        zero_ns = min(start for start, _ in spans_ns)
-        return [
-            _kernel(
-                tape.operations[launch.operation].name,
-                tape.operations[launch.operation].origin,
-                spans_ns[launch.operation],
-                zero_ns,
-                lane=launch.lane,
-                operation=launch.operation,
-                alone_us=tasks[launch.operation].cost_us,
-            )
-            for launch in plan.launches
-        ]
+        zero_ns = min(start_ns for start_ns, _ in spans_ns)
+        kernels = []
+        for launch in plan.launches:
+            index = launch.operation
+            call = _TimedCall(tape.operations[index].name, tape.operations[index].origin, *spans_ns[index])
+            kernels.append(call.as_kernel(zero_ns, lane=launch.lane, operation=index, alone_us=tasks[index].cost_us))
+        return kernels
 
-    return _typical(trace)
+    return _median_trace(trace)
 
 
 def eager_timeline(step: Work, model: nn.Module, tape: Tape | None) -> tuple[Kernel, ...]:
-    """Eager's operators, numbered as on serial's tape wherever the two line up."""
+    """Return a typical timeline of eager's operators, numbered as on serial's tape wherever the two line up."""
+    recorded = [(operation.name, operation.origin.layer) for operation in tape.operations] if tape else []
 
     def trace() -> list[Kernel]:
         tracker = OriginTracker(model)
-        with tracker.following(), _Stopwatch(tracker) as watch:
+        with tracker.following(), _OperatorTimer(tracker) as timer:
             step()
-        ours = [(name, origin.layer) for name, origin, _ in watch.calls]
-        theirs = [(operation.name, operation.origin.layer) for operation in tape.operations] if tape else []
-        blocks = SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks()
-        numbers = {block.a + n: block.b + n for block in blocks for n in range(block.size)}
-        zero_ns = watch.calls[0][2][0]
-        return [
-            _kernel(name, origin, span_ns, zero_ns, lane=0, operation=numbers.get(at))
-            for at, (name, origin, span_ns) in enumerate(watch.calls)
-        ]
+        called = [(call.name, call.origin.layer) for call in timer.calls]
+        blocks = SequenceMatcher(None, called, recorded, autojunk=False).get_matching_blocks()
+        positions = {block.a + offset: block.b + offset for block in blocks for offset in range(block.size)}
+        zero_ns = timer.calls[0].start_ns
+        return [call.as_kernel(zero_ns, lane=0, operation=positions.get(n)) for n, call in enumerate(timer.calls)]
 
-    return _typical(trace)
+    return _median_trace(trace)
 
 
-class _Stopwatch(TorchDispatchMode):
+class _OperatorTimer(TorchDispatchMode):
     def __init__(self, tracker: OriginTracker) -> None:
         super().__init__()
         self._tracker = tracker
-        self.calls: list[tuple[str, Origin, tuple[int, int]]] = []
+        self.calls: list[_TimedCall] = []
 
     def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         start_ns = time.perf_counter_ns()
         result = func(*args, **(kwargs or {}))
         end_ns = time.perf_counter_ns()
         if not func.is_view and func.namespace != "profiler":
-            self.calls.append((operator_name(func), self._tracker.current(), (start_ns, end_ns)))
+            self.calls.append(_TimedCall(operator_name(func), self._tracker.current(), start_ns, end_ns))
         return result
 
 
-def _kernel(name: str, origin: Origin, span_ns: tuple[int, int], zero_ns: int, **more: Any) -> Kernel:
-    return Kernel(
-        name=name,
-        start_us=(span_ns[0] - zero_ns) / 1e3,
-        duration_us=(span_ns[1] - span_ns[0]) / 1e3,
-        layer=origin.layer,
-        phase=origin.phase,
-        fragment=origin.fragment,
-        **more,
-    )
-
-
-def _typical(trace: Callable[[], list[Kernel]]) -> tuple[Kernel, ...]:
-    started, traces = time.perf_counter(), [trace() for _ in range(_FEWEST_STEPS)]
-    while len(traces) < _MOST_STEPS and ranks.agreed(time.perf_counter() - started) < _BUDGET_S:
+def _median_trace(trace: Callable[[], list[Kernel]]) -> tuple[Kernel, ...]:
+    """Trace several steps, and return the kernels of the one of median length, in the order in which they started."""
+    started = time.perf_counter()
+    traces = [trace() for _ in range(_MIN_STEPS)]
+    while len(traces) < _MAX_STEPS and ranks.agreed(time.perf_counter() - started) < _BUDGET_S:
         traces.append(trace())
     traces.sort(key=lambda kernels: max(kernel.end_us for kernel in kernels))
     return tuple(sorted(traces[len(traces) // 2], key=lambda kernel: kernel.start_us))

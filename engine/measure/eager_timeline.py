@@ -1,42 +1,52 @@
-"""Eager's GPU timeline for a step that has no tape, with each kernel's layer taken from a second, marked trace."""
+"""Eager's GPU timeline for a step that has no tape. A second trace, with markers, gives each kernel its layer."""
 
 from difflib import SequenceMatcher
 from typing import Any
 
 from ..analysis.traces.events import DeviceEvent
 from ..capture.origins import OriginTracker
-from ..capture.step import Step
 from ..device.torch_private import Operator, TorchDispatchMode, spin
 from ..runs.run import Kernel
+from ..runtime.step import Step
 from ..tape.tape import Origin
 from .cuda_timeline import cut_at_markers, trace_events, trace_step
 
 
-def untaped_timeline(step: Step) -> tuple[Kernel, ...]:
-    """Every step starts from the same state, so that one whose kernels depend on values launches the same ones."""
+def eager_gpu_timeline(step: Step) -> tuple[Kernel, ...]:
+    """Trace the step. Every trace starts from the same state, since the kernels may depend on values."""
     step.load(next(step.batches()))
-    start, tracker = step.snapshot(), OriginTracker(step.model)
-    marker = _Marker(tracker)
+    start = step.snapshot(device=None)
+    tracker = OriginTracker(step.model)
+    markers = _MarkerLauncher(tracker)
 
-    def marked() -> None:
-        with tracker.following(), marker:
+    def run_with_markers() -> None:
+        with tracker.following(), markers:
             step.run()
 
-    groups = cut_at_markers(trace_events(marked, step.device))
-    complete = len(groups) == len(marker.origins)  # Else the profiler lost some, and no name can be trusted.
-    known = [(e.name, origin) for group, origin in zip(groups, marker.origins, strict=False) for e in group if complete]
-    events = trace_step(step.run, 0.0, step.device, lambda: step.restore(start))
-    return _labelled(events, known)
+    groups = cut_at_markers(trace_events(run_with_markers, step.device))
+    attributed = []
+    if len(groups) == len(markers.origins):  # Otherwise the profiler lost events, and no attribution can be trusted.
+        attributed = [
+            (event.name, origin) for group, origin in zip(groups, markers.origins, strict=True) for event in group
+        ]
+    return _label(trace_step(step.run, 0.0, step.device, start.restore), attributed)
 
 
-def _labelled(events: list[DeviceEvent], known: list[tuple[str, Origin]]) -> tuple[Kernel, ...]:
-    matcher = SequenceMatcher(None, [event.name for event in events], [name for name, _ in known], autojunk=False)
-    origins = {at + n: known[other + n][1] for at, other, size in matcher.get_matching_blocks() for n in range(size)}
-    labels = {at: {"layer": o.layer, "phase": o.phase, "fragment": o.fragment} for at, o in origins.items()}
-    return tuple(e.as_kernel(events[0].start_us, lane=0, **labels.get(at, {})) for at, e in enumerate(events))
+def _label(events: list[DeviceEvent], attributed: list[tuple[str, Origin]]) -> tuple[Kernel, ...]:
+    """Return the events as kernels, each with the origin of the attributed kernel that it lines up with."""
+    matcher = SequenceMatcher(None, [event.name for event in events], [name for name, _ in attributed], autojunk=False)
+    labels = {}
+    for block in matcher.get_matching_blocks():
+        for offset in range(block.size):
+            _, origin = attributed[block.b + offset]
+            labels[block.a + offset] = {"layer": origin.layer, "phase": origin.phase, "fragment": origin.fragment}
+    zero_us = events[0].start_us
+    return tuple(event.as_kernel(zero_us, lane=0, **labels.get(index, {})) for index, event in enumerate(events))
 
 
-class _Marker(TorchDispatchMode):
+class _MarkerLauncher(TorchDispatchMode):
+    """Launches a marker kernel before each operator, and notes the operator's origin."""
+
     def __init__(self, tracker: OriginTracker) -> None:
         super().__init__()
         self._tracker = tracker

@@ -28,11 +28,6 @@ class Executor(AbstractContextManager["Executor"]):
         self.step()
         return self.outputs
 
-    @property
-    def unasked(self) -> "Executor":
-        """This executor without its check of the value guards, for a caller who knows that they hold."""
-        return self
-
     def on_its_cores(self) -> AbstractContextManager[None]:
         """Return a context that limits PyTorch to as many cores as one CPU lane has.
 

@@ -8,7 +8,6 @@ from ..planning.graph import Graph, tasks_of
 from ..planning.plan import Plan
 from ..planning.races import check_races
 from ..tape.tape import Tape
-from .asking import AskingExecutor
 from .cuda_graph import CudaGraphExecutor
 from .executor import Executor, LaunchHook
 from .processes import ProcessExecutor
@@ -23,11 +22,6 @@ def start_executor(
     CUDA graphs with the same `pool` share their working memory, so they must never run at the same time.
     """
     check_races(graph, plan)
-    replay = _start_for_device(tape, graph, plan, before_launch, pool)
-    return AskingExecutor(replay, tape.value_guards) if tape.value_guards else replay
-
-
-def _start_for_device(tape: Tape, graph: Graph, plan: Plan, before_launch: LaunchHook | None, pool: Any) -> Executor:
     if tape.device.type == "cuda":
         return CudaGraphExecutor(tape, plan, before_launch, pool)
     # A forked process cannot use its parent's connections to other ranks, or share a non-default generator.

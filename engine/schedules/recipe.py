@@ -18,14 +18,14 @@ from ..spec.schedules import ScheduleSpec
 from ..spec.settings import MAX_WORKERS, Settings
 from ..tape.tape import Tape
 
-Tuning = Callable[[Tape, Graph, Plan], tuple[Tape, Algorithms]]  # It may change kernels, but not the graph.
+Tuning = Callable[[Tape, Graph, Plan], tuple[Tape, Algorithms]]  # May change kernels, but not the graph.
 
 _GPU_WORKERS = 2
 
 
 @dataclass(frozen=True)
 class Options:
-    """The few settings that shape a schedule. `Settings` describes each."""
+    """The options of `Compiler.compile`. `Settings` describes those that come from it."""
 
     device: torch.device
     asked_lanes: int | None
@@ -39,23 +39,33 @@ class Options:
     accumulate: int = 1
     in_flight: int = 2
     plan: str | None = None
+    keep_gradients: bool = True  # If false, nothing reads the gradients after a step, so they need not be stored.
+    exclusive_device: bool = False  # No other CUDA graph is alive, so cuBLAS's workspaces may be freed.
 
     @classmethod
     def of(cls, settings: Settings, device: torch.device) -> "Options":
-        usual = _GPU_WORKERS if device.type == "cuda" else min(max(torch.get_num_threads(), 2), MAX_WORKERS)
-        workers = settings.workers or min(usual, settings.batch // ranks.count())
+        default_workers = _GPU_WORKERS if device.type == "cuda" else min(max(torch.get_num_threads(), 2), MAX_WORKERS)
+        workers = settings.workers or min(default_workers, settings.batch // ranks.count())
         if settings.accumulate > 1:
             workers = min(workers, settings.accumulate)
-        same = settings.model_dump(
-            include={"fragments", "parts", "sm_share", "fuse", "plan", "accumulate", "in_flight"}
-        )
         return cls(
-            device, settings.lanes, workers=workers, workspace_mib=settings.workspace, budget_s=settings.budget, **same
+            device=device,
+            asked_lanes=settings.lanes,
+            fragments=settings.fragments,
+            parts=settings.parts,
+            workers=workers,
+            sm_share=settings.sm_share,
+            workspace_mib=settings.workspace,
+            fuse=settings.fuse,
+            budget_s=settings.budget,
+            accumulate=settings.accumulate,
+            in_flight=settings.in_flight,
+            plan=settings.plan,
         )
 
     @property
     def lanes(self) -> int | None:
-        """None lets each schedule choose."""
+        """The number of lanes to use, or None to let each schedule choose."""
         if self.asked_lanes is None and self.device.type == "cpu":
             return min(max(torch.get_num_threads(), 2), 4)
         return self.asked_lanes
@@ -70,12 +80,12 @@ class Recipe:
     switches: Switches = ALL_ON
     tune: Tuning | None = None
     sm_share: float | None = None
-    limit: Callable[[Graph], Graph] | None = None  # It adds edges, which bound the micro-batches under way.
+    limit: Callable[[Graph], Graph] | None = None  # Adds the edges that limit how many micro-batches are in flight.
 
     @property
     def changes_rounding(self) -> bool:
-        """It may run other kernels than eager does. Even a library that is given fewer SMs may choose others."""
-        return bool(self.fused or self.tune or self.sm_share or any(one.changes_rounding for one in self.rewrites))
+        """Whether it may run other kernels than eager does. Even a library that is given fewer SMs may do so."""
+        return bool(self.fused or self.tune or self.sm_share or any(r.changes_rounding for r in self.rewrites))
 
     def rewriting(self, *rewrites: Rewrite) -> "Recipe":
         return replace(self, rewrites=tuple(dict.fromkeys((*self.rewrites, *rewrites))))
@@ -85,7 +95,7 @@ class Recipe:
 
 
 def recipe_for(spec: ScheduleSpec, options: Options) -> Recipe:
-    """Each part of a composed name extends the recipe so far; the last one to place it wins."""
+    """Return a schedule's recipe. Each part of a composed name extends it, and the last to set a placement wins."""
     recipe = Recipe()
     for part in spec.parts:
         module, _, function = (part.source or "").partition(":")
@@ -93,5 +103,5 @@ def recipe_for(spec: ScheduleSpec, options: Options) -> Recipe:
     if options.accumulate == 1 or recipe.place is one_lane:
         return recipe
     # The step is in micro-batches already. They are the fragments, or the shards that the workers take in turn.
-    most = options.workers if spec.cuts_batch_by == "workers" else options.in_flight
-    return replace(recipe, fragments=1, limit=partial(limit_in_flight, most=most))
+    max_in_flight = options.workers if spec.cuts_batch_by == "workers" else options.in_flight
+    return replace(recipe, fragments=1, limit=partial(limit_in_flight, most=max_in_flight))

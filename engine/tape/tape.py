@@ -206,19 +206,6 @@ class Operation:
 
 
 @dataclass(frozen=True)
-class ValueGuard:
-    """A value that Python computed from the batch. The tape is valid only for batches that give the same value."""
-
-    question: "Tape"  # Computes the value, which its last operation returns.
-    answer: str | bytes  # The recorded value, in a form that compares bit for bit.
-    lines: tuple[SourceLine, ...] = ()
-
-    @property
-    def origin(self) -> Origin:
-        return self.question.operations[-1].origin
-
-
-@dataclass(frozen=True)
 class Tape:
     """A step's operations in an order that is valid to run, with the memory that they use."""
 
@@ -230,7 +217,6 @@ class Tape:
     outputs: Mapping[Key, View]
     layers: tuple[Layer, ...] = ()
     unfused: "Tape | None" = None  # For a tape of fused kernels, the tape of the step before fusion.
-    value_guards: tuple[ValueGuard, ...] = ()  # In the order that Python read them.
     exact: "Tape | None" = None  # If the kernels round differently from eager's, the last tape whose kernels did not.
     rewrites: tuple[str, ...] = ()  # The names of the rewrites applied so far, in order.
     generators: tuple[torch.Generator, ...] = ()  # Those that it draws from, besides PyTorch's default ones.

@@ -1,15 +1,16 @@
-"""Leaving a network as it was given: its weights, and which of its modules are in eval mode."""
+"""Leaves a network as it was given: its weights, and which of its modules are in eval mode."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parameter import is_lazy
+
+from ..runtime.snapshot import Snapshot
 
 
 def start_training(model: nn.Module) -> None:
-    """Call the model's own `train()`, which may freeze parts of it. What is in eval mode already stays so."""
+    """Call the model's own `train()`, which may freeze parts of it. Modules that are in eval mode stay so."""
     frozen = [module for module in model.modules() if not module.training]
     if model.training:
         model.train()
@@ -19,7 +20,7 @@ def start_training(model: nn.Module) -> None:
 
 @contextmanager
 def evaluating(*models: nn.Module) -> Iterator[None]:
-    """Eval mode for the block. A plain `train()` afterwards would wake the modules that were frozen."""
+    """Use eval mode in the block. A plain `train()` afterwards would also switch on the modules that were frozen."""
     modes = {module: module.training for model in models for module in model.modules()}
     try:
         for model in models:
@@ -32,32 +33,12 @@ def evaluating(*models: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-@contextmanager
-def weights_put_back(*models: nn.Module) -> Iterator[None]:
-    """However the block ends, and even if it moves the models to another device. The copy is on the host."""
-    saved = [
-        (module, name, tensor.detach().to("cpu", copy=True))
-        for model in models
-        for module in model.modules()
-        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
-        if not is_lazy(tensor)
-    ]
-    try:
-        yield
-    finally:
-        for module, name, values in saved:
-            _put_back(module, name, values)
-
-
-@torch.no_grad()
-def _put_back(module: nn.Module, name: str, values: Tensor) -> None:
-    tensor = getattr(module, name, None)
-    if tensor is None:
-        return
-    try:
-        if tensor.shape == values.shape:
-            tensor.copy_(values)
-        else:
-            tensor.data = values.to(tensor.device)
-    except torch.AcceleratorError:  # After a fault, only the host's copy can still be read.
-        tensor.data = values
+def add_weights(snapshot: Snapshot, models: Iterable[nn.Module]) -> Snapshot:
+    """Add the models' parameters and buffers to a snapshot, and return it. It restores a replaced buffer too."""
+    for model in models:
+        for tensor in (*model.parameters(), *model.buffers()):
+            if not is_lazy(tensor):
+                snapshot.add_tensor(tensor)
+        for module in model.modules():
+            snapshot.add_container(vars(module)["_buffers"])
+    return snapshot

@@ -18,7 +18,8 @@ from torch import Tensor, nn
 
 from ..device.hardware import is_out_of_memory
 from ..errors import InputError
-from .as_given import evaluating, weights_put_back
+from ..runtime.snapshot import Snapshot
+from .as_given import add_weights, evaluating
 from .data.samples import Batch, Data
 from .objective import class_scores, classification_loss, own_loss
 from .workload import DetailedWorkload
@@ -259,7 +260,7 @@ def _gives_loss(objective: Objective, model: nn.Module, batch: Batch) -> bool:
     The loss itself is not computed, because a label out of range would be a device-side assert on a GPU.
     """
     device = batch[0].device
-    with weights_put_back(model), torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with add_weights(Snapshot(), [model]), torch.random.fork_rng([device] if device.type == "cuda" else []):
         try:
             output = objective.output(batch)
         except Exception as error:  # If no convention works, the first one is run again, and its error is shown.

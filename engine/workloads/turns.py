@@ -1,4 +1,4 @@
-"""A step's turns: each a loss, the parameters that it trains, and their optimizer. Most steps have one."""
+"""The turns of a step: each is a loss, the parameters that it trains, and their optimizer. A GAN's step has two."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..spec.settings import Settings
+from .data_parallel import DataParallelLoss
 from .workload import DetailedWorkload
 
 MOMENTUM = 0.9
@@ -15,39 +16,44 @@ MOMENTUM = 0.9
 
 @dataclass(frozen=True, eq=False)
 class Turn:
-    loss: Callable[..., Tensor]  # Of the batch's tensors.
+    loss: Callable[..., Tensor]  # Called with the batch's tensors.
     parameters: list[nn.Parameter]
     optimizer: torch.optim.Optimizer
+    data_parallel: DataParallelLoss | None = None
 
 
 def make_turns(workload: DetailedWorkload, settings: Settings, losses: Sequence[Callable[..., Tensor]]) -> list[Turn]:
-    """`losses` has each turn's as a function of the batch. A loss's own parameters train in its turn."""
+    """Return a Turn for each of `losses`. If a loss is a module, its own parameters train in its turn."""
     if workload.turns and workload.loss:
         raise InputError("A Workload takes either a loss or turns, not both.")
     unclaimed = {id(parameter) for parameter in workload.model.parameters()}
-    seen, turns = set(unclaimed), []
-    whole: list[tuple[nn.Module, object]] = [(workload.model, workload.loss)]
-    for (module, given), loss in zip(workload.turns or whole, losses, strict=True):
+    known = set(unclaimed)
+    turns = []
+    single_turn: list[tuple[nn.Module, object]] = [(workload.model, workload.loss)]
+    for (module, user_loss), loss in zip(workload.turns or single_turn, losses, strict=True):
         parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
         if not unclaimed.issuperset(map(id, parameters)):
             raise InputError("Each turn must train a part of the Workload's model that no other turn trains.")
         unclaimed.difference_update(map(id, parameters))
-        if isinstance(owner := getattr(given, "__self__", given), nn.Module):
-            parameters += [one for one in owner.parameters() if one.requires_grad and id(one) not in seen]
-            seen.update(map(id, parameters))
+        loss_module = getattr(user_loss, "__self__", user_loss)
+        if isinstance(loss_module, nn.Module):
+            parameters += [p for p in loss_module.parameters() if p.requires_grad and id(p) not in known]
+            known.update(map(id, parameters))
         if not parameters:
             raise InputError("The network has no parameter to train.")
-        turns.append(Turn(loss, parameters, _optimizer(parameters, workload, settings)))
+        turns.append(Turn(loss, parameters, _make_optimizer(parameters, workload, settings)))
     return turns
 
 
-def _optimizer(parameters: list[nn.Parameter], workload: DetailedWorkload, settings: Settings) -> torch.optim.Optimizer:
-    by_rate: dict[float, list[nn.Parameter]] = {}
+def _make_optimizer(
+    parameters: list[nn.Parameter], workload: DetailedWorkload, settings: Settings
+) -> torch.optim.Optimizer:
+    by_learning_rate: dict[float, list[nn.Parameter]] = {}
     for parameter in parameters:
-        rate = (workload.lr or settings.learning_rate) * workload.lr_multiplier(parameter)
-        by_rate.setdefault(rate, []).append(parameter)
+        learning_rate = (workload.lr or settings.learning_rate) * workload.lr_multiplier(parameter)
+        by_learning_rate.setdefault(learning_rate, []).append(parameter)
     decay = {} if settings.weight_decay is None else {"weight_decay": settings.weight_decay}
-    groups = [{"params": members, "lr": rate, **decay} for rate, members in by_rate.items()]
+    groups = [{"params": members, "lr": learning_rate, **decay} for learning_rate, members in by_learning_rate.items()]
     if settings.optimizer == "sgd":
         return torch.optim.SGD(groups, momentum=MOMENTUM, fused=True)
     return torch.optim.AdamW(groups, fused=True, capturable=parameters[0].is_cuda)

@@ -118,7 +118,7 @@ def _status_for_error(error: Exception, order: Order) -> Status:
     if isinstance(error, LaneworkError):
         line = _failing_line(error, order.settings.network)
         return Status(state="failed", message=str(error), exit_status=error.exit_status, line=line)
-    from lanework.engine.experiment.experiment import explain
+    from lanework.engine.experiment.failures import explain
 
     return Status.failure(explain(error))
 

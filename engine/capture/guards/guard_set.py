@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from ...device.torch_private import TENSOR_HOOKS
+from ...device.torch_private import TENSOR_HOOKS, StorageWeakRef
 
 # Immutable types that are compared by value.
 PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, np.generic, range, slice)
@@ -141,7 +141,10 @@ class Guards:
 def tensor_state(tensor: Tensor) -> tuple[object, ...]:
     """Return what a tensor's guard compares: its address, `requires_grad`, and whether it has each kind of hook."""
     has_hooks = [bool(getattr(tensor, hooks)) for hooks in TENSOR_HOOKS]
-    return tensor.data_ptr(), tensor.requires_grad, *has_hooks
+    location: object = tensor.data_ptr()
+    if tensor.is_cpu:  # A replay follows the storage there, whose address changes if it moves to shared memory.
+        location = StorageWeakRef(tensor.untyped_storage()).cdata, tensor.storage_offset()
+    return location, tensor.requires_grad, *has_hooks
 
 
 def same(left: Any, right: Any) -> bool:

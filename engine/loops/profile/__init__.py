@@ -1,1 +1,1 @@
-"""`lanework profile`: one step of an unmodified training script, as a Step."""
+"""`lanework profile`: finds the steps of an unmodified training script, and captures and measures one."""

@@ -1,4 +1,4 @@
-"""The step with its passes compiled by Inductor, and its recording. Inductor never sees the optimizer."""
+"""Fuses a tape: compiles its forward and backward passes with Inductor, and records the result as a new tape."""
 
 import re
 from collections.abc import Container, Mapping, Sequence
@@ -6,118 +6,130 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...capture.origins import OriginTracker, attributed_by
 from ...capture.recorder import record_once, run_extern_kernel
-from ...capture.step import Pass, Step
 from ...device.hardware import is_out_of_memory
 from ...device.torch_private import Operator, TritonKernel, compile_graph, intercepting_inductor, running_source_nodes
 from ...errors import UnavailableError, first_line
 from ...kernels import registry
 from ...kernels.availability import covers, require_triton
 from ...kernels.flow import Flow
-from ...kernels.precompile import precompile
 from ...kernels.rule import apply_rules
 from ...tape.tape import ExternKernel, Origin, Tape
 from . import graph_rewrites
 from .allocations import allocate_late
-from .fx_graph import PassGraph, graph_of
+from .fx_graph import TracedGraph, trace_graph
 from .graph_kernels import use_own_kernels
 from .random_order import pin_draws
+from .stages import UNCOMPILED_PHASES, CompiledStage, Stages
 from .withheld import with_withheld_operations
 
-_OPTIONS = {
-    # A buffer that Inductor used twice would tie together operations that have nothing to do with each other.
+_INDUCTOR_OPTIONS = {
+    # A buffer that Inductor used twice would add a dependency between unrelated operations.
     "allow_buffer_reuse": False,
     "inplace_buffers": False,
     # Only the Python wrapper launches its kernels where they can be recorded.
     "cpp_wrapper": False,
     "fx_wrapper": False,
-    "fallback_random": True,  # Dropout's masks stay eager's.
+    "fallback_random": True,  # Dropout's masks stay the same as eager's.
 }
-# A fused kernel is named after the first of these kinds that it holds.
-_TELLING = [re.compile(p) for p in ("norm|softmax", "pool|loss", "relu|threshold|gelu|tanh|sigmoid", "cat|add|sum")]
+# A fused kernel is attributed to its node that matches the earliest of these patterns.
+_NAMING_PRIORITY = [
+    re.compile("norm|softmax"),
+    re.compile("pool|loss"),
+    re.compile("relu|threshold|gelu|tanh|sigmoid"),
+    re.compile("cat|add|sum"),
+]
 _PHASES = ("forward", "loss", "backward")
 
 
-def record_fused(step: Step, unfused: Tape, fragments: int) -> Tape:
-    """The step really runs. Raises UnavailableError if this device or this torch cannot fuse it."""
-    if step.device.type != "cuda":
-        raise UnavailableError("on a CPU, Inductor's C++ kernels cannot be recorded")
-    routines = (op for op in unfused.operations if isinstance(op.operator, ExternKernel))
-    if hidden := next((op for op in routines if op.origin.phase not in step.beside_passes), None):
-        raise UnavailableError(f"Inductor would not see {hidden.label}")
+def fuse(tape: Tape, model: nn.Module) -> Tape:
+    """Return the fused tape. The step really runs. Raises UnavailableError if this device or this torch cannot fuse."""
+    _require_fusable_device(tape.device)
+    for operation in tape.operations:
+        if isinstance(operation.operator, ExternKernel) and operation.origin.phase not in UNCOMPILED_PHASES:
+            raise UnavailableError(f"Inductor would not see {operation.label}")
     try:
-        return replace(
-            _record(step, fragments), layers=unfused.layers, unfused=unfused, exact=unfused, rewrites=("fuse",)
-        )
+        fused = _compile_and_record(tape, model)
     except UnavailableError:
         raise
     except Exception as error:  # Inductor and Triton fail in many ways, and none of them need end the run.
         if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
             raise
         raise UnavailableError(f"Inductor failed with {type(error).__name__}: {first_line(error)}") from error
+    return replace(fused, layers=tape.layers, unfused=tape, exact=tape, rewrites=("fuse",))
 
 
-def _record(step: Step, fragments: int) -> Tape:
-    require_triton(step.device)
-    tracker = OriginTracker(step.model)
+def _require_fusable_device(device: torch.device) -> None:
+    if device.type != "cuda":
+        raise UnavailableError("on a CPU, Inductor's C++ kernels cannot be recorded")
+    require_triton(device)
+
+
+def _compile_and_record(tape: Tape, model: nn.Module) -> Tape:
+    stages = Stages(tape)
+    tracker = OriginTracker(model)
     with tracker.following():
-        graphs = [graph_of(one, tracker, step.device) for one in step.passes(fragments)]
-    run = partial(step.run, fragments, [_compiled(graph) for graph in graphs])
+        graphs = [trace_graph(function, tracker, tape.device) for function in stages.functions()]
+    run = partial(stages.run, [_compile_stage(graph, tape.device) for graph in graphs])
     run()  # Each kernel tunes itself on its first launch.
-    with intercepting_inductor(_launch):
-        recording = record_once(run, step.model, step.inputs, step.device, generators=step.generators)
+    with intercepting_inductor(_record_launch):
+        recording = record_once(run, model, (), tape.device, generators=tape.generators)
         flow = Flow(with_withheld_operations(recording.tape))
     if recording.graph_breaks:
         raise UnavailableError(f"Inductor's code cannot be replayed: {recording.graph_breaks[0].cause}")
-    apply_rules(registry.AFTER_INDUCTOR if covers(step.device) else (), flow, correct_faults=True)
-    precompile(tape := flow.as_tape())
-    return allocate_late(tape)
+    if covers(tape.device):
+        apply_rules(registry.AFTER_INDUCTOR, flow, correct_faults=True)
+    return allocate_late(flow.as_tape())
 
 
-def _compiled(graph: PassGraph) -> Pass:
-    if covers(device := graph.inputs[0].device):
-        use_own_kernels(graph.module.graph, graph.origins, device)
-    graph_rewrites.read_back_from_concatenations(graph.module.graph)
-    graph_rewrites.sum_into_small_tables(graph.module.graph, graph.origins)
-    graph_rewrites.scatter_into_sums(graph.module.graph, graph.origins)
-    graph_rewrites.cast_once(graph.module.graph)
-    pin_draws(graph.module.graph)
-    graph.module.recompile()
-    unfusable = {node.name for node in graph.module.graph.nodes if _is_view_or_own(node.target)}
+def _compile_stage(traced: TracedGraph, device: torch.device) -> CompiledStage:
+    graph = traced.module.graph
+    if covers(device):
+        use_own_kernels(graph, traced.origins, device)
+    graph_rewrites.read_back_from_concatenations(graph)
+    graph_rewrites.sum_into_small_tables(graph, traced.origins)
+    graph_rewrites.scatter_into_sums(graph, traced.origins)
+    graph_rewrites.cast_once(graph)
+    pin_draws(graph)
+    traced.module.recompile()
+    unfusable = {node.name for node in graph.nodes if _is_view_or_own_kernel(node.target)}
     with torch.no_grad():
-        function = compile_graph(graph.module, graph.inputs, _OPTIONS)
+        compiled = compile_graph(traced.module, traced.inputs, _INDUCTOR_OPTIONS)
 
-    def run(instead: Mapping[int, Tensor] | None = None) -> Sequence[Tensor | None]:
-        inputs = [instead.get(one.data_ptr(), one) for one in graph.inputs] if instead else graph.inputs
-        with torch.no_grad(), attributed_by(partial(_origin, graph.origins, unfusable)):
-            return list(function(*inputs))
+    def run(replacements: Mapping[int, Tensor]) -> Sequence[Tensor]:
+        inputs = [replacements.get(tensor.data_ptr(), tensor) for tensor in traced.inputs]
+        with torch.no_grad(), attributed_by(partial(_running_origin, traced.origins, unfusable)):
+            return list(compiled(*inputs))
 
     return run
 
 
-def _is_view_or_own(target: object) -> bool:
+def _is_view_or_own_kernel(target: object) -> bool:
     return isinstance(target, Operator) and (target.is_view or target.namespace == "lanework")
 
 
-def _origin(origins: dict[str, Origin], unfusable: Container[str], fused: bool) -> Origin | None:
-    """Inductor notes above each launch which nodes it came from, forward ones that it only reads included.
+def _running_origin(origins: dict[str, Origin], unfusable: Container[str], fused: bool) -> Origin | None:
+    """Return the origin of the launch that Inductor's code is making.
 
-    If a result is stored for a later call of Lanework's own, it notes that call too, and the views that the call takes.
+    Inductor's comment above a launch lists its source nodes. That includes forward nodes whose results it only reads
+    and, if it stores a result for one of Lanework's kernels, that later call and the views that the call takes.
     """
 
     def rank(name: str) -> tuple[bool, int, int]:
-        return not (fused and name in unfusable), _PHASES.index(origins[name].phase), _telling(name) if fused else 0
+        could_be_in_launch = not (fused and name in unfusable)
+        return could_be_in_launch, _PHASES.index(origins[name].phase), _naming_priority(name) if fused else 0
 
     names = [name for name in running_source_nodes() if name in origins]
     return origins[max(reversed(names), key=rank)] if names else None
 
 
-def _telling(name: str) -> int:
-    return next((-rank for rank, pattern in enumerate(_TELLING) if pattern.search(name)), -len(_TELLING))
+def _naming_priority(name: str) -> int:
+    matches = (index for index, pattern in enumerate(_NAMING_PRIORITY) if pattern.search(name))
+    return -next(matches, len(_NAMING_PRIORITY))
 
 
-def _launch(kernel: TritonKernel, args: tuple[object, ...]) -> None:
+def _record_launch(kernel: TritonKernel, args: tuple[object, ...]) -> None:
     run_extern_kernel(ExternKernel("fused", kernel.launch, kernel.parameters, kernel.writes), args)

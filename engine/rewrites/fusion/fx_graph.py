@@ -1,4 +1,4 @@
-"""A forward and backward pass as an FX graph, with each node's layer and phase."""
+"""Traces a stage of a tape into an FX graph, and notes each node's layer and phase."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,64 +8,66 @@ import torch
 from torch import Tensor, fx, nn
 
 from ...capture.origins import OriginTracker
-from ...device.torch_private import Operator, TorchDispatchMode, capture_fx_graph, fx_graph_so_far, outside_fx_graph
+from ...device.torch_private import Operator, TorchDispatchMode, capture_fx_graph, fx_graph_so_far
 from ...tape.tape import Origin
 
-# Autograd is over, so these only hide who reads what.
+# There is no autograd in the graph, so these only hide which node reads which.
 _IDENTITIES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
 
 
 @dataclass(frozen=True)
-class PassGraph:
+class TracedGraph:
     module: fx.GraphModule
-    inputs: list[Tensor]  # The weights, buffers and batch themselves, which the graph changes in place.
+    inputs: list[Tensor]  # The weights, buffers and batch themselves, which the graph may change in place.
     origins: dict[str, Origin]  # By node name.
 
 
-def graph_of(work: Callable[[], Sequence[Tensor | None]], tracker: OriginTracker, device: torch.device) -> PassGraph:
-    """`work` really runs. Whatever tensors it finds by itself become the graph's inputs.
+def trace_graph(function: Callable[[], Sequence[Tensor]], tracker: OriginTracker, device: torch.device) -> TracedGraph:
+    """Run `function` and trace it. The tensors on `device` that it uses, but does not make, become the inputs."""
+    labeller = _NodeLabeller(tracker)
 
-    A value that its Python reads becomes a constant, as on a tape. So only a step that was recorded may come here.
-    """
-    labeller = _Labeller(tracker)
-
-    def followed() -> Sequence[Tensor | None]:
+    def labelled() -> Sequence[Tensor]:
         with labeller:
-            return work()
+            return function()
 
-    module = capture_fx_graph(followed)
-    graph, inputs = module.graph, dict[int, tuple[fx.Node, Tensor]]()
-    first = next(iter(graph.nodes))
-    for node in graph.find_nodes(op="get_attr"):
-        tensor = getattr(module, str(node.target))
-        if isinstance(tensor, Tensor) and tensor.device == device:
-            if id(tensor) not in inputs:
-                with graph.inserting_before(first):
-                    inputs[id(tensor)] = graph.placeholder(f"input_{len(inputs)}"), tensor.detach()
-                inputs[id(tensor)][0].meta["val"] = node.meta.get("val")
-            node.replace_all_uses_with(inputs[id(tensor)][0])
+    module = capture_fx_graph(labelled)
+    graph = module.graph
+    inputs = _turn_constants_into_inputs(module, device)
     for node in list(graph.nodes):
         if node.target in _IDENTITIES:
             node.replace_all_uses_with(node.args[0])
         if node.target in _IDENTITIES or (node.op == "get_attr" and not node.users):
             graph.erase_node(node)
     graph.set_codegen(fx.CodeGen())
-    root = {str(node.target): getattr(module, str(node.target)) for node in graph.find_nodes(op="get_attr")}
-    return PassGraph(
-        fx.GraphModule(root or nn.Module(), graph), [tensor for _, tensor in inputs.values()], labeller.origins
-    )
+    constants = {str(node.target): getattr(module, str(node.target)) for node in graph.find_nodes(op="get_attr")}
+    return TracedGraph(fx.GraphModule(constants or nn.Module(), graph), inputs, labeller.origins)
 
 
-class _Labeller(TorchDispatchMode):
+def _turn_constants_into_inputs(module: fx.GraphModule, device: torch.device) -> list[Tensor]:
+    graph = module.graph
+    first_node = next(iter(graph.nodes))
+    placeholders: dict[int, fx.Node] = {}
+    inputs: list[Tensor] = []
+    for node in graph.find_nodes(op="get_attr"):
+        tensor = getattr(module, str(node.target))
+        if not (isinstance(tensor, Tensor) and tensor.device == device):
+            continue
+        if id(tensor) not in placeholders:
+            with graph.inserting_before(first_node):
+                placeholders[id(tensor)] = graph.placeholder(f"input_{len(inputs)}")
+            placeholders[id(tensor)].meta["val"] = node.meta.get("val")
+            inputs.append(tensor.detach())
+        node.replace_all_uses_with(placeholders[id(tensor)])
+    return inputs
+
+
+class _NodeLabeller(TorchDispatchMode):
     def __init__(self, tracker: OriginTracker) -> None:
         super().__init__()
         self._tracker = tracker
         self.origins: dict[str, Origin] = {}
 
     def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.Tag.data_dependent_output in func.tags:
-            with outside_fx_graph():
-                return func(*args, **(kwargs or {}))
         origin = self._tracker.current()
         result = func(*args, **(kwargs or {}))
         for node in reversed(fx_graph_so_far().nodes):

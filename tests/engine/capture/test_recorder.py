@@ -103,4 +103,4 @@ def test_a_write_through_data_ptr_is_refused_as_that():
 @pytest.mark.parametrize("layer", [nn.InstanceNorm2d(4, affine=True), nn.GroupNorm(2, 4)])
 def test_normalising_each_sample_alone_keeps_the_maths_of_fragments(device, layer, without_tf32):
     trainer, settings = make_trainer(around(layer), device)
-    assert compile_for(trainer, "pipelined", settings).maths_note is None
+    assert compile_for(trainer, "pipelined", settings).result_note is None

@@ -1,5 +1,6 @@
 """A step that a replay would get wrong is refused, with the layer's name."""
 
+import math
 import random
 from dataclasses import replace
 
@@ -8,10 +9,11 @@ import pytest
 import torch
 from torch import nn
 
+from lanework.engine import Settings, run_experiment
 from lanework.engine.capture.recorder import record_once
 from lanework.engine.errors import TapeError
 from lanework.engine.tape.tape import LOSS_KEY
-from tests.training import Net, conv, head, make_trainer, make_workload
+from tests.training import Net, conv, head, make_trainer, make_workload, tape_of
 
 
 def record_with(forward, device):
@@ -19,7 +21,7 @@ def record_with(forward, device):
     gate.register_buffer("level", torch.ones(()))
     gate.calls, gate.memory = 0, 0
     trainer, _ = make_trainer(Net(lambda m, x: m.head(m.gate(m.stem(x))), stem=conv(2), gate=gate, head=head()), device)
-    return trainer.record()
+    return tape_of(trainer)
 
 
 def counts(m, x):
@@ -35,6 +37,11 @@ def counts_into_a_literal(m, x):
 def alternates(m, x):
     m.calls += 1
     return x.relu() if m.calls % 2 else x.tanh()
+
+
+def switches_late(m, x):
+    m.calls += m.training
+    return x * (m.calls > 20)
 
 
 def rebinds_a_buffer(m, x):
@@ -62,10 +69,6 @@ def reads_a_counting_buffer(m, x):
         (lambda m, x: x + x[x > 0].sum(), "shape depends on values"),
         (lambda m, x: x if random.random() < 2 else -x, "random"),
         (lambda m, x: x if torch.rand(()) < 2 else -x, "random|reads a tensor's value"),
-        (counts, "a Python value"),
-        (counts_into_a_literal, "a constant"),
-        (alternates, "operations change"),
-        (rebinds_a_buffer, "replaces its buffer 'level'"),
         (rebinds_an_attribute, "is replaced"),
         (reads_a_counting_buffer, "reads a tensor's value"),
     ],
@@ -77,6 +80,43 @@ def test_refused(device, forward, cause):
     assert line.path == __file__ and 0 <= line.number - forward.__code__.co_firstlineno <= 2
 
 
+@pytest.mark.parametrize("forward", [counts, counts_into_a_literal, alternates, switches_late])
+def test_a_python_counter_is_refused_at_its_line(device, forward):
+    with pytest.raises(TapeError, match=r"it changes '(model\.gate|m)\.calls' in Python") as refusal:
+        record_with(forward, device)
+    assert refusal.value.graph_breaks[0].lines == ((__file__, forward.__code__.co_firstlineno + 1),)
+
+
+def test_a_refused_network_trains_eagerly_as_a_plain_loop_would():
+    """Lanework's trial steps must not have advanced the counter."""
+    model = Net(lambda m, x: m.gate(m.head(x)), head=head(2), gate=Net(switches_late))
+    model.gate.calls = 0
+    run = run_experiment(make_workload(model), Settings.parse(network="test", device="cpu", batch=8, steps=24))
+    (eager,) = run.results
+    assert run.status == "failed" and "m.calls += m.training" in run.error
+    assert [loss == pytest.approx(math.log(3)) for loss in eager.losses] == [True] * 20 + [False] * 4
+
+
+def test_a_buffer_that_is_replaced_in_each_step_is_replaced_by_replays_too(device):
+    def trained_level(schedule):
+        gate = Net(rebinds_a_buffer)
+        gate.register_buffer("level", torch.ones(()))
+        torch.manual_seed(0)
+        model = Net(lambda m, x: m.head(m.gate(x)), gate=gate, head=head(2))
+        settings = Settings.parse(network="test", device=device, batch=8, steps=5, schedules=(schedule,), profile=False)
+        levels = []
+
+        def note_level(done, doing):
+            if doing == f"{schedule}: training, step 5 of 5":
+                levels.append(float(gate.level))
+
+        run = run_experiment(make_workload(model), settings, on_progress=note_level)
+        assert run.status == "complete" and gate.level == 1, run.error
+        return levels
+
+    assert trained_level("serial") == trained_level("eager") != [1.0]
+
+
 @pytest.fixture(params=[np.random.MT19937, np.random.PCG64])
 def numpy_s_generator(request):
     usual = np.random.get_bit_generator()
@@ -86,12 +126,12 @@ def numpy_s_generator(request):
 
 
 def test_any_draw_from_numpy_is_refused(numpy_s_generator):
-    """Normal numbers come in pairs. Taking the second, or drawing from another kind of generator, once went unseen."""
+    """Normal numbers come in pairs. Taking the second, or drawing from another kind of generator, must show too."""
     net = Net(lambda m, x: m.stem(x) * (1 if np.random.randn() < 9 else 2), stem=nn.Linear(2, 2))
     x = torch.ones(1, 2)
     for _ in range(2):
-        (blocker,) = record_once(lambda: {LOSS_KEY: net(x).sum()}, net, [x]).graph_breaks
-        assert "NumPy's random numbers" in blocker.cause
+        (graph_break,) = record_once(lambda: {LOSS_KEY: net(x).sum()}, net, [x]).graph_breaks
+        assert "NumPy's random numbers" in graph_break.cause
 
 
 GENERATORS = {
@@ -109,7 +149,7 @@ UNSEEDED = [
 @pytest.mark.parametrize("make", GENERATORS.values(), ids=GENERATORS)
 @pytest.mark.parametrize("place", ["layer", "loss"])
 def test_a_draw_from_a_private_generator_is_refused(make, place):
-    """Both recordings take the same way, as most do under LayerDrop. The replay once took it for ever."""
+    """Both recordings take the same path, as most do under LayerDrop."""
     chance = make()
     if place == "layer":
         workload = make_workload(Net(lambda m, x: m.head(x if m.chance.random() < 2 else -x), head=head(2)))
@@ -117,7 +157,7 @@ def test_a_draw_from_a_private_generator_is_refused(make, place):
     else:
         workload = replace(make_workload(head(2)), loss=lambda scores, y: scores.mean() * (chance.random() < 2))
     with pytest.raises(TapeError, match=r"it draws from '(model\.)?chance'") as refusal:
-        make_trainer(workload, "cpu")[0].record()
+        tape_of(make_trainer(workload, "cpu")[0])
     assert refusal.value.graph_breaks[0].lines[0].path == __file__
 
 
@@ -129,13 +169,13 @@ def test_a_draw_from_an_unseeded_generator_is_refused(forward):
 
 
 @pytest.mark.parametrize("make", GENERATORS.values(), ids=GENERATORS)
-def test_a_generator_that_is_seeded_in_the_step_or_left_alone_is_no_blocker(make):
+def test_a_generator_that_is_seeded_in_the_step_or_left_alone_is_no_graph_break(make):
     idle = make()
     tape = record_with(lambda m, x: x * (make().random() if m.training else idle.random()), "cpu")
     assert any(make().random() in operation.args[1:] for operation in tape.operations if operation.kind == "mul")
 
 
-def test_every_blocker_is_listed_at_once_with_its_line(device):
+def test_every_graph_break_is_listed_at_once_with_its_line(device):
     def forward(m, x):
         size = x.abs().max().item()
         for _ in range(3):
@@ -168,4 +208,4 @@ def test_cudnn_rnn_dropout_is_refused():
     rnn = nn.LSTM(6, 8, 2, dropout=0.5, batch_first=True)
     trainer, _ = make_trainer(Net(lambda m, x: m.out(m.rnn(x[:, 0])[0][:, -1]), rnn=rnn, out=nn.Linear(8, 3)), "cuda")
     with pytest.raises(TapeError, match="layer 'rnn'"):
-        trainer.record()
+        tape_of(trainer)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from lanework.engine.checks.agreement import check_against_step, fragment_error
+from lanework.engine.checks.agreement import check_other_kernels, check_same_kernels
 from lanework.engine.planning.placement import one_lane
 from lanework.engine.runtime.launcher import start_executor
 from lanework.engine.tape.effects import operation_graph
@@ -26,7 +26,7 @@ def check(damage, device, precision, schedule, **changes):
     tape = damage(compiled.tape, trainer)
     graph = operation_graph(tape)
     with start_executor(tape, graph, one_lane(graph)) as executor:
-        return check_against_step(trainer, executor, compiled.fragments)
+        return check_same_kernels(compiled.segment, executor)
 
 
 def without(tape, unwanted):
@@ -100,25 +100,26 @@ def test_lost_momentum_fails(device):
 
 def test_uneven_fragments_give_the_whole_batch_gradient(device):
     trainer, _ = make_trainer(two_branches(), device, batch=7)
-    assert fragment_error(trainer, 3) < 2e-3  # Equal weights would give 0.2.
+    assert trainer.gradient_error_of_fragments(3) < 2e-3  # Equal weights would give 0.2.
 
 
 def test_a_network_that_mixes_samples_is_noticed(device):
     net = Net(lambda m, x: m.head(m.stem(x - x.mean(0))), stem=conv(2), head=head())
     trainer, _ = make_trainer(net, device)
-    assert fragment_error(trainer, 4) > 0.1
+    assert trainer.gradient_error_of_fragments(4) > 0.1
 
 
 def cut_check(damage, device, precision, overlapped_only=False):
     torch.manual_seed(0)
     trainer, settings = make_trainer(two_branches(), device, precision=precision, lanes=2)
-    sound = compile_for(trainer, "intra-layer", settings).tape
+    compiled = compile_for(trainer, "intra-layer", settings)
+    sound = compiled.tape
 
     def start(tape):
         return start_executor(tape, operation_graph(tape), one_lane(operation_graph(tape)))
 
     with start(damage(sound)) as executor, start(sound if overlapped_only else damage(sound)) as alone:
-        return check_against_step(trainer, executor, 1, alone)
+        return check_other_kernels(compiled.segment, executor, alone)
 
 
 def lose_a_part(tape):
@@ -132,7 +133,7 @@ def test_other_kernels_pass_within_rounding(device, precision):
 
 def test_a_lost_part_fails_against_eager(device, precision):
     result = cut_check(lose_a_part, device, precision)
-    assert not result.passed and "differs from eager PyTorch" in result.message
+    assert not result.passed and "differs from the recording of eager PyTorch" in result.message
 
 
 def test_a_fault_of_overlap_alone_fails_against_the_same_kernels(device, precision):

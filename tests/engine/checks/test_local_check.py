@@ -7,12 +7,12 @@ import torch
 from torch import nn
 
 from lanework.engine.checks.local_check import LocalCheck
-from lanework.engine.checks.planted_errors import new_kernels, with_error
+from lanework.engine.checks.planted_errors import replaced_kernels, with_error
 from lanework.engine.planning.placement import one_lane
 from lanework.engine.rewrites.rewrite import rewrite
 from lanework.engine.tape.effects import operation_graph
 from lanework.engine.tape.tape import ExternKernel
-from tests.training import Net, compile_for, conv, head, make_trainer
+from tests.training import Net, compile_for, conv, head, make_trainer, tape_of
 
 
 @rewrite(changes_rounding=True)
@@ -49,7 +49,7 @@ def with_tape(compiled, tape):
     return replace(compiled, tape=tape, graph=graph, plan=one_lane(graph))
 
 
-def test_kernels_that_only_round_otherwise_pass(compiled):
+def test_kernels_that_only_round_differently_pass(compiled):
     with compiled.start() as executor:
         check = compiled.check(executor)
     assert check.passed and not check.bit_identical and "Given eager's inputs" in check.message, check.message
@@ -57,17 +57,17 @@ def test_kernels_that_only_round_otherwise_pass(compiled):
 
 def test_five_percent_in_any_one_kernel_fails_and_names_its_layer(compiled):
     tape = compiled.tape
-    with compiled.step.preserved():
-        local = LocalCheck(compiled.step, tape.exact)
-        assert len(new_kernels(tape)) == 16
-        for position in new_kernels(tape):
+    with compiled.segment.snapshot():
+        local = LocalCheck(compiled.segment, tape.exact)
+        assert len(replaced_kernels(tape)) == 16
+        for position in replaced_kernels(tape):
             check = local.check(with_error(tape, position, 0.05))
             blamed = check.message.partition(" is wrong")[0]
             assert not check.passed and str(tape.operations[position].origin) in blamed, (position, check.message)
 
 
 def test_the_schedule_s_check_includes_it(compiled):
-    wrong = with_tape(compiled, with_error(compiled.tape, new_kernels(compiled.tape)[11], 0.05))
+    wrong = with_tape(compiled, with_error(compiled.tape, replaced_kernels(compiled.tape)[11], 0.05))
     with wrong.start() as executor:
         check = wrong.check(executor)
     assert not check.passed and check.message.startswith("A kernel of layer '3.body.1'"), check.message
@@ -93,7 +93,9 @@ def test_a_kernel_that_keeps_a_term_which_eager_rounds_away_passes():
     net.register_buffer("texture", torch.randn(192, 192))
     net.register_buffer("signs", torch.randn(192, 192))
     trainer, _ = make_trainer(net, "cpu", precision="bf16")
-    exact = trainer.record()
+    exact = tape_of(trainer)
     products = {operation.results[0]: operation for operation in exact.operations if operation.kind == "mul"}
-    check = LocalCheck(trainer, exact).check(replace(exact, operations=tuple(map(in_one_kernel, exact.operations))))
+    check = LocalCheck(trainer.capture().program.segments[0], exact).check(
+        replace(exact, operations=tuple(map(in_one_kernel, exact.operations)))
+    )
     assert check.passed and not check.bit_identical, check.message

@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 from lanework.engine.capture.recorder import record_once
+from lanework.engine.capture.segment_step import Segment, StepContext
 from lanework.engine.checks.zero_gradients import zero_gradients
-from lanework.engine.loops.segment_step import SegmentStep
 from lanework.engine.rewrites.own_kernels import use_own_updates
 from lanework.engine.tape.tape import Key
 from tests.engine.kernels.own_steps import TinyStep, pretending_a_gpu
@@ -29,7 +29,7 @@ def test_only_a_bias_just_before_a_training_batch_norm_has_none(device, accumula
     if accumulates:
         step()
     tape = record_once(step, model, [images]).tape
-    found = zero_gradients(SegmentStep(tape, model), tape)
+    found = zero_gradients(Segment(tape, StepContext(model, "bf16")), tape)
     assert {key.name for key in found if key.kind == "gradient"} == {"0.bias", "8.bias"}
     assert len(found) == 2 + 2 * accumulates
 
@@ -39,4 +39,4 @@ def test_it_is_followed_through_an_update_that_casts_it():
     with pretending_a_gpu():
         tape = step.rewritten(use_own_updates)
     assert any(any(operation.argument("cast") or ()) for operation in tape.operations)
-    assert zero_gradients(SegmentStep(tape, step.model), tape) == {Key("gradient", "0.bias")}
+    assert zero_gradients(Segment(tape, StepContext(step.model, "bf16")), tape) == {Key("gradient", "0.bias")}

@@ -8,18 +8,18 @@ import pytest
 from torch import nn
 
 from lanework.engine.compiler import search
-from lanework.engine.compiler.compiled_step import CompiledStep
+from lanework.engine.compiler.compiled_segment import CompiledSegment
 from lanework.engine.measure import timing
 from lanework.engine.schedules import resource_aware
 from lanework.engine.schedules.recipe import Options
 from lanework.engine.spec.schedules import SCHEDULES, Part, ScheduleSpec
-from tests.training import Net, assert_trains_like_eager, compile_for, conv, head, make_trainer, two_branches
+from tests.training import Net, assert_trains_like_eager, compile_for, conv, head, make_trainer, tape_of, two_branches
 
 
 def choose(monkeypatch, model, gains, *, memory=(), again_ms=None, **changes):
     """A step takes 10 ms, less the gain of each word in its name. `again_ms` gives the winner's later rounds."""
     specs, started, blocks = {}, [], count()
-    compile_candidate, start = search.Searcher._compile, CompiledStep.start
+    compile_candidate, start = search.Searcher._compile, CompiledSegment.start
 
     def compiling(searcher, candidate):
         compiled = compile_candidate(searcher, candidate)
@@ -42,7 +42,7 @@ def choose(monkeypatch, model, gains, *, memory=(), again_ms=None, **changes):
 
     with monkeypatch.context() as patch:
         patch.setattr(search.Searcher, "_compile", compiling)
-        patch.setattr(CompiledStep, "start", starting)
+        patch.setattr(CompiledSegment, "start", starting)
         patch.setattr(search, "time_block_ms", first_ms)
         patch.setattr(timing, "time_block_ms", later_ms)
         patch.setattr(search, "_memory_mib", lambda _: 2000 if any(word in started[-1] for word in memory) else 1000)
@@ -56,13 +56,13 @@ def test_it_keeps_each_change_that_helps_and_shows_the_rest(monkeypatch):
     assert {"serial", "resource-aware+no-split", "pipelined+no-split"} <= {one.schedule for one in found.attempts}
 
 
-def test_it_cuts_the_batch_only_if_that_keeps_the_maths(monkeypatch):
+def test_it_cuts_the_batch_only_if_that_keeps_the_result(monkeypatch):
     gains = {"branch-parallel": 1, "batch-parallel": 5}
     assert choose(monkeypatch, two_branches(), gains).chosen == "batch-parallel"
     found = choose(monkeypatch, nn.Sequential(conv(2), nn.BatchNorm2d(4), head()), gains)
     assert found.chosen == "branch-parallel"
     assert {one.ruled_out for one in found.attempts if one.schedule == "batch-parallel"} == {
-        "it would change the maths"
+        "it would change the result"
     }
 
 
@@ -110,7 +110,7 @@ def test_the_choice_is_remembered_for_the_same_step_only(monkeypatch, changes, c
     assert (found.cached, found.chosen) == (cached, "branch-parallel" if cached else "serial")
 
 
-def test_a_remembered_choice_must_still_keep_the_maths(monkeypatch):
+def test_a_remembered_choice_must_still_keep_the_result(monkeypatch):
     def net(share):
         return Net(lambda m, x: m.head(m.stem(x - share * x.mean(0))), stem=conv(2), head=head())
 
@@ -149,8 +149,8 @@ def test_on_a_gpu_it_tries_the_likeliest_gains_first_and_other_bits_only_if_aske
     trainer, settings = make_trainer(two_branches(), "cpu", fuse=fuse)
     monkeypatch.setattr(search.Searcher, "_on_gpu", True)
     monkeypatch.setattr(search, "find_spec", lambda name: name)
-    searcher = search.Searcher(trainer, trainer.record(), None, Options.of(settings, trainer.device), own_kernels)
-    leader = search._Candidate(ScheduleSpec.parse(first[0]))
+    searcher = search.Searcher(tape_of(trainer), None, Options.of(settings, trainer.device), 8, own_kernels)
+    leader = search._ScheduleCandidate(ScheduleSpec.parse(first[0]))
     tried = [str(change(leader).spec) for change in searcher._changes(lambda: 60.0)]
     assert tried[: len(first)] == first
     words = {word for name in tried for word in name.split("+")}

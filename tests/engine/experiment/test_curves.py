@@ -5,7 +5,7 @@ import torch
 
 from lanework.engine import Settings, run_experiment
 from lanework.engine.device.hardware import using_cores
-from lanework.engine.experiment.curves import with_honest_curves
+from lanework.engine.experiment.curves import explain_diverging_curves
 from tests.training import make_workload, two_branches
 
 SCHEDULES = ("eager", "branch-parallel", "pipelined+bucketed-casts")
@@ -32,13 +32,25 @@ def test_a_modifier_that_changes_nothing_gets_a_note(run):
     assert any("+bucketed-casts changes nothing" in note for note in run.notes)
 
 
-@pytest.mark.parametrize(("kind", "cause"), [("cpu", "fewer threads"), ("cuda", "no fixed order.*--deterministic")])
-def test_a_curve_that_parts_late_loses_the_label_and_says_why(run, kind, cause):
+def with_late_error(run, error, device_type="cpu"):
     *others, result, _ = run.results
-    parted = result.model_copy(update={"losses": (*result.losses[:20], *(loss + 1e-7 for loss in result.losses[20:]))})
-    device = run.device.model_copy(update={"type": kind})
-    honest = with_honest_curves(run.model_copy(update={"results": (*others, parted), "notes": (), "device": device}))
-    check = honest.result("branch-parallel").check
+    changed = result.model_copy(update={"losses": (*result.losses[:20], *(x + error for x in result.losses[20:]))})
+    device = run.device.model_copy(update={"type": device_type, "cores": 4})
+    return explain_diverging_curves(
+        run.model_copy(update={"results": (*others, changed), "notes": (), "device": device})
+    )
+
+
+@pytest.mark.parametrize(("kind", "cause"), [("cpu", "fewer threads"), ("cuda", "no fixed order.*--deterministic")])
+def test_a_curve_that_diverges_by_a_rounding_error_loses_the_label_and_says_why(run, kind, cause):
+    explained = with_late_error(run, 1e-7, kind)
+    check = explained.result("branch-parallel").check
     assert check.passed and not check.bit_identical and "bit-identical" not in check.message
-    assert re.search(f"at step 21, because .*{cause}", check.message)
-    assert re.search(f"For branch-parallel, .*{cause}", honest.notes[0]) and honest.baseline.check.bit_identical
+    assert re.search(f"at step 21, by .*{cause}", check.message) and explained.status == "complete"
+    assert re.search(f"For branch-parallel, .*{cause}", explained.notes[0]) and explained.baseline.check.bit_identical
+
+
+def test_a_sudden_jump_is_not_blamed_on_rounding(run):
+    explained = with_late_error(run, 0.5)
+    assert explained.status == "failed" and "at step 21" in explained.error and "more than rounding" in explained.error
+    assert not explained.result("branch-parallel").check.passed and not explained.notes

@@ -1,10 +1,11 @@
 import json
+from itertools import islice
 
 import pytest
 import torch
 from torch import nn
 
-from lanework.engine import InputError, Settings, load_run, run_experiment, save_run
+from lanework.engine import InputError, RunError, Settings, Workload, load_run, run_experiment, save_run
 from lanework.engine.analysis.ablation import ablation_of
 from lanework.engine.analysis.diagnosis import diagnose
 from lanework.engine.analysis.overlap import overlap_of
@@ -12,12 +13,13 @@ from lanework.engine.analysis.scaling import scaling_of
 from lanework.engine.analysis.speedup import matched_share
 from lanework.engine.compiler.compiler import Compiler
 from lanework.engine.errors import UnavailableError
+from lanework.engine.experiment import training
 from lanework.engine.measure import cpu_timeline, cuda_timeline
 from lanework.engine.rewrites.early_updates import update_early
 from lanework.engine.rewrites.rewrite import rewrite
 from lanework.engine.schedules import branch_parallel
 from lanework.workbench.jobs.networks import load_workload
-from tests.training import Net, conv, head, make_workload, two_branches
+from tests.training import Net, conv, head, make_trainer, make_workload, two_branches
 
 
 def experiment(model, device, **changes):
@@ -115,7 +117,7 @@ def test_a_missing_profiler_leaves_the_timings(device, monkeypatch):
 def test_a_diverging_loss_is_named(device):
     run = experiment(two_branches(), device, schedules=(), lr=1e6, steps=50)
     assert run.status == "failed" and "diverged" in run.error
-    assert run.baseline.losses[-1] is None and run.baseline.accuracy is None
+    assert len(run.baseline.losses) < 50 and run.baseline.accuracy is None
 
 
 def test_running_out_of_memory_keeps_the_other_schedules(device, monkeypatch):
@@ -187,3 +189,58 @@ def test_a_sweep_predicts_checks_and_times_each_value(techniques, tmp_path):
 def test_bad_settings_are_refused_before_any_work(changes, message):
     with pytest.raises(InputError, match=message):
         experiment(two_branches(), "cpu", **changes)
+
+
+def trained_classifier(tmp_path):
+    torch.manual_seed(0)
+    inputs = torch.randn(200, 4)
+    workload = Workload(
+        nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2)), data=(inputs, (inputs[:, 0] > 0).long())
+    )
+    values = {"network": "test", "device": "cpu", "profile": False, "schedules": ("eager",), "batch": 16}
+    values["save_weights"] = str(tmp_path / "weights.safetensors")
+    assert run_experiment(workload, Settings.parse(**values, steps=40, lr=0.1)).status == "complete"
+    return workload, values | {"weights": values["save_weights"]}
+
+
+@pytest.mark.parametrize("steps", [1, 2, 20])
+def test_a_loss_that_explodes_but_stays_finite_fails_the_run_and_keeps_the_weights(tmp_path, steps):
+    """After one step, only a further forward pass shows what the update has done."""
+    workload, values = trained_classifier(tmp_path)
+    before = (tmp_path / "weights.safetensors").read_bytes()
+    run = run_experiment(workload, Settings.parse(**values, steps=steps, lr=1e5))
+    assert (
+        run.status == "failed" and "serial: The loss diverged" in run.error and "eager: The loss diverged" in run.error
+    )
+    assert (tmp_path / "weights.safetensors").read_bytes() == before
+
+
+def test_the_run_is_kept_if_the_weights_cannot_be_saved(tmp_path, monkeypatch):
+    def full_disk(model, path):
+        raise RunError(f"Cannot write {path}: No space left on device.")
+
+    workload, values = trained_classifier(tmp_path)
+    monkeypatch.setattr(training, "save_weights", full_disk)
+    run = run_experiment(workload, Settings.parse(**values, steps=2))
+    assert (
+        run.status == "failed" and "No space left" in run.error and not any("are saved" in note for note in run.notes)
+    )
+    assert all(result.speedup and result.accuracy for result in run.results) and len(run.results) == 2
+
+
+def test_mixed_precision_losses_are_those_of_a_plain_loop(device, repeatable_kernels):
+    """Autocast caches each weight's cast until its outermost region ends, so no such region may enclose two steps."""
+    torch.manual_seed(0)
+    model = two_branches()
+    run = experiment(model, device, precision="bf16", schedules=("eager",))
+    trainer, _ = make_trainer(model, device, precision="bf16")
+    optimizer = torch.optim.SGD(model.parameters(), run.settings.learning_rate, 0.9, fused=True)
+    losses = []
+    for images, labels in islice(trainer.batches(), 4):
+        optimizer.zero_grad()
+        with torch.autocast(device, torch.bfloat16):
+            loss = nn.functional.cross_entropy(model(images), labels)
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert [result.losses for result in run.results] == [tuple(losses)] * 2

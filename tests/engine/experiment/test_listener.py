@@ -39,4 +39,4 @@ def test_an_error_in_the_accuracy_pass_says_so_once_and_keeps_the_timings():
         (None, 2, True)
     ] * 2
     slow = run.model_copy(update={"results": (run.baseline.model_copy(update={"step_ms": 2890.4}),)})
-    assert "2,890 ms a step" in verdict(slow)
+    assert "2,890 ms per step" in verdict(slow)

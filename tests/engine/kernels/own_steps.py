@@ -18,7 +18,7 @@ from lanework.engine.kernels.optimizers import fused_optimizers
 from lanework.engine.planning.placement import around_critical_path
 from lanework.engine.rewrites import own_kernels
 from lanework.engine.rewrites.fusion import graph_kernels, graph_rewrites
-from lanework.engine.rewrites.fusion.fx_graph import graph_of
+from lanework.engine.rewrites.fusion.fx_graph import trace_graph
 from lanework.engine.runtime.launcher import start_executor
 from lanework.engine.tape.effects import operation_graph
 from lanework.engine.tape.tape import Key
@@ -96,7 +96,7 @@ def through_fx(step):
     """Return a function that runs the FX graph which Inductor would be given, without compiling it."""
     tracker = OriginTracker(step.model)
     with tracker.following():
-        graph = graph_of(step.passes, tracker, step.images.device)
+        graph = trace_graph(step.passes, tracker, step.images.device)
     graph_kernels.use_own_kernels(graph.module.graph, graph.origins, step.images.device)
     graph_rewrites.sum_into_small_tables(graph.module.graph, graph.origins)
     graph_rewrites.scatter_into_sums(graph.module.graph, graph.origins)

@@ -36,7 +36,7 @@ from tests.engine.kernels.own_steps import (
     unit,
 )
 from tests.processes import passes_in_interpreter
-from tests.training import Net, compile_for, delays, head, make_trainer, make_workload
+from tests.training import Net, compile_for, delays, head, make_trainer, make_workload, tape_of
 
 
 def rewritten(build, **options):
@@ -182,7 +182,7 @@ def test_a_gradient_is_stored_in_fp32_unless_only_the_check_reads_it(drops_gradi
 def test_other_schedules_rewrite_and_place_own_kernels_without_a_race(schedule):
     trainer, settings = make_trainer(classifier(), "cpu", precision="bf16", optimizer="adamw")
     recipe = recipe_for(ScheduleSpec.parse(f"{schedule}+own-kernels"), Options.of(settings, trainer.device))
-    tape = trainer.record(recipe.fragments)
+    tape = tape_of(trainer, recipe.fragments)
     with pretending_a_gpu():
         for rewrite in recipe.rewrites:
             tape = rewrite(tape)
@@ -384,7 +384,7 @@ def test_own_kernels_agree_under_delays(schedule, repeatable_kernels):
     with compiled.start(delays("cuda", 0)) as executor:
         check = compiled.check(executor)
     assert check.passed and not compiled.tape.unfused, check.message
-    assert schedule == "branch-parallel" or "BatchNorm" in compiled.maths_note
+    assert schedule == "branch-parallel" or "BatchNorm" in compiled.result_note
 
 
 @pytest.mark.gpu

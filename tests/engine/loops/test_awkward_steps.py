@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from lanework.engine import RunError, accelerate, load_run
-from lanework.engine.loops import audit
+from lanework.engine.compiler import audit
 from tests.loops import Loop, assert_replays_rightly, layers, step_of, train
 
 entropy = functional.cross_entropy
@@ -66,7 +66,7 @@ def compiled(device):
     return Loop(device, model, lambda x, y: entropy(fast(x), y))
 
 
-def stashes(device):
+def stores_tensors(device):
     model, logs = layers(device), {}
     nn.utils.spectral_norm(model[0])
 
@@ -117,7 +117,7 @@ def returns_infinity(device):
 REPLAYED = [
     *(partial(checkpointed, reentrant=form) for form in (False, True)),
     *(partial(gradient_penalty, outside=where) for where in (False, True)),
-    *(private_generator, complex_weights, lstm, compiled, stashes, changes_its_batch, one_tensor_twice),
+    *(private_generator, complex_weights, lstm, compiled, stores_tensors, changes_its_batch, one_tensor_twice),
     *(named_files, returns_infinity),
 ]
 
@@ -171,16 +171,16 @@ def writes_a_kept_tensor(state, scores, x):
         (lambda s, scores, x: scores * (next(s["count"]) < 50), r"changes 'state\['count'\]'"),
         (lambda s, scores, x: scores * (next(s["items"]) < 50), r"changes 'state\['items'\]'"),
         (lambda s, scores, x: scores * (next(s["lazy"]) < 50), r"changes 'state\['lazy'\]'"),
-        (lambda s, scores, x: scores * float(s["numpy"].random() < 2), r"changes 'state\['numpy'\]'"),
-        (lambda s, scores, x: scores * (s["python"].random() < 2), r"changes 'state\['python'\]'"),
+        (lambda s, scores, x: scores * float(s["numpy"].random() < 2), r"draws from 'state\['numpy'\]'"),
+        (lambda s, scores, x: scores * (s["python"].random() < 2), r"draws from 'state\['python'\]'"),
         (
             lambda s, scores, x: scores * float(np.random.Generator(s["bits"]).random() < 2),
-            r"changes 'state\['bits'\]'",
+            r"draws from 'state\['bits'\]'",
         ),
         (lambda s, scores, x: scores * float(np.random.default_rng().random() < 2), "that the system seeds"),
         (lambda s, scores, x: torch.manual_seed(1) and torch.dropout(scores, 0.5, True), "seeds a random generator"),
         (lambda s, scores, x: scores + torch.rand(3, generator=torch.Generator()), "the generator given to rand"),
-        (lambda s, scores, x: scores + torch.tensor(np.from_dlpack(x).sum()), "reads"),
+        (lambda s, scores, x: scores + torch.tensor(np.from_dlpack(scores.detach()).sum()), "reads"),
     ],
 )
 def test_refused(extra, cause):
@@ -286,8 +286,8 @@ def hidden_counter(limit):
 
 
 def test_an_audit_finds_what_no_guard_sees_and_names_the_calls(monkeypatch):
-    monkeypatch.setattr(audit, "_SHARE_OF_TIME", 1e9)
-    monkeypatch.setattr(audit, "_FEWEST_REPLAYS", 5)
+    monkeypatch.setattr(audit, "_TIME_BUDGET", 1e9)
+    monkeypatch.setattr(audit, "_MIN_REPLAYS", 5)
     assert assert_replays_rightly(hidden_counter(99), calls=16) == [0, 1, 2, 8, 14]
     with pytest.raises(RunError, match=r"(?s)audit at call 15 .*Calls 10 to 14 were replayed.*given to mul changes"):
         train(hidden_counter(11), "cpu", 16, schedule="serial")
@@ -298,7 +298,7 @@ def test_audits_keep_within_their_share_of_the_time(monkeypatch):
     monkeypatch.setattr(audit.time, "perf_counter", lambda: now[0])
     clock = audit.AuditClock(0.5)
     for call in range(1, 100_000):
-        if clock.is_due(cases=1):
+        if clock.is_due(entry_count=1):
             now[0], spent = now[0] + 0.5, spent + 0.5
             clock = audit.AuditClock(0.5)
         else:

@@ -98,7 +98,7 @@ def test_shapes_that_take_turns(device):
     assert assert_replays_rightly(make, device, calls=21) == list(range(12))
 
 
-def test_each_answer_from_the_batch_gets_a_replay(device):
+def test_each_value_read_from_the_batch_gets_a_replay(device):
     def make(device):
         model = normed(device)
 
@@ -123,9 +123,7 @@ def test_a_fallback_warns_once_trains_plainly_and_explains():
         actual, ran, step = train(logs_inside, "cpu", 6, fallback=True)
     torch.testing.assert_close(actual, train(logs_inside, "cpu", 6)[0], rtol=0, atol=0)
     assert len(caught) == 1 and ran == list(range(6))
-    assert step.explain().startswith(
-        "0 of 6 calls were replayed.\n4 ran as written, because the step cannot be replayed."
-    )
+    assert step.explain().startswith("0 of 6 calls were replayed.\n4 ran eagerly, because the step cannot be replayed.")
     assert f"{__file__}, line" in step.explain()
 
 
@@ -148,9 +146,9 @@ def test_explain_counts_the_calls_by_reason():
 
     assert train(make, "cpu", 12, schedule="serial")[-1].explain().splitlines() == [
         "5 of 12 calls were replayed, under serial.",
-        "5 ran as written, because it was being watched, recorded or checked.",
-        "1 ran as written, because an argument's shape or Python value changes.",
-        "1 ran as written, because 'model.2.p' changes.",
+        "5 ran eagerly, because it was being traced, recorded or checked.",
+        "1 ran eagerly, because an argument's shape or Python value changes.",
+        "1 ran eagerly, because 'model.2.p' changes.",
     ]
 
 
@@ -178,7 +176,7 @@ def rank_trains(rank, world, store, device):
         assert max(assert_replays_rightly(partial(accumulating, wrap=DistributedDataParallel), device, calls=32)) < 24
         (_, weights, *_), _, step = train(whole, device, 7, schedule="branch-parallel", fuse=True)
         torch.testing.assert_close(weights, train(whole, device, 7)[0][1], rtol=1e-3, atol=1e-4)
-        (compiled,) = (one.compiled for replay in step._ready for one in replay.scheduled)
+        (compiled,) = (segment for entry in step._cache.entries for segment in entry.compiled.segments)
         lanes = {compiled.tape.operations[x.operation].kind == "all_reduce": x.lane for x in compiled.plan.launches}
         beside = {compiled.tape.operations[x.operation].kind for x in compiled.plan.launches if x.lane == lanes[True]}
         assert beside <= {"all_reduce", "broadcast"} and bool(compiled.tape.unfused) == (device == "cuda")

@@ -1,7 +1,6 @@
 """A user's step, fused. On a CPU, the traced graphs run in place of Inductor's code."""
 
 from contextlib import nullcontext
-from dataclasses import replace
 
 import pytest
 import torch
@@ -10,9 +9,8 @@ from torch import nn
 from torch.nn import functional
 
 from lanework.engine import RunError, load_run
-from lanework.engine.compiler import compiler
-from lanework.engine.loops.views import derive
 from lanework.engine.rewrites.fusion import fused_tape
+from lanework.engine.rewrites.fusion.views import derive_view
 from lanework.engine.tape.tape import View
 from tests.loops import Loop, layers, train
 
@@ -33,7 +31,7 @@ def test_a_derived_view_has_the_same_elements(data):
         start = data.draw(strategies.integers(0, size - 1))
         wanted = wanted.narrow(at, start, data.draw(strategies.integers(1, size - start)))
     wanted = wanted.expand([3 if size == 1 and data.draw(strategies.booleans()) else size for size in wanted.shape])
-    derived = derive(base, view_of(base), view_of(wanted))
+    derived = derive_view(base, view_of(base), view_of(wanted))
     assert derived is None or (torch.equal(derived, wanted) and derived.data_ptr() == wanted.data_ptr())
 
 
@@ -41,7 +39,7 @@ def test_the_views_of_attention_and_of_a_concatenation_are_derived():
     projection, joined = torch.randn(8, 18), torch.randn(2, 3, 3, 7).permute(0, 3, 1, 2)
     keys = projection.view(2, 4, 18)[..., 6:12].unflatten(2, (3, 2)).transpose(1, 2)
     for base, wanted in ((projection, keys), (projection, projection.t()), (joined, joined[:, 2:5])):
-        assert torch.equal(derive(base, view_of(base), view_of(wanted)), wanted)
+        assert torch.equal(derive_view(base, view_of(base), view_of(wanted)), wanted)
 
 
 @pytest.fixture
@@ -49,17 +47,13 @@ def graphs(device, monkeypatch, without_tf32):
     """Those that go to Inductor."""
     seen, compile_graph = [], fused_tape.compile_graph
 
-    def record(step, unfused, fragments):
-        return replace(fused_tape._record(step, fragments), layers=unfused.layers, unfused=unfused, exact=unfused)
-
     def noting(module, *more):
         seen.append(module)
         return compile_graph(module, *more) if device == "cuda" else module
 
     monkeypatch.setattr(fused_tape, "compile_graph", noting)
     if device == "cpu":
-        monkeypatch.setattr(compiler, "record_fused", record)
-        monkeypatch.setattr(fused_tape, "require_triton", lambda device: None)
+        monkeypatch.setattr(fused_tape, "_require_fusable_device", lambda device: None)
     return seen
 
 
@@ -156,7 +150,7 @@ def test_a_bias_s_gradient_must_be_near_zero_before_a_batch_norm_alone(graphs, m
 
 def test_a_cpu_says_that_it_cannot_fuse():
     *_, step = train(clipped, "cpu", 4, **OPTIONS)
-    assert step.schedule == "branch-parallel" and "the replay is unfused: on a CPU" in step.explain()
+    assert step.schedule == "branch-parallel" and "the step ran unfused: on a CPU" in step.explain()
 
 
 @pytest.mark.gpu

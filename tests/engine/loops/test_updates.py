@@ -12,8 +12,9 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW, RMSprop, lr_scheduler
 
 from lanework.engine import load_run
+from lanework.engine.capture import program
 from lanework.engine.capture.optimizers import support as choice
-from lanework.engine.loops import program
+from lanework.engine.compiler import compiled_program
 from lanework.engine.planning.graph import ancestor_bits
 from tests.loops import Loop, assert_replays_rightly, layers, train
 
@@ -61,7 +62,7 @@ def loop_with(make_optimizer, changes=lambda loop: {}, **more):
 
 @pytest.fixture
 def host_calls():
-    with patch.object(program, "call_host", wraps=program.call_host) as spy:
+    with patch.object(compiled_program, "call_host", wraps=compiled_program.call_host) as spy:
         yield spy
 
 

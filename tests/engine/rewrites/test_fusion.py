@@ -1,3 +1,4 @@
+import copy
 from collections import Counter
 
 import pytest
@@ -15,13 +16,13 @@ from lanework.engine.kernels.workarounds import AVG_POOL_GRADIENT_BUG
 from lanework.engine.rewrites import own_kernels
 from lanework.engine.rewrites.fusion import fused_tape, graph_rewrites, withheld
 from lanework.engine.rewrites.fusion.allocations import allocate_late
-from lanework.engine.rewrites.fusion.fx_graph import graph_of
+from lanework.engine.rewrites.fusion.fx_graph import trace_graph
 from lanework.engine.rewrites.fusion.graph_kernels import use_own_kernels
 from lanework.engine.rewrites.fusion.graph_rewrites import cast_once
 from lanework.engine.tape.effects import operation_graph
 from lanework.engine.tape.tape import ExternKernel, Key, Origin
 from tests.engine.kernels.own_steps import pretending_a_gpu
-from tests.training import Net, compile_for, conv, delays, head, make_trainer, make_workload
+from tests.training import Net, compile_for, conv, delays, head, make_trainer, make_workload, tape_of, trace_passes
 
 
 def inception(*extra):
@@ -46,9 +47,7 @@ def run_fused(device, *extra, **changes):
 
 def test_the_traced_graph_trains_the_model_s_own_tensors_and_knows_its_layers():
     trainer, _ = make_trainer(inception(), "cpu")
-    (one_pass,), tracker = trainer.passes(1), OriginTracker(trainer.model)
-    with tracker.following():
-        traced = graph_of(one_pass, tracker, trainer.device)
+    one_pass, traced = trace_passes(trainer)
     graph_rewrites.read_back_from_concatenations(traced.module.graph)
     traced.module.recompile()
     (joined,) = traced.module.graph.find_nodes(op="call_function", target=torch.ops.aten.cat.default)
@@ -61,8 +60,8 @@ def test_the_traced_graph_trains_the_model_s_own_tensors_and_knows_its_layers():
     trainer.load(list(zip(range(3), trainer.feed.batches(), strict=False))[-1][1])
     outcomes = []
     for passes in (lambda: traced.module(*traced.inputs), one_pass):
-        with trainer.preserved():
-            outcomes.append((list(passes()), trainer.snapshot().tensors))
+        with trainer.snapshot():
+            outcomes.append((list(passes()), copy.deepcopy(trainer.state())))
     torch.testing.assert_close(*outcomes, rtol=0, atol=0)
 
 
@@ -75,9 +74,7 @@ def test_a_value_that_python_reads_from_constants_is_a_constant_of_the_graph():
         return m.head(x * (positions.max().item() + positions.tolist()[1]) * (not packed))
 
     trainer, _ = make_trainer(Net(forward, head=head(2)), "cpu")
-    (one_pass,), tracker = trainer.passes(1), OriginTracker(trainer.model)
-    with tracker.following():
-        traced = graph_of(one_pass, tracker, trainer.device)
+    one_pass, traced = trace_passes(trainer)
     assert not any(torch.Tag.data_dependent_output in getattr(n.target, "tags", ()) for n in traced.module.graph.nodes)
     torch.testing.assert_close(list(traced.module(*traced.inputs)), one_pass(), rtol=0, atol=0)
 
@@ -87,9 +84,8 @@ def test_one_kernel_rule_serves_tapes_and_graphs_alike():
         inception(nn.AvgPool2d(3, 1, 1), nn.MaxPool2d((1, 3), 1, (0, 1))), "cpu", precision="bf16"
     )
     with pretending_a_gpu():
-        on_tape = own_kernels.use_own_kernels(trainer.record()).operations
-    with (tracker := OriginTracker(trainer.model)).following():
-        traced = graph_of(trainer.passes(1)[0], tracker, trainer.device)
+        on_tape = own_kernels.use_own_kernels(tape_of(trainer)).operations
+    _, traced = trace_passes(trainer)
     graph = traced.module.graph
     use_own_kernels(graph, traced.origins, trainer.device)
     graph.lint()
@@ -137,7 +133,7 @@ def test_an_embedding_s_rows_are_added_into_its_other_gradients(options, tied, l
 
     table, tokens = nn.Embedding(7, 3, **options), torch.tensor([[1, 2, 2, 5], [0, 1, 6, 1]])
     with (tracker := OriginTracker(table)).following():
-        traced = graph_of(work, tracker, tokens.device)
+        traced = trace_graph(work, tracker, tokens.device)
     graph_rewrites.scatter_into_sums(traced.module.graph, traced.origins)
     traced.module.recompile()
     assert traced.module.code.count("aten.embedding_dense_backward") == left
@@ -148,8 +144,8 @@ def test_a_fused_kernel_is_not_named_after_the_later_call_that_reads_it(monkeypa
     """Inductor notes LayerNorm's backward above its forward kernel, and timelines showed that in the backward pass."""
     origins = {"native_layer_norm": Origin("norm", "forward"), "withheld_3": Origin("norm", "backward")}
     monkeypatch.setattr(fused_tape, "running_source_nodes", lambda: list(origins))
-    assert fused_tape._origin(origins, {"withheld_3"}, fused=True).phase == "forward"
-    assert fused_tape._origin(origins, {"withheld_3"}, fused=False).phase == "backward"
+    assert fused_tape._running_origin(origins, {"withheld_3"}, fused=True).phase == "forward"
+    assert fused_tape._running_origin(origins, {"withheld_3"}, fused=False).phase == "backward"
 
 
 def test_views_of_an_own_kernel_s_result_survive_in_the_graph(monkeypatch):
@@ -169,7 +165,7 @@ def test_views_of_an_own_kernel_s_result_survive_in_the_graph(monkeypatch):
 
     norm, images = nn.BatchNorm2d(4).requires_grad_(False), torch.randn(2, 3, 5, 4).permute(0, 3, 1, 2)
     with (tracker := OriginTracker(norm)).following():
-        traced = graph_of(work, tracker, images.device)
+        traced = trace_graph(work, tracker, images.device)
     use_own_kernels(traced.module.graph, traced.origins, images.device)
     traced.module.recompile()
     monkeypatch.setattr(Kernel, "__call__", by_pytorch)

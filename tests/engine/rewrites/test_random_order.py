@@ -7,12 +7,10 @@ import torch
 from torch import nn
 from torchvision.ops import StochasticDepth
 
-from lanework.engine.capture.origins import OriginTracker
 from lanework.engine.capture.recorder import record_once
-from lanework.engine.rewrites.fusion.fx_graph import graph_of
 from lanework.engine.rewrites.fusion.random_order import pin_draws
 from lanework.engine.tape.tape import Key
-from tests.training import Net, compile_for, conv, head, make_trainer
+from tests.training import Net, compile_for, conv, head, make_trainer, trace_passes
 
 
 def random_net():
@@ -29,16 +27,14 @@ def random_net():
 
 def test_each_draw_depends_on_the_previous_and_matches_eager():
     trainer, _ = make_trainer(random_net(), "cpu")
-    (one_pass,) = trainer.passes(1)
-    with (tracker := OriginTracker(trainer.model)).following():
-        captured = graph_of(one_pass, tracker, trainer.device)
+    one_pass, captured = trace_passes(trainer)
     pin_draws(captured.module.graph)
     captured.module.recompile()
     draws = captured.module.graph.find_nodes(op="call_function", target=torch.ops.lanework.draw.default)
     assert [draw.args[2] for draw in draws] == [None, *draws[:4]]
     outcomes = []
     for run in (lambda: captured.module(*captured.inputs), one_pass):
-        with trainer.preserved():
+        with trainer.snapshot():
             outcomes.append(list(run()))
     torch.testing.assert_close(*outcomes, rtol=0, atol=0)
 

@@ -5,11 +5,11 @@ from torch import nn
 from lanework.engine.rewrites.early_updates import update_early
 from lanework.engine.rewrites.split_gradients import split_weight_gradients
 from lanework.engine.tape.effects import operation_graph
-from tests.training import compile_for, conv, head, make_trainer, two_branches
+from tests.training import compile_for, conv, head, make_trainer, tape_of, two_branches
 
 
 def chain_tape(device):
-    return make_trainer(nn.Sequential(conv(2), conv(), conv(), conv(), head()), device)[0].record()
+    return tape_of(make_trainer(nn.Sequential(conv(2), conv(), conv(), conv(), head()), device)[0])
 
 
 def test_operations_know_their_layer_and_phase(device):
@@ -40,7 +40,9 @@ def test_the_last_layer_is_updated_without_waiting_for_the_first_layers_gradient
 def test_compiling_leaves_all_state_as_it_was(device):
     net = nn.Sequential(nn.BatchNorm2d(2), nn.Dropout(), two_branches())
     trainer, settings = make_trainer(net, device, optimizer="adamw")
-    before = trainer.snapshot()
+    before = {key: tensor.clone() for key, tensor in trainer.state().items()}
+    random_state = trainer.snapshot().generator_states
     compile_for(trainer, "branch-parallel", settings)
-    torch.testing.assert_close(vars(trainer.snapshot()), vars(before), rtol=0, atol=0)
-    assert not any(tensor.any() for (kind, _), tensor in before.tensors.items() if kind == "optimizer state")
+    torch.testing.assert_close(trainer.state(), before, rtol=0, atol=0)
+    torch.testing.assert_close(trainer.snapshot().generator_states, random_state, rtol=0, atol=0)
+    assert not any(tensor.any() for (kind, _), tensor in before.items() if kind == "optimizer state")

@@ -55,7 +55,7 @@ def test_delays_do_expose_a_missing_wait():
             spin(5_000_000)
 
     def after_one_step(plan):
-        with trainer.preserved(), CudaGraphExecutor(compiled.tape, plan, delay_weight_gradients) as executor:
+        with trainer.snapshot(), CudaGraphExecutor(compiled.tape, plan, delay_weight_gradients) as executor:
             executor.step()
             return torch.cat([parameter.detach().flatten() for parameter in trainer.parameters.values()])
 

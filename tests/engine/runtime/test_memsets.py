@@ -58,7 +58,7 @@ def test_own_kernels_replace_every_memset_and_give_identical_weights():
     with_own_kernels = compile_for(trainer, "branch-parallel+own-kernels", settings)
 
     def one_step(compiled):
-        with trainer.preserved(), compiled.start() as executor:
+        with trainer.snapshot(), compiled.start() as executor:
             names = [event.name for event in trace_events(executor.step, trainer.device) if "emset" in event.name]
             return names, torch.cat([weight.detach().flatten() for weight in trainer.parameters.values()])
 

@@ -7,12 +7,12 @@ import pytest
 from lanework.engine.errors import TapeError
 from lanework.engine.tape.tape import Key
 from lanework.engine.tape.verifier import verify
-from tests.training import make_trainer, two_branches
+from tests.training import make_trainer, tape_of, two_branches
 
 
 @pytest.fixture(scope="module")
 def tape():
-    return make_trainer(two_branches(), "cpu")[0].record()
+    return tape_of(make_trainer(two_branches(), "cpu")[0])
 
 
 def first_changed(tape, **changes):

@@ -32,7 +32,7 @@ def test_modules_in_eval_mode_stay_so(own_data):
         model[5] = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 10))
         modes = [module.training for module in model.modules()]
     trainer, _ = make_trainer(model if own_data else Workload(model), "cpu", precision="bf16")
-    trainer.evaluate()
+    trainer.prepared.evaluate()
     trainer.run()
     assert [module.training for module in model.modules()] == modes
     assert (int(model[1].num_batches_tracked), int(model[4].num_batches_tracked)) == (0, 1)
@@ -45,8 +45,8 @@ def test_a_model_that_freezes_itself_in_train_does_so_and_a_model_in_eval_mode_g
             return self
 
     trainer, _ = make_trainer(Freezing(*normed()), "cpu")
-    assert not trainer.model[1].training and trainer.model[4].training and not trainer.notes
-    assert "eval mode, as it was given" in make_trainer(normed().eval(), "cpu")[0].notes[0]
+    assert not trainer.model[1].training and trainer.model[4].training and not trainer.prepared.notes
+    assert "eval mode, as it was given" in make_trainer(normed().eval(), "cpu")[0].prepared.notes[0]
 
 
 class Tempered(nn.Module):
@@ -64,7 +64,7 @@ def test_a_loss_module_trains_and_is_put_back(device, as_method):
     workload = Workload(normed(), loss=loss.forward if as_method else loss, data=make_workload(None).data)
     trainer, settings = make_trainer(workload, device)
     compiled = compile_for(trainer, "branch-parallel", settings)
-    with compiled.start() as executor, trainer.preserved():
+    with compiled.start() as executor, trainer.snapshot():
         assert compiled.check(executor).passed
         gradient = executor.run()[Key("gradient", "(loss).temperature")]
         torch.testing.assert_close(loss.temperature.detach(), 1 - settings.learning_rate * gradient)

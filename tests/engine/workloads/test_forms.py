@@ -109,7 +109,7 @@ def test_eager_and_replay_compute_the_intended_loss(case, device):
     model = make_net(forward)
     expected = expected(model.f).item()
     trainer, settings = make_trainer(Workload(model, data=data, held_out=data, loss=loss), device)
-    assert trainer.evaluate().loss == pytest.approx(expected, rel=1e-3) and not trainer.notes
+    assert trainer.prepared.evaluate().loss == pytest.approx(expected, rel=1e-3) and not trainer.prepared.notes
     with compile_for(trainer, "pipelined", settings).start() as executor:
         assert executor.run()[LOSS_KEY].item() == pytest.approx(expected, rel=1e-3)
 
@@ -117,8 +117,8 @@ def test_eager_and_replay_compute_the_intended_loss(case, device):
 def test_unused_outputs_and_keys_get_a_note():
     model = make_net(lambda m, x, mask=None: (m.f(x), m.f.weight.sum()))
     trainer, _ = make_trainer(Workload(model, data=COLUMNS | {"attention_mask": X}), "cpu")
-    assert "The number that it also returns is left out" in trainer.notes[0]
-    assert "does not take attention_mask" in trainer.notes[1]
+    assert "The number that it also returns is left out" in trainer.prepared.notes[0]
+    assert "does not take attention_mask" in trainer.prepared.notes[1]
 
 
 @pytest.mark.parametrize(
@@ -139,10 +139,14 @@ def test_data_that_does_not_fit_the_network_is_refused(forward, data, message):
 def test_a_label_for_each_token_or_pixel_needs_no_loss():
     tokens = torch.arange(24).reshape(8, 3) % 4
     words = nn.Embedding(4, 4)
-    evaluation = make_trainer(Workload(words, data=(tokens, tokens), held_out=(tokens, tokens)), "cpu")[0].evaluate()
+    evaluation = make_trainer(Workload(words, data=(tokens, tokens), held_out=(tokens, tokens)), "cpu")[
+        0
+    ].prepared.evaluate()
     assert evaluation.loss == pytest.approx(cross_entropy(words(tokens.flatten()), tokens.flatten()).item())
     images = torch.randn(8, 1, 3, 1)
     masks = tokens[:, :, None]
     pixels = nn.Conv2d(1, 4, 1)
-    evaluation = make_trainer(Workload(pixels, data=(images, masks), held_out=(images, masks)), "cpu")[0].evaluate()
+    evaluation = make_trainer(Workload(pixels, data=(images, masks), held_out=(images, masks)), "cpu")[
+        0
+    ].prepared.evaluate()
     assert evaluation.accuracy == pytest.approx((pixels(images).argmax(1) == masks).float().mean().item())

@@ -75,7 +75,7 @@ def test_the_tokenizer_and_weights_in_a_folder_are_used(folder, text):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "cat", "sat", "on"]
     transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(path)
     trainer, _ = trainer_for(f"{path}:text-classifier", data=text, input_shape=(9,), weights="pretrained")
-    assert trainer.inputs[0][0, :5].tolist() == [2, 5, 6, 7, 8] and "newly initialised" in trainer.notes[0]
+    assert trainer.inputs[0][0, :5].tolist() == [2, 5, 6, 7, 8] and "newly initialised" in trainer.prepared.notes[0]
     loaded = trainer.model.bert.embeddings.word_embeddings.weight
     assert loaded.dtype == torch.float32
     assert torch.equal(loaded, saved.bert.embeddings.word_embeddings.weight.float())

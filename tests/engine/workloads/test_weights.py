@@ -40,7 +40,7 @@ def test_saved_weights_are_the_trained_ones_and_load_again(name, tmp_path, devic
     run = run_experiment(make_workload(two_branches()), Settings.parse(network="test", save_weights=path, **values))
     assert [note for note in run.notes if "saved" in note] == [f"The weights that serial trained are saved in {path}."]
     reloaded_trainer, _ = make_trainer(two_branches(), device, weights=path, precision="bf16")
-    assert reloaded_trainer.evaluate().loss == pytest.approx(run.baseline.held_out_loss, rel=1e-3)
+    assert reloaded_trainer.prepared.evaluate().loss == pytest.approx(run.baseline.held_out_loss, rel=1e-3)
 
 
 @pytest.mark.parametrize(

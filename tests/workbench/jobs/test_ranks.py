@@ -26,9 +26,10 @@ class Net(nn.Sequential):
         super().__init__(nn.Flatten(), *hidden, nn.Linear(64, 10))
 
     def forward(self, x):
-        self.calls += 1
-        if self.calls == {dies_at} and os.environ["RANK"] == "1":
-            os.kill(os.getpid(), signal.SIGKILL)
+        if {dies_at}:
+            self.calls += 1
+            if self.calls == {dies_at} and os.environ["RANK"] == "1":
+                os.kill(os.getpid(), signal.SIGKILL)
         return super().forward(x)
 """
 

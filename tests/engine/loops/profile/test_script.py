@@ -35,7 +35,7 @@ for epoch in range(1000):
         optimizer.zero_grad()
         loss = nn.functional.cross_entropy(model(x.to(device)), y.to(device))
         seen = loss.item()
-        if not loss.isfinite():  # This blocks nothing.
+        if not loss.isfinite():  # This is no graph break.
             continue
         (loss * scheduler.get_last_lr()[0]).backward()
         optimizer.step()
@@ -104,7 +104,7 @@ def profile(tmp_path):
     return call
 
 
-def blocked_lines(run):
+def graph_break_lines(run):
     return {line for note in run.notes for line in re.findall(r"train\.py, line \d+: (.*)", note)}
 
 
@@ -115,8 +115,9 @@ def test_a_plain_loop_is_checked_timed_and_ended(profile, device):
     assert serial.check.passed and parallel.check.passed and serial.check.reference == "the script's real step"
     assert 4 <= eager.data_wait_ms < eager.step_ms
     assert factors(run, parallel).launch == pytest.approx((eager.step_ms - eager.data_wait_ms) / serial.step_ms)
-    assert {node.phase for node in serial.operations} == {"forward", "loss", "backward", "update"}
-    assert blocked_lines(run) == {"seen = loss.item()", "(loss * scheduler.get_last_lr()[0]).backward()"}
+    assert {node.phase for node in serial.operations} == {"forward", "loss", "backward"}
+    assert any("AdamW steps on the host" in note for note in run.notes)  # As under accelerate, since it may be skipped.
+    assert graph_break_lines(run) == {"seen = loss.item()", "(loss * scheduler.get_last_lr()[0]).backward()"}
     assert parallel.fused if device == "cuda" else any("ran unfused" in note for note in run.notes)
     assert (run.settings.batch, run.workload.input_shapes) == (4, ((8,),))
 
@@ -124,31 +125,47 @@ def test_a_plain_loop_is_checked_timed_and_ended(profile, device):
 def test_a_step_has_all_its_micro_batches_and_no_evaluation(profile, device):
     run = profile(NANO, device, schedules=("eager", "branch-parallel"), fuse=True)
     assert run.error is None and run.baseline.check.passed
-    theirs, ours = ({node.name for node in one.operations if node.phase == "update"} for one in run.results[1:])
-    assert ours == {"adam_update" if device == "cuda" else "adam_step"} and not ours & theirs  # As accelerate would.
+    for result in run.results[1:]:  # The update is the one that accelerate would record.
+        updates = {node.name for node in result.operations if node.phase == "update"}
+        assert updates == {"adam_update" if device == "cuda" else "adam_step"}
     assert sum(node.name == "addmm" and node.layer == "0" for node in run.baseline.operations) == 3
     assert run.settings.batch == 12 and run.result("eager").data_wait_ms is None
-    assert "seen = loss.item()" in blocked_lines(run)
+    assert "seen = loss.item()" in graph_break_lines(run)
 
 
 def test_a_closure_keeps_its_layers_and_a_step_has_every_optimizer(profile, device):
     run = profile(CLOSURE_AND_TWO_OPTIMIZERS, device)
     assert run.error is None
     assert sum(node.name == "addmm" and node.phase == "forward" for node in run.baseline.operations) == 3
-    assert blocked_lines(run) == {"optimizer.step(closure=closure)"}
+    assert graph_break_lines(run) == {"optimizer.step(closure=closure)"}
+
+
+@pytest.mark.parametrize("optimizer", ["RMSprop(model.parameters())", "LBFGS(model.parameters(), max_iter=2)"])
+def test_other_optimizers_are_measured_too(profile, device, optimizer):
+    body = f"""
+optimizer, x = torch.optim.{optimizer}, torch.randn(4, 8, device=device)
+def closure():
+    optimizer.zero_grad()
+    (loss := model(x).square().mean()).backward()
+    return loss
+for step in range(14):
+    optimizer.step(closure)
+"""
+    run = profile(body, device)
+    assert run.error is None and run.baseline.check.passed
 
 
 def test_a_step_with_a_loss_scaler_is_repeated(profile, device):
     run = profile(SCALED, device)
     assert run.error is None and run.settings.precision == "fp16"
-    assert not blocked_lines(run)
+    assert not graph_break_lines(run)
 
 
 def test_a_recording_that_misses_part_of_the_step_is_not_timed(profile):
     run = profile(LOOP.format(steps=12, more="model[0].weight.grad.numpy()[:] *= 2"))
-    assert run.status == "failed" and "does not repeat the script's real step" in run.error
+    assert run.status == "failed" and "differs from the script's real step" in run.error
     assert [result.schedule for result in run.results] == ["eager"]
-    assert blocked_lines(run) == {"model[0].weight.grad.numpy()[:] *= 2"}
+    assert graph_break_lines(run) == {"model[0].weight.grad.numpy()[:] *= 2"}
 
 
 @pytest.mark.parametrize(
@@ -170,7 +187,7 @@ def test_a_script_that_gives_nothing_to_measure_is_explained(profile, body, mess
 def test_the_walk_in_the_docs(profile):
     page = (Path(__file__).parents[4] / "docs/profile.md").read_text()
     script, new_loop = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert blocked_lines(profile(script, start="")) == {"total += loss.item()"}
+    assert graph_break_lines(profile(script, start="")) == {"total += loss.item()"}
     plain, faster = {}, {}
     exec(script, plain)
     exec(script[: script.index("for inputs")] + new_loop, faster)

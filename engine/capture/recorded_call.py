@@ -1,0 +1,216 @@
+"""Records one real call of a step function, and finds the graph breaks in it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..device.torch_private import copy_all, tree_flatten
+from ..errors import GraphBreak
+from ..runs.run import LOSS
+from ..tape.effects import accesses
+from ..tape.tape import Key, Origin, Tape, Tensors
+from .arguments import Arguments
+from .data_dependent_reads import ClassifiedReads, classify_reads
+from .guards.builder import StoredTensor
+from .guards.guard_set import PLAIN, Guard
+from .host_calls import HostCallRecorder, Stepper
+from .observation import Observation
+from .recorder import recording, set_paused
+from .replayable import differences_between, unsupported_operations
+from .side_effects import SideEffects, SideEffectTracker
+from .source_lines import call_step, line_that_names
+from .specialization import Specialization
+from .watchers import HiddenWriteDetector, Watcher
+
+_OUTSIDE_ANY_LAYER = str(Origin(LOSS, "loss"))
+
+
+@dataclass(frozen=True)
+class RecordedCall:
+    specialization: Specialization
+    tape: Tape  # Its outputs are the tensors in the side effects, and the gradients as the call left them.
+    steppers: tuple[Stepper, ...]  # One for each host call on the tape.
+    side_effects: SideEffects
+    reads: ClassifiedReads
+    without_gradient: list[Tensor]  # The parameters that had no gradient when the call began.
+    static_gradients: dict[Tensor, Tensor]  # By parameter, the earlier gradients that the tape uses.
+    graph_breaks: tuple[GraphBreak, ...] = ()
+
+    @cached_property
+    def changed_inputs(self) -> list[int]:
+        """The indices of the tensor arguments that the call changes in place."""
+        tape = self.tape
+        written = {access.buffer for op in tape.operations for access in accesses(op, tape) if access.writes}
+        addresses = {tape.persistent[buffer].data_ptr() for buffer in written if buffer in tape.persistent}
+        inputs = self.specialization.inputs
+        return [index for index, static in enumerate(inputs) if static.untyped_storage().data_ptr() in addresses]
+
+    def gradients_match(self) -> bool:
+        """Return whether each gradient that the call added to exists, and each one that it created does not."""
+        if any(parameter.grad is not None for parameter in self.without_gradient):
+            return False
+        return all(parameter.grad is not None for parameter in self.static_gradients)
+
+    def value_guards_hold(self, arguments: Arguments) -> bool:
+        """If there are value guards, load the arguments into the static inputs and compute the guards."""
+        if not self.reads.value_guards:
+            return True
+        self.specialization.load_inputs(arguments)
+        return self.reads.first_failed_guard() is None
+
+    def load_static_gradients(self) -> None:
+        """Move gradients that an earlier call began to accumulate into the memory that this tape adds to."""
+        moved = {
+            parameter: static
+            for parameter, static in self.static_gradients.items()
+            if parameter.grad is not None and parameter.grad.data_ptr() != static.data_ptr()
+        }
+        if moved:
+            with torch.no_grad():
+                copy_all(list(moved.values()), [parameter.grad for parameter in moved])  # type: ignore[misc]
+        for parameter, static in moved.items():
+            parameter.grad = static
+
+    def write_back_inputs(self, arguments: Arguments) -> None:
+        """Repeat in the caller's tensors what the step changed in their static copies."""
+        for index in self.changed_inputs:
+            with torch.no_grad():
+                arguments.tensors[index].copy_(self.specialization.inputs[index])
+
+
+def record_call(
+    specialization: Specialization,
+    arguments: Arguments,
+    earlier: RecordedCall | None = None,
+    observation: Observation | None = None,
+) -> tuple[Any, RecordedCall]:
+    """Take the step under the recorder, and return its result and the recording.
+
+    The first recording of a specialization also traces the code and looks for writes that bypass the dispatcher. A
+    later one is compared with the `earlier` one instead.
+    """
+    step, device, tracer = specialization.step, specialization.device, specialization.tracer
+    watchers: list[Watcher] = [observation] if observation else []
+    hidden_writes = None
+    if earlier:
+        earlier.load_static_gradients()
+    passed = specialization.on_static_inputs(arguments)
+    if not earlier:
+        hidden_writes = HiddenWriteDetector(t for t, _ in specialization.guards.tensors if t.device == device)
+        watchers.append(hidden_writes)
+    gradients_before = {parameter: parameter.grad for parameter in specialization.parameters.values()}
+    tracker = SideEffectTracker(passed, arguments)
+    host_calls = HostCallRecorder(tracer, {tensor: name for name, tensor in specialization.parameters.items()})
+
+    with recording(
+        specialization.model,
+        specialization.inputs,
+        device,
+        generators=earlier.tape.generators if earlier else specialization.guards.generators,
+        watchers=watchers,
+        code=None if earlier else tracer,
+    ) as finish_recording:
+        with (
+            specialization.guards.watching_iterators() as advanced_iterators,
+            host_calls.intercepting(step.optimizers, inline_fused=step.constant_hyperparameters),
+        ):
+            result = call_step(lambda: step.function(*passed.args, **passed.kwargs))
+        set_paused(True)
+        tracer.ignore(True)
+
+    changed = [guard for guard in specialization.guards.changed() if not _adopt_as_side_effect(specialization, guard)]
+    side_effects, made = tracker.finish(result, specialization.stored)
+    outputs = made | gradients_of(specialization.parameters)
+    recorded = finish_recording(outputs)
+    if observation:
+        observation.finish(outputs)
+    tape = recorded.tape
+    trained = [parameter for parameter in specialization.parameters.values() if parameter.requires_grad]
+    used_addresses = {storage.data_ptr() for storage in tape.persistent.values()}
+    call = RecordedCall(
+        specialization,
+        tape,
+        tuple(host_calls.steppers),
+        side_effects,
+        classify_reads(tape, recorded.reads, recorded.input_buffers, trained),
+        without_gradient=[parameter for parameter, gradient in gradients_before.items() if gradient is None],
+        static_gradients={
+            parameter: gradient
+            for parameter, gradient in gradients_before.items()
+            if gradient is not None and gradient.untyped_storage().data_ptr() in used_addresses
+        },
+    )
+    call.write_back_inputs(arguments)
+    result = side_effects.apply(arguments, made.__getitem__)
+
+    graph_breaks = [
+        *recorded.graph_breaks,
+        *unsupported_operations(tape),
+        *call.reads.graph_breaks,
+        *(hidden_writes.graph_breaks() if hidden_writes else ()),
+        *tracker.graph_breaks,
+        *host_calls.graph_breaks,
+        *(_python_state_break(specialization, guard) for guard in (*changed, *advanced_iterators)),
+        *_call_breaks(call, arguments),
+    ]
+    if not graph_breaks and not earlier:
+        specialization.rebuild_guards(arguments, passed)
+    elif not graph_breaks and earlier and earlier.reads.values == call.reads.values:
+        graph_breaks += _differences(earlier, call)
+    graph_breaks = [
+        replace(item, subject=item.subject.replace(_OUTSIDE_ANY_LAYER, "the step")) for item in graph_breaks
+    ]
+    return result, replace(call, graph_breaks=tuple(graph_breaks))
+
+
+def gradients_of(parameters: dict[str, Tensor]) -> Tensors:
+    return {Key("gradient", name): tensor.grad for name, tensor in parameters.items() if tensor.grad is not None}
+
+
+def _adopt_as_side_effect(specialization: Specialization, guard: Guard) -> bool:
+    """If the step stored new tensors where this guard looks, have replays store them too, and return True.
+
+    If the step also reads the old tensors, its two recordings will differ, which is a graph break.
+    """
+    values = [leaf for leaf in tree_flatten(guard.read())[0] if not isinstance(leaf, PLAIN)]
+    can_be_stored = all(
+        isinstance(value, Tensor) and not isinstance(value, nn.Parameter) and value.device == specialization.device
+        for value in values
+    )
+    if guard.holder is None or not values or not can_be_stored:
+        return False
+    specialization.stored.append(StoredTensor(guard.holder, guard.name))
+    return True
+
+
+def _python_state_break(specialization: Specialization, guard: Guard) -> GraphBreak:
+    if guard.is_random:
+        cause = f"it draws from '{guard.label}', and a replay would repeat one draw. Use torch.rand on the device"
+    else:
+        advice = "Change that outside the step, or keep it in a tensor that is changed in place"
+        cause = f"it changes '{guard.label}' in Python, and a replay would not. {advice}"
+    code = specialization.tracer.scopes
+    return GraphBreak(cause, lines=line_that_names(guard.name, code) or line_that_names("data", code))
+
+
+def _call_breaks(call: RecordedCall, arguments: Arguments) -> Iterator[GraphBreak]:
+    if not call.steppers and not any(operation.origin.phase == "backward" for operation in call.tape.operations):
+        yield GraphBreak("it did not call optimizer.step() or backward(). Wrap the whole training step")
+    if call.changed_inputs and arguments.share_memory():
+        yield GraphBreak("it changes an argument in place that shares memory with another. Pass a clone")
+
+
+def _differences(first: RecordedCall, second: RecordedCall) -> Iterator[GraphBreak]:
+    yield from differences_between(first.tape, second.tape)
+
+    def visible_behaviour(call: RecordedCall) -> tuple[object, ...]:
+        persistent = call.tape.persistent
+        output_addresses = [persistent[buffer].data_ptr() for buffer in sorted(call.tape.kept) if buffer in persistent]
+        return call.steppers, call.side_effects, call.tape.outputs, output_addresses
+
+    if visible_behaviour(first) != visible_behaviour(second):
+        yield GraphBreak("what it returns or stores, or which optimizers it steps, changes from one call to the next")

@@ -1,0 +1,162 @@
+"""A Specialization: the calls of a step function that have the same input signature, modes and guards."""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from ..device.patches import only_on_this_thread
+from ..device.torch_private import global_hooks, has_final_buckets
+from ..errors import GraphBreak
+from .arguments import Arguments, InputSignature
+from .data_parallel import ddp_graph_breaks, ddp_modes, ddp_side_effects
+from .guards.builder import StoredTensor, build_guards
+from .guards.code_tracer import CodeTracer
+from .guards.guard_set import Guards
+from .host_calls import HostCallRecorder, hyperparameters_of, parameters_of
+from .recorder import uncompiled
+from .source_lines import STEP_OWNERS, call_step
+from .step_function import StepFunction
+
+Modes = tuple[object, ...]
+
+
+@dataclass(eq=False)
+class Specialization:
+    step: StepFunction
+    tracer: CodeTracer  # Knows which code the calls run.
+    model: nn.Module
+    device: torch.device
+    modes: Modes
+    ddp_modules: list[DistributedDataParallel]
+    stored: list[StoredTensor]
+    inputs: list[Tensor]  # The static buffers from which its tapes read the tensor arguments.
+    parameters: dict[str, Tensor] = field(default_factory=dict)  # Every persistent tensor that can get a gradient.
+    used_names: set[str] = field(default_factory=set)  # The attribute names that occur in the code.
+    signature: InputSignature = field(default_factory=dict)
+    guards: Guards = field(default_factory=Guards)
+
+    @property
+    def can_be_recorded(self) -> bool:
+        """False until DistributedDataParallel has rebuilt its buckets, which it does once, early in training."""
+        return all(map(has_final_buckets, self.ddp_modules))
+
+    def copy(self) -> "Specialization":
+        """Return one for calls with the same guards, but other gradients to add to or other values read."""
+        return replace(self, stored=list(self.stored))
+
+    def matches(self, arguments: Arguments, modes: Modes) -> bool:
+        """Return whether a call has this input signature and these modes. The guards are a separate check."""
+        return self.modes == modes and self.signature == arguments.signature(self.used_names)
+
+    def why_no_match(self, arguments: Arguments, modes: Modes) -> str | None:
+        """Return what differs between this and a call, or None if even the guards hold."""
+        if self.signature != arguments.signature(self.used_names):
+            return "an argument's shape or Python value changes"
+        if self.modes != modes:
+            return "a global setting such as autocast, a hook or an optimizer's setup changes"
+        changed = next(self.guards.changed(), None)
+        return f"'{changed.label}' changes" if changed else None
+
+    def rebuild_guards(self, *calls: Arguments) -> None:
+        """Guard the current values of all that the traced code can reach, other than these calls' own arguments."""
+        roots = {"the step": self.step.function, **calls[0].objects, **self.step.roots}
+        roots[type(self.model).__name__] = self.model
+        roots |= {f"optimizer {number}": optimizer for number, optimizer in enumerate(self.step.optimizers, 1)}
+        argument_parts = [part for call in calls for part in (*call.containers, *call.tensors)]
+        self.guards = build_guards(self.tracer, roots, self.device, self.stored, argument_parts)
+        self.used_names = self.tracer.names(*STEP_OWNERS)
+        self.signature = calls[0].signature(self.used_names, strict=False)
+
+    @torch.no_grad()
+    def load_inputs(self, arguments: Arguments) -> None:
+        for static, tensor in zip(self.inputs, arguments.tensors, strict=True):
+            static.copy_(tensor)
+
+    def on_static_inputs(self, arguments: Arguments) -> Arguments:
+        """Load the arguments, and return them with views of the static buffers in place of their tensors.
+
+        The views are new, so nothing that the step does to a tensor object outlasts the call.
+        """
+        if not self.inputs:
+            self.inputs = [torch.empty_like(tensor, device=self.device) for tensor in arguments.tensors]
+        self.load_inputs(arguments)
+        views = {id(tensor): static.detach() for static, tensor in zip(self.inputs, arguments.tensors, strict=True)}
+        for tensor in arguments.tensors:
+            view = views[id(tensor)].requires_grad_(tensor.requires_grad)
+            view.grad = views.get(id(tensor.grad))
+        return arguments.with_tensors(list(views.values()))
+
+
+def read_modes(step: StepFunction, ddp_modules: Iterable[DistributedDataParallel] = ()) -> Modes:
+    """Return the settings outside the step's own Python that decide which operators it runs."""
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    return (
+        [len(group["params"]) for optimizer in step.optimizers for group in optimizer.param_groups],
+        hyperparameters_of(step.optimizers) if step.constant_hyperparameters else None,
+        [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu")],
+        (torch.is_grad_enabled(), torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()),
+        (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
+        (cuda.matmul.fp32_precision, cudnn.conv.fp32_precision, cudnn.enabled, cudnn.deterministic),  # type: ignore[attr-defined]
+        [tuple(hooks) for hooks in global_hooks()],
+        ddp_modes(ddp_modules),
+    )
+
+
+def trace_call(step: StepFunction, arguments: Arguments, modes: Modes) -> tuple[Any, Specialization, list[GraphBreak]]:
+    """Call the step eagerly, to learn which code and modules it runs. Return its result, and what was learnt.
+
+    This call also lets optimizers create their state and lazy modules their parameters, before anything is recorded.
+    """
+    tracer = CodeTracer()
+    called: dict[int, nn.Module] = {}
+
+    def note_module(module: nn.Module, _: object) -> None:
+        called[id(module)] = module
+
+    host_calls = HostCallRecorder(tracer, parameter_names={})
+    with warnings.catch_warnings(), register_module_forward_pre_hook(only_on_this_thread(note_module)), uncompiled():
+        warnings.filterwarnings("ignore", ".*when there are global hooks")
+        with host_calls.intercepting(step.optimizers, inline_fused=step.constant_hyperparameters), tracer.watching():
+            result = call_step(lambda: step.function(*arguments.args, **arguments.kwargs))
+
+    model = step.model if step.model is not None else outermost_model(called.values())
+    trained = [parameter for optimizer in step.optimizers for parameter in parameters_of(optimizer)]
+    names: dict[Tensor, str] = {parameter: f"parameter {number}" for number, parameter in enumerate(trained)}
+    names |= {parameter: name for name, parameter in model.named_parameters()}
+    names |= step.parameter_names
+    device, *other_devices = {parameter.device for parameter in names}
+    ddp_modules = [module for module in called.values() if isinstance(module, DistributedDataParallel)]
+
+    graph_breaks = list(ddp_graph_breaks(ddp_modules))
+    if DistributedDataParallel.forward.__code__ in tracer.scopes and not ddp_modules:
+        graph_breaks.append(GraphBreak("it calls DistributedDataParallel's forward() directly. Call the module itself"))
+    if other_devices or device.type not in ("cpu", "cuda"):
+        graph_breaks.append(GraphBreak("its parameters must all be on one CUDA device, or all on the CPU"))
+
+    stored = ddp_side_effects(ddp_modules)
+    specialization = Specialization(step, tracer, model, device, modes, ddp_modules, stored, list(step.static_inputs))
+    specialization.rebuild_guards(arguments)
+    for tensor, guard in specialization.guards.tensors:
+        if tensor.requires_grad and tensor.is_leaf and tensor.device == device:
+            names.setdefault(tensor, f"{guard.label} {len(names)}")
+    specialization.parameters = {name: tensor for tensor, name in names.items()}
+    return result, specialization, graph_breaks
+
+
+def outermost_model(called: Iterable[nn.Module]) -> nn.Module:
+    """Return the outermost of these modules that has weights or buffers, or a ModuleDict if there are several."""
+    modules = list(called)
+    inner = {id(child) for module in modules for child in module.modules() if child is not module}
+    roots = [module for module in modules if id(module) not in inner]
+    named = {
+        f"{type(root).__name__}#{number}" if number else type(root).__name__: root
+        for number, root in enumerate(roots)
+        if root.state_dict()
+    }
+    return next(iter(named.values())) if len(named) == 1 else nn.ModuleDict(named)
