@@ -22,7 +22,7 @@ class Knob:
 
     name: str
     default: int
-    most: int
+    maximum: int
     help: str
 
 
@@ -49,8 +49,8 @@ SAMPLES = {
         "Branchy",
         "As deep and as wide as you like.",
         (
-            Knob("depth", default=2, most=16, help="The number of blocks in a row."),
-            Knob("branches", default=3, most=16, help="The number of independent branches in each block."),
+            Knob("depth", default=2, maximum=16, help="The number of blocks in a row."),
+            Knob("branches", default=3, maximum=16, help="The number of independent branches in each block."),
         ),
     ),
     "two-tower-lstm": SampleNetwork(
@@ -66,7 +66,7 @@ SAMPLES = {
         "puzzle",
         "puzzle",
         "A step small enough to schedule by hand.",
-        (Knob("number", default=1, most=4, help="Which puzzle."),),
+        (Knob("number", default=1, maximum=4, help="Which puzzle."),),
     ),
     "unet": SampleNetwork("unet", "unet", "A segmentation network with two levels down and two up."),
     "mini-gpt": SampleNetwork("mini_gpt", "mini_gpt", "Predicts the next byte of Python's documentation."),
@@ -112,7 +112,7 @@ def _parse_options(network: str) -> dict[str, int]:
     """Return the value of each of a sample's options, using the default for any that `network` leaves out."""
     name, _, options = network.partition(":")
     sample = SAMPLES[name]
-    limits = {knob.name: knob.most for knob in sample.knobs}
+    limits = {knob.name: knob.maximum for knob in sample.knobs}
     values = {knob.name: knob.default for knob in sample.knobs}
     for option in filter(None, options.split(",")):
         key, _, value = option.strip().partition("=")

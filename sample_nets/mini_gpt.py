@@ -1,4 +1,4 @@
-"""A small GPT that predicts the next byte of Python's documentation, or of a .txt file. It returns its own loss."""
+"""A small GPT that predicts the next byte of Python's documentation, or of your own text. It returns its own loss."""
 
 from torch import Tensor, nn
 from torch.nn import functional

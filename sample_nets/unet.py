@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lanework.engine import Workload
-from lanework.engine.workloads.data.outlined import digit_masks
+from lanework.engine.workloads.data.digit_masks import digit_masks
 from lanework.engine.workloads.workload import DetailedWorkload
 
 from .blocks import ConvUnit
@@ -50,4 +50,4 @@ class UNet(nn.Module):
 
 def unet() -> Workload:
     """Return the model with digit masks as data. For your own, use `Workload(UNet(), data=(images, masks))`."""
-    return DetailedWorkload(UNet(), read_data=partial(digit_masks, usual_shape=SHAPE))
+    return DetailedWorkload(UNet(), read_data=partial(digit_masks, default_shape=SHAPE))

@@ -61,7 +61,9 @@ def forking():
         return
     with tempfile.TemporaryDirectory() as folder:  # A socket's path must be short.
         command = [sys.executable, "-P", forked_workers.__file__, address := f"{folder}/template"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, env=job._brief_spinning() | os.environ) as template:
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, env=job._openmp_spin_environment() | os.environ
+        ) as template:
             template.stdout.readline()
             path = filter(None, [str(Path(forked_workers.__file__).parent), os.environ.get("PYTHONPATH")])
             yield {forked_workers.ADDRESS: address, "PYTHONPATH": os.pathsep.join(path)}

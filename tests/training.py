@@ -113,7 +113,7 @@ def assert_trains_like_eager(model, device, schedule, steps=3, seed=0, **changes
             optimizer.zero_grad()
             loss = 0
             for *inputs, labels in zip(*(t.tensor_split(compiled.fragments) for t in batch), strict=True):
-                with executor.on_its_cores():
+                with executor.limited_to_lane_cores():
                     with torch.autocast(device, torch.bfloat16, enabled=bf16):
                         part = functional.cross_entropy(twin(*inputs), labels) * (len(labels) / settings.batch)
                     part.backward()

@@ -3,26 +3,28 @@
 from dataclasses import dataclass
 
 from ..runs.run import Run
-from ..spec.schedules import MODIFIERS, SWITCHES
+from ..spec.schedules import ABLATION_MODIFIERS, MODIFIERS
 
 
 @dataclass(frozen=True)
-class Gain:
+class AblationGain:
     schedule: str
     of: str  # The feature, or features, that were turned off.
     gain: float
     spread: tuple[float, float]  # The lowest and the highest ratio among the paired timing rounds.
 
 
-def ablation_of(run: Run) -> list[Gain]:
+def ablation_of(run: Run) -> list[AblationGain]:
     """Return a Gain for each result that only turns off features of another result in the run."""
     gains = []
     for ablated in run.results:
         full = run.result(str(ablated.spec.base))
-        removed = [MODIFIERS[modifier].takes_away for modifier in ablated.spec.modifiers]
+        removed = [MODIFIERS[modifier].disables for modifier in ablated.spec.modifiers]
         if not (full and removed and all(removed) and len(ablated.rounds_ms) == len(full.rounds_ms) > 1):
             continue
-        features = "all of them" if len(removed) == len(SWITCHES) else " and ".join(filter(None, removed))
+        features = "all of them" if len(removed) == len(ABLATION_MODIFIERS) else " and ".join(filter(None, removed))
         ratios = [ablated_ms / full_ms for ablated_ms, full_ms in zip(ablated.rounds_ms, full.rounds_ms, strict=True)]
-        gains.append(Gain(full.schedule, features, ablated.step_ms / full.step_ms, spread=(min(ratios), max(ratios))))
+        gains.append(
+            AblationGain(full.schedule, features, ablated.step_ms / full.step_ms, spread=(min(ratios), max(ratios)))
+        )
     return gains

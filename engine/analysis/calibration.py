@@ -6,7 +6,7 @@ from itertools import product
 from statistics import median
 
 from ..runs.run import Run
-from .simulator import SharingModel, SimulatedStep, offered, simulate, step_of, with_lanes
+from .simulator import SharingModel, SimulatedStep, simulatable_results, simulate, step_of, with_lanes
 
 # The split is by network, so that the simulator is tested only on networks that the fit has not seen.
 FITTED_NETWORKS = (
@@ -43,7 +43,7 @@ class CalibrationCase:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class SimulatedCase:
     """The simulator's prediction for a measured case."""
 
     case: CalibrationCase
@@ -59,12 +59,12 @@ class Comparison:
 class ErrorSummary:
     count: int
     median: float
-    worst: Comparison
+    worst: SimulatedCase
 
 
 def cases_of(run: Run) -> Iterator[tuple[CalibrationCase, SimulatedStep]]:
     """Yield a case for each schedule that can be simulated, and for each other lane count that a sweep measured."""
-    for result in offered(run):
+    for result in simulatable_results(run):
         step = step_of(run, result)
         case = CalibrationCase(
             network=run.network,
@@ -85,12 +85,12 @@ def cases_of(run: Run) -> Iterator[tuple[CalibrationCase, SimulatedStep]]:
                     yield swept, with_lanes(step, point.value)
 
 
-def compare(runs: Iterable[Run]) -> list[Comparison]:
+def compare(runs: Iterable[Run]) -> list[SimulatedCase]:
     """Simulate every case in `runs`."""
-    return [Comparison(case, simulate(step).step_ms) for run in runs for case, step in cases_of(run)]
+    return [SimulatedCase(case, simulate(step).step_ms) for run in runs for case, step in cases_of(run)]
 
 
-def errors_of(comparisons: Sequence[Comparison]) -> ErrorSummary:
+def errors_of(comparisons: Sequence[SimulatedCase]) -> ErrorSummary:
     errors = [abs(comparison.error) for comparison in comparisons]
     return ErrorSummary(count=len(errors), median=median(errors), worst=comparisons[errors.index(max(errors))])
 
@@ -104,6 +104,6 @@ def fit(runs: Iterable[Run]) -> SharingModel:
     cases = [(case, step) for run in fitted_runs for case, step in cases_of(run) if case.fitted]
 
     def loss(model: SharingModel) -> float:
-        return sum(Comparison(case, simulate(step, model).step_ms).error ** 4 for case, step in cases)
+        return sum(SimulatedCase(case, simulate(step, model).step_ms).error ** 4 for case, step in cases)
 
     return min((SharingModel(*values) for values in product(_INTERFERENCES, _WAITS_US, _KERNELS_US)), key=loss)

@@ -123,7 +123,7 @@ def _gpu_limit(run: Run, result: ScheduleResult, path: CriticalPath) -> Finding:
                 f"Try --lanes {more_lanes}: a further {speedup:.2f}× is predicted.",
             )
     in_flight, micro_batches = run.settings.in_flight, run.settings.accumulate
-    held_back = result.spec_run.cuts_batch_by != "workers" and in_flight < micro_batches
+    held_back = result.effective_spec.splits_batch_by != "workers" and in_flight < micro_batches
     if held_back and work_us and step_us > _NEAR_BOUND_RATIO * work_us:
         return Finding(
             f"The GPU has room, with {in_flight} of {micro_batches} micro-batches in flight",
@@ -170,7 +170,7 @@ def _fragment_cost(run: Run, result: ScheduleResult) -> Finding | None:
     gains = factors(run, result)
     if not (gains.rewrites and gains.overlap) or gains.rewrites * max(_MIN_NOTABLE_RATIO, noise(result)) > 1:
         return None
-    pieces = "Shards" if result.spec.cuts_batch_by == "workers" else "Fragments"
+    pieces = "Shards" if result.spec.splits_batch_by == "workers" else "Fragments"
     recovered = f"wins back {gains.overlap:.2f}×" if gains.overlap > noise(result) else "wins nothing back beyond noise"
     return Finding(
         f"{pieces} cost more than their overlap gains" if clearly_loses(result) else f"{pieces} add overhead",

@@ -60,8 +60,8 @@ class OutputShapes:
             for result in run.results
             if result.operations
             and not result.fused
-            and OWN_KERNELS not in result.spec_run
-            and not result.spec_run.cuts_batch_by
+            and OWN_KERNELS not in result.effective_spec
+            and not result.effective_spec.splits_batch_by
             and all(operation.part is None for operation in result.operations)
         ]
         whole.sort(key=lambda result: result is not run.baseline)

@@ -57,7 +57,7 @@ class Puzzle:
         self._step = step_of(file.run, self.planned)
         self.start = HandPlan((tuple(range(len(self.operations))),))  # Everything on one lane.
         self.by_hand = self.planned.spec.plus(BY_HAND)
-        self.planners = written_form(self._step.plan)  # The planner's own solution.
+        self.planner_solution = written_form(self._step.plan)  # The planner's own solution.
         self.path: CriticalPath = critical_path_of(self.operations)
         self.bound_us = self._step.lead_us + self.path.span_us
         self.one_lane_us = self._step.lead_us + self.path.work_us

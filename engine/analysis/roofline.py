@@ -20,7 +20,7 @@ class PeakShares(NamedTuple):
         return "compute" if self.compute > self.memory else "memory"
 
 
-def strain_of(name: str, flops: int, bytes_moved: int, cost_us: float, peaks: Peaks) -> PeakShares:
+def peak_shares(name: str, flops: int, bytes_moved: int, cost_us: float, peaks: Peaks) -> PeakShares:
     """Return the shares of the device's peak rates that an operation reached."""
     peak = peaks.convolution_flops_per_us if name.startswith("convolution") else peaks.product_flops_per_us
     cost_us = max(cost_us, 1.0)  # No kernel is shorter, though subtracting the timing overhead may say so.

@@ -87,14 +87,14 @@ def can_simulate(run: Run, result: ScheduleResult) -> bool:
     return why_not_simulated(run, result) is None
 
 
-def offered(run: Run) -> list[ScheduleResult]:
+def simulatable_results(run: Run) -> list[ScheduleResult]:
     """Return the run's parallel schedules that can be simulated."""
     return [result for result in challengers(run) if can_simulate(run, result)]
 
 
 def can_replan(result: ScheduleResult) -> bool:
     """Return whether `with_lanes` can reproduce the result's placement."""
-    return all(part.simulated for part in result.spec_run.parts)
+    return all(part.simulated for part in result.effective_spec.parts)
 
 
 def step_of(run: Run, result: ScheduleResult) -> SimulatedStep:
@@ -111,7 +111,7 @@ def step_of(run: Run, result: ScheduleResult) -> SimulatedStep:
         fills=tuple(min(filled_us[index] / cost_us, 1.0) for index, cost_us in enumerate(costs_us)),
         kernels_per_us=tuple(kernel_counts[index] / cost_us for index, cost_us in enumerate(costs_us)),
         plan=Plan(launches, max(launch.lane for launch in launches) + 1),
-        staged=any(part.staged for part in result.spec_run.base.parts[-1:]),
+        staged=any(part.staged for part in result.effective_spec.base.parts[-1:]),
         lead_us=sum(kernel.duration_us for kernel in result.timeline or () if kernel.phase == "input"),
     )
 

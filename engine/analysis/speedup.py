@@ -46,7 +46,7 @@ def challengers(run: Run) -> list[ScheduleResult]:
 
 def is_serial(result: ScheduleResult) -> bool:
     """Return whether the result ran serial. auto may choose it, and then any difference from serial is noise."""
-    return BASELINE in result.spec_run
+    return BASELINE in result.effective_spec
 
 
 def best(run: Run) -> ScheduleResult | None:
@@ -72,7 +72,7 @@ def noise(result: ScheduleResult) -> float:
     return math.sqrt(high / low) if 0 < low <= high else math.inf
 
 
-def marks(run: Run) -> list[str]:
+def reasons_to_distrust(run: Run) -> list[str]:
     """Return the reasons to distrust a run's figures: a status other than "complete", and "disturbed"."""
     reasons: list[str] = []
     if run.status != "complete":
@@ -85,7 +85,7 @@ def marks(run: Run) -> list[str]:
 def clear_winner(run: Run) -> ScheduleResult | None:
     """Return the fastest parallel schedule, if it beats serial beyond noise in a run that can be trusted."""
     fastest = best(run)
-    return fastest if fastest and clearly_wins(fastest) and not marks(run) else None
+    return fastest if fastest and clearly_wins(fastest) and not reasons_to_distrust(run) else None
 
 
 def clearly_loses(result: ScheduleResult) -> bool:

@@ -6,7 +6,7 @@ from statistics import variance
 
 from ..errors import InputError
 from ..runs.run import Run, ScheduleResult
-from .speedup import marks, samples_per_second
+from .speedup import reasons_to_distrust, samples_per_second
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,9 @@ def regressions(first: Run, second: Run, percent: float) -> list[Change]:
     """
     for name, run in {"A": first, "B": second}.items():
         if run.status != "complete":
-            raise InputError(f"Cannot tell whether B is slower: {name} is marked as {' and '.join(marks(run))}.")
+            raise InputError(
+                f"Cannot tell whether B is slower: {name} is marked as {' and '.join(reasons_to_distrust(run))}."
+            )
     timed = [change for change in changes(first, second) if change.interval]
     if not timed:
         raise InputError("Cannot tell whether B is slower: no schedule was timed in both runs.")

@@ -74,7 +74,7 @@ class ValueGuard:
         for operation in operations:
             self._buffers.run(operation)
         value = exact_value(read.operator(*map_leaves(read.args, View, self._buffers.tensor), **read.kwargs))
-        self._buffers.drop_private()
+        self._buffers.drop_temporaries()
         return value
 
 

@@ -29,10 +29,10 @@ def capture_on_batches(step: StepFunction, batches: Callable[[], Iterator[Sample
     """
     report(Activity.CAPTURING, "capturing the step")
     captured = _capture(step, batches())
-    if ranks.agreed(bool(captured.call.reads.value_guards)):
+    if ranks.max_over_ranks(bool(captured.call.reads.value_guards)):
         surveyed = [_on_host(batch) for batch in islice(batches(), _BATCHES_SURVEYED)]
         matching, most_common = _survey(captured, surveyed)
-        while ranks.agreed(len(most_common) > len(matching)):
+        while ranks.max_over_ranks(len(most_common) > len(matching)):
             device = captured.program.device
             captured = _capture(step, ([tensor.to(device) for tensor in batch] for batch in cycle(most_common)))
             matching, most_common = _survey(captured, most_common)
@@ -55,7 +55,7 @@ def _capture(step: StepFunction, batches: Iterable[SampleBatch]) -> CapturedCall
                 raise UnreplayableError(call.graph_breaks)
             captured = call.observed.finish() if call.observed else None
             reason = call.reason
-        if not ranks.agreed(captured is None):
+        if not ranks.max_over_ranks(captured is None):
             assert captured
             return captured
     raise UnreplayableError([GraphBreak(f"no three of {_MAX_CALLS} steps were alike, because {reason}")])

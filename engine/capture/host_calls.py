@@ -18,7 +18,7 @@ from ..errors import GraphBreak
 from .guards.code_tracer import CodeTracer
 from .recorder import run_extern_kernel, set_paused
 from .segments import HOST_CALL
-from .source_lines import Owner, current_source_lines, line_that_names, owner_of
+from .source_lines import Owner, current_source_lines, line_that_mentions, owner_of
 
 Stepper = Optimizer | LRScheduler
 
@@ -129,7 +129,9 @@ class HostCallRecorder:
         if hyperparameters_of(optimizers) != expected:
             cause = "it sets the optimizer's learning rate, or another hyperparameter, by hand. Do that between calls"
             self._tracer.ignore(True)
-            self.graph_breaks.append(GraphBreak(cause, lines=line_that_names("param_groups", [*self._tracer.scopes])))
+            self.graph_breaks.append(
+                GraphBreak(cause, lines=line_that_mentions("param_groups", [*self._tracer.scopes]))
+            )
             self._tracer.ignore(False)
 
 

@@ -22,7 +22,7 @@ from .observation import Observation
 from .recorder import recording, set_paused
 from .replayable import differences_between, unsupported_operations
 from .side_effects import SideEffects, SideEffectTracker
-from .source_lines import call_step, line_that_names
+from .source_lines import call_step, line_that_mentions
 from .specialization import Specialization
 from .watchers import HiddenWriteDetector, Watcher
 
@@ -194,7 +194,7 @@ def _python_state_break(specialization: Specialization, guard: Guard) -> GraphBr
         advice = "Change that outside the step, or keep it in a tensor that is changed in place"
         cause = f"it changes '{guard.label}' in Python, and a replay would not. {advice}"
     code = specialization.tracer.scopes
-    return GraphBreak(cause, lines=line_that_names(guard.name, code) or line_that_names("data", code))
+    return GraphBreak(cause, lines=line_that_mentions(guard.name, code) or line_that_mentions("data", code))
 
 
 def _call_breaks(call: RecordedCall, arguments: Arguments) -> Iterator[GraphBreak]:

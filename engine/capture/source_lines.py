@@ -74,7 +74,7 @@ def call_step(step: Callable[[], T]) -> T:
     return step()
 
 
-def line_that_names(name: object, codes: Iterable[CodeType]) -> tuple[SourceLine, ...]:
+def line_that_mentions(name: object, codes: Iterable[CodeType]) -> tuple[SourceLine, ...]:
     """Return the line most likely to have changed the variable, attribute or key `name`, if any line names it.
 
     The user's code ranks before a library's, and then a store before a load.

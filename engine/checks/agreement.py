@@ -186,7 +186,7 @@ def _compare_passes(
         return TensorError(key, distances[key] / scale, tolerance + min(_NOISE_FACTOR * noise[key], max_noise) / scale)
 
     repeats = iter(repeats)
-    while ranks.agreed(any(1 < error_of(key).excess < math.inf for key in distances)):
+    while ranks.max_over_ranks(any(1 < error_of(key).excess < math.inf for key in distances)):
         repeat = next(repeats, None)
         if repeat is None:
             break

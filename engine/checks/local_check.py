@@ -92,7 +92,7 @@ class LocalCheck:
             if len(noise_runs) < _MIN_PERTURBED_RUNS:
                 return True
             too_far = any(error_of(reading).excess > 1 for reading in readings)
-            return len(noise_runs) < _MAX_PERTURBED_RUNS and bool(ranks.agreed(too_far))
+            return len(noise_runs) < _MAX_PERTURBED_RUNS and bool(ranks.max_over_ranks(too_far))
 
         while needs_more_noise():
             noise_runs.append(self._measure_noise(matched_probes, run_number=len(noise_runs)))

@@ -42,7 +42,7 @@ def verdict(errors: Sequence[TensorError], reference: str) -> Check:
         message = f"All {tensors:,} tensors are bit-identical to {reference}."
     else:
         message = f"All {tensors:,} tensors agree with {reference} within rounding."
-    if ranks.agreed(not passed) and passed:
+    if ranks.max_over_ranks(not passed) and passed:
         return Check(passed=False, message=f"Another rank differs from {reference}.", reference=reference)
     return Check(
         passed=passed, message=message, reference=reference, bit_identical=identical, tensors=tensors, worst=worst

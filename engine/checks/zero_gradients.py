@@ -7,7 +7,7 @@ rounded values. A fused kernel sums them unrounded, and so differs from eager by
 """
 
 from ..runtime.step import StepState
-from ..tape.effects import accesses, centres_gradient
+from ..tape.effects import accesses, is_training_batch_norm_backward
 from ..tape.tape import Key, Operation, Tape, View
 
 _Region = tuple[int, int, int]  # A buffer, and the start and end of a range of its bytes.
@@ -26,7 +26,7 @@ def zero_gradients(step: StepState, tape: Tape) -> set[Key]:
         for access in accesses(operation, tape):
             if access.writes:
                 channel_counts.pop(access.buffer, None)
-        if centres_gradient(operation) and (gradient := operation.results[0]):
+        if is_training_batch_norm_backward(operation) and (gradient := operation.results[0]):
             channel_counts[gradient.buffer] = gradient.sizes[1]
     persistent_zeros = {
         (tape.persistent[buffer].data_ptr() + start, end - start)

@@ -95,7 +95,7 @@ class ProgramExecutor(Executor):
         """Take a step for measurement, with all the host work of a replay but for its learning-rate schedulers."""
         reads = self._program.reads
         if reads.value_guards:
-            with self.on_its_cores():
+            with self.limited_to_lane_cores():
                 if reads.first_failed_guard():
                     raise RunError("This batch gives Python other values than those that the replay was recorded for.")
         self.outputs: Tensors = {}

@@ -50,7 +50,7 @@ class CompiledSegment:
 
     def check(self, executor: Executor) -> Check:
         """Compare `executor`, which was started from this, with the recording. The state ends as it was."""
-        with self.segment.snapshot(), executor.on_its_cores(), ExitStack() as stack:
+        with self.segment.snapshot(), executor.limited_to_lane_cores(), ExitStack() as stack:
             for bug in self.fixed_bugs:
                 stack.enter_context(bug.corrected())
             if not self.changes_rounding:

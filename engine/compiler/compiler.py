@@ -12,12 +12,12 @@ from functools import cache, partial
 import torch
 
 from ..activity import Activity, logger, report
-from ..analysis.roofline import strain_of
+from ..analysis.roofline import peak_shares
 from ..capture.program import Program
 from ..capture.segment_step import Segment, replay_modes
 from ..device import ranks
 from ..errors import UnavailableError
-from ..kernels.registry import faults_in
+from ..kernels.registry import pytorch_bugs_in
 from ..measure.costs import measure_costs_us
 from ..measure.peaks import measure_peaks
 from ..planning.graph import Graph
@@ -128,7 +128,7 @@ class Compiler:
         if recipe.tune:
             tape, algorithms = recipe.tune(tape, graph, plan)
             graph = limit(self._graph_with_costs(segment, tape))
-        fixed_bugs = tuple(bug for bug in faults_in(segment.tape) if bug not in faults_in(tape))
+        fixed_bugs = tuple(bug for bug in pytorch_bugs_in(segment.tape) if bug not in pytorch_bugs_in(tape))
         reasons = [*(bug.maths_note for bug in fixed_bugs), *self._effects_of_splitting(segment, recipe.fragments)]
         return CompiledSegment(
             segment,
@@ -165,7 +165,7 @@ class Compiler:
         peaks = measure_peaks(tape.device, segment.precision)
         costs_us = measure_costs_us(tape)
         bounds = [
-            strain_of(operation.kind, flops(operation), bytes_moved(operation), cost_us, peaks).bound
+            peak_shares(operation.kind, flops(operation), bytes_moved(operation), cost_us, peaks).bound
             for operation, cost_us in zip(tape.operations, costs_us, strict=True)
         ]
         graph = operation_graph(tape, costs_us, bounds)
@@ -174,7 +174,7 @@ class Compiler:
 
     def _effects_of_splitting(self, segment: Segment, fragments: int) -> list[str]:
         """Return why fragments or ranks compute something else than one process does on the whole batch."""
-        if fragments == 1 and ranks.count() == 1:
+        if fragments == 1 and ranks.world_size() == 1:
             return []
         piece = "fragment" if fragments > 1 else "rank's share"
         reasons = []

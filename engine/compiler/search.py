@@ -24,10 +24,19 @@ from ..device.hardware import MIB, describe_device, release_cached_memory, versi
 from ..errors import LaneworkError, UnavailableError
 from ..measure.timing import speedup_interval, steps_in, time_block_ms, time_rounds
 from ..runs.folders import home
+from ..runs.output_files import write_atomically
 from ..runs.run import Attempt, Search
-from ..runs.run_file import write_atomically
 from ..schedules.recipe import Options, Recipe, recipe_for
-from ..spec.schedules import BASELINE, BRANCH_PARALLEL, FUSED, OWN_KERNELS, Part, ScheduleSpec, Try, tries_in_order
+from ..spec.schedules import (
+    BASELINE,
+    BRANCH_PARALLEL,
+    FUSED,
+    OWN_KERNELS,
+    ScheduleComponent,
+    ScheduleSpec,
+    SearchCandidate,
+    search_candidates_in_order,
+)
 from ..tape.tape import Tape
 from ..tape.work import CONVOLUTIONS
 from .compiled_segment import CompiledSegment
@@ -51,8 +60,8 @@ class _ScheduleCandidate:
     spec: ScheduleSpec
     lanes: int | None = None
 
-    def with_part(self, name: str, placed_by: str | None = None) -> "_ScheduleCandidate":
-        return replace(self, spec=self.spec.plus(name, placed_by))
+    def with_part(self, name: str, composed_with: str | None = None) -> "_ScheduleCandidate":
+        return replace(self, spec=self.spec.plus(name, composed_with))
 
 
 _Change = Callable[[_ScheduleCandidate], _ScheduleCandidate]
@@ -70,7 +79,7 @@ class Searcher:
         """Return the fastest schedule: the remembered one if this very step has been searched before."""
         budget_s = self.options.budget_s or self._default_budget_s
         path = home() / "cache" / f"auto-{self._cache_key(budget_s)}.json"
-        if ranks.count() == 1:  # Either all ranks search, or none.
+        if ranks.world_size() == 1:  # Either all ranks search, or none.
             with suppress(OSError, ValidationError, LaneworkError):
                 search = Search.model_validate_json(path.read_bytes())
                 compiled = self._compile(_ScheduleCandidate(ScheduleSpec.parse(search.chosen).checked(), search.lanes))
@@ -86,7 +95,7 @@ class Searcher:
         started = time.perf_counter()
 
         def remaining_s() -> float:
-            return budget_s - ranks.agreed(time.perf_counter() - started)
+            return budget_s - ranks.max_over_ranks(time.perf_counter() - started)
 
         baseline = _ScheduleCandidate(ScheduleSpec((BASELINE,)))
         serial = self._compile(baseline)
@@ -110,7 +119,7 @@ class Searcher:
             try:
                 compiled = self._compile(candidate)
                 fingerprint = compiled.plan, compiled.algorithms, tuple(op.name for op in compiled.tape.operations)
-                if not ranks.agreed(fingerprint not in seen):
+                if not ranks.max_over_ranks(fingerprint not in seen):
                     continue
                 seen.add(fingerprint)
                 if _changes_result(compiled):
@@ -143,9 +152,9 @@ class Searcher:
         yield lambda leader: leader
         if self.options.fuse:  # Where Lanework's kernels leave Inductor little, its layouts and copies only cost time.
             yield lambda leader: replace(leader, spec=leader.spec.without(FUSED).plus(OWN_KERNELS))
-        for entry, name, part in tries_in_order():
+        for entry, name, part in search_candidates_in_order():
             if part and self._may_try(entry, part, remaining_s):
-                yield partial(_ScheduleCandidate.with_part, name=name, placed_by=entry.placed_by)
+                yield partial(_ScheduleCandidate.with_part, name=name, composed_with=entry.composed_with)
             elif not part and self.options.asked_lanes is None:
                 for lanes in _GPU_LANE_COUNTS if self._on_gpu else _CPU_LANE_COUNTS:
                     yield partial(replace, lanes=lanes)
@@ -167,12 +176,12 @@ class Searcher:
     def _on_gpu(self) -> bool:
         return self.recorded.device.type == "cuda"
 
-    def _may_try(self, entry: Try, part: Part, remaining_s: Callable[[], float]) -> bool:
+    def _may_try(self, entry: SearchCandidate, part: ScheduleComponent, remaining_s: Callable[[], float]) -> bool:
         options = self.options
         wrong_device = entry.cpu_only if self._on_gpu else part.needs_gpu
-        if wrong_device or (part.within_own_kernels and self._kernel_modifiers):
+        if wrong_device or (part.included_in_own_kernels and self._kernel_modifiers):
             return False
-        if part.cuts_batch_by and options.accumulate == 1:
+        if part.splits_batch_by and options.accumulate == 1:
             # With fusion, each number of fragments would be compiled anew.
             return not options.fuse and self.max_fragments >= max(options.fragments, options.workers, 2)
         if part.chooses_algorithms:
@@ -191,7 +200,7 @@ class Searcher:
         self._empty_caches()
         with compiled.start() as executor:
             count = steps_in(_TIMED_BLOCK_MS, executor.step, device)
-            step_ms = ranks.agreed(min(time_block_ms(executor.step, count, device) for _ in range(2)))
+            step_ms = ranks.max_over_ranks(min(time_block_ms(executor.step, count, device) for _ in range(2)))
             memory_mib = _memory_mib(device)
         return Attempt(
             schedule=str(candidate.spec),
@@ -208,7 +217,7 @@ class Searcher:
             steps = {"serial": baseline.step, "best": executor.step}
             rounds_ms = time_rounds(steps, self.recorded.device, brief=True)
         lowest_speedup, _ = speedup_interval(rounds_ms["serial"], rounds_ms["best"])
-        return not ranks.agreed(lowest_speedup <= 1)
+        return not ranks.max_over_ranks(lowest_speedup <= 1)
 
     def _empty_caches(self) -> None:
         """Free what the last candidate left cached, so that it does not count as the next one's memory."""
@@ -233,4 +242,4 @@ def _changes_result(compiled: CompiledSegment) -> bool:
 
 
 def _memory_mib(device: torch.device) -> float | None:
-    return ranks.agreed(torch.cuda.memory_reserved(device) / MIB) if device.type == "cuda" else None
+    return ranks.max_over_ranks(torch.cuda.memory_reserved(device) / MIB) if device.type == "cuda" else None

@@ -32,37 +32,30 @@ def active() -> bool:
     return not _alone.get() and dist.is_available() and dist.is_initialized()
 
 
-def count() -> int:
-    """Return the world size."""
+def world_size() -> int:
+    """Return the number of ranks."""
     return dist.get_world_size() if active() else 1
 
 
-def own() -> int:
+def rank() -> int:
     """Return this process's rank."""
     return dist.get_rank() if active() else 0
 
 
-def agreed(value: float) -> float:
+def max_over_ranks(value: float) -> float:
     """Return the maximum of `value` over all ranks.
 
     Each step has an all-reduce, so all ranks must run the same number of steps. Any value that decides that number,
     such as a measured time, must pass through here.
     """
-    if count() == 1:
+    if world_size() == 1:
         return value
     maximum = torch.tensor(float(value), dtype=torch.float64)
-    with reaching_others():
-        dist.all_reduce(maximum, dist.ReduceOp.MAX, _host_group(dist.group.WORLD))
-    return maximum.item()
-
-
-@contextmanager
-def reaching_others() -> Iterator[None]:
-    """Turn a failed collective into a RunError. Gloo reports a closed connection as a plain RuntimeError."""
     try:
-        yield
-    except RuntimeError as error:
+        dist.all_reduce(maximum, dist.ReduceOp.MAX, _host_group(dist.group.WORLD))
+    except RuntimeError as error:  # Gloo has no exception class for a closed connection.
         raise RunError(LOST) from error
+    return maximum.item()
 
 
 @cache

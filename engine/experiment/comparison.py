@@ -17,9 +17,9 @@ from ..measure import cpu_timeline, cuda_timeline
 from ..measure.costs import measure_costs_us
 from ..measure.eager_timeline import eager_gpu_timeline
 from ..measure.neighbours import CpuWatch
-from ..measure.peaks import measure_cores_worth
+from ..measure.peaks import measure_core_scaling
 from ..measure.timing import Work, paired_timing, time_rounds, typical_ms
-from ..runs.run import ONE_THREAD, Kernel, Peer, ScheduleResult
+from ..runs.run import ONE_THREAD, BaselineTiming, Kernel, ScheduleResult
 from ..runtime.executor import Executor
 from ..runtime.processes import ProcessExecutor
 from ..runtime.step import Step, StepState
@@ -49,7 +49,7 @@ class MeasuredSchedule:
 
 @dataclass(frozen=True)
 class StartedBaseline:
-    """Another way to run the step, ready to be timed. The other fields are those of its `Peer` in the Run."""
+    """Another way to run the step, ready to be timed. The other fields are those of its `BaselineTiming` in the Run."""
 
     work: Work
     peak_memory_mib: float | None = None
@@ -67,7 +67,7 @@ def timed_step(state: StepState, executor: Executor) -> Work:
     batches = cycle(list(islice(state.batches(), 2)))
 
     def work() -> None:
-        with executor.on_its_cores():
+        with executor.limited_to_lane_cores():
             state.load(next(batches))
             executor.step()
 
@@ -80,7 +80,7 @@ class Comparison(ExitStack):
     def __init__(self, state: StepState, schedules: Sequence[MeasuredSchedule]) -> None:
         super().__init__()
         self.schedules = list(schedules)
-        self.baselines: tuple[Peer, ...] = ()
+        self.baselines: tuple[BaselineTiming, ...] = ()
         self.disturbance: str | None = None  # Set if other programs took cores that the timing needed.
         self._device = state.device
         self._start = self.enter_context(state.snapshot())
@@ -106,7 +106,7 @@ class Comparison(ExitStack):
             self.disturbance = cpu_watch.note(torch.get_num_threads())
         self.schedules = [self._with_timing(measured, rounds_ms) for measured in self.schedules]
         self.baselines = tuple(
-            Peer(
+            BaselineTiming(
                 name=name,
                 peak_memory_mib=baseline.peak_memory_mib,
                 setup_s=baseline.setup_s,
@@ -158,7 +158,7 @@ class Comparison(ExitStack):
             tape = serial.main.tape
             for operation, cost_us in zip(tape.operations, measure_costs_us(tape), strict=True):
                 layers_us[operation.origin.layer] += cost_us
-        cores_worth = measure_cores_worth(torch.get_num_threads())
+        cores_worth = measure_core_scaling(torch.get_num_threads())
         return {ONE_THREAD: StartedBaseline(work, layers_us=layers_us, cores_worth=cores_worth)}
 
     def _with_timing(self, measured: MeasuredSchedule, rounds_ms: Mapping[str, list[float]]) -> MeasuredSchedule:

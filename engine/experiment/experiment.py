@@ -74,9 +74,9 @@ def _require_runnable(settings: Settings, device: torch.device, knobs: Knobs) ->
     check_sweeps(settings, knobs)
     if settings.save_weights:
         require_savable(settings.save_weights)
-    if settings.batch < ranks.count():
-        raise InputError(f"A batch of {settings.batch} cannot be shared among {ranks.count()} ranks.")
-    settings.require_samples(settings.batch // ranks.count())
+    if settings.batch < ranks.world_size():
+        raise InputError(f"A batch of {settings.batch} cannot be shared among {ranks.world_size()} ranks.")
+    settings.require_samples(settings.batch // ranks.world_size())
     for schedule in settings.schedules:
         ScheduleSpec.parse(schedule).require_device(device.type)
 

@@ -13,7 +13,7 @@ MEASUREMENT_ERRORS = (LaneworkError, RuntimeError, MemoryError)
 def explain(error: BaseException) -> str:
     """Return a message for the user."""
     cause = error.__cause__ or error
-    if ranks.count() > 1 and type(cause) is RuntimeError and "gloo" in str(cause).lower():
+    if ranks.world_size() > 1 and type(cause) is RuntimeError and "gloo" in str(cause).lower():
         return ranks.LOST  # Gloo has no exception class for a closed connection.
     if isinstance(error, LaneworkError):
         return str(error)

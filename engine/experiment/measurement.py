@@ -20,7 +20,7 @@ from ..compiler.compiler import Compiler
 from ..device import ranks
 from ..device.hardware import describe_device, peak_memory_mib, reset_memory_peak, synchronize, versions
 from ..errors import TapeError
-from ..kernels.registry import faults_in
+from ..kernels.registry import pytorch_bugs_in
 from ..measure import nvml
 from ..measure.peaks import measure_peaks
 from ..measure.timing import time_block_ms
@@ -102,7 +102,7 @@ class Measurement:
         try:
             yield errors
         except MEASUREMENT_ERRORS as error:
-            if isinstance(error, torch.AcceleratorError) or ranks.count() > 1:
+            if isinstance(error, torch.AcceleratorError) or ranks.world_size() > 1:
                 raise
             errors.append(error.with_traceback(None))
             self.failures.append(f"{what}: {explain(error)}")
@@ -140,7 +140,7 @@ class Measurement:
             peers=self._comparison.baselines if self._comparison else (),
             sweeps=tuple(self.sweeps),
             peaks=measure_peaks(device, self._settings.precision) if compiled else None,  # Planning has cached them.
-            ranks=ranks.count() if ranks.active() else None,
+            ranks=ranks.world_size() if ranks.active() else None,
             disturbed=disturbance is not None,
             **self._run_fields,
         )
@@ -241,7 +241,7 @@ class Measurement:
         for measured in self.schedules:
             if compiled := measured.compiled:
                 yield from compiled.remarks()
-                yield from (bug.note for bug in faults_in(compiled.main.tape))
+                yield from (bug.note for bug in pytorch_bugs_in(compiled.main.tape))
                 for modifier in compiled.main.idle_modifiers:
                     yield (
                         f"In {measured.result.schedule}, +{modifier} changes nothing: the operations and the plan "

@@ -57,7 +57,7 @@ class Training:
             stepping = self._replaying(measured.compiled, executor)
         else:
             stepping = self._eagerly()
-        with stepping as take_step, executor.on_its_cores():
+        with stepping as take_step, executor.limited_to_lane_cores():
             result = self._train(measured.result, take_step, progress)
         if name == EAGER:
             self._eager_losses = result.losses
@@ -136,9 +136,9 @@ class Training:
         losses: list[float | None] = []
         load_ms = []
         wait_ms = []
-        with closing(self._trainer.feed.streamed(steps)) as deliveries:
+        with closing(self._trainer.feed.prefetched(steps)) as deliveries:
             for delivery in deliveries:
-                self._wait_for_reader = delivery.rest
+                self._wait_for_reader = delivery.wait_until_idle
                 loss = take_step(delivery.batch).item()
                 losses.append(loss if math.isfinite(loss) else None)
                 load_ms.append(delivery.load_ms)
@@ -178,7 +178,7 @@ class Training:
         """Save sound weights. Serial's replace eager's, which stand if the step cannot be replayed."""
         divergence = first_divergence(result.losses, self._eager_losses)
         follows_eager = divergence is None or divergence.is_rounding(self._settings.precision)
-        if not (result.check.passed and follows_eager) or ranks.own() != 0:
+        if not (result.check.passed and follows_eager) or ranks.rank() != 0:
             return
         try:
             save_weights(self._trainer.model, path)

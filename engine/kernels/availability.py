@@ -16,7 +16,7 @@ from .pooling.operators import PoolWindow, max_pool
 _MIN_COMPUTE_CAPABILITY = (8, 0)  # Triton supports no older GPU.
 
 
-def covers(device: torch.device) -> bool:
+def supports_device(device: torch.device) -> bool:
     """Return whether the device is a GPU that Lanework's kernels support."""
     return device.type == "cuda" and (compute_capability(device) or (0, 0)) >= _MIN_COMPUTE_CAPABILITY
 

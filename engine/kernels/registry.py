@@ -59,7 +59,7 @@ TUNABLE_KERNELS = {
 }
 
 
-def faults_in(tape: Tape) -> list[PyTorchBug]:
+def pytorch_bugs_in(tape: Tape) -> list[PyTorchBug]:
     """Return the PyTorch bugs that affect an operation of this tape."""
     bugs = dict.fromkeys(rule.fixes for rule in (*LAYERS, *UPDATES) if rule.fixes)
     return [bug for bug in bugs if any(bug.affects(operation, tape.device) for operation in tape.operations)]

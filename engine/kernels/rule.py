@@ -46,17 +46,17 @@ class OwnKernel(ExternKernel):
 _Match = tuple[int, Position]  # A rule's index, and the position that it was applied at.
 
 
-def apply_rules(rules: Iterable[KernelRule], flow: Flow, *, correct_faults: bool) -> None:
+def apply_rules(rules: Iterable[KernelRule], flow: Flow, *, correct_bugs: bool) -> None:
     """Apply the rules in order, each to what the earlier ones left, and compile the kernels that they put in.
 
     If a kernel needs more shared memory or registers than the GPU has, the rules start again without the match that
-    put it in, so PyTorch's operations stay there. Without `correct_faults`, so do those that a PyTorch bug affects.
+    put it in, so PyTorch's operations stay there. Without `correct_bugs`, so do those that a PyTorch bug affects.
     """
     rules = tuple(rules)
     original = flow.as_tape()
     excluded: set[_Match] = set()
     while True:
-        matches = _apply_once(rules, flow, excluded, correct_bugs=correct_faults)
+        matches = _apply_once(rules, flow, excluded, correct_bugs=correct_bugs)
         added = [operation for operation in flow.as_tape().operations if id(operation) in matches and is_own(operation)]
         too_large = load_kernels(added, flow.device)
         if not too_large:

@@ -57,7 +57,7 @@ def accelerate(
     if not callable(step) or not optimizers or not all(isinstance(item, Optimizer) for item in optimizers):
         raise InputError("accelerate takes a function, and as optimizer the torch optimizers that it steps.")
     spec = ScheduleSpec.parse(schedule).checked()
-    if EAGER in spec or spec.cuts_batch_by:
+    if EAGER in spec or spec.splits_batch_by:
         raise InputError(f"accelerate takes schedules of the whole batch, such as auto, and not {schedule}.")
     if FUSED in spec and not fuse:
         raise InputError(f"{schedule} rounds differently from your step. To allow that, pass fuse=True.")

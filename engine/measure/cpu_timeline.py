@@ -26,7 +26,7 @@ _BUDGET_S = 0.4
 
 
 @dataclass(frozen=True)
-class _TimedCall:
+class _TimedOperator:
     name: str
     origin: Origin
     start_ns: int
@@ -59,7 +59,7 @@ def planned_timeline(
         kernels = []
         for launch in plan.launches:
             index = launch.operation
-            call = _TimedCall(tape.operations[index].name, tape.operations[index].origin, *spans_ns[index])
+            call = _TimedOperator(tape.operations[index].name, tape.operations[index].origin, *spans_ns[index])
             kernels.append(call.as_kernel(zero_ns, lane=launch.lane, operation=index, alone_us=tasks[index].cost_us))
         return kernels
 
@@ -87,14 +87,14 @@ class _OperatorTimer(TorchDispatchMode):
     def __init__(self, tracker: OriginTracker) -> None:
         super().__init__()
         self._tracker = tracker
-        self.calls: list[_TimedCall] = []
+        self.calls: list[_TimedOperator] = []
 
     def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         start_ns = time.perf_counter_ns()
         result = func(*args, **(kwargs or {}))
         end_ns = time.perf_counter_ns()
         if not func.is_view and func.namespace != "profiler":
-            self.calls.append(_TimedCall(operator_name(func), self._tracker.current(), start_ns, end_ns))
+            self.calls.append(_TimedOperator(operator_name(func), self._tracker.current(), start_ns, end_ns))
         return result
 
 
@@ -102,7 +102,7 @@ def _median_trace(trace: Callable[[], list[Kernel]]) -> tuple[Kernel, ...]:
     """Trace several steps, and return the kernels of the one of median length, in the order in which they started."""
     started = time.perf_counter()
     traces = [trace() for _ in range(_MIN_STEPS)]
-    while len(traces) < _MAX_STEPS and ranks.agreed(time.perf_counter() - started) < _BUDGET_S:
+    while len(traces) < _MAX_STEPS and ranks.max_over_ranks(time.perf_counter() - started) < _BUDGET_S:
         traces.append(trace())
     traces.sort(key=lambda kernels: max(kernel.end_us for kernel in kernels))
     return tuple(sorted(traces[len(traces) // 2], key=lambda kernel: kernel.start_us))

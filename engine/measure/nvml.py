@@ -72,11 +72,11 @@ def sample_during(work: Callable[[], int], uuid: str, on_reading: OnReading = la
             sampler = _NvmlSampler(nvml_devices.find(uuid), cleanup)
         except pynvml.NVMLError as error:
             failure = f"NVML says: {error}"
-        if ranks.agreed(failure is not None):
+        if ranks.max_over_ranks(failure is not None):
             return unavailable(failure or "NVML failed on another rank")
         utilization_valid_at = time.perf_counter() + _UTILIZATION_LAG_S
         step_s = _work_for(work, _QUICK_WARM_UP_S)
-        needs_long_window = ranks.agreed(step_s > _MAX_QUICK_STEP_S or not sampler.has_gpm)
+        needs_long_window = ranks.max_over_ranks(step_s > _MAX_QUICK_STEP_S or not sampler.has_gpm)
         if needs_long_window:
             _work_for(work, _WARM_UP_S - _QUICK_WARM_UP_S)
         stop = threading.Event()
@@ -96,7 +96,7 @@ def _work_for(work: Callable[[], int], seconds: float) -> float:
     """Call `work` until this much time has passed, and return the mean time of a step in seconds."""
     started = time.perf_counter()
     steps = 0
-    while (elapsed_s := ranks.agreed(time.perf_counter() - started)) < seconds:
+    while (elapsed_s := ranks.max_over_ranks(time.perf_counter() - started)) < seconds:
         steps += work()
     return elapsed_s / steps
 

@@ -79,7 +79,7 @@ def _measure_peaks(device: torch.device, precision: Precision) -> Peaks:
     )
 
 
-def measure_cores_worth(cores: int) -> float:
+def measure_core_scaling(cores: int) -> float:
     """Return the throughput of `cores` threads as a multiple of one thread's. Hyperthreads count for about half."""
     matrix = torch.ones(192, 192)  # Small enough for each core's own cache.
 

@@ -44,7 +44,7 @@ def steps_in(duration_ms: float, step: Work, device: torch.device) -> int:
     """Warm the step up, and return how many steps fill `duration_ms`. Every rank gets the same count."""
     step()
     synchronize(device)
-    return math.ceil(ranks.agreed(duration_ms / time_block_ms(step, 1, device)))
+    return math.ceil(ranks.max_over_ranks(duration_ms / time_block_ms(step, 1, device)))
 
 
 def time_rounds(
@@ -77,7 +77,7 @@ def time_rounds(
                 steps[name]()
             rounds_ms[name].append(time_block_ms(steps[name], steps_per_block[name], device))
         order = [*order[1:], order[0]]
-        budget_spent = ranks.agreed(time.perf_counter() - started) / _BUDGET_S
+        budget_spent = ranks.max_over_ranks(time.perf_counter() - started) / _BUDGET_S
         towards_early_stop = min(budget_spent, rounds_done / _MIN_ROUNDS, 1.0)
         on_round(max(rounds_done / _MAX_ROUNDS, towards_early_stop))
         if rounds_done >= _MIN_ROUNDS and (brief or budget_spent >= 1):

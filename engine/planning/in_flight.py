@@ -11,8 +11,8 @@ from collections import defaultdict
 from .graph import Graph, tasks_of
 
 
-def limit_in_flight(graph: Graph, most: int) -> Graph:
-    """Return a copy of `graph` in which micro-batch i starts only after micro-batch i − `most` has ended.
+def limit_in_flight(graph: Graph, limit: int) -> Graph:
+    """Return a copy of `graph` in which micro-batch i starts only after micro-batch i − `limit` has ended.
 
     A micro-batch's first operation acts as a gate: it waits for the earlier micro-batch, and the rest wait for it.
     """
@@ -24,7 +24,7 @@ def limit_in_flight(graph: Graph, most: int) -> Graph:
     for number, operations in micro_batches.items():
         gate, *other_roots = sorted(index for index in operations if operations.isdisjoint(graph.pred[index]))
         # A fused kernel may hold work of two micro-batches, and an edge must not point backwards along the tape.
-        earlier = {index for index in micro_batches.get(number - most, ()) if index < gate}
+        earlier = {index for index in micro_batches.get(number - limit, ()) if index < gate}
         earlier_leaves = [index for index in earlier if earlier.isdisjoint(graph.succ[index])]
         if earlier_leaves:
             limited.add_edges_from((leaf, gate) for leaf in earlier_leaves)

@@ -25,7 +25,7 @@ def use_own_kernels(tape: Tape) -> Tape:
     A PyTorch bug is corrected in all of its calls or in none, so that there is an eager step to check against.
     """
     rewritten = _with_rules(registry.LAYERS, tape, correct_bugs=True)
-    if registry.faults_in(rewritten):
+    if registry.pytorch_bugs_in(rewritten):
         rewritten = _with_rules(registry.LAYERS, tape, correct_bugs=False)
     return allocate_late.function(rewritten)
 
@@ -40,13 +40,13 @@ def use_own_updates(tape: Tape) -> Tape:
 @rewrite(changes_rounding=False)
 def use_own_memsets(tape: Tape) -> Tape:
     """Mark the tape's memsets for replacement. cuDNN and cuBLAS launch them, so only the CUDA graph can be edited."""
-    return replace(tape, own_memsets=availability.covers(tape.device))
+    return replace(tape, own_memsets=availability.supports_device(tape.device))
 
 
 def _with_rules(rules: Iterable[KernelRule], tape: Tape, *, correct_bugs: bool) -> Tape:
-    if not availability.covers(tape.device):
+    if not availability.supports_device(tape.device):
         return tape
     availability.require_triton(tape.device)
     flow = Flow(tape)
-    apply_rules(rules, flow, correct_faults=correct_bugs)
+    apply_rules(rules, flow, correct_bugs=correct_bugs)
     return flow.as_tape()

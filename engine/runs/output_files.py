@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..errors import InputError, RunError
-from .outside_files import retry_while_locked
+from .input_files import retry_while_locked
 
 
 def require_writable(path: Path) -> None:
@@ -15,7 +15,8 @@ def require_writable(path: Path) -> None:
     try:
         if path.is_dir():
             raise InputError(f"Cannot write {path}: it is a folder.")
-        if path.exists() and not os.access(path, os.W_OK):
+        # A rename would replace a read-only file, and os.access lets root write to any.
+        if path.exists() and not (os.access(path, os.W_OK) and path.stat().st_mode & 0o222):
             raise InputError(f"Cannot write {path}: it is read-only.")
         if path.exists() and not path.is_file():
             return

@@ -200,7 +200,7 @@ class Timing(Record):
     setup_s: float | None = None
 
 
-class Peer(Timing):
+class BaselineTiming(Timing):
     """A baseline: another way to run the step, timed only for comparison."""
 
     name: str
@@ -209,7 +209,7 @@ class Peer(Timing):
     cores_worth: PositiveFloat | None = None  # The arithmetic throughput of all cores, as a multiple of one thread's.
 
 
-class Engine(Record):
+class TimedEngine(Record):
     """A cuDNN engine (an algorithm for a convolution), and its measured time when it runs alone."""
 
     name: str
@@ -221,8 +221,8 @@ class AlgorithmChoice(Record):
     """The cuDNN engine that was chosen for one convolution."""
 
     operation: NonNegativeInt
-    chosen: Engine
-    fastest_alone: Engine  # Regardless of how much workspace it needs.
+    chosen: TimedEngine
+    fastest_alone: TimedEngine  # Regardless of how much workspace it needs.
     engines_timed: int
 
 
@@ -304,7 +304,7 @@ class ScheduleResult(Timing):
         return ScheduleSpec.parse(self.schedule)
 
     @property
-    def spec_run(self) -> ScheduleSpec:
+    def effective_spec(self) -> ScheduleSpec:
         """The schedule that really ran: for `auto`, the one that it chose."""
         return ScheduleSpec.parse(self.search.chosen) if self.search else self.spec
 
@@ -366,7 +366,7 @@ class Run(RunHeader):
 
     workload: WorkloadFacts
     results: tuple[ScheduleResult, ...]
-    peers: tuple[Peer, ...] = ()
+    peers: tuple[BaselineTiming, ...] = ()
     sweeps: tuple[Sweep, ...] = ()
     peaks: Peaks | None = None
     ranks: PositiveInt | None = None  # None outside torch.distributed.
@@ -383,7 +383,7 @@ class Run(RunHeader):
         """Return a schedule's result, or None if it did not run."""
         return next((result for result in self.results if result.schedule == schedule), None)
 
-    def peer(self, name: str) -> Peer | None:
+    def peer(self, name: str) -> BaselineTiming | None:
         """Return the baseline of that name, or None if it was not timed."""
         return next((peer for peer in self.peers if peer.name == name), None)
 

@@ -11,8 +11,8 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 
 from ..errors import InputError
+from .input_files import parse_json, read_bytes
 from .output_files import write_atomically
-from .outside_files import parse_json, read_bytes
 from .run import FORMAT, Run, RunHeader
 
 _HEADER_BYTES = 16_384

@@ -69,14 +69,14 @@ class Buffers:
             if buffer not in self._static_storages:
                 del self._temporary[buffer]
 
-    def drop_private(self) -> None:
+    def drop_temporaries(self) -> None:
         """Release all temporary buffers."""
         self._temporary.clear()
 
     def take_outputs(self) -> Tensors:
         """End a replay: return the tape's outputs, and release everything else."""
         outputs = {key: self.tensor(view) for key, view in self._tape.outputs.items()}
-        self.drop_private()
+        self.drop_temporaries()
         return outputs
 
     def _keep_result(self, operation: Operation, view: View, tensor: Tensor) -> None:

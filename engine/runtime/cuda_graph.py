@@ -93,11 +93,7 @@ def _stream_for_lane(device: torch.device, plan: Plan, lane: int) -> torch.cuda.
     if plan.sm_share:
         return partitioned_stream(device, plan.sm_share, lane)
     priority = _URGENT_PRIORITY if lane in plan.urgent_lanes else _LANE_PRIORITY
-    return _streams(device, priority)[lane % _MAX_STREAMS]
-
-
-def _streams(device: torch.device, priority: int) -> list[torch.cuda.Stream]:
-    return [work_stream(device, number, priority=priority) for number in range(_MAX_STREAMS)]
+    return work_stream(device, lane % _MAX_STREAMS, priority=priority)
 
 
 def _issue_plan(

@@ -28,7 +28,7 @@ class Executor(AbstractContextManager["Executor"]):
         self.step()
         return self.outputs
 
-    def on_its_cores(self) -> AbstractContextManager[None]:
+    def limited_to_lane_cores(self) -> AbstractContextManager[None]:
         """Return a context that limits PyTorch to as many cores as one CPU lane has.
 
         Work around a step needs it for two reasons. A kernel's rounding depends on its thread count, and OpenMP threads

@@ -74,7 +74,7 @@ class ProcessExecutor(Executor):
         self._error_text = mmap.mmap(-1, _MAX_ERROR_BYTES)  # A worker that fails writes its error here.
         self._workers: list[BaseProcess] = []
         self._dead_lane: int | None = None
-        with self.on_its_cores(), warnings.catch_warnings():
+        with self.limited_to_lane_cores(), warnings.catch_warnings():
             # A worker runs only PyTorch's operators, as a DataLoader's does, and takes no other thread's lock.
             warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
             for lane in range(1, plan.lanes):
@@ -91,7 +91,7 @@ class ProcessExecutor(Executor):
     def step(self) -> None:
         if self._random_operations:
             self._random_state.copy_(torch.get_rng_state())
-        with self.on_its_cores():
+        with self.limited_to_lane_cores():
             for start in self._step_starts:
                 start.release()
             self._run_lane(0)
@@ -127,7 +127,7 @@ class ProcessExecutor(Executor):
             while True:
                 self._acquire(self._step_starts[lane - 1])
                 self._run_lane(lane)
-                self._buffers.drop_private()
+                self._buffers.drop_temporaries()
                 self._step_ends.release()
         except Exception as error:  # noqa: BLE001 - only the parent can show it.
             text = f"{type(error).__name__}: {first_line(error)}".encode()[:_MAX_ERROR_BYTES]

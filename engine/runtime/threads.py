@@ -25,7 +25,7 @@ class ThreadExecutor(Executor):
         self._end_events = {awaited: threading.Event() for launch in plan.launches for awaited in launch.waits}
         self._failed = False
         self._threads = [ThreadPoolExecutor(1, f"lane-{lane}") for lane in range(1, plan.lanes)]
-        with self.on_its_cores():  # A thread fixes its core count when it first asks for it.
+        with self.limited_to_lane_cores():  # A thread fixes its core count when it first asks for it.
             for thread in self._threads:
                 thread.submit(torch.get_num_threads).result()
 
@@ -34,7 +34,7 @@ class ThreadExecutor(Executor):
         self.outputs = {}
         for event in self._end_events.values():
             event.clear()
-        with self.on_its_cores():
+        with self.limited_to_lane_cores():
             futures = [
                 thread.submit(self._run_lane, launches)
                 for thread, launches in zip(self._threads, self._lanes[1:], strict=True)

@@ -45,7 +45,7 @@ class Options:
     @classmethod
     def of(cls, settings: Settings, device: torch.device) -> "Options":
         default_workers = _GPU_WORKERS if device.type == "cuda" else min(max(torch.get_num_threads(), 2), MAX_WORKERS)
-        workers = settings.workers or min(default_workers, settings.batch // ranks.count())
+        workers = settings.workers or min(default_workers, settings.batch // ranks.world_size())
         if settings.accumulate > 1:
             workers = min(workers, settings.accumulate)
         return cls(
@@ -103,5 +103,5 @@ def recipe_for(spec: ScheduleSpec, options: Options) -> Recipe:
     if options.accumulate == 1 or recipe.place is one_lane:
         return recipe
     # The step is in micro-batches already. They are the fragments, or the shards that the workers take in turn.
-    max_in_flight = options.workers if spec.cuts_batch_by == "workers" else options.in_flight
-    return replace(recipe, fragments=1, limit=partial(limit_in_flight, most=max_in_flight))
+    max_in_flight = options.workers if spec.splits_batch_by == "workers" else options.in_flight
+    return replace(recipe, fragments=1, limit=partial(limit_in_flight, limit=max_in_flight))

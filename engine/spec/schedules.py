@@ -1,6 +1,6 @@
 """The registry of schedules and modifiers, and the parser of their names.
 
-    ScheduleSpec.parse("pipelined+barriers").cuts_batch_by == "fragments"
+    ScheduleSpec.parse("pipelined+barriers").splits_batch_by == "fragments"
 
 This module does not import torch, so that a page can list the schedules. Their recipes are in engine/schedules.
 """
@@ -21,7 +21,7 @@ BY_HAND = "by-hand"
 
 
 @dataclass(frozen=True)
-class Try:
+class SearchCandidate:
     """One candidate in `auto`'s search.
 
     The time budget may run out at any point, so the likeliest gains have the lowest `order`.
@@ -29,164 +29,168 @@ class Try:
 
     order: int = 100
     cpu_only: bool = False
-    placed_by: str | None = None  # Another schedule to compose it with, as in intra-layer+branch-parallel.
+    composed_with: str | None = None  # Another schedule to compose it with, as in intra-layer+branch-parallel.
 
 
 @dataclass(frozen=True)
-class Part:
+class ScheduleComponent:
     """A schedule or a modifier: one of the words between the plus signs of a schedule's name."""
 
     # `module` or `module:function` in engine/schedules, which extends a recipe. `eager` and `auto` have none.
     source: str | None
     summary: str
-    tries: tuple[Try, ...] = (Try(),)  # Empty if `auto` does not try it.
-    cuts_batch_by: Literal["fragments", "workers"] | None = None  # The setting that gives the number of pieces.
+    search_candidates: tuple[SearchCandidate, ...] = (SearchCandidate(),)  # Empty if `auto` does not try it.
+    splits_batch_by: Literal["fragments", "workers"] | None = None  # The setting that gives the number of pieces.
     needs_gpu: bool = False
     chooses_algorithms: bool = False  # It times cuDNN's algorithms for each convolution, and needs cuDNN's frontend.
-    within_own_kernels: bool = False  # +fused and +own-kernels already include it.
-    takes_away: str | None = None  # The feature that it turns off, whose benefit an ablation then measures.
+    included_in_own_kernels: bool = False  # +fused and +own-kernels already include it.
+    disables: str | None = None  # The feature that it turns off, whose benefit an ablation then measures.
     simulated: bool = False  # The simulator can plan it again for other settings.
     staged: bool = False  # The simulator gives each stage a lane, instead of planning around the critical path.
 
-    def excludes(self, other: "Part") -> bool:
+    def excludes(self, other: "ScheduleComponent") -> bool:
         """Return whether the two cannot be in one schedule, because they do the same job."""
-        both_cut_batch = self.cuts_batch_by is not None and other.cuts_batch_by is not None
+        both_cut_batch = self.splits_batch_by is not None and other.splits_batch_by is not None
         return both_cut_batch or (self.chooses_algorithms and other.chooses_algorithms)
 
 
 SCHEDULES = {
-    EAGER: Part(source=None, summary="The plain PyTorch loop, and the numerical reference.", tries=()),
-    BASELINE: Part(
+    EAGER: ScheduleComponent(
+        source=None, summary="The plain PyTorch loop, and the numerical reference.", search_candidates=()
+    ),
+    BASELINE: ScheduleComponent(
         source="serial",
         summary="One stream, replayed without Python's overhead. The baseline of every speedup.",
-        tries=(),
+        search_candidates=(),
     ),
-    BRANCH_PARALLEL: Part(
+    BRANCH_PARALLEL: ScheduleComponent(
         source="branch_parallel",
         summary="Branches, weight gradients and updates run beside the critical path.",
-        tries=(),
+        search_candidates=(),
         simulated=True,
     ),
-    "pipelined": Part(
+    "pipelined": ScheduleComponent(
         source="pipelined",
         summary="Stages of layers work on different fragments of the batch at once.",
-        tries=(Try(order=70), Try(order=72, placed_by=BRANCH_PARALLEL)),
-        cuts_batch_by="fragments",
+        search_candidates=(SearchCandidate(order=70), SearchCandidate(order=72, composed_with=BRANCH_PARALLEL)),
+        splits_batch_by="fragments",
         simulated=True,
         staged=True,
     ),
-    "intra-layer": Part(
+    "intra-layer": ScheduleComponent(
         source="intra_layer",
         summary="Each expensive layer is split into parts that run side by side.",
-        tries=(),
+        search_candidates=(),
     ),
-    "batch-parallel": Part(
+    "batch-parallel": ScheduleComponent(
         source="batch_parallel",
         summary="Each worker takes a shard of the batch through the whole network.",
-        tries=(Try(order=11, cpu_only=True), Try(order=71)),
-        cuts_batch_by="workers",
+        search_candidates=(SearchCandidate(order=11, cpu_only=True), SearchCandidate(order=71)),
+        splits_batch_by="workers",
     ),
-    "resource-aware": Part(
+    "resource-aware": ScheduleComponent(
         source="resource_aware",
         summary="Compute-bound operations run beside memory-bound ones.",
-        tries=(Try(order=60),),
+        search_candidates=(SearchCandidate(order=60),),
     ),
-    AUTO: Part(
+    AUTO: ScheduleComponent(
         source=None,
         summary="Measures the other schedules, and keeps the fastest that does not change the result.",
-        tries=(),
+        search_candidates=(),
     ),
 }
 MODIFIERS = {
-    "no-priority": Part(
+    "no-priority": ScheduleComponent(
         source="modifiers:no_priority",
         summary="No high-priority stream, and the longest path does not go first.",
-        tries=(Try(order=31),),
-        takes_away="critical-path priority",
+        search_candidates=(SearchCandidate(order=31),),
+        disables="critical-path priority",
     ),
-    "no-split": Part(
+    "no-split": ScheduleComponent(
         source="modifiers:no_split",
         summary="A convolution's input and weight gradients stay one operation.",
-        tries=(Try(order=32),),
+        search_candidates=(SearchCandidate(order=32),),
         simulated=True,
-        takes_away="split weight gradients",
+        disables="split weight gradients",
     ),
-    "late-updates": Part(
+    "late-updates": ScheduleComponent(
         source="modifiers:late_updates",
         summary="One optimizer update, after all gradients.",
-        tries=(Try(order=50),),
+        search_candidates=(SearchCandidate(order=50),),
         simulated=True,
-        takes_away="early updates",
+        disables="early updates",
     ),
-    "barriers": Part(
+    "barriers": ScheduleComponent(
         source="modifiers:barriers",
         summary="Wherever one stream needs another's result, all streams synchronize.",
-        tries=(),
-        takes_away="events, not barriers",
+        search_candidates=(),
+        disables="events, not barriers",
     ),
-    FUSED: Part(
+    FUSED: ScheduleComponent(
         source="modifiers:fused",
         summary="Inductor's fused kernels, for this schedule only.",
-        tries=(),
+        search_candidates=(),
         simulated=True,
     ),
-    "own-pooling": Part(
+    "own-pooling": ScheduleComponent(
         source="modifiers:own_pooling",
         summary="Lanework's kernels for channels-last pooling.",
-        tries=(Try(order=10),),
+        search_candidates=(SearchCandidate(order=10),),
         needs_gpu=True,
-        within_own_kernels=True,
+        included_in_own_kernels=True,
         simulated=True,
     ),
-    OWN_KERNELS: Part(
+    OWN_KERNELS: ScheduleComponent(
         source="modifiers:own_kernels",
         summary="Lanework's kernels for normalization, activations, pooling, updates and more.",
-        tries=(),
+        search_candidates=(),
         needs_gpu=True,
         simulated=True,
     ),
-    "bucketed-casts": Part(
+    "bucketed-casts": ScheduleComponent(
         source="modifiers:bucketed_casts",
         summary="Weights and their gradients are cast in buckets, with one kernel for many tensors.",
-        tries=(Try(order=30),),
-        within_own_kernels=True,
+        search_candidates=(SearchCandidate(order=30),),
+        included_in_own_kernels=True,
         simulated=True,
     ),
-    "partitioned": Part(
+    "partitioned": ScheduleComponent(
         source="modifiers:partitioned",
         summary="Stream 0 gets its own share of the SMs.",
-        tries=(),
+        search_candidates=(),
         needs_gpu=True,
     ),
-    "fastest-alone": Part(
+    "fastest-alone": ScheduleComponent(
         source="modifiers:fastest_alone",
         summary="Each convolution gets the algorithm that is fastest alone.",
-        tries=(Try(order=15),),
+        search_candidates=(SearchCandidate(order=15),),
         needs_gpu=True,
         chooses_algorithms=True,
         simulated=True,
     ),
-    "fastest-together": Part(
+    "fastest-together": ScheduleComponent(
         source="modifiers:fastest_together",
         summary="Convolutions that overlap get the algorithms that are fastest side by side.",
-        tries=(Try(order=80),),
+        search_candidates=(SearchCandidate(order=80),),
         needs_gpu=True,
         chooses_algorithms=True,
         simulated=True,
     ),
-    BY_HAND: Part(source="modifiers:by_hand", summary="The streams, order and waits that --plan gives.", tries=()),
+    BY_HAND: ScheduleComponent(
+        source="modifiers:by_hand", summary="The streams, order and waits that --plan gives.", search_candidates=()
+    ),
 }
 DEFAULT_SCHEDULES = (EAGER, BASELINE, BRANCH_PARALLEL, "pipelined")
 # The modifiers that each turn off one feature of branch-parallel.
-SWITCHES = tuple(name for name, modifier in MODIFIERS.items() if modifier.takes_away)
+ABLATION_MODIFIERS = tuple(name for name, modifier in MODIFIERS.items() if modifier.disables)
 # branch-parallel as it is, then without each feature in turn, then without any.
 ABLATION = (
     BRANCH_PARALLEL,
-    *(f"{BRANCH_PARALLEL}+{switch}" for switch in SWITCHES),
-    "+".join([BRANCH_PARALLEL, *SWITCHES]),
+    *(f"{BRANCH_PARALLEL}+{switch}" for switch in ABLATION_MODIFIERS),
+    "+".join([BRANCH_PARALLEL, *ABLATION_MODIFIERS]),
 )
-_UNKNOWN_PART = Part(source=None, summary="")
-_TRY_OTHER_LANE_COUNTS = Try(order=20)
+_UNKNOWN_PART = ScheduleComponent(source=None, summary="")
+_TRY_OTHER_LANE_COUNTS = SearchCandidate(order=20)
 
 
 @dataclass(frozen=True)
@@ -243,7 +247,7 @@ class ScheduleSpec:
         return tuple(word for word in self.words if word in MODIFIERS)
 
     @property
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[ScheduleComponent]:
         """The registry's entries, in the order in which they extend a recipe: schedules first, then modifiers."""
         return [_part(word) for word in (*self.base.words, *self.modifiers)]
 
@@ -253,38 +257,38 @@ class ScheduleSpec:
         return self.without(*(word for word in self.words if _part(word) is _UNKNOWN_PART))
 
     @property
-    def cuts_batch_by(self) -> str | None:
+    def splits_batch_by(self) -> str | None:
         """The setting that says how many pieces the batch is split into, or None if it stays whole."""
-        return next((part.cuts_batch_by for part in self.parts if part.cuts_batch_by), None)
+        return next((part.splits_batch_by for part in self.parts if part.splits_batch_by), None)
 
     def without(self, *words: str) -> "ScheduleSpec":
         return ScheduleSpec(tuple(word for word in self.words if word not in words))
 
-    def plus(self, word: str, placed_by: str | None = None) -> "ScheduleSpec":
+    def plus(self, word: str, composed_with: str | None = None) -> "ScheduleSpec":
         """Return this spec with `word` added.
 
         A modifier goes last, and replaces any that it conflicts with. A schedule replaces the current schedules, and
-        is composed with `placed_by` if that is given.
+        is composed with `composed_with` if that is given.
         """
         if word in MODIFIERS:
             remaining = self.without(word, *self._conflicts_with(word))
             return ScheduleSpec((*remaining.words, word))
-        schedules = (word, placed_by) if placed_by else (word,)
+        schedules = (word, composed_with) if composed_with else (word,)
         return ScheduleSpec((*schedules, *self.modifiers))
 
     def _conflicts_with(self, word: str) -> list[str]:
         return [other for other in self.words if other != word and _part(word).excludes(_part(other))]
 
 
-def _part(word: str) -> Part:
+def _part(word: str) -> ScheduleComponent:
     return SCHEDULES.get(word) or MODIFIERS.get(word) or _UNKNOWN_PART
 
 
-def tries_in_order() -> list[tuple[Try, str, Part | None]]:
+def search_candidates_in_order() -> list[tuple[SearchCandidate, str, ScheduleComponent | None]]:
     """Return `auto`'s candidates in order, each with its name and part. The one with no part varies the lane count."""
-    candidates: list[tuple[Try, str, Part | None]] = []
+    candidates: list[tuple[SearchCandidate, str, ScheduleComponent | None]] = []
     for name, part in (SCHEDULES | MODIFIERS).items():
-        candidates += [(candidate, name, part) for candidate in part.tries]
+        candidates += [(candidate, name, part) for candidate in part.search_candidates]
     candidates.append((_TRY_OTHER_LANE_COUNTS, "lanes", None))
     return sorted(candidates, key=lambda entry: entry[0].order)
 

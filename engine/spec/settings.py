@@ -218,7 +218,7 @@ class Settings(BaseModel):
             split_settings = {"accumulate"}
         else:
             specs = map(ScheduleSpec.parse, self.schedules)
-            split_settings = {spec.cuts_batch_by for spec in specs if spec.cuts_batch_by}
+            split_settings = {spec.splits_batch_by for spec in specs if spec.splits_batch_by}
         for name in sorted(split_settings):
             pieces = getattr(self, name) or 1
             if pieces > samples:

@@ -37,7 +37,7 @@ def normalises_over_batch(operation: Operation) -> bool:
     return _is_training_batch_norm(operation) and not operation.per_sample
 
 
-def centres_gradient(operation: Operation) -> bool:
+def is_training_batch_norm_backward(operation: Operation) -> bool:
     """Return whether this is the backward of a BatchNorm in training mode, which subtracts the gradient's mean."""
     return operation.kind in _BATCH_NORM_BACKWARDS and operation.argument("train") is not False
 
@@ -64,7 +64,7 @@ def _unread_parameters(operation: Operation) -> set[str]:
 
     Counting the running statistics as read would make one fragment's forward wait for another's backward.
     """
-    return _RUNNING_STATISTICS if centres_gradient(operation) else set()
+    return _RUNNING_STATISTICS if is_training_batch_norm_backward(operation) else set()
 
 
 def accesses(operation: Operation, tape: Tape) -> tuple[Access, ...]:

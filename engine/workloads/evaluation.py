@@ -10,8 +10,8 @@ from torch import Tensor
 from ..errors import InputError
 from .data.samples import IGNORED_LABEL, Batch
 from .forms import Objective
-from .objective import class_scores
-from .user_code import blaming_user
+from .objective import find_logits
+from .user_code import as_input_error
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def evaluate(objective: Objective, batches: Iterable[Batch], outputs: int | None
         if isinstance(target, Tensor) and not target.is_floating_point():
             labels = target[target != IGNORED_LABEL]
             weight = len(labels)
-            logits = class_scores(output, target)
+            logits = find_logits(output, target)
             # Rows of tokens get no accuracy, because only the network knows whether their labels are shifted by one.
             if logits is not None and logits.dim() == target.dim() + 1 and logits.dim() != 3:
                 correct += int((logits.argmax(1) == target).sum())
@@ -64,7 +64,7 @@ def evaluate(objective: Objective, batches: Iterable[Batch], outputs: int | None
 def _loss_or_none(objective: Objective, output: Any, batch: Batch) -> float | None:
     """Return the batch's loss, or None if it exists only in training mode, as a detector's does."""
     try:
-        with blaming_user("The loss fails in eval mode"):
+        with as_input_error("The loss fails in eval mode"):
             return float(objective.loss_of(output, batch))
     except InputError:
         return None

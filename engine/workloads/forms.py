@@ -21,7 +21,7 @@ from ..errors import InputError
 from ..runtime.snapshot import Snapshot
 from .as_given import add_weights, evaluating
 from .data.samples import Batch, Data
-from .objective import class_scores, classification_loss, own_loss
+from .objective import classification_loss, find_logits, find_returned_loss
 from .workload import DetailedWorkload
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
@@ -58,7 +58,7 @@ class Objective:
         """Return the network's arguments for a batch."""
         return self.convention(self.data.nested(batch))
 
-    def through(self, turn_loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def bind_turn_loss(self, turn_loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """Return a turn's loss as a function of a batch's tensors. Such a loss calls the network itself."""
         return lambda *batch: turn_loss(*self.call(batch).args)
 
@@ -71,7 +71,7 @@ class Objective:
         """Return the Workload's loss if it has one, else the loss in the network's output, else cross-entropy."""
         call = self.call(batch)
         if self.loss is None:
-            returned_loss = own_loss(output) if self.trusts_own_loss(output, call) else None
+            returned_loss = find_returned_loss(output) if self.uses_returned_loss(output, call) else None
             return classification_loss(output, call.target) if returned_loss is None else returned_loss
         if self.loss_argument == "nothing":
             return self.loss(output)
@@ -82,12 +82,12 @@ class Objective:
         return self.loss(output, nested[0] if is_single_tensor else nested)
 
     @staticmethod
-    def trusts_own_loss(output: Any, call: NetworkCall) -> bool:
+    def uses_returned_loss(output: Any, call: NetworkCall) -> bool:
         """Return whether a scalar in the output can be the whole loss.
 
         Beside logits it cannot, unless the network saw the labels.
         """
-        return call.sees_target or class_scores(output, call.target) is None
+        return call.sees_target or find_logits(output, call.target) is None
 
     def target_position(self, batch: Batch) -> int | None:
         """Return the index of the target among the batch's tensors, or None if the target is not one tensor."""
@@ -267,5 +267,5 @@ def _gives_loss(objective: Objective, model: nn.Module, batch: Batch) -> bool:
             if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
                 raise
             return False
-    logits = class_scores(output, objective.call(batch).target)
-    return objective.loss is not None or logits is not None or own_loss(output) is not None
+    logits = find_logits(output, objective.call(batch).target)
+    return objective.loss is not None or logits is not None or find_returned_loss(output) is not None

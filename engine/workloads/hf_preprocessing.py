@@ -8,7 +8,7 @@ from PIL import Image
 from ..errors import InputError
 from .data.normalization import ImageNormalization
 from .data.text import TextTask, Vocabulary, byte_vocabulary
-from .user_code import blaming_user
+from .user_code import as_input_error
 
 _TOKENIZER_FILES = (
     *("tokenizer.json", "vocab.json", "vocab.txt"),
@@ -23,7 +23,7 @@ def load_vocabulary(config: Any, location: str | None, task: TextTask) -> Vocabu
     import transformers
 
     text_config = config.get_text_config()
-    with blaming_user(f"Cannot load the tokenizer of hf:{location}"):
+    with as_input_error(f"Cannot load the tokenizer of hf:{location}"):
         tokenizer = None
         # Without any of its files, transformers makes up a tokenizer that knows no word.
         if _has_any_file(location, _TOKENIZER_FILES):
@@ -93,7 +93,7 @@ def load_normalization(location: str | None, channels: int) -> ImageNormalizatio
     """
     import transformers
 
-    with blaming_user(f"Cannot load the image processor of hf:{location}"):
+    with as_input_error(f"Cannot load the image processor of hf:{location}"):
         if not _has_any_file(location, _IMAGE_PROCESSOR_FILES):
             return None
         processor = transformers.AutoImageProcessor.from_pretrained(location, trust_remote_code=False)

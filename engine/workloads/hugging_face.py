@@ -22,7 +22,7 @@ from .data.text_files import count_classes
 from .hf_configs import CONFIGS
 from .hf_preprocessing import load_normalization, load_vocabulary
 from .image_inputs import choose_normalization, initial_weights_file, with_normalization
-from .user_code import blaming_user
+from .user_code import as_input_error
 from .vision import TRIMMED_CLASSES
 from .workload import DetailedWorkload
 
@@ -89,7 +89,7 @@ def _find_source(name: str) -> _ModelSource:
         raise InputError(f"There is no config.json in {path}.")
     location = str(path) if path.is_dir() else name
 
-    with blaming_user(f"Cannot read the config of hf:{name}"):
+    with as_input_error(f"Cannot read the config of hf:{name}"):
         try:
             values, _ = transformers.PreTrainedConfig.get_config_dict(location)
         except OSError as error:
@@ -234,7 +234,7 @@ def _build_model(source: _ModelSource, task: str, *, pretrained: bool) -> Any:
         "attn_implementation": None,
         "experts_implementation": None,
     }
-    with blaming_user(f"Cannot build the {config.model_type} model"):
+    with as_input_error(f"Cannot build the {config.model_type} model"):
         with torch.device("meta"), torch.random.fork_rng([]):
             _require_host_memory(auto_class.from_config(config, **options))
         if not pretrained:
@@ -242,7 +242,7 @@ def _build_model(source: _ModelSource, task: str, *, pretrained: bool) -> Any:
     if pretrained:
         if getattr(config, "quantization_config", None):
             raise InputError("These weights are quantised, and cannot be trained as they are.")
-        with blaming_user(f"Cannot load the weights of hf:{source.location}"):
+        with as_input_error(f"Cannot load the weights of hf:{source.location}"):
             model, loading_info = auto_class.from_pretrained(
                 source.location, config=config, output_loading_info=True, **options
             )

@@ -23,7 +23,7 @@ def output_tensors(output: Any) -> list[Tensor]:
     return []
 
 
-def class_scores(output: Any, labels: Any) -> Tensor | None:
+def find_logits(output: Any, labels: Any) -> Tensor | None:
     """Return the output's logits with the classes in dimension 1, or None if it has none that fit these labels."""
     if isinstance(output, Mapping) and "loss" in output and not any(key in output for key in _LOGITS_KEYS):
         return None
@@ -44,7 +44,7 @@ def class_scores(output: Any, labels: Any) -> Tensor | None:
     return None
 
 
-def own_loss(output: Any) -> Tensor | None:
+def find_returned_loss(output: Any) -> Tensor | None:
     """Return the loss that the network computed itself, or None.
 
     That is the entry or attribute named `loss`, or the sum of a dictionary of scalars, or the output's only scalar.
@@ -64,7 +64,7 @@ def own_loss(output: Any) -> Tensor | None:
 def classification_loss(output: Any, labels: Any) -> Tensor:
     """Return the cross-entropy of the logits, plus that of each auxiliary head: any other output of their shape."""
     tensors = output_tensors(output)
-    if class_scores(output, labels) is None:
+    if find_logits(output, labels) is None:
         actual = f"shape {tuple(tensors[0].shape)}" if tensors else type(output).__name__
         if labels is None:
             expected = "its own loss, as the data has no target,"
@@ -79,7 +79,7 @@ def classification_loss(output: Any, labels: Any) -> Tensor:
 
 
 def _cross_entropy(head: Tensor, labels: Tensor) -> Tensor:
-    logits = class_scores(head, labels)
+    logits = find_logits(head, labels)
     assert logits is not None
     if logits.dim() == 3:  # For tokens, PyTorch's kernel for (N, classes) is far faster than its kernel for images.
         return functional.cross_entropy(logits.transpose(1, 2).flatten(0, 1), labels.flatten())

@@ -20,8 +20,8 @@ from .data.feed import Feed
 from .data.samples import Batch, Data
 from .evaluation import Evaluation, evaluate
 from .forms import objective_for
-from .objective import class_scores, own_loss
-from .user_code import blaming_user
+from .objective import find_logits, find_returned_loss
+from .user_code import as_input_error
 from .weights import load_weights
 from .workload import DetailedWorkload
 
@@ -41,7 +41,7 @@ class PreparedWorkload:
         self._device = device
         self.modules = workload.modules()
         _load_first_weights(workload, settings)
-        torch.manual_seed(settings.seed + ranks.own())  # Ranks share the order of batches, but not dropout's masks.
+        torch.manual_seed(settings.seed + ranks.rank())  # Ranks share the order of batches, but not dropout's masks.
         self.feed = Feed(_load_data(workload, settings), settings.batch, settings.seed, device)
         self.notes = [*workload.notes, *self.feed.data.warnings]
         require_rows(self.feed.data, settings.accumulate)
@@ -49,10 +49,10 @@ class PreparedWorkload:
             start_training(module.to(device))
         first = next(self.feed.batches())
         self.failure_subject = f"The network fails on a batch of shape {describe_shapes(first[:-1] or first)}"
-        with blaming_user(self.failure_subject):
+        with as_input_error(self.failure_subject):
             with uncompiled():
                 self._objective = objective_for(workload, self.feed.data, first)
-            self._turn_losses = [self._objective.through(loss) for _, loss in workload.turns]
+            self._turn_losses = [self._objective.bind_turn_loss(loss) for _, loss in workload.turns]
             self.feed = replace(self.feed, target=self._objective.target_position(first))
             self._inspect_output(first)
             if settings.precision != "fp32":
@@ -67,12 +67,12 @@ class PreparedWorkload:
     def evaluate(self) -> Evaluation:
         if self._turn_losses:
             return Evaluation()
-        with self._evaluating(), blaming_user("The network fails on the held-out samples"):
+        with self._evaluating(), as_input_error("The network fails on the held-out samples"):
             return evaluate(self._objective, self.feed.held_out(MAX_HELD_OUT), self.feed.outputs)
 
     def varying_shapes(self) -> str | None:
         """Return two different shapes among the first batches, in words, or None if all are the same."""
-        if self.feed.data.one_shape:
+        if self.feed.data.fixed_shapes:
             return None
         first, *others = map(describe_shapes, islice(self.feed.batches(), BATCHES_PROBED))
         return next((f"{first}, then {other}" for other in others if other != first), None)
@@ -95,9 +95,9 @@ class PreparedWorkload:
         self._limit_labels(self._workload.label_limit)  # A network that is given the labels would fault on a GPU.
         output = self._first_output()
         call = self._objective.call(batch)
-        logits = class_scores(output, call.target)
-        returns_loss = loss is None and own_loss(output) is not None
-        trains_on_own_loss = returns_loss and self._objective.trusts_own_loss(output, call)
+        logits = find_logits(output, call.target)
+        returns_loss = loss is None and find_returned_loss(output) is not None
+        trains_on_own_loss = returns_loss and self._objective.uses_returned_loss(output, call)
         takes_labels = loss in _LABEL_LOSSES or isinstance(loss, _LABEL_LOSS_MODULES)
         if logits is not None and takes_labels and not trains_on_own_loss:
             self._limit_labels(logits.shape[1])
@@ -138,7 +138,7 @@ class PreparedWorkload:
 
 
 def require_rows(data: Data, pieces: int) -> None:
-    if pieces > 1 and not data.in_rows:
+    if pieces > 1 and not data.splittable:
         raise InputError(
             "The batch cannot be cut: the DataLoader's collate_fn does not give each sample a row of each tensor."
         )

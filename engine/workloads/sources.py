@@ -13,7 +13,7 @@ from .caffe.selection import parse_stages
 from .caffe.workload import load_prototxt
 from .hugging_face import from_hugging_face
 from .image_inputs import initial_weights_file, with_normalization
-from .user_code import blaming_user, load_attribute
+from .user_code import as_input_error, load_attribute
 from .vision import from_timm, from_torchvision
 from .workload import Workload, detailed
 
@@ -51,7 +51,7 @@ def _from_python_file(path: Path, name: str) -> Workload:
     """Return the module or Workload that a file defines, calling `name` first if it is a class or a function."""
     value = load_attribute(path, name)
     if inspect.isclass(value) or (callable(value) and not isinstance(value, nn.Module)):
-        with blaming_user(f"Cannot call {name}()"):
+        with as_input_error(f"Cannot call {name}()"):
             value = value()
     if isinstance(value, nn.Module):
         return Workload(value)

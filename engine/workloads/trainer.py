@@ -34,7 +34,7 @@ from .data.samples import Batch
 from .data_parallel import DataParallelLoss
 from .preparation import BATCHES_PROBED, PreparedWorkload, describe_shapes, require_rows
 from .turns import Turn, make_turns
-from .user_code import blaming_user
+from .user_code import as_input_error
 from .workload import Workload, detailed
 
 FIRST_LOSS_SCALE = 2.0**16
@@ -73,7 +73,7 @@ class Trainer(Step):
         self._scaler = torch.amp.GradScaler(device.type, FIRST_LOSS_SCALE, enabled=self.precision == "fp16")
         self._scaler.scale(torch.zeros((), device=device))  # It creates its tensors on first use.
         self._other_state: list[Tensor] = []
-        with blaming_user(self.prepared.failure_subject):
+        with as_input_error(self.prepared.failure_subject):
             gradients = self._take_trial_step()
             if ranks.active():
                 self._make_data_parallel(gradients)
@@ -118,12 +118,12 @@ class Trainer(Step):
             subject = (
                 f"The network fails on a batch cut into {fragments} fragments" if fragments > 1 else "The step fails"
             )
-            with self.snapshot(), blaming_user(subject):
+            with self.snapshot(), as_input_error(subject):
                 self._captured[fragments] = capture_on_batches(self.step_function(fragments), self.batches)
         return self._captured[fragments]
 
     def compiler(self) -> Compiler:
-        max_fragments = self.feed.batch_size // ranks.count() if self.feed.data.in_rows else 1
+        max_fragments = self.feed.batch_size // ranks.world_size() if self.feed.data.splittable else 1
         splitting = BatchSplitting(max_fragments, self.gradient_error_of_fragments)
         return Compiler(lambda fragments: self.capture(fragments).program, splitting)
 
@@ -193,8 +193,8 @@ class Trainer(Step):
         pieces = (
             zip(*(tensor.tensor_split(piece_count) for tensor in batch), strict=True) if piece_count > 1 else [batch]
         )
-        rank_size = _piece_size(self.feed.batch_size, ranks.count(), ranks.own())
-        mean_rank_size = self.feed.batch_size / ranks.count()
+        rank_size = _piece_size(self.feed.batch_size, ranks.world_size(), ranks.rank())
+        mean_rank_size = self.feed.batch_size / ranks.world_size()
         ddp = turn.data_parallel.module if turn.data_parallel else None
         losses = []
         with self._compile_mode(), self.prepared.autocast():  # One region for all pieces, so each weight is cast once.
@@ -211,7 +211,7 @@ class Trainer(Step):
         total = sum(losses[1:], losses[0])
         if turn.data_parallel:
             turn.data_parallel.require_same_parameters()
-            total = total / ranks.count()
+            total = total / ranks.world_size()
             dist.all_reduce(total)
         return total
 

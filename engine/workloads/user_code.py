@@ -15,7 +15,7 @@ import torch
 
 from ..device.hardware import is_out_of_memory
 from ..errors import InputError, LaneworkError, first_line, unknown_name
-from ..runs.outside_files import decode, read_bytes
+from ..runs.input_files import decode, read_bytes
 
 # Code under these folders is not the user's.
 _LIBRARY_FOLDERS = (
@@ -28,7 +28,7 @@ _MODULE_NAME = "_lanework_user"  # The file's own name may be that of a module t
 
 
 @contextmanager
-def blaming_user(message: str) -> Iterator[None]:
+def as_input_error(message: str) -> Iterator[None]:
     """Turn an error in the block into an InputError that starts with `message`.
 
     Lanework's own errors, running out of memory and device faults pass through unchanged.
@@ -72,7 +72,7 @@ def load_attribute(path: Path, name: str) -> Any:
         sys.path.insert(0, str(packages[-1].parent))
     sys.path.append(str(Path.cwd()))
 
-    with blaming_user(f"Cannot load {path.name}"):
+    with as_input_error(f"Cannot load {path.name}"):
         exec(compile(_read_source(real_path), real_path, "exec", dont_inherit=True), vars(module))
     if not hasattr(module, name):
         defined_names = [key for key, value in vars(module).items() if _is_defined_by_user(value)]

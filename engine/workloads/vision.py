@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from ..errors import unknown_name
 from ..spec.settings import PRETRAINED, Settings
+from .data.digit_masks import detection_target, digit_masks
 from .data.normalization import ImageNormalization
-from .data.outlined import detection_target, digit_masks
 from .image_inputs import choose_normalization, initial_weights_file, with_normalization
-from .user_code import blaming_user
+from .user_code import as_input_error
 from .weights import WeightsFile
 from .workload import DetailedWorkload
 
@@ -33,13 +33,13 @@ def from_torchvision(name: str, settings: Settings) -> DetailedWorkload:
     file = initial_weights_file(settings)
     normalization = choose_normalization(settings, file, partial(_torchvision_normalization, all_weights.DEFAULT, kind))
     options = _torchvision_options(name, kind, settings, file, normalized=normalization is not None)
-    with blaming_user(f"Cannot {'download the weights of' if pretrained else 'build'} torchvision:{name}"):
+    with as_input_error(f"Cannot {'download the weights of' if pretrained else 'build'} torchvision:{name}"):
         model = models.get_model(name, weights="DEFAULT" if pretrained else None, **options)
 
     if kind in ("segmentation", "detection"):
         workload = DetailedWorkload(
             model,
-            read_data=partial(digit_masks, usual_shape=_DENSE_PREDICTION_SHAPE),
+            read_data=partial(digit_masks, default_shape=_DENSE_PREDICTION_SHAPE),
             call=_call_detector if kind == "detection" else None,
             pretrained=pretrained,
         )
@@ -117,7 +117,7 @@ def from_timm(name: str, settings: Settings) -> DetailedWorkload:
         options["num_classes"] = TRIMMED_CLASSES
     elif settings.weights is None or trained_from_scratch:  # Published weights have their own number of classes.
         options["num_classes"] = _IMAGENET_CLASSES
-    with blaming_user(f"Cannot {'download the weights of' if pretrained else 'build'} timm:{name}"):
+    with as_input_error(f"Cannot {'download the weights of' if pretrained else 'build'} timm:{name}"):
         model = timm.create_model(name, pretrained=pretrained, **options)
     config: Any = model.pretrained_cfg
     published = ImageNormalization(tuple(config["mean"]), tuple(config["std"]))

@@ -4,9 +4,7 @@ A saved file also records how the images were normalised, because the weights ar
 """
 
 import io
-import os
 import pickle
-import tempfile
 import zipfile
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -21,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..errors import InputError, RunError, first_line
-from ..runs.run_file import write_atomically
+from ..runs.output_files import require_writable, write_atomically
 from .data.normalization import ImageNormalization
 
 _STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model")
@@ -99,30 +97,11 @@ def remember_normalization(model: nn.Module, normalization: ImageNormalization) 
 def require_savable(name: str) -> None:
     """Refuse, before training, a path that `save_weights` could not write. Nothing is left on disk."""
     path = Path(name).expanduser()
-    try:
-        _require_writable(path)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+    require_writable(path)
+    if path.exists() and not path.is_file():
+        raise InputError(f"Cannot write {path}: it is not a regular file.")
     if path.suffix.lower() not in _SUFFIXES:
         raise InputError(f"Cannot save weights as {path.name}. Its ending must be one of {', '.join(_SUFFIXES)}.")
-
-
-def _require_writable(path: Path) -> None:
-    target = Path(os.path.realpath(path))
-    if target.is_symlink():
-        raise InputError(f"Cannot write {path}: its symbolic links form a loop.")
-    if target.exists():
-        if not target.is_file():
-            raise InputError(f"Cannot write {path}: it is {'a folder' if target.is_dir() else 'not a regular file'}.")
-        # A rename would replace a read-only file, and os.access lets root write to any.
-        if not os.access(target, os.W_OK) or not target.stat().st_mode & 0o222:
-            raise InputError(f"Cannot write {path}: the file is read-only.")
-    folder = next(parent for parent in target.parents if parent.exists())
-    if not folder.is_dir():
-        raise InputError(f"Cannot write {path}: {folder} is a file.")
-    # Permission bits do not show a read-only mount or a name that is too long, so create a file as saving will.
-    with tempfile.NamedTemporaryFile(dir=folder, prefix=f".{target.name}.", suffix=".tmp"):
-        pass
 
 
 def save_weights(model: nn.Module, name: str) -> None:

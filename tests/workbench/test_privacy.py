@@ -3,7 +3,7 @@ import pytest
 from lanework.engine import load_run, save_run
 from lanework.engine.runs import folders
 from lanework.workbench import privacy, store
-from lanework.workbench.reports import FORMS
+from lanework.workbench.reports import RUN_FORMATS
 
 
 @pytest.fixture(autouse=True)
@@ -35,6 +35,6 @@ def test_a_saved_run_is_shown_without_folders_but_keeps_them_on_disk():
     save_run(run.model_copy(update=changes), folders.new_run_path(network))
     (entry,) = store.saved_entries()
     texts = [entry.id, entry.header.model_dump_json(), entry.load().model_dump_json()]
-    assert not any("secret" in text for text in (*texts, FORMS[".md"].write(entry.load()).decode()))
+    assert not any("secret" in text for text in (*texts, RUN_FORMATS[".md"].write(entry.load()).decode()))
     store.rename(entry, "mine")
     assert load_run(entry.path).network == network

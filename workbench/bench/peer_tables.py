@@ -9,7 +9,7 @@ from statistics import geometric_mean
 from lanework.engine.analysis.speedup import factors, title_of
 from lanework.engine.errors import InputError
 from lanework.engine.runs import folders
-from lanework.engine.runs.run import Peer, Run, ScheduleResult, Timing
+from lanework.engine.runs.run import BaselineTiming, Run, ScheduleResult, Timing
 from lanework.engine.runs.run_file import load_run
 
 from ..present import terminal, wording
@@ -18,12 +18,12 @@ OWN, FUSED = "auto+own-kernels", "auto+fused"
 
 
 @dataclass(frozen=True)
-class Gain:
+class BaselineGain:
     """A schedule over the fastest peer of its run. `kernels` times `overlap` is `whole`."""
 
     run: Run
     result: ScheduleResult
-    peer: Peer
+    peer: BaselineTiming
 
     @property
     def whole(self) -> float:
@@ -50,10 +50,10 @@ def merged(runs: Sequence[Run], folder: Path | None) -> list[Run]:
     return list({(run.settings.network, run.settings.batch): run for run in (*alike, *runs)}.values())
 
 
-def gains_of(runs: Sequence[Run], schedule: str) -> list[Gain]:
+def gains_of(runs: Sequence[Run], schedule: str) -> list[BaselineGain]:
     """A schedule that failed its check has no gain."""
     return [
-        Gain(run, result, min(run.peers, key=lambda peer: peer.step_ms))
+        BaselineGain(run, result, min(run.peers, key=lambda peer: peer.step_ms))
         for run in runs
         if run.peers and (result := run.result(schedule)) and result.check.passed
     ]
@@ -81,7 +81,7 @@ def print_summary(runs: Sequence[Run], suite: Sequence[str]) -> None:
             terminal.say(f"That leaves out {len(missing)} of the suite's {len(suite)}: {', '.join(missing)}.")
 
 
-def _summary_row(gain: Gain) -> list[str]:
+def _summary_row(gain: BaselineGain) -> list[str]:
     result, serial = gain.result, gain.run.baseline
     ours_mib, serial_mib = result.peak_memory_mib, serial.peak_memory_mib if serial else None
     memory = ours_mib / serial_mib if ours_mib and serial_mib else None

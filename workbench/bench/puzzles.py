@@ -10,7 +10,6 @@ from lanework.engine.runs.run_file import load_run, write_atomically
 from lanework.engine.spec.settings import Settings
 
 from ..jobs.foreground import run_with_progress
-from ..jobs.job import Order
 from ..present import terminal
 from ..present.wording import number
 
@@ -34,7 +33,7 @@ def record_puzzles(out: Path | None) -> int:
     """Gives the exit status."""
     rows = []
     for name, settings in RECORDINGS.items():
-        order = Order(settings=settings, path=folders.new_run_path(settings.network))
+        order = RunRequest(settings=settings, path=folders.new_run_path(settings.network))
         if (status := run_with_progress([order], name)).state != "complete":
             terminal.say(status.message, style="red", stderr=True)
             return status.exit_status

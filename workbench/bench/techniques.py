@@ -15,7 +15,7 @@ from lanework.engine.spec.schedules import ABLATION
 from lanework.engine.spec.settings import Settings
 
 from ..jobs.foreground import run_with_progress
-from ..jobs.messages import Order
+from ..jobs.messages import RunRequest
 from ..present import terminal
 from .training import bench_settings
 
@@ -43,7 +43,7 @@ _TORCHRUN = (
 
 
 @dataclass(frozen=True)
-class Recording:
+class TechniqueRecording:
     title: str
     settings: Settings
     under_torchrun: bool = False
@@ -53,15 +53,15 @@ class Recording:
         return folders.slug(self.title) + folders.SUFFIX
 
 
-def recordings(data: Sequence[str] = ()) -> list[Recording]:
+def recordings(data: Sequence[str] = ()) -> list[TechniqueRecording]:
     """`data` holds NAME=PATH, for each data set that is to be read from a file and not downloaded."""
     paths = dict(item.partition("=")[::2] for item in data)
     if wrong := [name for name, path in paths.items() if name not in ("mnist", "cifar10", "cifar100") or not path]:
         raise InputError(f"Bad data {wrong[0]!r}: expected mnist=PATH, cifar10=PATH or cifar100=PATH.")
 
-    def one(title: str, network: str, batch: int, schedules: tuple[str, ...], **more: Any) -> Recording:
+    def one(title: str, network: str, batch: int, schedules: tuple[str, ...], **more: Any) -> TechniqueRecording:
         more["data"] = paths.get(more.get("data", ""), more.get("data"))
-        return Recording(title, bench_settings(network, batch, schedules=schedules, **more))
+        return TechniqueRecording(title, bench_settings(network, batch, schedules=schedules, **more))
 
     small = {"data": "cifar100", "input_shape": (3, 32, 32), "precision": "fp32", "steps": 100}
     shards = {"over": ("workers",), "steps": 100}
@@ -89,7 +89,7 @@ def recordings(data: Sequence[str] = ()) -> list[Recording]:
         one("sweeps: mini-inception", "mini-inception", 64, (_BRANCH,), over=_SWEPT),
         *(one(f"not a CNN: {name}", name, 32, (_BRANCH,), steps=400) for name in _NOT_CNNS),
         one("fusion and auto: googlenet", _GOOGLENET, 32, (_BRANCH, "auto", "auto+fused"), **peers),
-        Recording(
+        TechniqueRecording(
             "all-reduce: resnet50, one rank", bench_settings("torchvision:resnet50", 32, schedules=(_BRANCH,)), True
         ),
     ]
@@ -106,7 +106,7 @@ def run_techniques(data: Sequence[str], out: Path | None) -> int:
             command = [sys.executable, "-P", *_TORCHRUN, "-m", "lanework.workbench", *arguments, "--out", str(path)]
             exit_status = subprocess.run(command, check=False).returncode or exit_status
         else:
-            status = run_with_progress([Order(settings=recording.settings, path=path)], recording.title)
+            status = run_with_progress([RunRequest(settings=recording.settings, path=path)], recording.title)
             if path.exists():
                 terminal.print_run(load_run(path))
             if status.state != "complete":

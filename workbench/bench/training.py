@@ -13,7 +13,7 @@ from lanework.engine.runs.run_file import load_run, save_run
 from lanework.engine.spec.settings import Settings
 
 from ..jobs.foreground import run_with_progress
-from ..jobs.messages import Order
+from ..jobs.messages import RunRequest
 from ..present import terminal, wording
 
 BRANCH_NETWORKS = {
@@ -179,7 +179,7 @@ def run_suite(suite: str, networks: Sequence[str], batch: int | None, device: st
     """Gives the exit status."""
     batches = {name: batch or BRANCH_NETWORKS.get(name, 32) for name in networks or BRANCH_NETWORKS}
     every = [settings.model_copy(update={"device": device}).checked() for settings in SUITES[suite].settings(batches)]
-    orders = [Order(settings=settings, path=folders.new_run_path(settings.network)) for settings in every]
+    orders = [RunRequest(settings=settings, path=folders.new_run_path(settings.network)) for settings in every]
     # Tracing slows all later launches in its process, so a traced run gets a worker to itself.
     jobs = [[order] for order in orders] if any(order.settings.profile for order in orders) else [orders]
     runs, exit_status = [], 0

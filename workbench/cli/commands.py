@@ -11,8 +11,8 @@ import typer
 
 from lanework.engine.analysis.traces.reader import read_trace
 from lanework.engine.errors import InputError, LaneworkError, RunError
+from lanework.engine.runs.input_files import read_bytes
 from lanework.engine.runs.output_files import write_atomically
-from lanework.engine.runs.outside_files import read_bytes
 from lanework.engine.runs.run_file import load_run
 from lanework.engine.spec.files import NamedPath
 from lanework.engine.spec.schedules import ABLATION, BRANCH_PARALLEL, DEFAULT_SCHEDULES
@@ -211,10 +211,10 @@ def trace(
 ) -> None:
     """Explain any PyTorch profiler trace: where its time went, why, and what to do."""
     from ..present.trace_view import TraceView
-    from ..reports import TRACE_FORMS, form_for
+    from ..reports import TRACE_FORMATS, format_for
 
     if out:
-        form = form_for(out, TRACE_FORMS)
+        form = format_for(out, TRACE_FORMATS)
         check_output(out, [NamedPath("the trace itself", file)])
     view = TraceView.of(file.name, read_trace(read_bytes(file), file.name), step)
     if as_json:

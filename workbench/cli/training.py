@@ -11,7 +11,7 @@ from lanework.engine.runs.run_file import load_run, save_run
 from lanework.engine.spec.settings import Settings
 
 from ..jobs.foreground import run_with_progress
-from ..jobs.messages import Order
+from ..jobs.messages import RunRequest
 from ..present import terminal
 from .outputs import check_run_output
 
@@ -24,7 +24,7 @@ def run_and_exit(
         check_run_output(out, settings, script_arguments)
     path = folders.new_run_path(settings.network)
     fallback = out.with_name(f".{path.name}") if out else None
-    order = Order(settings=settings, path=path, fallback=fallback, script_arguments=script_arguments)
+    order = RunRequest(settings=settings, path=path, fallback=fallback, script_arguments=script_arguments)
     rank = _torchrun_rank()
     status = run_with_progress([order], settings.network, rank)
     if fallback and fallback.exists():

@@ -7,12 +7,12 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from ..present.terminal import console
 from .job import Job
-from .messages import Order, Status
+from .messages import RunRequest, Status
 
 _STOPPED_BY_TORCHRUN = "Another rank stopped or died, or the job was cancelled, so torchrun ended this rank."
 
 
-def run_with_progress(orders: Sequence[Order], title: str, rank: int | None = None) -> Status:
+def run_with_progress(orders: Sequence[RunRequest], title: str, rank: int | None = None) -> Status:
     """Run a job and return its final status. Ctrl-C and SIGTERM cancel it, and keep the schedules that finished."""
     previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     job = Job(orders, rank=rank)

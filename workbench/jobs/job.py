@@ -20,7 +20,7 @@ from lanework.engine.runs.run_file import load_run, save_run
 
 from .file_safety.guard import FileGuard
 from .file_safety.restore import Restoration
-from .messages import JobRequest, Limits, LossReport, NvmlReport, Order, Status, parse_report
+from .messages import JobRequest, Limits, LossReport, NvmlReport, RunRequest, Status, parse_report
 from .processes import kill_group
 
 _SPINS_PER_CORE = 1500
@@ -35,13 +35,13 @@ def start_worker(*, preload: bool = False) -> Worker:
     command = [sys.executable, "-P", "-m", "lanework.workbench.jobs.worker", str(os.getpid())]
     if preload:
         command.append("preload")
-    environment = _brief_spinning() | dict(os.environ)
+    environment = _openmp_spin_environment() | dict(os.environ)
     return subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, start_new_session=True
     )
 
 
-def _brief_spinning() -> dict[str, str]:
+def _openmp_spin_environment() -> dict[str, str]:
     """Return environment variables that shorten OpenMP's busy-waiting, for GNU's, LLVM's and Intel's runtimes.
 
     By default a thread spins for milliseconds between operators. Beside one busy program it then spins on the core
@@ -63,7 +63,7 @@ class Job:
 
     def __init__(
         self,
-        orders: Sequence[Order],
+        orders: Sequence[RunRequest],
         limits: Limits | None = None,
         rank: int | None = None,
         *,

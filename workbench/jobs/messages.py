@@ -10,7 +10,7 @@ from lanework.engine.runs.run import NvmlSample
 from lanework.engine.spec.settings import Settings
 
 
-class Order(BaseModel, frozen=True):
+class RunRequest(BaseModel, frozen=True):
     """One experiment to run, and where to save its Run."""
 
     settings: Settings
@@ -29,7 +29,7 @@ class Limits(BaseModel, frozen=True):
 class JobRequest(BaseModel, frozen=True):
     """Everything that a worker is asked to do."""
 
-    orders: tuple[Order, ...]
+    orders: tuple[RunRequest, ...]
     device_lock: Path
     limits: Limits | None = None
     rank: int | None = None  # Under torchrun. Only rank 0 saves.

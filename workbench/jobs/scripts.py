@@ -15,6 +15,6 @@ def script_settings(script: Path, schedules: str, fuse: bool) -> Settings:
         raise InputError(f"There is no file {script}. Name a training script, such as train.py, before its arguments.")
     settings = Settings.parse(network=str(script), schedules=(EAGER, *schedules.split(",")), fuse=fuse)
     for name in settings.schedules:
-        if ScheduleSpec.parse(name).cuts_batch_by:
+        if ScheduleSpec.parse(name).splits_batch_by:
             raise InputError(f"{name} cuts the batch, but a script's step is recorded whole. Try {BRANCH_PARALLEL}.")
     return settings

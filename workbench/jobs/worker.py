@@ -19,7 +19,7 @@ from lanework.engine.runs.run import Run
 from lanework.engine.runs.run_file import save_run
 
 from .logs import configure_logging
-from .messages import JobRequest, Limits, LossReport, NvmlReport, Order, Report, Status
+from .messages import JobRequest, Limits, LossReport, NvmlReport, Report, RunRequest, Status
 from .processes import kill_group
 
 _PRELOADED_MODULES = (
@@ -114,7 +114,7 @@ def _run_request(request: JobRequest, reporter: _Reporter) -> Status:
     return Status.finished("\n".join(run.error for run in runs if run.error))
 
 
-def _status_for_error(error: Exception, order: Order) -> Status:
+def _status_for_error(error: Exception, order: RunRequest) -> Status:
     if isinstance(error, LaneworkError):
         line = _failing_line(error, order.settings.network)
         return Status(state="failed", message=str(error), exit_status=error.exit_status, line=line)
@@ -171,7 +171,7 @@ def _train(request: JobRequest, index: int, reporter: _Reporter) -> Run:
     return run
 
 
-def _profile(order: Order, journal_folder: Path, reporter: _Reporter) -> NoReturn:
+def _profile(order: RunRequest, journal_folder: Path, reporter: _Reporter) -> NoReturn:
     """Profile a script, and end the process where the script stands, so that none of its code runs afterwards."""
     from lanework.engine.loops.profile.script import profile_script
 
@@ -207,7 +207,7 @@ def _profile(order: Order, journal_folder: Path, reporter: _Reporter) -> NoRetur
     finish(run)
 
 
-def _save(run: Run, order: Order) -> None:
+def _save(run: Run, order: RunRequest) -> None:
     """Save a Run. Once it has gone to the fallback it stays there, so that the fallback is never the older file."""
     if order.fallback is None:
         save_run(run, order.path)
@@ -221,7 +221,7 @@ def _save(run: Run, order: Order) -> None:
             order.path.unlink()  # An earlier, partial version of this same run.
 
 
-def _send_outline(order: Order, reporter: _Reporter) -> None:
+def _send_outline(order: RunRequest, reporter: _Reporter) -> None:
     from lanework.engine.experiment.inspection import outline_workload
 
     from .networks import load_workload

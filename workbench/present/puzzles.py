@@ -30,7 +30,7 @@ class PuzzleText:
     takeaway: str  # Shown once the puzzle is solved.
 
 
-BRIEFS = {
+PUZZLE_TEXTS = {
     "fork-and-join": PuzzleText(
         title="Fork and join",
         task="Three branches read the same batch, and their results are added. The whole step starts on one stream.",
@@ -67,7 +67,7 @@ BRIEFS = {
 
 @cache
 def puzzle_named(name: str) -> Puzzle:
-    """Load one of the recorded puzzles. `name` is a key of `BRIEFS`."""
+    """Load one of the recorded puzzles. `name` is a key of `PUZZLE_TEXTS`."""
     path = RECORDED_PUZZLES / f"{name}{SUFFIX}"
     return Puzzle(PuzzleFile.model_validate_json(gzip.decompress(path.read_bytes())))
 
@@ -100,14 +100,14 @@ def board_payload(name: str, outcome: Outcome, own_waits: bool) -> Payload:
         "faulty": faulty,
         "races": [[race.first, race.second] for race in races],
         "state": state,
-        "messages": problems(puzzle, outcome) or [_progress_message(puzzle, BRIEFS[name], outcome)],
+        "messages": problems(puzzle, outcome) or [_progress_message(puzzle, PUZZLE_TEXTS[name], outcome)],
     }
 
 
 def _puzzle_payload(name: str) -> Payload:
     """Return the part of the board's JSON that does not depend on the student's plan."""
     puzzle = puzzle_named(name)
-    text = BRIEFS[name]
+    text = PUZZLE_TEXTS[name]
     bound = number(puzzle.bound_us, "µs")
     target = f"{puzzle.target_us} µs"
     impossible = puzzle.bound_us >= puzzle.target_us
@@ -128,7 +128,7 @@ def _puzzle_payload(name: str) -> Payload:
         "planner": puzzle.planner_us,
         "plannerNote": f"{puzzle.planned.schedule}; it measured {number(puzzle.planned.step_ms * 1e3, 'µs')}",
         "start": _plan_payload(puzzle, puzzle.start),
-        "planners": _plan_payload(puzzle, puzzle.planners),
+        "planners": _plan_payload(puzzle, puzzle.planner_solution),
         "impossible": impossible,
         "objection": reply,
     }
@@ -212,7 +212,7 @@ def _progress_message(puzzle: Puzzle, text: PuzzleText, outcome: Outcome) -> str
     if step_us >= puzzle.target_us:
         waits = count(len(outcome.written.waits), "wait")
         return f"No races, with {waits}. {number(step_us - puzzle.target_us, 'µs')} to go."
-    if outcome.written.lanes == puzzle.planners.lanes:
+    if outcome.written.lanes == puzzle.planner_solution.lanes:
         return f"This is the planner's own plan. {text.takeaway} Can you do better?"
     if step_us < puzzle.planner_us - _MIN_LEAD_US:
         return f"Solved, and faster than the planner. {text.takeaway}"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
 
-from lanework.engine.analysis.ablation import Gain, ablation_of
+from lanework.engine.analysis.ablation import AblationGain, ablation_of
 from lanework.engine.analysis.convolution_pairs import convolution_title
 from lanework.engine.analysis.scaling import Scaling, scaling_of
 from lanework.engine.analysis.speedup import best, title_of
@@ -26,7 +26,7 @@ class ReportSection:
     title: str
     text: str
     tables: tuple[Table, ...]
-    chart_data: Sweep | Scaling | list[Gain] | None = None
+    chart_data: Sweep | Scaling | list[AblationGain] | None = None
 
 
 def technique_sections(run: Run) -> list[ReportSection]:

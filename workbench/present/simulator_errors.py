@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from lanework.engine.analysis.calibration import Comparison, errors_of
+from lanework.engine.analysis.calibration import SimulatedCase, errors_of
 
 from .tables import Table
 from .wording import count, number, percent
 
 
-def error_sentences(comparisons: Sequence[Comparison]) -> list[str]:
+def error_sentences(comparisons: Sequence[SimulatedCase]) -> list[str]:
     """Return the median and worst error: overall, on held-out runs, and on replanned ones."""
     overall = errors_of(comparisons)
     worst = overall.worst.case
@@ -32,7 +32,7 @@ def error_sentences(comparisons: Sequence[Comparison]) -> list[str]:
     return sentences
 
 
-def error_table(comparisons: Sequence[Comparison]) -> Table:
+def error_table(comparisons: Sequence[SimulatedCase]) -> Table:
     """Return a row for each prediction, with the largest error first."""
     rows = []
     for comparison in sorted(comparisons, key=lambda comparison: abs(comparison.error), reverse=True):

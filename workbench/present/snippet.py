@@ -45,7 +45,7 @@ def _whole_batch_winner(run: Run) -> ScheduleResult | None:
     winners = [
         result
         for result in challengers(run)
-        if not result.spec_run.cuts_batch_by and result.check.passed and clearly_wins(result)
+        if not result.effective_spec.splits_batch_by and result.check.passed and clearly_wins(result)
     ]
     return min(winners, key=lambda result: result.step_ms, default=None)
 
@@ -55,7 +55,7 @@ def _schedule_arguments(run: Run, winner: ScheduleResult | None) -> str:
     if winner is None:
         return f'schedule="{AUTO}"'
     # A Run file may come from anyone, so only known schedule names go into code.
-    name = str(winner.spec_run.known.without(FUSED)) or AUTO
+    name = str(winner.effective_spec.known.without(FUSED)) or AUTO
     arguments = [f'schedule="{name}"']
     lanes = winner.search.lanes if winner.search else run.settings.lanes
     if lanes:

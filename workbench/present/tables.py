@@ -50,7 +50,7 @@ def factors(run: Run) -> Table:
         rows.append(
             [title, number(baseline.step_ms), DASH, DASH, DASH, times(baseline.speedup), interval(baseline), DASH]
         )
-    replaces_kernels = any(result.fused or OWN_KERNELS in result.spec_run for result in run.results)
+    replaces_kernels = any(result.fused or OWN_KERNELS in result.effective_spec for result in run.results)
     headers = [
         "Schedule",
         "Step (ms)",

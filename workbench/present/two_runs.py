@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lanework.engine.analysis.speedup import marks
+from lanework.engine.analysis.speedup import reasons_to_distrust
 from lanework.engine.analysis.two_runs import Change, changes
 from lanework.engine.runs.run import Run
 from lanework.engine.spec.schedules import EAGER
@@ -50,7 +50,7 @@ def warnings(first: Run, second: Run) -> list[str]:
     """Return the reasons why comparing these runs may mislead."""
     messages = []
     for letter, run in (("A", first), ("B", second)):
-        for mark in marks(run):
+        for mark in reasons_to_distrust(run):
             message = f"{letter} is {_MARK_EXPLANATIONS[mark]}."
             if mark == "failed" and run.error:
                 message += f" {run.error}"
@@ -82,7 +82,7 @@ def setting(first: Run, second: Run) -> str:
 def side_by_side(first: Run, second: Run) -> Table:
     """Return a row for each schedule in either run, with its two step times and the change between them."""
     change_by_schedule = {change.schedule: change for change in changes(first, second)}
-    reliable = not (marks(first) or marks(second))
+    reliable = not (reasons_to_distrust(first) or reasons_to_distrust(second))
     show_memory = "cuda" in (first.device.type, second.device.type)
 
     headers = [
@@ -149,7 +149,7 @@ def _change_cells(change: Change | None, reliable: bool) -> list[str]:
 
 
 def _title(letter: str, run: Run) -> str:
-    return f"{letter} ({', '.join(marks(run))})" if marks(run) else letter
+    return f"{letter} ({', '.join(reasons_to_distrust(run))})" if reasons_to_distrust(run) else letter
 
 
 def _machine(run: Run) -> str:

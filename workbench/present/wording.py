@@ -96,7 +96,7 @@ def rewrites(result: ScheduleResult) -> str:
     """Return the name for the part of a schedule's speedup that does not come from overlap."""
     if result.fused:
         return "fusion"
-    return "own kernels" if OWN_KERNELS in result.spec_run else "rewrites"
+    return "own kernels" if OWN_KERNELS in result.effective_spec else "rewrites"
 
 
 def check_word(check: Check) -> str:

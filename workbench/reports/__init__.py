@@ -1,4 +1,4 @@
-"""Exports a Run or a profiler trace as a file. FORMS and TRACE_FORMS list the formats by file extension."""
+"""Exports a Run or a profiler trace as a file. RUN_FORMATS and TRACE_FORMATS list the formats by file extension."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -28,20 +28,20 @@ class ReportFormat(Generic[Subject]):
     write: Callable[[Subject], bytes]
 
 
-FORMS: dict[str, ReportFormat[Run]] = {
+RUN_FORMATS: dict[str, ReportFormat[Run]] = {
     ".html": ReportFormat(title="HTML report", mime="text/html", write=html_page),
     ".csv": ReportFormat(title="CSV", mime="text/csv", write=csv_table),
     ".md": ReportFormat(title="Markdown", mime="text/markdown", write=markdown),
     ".trace.json": ReportFormat(title="Chrome trace", mime="application/json", write=chrome_trace),
 }
-TRACE_FORMS: dict[str, ReportFormat[TraceView]] = {
+TRACE_FORMATS: dict[str, ReportFormat[TraceView]] = {
     ".html": ReportFormat(title="HTML report", mime="text/html", write=trace_html),
     ".md": ReportFormat(title="Markdown", mime="text/markdown", write=trace_markdown),
     ".csv": ReportFormat(title="CSV", mime="text/csv", write=trace_csv),
 }
 
 
-def form_for(path: Path, formats: Mapping[str, ReportFormat[Subject]]) -> ReportFormat[Subject]:
+def format_for(path: Path, formats: Mapping[str, ReportFormat[Subject]]) -> ReportFormat[Subject]:
     """Return the format that matches the extension of `path`, or raise InputError."""
     for extension, report_format in formats.items():
         if path.name.lower().endswith(extension):
@@ -51,4 +51,4 @@ def form_for(path: Path, formats: Mapping[str, ReportFormat[Subject]]) -> Report
 
 def write_report(run: Run, path: Path) -> None:
     """Write a run's report in the format that the extension of `path` names."""
-    write_atomically(path, form_for(path, FORMS).write(run))
+    write_atomically(path, format_for(path, RUN_FORMATS).write(run))

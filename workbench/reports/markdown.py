@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from lanework.engine.analysis.diagnosis import diagnose
-from lanework.engine.analysis.speedup import marks, verdict
+from lanework.engine.analysis.speedup import reasons_to_distrust, verdict
 from lanework.engine.runs.run import Run
 
 from ..present import sections, tables, wording
@@ -48,8 +48,8 @@ def markdown(run: Run) -> bytes:
 def _caveats(run: Run) -> list[str]:
     """Return a block quote for each thing that a reader should know before trusting the figures."""
     quotes = []
-    if marks(run):
-        quotes.append(f"> **This run is marked as {' and '.join(marks(run))}.**")
+    if reasons_to_distrust(run):
+        quotes.append(f"> **This run is marked as {' and '.join(reasons_to_distrust(run))}.**")
     notes = [run.error] if run.error else []
     notes += run.notes
     for result in run.results:

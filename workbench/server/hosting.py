@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from lanework.engine.errors import InputError
-from lanework.engine.runs.outside_files import MAX_UNPACKED_BYTES
+from lanework.engine.runs.input_files import MAX_UNPACKED_BYTES
 from lanework.engine.spec.settings import Settings
 from lanework.engine.spec.sweeps import values_of
 from lanework.engine.workloads.caffe.net import Net

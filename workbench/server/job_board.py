@@ -14,7 +14,7 @@ from lanework.engine.runs import folders
 from lanework.engine.spec.settings import Settings
 
 from ..jobs.job import Job, Worker, start_worker
-from ..jobs.messages import Limits, Order
+from ..jobs.messages import Limits, RunRequest
 from ..privacy import is_hosted
 from .access import Visitor
 from .gpus import gpu_names
@@ -151,7 +151,7 @@ class Board:
             except OSError as error:
                 ticket.update(state="failed", message=f"Cannot start a worker: {error.strerror}.")
                 continue
-            order = Order(settings=ticket.settings, path=ticket.path, script_arguments=ticket.script_arguments)
+            order = RunRequest(settings=ticket.settings, path=ticket.path, script_arguments=ticket.script_arguments)
             job = Job([order], VISITOR_LIMITS if ticket.limited else None, worker=worker)
             self._jobs[ticket.id] = job
             ticket.update(state="running")

@@ -9,13 +9,13 @@ from lanework.engine.errors import InputError, unknown_name
 def puzzle_answer(request: Request) -> Response:
     """Simulate the plan in the query, and return the puzzle's board as JSON. Only the shipped puzzles are read."""
     # Imported late, so that the server listens before it has loaded the pages.
-    from ..present.puzzles import BRIEFS, board_payload, puzzle_named
+    from ..present.puzzles import PUZZLE_TEXTS, board_payload, puzzle_named
 
     name = request.query_params.get("puzzle", "")
     own_waits = request.query_params.get("own") == "true"
     try:
-        if name not in BRIEFS:
-            raise unknown_name("puzzle", name, BRIEFS)
+        if name not in PUZZLE_TEXTS:
+            raise unknown_name("puzzle", name, PUZZLE_TEXTS)
         puzzle = puzzle_named(name)
         plan = puzzle.parse(request.query_params.get("plan", ""))
         outcome = puzzle.attempt(plan, add_waits=not own_waits)

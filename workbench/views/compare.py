@@ -9,7 +9,7 @@ from lanework.engine.runs import folders
 
 from ..present import wording
 from ..present.run_view import run_html
-from ..reports import FORMS
+from ..reports import RUN_FORMATS
 from ..store import Entry
 from . import display, live, picker
 
@@ -33,9 +33,9 @@ def _download_buttons(entry: Entry) -> None:
     def report_button(suffix: str, label: str, width: Literal["content", "stretch"]) -> None:
         st.download_button(
             label,
-            data=partial(FORMS[suffix].write, run),
+            data=partial(RUN_FORMATS[suffix].write, run),
             file_name=stem + suffix,
-            mime=FORMS[suffix].mime,
+            mime=RUN_FORMATS[suffix].mime,
             on_click="ignore",
             disabled=suffix == ".trace.json" and not has_timeline,
             width=width,
@@ -43,7 +43,7 @@ def _download_buttons(entry: Entry) -> None:
 
     report_button(".html", "Download report", width="content")
     with st.popover("Other formats"):
-        for suffix, report_format in FORMS.items():
+        for suffix, report_format in RUN_FORMATS.items():
             if suffix != ".html":
                 report_button(suffix, report_format.title, width="stretch")
         st.download_button("Run file", entry.content, stem + folders.SUFFIX, on_click="ignore", width="stretch")

@@ -8,7 +8,7 @@ from pathlib import Path
 import streamlit as st
 
 from lanework.engine.runs import folders
-from lanework.engine.runs.outside_files import decode
+from lanework.engine.runs.input_files import decode
 from lanework.engine.workloads.caffe.text_format import MAX_BYTES
 
 from ..present import wording

@@ -94,7 +94,7 @@ def with_knobs(name: str, knobs: Sequence[Knob], key: str) -> str:
             st.slider,
             knob.name.capitalize(),
             min_value=1,
-            max_value=knob.most,
+            max_value=knob.maximum,
             value=knob.default,
             help=knob.help,
             key=f"{key} {knob.name}",

@@ -17,7 +17,7 @@ from lanework.engine.workloads.caffe.selection import parse_stages
 from lanework.engine.workloads.caffe.text_format import LineError
 
 from ..jobs.job import Job
-from ..jobs.messages import Limits, Order
+from ..jobs.messages import Limits, RunRequest
 from ..present.outline_view import caffe_html, outline_html
 from ..server import hosting
 from ..server.drafts import Draft
@@ -162,7 +162,7 @@ def _draw(draft: Draft, settings: Settings) -> None:
     """Trace the network's layers in a worker process, and keep the graph or the error in the session."""
     _write(draft)
     small_settings = settings.model_copy(update={"batch": 2, "device": "cpu"})
-    order = Order(settings=small_settings, path=folders.new_run_path("none"))
+    order = RunRequest(settings=small_settings, path=folders.new_run_path("none"))
     job = Job([order], _DRAWING_LIMITS, worker=board().take_worker(), outline_only=True)
     placeholder = st.empty()
     try:

@@ -14,7 +14,7 @@ from lanework.engine.errors import InputError
 from lanework.engine.spec.hand_plan import HandPlan
 
 from ..present import web
-from ..present.puzzles import BRIEFS, board_payload, measured_html, problems, puzzle_named
+from ..present.puzzles import PUZZLE_TEXTS, board_payload, measured_html, problems, puzzle_named
 from ..server.tickets import Ticket
 from ..store import Entry
 from . import display, memory, picker, progress
@@ -31,7 +31,7 @@ class _StudentPlan:
 
 def show() -> None:
     st.html(display.WITHOUT_SIDEBAR)
-    names = list(BRIEFS)
+    names = list(PUZZLE_TEXTS)
     name = display.url_control(
         st.pills,
         "Puzzle",
@@ -40,7 +40,7 @@ def show() -> None:
         names[0],
         persistent=True,
         resets=("plan", "waits"),
-        format_func=lambda name: f"{names.index(name) + 1}. {BRIEFS[name].title}",
+        format_func=lambda name: f"{names.index(name) + 1}. {PUZZLE_TEXTS[name].title}",
         label_visibility="collapsed",
     )
     _board(name)

@@ -6,7 +6,7 @@ import streamlit as st
 
 from lanework.engine.errors import InputError
 from lanework.engine.runs import folders
-from lanework.engine.runs.outside_files import unpack
+from lanework.engine.runs.input_files import unpack
 
 from .. import store
 from ..present import wording

@@ -10,7 +10,7 @@ from lanework.engine.analysis.traces.reader import read_trace
 from lanework.engine.runs import folders
 
 from ..present.trace_view import TraceView, scope_title
-from ..reports import TRACE_FORMS
+from ..reports import TRACE_FORMATS
 from ..server import hosting
 from . import display
 from .memory import Upload, kept, kept_upload
@@ -65,7 +65,7 @@ def _default_step(trace: Trace) -> str | None:
 def _download_buttons(view: TraceView) -> None:
     name = folders.slug(f"{Path(view.name.removesuffix('.gz')).stem} {view.scope if view.trace.step else 'report'}")
     with st.popover("Report"):
-        for ending, form in TRACE_FORMS.items():
+        for ending, form in TRACE_FORMATS.items():
             data = partial(form.write, view)
             st.download_button(form.title, data, name + ending, form.mime, on_click="ignore", width="stretch")
 

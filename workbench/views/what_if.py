@@ -23,7 +23,7 @@ from ..store import Entry
 from . import display, picker
 
 _SCENARIO_PARAMETERS = ("lanes", "layer", "speed")  # In the URL.
-_comparisons_by_run: dict[Entry, list[calibration.Comparison]] = {}
+_comparisons_by_run: dict[Entry, list[calibration.SimulatedCase]] = {}
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class _Scenario:
 def show() -> None:
     entry = picker.pick(resets=("schedule", *_SCENARIO_PARAMETERS))
     run = entry.load()
-    results = {result.schedule: result for result in simulator.offered(run)}
+    results = {result.schedule: result for result in simulator.simulatable_results(run)}
     if not results:
         st.info(display.plain(_why_no_prediction(run) or "This run has no parallel schedule."))
         st.button("Open a recorded GPU run", on_click=picker.choose, args=(picker.DEFAULT_RUN,))
@@ -143,7 +143,7 @@ def _html(entry: Entry, schedule: str, scenario: _Scenario) -> str:
     )
 
 
-def _comparisons(entry: Entry) -> list[calibration.Comparison]:
+def _comparisons(entry: Entry) -> list[calibration.SimulatedCase]:
     try:
         return calibration.compare([entry.load()])
     except InputError:  # The file is damaged after its header. The visitor is told if they choose that run.

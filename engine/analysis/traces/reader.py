@@ -10,7 +10,7 @@ from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from ...errors import InputError
-from ...runs.outside_files import MAX_UNPACKED_BYTES, decode, unpack
+from ...runs.input_files import MAX_UNPACKED_BYTES, decode, unpack
 from ..figures import count
 from ..kernel_names import short_name
 from .events import DeviceEvent, EventKind, GpuProperties, HostEvent, Trace

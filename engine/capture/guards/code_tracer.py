@@ -34,8 +34,7 @@ from ..source_lines import STEP_OWNERS, Owner, current_source_lines, owner_of
 # NumPy also calls these when it is given no seed.
 _SYSTEM_RANDOM_CODE = {getattr(random.SystemRandom, name).__code__ for name in ("random", "getrandbits", "randbytes")}
 _UNSEEDED_MESSAGE = (
-    "it draws from a generator that the system seeds, and a replay would repeat one draw for ever. "
-    "Use torch.rand on the device"
+    "it draws from a generator that the system seeds, and a replay would repeat one draw. Use torch.rand on the device"
 )
 
 

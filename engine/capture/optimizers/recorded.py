@@ -57,7 +57,7 @@ class RecordedUpdate:
         self.optimizer = optimizer
         self.stepped = list(stepped)
         self._device = stepped[0].device
-        self._uses_triton = availability.covers(self._device)
+        self._uses_triton = availability.supports_device(self._device)
         self._configs = self._read_configs()
 
         members = _members_by_group(optimizer, stepped)

@@ -57,7 +57,7 @@ def why_host_call(optimizer: Optimizer, tape: Tape, host_call: Operation, *, exa
         stepped = [parameter for parameter in group["params"] if parameter in gradients]
         if not _has_supported_tensors(optimizer, config, stepped, gradients, tape):
             return "a parameter, its gradient or its state has an unusual type, layout or device"
-        if availability.covers(tape.device):
+        if availability.supports_device(tape.device):
             outcome = _try_kernels(config, tape.device)
             if outcome is TrialOutcome.OUT_OF_RESOURCES:
                 return _NO_KERNELS
@@ -106,7 +106,7 @@ def _can_run_kernels(device: torch.device) -> bool:
         availability.require_triton(device)
     except UnavailableError:
         return False
-    return availability.covers(device)
+    return availability.supports_device(device)
 
 
 def _has_supported_tensors(
@@ -123,7 +123,7 @@ def _has_supported_tensors(
         host_steps = state.pop("step")
         if not all(step.is_cpu for step in host_steps):
             return False
-    if not availability.covers(tape.device):
+    if not availability.supports_device(tape.device):
         return True
     views = PersistentViews(replace(tape, operations=()))
     update_tensors = views.update_tensors(parameters, gradients, state)

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations, product
 
 from ...planning.plan import Slot
-from ...runs.run import Engine
+from ...runs.run import TimedEngine
 
-Choice = dict[int, Engine]  # By the operation's index.
+Choice = dict[int, TimedEngine]  # By the operation's index.
 
 _MAX_ENGINES_IN_PAIRS = 4  # Only a convolution's fastest engines are timed beside another's.
 _MIN_SPEEDUP = 1.03  # A smaller gain is noise.
@@ -21,7 +21,9 @@ def workspace_bytes(choice: Choice, lane_of: Mapping[int, int]) -> int:
     return sum(largest.values())
 
 
-def fastest_alone(options: Mapping[int, Sequence[Engine]], lane_of: Mapping[int, int], budget_bytes: float) -> Choice:
+def fastest_alone(
+    options: Mapping[int, Sequence[TimedEngine]], lane_of: Mapping[int, int], budget_bytes: float
+) -> Choice:
     """Start from the smallest workspaces, and spend the budget first where it saves the most time."""
     choice = {
         operation: min(engines, key=lambda engine: (engine.workspace_bytes, engine.alone_us))
@@ -59,7 +61,7 @@ def overlapping_pairs(slots: Sequence[Slot]) -> list[tuple[int, int]]:
 def fastest_together(
     choice: Choice,
     pair: tuple[int, int],
-    options: Mapping[int, Sequence[Engine]],
+    options: Mapping[int, Sequence[TimedEngine]],
     fits: Callable[[Choice], bool],
     time_us: Callable[[Choice], float],
 ) -> Choice:
@@ -78,5 +80,5 @@ def fastest_together(
     return best
 
 
-def _alone_us(engine: Engine) -> float:
+def _alone_us(engine: TimedEngine) -> float:
     return engine.alone_us

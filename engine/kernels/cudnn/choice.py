@@ -8,7 +8,7 @@ import torch
 from ...device.hardware import MIB
 from ...planning.graph import Graph
 from ...planning.plan import Plan, timed_slots
-from ...runs.run import AlgorithmChoice, Algorithms, Engine, PairTiming
+from ...runs.run import AlgorithmChoice, Algorithms, PairTiming, TimedEngine
 from ...tape.tape import Tape
 from . import budget
 from .engines import ConvolutionProblem, CudnnEngine, engines_for, problem_of
@@ -25,7 +25,7 @@ def choose_algorithms(
     Each convolution gets its fastest engine within the budget. With `together`, overlapping pairs are timed too.
     """
     budget_bytes = budget_mib * MIB
-    engines: dict[int, dict[Engine, CudnnEngine]] = {}  # By the operation's index.
+    engines: dict[int, dict[TimedEngine, CudnnEngine]] = {}  # By the operation's index.
     for index, operation in enumerate(tape.operations):
         problem = problem_of(operation, tape.device)
         if problem and (timed := _timed_engines(problem, budget_bytes)):
@@ -64,7 +64,7 @@ def choose_algorithms(
     return replace(tape, operations=tuple(operations)), report
 
 
-def _timed_engines(problem: ConvolutionProblem, budget_bytes: float) -> dict[Engine, CudnnEngine]:
+def _timed_engines(problem: ConvolutionProblem, budget_bytes: float) -> dict[TimedEngine, CudnnEngine]:
     """Time the most promising engines alone, and return those that give the right result."""
     ranked = engines_for(problem, torch.backends.cudnn.deterministic)
     affordable = [engine for engine in ranked if engine.workspace_bytes <= budget_bytes]
@@ -73,11 +73,13 @@ def _timed_engines(problem: ConvolutionProblem, budget_bytes: float) -> dict[Eng
     for engine in (*ranked[:_MAX_TIMED], *affordable[:_MAX_TIMED], *smallest):
         time_us = alone_us(engine)
         if time_us is not None:
-            timed[Engine(name=engine.name, alone_us=round(time_us, 2), workspace_bytes=engine.workspace_bytes)] = engine
+            timed[TimedEngine(name=engine.name, alone_us=round(time_us, 2), workspace_bytes=engine.workspace_bytes)] = (
+                engine
+            )
     return timed
 
 
-def _describe(choice: budget.Choice, options: Mapping[int, Sequence[Engine]]) -> tuple[AlgorithmChoice, ...]:
+def _describe(choice: budget.Choice, options: Mapping[int, Sequence[TimedEngine]]) -> tuple[AlgorithmChoice, ...]:
     return tuple(
         AlgorithmChoice(
             operation=index,

@@ -10,7 +10,7 @@ from ...capture.source_lines import call_step
 from ...experiment.listener import Progress
 from ...runs.run import Run
 from ...spec.settings import Settings
-from ...workloads.user_code import blaming_user
+from ...workloads.user_code import as_input_error
 from .follower import ScriptFollower, StopScript
 
 
@@ -36,7 +36,7 @@ def profile_script(
         follower.hooks.installed(),
         closing(follower),
         suppress(StopScript),
-        blaming_user(f"{path.name} failed"),
+        as_input_error(f"{path.name} failed"),
     ):
         try:
             call_step(lambda: runpy.run_path(str(path), run_name="__main__"))

@@ -14,7 +14,7 @@ from ...device.hardware import is_out_of_memory
 from ...device.torch_private import Operator, TritonKernel, compile_graph, intercepting_inductor, running_source_nodes
 from ...errors import UnavailableError, first_line
 from ...kernels import registry
-from ...kernels.availability import covers, require_triton
+from ...kernels.availability import require_triton, supports_device
 from ...kernels.flow import Flow
 from ...kernels.rule import apply_rules
 from ...tape.tape import ExternKernel, Origin, Tape
@@ -22,9 +22,9 @@ from . import graph_rewrites
 from .allocations import allocate_late
 from .fx_graph import TracedGraph, trace_graph
 from .graph_kernels import use_own_kernels
+from .opaque_ops import unwrap_opaque_ops
 from .random_order import pin_draws
 from .stages import UNCOMPILED_PHASES, CompiledStage, Stages
-from .withheld import with_withheld_operations
 
 _INDUCTOR_OPTIONS = {
     # A buffer that Inductor used twice would add a dependency between unrelated operations.
@@ -77,17 +77,17 @@ def _compile_and_record(tape: Tape, model: nn.Module) -> Tape:
     run()  # Each kernel tunes itself on its first launch.
     with intercepting_inductor(_record_launch):
         recording = record_once(run, model, (), tape.device, generators=tape.generators)
-        flow = Flow(with_withheld_operations(recording.tape))
+        flow = Flow(unwrap_opaque_ops(recording.tape))
     if recording.graph_breaks:
         raise UnavailableError(f"Inductor's code cannot be replayed: {recording.graph_breaks[0].cause}")
-    if covers(tape.device):
-        apply_rules(registry.AFTER_INDUCTOR, flow, correct_faults=True)
+    if supports_device(tape.device):
+        apply_rules(registry.AFTER_INDUCTOR, flow, correct_bugs=True)
     return allocate_late(flow.as_tape())
 
 
 def _compile_stage(traced: TracedGraph, device: torch.device) -> CompiledStage:
     graph = traced.module.graph
-    if covers(device):
+    if supports_device(device):
         use_own_kernels(graph, traced.origins, device)
     graph_rewrites.read_back_from_concatenations(graph)
     graph_rewrites.sum_into_small_tables(graph, traced.origins)

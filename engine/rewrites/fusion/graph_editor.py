@@ -9,7 +9,7 @@ from ...device.torch_private import Operator
 from ...kernels.layouts import is_channel_slice
 from ...tape.tape import Operation, Origin, View, map_leaves
 from .graph_as_tape import is_inplace_view, is_view
-from .withheld import make_opaque
+from .opaque_ops import make_opaque
 
 
 class GraphEditor:

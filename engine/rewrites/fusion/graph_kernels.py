@@ -23,7 +23,7 @@ def use_own_kernels(graph: fx.Graph, origins: dict[str, Origin], device: torch.d
     """Put Lanework's kernels into the graph, and add the new nodes' origins to `origins`."""
     described = GraphAsTape(graph, origins, device)
     flow = Flow(described.tape)
-    apply_rules(registry.BEFORE_INDUCTOR, flow, correct_faults=True)
+    apply_rules(registry.BEFORE_INDUCTOR, flow, correct_bugs=True)
 
     hidden = set(_to_hide_from_inductor(flow))
     unchanged: set[int] = set()

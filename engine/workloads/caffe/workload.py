@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import InputError
-from ...runs.outside_files import decode, read_bytes
+from ...runs.input_files import decode, read_bytes
 from ...spec.settings import Settings
 from ..data.datasets import native_shape
 from ..data.samples import Batch, Data, Samples, fit_images

@@ -25,7 +25,7 @@ class Delivery:
     batch: Batch
     load_ms: float  # Spent reading it on the prefetch thread, while training went on.
     wait_ms: float  # Spent by the training thread, waiting for it.
-    rest: Callable[[], None]  # Blocks until the prefetch thread is idle.
+    wait_until_idle: Callable[[], None]  # Blocks until the prefetch thread is idle.
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Feed:
         for indices in self._batch_indices():
             yield self._prepare(self._to_device(self._read(indices)))
 
-    def streamed(self, steps: int) -> Generator[Delivery, None, None]:
+    def prefetched(self, steps: int) -> Generator[Delivery, None, None]:
         """Yield the first `steps` of `batches()`, prefetched on another thread and copied on another CUDA stream."""
         stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
 
@@ -93,7 +93,7 @@ class Feed:
         while True:
             while len(pending) < self.batch_size:
                 pending = torch.cat([pending, torch.randperm(len(self.data.train), generator=generator)])
-            yield pending[: self.batch_size].tensor_split(ranks.count())[ranks.own()]
+            yield pending[: self.batch_size].tensor_split(ranks.world_size())[ranks.rank()]
             pending = pending[self.batch_size :]
 
     def _read(self, indices: Tensor) -> Batch:

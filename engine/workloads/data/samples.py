@@ -70,8 +70,8 @@ class Data:
     reading: str | None = None  # For the user: which classes, splits and values were read.
     warnings: tuple[str, ...] = ()
     nested: Callable[[tuple[Any, ...]], Any] = tuple  # Gives a batch the structure of a sample, such as a dictionary.
-    in_rows: bool = True  # Each tensor of a batch has one row per sample, so the batch can be split.
-    one_shape: bool = True  # All batches are known to have the same shapes.
+    splittable: bool = True  # Each tensor of a batch has one row per sample, so the batch can be split.
+    fixed_shapes: bool = True  # All batches are known to have the same shapes.
 
 
 def split(samples: Samples) -> tuple[Samples, Samples]:

@@ -12,7 +12,7 @@ from pathlib import Path
 import pandas as pd
 
 from ...errors import InputError
-from ...runs.outside_files import read_bytes, unpack
+from ...runs.input_files import read_bytes, unpack
 from .column_names import is_known_name
 from .summary import ONE_CLASS_WARNING, short_list
 from .tables import MAX_TEXT_BYTES, TextTable, find_separator, is_number, read_delimited, read_json_lines, read_parquet

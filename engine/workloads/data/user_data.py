@@ -21,7 +21,7 @@ from torch.utils.data import (
 
 from ...device.torch_private import TreeSpec, tree_flatten, tree_unflatten
 from ...errors import InputError
-from ..user_code import blaming_user
+from ..user_code import as_input_error
 from .samples import Batch, Data, Samples, TensorSamples, split
 
 CollateFn = Callable[[list[Any]], Any]
@@ -78,7 +78,7 @@ class _DatasetSamples:
         return len(self.dataset)
 
     def take(self, indices: Tensor) -> Batch:
-        with blaming_user(_READ_FAILED):
+        with as_input_error(_READ_FAILED):
             return self.structure.flatten(self.collate([self.dataset[index] for index in indices.tolist()]))
 
 
@@ -99,8 +99,8 @@ def user_data(data: Any, held_out_data: Any) -> Data:
         reading=f"{len(train):,} to train on and {len(held_out):,} held out {how}; values as given.",
         nested=structure.unflatten,
         # Two batch sizes are tried, because a dimension could equal one of them by chance.
-        in_rows=collate is default_collate or all(_has_one_row_per_sample(samples, size) for size in (2, 3)),
-        one_shape=isinstance(samples, TensorSamples),
+        splittable=collate is default_collate or all(_has_one_row_per_sample(samples, size) for size in (2, 3)),
+        fixed_shapes=isinstance(samples, TensorSamples),
     )
 
 
@@ -121,7 +121,7 @@ def _as_samples(data: Any, structure: _BatchStructure, collate: CollateFn) -> Sa
     if isinstance(data, Tensor | np.ndarray):
         columns = (torch.as_tensor(data),)
     elif isinstance(data, Mapping):
-        with blaming_user(_READ_FAILED):
+        with as_input_error(_READ_FAILED):
             columns = {key: torch.as_tensor(column) for key, column in data.items() if not _is_text(column)}
     elif isinstance(data, list | tuple) and all(isinstance(item, Tensor | np.ndarray) for item in data):
         columns = tuple(map(torch.as_tensor, data))

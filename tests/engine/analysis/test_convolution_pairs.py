@@ -1,7 +1,7 @@
 import pytest
 
 from lanework.engine.analysis.convolution_pairs import convolution_pairs
-from lanework.engine.analysis.roofline import strain_of
+from lanework.engine.analysis.roofline import peak_shares
 from lanework.engine.runs.run import Check, Device, Kernel, OperationNode, Peaks, ScheduleResult
 from lanework.workbench.present.resource_tables import footprints_table
 
@@ -90,4 +90,4 @@ def test_dependent_convolutions_are_not_paired():
 def test_the_nearer_peak_is_the_bound():
     peaks = Peaks(convolution_flops_per_us=1000, product_flops_per_us=100, bytes_per_us=10)
     cases = [("convolution", 5000, 20), ("convolution", 500, 40), ("mm", 500, 40), ("relu", 0, 5)]
-    assert [strain_of(*case, 10.0, peaks).bound for case in cases] == ["compute", "memory", "compute", "latency"]
+    assert [peak_shares(*case, 10.0, peaks).bound for case in cases] == ["compute", "memory", "compute", "latency"]

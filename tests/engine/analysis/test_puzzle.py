@@ -5,7 +5,7 @@ import pytest
 from lanework.engine import run_experiment
 from lanework.workbench.bench.puzzles import RECORDINGS, file_for
 from lanework.workbench.jobs.networks import load_workload
-from lanework.workbench.present.puzzles import BRIEFS, board_payload, measured_html, puzzle_named
+from lanework.workbench.present.puzzles import PUZZLE_TEXTS, board_payload, measured_html, puzzle_named
 
 # What each hint leads to.
 SOLUTIONS = {
@@ -20,7 +20,7 @@ def board(name, text, own_waits=False):
     return board_payload(name, puzzle.attempt(puzzle.parse(text), add_waits=not own_waits), own_waits)
 
 
-@pytest.mark.parametrize("name", BRIEFS)
+@pytest.mark.parametrize("name", PUZZLE_TEXTS)
 def test_a_puzzle_was_recorded_on_a_gpu_and_is_the_step_that_runs_today(name):
     puzzle = puzzle_named(name)
     assert (puzzle.run.settings, puzzle.run.device.type) == (RECORDINGS[name], "cuda")
@@ -33,7 +33,7 @@ def test_a_puzzle_was_recorded_on_a_gpu_and_is_the_step_that_runs_today(name):
 @pytest.mark.parametrize("name", SOLUTIONS)
 def test_one_lane_misses_the_target_but_the_hinted_plan_and_the_planner_beat_it(name):
     puzzle = puzzle_named(name)
-    answers = [board(name, str(plan)) for plan in (puzzle.start, SOLUTIONS[name], puzzle.planners)]
+    answers = [board(name, str(plan)) for plan in (puzzle.start, SOLUTIONS[name], puzzle.planner_solution)]
     assert [answer["state"] for answer in answers] == ["open", "solved", "solved"]
     assert answers[0]["predicted"] == pytest.approx(puzzle.one_lane_us)
     assert puzzle.bound_us <= answers[1]["predicted"] and not answers[0]["puzzle"]["impossible"]

@@ -42,7 +42,7 @@ def test_fewer_lanes_and_a_faster_module():
 
 def test_a_slower_layer_never_predicts_a_faster_step(runs):
     for name, run in runs.items():
-        for result in simulator.offered(run):
+        for result in simulator.simulatable_results(run):
             step, modules = simulator.step_of(run, result), list(module_costs_us(result))
             unchanged_ms = simulate(step).step_ms
             stride = max(len(modules) * len(step.operations) // 4000, 1)  # Every layer of a small network.
@@ -62,7 +62,7 @@ def test_a_faster_layer_never_predicts_a_slower_step(runs, lanes):
 
 def test_fused_and_own_kernel_runs_are_offered_and_a_refusal_has_its_reason(runs):
     run = runs["fusion-and-auto-googlenet"]
-    assert simulator.offered(run) == challengers(run) and any(result.fused for result in run.results)
+    assert simulator.simulatable_results(run) == challengers(run) and any(result.fused for result in run.results)
     assert all(simulator.can_replan(result) for result in challengers(run))
     own_kernels = runs["resnet18-b32"].result("branch-parallel+own-kernels")
     assert simulator.can_simulate(runs["resnet18-b32"], own_kernels) and simulator.can_replan(own_kernels)
@@ -96,6 +96,6 @@ def test_the_constants_are_the_best_fit_and_predict_every_recorded_run(runs):
     )
     assert abs(calibration.errors_of(comparisons).worst.error) < 0.20
     assert sum(not comparison.case.replanned for comparison in comparisons) == sum(
-        len(simulator.offered(r)) for r in runs.values()
+        len(simulator.simulatable_results(r)) for r in runs.values()
     )
     assert {comparison.case.lanes for comparison in comparisons if comparison.case.replanned} >= {1, 2, 3, 4, 12}

@@ -12,7 +12,7 @@ from lanework.engine.compiler.compiled_segment import CompiledSegment
 from lanework.engine.measure import timing
 from lanework.engine.schedules import resource_aware
 from lanework.engine.schedules.recipe import Options
-from lanework.engine.spec.schedules import SCHEDULES, Part, ScheduleSpec
+from lanework.engine.spec.schedules import SCHEDULES, ScheduleComponent, ScheduleSpec
 from tests.training import Net, assert_trains_like_eager, compile_for, conv, head, make_trainer, tape_of, two_branches
 
 
@@ -93,7 +93,7 @@ def test_a_new_schedule_is_one_module_and_one_line(monkeypatch):
         return resource_aware.extend(recipe, SimpleNamespace(lanes=1))
 
     monkeypatch.setitem(sys.modules, "lanework.engine.schedules.novel", SimpleNamespace(extend=extend))
-    monkeypatch.setitem(SCHEDULES, "novel", Part("novel", "A schedule that only this test knows."))
+    monkeypatch.setitem(SCHEDULES, "novel", ScheduleComponent("novel", "A schedule that only this test knows."))
     assert choose(monkeypatch, two_branches(), {"novel": 3}).chosen == "novel"
     assert_trains_like_eager(two_branches(), "cpu", "novel+barriers")
 

@@ -3,12 +3,12 @@ from torch import nn
 
 from lanework.engine.kernels.cudnn import budget
 from lanework.engine.planning.plan import Slot
-from lanework.engine.runs.run import Engine
+from lanework.engine.runs.run import TimedEngine
 from tests.training import Net, compile_for, conv, head, make_trainer
 
 
 def engine(alone_us, workspace_bytes):
-    return Engine(name=f"{alone_us}", alone_us=alone_us, workspace_bytes=workspace_bytes)
+    return TimedEngine(name=f"{alone_us}", alone_us=alone_us, workspace_bytes=workspace_bytes)
 
 
 OPTIONS = {0: [engine(10, 60), engine(50, 0)], 1: [engine(10, 60), engine(20, 0)]}

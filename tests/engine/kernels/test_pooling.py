@@ -6,7 +6,7 @@ from torch import nn
 
 from lanework.engine.kernels.pooling import operators as pooling
 from lanework.engine.kernels.pooling.rules import supported_window
-from lanework.engine.kernels.registry import faults_in
+from lanework.engine.kernels.registry import pytorch_bugs_in
 from lanework.engine.kernels.workarounds import correct_pytorch_bugs
 from tests.processes import passes_in_interpreter
 from tests.training import Net, assert_trains_like_eager, conv, head, two_branches
@@ -72,7 +72,7 @@ def test_own_pooling_in_a_step(repeatable_kernels):
     )
     _, compiled = assert_trains_like_eager(net, "cuda", "branch-parallel+own-pooling", precision="bf16")
     pools = {operation.name for operation in compiled.tape.operations if "pool" in operation.name}
-    backward = "avg_pool2d_backward" if faults_in(compiled.tape) else "average_pool_backward"
+    backward = "avg_pool2d_backward" if pytorch_bugs_in(compiled.tape) else "average_pool_backward"
     assert pools == {"max_pool", "max_pool_backward", "average_pool", backward}
 
 

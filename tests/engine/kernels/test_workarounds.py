@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.functional import avg_pool1d, avg_pool2d
 
 from lanework.engine.kernels import workarounds
-from lanework.engine.kernels.registry import faults_in
+from lanework.engine.kernels.registry import pytorch_bugs_in
 from lanework.engine.kernels.workarounds import AVG_POOL_GRADIENT_BUG, correct_pytorch_bugs
 from lanework.engine.rewrites.own_kernels import use_own_kernels, use_own_pooling
 from tests.engine.kernels.own_steps import TinyStep, pretending_a_gpu
@@ -110,7 +110,7 @@ def test_a_tape_keeps_one_operation_and_replays_the_right_gradient(device, plant
     uncorrected = step.record()
     with correct_pytorch_bugs(step.images.device):
         tape = step.record()
-        assert kinds(tape) == kinds(uncorrected) and not faults_in(tape)
+        assert kinds(tape) == kinds(uncorrected) and not pytorch_bugs_in(tape)
         step.assert_replays(tape, rtol=0, atol=0)
 
 
@@ -124,4 +124,4 @@ def test_the_pooling_rule_matches_the_corrected_operation(rewrite, planted_bug):
 def test_outside_the_context_own_pooling_keeps_the_users_bug(planted_bug):
     with pretending_a_gpu():
         tape = pooling_step().rewritten(use_own_pooling)
-    assert "avg_pool2d_backward" in kinds(tape) and faults_in(tape) == [AVG_POOL_GRADIENT_BUG]
+    assert "avg_pool2d_backward" in kinds(tape) and pytorch_bugs_in(tape) == [AVG_POOL_GRADIENT_BUG]

@@ -16,7 +16,7 @@ from torch.optim import lr_scheduler
 from lanework.engine import InputError, RunError, accelerate, load_run
 from lanework.engine.analysis.speedup import matched_share
 from lanework.workbench import store
-from lanework.workbench.reports import FORMS
+from lanework.workbench.reports import RUN_FORMATS
 from tests.training import SHAPE, Net, conv, head
 
 pytestmark = pytest.mark.usefixtures("repeatable_kernels")
@@ -228,7 +228,7 @@ def test_it_saves_a_run_for_the_workbench_without_training(device):
     result = run.result("branch-parallel")
     assert result.losses == tuple(losses) and result.check.passed and result.speedup and matched_share(result) >= 0.99
     assert {"stem", "left", "head.1"} <= {kernel.layer for kernel in result.timeline}
-    reports = {ending: form.write(run).decode() for ending, form in FORMS.items()}
+    reports = {ending: form.write(run).decode() for ending, form in RUN_FORMATS.items()}
     rows = {row["schedule"]: row for row in csv.DictReader(io.StringIO(reports[".csv"]))}
     assert list(rows) == ["eager", "serial", "branch-parallel"]
     shown = [float(rows["branch-parallel"][column]) for column in ("step_ms", "speedup", "last_loss")]

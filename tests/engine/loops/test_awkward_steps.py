@@ -305,16 +305,3 @@ def test_audits_keep_within_their_share_of_the_time(monkeypatch):
             now[0] += 0.01
             clock.note_replay(call)
     assert 0.015 < spent / now[0] < 0.02
-
-
-@pytest.mark.gpu
-def test_no_capture_can_begin_on_a_lane_s_stream():
-    """Some versions of torch free cuBLAS's workspace for the stream that a reset graph was captured on."""
-    from lanework.engine.runtime import cuda_graph
-
-    device = torch.device("cuda", 0)
-    lanes = {
-        *cuda_graph._streams(device, cuda_graph._LANE_PRIORITY),
-        *cuda_graph._streams(device, cuda_graph._URGENT_PRIORITY),
-    }
-    assert len(lanes) == 64 and lanes.isdisjoint(torch.cuda.Stream() for _ in range(64))

@@ -138,7 +138,7 @@ def test_an_update_that_rounds_differently_stays_a_host_call_unless_fused(monkey
         first = update.stepped[0]
         first[0] = first[0].nextafter(first[0] + 1)
 
-    monkeypatch.setattr(choice.availability, "covers", lambda device: True)
+    monkeypatch.setattr(choice.availability, "supports_device", lambda device: True)
     monkeypatch.setattr(choice.RecordedUpdate, "apply", one_bit_off)
     monkeypatch.setattr(choice.RecordedUpdate, "count", lambda update: None)
     monkeypatch.setattr(choice, "_try_kernels", choice._try_kernels.__wrapped__)

@@ -11,10 +11,10 @@ from lanework.engine.analysis.speedup import matched_share
 from lanework.engine.capture.origins import OriginTracker
 from lanework.engine.capture.recorder import record_once, run_extern_kernel
 from lanework.engine.device.torch_private import compile_graph
-from lanework.engine.kernels.rule import OwnKernel as Kernel
+from lanework.engine.kernels.rule import OwnKernel
 from lanework.engine.kernels.workarounds import AVG_POOL_GRADIENT_BUG
 from lanework.engine.rewrites import own_kernels
-from lanework.engine.rewrites.fusion import fused_tape, graph_rewrites, withheld
+from lanework.engine.rewrites.fusion import fused_tape, graph_rewrites, opaque_ops
 from lanework.engine.rewrites.fusion.allocations import allocate_late
 from lanework.engine.rewrites.fusion.fx_graph import trace_graph
 from lanework.engine.rewrites.fusion.graph_kernels import use_own_kernels
@@ -94,7 +94,7 @@ def test_one_kernel_rule_serves_tapes_and_graphs_alike():
             *("lanework.max_pool", "lanework.average_pool", "aten.max_pool2d_with_indices"),
             *("aten.max_pool2d_with_indices_backward", "lanework.average_pool_backward", "lanework.max_pool_backward"),
         ]
-    in_graph = [withheld._CALLS[node.args[0]][0].operation for node in graph.nodes if "withheld" in str(node.target)]
+    in_graph = [opaque_ops._CALLS[node.args[0]][0].operation for node in graph.nodes if "opaque" in str(node.target)]
     ours, theirs = (
         [(op.kind, op.origin.layer, op.argument("activation")) for op in operations if "norm" in op.kind]
         for operations in (on_tape, in_graph)
@@ -142,10 +142,10 @@ def test_an_embedding_s_rows_are_added_into_its_other_gradients(options, tied, l
 
 def test_a_fused_kernel_is_not_named_after_the_later_call_that_reads_it(monkeypatch):
     """Inductor notes LayerNorm's backward above its forward kernel, and timelines showed that in the backward pass."""
-    origins = {"native_layer_norm": Origin("norm", "forward"), "withheld_3": Origin("norm", "backward")}
+    origins = {"native_layer_norm": Origin("norm", "forward"), "opaque_3": Origin("norm", "backward")}
     monkeypatch.setattr(fused_tape, "running_source_nodes", lambda: list(origins))
-    assert fused_tape._running_origin(origins, {"withheld_3"}, fused=True).phase == "forward"
-    assert fused_tape._running_origin(origins, {"withheld_3"}, fused=False).phase == "backward"
+    assert fused_tape._running_origin(origins, {"opaque_3"}, fused=True).phase == "forward"
+    assert fused_tape._running_origin(origins, {"opaque_3"}, fused=False).phase == "backward"
 
 
 def test_views_of_an_own_kernel_s_result_survive_in_the_graph(monkeypatch):
@@ -168,8 +168,8 @@ def test_views_of_an_own_kernel_s_result_survive_in_the_graph(monkeypatch):
         traced = trace_graph(work, tracker, images.device)
     use_own_kernels(traced.module.graph, traced.origins, images.device)
     traced.module.recompile()
-    monkeypatch.setattr(Kernel, "__call__", by_pytorch)
-    assert "withheld" in traced.module.code and "relu" not in traced.module.code
+    monkeypatch.setattr(OwnKernel, "__call__", by_pytorch)
+    assert "opaque" in traced.module.code and "relu" not in traced.module.code
     torch.testing.assert_close(traced.module(*traced.inputs), work())
 
 
@@ -216,7 +216,7 @@ def test_fused_kernels_overlap_and_name_their_layers():
     run = run_fused("cuda", nn.AvgPool2d(3, 1, 1), precision="bf16")
     result = run.result("branch-parallel")
     assert run.status == "complete" and result.fused and not run.baseline.fused, (run.error, run.notes)
-    assert result.same_maths == (AVG_POOL_GRADIENT_BUG.note not in run.notes) and result.check.gradient_error < 0.2
+    assert result.same_maths and AVG_POOL_GRADIENT_BUG.note not in run.notes and result.check.gradient_error < 0.2
     assert matched_share(result) >= 0.99 and len(result.timeline) < len(run.baseline.timeline)
     named = {(kernel.layer, kernel.phase) for kernel in result.timeline if kernel.name.startswith("batch_norm")}
     assert any(kernel.name.startswith("triton") and kernel.layer == "(loss)" for kernel in result.timeline)

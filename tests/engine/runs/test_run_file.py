@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from lanework.engine import InputError, RunError, load_run, save_run
-from lanework.engine.runs import outside_files
+from lanework.engine.runs import input_files as outside_files
 from lanework.engine.runs.output_files import write_atomically
 
 # Never edit or regenerate this file: every later Lanework must open it, whole.

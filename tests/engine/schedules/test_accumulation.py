@@ -25,7 +25,7 @@ def test_each_schedule_is_the_plain_accumulating_loop_even_under_batch_norm(sche
     optimizer = torch.optim.SGD(reference.parameters(), 0.01, 0.9, weight_decay=0.1, fused=True)
     compiled = compile_for(trainer, schedule, settings)
     assert compiled.result_note is None
-    with compiled.start(delays(device, 0)) as executor, executor.on_its_cores():
+    with compiled.start(delays(device, 0)) as executor, executor.limited_to_lane_cores():
         for step, (images, labels) in enumerate(islice(trainer.batches(), 3)):
             trainer.load((images, labels))
             torch.manual_seed(step)

@@ -21,7 +21,7 @@ def test_a_name_is_parsed_into_its_parts():
         "pipelined+intra-layer",
         ("fastest-alone",),
     )
-    assert spec.cuts_batch_by == "fragments" and "intra-layer" in spec and "layer" not in spec
+    assert spec.splits_batch_by == "fragments" and "intra-layer" in spec and "layer" not in spec
     assert str(spec.plus("fastest-together")) == "pipelined+intra-layer+fastest-together"
 
 

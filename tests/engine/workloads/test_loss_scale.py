@@ -18,7 +18,7 @@ def test_fp16_replays_as_a_loop_with_a_grad_scaler_and_skips_an_overflow(
     usual = {"sgd": lambda p: torch.optim.SGD(p, 0.01, 0.9, fused=True), "adamw": torch.optim.AdamW}
     updater, scaler = usual[optimizer](twin.parameters()), torch.amp.GradScaler(device, first)
     compiled = compile_for(trainer, schedule, settings)
-    with compiled.start(delays(device, 0)) as executor, executor.on_its_cores():
+    with compiled.start(delays(device, 0)) as executor, executor.limited_to_lane_cores():
         assert compiled.check(executor).passed
         for step, (images, labels) in enumerate(islice(trainer.batches(), 3)):
             images = images * (1e4 if step == 1 else 1)

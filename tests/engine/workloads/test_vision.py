@@ -4,7 +4,7 @@ import torch
 from lanework.engine import InputError, Settings, load_network
 from lanework.engine.compiler.variants import commonest_variant
 from lanework.engine.errors import UnreplayableError
-from lanework.engine.workloads.data.outlined import detection_target, digit_masks
+from lanework.engine.workloads.data.digit_masks import detection_target, digit_masks
 from tests.training import compile_for, make_trainer
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lanework.engine.runs.run import COMPILED_IN_GRAPH, PLAIN_GRAPH, Peer
+from lanework.engine.runs.run import COMPILED_IN_GRAPH, PLAIN_GRAPH, BaselineTiming
 from lanework.engine.runs.run_file import load_run, save_run
 from lanework.workbench import store
 from lanework.workbench.bench.peer_tables import FUSED, gains_of, merged, print_summary
@@ -19,7 +19,7 @@ def run_of(recorded, network, step_ms, peer_ms=6.0, passed=True, **changes):
     own = recorded.result("branch-parallel")
     facts = {"schedule": FUSED, "step_ms": step_ms, "one_lane_step_ms": 4.0}
     own = own.model_copy(update=facts | {"check": own.check.model_copy(update={"passed": passed})})
-    peers = Peer(name=PLAIN_GRAPH, step_ms=9.0), Peer(name=COMPILED_IN_GRAPH, step_ms=peer_ms)
+    peers = BaselineTiming(name=PLAIN_GRAPH, step_ms=9.0), BaselineTiming(name=COMPILED_IN_GRAPH, step_ms=peer_ms)
     settings = recorded.settings.model_copy(update={"network": network, "compiled_peers": True})
     return recorded.model_copy(
         update={"settings": settings, "results": (recorded.baseline, own), "peers": peers} | changes

@@ -14,7 +14,7 @@ from lanework.engine import Settings
 from lanework.engine.runs import folders
 from lanework.workbench import store
 from lanework.workbench.jobs.job import Job, start_worker
-from lanework.workbench.jobs.messages import Limits, Order
+from lanework.workbench.jobs.messages import Limits, RunRequest
 from tests.waiting import until
 
 # Once the first schedule has been saved, reading a sample triggers the fault.
@@ -51,7 +51,7 @@ def network(tmp_path, fault):
 
 def start(name, device="cpu", limits=None, worker=None):
     settings = Settings.parse(network=name, schedules=("eager",), batch=2, steps=2, device=device, profile=False)
-    return Job([Order(settings=settings, path=folders.new_run_path(name))], limits, worker=worker)
+    return Job([RunRequest(settings=settings, path=folders.new_run_path(name))], limits, worker=worker)
 
 
 def is_gone(pid):

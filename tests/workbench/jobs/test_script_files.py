@@ -19,7 +19,7 @@ from lanework.workbench.jobs.file_safety.guard import restore_abandoned_journals
 from lanework.workbench.jobs.file_safety.journal import Journal
 from lanework.workbench.jobs.file_safety.restore import restore
 from lanework.workbench.jobs.job import Job
-from lanework.workbench.jobs.messages import Order
+from lanework.workbench.jobs.messages import RunRequest
 from lanework.workbench.jobs.scripts import script_settings
 from tests.waiting import until
 
@@ -121,7 +121,7 @@ def start(project, body):
     script = project.parent / "train.py"
     script.write_text(IMPORTS + textwrap.dedent(body))
     settings = script_settings(script, "serial", fuse=False).model_copy(update={"profile": False})
-    return Job([Order(settings=settings, path=folders.new_run_path("train"), script_arguments=())])
+    return Job([RunRequest(settings=settings, path=folders.new_run_path("train"), script_arguments=())])
 
 
 def test_every_kind_of_change_is_undone(forked, project, home):

@@ -5,14 +5,14 @@ import pytest
 
 from lanework.workbench.present.run_view import run_html
 from lanework.workbench.present.two_runs import two_runs_html
-from lanework.workbench.reports import FORMS
+from lanework.workbench.reports import RUN_FORMATS
 from lanework.workbench.store import recorded_run
 
 RUN = recorded_run("branchy-depth-1-branches-3-b512")
 
 
 def csv_rows(run):
-    return list(csv.DictReader(io.StringIO(FORMS[".csv"].write(run).decode())))
+    return list(csv.DictReader(io.StringIO(RUN_FORMATS[".csv"].write(run).decode())))
 
 
 @pytest.mark.parametrize("mark", ["disturbed", "cancelled", "failed"])
@@ -20,7 +20,7 @@ def test_a_run_that_cannot_be_trusted_is_marked_everywhere_and_has_no_winner(mar
     run = RUN.model_copy(update={"disturbed": True} if mark == "disturbed" else {"status": mark})
     expected = ("complete", "True") if mark == "disturbed" else (mark, "False")
     assert {(row["status"], row["disturbed"]) for row in csv_rows(run)} == {expected}
-    assert f"marked as {mark}" in FORMS[".md"].write(run).decode()
+    assert f"marked as {mark}" in RUN_FORMATS[".md"].write(run).decode()
     assert f"B ({mark}) step" in two_runs_html(RUN, run, "")
     assert ["lw-best" in run_html(shown, recorded=False, key="") for shown in (RUN, run)] == [True, False]
 

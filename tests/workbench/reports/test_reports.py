@@ -12,12 +12,12 @@ from lanework.workbench.present.charts.curves import loss_figure
 from lanework.workbench.present.run_view import run_html
 from lanework.workbench.present.sections import technique_sections
 from lanework.workbench.present.snippet import snippet_for
-from lanework.workbench.reports import FORMS
+from lanework.workbench.reports import RUN_FORMATS
 from tests.hostile import MARKUP, hostile_run
 
 
 def report(run, extension):
-    return FORMS[extension].write(run).decode()
+    return RUN_FORMATS[extension].write(run).decode()
 
 
 def test_csv_has_the_unrounded_figures_and_no_formula():
@@ -104,7 +104,7 @@ def test_each_recorded_technique_renders_as_markdown_and_html():
     for entry in store.recorded_entries():
         if entry.header.title and "googlenet" not in entry.header.network:  # Browser tests cover those large runs.
             run = entry.load()
-            text = FORMS[".md"].write(run).decode()
+            text = RUN_FORMATS[".md"].write(run).decode()
             assert all(f"## {section.title}" in text for section in technique_sections(run))
             assert "Use it in your own training loop" in run_html(run, recorded=True, key="")
 
@@ -125,13 +125,13 @@ def test_no_two_schedules_of_a_run_share_a_colour():
 def test_the_snippet_fuses_only_if_the_winner_was_fused():
     run = store.recorded_run("techniques/fusion-and-auto-googlenet")
     fused = snippet_for(run)
-    unfused_name = run.result("auto+fused").spec_run.without("fused")
+    unfused_name = run.result("auto+fused").effective_spec.without("fused")
     assert (
         f'schedule="{unfused_name}"' in fused.code and "fuse=True" in fused.code and "round differently" in fused.text
     )
     others = [result for result in run.results if not result.fused]
     code = snippet_for(run.model_copy(update={"results": others})).code
-    assert f'schedule="{min(others, key=lambda result: result.step_ms).spec_run}"' in code and "fuse=" not in code
+    assert f'schedule="{min(others, key=lambda result: result.step_ms).effective_spec}"' in code and "fuse=" not in code
 
 
 def test_the_snippet_runs_unchanged():

@@ -13,7 +13,7 @@ from lanework.engine.analysis.ablation import ablation_of
 from lanework.sample_nets import EXAMPLE_PROTOTXT
 from lanework.workbench import store
 from lanework.workbench.present import lessons
-from lanework.workbench.reports import FORMS
+from lanework.workbench.reports import RUN_FORMATS
 from tests.browsing import (
     PLOT,
     click_bar,
@@ -152,8 +152,8 @@ def test_every_download_works(page, url, tmp_path):
         for title in ("CSV", "Markdown", "Chrome trace", "Run file")
     }
     run = load_run(files["Run file"])
-    assert [files[FORMS[ending].title].read_bytes() for ending in (".csv", ".md", ".trace.json")] == [
-        FORMS[ending].write(run) for ending in (".csv", ".md", ".trace.json")
+    assert [files[RUN_FORMATS[ending].title].read_bytes() for ending in (".csv", ".md", ".trace.json")] == [
+        RUN_FORMATS[ending].write(run) for ending in (".csv", ".md", ".trace.json")
     ]
 
     page.context.set_offline(True)
@@ -183,7 +183,7 @@ def test_the_trace_engine_of_chromiums_devtools_reads_the_export(whole_browser):
             tracks: [...Renderer.processes.values()].flatMap(threads).map((thread) => thread.name),
           };
         }""",
-        FORMS[".trace.json"].write(run).decode(),
+        RUN_FORMATS[".trace.json"].write(run).decode(),
     )
     viewer.close()
     result = run.results[-1]
@@ -319,7 +319,7 @@ def test_runs_upload_rename_compare_open_and_delete(page, url, server_home, tmp_
 
 
 def test_names_stay_text_in_the_html_report(page, tmp_path):
-    (tmp_path / "r.html").write_bytes(FORMS[".html"].write(hostile_run()))
+    (tmp_path / "r.html").write_bytes(RUN_FORMATS[".html"].write(hostile_run()))
     visit(page, (tmp_path / "r.html").as_uri())
     expect(page.locator(".lw-rows")).to_contain_text(MARKUP)
     assert page.locator("img").count() == 0 and page.title().startswith(MARKUP)

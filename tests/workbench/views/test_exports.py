@@ -8,7 +8,7 @@ import pytest
 from lanework.engine import save_run
 from lanework.engine.runs.folders import slug
 from lanework.workbench.present.trace_view import TraceView
-from lanework.workbench.reports import FORMS, TRACE_FORMS
+from lanework.workbench.reports import RUN_FORMATS, TRACE_FORMATS
 from lanework.workbench.store import recorded_run
 from tests.browsing import downloaded, drawn, expect, press, visit
 from tests.traces import MIXED, trace_of
@@ -41,7 +41,7 @@ def printed(page):
 def test_a_report_prints_at_full_size_and_its_pictures_say_what_they_show(page, tmp_path):
     run = recorded_run("googlenet-b32")
     fourth = run.results[-1].model_copy(update={"schedule": "auto", "timeline": None})  # Four cards are the tightest.
-    open_report(page, tmp_path, FORMS[".html"].write(run.model_copy(update={"results": (*run.results, fourth)})))
+    open_report(page, tmp_path, RUN_FORMATS[".html"].write(run.model_copy(update={"results": (*run.results, fourth)})))
     text, sizes, reach = printed(page)
     assert sizes[0] >= 7.5 and sizes[len(sizes) // 2] >= 8.5 and reach < 0.95
     assert "the first 15 of" in text
@@ -61,7 +61,7 @@ def test_a_report_prints_at_full_size_and_its_pictures_say_what_they_show(page, 
 
 
 def test_a_traces_report_shows_a_gap_on_its_timeline_and_prints(page, tmp_path):
-    open_report(page, tmp_path, TRACE_FORMS[".html"].write(TraceView.of("t.json", trace_of(*MIXED), None)))
+    open_report(page, tmp_path, TRACE_FORMATS[".html"].write(TraceView.of("t.json", trace_of(*MIXED), None)))
     page.get_by_role("row", name="another stream").get_by_role("button").click()
     assert page.evaluate(X_RANGE) == pytest.approx([0.25, 0.85])
     text, sizes, reach = printed(page)

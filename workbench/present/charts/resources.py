@@ -3,7 +3,7 @@
 import plotly.graph_objects as go
 
 from lanework.engine.analysis.convolution_pairs import Pair
-from lanework.engine.analysis.roofline import strain_of
+from lanework.engine.analysis.roofline import peak_shares
 from lanework.engine.runs.run import Peaks, ScheduleResult
 
 from ..wording import number
@@ -19,7 +19,7 @@ def utilisation_figure(result: ScheduleResult, peaks: Peaks) -> go.Figure:
     traces = []
     for bound, colour in _BOUND_COLOURS.items():
         nodes = [node for node in costliest if node.bound == bound]
-        shares = [strain_of(node.name, node.flops or 0, node.bytes_moved or 0, node.cost_us, peaks) for node in nodes]
+        shares = [peak_shares(node.name, node.flops or 0, node.bytes_moved or 0, node.cost_us, peaks) for node in nodes]
         sizes = [4 + 18 * (node.cost_us / (costliest[0].cost_us or 1)) ** 0.5 for node in nodes]
         traces.append(
             go.Scatter(

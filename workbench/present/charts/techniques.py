@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import plotly.graph_objects as go
 
-from lanework.engine.analysis.ablation import Gain
+from lanework.engine.analysis.ablation import AblationGain
 from lanework.engine.analysis.scaling import Scaling
 from lanework.engine.runs.run import Sweep
 from lanework.engine.spec.sweeps import SWEPT_SETTINGS
@@ -13,7 +13,7 @@ from ..wording import times
 from .style import BLUE, GREEN, GREY, ORANGE, SKY, figure, label, schedule_colour
 
 
-def section_figure(data: Sweep | Scaling | list[Gain] | None) -> go.Figure | None:
+def section_figure(data: Sweep | Scaling | list[AblationGain] | None) -> go.Figure | None:
     """Return the chart for a report section's `chart_data`."""
     if data is None:
         return None
@@ -71,7 +71,7 @@ def _sweep_figure(lines: list[go.Scatter], sweep: Sweep, y_title: str) -> go.Fig
     return figure(lines, x_title, y_title, xaxis=x_axis, yaxis={"rangemode": "tozero"}, hovermode="x unified")
 
 
-def _ablation_figure(gains: list[Gain]) -> go.Figure:
+def _ablation_figure(gains: list[AblationGain]) -> go.Figure:
     """Plot each part's speedup as a bar that starts at 1×."""
     speedups = [gain.gain for gain in gains]
     bars = go.Bar(

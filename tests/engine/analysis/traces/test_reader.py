@@ -6,7 +6,7 @@ import pytest
 from lanework.engine import InputError
 from lanework.engine.analysis.traces.reader import read_trace
 from lanework.engine.analysis.traces.summary import summarise
-from lanework.engine.runs.outside_files import unpack
+from lanework.engine.runs.input_files import unpack
 from tests.shared import expectations
 
 

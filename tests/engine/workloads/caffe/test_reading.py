@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lanework.engine import InputError
-from lanework.engine.runs.outside_files import decode
+from lanework.engine.runs.input_files import decode
 from lanework.engine.workloads.caffe.net import read_net
 from lanework.engine.workloads.caffe.rules import RULES
 from lanework.engine.workloads.caffe.text_format import LineError, parse

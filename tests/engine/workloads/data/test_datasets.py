@@ -48,7 +48,7 @@ def test_every_sample_comes_once_an_epoch_whatever_the_batch(device):
     tensors = torch.arange(13.0)[:, None], torch.zeros(13, dtype=torch.long)
     data = load_data(Workload(nn.Identity(), data=tensors, held_out=tensors), Settings(network="t"))
     feed = Feed(data, 5, 0, choose_device(device))
-    streamed = torch.cat([delivery.batch[0] for delivery in feed.streamed(6)]).flatten().tolist()
+    streamed = torch.cat([delivery.batch[0] for delivery in feed.prefetched(6)]).flatten().tolist()
     assert sorted(streamed[:13]) == sorted(streamed[13:26]) == list(range(13))
     assert streamed == torch.cat([batch[0] for batch in islice(feed.batches(), 6)]).flatten().tolist()
 

@@ -30,8 +30,8 @@ class OpaqueCall:
     @property
     def operator(self) -> Operator:
         if self.mutated:
-            return torch.ops.lanework.withheld_mutating.default
-        return torch.ops.lanework.withheld.default
+            return torch.ops.lanework.opaque_mutating.default
+        return torch.ops.lanework.opaque.default
 
 
 # Inductor caches its code by the graph's text, which holds these names. So a name is a hash of all about its call.
@@ -67,12 +67,12 @@ def _run(name: str, inputs: list[Tensor]) -> list[Tensor]:
     return created or [tensor for tensor in flatten_results(returned) if tensor is not None]
 
 
-@torch.library.custom_op("lanework::withheld", mutates_args=(), tags=_TAGS)
+@torch.library.custom_op("lanework::opaque", mutates_args=(), tags=_TAGS)
 def _opaque_op(name: str, read: list[Tensor]) -> list[Tensor]:
     return _run(name, read)
 
 
-@torch.library.custom_op("lanework::withheld_mutating", mutates_args=("mutated",), tags=_TAGS)
+@torch.library.custom_op("lanework::opaque_mutating", mutates_args=("mutated",), tags=_TAGS)
 def _mutating_opaque_op(name: str, read: list[Tensor], mutated: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
     """An operator that mutates its arguments may not return a list. The only such kernel, BatchNorm, has 3 results."""
     first, second, third = _run(name, [*read, *mutated])
@@ -83,13 +83,13 @@ _opaque_op.register_fake(_empty_results)
 _mutating_opaque_op.register_fake(lambda name, read, mutated: tuple(_empty_results(name)))
 
 
-def with_withheld_operations(tape: Tape) -> Tape:
+def unwrap_opaque_ops(tape: Tape) -> Tape:
     """Return the tape with each opaque op replaced by the operation that it stands for."""
     return replace(tape, operations=tuple(map(_unwrap, tape.operations)))
 
 
 def _unwrap(recorded: Operation) -> Operation:
-    if recorded.kind not in ("withheld", "withheld_mutating"):
+    if recorded.kind not in ("opaque", "opaque_mutating"):
         return recorded
     call, _ = _CALLS[recorded.argument("name")]
     recorded_views = (*recorded.argument("read"), *(recorded.argument("mutated") or ()), *recorded.results)

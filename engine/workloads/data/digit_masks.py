@@ -31,9 +31,9 @@ class _MaskedDigits:
         return images, is_ink * (labels + 1)[:, None, None]
 
 
-def digit_masks(settings: Settings, usual_shape: tuple[int, ...]) -> Data:
-    """Return digits with segmentation masks, of `usual_shape` unless the settings give a shape."""
-    shape = settings.input_shape or usual_shape
+def digit_masks(settings: Settings, default_shape: tuple[int, ...]) -> Data:
+    """Return digits with segmentation masks, of `default_shape` unless the settings give a shape."""
+    shape = settings.input_shape or default_shape
     if settings.data not in _SUPPORTED_DATA:
         raise InputError(
             f"This network needs a label for each pixel, which {settings.data} lacks. Use digits, mnist or synthetic, "
