@@ -5,11 +5,13 @@ from pathlib import Path
 
 from lanework.engine.analysis.puzzle import Puzzle, PuzzleFile
 from lanework.engine.runs import folders
+from lanework.engine.runs.output_files import write_atomically
 from lanework.engine.runs.run import Run
-from lanework.engine.runs.run_file import load_run, write_atomically
+from lanework.engine.runs.run_file import load_run
 from lanework.engine.spec.settings import Settings
 
 from ..jobs.foreground import run_with_progress
+from ..jobs.messages import RunRequest
 from ..present import terminal
 from ..present.wording import number
 

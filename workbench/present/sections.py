@@ -9,7 +9,7 @@ from lanework.engine.analysis.convolution_pairs import convolution_title
 from lanework.engine.analysis.scaling import Scaling, scaling_of
 from lanework.engine.analysis.speedup import best, title_of
 from lanework.engine.analysis.step_model import measured_best, predicted_best, regret
-from lanework.engine.runs.run import COMPILED_IN_GRAPH, Engine, Run, Sweep, Timing
+from lanework.engine.runs.run import COMPILED_IN_GRAPH, Run, Sweep, TimedEngine, Timing
 from lanework.engine.spec.sweeps import SWEPT_SETTINGS
 
 from .tables import Table
@@ -248,7 +248,7 @@ def _truncated(rows: list[list[str]]) -> list[list[str]]:
     return [*rows[:_MAX_ROWS], [f"and {len(rows) - _MAX_ROWS:,} more", *empty_cells]]
 
 
-def _engine_cells(engine: Engine) -> list[str]:
+def _engine_cells(engine: TimedEngine) -> list[str]:
     """Return a cuDNN engine's short name, time and workspace size."""
     workspace_mib = number(engine.workspace_bytes / _BYTES_PER_MIB) if engine.workspace_bytes else DASH
     return [engine.name.partition("_")[0], number(engine.alone_us), workspace_mib]
