@@ -174,7 +174,7 @@ def pretending_a_gpu():
 def kernels_enabled():
     """Count the CPU as a supported GPU. The outcomes of trials are not cached, so that they reach no other test."""
     with (
-        patch.multiple(availability, covers=lambda device: True, require_triton=lambda device: None),
+        patch.multiple(availability, supports_device=lambda device: True, require_triton=lambda device: None),
         patch.object(fused_optimizers, "_try_kernels", inspect.unwrap(fused_optimizers._try_kernels)),
     ):
         yield
