@@ -9,6 +9,7 @@ from pathlib import Path, PureWindowsPath
 from platformdirs import user_data_path
 
 SUFFIX = ".json.gz"
+OWNER_ONLY = 0o700
 
 
 def home() -> Path:
@@ -18,6 +19,15 @@ def home() -> Path:
 
 def runs_folder() -> Path:
     return home() / "runs"
+
+
+def make_folder(folder: Path) -> None:
+    """Create a folder and its parents. If those include the data folder or `runs`, other accounts cannot read them."""
+    for private_folder in (home(), runs_folder()):
+        target = Path(os.path.realpath(private_folder))
+        if Path(os.path.realpath(folder)).is_relative_to(target):
+            target.mkdir(OWNER_ONLY, parents=True, exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
 
 
 def slug(text: str) -> str:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..errors import InputError, RunError
+from .folders import make_folder
 from .input_files import retry_while_locked
 
 
@@ -49,7 +50,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def _replace_file(target: Path, content: bytes) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(target.parent)
     temporary = target.with_name(_temporary_name(target))
     try:
         with temporary.open("wb") as file:

@@ -25,13 +25,13 @@ from lanework.engine.kernels.workarounds import correct_pytorch_bugs
 from lanework.engine.measure.kernel_calls import BufferSet, KernelCall
 from lanework.engine.measure.peaks import measure_peaks
 from lanework.engine.rewrites.own_kernels import use_own_kernels, use_own_updates
-from lanework.engine.runs.run_file import write_atomically
+from lanework.engine.runs.output_files import write_atomically
 from lanework.engine.workloads.trainer import Trainer
 
 from ..jobs.networks import load_workload
 from ..present import terminal
 from ..present.wording import number, times
-from .peers import CNNS, settings_for
+from .baselines import CNNS, settings_for
 
 _LARGE_CALL_BYTES = 2**25  # A smaller call is mostly launch latency, and its data is in L2.
 
@@ -62,7 +62,8 @@ def calls_of(network: str, batch: int | None, device: torch.device) -> Counter[K
     """Return the calls of Lanework's kernels in one training step of the network."""
     settings = settings_for(network, batch, device=str(device))
     with correct_pytorch_bugs(device):
-        tape = use_own_updates(use_own_kernels(Trainer(load_workload(settings), settings, device).record()))
+        program = Trainer(load_workload(settings), settings, device).capture().program
+        tape = use_own_updates(use_own_kernels(program.segments[program.main_index].tape))
     return Counter(KernelCall.of(operation) for operation in tape.operations if operation.kind in TUNABLE_KERNELS)
 
 

@@ -1,6 +1,6 @@
 """`lanework bench --suite loops`: a user's own loop, plain, under torch.compile in a graph, and under `accelerate`.
 
-Each way of training each network has a process. All go through these phases together:
+Each method of training each network has its own process. All of them go through these phases together:
 
     side by side   set up and compile
     one at a time  choose algorithms, measure costs, capture
@@ -10,146 +10,189 @@ Each way of training each network has a process. All go through these phases tog
 
 import json
 import math
-import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 from tempfile import TemporaryDirectory
 
-from lanework.engine.errors import InputError, LaneworkError, UnavailableError
-from lanework.engine.runs.run_file import write_atomically
+from lanework.engine.errors import InputError, UnavailableError
+from lanework.engine.runs.output_files import write_atomically
 from lanework.engine.spec.settings import Settings
 
 from ..present import terminal
-from .peers import settings_for
-from .phases import Phases, how_many_fit, run_in_phases
+from .baselines import settings_for
+from .phases import Phases, max_parallel_jobs, run_in_phases
 
 NETWORKS = ("torchvision:googlenet", "torchvision:resnet50", "hf:bert-base-classifier", "hf:gpt2-small")
-WAYS = PLAIN, COMPILED, RUN, ACCELERATED = "plain loop", "torch.compile", "lanework run", "accelerate"
+PLAIN = "plain loop"
+COMPILED = "torch.compile"
+RUN = "lanework run"
+ACCELERATED = "accelerate"
+METHODS = (PLAIN, COMPILED, RUN, ACCELERATED)
 STEPS = 300
-_WINDOW = 25  # Steps whose losses are averaged, since each has other dropout masks under torch.compile.
-_ROUNDS, _ROUND_S, _WARM_UP_CALLS = 5, 0.15, 4
-_TEXT_RATE = 1e-4
-_MIB_EACH, _CORES_EACH = 35_000, 4  # For all the ways of one network.
+
+_LOSS_WINDOW = 25  # Losses are averaged over so many steps, since torch.compile draws different dropout masks.
+_TIMING_ROUNDS = 5
+_ROUND_S = 0.15
+_WARM_UP_CALLS = 4
+_TEXT_LEARNING_RATE = 1e-4
+_MIB_PER_NETWORK = 35_000  # For all its methods together, as are the cores.
+_CORES_PER_NETWORK = 4
 
 
 @dataclass(frozen=True)
-class Trained:
+class LoopResult:
     network: str
-    way: str
+    method: str
     call_ms: float
     losses: list[float]
 
 
 def run_loops(networks: Sequence[str], batch: int | None, device: str, data: Sequence[str], out: Path | None) -> int:
-    """Gives the exit status."""
+    """Run the suite, and return the exit status. `data` holds images=PATH, text=PATH or both."""
     from lanework.engine.device.hardware import choose_device
 
-    paths = dict(item.partition("=")[::2] for item in data)
-    if wrong := [item for item in data if item.partition("=")[0] not in ("images", "text") or "=" not in item]:
-        raise InputError(f"Bad data {wrong[0]!r}: expected images=PATH or text=PATH.")
+    data_paths = _parse_data(data)
     if choose_device(device).type != "cuda":
         raise UnavailableError("The loops suite compares fused steps in CUDA graphs, so it needs a GPU.")
-    every = []
-    for network in networks or NETWORKS:
-        kind = {"data": paths.get("text"), "lr": _TEXT_RATE} if network.startswith("hf:") else {}
-        values = {"data": paths.get("images"), "schedules": ("branch-parallel",), "fuse": True, "steps": STEPS} | kind
-        every += [(settings_for(network, batch, device=device, **values), way) for way in WAYS]
+    all_settings = [_loop_settings(network, batch, device, data_paths) for network in networks or NETWORKS]
+    group_size = len(METHODS) * max_parallel_jobs(device, _MIB_PER_NETWORK, _CORES_PER_NETWORK)
+    exit_status = 0
     with TemporaryDirectory() as folder:
-        files = [Path(folder, f"{number}.json") for number in range(len(every))]
-        waiting = [(*one, file) for one, file in zip(every, files, strict=True)]
-        exit_status, cut_short, at_a_time = 0, None, len(WAYS) * how_many_fit(device, _MIB_EACH, _CORES_EACH)
-        while waiting and not cut_short:
-            ending, waiting = run_in_phases(_work, waiting[:at_a_time]), waiting[at_a_time:]
-            exit_status, cut_short = max(exit_status, ending.exit_status), ending.cut_short
-        results = [Trained(**json.loads(file.read_bytes())) for file in files if file.exists()]
+        files: list[Path] = []
+        jobs = []
+        for settings in all_settings:
+            for method in METHODS:
+                files.append(Path(folder, f"{len(files)}.json"))
+                jobs.append((f"{settings.network}, {method}", partial(measure_loop, settings, method, files[-1])))
+        for start in range(0, len(jobs), group_size):
+            outcome = run_in_phases(jobs[start : start + group_size])
+            exit_status = max(exit_status, outcome.exit_status)
+            if outcome.abort_message:
+                break
+        results = [LoopResult(**json.loads(file.read_bytes())) for file in files if file.exists()]
     if out:
         write_atomically(out / "loops.json", json.dumps(list(map(asdict, results))).encode())
     if results:
         print_loops(results)
-    if cut_short:
-        terminal.say(cut_short, style="red", stderr=True)
+    if outcome.abort_message:
+        terminal.say(outcome.abort_message, style="red", stderr=True)
     return exit_status
 
 
-def print_loops(results: Sequence[Trained]) -> None:
-    times, losses = [], []
-    for network in dict.fromkeys(one.network for one in results):
-        own = {one.way: one for one in results if one.network == network}
-        ms = {way: own[way].call_ms if way in own else math.nan for way in WAYS}
-        extra, speedup = ms[ACCELERATED] / ms[RUN] - 1, ms[COMPILED] / ms[ACCELERATED]
-        cells = [*((value, "{:#.3g}") for value in ms.values()), (extra, "{:+.1%}"), (speedup, "{:.2f}×")]
-        times.append([network, *("" if math.isnan(value) else form.format(value) for value, form in cells)])
-        means = {way: _means(one.losses) for way, one in own.items() if one.losses}
-        for way, ours in means.items():
-            gaps = [abs(a - b) for a, b in zip(ours, means.get(PLAIN, ()), strict=False) if way != PLAIN]
-            widest = max(gaps, key=lambda gap: math.inf if math.isnan(gap) else gap, default=None)
-            losses.append(
-                [network, way, f"{ours[0]:.4f}", f"{ours[-1]:.4f}", "" if widest is None else f"{widest:.4f}"]
-            )
-    terminal.say("\nMilliseconds a call, by the host's clock", style="bold")
-    terminal.print_table(["network", *WAYS, f"over {RUN}", f"speedup over {COMPILED}"], times)
-    terminal.say(f"\nThe mean loss of each {_WINDOW} steps", style="bold")
-    terminal.print_table(["network", "way", "first", "last", f"widest gap to the {PLAIN}"], losses)
+def _parse_data(data: Sequence[str]) -> dict[str, str]:
+    paths = {}
+    for item in data:
+        kind, separator, path = item.partition("=")
+        if kind not in ("images", "text") or not separator:
+            raise InputError(f"Bad data {item!r}: expected images=PATH or text=PATH.")
+        paths[kind] = path
+    return paths
 
 
-def _means(losses: Sequence[float]) -> list[float]:
-    return [fmean(losses[start : start + _WINDOW]) for start in range(0, len(losses), _WINDOW)]
+def _loop_settings(network: str, batch: int | None, device: str, data_paths: Mapping[str, str]) -> Settings:
+    make = partial(settings_for, network, batch, device=device, schedules=("branch-parallel",), fuse=True, steps=STEPS)
+    if network.startswith("hf:"):
+        return make(data=data_paths.get("text"), lr=_TEXT_LEARNING_RATE)
+    return make(data=data_paths.get("images"))
 
 
-def _work(settings: Settings, way: str, file: Path, phases: Phases) -> None:
+def print_loops(results: Sequence[LoopResult]) -> None:
+    """Print a table of times and one of losses. A method that failed leaves its cells empty."""
+    time_rows = []
+    loss_rows = []
+    for network in dict.fromkeys(result.network for result in results):
+        by_method = {result.method: result for result in results if result.network == network}
+        time_rows.append([network, *_time_cells(by_method)])
+        loss_rows += [[network, *cells] for cells in _loss_cells(by_method)]
+    terminal.say("\nMilliseconds per call, by the host's clock", style="bold")
+    terminal.print_table(["network", *METHODS, f"over {RUN}", f"speedup over {COMPILED}"], time_rows)
+    terminal.say(f"\nThe mean loss over {_LOSS_WINDOW} steps", style="bold")
+    terminal.print_table(["network", "method", "first", "last", f"widest gap to the {PLAIN}"], loss_rows)
+
+
+def _time_cells(by_method: Mapping[str, LoopResult]) -> list[str]:
+    def cell(value: float, format_spec: str, unit: str = "") -> str:
+        return "" if math.isnan(value) else f"{value:{format_spec}}{unit}"
+
+    call_ms = {method: by_method[method].call_ms if method in by_method else math.nan for method in METHODS}
+    return [
+        *(cell(ms, "#.3g") for ms in call_ms.values()),
+        cell(call_ms[ACCELERATED] / call_ms[RUN] - 1, "+.1%"),
+        cell(call_ms[COMPILED] / call_ms[ACCELERATED], ".2f", "×"),
+    ]
+
+
+def _loss_cells(by_method: Mapping[str, LoopResult]) -> list[list[str]]:
+    curves = {method: _window_means(result.losses) for method, result in by_method.items() if result.losses}
+    rows = []
+    for method, curve in curves.items():
+        widest_gap = ""
+        if method != PLAIN and PLAIN in curves:
+            gaps = [abs(loss - plain_loss) for loss, plain_loss in zip(curve, curves[PLAIN], strict=True)]
+            widest_gap = "nan" if any(map(math.isnan, gaps)) else f"{max(gaps):.4f}"
+        rows.append([method, f"{curve[0]:.4f}", f"{curve[-1]:.4f}", widest_gap])
+    return rows
+
+
+def _window_means(losses: Sequence[float]) -> list[float]:
+    return [fmean(losses[start : start + _LOSS_WINDOW]) for start in range(0, len(losses), _LOSS_WINDOW)]
+
+
+def measure_loop(settings: Settings, method: str, file: Path, phases: Phases) -> int:
+    """Train and time one method in a worker process, write its LoopResult to `file`, and return the exit status."""
     import torch
 
-    from lanework.engine.device.hardware import synchronize
-    from lanework.engine.experiment.experiment import explain
+    from lanework.engine.device.hardware import choose_device, synchronize
+    from lanework.engine.kernels.workarounds import correct_pytorch_bugs
+    from lanework.engine.workloads.trainer import Trainer
 
+    from ..jobs.networks import load_workload
     from . import user_loops
 
-    def say(words: str) -> None:
-        terminal.say(f"{settings.network}, {way}: {words}", stderr=True)
+    label = f"{settings.network}, {method}"
+    started = time.perf_counter()
+    is_set_up = False
 
     def share(sharing: bool) -> None:
-        if not (sharing or reached):
-            say(f"set up after {time.perf_counter() - started:.0f} s")
-            reached.append(True)
-        torch.cuda.empty_cache()  # The others need the memory.
+        nonlocal is_set_up
+        if not (sharing or is_set_up):
+            is_set_up = True
+            terminal.say(f"{label}: set up after {time.perf_counter() - started:.0f} s", stderr=True)
+        torch.cuda.empty_cache()  # The other workers need the memory.
         phases.share(sharing)
 
-    ways = user_loops.plain, user_loops.compiled, user_loops.as_run, user_loops.accelerated
-    exit_status, started, reached = 1, time.perf_counter(), list[bool]()
-    phases.begin()
-    try:
-        phases.share(True)
-        trainer = user_loops.trainer_for(settings)
-        call, losses = dict(zip(WAYS, ways, strict=True))[way](trainer, settings, share)
+    start_loop = {
+        PLAIN: user_loops.start_plain,
+        COMPILED: user_loops.start_compiled,
+        RUN: user_loops.start_like_run,
+        ACCELERATED: user_loops.start_accelerated,
+    }[method]
+    device = choose_device(settings.device)
+    with correct_pytorch_bugs(device):
+        loop = start_loop(Trainer(load_workload(settings), settings, device), settings, share)
         share(False)
-        call_ms = _host_ms(call, lambda: synchronize(trainer.device))
-        write_atomically(file, json.dumps(asdict(Trained(settings.network, way, call_ms, losses))).encode())
-        say(f"{call_ms:.3g} ms a call" + (f", and a last loss of {_means(losses)[-1]:.4f}" if losses else ""))
-        exit_status = 0
-    except (LaneworkError, RuntimeError) as failure:
-        exit_status = getattr(failure, "exit_status", 1)
-        say(explain(failure))
-    except KeyboardInterrupt:
-        exit_status = 130
-    finally:
-        phases.end()
-    sys.exit(exit_status)
+        call_ms = _time_on_host_ms(loop.next_step, partial(synchronize, device))
+    write_atomically(file, json.dumps(asdict(LoopResult(settings.network, method, call_ms, loop.losses))).encode())
+    last_loss = f", and a last loss of {_window_means(loop.losses)[-1]:.4f}" if loop.losses else ""
+    terminal.say(f"{label}: {call_ms:.3g} ms per call{last_loss}", stderr=True)
+    return 0
 
 
-def _host_ms(call: Callable[[], object], wait: Callable[[], None]) -> float:
-    """The median of a few rounds. An audit that fell due while others were timed comes in the warm-up."""
+def _time_on_host_ms(call: Callable[[], object], synchronize: Callable[[], None]) -> float:
+    """Return the time per call, as the median of a few rounds."""
 
     def mean_ms(count: int) -> float:
-        wait()
+        synchronize()
         started = time.perf_counter()
         for _ in range(count):
             call()
-        wait()
+        synchronize()
         return (time.perf_counter() - started) * 1e3 / count
 
-    mean_ms(_WARM_UP_CALLS)
-    count = math.ceil(_ROUND_S * 1e3 / mean_ms(_WARM_UP_CALLS))
-    return median(mean_ms(count) for _ in range(_ROUNDS))
+    mean_ms(_WARM_UP_CALLS)  # An audit that fell due while other workers were being timed happens here.
+    calls_per_round = math.ceil(_ROUND_S * 1e3 / mean_ms(_WARM_UP_CALLS))
+    return median(mean_ms(calls_per_round) for _ in range(_TIMING_ROUNDS))

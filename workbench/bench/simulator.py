@@ -9,6 +9,7 @@ from ..present.simulator_errors import error_sentences, error_table
 
 
 def print_simulator_fit() -> None:
+    """Print the best fit to the recorded runs, and the errors of the parameters in use."""
     runs = [entry.load() for entry in store.recorded_entries()]
     comparisons = calibration.compare(runs)
     terminal.say(f"In use: {FITTED}\nBest fit to the recorded runs: {calibration.fit(runs)}")

@@ -1,10 +1,11 @@
-"""`lanework bench --suite techniques`: a run for each technique. These ship with Lanework too."""
+"""`lanework bench --suite techniques`: record the Run that ships with Lanework for each technique."""
 
 import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,9 @@ from ..jobs.messages import RunRequest
 from ..present import terminal
 from .training import bench_settings
 
-_GOOGLENET, _SQUEEZENET = "torchvision:googlenet", "torchvision:squeezenet1_1"
+_GOOGLENET = "torchvision:googlenet"
+_SQUEEZENET = "torchvision:squeezenet1_1"
+_DATA_SETS = ("mnist", "cifar10", "cifar100")
 _BRANCH = "branch-parallel"
 _LAYER_WISE = (
     "intra-layer",
@@ -54,49 +57,80 @@ class TechniqueRecording:
 
 
 def recordings(data: Sequence[str] = ()) -> list[TechniqueRecording]:
-    """`data` holds NAME=PATH, for each data set that is to be read from a file and not downloaded."""
-    paths = dict(item.partition("=")[::2] for item in data)
-    if wrong := [name for name, path in paths.items() if name not in ("mnist", "cifar10", "cifar100") or not path]:
-        raise InputError(f"Bad data {wrong[0]!r}: expected mnist=PATH, cifar10=PATH or cifar100=PATH.")
+    """Return the suite's recordings. `data` holds NAME=PATH for each data set to read from a file, not download."""
+    paths = _parse_data(data)
 
-    def one(title: str, network: str, batch: int, schedules: tuple[str, ...], **more: Any) -> TechniqueRecording:
-        more["data"] = paths.get(more.get("data", ""), more.get("data"))
-        return TechniqueRecording(title, bench_settings(network, batch, schedules=schedules, **more))
+    def record(
+        title: str, network: str, batch: int, schedules: tuple[str, ...], data: str | None = None, **changes: Any
+    ) -> TechniqueRecording:
+        source = paths.get(data, data) if data else None
+        return TechniqueRecording(title, bench_settings(network, batch, schedules=schedules, data=source, **changes))
 
-    small = {"data": "cifar100", "input_shape": (3, 32, 32), "precision": "fp32", "steps": 100}
-    shards = {"over": ("workers",), "steps": 100}
-    peers = {"plain_graph": True, "compiled_peers": True}
+    def batch_parallel(network: str, data_set: str) -> list[TechniqueRecording]:
+        sweep = partial(
+            record,
+            network=network,
+            batch=256,
+            schedules=("batch-parallel",),
+            data=data_set,
+            over=("workers",),
+            steps=100,
+        )
+        return [
+            sweep(f"batch-parallel: {network}, CPU", device="cpu", values=(2, 4, 8, 16)),
+            sweep(f"batch-parallel: {network}, GPU", values=(1, 2, 4, 8)),
+        ]
+
+    small_images: dict[str, Any] = {"data": "cifar100", "input_shape": (3, 32, 32), "precision": "fp32", "steps": 100}
     return [
-        one("intra-layer: resnet18 at 32×32", "torchvision:resnet18", 128, _LAYER_WISE, **small, over=("parts",)),
-        one(
+        record(
+            "intra-layer: resnet18 at 32×32", "torchvision:resnet18", 128, _LAYER_WISE, **small_images, over=("parts",)
+        ),
+        record(
             "intra-layer: vgg16 at 224×224",
             "torchvision:vgg16",
             32,
             (*_LAYER_WISE[:3], _LAYER_WISE[-1]),
             data="cifar100",
         ),
-        *(
-            one(f"batch-parallel: {network}, {where}", network, 256, ("batch-parallel",), data=name, **shards | more)
-            for network, name in (("lenet", "mnist"), ("cifar-quick", "cifar10"))
-            for where, more in (("CPU", {"device": "cpu", "values": (2, 4, 8, 16)}), ("GPU", {"values": (1, 2, 4, 8)}))
+        *batch_parallel("lenet", "mnist"),
+        *batch_parallel("cifar-quick", "cifar10"),
+        record("resources: googlenet", _GOOGLENET, 32, (*_ALGORITHMS, *_PARTITIONS)),
+        record("resources: squeezenet in 32 MiB", _SQUEEZENET, 32, _ALGORITHMS, precision="fp32", workspace=32),
+        record("ablation: googlenet", _GOOGLENET, 32, ABLATION),
+        record("ablation: depth and width", "branchy:depth=4,branches=4", 128, (_BRANCH,), over=("depth", "branches")),
+        record("sweeps: cifar-quick", "cifar-quick", 64, (_BRANCH,), over=_SWEPT),
+        record("sweeps: squeezenet", _SQUEEZENET, 32, (_BRANCH,), over=_SWEPT),
+        record("sweeps: mini-inception", "mini-inception", 64, (_BRANCH,), over=_SWEPT),
+        *(record(f"not a CNN: {name}", name, 32, (_BRANCH,), steps=400) for name in _NOT_CNNS),
+        record(
+            "fusion and auto: googlenet",
+            _GOOGLENET,
+            32,
+            (_BRANCH, "auto", "auto+fused"),
+            plain_graph=True,
+            compiled_peers=True,
         ),
-        one("resources: googlenet", _GOOGLENET, 32, (*_ALGORITHMS, *_PARTITIONS)),
-        one("resources: squeezenet in 32 MiB", _SQUEEZENET, 32, _ALGORITHMS, precision="fp32", workspace=32),
-        one("ablation: googlenet", _GOOGLENET, 32, ABLATION),
-        one("ablation: depth and width", "branchy:depth=4,branches=4", 128, (_BRANCH,), over=("depth", "branches")),
-        one("sweeps: cifar-quick", "cifar-quick", 64, (_BRANCH,), over=_SWEPT),
-        one("sweeps: squeezenet", _SQUEEZENET, 32, (_BRANCH,), over=_SWEPT),
-        one("sweeps: mini-inception", "mini-inception", 64, (_BRANCH,), over=_SWEPT),
-        *(one(f"not a CNN: {name}", name, 32, (_BRANCH,), steps=400) for name in _NOT_CNNS),
-        one("fusion and auto: googlenet", _GOOGLENET, 32, (_BRANCH, "auto", "auto+fused"), **peers),
         TechniqueRecording(
-            "all-reduce: resnet50, one rank", bench_settings("torchvision:resnet50", 32, schedules=(_BRANCH,)), True
+            "all-reduce: resnet50, one rank",
+            bench_settings("torchvision:resnet50", 32, schedules=(_BRANCH,)),
+            under_torchrun=True,
         ),
     ]
 
 
+def _parse_data(data: Sequence[str]) -> dict[str, str]:
+    paths = {}
+    for item in data:
+        name, _, path = item.partition("=")
+        if name not in _DATA_SETS or not path:
+            raise InputError(f"Bad data {name!r}: expected mnist=PATH, cifar10=PATH or cifar100=PATH.")
+        paths[name] = path
+    return paths
+
+
 def run_techniques(data: Sequence[str], out: Path | None) -> int:
-    """Gives the exit status."""
+    """Make every recording, copy it into `out`, and return the exit status."""
     exit_status = 0
     for recording in recordings(data):
         path = folders.new_run_path(recording.title)

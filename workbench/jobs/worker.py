@@ -15,6 +15,7 @@ import psutil
 from filelock import BaseFileLock, FileLock, Timeout
 
 from lanework.engine.errors import LaneworkError, RunError
+from lanework.engine.runs.folders import OWNER_ONLY
 from lanework.engine.runs.run import Run
 from lanework.engine.runs.run_file import save_run
 
@@ -137,7 +138,7 @@ def _lock_device(lock: BaseFileLock, reporter: _Reporter, *, may_fail: bool) -> 
     """Wait until no other run is measuring, since two at once would spoil each other's timings."""
     folder = Path(lock.lock_file).parent
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(OWNER_ONLY, parents=True, exist_ok=True)
         lock.acquire(timeout=0)
     except Timeout:
         reporter.progress(0.0, "waiting for another run to finish")

@@ -14,7 +14,6 @@ from lanework.engine.errors import InputError
 from lanework.engine.runs import folders
 
 _PRIVATE_FOLDERS = ("runs", "tickets", "networks", "drafts", "access")
-_OWNER_ONLY = 0o700
 _TOKEN_BYTES = 24
 
 
@@ -25,11 +24,11 @@ def protect_data_folder() -> None:
     """
     folder = folders.home()
     try:
-        folder.mkdir(_OWNER_ONLY, parents=True, exist_ok=True)
+        folder.mkdir(folders.OWNER_ONLY, parents=True, exist_ok=True)
         for name in _PRIVATE_FOLDERS:
             folder = folders.home() / name
-            folder.mkdir(_OWNER_ONLY, exist_ok=True)
-            folder.chmod(_OWNER_ONLY)
+            folder.mkdir(folders.OWNER_ONLY, exist_ok=True)
+            folder.chmod(folders.OWNER_ONLY)
             if not _is_private(folder):
                 raise PermissionError(0, "it belongs to another account, or its file system has no permissions")
     except OSError as error:

@@ -24,7 +24,7 @@ def show() -> None:
     st.markdown(
         "Lanework runs your training script, unchanged, for a few dozen steps. It measures one step under each "
         f"schedule, and then stops the script. The working directory is {plain(str(Path.cwd()))}. "
-        "Files that already exist are left as they were, and the result lists any new ones.",
+        "Existing files that the script changes are restored afterwards, and the result lists any new ones.",
         width=720,
     )
     with st.container(width=720):

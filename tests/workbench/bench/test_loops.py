@@ -1,25 +1,63 @@
+import json
+from itertools import groupby
+from types import SimpleNamespace
+
 import pytest
-import torch
 
 from lanework.engine import InputError
-from lanework.workbench.bench import user_loops
-from lanework.workbench.bench.loops import ACCELERATED, COMPILED, PLAIN, RUN, Trained, print_loops, run_loops
-from lanework.workbench.bench.peers import settings_for
+from lanework.workbench.bench.baselines import settings_for
+from lanework.workbench.bench.loops import (
+    ACCELERATED,
+    COMPILED,
+    PLAIN,
+    RUN,
+    LoopResult,
+    measure_loop,
+    print_loops,
+    run_loops,
+)
 
 
-def test_the_tables_compare_accelerate_with_the_others(capsys, monkeypatch):
+def test_the_tables_compare_accelerate_with_the_other_methods(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
-    plain, fused = [2.0] * 25 + [1.0] * 25, [2.25] * 25 + [1.125] * 25
-    ways = {PLAIN: (20.0, plain), COMPILED: (6.3, plain), RUN: (4.0, []), ACCELERATED: (4.2, fused)}
-    print_loops([*(Trained("net", way, *own) for way, own in ways.items()), Trained("failed", PLAIN, 9.0, plain)])
+    plain_losses = [2.0] * 25 + [1.0] * 25
+    fused_losses = [2.25] * 25 + [1.125] * 25
+    print_loops(
+        [
+            LoopResult("net", PLAIN, 20.0, plain_losses),
+            LoopResult("net", COMPILED, 6.3, plain_losses),
+            LoopResult("net", RUN, 4.0, []),
+            LoopResult("net", ACCELERATED, 4.2, fused_losses),
+            LoopResult("failed", PLAIN, 9.0, plain_losses),
+        ]
+    )
     printed = capsys.readouterr().out
-    assert all(figure in printed for figure in ("+5.0%", "1.50×", "1.1250", "0.2500")) and "nan" not in printed
+    assert all(figure in printed for figure in ("+5.0%", "1.50×", "1.1250", "0.2500"))
+    assert "nan" not in printed
 
 
-def test_the_plain_loop_gives_a_loss_for_each_step():
-    settings = settings_for("lenet", 4, device="cpu", steps=3)
-    call, losses = user_loops.plain(user_loops.trainer_for(settings), settings, lambda sharing: None)
-    assert len(set(losses)) == 3 and torch.isfinite(call())
+def measure(method, device, folder):
+    """Return a method's losses, after checking that it goes through the phases that all workers expect."""
+    settings = settings_for("lenet", 4, device=device, steps=6, schedules=("serial",))
+    shared = [True]
+    assert measure_loop(settings, method, folder / "result.json", SimpleNamespace(share=shared.append)) == 0
+    assert [is_shared for is_shared, _ in groupby(shared)] == [True, False, True, False]
+    return json.loads((folder / "result.json").read_text())["losses"]
+
+
+def test_accelerate_trains_like_the_plain_loop(tmp_path):
+    losses = measure(PLAIN, "cpu", tmp_path)
+    assert len(set(losses)) == 6
+    assert measure(ACCELERATED, "cpu", tmp_path) == pytest.approx(losses)
+
+
+def test_the_step_of_lanework_run_is_only_timed(tmp_path):
+    assert measure(RUN, "cpu", tmp_path) == []
+
+
+@pytest.mark.gpu
+def test_the_compiled_graph_trains_like_the_plain_loop(tmp_path):
+    assert measure(COMPILED, "cuda", tmp_path) == pytest.approx(measure(PLAIN, "cuda", tmp_path), rel=1e-2)
 
 
 def test_unknown_data_is_refused():

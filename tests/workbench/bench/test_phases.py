@@ -1,6 +1,7 @@
 import copy
 import multiprocessing
 import time
+from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
 
@@ -8,23 +9,27 @@ import pytest
 
 from lanework.workbench.bench.phases import Phases
 
+Span = namedtuple("Span", "start end is_shared")
 
-@pytest.mark.parametrize("phases", [(5, 5, 5), (1, 5, 5), (2, 5, 5), (3, 5, 4)])
-def test_no_one_is_timed_beside_another_however_early_one_ends(phases):
-    """When one network failed, the others were once timed while their neighbours compiled."""
-    shared_plan, spans = Phases(multiprocessing.get_context("spawn"), len(phases)), []
 
-    def work(number):
-        own = copy.copy(shared_plan)
-        own.begin()
-        for phase in range(phases[number]):
-            own.share(shared := phase % 2 == 1)
+@pytest.mark.parametrize("phase_counts", [(5, 5, 5), (1, 5, 5), (2, 5, 5), (3, 5, 4)])
+def test_no_worker_is_timed_beside_another_even_if_one_ends_early(phase_counts):
+    original = Phases(multiprocessing.get_context("spawn"), len(phase_counts))
+    spans = []
+
+    def work(worker):
+        phases = copy.copy(original)
+        phases.begin()
+        for phase in range(phase_counts[worker]):
+            is_shared = phase % 2 == 1
+            phases.share(is_shared)
             started = time.perf_counter()
-            time.sleep(0.03 * number if shared else 0.005)
-            spans.append((started, time.perf_counter(), shared))
-        own.end()
+            time.sleep(0.03 * worker if is_shared else 0.005)
+            spans.append(Span(started, time.perf_counter(), is_shared))
+        phases.end()
 
-    with ThreadPoolExecutor(len(phases)) as threads:
-        list(threads.map(work, range(len(phases))))
-    overlapping = [(a[2], b[2]) for a, b in combinations(sorted(spans), 2) if b[0] < a[1]]
-    assert len(spans) == sum(phases) and set(overlapping) == {(True, True)}
+    with ThreadPoolExecutor(len(phase_counts)) as threads:
+        list(threads.map(work, range(len(phase_counts))))
+    overlapping = [(first, second) for first, second in combinations(sorted(spans), 2) if second.start < first.end]
+    assert len(spans) == sum(phase_counts)
+    assert {(first.is_shared, second.is_shared) for first, second in overlapping} == {(True, True)}

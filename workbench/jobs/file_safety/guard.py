@@ -42,7 +42,7 @@ class FileGuard:
     def try_start(self, timeout_s: float) -> bool:
         """Create the journal and its watchdog. Return False if another script is still being profiled."""
         try:
-            self._root.mkdir(parents=True, exist_ok=True)
+            folders.make_folder(self._root)
             self._lock.acquire(timeout=timeout_s)
             _restore_all(self._root)
             self.journal.create()

@@ -12,7 +12,7 @@ from typing import Any
 from lanework.engine.analysis.convolution_pairs import Pair
 from lanework.engine.analysis.kernel_names import demangled, kind_of, short_name
 from lanework.engine.analysis.layers import LayerTotals, layer_totals
-from lanework.engine.analysis.occupancy import fill
+from lanework.engine.analysis.occupancy import PartitionSms, fill
 from lanework.engine.analysis.paths import critical_path_of
 from lanework.engine.analysis.simulator import Prediction
 from lanework.engine.analysis.speedup import matched_share, title_of, traced_over_untraced
@@ -39,6 +39,7 @@ class Panel:
     operations: Sequence[OperationNode] = ()
     waits: dict[int, tuple[int, ...]] | None = None  # For each operation, those on other lanes that it waits for.
     device: Device | None = None
+    partition_sms: PartitionSms | None = None
     predicted: bool = False
     sets_range: bool = True  # Whether the axis fits this panel. Fitting a long eager step would squash the others.
     fragment_noun: str = "fragment"
@@ -68,6 +69,7 @@ def measured_panel(run: Run, result: ScheduleResult, title: str | None = None) -
         operations=result.operations,
         waits={launch.operation: launch.waits for launch in result.plan if launch.waits},
         device=run.device,
+        partition_sms=result.partition_sms,
         sets_range=result.schedule != EAGER or run.device.type == "cpu" or len(run.results) == 1,
         fragment_noun=wording.fragment_noun(run),
         lane_noun=wording.lane_noun(run, result),
@@ -224,7 +226,7 @@ def _encode_panel(panel: Panel, strings: _StringTable) -> Payload:
         "phase": [strings.index(kernel.phase) for kernel in kernels],
         "fragment": [kernel.fragment for kernel in kernels],
         "alone": [_rounded(kernel.alone_us, 2) for kernel in kernels],
-        "launch": [strings.index(text) for text in _describe_launches(kernels, panel.device)],
+        "launch": [strings.index(text) for text in _describe_launches(kernels, panel)],
         "operation": [kernel.operation for kernel in kernels],
         "operations": {
             "name": [strings.index(operation.name) for operation in operations],
@@ -240,16 +242,24 @@ def _encode_panel(panel: Panel, strings: _StringTable) -> Payload:
     }
 
 
-def _describe_launches(kernels: Sequence[Kernel], device: Device | None) -> list[str | None]:
+def _describe_launches(kernels: Sequence[Kernel], panel: Panel) -> list[str | None]:
     """Describe every kernel's launch. Few launch configurations are distinct, so each is formatted only once."""
-    configurations = [(kernel.grid, kernel.block, kernel.registers, kernel.shared_bytes) for kernel in kernels]
+    configurations = [
+        (kernel.grid, kernel.block, kernel.registers, kernel.shared_bytes, kernel.lane if panel.partition_sms else None)
+        for kernel in kernels
+    ]
     examples = dict(zip(configurations, kernels, strict=True))
-    descriptions = {configuration: describe_launch(kernel, device) for configuration, kernel in examples.items()}
+    descriptions = {
+        configuration: describe_launch(kernel, panel.device, panel.partition_sms)
+        for configuration, kernel in examples.items()
+    }
     return [descriptions[configuration] for configuration in configurations]
 
 
-def describe_launch(kernel: Kernel, device: Device | None, *, brief: bool = False) -> str | None:
-    """Describe a kernel's launch configuration and how much of the GPU it fills, or return None if it has none."""
+def describe_launch(
+    kernel: Kernel, device: Device | None, partition_sms: PartitionSms | None, *, brief: bool = False
+) -> str | None:
+    """Describe a kernel's launch configuration and how much of the GPU, or of its partition, it fills."""
     if not (kernel.grid and kernel.block):
         return None
     parts = [f"grid {wording.shape(kernel.grid)}", f"block {wording.shape(kernel.block)}"]
@@ -257,10 +267,13 @@ def describe_launch(kernel: Kernel, device: Device | None, *, brief: bool = Fals
         parts.append(f"{kernel.registers} registers")
     if kernel.shared_bytes and not brief:
         parts.append(f"{kernel.shared_bytes / 1024:.3g} KiB shared")
-    share = fill(kernel, device) if device else None
+    share = fill(kernel, device, partition_sms) if device else None
     if share is not None:
         amount = wording.percent(share) if share >= 0.01 else "under 1%"
-        parts.append(f"fills {amount}" if brief else f"fills {amount} of the GPU")
+        if partition_sms:
+            parts.append(f"fills {amount} of its partition")
+        else:
+            parts.append(f"fills {amount}" if brief else f"fills {amount} of the GPU")
     return ", ".join(parts)
 
 
@@ -282,13 +295,13 @@ def layer_table_payload(run: Run) -> Payload:
             {
                 "name": result.schedule,
                 "laneNoun": wording.lane_noun(run, result),
-                "rows": [_layer_row(totals, run.device) for totals in layers],
+                "rows": [_layer_row(totals, run.device, result.partition_sms) for totals in layers],
             }
         )
     return {"schedules": schedules}
 
 
-def _layer_row(totals: LayerTotals, device: Device) -> list[Any]:
+def _layer_row(totals: LayerTotals, device: Device, partition_sms: PartitionSms | None) -> list[Any]:
     """Return a layer's cells, in the order of the columns that the script draws."""
     return [
         totals.layer,
@@ -299,7 +312,7 @@ def _layer_row(totals: LayerTotals, device: Device) -> list[Any]:
         _rounded(totals.stretch, 2),
         round(totals.critical_us, 1),
         ", ".join(map(str, totals.lanes)),
-        describe_launch(totals.longest, device, brief=True),
+        describe_launch(totals.longest, device, partition_sms, brief=True),
     ]
 
 

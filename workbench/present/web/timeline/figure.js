@@ -186,7 +186,7 @@ function laneAxis(stripMax, { panels, geometry }) {
     fixedrange: true,
     showgrid: false,
     zeroline: false,
-    tickfont: { size: 11.5 * geometry.scale },
+    tickfont: { size: geometry.labelFontSize },
     ticklabelstandoff: 4,
     tickvals,
     ticktext,

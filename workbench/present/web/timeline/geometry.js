@@ -21,9 +21,12 @@ import { textWidth, truncateToWidth, wrapIntoRows } from "../core/text_layout.js
  * @property {number} stripBottom
  */
 
-/** The share of the width that a heading may use. The rest is a reserve for a saved picture's wider font. */
-const HEADING_WIDTH_SHARE = 0.94;
+/** The share of its room that a text may use. The rest is a reserve for a saved picture's wider font. */
+const TEXT_WIDTH_SHARE = 0.94;
 const MIN_PLOT_WIDTH = 100;
+/** Enough for the strip's label. */
+const MIN_LEFT_MARGIN = 88;
+const LABEL_PADDING = 8;
 
 export class TimelineGeometry {
   /** @type {Map<Panel, PanelBox>} */
@@ -41,12 +44,13 @@ export class TimelineGeometry {
     this.width = width;
     this.scale = scale;
     this.fontSize = 13 * scale;
+    this.labelFontSize = 11.5 * scale;
     this.rowHeight = 18 * scale;
     this.titleHeight = 24 * scale;
     this.lineHeight = 17 * scale;
     this.stripHeight = 26 * scale;
     this.gap = 10 * scale;
-    this.margin = { l: 88 * scale, r: 12, t: 42 * scale, b: 2 };
+    this.margin = { l: this.#leftMargin(panels), r: 12, t: 42 * scale, b: 2 };
     this.plotWidth = Math.max(width - this.margin.l - this.margin.r, MIN_PLOT_WIDTH);
     /** Measured from the top of the figure, unlike the boxes. */
     this.detailsTop = 0;
@@ -81,12 +85,22 @@ export class TimelineGeometry {
   }
 
   /**
+   * Return a left margin that fits every lane's label.
+   * @param {Panel[]} panels
+   */
+  #leftMargin(panels) {
+    const labels = panels.flatMap((panel) => panel.laneNames.map((_, lane) => panel.laneLabel(lane)));
+    const widths = labels.map((label) => textWidth(label, { size: this.labelFontSize }) / TEXT_WIDTH_SHARE);
+    return Math.max(MIN_LEFT_MARGIN * this.scale, ...widths.map((width) => Math.ceil(width) + LABEL_PADDING));
+  }
+
+  /**
    * Return a panel's title and facts as lines. They wrap instead of being cut, since the last fact is often a caveat.
    * @param {Panel} panel
    * @param {Highlight} highlight
    */
   #wrapHeading(panel, highlight) {
-    const maxWidth = HEADING_WIDTH_SHARE * (this.width - this.margin.l);
+    const maxWidth = TEXT_WIDTH_SHARE * (this.width - this.margin.l);
     const font = { size: this.fontSize };
     const boldFont = { ...font, weight: 700 };
     const title = truncateToWidth(joinParts([panel.isPredicted && "PREDICTED", panel.title]), maxWidth, boldFont);
