@@ -289,6 +289,10 @@ class _Recorder(TorchDispatchMode):
         if not self._runs_on_device(tensors, arguments):
             return self._run_on_host(func, args, kwargs)
 
+        for storage in leaves(arguments, torch.UntypedStorage):
+            # `set_` makes a view of existing memory, as cuDNN's RNNs do of their weights. It must not look allocated.
+            with disable_dispatch_modes():
+                self.view(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
         operation = self._describe_call(func, args, kwargs, origin)  # Step 1.
         is_random = torch.Tag.nondeterministic_seeded in func.tags
         with self._draws.drawing(operation) if is_random else nullcontext():

@@ -104,3 +104,14 @@ def test_a_write_through_data_ptr_is_refused_as_that():
 def test_normalising_each_sample_alone_keeps_the_maths_of_fragments(device, layer, without_tf32):
     trainer, settings = make_trainer(around(layer), device)
     assert compile_for(trainer, "pipelined", settings).result_note is None
+
+
+def test_a_weight_that_is_first_reached_through_its_storage_is_still_state(device):
+    """cuDNN's RNNs read their flattened weights in this way."""
+
+    def forward(m, x):
+        alias = torch.empty(0, device=x.device).set_(m.inner.bias.untyped_storage())
+        return m.inner(x + alias.sum())
+
+    compiled = assert_checks_out(around(Net(forward, inner=conv())), device)
+    assert "set_" not in {operation.kind for operation in compiled.tape.operations}

@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from lanework.engine import InputError, Settings, load_network
-from lanework.engine.compiler.variants import commonest_variant
 from lanework.engine.errors import UnreplayableError
 from lanework.engine.workloads.data.digit_masks import detection_target, digit_masks
 from tests.training import compile_for, make_trainer
@@ -49,4 +48,4 @@ def test_a_mask_and_its_box_follow_the_ink():
 def test_a_detector_trains_eagerly_and_is_refused_with_the_lines_in_torchvision():
     trainer, _ = trainer_for("fasterrcnn_mobilenet_v3_large_320_fpn", (3, 64, 64), "cuda")
     with pytest.raises(UnreplayableError, match=r"rpn\.py, line"):
-        commonest_variant(trainer, 1).record()
+        trainer.capture()

@@ -3,11 +3,13 @@
 import time
 from dataclasses import astuple
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lanework.engine.analysis.traces.events import BEFORE_FIRST_STEP
 from lanework.engine.analysis.traces.explanation import explain
 from lanework.engine.analysis.traces.reader import read_trace
 from lanework.engine.analysis.traces.summary import summarise
@@ -139,10 +141,19 @@ def assert_every_step_waits_for_data(trace, wait_us):
     assert_steps_tile(trace)
     assert len(trace.steps) >= 3
     for step, (span_us, busy_us, kernels) in step_totals(trace).items():
+        if step == BEFORE_FIRST_STEP:  # On a busy machine, the profiler's own start-up gets a window.
+            continue
         assert span_us >= wait_us and busy_us < 0.1 * span_us and kernels > 0
         findings = explain(trace.only_step(step)).findings
         assert findings[0].title == "Waiting for data" and findings[0].estimated_saving_us >= 0.9 * wait_us
         assert "The GPU is kept busy" not in [finding.title for finding in findings]
+
+
+def test_a_recorded_gpu_trace_of_a_loop_that_waits_for_its_data_loader():
+    """It was recorded on an H200, with a dataset that takes 40 ms per batch."""
+    trace = read_file(Path(__file__).parents[3] / "fixtures" / "h200_waits_for_dataloader.json.gz")
+    assert len(trace.steps) == 4
+    assert_every_step_waits_for_data(trace, wait_us=40_000)
 
 
 def test_a_live_cpu_trace_of_a_loop_that_waits_for_its_data_loader(tmp_path):
