@@ -124,7 +124,7 @@ def test_the_documented_schedules_and_samples_exist():
     """
     samples = """
         branchy cifar-quick gan graph-conv lenet mini-inception mini-resnet mini-transformer pathnet tree-net
-        two-tower-lstm
+        two-tower-lstm unet mini-gpt puzzle
     """
     assert missing(schedules, SCHEDULES) == []
     assert missing(modifiers, MODIFIERS) == []
