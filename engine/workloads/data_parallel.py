@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -37,3 +38,13 @@ class DataParallelLoss:
         """Raise if the backward pass reached other parameters, as the ranks' all-reduces would then not pair up."""
         if [id(parameter) for parameter in self._parameters if parameter.grad is not None] != self._used:
             raise RunError("Under torchrun every step must train the same parameters, but this batch reached others.")
+
+
+def mean_over_ranks(tensor: Tensor) -> Tensor:
+    if tensor.is_cuda and "nccl" in dist.get_backend():
+        mean = tensor.clone()
+        dist.all_reduce(mean, dist.ReduceOp.AVG)
+    else:  # Gloo can only add.
+        mean = tensor / dist.get_world_size()
+        dist.all_reduce(mean)
+    return mean

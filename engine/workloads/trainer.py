@@ -31,7 +31,7 @@ from ..spec.settings import Settings
 from ..tape.tape import LOSS_KEY, Key, Tensors
 from .as_given import add_weights
 from .data.samples import Batch
-from .data_parallel import DataParallelLoss
+from .data_parallel import DataParallelLoss, mean_over_ranks
 from .preparation import BATCHES_PROBED, PreparedWorkload, describe_shapes, require_rows
 from .turns import Turn, make_turns
 from .user_code import as_input_error
@@ -211,8 +211,7 @@ class Trainer(Step):
         total = sum(losses[1:], losses[0])
         if turn.data_parallel:
             turn.data_parallel.require_same_parameters()
-            total = total / ranks.world_size()
-            dist.all_reduce(total)
+            total = mean_over_ranks(total)
         return total
 
     def _named(self, members: Callable[..., Iterator[tuple[str, Any]]]) -> Iterator[tuple[str, Any]]:

@@ -65,7 +65,7 @@ def test_batches_with_and_without_padding_train_as_eager_does(text, device):
     eager, serial = run.results
     assert run.status == "complete" and serial.losses == pytest.approx(eager.losses, rel=1e-3), run.error
     assert serial.held_out_loss < serial.losses[0] and serial.accuracy is None
-    assert any("each answer has a replay" in note for note in run.notes)
+    assert any("each value needs a replay of its own" in note for note in run.notes)
 
 
 def test_the_tokenizer_and_weights_in_a_folder_are_used(folder, text):

@@ -69,7 +69,9 @@ def test_ranks_match_one_process_on_the_whole_batch(tmp_path, home, device):
     assert len(calls) > 3 and [x.operation for x in calls] == sorted(x.operation for x in calls)
     last_lane = {result.operations[x.operation].layer for x in result.plan if x.lane == result.lanes - 1}
     assert {x.lane for x in calls} == {result.lanes - 1} and last_lane == {"(all-reduce)"}
-    assert sum(k.operation in {x.operation for x in calls} for k in result.timeline) >= len(calls)
+    traced = {kernel.operation for kernel in result.timeline} & {call.operation for call in calls}
+    # On one rank, NCCL launches a kernel for the loss's average, but none for DistributedDataParallel's sums.
+    assert len(traced) == (len(calls) if ranks > 1 else 1)
     last_backward = max(x for x, node in enumerate(result.operations) if node.phase == "backward")
     assert last_backward not in result.operations[calls[1].operation - 1].after
     assert hidden_share(run.baseline.timeline) == pytest.approx(0, abs=0.02)
