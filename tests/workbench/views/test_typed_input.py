@@ -99,7 +99,7 @@ def test_the_sidebar_runs_what_it_shows(page, url, server_home):
     page.keyboard.type("2")
     expect(network).to_have_value("model.py:MyNet2")
     page.keyboard.press("Tab")
-    expect(shape).to_have_value("")
+    expect(page.get_by_role("textbox", name="Input shape", exact=True)).to_have_value("")
 
     run = page.locator(".st-key-run-button button")
     for label, invalid, message, valid in (
