@@ -1,20 +1,54 @@
 """Describe how much faster a profiled script could run."""
 
-from ..runs.run import Run
+from ..runs.run import LineToChange, Run, StepSplit
 from ..spec.schedules import EAGER
 from .figures import three_digits
 from .speedup import clear_winner, factors, title_of
 
 
-def gain_notes(run: Run, between_ms: float) -> list[str]:
-    """Return notes on where the script's step goes, the measured speedup, and the speedup predicted for its loop.
+def split_step(run: Run, other_code_ms: float) -> StepSplit:
+    """Split the script's step into data, Python, launches and the device's work.
 
-    `between_ms` is the time per step outside the script's modules, backward passes, updates and DataLoader.
+    `other_code_ms` is the time per step outside the script's modules, backward passes, updates and DataLoader. The
+    host runs ahead of a GPU, so time in which both are busy counts as the GPU's.
     """
     eager, serial = run.result(EAGER), run.baseline
     assert eager
-    wait_ms = eager.data_wait_ms or 0.0
-    between_ms = min(between_ms, eager.step_ms - wait_ms)
+    rest_ms = max(eager.step_ms - (eager.data_wait_ms or 0.0), 0.0)
+    device_ms = min(serial.step_ms, rest_ms) if serial and serial.check.passed else None
+    host_ms = rest_ms - (device_ms or 0.0)
+    python_ms = min(max(other_code_ms, 0.0), host_ms)
+    launch_ms = None if device_ms is None else host_ms - python_ms
+    return StepSplit(data_ms=eager.data_wait_ms, python_ms=python_ms, launch_ms=launch_ms, device_ms=device_ms)
+
+
+def script_notes(run: Run) -> tuple[str, ...]:
+    """Return `run.script` as paragraphs of text: the findings, the gain, and the lines to change."""
+    if run.script is None:
+        return ()
+    paragraphs = [run.script.findings, _gain(run, run.script.split), _advice(run.script.lines_to_change)]
+    return tuple("\n".join(lines) for lines in paragraphs if lines)
+
+
+def _advice(lines_to_change: tuple[LineToChange, ...]) -> list[str]:
+    if not lines_to_change:
+        return ["No graph break was seen. accelerate makes further checks of its own."]
+    places: dict[str, list[str]] = {}
+    for item in lines_to_change:
+        quoted = [f"{line.path}, line {line.number}: {line.text}" for line in item.lines]
+        places.setdefault(item.cause, []).extend(quoted or [item.subject])
+    return [
+        "accelerate would refuse these lines. Change each, or leave it outside the function that you wrap:",
+        *("\n".join(dict.fromkeys(quoted)) + f"\n  {cause}" for cause, quoted in places.items()),
+    ]
+
+
+def _gain(run: Run, split: StepSplit) -> list[str]:
+    """Return notes on where the script's step goes, the measured speedup, and the speedup predicted for its loop."""
+    eager, serial = run.result(EAGER), run.baseline
+    assert eager
+    wait_ms = split.data_ms or 0.0
+    between_ms = split.python_ms
     if eager.data_wait_ms is None:
         data = "It reads no DataLoader, so its wait for data is not measured separately. About"
         basis = "with fetching the batch counted as Python"

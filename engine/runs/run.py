@@ -346,6 +346,42 @@ class Sweep(Record):
     terms_us: dict[str, float] = {}  # The measured costs that the prediction was made from.
 
 
+class StepSplit(Record):
+    """Where a profiled script's step goes. The parts add up to eager's `step_ms` if none is None."""
+
+    data_ms: NonNegativeFloat | None  # Waiting for a DataLoader. Without one, fetching counts as Python.
+    python_ms: NonNegativeFloat  # Code outside modules, backward passes and optimizers, such as logging.
+    # The next two are None if serial was not timed, since only a replay tells them apart.
+    launch_ms: NonNegativeFloat | None  # What a replay removes from the rest: dispatch, autograd and kernel launches.
+    device_ms: NonNegativeFloat | None  # The kernels' own work, which is serial's time.
+
+
+class QuotedLine(Record):
+    """A line of a Python file, with the text that it had during the run."""
+
+    path: str
+    number: NonNegativeInt
+    text: str
+
+
+class LineToChange(Record):
+    """A graph break in a profiled script."""
+
+    cause: str  # A sentence on what the code does, and usually another on what to do instead.
+    subject: str  # The layer that it is in, or "the step".
+    lines: tuple[QuotedLine, ...] = ()  # The user's line, and then the library's if the cause is in a library.
+
+
+class ScriptFacts(Record):
+    """What `profile` learnt about a script, beyond the schedules' times."""
+
+    arguments: tuple[str, ...] = ()
+    split: StepSplit
+    lines_to_change: tuple[LineToChange, ...] = ()
+    findings: tuple[str, ...] = ()  # Sentences on what a step is, and on what varies between steps.
+    output: str = ""  # The end of what the script printed, on standard output and standard error.
+
+
 class RunHeader(Record):
     """The part of a Run that a list of runs shows. It comes first in the file, so the rest need not be read."""
 
@@ -372,6 +408,7 @@ class Run(RunHeader):
     ranks: PositiveInt | None = None  # None outside torch.distributed.
     wrapped: bool = False  # The step is a user's own function, and `accelerate` saved the Run.
     profiled: bool = False  # The step is a profiled script's, so eager's time includes the wait for data.
+    script: ScriptFacts | None = None  # Only in a profiled Run, and not in one that an earlier release saved.
     disturbed: bool = False  # Other programs used CPU cores that the timing needed.
 
     def __repr_args__(self) -> Iterator[tuple[str, object]]:

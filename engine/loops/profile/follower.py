@@ -4,7 +4,7 @@ steps 1–2   3–4                  5–6 (up to 8)   the next 4 to 60
 warm up     find the network     record          time the script's own step
 """
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 
 from torch import nn
 
@@ -17,6 +17,7 @@ from ...spec.schedules import FUSED, ScheduleSpec
 from ...spec.settings import Settings
 from .graph_breaks import graph_breaks_of
 from .hooks import ScriptHooks
+from .output import ScriptOutput
 from .pace import MIN_TIMED_STEPS, StepTimer, survey_step
 from .script_run import ProfiledScript, measure_script
 from .script_step import ScriptStep, record_step
@@ -35,12 +36,16 @@ class ScriptFollower:
     def __init__(
         self,
         settings: Settings,
+        arguments: Sequence[str],
+        output: ScriptOutput,
         progress: Progress,
         before_measuring: Callable[[], None],
         on_outcome: Callable[[Run | Exception], None],
     ) -> None:
         self.hooks = ScriptHooks(self._on_step)
         self._settings = settings
+        self._arguments = tuple(arguments)
+        self._output = output
         self._progress = progress
         self._before_measuring = before_measuring
         self._on_outcome = on_outcome
@@ -141,6 +146,5 @@ class ScriptFollower:
         assert self._script
         self._before_measuring()
         with self.hooks.paused():
-            return measure_script(
-                self._script, self._settings, part_of(self._progress, _FOLLOWING_SHARE, 1 - _FOLLOWING_SHARE)
-            )
+            progress = part_of(self._progress, _FOLLOWING_SHARE, 1 - _FOLLOWING_SHARE)
+            return measure_script(self._script, self._settings, self._arguments, self._output.tail(), progress)

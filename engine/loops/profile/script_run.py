@@ -1,15 +1,16 @@
 """The Run of a profiled script."""
 
+import linecache
 from dataclasses import dataclass
 
-from ...analysis.script_gain import gain_notes
+from ...analysis.script_gain import script_notes, split_step
 from ...capture.program import Program
 from ...capture.segment_step import replay_modes
 from ...compiler.compiler import Compiler
 from ...errors import GraphBreak
 from ...experiment.listener import Listener, Progress, part_of
 from ...experiment.measurement import Measurement, Subject, reference_check
-from ...runs.run import Run, ScheduleResult, WorkloadFacts
+from ...runs.run import LineToChange, QuotedLine, Run, ScheduleResult, ScriptFacts, WorkloadFacts
 from ...runtime.snapshot import Snapshot
 from ...schedules.recipe import Options
 from ...spec.schedules import EAGER
@@ -35,7 +36,9 @@ class ProfiledScript:
     timer: StepTimer
 
 
-def measure_script(script: ProfiledScript, settings: Settings, progress: Progress) -> Run:
+def measure_script(
+    script: ProfiledScript, settings: Settings, arguments: tuple[str, ...], output: str, progress: Progress
+) -> Run:
     """Measure the schedules. If there is no Program, the Run fails, but still has eager and the graph breaks."""
     pace = script.timer.pace()
     tape = script.step.tape
@@ -64,8 +67,26 @@ def measure_script(script: ProfiledScript, settings: Settings, progress: Progres
                 measurement.compare(subject, part_of(progress, 1 - _COMPARISON_SHARE, _COMPARISON_SHARE))
     run = measurement.to_run()
     run = run.model_copy(update={"results": (_eager_result(pace, run.baseline), *run.results)})
-    paragraphs = [_notes(script, pace, run), gain_notes(run, script.survey.other_code_ms), _advice(script.graph_breaks)]
-    return run.model_copy(update={"notes": (*run.notes, *("\n".join(lines) for lines in paragraphs if lines))})
+    facts = ScriptFacts(
+        arguments=arguments,
+        split=split_step(run, script.survey.other_code_ms),
+        lines_to_change=tuple(map(_line_to_change, script.graph_breaks)),
+        findings=tuple(_findings(script, pace, run)),
+        output=output,
+    )
+    run = run.model_copy(update={"script": facts})
+    return run.model_copy(update={"notes": (*run.notes, *script_notes(run))})
+
+
+def _line_to_change(graph_break: GraphBreak) -> LineToChange:
+    return LineToChange(
+        cause=f"{graph_break.cause[0].upper()}{graph_break.cause[1:]}.",
+        subject=graph_break.subject,
+        lines=tuple(
+            QuotedLine(path=line.path, number=line.number, text=linecache.getline(*line).strip())
+            for line in graph_break.lines
+        ),
+    )
 
 
 def _eager_result(pace: Pace, serial: ScheduleResult | None) -> ScheduleResult:
@@ -81,7 +102,7 @@ def _eager_result(pace: Pace, serial: ScheduleResult | None) -> ScheduleResult:
     )
 
 
-def _notes(script: ProfiledScript, pace: Pace, run: Run) -> list[str]:
+def _findings(script: ProfiledScript, pace: Pace, run: Run) -> list[str]:
     notes = []
     if script.survey.backward_passes > 1:
         notes.append(f"A step has {script.survey.backward_passes} backward passes.")
@@ -92,13 +113,3 @@ def _notes(script: ProfiledScript, pace: Pace, run: Run) -> list[str]:
     if run.baseline:
         notes.append(_HELD_FIXED)
     return notes
-
-
-def _advice(graph_breaks: tuple[GraphBreak, ...]) -> list[str]:
-    if not graph_breaks:
-        return ["No graph break was seen. accelerate makes further checks of its own."]
-    lines = ["accelerate would refuse these lines. Change each, or leave it outside the function that you wrap:"]
-    for graph_break in graph_breaks:
-        places = [str(line) for line in graph_break.lines] or [graph_break.subject]
-        lines.append("\n  ".join([*places, f"{graph_break.cause[0].upper()}{graph_break.cause[1:]}."]))
-    return lines

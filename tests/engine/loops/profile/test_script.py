@@ -29,6 +29,7 @@ class Data:
         time.sleep(0.001)
         return torch.randn(8) * random.random(), index % 4
 
+print('starting')
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 for epoch in range(1000):
     for x, y in DataLoader(Data(), batch_size=4, shuffle=True):
@@ -105,7 +106,7 @@ def profile(tmp_path):
 
 
 def graph_break_lines(run):
-    return {line for note in run.notes for line in re.findall(r"train\.py, line \d+: (.*)", note)}
+    return {line.text for item in run.script.lines_to_change for line in item.lines if line.path.endswith("train.py")}
 
 
 def test_a_plain_loop_is_checked_timed_and_ended(profile, device):
@@ -114,6 +115,8 @@ def test_a_plain_loop_is_checked_timed_and_ended(profile, device):
     eager, serial, parallel = run.results
     assert serial.check.passed and parallel.check.passed and serial.check.reference == "the script's real step"
     assert 4 <= eager.data_wait_ms < eager.step_ms
+    assert sum(run.script.split.model_dump().values()) == pytest.approx(eager.step_ms)
+    assert (run.script.arguments, run.script.output) == ((device,), "starting")
     assert factors(run, parallel).launch == pytest.approx((eager.step_ms - eager.data_wait_ms) / serial.step_ms)
     assert {node.phase for node in serial.operations} == {"forward", "loss", "backward"}
     assert any("AdamW steps on the host" in note for note in run.notes)  # As under accelerate, since it may be skipped.
@@ -172,7 +175,10 @@ def test_a_recording_that_misses_part_of_the_step_is_not_timed(profile):
     ("body", "message"),
     [
         ("", "ended without stepping"),
-        ("sys.exit(3)", "train.py failed: SystemExit: 3"),
+        ("sys.exit(3)", "train.py exited with status 3.$"),
+        ("sys.exit('no data')", "train.py exited: no data$"),
+        ("import argparse; argparse.ArgumentParser().parse_args()", "(?s)status 2.*unrecognized arguments: cpu"),
+        ("print('\\x1b[1m10%\\r99%'); 1 / 0", "(?s)ZeroDivisionError.*Its output ended with:\n  99%$"),
         (LOOP.format(steps=5, more=""), "ended too soon, after optimizer step 5. Let it take at least 12"),
         (LOOP.format(steps=9, more="1 / (5 - step)"), r"(?s)failed: ZeroDivisionError.*line \d+: 1 / \(5 - step\)"),
     ],
