@@ -40,8 +40,9 @@ def test_each_tab_keeps_its_text_across_a_restart(page, home, forking):
     expected = [text_in_editor(tab) for tab in tabs.values()]
     with running_server(environment, port=urlsplit(link).port) as link_after:
         assert link_after == link
+        for tab in tabs.values():
+            expect(tab.get_by_label("Stages", exact=True)).to_be_enabled()  # The tab has reconnected.
         until(lambda: is_saved(home, "# while down"))
-        expect(page.get_by_label("Stages", exact=True)).to_be_enabled()
         type_at_top(page, "# after")
         until(lambda: is_saved(home, "# after"))
         expected[0] = "# after\n" + expected[0]
