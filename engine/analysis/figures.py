@@ -1,5 +1,7 @@
 """Format numbers and nouns for use in sentences."""
 
+from collections.abc import Iterable
+
 from ..runs.run import Run
 
 
@@ -16,6 +18,12 @@ def as_ms(time_us: float) -> str:
 def count(number: int, noun: str) -> str:
     """Return "1 kernel" or "2,000 kernels"."""
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def in_prose(names: Iterable[str]) -> str:
+    """Return "a", "a and b" or "a, b and c"."""
+    *others, last = list(names) or [""]
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def lane_noun(run: Run) -> str:

@@ -4,10 +4,81 @@ from collections.abc import Mapping, Sequence
 
 import plotly.graph_objects as go
 
+from lanework.engine.analysis.gains import GainStage
 from lanework.engine.runs.run import ScheduleResult
+from lanework.engine.spec.schedules import BASELINE, EAGER
 
 from ..wording import number, times
 from .style import GREY, figure, label, schedule_colour
+
+_STAGE_HEIGHT_PX = 44
+_STAGE_DESCRIPTIONS = {EAGER: "plain PyTorch", BASELINE: "replayed without Python"}
+_NO_CHANGE = 0.02  # A gain this close to 1× is not worth a figure.
+
+
+def gain_bars(stages: Sequence[GainStage], schedules: Sequence[str] = ()) -> go.Figure:
+    """Plot the training speed from eager to serial to the fastest schedule, and name each gain.
+
+    The bars show speed, because beside eager's time the other times would be too short to compare. `schedules` are
+    the run's, which decide the colours.
+    """
+    rows = list(range(len(stages)))
+    speeds = [1e3 / stage.step_ms for stage in stages]
+    bars = go.Bar(
+        y=rows,
+        x=speeds,
+        orientation="h",
+        width=0.46,
+        text=[_gain_text(stage) for stage in stages],
+        textposition="auto",
+        constraintext="inside",
+        insidetextanchor="end",
+        textangle=0,
+        cliponaxis=False,
+        marker={"color": [schedule_colour(stage.schedule, schedules) for stage in stages], "opacity": 0.6},
+        hovertemplate="%{x:,.3r} steps per second<extra></extra>",
+    )
+    titles = [
+        {
+            "text": _stage_title(stage),
+            "xref": "paper",
+            "x": 0,
+            "xanchor": "left",
+            "y": row - 0.2,
+            "yanchor": "bottom",
+            "borderpad": 0,
+            "showarrow": False,
+        }
+        for row, stage in enumerate(stages)
+    ]
+    return figure(
+        [bars],
+        "training steps per second (longer is faster)",
+        "",
+        height=42 + _STAGE_HEIGHT_PX * len(stages),
+        margin={"l": 6, "r": 14, "t": 0, "b": 0},
+        annotations=titles,
+        showlegend=False,
+        xaxis={"range": [0, max(speeds)], "showgrid": False, "fixedrange": True, "nticks": 5, "tickformat": ",~r"},
+        yaxis={"range": [len(stages) - 0.7, -0.7], "visible": False, "fixedrange": True},
+    )
+
+
+def _stage_title(stage: GainStage) -> str:
+    description = _STAGE_DESCRIPTIONS.get(stage.schedule)
+    name = f"<b>{label(stage.title)}</b>" + (f" ({description})" if description else "")
+    return f"{name}  {number(stage.step_ms, 'ms')}"
+
+
+def _gain_text(stage: GainStage) -> str:
+    if stage.gain is None:
+        return ""
+    if abs(stage.gain - 1) < _NO_CHANGE:
+        return f"no gain from {stage.source}"
+    if stage.gain < 1:
+        source = "replay" if stage.schedule == BASELINE else stage.source
+        return f"<b>{stage.gain - 1:.0%}</b> from {source}".replace("-", "−", 1)
+    return f"<b>{number(stage.gain)}×</b> from {stage.source}"
 
 
 def speedup_bars(results: Mapping[str, ScheduleResult], x_title: str) -> go.Figure:

@@ -1,0 +1,69 @@
+"""Name the parts of a profiled script's step, and say what would shrink each."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ..runs.run import Run
+from ..spec.schedules import EAGER
+from .speedup import clear_winner, title_of
+
+PartKind = Literal["data", "python", "launches", "device", "network"]
+
+
+@dataclass(frozen=True)
+class StepPart:
+    kind: PartKind
+    title: str
+    description: str  # It completes "The largest part of the step is".
+    time_ms: float
+    share: float
+    advice: str
+
+
+def step_parts(run: Run) -> list[StepPart]:
+    """Return the parts of the script's own step, which add up to all of it. Any other run has none."""
+    eager = run.result(EAGER)
+    if not (run.script and eager):
+        return []
+    split = run.script.split
+    parts = []
+
+    def add(kind: PartKind, title: str, description: str, time_ms: float, advice: str) -> None:
+        parts.append(StepPart(kind, title, description, time_ms, time_ms / eager.step_ms, advice))
+
+    python_advice = "Log and compute metrics less often, and keep .item() and .cpu() out of most steps."
+    if split.data_ms is None:
+        python_advice += " If the script prepares its batches here, move that into a DataLoader with workers."
+    else:
+        advice = (
+            "No schedule shortens this. Raise the DataLoader's num_workers, set persistent_workers=True, "
+            "or decode and resize the samples once, before training."
+        )
+        add("data", "Data", "waiting for data", split.data_ms, advice)
+    add("python", "Python", "Python code outside the network and the optimizer", split.python_ms, python_advice)
+
+    first = "Change the lines that are listed, then wrap" if run.script.lines_to_change else "Wrap"
+    if split.launch_ms is None or split.device_ms is None:
+        rest_ms = max(eager.step_ms - sum(part.time_ms for part in parts), 0.0)
+        advice = "Lanework can time its launches and its work separately only once the step can be replayed."
+        add("network", "Network and optimizer", "the network and the optimizer", rest_ms, advice)
+        return parts
+    advice = f"{first} the step in accelerate, which replays it without launching each operation from Python."
+    add("launches", "Launches", "launch overhead", split.launch_ms, advice)
+    device = "GPU" if run.device.type == "cuda" else "CPU"
+    add("device", f"{device} work", f"the {device}'s own work", split.device_ms, _device_advice(run, first))
+    return parts
+
+
+def _device_advice(run: Run, first: str) -> str:
+    if winner := clear_winner(run):
+        return f"{first} the step in accelerate: {title_of(winner)} does this work {winner.speedup:.2f}× as fast."
+    if run.device.type == "cpu":
+        return "No schedule clearly shortened it. Train on a GPU, or make the costliest layers cheaper."
+    ideas = []
+    if run.settings.precision == "fp32":
+        ideas.append("train under bf16 autocast")
+    if not run.settings.fuse:
+        ideas.append("profile again with fused kernels")
+    ideas.append("make the costliest layers cheaper")
+    return f"No schedule clearly shortened it. To do less work, {', or '.join(ideas)}."

@@ -1,0 +1,131 @@
+"""A run's summary: the question, the answer, its cause and the next step. Compare and the reports open with it."""
+
+from dataclasses import dataclass
+
+from lanework.engine.analysis import speedup
+from lanework.engine.analysis.figures import in_prose, three_digits
+from lanework.engine.analysis.gains import GainStage, cause_of, gain_stages
+from lanework.engine.analysis.script_parts import step_parts
+from lanework.engine.runs.run import Run
+from lanework.engine.spec.schedules import AUTO, BRANCH_PARALLEL, EAGER
+
+from . import wording
+from .actions import RUN_AGAIN, Action, FillForm, OpenPage, OpenRecordedRun, ShowSection
+
+WHAT_LANEWORK_DOES = (
+    "Lanework speeds up PyTorch training by running the GPU's small jobs side by side, and shows what overlapped."
+)
+_PROFILE_AGAIN = OpenPage("Profile it again", "Profile a script")
+
+
+@dataclass(frozen=True)
+class NextStep:
+    """Advice that reads well by itself, and the button that follows it on a page."""
+
+    text: str
+    action: Action | None = None
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    question: str
+    verdict: str
+    cause: str
+    stages: list[GainStage]  # For charts.bars.gain_bars. It is empty if no schedules were timed side by side.
+    next_step: NextStep
+
+
+def summarize(run: Run, *, recorded: bool = False) -> RunSummary:
+    """Return the summary of any run. `recorded` is true for one that ships with Lanework."""
+    return RunSummary(
+        question=_question(run),
+        verdict=speedup.verdict(run),
+        cause=_script_cause(run) or cause_of(run),
+        stages=gain_stages(run),
+        next_step=_script_next_step(run) if run.profiled else _next_step(run, recorded),
+    )
+
+
+def _question(run: Run) -> str:
+    network = wording.network_name(run.network)
+    device = run.device.name if run.device.type == "cuda" else "a CPU"
+    if run.profiled:
+        return f"How much faster could {network} train on {device}?"
+    return f"Does {network} train faster on {device} when its {wording.work_noun(run)} run side by side?"
+
+
+def _script_cause(run: Run) -> str | None:
+    parts = step_parts(run)
+    if not parts or not all(result.check.passed for result in run.results):
+        return None
+    largest = max(parts, key=lambda part: part.time_ms)
+    return (
+        f"The largest part of the script's step is {largest.description}: {three_digits(largest.time_ms)} ms of "
+        f"{three_digits(sum(part.time_ms for part in parts))} ms, or {largest.share:.0%}."
+    )
+
+
+def _script_next_step(run: Run) -> NextStep:
+    if not all(result.check.passed for result in run.results):
+        return NextStep("Do not use a schedule that failed its check.", ShowSection("See the check", "training"))
+    parts = step_parts(run)
+    if not (run.script and parts):
+        return NextStep("Profile the script again, to see where its step's time goes.", _PROFILE_AGAIN)
+    if run.disturbed:
+        return NextStep("Close other programs, and profile the script again.", _PROFILE_AGAIN)
+    largest = max(parts, key=lambda part: part.time_ms)
+    is_shortened_by_replay = largest.kind == "launches" or (largest.kind == "device" and speedup.clear_winner(run))
+    if run.script.lines_to_change and (is_shortened_by_replay or largest.kind == "network"):
+        return NextStep(largest.advice, ShowSection("See the lines to change", "lines"))
+    if is_shortened_by_replay:
+        return NextStep(largest.advice, ShowSection("Get the code", "code"))
+    return NextStep(largest.advice, _PROFILE_AGAIN)
+
+
+def _next_step(run: Run, recorded: bool) -> NextStep:
+    run_again = None if run.wrapped else RUN_AGAIN
+    eager, serial = run.result(EAGER), run.baseline
+    if not all(result.check.passed for result in run.results):
+        return NextStep("Do not use a schedule that failed its check.", ShowSection("See the check", "training"))
+    if serial is None and eager and eager.rounds_ms:
+        text = "Change the code that the error names, so that the step can be replayed, and run it again."
+        return NextStep(text, run_again)
+    if run.status == "failed":
+        return NextStep("Fix the cause of the failure, and run it again.", run_again)
+    if run.status != "complete" or serial is None:
+        return NextStep("Run it again, to the end.", run_again)
+    if run.disturbed:
+        return NextStep("Close other programs, and run it again.", run_again)
+    if run.sweeps:
+        text = f"See how the step time changes with {in_prose(sweep.over for sweep in run.sweeps)}."
+        return NextStep(text, ShowSection("See the sweep", "techniques"))
+    if recorded:
+        text = "This run is a recorded example. The gain depends on the network, so measure your own."
+        return NextStep(text, OpenPage("Try your own network", "Open a network"))
+    if winner := speedup.clear_winner(run):
+        if run.wrapped:
+            return NextStep(f"Keep {winner.schedule} for this step.", ShowSection("See what limits it", "diagnosis"))
+        if winner.effective_spec.splits_batch_by:
+            text = f"Check that the network still learns as well under {winner.schedule}, which splits the batch."
+            return NextStep(text, ShowSection("See the losses", "training"))
+        text = f"Use {winner.schedule} in your own training loop, by wrapping its step in accelerate."
+        return NextStep(text, ShowSection("Get the code", "code"))
+    return _next_step_without_winner(run)
+
+
+def _next_step_without_winner(run: Run) -> NextStep:
+    schedules = run.settings.schedules
+    if not (speedup.challengers(run) or run.wrapped):
+        action = FillForm(f"Add {BRANCH_PARALLEL}", {"schedules": (*schedules, BRANCH_PARALLEL)})
+        return NextStep(f"Compare serial with {BRANCH_PARALLEL}, which overlaps independent work.", action)
+    if run.device.type == "cpu":
+        text = "Overlap pays on a GPU, where one small kernel leaves most of the device idle."
+        return NextStep(text, OpenRecordedRun("See a run on a GPU"))
+    if not (run.wrapped or any(result.search for result in run.results)):
+        action = FillForm(f"Add {AUTO}", {"schedules": (*schedules, AUTO)})
+        return NextStep(f"Let {AUTO} search for a schedule that suits this network.", action)
+    if not (run.wrapped or run.settings.fuse):
+        return NextStep(
+            "Try fusion, which leaves the GPU less to do.", FillForm("Turn on Fuse kernels", {"fuse": True})
+        )
+    return NextStep("Keep serial for this network.", ShowSection("See what limits it", "diagnosis"))
