@@ -59,6 +59,4 @@ def standalone(title: str, body: str) -> bytes:
     """Wrap rendered HTML in one file with its styles and scripts, so that it needs no network and no server."""
     scripts = [web.plotly_script().decode(), web.widgets_script()]
     inline = [Markup(script.replace("</script", r"<\/script")) for script in scripts]
-    return render(
-        "standalone", title=title, body=Markup(body), css=Markup(web.read("style.css")), scripts=inline
-    ).encode()
+    return render("standalone", title=title, body=Markup(body), css=Markup(web.stylesheet()), scripts=inline).encode()

@@ -22,7 +22,7 @@ _ASCII_PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
 def show(html: str, key: str = "view") -> None:
     """Show HTML and draw its charts. `html` must come from `render`, which escapes every name in it."""
     view = st.components.v2.component(
-        "lanework_view", js=web.component_script("component.js"), css=web.read("style.css"), isolate_styles=False
+        "lanework_view", js=web.component_script("component.js"), css=web.stylesheet(), isolate_styles=False
     )
     view(data=html, key=key)  # A string, because Streamlit would import pandas to inspect a dictionary.
 

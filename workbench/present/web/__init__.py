@@ -30,6 +30,12 @@ def read(name: str) -> str:
     return (_FOLDER / name).read_text(encoding="utf-8")
 
 
+def stylesheet() -> str:
+    """Return the CSS of every view: style.css, and then the files that build on it. Only the puzzles load theirs."""
+    others = sorted(file.name for file in _FOLDER.glob("*.css") if file.name not in ("style.css", "puzzle.css"))
+    return "\n".join(read(name) for name in ("style.css", *others))
+
+
 def component_script(name: str) -> str:
     """Return a Streamlit component's module, with the modules that it imports inlined as data URLs."""
     source = read(name)
