@@ -20,6 +20,7 @@ from ..capture.recorded_call import record_call
 from ..capture.segment_step import replay_modes
 from ..capture.step_function import StepFunction
 from ..errors import RunError, UnreplayableError
+from ..runtime.cuda_graph import GraphPool
 from ..schedules.recipe import Options
 from ..spec.schedules import ScheduleSpec
 from .audit import AuditClock
@@ -62,7 +63,7 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         self._on_error = on_error
         self._on_warning = on_warning
         self._borrowed: list[CacheEntry] = []
-        self._pool: Any = None
+        self._pool = GraphPool()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.calls += 1
@@ -142,8 +143,6 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         device = observed.call.specialization.device
         self._spec.require_device(device.type)
         self._make_room()
-        if device.type == "cuda" and all(entry in self._borrowed for entry in self.entries):
-            self._pool = torch.cuda.graph_pool_handle()  # A pool ends with its last graph.
         with self._while_compiling(), replay_modes(device):
             entry = self._compile(observed.finish())
         self.entries.append(entry)

@@ -64,7 +64,13 @@ class CompiledProgram:
             return segment.check(segment_executor)
 
         report(Activity.CHECKING, f"checking against {self.program.context.description}")
+        # Segments that share a pool must be captured in order, or one could overwrite an earlier one's outputs.
+        has_several = sum(segment is not None for segment in self.segments) > 1
+        if has_several:
+            executor.release_memory()
         checks = self.program.map_segments(check_segment)
+        if has_several:
+            executor.release_memory()
         return chain_checks(self.program.recording_check, [check for check in checks if check])
 
     def remarks(self) -> list[str]:
@@ -88,6 +94,7 @@ class ProgramExecutor(Executor):
         self.main = main
         self.executors = executors
         self.cores_per_lane = main.cores_per_lane
+        self.memory_bytes = sum(executor.memory_bytes for executor in executors if executor)
         self._program = program
         self._needs_host = len(executors) > 1 or bool(program.segments[0].updates or program.reads.speculations)
 
@@ -125,6 +132,11 @@ class ProgramExecutor(Executor):
             if stepper and (schedulers or isinstance(stepper, Optimizer)):
                 call_host(stepper, piece.gradient_names, [outputs[view] if view else None for view in piece.gradients])
         return outputs
+
+    def release_memory(self) -> None:
+        super().release_memory()
+        for executor in filter(None, self.executors):
+            executor.release_memory()
 
     def close(self) -> None:
         super().close()

@@ -116,6 +116,20 @@ def peak_memory_mib(device: torch.device) -> float | None:
     return torch.cuda.max_memory_reserved(device) / MIB if device.type == "cuda" else None
 
 
+def memory_limit_bytes(device: torch.device) -> int:
+    """Return the GPU's memory, or the share of it that `set_per_process_memory_fraction` allows."""
+    total_bytes = torch.cuda.get_device_properties(device).total_memory
+    return int(total_bytes * torch.cuda.get_per_process_memory_fraction(device))
+
+
+def has_room_for(size_bytes: int, device: torch.device) -> bool:
+    """Return whether PyTorch could reserve this much more of a GPU's memory. A CPU always has room."""
+    if device.type != "cuda":
+        return True
+    free_bytes, _ = torch.cuda.mem_get_info(device)
+    return size_bytes <= min(free_bytes, memory_limit_bytes(device) - torch.cuda.memory_reserved(device))
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     # PyTorch's CPU allocator raises a plain RuntimeError.
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)

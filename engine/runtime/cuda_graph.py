@@ -2,8 +2,9 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -22,39 +23,93 @@ from .sm_partitions import partitioned_stream
 _LANE_PRIORITY = -1
 _URGENT_PRIORITY = -2
 _MAX_STREAMS = 32  # Of each priority. Further lanes share them, since each stream may cost a cuBLAS workspace.
+_MIN_RELEASED_BYTES = 2**27
+
+
+class GraphPool:
+    """Working memory for CUDA graphs that never run at the same time. PyTorch ends a pool with its last graph."""
+
+    def __init__(self) -> None:
+        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
+        self._handle: Any = None
+
+    def join(self, graph: torch.cuda.CUDAGraph) -> Any:
+        """Return the handle to capture this graph with."""
+        if not self._graphs:
+            self._handle = torch.cuda.graph_pool_handle()
+        self._graphs.add(graph)
+        return self._handle
+
+    def leave(self, graph: torch.cuda.CUDAGraph) -> None:
+        self._graphs.discard(graph)
 
 
 class CudaGraphExecutor(Executor):
-    """Captures a plan into a CUDA graph, with one stream for each lane. `pool` is a graph memory pool to share."""
+    """Captures a plan into a CUDA graph, with one stream for each lane.
 
-    def __init__(self, tape: Tape, plan: Plan, before_launch: LaunchHook | None = None, pool: Any = None) -> None:
+    A graph's memory is reserved for it alone. So `release_memory` deletes the graph, and the next step captures it
+    again, with its outputs at new addresses.
+    """
+
+    def __init__(
+        self, tape: Tape, plan: Plan, before_launch: LaunchHook | None = None, pool: GraphPool | None = None
+    ) -> None:
+        self._tape = tape  # The graph holds bare addresses, so the tape must keep its constants alive.
+        self._plan = plan
+        self._before_launch = before_launch
+        self._pool = pool or GraphPool()
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._capture()
+
+    def step(self) -> None:
+        (self._graph or self._capture()).replay()
+
+    def release_memory(self) -> None:
+        super().release_memory()
+        if self._graph:
+            self._graph.reset()
+            self._pool.leave(self._graph)
+            self._graph = None
+            if self.memory_bytes >= _MIN_RELEASED_BYTES:
+                torch.cuda.empty_cache()
+
+    def make_room(self) -> None:
+        if self.memory_bytes >= _MIN_RELEASED_BYTES:
+            self.release_memory()
+
+    def close(self) -> None:
+        self.release_memory()
+
+    def _capture(self) -> torch.cuda.CUDAGraph:
+        tape, plan = self._tape, self._plan
         # Under SM partitions the memsets stay, because a partition's kernels must belong to its own context.
         replaces_memsets = tape.own_memsets and not plan.sm_share
-        self._graph = torch.cuda.CUDAGraph(keep_graph=replaces_memsets)
+        graph = torch.cuda.CUDAGraph(keep_graph=replaces_memsets)
         streams = [_stream_for_lane(tape.device, plan, lane) for lane in range(plan.lanes)]
         buffers = Buffers(tape)
         with warnings.catch_warnings(action="ignore"):  # Later versions of torch register them anyway, and warn.
             for generator in tape.generators:
-                self._graph.register_generator_state(generator)
-        if torch.backends.cudnn.benchmark:
-            _run_cudnn_benchmarks(tape)
-        if any(operation.kind in MATRIX_PRODUCTS for operation in tape.operations):
-            torch.cuda.current_blas_handle()  # A thread cannot create its first cuBLAS handle during a capture.
-        with torch.cuda.device(tape.device), _explaining_partition_errors(plan):
-            with capturing(self._graph, tape.device, pool=pool):
-                _issue_plan(tape, plan, buffers, streams, before_launch)
-            if replaces_memsets:
-                replace_memsets(self._graph, _URGENT_PRIORITY if plan.urgent_lanes else _LANE_PRIORITY)
-                self._graph.instantiate()
+                graph.register_generator_state(generator)
+        with torch.cuda.device(tape.device), torch.autocast("cuda", enabled=False), ExitStack() as on_failure:
+            if torch.backends.cudnn.benchmark:
+                _run_cudnn_benchmarks(tape)
+            if any(operation.kind in MATRIX_PRODUCTS for operation in tape.operations):
+                torch.cuda.current_blas_handle()  # A thread cannot create its first cuBLAS handle during a capture.
+            torch.cuda.empty_cache()  # A capture can neither use cached memory nor free it.
+            reserved_bytes = torch.cuda.memory_reserved()
+            on_failure.callback(self._pool.leave, graph)
+            on_failure.callback(buffers.drop_temporaries)
+            with _explaining_partition_errors(plan):
+                with capturing(graph, tape.device, pool=self._pool.join(graph)):
+                    _issue_plan(tape, plan, buffers, streams, self._before_launch)
+                if replaces_memsets:
+                    replace_memsets(graph, _URGENT_PRIORITY if plan.urgent_lanes else _LANE_PRIORITY)
+                    graph.instantiate()
+            self.memory_bytes = torch.cuda.memory_reserved() - reserved_bytes
+            on_failure.pop_all()
         self.outputs = buffers.take_outputs()
-        self._tape = tape  # The graph holds bare addresses, so the tape must keep its constants alive.
-
-    def step(self) -> None:
-        self._graph.replay()
-
-    def close(self) -> None:
-        super().close()
-        self._graph.reset()
+        self._graph = graph
+        return graph
 
 
 def _run_cudnn_benchmarks(tape: Tape) -> None:

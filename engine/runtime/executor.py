@@ -18,6 +18,7 @@ class Executor(AbstractContextManager["Executor"]):
 
     outputs: Tensors  # The last step's, such as its loss and gradients. The next step may overwrite them.
     cores_per_lane: int | None = None  # Set only when the lanes are CPU threads or processes.
+    memory_bytes = 0  # The GPU memory that it reserved when it last started.
 
     @abstractmethod
     def step(self) -> None:
@@ -35,6 +36,14 @@ class Executor(AbstractContextManager["Executor"]):
         keep spinning after their work, on cores that the lanes need.
         """
         return using_cores(self.cores_per_lane) if self.cores_per_lane else nullcontext()
+
+    def release_memory(self) -> None:
+        """Give up the outputs and the working memory until the next step, so that another run of the step has room."""
+        self.outputs = {}
+
+    def make_room(self) -> None:
+        """Release the memory, unless there is too little to be worth the time of getting it back."""
+        self.release_memory()
 
     def close(self) -> None:
         """Release threads and memory."""
