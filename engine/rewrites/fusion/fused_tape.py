@@ -13,8 +13,7 @@ from ...capture.recorder import record_once, run_extern_kernel
 from ...device.hardware import is_out_of_memory
 from ...device.torch_private import Operator, TritonKernel, compile_graph, intercepting_inductor, running_source_nodes
 from ...errors import UnavailableError, first_line
-from ...kernels import registry
-from ...kernels.availability import require_triton, supports_device
+from ...kernels import availability, registry
 from ...kernels.flow import Flow
 from ...kernels.rule import apply_rules
 from ...tape.tape import ExternKernel, Origin, Tape
@@ -24,6 +23,7 @@ from .fx_graph import TracedGraph, trace_graph
 from .graph_kernels import use_own_kernels
 from .opaque_ops import unwrap_opaque_ops
 from .random_order import pin_draws
+from .recorded_layouts import pin_layouts
 from .stages import UNCOMPILED_PHASES, CompiledStage, Stages
 
 _INDUCTOR_OPTIONS = {
@@ -65,7 +65,7 @@ def fuse(tape: Tape, model: nn.Module) -> Tape:
 def _require_fusable_device(device: torch.device) -> None:
     if device.type != "cuda":
         raise UnavailableError("on a CPU, Inductor's C++ kernels cannot be recorded")
-    require_triton(device)
+    availability.require_triton(device)
 
 
 def _compile_and_record(tape: Tape, model: nn.Module) -> Tape:
@@ -80,20 +80,21 @@ def _compile_and_record(tape: Tape, model: nn.Module) -> Tape:
         flow = Flow(unwrap_opaque_ops(recording.tape))
     if recording.graph_breaks:
         raise UnavailableError(f"Inductor's code cannot be replayed: {recording.graph_breaks[0].cause}")
-    if supports_device(tape.device):
+    if availability.supports_device(tape.device):
         apply_rules(registry.AFTER_INDUCTOR, flow, correct_bugs=True)
     return allocate_late(flow.as_tape())
 
 
 def _compile_stage(traced: TracedGraph, device: torch.device) -> CompiledStage:
     graph = traced.module.graph
-    if supports_device(device):
+    if availability.supports_device(device):
         use_own_kernels(graph, traced.origins, device)
     graph_rewrites.read_back_from_concatenations(graph)
     graph_rewrites.sum_into_small_tables(graph, traced.origins)
     graph_rewrites.scatter_into_sums(graph, traced.origins)
     graph_rewrites.cast_once(graph)
     pin_draws(graph)
+    pin_layouts(graph, traced.origins)
     traced.module.recompile()
     unfusable = {node.name for node in graph.nodes if _is_view_or_own_kernel(node.target)}
     with torch.no_grad():

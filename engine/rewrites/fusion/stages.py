@@ -24,9 +24,9 @@ from ...capture.origins import attributed_by
 from ...capture.recorder import run_extern_kernel
 from ...errors import UnavailableError
 from ...planning.graph import random_order
-from ...tape.effects import accesses, operation_graph
+from ...tape.effects import accesses, operation_graph, written_parameters
 from ...tape.tape import ExternKernel, Operation, Tape, Tensors, View, flatten_results, leaves, map_leaves, tensor_over
-from .views import derive_view
+from .views import can_derive, derive_view
 
 UNCOMPILED_PHASES = ("merge", "update")
 
@@ -135,6 +135,8 @@ class Stages:
                 return True
             if any(leaves((operation.args, tuple(operation.kwargs.values())), torch.Generator)):
                 return True
+            if self._needs_as_strided(operation):
+                return True
             for access in accesses(operation, tape):
                 # In torch 2.11, a running variance comes out wrong if Inductor copies it from a slice of what a
                 # collective brought, and one of Lanework's kernels then changes it.
@@ -146,6 +148,16 @@ class Stages:
             return False
 
         return [is_excluded(position, operation) for position, operation in enumerate(tape.operations)]
+
+    def _needs_as_strided(self, operation: Operation) -> bool:
+        """Return whether the operation uses a view that `derive_view` cannot give for that use."""
+        arguments = operation.named_arguments()
+        written = set(leaves([arguments.get(name) for name in written_parameters(operation)], View))
+        return not all(
+            any(can_derive(base, view, writable=view in written) for base in self._allocated[view.buffer])
+            for view in _views_in([operation])
+            if view.buffer in self._allocated
+        )
 
     def _run_on_placeholders(self, stage: _Stage) -> list[Tensor]:
         live: _LiveTensors = defaultdict(dict)
@@ -174,7 +186,7 @@ class Stages:
         result = operation.operator(*args, **dict(zip(operation.kwargs, keyword_values, strict=True)))
         for result_view, tensor in zip(operation.results, flatten_results(result), strict=bool(operation.results)):
             if result_view and tensor is not None and result_view.buffer in operation.allocates:
-                live[result_view.buffer][result_view] = tensor
+                live[result_view.buffer][result_view] = self._with_recorded_layout(tensor, result_view)
 
     def _tensor(self, view: View, live: _LiveTensors) -> Tensor:
         if view in self._persistent:
@@ -184,20 +196,26 @@ class Stages:
             bases = [base for base in self._allocated[view.buffer] if base in tensors]
             candidates = (derive_view(tensors[base], base, view) for base in bases)
             derived = next((tensor for tensor in candidates if tensor is not None), None)
-            if derived is None:
-                offset = tensors[bases[0]].storage_offset() + view.offset - bases[0].offset
-                derived = tensors[bases[0]].as_strided(view.sizes, view.strides, offset)
-            tensors[view] = derived
+            tensors[view] = _as_strided(view, {base: tensors[base] for base in bases}) if derived is None else derived
         return tensors[view]
 
     def _with_recorded_layout(self, tensor: Tensor, view: View) -> Tensor:
-        """Copy a stage's output if Inductor changed its strides, since an update reads its tensors in memory order."""
-        if not view.is_dense or view.laid_out_like(replace(view, strides=tensor.stride())):
+        """Copy a result whose strides are not the recorded ones. Its views and the updates depend on memory order."""
+        if not view.count or view.laid_out_like(replace(view, strides=tensor.stride())):
             return tensor
         return self._empty(view).copy_(tensor)
 
     def _empty(self, view: View) -> Tensor:
         return torch.empty_strided(view.sizes, view.strides, dtype=view.dtype, device=self._tape.device)
+
+
+def _as_strided(view: View, bases: Mapping[View, Tensor]) -> Tensor:
+    """Return a view of the buffer that holds `bases`, each in its recorded layout. This is for uncompiled stages."""
+    starts = {tensor.data_ptr() - base.offset * base.dtype.itemsize for base, tensor in bases.items()}
+    if len(starts) > 1:
+        raise UnavailableError("the step reads several results of one operator as one tensor")
+    base, tensor = next(iter(bases.items()))
+    return tensor.as_strided(view.sizes, view.strides, tensor.storage_offset() + view.offset - base.offset)
 
 
 def _attributed_to(operation: Operation) -> AbstractContextManager[None]:

@@ -1,9 +1,11 @@
 """Rebuilds a view from permutes, reshapes and slices.
 
 A tape knows a view only by its offset and strides. Inductor needs the operators that lead to it, to fuse across them.
+It must never see `as_strided`, which addresses memory, since it lays memory out as it likes.
 """
 
 import math
+from dataclasses import dataclass
 from itertools import pairwise
 
 from torch import Tensor
@@ -12,8 +14,27 @@ from ...errors import UnavailableError
 from ...tape.tape import View
 
 
+@dataclass(frozen=True)
+class _Slice:
+    """A view as a slice of contiguous memory of some shape, with its dimensions sorted by falling stride."""
+
+    shape: list[int]
+    starts: list[int]
+    sizes: list[int]
+
+
+def can_derive(known: View, wanted: View, *, writable: bool) -> bool:
+    """Return whether `derive_view` gives `wanted`.
+
+    One that is no slice cannot be `writable`: PyTorch turns a write through `unfold` into zeros outside its windows.
+    """
+    if known == wanted or not wanted.count:
+        return True
+    return _lies_within(known, wanted) and not (writable and _as_slice(known, wanted) is None)
+
+
 def derive_view(tensor: Tensor, known: View, wanted: View) -> Tensor | None:
-    """Return `wanted` as a view of `tensor`, whose layout is `known`, or None if those operators cannot give it.
+    """Return `wanted` as a view of `tensor`, whose layout is `known`, or None if it is no part of that dense tensor.
 
     Take the keys in a (2048, 2304) projection, as (4, 12, 512, 64) with strides (1179648, 64, 2304, 1) and offset 768:
 
@@ -21,32 +42,59 @@ def derive_view(tensor: Tensor, known: View, wanted: View) -> Tensor | None:
         ② view(4, 512, 36, 64)       the shape that has those strides and fills the memory
         ③ [:, :, 12:24]              the offset, written in that shape's digits, is (0, 0, 12, 0)
         ④ permute(0, 2, 1, 3)
+
+    A diagonal or overlapping windows have no such shape. For those, `unfold` takes the place of ② and ③.
     """
     if known.dtype != wanted.dtype or wanted.conjugate or wanted.negative or known.conjugate or known.negative:
         raise UnavailableError("the step reads a tensor's memory as another type, or as its conjugate")
-    offset = wanted.offset - known.offset
-    if not (known.is_dense and wanted.count and 0 <= offset < known.count):
+    if not wanted.count:
+        return tensor.new_empty(wanted.sizes)
+    if not _lies_within(known, wanted):
         return None
     order = _dimensions_by_stride(wanted)  # ①
+    tensor = _in_memory_order(tensor, known)
+    if part := _as_slice(known, wanted):
+        tensor = _reshape(tensor, part.shape)  # ②
+        for dimension, (start, size, length) in enumerate(zip(part.starts, part.sizes, part.shape, strict=True)):  # ③
+            if size < length:
+                tensor = tensor.narrow(dimension, start, size)
+    else:
+        span = _span(wanted)
+        tensor = _reshape(tensor, [known.count]).narrow(0, wanted.offset - known.offset, span)
+        for dimension in order:
+            span -= (wanted.sizes[dimension] - 1) * wanted.strides[dimension]
+            tensor = tensor.unfold(-1, span, wanted.strides[dimension])
+    inverse_order = sorted(range(len(order)), key=order.__getitem__)
+    tensor = _permute(_reshape(tensor, [wanted.sizes[dimension] for dimension in order]), inverse_order)  # ④
+    tensor = _reshape(tensor, [size if dimension in order else 1 for dimension, size in enumerate(wanted.sizes)])
+    return tensor.expand(wanted.sizes) if math.prod(tensor.shape) < wanted.count else tensor
+
+
+def _lies_within(known: View, wanted: View) -> bool:
+    return known.is_dense and known.offset <= wanted.offset and wanted.byte_range[1] <= known.byte_range[1]
+
+
+def _span(view: View) -> int:
+    """Return the number of elements from a view's first to its last."""
+    start, stop = view.byte_range
+    return (stop - start) // view.dtype.itemsize
+
+
+def _as_slice(known: View, wanted: View) -> _Slice | None:
+    order = _dimensions_by_stride(wanted)
     strides = [known.count, *(wanted.strides[dimension] for dimension in order)]
+    sizes = [wanted.sizes[dimension] for dimension in order]
     if strides[-1] != 1 or not order:
         strides.append(1)
+        sizes.append(1)
     if any(outer % inner for outer, inner in pairwise(strides)):
         return None
     shape = [outer // inner for outer, inner in pairwise(strides)]
-    sizes = [*(wanted.sizes[dimension] for dimension in order), 1]
+    offset = wanted.offset - known.offset
     starts = [offset // stride % length for stride, length in zip(strides[1:], shape, strict=True)]
-    if any(start + size > length for start, size, length in zip(starts, sizes, shape, strict=False)):
+    if any(start + size > length for start, size, length in zip(starts, sizes, shape, strict=True)):
         return None
-
-    tensor = _reshape(_in_memory_order(tensor, known), shape)  # ②
-    for dimension, (start, size, length) in enumerate(zip(starts, sizes, shape, strict=False)):  # ③
-        if size < length:
-            tensor = tensor.narrow(dimension, start, size)
-    inverse_order = sorted(range(len(order)), key=order.__getitem__)
-    tensor = _permute(_reshape(tensor, sizes[:-1]), inverse_order)  # ④
-    tensor = _reshape(tensor, [size if dimension in order else 1 for dimension, size in enumerate(wanted.sizes)])
-    return tensor.expand(wanted.sizes) if math.prod(tensor.shape) < wanted.count else tensor
+    return _Slice(shape, starts, sizes)
 
 
 def _dimensions_by_stride(view: View) -> list[int]:
