@@ -36,7 +36,7 @@ def test_only_a_bias_just_before_a_training_batch_norm_has_none(device, accumula
 
 def test_it_is_followed_through_an_update_that_casts_it():
     step = TinyStep(lambda: nn.Sequential(nn.Conv2d(4, 8, 1), nn.BatchNorm2d(8)), dtype=torch.bfloat16, momentum=0.9)
-    with pretending_a_gpu():
+    with pretending_a_gpu(inexact_updates=True):
         tape = step.rewritten(use_own_updates)
     assert any(any(operation.argument("cast") or ()) for operation in tape.operations)
     assert zero_gradients(Segment(tape, StepContext(step.model, "bf16")), tape) == {Key("gradient", "0.bias")}

@@ -5,7 +5,7 @@ import inspect
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from unittest.mock import patch
 
 import torch
@@ -23,7 +23,10 @@ from lanework.engine.runtime.launcher import start_executor
 from lanework.engine.tape.effects import operation_graph
 from lanework.engine.tape.tape import Key
 from lanework.engine.tape.verifier import verify
+from tests.interpreter import in_interpreter
 from tests.training import Net
+
+_try_kernels = inspect.unwrap(fused_optimizers._try_kernels)  # Without its cache.
 
 
 def unit(inputs, outputs=8, activation=nn.ReLU):
@@ -157,17 +160,25 @@ class TinyStep:
 
 
 @contextmanager
-def pretending_a_gpu():
-    """Let the rules edit a CPU's tapes, for tests of which patterns they match. Only Triton's interpreter runs those.
+def pretending_a_gpu(*, inexact_updates=False):
+    """Let the rules edit a CPU's tapes. Only Triton's interpreter can run the result.
 
-    A CPU's fused optimizers round differently from a GPU's, so in the update rule's trial PyTorch's operator stands in
-    for the kernels. test_optimizers.py runs that trial with the kernels themselves.
+    The update rule's trial really runs, in the interpreter. The kernels round as CUDA's optimizers do, and a CPU's may
+    not. So a test that needs the update kernels asks for `inexact_updates`, and the trial then accepts close results.
     """
-    with (
-        kernels_enabled(),
-        patch.object(fused_optimizers, "_step_with_kernels", fused_optimizers._step_with_pytorch),
-    ):
+
+    def try_kernels(*arguments):
+        return in_interpreter(_update_trial, *arguments, inexact=inexact_updates)
+
+    with kernels_enabled(), patch.object(fused_optimizers, "_try_kernels", try_kernels):
         yield
+
+
+@cache
+def _update_trial(*arguments, inexact):
+    comparison = partial(torch.allclose, rtol=1e-5, atol=1e-5) if inexact else torch.equal
+    with patch.object(torch, "equal", comparison):
+        return _try_kernels(*arguments)
 
 
 @contextmanager
@@ -175,7 +186,7 @@ def kernels_enabled():
     """Count the CPU as a supported GPU. The outcomes of trials are not cached, so that they reach no other test."""
     with (
         patch.multiple(availability, supports_device=lambda device: True, require_triton=lambda device: None),
-        patch.object(fused_optimizers, "_try_kernels", inspect.unwrap(fused_optimizers._try_kernels)),
+        patch.object(fused_optimizers, "_try_kernels", _try_kernels),
     ):
         yield
 

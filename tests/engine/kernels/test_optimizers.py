@@ -3,7 +3,6 @@
 from functools import partial
 from unittest.mock import patch
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -16,17 +15,11 @@ from lanework.engine.kernels.optimizers import fused_optimizers
 from lanework.engine.kernels.optimizers.trial import TrialOutcome
 from lanework.engine.rewrites.own_kernels import use_own_updates
 from tests.engine.kernels.own_steps import TinyStep, count_kinds, kernels_enabled, residual
+from tests.interpreter import fma_with_one_rounding
 from tests.processes import passes_in_interpreter
 
 triton = pytest.importorskip("triton")
 CPU = torch.device("cpu")
-
-
-def fma_with_one_rounding(builder, x, y, z):
-    """Triton's interpreter rounds the product too, which a GPU does not."""
-    from triton.runtime.interpreter import TensorHandle
-
-    return TensorHandle((x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
 
 
 def trial_outcome(make_optimizer):

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -35,12 +34,12 @@ from tests.engine.kernels.own_steps import (
     transformer,
     unit,
 )
-from tests.processes import passes_in_interpreter
+from tests.interpreter import in_interpreter
 from tests.training import Net, compile_for, delays, head, make_trainer, make_workload, tape_of
 
 
 def rewritten(build, **options):
-    with pretending_a_gpu():
+    with pretending_a_gpu(inexact_updates=True):
         return TinyStep(build, **{"momentum": 0.9} | options).rewritten()
 
 
@@ -167,13 +166,13 @@ def test_other_normalisations_stay_with_pytorch(norm):
     "options", [{}, {"momentum": 0.9, "maximize": True}, {"optimizer": torch.optim.Adam, "weight_decay": 0.1}]
 )
 def test_other_updates_stay_with_pytorch(options):
-    with pretending_a_gpu():
+    with pretending_a_gpu(inexact_updates=True):
         assert sum(op.kind.startswith("_fused") for op in TinyStep(residual, **options).rewritten().operations) == 1
 
 
 @pytest.mark.parametrize("drops_gradients", [False, True])
 def test_a_gradient_is_stored_in_fp32_unless_only_the_check_reads_it(drops_gradients):
-    with pretending_a_gpu():
+    with pretending_a_gpu(inexact_updates=True):
         tape = TinyStep(residual, dtype=torch.bfloat16, momentum=0.9).rewritten(drops_gradients=drops_gradients)
     assert tape.outputs[Key("gradient", "last.weight")].dtype == (torch.bfloat16 if drops_gradients else torch.float32)
 
@@ -183,7 +182,7 @@ def test_other_schedules_rewrite_and_place_own_kernels_without_a_race(schedule):
     trainer, settings = make_trainer(classifier(), "cpu", precision="bf16", optimizer="adamw")
     recipe = recipe_for(ScheduleSpec.parse(f"{schedule}+own-kernels"), Options.of(settings, trainer.device))
     tape = tape_of(trainer, recipe.fragments)
-    with pretending_a_gpu():
+    with pretending_a_gpu(inexact_updates=True):
         for rewrite in recipe.rewrites:
             tape = rewrite(tape)
     graph = operation_graph(tape)
@@ -217,7 +216,7 @@ def test_which_layouts_are_rows_of_channels(sizes, strides, row_stride):
 def check_in_interpreter():
     small_tiles = partial(Tiling, warps=1, channels=8)
     three_launches = small_tiles(elements=64, reduce_per_sm=1, apply_per_sm=1.5, launches=3)
-    with pretending_a_gpu(), np.errstate(over="ignore"):
+    with pretending_a_gpu(inexact_updates=True):
         for build, tiling, options in (
             (residual, three_launches, {"momentum": 0.9, "weight_decay": 0.1, "nesterov": True}),
             (residual, small_tiles(elements=128), {"optimizer": torch.optim.AdamW, "eps": 1e-2}),
@@ -254,8 +253,7 @@ def check_in_interpreter():
 
 
 def test_the_kernels_match_pytorch_in_the_interpreter():
-    pytest.importorskip("triton")
-    assert passes_in_interpreter(check_in_interpreter)
+    in_interpreter(check_in_interpreter)
 
 
 @pytest.mark.gpu

@@ -38,7 +38,7 @@ def test_a_kernel_that_needs_too_much_shared_memory_leaves_pytorchs_in_place():
 @pytest.mark.parametrize("build", [residual, branching, transformer])
 def test_any_kernel_can_be_left_out(build, monkeypatch):
     step = TinyStep(build, dtype=torch.half, momentum=0.9)
-    with pretending_a_gpu():
+    with pretending_a_gpu(inexact_updates=True):
         for kind in {operation.kind for operation in step.rewritten().operations if rule.is_own(operation)}:
             monkeypatch.setattr(rule, "load_kernels", lambda added, _, k=kind: [op for op in added if op.kind == k])
             assert kind not in count_kinds(step.rewritten())

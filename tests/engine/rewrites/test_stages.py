@@ -1,6 +1,7 @@
-"""A user's step, fused. On a CPU, the traced graphs run in place of Inductor's code."""
+"""A user's step, fused by `accelerate`, and the views that its stages rebuild."""
 
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,9 +11,12 @@ from torch.nn import functional
 
 from lanework.engine import RunError, load_run
 from lanework.engine.rewrites.fusion import fused_tape
-from lanework.engine.rewrites.fusion.views import derive_view
+from lanework.engine.rewrites.fusion.views import can_derive, derive_view
 from lanework.engine.tape.tape import View
 from tests.loops import Loop, layers, train
+from tests.simulated_gpu import with_simulated_gpu
+
+pytestmark = pytest.mark.usefixtures("without_tf32")
 
 OPTIONS = {"schedule": "branch-parallel", "lanes": 2, "fuse": True}
 
@@ -27,34 +31,54 @@ def test_a_derived_view_has_the_same_elements(data):
     memory = torch.arange(24.0)
     base, wanted = (memory.view(data.draw(shapes)) for _ in range(2))
     base, wanted = (x.permute(data.draw(strategies.permutations(range(x.dim())))) for x in (base, wanted))
-    for at, size in enumerate(wanted.shape):
+    for dimension, size in enumerate(wanted.shape):
         start = data.draw(strategies.integers(0, size - 1))
-        wanted = wanted.narrow(at, start, data.draw(strategies.integers(1, size - start)))
+        wanted = wanted.narrow(dimension, start, data.draw(strategies.integers(1, size - start)))
     wanted = wanted.expand([3 if size == 1 and data.draw(strategies.booleans()) else size for size in wanted.shape])
     derived = derive_view(base, view_of(base), view_of(wanted))
-    assert derived is None or (torch.equal(derived, wanted) and derived.data_ptr() == wanted.data_ptr())
+    assert torch.equal(derived, wanted) and derived.data_ptr() == wanted.data_ptr()
+
+
+@given(
+    dimensions=strategies.lists(strategies.tuples(strategies.integers(1, 4), strategies.integers(0, 13)), max_size=3),
+    offset=strategies.integers(0, 30),
+)
+def test_any_strides_within_the_tensor_are_derived(dimensions, offset):
+    memory = torch.arange(200.0)
+    base = memory[5:65].view(3, 4, 5).permute(2, 0, 1)
+    wanted = memory.as_strided([size for size, _ in dimensions], [stride for _, stride in dimensions], offset)
+    derived = derive_view(base, view_of(base), view_of(wanted))
+    if wanted.min() >= 5 and wanted.max() < 65:
+        assert torch.equal(derived, wanted) and derived.data_ptr() == wanted.data_ptr()
+    else:
+        assert derived is None
 
 
 def test_the_views_of_attention_and_of_a_concatenation_are_derived():
     projection, joined = torch.randn(8, 18), torch.randn(2, 3, 3, 7).permute(0, 3, 1, 2)
     keys = projection.view(2, 4, 18)[..., 6:12].unflatten(2, (3, 2)).transpose(1, 2)
     for base, wanted in ((projection, keys), (projection, projection.t()), (joined, joined[:, 2:5])):
+        assert can_derive(view_of(base), view_of(wanted), writable=True)
         assert torch.equal(derive_view(base, view_of(base), view_of(wanted)), wanted)
 
 
-@pytest.fixture
-def graphs(device, monkeypatch, without_tf32):
-    """Those that go to Inductor."""
-    seen, compile_graph = [], fused_tape.compile_graph
+@contextmanager
+def compiled_graphs():
+    """Yield a list of the graphs that go to Inductor."""
+    graphs = []
+    compile_graph = fused_tape.compile_graph
 
-    def noting(module, *more):
-        seen.append(module)
-        return compile_graph(module, *more) if device == "cuda" else module
+    def noting(module, *arguments):
+        graphs.append(module)
+        return compile_graph(module, *arguments)
 
-    monkeypatch.setattr(fused_tape, "compile_graph", noting)
-    if device == "cpu":
-        monkeypatch.setattr(fused_tape, "_require_fusable_device", lambda device: None)
-    return seen
+    with patch.object(fused_tape, "compile_graph", noting):
+        yield graphs
+
+
+def planting(error):
+    """Let `error` edit each graph on its way to Inductor. It takes the place of pinning draws, which these lack."""
+    return patch.object(fused_tape, "pin_draws", error)
 
 
 def clipped(device):
@@ -62,8 +86,8 @@ def clipped(device):
     optimizer, average = torch.optim.SGD(model.parameters(), 0.1, 0.9), torch.zeros(12, device=device)
 
     def step(x, y):
-        scores = model(x)
-        loss = functional.cross_entropy(scores, y) + scores[:, 1:].t().square().mean()
+        logits = model(x)
+        loss = functional.cross_entropy(logits, y) + logits[:, 1:].t().square().mean()
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 0.5, foreach=True)
         optimizer.step()
@@ -77,14 +101,15 @@ def clipped(device):
 def adversarial(device):
     """The second backward pass needs what the first forward pass saved, and the critic's new weights."""
     model = nn.ModuleList([layers(device), nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1)).to(device)])
-    (maker, critic), optimizers = model, [torch.optim.SGD(part.parameters(), 0.1, 0.9) for part in model]
+    (generator, critic), optimizers = model, [torch.optim.SGD(part.parameters(), 0.1, 0.9) for part in model]
 
     def step(x, y):
         model.zero_grad()
-        made = maker(x)
+        made = generator(x)
         (critic(made.detach()) - critic(x[:, :3])).sigmoid().mean().backward()
         optimizers[1].step()
-        (loss := -critic(made).sigmoid().mean()).backward()
+        loss = -critic(made).sigmoid().mean()
+        loss.backward()
         optimizers[0].step()
         return loss.detach()
 
@@ -98,7 +123,8 @@ def scaled(device):
 
     def step(x, y):
         optimizer.zero_grad()
-        scaler.scale(loss := functional.cross_entropy(model(x), y)).backward()
+        loss = functional.cross_entropy(model(x), y)
+        scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
         return loss.detach()
@@ -106,28 +132,44 @@ def scaled(device):
     return Loop(device, model, optimizer=optimizer, step=step)
 
 
-@pytest.mark.parametrize(("make", "passes"), [(clipped, 1), (adversarial, 2), (scaled, 1)])
-def test_a_fused_step_follows_the_plain_one(device, graphs, make, passes):
-    actual, ran, step = train(make, device, 8, **OPTIONS)
+def padded(device):
+    """A tensor with gaps has views that only `as_strided` gives, and an `out=` argument grows."""
+    model = layers(device)
+
+    def loss(x, y):
+        with_gaps = torch.empty_strided((5, 6), (8, 1), device=device).copy_(x.sin())
+        grown = torch.mul(with_gaps.t()[1:].t(), 2, out=x.new_empty(0))
+        return functional.cross_entropy(model(functional.pad(grown, (0, 1)) + with_gaps), y)
+
+    return Loop(device, model, loss)
+
+
+@pytest.mark.parametrize(("make", "passes"), [(clipped, 1), (adversarial, 2), (scaled, 1), (padded, 1)])
+@with_simulated_gpu
+def test_a_fused_step_follows_the_plain_one(device, make, passes):
+    with compiled_graphs() as graphs:
+        actual, ran, step = train(make, device, 8, **OPTIONS)
+    assert "unfused" not in step.explain(), step.explain()
     torch.testing.assert_close(actual, train(make, device, 8)[0], rtol=1e-4, atol=1e-5)
-    assert ran == [0, 1, 2] and len(graphs) == passes and step.schedule == "branch-parallel+fused"
-    assert "unfused" not in step.explain()
+    assert ran == [0, 1, 2] and step.schedule == "branch-parallel+fused", (ran, step.schedule)
+    assert len(graphs) == passes, len(graphs)
     assert not any("as_strided" in graph.code or "foreach" in graph.code for graph in graphs)
 
 
-def test_a_wrong_kernel_is_refused(device, graphs, monkeypatch):
+@with_simulated_gpu
+def test_a_wrong_kernel_is_refused(device):
     def spoil(graph):
         (node,) = graph.find_nodes(op="call_function", target=torch.ops.aten.tanh_backward.default)
         node.target = torch.ops.aten.sigmoid_backward.default
 
-    monkeypatch.setattr(fused_tape, "pin_draws", spoil)
-    with pytest.raises(RunError, match="numerical check of branch-parallel failed"):
+    with planting(spoil), pytest.raises(RunError, match="numerical check of branch-parallel failed"):
         train(lambda device: Loop(device, layers(device)), device, 3, **OPTIONS)
 
 
 @pytest.mark.parametrize(("normed", "value"), [(True, 0.0), (True, 0.1), (False, 0.0)])
-def test_a_bias_s_gradient_must_be_near_zero_before_a_batch_norm_alone(graphs, monkeypatch, device, normed, value):
-    """There eager's is all rounding, and Inductor sums what is not yet rounded."""
+@with_simulated_gpu
+def test_a_bias_gradient_may_be_zero_only_before_a_batch_norm(device, normed, value):
+    """Before a BatchNorm, eager's bias gradient is all rounding error, and Inductor sums unrounded values."""
 
     def zero_bias(graph):
         (node,) = graph.find_nodes(op="call_function", target=torch.ops.aten.convolution_backward.default)
@@ -137,14 +179,15 @@ def test_a_bias_s_gradient_must_be_near_zero_before_a_batch_norm_alone(graphs, m
         bias.replace_all_uses_with(zeros, lambda user: user is not zeros)
 
     def make(device):
-        convolution = nn.Unflatten(1, (2, 3, 2)), nn.Conv2d(2, 8, 1), *[nn.BatchNorm2d(8)] * normed, nn.Flatten()
+        norm = nn.BatchNorm2d(8) if normed else nn.Identity()
+        convolution = nn.Unflatten(1, (2, 3, 2)), nn.Conv2d(2, 8, 1), norm, nn.Flatten()
         model = layers(device, *convolution, nn.Linear(48, 12))
         return Loop(
             device, model, torch.autocast(device, torch.bfloat16)(lambda x, y: model(x).float().square().mean())
         )
 
-    monkeypatch.setattr(fused_tape, "pin_draws", zero_bias)
-    with nullcontext() if normed and not value else pytest.raises(RunError, match=r"gradient of 2\.bias"):
+    is_right = normed and value == 0
+    with planting(zero_bias), nullcontext() if is_right else pytest.raises(RunError, match=r"gradient of 2\.bias"):
         train(make, device, 3, **OPTIONS)
 
 
