@@ -23,6 +23,8 @@ from .segments import HOST_CALL
 
 ExactValue = str | bytes
 
+CHECKS_FOR_ERRORS = "raises an error for some values of a tensor"
+
 _BOOLEANS = ("True", "False")
 _INFINITY_CHECK = "_amp_foreach_non_finite_check_and_unscale_"  # GradScaler reads its result as 0.0 or 1.0.
 
@@ -38,6 +40,7 @@ class DataDependentRead:
     previous: Operation | None = field(repr=False)  # The last operation on the tape before the read.
     operation: Operation | None = None  # It returns what Python saw. None if the values decided a shape.
     value: ExactValue = field(default="", repr=False)
+    check: Operation | None = field(default=None, repr=False)  # The error check on the tape that this value decides.
 
 
 def whole_tensor_read(view: View, origin: Origin) -> Operation:
@@ -83,6 +86,12 @@ class ClassifiedReads:
     value_guards: tuple[ValueGuard, ...] = ()  # In the order in which Python read them.
     speculations: dict[View, ExactValue] = field(default_factory=dict)  # Scalar tensors, and their recorded values.
     graph_breaks: tuple[GraphBreak, ...] = ()
+    verified_checks: tuple[Operation, ...] = ()  # Error checks that the value guards and speculations stand in for.
+
+    def without_verified_checks(self, tape: Tape) -> Tape:
+        """Return the tape without those checks. A batch that fails one runs eagerly, and raises there."""
+        verified = set(map(id, self.verified_checks))
+        return replace(tape, operations=tuple(op for op in tape.operations if id(op) not in verified))
 
     @property
     def values(self) -> tuple[ExactValue, ...]:
@@ -111,17 +120,22 @@ def classify_reads(
     value_guards = []
     speculations = {}
     graph_breaks = []
+    verified_checks = []
     for read in reads:
         flow.advance_to(read)
         if flow.varying.isdisjoint(read.buffers):
-            continue
-        if read.operation and flow.is_known_before_step(read):
+            pass
+        elif read.operation and flow.is_known_before_step(read):
             value_guards.append(ValueGuard(flow.computation_of(read.operation), read))
         elif read.operation and flow.can_speculate(read):
             speculations[read.operation.args[0]] = read.value
+        elif read.check:
+            continue  # The replay runs the check itself.
         else:
             graph_breaks.append(_graph_break(read))
-    return ClassifiedReads(tuple(value_guards), speculations, tuple(graph_breaks))
+        if read.check:
+            verified_checks.append(read.check)
+    return ClassifiedReads(tuple(value_guards), speculations, tuple(graph_breaks), tuple(verified_checks))
 
 
 def _graph_break(read: DataDependentRead) -> GraphBreak:
@@ -131,6 +145,8 @@ def _graph_break(read: DataDependentRead) -> GraphBreak:
             "Keep the choice in tensors, as torch.where(mask, a, b) does. "
             "To log a value, return the tensor and read it outside the step"
         )
+    if read.how == CHECKS_FOR_ERRORS:
+        advice = "Check before the optimizer steps, or use the function that does not check, such as linalg.cholesky_ex"
     cause = f"it {read.how}. Those values change from step to step, and a replay would freeze them. {advice}"
     return GraphBreak(cause, str(read.origin), read.lines)
 

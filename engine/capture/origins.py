@@ -16,7 +16,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -96,7 +95,7 @@ class OriginTracker:
             torch.autograd.set_multithreading_enabled(False),  # Autograd's GPU thread numbers its nodes separately.
             _without_global_hook_warning,
             register_module_forward_pre_hook(only_on_this_thread(self._enter_layer)),
-            register_module_forward_hook(only_on_this_thread(self._leave_layer)),
+            register_module_forward_hook(only_on_this_thread(self._leave_layer), always_call=True),
             optimizer_step_hooks(before=lambda *_: self.set_updating(True), after=lambda *_: self.set_updating(False)),
         ):
             token = _active_tracker.set(self)
@@ -118,7 +117,7 @@ class OriginTracker:
         if node_number < _ACCUMULATE_GRAD_NUMBER:
             index = max(bisect_right(self._first_node_numbers, node_number) - 1, 0)
             forward = self._forward_origins[index]
-            self._backward_origin = replace(forward, phase="backward", fragment=self._origin.fragment)
+            self._backward_origin = Origin(forward.layer, "backward", self._origin.fragment, forward.site)
         return self._backward_origin
 
     def begin_pass(self, fragment: int) -> None:

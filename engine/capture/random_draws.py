@@ -85,7 +85,7 @@ class RandomDraws:
         self._note_state(history)
 
     def end_segment(self) -> None:
-        """Look for a rewind or a seeding since the last draw."""
+        """Look for a rewind or a seeding since the last draw. Call this before a host call's marker is on the tape."""
         for history in self._histories.values():
             self._check_for_jump(history, GraphBreak(_SEEDING_MESSAGE))
 

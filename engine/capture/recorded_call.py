@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..device.torch_private import copy_all, tree_flatten
+from ..device.torch_private import StorageWeakRef, copy_all, storage_identity, tree_flatten
 from ..errors import GraphBreak
 from ..runs.run import LOSS
 from ..tape.effects import accesses
@@ -44,10 +44,15 @@ class RecordedCall:
     def changed_inputs(self) -> list[int]:
         """The indices of the tensor arguments that the call changes in place."""
         tape = self.tape
-        written = {access.buffer for op in tape.operations for access in accesses(op, tape) if access.writes}
-        addresses = {tape.persistent[buffer].data_ptr() for buffer in written if buffer in tape.persistent}
-        inputs = self.specialization.inputs
-        return [index for index, static in enumerate(inputs) if static.untyped_storage().data_ptr() in addresses]
+        indices = {storage_identity(static): index for index, static in enumerate(self.specialization.inputs)}
+        inputs = {
+            buffer: indices[identity]
+            for buffer, storage in tape.persistent.items()
+            if (identity := StorageWeakRef(storage).cdata) in indices
+        }
+        users = (op for op in tape.operations if any(view.buffer in inputs for view in op.views()))
+        written = {access.buffer for op in users for access in accesses(op, tape) if access.writes}
+        return sorted(inputs[buffer] for buffer in written if buffer in inputs)
 
     def gradients_match(self) -> bool:
         """Return whether each gradient that the call added to exists, and each one that it created does not."""
@@ -113,6 +118,7 @@ def record_call(
         generators=earlier.tape.generators if earlier else specialization.guards.generators,
         watchers=watchers,
         code=None if earlier else tracer,
+        locate_python_random=specialization.draws_python_random,
     ) as finish_recording:
         with (
             specialization.guards.watching_iterators() as advanced_iterators,
@@ -128,20 +134,23 @@ def record_call(
     recorded = finish_recording(outputs)
     if observation:
         observation.finish(outputs)
-    tape = recorded.tape
     trained = [parameter for parameter in specialization.parameters.values() if parameter.requires_grad]
+    reads = classify_reads(recorded.tape, recorded.reads, recorded.input_buffers, trained)
+    tape = reads.without_verified_checks(recorded.tape)
     used_addresses = {storage.data_ptr() for storage in tape.persistent.values()}
     call = RecordedCall(
         specialization,
         tape,
         tuple(host_calls.steppers),
         side_effects,
-        classify_reads(tape, recorded.reads, recorded.input_buffers, trained),
+        reads,
         without_gradient=[parameter for parameter, gradient in gradients_before.items() if gradient is None],
         static_gradients={
             parameter: gradient
             for parameter, gradient in gradients_before.items()
-            if gradient is not None and gradient.untyped_storage().data_ptr() in used_addresses
+            if gradient is not None
+            and not gradient.is_sparse
+            and gradient.untyped_storage().data_ptr() in used_addresses
         },
     )
     call.write_back_inputs(arguments)
@@ -168,7 +177,9 @@ def record_call(
 
 
 def gradients_of(parameters: dict[str, Tensor]) -> Tensors:
-    return {Key("gradient", name): tensor.grad for name, tensor in parameters.items() if tensor.grad is not None}
+    """Return the dense gradients. A sparse one is a graph break where it is computed."""
+    gradients = {Key("gradient", name): tensor.grad for name, tensor in parameters.items() if tensor.grad is not None}
+    return {key: gradient for key, gradient in gradients.items() if gradient.layout == torch.strided}
 
 
 def _adopt_as_side_effect(specialization: Specialization, guard: Guard) -> bool:

@@ -8,11 +8,11 @@ pass, the backward pass and the optimizer alike. For each one it:
 2. Runs the operator.
 3. Notes a data-dependent read if Python can see values through the result, as with `.item()`.
 4. Appends an Operation if the operator allocated or wrote memory. View operators do neither and are left out, since
-   the Views of later arguments already hold their effect.
+   the Views of later arguments already hold their effect. `error_checks.py` deals with the others that do neither.
 
-Some things bypass the dispatcher, and are caught elsewhere: `.tolist()` by `_FunctionWatcher`, Triton launches by
-`intercepting_triton`, and changes to a generator's state by `RandomDraws`. What cannot be recorded raises no error. The
-step runs to its end, and the Recording lists the graph breaks.
+Some things bypass the dispatcher, and are caught elsewhere: `.tolist()` by `FunctionWatcher`, Triton launches by
+`intercepting_triton`, and changes to a generator's state by `RandomDraws`. What cannot be recorded raises no error, and
+nor does a failure of the recorder's own. The step runs to its end, and the Recording lists the graph breaks.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,7 +24,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ..device.patches import SharedContext
 from ..device.torch_private import (
@@ -34,23 +33,30 @@ from ..device.torch_private import (
     disable_dispatch_modes,
     has_own_dispatch,
     operator_name,
+    parameter_names,
+    storage_identity,
 )
-from ..errors import GraphBreak
+from ..errors import GraphBreak, first_line
 from ..runs.run import ALL_REDUCE
-from ..tape.effects import written_parameters
+from ..tape.effects import ASSERTION, accesses, written_parameters
 from ..tape.tape import ExternKernel, Operation, Origin, Tape, Tensors, View, flatten_results, leaves, map_leaves
 from ..tape.triton_launches import intercepting_triton
 from .collectives import collective_kernel
-from .data_dependent_reads import DataDependentRead, exact_value, whole_tensor_read
+from .data_dependent_reads import CHECKS_FOR_ERRORS, DataDependentRead, exact_value, whole_tensor_read
+from .error_checks import CONDITIONS, can_stay_on_tape, is_known_to_be_pure
+from .function_watcher import FunctionWatcher
 from .guards.code_tracer import CodeTracer
-from .origins import OriginTracker
+from .origins import OriginTracker, python_random_state
 from .random_draws import RandomDraws
+from .segments import HOST_CALL
 from .source_lines import call_step, current_source_lines
 from .watchers import Watcher
 
 _COPY_OPERATORS = {"_to_copy", "copy_"}
 _INDEXING_OPERATORS = {"index", "index_put", "index_put_", "_index_put_impl_"}
-_READS_OUTSIDE_DISPATCH = {"tolist", "numpy", "__array__", "__dlpack__"}
+_SPARSE_TENSOR = "it uses a sparse or nested tensor. Use a dense one"
+_SPARSE_GRADIENT = "it computes a sparse gradient. Make the embedding with sparse=False, and use a dense optimizer"
+_READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 
 _active_recorder: ContextVar["_Recorder | None"] = ContextVar("active_recorder", default=None)
 _force_eager = SharedContext(lambda: torch.compiler.set_stance("force_eager"))  # The stance is process-wide.
@@ -95,10 +101,12 @@ def recording(
     generators: Iterable[torch.Generator] = (),
     watchers: Sequence[Watcher] = (),
     code: CodeTracer | None = None,
+    locate_python_random: bool = True,
 ) -> Iterator[Callable[[Tensors], Recording]]:
     """Record the block, as `record_once` records a function.
 
-    Yields a function to call after the block, which takes the tape's outputs and returns the Recording.
+    Yields a function to call after the block, which takes the tape's outputs and returns the Recording. A draw from
+    Python's or NumPy's generator is always found, but its line only with `locate_python_random`, which is slow.
     """
     tracker = OriginTracker(model)
     recorder = _Recorder(device or inputs[0].device, tracker, generators, watchers, code)
@@ -106,12 +114,12 @@ def recording(
     token = _active_recorder.set(recorder)
     try:
         with (
-            tracker.following(watch_python_random=True),
+            tracker.following(watch_python_random=locate_python_random),
             intercepting_triton(run_extern_kernel),
             uncompiled(),
-            _FunctionWatcher(recorder),
+            FunctionWatcher(recorder).watching(),
             recorder,
-            code.watching(find_python_random=True) if code else nullcontext(),
+            code.watching(find_python_random=locate_python_random) if code else nullcontext(),
         ):
             yield partial(recorder.finish, input_buffers)
     finally:
@@ -129,6 +137,11 @@ def run_extern_kernel(kernel: ExternKernel, args: tuple[Any, ...]) -> Any:
     if recorder is None or not recorder.is_recording:
         return kernel(*args)
     return recorder.run_extern_kernel(kernel, args)
+
+
+def own_failure(error: Exception) -> GraphBreak:
+    """Return the graph break for an error in Lanework's own code, such as running out of memory for a copy."""
+    return GraphBreak(f"recording it failed with {type(error).__name__}: {first_line(error).rstrip('.')}")
 
 
 def set_paused(paused: bool) -> None:
@@ -149,30 +162,36 @@ class _Recorder(TorchDispatchMode):
         code: CodeTracer | None,
     ) -> None:
         super().__init__()
-        self.in_instance_norm = False  # Set by `_FunctionWatcher`.
+        self.in_instance_norm = False  # Set by `FunctionWatcher`.
+        self.operators_seen = 0
         self._device = device
         self._tracker = tracker
         self._watchers = watchers
         self._code = code
         self._paused = False
+        self._failed = False
         self._inside_operation = False
+        self._python_random_state = python_random_state()
         self._operations: list[Operation] = []
         self._reads: list[DataDependentRead] = []
         self._graph_breaks: list[GraphBreak] = []
         self._draws = RandomDraws(device, generators, self._operations)
-        # The keys are weak, so activations are freed on time, yet a new storage cannot take an old one's identity.
+        self._buffers: dict[int, int] = {}  # By the storage's identity.
+        # Weak references let activations be freed on time, yet a new storage cannot take an old one's identity.
         # Holding the tensors would also make autograd copy each gradient that it could otherwise have kept.
-        self._buffers: dict[StorageWeakRef, int] = {}
+        self._storages: list[StorageWeakRef] = []
         self._buffer_bytes: dict[int, int] = {}
         self._persistent: dict[int, torch.UntypedStorage] = {}
         self._constants: dict[int, Tensor] = {}
+        self._numpy_buffers: set[int] = set()  # Those that share their memory with an array.
 
     @property
     def is_recording(self) -> bool:
-        return not (self._paused or self._inside_operation)
+        return not (self._paused or self._inside_operation or self._failed)
 
     def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        self.operators_seen += 1
         if not self.is_recording:
             return func(*args, **kwargs)
         if func.namespace.startswith(("c10d", "_c10d")):
@@ -182,18 +201,25 @@ class _Recorder(TorchDispatchMode):
                 f"it calls torch.distributed's {operator_name(func)}. "
                 "Only all_reduce and broadcast can be recorded, and on a GPU only over NCCL"
             )
-        with self._hidden_from_recording():
-            return self._run_operator(func, args, kwargs)
+        call = _OperatorCall(func, args, kwargs)
+        with self._hidden_from_recording(call):
+            self._run_operator(call)
+        return call.outcome()
 
     def run_extern_kernel(self, kernel: ExternKernel, args: tuple[Any, ...], origin: Origin | None = None) -> Any:
         """Run and record a kernel that works in place on its arguments."""
-        with self._hidden_from_recording(), disable_dispatch_modes():
+        call = _OperatorCall(kernel, args, {})
+        with self._hidden_from_recording(call), disable_dispatch_modes():
+            if kernel is HOST_CALL:
+                self._draws.end_segment()
             if any(isinstance(getattr(argument, "base", None), Tensor) for argument in args):
                 self._add_graph_break(f"it gives {kernel.name} a tensor inside a descriptor. Pass the tensor itself")
-            is_recordable = self._check_recordable(leaves(args, Tensor))
+            if not self._check_recordable(leaves(args, Tensor)):
+                self._failed = True  # A host call's marker would be missing, so the rest cannot be followed.
+                return call.outcome()
             operation = Operation(
                 kernel,
-                args=map_leaves(args, Tensor, self.view) if is_recordable else (),
+                args=map_leaves(args, Tensor, self.view),
                 kwargs={},
                 results=(),
                 allocates=(),
@@ -201,14 +227,14 @@ class _Recorder(TorchDispatchMode):
                 lines=current_source_lines(),
             )
             written = self._notify_before(operation, args, {})
-            result = kernel(*args)
+            call.outcome()
             self._operations.append(operation)
             self._notify_after(operation, (), written)
-            return result
+        return call.outcome()
 
     def set_paused(self, paused: bool) -> None:
         """Pausing ends a segment of the tape, and resuming begins the next."""
-        if paused == self._paused:
+        if paused == self._paused or self._failed:
             return
         self._paused = paused
         listeners: list[RandomDraws | Watcher] = [self._draws, *self._watchers]
@@ -221,17 +247,23 @@ class _Recorder(TorchDispatchMode):
 
     def note_python_read(self, tensor: Tensor, how: str) -> None:
         """Note that Python reads all of a tensor's values without calling an operator."""
-        if tensor.device == self._device and self.is_recording and self._check_recordable([tensor]):
+        if not self.is_recording:
+            return
+        with self._hidden_from_recording(), disable_dispatch_modes():
+            if tensor.device != self._device or not self._check_recordable([tensor]):
+                return
             view = self.view(tensor)
             origin = self._tracker.current()
             read = DataDependentRead((view.buffer,), origin, how, current_source_lines(), self._last_operation())
-            with self._hidden_from_recording():
+            if view.count == 1:  # As a scalar, a yes or no can be speculated on.
+                self._add_read(read, Operation(_READ_SCALAR, (view,), {}, (), (), origin), tensor.item())
+            else:
                 self._add_read(read, whole_tensor_read(view, origin), tensor)
 
     def view(self, tensor: Tensor) -> View:
         """Describe a tensor as a View. A storage that has not been seen before becomes a persistent buffer."""
         storage = tensor.untyped_storage()
-        buffer = self._buffers.get(StorageWeakRef(storage))
+        buffer = self._buffers.get(storage_identity(tensor))
         if buffer is None:
             buffer = self._add_buffer(tensor)
             self._persistent[buffer] = storage
@@ -261,47 +293,81 @@ class _Recorder(TorchDispatchMode):
             layers=self._tracker.layers(),
             generators=tuple(self._draws.other_generators),
         )
-        graph_breaks = (*self._graph_breaks, *self._draws.graph_breaks)
+        graph_breaks = (*self._graph_breaks, *self._draws.graph_breaks, *self._numpy_writes(tape))
         return Recording(tape, tuple(self._reads), input_buffers, graph_breaks)
 
     @contextmanager
-    def _hidden_from_recording(self) -> Iterator[None]:
-        """Keep the block off the tape and out of the trace: a custom operator may call others, and so do watchers."""
+    def _hidden_from_recording(self, call: "_OperatorCall | None" = None) -> Iterator[None]:
+        """Keep the block off the tape and out of the trace: a custom operator may call others, and so do watchers.
+
+        An error that is not `call`'s own ends the recording with a graph break, and the step goes on.
+        """
         self._inside_operation = True
         if self._code:
             self._code.ignore(True)
         try:
             yield
+        except Exception as error:
+            if call and call.has_raised:
+                raise
+            self._failed = True
+            self._graph_breaks.append(replace(own_failure(error), lines=current_source_lines()))
         finally:
             self._inside_operation = False
             if self._code:
                 self._code.ignore(False)
 
-    def _run_operator(self, func: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Run and record one operator, and return its result."""
-        origin = self._tracker.current()
+    def _run_operator(self, call: "_OperatorCall") -> None:
+        """Run and record one operator."""
+        func, args, kwargs = call.operator, call.args, call.kwargs
+        assert isinstance(func, Operator)
         arguments = (tuple(args), tuple(kwargs.values()))
         tensors = list(leaves(arguments, Tensor))
+        name = operator_name(func)
         if not self._check_recordable(tensors):
-            return func(*args, **kwargs)
-        if operator_name(func) == "lift_fresh":
-            return self._record_literal(func(*args, **kwargs), origin)
-        if not self._runs_on_device(tensors, arguments):
-            return self._run_on_host(func, args, kwargs)
-
-        for storage in leaves(arguments, torch.UntypedStorage):
+            call.outcome()
+        elif name == "lift_fresh":
+            call.result = self._record_literal(call.outcome())
+        elif func.is_view and self._are_views_of(call.outcome(), tensors):
+            pass  # This is half of all calls. In inference mode, `reshape` and `to` arrive here too, and may copy.
+        elif not self._runs_on_device(tensors, arguments):
+            self._run_on_host(call, func)
+        elif name in CONDITIONS:
+            self._run_check(call, self._describe_call(func, args, kwargs), tensors[0])
+        else:
             # `set_` makes a view of existing memory, as cuDNN's RNNs do of their weights. It must not look allocated.
-            with disable_dispatch_modes():
-                self.view(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
-        operation = self._describe_call(func, args, kwargs, origin)  # Step 1.
-        is_random = torch.Tag.nondeterministic_seeded in func.tags
-        with self._draws.drawing(operation) if is_random else nullcontext():
-            written = [] if func.is_view else self._notify_before(operation, args, kwargs)
-            result = func(*args, **kwargs)  # Step 2.
-            self._record_result(operation, result, tensors, written)  # Steps 3 and 4.
-        return result
+            for storage in leaves(arguments, torch.UntypedStorage) if name == "set_" else ():
+                with disable_dispatch_modes():
+                    self.view(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
+            operation = self._describe_call(func, args, kwargs)  # Step 1.
+            is_random = torch.Tag.nondeterministic_seeded in func.tags
+            with self._draws.drawing(operation) if is_random else nullcontext():
+                written = self._notify_before(operation, args, kwargs)
+                result = call.outcome()  # Step 2.
+                self._record_result(operation, result, tensors, written)  # Steps 3 and 4.
 
-    def _describe_call(self, func: Operator, args: Any, kwargs: dict[str, Any], origin: Origin) -> Operation:
+    def _are_views_of(self, result: Any, inputs: list[Tensor]) -> bool:
+        outputs = list(leaves(result, Tensor))
+        if not (inputs and self._check_recordable(outputs)):
+            return bool(inputs)
+        base = storage_identity(inputs[0])
+        return all(storage_identity(tensor) == base for tensor in outputs)
+
+    def _run_check(self, call: "_OperatorCall", check: Operation, tensor: Tensor) -> None:
+        """Record an error check, and a read of whether it passes. A GPU's own assert needs none, and must not wait."""
+        needs_read = not (check.kind == ASSERTION and self._device.type == "cuda")
+        if needs_read:
+            condition = _OperatorCall(CONDITIONS[check.kind], (tensor,), {})
+            self._run_operator(condition)
+            self._run_operator(_OperatorCall(_READ_SCALAR, (condition.outcome(),), {}))
+            self._reads[-1] = replace(self._reads[-1], how=CHECKS_FOR_ERRORS)
+        call.outcome()
+        if can_stay_on_tape(check, self._device):
+            self._operations.append(check)
+            if needs_read:
+                self._reads[-1] = replace(self._reads[-1], check=check)
+
+    def _describe_call(self, func: Operator, args: Any, kwargs: dict[str, Any]) -> Operation:
         """Return the call as an Operation that has no results yet."""
 
         def describe_tensor(tensor: Tensor) -> View:
@@ -312,12 +378,19 @@ class _Recorder(TorchDispatchMode):
             return self._add_constant(tensor.to(self._device) if needs_moving else tensor)
 
         described = map_leaves((tuple(args), tuple(kwargs.values())), Tensor, describe_tensor)
-        positional, keyword_values = map_leaves(described, torch.Generator, self._draws.canonical)
-        keywords = dict(zip(kwargs, keyword_values, strict=True))
-        operation = Operation(func, positional, keywords, results=(), allocates=(), origin=origin)
-        if func.is_view:  # It will not reach the tape, so the walk up the stack is saved.
-            return operation
-        return replace(operation, lines=current_source_lines(), per_sample=self.in_instance_norm)
+        if "generator" in parameter_names(func) or func.namespace != "aten":
+            described = map_leaves(described, torch.Generator, self._draws.canonical)
+        positional, keyword_values = described
+        return Operation(
+            func,
+            positional,
+            dict(zip(kwargs, keyword_values, strict=True)),
+            results=(),
+            allocates=(),
+            origin=self._tracker.current(),
+            per_sample=self.in_instance_norm,
+            lines=current_source_lines(),
+        )
 
     def _record_result(self, operation: Operation, result: Any, inputs: list[Tensor], written: list[Tensor]) -> None:
         """Note what the operation showed to Python, and add it to the tape if it allocated or wrote memory."""
@@ -325,7 +398,7 @@ class _Recorder(TorchDispatchMode):
         outputs = [tensor for tensor in returned if tensor is not None]
         if not self._check_recordable(outputs):
             return
-        if how := self._describe_read(operation, outputs):
+        if how := self._describe_read(operation, result, outputs):
             buffers = _buffers_read_by_python(operation)
             read = DataDependentRead(buffers, operation.origin, how, operation.lines, self._last_operation())
             if operation.kind in _COPY_OPERATORS:
@@ -342,25 +415,34 @@ class _Recorder(TorchDispatchMode):
         allocates = tuple(self._add_buffer(tensor) for tensor in new_tensors if not self._has_buffer(tensor))
         # Operators such as `t_` count as writes, but change only the sizes and strides.
         is_inplace_view = torch.Tag.inplace_view in operation.tags and not operation.kind.startswith("resize")
-        if allocates or (written_parameters(operation) and not is_inplace_view):
+        writes = bool(written_parameters(operation))
+        if allocates or (writes and not is_inplace_view):
             results = tuple(None if tensor is None else self.view(tensor) for tensor in returned)
             self._operations.append(replace(operation, results=results, allocates=allocates))
             self._notify_after(operation, new_tensors, written)
+        elif not (writes or how or is_known_to_be_pure(operation, returns_tensors=bool(outputs))):
+            self._add_graph_break(
+                f"it calls {operation.kind}, which neither returns a new tensor nor changes one, and so "
+                "cannot be recorded. Name what it changes in mutates_args, or check values with torch._assert_async"
+            )
 
-    def _record_literal(self, tensor: Tensor, origin: Origin) -> Tensor:
+    def _record_literal(self, tensor: Tensor) -> Tensor:
         """Record `torch.tensor(...)` as a clone of a constant, because the step may go on to change it in place."""
         if tensor.device != self._device:
             return tensor
         constant = self._add_constant(tensor)
-        clone = tensor.clone()
+        is_new = not self._has_buffer(tensor) and tensor.storage_offset() == 0
+        clone = tensor if is_new and tensor.stride() == constant.strides else tensor.clone()
         buffer = self._add_buffer(clone)
+        if not tensor.untyped_storage().resizable():
+            self._numpy_buffers.add(buffer)
         operation = Operation(
             torch.ops.aten.clone.default,
             args=(constant,),
             kwargs={},
             results=(self.view(clone),),
             allocates=(buffer,),
-            origin=origin,
+            origin=self._tracker.current(),
             lines=current_source_lines(),
         )
         self._operations.append(operation)
@@ -368,20 +450,22 @@ class _Recorder(TorchDispatchMode):
         return clone
 
     def _runs_on_device(self, tensors: list[Tensor], arguments: tuple[Any, ...]) -> bool:
+        if any(tensor.device == self._device for tensor in tensors):
+            return True
         # All arguments are searched, since a custom operator may take its device by position, and no tensor at all.
-        target = next(leaves(arguments, torch.device), torch.device("cpu"))
-        return target.type == self._device.type or any(tensor.device == self._device for tensor in tensors)
+        return next(leaves(arguments, torch.device), torch.device("cpu")).type == self._device.type
 
-    def _run_on_host(self, func: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run_on_host(self, call: "_OperatorCall", func: Operator) -> None:
         """Run a CPU operator of a GPU step without recording it. Whatever reaches the GPU becomes a constant."""
         if torch.Tag.nondeterministic_seeded not in func.tags:
-            return func(*args, **kwargs)
+            call.outcome()
+            return
         self._add_graph_break(
             "it draws random numbers on the CPU, and a replay would repeat the same ones. "
             "Draw them on the GPU, with device=x.device"
         )
         try:
-            return func(*args, **kwargs)
+            call.outcome()
         finally:
             self._draws.begin_segment()  # Otherwise the generator's new state would be reported as a seeding too.
 
@@ -389,21 +473,26 @@ class _Recorder(TorchDispatchMode):
         """Tell the watchers that the operation is about to run, and return the tensors that it will write."""
         if not self._watchers:
             return []
-        arguments = replace(operation, args=args, kwargs=kwargs).named_arguments()
-        written = list(leaves([arguments.get(name) for name in written_parameters(operation)], Tensor))
+        written: list[Tensor] = []
+        if names := written_parameters(operation):
+            arguments = replace(operation, args=args, kwargs=kwargs).named_arguments()
+            written += leaves([arguments.get(name) for name in names], Tensor)
+        touched = list(leaves((args, tuple(kwargs.values())), Tensor))
         for watcher in self._watchers:
-            watcher.before(operation, list(leaves(list(arguments.values()), Tensor)), written)
+            watcher.before(operation, touched, written)
         return written
 
     def _notify_after(self, operation: Operation, new_tensors: Sequence[Tensor], written: Sequence[Tensor]) -> None:
         for watcher in self._watchers:
             watcher.after(operation, new_tensors, written)
 
-    def _describe_read(self, operation: Operation, outputs: list[Tensor]) -> str | None:
+    def _describe_read(self, operation: Operation, result: Any, outputs: list[Tensor]) -> str | None:
         """Return how the operation shows a tensor's values to Python, or None if it does not."""
         tags = operation.tags
         if torch.Tag.data_dependent_output in tags:
             return "reads a tensor's value in Python (if, bool(), float() or .item())"
+        if isinstance(result, int | float | complex) and not is_known_to_be_pure(operation, returns_tensors=False):
+            return f"gets a number from {operation.name}"
         if operation.kind in _COPY_OPERATORS and outputs[0].device != self._device:
             return "copies a tensor to the CPU"
         if torch.Tag.dynamic_output_shape in tags and _buffers_read_by_python(operation):
@@ -420,12 +509,13 @@ class _Recorder(TorchDispatchMode):
         return next((operation for operation in reversed(self._operations) if operation.kind != "empty"), None)
 
     def _has_buffer(self, tensor: Tensor) -> bool:
-        return StorageWeakRef(tensor.untyped_storage()) in self._buffers
+        return storage_identity(tensor) in self._buffers
 
     def _add_buffer(self, tensor: Tensor) -> int:
         storage = tensor.untyped_storage()
-        buffer = len(self._buffers)
-        self._buffers[StorageWeakRef(storage)] = buffer
+        buffer = len(self._storages)
+        self._buffers[storage_identity(tensor)] = buffer
+        self._storages.append(StorageWeakRef(storage))
         self._buffer_bytes[buffer] = storage.nbytes()
         return buffer
 
@@ -440,7 +530,7 @@ class _Recorder(TorchDispatchMode):
         """Return whether Views can describe all these tensors. If not, add a graph break."""
         for tensor in tensors:
             if tensor.layout != torch.strided or tensor.is_nested:
-                self._add_graph_break("it uses a sparse or nested tensor. Use a dense one")
+                self._add_graph_break(_SPARSE_GRADIENT if self._is_sparse_gradient(tensor) else _SPARSE_TENSOR)
                 return False
             if has_own_dispatch(tensor):
                 subclass = type(tensor).__name__
@@ -448,39 +538,53 @@ class _Recorder(TorchDispatchMode):
                 return False
         return True
 
+    def _is_sparse_gradient(self, tensor: Tensor) -> bool:
+        return tensor.is_sparse and self._tracker.current().phase in ("backward", "update")
+
+    def _numpy_writes(self, tape: Tape) -> Iterator[GraphBreak]:
+        for operation in tape.operations if self._numpy_buffers else ():
+            written = {access.buffer for access in accesses(operation, tape) if access.writes}
+            if self._numpy_buffers & written.difference(operation.allocates):
+                cause = "it changes a NumPy array through a tensor that it makes. Call torch.from_numpy before the step"
+                yield GraphBreak(cause, str(operation.origin), operation.lines)
+
     def _add_graph_break(self, cause: str) -> None:
         self._graph_breaks.append(GraphBreak(cause, str(self._tracker.current()), current_source_lines()))
 
     def _python_random_breaks(self) -> list[GraphBreak]:
         """Return the graph breaks for random numbers that did not come from PyTorch."""
         graph_breaks = []
-        if origin := self._tracker.python_random_in:
+        origin = self._tracker.python_random_in
+        if origin or self._python_random_state != python_random_state():
             cause = (
                 "it draws from Python's or NumPy's random numbers, and a replay would repeat one draw for ever. "
                 "Use torch.rand on the device"
             )
-            graph_breaks.append(GraphBreak(cause, str(origin), self._code.python_random_at if self._code else ()))
+            lines = self._code.python_random_at if self._code else ()
+            graph_breaks.append(GraphBreak(cause, str(origin or "the step"), lines))
         if self._code:
             graph_breaks += self._code.unseeded
         return graph_breaks
 
 
-class _FunctionWatcher(TorchFunctionMode):
-    """Sees what the dispatcher does not: that `.tolist()` reads memory, and that a BatchNorm is an InstanceNorm."""
+class _OperatorCall:
+    """A call that the step makes. It runs exactly once, even if recording fails before or after it."""
 
-    def __init__(self, recorder: _Recorder) -> None:
-        super().__init__()
-        self._recorder = recorder
+    def __init__(self, operator: Operator | ExternKernel, args: Any, kwargs: dict[str, Any]) -> None:
+        self.operator = operator
+        self.args = args
+        self.kwargs = kwargs
+        self.result: Any = None
+        self.has_raised = False
+        self._has_run = False
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in _READS_OUTSIDE_DISPATCH:
-            self._recorder.note_python_read(args[0], "reads a tensor's values in Python (.tolist() or .numpy())")
-        self._recorder.in_instance_norm = name == "instance_norm"
-        try:
-            return func(*args, **(kwargs or {}))
-        finally:
-            self._recorder.in_instance_norm = False
+    def outcome(self) -> Any:
+        """Return the result, running the operator if it has not run yet."""
+        if not self._has_run:
+            self._has_run = self.has_raised = True
+            self.result = self.operator(*self.args, **self.kwargs)
+            self.has_raised = False
+        return self.result
 
 
 def _buffers_read_by_python(operation: Operation) -> tuple[int, ...]:

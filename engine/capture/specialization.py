@@ -19,6 +19,7 @@ from .guards.builder import StoredTensor, build_guards
 from .guards.code_tracer import CodeTracer
 from .guards.guard_set import Guards
 from .host_calls import HostCallRecorder, hyperparameters_of, parameters_of
+from .origins import python_random_state
 from .recorder import uncompiled
 from .source_lines import STEP_OWNERS, call_step
 from .step_function import StepFunction
@@ -40,6 +41,7 @@ class Specialization:
     used_names: set[str] = field(default_factory=set)  # The attribute names that occur in the code.
     signature: InputSignature = field(default_factory=dict)
     guards: Guards = field(default_factory=Guards)
+    draws_python_random: bool = False  # Whether the traced call did. Finding the line slows a recording down.
 
     @property
     def can_be_recorded(self) -> bool:
@@ -119,6 +121,7 @@ def trace_call(step: StepFunction, arguments: Arguments, modes: Modes) -> tuple[
     def note_module(module: nn.Module, _: object) -> None:
         called[id(module)] = module
 
+    random_state = python_random_state()
     host_calls = HostCallRecorder(tracer, parameter_names={})
     with warnings.catch_warnings(), register_module_forward_pre_hook(only_on_this_thread(note_module)), uncompiled():
         warnings.filterwarnings("ignore", ".*when there are global hooks")
@@ -141,6 +144,7 @@ def trace_call(step: StepFunction, arguments: Arguments, modes: Modes) -> tuple[
 
     stored = ddp_side_effects(ddp_modules)
     specialization = Specialization(step, tracer, model, device, modes, ddp_modules, stored, list(step.static_inputs))
+    specialization.draws_python_random = random_state != python_random_state()
     specialization.rebuild_guards(arguments)
     for tensor, guard in specialization.guards.tensors:
         if tensor.requires_grad and tensor.is_leaf and tensor.device == device:

@@ -4,7 +4,7 @@ import linecache
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -113,6 +113,21 @@ def running_autograd_number() -> int | None:
     """Return the sequence number of the node whose backward is running, or None outside the backward pass."""
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
+
+
+def during_backward(context: AbstractContextManager[object]) -> AbstractContextManager[None]:
+    """Return a context in which each backward pass that this thread starts runs within `context`."""
+
+    def run_backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with context:
+            return original(*args, **kwargs)
+
+    return intercept(torch.autograd, "_engine_run_backward", run_backward)
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    """Return the address of the C++ storage, which is unique while that or a StorageWeakRef to it is alive."""
+    return tensor.untyped_storage()._cdata
 
 
 def generator_identity(generator: torch.Generator) -> int:

@@ -1,12 +1,17 @@
 """What an operation reads, writes and draws, including what its schema leaves out, and the resulting dependencies."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 
 from ..planning.graph import Access, Graph, Task, build_graph, random_order
 from ..runs.run import ALL_REDUCE, Bound
 from .tape import Operation, Tape, View, leaves, tensor_over
+
+# Operators that only raise an error for some values.
+ASSERTION = "_assert_async"
+LINALG_CHECK = "_linalg_check_errors"
 
 # Every collective "writes" this imaginary buffer, which keeps them in the recorded order on every rank.
 _COMMUNICATOR_BUFFER = -1
@@ -50,6 +55,10 @@ def draws_random(operation: Operation) -> bool:
         and not operation.kind.endswith("_backward")
         and 0 not in (operation.argument("dropout_p"), operation.argument("dropout"))
     )
+
+
+def is_error_check(operation: Operation) -> bool:
+    return operation.kind in (ASSERTION, LINALG_CHECK)
 
 
 def written_parameters(operation: Operation) -> frozenset[str]:
@@ -113,7 +122,21 @@ def operation_graph(
     if tape.device.type == "cpu":
         # A CUDA kernel gets its random offset when it is issued, but a CPU kernel draws while it runs.
         graph.add_edges_from(random_order(graph))
+        graph.add_edges_from(_error_check_order(tape, tasks))
     return graph
+
+
+def _error_check_order(tape: Tape, tasks: Sequence[Task]) -> list[tuple[int, int]]:
+    """Return edges that keep every change of state on its side of each check, so that an error leaves eager's state."""
+    checks = [index for index, operation in enumerate(tape.operations) if is_error_check(operation)]
+    if not checks:
+        return []
+    ordered = [
+        index
+        for index, task in enumerate(tasks)
+        if task.draws_random or any(access.writes and access.buffer in tape.persistent for access in task.accesses)
+    ]
+    return [*pairwise(checks), *((min(check, index), max(check, index)) for check in checks for index in ordered)]
 
 
 def persistent_writes(tape: Tape) -> list[torch.Tensor]:

@@ -242,7 +242,10 @@ def leaves(value: Any, kind: type[T]) -> Iterator[T]:
         yield value
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from leaves(item, kind)
+            if isinstance(item, kind):  # Most items are leaves, and a generator for each would be slow.
+                yield item
+            elif isinstance(item, list | tuple):
+                yield from leaves(item, kind)
 
 
 def map_leaves(value: Any, kind: type[T], convert: Callable[[T], Any]) -> Any:

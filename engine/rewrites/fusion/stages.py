@@ -24,7 +24,7 @@ from ...capture.origins import attributed_by
 from ...capture.recorder import run_extern_kernel
 from ...errors import UnavailableError
 from ...planning.graph import random_order
-from ...tape.effects import accesses, operation_graph, written_parameters
+from ...tape.effects import accesses, is_error_check, operation_graph, written_parameters
 from ...tape.tape import ExternKernel, Operation, Tape, Tensors, View, flatten_results, leaves, map_leaves, tensor_over
 from .views import can_derive, derive_view
 
@@ -132,6 +132,8 @@ class Stages:
 
         def is_excluded(position: int, operation: Operation) -> bool:
             if operation.origin.phase in UNCOMPILED_PHASES or operation.kind.startswith(_MULTI_TENSOR_PREFIXES):
+                return True
+            if is_error_check(operation):  # Inductor may drop it, since nothing uses its result.
                 return True
             if any(leaves((operation.args, tuple(operation.kwargs.values())), torch.Generator)):
                 return True

@@ -1,0 +1,82 @@
+"""Watches the functions that a step calls, for what they do without a dispatched operator.
+
+`.tolist()` reads a tensor's memory directly. So do `torch.tensor([a, b])`, an index such as `x[[i, j]]`, and a few
+operators that take sizes as a tensor, as `tensor_split` does.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ..device.torch_private import during_backward
+from ..tape.tape import leaves
+
+_READS_ALL_VALUES = {"tolist", "numpy", "__array__", "__dlpack__", "__reduce_ex__", "apply_", "map_", "map2_"}
+# These normally dispatch an operator, but not when a constructor such as `torch.Tensor([a, b])` calls them.
+_READS_ONE_VALUE = {"item", "__bool__", "__int__", "__index__", "__float__", "__complex__"}
+_TAKES_NESTED_DATA = {"tensor", "as_tensor", "asarray", "new_tensor", "new", "__getitem__", "__setitem__"}
+# The position and the name of the parameter that holds sizes.
+_TAKES_SIZES = {
+    "tensor_split": (1, "tensor_indices_or_sections"),
+    "_pack_padded_sequence": (1, "lengths"),
+    "_pad_packed_sequence": (1, "batch_sizes"),
+    **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), (1, "batch_sizes")),
+}
+
+
+class ReadListener(Protocol):
+    in_instance_norm: bool  # The dispatcher sees an InstanceNorm only as a BatchNorm.
+    operators_seen: int
+
+    def note_python_read(self, tensor: Tensor, how: str) -> None: ...
+
+
+class FunctionWatcher(TorchFunctionMode):
+    def __init__(self, listener: ReadListener) -> None:
+        super().__init__()
+        self._listener = listener
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Watch the block. A mode is off inside the functions that it handles, so `backward()` must enter it again."""
+        with self, during_backward(self):
+            yield
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        listener = self._listener
+        name = getattr(func, "__name__", "")
+        if name in _READS_ALL_VALUES:
+            listener.note_python_read(args[0], "reads a tensor's values in Python (.tolist() or .numpy())")
+        elif name in _TAKES_NESTED_DATA:
+            for tensor in _tensors_in_data(name, [*args, *kwargs.values()]):
+                listener.note_python_read(tensor, "reads a list of tensors as numbers, which torch.stack would not")
+        elif name in _TAKES_SIZES:
+            position, keyword = _TAKES_SIZES[name]
+            sizes = args[position] if len(args) > position else kwargs.get(keyword)
+            if isinstance(sizes, Tensor) and not sizes.is_floating_point():  # An unpacked RNN's state has that place.
+                listener.note_python_read(sizes, f"gives {name} its sizes as a tensor")
+        operators_before = listener.operators_seen
+        listener.in_instance_norm = name == "instance_norm"
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            listener.in_instance_norm = False
+        if name in _READS_ONE_VALUE and listener.operators_seen == operators_before:
+            listener.note_python_read(args[0], "reads a tensor's value in Python")
+        return result
+
+
+def _tensors_in_data(name: str, arguments: Sequence[Any]) -> Iterator[Tensor]:
+    """Yield the tensors inside those sequences from which the function builds a new tensor."""
+    if name in ("__getitem__", "__setitem__"):
+        index = arguments[1]
+        # An index's own items are used as they are. PyTorch treats a short list that holds tensors as a tuple.
+        is_tuple = isinstance(index, tuple) or (isinstance(index, list) and len(index) < 32)
+        arguments = index if is_tuple else [index]
+    for argument in arguments:
+        if not isinstance(argument, Tensor):
+            yield from leaves(argument, Tensor)
