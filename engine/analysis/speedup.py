@@ -8,6 +8,8 @@ from ..spec.schedules import BASELINE, EAGER, FUSED
 from .figures import three_digits
 from .overlap import overlap_of
 
+_MIN_SCRIPT_SPEEDUP = 1.05  # A script's steps are not timed in paired rounds, so a smaller gain may be noise.
+
 
 @dataclass(frozen=True)
 class Factors:
@@ -102,6 +104,9 @@ def verdict(run: Run) -> str:
         return f"Only {EAGER} could run, at {three_digits(eager.step_ms)} ms per step, so there is no speedup to show."
     if serial is None or serial.speedup is None:
         return "This run ended before its schedules were timed side by side."
+    eager = run.result(EAGER)
+    if eager and run.profiled and not run.disturbed:
+        return _script_verdict(eager, clear_winner(run) or serial)
     if winner is None or winner.speedup is None:
         others = "auto found nothing faster" if challengers(run) else "no parallel schedule ran beside it"
         return f"{BASELINE} takes {three_digits(serial.step_ms)} ms per step; {others}."
@@ -111,9 +116,26 @@ def verdict(run: Run) -> str:
     if clearly_wins(winner):
         caveat = "" if winner.same_maths else ", but changes the result"
         return f"{title_of(winner)} trains {winner.speedup:.2f}× as fast as {BASELINE}{caveat}: {times}."
+    if eager and eager.step_ms < min(serial.step_ms, winner.step_ms):
+        closest = min(serial, winner, key=lambda result: result.step_ms)
+        return (
+            f"No schedule beats {EAGER} here: it takes {three_digits(eager.step_ms)} ms per step, "
+            f"and the next, {title_of(closest)}, takes {three_digits(closest.step_ms)} ms."
+        )
     if clearly_loses(winner):
         return f"{BASELINE} is fastest here: the next, {title_of(winner)}, runs at {winner.speedup:.2f}×, {times}."
     return f"No schedule beats {BASELINE} beyond noise: the best, {title_of(winner)}, takes {times}."
+
+
+def _script_verdict(script: ScheduleResult, fastest: ScheduleResult) -> str:
+    """Compare with the script's own step, without its wait for data, which no schedule includes."""
+    script_ms = script.step_ms - (script.data_wait_ms or 0.0)
+    times = f"{three_digits(fastest.step_ms)} ms per step against {three_digits(script_ms)} ms"
+    if script.data_wait_ms:
+        times += f", apart from {three_digits(script.data_wait_ms)} ms of waiting for data"
+    if script_ms < fastest.step_ms * _MIN_SCRIPT_SPEEDUP:
+        return f"No schedule clearly beats the script as it is: the best, {title_of(fastest)}, takes {times}."
+    return f"{title_of(fastest)} runs the step {script_ms / fastest.step_ms:.2f}× as fast as the script: {times}."
 
 
 def samples_per_second(run: Run, result: ScheduleResult) -> float:

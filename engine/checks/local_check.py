@@ -170,7 +170,9 @@ class LocalCheck:
 
         def perturb(tensor: Tensor, unrounded: Tensor) -> None:
             noise = torch.rand(tensor.shape, device=tensor.device, generator=generator)
-            tensor.copy_(unrounded * (1 + sign * self._rounding_of(tensor) * (2 * noise - 1)))
+            perturbed = unrounded * (1 + sign * self._rounding_of(tensor) * (2 * noise - 1))
+            # Rounding never takes a value past ±1, and binary_cross_entropy asserts that its inputs are not.
+            tensor.copy_(torch.where(unrounded.abs() <= 1, perturbed.clamp(-1, 1), perturbed))
 
         return self._result_errors(self._run(self._exact, compare, perturb)) | errors
 

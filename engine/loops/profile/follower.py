@@ -1,30 +1,37 @@
 """Follows a running script step by step, until there is enough to measure.
 
-steps 1–2   3–4                  5–6 (up to 8)   the next 4 to 60
-warm up     find the network     record          time the script's own step
+steps 1–2         3–4                 5–6                7–8 (up to 10)   the next 2 to 60
+find the cycle    find the network    trace its Python   record           time the script's own step
 """
 
+from collections import Counter
 from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
 
 from torch import nn
 
-from ...capture.program import Program
 from ...errors import InputError
-from ...experiment.failures import MEASUREMENT_ERRORS, explain
 from ...experiment.listener import Progress, part_of
-from ...runs.run import Run
+from ...runs.run import Run, Shape
 from ...spec.schedules import FUSED, ScheduleSpec
 from ...spec.settings import Settings
+from . import findings
+from .cycle import MAX_CYCLE_LENGTH, CycleFinder
 from .graph_breaks import graph_breaks_of
-from .hooks import ScriptHooks
+from .held_state import WeightLocations
+from .hooks import ScriptHooks, Update
+from .network_calls import batch_of, input_shapes_of
 from .output import ScriptOutput
 from .pace import MIN_TIMED_STEPS, StepTimer, survey_step
+from .script_program import prepare_replay
 from .script_run import ProfiledScript, measure_script
 from .script_step import ScriptStep, record_step
 
 _MAX_RECORDINGS = 4
-_MAX_UNTIMED_STEPS = 4 + _MAX_RECORDINGS
+_MAX_UNTIMED_STEPS = 6 + _MAX_RECORDINGS
 _ENOUGH_STEPS = _MAX_UNTIMED_STEPS + MIN_TIMED_STEPS
+_MAX_CYCLE_CHANGES = 24
+_MAX_UPDATES_IN_STEP = 16 * MAX_CYCLE_LENGTH
 _FOLLOWING_SHARE = 0.3  # Of the progress bar. The rest is measuring.
 
 
@@ -42,20 +49,25 @@ class ScriptFollower:
         before_measuring: Callable[[], None],
         on_outcome: Callable[[Run | Exception], None],
     ) -> None:
-        self.hooks = ScriptHooks(self._on_step)
+        self.hooks = ScriptHooks(self._on_update)
         self._settings = settings
         self._arguments = tuple(arguments)
         self._output = output
         self._progress = progress
         self._before_measuring = before_measuring
         self._on_outcome = on_outcome
-        self._following = self._follow()
+        self._cycles = CycleFinder[Update]()
+        self._following: Generator[None, bool, None] | None = None
+        self._update_count = 0
         self._step_count = 0
+        self._input_shapes: Counter[tuple[Shape, ...]] = Counter()  # Of the steps in which the network was watched.
         self._script: ProfiledScript | None = None
         self._outcome: Run | Exception | None = None
 
     def close(self) -> None:
-        self._following.close()
+        if self._following:
+            self._following.close()
+            self._following = None
 
     def result(self, name: str) -> Run:
         """Return the Run, once the script has ended or been stopped."""
@@ -63,88 +75,120 @@ class ScriptFollower:
             raise self._outcome
         if self._outcome:
             return self._outcome
-        if not self._step_count:
+        if not self._update_count:
             raise InputError(
-                f"{name} ended without stepping a torch.optim optimizer in its own process, so there is no step to "
-                "measure. Give it the arguments that make it train, on one device."
+                f"{name} ended without stepping an optimizer, or changing its weights in place, in its own process. "
+                "So there is no step to measure. Give it the arguments that make it train, on one device."
             )
         if not self._script or self._script.timer.step_count < MIN_TIMED_STEPS:
+            length = len(self._cycles.cycle)
+            needed = f"{_ENOUGH_STEPS} more steps of {length} updates each" if length > 1 else _ENOUGH_STEPS
             raise InputError(
-                f"{name} ended too soon, after optimizer step {self._step_count}. "
-                f"Let it take at least {_ENOUGH_STEPS}; Lanework ends it when it has seen enough."
+                f"{name} ended too soon, after optimizer step {self._update_count}. "
+                f"Let it take at least {needed}; Lanework ends it when it has seen enough."
             )
         return self._measure()
 
-    def _on_step(self, has_new_optimizer: bool) -> None:
+    def _on_update(self, update: Update) -> None:
         if self._outcome is None:
             try:
-                self._advance(has_new_optimizer)
+                self._advance(update)
             except Exception as error:  # noqa: BLE001 - `result` raises it, where the script cannot be blamed for it.
                 self._outcome = error
         if self._outcome is not None:
+            self.close()
             self._on_outcome(self._outcome)
             raise StopScript
 
-    def _advance(self, has_new_optimizer: bool) -> None:
-        if has_new_optimizer:  # What was seen so far was not a whole step.
+    def _advance(self, update: Update) -> None:
+        cycles = self._cycles
+        previous_cycle = cycles.cycle
+        self._update_count += 1
+        cycles.add(update)
+        if cycles.change_count > _MAX_CYCLE_CHANGES or cycles.updates_in_step > _MAX_UPDATES_IN_STEP:
+            raise InputError(
+                f"The script's first {self._update_count} optimizer steps form no steady cycle of up to "
+                f"{MAX_CYCLE_LENGTH}, so there is no one step to measure. It may keep making new optimizers."
+            )
+        if cycles.cycle != previous_cycle:  # What was seen so far was not a whole step.
             self.close()
-            self._following = self._follow()
-            self._step_count = 0
+            self._step_count = 1
             self._script = None
+            self._input_shapes.clear()
+        if cycles.updates_in_step:
+            return
         self._step_count += 1
-        if self._step_count <= _MAX_UNTIMED_STEPS:  # Later, reporting would add to the timed steps.
+        if self._step_count <= _MAX_UNTIMED_STEPS and not self._script:  # Reporting would add to the timed steps.
             self._progress(_FOLLOWING_SHARE * self._step_count / _ENOUGH_STEPS, "recording and timing the script")
         try:
-            next(self._following)
+            if self._following:
+                self._following.send(cycles.step_was_regular)
+            else:
+                self._following = self._follow()
+                next(self._following)
         except StopIteration:
             self._outcome = self._measure()
 
-    def _follow(self) -> Generator[None, None, None]:
-        """Starts when the first step has ended. Each `yield` lets the script take another."""
-        for schedule in self._settings.schedules:
-            ScheduleSpec.parse(schedule).require_device(self.hooks.device.type)
-        yield
-        surveys = [(yield from survey_step(self.hooks)), (yield from survey_step(self.hooks))]
-        survey = min(surveys, key=lambda item: (item.samples, item.other_code_ms))  # One may hold an evaluation.
-        step, earlier = yield from self._record_usual_step(survey.model)
+    def _follow(self) -> Generator[None, bool, None]:
+        """Starts at the end of a step. Each `yield` lets the script take another."""
+        hooks, settings = self.hooks, self._settings
+        schedules = [ScheduleSpec.parse(name) for name in settings.schedules]
+        for schedule in schedules:
+            schedule.require_device(hooks.device.type)
+        surveys = [(yield from survey_step(hooks)), (yield from survey_step(hooks))]
+        self._input_shapes.update(input_shapes_of(survey.calls) for survey in surveys)
+        # One may hold an evaluation.
+        survey = min(surveys, key=lambda item: (item.backward_passes, len(item.calls), item.other_code_ms))
+        step, other, repeats = yield from self._record_usual_step(survey.model)
+        with hooks.paused():
+            fuses = settings.fuse or any(FUSED in schedule for schedule in schedules)
+            replay = prepare_replay(step, exact_updates=not fuses)
         self._script = ProfiledScript(
             survey,
             step,
-            self._program_of(step),
-            step.observation.state_at_start(),
-            graph_breaks_of(step, earlier),
-            repeats=earlier is not None,
-            timer=StepTimer(self.hooks),
+            replay,
+            WeightLocations([*hooks.parameters, *survey.model.parameters()], hooks.optimizers),
+            batch_of(step.calls),
+            graph_breaks_of(step, other, repeats=repeats),
+            findings=() if repeats else ("No two recorded steps ran the same operators. One is repeated.",),
+            timer=StepTimer(hooks),
         )
+        del other
         yield from self._script.timer.time_steps()
 
-    def _record_usual_step(self, model: nn.Module) -> Generator[None, None, tuple[ScriptStep, ScriptStep | None]]:
-        """Return the first step whose operators an earlier step had too, and that step. Failing that, the shortest."""
-        by_operators: dict[tuple[str, ...], ScriptStep] = {}
-        for _ in range(_MAX_RECORDINGS):
-            step = yield from record_step(self.hooks, model)
-            operators = tuple(operation.kind for operation in step.tape.operations)
-            if operators in by_operators:
-                return step, by_operators[operators]
-            by_operators[operators] = step
-        return by_operators[min(by_operators, key=len)], None
+    def _record_usual_step(self, model: nn.Module) -> Generator[None, bool, tuple[ScriptStep, ScriptStep, bool]]:
+        """Return a usual step, another to compare it with, and whether those two ran the same operators.
 
-    def _program_of(self, step: ScriptStep) -> Program | str:
-        """Return the step's Program, or why it has none."""
-        settings = self._settings
-        fuses = settings.fuse or any(FUSED in ScheduleSpec.parse(name) for name in settings.schedules)
-        try:
-            with self.hooks.paused():
-                program = step.to_program(exact_updates=not fuses)
-        except MEASUREMENT_ERRORS as error:
-            return explain(error)
-        if program.communicates:
-            return "The step calls torch.distributed. Run the script without that."
-        return program
+        A usual step has an earlier step's operators, and no rarer a shape, as an epoch's last batch has. Failing that,
+        it is the shortest. The first recording is only for comparison, which saves copying the state.
+        """
+        steps: list[ScriptStep] = []
+        shapes = self._input_shapes
+        for number in range(_MAX_RECORDINGS):
+            step = yield from record_step(self.hooks, model, observe=number > 0)
+            shapes[input_shapes_of(step.calls)] += 1
+            earlier = next((other for other in steps if other.operators == step.operators), None)
+            is_rare = shapes[input_shapes_of(step.calls)] == 1 and max(shapes.values()) > 2
+            if earlier and (not is_rare or number == _MAX_RECORDINGS - 1):
+                return step, earlier, True
+            steps.append(step)
+        shortest = min(steps[1:], key=lambda step: len(step.operators))
+        twin = next((step for step in steps if step is not shortest and step.operators == shortest.operators), None)
+        return shortest, twin or steps[0], twin is not None
 
     def _measure(self) -> Run:
-        assert self._script
+        script, hooks = self._script, self.hooks
+        assert script
         self._before_measuring()
-        with self.hooks.paused():
-            progress = part_of(self._progress, _FOLLOWING_SHARE, 1 - _FOLLOWING_SHARE)
-            return measure_script(self._script, self._settings, self._arguments, self._output.tail(), progress)
+        shapes = max(hooks.batch_shapes, self._input_shapes, key=len)
+        optimizers = [*hooks.optimizers, *hooks.idle_optimizers]
+        found = (
+            *findings.about_updates(self._cycles.cycle, optimizers, script.survey.backward_passes),
+            *findings.about_shapes(shapes, input_shapes_of(script.step.calls)),
+            *script.findings,
+        )
+        progress = part_of(self._progress, _FOLLOWING_SHARE, 1 - _FOLLOWING_SHARE)
+        with hooks.paused():
+            return measure_script(
+                replace(script, findings=found), self._settings, self._arguments, self._output.tail(), progress
+            )

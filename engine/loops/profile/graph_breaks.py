@@ -2,22 +2,44 @@
 
 from collections.abc import Iterator
 
-from ...errors import GraphBreak, UnreplayableError
+from ...errors import GraphBreak
+from ...tape.effects import accesses
 from ...tape.tape import Operation, Tape, View, map_leaves
 from .script_step import ScriptStep
 
 
-def graph_breaks_of(step: ScriptStep, earlier: ScriptStep | None) -> tuple[GraphBreak, ...]:
-    """Return the step's graph breaks, each line once. `earlier` is another step with the same operators."""
-    found = [*step.graph_breaks, *_changing_values(step, earlier)]
-    if earlier:
-        found += _changing_numbers(step.tape, earlier.tape)
-    return UnreplayableError(found).graph_breaks
+def graph_breaks_of(step: ScriptStep, other: ScriptStep, *, repeats: bool) -> list[GraphBreak]:
+    """Return the step's graph breaks. `repeats` says that the `other` step ran the same operators."""
+    found = [*step.graph_breaks, *_manual_update(step), *_changing_values(step, other)]
+    if repeats:
+        found += _changing_numbers(step.tape, other.tape)
+    elif not found:  # Any other graph break is the likelier cause.
+        found += _changing_operators(step.tape, other.tape)
+    return found
 
 
-def _changing_values(step: ScriptStep, earlier: ScriptStep | None) -> Iterator[GraphBreak]:
+def _manual_update(step: ScriptStep) -> Iterator[GraphBreak]:
+    if step.context.optimizers:
+        return
+    tape = step.tape
+    addresses = {weight.untyped_storage().data_ptr() for weight in step.context.parameters.values()}
+    weights = {buffer for buffer, storage in tape.persistent.items() if storage.data_ptr() in addresses}
+    writers = (op for op in tape.operations if any(use.writes and use.buffer in weights for use in accesses(op, tape)))
+    cause = "it updates its weights by hand, and accelerate needs an optimizer. Use one of torch.optim, such as SGD"
+    yield GraphBreak(cause, lines=next((operation.lines for operation in writers), ()))
+
+
+def _changing_operators(tape: Tape, other: Tape) -> Iterator[GraphBreak]:
+    for operation, other_operation in zip(tape.operations, other.operations, strict=False):
+        if operation.kind != other_operation.kind:
+            cause = "its operations change from step to step. Keep the choice in tensors, as torch.where does"
+            yield GraphBreak(cause, str(operation.origin), operation.lines)
+            return
+
+
+def _changing_values(step: ScriptStep, earlier: ScriptStep) -> Iterator[GraphBreak]:
     """Yield the value guards that would fail on nearly every call, such as that of a loss which is logged."""
-    earlier_values = {(guard.lines, guard.expected) for guard in earlier.reads.value_guards} if earlier else set()
+    earlier_values = {(guard.lines, guard.expected) for guard in earlier.reads.value_guards}
     for guard in step.reads.value_guards:
         if not guard.is_boolean and (guard.lines, guard.expected) not in earlier_values:
             cause = "it reads a tensor's value in Python, and that value changes from step to step"

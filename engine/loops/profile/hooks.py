@@ -1,17 +1,19 @@
-"""Finds the boundaries of steps in a script that knows nothing about Lanework.
+"""Finds the updates, backward passes and batches of a script that knows nothing about Lanework.
 
     … update │ log, fetch, forward, backward, fetch, forward, backward, update │ log, …
              └──────────────────────────── one step ───────────────────────────┘
 
-A step runs from the end of one update to the end of the next, so it includes any gradient accumulation. With several
-optimizers, the update that counts is that of the last one to appear.
+A step runs from the end of one update to the end of another, so it includes any gradient accumulation. `cycle.py`
+decides which updates those are.
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -20,34 +22,52 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
 from ...capture.host_calls import parameters_of
+from ...capture.source_lines import current_source_lines
 from ...device.patches import intercept, internal_hook
-from ...errors import InputError
+from ...errors import InputError, SourceLine
+from ...runs.run import Shape
+from ...tape.tape import leaves
+from .manual_updates import ManualUpdates
 
 StepPart = Literal["loader", "backward", "update", "closure"]
 AroundPart = Callable[[StepPart], AbstractContextManager[object]]
+
+
+class Update(NamedTuple):
+    """One change of the weights, and where the script made it."""
+
+    optimizer: Optimizer | None  # None for a hand-written update.
+    lines: tuple[SourceLine, ...]
 
 
 class ScriptHooks:
     current_optimizer: Optimizer  # The one whose update began last.
     has_closure: bool  # Whether that update was given a closure.
 
-    def __init__(self, on_step: Callable[[bool], None]) -> None:
-        """`on_step` is called after each step. It is told of a new optimizer, which changes what a step is."""
-        self.optimizers: list[Optimizer] = []
+    def __init__(self, on_update: Callable[[Update], None]) -> None:
+        self.optimizers: list[Optimizer] = []  # Those that have stepped.
+        self.idle_optimizers: WeakSet[Optimizer] = WeakSet()  # Those that exist, but have not.
         self.loss: Tensor | None = None  # What the last backward pass started from.
-        self._on_step = on_step
+        self.backward_count = 0
+        self.update_count = 0
+        self.batch_shapes: Counter[tuple[Shape, ...]] = Counter()  # Of the DataLoaders' batches that were trained on.
+        self._on_update = on_update
+        self._manual_updates = ManualUpdates()
         self._pid = os.getpid()
         self._around: AroundPart = lambda part: nullcontext()
         self._installed = ExitStack()
         self._running_update = ExitStack()
         self._hooked: set[object] = set()
-        self._depth = 0  # An optimizer may step another.
-        self._has_new_optimizer = False
+        self._update_depth = 0  # An optimizer may step another.
+        self._backward_depth = 0  # Tensor.backward calls torch.autograd.backward, and checkpointing nests passes.
+        self._fetched_shapes: tuple[Shape, ...] = ()
         self._paused = False
 
     @property
     def parameters(self) -> list[Tensor]:
-        return [parameter for optimizer in self.optimizers for parameter in parameters_of(optimizer)]
+        if not self.optimizers:
+            return self._manual_updates.parameters
+        return list(dict.fromkeys(parameter for optimizer in self.optimizers for parameter in parameters_of(optimizer)))
 
     @property
     def device(self) -> torch.device:
@@ -56,11 +76,19 @@ class ScriptHooks:
             raise InputError("The script's parameters must all be on one CUDA device, or all on the CPU.")
         return device
 
+    @property
+    def in_backward(self) -> bool:
+        return self._backward_depth > 0
+
     @contextmanager
     def installed(self) -> Iterator[None]:
         with self._installed as stack:
             stack.enter_context(register_optimizer_step_pre_hook(internal_hook(self._before_update)))
+            stack.enter_context(intercept(Optimizer, "__init__", self._on_new_optimizer, all_threads=True))
+            # A step may end with a backward pass. Inside Tensor.backward, the recorder's modes could not be left.
+            stack.enter_context(intercept(Tensor, "backward", self._on_backward, all_threads=True))
             stack.enter_context(intercept(torch.autograd, "backward", self._on_backward, all_threads=True))
+            stack.enter_context(intercept(torch.autograd, "grad", self._on_grad, all_threads=True))
             stack.enter_context(intercept(DataLoader, "__iter__", self._on_iterate, all_threads=True))
             yield
 
@@ -76,45 +104,84 @@ class ScriptHooks:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Ignore optimizer steps in the block, which are Lanework's and not the script's."""
+        """Ignore optimizers and backward passes in the block, which are Lanework's and not the script's."""
         self._paused = True
         try:
             yield
         finally:
             self._paused = False
 
+    def _is_scripts_call(self) -> bool:
+        return os.getpid() == self._pid and not self._paused
+
     def _call_as(self, part: StepPart, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._around(part):
             return function(*args, **kwargs)
 
-    def _on_backward(self, backward: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
+    def _on_new_optimizer(
+        self, initialize: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any
+    ) -> None:
+        initialize(optimizer, *args, **kwargs)
+        if self._is_scripts_call():
+            self.idle_optimizers.add(optimizer)
+
+    def _on_grad(self, grad: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Count a call as a backward pass unless it is part of a loss, such as a gradient penalty, or a compiler's."""
+        if type(outputs) is not Tensor or kwargs.get("create_graph"):
+            return grad(outputs, *args, **kwargs)
+        return self._on_backward(grad, outputs, *args, **kwargs)
+
+    def _on_backward(self, backward: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_scripts_call():
+            return backward(tensors, *args, **kwargs)
+        may_update_by_hand = not (self.optimizers or _is_distributed())
+        if may_update_by_hand:
+            self._manual_updates.note_graph(leaves(tensors, Tensor))
+        if self.in_backward:
+            return backward(tensors, *args, **kwargs)
         self.loss = tensors.detach() if isinstance(tensors, Tensor) else None
-        self._call_as("backward", backward, tensors, *args, **kwargs)
+        self._backward_depth += 1
+        try:
+            result = self._call_as("backward", backward, tensors, *args, **kwargs)
+        finally:
+            self._backward_depth -= 1
+        self.backward_count += 1
+        if self._fetched_shapes:
+            self.batch_shapes[self._fetched_shapes] += 1
+            self._fetched_shapes = ()
+        if may_update_by_hand and self._manual_updates.follows_update(lines := current_source_lines()):
+            self._on_update(Update(None, lines))
+        return result
 
     def _on_iterate(self, iterate: Callable[..., Any], loader: DataLoader[Any]) -> Any:
         iterator = self._call_as("loader", iterate, loader)
         if type(iterator) not in self._hooked:
             self._hooked.add(type(iterator))
-            on_next = partial(self._call_as, "loader")
-            self._installed.enter_context(intercept(type(iterator), "__next__", on_next, all_threads=True))
+            self._installed.enter_context(intercept(type(iterator), "__next__", self._on_fetch, all_threads=True))
         return iterator
 
-    def _is_scripts_update(self) -> bool:
-        return os.getpid() == self._pid and not self._paused
+    def _on_fetch(self, fetch: Callable[..., Any], iterator: Any) -> Any:
+        with self._around("loader"):
+            batch = fetch(iterator)
+            values = list(batch.values()) if isinstance(batch, Mapping) else batch
+            self._fetched_shapes = tuple(
+                tuple(tensor.shape) for tensor in leaves(values, Tensor) if not tensor.is_nested
+            )
+        return batch
 
     def _before_update(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._is_scripts_update():
+        if not self._is_scripts_call():
             return None
         if optimizer not in self._hooked:
             # An optimizer's own hooks run before the global ones, so a recorder can add and remove those in this one.
             self._hooked.add(optimizer)
+            self.idle_optimizers.discard(optimizer)
             self._installed.enter_context(optimizer.register_step_post_hook(internal_hook(self._after_update)))
-        self._depth += 1
-        if self._depth > 1:
+        self._update_depth += 1
+        if self._update_depth > 1:
             return None
         if optimizer not in self.optimizers:
             self.optimizers.append(optimizer)
-            self._has_new_optimizer = True
         self.current_optimizer = optimizer
         self.has_closure = any(map(callable, (*args[1:], *kwargs.values())))
         self._running_update.enter_context(self._around("update"))
@@ -125,13 +192,15 @@ class ScriptHooks:
         return (args[0], *map(wrap, args[1:])), {name: wrap(value) for name, value in kwargs.items()}
 
     def _after_update(self, optimizer: Optimizer, *_: object) -> None:
-        if not self._is_scripts_update():
+        if not self._is_scripts_call():
             return
-        self._depth -= 1
-        if self._depth > 0:
+        self._update_depth -= 1
+        if self._update_depth > 0:
             return
         self._running_update.close()
-        if optimizer is self.optimizers[-1]:
-            has_new_optimizer = self._has_new_optimizer
-            self._has_new_optimizer = False
-            self._on_step(has_new_optimizer)
+        self.update_count += 1
+        self._on_update(Update(optimizer, current_source_lines()))
+
+
+def _is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()

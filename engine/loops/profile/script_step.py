@@ -1,9 +1,10 @@
-"""Records one of a script's steps, between the boundaries that the hooks find, and makes a Program of it."""
+"""Records one of a script's steps, between the boundaries that the hooks find."""
 
 import random
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -15,15 +16,17 @@ from ...capture.guards.code_tracer import CodeTracer
 from ...capture.host_calls import HostCallRecorder, Stepper
 from ...capture.observation import Observation
 from ...capture.origins import outside_update
-from ...capture.program import Program
 from ...capture.recorded_call import gradients_of
 from ...capture.recorder import recording, set_paused
 from ...capture.replayable import unsupported_operations
 from ...capture.segment_step import StepContext, precision_of
 from ...capture.source_lines import current_source_lines
 from ...errors import GraphBreak
+from ...runtime.snapshot import Snapshot
 from ...tape.tape import LOSS_KEY, Tape
+from .held_state import values_at_start
 from .hooks import ScriptHooks, StepPart
+from .network_calls import NetworkCall, watching_networks
 
 DESCRIPTION = "the script's real step"
 
@@ -39,33 +42,44 @@ class ScriptStep:
     steppers: list[Stepper]
     reads: ClassifiedReads
     graph_breaks: list[GraphBreak]
+    omissions: tuple[GraphBreak, ...]  # The graph breaks that left work off the tape.
+    calls: list[NetworkCall]
     context: StepContext
-    observation: Observation
+    # The next two are None unless the step was observed.
+    observation: Observation | None
+    start: Snapshot | None  # The state that the step's values belong to.
 
-    def to_program(self, *, exact_updates: bool) -> Program:
-        """Return a Program that repeats this very step, with every value that Python read held fixed."""
-        reads = ClassifiedReads(speculations=self.reads.speculations)
-        return Program(self.tape, self.steppers, reads, self.context, self.observation, exact_updates=exact_updates)
+    @cached_property
+    def operators(self) -> tuple[str, ...]:
+        return tuple(operation.kind for operation in self.tape.operations)
 
 
-def record_step(hooks: ScriptHooks, model: nn.Module) -> Generator[None, None, ScriptStep]:
-    """Record and observe the step that the script takes at the `yield`."""
+def record_step(hooks: ScriptHooks, model: nn.Module, *, observe: bool) -> Generator[None, bool, ScriptStep]:
+    """Record the step that the script takes at the `yield`. Only an observed step can become a Program."""
     names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
     parameters = {names.get(tensor, f"parameter {n}"): tensor for n, tensor in enumerate(hooks.parameters)}
     tracer = CodeTracer()
-    observation = Observation(hooks.device)
+    observation = Observation(hooks.device) if observe else None
     parts = _PartRecorder(
         hooks, tracer, HostCallRecorder(tracer, {tensor: name for name, tensor in parameters.items()})
     )
-    with recording(model, (), hooks.device, watchers=[observation], code=tracer) as finish, hooks.around_parts(parts):
-        tracer.ignore(True)  # The recording starts inside an update, and the tracer will see that update end.
+    with (
+        watching_networks(hooks) as calls,
+        recording(model, (), hooks.device, watchers=[observation] if observation else [], code=tracer) as finish,
+        hooks.around_parts(parts),
+    ):
+        if hooks.optimizers:
+            tracer.ignore(True)  # The recording starts inside an update, and the tracer will see that update end.
         yield
     outputs = {key: tensor for key, tensor in gradients_of(parameters).items() if tensor.layout == torch.strided}
     if hooks.loss is not None:
         outputs[LOSS_KEY] = hooks.loss
     recorded = finish(outputs)
-    observation.finish(outputs)
     tape = recorded.tape
+    start = None
+    if observation:
+        observation.finish(outputs)
+        start = values_at_start(tape, observation, model)
     reads = [read for read in recorded.reads if read.origin.phase != "update"]
     # A batch that came from NumPy or from the host is a constant on this tape, but would be an input under accelerate.
     classified = classify_reads(tape, reads, input_buffers=tape.constants, trained=hooks.parameters)
@@ -76,7 +90,7 @@ def record_step(hooks: ScriptHooks, model: nn.Module) -> Generator[None, None, S
         *classified.graph_breaks,
     ]
     context = StepContext(model, precision_of(tape), DESCRIPTION, parameters, tuple(hooks.optimizers))
-    return ScriptStep(tape, parts.host_calls.steppers, classified, graph_breaks, context, observation)
+    return ScriptStep(tape, parts.host_calls.steppers, classified, graph_breaks, (), calls, context, observation, start)
 
 
 class _PartRecorder:

@@ -73,6 +73,12 @@ def test_the_verdict_claims_no_more_than_was_shown(changes, words):
     assert words in verdict(with_last(recorded_run("googlenet-b32"), **changes))
 
 
+def test_serial_is_not_called_fastest_if_eager_is_faster():
+    run = with_last(recorded_run("googlenet-b32"), speedup_interval=(0.7, 0.9))
+    eager = run.results[0].model_copy(update={"step_ms": 0.01})
+    assert verdict(run.model_copy(update={"results": (eager, *run.results[1:])})).startswith("No schedule beats eager")
+
+
 def test_a_win_on_a_busy_machine_is_not_claimed():
     assert verdict(recorded_run("googlenet-b32").model_copy(update={"disturbed": True})).startswith("No verdict")
 

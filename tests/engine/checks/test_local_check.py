@@ -55,6 +55,17 @@ def test_kernels_that_only_round_differently_pass(compiled):
     assert check.passed and not check.bit_identical and "Given eager's inputs" in check.message, check.message
 
 
+def test_perturbations_keep_probabilities_and_labels_within_one(device):
+    def forward(m, x):
+        scores = m.head(x)
+        return scores + nn.functional.binary_cross_entropy(scores.sigmoid(), torch.ones_like(scores))
+
+    trainer, settings = make_trainer(Net(forward, head=head(2)), device)
+    serial = compile_for(trainer, "serial", settings)
+    with serial.segment.snapshot():
+        assert LocalCheck(serial.segment, serial.tape).check(serial.tape).passed
+
+
 def test_five_percent_in_any_one_kernel_fails_and_names_its_layer(compiled):
     tape = compiled.tape
     with compiled.segment.snapshot():

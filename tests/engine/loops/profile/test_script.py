@@ -6,21 +6,8 @@ import torch
 
 from lanework.engine.analysis.speedup import factors
 from lanework.engine.errors import InputError
-from lanework.engine.loops.profile.script import profile_script
-from lanework.engine.spec.settings import Settings
+from tests.profiling import graph_break_lines
 
-START = """
-import random, sys, time
-import numpy as np
-import torch
-from torch import nn
-from torch.utils.data import DataLoader
-
-device = sys.argv[1]
-torch.manual_seed(0)
-model = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Dropout(0.2), nn.Linear(16, 4)).to(device)
-optimizer = torch.optim.AdamW(model.parameters())
-"""
 PLAIN = """
 class Data:
     def __len__(self):
@@ -93,20 +80,6 @@ for step in range({steps}):
     {more}
     optimizer.step()
 """
-
-
-@pytest.fixture
-def profile(tmp_path):
-    def call(body, device="cpu", start=START, schedules=("eager",), **settings):
-        (script := tmp_path / "train.py").write_text(start + body)
-        settings = Settings.parse(network=str(script), schedules=schedules, **{"profile": False} | settings)
-        return profile_script(settings, [device])
-
-    return call
-
-
-def graph_break_lines(run):
-    return {line.text for item in run.script.lines_to_change for line in item.lines if line.path.endswith("train.py")}
 
 
 def test_a_plain_loop_is_checked_timed_and_ended(profile, device):

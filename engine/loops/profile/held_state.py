@@ -1,0 +1,39 @@
+"""What a recorded step began with. The script runs on after the recording, and may change or move any of it."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ...capture.observation import Observation
+from ...runtime.snapshot import Snapshot
+from ...tape.tape import Tape
+
+
+def values_at_start(tape: Tape, observation: Observation, model: nn.Module) -> Snapshot:
+    """Return the values that the step found, in all that it touched but frozen weights. Call this as the step ends."""
+    snapshot = observation.state_at_start()
+    frozen = {weight.untyped_storage().data_ptr() for weight in model.parameters() if not weight.requires_grad}
+    for buffer, storage in tape.persistent.items():
+        if buffer not in tape.constants and storage.data_ptr() not in frozen:
+            snapshot.add_tensor(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
+    return snapshot
+
+
+class WeightLocations:
+    """The memory of the weights and of the optimizers' state. Lightning, for one, moves both to the CPU at its end."""
+
+    def __init__(self, weights: Iterable[Tensor], optimizers: Sequence[Optimizer]) -> None:
+        self._weights = {weight: weight.data for weight in weights}
+        self._containers = Snapshot()
+        for optimizer in optimizers:
+            for container in (vars(optimizer), optimizer.state, *optimizer.param_groups, *optimizer.state.values()):
+                if isinstance(container, dict):
+                    self._containers.add_container(container)
+
+    def restore(self) -> None:
+        for weight, data in self._weights.items():
+            weight.grad = None
+            weight.data = data
+        self._containers.restore()

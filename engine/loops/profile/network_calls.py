@@ -1,0 +1,124 @@
+"""Watches a step's calls of its outermost modules, and works out the batch from them."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.utils.rnn import PackedSequence
+
+from ...device.patches import only_on_this_thread
+from ...device.torch_private import tree_flatten
+from ...runs.run import Shape
+from .hooks import ScriptHooks
+
+
+@dataclass(frozen=True)
+class NetworkCall:
+    """A call of a module that has weights, and that no other module called."""
+
+    module: nn.Module
+    shapes: tuple[Shape, ...]  # Of its tensor arguments, other than scalars.
+    batch_dimension: int
+    with_grad: bool
+    backward_passes_before: int
+    updates_before: int
+
+
+@dataclass(frozen=True)
+class Batch:
+    samples: int  # In all the micro-batches of one update. 0 if no module was given a tensor.
+    sample_shapes: tuple[Shape, ...]
+
+
+@contextmanager
+def watching_networks(
+    hooks: ScriptHooks, on_enter: Callable[[], None] = lambda: None, on_leave: Callable[[], None] = lambda: None
+) -> Iterator[list[NetworkCall]]:
+    """Yield a list that collects the block's calls. The callbacks run around every call of an outermost module."""
+    calls: list[NetworkCall] = []
+    depth = 0
+    sequence_first_sizes: set[int] = set()  # The batch sizes seen by layers that take (time, batch, features).
+
+    def enter(module: nn.Module, args: Any) -> None:
+        nonlocal depth
+        depth += 1
+        if depth == 1 and not hooks.in_backward:  # Activation checkpointing calls layers again there.
+            sequence_first_sizes.clear()
+            on_enter()
+
+    def leave(module: nn.Module, args: Any, kwargs: Any, _output: Any = None) -> None:
+        nonlocal depth
+        if depth == 0:  # The block began inside this call.
+            return
+        depth -= 1
+        if size := _sequence_first_batch(module, args):
+            sequence_first_sizes.add(size)
+        if depth > 0 or hooks.in_backward:
+            return
+        if next(module.parameters(), None) is not None:
+            tensors = [leaf for leaf in tree_flatten((args, kwargs))[0] if isinstance(leaf, Tensor)]
+            shapes = tuple(tuple(tensor.shape) for tensor in tensors if tensor.dim() and not tensor.is_nested)
+            is_sequence_first = bool(shapes) and not sequence_first_sizes.isdisjoint(shapes[0][1:2])
+            call = NetworkCall(
+                module,
+                shapes,
+                batch_dimension=int(is_sequence_first and shapes[0][0] not in sequence_first_sizes),
+                with_grad=torch.is_grad_enabled(),
+                backward_passes_before=hooks.backward_count,
+                updates_before=hooks.update_count,
+            )
+            calls.append(call)
+        on_leave()
+
+    with (
+        warnings.catch_warnings(),
+        register_module_forward_pre_hook(only_on_this_thread(enter)),
+        register_module_forward_hook(only_on_this_thread(leave), with_kwargs=True, always_call=True),
+    ):
+        warnings.filterwarnings("ignore", ".*when there are global hooks")
+        yield calls
+
+
+def input_shapes_of(calls: Sequence[NetworkCall]) -> tuple[Shape, ...]:
+    first = _first_training_call(calls)
+    return first.shapes if first else ()
+
+
+def _first_training_call(calls: Sequence[NetworkCall]) -> NetworkCall | None:
+    """Return the first call that needs gradients, which passes over an evaluation or a rollout."""
+    return next((call for call in calls if call.with_grad and call.shapes), None)
+
+
+def batch_of(calls: Sequence[NetworkCall]) -> Batch:
+    """Return the batch of a step's first update.
+
+    Accumulating calls every network again for each backward pass. A GAN's discriminator has two passes too, but its
+    generator is called for only one of them.
+    """
+    first = _first_training_call(calls)
+    if first is None:
+        return Batch(samples=0, sample_shapes=())
+    passes: dict[nn.Module, set[int]] = defaultdict(set)
+    for call in calls:
+        if call.updates_before == first.updates_before:
+            passes[call.module].add(call.backward_passes_before)
+    micro_batches = min(map(len, passes.values()))
+    dimension = first.batch_dimension
+    size = first.shapes[0][dimension]
+    batched = [shape for shape in first.shapes if len(shape) > 1 and shape[dimension] == size]
+    return Batch(size * micro_batches, tuple(shape[:dimension] + shape[dimension + 1 :] for shape in batched))
+
+
+def _sequence_first_batch(module: nn.Module, args: Any) -> int | None:
+    """Return the batch size of a recurrent or attention layer's input, if the layer has time as its first dimension."""
+    if not (args and isinstance(module, nn.RNNBase | nn.MultiheadAttention)) or module.batch_first:
+        return None
+    if isinstance(args[0], PackedSequence):
+        return None if args[0].sorted_indices is None else len(args[0].sorted_indices)
+    return args[0].shape[1] if args[0].dim() == 3 else None
