@@ -94,21 +94,21 @@ def knobs_of(network: str) -> list[str]:
 def with_knob(network: str, knob: str, value: int) -> str:
     """Return the sample's name with one option changed. Raise InputError if the value is out of range."""
     separator = "," if ":" in network else ":"
-    return sample_name(_without_options(network), _parse_options(f"{network}{separator}{knob}={value}"))
+    return sample_name(_without_options(network), knob_values(f"{network}{separator}{knob}={value}"))
 
 
 def build_sample(network: str) -> Any:
     """Build a sample network, as a module or a Workload."""
     sample = SAMPLES[_without_options(network)]
     factory = getattr(import_module(f".{sample.module}", __name__), sample.factory)
-    return factory(**_parse_options(network))
+    return factory(**knob_values(network))
 
 
 def _without_options(network: str) -> str:
     return network.partition(":")[0]
 
 
-def _parse_options(network: str) -> dict[str, int]:
+def knob_values(network: str) -> dict[str, int]:
     """Return the value of each of a sample's options, using the default for any that `network` leaves out."""
     name, _, options = network.partition(":")
     sample = SAMPLES[name]

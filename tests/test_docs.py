@@ -9,6 +9,8 @@ from urllib.parse import urlsplit
 import pytest
 from markdown_it import MarkdownIt
 
+from lanework.workbench.present import glossary
+
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
@@ -60,15 +62,10 @@ def test_the_source_files_that_the_contributors_page_names_exist():
     assert [path for path in paths if not (ROOT / path).exists() and not (ROOT / "engine" / path).exists()] == []
 
 
-def test_the_glossary_has_one_plain_paragraph_for_each_term_in_order():
-    _, *entries = (DOCS / "glossary.md").read_text(encoding="utf-8").split("\n### ")
-    terms = []
-    for entry in entries:
-        term, definition = entry.strip().split("\n\n")
-        assert not re.search(r"[`*\[]", definition), term
-        terms.append(term.lower())
-    assert terms
-    assert terms == sorted(set(terms))
+def test_the_glossary_is_the_one_that_the_pages_use():
+    regenerate = "python -m lanework.workbench.present.glossary > docs/glossary.md"
+    assert (DOCS / "glossary.md").read_text(encoding="utf-8") == glossary.as_markdown() + "\n", regenerate
+    assert [entry.term for entry in glossary.entries() if re.search(r"[`*\[\n]", entry.definition)] == []
 
 
 def test_the_tutorials_loop_prints_what_the_tutorial_shows(tmp_path, monkeypatch, capsys):

@@ -46,12 +46,12 @@ def diagnose(run: Run) -> list[Finding]:
 def _launch_bound(run: Run) -> Finding | None:
     """Return a finding if eager is much slower than a replay of the same kernels."""
     eager, serial = run.result(EAGER), run.baseline
-    if not (eager and serial and eager.speedup):
+    if not (eager and serial and eager.speedup) or run.profiled:  # script_parts.py explains a script's own step.
         return None
     if eager.step_ms < max(_LAUNCH_BOUND_RATIO, noise(eager)) * serial.step_ms:
         return None
     if run.device.type == "cuda":
-        advice = "Capture the step in a CUDA graph before anything else."
+        advice = "Replay the step before anything else. accelerate does so under every schedule, with a CUDA graph."
     else:
         advice = "Use a larger batch, so that each operation outweighs its launch."
     return Finding(
@@ -120,7 +120,8 @@ def _gpu_limit(run: Run, result: ScheduleResult, path: CriticalPath) -> Finding:
             return Finding(
                 "Limited by the number of streams",
                 f"{bounds} On {result.lanes} streams, {distance}",
-                f"Try --lanes {more_lanes}: a further {speedup:.2f}× is predicted.",
+                f"Try {more_lanes} streams: a further {speedup:.2f}× is predicted.",
+                changes={"lanes": more_lanes},
             )
     in_flight, micro_batches = run.settings.in_flight, run.settings.accumulate
     held_back = result.effective_spec.splits_batch_by != "workers" and in_flight < micro_batches
@@ -128,7 +129,8 @@ def _gpu_limit(run: Run, result: ScheduleResult, path: CriticalPath) -> Finding:
         return Finding(
             f"The GPU has room, with {in_flight} of {micro_batches} micro-batches in flight",
             f"{bounds} {distance}",
-            f"Try --in-flight {micro_batches}, if all their activations fit in memory.",
+            f"Try {micro_batches} micro-batches in flight, if all their activations fit in memory.",
+            changes={"in_flight": micro_batches},
         )
     if larger_bound_us < max(_BOUNDS_ERROR, noise(result)) * min(work_us, path.span_us):
         return Finding(
@@ -140,16 +142,19 @@ def _gpu_limit(run: Run, result: ScheduleResult, path: CriticalPath) -> Finding:
         costliest_layer = next(iter(path.layers_us))
         return _critical_path_limit(result, path, f"Make {costliest_layer} faster; layers off the path matter little.")
 
-    untried_flags = []
+    untried = []
+    changes: dict[str, object] = {}
     if run.settings.precision == "fp32":
-        untried_flags.append("--precision bf16")
+        untried.append("bf16 precision")
+        changes = {"precision": "bf16"}
     if not result.fused:
-        untried_flags.append("--fuse")
+        untried.append("fused kernels")
+        changes = changes or {"fuse": True}
     advice = "More streams would add little; doing less work would add more."
-    if untried_flags:
-        advice += f" Try {' or '.join(untried_flags)}."
+    if untried:
+        advice += f" Try {' or '.join(untried)}."
     title = "The GPU is already full" if step_us <= _NEAR_BOUND_RATIO * work_us else "Limited by the amount of work"
-    return Finding(title, f"{bounds} {distance}", advice)
+    return Finding(title, f"{bounds} {distance}", advice, changes=changes)
 
 
 def _cpu_limit(run: Run, result: ScheduleResult, path: CriticalPath) -> Finding:

@@ -87,7 +87,7 @@ def cause_of(run: Run) -> str:
         tried = count(len(fastest.search.attempts), "schedule")
         cause = f"{cause} auto tried {tried}, and chose {fastest.search.chosen}."
     if eager and clearly_wins(eager) and eager.step_ms < (fastest or serial).step_ms:
-        cause += f" Plain PyTorch (eager) is faster still, at {three_digits(eager.step_ms)} ms."
+        cause += f" Plain PyTorch (eager) is fastest of all, at {three_digits(eager.step_ms)} ms."
     return cause
 
 

@@ -3,11 +3,19 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ..runs.run import Run
+from ..runs.run import Run, ScheduleResult
 from ..spec.schedules import EAGER
+from .figures import three_digits
 from .speedup import clear_winner, title_of
 
 PartKind = Literal["data", "python", "launches", "device", "network"]
+_CONTENTS: dict[PartKind, str] = {
+    "data": "waiting for the DataLoader",
+    "python": "logging and other code",
+    "launches": "starting each operation from Python",
+    "device": "the computation itself",
+    "network": "launches and computation",
+}
 
 
 @dataclass(frozen=True)
@@ -18,6 +26,11 @@ class StepPart:
     time_ms: float
     share: float
     advice: str
+
+    @property
+    def contents(self) -> str:
+        """What the time is spent on, for a legend."""
+        return _CONTENTS[self.kind]
 
 
 def step_parts(run: Run) -> list[StepPart]:
@@ -55,9 +68,17 @@ def step_parts(run: Run) -> list[StepPart]:
     return parts
 
 
+def faster_schedule(run: Run) -> ScheduleResult | None:
+    """Return the schedule that clearly shortens the device's work. On a CPU, the script itself can beat serial."""
+    winner = clear_winner(run)
+    device_ms = run.script.split.device_ms if run.script else None
+    return winner if winner and device_ms and winner.step_ms < device_ms else None
+
+
 def _device_advice(run: Run, first: str) -> str:
-    if winner := clear_winner(run):
-        return f"{first} the step in accelerate: {title_of(winner)} does this work {winner.speedup:.2f}× as fast."
+    if winner := faster_schedule(run):
+        time = f"{three_digits(winner.step_ms)} ms"
+        return f"{first} the step in accelerate: {title_of(winner)} does this work in {time}."
     if run.device.type == "cpu":
         return "No schedule clearly shortened it. Train on a GPU, or make the costliest layers cheaper."
     ideas = []

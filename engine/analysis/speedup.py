@@ -123,7 +123,8 @@ def verdict(run: Run) -> str:
             f"and the next, {title_of(closest)}, takes {three_digits(closest.step_ms)} ms."
         )
     if clearly_loses(winner):
-        return f"{BASELINE} is fastest here: the next, {title_of(winner)}, runs at {winner.speedup:.2f}×, {times}."
+        speed = f"runs at {winner.speedup:.2f}×"
+        return f"No parallel schedule beats {BASELINE}: the best, {title_of(winner)}, {speed}, {times}."
     return f"No schedule beats {BASELINE} beyond noise: the best, {title_of(winner)}, takes {times}."
 
 

@@ -103,7 +103,7 @@ def _sm_partitions(run: Run, result: ScheduleResult) -> Finding | None:
         f"With {first_sms} SMs for stream 0 and {other_sms} for the others, {unpartitioned.schedule} runs at "
         f"{unpartitioned.step_ms / result.step_ms:.2f}× its usual speed. Neither side can use the other's idle SMs, "
         "and kernels that were sized for the whole GPU need more waves.",
-        "Try another --sm-share.",
+        "Give stream 0 another share of the SMs.",
     )
 
 

@@ -27,8 +27,8 @@ class CpuWatch:
         if busy_cores <= spare_cores + _TOLERATED_CORES:
             return None
         return (
-            f"Other programs kept {busy_cores:.1f} cores busy during the timing. That slows the serial schedule most, "
-            "so these speedups may be far too high. Run again on a quiet machine."
+            f"Other programs kept {busy_cores:.1f} cores busy during the timing. That slows some schedules far more "
+            "than others, so these times are unreliable. Run again on a quiet machine."
         )
 
 

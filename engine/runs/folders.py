@@ -8,6 +8,7 @@ from pathlib import Path, PureWindowsPath
 
 from platformdirs import user_data_path
 
+_TIMESTAMP_FORMAT = "%Y%m%d-%H%M%S"
 SUFFIX = ".json.gz"
 OWNER_ONLY = 0o700
 
@@ -40,8 +41,17 @@ def new_run_path(network: str) -> Path:
 
     The name leaves out the folders of the network's file, whichever kind of slash separates them.
     """
-    timestamp = datetime.now(UTC).strftime("%Y%m%d-%H%M%S")
+    timestamp = datetime.now(UTC).strftime(_TIMESTAMP_FORMAT)
     return runs_folder() / f"{timestamp}-{slug(PureWindowsPath(network).name)}-{secrets.token_hex(3)}{SUFFIX}"
+
+
+def submission_time(run_path: Path) -> datetime | None:
+    """Return when `new_run_path` made this path, or None if it has another name."""
+    date, _, rest = run_path.name.partition("-")
+    try:
+        return datetime.strptime(f"{date}-{rest.partition('-')[0]}", _TIMESTAMP_FORMAT).replace(tzinfo=UTC)
+    except ValueError:
+        return None
 
 
 def device_lock() -> Path:

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ from .file_safety.guard import FileGuard
 from .file_safety.restore import Restoration
 from .messages import JobRequest, Limits, LossReport, NvmlReport, RunRequest, Status, parse_report
 from .processes import kill_group
+from .time_left import TimeLeft
 
 _SPINS_PER_CORE = 1500
 _MAX_SMALL_MACHINE_CORES = 8
@@ -75,6 +77,7 @@ class Job:
         self.losses: dict[str, list[float]] = {}
         self.readings: dict[str, list[NvmlSample]] = {}
         self.outline: Outline | None = None
+        self._time_left = TimeLeft(sum(order.settings.steps * len(order.settings.schedules) for order in self.orders))
         self._cancel_message: str | None = None
         self._process = worker or start_worker()
         self._file_guard = FileGuard(self.pid) if self.orders[0].script_arguments is not None else None
@@ -98,6 +101,10 @@ class Job:
     @property
     def running(self) -> bool:
         return self.status.state == "running"
+
+    def time_left_s(self) -> float | None:
+        """Return an estimate of how long the job will still take, or None if it is too early to say."""
+        return self._time_left.estimate_s(time.monotonic())
 
     def wait(self, timeout_s: float | None = None) -> Status:
         """Wait until the worker has exited and the job's files are final, or until the timeout."""
@@ -157,6 +164,7 @@ class Job:
                         self._on_status(status)
                     case LossReport(schedule=schedule, loss=loss):
                         self.losses.setdefault(schedule, []).append(loss)
+                        self._time_left.on_step(schedule, time.monotonic())
                     case NvmlReport(schedule=schedule, sample=sample):
                         self.readings.setdefault(schedule, []).append(sample)
                     case Outline() as outline:
@@ -166,6 +174,7 @@ class Job:
     def _on_status(self, status: Status) -> None:
         if status.state == "running":
             self.status = status
+            self._time_left.on_progress(status.done, time.monotonic())
         elif status.state == "complete" and self._file_guard is None:  # A script's files must be restored first.
             self.status = status
             self._outcome_known.set()

@@ -12,7 +12,8 @@ def run_caveats(run: Run) -> list[str]:
         status = "marked as failed" if run.status == "failed" else run.status
         caveats.append(f"This run is {status}. {run.error or ''}".strip())
     if run.disturbed:
-        caveats.append("This run was timed on a busy machine, so its times and speedups are unreliable.")
+        figures = "times and speedups" if run.baseline else "times"
+        caveats.append(f"This run was timed on a busy machine, so its {figures} are unreliable.")
     caveats += result_caveats(run.results)
     for sweep in run.sweeps:
         caveats += _sweep_caveats(sweep)

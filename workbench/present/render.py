@@ -11,6 +11,8 @@ from markupsafe import Markup, escape
 from . import web, wording
 from .caveats import result_caveats, run_caveats
 from .charts.style import schedule_colour
+from .glossary import mark_terms
+from .notices import message_blocks
 
 
 def _whole_flags(text: str) -> Markup:
@@ -30,18 +32,21 @@ _environment.policies["json.dumps_kwargs"] = {}
 _environment.filters.update(
     check_sentence=wording.check_sentence,
     check_word=wording.check_word,
+    file_name=wording.network_name,
     hardware=wording.hardware,
     interval=wording.interval,
     lane_count=wording.lane_count,
     lane_noun=wording.lane_noun,
+    message_blocks=message_blocks,
     name=wording.name,
     number=wording.number,
     percent=wording.percent,
     provenance=wording.provenance,
-    rewrites=wording.rewrites,
     setup=wording.setup,
     shape=wording.shape,
     subject=wording.subject,
+    terms=mark_terms,
+    timeline_guide=wording.timeline_guide,
     times=wording.times,
     colour=schedule_colour,
     result_caveats=result_caveats,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from lanework.engine.analysis import speedup
 from lanework.engine.analysis.figures import in_prose, three_digits
 from lanework.engine.analysis.gains import GainStage, cause_of, gain_stages
-from lanework.engine.analysis.script_parts import step_parts
+from lanework.engine.analysis.script_parts import faster_schedule, step_parts
 from lanework.engine.runs.run import Run
 from lanework.engine.spec.schedules import AUTO, BRANCH_PARALLEL, EAGER
 
@@ -74,7 +74,7 @@ def _script_next_step(run: Run) -> NextStep:
     if run.disturbed:
         return NextStep("Close other programs, and profile the script again.", _PROFILE_AGAIN)
     largest = max(parts, key=lambda part: part.time_ms)
-    is_shortened_by_replay = largest.kind == "launches" or (largest.kind == "device" and speedup.clear_winner(run))
+    is_shortened_by_replay = largest.kind == "launches" or (largest.kind == "device" and faster_schedule(run))
     if run.script.lines_to_change and (is_shortened_by_replay or largest.kind == "network"):
         return NextStep(largest.advice, ShowSection("See the lines to change", "lines"))
     if is_shortened_by_replay:

@@ -7,6 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from lanework.engine.analysis.gains import rewrites_of
 from lanework.engine.analysis.speedup import challengers, factors, title_of, verdict
 from lanework.engine.analysis.traces.explanation import duration
 from lanework.engine.analysis.unreplayed import eager_findings
@@ -59,7 +60,7 @@ def print_run(run: Run) -> None:
         split = factors(run, result)
         if split.overlap:
             say(
-                f"{result.schedule}: {wording.times(split.rewrites)} from {wording.rewrites(result)}, "
+                f"{result.schedule}: {wording.times(split.rewrites)} from {rewrites_of(result)}, "
                 f"{wording.times(split.overlap)} from overlap on {wording.lane_count(run, result)}."
             )
     for section in sections.technique_sections(run):

@@ -1,11 +1,11 @@
 """Formats numbers and standard phrases, so that they read the same in the terminal, on the pages and in reports."""
 
 import re
+import shlex
 
 from lanework.engine.analysis.figures import count
 from lanework.engine.analysis.speedup import best
 from lanework.engine.runs.run import Check, Run, RunHeader, ScheduleResult, Timing
-from lanework.engine.spec.schedules import OWN_KERNELS
 
 NOT_AVAILABLE = "not available"
 DASH = "–"
@@ -62,6 +62,17 @@ def ordinal(position: int) -> str:
     return f"{position}{suffix}"
 
 
+def time_left(seconds: float | None) -> str:
+    """Format an estimate of the time left, no more finely than it can be trusted."""
+    if seconds is None:
+        return "estimating the time left"
+    if seconds < 55:
+        return f"about {max(5 * round(seconds / 5), 5)} s left"
+    if seconds < 90 * 60:
+        return f"about {round(seconds / 60)} min left"
+    return f"about {seconds / 3600:.1f} h left"
+
+
 def lane_noun(run: RunHeader, result: ScheduleResult | None = None) -> str:
     """Return what a lane was in this run: a stream, a thread, or (under some CPU schedules) a process."""
     if run.device.type == "cuda":
@@ -92,11 +103,13 @@ def samples_noun(run: Run) -> str:
     return "images" if shapes and len(shapes[0]) == 3 else "samples"
 
 
-def rewrites(result: ScheduleResult) -> str:
-    """Return the name for the part of a schedule's speedup that does not come from overlap."""
-    if result.fused:
-        return "fusion"
-    return "own kernels" if OWN_KERNELS in result.effective_spec else "rewrites"
+def timeline_guide(run: Run) -> str:
+    """Return the line that says how to read a run's timelines."""
+    bar = "a kernel, one job for the GPU" if run.device.type == "cuda" else "an operation"
+    guide = f"One training step, from left to right. Each bar is {bar}, and each row is a {lane_noun(run)}."
+    if any(result.lanes > 1 for result in run.results):
+        guide += " Bars above one another overlap in time."
+    return guide
 
 
 def check_word(check: Check) -> str:
@@ -168,7 +181,8 @@ def command(run: Run) -> str:
     """Return the command line, or the Python code, that repeats the run."""
     if run.profiled:
         fuse = " --fuse" if run.settings.fuse else ""
-        return f"lanework profile --schedules {','.join(run.settings.schedules)}{fuse} {run.network} ..."
+        script = shlex.join([run.network, *run.script.arguments]) if run.script else f"{run.network} ..."
+        return f"lanework profile --schedules {','.join(run.settings.schedules)}{fuse} {script}"
     if run.wrapped:
         return "step = accelerate(step, optimizer=optimizer); ...; step.save_run()"
     launcher = f"torchrun --nproc-per-node {run.ranks} -m lanework.workbench" if run.ranks else "lanework"
@@ -213,6 +227,8 @@ def method(run: Run) -> list[str]:
         step += " serial is never fused, so a fused schedule's speedup includes both fusion and overlap."
 
     evidence = f"Each timeline is one typical traced step. The check compares {compared}, starting from the same state."
+    if run.baseline is None and len(run.results) == 1 and run.results[0].rounds_ms:
+        return [f"{step} Only eager ran, so nothing was compared."]
     if run.device.type == "cuda":
         evidence += " Memory is the peak that each schedule reserves when it runs alone."
     return [f"{step} {_execution_method(run)} {_timing_method(run)}", evidence]

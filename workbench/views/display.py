@@ -11,20 +11,29 @@ from lanework.engine.errors import LaneworkError
 
 from .. import privacy
 from ..present import web
+from ..present.controls import naming_controls
 from ..server.session import visitor
 from . import memory
 
 T = TypeVar("T")
-WITHOUT_SIDEBAR = "<style>[data-testid=stSidebar] { display: none; }</style>"
 _ASCII_PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
 
 
-def show(html: str, key: str = "view") -> None:
-    """Show HTML and draw its charts. `html` must come from `render`, which escapes every name in it."""
+def show(html: str, key: str = "view") -> str | None:
+    """Show HTML and draw its charts. `html` must come from `render`, which escapes every name in it.
+
+    Return the `data-action` of the button that was just pressed in it, if one was.
+    """
     view = st.components.v2.component(
         "lanework_view", js=web.component_script("component.js"), css=web.stylesheet(), isolate_styles=False
     )
-    view(data=html, key=key)  # A string, because Streamlit would import pandas to inspect a dictionary.
+    # The data is a string, because Streamlit would import pandas to inspect a dictionary.
+    return view(data=html, key=key, on_action_change=lambda: None).action
+
+
+def introduce(question: str, explanation: str) -> None:
+    """Open a page with one line: the question that it answers, and how."""
+    st.markdown(f"**{question}** {explanation}")
 
 
 def plain(text: str) -> str:
@@ -44,7 +53,7 @@ def showing_errors() -> Iterator[None]:
     try:
         yield
     except LaneworkError as error:
-        st.error(plain(visible_text(str(error))))
+        st.error(plain(naming_controls(visible_text(str(error)))))
 
 
 def remember(name: str, value: object, default: object = None, resets: Sequence[str] = ()) -> None:
@@ -56,6 +65,11 @@ def remember(name: str, value: object, default: object = None, resets: Sequence[
         query[name] = str(value)
     if query != st.query_params.to_dict():
         st.query_params.from_dict(query)  # One change, so that the browser's Back undoes all of it.
+
+
+def requested_value(name: str, *, persistent: bool) -> str | None:
+    """Return the text that the URL, or for a persistent control the visitor's last choice, gives a `url_control`."""
+    return st.query_params.get(name, memory.recall(f"url {name}", None) if persistent else None)
 
 
 def url_control(
@@ -75,7 +89,7 @@ def url_control(
     `resets` names the controls whose values lose their meaning when this one changes.
     """
     key = f"url {name}"
-    requested = st.query_params.get(name, memory.recall(key, None) if persistent else None)
+    requested = requested_value(name, persistent=persistent)
     value = next((choice for choice in choices if str(choice) == requested), default)
     st.session_state[key] = value
     if persistent and requested is not None:

@@ -1,5 +1,6 @@
 """The frame around every page: the navigation, the form for a new run, and the status of runs in progress."""
 
+from itertools import chain
 from pathlib import Path
 
 import streamlit as st
@@ -27,7 +28,8 @@ from . import (
 from .display import showing_errors
 
 _SPACING_CSS = """<style>
-[data-testid=stMainBlockContainer] { padding: 4.2rem 2rem 3rem; }
+[data-testid=stMainBlockContainer] { padding: 3.75rem clamp(1rem, 3vw, 2rem) 3rem; --lw-header-height: 3.75rem; }
+:has(> .st-key-scripts) { display: none; }
 [data-testid=stMainBlockContainer] > div, [data-testid=stSidebar] [data-testid=stVerticalBlock] { gap: .6rem; }
 [data-testid=stSidebarHeader] { height: 3.75rem; margin-bottom: 0; }
 [data-testid=stSidebarUserContent] { padding-bottom: 1rem; }
@@ -37,6 +39,7 @@ _SPACING_CSS = """<style>
 [data-testid=stVerticalBlock]:has(> * > :is([class*=st-key-job-], [class*=st-key-row-], [class*=st-key-outcome-])) {
   gap: .4rem;
 }
+:has(> .st-key-notices):not(:has(p)) { position: absolute; }
 [class*=st-key-row-] > :first-child { flex: 1 1 0; }
 </style>"""
 _MENUS = {  # Grouped by what the visitor came to do.
@@ -44,6 +47,7 @@ _MENUS = {  # Grouped by what the visitor came to do.
     "Explain": {"Network": network, "Resources": resources, "What if": what_if, "Traces": traces},
     "Learn": {"Lessons": learn, "Schedule it yourself": puzzles},
 }
+_PAGES_WITH_FORM = {"Compare", "Open a network", "Sweeps"}  # The others have the full width.
 _PATHS = {"Open a network": "caffe", "Lessons": "learn"}  # Any other page's URL path follows from its title.
 # Highlights the open page's menu and appends the page's title, which a closed menu would not show.
 _CURRENT_MENU_CSS = """<style>
@@ -81,13 +85,16 @@ def show_app() -> None:
     for position, pages in enumerate(menus.values(), start=2):  # CSS counts from 1, and Compare comes first.
         if page in pages:
             st.html(_CURRENT_MENU_CSS.format(position=position, title=page.title))
-    st.session_state["home page"] = home
+    st.session_state["pages"] = {each.title: each for each in (home, *chain.from_iterable(menus.values()))}
     st.session_state["page path"] = page.url_path
-    with st.sidebar:
-        new_run.show()
+    if page.title in _PAGES_WITH_FORM or (page.title == "Lessons" and learn.shows_sandbox()):
+        with st.sidebar:
+            new_run.show()
+    with st.container(key="scripts"):
         st.html(f"<script>(() => {{{web.read('page.js')}}})()</script>", unsafe_allow_javascript=True)
         st.html(f"<script>(() => {{{_FORM_FIXES_JS}}})()</script>", unsafe_allow_javascript=True)
-    with st.container():  # Drawn even when empty, so that the page below keeps its position, and with it its state.
+    # Drawn even when empty, so that the page below keeps its position, and with it its state.
+    with st.container(key="notices"):
         if visitor().is_guest:
             st.info(_GUEST_NOTICE)
         progress.show()

@@ -44,9 +44,12 @@ def show() -> None:
         st.space("stretch")
         _download_button("Download this lesson", [title], stem=chosen, large=large)
         _download_button("Download all", list(lessons.LESSONS), stem="lessons", large=large)
-    if large:
-        st.html(display.WITHOUT_SIDEBAR)
     display.show(_lesson_html(title, large))
+
+
+def shows_sandbox() -> bool:
+    """Return whether the page is about to show the one lesson that starts runs."""
+    return display.requested_value("lesson", persistent=True) == folders.slug(_SANDBOX)
 
 
 def _download_button(label: str, titles: list[str], *, stem: str, large: bool) -> None:

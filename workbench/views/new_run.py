@@ -19,12 +19,14 @@ from lanework.engine.workloads.hf_configs import CONFIGS, SMALL_CONFIGS
 from lanework.sample_nets import SAMPLES, Knob, sample_name
 
 from ..present import wording
+from ..present.controls import CONTROL_LABELS, naming_controls
 from ..server import hosting
 from ..server.gpus import default_steps, gpu_names
 from ..server.session import visitor
 from . import progress
 from .display import plain, showing_errors
-from .memory import kept, recall
+from .form_values import MAX_BUDGET_S, SM_SHARE_RANGE, form_values
+from .memory import keep, kept, recall
 
 _TORCHVISION_SUGGESTIONS = ("googlenet", "squeezenet1_1", "inception_v3", "resnet50", "vgg16")
 _DOWNLOADED_DATASETS = ("mnist", "cifar10", "cifar100")
@@ -45,6 +47,8 @@ def show() -> None:
     This is not a fragment. Leaving a field for a page's button can reach Streamlit as a single rerun, and that would
     rerun only the field's fragment.
     """
+    message = _apply_pending_values()
+    st.markdown("**Start a new run**")
     network = _network()
     fields = _basic_settings()
     button_area = st.container()
@@ -63,6 +67,18 @@ def show() -> None:
     st.session_state["form fields"] = fields
     with button_area:
         run_button(network, "Run", key="run-button", go_and_watch=False)
+    if message:
+        st.toast(message, icon=":material/edit:", duration="long")
+
+
+def fill(settings: Settings, changed: str = "") -> None:
+    """Have the form show `settings` from the next rerun on. `changed` says how they differ from a run's."""
+    values = form_values(settings, _devices(), is_owner=visitor().is_owner)
+    button = "Sweep" if settings.over else "Run"
+    message = f"The sidebar now has this run's settings{changed}. Press **{button}** to start."
+    if values.left_out:
+        message += f" Left out: {plain(', '.join(values.left_out))}."
+    st.session_state["form pending"] = (values.by_key, message)
 
 
 def run_button(network: str, label: str, key: str, *, go_and_watch: bool = True) -> None:
@@ -102,6 +118,15 @@ def with_knobs(name: str, knobs: Sequence[Knob], key: str) -> str:
     return sample_name(name, values)
 
 
+def _apply_pending_values() -> str | None:
+    """Carry out `fill`, and return its message. Streamlit lets a control's value change only before it is drawn."""
+    values, message = st.session_state.pop("form pending", ({}, None))
+    for key, value in values.items():
+        keep(key, value)
+        st.session_state[key] = value
+    return message
+
+
 def _network() -> str:
     configs = CONFIGS if visitor().is_owner else SMALL_CONFIGS
     options = [
@@ -129,7 +154,7 @@ def _basic_settings() -> dict[str, Any]:
     summaries = "\n".join(f"- **{name}**: {schedule.summary}" for name, schedule in SCHEDULES.items())
     schedules = kept(
         st.pills,
-        "Schedules to compare with serial",
+        CONTROL_LABELS["schedules"],
         [name for name in SCHEDULES if name != BASELINE],
         default=[name for name in DEFAULT_SCHEDULES if name != BASELINE],
         selection_mode="multi",
@@ -138,15 +163,15 @@ def _basic_settings() -> dict[str, Any]:
     )
     left, right = st.columns(2)
     with left:
-        batch = _number("Batch", "batch", min_value=1)
+        batch = _number("batch", min_value=1)
     with right:
-        steps = _number("Steps", "steps", min_value=1, value=default_steps())
+        steps = _number("steps", min_value=1, value=default_steps())
     return {
         "schedules": tuple(schedules),
         "batch": batch,
         "steps": steps,
-        "precision": _field(st.radio, "Precision", "precision", options=get_args(Precision), horizontal=True),
-        "fuse": _field(st.toggle, "Fuse kernels", "fuse"),
+        "precision": _field(st.radio, "precision", options=get_args(Precision), horizontal=True),
+        "fuse": _field(st.toggle, "fuse"),
         "data": _data(),
     }
 
@@ -157,7 +182,6 @@ def _data() -> str | None:
         options = _with_typed_value([*options, *_DOWNLOADED_DATASETS], "data")
     return _field(
         st.selectbox,
-        "Data",
         "data",
         options=options,
         index=None,
@@ -169,9 +193,8 @@ def _data() -> str | None:
 def _more_schedules() -> tuple[str, ...]:
     modifiers = "\n".join(f"- **+{name}**: {modifier.summary}" for name, modifier in MODIFIERS.items())
     hint = f"Schedules joined by +, followed by modifiers. Pick some, or type your own.\n\n{modifiers}"
-    schedules = kept(
-        st.multiselect, "Composed schedules", _COMPOSED_SUGGESTIONS, accept_new_options=True, help=hint, key="composed"
-    )
+    options = list(dict.fromkeys([*_COMPOSED_SUGGESTIONS, *recall("composed", ())]))
+    schedules = kept(st.multiselect, "Composed schedules", options, accept_new_options=True, help=hint, key="composed")
     if kept(st.toggle, "Ablation", help=wording.ABLATE_HELP, key="ablate"):
         return (*schedules, *ABLATION)
     return tuple(schedules)
@@ -179,67 +202,77 @@ def _more_schedules() -> tuple[str, ...]:
 
 def _schedule_settings() -> dict[str, Any]:
     return {
-        "lanes": _number("Streams" if gpu_names() else "Threads", "lanes", min_value=1, max_value=MAX_LANES),
-        "fragments": _number("Fragments", "fragments", min_value=1, max_value=64),
-        "parts": _number("Parts", "parts", min_value=1, max_value=MAX_LANES),
-        "workers": _number("Workers", "workers", min_value=1, max_value=MAX_WORKERS),
-        "budget": _number("auto's search budget (s)", "budget", min_value=1, max_value=600),
+        "lanes": _number("lanes", min_value=1, max_value=MAX_LANES),
+        "fragments": _number("fragments", min_value=1, max_value=64),
+        "parts": _number("parts", min_value=1, max_value=MAX_LANES),
+        "workers": _number("workers", min_value=1, max_value=MAX_WORKERS),
+        "budget": _number("budget", min_value=1, max_value=MAX_BUDGET_S),
         "sm_share": _field(
             st.slider,
-            "Stream 0's share of the SMs",
             "sm_share",
-            min_value=0.1,
-            max_value=0.9,
+            min_value=SM_SHARE_RANGE[0],
+            max_value=SM_SHARE_RANGE[1],
             value=_DEFAULTS.sm_share,
             step=0.05,
         ),
-        "workspace": _number("Workspace (MiB)", "workspace", min_value=0, value=int(_DEFAULTS.workspace)),
+        "workspace": _number("workspace", min_value=0, value=int(_DEFAULTS.workspace)),
     }
 
 
 def _training_settings() -> dict[str, Any]:
-    accumulate = _number("Micro-batches", "accumulate", min_value=1, max_value=64)
-    in_flight = _number("Micro-batches in flight", "in_flight", min_value=1, max_value=64, disabled=accumulate == 1)
+    accumulate = _number("accumulate", min_value=1, max_value=64)
+    in_flight = _number("in_flight", min_value=1, max_value=64, disabled=accumulate == 1)
     return {
         "accumulate": accumulate,
         "in_flight": in_flight if accumulate > 1 else _DEFAULTS.in_flight,
-        "weight_decay": _number("Weight decay", "weight_decay", min_value=0.0, format="%g"),
-        "weights": _path("Initial weights", "weights", placeholder="random; or a file, or pretrained"),
-        "save_weights": _path("Save weights as", "save_weights", placeholder="such as trained.safetensors"),
-        "optimizer": _field(st.radio, "Optimizer", "optimizer", options=get_args(OptimizerName), horizontal=True),
-        "lr": _number("Learning rate", "lr", min_value=0.0, format="%g"),
+        "weight_decay": _number("weight_decay", min_value=0.0, format="%g"),
+        "weights": _path("weights", placeholder="random; or a file, or pretrained"),
+        "save_weights": _path("save_weights", placeholder="such as trained.safetensors"),
+        "optimizer": _field(st.radio, "optimizer", options=get_args(OptimizerName), horizontal=True),
+        "trimmed": _field(st.toggle, "trimmed"),
+        "lr": _number("lr", min_value=0.0, format="%g"),
     }
 
 
 def _input_shape(network: str) -> str:
     """Draw the input shape's box. Each network has its own, so a shape typed for one never overrides another's."""
     hint = f"{help_for('input_shape')} It applies only to the network chosen above."
-    return kept(st.text_input, "Input shape", placeholder="the network's own", help=hint, key=f"shape of {network}")
+    return kept(
+        st.text_input,
+        CONTROL_LABELS["input_shape"],
+        placeholder="the network's own",
+        help=hint,
+        key=f"shape of {network}",
+    )
+
+
+def _devices() -> list[str]:
+    return ["auto", "cpu", *(f"cuda:{index}" for index in range(len(gpu_names())))]
 
 
 def _device_settings() -> dict[str, Any]:
-    devices = ["auto", "cpu", *(f"cuda:{index}" for index in range(len(gpu_names())))]
     return {
-        "device": _field(st.selectbox, "Device", "device", options=devices),
-        "seed": _number("Seed", "seed", min_value=0),
-        "deterministic": _field(st.toggle, "Deterministic", "deterministic"),
+        "device": _field(st.selectbox, "device", options=_devices()),
+        "seed": _number("seed", min_value=0),
+        "deterministic": _field(st.toggle, "deterministic"),
     }
 
 
-def _field(widget: Any, label: str, setting: str, **arguments: Any) -> Any:
+def _field(widget: Any, setting: str, **arguments: Any) -> Any:
     """Draw a widget for a field of Settings, with the field's description as its help."""
-    return kept(widget, label, help=plain(help_for(setting)), key=setting, **arguments)
+    label = "Threads" if setting == "lanes" and not gpu_names() else CONTROL_LABELS[setting]
+    return kept(widget, label, help=plain(naming_controls(help_for(setting))), key=setting, **arguments)
 
 
-def _number(label: str, setting: str, **arguments: Any) -> Any:
+def _number(setting: str, **arguments: Any) -> Any:
     """Draw a number field that starts at the setting's default. A default of None reads "automatic"."""
     arguments.setdefault("value", getattr(_DEFAULTS, setting))
     placeholder = "automatic" if arguments["value"] is None else None
-    return _field(st.number_input, label, setting, placeholder=placeholder, **arguments)
+    return _field(st.number_input, setting, placeholder=placeholder, **arguments)
 
 
-def _path(label: str, setting: str, placeholder: str) -> str | None:
+def _path(setting: str, placeholder: str) -> str | None:
     """Draw a box for a file's path. Only the owner may name the server's files."""
     if not visitor().is_owner:
         return None
-    return _field(st.text_input, label, setting, placeholder=placeholder).strip() or None
+    return _field(st.text_input, setting, placeholder=placeholder).strip() or None

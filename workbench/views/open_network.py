@@ -50,6 +50,7 @@ class _DrawAttempt:
 
 
 def show() -> None:
+    display.introduce("Would your own network gain?", "Upload or edit its Python or Caffe file, and run it.")
     left, right = st.columns([6, 5], gap="medium")
     with left:
         draft = file_chooser.show()

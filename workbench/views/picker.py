@@ -59,7 +59,7 @@ def mark_seen(run_id: str) -> None:
 
 def open_run(run_id: str) -> None:
     """Go to the Compare page, showing this run."""
-    st.switch_page(st.session_state["home page"], query_params={"run": run_id})
+    st.switch_page(st.session_state["pages"]["Compare"], query_params={"run": run_id})
 
 
 def followed() -> set[str]:
@@ -148,7 +148,7 @@ def _pick(accepts: RunFilter, fallback: str, tickets: dict[str, Ticket], resets:
     entries = {run_id: entry for run_id, entry in all_entries.items() if entry.header and accepts(entry.header)}
     options: dict[str, Entry | Ticket] = {**tickets, **entries}
     if not options:
-        raise InputError("There is no run to show yet. Press Run in the sidebar.")
+        raise InputError("There is no run to show yet. Start one on the Compare page.")
 
     linked = st.query_params.get("run")
     if linked and linked not in tickets and linked not in all_entries:

@@ -6,6 +6,7 @@ from pathlib import Path
 import streamlit as st
 
 from lanework.engine.errors import InputError
+from lanework.engine.runs.run import Run
 from lanework.engine.spec.settings import help_for
 
 from ..jobs.scripts import PROFILED_SCHEDULES, script_settings
@@ -13,7 +14,7 @@ from ..server import hosting
 from ..server.session import visitor
 from . import progress
 from .display import plain
-from .memory import kept
+from .memory import keep, kept
 
 
 def show() -> None:
@@ -40,3 +41,11 @@ def show() -> None:
             raise InputError("Enter the script's path followed by its arguments, and close any quotes.") from error
         settings = script_settings(Path(script).expanduser(), schedules, fuse)
         progress.start(settings, go_and_watch=True, script_arguments=tuple(arguments))
+
+
+def fill(run: Run) -> None:
+    """Have the page offer the script, arguments and schedules of an earlier run, when it is next opened."""
+    arguments = run.script.arguments if run.script else ()
+    keep("script-line", shlex.join([run.network, *arguments]))
+    keep("script-schedules", ",".join(run.settings.schedules))
+    keep("script-fuse", run.settings.fuse)

@@ -1,10 +1,15 @@
 """The status strip above every page: the visitor's runs in progress, how they ended, and a line about other runs."""
 
+from textwrap import indent
+
 import streamlit as st
 
+from lanework.engine.runs import folders
 from lanework.engine.spec.settings import Settings
 
 from ..present import wording
+from ..present.controls import naming_controls
+from ..present.notices import message_blocks
 from ..server.job_board import board
 from ..server.session import visitor
 from ..server.tickets import Ticket
@@ -47,15 +52,37 @@ def own_tickets() -> list[Ticket]:
 
 
 def _strip() -> None:
-    for ticket in own_tickets():
+    tickets = own_tickets()
+    last_success = max((index for index, ticket in enumerate(tickets) if _has_succeeded(ticket)), default=-1)
+    old_failures = []
+    for index, ticket in enumerate(tickets):
         if ticket.active:
             picker.followed().add(ticket.id)
             _progress_bar(ticket)
-        elif not ticket.dismissed and (ticket.state != "complete" or _has_unseen_result(ticket)):
+        elif not _needs_notice(ticket):
+            continue
+        elif ticket.state != "complete" and index < last_success:
+            old_failures.append(ticket)
+        else:
             _outcome(ticket)
+    if old_failures:
+        _folded_outcomes(old_failures)
     others = [ticket for ticket in board().tickets() if ticket.active and ticket.owner != visitor().id]
     if others:
         _other_visitors_runs(others)
+
+
+def _has_succeeded(ticket: Ticket) -> bool:
+    """Return whether a run worked. An uploaded Run is complete too, but no job has left a message on its ticket."""
+    return ticket.state == "complete" and bool(ticket.message)
+
+
+def _needs_notice(ticket: Ticket) -> bool:
+    if ticket.dismissed:
+        return False
+    if ticket.state == "complete":
+        return _has_unseen_result(ticket)
+    return not (picker.is_showing(ticket.id) and ticket.path.exists())  # Its own view says what went wrong.
 
 
 def _has_unseen_result(ticket: Ticket) -> bool:
@@ -72,7 +99,8 @@ def _name(ticket: Ticket) -> str:
 def _progress_bar(ticket: Ticket) -> None:
     with st.container(horizontal=True, vertical_alignment="center", border=True, key=f"job-{ticket.id}"):
         if job := board().job_of(ticket):
-            st.progress(min(job.status.done, 1.0), plain(f"{_name(ticket)} · {state_of(ticket)}"))
+            time_left = wording.time_left(job.time_left_s())
+            st.progress(min(job.status.done, 1.0), plain(f"{_name(ticket)} · {state_of(ticket)} · {time_left}"))
         else:
             st.markdown(plain(f"{_name(ticket)} · yours, {state_of(ticket)}"), width="stretch")
         if not picker.is_showing(ticket.id) and st.button("Watch", key=f"watch {ticket.id}"):
@@ -86,18 +114,62 @@ def _cancel_button(ticket: Ticket) -> None:
 
 def _outcome(ticket: Ticket) -> None:
     with st.container(horizontal=True, vertical_alignment="center", key=f"outcome-{ticket.id}"):
-        cause = plain(visible_text(f"{_name(ticket)}: {ticket.message}"))
+        details = f":gray[{plain(_details(ticket))}]"
+        name = plain(_name(ticket))
         if ticket.state == "complete":
-            st.success(plain(f"Your run of {_name(ticket)} has finished."))
+            st.success(f"Your run of **{name}** has finished. {details}", icon=":material/check_circle:")
         elif ticket.state == "failed":
-            st.error(cause)
+            st.error(f"**{name} failed.** {details}  \n{_cause(ticket)}", icon=":material/error:")
         else:
-            st.info(cause)
+            st.info(f"**{name}**: {_cause(ticket)} {details}", icon=":material/cancel:")
         if ticket.path.exists() and not picker.is_showing(ticket.id):
             label = "Open the result" if ticket.state == "complete" else "Open the partial result"
             if st.button(label, key=f"open outcome {ticket.id}"):
                 picker.open_run(ticket.id)
         st.button("Dismiss", key=f"dismiss {ticket.id}", on_click=ticket.update, kwargs={"dismissed": True})
+
+
+def _details(ticket: Ticket) -> str:
+    """Return what tells a run from others of the same network: when it was submitted, and its main settings."""
+    settings = ticket.settings
+    parts = []
+    if submitted := folders.submission_time(ticket.path):
+        parts.append(f"{submitted.astimezone():%Y-%m-%d %H:%M:%S}")
+    if not _is_script(ticket):
+        parts += [f"batch {settings.batch}", wording.count(settings.steps, "step"), settings.precision]
+    if settings.over:
+        parts.append(f"swept over {', '.join(settings.over)}")
+    return " · ".join(parts)
+
+
+def _is_script(ticket: Ticket) -> bool:
+    """A saved ticket has lost its script's arguments, but a network in a Python file is named `FILE.py:NAME`."""
+    return ticket.script_arguments is not None or ticket.settings.network.endswith(".py")
+
+
+def _cause(ticket: Ticket) -> str:
+    """Return the ticket's message as Markdown. Its indented lines, which quote code or output, become a code block."""
+    message = visible_text(ticket.message)
+    if not _is_script(ticket):  # A script's flags are its own.
+        message = naming_controls(message)
+    blocks = [
+        indent(block.text, " " * 4) if block.is_quoted else plain(block.text) for block in message_blocks(message)
+    ]
+    return "\n\n".join(blocks)
+
+
+def _folded_outcomes(tickets: list[Ticket]) -> None:
+    """Put the notices of runs that failed or were cancelled before the last success behind one small button."""
+
+    def dismiss_all() -> None:
+        for ticket in tickets:
+            ticket.update(dismissed=True)
+
+    label = f"{wording.count(len(tickets), 'earlier run')} did not finish"
+    with st.popover(label, type="tertiary", icon=":material/history:", key="earlier-failures"):
+        for ticket in reversed(tickets):
+            _outcome(ticket)
+        st.button("Dismiss all", key="dismiss all", on_click=dismiss_all)
 
 
 def _other_visitors_runs(tickets: list[Ticket]) -> None:

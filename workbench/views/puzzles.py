@@ -30,7 +30,6 @@ class _StudentPlan:
 
 
 def show() -> None:
-    st.html(display.WITHOUT_SIDEBAR)
     names = list(PUZZLE_TEXTS)
     name = display.url_control(
         st.pills,

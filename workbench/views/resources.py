@@ -18,6 +18,7 @@ from . import display, picker
 
 
 def show() -> None:
+    display.introduce("Why did two kernels overlap, or not?", "See how much of the GPU each one needs.")
     entry = picker.pick(resets=("schedule", "pair"))
     run = entry.load()
     names = [result.schedule for result in (*challengers(run), run.baseline) if result and result.operations]

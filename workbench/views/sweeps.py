@@ -7,6 +7,7 @@ from lanework.engine.spec.settings import Settings, help_for
 from lanework.engine.spec.sweeps import SWEPT_SETTINGS, check_sweeps, parse_values, swept_schedules
 from lanework.sample_nets import knobs_of
 
+from ..present.notices import notices_of
 from ..present.render import render
 from ..present.run_view import with_charts
 from ..present.sections import sweep_sections
@@ -19,6 +20,9 @@ from .memory import kept
 
 
 def show() -> None:
+    display.introduce(
+        "Which value of a setting is fastest?", "A sweep predicts the step time at each, and measures it."
+    )
     _form()
     chosen = picker.pick_or_watch(lambda header: bool(header.settings.over), fallback="recorded-sweeps-squeezenet")
     if not isinstance(chosen, Entry):
@@ -26,7 +30,9 @@ def show() -> None:
         return
     run = chosen.load()
     sections = with_charts(sweep_sections(run))
-    display.show(render("sweeps", run=run, recorded=chosen.recorded, sections=sections, terms=model_terms(run)))
+    notices = notices_of(run).naming_controls()
+    terms = model_terms(run)
+    display.show(render("sweeps", run=run, recorded=chosen.recorded, notices=notices, sections=sections, terms=terms))
 
 
 def _form() -> None:

@@ -36,6 +36,7 @@ class _Scenario:
 
 
 def show() -> None:
+    display.introduce("What would more streams, or a faster layer, gain?", "A simulator predicts it, without a GPU.")
     entry = picker.pick(resets=("schedule", *_SCENARIO_PARAMETERS))
     run = entry.load()
     results = {result.schedule: result for result in simulator.simulatable_results(run)}

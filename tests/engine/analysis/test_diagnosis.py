@@ -46,9 +46,9 @@ def test_the_critical_path_names_its_costliest_layer():
 
 def test_more_micro_batches_in_flight_are_advised_only_while_some_are_held_back():
     run = with_bounds(recorded_run("resnet50-b32-a4-in-flight-2"), 0.9)
-    assert "--in-flight 4" in diagnose(run)[0].advice
+    assert "4 micro-batches in flight" in diagnose(run)[0].advice and diagnose(run)[0].changes == {"in_flight": 4}
     all_in = run.model_copy(update={"settings": run.settings.model_copy(update={"in_flight": 4})})
-    assert not any("--in-flight" in finding.advice for finding in diagnose(all_in))
+    assert not any("in flight" in finding.advice for finding in diagnose(all_in))
 
 
 def test_three_factors_multiply_to_the_gain_over_eager():
@@ -65,7 +65,7 @@ def test_three_factors_multiply_to_the_gain_over_eager():
         ({}, "as fast as serial:"),
         ({"same_maths": False}, "but changes the result"),
         ({"speedup_interval": (0.98, 1.6)}, "No schedule beats serial beyond noise"),
-        ({"speedup_interval": (0.7, 0.9)}, "serial is fastest"),
+        ({"speedup_interval": (0.7, 0.9)}, "No parallel schedule beats serial"),
         ({"check": Check(passed=False)}, "check failed"),
     ],
 )

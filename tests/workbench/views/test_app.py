@@ -7,9 +7,13 @@ from importlib.resources import files
 import pytest
 from streamlit.testing.v1 import AppTest
 
+from lanework.engine import Settings, save_run
+from lanework.engine.runs import folders
 from lanework.workbench import store
 from lanework.workbench.server.gpus import gpu_names
 from lanework.workbench.server.job_board import Board, board
+from lanework.workbench.server.tickets import Ticket
+from lanework.workbench.views import progress
 from tests.waiting import until
 
 SCRIPT = str(files("lanework.workbench") / "views" / "app.py")
@@ -64,3 +68,53 @@ def test_the_app_never_imports_torch():
         "assert not app.exception; assert 'torch' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-P", "-c", program]).returncode == 0
+
+
+def test_run_again_fills_the_form_with_the_settings_of_the_run(monkeypatch):
+    monkeypatch.setattr(Board, "keep_a_worker_ready", lambda board: None)
+    submitted = []
+    monkeypatch.setattr(progress, "start", lambda settings, **_: submitted.append(settings))
+    run = store.recorded_run("branchy-depth-1-branches-3-b512")
+    settings = Settings.parse(
+        network=run.network,
+        schedules=("pipelined", "auto+fused"),
+        data="photos/",
+        batch=12,
+        accumulate=3,
+        in_flight=3,
+        input_shape=(3, 16, 16),
+        lanes=5,
+        budget=7,
+        precision="bf16",
+        lr=0.5,
+        trimmed=True,
+        device="cpu",
+        save_weights="trained.pt",
+    )
+    save_run(run.model_copy(update={"settings": settings}), path := folders.new_run_path("mine"))
+    app = AppTest.from_file(SCRIPT, default_timeout=60)
+    app.query_params["run"] = store.id_of(path)
+    app.run().button(key="run-again").click().run()
+    assert "Left out: Save weights as" in app.toast[0].value and not submitted
+    app.button(key="run-button").click().run()
+    assert submitted == [settings.model_copy(update={"save_weights": None})] and not app.exception
+
+
+def test_failures_can_be_told_apart_and_fold_away_after_a_success(monkeypatch):
+    def ticket(batch, state, message):
+        settings = Settings(network="lenet", batch=batch)
+        return Ticket(path=folders.new_run_path("lenet"), owner="", settings=settings, state=state, message=message)
+
+    tickets = [ticket(4, "failed", "Give --input-shape."), ticket(8, "failed", "It broke:\n  run --batch 2")]
+    monkeypatch.setattr(progress, "own_tickets", lambda: tickets)
+    app = AppTest.from_string("from lanework.workbench.views import progress; progress.show()").run()
+    first, second = (error.value for error in app.error)
+    assert "batch 4" in first and "“Input shape”" in first
+    assert "batch 8" in second and "\n    run --batch 2" in second
+    assert not app.get("popover")
+
+    tickets += [ticket(16, "complete", "done"), ticket(32, "failed", "Out of memory.")]
+    (folded,) = app.run().get("popover")
+    assert len(folded.error) == 2 and len(app.error) == 3
+    app.button(key="dismiss all").click().run()
+    assert ["batch 32" in error.value for error in app.error] == [True]

@@ -12,7 +12,7 @@ from lanework.engine import load_run, save_run
 from lanework.engine.analysis.ablation import ablation_of
 from lanework.sample_nets import EXAMPLE_PROTOTXT
 from lanework.workbench import store
-from lanework.workbench.present import lessons
+from lanework.workbench.present import lessons, wording
 from lanework.workbench.reports import RUN_FORMATS
 from tests.browsing import (
     PLOT,
@@ -43,17 +43,36 @@ def x_range(page):
 
 
 def test_the_first_screen_shows_a_recorded_run_without_scrolling(page, url):
+    page.set_viewport_size({"width": 1366, "height": 768})
     visit(page, url)
     run = store.recorded_run("mini-inception-b32-f2")
     expect(page.locator(".lw-badge")).to_have_text(f"Recorded on {run.device.name}, {run.created:%Y-%m-%d}")
     expect(page.locator(".lw h1")).to_contain_text(f"{run.result('branch-parallel').speedup:.2f}×")
     for name in ("serial", "branch-parallel", "pipelined"):
-        card, nvml = page.locator(".lw-cards .lw-card", has_text=name), run.result(name).nvml
-        expect(card).to_be_in_viewport(ratio=1)
+        card, nvml = page.locator(".lw-cards .lw-card", has=page.locator("h3", has_text=name)), run.result(name).nvml
         expect(card).to_contain_text(f"{nvml.utilization_percent:.0f}% SM activity {nvml.sm_activity_percent:.0f}%")
     expect(page.get_by_text("No GPU found")).to_be_visible()
-    assert page.locator(".lw-plot").bounding_box()["y"] < 600
+    last_stream = page.locator(".lw-plot .ytick", has_text=f"stream {run.result('branch-parallel').lanes - 1}")
+    for part in (page.locator(".lw-cause"), page.locator("[data-name=speedup]"), last_stream):
+        expect(part).to_be_in_viewport(ratio=1)
+    expect(page.locator(".lw-note")).to_have_count(0)
     assert page.locator("[data-widget=figure] .main-svg").count() >= 5
+
+    for show in (page.locator(".lw h1 .lw-term").first.hover, page.locator(".lw h1 .lw-term").first.focus):
+        show()
+        expect(page.locator(".lw-definition")).to_contain_text("The schedule that runs independent branches")
+        page.keyboard.press("Escape")
+        expect(page.locator(".lw-definition")).to_have_count(0)
+    press(page, "Method")
+    expect(page.locator("#lw-method h2")).to_be_in_viewport()
+    press(page, "Run again with these settings")
+    expect(page.get_by_label("Steps", exact=True)).to_have_value(str(run.settings.steps))
+    press(page, "Try your own network")
+    expect(page.get_by_label("Its input shape", exact=True)).to_be_visible()
+    open_page(page, "Explain", "Traces")
+    expect(page.get_by_test_id("stSidebar")).to_be_hidden()
+    open_page(page, "Measure", "Sweeps")
+    expect(page.get_by_label("Steps", exact=True)).to_have_value(str(run.settings.steps))
 
 
 def test_a_run_from_the_page_survives_a_reload_and_is_charted(page, url, server_home, tmp_path):
@@ -74,7 +93,7 @@ def test_a_run_from_the_page_survives_a_reload_and_is_charted(page, url, server_
     (run,) = map(load_run, server_home.glob("runs/*mini-inception*"))
     expect(page.get_by_text("has finished")).to_have_count(0)
     assert (run.settings.steps, run.settings.batch) == (4, 4)
-    expect(page.locator(".lw-figure b")).to_have_text([f"{result.speedup:.2f}×" for result in run.results])
+    expect(page.locator(".lw-figure b")).to_have_text([wording.number(result.step_ms, "ms") for result in run.results])
     assert page.evaluate(f"{PLOT}.layout.yaxis.ticktext.filter((t) => t.startsWith('thread')).length") == sum(
         r.lanes for r in run.results
     )

@@ -82,8 +82,7 @@ def test_uploads_and_undo_lose_no_edit_and_carry_no_shape_over(page, url, tmp_pa
 
 
 def test_the_sidebar_runs_what_it_shows(page, url, server_home):
-    page.goto(f"{url}traces")
-    expect(page.get_by_text("To record a trace")).to_be_visible()
+    visit(page, f"{url}sweeps")
     network, data = (page.get_by_role("combobox", name=name) for name in ("Network", "Data"))
     for box, first, second in ((network, "model.py", "model.py:MyNet"), (data, "text", "text.csv")):
         for text in (first, second, second):

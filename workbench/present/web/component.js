@@ -5,7 +5,7 @@ import { loadedLanework, loadLanework } from "./loader.js";
 /** @typedef {HTMLElement & { sourceHtml?: string }} ViewElement */
 
 /** @param {StreamlitComponent} component */
-export default async function showView({ parentElement, data: html }) {
+export default async function showView({ parentElement, data: html, setTriggerValue }) {
   /** @type {ViewElement | null} */
   const oldView = parentElement.querySelector(":scope > .lw");
   if (oldView?.sourceHtml === html) return; // A rerun that changed nothing must not reset the view.
@@ -15,6 +15,9 @@ export default async function showView({ parentElement, data: html }) {
   view.className = "lw";
   view.sourceHtml = html;
   view.innerHTML = html;
+  view.addEventListener("click", ({ target }) => {
+    if (target instanceof HTMLElement && target.dataset.action) setTriggerValue("action", target.dataset.action);
+  });
   if (oldView) {
     view.style.minHeight = `${oldView.offsetHeight}px`; // Otherwise the page would jump while the charts redraw.
     loadedLanework?.reuseLiveFigures(oldView, view);

@@ -25,6 +25,7 @@ interface StreamlitComponent {
   parentElement: HTMLElement;
   data: string;
   setStateValue(name: string, value: unknown): void;
+  setTriggerValue(name: string, value: unknown): void;
 }
 
 interface Window {

@@ -5,6 +5,7 @@
  * and `mountWidgets` turns it into an instance of the class that is registered here under that name.
  */
 
+import { showDefinitionsOfTerms } from "./core/definitions.js";
 import { find } from "./core/dom.js";
 import { mountWidgets, registerWidgets } from "./core/mounting.js";
 import { reloadWhenLinkedViewChanges } from "./core/view_state.js";
@@ -12,6 +13,7 @@ import { fitChartsToPaperWhenPrinting } from "./export/print.js";
 import { NetworkWidget } from "./network/network.js";
 import { showBoard } from "./puzzle/board.js";
 import { TimelineWidget } from "./timeline/timeline.js";
+import { ContentsWidget } from "./widgets/contents.js";
 import { FigureWidget, reuseLiveFigures } from "./widgets/figure.js";
 import { GapTableWidget } from "./widgets/gap_table.js";
 import { GuessWidget } from "./widgets/guess.js";
@@ -19,6 +21,7 @@ import { LayerTableWidget } from "./widgets/layer_table.js";
 import { PlayerWidget } from "./widgets/player.js";
 
 registerWidgets({
+  contents: ContentsWidget,
   figure: FigureWidget,
   gaps: GapTableWidget,
   guess: GuessWidget,
@@ -28,6 +31,7 @@ registerWidgets({
   timeline: TimelineWidget,
 });
 reloadWhenLinkedViewChanges();
+showDefinitionsOfTerms();
 
 /** Draw the widgets of a standalone HTML file. */
 export function mountStandalone() {
