@@ -124,7 +124,7 @@ def _avoiding_cpu_only_operators():
         return layer_norm(values.float() if torch.is_autocast_enabled("cpu") else values, *args, **kwargs)
 
     def lstm_without_onednn(*args, **kwargs):
-        with patch.object(torch.backends.mkldnn, "enabled", False):
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
             return lstm(*args, **kwargs)
 
     with (
