@@ -70,6 +70,7 @@ class Recording:
     reads: tuple[DataDependentRead, ...]
     input_buffers: frozenset[int]  # The buffers that hold the batch.
     graph_breaks: tuple[GraphBreak, ...]  # Those that showed while the step ran. `replayable.py` finds the rest.
+    omissions: tuple[GraphBreak, ...] = ()  # Those of the graph breaks that left some of the step's work off the tape.
 
 
 def record_once(
@@ -175,6 +176,7 @@ class _Recorder(TorchDispatchMode):
         self._operations: list[Operation] = []
         self._reads: list[DataDependentRead] = []
         self._graph_breaks: list[GraphBreak] = []
+        self._omissions: list[GraphBreak] = []
         self._draws = RandomDraws(device, generators, self._operations)
         self._buffers: dict[int, int] = {}  # By the storage's identity.
         # Weak references let activations be freed on time, yet a new storage cannot take an old one's identity.
@@ -294,7 +296,7 @@ class _Recorder(TorchDispatchMode):
             generators=tuple(self._draws.other_generators),
         )
         graph_breaks = (*self._graph_breaks, *self._draws.graph_breaks, *self._numpy_writes(tape))
-        return Recording(tape, tuple(self._reads), input_buffers, graph_breaks)
+        return Recording(tape, tuple(self._reads), input_buffers, graph_breaks, tuple(self._omissions))
 
     @contextmanager
     def _hidden_from_recording(self, call: "_OperatorCall | None" = None) -> Iterator[None]:
@@ -312,6 +314,7 @@ class _Recorder(TorchDispatchMode):
                 raise
             self._failed = True
             self._graph_breaks.append(replace(own_failure(error), lines=current_source_lines()))
+            self._omissions.append(self._graph_breaks[-1])
         finally:
             self._inside_operation = False
             if self._code:
@@ -530,11 +533,11 @@ class _Recorder(TorchDispatchMode):
         """Return whether Views can describe all these tensors. If not, add a graph break."""
         for tensor in tensors:
             if tensor.layout != torch.strided or tensor.is_nested:
-                self._add_graph_break(_SPARSE_GRADIENT if self._is_sparse_gradient(tensor) else _SPARSE_TENSOR)
+                self._add_omission(_SPARSE_GRADIENT if self._is_sparse_gradient(tensor) else _SPARSE_TENSOR)
                 return False
             if has_own_dispatch(tensor):
                 subclass = type(tensor).__name__
-                self._add_graph_break(f"it uses a {subclass}, whose operators cannot be recorded. Use a plain tensor")
+                self._add_omission(f"it uses a {subclass}, whose operators cannot be recorded. Use a plain tensor")
                 return False
         return True
 
@@ -547,6 +550,10 @@ class _Recorder(TorchDispatchMode):
             if self._numpy_buffers & written.difference(operation.allocates):
                 cause = "it changes a NumPy array through a tensor that it makes. Call torch.from_numpy before the step"
                 yield GraphBreak(cause, str(operation.origin), operation.lines)
+
+    def _add_omission(self, cause: str) -> None:
+        self._add_graph_break(cause)
+        self._omissions.append(self._graph_breaks[-1])
 
     def _add_graph_break(self, cause: str) -> None:
         self._graph_breaks.append(GraphBreak(cause, str(self._tracker.current()), current_source_lines()))

@@ -33,9 +33,9 @@ def prepare_replay(step: ScriptStep, *, exact_updates: bool) -> PreparedReplay:
 
 
 def _prepare(step: ScriptStep, exact_updates: bool) -> PreparedReplay:
-    assert step.observation and step.start
     if step.omissions:
         raise UnreplayableError(step.omissions)
+    assert step.observation and step.start
     if collectives_on(step.tape):
         return PreparedReplay("The step calls torch.distributed. Run the script without that.")
     with step.start.retake():

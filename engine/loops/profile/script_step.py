@@ -45,7 +45,7 @@ class ScriptStep:
     omissions: tuple[GraphBreak, ...]  # The graph breaks that left work off the tape.
     calls: list[NetworkCall]
     context: StepContext
-    # The next two are None unless the step was observed.
+    # The next two are None unless the step was observed, and recorded whole.
     observation: Observation | None
     start: Snapshot | None  # The state that the step's values belong to.
 
@@ -77,7 +77,7 @@ def record_step(hooks: ScriptHooks, model: nn.Module, *, observe: bool) -> Gener
     recorded = finish(outputs)
     tape = recorded.tape
     start = None
-    if observation:
+    if observation and not recorded.omissions:
         observation.finish(outputs)
         start = values_at_start(tape, observation, model)
     reads = [read for read in recorded.reads if read.origin.phase != "update"]
@@ -90,7 +90,17 @@ def record_step(hooks: ScriptHooks, model: nn.Module, *, observe: bool) -> Gener
         *classified.graph_breaks,
     ]
     context = StepContext(model, precision_of(tape), DESCRIPTION, parameters, tuple(hooks.optimizers))
-    return ScriptStep(tape, parts.host_calls.steppers, classified, graph_breaks, (), calls, context, observation, start)
+    return ScriptStep(
+        tape,
+        parts.host_calls.steppers,
+        classified,
+        graph_breaks,
+        recorded.omissions,
+        calls,
+        context,
+        observation,
+        start,
+    )
 
 
 class _PartRecorder:

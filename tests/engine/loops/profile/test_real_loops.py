@@ -121,6 +121,22 @@ for step in range(14):
     assert any("pack_padded_sequence" in line for line in graph_break_lines(run))
 
 
+@pytest.mark.parametrize(
+    ("before", "loss"),
+    [
+        ("links = torch.eye(4, device=device).to_sparse()", "loss = torch.sparse.mm(links, y).sum()"),
+        (
+            "table = nn.Embedding(4, 4, sparse=True).to(device); optimizer = torch.optim.SGD(table.parameters(), 0.1)",
+            "loss = (y * table(torch.arange(4, device=device))).sum()",
+        ),
+    ],
+)
+def test_work_that_cannot_be_recorded_is_refused_and_not_left_out_of_the_times(profile, device, before, loss):
+    run = profile(loop(loss, before=before), device)
+    assert [result.schedule for result in run.results] == ["eager"]
+    assert "sparse" in run.error and "train.py, line" in run.error
+
+
 def test_what_the_script_later_does_to_the_steps_tensors_is_undone(profile, device):
     after = "rows.fill_(99); model.double(); optimizer.state.clear()"
     run = profile(loop("loss = y[rows].sum()", before="rows = torch.arange(2, device=device)", after=after), device)
