@@ -10,7 +10,7 @@ the real one began, and compared with the state in which it ended. Host calls ar
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -18,9 +18,11 @@ import torch
 from torch import Tensor
 
 from ..checks.agreement import check_against_outcome
+from ..checks.digests import Digest, Digests, digest_of, digests_of
 from ..checks.distances import difference
 from ..runs.run import Check
-from ..runtime.snapshot import HOST, Snapshot, storage_bytes
+from ..runtime.host_copies import HostCopy
+from ..runtime.snapshot import Snapshot, storage_bytes
 from ..runtime.step import default_generators
 from ..tape.tape import ExternKernel, Key, Operation, Tape, Tensors, View, tensor_over
 from .collectives import is_collective
@@ -32,16 +34,16 @@ from .watchers import UndoLog, storage_key
 @dataclass
 class _HostCallLog:
     gradients: Sequence[Tensor]  # Dropped once the call has returned.
-    gradients_before: list[Tensor]
-    gradients_after: list[Tensor] = field(default_factory=list)  # An optimizer may change them in place.
+    gradients_before: list[Digest]
+    gradients_after: list[HostCopy] = field(default_factory=list)  # An optimizer may change them in place.
 
 
 @dataclass
 class _LoggedCollective:
     """Stands in for a collective. It returns what the real one received, plus any error in what this rank sends."""
 
-    sent: list[Tensor]
-    received: list[Tensor] = field(default_factory=list)
+    sent: list[HostCopy]
+    received: list[HostCopy] = field(default_factory=list)
 
     def __call__(self, tensors: list[Tensor]) -> None:
         for tensor, sent, received in zip(tensors, self.sent, self.received, strict=True):
@@ -51,20 +53,22 @@ class _LoggedCollective:
 class Observation(UndoLog):
     """Watches a real step while it is being recorded. All its copies are on the host."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, frozen: Iterable[Tensor] = ()) -> None:
+        """`frozen` are tensors that no host call changes, and that so need no copy unless an operation writes them."""
         super().__init__(device)
+        self._frozen = set(map(storage_key, frozen))
         self.overhead_s = 0.0  # The time that the copies added to the step.
         self._phases = [self.snapshot]
         self._storages_read: dict[object, Tensor] = {}
         self._host_calls: list[_HostCallLog] = []
         self._in_host_call = False
         self._collectives: list[_LoggedCollective] = []
-        self._outputs: Tensors = {}
+        self._outputs: Digests = {}
 
     def before(self, operation: Operation, touched: Sequence[Tensor], written: Sequence[Tensor]) -> None:
         with self._timed():
             if operation.operator is HOST_CALL:
-                self._host_calls.append(_HostCallLog(touched, _host_copies(touched)))
+                self._host_calls.append(_HostCallLog(touched, list(map(digest_of, touched))))
                 self._in_host_call = True
                 self._begin_phase()
                 for storage in self._storages_read.values():  # Hooks let a host call change any of them.
@@ -75,7 +79,7 @@ class Observation(UndoLog):
                 self._collectives.append(_LoggedCollective(_host_copies(written)))
             for tensor in touched:
                 key = storage_key(tensor)
-                if key not in self._allocated and key not in self._storages_read:
+                if key not in self._allocated and key not in self._storages_read and key not in self._frozen:
                     self._storages_read[key] = storage_bytes(tensor)
 
     def after(self, operation: Operation, made: Sequence[Tensor], written: Sequence[Tensor]) -> None:
@@ -94,12 +98,17 @@ class Observation(UndoLog):
     def finish(self, outputs: Tensors) -> None:
         """Note the step's outputs and its final state. Call this before anything else changes the state."""
         with self._timed():
-            self._outputs = dict(zip(outputs, _host_copies(list(outputs.values())), strict=True))
+            self._outputs = digests_of(outputs)
             self._phases.append(Snapshot.merge(self._phases).retake())
             self._storages_read.clear()
 
     def state_at_start(self) -> Snapshot:
         return self._state_at(0)
+
+    def drop_log(self) -> None:
+        """Free all but the final state, whose copies later snapshots can share. No check is possible afterwards."""
+        self.snapshot = self._phases[-1]
+        self._phases, self._host_calls, self._collectives = [], [], []
 
     def check(self, tape: Tape, context: StepContext) -> Check:
         """Replay a tape of this step, or of an identical one, and compare. The state ends as it was."""
@@ -107,8 +116,8 @@ class Observation(UndoLog):
         pieces = split_at_host_calls(tape)
         segments = [Segment(piece.tape, context) for piece in pieces]
 
-        def replay() -> Tensors:
-            outcome: Tensors = {}
+        def replay() -> Digests:
+            outcome: Digests = {}
             tensors = persistent_outputs(tape)
             for index, (piece, segment) in enumerate(zip(pieces, segments, strict=True)):
                 if piece.tape.operations:
@@ -117,12 +126,12 @@ class Observation(UndoLog):
                     outcome |= self._changes_in(index, segment, end=None)
                 if index < len(self._host_calls):
                     gradients = [tensors[view] for view in piece.gradients if view]
-                    outcome |= _name_gradients(index, piece, [gradient.clone() for gradient in gradients])
+                    outcome |= _name_gradients(index, piece, list(map(digest_of, gradients)))
                     for gradient, changed in zip(gradients, self._host_calls[index].gradients_after, strict=True):
-                        gradient.copy_(changed)
+                        changed.restore(gradient)
             if not pieces[-1].tape.operations:
                 self._phases[-1].restore()  # An output may be a tensor that the last host call changed.
-            return outcome | {key: tensors[tape.outputs[key]].clone() for key in self._outputs if key in tape.outputs}
+            return outcome | digests_of({key: tensors[view] for key, view in tape.outputs.items() if key in self._outputs})
 
         real = dict(self._outputs)
         for index, (piece, segment) in enumerate(zip(pieces, segments, strict=True)):
@@ -137,25 +146,24 @@ class Observation(UndoLog):
         """Return the state in which a phase began. Segment i is phase 2i, and the host call after it phase 2i + 1."""
         return Snapshot.merge(self._phases[phase:])
 
-    def _changes_in(self, index: int, segment: Segment, end: Snapshot | None) -> Tensors:
+    def _changes_in(self, index: int, segment: Segment, end: Snapshot | None) -> Digests:
         """Return how a segment changed what it writes: the real one if its `end` is given, and else the replay."""
         start = self._state_at(2 * index)
         written = {storage_key(tensor) for tensor in self._phases[2 * index].tensors}
         suffix = f" before host call {index + 1}" if index < len(self._host_calls) else ""
-        changes: Tensors = {}
+        changes: Digests = {}
         for key, tensor in segment.state().items():
             if storage_key(tensor) not in written or (before := _saved_view(start, tensor)) is None:
                 continue
             after = tensor if end is None else _saved_view(end, tensor)
             assert after is not None
             is_update = key.kind == "optimizer state" or (key.kind == "parameter" and segment.has_update)
-            changes[Key("update" if is_update else "buffer", key.name + suffix)] = difference(
-                after, before.to(after.device)
-            )
+            change = digest_of(after.to(tensor.device)).change_since(digest_of(before.to(tensor.device)))
+            changes[Key("update" if is_update else "buffer", key.name + suffix)] = change
         for number, generator in enumerate(self._phases[2 * index].generator_states):
             if generator.device.type == self._device.type:  # What a GPU step draws on the host is not replayed.
                 state = generator.get_state() if end is None else end.generator_states[generator]
-                changes[Key("random state", f"generator {number}{suffix}")] = state
+                changes[Key("random state", f"generator {number}{suffix}")] = digest_of(state)
         return changes
 
     def _begin_phase(self) -> None:
@@ -179,11 +187,11 @@ class Observation(UndoLog):
         self.overhead_s += time.perf_counter() - started
 
 
-def _host_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [tensor.detach().to(HOST, copy=True) for tensor in tensors]
+def _host_copies(tensors: Sequence[Tensor]) -> list[HostCopy]:
+    return [HostCopy(tensor) for tensor in tensors]
 
 
-def _name_gradients(index: int, piece: SegmentTape, gradients: Sequence[Tensor]) -> Tensors:
+def _name_gradients(index: int, piece: SegmentTape, gradients: Sequence[Digest]) -> Digests:
     names = [name for name, view in zip(piece.gradient_names, piece.gradients, strict=True) if view]
     return {
         Key("gradient", f"{name} before host call {index + 1}"): gradient

@@ -12,12 +12,14 @@ from torch.optim import Optimizer
 
 from ..planning.placement import one_lane
 from ..planning.plan import Plan
-from ..runtime.step import Step
+from ..runtime.snapshot import HOST, Snapshot
+from ..runtime.step import Step, default_generators
 from ..runtime.threads import ThreadExecutor
 from ..spec.settings import Precision
 from ..tape.effects import accesses, operation_graph, persistent_writes
 from ..tape.tape import ExternKernel, Key, Operation, Tape, Tensors
 from .optimizers.recorded import RecordedUpdate
+from .watchers import storage_key
 
 
 @dataclass(eq=False)
@@ -76,16 +78,16 @@ class Segment(Step):
         self.precision = context.precision
         self.inputs = context.inputs
         self.description = f"the recording of {context.description}"
+        self.has_update = any(operation.origin.phase == "update" for operation in tape.operations)
         self._context = context
         self._state = self._name_state()
 
-    @cached_property
-    def has_update(self) -> bool:
-        """Whether an optimizer's step is on the tape."""
-        return any(operation.origin.phase == "update" for operation in self.tape.operations)
-
     def state(self) -> Tensors:
         return self._state
+
+    def snapshot(self, device: torch.device | None = HOST) -> Snapshot:
+        """Save only what the tape writes. That leaves out frozen weights."""
+        return Snapshot(self._written_state, (*default_generators(self.device), *self.generators), device=device)
 
     def batches(self) -> Iterator[Sequence[Tensor]]:
         return self._context.batches()
@@ -103,7 +105,8 @@ class Segment(Step):
         if any(view not in keys for update in self.updates for view in update.gradients.values()):
             return False
         for update in self.updates:
-            update.apply({parameter: gradients[keys[view]] for parameter, view in update.gradients.items()})
+            own = {parameter: gradients[keys[view]] for parameter, view in update.gradients.items()}
+            update.apply({parameter: gradient.to(self.device, copy=True) for parameter, gradient in own.items()})
         return True
 
     @contextmanager
@@ -152,6 +155,11 @@ class Segment(Step):
             is_updated = tensor.untyped_storage().data_ptr() in updated
             state[Key("optimizer state" if is_updated else "buffer", name)] = tensor
         return state
+
+    @cached_property
+    def _written_state(self) -> list[Tensor]:
+        written = {storage_key(tensor) for tensor in persistent_writes(self.tape)}
+        return [tensor for tensor in self._state.values() if storage_key(tensor) in written]
 
     @cached_property
     def _plan(self) -> Plan:

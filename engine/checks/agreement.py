@@ -2,25 +2,32 @@
 
 Weights are never compared directly, since beside them a lost update is smaller than bf16's rounding. Each gradient and
 each update is measured against its own norm instead.
+
+A step may fill the device, so only one run of it holds memory at a time. The starting state waits on the host, each
+outcome is kept as digests, and an executor releases its memory before another run begins.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 
 import torch
+from torch import Tensor
 
 from ..device import ranks
 from ..runs.run import Check
 from ..runtime.executor import Executor
+from ..runtime.host_copies import HostCopy
 from ..runtime.snapshot import Snapshot
 from ..runtime.step import Step
 from ..spec.settings import Precision
 from ..tape.tape import Key, Tape, Tensors
-from .distances import distances_between, norms_of, of_kinds, scales_of, whole_gradient_error
+from .digests import Digests, digests_of
+from .distances import distances_between, of_kinds, scales_of, whole_gradient_error, whole_gradient_norm
 from .local_check import ROUNDING_ERROR, LocalCheck
-from .outcome import StepRunner, changes_since, outcome_of
+from .outcome import StartingPoint, StepRunner
 from .verdict import TensorError, verdict
 from .zero_gradients import zero_gradients
 
@@ -49,11 +56,43 @@ class _GradientError:
     from_rounding: float  # How far a perturbation of the weights by one rounding error moves it.
 
 
+class _Trial:
+    """One step of the executor under test, from the state as it is now."""
+
+    def __init__(self, step: Step, executor: Executor) -> None:
+        self.start = StartingPoint(step)
+        self._step = step
+        self._outputs: Tensors = {}  # On the host.
+        self._expected_updates: Digests | None = None
+        self.actual = self._digest_and_keep(executor.run()) | self.start.changes()
+        executor.make_room()
+
+    def expected_updates(self) -> Digests:
+        """Return what the reference's optimizer makes of the executor's gradients.
+
+        Once the gradients differ by rounding, the reference's own updates are useless for comparison: Adam turns the
+        noise in a zero gradient into a full step of either sign.
+        """
+        if self._expected_updates is None:
+            self.start.restore()
+            self._expected_updates = self.start.changes() if self._step.update_with(self._outputs) else self.actual
+            self._outputs = {}
+        return self._expected_updates
+
+    def _digest_and_keep(self, outputs: Tensors) -> Digests:
+        if self._step.has_update:
+            self._outputs = {key: HostCopy(tensor).values for key, tensor in outputs.items()}
+        return digests_of(outputs)
+
+
 def check_same_kernels(step: Step, executor: Executor) -> Check:
     """Check an executor that runs the reference's own kernels, in whatever order. This changes the state."""
+    if step.device.type == "cpu" and (errors := _errors_if_identical(step, executor)):
+        return verdict(errors, step.description)
     errors = []
-    for start, actual in _outcomes(step, executor):
-        errors += _compare_strictly(step, step.run, start, actual)
+    for batch in _batches(step):
+        step.load(batch)
+        errors += _compare_strictly(step, step.run, _Trial(step, executor))
     return verdict(errors, step.description)
 
 
@@ -69,12 +108,16 @@ def check_other_kernels(step: Step, executor: Executor, without_overlap: Executo
     overlap_errors = []
     rounding_errors = []
     gradient_errors = []
-    for start, actual in _outcomes(step, executor):
-        errors, gradient_error = _compare_within_rounding(step, start, actual)
+    without_overlap.make_room()
+    for batch in _batches(step):
+        step.load(batch)
+        trial = _Trial(step, executor)
+        errors, gradient_error = _compare_within_rounding(step, trial)
         # A running mean, or a gradient that is truly zero, can be all rounding. Only the local check can judge those.
         rounding_errors += [e for e in errors if not (exact and (e.key.kind == "buffer" or e.key in true_zeros))]
         gradient_errors.append(gradient_error)
-        overlap_errors += _compare_strictly(step, without_overlap.run, start, actual)
+        overlap_errors += _compare_strictly(step, without_overlap.run, trial)
+        without_overlap.make_room()
     overlap_check = verdict(overlap_errors, "the same kernels run one at a time")
     check = verdict(rounding_errors, step.description)
     if not overlap_check.passed:
@@ -82,7 +125,7 @@ def check_other_kernels(step: Step, executor: Executor, without_overlap: Executo
 
     messages = [overlap_check.message]
     if tape and exact and not check.bit_identical:
-        start.restore()
+        trial.start.restore()
         local_check = LocalCheck(step, exact).check(tape)
         if not local_check.passed:
             return local_check
@@ -108,45 +151,77 @@ def check_other_kernels(step: Step, executor: Executor, without_overlap: Executo
     )
 
 
-def check_against_outcome(real: Tensors, replay: StepRunner, precision: Precision, reference: str) -> Check:
+def check_against_outcome(real: Digests, replay: Callable[[], Digests], precision: Precision, reference: str) -> Check:
     """Check a replay against the outcome of a real step. That cannot be repeated, so the replay shows the noise."""
     replayed = replay()
     repeats = (replay() for _ in range(_NOISE_REPEATS))
     errors = _compare_passes(real, replayed, repeats, TOLERANCE[precision], _max_noise(replayed))
-    if all(error.error == 0 for error in errors):  # See `_expected_updates` for why they must be identical.
+    if all(error.error == 0 for error in errors):  # See `_Trial.expected_updates` for why they must be identical.
         errors += _compare_updates(real, replayed)
     return verdict(errors, reference)
 
 
-def _outcomes(step: Step, executor: Executor) -> Iterator[tuple[Snapshot, Tensors]]:
-    """Yield the start and the executor's outcome for two steps. Momentum is not zero in the second."""
-    for batch in islice(step.batches(), 2, 4):  # Not the batches that the tape was recorded on.
-        step.load(batch)
-        start = step.snapshot(device=None)
-        yield start, outcome_of(step, executor.run, start)
+def _batches(step: Step) -> Iterator[Sequence[Tensor]]:
+    """Return the batches for two steps in a row. Momentum is not zero in the second."""
+    return islice(step.batches(), 2, 4)  # Not the batches that the tape was recorded on.
 
 
-def _compare_strictly(step: Step, reference: StepRunner, start: Snapshot, actual: Tensors) -> list[TensorError]:
-    expected = outcome_of(step, reference, start)
-    repeats = (outcome_of(step, reference, start) for _ in range(_NOISE_REPEATS))
-    errors = _compare_passes(actual, expected, repeats, TOLERANCE[step.precision], _max_noise(expected))
+def _errors_if_identical(step: Step, executor: Executor) -> list[TensorError]:
+    """Take both steps in a row with each side. Unless all bits are the same, restore the state and return nothing.
+
+    This saves a copy of the second step's start, which on a CPU would take the same memory as the step needs.
+    """
+    start = StartingPoint(step)
+
+    def outcomes_of(run: StepRunner) -> Iterator[Digests]:
+        start.restore()
+        for batch in _batches(step):
+            step.load(batch)
+            yield digests_of(run()) | start.changes()
+
+    actual_outcomes = list(outcomes_of(executor.run))
+    executor.make_room()
+    errors = []
+    for actual, expected in zip(actual_outcomes, outcomes_of(step.run), strict=True):
+        distances = distances_between(actual, expected)
+        errors += [TensorError(key, distance, TOLERANCE[step.precision]) for key, distance in distances.items()]
+    if not ranks.max_over_ranks(any(error.error != 0 for error in errors)):
+        return errors
+    start.restore()
+    return []
+
+
+def _compare_strictly(step: Step, reference: StepRunner, trial: _Trial) -> list[TensorError]:
+    expected = trial.start.outcome_of(reference)
+    repeats = (trial.start.outcome_of(reference, with_updates=False) for _ in range(_NOISE_REPEATS))
+    errors = _compare_passes(trial.actual, expected, repeats, TOLERANCE[step.precision], _max_noise(expected))
     if any(error.error != 0 for error in errors):
-        expected = _expected_updates(step, start, actual)
-    return errors + _compare_updates(actual, expected)
+        expected = trial.expected_updates()
+    return errors + _compare_updates(trial.actual, expected)
 
 
-def _compare_within_rounding(step: Step, start: Snapshot, actual: Tensors) -> tuple[list[TensorError], _GradientError]:
+def _compare_within_rounding(step: Step, trial: _Trial) -> tuple[list[TensorError], _GradientError]:
     tolerance = TOLERANCE[step.precision]
     perturbation = ROUNDING_ERROR[_DTYPES[step.precision], step.device.type]
-    expected = outcome_of(step, step.run, start)
+    start, actual = trial.start, trial.actual
+    expected = start.outcome_of(step.run, with_updates=False)
+    start.restore()
+    weights = [weight for weight in of_kinds(step.state(), "parameter").values() if weight.is_floating_point()]
+    unperturbed = Snapshot(weights)  # The start holds only those that the step changes.
     gradient_shifts: list[float] = []
 
-    def perturbed_outcomes() -> Iterator[Tensors]:
+    def run_perturbed(size: float, seed: int) -> Tensors:
+        generator = torch.Generator(step.device).manual_seed(seed)
+        for weight in weights:
+            weight.mul_(torch.empty_like(weight).uniform_(-1, 1, generator=generator).mul_(size).add_(1))
+        return step.run()
+
+    def perturbed_outcomes() -> Iterator[Digests]:
         for index in range(_NOISE_REPEATS):
             # Each perturbation is tried with both signs, so that a ReLU at its threshold flips in one of them.
-            start.restore()
-            _perturb_weights(step, perturbation * (-1) ** index, seed=index // 2)
-            outcome = {key: tensor.clone() for key, tensor in step.run().items()} | changes_since(step, start)
+            run = partial(run_perturbed, perturbation * (-1) ** index, seed=index // 2)
+            with unperturbed:
+                outcome = start.outcome_of(run, with_updates=False)
             gradient_shifts.append(whole_gradient_error(outcome, expected))
             yield outcome
 
@@ -158,22 +233,15 @@ def _compare_within_rounding(step: Step, start: Snapshot, actual: Tensors) -> tu
     )
     allowed = tolerance + _WHOLE_GRADIENT_FACTOR * whole.from_rounding
     errors.append(TensorError(Key("gradient", "all weights together"), whole.error, allowed))
-    return errors + _compare_updates(actual, _expected_updates(step, start, actual)), whole
+    return errors + _compare_updates(actual, trial.expected_updates()), whole
 
 
-def _perturb_weights(step: Step, size: float, seed: int) -> None:
-    generator = torch.Generator(step.device).manual_seed(seed)
-    for weight in of_kinds(step.state(), "parameter").values():
-        if weight.is_floating_point():
-            weight.mul_(1 + size * torch.empty_like(weight).uniform_(-1, 1, generator=generator))
-
-
-def _max_noise(outcome: Tensors) -> float:
-    return _MAX_NOISE_SHARE * math.hypot(*norms_of(of_kinds(outcome, "gradient")).values())
+def _max_noise(outcome: Digests) -> float:
+    return _MAX_NOISE_SHARE * whole_gradient_norm(outcome)
 
 
 def _compare_passes(
-    actual: Tensors, expected: Tensors, repeats: Iterable[Tensors], tolerance: float, max_noise: float
+    actual: Digests, expected: Digests, repeats: Iterable[Digests], tolerance: float, max_noise: float
 ) -> list[TensorError]:
     """Compare all but the updates. `repeats` of the reference are consumed only while some tensor needs more room."""
     expected = of_kinds(expected, *_PASS_KINDS)
@@ -195,18 +263,8 @@ def _compare_passes(
     return [error_of(key) for key in distances]
 
 
-def _expected_updates(step: Step, start: Snapshot, actual: Tensors) -> Tensors:
-    """Return what the reference's optimizer makes of the gradients in `actual`.
-
-    Once the gradients differ by rounding, the reference's own updates are useless for comparison: Adam turns the noise
-    in a zero gradient into a full step of either sign.
-    """
-    start.restore()
-    return changes_since(step, start) if step.update_with(actual) else actual
-
-
-def _compare_updates(actual: Tensors, expected: Tensors) -> list[TensorError]:
+def _compare_updates(actual: Digests, expected: Digests) -> list[TensorError]:
     expected = of_kinds(expected, *_UPDATE_KINDS)
-    norms = norms_of(expected)
+    norms = {key: digest.norm for key, digest in expected.items()}
     distances = distances_between(of_kinds(actual, *_UPDATE_KINDS), expected)
     return [TensorError(key, value / (norms.get(key) or 1e-30), UPDATE_TOLERANCE) for key, value in distances.items()]

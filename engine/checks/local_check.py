@@ -24,12 +24,15 @@ from ..kernels.rule import OwnKernel
 from ..planning.placement import one_lane
 from ..runs.run import Check
 from ..runtime.buffers import Buffers
+from ..runtime.chunks import chunks_of
+from ..runtime.host_copies import HostCopy
 from ..runtime.step import Step
 from ..tape.effects import accesses, operation_graph
 from ..tape.tape import Key, Operation, Tape, Tensors, View, map_leaves
 from ..tape.work import CONVOLUTIONS, MATRIX_PRODUCTS
-from .distances import difference, distances_between, of_kinds, scales_of
-from .outcome import outcome_of
+from .digests import Digest, Digests, digest_of
+from .distances import distances_between, exact_distance, of_kinds, scales_of
+from .outcome import StartingPoint
 from .suspects import Reading, find_suspects
 from .verdict import TensorError, verdict
 from .zero_gradients import zero_gradients
@@ -49,8 +52,6 @@ _MIN_PERTURBED_RUNS = 2
 _MAX_PERTURBED_RUNS = 6
 # A tensor that is this far from all of eager's has no counterpart there. If it is wrong, later tensors show that.
 _UNRELATED = 0.5
-_SKETCH_SIZE = 61  # A prime, so that each of its sums mixes channels and positions.
-_CANDIDATES_COMPARED = 4
 _ATTENTION_INPUTS = ("query", "key", "value", "grad_out", "grad_out_")
 _RESULT_KINDS = ("loss", "result", "gradient", "buffer")
 
@@ -60,9 +61,16 @@ _Perturb = Callable[[Tensor, Tensor], None]  # Gets a result, and its value befo
 
 @dataclass(frozen=True)
 class _Probe:
-    value: Tensor
-    sketch: Tensor
-    norm: float
+    copy: HostCopy  # All probes together are larger than the step's activations, so they stay off the GPU.
+    digest: Digest
+
+    def estimated_error(self, digest: Digest) -> float:
+        return digest.distance_to(self.digest) / (self.digest.norm or 1e-30)
+
+    def error_of(self, tensor: Tensor, value: Tensor) -> float:
+        """Return a tensor's relative distance from the probe's `value`, which is on the same device."""
+        error = exact_distance(tensor, value) / (self.digest.norm or 1e-30)
+        return error if math.isfinite(error) else math.inf
 
 
 class LocalCheck:
@@ -71,7 +79,7 @@ class LocalCheck:
     def __init__(self, step: Step, exact: Tape) -> None:
         self._step = step
         self._exact = exact
-        self._start = step.snapshot(device=None)
+        self._start = StartingPoint(step)
         self._probes: dict[Key, _Probe] = {}
         self._probes_by_shape: dict[tuple[int, ...], list[Key]] = defaultdict(list)
         # The errors of the perturbed runs, by the set of probes at which they were reset to eager's values.
@@ -79,7 +87,7 @@ class LocalCheck:
         self._expected = self._run(exact, self._keep_probe)  # ①
         self._scales = scales_of(self._expected)
         self._true_zeros = zero_gradients(step, exact)
-        self._rounding = max((self._rounding_of(probe.value) for probe in self._probes.values()), default=0.0)
+        self._rounding = max((self._rounding_of(probe.copy.values) for probe in self._probes.values()), default=0.0)
 
     def check(self, tape: Tape) -> Check:
         readings, matched_probes = self._take_readings(tape)
@@ -120,10 +128,7 @@ class LocalCheck:
         return _MIN_ALLOWED + self._rounding + factor * noise
 
     def _keep_probe(self, key: Key, tensor: Tensor, *_: object) -> None:
-        free_bytes, total_bytes = torch.cuda.mem_get_info(tensor.device) if tensor.is_cuda else (1, 1)
-        value = tensor.clone() if free_bytes > total_bytes / 2 else tensor.cpu()
-        norm = torch.linalg.vector_norm(tensor.nan_to_num(0, 0, 0), dtype=torch.float64).item()
-        self._probes[key] = _Probe(value, _sketch(tensor), norm)
+        self._probes[key] = _Probe(HostCopy(tensor), digest_of(tensor))
         self._probes_by_shape[tuple(tensor.shape)].append(key)
 
     def _take_readings(self, tape: Tape) -> tuple[list[Reading], frozenset[Key]]:
@@ -138,21 +143,22 @@ class LocalCheck:
             keys = self._probes_by_shape.get(view.sizes)
             if not keys:
                 return
-            sketch_distances = (torch.stack([self._probes[key].sketch for key in keys]) - _sketch(tensor)).norm(dim=1)
-            candidates = [keys[index] for index in sketch_distances.argsort()[:_CANDIDATES_COMPARED].tolist()]
-            errors = self._errors_against(candidates, tensor)
-            nearest = min(errors, key=errors.__getitem__)
-            if errors[nearest] < _UNRELATED:
-                readings.append(Reading(nearest, errors[nearest], view.count, view.buffer, position))  # ②
-                matched_probes.update(key for key, error in errors.items() if error == errors[nearest])
-                tensor.copy_(self._probes[nearest].value)  # ③
+            digest = digest_of(tensor)
+            estimates = {key: self._probes[key].estimated_error(digest) for key in keys}
+            nearest = min(estimates, key=estimates.__getitem__)
+            value = self._probes[nearest].copy.to(tensor.device)
+            error = self._probes[nearest].error_of(tensor, value)
+            if error < _UNRELATED:
+                readings.append(Reading(nearest, error, view.count, view.buffer, position))  # ②
+                matched_probes.update(key for key, estimate in estimates.items() if estimate == estimates[nearest])
+                tensor.copy_(value)  # ③
 
         outcome = self._run(tape, compare)
         by_address = {storage.data_ptr(): buffer for buffer, storage in tape.persistent.items()}
         buffers = {key: by_address.get(value.untyped_storage().data_ptr()) for key, value in self._step.state().items()}
         buffers |= {key: view.buffer for key, view in tape.outputs.items()}
         for key, error in self._result_errors(outcome).items():
-            value_count = outcome[key].numel() if key in outcome else 1
+            value_count = outcome[key].shape.numel() if key in outcome else 1
             readings.append(Reading(key, error, value_count, buffers.get(key), len(tape.operations)))
         return readings, frozenset(matched_probes)
 
@@ -165,14 +171,16 @@ class LocalCheck:
 
         def compare(key: Key, tensor: Tensor, *_: object) -> None:
             if key in matched_probes:
-                errors.update(self._errors_against([key], tensor))
-                tensor.copy_(self._probes[key].value)
+                value = self._probes[key].copy.to(tensor.device)
+                errors[key] = self._probes[key].error_of(tensor, value)
+                tensor.copy_(value)
 
         def perturb(tensor: Tensor, unrounded: Tensor) -> None:
-            noise = torch.rand(tensor.shape, device=tensor.device, generator=generator)
-            perturbed = unrounded * (1 + sign * self._rounding_of(tensor) * (2 * noise - 1))
-            # Rounding never takes a value past ±1, and binary_cross_entropy asserts that its inputs are not.
-            tensor.copy_(torch.where(unrounded.abs() <= 1, perturbed.clamp(-1, 1), perturbed))
+            for chunk, exact in zip(chunks_of(tensor), chunks_of(unrounded), strict=True):
+                noise = torch.rand(chunk.shape, device=tensor.device, generator=generator)
+                perturbed = exact * (1 + sign * self._rounding_of(tensor) * (2 * noise - 1))
+                # Rounding never takes a value past ±1, and binary_cross_entropy asserts that its inputs are not.
+                chunk.copy_(torch.where(exact.abs() <= 1, perturbed.clamp(-1, 1), perturbed))
 
         return self._result_errors(self._run(self._exact, compare, perturb)) | errors
 
@@ -181,19 +189,12 @@ class LocalCheck:
         may_be_tf32 = self._step.precision == "fp32" and self._step.device.type == "cuda"
         return ROUNDING_ERROR.get((tensor.dtype, "cuda" if may_be_tf32 else "cpu"), 0.0)
 
-    def _errors_against(self, keys: list[Key], tensor: Tensor) -> dict[Key, float]:
-        """Return the tensor's relative distance from each of these probes."""
-        gaps = (difference(tensor.float(), self._probes[key].value.to(tensor.device)) for key in keys)
-        norms = torch.stack([torch.linalg.vector_norm(gap, dtype=torch.float64) for gap in gaps]).tolist()
-        errors = {key: norm / (self._probes[key].norm or 1e-30) for key, norm in zip(keys, norms, strict=True)}
-        return {key: error if math.isfinite(error) else math.inf for key, error in errors.items()}
-
-    def _result_errors(self, outcome: Tensors) -> dict[Key, float]:
+    def _result_errors(self, outcome: Digests) -> dict[Key, float]:
         distances = distances_between(outcome, self._expected)
         return {key: distance / self._scales.get(key, 1.0) for key, distance in distances.items()}
 
-    def _run(self, tape: Tape, on_probe: _OnProbe, perturb: _Perturb | None = None) -> Tensors:
-        outcome = outcome_of(self._step, lambda: _run_with_probes(tape, on_probe, perturb), self._start)
+    def _run(self, tape: Tape, on_probe: _OnProbe, perturb: _Perturb | None = None) -> Digests:
+        outcome = self._start.outcome_of(lambda: _run_with_probes(tape, on_probe, perturb), with_updates=False)
         return of_kinds(outcome, *_RESULT_KINDS)
 
 
@@ -214,8 +215,7 @@ def _run_with_probes(tape: Tape, on_probe: _OnProbe, perturb: _Perturb | None) -
                 probed.pop(access.buffer, None)
         for view in filter(None, operation.results):
             if perturb and view.buffer in operation.allocates and _can_overwrite(view):
-                result = buffers.tensor(view)
-                perturb(result, _unrounded(operation, buffers, result))
+                perturb(buffers.tensor(view), _unrounded(operation, buffers, buffers.tensor(view)))
     return buffers.take_outputs()
 
 
@@ -251,9 +251,3 @@ def _probed_inputs(operation: Operation) -> list[View]:
 def _can_overwrite(view: View) -> bool:
     is_expanded = any(stride == 0 and size > 1 for size, stride in zip(view.sizes, view.strides, strict=True))
     return view.dtype.is_floating_point and view.count > 0 and not is_expanded
-
-
-def _sketch(tensor: Tensor) -> Tensor:
-    """Return a few sums over the values in their logical order. Tensors that are close have close sketches."""
-    values = tensor.reshape(-1).float().nan_to_num(0, 0, 0)
-    return torch.nn.functional.pad(values, (0, -len(values) % _SKETCH_SIZE)).view(-1, _SKETCH_SIZE).sum(0)

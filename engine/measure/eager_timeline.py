@@ -15,7 +15,7 @@ from .cuda_timeline import cut_at_markers, trace_events, trace_step
 def eager_gpu_timeline(step: Step) -> tuple[Kernel, ...]:
     """Trace the step. Every trace starts from the same state, since the kernels may depend on values."""
     step.load(next(step.batches()))
-    start = step.snapshot(device=None)
+    start = step.snapshot()
     tracker = OriginTracker(step.model)
     markers = _MarkerLauncher(tracker)
 

@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..device.torch_private import StorageWeakRef, copy_all
-
-HOST = torch.device("cpu")
+from .host_copies import HOST, HostCopy
 
 
 class Snapshot(AbstractContextManager["Snapshot"]):
@@ -28,9 +27,9 @@ class Snapshot(AbstractContextManager["Snapshot"]):
         *,
         device: torch.device | None = HOST,
     ) -> None:
-        """Keep the copies on `device`, by default the host. With None, each copy stays on its tensor's device."""
+        """Keep the copies on the host. With a `device` of None, each copy stays on its tensor's device."""
         self._device = device
-        self._tensors: dict[object, tuple[Tensor, Tensor]] = {}  # Each tensor and its copy, by the memory viewed.
+        self._tensors: dict[object, tuple[Tensor, HostCopy | Tensor]] = {}  # With copies, by the memory viewed.
         self._containers: dict[int, tuple[Any, Any]] = {}
         self._entries: dict[tuple[int, object], tuple[dict[Any, Any], Any]] = {}
         self._gradients: dict[Tensor, Tensor | None] = {}
@@ -60,7 +59,7 @@ class Snapshot(AbstractContextManager["Snapshot"]):
     def add_tensor(self, tensor: Tensor) -> None:
         key = _memory_viewed(tensor)
         if key not in self._tensors:
-            self._tensors[key] = tensor, tensor.detach().to(self._device or tensor.device, copy=True)
+            self._tensors[key] = tensor, HostCopy(tensor) if self._device else tensor.detach().clone()
 
     def add_generator(self, generator: torch.Generator) -> None:
         if generator not in self.generator_states:
@@ -86,9 +85,9 @@ class Snapshot(AbstractContextManager["Snapshot"]):
         self._add_recursively(optimizer)
 
     def saved_value(self, tensor: Tensor) -> Tensor | None:
-        """Return the copy of a tensor, or None if the snapshot has none."""
-        entry = self._tensors.get(_memory_viewed(tensor))
-        return None if entry is None else entry[1]
+        """Return the copy of a tensor, which must not be changed, or None if the snapshot has none."""
+        _, copy = self._tensors.get(_memory_viewed(tensor), (None, None))
+        return copy.values if isinstance(copy, HostCopy) else copy
 
     def retake(self) -> "Snapshot":
         """Return a new snapshot of the same tensors, generators and containers, as they are now."""
@@ -101,6 +100,7 @@ class Snapshot(AbstractContextManager["Snapshot"]):
         """Return a function that saves the tensors and generators again, with one kernel for each data type."""
         by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
         for tensor, copy in self._tensors.values():
+            assert isinstance(copy, Tensor), "Copies on the host are shared, and so are read-only."
             by_dtype[tensor.dtype][0].append(copy)
             by_dtype[tensor.dtype][1].append(tensor.detach())
 
@@ -158,11 +158,14 @@ def _memory_viewed(tensor: Tensor) -> object:
     return storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def _restore_tensor(tensor: Tensor, copy: Tensor) -> None:
+def _restore_tensor(tensor: Tensor, copy: HostCopy | Tensor) -> None:
+    values = copy.values if isinstance(copy, HostCopy) else copy
     try:
-        if tensor.shape == copy.shape:
-            tensor.detach().copy_(copy)
+        if tensor.shape != values.shape:
+            tensor.data = values.to(tensor.device, copy=True)
+        elif isinstance(copy, HostCopy):
+            copy.restore(tensor)
         else:
-            tensor.data = copy.to(tensor.device, copy=True)
+            tensor.detach().copy_(copy)
     except torch.AcceleratorError:  # After a GPU fault, only a copy on the host can still be read.
-        tensor.data = copy
+        tensor.data = values.clone()

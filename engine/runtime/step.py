@@ -49,13 +49,14 @@ class Step(StepState):
     """A step that can run by itself, and so can be the reference in a check."""
 
     description: str  # What a check's message calls it, such as "eager PyTorch".
+    has_update = False  # Whether `update_with` may be able to do anything.
 
     @abstractmethod
     def run(self) -> Tensors:
         """Take the step on the batch in `inputs`, and return its loss, other results and gradients."""
 
     def update_with(self, gradients: Tensors) -> bool:
-        """Apply the step's optimizers to these gradients. Return False, with nothing done, if that is impossible."""
+        """Apply the step's optimizers to gradients on the host. Return False, with nothing done, if impossible."""
         return False
 
 

@@ -19,6 +19,7 @@ from ..capture.recorded_call import gradients_of
 from ..capture.recorder import record_once, uncompiled
 from ..capture.step_function import StepFunction
 from ..capture.watchers import UndoLog
+from ..checks.digests import digests_of
 from ..checks.distances import whole_gradient_error
 from ..compiler.compiler import BatchSplitting, Compiler
 from ..device import ranks
@@ -138,10 +139,10 @@ class Trainer(Step):
 
     def gradient_error_of_fragments(self, fragments: int) -> float:
         """Return how far cutting the loaded batch moves the whole gradient, relative to its norm."""
-        with self.snapshot(device=None) as start:
-            whole = self.run()
+        with self.snapshot() as start:
+            whole = digests_of(self.run())
             start.restore()
-            return whole_gradient_error(self.run(fragments), whole)
+            return whole_gradient_error(digests_of(self.run(fragments)), whole)
 
     def with_losses(self, wrap: Callable[[Callable[..., Tensor]], Callable[..., Tensor]]) -> "Trainer":
         """Return a Trainer of the same weights and optimizers, whose losses are wrapped, as by torch.compile."""

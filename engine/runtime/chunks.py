@@ -1,0 +1,27 @@
+"""Cuts large tensors into chunks, so that arithmetic on them needs only small temporaries."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+_GPU_CHUNK_ELEMENTS = 2**22  # Enough to hide a launch.
+_CPU_CHUNK_ELEMENTS = 2**18  # The temporaries stay in the cache.
+
+
+def chunk_elements(device: torch.device) -> int:
+    return _CPU_CHUNK_ELEMENTS if device.type == "cpu" else _GPU_CHUNK_ELEMENTS
+
+
+def chunks_of(tensor: Tensor) -> Iterator[Tensor]:
+    """Yield views that cover the tensor in logical order. The cuts depend on its shape and device, not its strides."""
+    limit = chunk_elements(tensor.device)
+    if tensor.numel() <= limit:
+        yield tensor
+        return
+    row_elements = tensor.numel() // len(tensor)
+    if row_elements <= limit:
+        yield from tensor.split(limit // row_elements)
+        return
+    for row in tensor:
+        yield from chunks_of(row)
