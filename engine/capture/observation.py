@@ -15,11 +15,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ..checks.agreement import check_against_outcome
 from ..checks.digests import Digest, Digests, digest_of, digests_of
 from ..checks.distances import difference
+from ..device.torch_private import has_step_hooks
 from ..runs.run import Check
 from ..runtime.host_copies import HostCopy
 from ..runtime.snapshot import Snapshot, storage_bytes
@@ -131,7 +133,9 @@ class Observation(UndoLog):
                         changed.restore(gradient)
             if not pieces[-1].tape.operations:
                 self._phases[-1].restore()  # An output may be a tensor that the last host call changed.
-            return outcome | digests_of({key: tensors[view] for key, view in tape.outputs.items() if key in self._outputs})
+            return outcome | digests_of(
+                {key: tensors[view] for key, view in tape.outputs.items() if key in self._outputs}
+            )
 
         real = dict(self._outputs)
         for index, (piece, segment) in enumerate(zip(pieces, segments, strict=True)):
@@ -185,6 +189,15 @@ class Observation(UndoLog):
         started = time.perf_counter()
         yield
         self.overhead_s += time.perf_counter() - started
+
+
+def frozen_weights(model: nn.Module, optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    """Return the weights that no host call changes. A hook or an optimizer of the user's own could change any."""
+    if any(has_step_hooks(item) or not type(item).__module__.startswith("torch.optim.") for item in optimizers):
+        return []
+    weights = [weight for weight in model.parameters() if type(weight) is nn.Parameter and not weight.is_sparse]
+    trained = {storage_key(weight) for weight in weights if weight.requires_grad or weight.grad is not None}
+    return [weight for weight in weights if storage_key(weight) not in trained]
 
 
 def _host_copies(tensors: Sequence[Tensor]) -> list[HostCopy]:

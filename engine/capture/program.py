@@ -1,7 +1,7 @@
 """The Program: a recorded step that has been compared with a real one, in the form that the compiler takes."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import TypeVar
 
@@ -17,6 +17,7 @@ from ..runtime.step import StepState
 from ..tape.tape import Key, Operation, Tape, Tensors
 from .collectives import collectives_on, muting
 from .data_dependent_reads import ClassifiedReads
+from .gradients import gradients_on_host
 from .host_calls import Stepper
 from .observation import Observation
 from .optimizers.recorded import RecordedUpdate
@@ -58,7 +59,7 @@ class Program(StepState):
         self.unrecorded_optimizers: dict[Optimizer, str] = {}  # With the reason for each.
 
         report(Activity.CHECKING, f"checking the recording against {context.description}")
-        with replay_modes(self.device), self.alone():
+        with replay_modes(self.device), self.alone(), gradients_on_host(context.parameters.values(), tape):
             self.recording_check = observation.check(self.tape, context)
             if not self.recording_check.passed:
                 cause = "it does something that the recording cannot see, such as an extension that uses data_ptr()"
@@ -97,6 +98,14 @@ class Program(StepState):
             if isinstance(stepper, Optimizer):
                 snapshot.add_optimizer(stepper)
         return snapshot
+
+    @contextmanager
+    def sharing_snapshots(self) -> Iterator[None]:
+        """Save the state once for the block. Snapshots within it then share those copies."""
+        with ExitStack() as stack:
+            for segment in self.segments:
+                stack.enter_context(segment.snapshot())
+            yield
 
     def updates_are_valid(self) -> bool:
         """Return whether each recorded optimizer would still do what its operations do."""

@@ -15,6 +15,7 @@ from ..tape.effects import accesses
 from ..tape.tape import Key, Origin, Tape, Tensors
 from .arguments import Arguments
 from .data_dependent_reads import ClassifiedReads, classify_reads
+from .gradients import EarlierGradients
 from .guards.builder import StoredTensor
 from .guards.guard_set import PLAIN, Guard
 from .host_calls import HostCallRecorder, Stepper
@@ -107,7 +108,7 @@ def record_call(
     if not earlier:
         hidden_writes = HiddenWriteDetector(t for t, _ in specialization.guards.tensors if t.device == device)
         watchers.append(hidden_writes)
-    gradients_before = {parameter: parameter.grad for parameter in specialization.parameters.values()}
+    earlier_gradients = EarlierGradients(specialization.parameters.values())
     tracker = SideEffectTracker(passed, arguments)
     host_calls = HostCallRecorder(tracer, {tensor: name for name, tensor in specialization.parameters.items()})
 
@@ -137,21 +138,14 @@ def record_call(
     trained = [parameter for parameter in specialization.parameters.values() if parameter.requires_grad]
     reads = classify_reads(recorded.tape, recorded.reads, recorded.input_buffers, trained)
     tape = reads.without_verified_checks(recorded.tape)
-    used_addresses = {storage.data_ptr() for storage in tape.persistent.values()}
     call = RecordedCall(
         specialization,
         tape,
         tuple(host_calls.steppers),
         side_effects,
         reads,
-        without_gradient=[parameter for parameter, gradient in gradients_before.items() if gradient is None],
-        static_gradients={
-            parameter: gradient
-            for parameter, gradient in gradients_before.items()
-            if gradient is not None
-            and not gradient.is_sparse
-            and gradient.untyped_storage().data_ptr() in used_addresses
-        },
+        without_gradient=earlier_gradients.parameters_without,
+        static_gradients=earlier_gradients.used_by(tape),
     )
     call.write_back_inputs(arguments)
     result = side_effects.apply(arguments, made.__getitem__)

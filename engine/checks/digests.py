@@ -1,10 +1,10 @@
 """A tensor's digest: a few kilobytes from which its distance to another tensor can be told.
 
 The check compares digests, so that it never keeps a second set of weights, gradients or optimizer state. A small
-tensor's digest holds all its values. A large one's holds its exact norm, a fingerprint, and a *count sketch*: each value
-gets a fixed random sign, and is added to one of 2,039 sums. The sketch is linear, so the difference of two sketches is
-the sketch of the difference. Its norm estimates the distance without bias, with a standard error of 1.6%, whether the
-error is in one element or in all.
+tensor's digest holds all its values. A large one's holds its exact norm, a fingerprint, and a *count sketch*: each
+value gets a fixed random sign, and is added to one of 2,039 sums. The sketch is linear, so the difference of two
+sketches is the sketch of the difference. Its norm estimates the distance with a standard error of at most 1.6%, whether
+the error is in one element or in all.
 """
 
 import math

@@ -138,6 +138,14 @@ class ProgramExecutor(Executor):
         for executor in filter(None, self.executors):
             executor.release_memory()
 
+    @property
+    def is_released(self) -> bool:
+        return self.main.is_released
+
+    def reserve_memory(self) -> None:
+        for executor in filter(None, self.executors):
+            executor.reserve_memory()
+
     def close(self) -> None:
         super().close()
         for executor in filter(None, self.executors):

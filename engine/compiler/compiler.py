@@ -16,6 +16,7 @@ from ..analysis.roofline import peak_shares
 from ..capture.program import Program
 from ..capture.segment_step import Segment, replay_modes
 from ..device import ranks
+from ..device.hardware import peak_memory_mib
 from ..errors import UnavailableError
 from ..kernels.registry import pytorch_bugs_in
 from ..measure.costs import measure_costs_us
@@ -55,6 +56,7 @@ class Compiler:
         self.program_for = cache(capture)
         self._max_fragments = splitting.max_fragments if splitting else 1
         self._split_error = cache(splitting.gradient_error) if splitting else None
+        self._loop_peak_mib: float | None = None
         self._fused: dict[Segment, Tape | str] = {}  # The fused tape, or why there is none.
         self._rewritten: dict[tuple[Segment, bool, bool, tuple[Rewrite, ...]], Tape] = {}
         self._graphs: dict[tuple[Segment, int], list[tuple[Tape, Graph]]] = {}  # Costs depend on the thread count.
@@ -68,6 +70,7 @@ class Compiler:
         started = time.perf_counter()
         fragments = 1 if AUTO in spec else recipe_for(spec, options).fragments
         program = self.program_for(fragments)
+        self._loop_peak_mib = self._loop_peak_mib or peak_memory_mib(program.device)
         with replay_modes(program.device):
             segments = program.map_segments(partial(self._compile_segment, spec, options, fragments))
         main = segments[program.main_index]
@@ -100,6 +103,7 @@ class Compiler:
                     replace(options, fuse=use_fusion),
                     max_fragments=self._max_fragments if can_split else 1,
                     own_kernels=OWN_KERNELS in spec,
+                    loop_peak_mib=self._loop_peak_mib,
                 )
                 return replace(searcher.choose(), fusion_note=fusion_note)
             report(Activity.PLANNING, "planning")

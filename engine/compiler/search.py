@@ -8,10 +8,11 @@ starts with those kernels, and since the rounding differs anyway, convolutions m
 """
 
 import hashlib
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
@@ -20,12 +21,14 @@ import torch
 from pydantic import ValidationError
 
 from ..device import ranks
-from ..device.hardware import MIB, describe_device, release_cached_memory, versions
+from ..device.hardware import MIB, describe_device, memory_limit_bytes, release_cached_memory, versions
 from ..errors import LaneworkError, UnavailableError
 from ..measure.timing import speedup_interval, steps_in, time_block_ms, time_rounds
+from ..planning.plan import Launch
 from ..runs.folders import home
 from ..runs.output_files import write_atomically
 from ..runs.run import Attempt, Search
+from ..runtime.executor import LaunchHook
 from ..schedules.recipe import Options, Recipe, recipe_for
 from ..spec.schedules import (
     BASELINE,
@@ -47,7 +50,10 @@ FUSED_BUDGET_S = 15.0
 # A candidate may use this multiple of serial's memory, or this many MiB if that is more.
 MAX_MEMORY_OVER_SERIAL = 1.25
 ALWAYS_ALLOWED_MIB = 512
+# In a user's own loop, no candidate may even try to reserve more than this multiple of the loop's peak so far.
+_MAX_MEMORY_OVER_LOOP = 1.2
 
+_LAUNCHES_PER_MEMORY_READING = 16
 _MIN_SPEEDUP = 1.005  # A smaller gain is within the noise of one timing.
 _TIMED_BLOCK_MS = 12.0
 _ALGORITHM_CHOICE_S = 0.04  # What choosing an algorithm costs, for one pass of one convolution.
@@ -67,6 +73,10 @@ class _ScheduleCandidate:
 _Change = Callable[[_ScheduleCandidate], _ScheduleCandidate]
 
 
+class _OverMemoryCeiling(UnavailableError):
+    """A candidate's capture was abandoned, because it took too much memory."""
+
+
 @dataclass(frozen=True)
 class Searcher:
     recorded: Tape  # Of the whole batch, unfused.
@@ -74,6 +84,7 @@ class Searcher:
     options: Options
     max_fragments: int = 1
     own_kernels: bool = False
+    loop_peak_mib: float | None = None  # What the process had reserved on the GPU at most, before any compiling.
 
     def choose(self) -> CompiledSegment:
         """Return the fastest schedule: the remembered one if this very step has been searched before."""
@@ -112,9 +123,13 @@ class Searcher:
         leader_cost = math.inf
         best, best_attempt = serial, attempts[0]
         seen: set[object] = set()
-        for change in self._changes(remaining_s):
-            if len(attempts) > 1 and remaining_s() <= 0:
+        ceiling_mib = self._ceiling_mib(serial_mib=attempts[0].memory_mib or 0)
+        changes = self._changes(remaining_s)
+        retry: _Change | None = None
+        while change := retry or next(changes, None):
+            if not retry and len(attempts) > 1 and remaining_s() <= 0:
                 break
+            retry = None
             candidate = change(leader)
             try:
                 compiled = self._compile(candidate)
@@ -124,10 +139,15 @@ class Searcher:
                 seen.add(fingerprint)
                 if _changes_result(compiled):
                     raise UnavailableError("it would change the result")
-                attempt = self._measure(candidate, compiled)
+                attempt = self._measure(candidate, compiled, ceiling_mib)
             except (LaneworkError, torch.OutOfMemoryError) as error:
                 reason = str(error) if isinstance(error, LaneworkError) else "it ran out of memory"
                 attempts.append(Attempt(schedule=str(candidate.spec), lanes=candidate.lanes, ruled_out=reason))
+                is_too_large = isinstance(error, _OverMemoryCeiling | torch.OutOfMemoryError)
+                if is_too_large and leader_cost == math.inf and not self.options.asked_lanes and candidate.lanes != 1:
+                    # Each lane keeps memory of its own.
+                    leader = replace(candidate, lanes=1 if candidate.lanes == 2 else 2)
+                    retry = _unchanged
                 continue
             if cost(attempt) * _MIN_SPEEDUP < leader_cost:
                 leader, leader_cost = candidate, cost(attempt)
@@ -136,7 +156,7 @@ class Searcher:
             elif cost(attempt) * _MIN_SPEEDUP < cost(best_attempt):
                 best, best_attempt = compiled, attempt
             attempts.append(attempt)
-        if best is not serial and not self._wins_again(best, serial):
+        if best is not serial and not self._wins_again(best, serial, attempts[0].memory_mib or 0):
             best, best_attempt = serial, attempts[0]
         search = Search(
             chosen=best_attempt.schedule,
@@ -149,7 +169,7 @@ class Searcher:
 
     def _changes(self, remaining_s: Callable[[], float]) -> Iterator[_Change]:
         """Yield the changes to try on the leader, the likeliest gains first."""
-        yield lambda leader: leader
+        yield _unchanged
         if self.options.fuse:  # Where Lanework's kernels leave Inductor little, its layouts and copies only cost time.
             yield lambda leader: replace(leader, spec=leader.spec.without(FUSED).plus(OWN_KERNELS))
         for entry, name, part in search_candidates_in_order():
@@ -195,10 +215,17 @@ class Searcher:
     def _compile(self, candidate: _ScheduleCandidate) -> CompiledSegment:
         return self.follow(recipe_for(candidate.spec, replace(self.options, asked_lanes=candidate.lanes)))
 
-    def _measure(self, candidate: _ScheduleCandidate, compiled: CompiledSegment) -> Attempt:
+    def _ceiling_mib(self, serial_mib: float) -> float | None:
+        if self.loop_peak_mib is None or self.options.exclusive_device:
+            return None
+        return max(_MAX_MEMORY_OVER_LOOP * self.loop_peak_mib, serial_mib, ALWAYS_ALLOWED_MIB)
+
+    def _measure(
+        self, candidate: _ScheduleCandidate, compiled: CompiledSegment, ceiling_mib: float | None = None
+    ) -> Attempt:
         device = self.recorded.device
         self._empty_caches()
-        with compiled.start() as executor:
+        with compiled.start(_memory_watch(ceiling_mib, device) if ceiling_mib else None) as executor:
             count = steps_in(_TIMED_BLOCK_MS, executor.step, device)
             step_ms = ranks.max_over_ranks(min(time_block_ms(executor.step, count, device) for _ in range(2)))
             memory_mib = _memory_mib(device)
@@ -210,12 +237,19 @@ class Searcher:
             memory_mib=memory_mib,
         )
 
-    def _wins_again(self, best: CompiledSegment, serial: CompiledSegment) -> bool:
-        """Time the winner against serial in paired rounds, since the best of many timings flatters it."""
+    def _wins_again(self, best: CompiledSegment, serial: CompiledSegment, serial_mib: float) -> bool:
+        """Time the winner against serial again, since the best of many timings flatters it.
+
+        The rounds are interleaved, unless a second graph would add much to the GPU's peak memory.
+        """
         self._empty_caches()
-        with serial.start() as baseline, best.start() as executor:
-            steps = {"serial": baseline.step, "best": executor.step}
-            rounds_ms = time_rounds(steps, self.recorded.device, brief=True)
+        both = {"serial": serial, "best": best}
+        groups = [both] if serial_mib <= ALWAYS_ALLOWED_MIB / 2 else [{"serial": serial}, {"best": best}]
+        rounds_ms: dict[str, list[float]] = {}
+        for group in groups:
+            with ExitStack() as stack:
+                steps = {name: stack.enter_context(compiled.start()).step for name, compiled in group.items()}
+                rounds_ms |= time_rounds(steps, self.recorded.device, brief=True)
         lowest_speedup, _ = speedup_interval(rounds_ms["serial"], rounds_ms["best"])
         return not ranks.max_over_ranks(lowest_speedup <= 1)
 
@@ -234,7 +268,27 @@ class Searcher:
         ]
         allowed = self.max_fragments, self._kernel_modifiers, find_spec("cudnn") is None
         machine = describe_device(device), versions(device), torch.backends.cudnn.deterministic
-        return hashlib.sha256(repr((operations, allowed, machine, self.options, budget_s)).encode()).hexdigest()[:32]
+        memory_limit = memory_limit_bytes(device) if device.type == "cuda" else None
+        key = operations, allowed, machine, memory_limit, self.options, budget_s
+        return hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+
+
+def _unchanged(leader: _ScheduleCandidate) -> _ScheduleCandidate:
+    return leader
+
+
+def _memory_watch(ceiling_mib: float, device: torch.device) -> LaunchHook:
+    """Return a hook that abandons a capture once the process has reserved more than the ceiling."""
+    launches = itertools.count(1)
+
+    def before_launch(_: Launch) -> None:
+        if (
+            next(launches) % _LAUNCHES_PER_MEMORY_READING == 0
+            and torch.cuda.memory_reserved(device) > ceiling_mib * MIB
+        ):
+            raise _OverMemoryCeiling(f"it needs more than {ceiling_mib:,.0f} MiB")
+
+    return before_launch
 
 
 def _changes_result(compiled: CompiledSegment) -> bool:

@@ -20,7 +20,7 @@ from ..measure.neighbours import CpuWatch
 from ..measure.peaks import measure_core_scaling
 from ..measure.timing import Work, paired_timing, time_rounds, typical_ms
 from ..runs.run import ONE_THREAD, BaselineTiming, Kernel, ScheduleResult
-from ..runtime.executor import Executor
+from ..runtime.executor import Executor, has_room_beside
 from ..runtime.processes import ProcessExecutor
 from ..runtime.step import Step, StepState
 from ..runtime.threads import ThreadExecutor
@@ -75,7 +75,10 @@ def timed_step(state: StepState, executor: Executor) -> Work:
 
 
 class Comparison(ExitStack):
-    """Keeps an executor of each schedule running. Leaving its `with` block closes them, and restores the state."""
+    """Keeps an executor of each schedule running. Leaving its `with` block closes them, and restores the state.
+
+    If they do not fit on the GPU together, each holds its memory only during its own turn.
+    """
 
     def __init__(self, state: StepState, schedules: Sequence[MeasuredSchedule]) -> None:
         super().__init__()
@@ -86,6 +89,8 @@ class Comparison(ExitStack):
         self._start = self.enter_context(state.snapshot())
         self._serial = next((item for item in schedules if item.result.schedule == BASELINE), None)
         self._executors: dict[str, Executor] = {}
+        self._started: list[Executor] = []
+        self._take_turns = False  # The GPU has no room for all executors at once.
 
     def time(self, baselines: Mapping[str, StartedBaseline], progress: Progress) -> None:
         """Time the schedules, each also on one lane, and the baselines, in interleaved rounds."""
@@ -94,11 +99,10 @@ class Comparison(ExitStack):
         works = {name: baseline.work for name, baseline in baselines.items()}
         for measured in self.schedules:
             name, state = measured.result.schedule, self._batch_source(measured)
-            self._executors[name] = self.enter_context(start_executor_for(measured.runs))
-            works[name] = timed_step(state, self._executors[name])
+            self._executors[name] = self._start_executor(measured.runs)
+            works[name] = self._in_turn(state, self._executors[name])
             if measured.compiled and name != BASELINE:
-                one_lane = self.enter_context(measured.compiled.on_one_lane().start())
-                works[_on_one_lane(name)] = timed_step(state, one_lane)
+                works[_on_one_lane(name)] = self._in_turn(state, self._start_executor(measured.compiled.on_one_lane()))
         self._start.restore()
         cpu_watch = CpuWatch()
         rounds_ms = time_rounds(works, self._device, lambda done: progress(done, "timing"))
@@ -133,6 +137,29 @@ class Comparison(ExitStack):
                 if self._serial and not measured.compiled:  # Eager runs serial's operations.
                     update |= {"operations": self._serial.result.operations, "plan": self._serial.result.plan}
             self.schedules[index] = replace(measured, result=measured.result.model_copy(update=update))
+
+    def _start_executor(self, runs: CompiledProgram | Step) -> Executor:
+        self._release_all_but(None)
+        executor = self.enter_context(start_executor_for(runs))
+        self._started.append(executor)
+        self._take_turns = self._take_turns or not has_room_beside(self._started, self._device)
+        return executor
+
+    def _in_turn(self, state: StepState, executor: Executor) -> Work:
+        """Return the executor's timed step. A timed block begins with an untimed step, in which the turn changes."""
+        step = timed_step(state, executor)
+
+        def work() -> None:
+            self._release_all_but(executor)
+            step()
+
+        return work
+
+    def _release_all_but(self, executor: Executor | None) -> None:
+        if self._take_turns:
+            for other in self._started:
+                if other is not executor:
+                    other.release_memory()
 
     def _guide(self, measured: MeasuredSchedule) -> CompiledProgram | None:
         """Return the compiled program whose operations this schedule runs, if there is one."""
@@ -174,6 +201,8 @@ class Comparison(ExitStack):
         guide = self._guide(measured)
         state = self._batch_source(measured)
         executor = self._executors[measured.result.schedule]
+        self._release_all_but(executor)
+        executor.reserve_memory()
         if isinstance(executor, ProgramExecutor):
             executor = executor.main
         if isinstance(executor, EagerExecutor) and self._device.type == "cpu":
@@ -188,6 +217,7 @@ class Comparison(ExitStack):
         # A replay is held back until all of it is queued. Eager really is limited by its launches, so it is not.
         hold_back_ms = 3 * measured.result.step_ms + 0.5 if measured.compiled else 0.0
         events = cuda_timeline.trace_step(work, hold_back_ms, self._device)
+        self._release_all_but(None)
         expected = cuda_timeline.kernels_by_operation(main.tape, main.without_overlap().plan)
         return cuda_timeline.label_events(events, expected, main.tape, main.plan, len(state.inputs))
 

@@ -6,7 +6,7 @@ all side by side       paired timing rounds ─ timelines
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
@@ -159,10 +159,11 @@ class Measurement:
         batch_source = compiled.program if compiled else state
 
         report(Activity.TIMING, f"starting {name}")
-        if subject.options.exclusive_device:
-            reset_memory_peak(device)
-        started = time.perf_counter()
-        with start_executor_for(runs) as executor, state.snapshot() as start:
+        with state.snapshot() as start, ExitStack() as stack:
+            if subject.options.exclusive_device:
+                reset_memory_peak(device)
+            started = time.perf_counter()
+            executor = stack.enter_context(start_executor_for(runs))
             start_s = time.perf_counter() - started
             batch_source.load(next(batch_source.batches()))
             step_ms = time_block_ms(executor.step, 2, device)

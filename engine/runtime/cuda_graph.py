@@ -15,7 +15,7 @@ from ..planning.plan import Plan
 from ..tape.tape import ExternKernel, Operation, Tape, View, map_leaves, tensor_over
 from ..tape.work import CONVOLUTIONS, MATRIX_PRODUCTS
 from .buffers import Buffers
-from .executor import Executor, LaunchHook
+from .executor import MIN_RELEASED_BYTES, Executor, LaunchHook
 from .memsets import replace_memsets
 from .sm_partitions import partitioned_stream
 
@@ -23,7 +23,6 @@ from .sm_partitions import partitioned_stream
 _LANE_PRIORITY = -1
 _URGENT_PRIORITY = -2
 _MAX_STREAMS = 32  # Of each priority. Further lanes share them, since each stream may cost a cuBLAS workspace.
-_MIN_RELEASED_BYTES = 2**27
 
 
 class GraphPool:
@@ -70,11 +69,19 @@ class CudaGraphExecutor(Executor):
             self._graph.reset()
             self._pool.leave(self._graph)
             self._graph = None
-            if self.memory_bytes >= _MIN_RELEASED_BYTES:
+            if self.memory_bytes >= MIN_RELEASED_BYTES:
                 torch.cuda.empty_cache()
 
+    @property
+    def is_released(self) -> bool:
+        return self._graph is None
+
+    def reserve_memory(self) -> None:
+        if self._graph is None:
+            self._capture()
+
     def make_room(self) -> None:
-        if self.memory_bytes >= _MIN_RELEASED_BYTES:
+        if self.memory_bytes >= MIN_RELEASED_BYTES:
             self.release_memory()
 
     def close(self) -> None:

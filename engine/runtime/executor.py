@@ -1,16 +1,21 @@
 """The interface that every way of running a step implements."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from typing import Self
 
-from ..device.hardware import using_cores
+import torch
+
+from ..device.hardware import unallocated_bytes, using_cores
 from ..planning.plan import Launch
 from ..tape.tape import Tensors
 
 # Called on an operation's lane, after its waits and just before it runs.
 LaunchHook = Callable[[Launch], None]
+
+MIN_RELEASED_BYTES = 2**27  # Less GPU memory than this is not worth the time of reserving it again.
+_HEADROOM = 1.5  # Another run of a step may need this multiple of an executor's memory.
 
 
 class Executor(AbstractContextManager["Executor"]):
@@ -41,6 +46,14 @@ class Executor(AbstractContextManager["Executor"]):
         """Give up the outputs and the working memory until the next step, so that another run of the step has room."""
         self.outputs = {}
 
+    @property
+    def is_released(self) -> bool:
+        """Whether the next step must first reserve its working memory again."""
+        return False
+
+    def reserve_memory(self) -> None:
+        """Undo `release_memory` now, and not in the next step."""
+
     def make_room(self) -> None:
         """Release the memory, unless there is too little to be worth the time of getting it back."""
         self.release_memory()
@@ -54,3 +67,12 @@ class Executor(AbstractContextManager["Executor"]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def has_room_beside(executors: Collection[Executor], device: torch.device) -> bool:
+    """Return whether another run of their step, eager or replayed, fits beside the memory that the executors hold."""
+    held_bytes = sum(executor.memory_bytes for executor in executors if not executor.is_released)
+    if held_bytes < MIN_RELEASED_BYTES:
+        return True
+    needed_bytes = _HEADROOM * max(executor.memory_bytes for executor in executors)
+    return held_bytes + needed_bytes <= unallocated_bytes(device)

@@ -12,6 +12,7 @@ from .loops import run_loops
 from .pages import print_page_times
 from .planning import print_planning_times
 from .puzzles import record_puzzles
+from .setup_memory import run_setup_memory
 from .simulator import print_simulator_fit
 from .techniques import run_techniques
 from .traces import print_trace_costs
@@ -44,6 +45,7 @@ def run_bench(
         "tiles": run_kernels,
         **{name: partial(run_suite, name, networks, batch, device, out) for name in SUITES},
         "trust": partial(run_trust, networks, device),
+        "setup-memory": partial(run_setup_memory, networks, device, out),
         "techniques": partial(run_techniques, data, out),
         "puzzles": partial(record_puzzles, out),
         "simulator": print_simulator_fit,

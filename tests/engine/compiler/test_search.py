@@ -26,8 +26,8 @@ def choose(monkeypatch, model, gains, *, memory=(), again_ms=None, **changes):
         specs[id(compiled)] = candidate.spec
         return compiled
 
-    def starting(compiled):
-        executor = start(compiled)
+    def starting(compiled, before_launch=None):
+        executor = start(compiled, before_launch)
         executor.spec = specs[id(compiled)]
         started.append(executor.spec)
         return executor
