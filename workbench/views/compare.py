@@ -9,8 +9,8 @@ from lanework.engine.runs import folders
 from lanework.engine.runs.run import Run
 
 from .. import store
-from ..present import wording
 from ..present.actions import RUN_AGAIN, Action, FillForm, OpenPage, OpenRecordedRun
+from ..present.file_names import file_stem
 from ..present.run_view import RunPage, run_page
 from ..present.summary import WHAT_LANEWORK_DOES
 from ..reports import RUN_FORMATS
@@ -66,7 +66,7 @@ def _recorded_gpu_run(network: str) -> str:
 
 def _download_buttons(entry: Entry) -> None:
     run = entry.load()
-    stem = folders.slug(wording.name(run))
+    stem = file_stem(run)
     has_timeline = any(result.timeline for result in run.results)
 
     def report_button(suffix: str, label: str, width: Literal["content", "stretch"]) -> None:
