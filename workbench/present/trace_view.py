@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from heapq import nlargest
+from statistics import median
 from typing import NamedTuple
 
 from lanework.engine.analysis.kernel_names import short_name
 from lanework.engine.analysis.traces.events import BEFORE_FIRST_STEP, Trace
 from lanework.engine.analysis.traces.explanation import TraceExplanation, duration, explain
+from lanework.engine.analysis.traces.steps import MIN_STEPS_COMPARED, StepTime
 from lanework.engine.analysis.traces.summary import TraceTotals
 
-from .charts.timeline import timeline_payload
-from .charts.trace_panels import MAX_EVENTS_DRAWN, PART_COLOURS, breakdown_figure, trace_panels
+from .charts.trace_panels import MAX_EVENTS_DRAWN, PART_COLOURS, breakdown_figure, drawn_until_us, trace_timeline
 from .render import render
 from .wording import DASH, count, percent
 
@@ -21,6 +24,13 @@ _CAUSE_TITLES = {
     "queued": "queued, but not started",
     "unknown": "not recorded",
 }
+_MAX_STEPS_LISTED = 200
+_MAX_OUTLIERS_NAMED = 5
+_MAX_STREAMS_LISTED = 48
+STREAMS_NOTE = (
+    "Share is the part of the time shown in which a stream was busy. Overlapped is the part of its busy time in which "
+    "another stream was busy too."
+)
 METHOD = (
     "Each moment counts once: as compute if a compute kernel ran, else as communication between GPUs (recognised by "
     "the kernel's name), else as copies, else as idle. A gap's cause is inferred from when the host launched the work "
@@ -53,11 +63,12 @@ class TraceView:
     name: str  # The file's name.
     trace: Trace
     found: TraceExplanation
+    origin: str = ""  # For a sample, where it comes from.
 
     @staticmethod
-    def of(name: str, whole: Trace, step: str | None) -> "TraceView":
+    def of(name: str, whole: Trace, step: str | None, origin: str = "") -> "TraceView":
         trace = whole if step is None else whole.only_step(step)
-        return TraceView(name, trace, explain(trace))
+        return TraceView(name, trace, explain(trace), origin)
 
     @property
     def scope(self) -> str:
@@ -173,6 +184,85 @@ class TraceView:
             rows.append(["all the others", "", "", "", "", percent(remaining_share, 1)])
         return TraceTable(["Kernel", "Launched by", "Calls", "Per call", "Total", "Share"], rows, text_columns=2)
 
+    @cached_property
+    def listed_steps(self) -> list[StepTime]:
+        """The steps in order. Of very many, the one in view, the outliers and the earliest. One alone is not listed."""
+        steps = self.found.step_times
+        listed = nlargest(_MAX_STEPS_LISTED, steps, key=lambda step: (step.step == self.trace.step, step.outlier))
+        return sorted(listed, key=lambda step: step.start_us) if len(steps) > 1 else []
+
+    @cached_property
+    def _median_step(self) -> tuple[float, float]:
+        """The median duration and the median idle time of the steps."""
+        steps = [step for step in self.found.step_times if step.step != BEFORE_FIRST_STEP]
+        return median(step.duration_us for step in steps), median(step.idle_us for step in steps)
+
+    @property
+    def step_verdict(self) -> str:
+        """Sentences that say how long a step takes, and which steps stand out."""
+        steps = [step for step in self.found.step_times if step.step != BEFORE_FIRST_STEP]
+        outliers = [step.step for step in steps if step.outlier]
+        sentences = [f"The median step takes {duration(self._median_step[0])}."]
+        if len(outliers) == 1:
+            sentences.append(f"Of {len(steps):,} steps, step {outliers[0]} is an outlier.")
+        elif outliers:
+            named = ", ".join(outliers[:_MAX_OUTLIERS_NAMED]) + (", …" if len(outliers) > _MAX_OUTLIERS_NAMED else "")
+            sentences.append(f"Of {len(steps):,} steps, {len(outliers):,} are outliers: {named}.")
+        elif len(steps) < MIN_STEPS_COMPARED:
+            sentences.append(f"Finding outliers takes {MIN_STEPS_COMPARED} steps or more.")
+        else:
+            sentences.append(f"None of the {len(steps):,} steps is an outlier.")
+        if unlisted := len(self.found.step_times) - len(self.listed_steps):
+            sentences.append(f"The table leaves out {count(unlisted, 'step')}, which the CSV report has.")
+        return " ".join(sentences)
+
+    @property
+    def step_table(self) -> TraceTable:
+        rows = [
+            [
+                f"{step.step} (shown here)" if step.step == self.trace.step else step.step,
+                self._describe_outlier(step) if step.outlier else "",
+                duration(step.duration_us),
+                DASH if step.over_median is None else f"{step.over_median:.2f}×",
+                duration(step.busy_us),
+                duration(step.idle_us),
+                f"{step.kernels:,}",
+            ]
+            for step in self.listed_steps
+        ]
+        headers = ["Step", "Outlier", "Length", "Over the median", "GPU busy", "GPU idle", "Kernels"]
+        return TraceTable(headers, rows, text_columns=2)
+
+    def _describe_outlier(self, step: StepTime) -> str:
+        """Say how far a step is from the median, and whether idle time or GPU work makes most of the difference."""
+        median_us, median_idle_us = self._median_step
+        extra_us = step.duration_us - median_us
+        part = "idle time" if (step.idle_us - median_idle_us) / extra_us > 0.5 else "GPU work"
+        return f"{duration(abs(extra_us))} {'longer' if extra_us > 0 else 'shorter'}, mostly in {part}"
+
+    @property
+    def stream_table(self) -> TraceTable:
+        streams, summary = self.found.stream_totals, self.found.summary
+        listed = set(nlargest(_MAX_STREAMS_LISTED, streams, key=lambda stream: stream.busy_us))
+        rows = [
+            [
+                f"{stream.stream} on GPU {stream.gpu}" if len(summary.gpus) > 1 else stream.stream,
+                short_name(stream.costliest),
+                f"{stream.kernels:,}",
+                f"{stream.copies:,}",
+                duration(stream.busy_us),
+                nonzero_percent(stream.busy_us / (summary.window_us or 1), digits=1),
+                nonzero_percent(stream.overlapped_us / stream.busy_us) if stream.busy_us else DASH,
+                duration(stream.longest_gap_us) if stream.longest_gap_us else DASH,
+            ]
+            for stream in streams
+            if stream in listed
+        ]
+        headers = ["Stream", "Costliest work", "Kernels", "Copies", "Busy", "Share", "Overlapped", "Longest gap"]
+        if len(streams) > len(listed):
+            rows.append([f"{len(streams) - len(listed):,} more", *[""] * (len(headers) - 1)])
+        return TraceTable(headers, rows, text_columns=2)
+
     @property
     def totals_table(self) -> TraceTable:
         def row(title: str, totals: TraceTotals) -> list[str]:
@@ -188,30 +278,36 @@ class TraceView:
 
     def html(self, key: str) -> str:
         """Render the explanation. `key` identifies this view in the URL, which stores the timeline's zoom."""
-        timeline = None
-        if panels := trace_panels(self.trace):
-            timeline = timeline_payload(panels, key, colour="kind") | {"layerTitle": "Operator"}
         return render(
             "trace",
             view=self,
             duration=duration,
             nonzero_percent=nonzero_percent,
             method=METHOD,
+            streams_note=STREAMS_NOTE,
             chart=breakdown_figure(self.found.summary) if len(self.found.summary.gpus) > 1 else None,
-            timeline=timeline,
-            zooms=self._gap_zooms(),
+            timeline=trace_timeline(self.trace, key),
+            gap_zooms=self._gap_zooms(),
+            step_zooms=self._step_zooms(),
             events_not_drawn=max(len(self.trace.events) - MAX_EVENTS_DRAWN, 0),
         )
 
     def _gap_zooms(self) -> list[tuple[float, float] | None]:
         """Return the timeline range that shows each listed gap, or None for a gap after the last event drawn."""
-        zero_us = self.trace.window.start_us
-        drawn_us = max((event.end_us for event in self.trace.events[:MAX_EVENTS_DRAWN]), default=zero_us) - zero_us
+        drawn_us = drawn_until_us(self.trace)
         return [
             (gap.start_us - gap.duration_us / 2, gap.start_us + gap.duration_us * 1.5)
-            if gap.start_us < round(drawn_us, 3)
+            if self.trace.events and gap.start_us < drawn_us
             else None
             for gap in self.found.gaps
+        ]
+
+    def _step_zooms(self) -> list[tuple[float, float] | None]:
+        """Return the timeline range of each listed step, or None for a step that the timeline does not reach."""
+        drawn_us = drawn_until_us(self.trace) if self.trace.step is None else 0.0
+        return [
+            (step.start_us, step.start_us + step.duration_us) if step.start_us < drawn_us else None
+            for step in self.listed_steps
         ]
 
 

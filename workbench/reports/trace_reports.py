@@ -6,7 +6,7 @@ from lanework.engine.analysis.traces.explanation import Advice, duration
 from lanework.engine.analysis.traces.summary import GpuSummary
 
 from ..present.render import standalone
-from ..present.trace_view import METHOD, TraceView
+from ..present.trace_view import METHOD, STREAMS_NOTE, TraceView
 from .csv_table import as_csv
 from .markdown import md_table, md_text
 
@@ -22,7 +22,7 @@ def trace_markdown(view: TraceView) -> bytes:
     hardware = f", on {view.gpu_names}" if view.gpu_names else ""
     blocks = [
         f"# {md_text(view.name)}, {md_text(view.scope)}",
-        md_text(f"Recorded in a profiler trace{hardware}."),
+        md_text(view.origin or f"Recorded in a profiler trace{hardware}."),
         f"**{md_text(view.verdict)}**",
         *(f"> Note: {md_text(note)}" for note in explanation.summary.notes),
     ]
@@ -30,6 +30,10 @@ def trace_markdown(view: TraceView) -> bytes:
         blocks += [md_table(*view.time_table), md_text(view.window)]
         if explanation.findings:
             blocks += ["## What to do", "\n".join(map(_markdown_item, explanation.findings))]
+        if view.listed_steps:
+            blocks += ["## Steps", md_text(view.step_verdict), md_table(*view.step_table)]
+        if explanation.stream_totals:
+            blocks += ["## Streams", md_text(STREAMS_NOTE), md_table(*view.stream_table)]
         if explanation.gaps:
             blocks += ["## The longest gaps", md_text(view.idle_causes), md_table(*view.gap_table)]
         if explanation.summary.costliest:
@@ -56,6 +60,15 @@ def _rows(view: TraceView) -> Iterator[dict[str, object]]:
     for gpu in explanation.summary.gpus:
         for row in _gpu_rows(gpu):
             yield {"gpu": gpu.gpu, "detail": gpu.name} | row
+    for step in explanation.step_times:
+        timing = {"start_us": step.start_us, "time_us": step.duration_us}
+        share = step.busy_us / step.duration_us if step.duration_us else None
+        detail = "outlier" if step.outlier else None
+        yield {"section": "step", "name": step.step, "detail": detail, "count": step.kernels, "share": share, **timing}
+    for stream in explanation.stream_totals:
+        share = stream.busy_us / explanation.summary.window_us if explanation.summary.window_us else None
+        work = {"detail": stream.costliest, "count": stream.kernels, "time_us": stream.busy_us, "share": share}
+        yield {"section": "stream", "gpu": stream.gpu, "name": stream.stream, **work}
     for cause, time_us in explanation.idle_us_by_cause.items():
         yield {"section": "idle", "name": cause, "time_us": time_us}
     for gap in explanation.gaps:

@@ -7,8 +7,10 @@ import streamlit as st
 
 from lanework.engine.analysis.traces.events import Trace
 from lanework.engine.analysis.traces.reader import read_trace
+from lanework.engine.analysis.traces.steps import step_times
 from lanework.engine.runs import folders
 
+from ..present.sample_traces import SAMPLE_TRACES
 from ..present.trace_view import TraceView, scope_title
 from ..reports import TRACE_FORMATS
 from ..server import hosting
@@ -31,28 +33,44 @@ def show() -> None:
     with left:
         hint = "A .json or .json.gz file, from any version or GPU."
         file = kept_upload("A PyTorch profiler trace", key="trace file", help=hint)
-    if file is None:
+    if file:
+        source_id, name, origin = file.id, file.name, ""
+        trace = _read(file.id, file.name, file)
+    elif sample := _chosen_sample():
+        source_id, name, origin = sample, sample, SAMPLE_TRACES[sample].origin
+        trace = _read_sample(sample)
+    else:
         st.caption("See where the GPU's time goes in your own code, why it is idle, and what to do. To record a trace:")
         st.code(_RECORDING_EXAMPLE)
         return
-    trace = _read(file.id, file.name, file)
     step = None
     with right, st.container(horizontal=True, vertical_alignment="bottom", horizontal_alignment="right"):
         if trace.steps and trace.events:
             choices = [None, *trace.steps]
+            outliers = _outlier_steps(source_id, trace)
             step = kept(
                 st.selectbox,
                 "Step",
                 choices,
                 index=choices.index(_default_step(trace)),
-                format_func=scope_title,
+                format_func=lambda step: scope_title(step) + (" (an outlier)" if step in outliers else ""),
                 placeholder=scope_title(None),
-                key=f"step of {file.id}",
+                key=f"step of {source_id}",
                 help="One ProfilerStep, including any time that the GPU waited. The first is often a warm-up.",
             )
-        view, html = _explain(file.id, file.name, step, trace)
+        view, html = _explain(source_id, name, step, origin, trace)
         _download_buttons(view)
     display.show(html)
+
+
+def _chosen_sample() -> str | None:
+    return kept(
+        st.pills,
+        "Or try a sample",
+        list(SAMPLE_TRACES),
+        format_func=lambda name: SAMPLE_TRACES[name].title,
+        key="sample trace",
+    )
 
 
 def _default_step(trace: Trace) -> str | None:
@@ -75,7 +93,17 @@ def _read(file_id: str, name: str, _file: Upload) -> Trace:
     return read_trace(_file.content, name, hosting.unpacked_limit())
 
 
+@st.cache_resource(show_spinner=False)
+def _read_sample(name: str) -> Trace:
+    return SAMPLE_TRACES[name].load()
+
+
 @st.cache_resource(max_entries=2, show_spinner=False)
-def _explain(file_id: str, name: str, step: str | None, _trace: Trace) -> tuple[TraceView, str]:
-    view = TraceView.of(name, _trace, step)
-    return view, view.html(f"trace-{file_id[:8]}-{step}")
+def _outlier_steps(source_id: str, _trace: Trace) -> set[str]:
+    return {step.step for step in step_times(_trace) if step.outlier}
+
+
+@st.cache_resource(max_entries=2, show_spinner=False)
+def _explain(source_id: str, name: str, step: str | None, origin: str, _trace: Trace) -> tuple[TraceView, str]:
+    view = TraceView.of(name, _trace, step, origin)
+    return view, view.html(f"trace-{source_id[:8]}-{step}")

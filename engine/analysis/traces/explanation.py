@@ -11,6 +11,8 @@ from ..finding import Finding
 from ..kernel_names import short_name
 from .events import LAUNCH_LATENCY_US, HostEvent, Trace
 from .gaps import DataLoaderCalls, Gap, GapCause, gaps_of, host_activity
+from .steps import StepTime, step_times
+from .streams import StreamTotals, stream_totals
 from .summary import TraceSummary, summarise
 
 _MAX_GAPS_LISTED = 10
@@ -41,6 +43,8 @@ class TraceExplanation:
     idle_us_by_cause: dict[GapCause, float]  # Largest first. For several GPUs, their mean.
     gaps: tuple[LongGap, ...]
     findings: tuple[Advice, ...]
+    step_times: tuple[StepTime, ...]  # Of the whole trace.
+    stream_totals: tuple[StreamTotals, ...]
 
 
 def explain(trace: Trace) -> TraceExplanation:
@@ -58,6 +62,8 @@ def explain(trace: Trace) -> TraceExplanation:
         idle_us_by_cause={cause: round(idle_us[cause], 3) for cause in causes},
         gaps=tuple(_describe_gap(trace, gap) for gap in longest),
         findings=_Adviser(trace, summary, idle_gaps).findings() if summary.gpus and summary.window_us else (),
+        step_times=step_times(trace),
+        stream_totals=stream_totals(trace),
     )
 
 

@@ -16,7 +16,8 @@ from .events import LAUNCH_LATENCY_US, DeviceEvent, HostEvent, TimeWindow, Trace
 GapCause = Literal["host", "synchronisation", "another stream", "queued", "unknown"]
 _STREAM_HANDOVER_US = 100.0  # A kernel that starts this soon after another stream's work was waiting for that work.
 _MAX_CALLS_SEARCHED = 50
-_DATA_LOADER_ANNOTATION = "enumerate(DataLoader)"
+_MIN_HANDOVER_WAIT_US = 2.0  # Less is only the usual pause between two kernels.
+DATA_LOADER_ANNOTATION = "enumerate(DataLoader)"
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +42,14 @@ class Gap:
         return self.next_event.launch if self.next_event else None
 
 
+@dataclass(frozen=True, slots=True)
+class StreamWait:
+    """Why an event's own stream was idle before it, whatever the GPU's other streams were doing."""
+
+    cause: GapCause
+    awaited: int | None = None  # The position of the event on another stream that it probably waited for.
+
+
 def gaps_of(trace: Trace) -> list[Gap]:
     """Return the gaps within a trace's window. For one step, their causes still come from the whole trace."""
     whole = trace.whole or trace
@@ -51,6 +60,29 @@ def gaps_of(trace: Trace) -> list[Gap]:
             if clipped := _clipped(gap, trace.window):
                 gaps.append(clipped)
     return gaps
+
+
+def stream_waits(trace: Trace, events: Sequence[DeviceEvent]) -> Iterator[StreamWait]:
+    """Yield a StreamWait for each of one GPU's `events`, which are sorted by start."""
+    blocking_calls = sorted(trace.blocking_calls, key=lambda call: call.end_us)
+    by_end = sorted(range(len(events)), key=lambda position: events[position].end_us)
+    ends_us = [events[position].end_us for position in by_end]
+    busy_until_us: dict[str, float] = {}
+    for event in events:
+        idle_from_us = busy_until_us.get(event.stream, trace.window.start_us)
+        busy_until_us[event.stream] = max(idle_from_us, event.end_us)
+        cause = _cause(event, idle_from_us, last_stream=event.stream)
+        if cause == "host" and event.launch:
+            drained = _blocking_call_to_blame(event.launch, idle_from_us, blocking_calls)
+            yield StreamWait("synchronisation" if drained else "host")
+            continue
+        ended = bisect_right(ends_us, event.start_us + 1e-3)
+        latest = events[by_end[ended - 1]] if ended else event
+        queued_from_us = max(idle_from_us + _MIN_HANDOVER_WAIT_US, event.start_us - _STREAM_HANDOVER_US)
+        if cause == "queued" and latest.stream != event.stream and latest.end_us > queued_from_us:
+            yield StreamWait("another stream", awaited=by_end[ended - 1])
+        else:
+            yield StreamWait(cause)
 
 
 def host_activity(trace: Trace, gap: Gap) -> str | None:
@@ -76,7 +108,7 @@ class DataLoaderCalls:
     """The times at which the host was fetching a batch from a DataLoader."""
 
     def __init__(self, trace: Trace) -> None:
-        self._calls = [call for call in trace.activities if call.name.startswith(_DATA_LOADER_ANNOTATION)]
+        self._calls = [call for call in trace.activities if call.name.startswith(DATA_LOADER_ANNOTATION)]
         self._longest_us = max((call.end_us - call.start_us for call in self._calls), default=0.0)
 
     def explain(self, gap: Gap) -> bool:

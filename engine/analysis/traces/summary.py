@@ -3,11 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass
-from itertools import pairwise
 from math import fsum
 
-from ..overlap import overlap_of, running_counts
-from .events import DeviceEvent, TimeWindow, Trace
+from ..overlap import overlap_of
+from .coverage import Coverage
+from .events import DeviceEvent, Trace
 
 _MAX_KERNELS_LISTED = 15
 
@@ -74,7 +74,8 @@ def summarise(trace: Trace) -> TraceSummary:
         combined = overlap_of(trace.events)
         span_us = combined.span_us if trace.step is None else trace.window.duration_us
         busy_us = combined.busy_us
-        overlap_us = overlap_of(window for events in events_by_gpu.values() for window in _overlaps(events)).busy_us
+        overlaps_by_gpu = (Coverage(events, depth=2) for events in events_by_gpu.values())
+        overlap_us = overlap_of(window for overlaps in overlaps_by_gpu for window in overlaps.windows).busy_us
     breakdown_columns = zip(*(astuple(gpu.breakdown) for gpu in gpus), strict=True)
     return TraceSummary(
         kernels=sum(gpu.kernels for gpu in gpus),
@@ -105,12 +106,6 @@ def _summarise_gpu(trace: Trace, gpu: str, events: Sequence[DeviceEvent]) -> Gpu
         gpu=gpu,
         name=trace.gpus[gpu].name,
     )
-
-
-def _overlaps(events: Sequence[DeviceEvent]) -> list[TimeWindow]:
-    """Return the times at which two or more of `events` ran."""
-    changes = pairwise(running_counts(events))
-    return [TimeWindow(start_us, end_us) for (start_us, running), (end_us, _) in changes if running > 1]
 
 
 def _breakdown(events: Sequence[DeviceEvent], window_us: float, busy_us: float) -> TimeBreakdown:

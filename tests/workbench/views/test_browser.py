@@ -112,6 +112,7 @@ def test_timeline_controls_keep_the_zoom_and_the_url_restores_them(page, url):
     page.mouse.down()
     page.mouse.move(box["x"] + 600, box["y"] + 60, steps=4)
     page.mouse.up()
+    press(page, "Zoom to it")
     page.wait_for_function("location.hash.includes('range')")
     zoomed = x_range(page)
     assert whole[0] < zoomed[0] < zoomed[1] < whole[1]
@@ -437,3 +438,8 @@ def test_a_trace_opens_with_a_step_picker_and_hides_no_kernel(page, url, tmp_pat
     page.reload()
     expect(page.locator(".lw-totals tbody td").nth(1)).to_have_text("3")
     expect(page.get_by_text("Showing t.json.gz")).to_be_visible()
+
+    page.get_by_role("button", name="Close").click()
+    page.get_by_text("A loop that waits for data").click()
+    expect(page.locator(".lw-trace")).to_contain_text("recorded this sample on an H200")
+    expect(page.locator(".lw-plot")).to_contain_text("enumerate(DataLoader)")

@@ -41,10 +41,13 @@ class Panel:
     device: Device | None = None
     partition_sms: PartitionSms | None = None
     predicted: bool = False
+    eager: bool = False  # Python launched each operation.
+    on_gpu: bool = True
     sets_range: bool = True  # Whether the axis fits this panel. Fitting a long eager step would squash the others.
     fragment_noun: str = "fragment"
     lane_noun: str = "stream"
     high_priority_lanes: Sequence[int] = ()
+    kinds: Sequence[str] = ()  # For bars that are not kernels, and are already in order of start: the kind of each.
 
 
 def measured_panel(run: Run, result: ScheduleResult, title: str | None = None) -> Panel:
@@ -70,6 +73,8 @@ def measured_panel(run: Run, result: ScheduleResult, title: str | None = None) -
         waits={launch.operation: launch.waits for launch in result.plan if launch.waits},
         device=run.device,
         partition_sms=result.partition_sms,
+        eager=result.schedule == EAGER,
+        on_gpu=run.device.type == "cuda",
         sets_range=result.schedule != EAGER or run.device.type == "cpu" or len(run.results) == 1,
         fragment_noun=wording.fragment_noun(run),
         lane_noun=wording.lane_noun(run, result),
@@ -113,6 +118,7 @@ def end_to_end_panel(run: Run, result: ScheduleResult) -> Panel:
         kernels=_operation_bars(result.operations, slots),
         lanes=[f"{noun} 0"],
         operations=result.operations,
+        on_gpu=run.device.type == "cuda",
         lane_noun=noun,
     )
 
@@ -129,6 +135,7 @@ def predicted_panel(run: Run, title: str, prediction: Prediction) -> Panel:
         operations=step.operations,
         waits={launch.operation: launch.waits for launch in step.plan.launches if launch.waits},
         predicted=True,
+        on_gpu=run.device.type == "cuda",
         fragment_noun=wording.fragment_noun(run),
         lane_noun=noun,
     )
@@ -206,10 +213,13 @@ def _encode_panel(panel: Panel, strings: _StringTable) -> Payload:
         rows.append("unmatched")
     last_row = len(rows) - 1
     operations = panel.operations
+    names = [kernel.name for kernel in kernels]
     return {
         "title": panel.title,
         "detail": panel.detail,
         "predicted": panel.predicted,
+        "eager": panel.eager,
+        "onGpu": panel.on_gpu,
         "setsRange": panel.sets_range,
         "piece": panel.fragment_noun,
         "laneNoun": panel.lane_noun,
@@ -219,9 +229,9 @@ def _encode_panel(panel: Panel, strings: _StringTable) -> Payload:
         "start": [round(kernel.start_us, 3) for kernel in kernels],
         "duration": [round(kernel.duration_us, 3) for kernel in kernels],
         "lane": [last_row if kernel.lane is None else min(kernel.lane, last_row) for kernel in kernels],
-        "name": [strings.index(demangled(kernel.name)) for kernel in kernels],
-        "short": [strings.index(short_name(kernel.name)) for kernel in kernels],
-        "kind": [strings.index(kind_of(kernel.name)) for kernel in kernels],
+        "name": [strings.index(demangled(name)) for name in names],
+        "short": [strings.index(name if panel.kinds else short_name(name)) for name in names],
+        "kind": [strings.index(kind) for kind in panel.kinds or map(kind_of, names)],
         "layer": [strings.index(kernel.layer) for kernel in kernels],
         "phase": [strings.index(kernel.phase) for kernel in kernels],
         "fragment": [kernel.fragment for kernel in kernels],
@@ -237,6 +247,7 @@ def _encode_panel(panel: Panel, strings: _StringTable) -> Payload:
                 for operation in operations
             ],
             "waits": panel.waits or {},
+            "after": [operation.after for operation in operations],
             "critical": critical_path_of(operations).operations,
         },
     }

@@ -15,19 +15,20 @@ import { showBoard } from "./puzzle/board.js";
 import { TimelineWidget } from "./timeline/timeline.js";
 import { ContentsWidget } from "./widgets/contents.js";
 import { FigureWidget, reuseLiveFigures } from "./widgets/figure.js";
-import { GapTableWidget } from "./widgets/gap_table.js";
 import { GuessWidget } from "./widgets/guess.js";
 import { LayerTableWidget } from "./widgets/layer_table.js";
 import { PlayerWidget } from "./widgets/player.js";
+import { ZoomTableWidget } from "./widgets/zoom_table.js";
 
 registerWidgets({
   contents: ContentsWidget,
   figure: FigureWidget,
-  gaps: GapTableWidget,
+  gaps: ZoomTableWidget,
   guess: GuessWidget,
   layers: LayerTableWidget,
   network: NetworkWidget,
   player: PlayerWidget,
+  steps: ZoomTableWidget,
   timeline: TimelineWidget,
 });
 reloadWhenLinkedViewChanges();

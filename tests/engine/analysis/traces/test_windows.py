@@ -3,7 +3,6 @@
 import time
 from dataclasses import astuple
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -13,6 +12,7 @@ from lanework.engine.analysis.traces.events import BEFORE_FIRST_STEP
 from lanework.engine.analysis.traces.explanation import explain
 from lanework.engine.analysis.traces.reader import read_trace
 from lanework.engine.analysis.traces.summary import summarise
+from lanework.sample_nets import RECORDED_TRACES
 from lanework.workbench.present.trace_view import TraceView
 from tests.shared import DATA, needs_shared
 from tests.traces import DATA_LOADER, host, launched, step_marker, trace_of
@@ -151,7 +151,7 @@ def assert_every_step_waits_for_data(trace, wait_us):
 
 def test_a_recorded_gpu_trace_of_a_loop_that_waits_for_its_data_loader():
     """It was recorded on an H200, with a dataset that takes 40 ms per batch."""
-    trace = read_file(Path(__file__).parents[3] / "fixtures" / "h200_waits_for_dataloader.json.gz")
+    trace = read_file(RECORDED_TRACES / "waits-for-data.json.gz")
     assert len(trace.steps) == 4
     assert_every_step_waits_for_data(trace, wait_us=40_000)
 

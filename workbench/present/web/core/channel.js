@@ -6,6 +6,7 @@
  * @property {string} name What to call it in the timeline's toolbar.
  * @property {string} [layer]
  * @property {[first: number, last: number]} [sites] A range of call sites, which number the layer calls in order.
+ * @property {[first: number, last: number][]} [siteRanges] The parts of `sites` that count, in a repeated block.
  * @property {number[]} [operations]
  */
 
@@ -13,6 +14,7 @@
  * @typedef {object} GraphSelection
  * @property {Focus | null} focus
  * @property {number | null} site The call site of the kernel whose details are open.
+ * @property {string} [layer] That kernel's layer.
  */
 
 /** @typedef {[fromUs: number, toUs: number]} TimeRange */
@@ -21,7 +23,7 @@
  * Each message's name, and what it carries.
  * @typedef {object} Messages
  * @property {Focus | null} focus Any widget asks for a new focus, or for none.
- * @property {GraphSelection} selection The timeline, which owns the selection, reports it to the layer graph.
+ * @property {GraphSelection} selection The timeline, which owns the selection, reports it to the others.
  * @property {(number | null)[]} running The call sites of the kernels under the player's cursor.
  * @property {TimeRange} zoom The timeline is to show this range.
  */

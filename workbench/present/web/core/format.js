@@ -1,8 +1,20 @@
 /** @file Formatting numbers and names. */
 
+// `toLocaleString` would build one of these at every call, which is slow.
+const THREE_DIGITS = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
+
 /** @param {number} us */
 export function formatDuration(us) {
-  return us >= 1000 ? `${threeDigits(us / 1000)} ms` : `${threeDigits(us)} µs`;
+  if (Math.abs(us) >= 1e6) return `${threeDigits(us / 1e6)} s`;
+  return Math.abs(us) >= 1000 ? `${threeDigits(us / 1000)} ms` : `${threeDigits(us)} µs`;
+}
+
+/**
+ * Format a share as a percentage, with a decimal if it is small.
+ * @param {number} share
+ */
+export function formatShare(share) {
+  return `${(100 * share).toFixed(share > 0 && share < 0.095 ? 1 : 0)}%`;
 }
 
 /**
@@ -61,5 +73,5 @@ export function compareNames(a, b) {
 
 /** @param {number} value */
 function threeDigits(value) {
-  return Number(value.toPrecision(3)).toLocaleString("en");
+  return THREE_DIGITS.format(value);
 }

@@ -26,8 +26,10 @@ export function textWidth(text, { size, weight = 400, family = FONT }) {
  * @param {Font} font
  */
 export function truncateToWidth(text, maxWidth, font) {
-  const narrowLetterWidth = font.size / 3;
-  let length = Math.min(text.length, Math.ceil(maxWidth / narrowLetterWidth));
+  const width = textWidth(text, font);
+  if (width <= maxWidth) return text;
+  const slack = 3; // Letters differ in width, so a few more than the average may fit.
+  let length = Math.max(Math.min(Math.floor((text.length * maxWidth) / width) + slack, text.length), 1);
   while (length > 1 && textWidth(truncate(text, length), font) > maxWidth) length -= 1;
   return truncate(text, length);
 }

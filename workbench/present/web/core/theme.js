@@ -1,11 +1,19 @@
 /** @file Colours and fonts. charts/style.py uses the same colours. */
 
+import { distinctColours } from "./perceived_colour.js";
+
 export const BLUE = "#0072B2";
 export const ORANGE = "#E69F00";
 export const GREEN = "#009E73";
 export const PINK = "#CC79A7";
 export const SKY = "#56B4E9";
 export const RED = "#D55E00";
+export const PURPLE = "#8E5BD9";
+export const LIME = "#8FCB3F";
+export const BROWN = "#8C5A3C";
+export const CRIMSON = "#B5245F";
+export const TURQUOISE = "#35D0BA";
+export const OLIVE = "#6B7A12";
 export const GREY = "#8A8F98";
 export const GRID_COLOUR = "rgba(128,128,128,0.2)";
 
@@ -17,17 +25,20 @@ export const FONT = '"Source Sans", "Source Sans Pro", system-ui, -apple-system,
 /** A saved picture cannot rely on the page's font being installed. */
 export const EXPORT_FONT = 'Arial, "Liberation Sans", sans-serif';
 
-/** Okabe and Ito's colour-blind-safe palette, followed by Paul Tol's. */
-const PALETTE = [BLUE, ORANGE, GREEN, PINK, SKY, RED, "#C9BC2B", "#7B68C8", "#44AA99", "#AA4466", "#999933", "#A0754B"];
+/** It starts with Okabe and Ito's colour-blind-safe palette, and grows on demand. Grey stands for no category. */
+const palette = [BLUE, ORANGE, GREEN, PINK, SKY, RED, PURPLE, LIME, BROWN, CRIMSON, TURQUOISE, OLIVE];
+const furtherColours = distinctColours([GREY, ...palette]);
+const MAX_COLOURS = 200;
 
 const NORMAL_FONT_SIZE_PX = 15;
 
 /**
- * Return a colour of the palette, which repeats when it runs out.
+ * Return a colour of the palette, as far from those before it as both themes allow.
  * @param {number} index
  */
 export function paletteColour(index) {
-  return PALETTE[index % PALETTE.length];
+  while (palette.length <= index % MAX_COLOURS) palette.push(furtherColours.next().value);
+  return palette[index % MAX_COLOURS];
 }
 
 /**

@@ -6,7 +6,22 @@
 import { last } from "../core/arrays.js";
 import { compareNames } from "../core/format.js";
 import { isPseudoLayer, parentModules } from "../core/layer_names.js";
-import { BLUE, GREEN, GREY, ORANGE, PINK, paletteColour, RED } from "../core/theme.js";
+import {
+  BLUE,
+  BROWN,
+  CRIMSON,
+  GREEN,
+  GREY,
+  LIME,
+  OLIVE,
+  ORANGE,
+  PINK,
+  PURPLE,
+  paletteColour,
+  RED,
+  SKY,
+  TURQUOISE,
+} from "../core/theme.js";
 
 /**
  * @typedef {object} Colouring
@@ -14,25 +29,29 @@ import { BLUE, GREEN, GREY, ORANGE, PINK, paletteColour, RED } from "../core/the
  * @property {LegendEntry[]} legend
  */
 
-/** The kinds that `kind_of` in engine/analysis/kernel_names.py returns. */
-const KERNEL_KINDS = [
-  "convolution",
-  "elementwise or other",
-  "normalisation",
-  "pooling",
-  "matrix product",
-  "reduction",
-  "copy or layout",
-  "optimizer",
-  "communication",
-];
+/** The kinds that `kind_of` in engine/analysis/kernel_names.py returns, and then those of charts/host_panel.py. */
+const KIND_COLOURS = {
+  convolution: BLUE,
+  "elementwise or other": ORANGE,
+  normalisation: GREEN,
+  pooling: PINK,
+  "matrix product": SKY,
+  reduction: RED,
+  "copy or layout": LIME,
+  optimizer: BROWN,
+  communication: PURPLE,
+  "host operator": GREY,
+  DataLoader: OLIVE,
+  "launch call": TURQUOISE,
+  "waiting for the GPU": CRIMSON,
+};
 
 /** @type {Partial<Record<ColourMode, Map<string, string>>>} Groups that always have the same colour, in legend order. */
 const FIXED_COLOURS = {
   phase: new Map(
-    Object.entries({ input: GREY, forward: BLUE, loss: PINK, backward: ORANGE, merge: RED, update: GREEN }),
+    Object.entries({ input: GREY, forward: BLUE, loss: PINK, backward: ORANGE, merge: PURPLE, update: GREEN }),
   ),
-  kind: new Map(KERNEL_KINDS.map((kind, index) => [kind, paletteColour(index)])),
+  kind: new Map(Object.entries(KIND_COLOURS)),
 };
 
 /** A network with fewer top-level modules than this is coloured by the modules one level down. */
@@ -70,7 +89,9 @@ export function colourKernels(panels, mode) {
   for (const kernel of kernels) {
     const group = groupOf(kernel);
     if (!group || colours.has(group)) continue;
-    colours.set(group, fixedColours.get(group) ?? paletteColour(mode === "lane" ? kernel.lane : colours.size));
+    // The layer graph also colours a run's lanes by their numbers.
+    const index = mode === "lane" && !kernel.panel.isTrace ? kernel.lane : colours.size;
+    colours.set(group, fixedColours.get(group) ?? paletteColour(index));
   }
 
   const legend = [...colours].map(([name, colour]) => ({ name, colour }));
@@ -97,7 +118,7 @@ function groupingFor(mode, kernels) {
     case "fragment":
       return (kernel) => kernel.panel.fragmentLabel(kernel);
     case "lane":
-      return ({ panel, lane }) => (lane === panel.unmatchedLane ? "" : panel.laneNames[lane]);
+      return ({ panel, track }) => (panel.isHost || track === panel.unmatchedLane ? "" : panel.laneNames[track]);
     case "layer": {
       const modules = outerModules([...new Set(kernels.map((kernel) => kernel.layer))]);
       return (kernel) => modules.get(kernel.layer) ?? "";

@@ -4,10 +4,12 @@
 /** @import { Bar } from "./bars.js" */
 /** @import { Colouring } from "./colours.js" */
 /** @import { TimelineGeometry } from "./geometry.js" */
-/** @import { Kernel, Panel } from "./panel.js" */
-import { last } from "../core/arrays.js";
+/** @import { Panel } from "./panel.js" */
+/** @import { Selected } from "./selection.js" */
 import { escapeForPlotly, formatDuration, joinParts, truncate } from "../core/format.js";
-import { FONT, GREY, GRID_COLOUR, RED, TEXT_COLOUR } from "../core/theme.js";
+import { FONT, GREY, GRID_COLOUR, TEXT_COLOUR } from "../core/theme.js";
+import { finePieces } from "./bars.js";
+import { labelTraces, launchTrace, selectionArrows, selectionShapes, toMs } from "./marks.js";
 
 /**
  * Everything that the figure depends on.
@@ -17,45 +19,46 @@ import { FONT, GREY, GRID_COLOUR, RED, TEXT_COLOUR } from "../core/theme.js";
  * @property {TimeRange} range
  * @property {TimelineGeometry} geometry
  * @property {Colouring} colouring
- * @property {Kernel | null} selected
- * @property {string} outlineColour For the selected kernel.
- * @property {"zoom" | "pan"} dragMode
+ * @property {Selected | null} selected
+ * @property {boolean} showsLaunches
+ * @property {string} inkColour For the selection's outlines and arrows.
  */
-
-/** The index of the trace that holds the bars. Each other trace is a panel's strip. */
-export const BAR_TRACE = 0;
 
 const TRANSPARENT = "rgba(0,0,0,0)";
 const DIMMED_OPACITY = 0.2;
 const PREDICTED_OPACITY = 0.5;
-const MIN_MERGED_OPACITY = 0.4;
+const SPARSE_OPACITY = 0.5;
+const ROW_GAP_PIXELS = 3;
 const STRIP_BIN_PIXELS = 4;
+const MIN_TICK_PIXELS = 75;
 
 /**
  * @param {Scene} scene
  * @returns {PlotlyFigure}
  */
 export function buildFigure(scene) {
-  const { panels, geometry, range, selected } = scene;
+  const { panels, geometry } = scene;
   const { margin, fontSize } = geometry;
   const stripMax = Math.max(...panels.map((panel) => panel.maxConcurrency));
 
-  const shapes = panels.map((panel) => laneBackground(panel, geometry));
-  const annotations = panels.flatMap((panel) => panelLabels(panel, scene));
-  if (selected) {
-    shapes.push(selectionOutline(selected, scene));
-    annotations.push(...waitArrows(selected, scene));
-  }
+  const shapes = [
+    ...panels.map((panel) => laneBackground(panel, geometry)),
+    ...mergedBarShapes(scene),
+    ...selectionShapes(scene),
+  ];
+  const annotations = [...panels.flatMap((panel) => panelLabels(panel, scene)), ...selectionArrows(scene)];
+  const strips = panels.filter(({ isHost }) => !isHost).map((panel) => stripTrace(panel, stripMax, scene));
+  const launches = panels.some(({ isHost }) => isHost) ? [launchTrace(scene)] : [];
 
   return {
-    data: [barTrace(scene), ...panels.map((panel) => stripTrace(panel, stripMax, scene))],
+    data: [barTrace(scene), ...strips, ...launches, ...labelTraces(scene)],
     layout: {
       width: geometry.width,
       height: geometry.plotHeight + margin.t + margin.b,
       margin,
       shapes,
       annotations,
-      dragmode: scene.dragMode,
+      dragmode: false,
       barmode: "overlay",
       hovermode: "closest",
       hoverdistance: 4,
@@ -64,57 +67,115 @@ export function buildFigure(scene) {
       paper_bgcolor: TRANSPARENT,
       plot_bgcolor: TRANSPARENT,
       font: { family: FONT, color: TEXT_COLOUR, size: fontSize },
-      xaxis: {
-        side: "top",
-        range: range.map(toMs),
-        gridcolor: GRID_COLOUR,
-        zeroline: false,
-        exponentformat: "none",
-        title: { text: "time (ms)", standoff: 4, font: { size: fontSize } },
-      },
+      xaxis: timeAxis(scene),
       yaxis: laneAxis(stripMax, scene),
     },
   };
 }
 
-/** @param {number} us */
-function toMs(us) {
-  return us / 1000;
+/**
+ * Return the time axis, with ticks at round times and no more digits than tell them apart.
+ * @param {Scene} scene
+ */
+function timeAxis({ range, geometry }) {
+  const roughStepMs = (toMs(range[1] - range[0]) * MIN_TICK_PIXELS * geometry.scale) / geometry.plotWidth;
+  const power = 10 ** Math.floor(Math.log10(roughStepMs));
+  const stepMs = power * ([1, 2, 5].find((multiple) => multiple * power >= roughStepMs) ?? 10);
+  return {
+    side: "top",
+    range: range.map(toMs),
+    fixedrange: true,
+    gridcolor: GRID_COLOUR,
+    zeroline: false,
+    tick0: 0,
+    dtick: stepMs,
+    tickangle: 0,
+    tickformat: `,.${Math.max(Math.ceil(-Math.log10(stepMs) - 1e-9), 0)}f`,
+    ticksuffix: " ms",
+    tickfont: { size: geometry.labelFontSize },
+  };
 }
 
 /** @param {Scene} scene */
 function barTrace({ bars, range, geometry, colouring }) {
   const usPerPixel = (range[1] - range[0]) / geometry.plotWidth;
-  /**
-   * A wide bar gives up a pixel, to separate it from the next. A narrow one is widened until it is visible.
-   * @param {Bar} bar
-   */
-  const drawnUs = ({ startUs, endUs }) => {
-    const lengthUs = endUs - startUs;
-    return lengthUs > 5 * usPerPixel ? lengthUs - usPerPixel : Math.max(lengthUs, 0.7 * usPerPixel);
-  };
   return {
     type: "bar",
     orientation: "h",
-    width: geometry.rowHeight - 3,
+    width: geometry.rowHeight - ROW_GAP_PIXELS,
     textposition: "none",
     hoverinfo: "text",
     base: bars.map((bar) => toMs(bar.startUs)),
-    x: bars.map((bar) => toMs(drawnUs(bar))),
+    x: bars.map((bar) => toMs(drawnUs(bar, usPerPixel))),
     y: bars.map((bar) => geometry.laneY(bar.kernel)),
     hovertext: bars.map(hoverText),
-    marker: { color: bars.map((bar) => withOpacity(colouring.colourOf(bar.kernel), barOpacity(bar))) },
+    marker: { color: bars.map((bar) => (bar.kernels.length > 1 ? TRANSPARENT : barColour(bar, colouring))) },
   };
 }
 
 /**
- * A bar outside the highlight is faint. One that merges several kernels fades with the idle time between them.
+ * Return the insides of the merged bars as one path for each colour, which is far cheaper than a bar for each piece.
+ * @param {Scene} scene
+ * @returns {PlotlyAttributes[]}
+ */
+function mergedBarShapes({ bars, range, geometry, colouring }) {
+  const usPerPixel = (range[1] - range[0]) / geometry.plotWidth;
+  const halfHeight = (geometry.rowHeight - ROW_GAP_PIXELS) / 2;
+  /** @type {{ colour: string, y: number, startUs: number, endUs: number }[]} */
+  const boxes = [];
+  for (const bar of bars.filter(({ kernels }) => kernels.length > 1)) {
+    const y = geometry.laneY(bar.kernel);
+    for (const piece of finePieces(bar, usPerPixel)) {
+      const colour = barColour(piece, colouring);
+      const endUs = piece.startUs + drawnUs(piece, usPerPixel);
+      const previous = boxes.at(-1);
+      if (previous?.y === y && previous.colour === colour && piece.startUs - previous.endUs < usPerPixel / 2) {
+        previous.endUs = Math.max(previous.endUs, endUs);
+      } else {
+        boxes.push({ colour, y, startUs: piece.startUs, endUs });
+      }
+    }
+  }
+  const x = (/** @type {number} */ us) => toMs(us).toFixed(6);
+  return [...Map.groupBy(boxes, ({ colour }) => colour)].map(([colour, own]) => ({
+    type: "path",
+    layer: "between",
+    path: own
+      .map(({ y, startUs, endUs }) => `M${x(startUs)},${y - halfHeight}H${x(endUs)}V${y + halfHeight}H${x(startUs)}Z`)
+      .join(""),
+    fillcolor: colour,
+    fillrule: "nonzero",
+    line: { width: 0 },
+  }));
+}
+
+/**
+ * Return a bar's drawn length. A wide bar gives up a pixel, to separate it from the next. A narrow one is widened until
+ * it is visible.
+ * @param {Bar} bar
+ * @param {number} usPerPixel
+ */
+function drawnUs({ startUs, endUs }, usPerPixel) {
+  const lengthUs = endUs - startUs;
+  return lengthUs > 5 * usPerPixel ? lengthUs - usPerPixel : Math.max(lengthUs, 0.7 * usPerPixel);
+}
+
+/**
+ * @param {Bar} bar
+ * @param {Colouring} colouring
+ */
+function barColour(bar, colouring) {
+  return withOpacity(colouring.colourOf(bar.kernel), barOpacity(bar));
+}
+
+/**
+ * A bar outside the highlight is faint. So is a piece whose kernels leave it mostly idle.
  * @param {Bar} bar
  */
 function barOpacity({ kernel, startUs, endUs, busyUs, isHighlighted }) {
   if (!isHighlighted) return DIMMED_OPACITY;
-  const busyShare = busyUs > 0 ? Math.min(busyUs / (endUs - startUs), 1) : 1;
-  return (kernel.panel.isPredicted ? PREDICTED_OPACITY : 1) * Math.max(busyShare, MIN_MERGED_OPACITY);
+  const isSparse = busyUs < (endUs - startUs) / 2;
+  return (kernel.panel.isPredicted ? PREDICTED_OPACITY : 1) * (isSparse ? SPARSE_OPACITY : 1);
 }
 
 /**
@@ -127,13 +188,13 @@ function withOpacity(colour, opacity) {
 }
 
 /** @param {Bar} bar */
-function hoverText({ kernel, kernelCount, startUs, endUs }) {
+function hoverText({ kernel, kernels, startUs, endUs }) {
   const { panel } = kernel;
   const location = escapeForPlotly(joinParts([kernel.layer, kernel.phase]));
   const name = escapeForPlotly(truncate(kernel.shortName, 60));
   const duration = formatDuration(endUs - startUs);
-  if (kernelCount > 1) {
-    return `<b>${kernelCount} bars in ${duration}</b>: click to zoom in<br>longest: ${location || name}`;
+  if (kernels.length > 1) {
+    return `<b>${kernels.length} bars in ${duration}</b>: click to zoom in<br>longest: ${location || name}`;
   }
   const heading = location && `<b>${joinParts([location, panel.hasFragments && panel.fragmentLabel(kernel)])}</b>`;
   return joinParts([heading, name, panel.isPredicted ? `predicted ${duration}` : duration], "<br>");
@@ -178,6 +239,7 @@ function laneAxis(stripMax, { panels, geometry }) {
       tickvals.push(geometry.laneY({ panel, lane }));
       ticktext.push(escapeForPlotly(panel.laneLabel(lane)));
     }
+    if (panel.isHost) continue;
     tickvals.push(geometry.boxOf(panel).stripBottom - geometry.stripHeight / 2 + 1);
     ticktext.push(`<i>running, 0–${stripMax}</i>`);
   }
@@ -227,50 +289,10 @@ function panelLabels(panel, { geometry, range }) {
     const y = box.top + 0.55 * geometry.titleHeight + line * geometry.lineHeight;
     return { ...label, text, x: 0, xanchor: "left", y };
   });
-  if (panel.endUs > range[1]) {
+  if (panel.endUs > range[1] && !panel.isHost) {
     const text = `ends at ${formatDuration(panel.endUs)} →`;
     const y = box.stripBottom + 0.6 * geometry.gap;
-    labels.push({ ...label, text, x: 1, xanchor: "right", y, font: { size: 11 * geometry.scale } });
+    labels.push({ ...label, text, x: 1, xanchor: "right", y, font: { size: geometry.labelFontSize } });
   }
   return labels;
-}
-
-/**
- * @param {Kernel} kernel
- * @param {Scene} scene
- */
-function selectionOutline(kernel, { geometry, outlineColour }) {
-  const y = geometry.laneY(kernel);
-  return {
-    type: "rect",
-    x0: toMs(kernel.startUs),
-    x1: toMs(kernel.endUs),
-    y0: y - geometry.rowHeight / 2,
-    y1: y + geometry.rowHeight / 2,
-    line: { color: outlineColour, width: 2 },
-  };
-}
-
-/**
- * Return an arrow for each wait of a kernel's operation, from the awaited operation's last kernel to this one's first.
- * @param {Kernel} kernel
- * @param {Scene} scene
- */
-function waitArrows(kernel, { geometry, range }) {
-  const { operation } = kernel;
-  if (!operation) return [];
-  const sources = operation.waitsFor.filter(({ kernels }) => kernels.length > 0).map(({ kernels }) => last(kernels));
-  return sources.map((source) => ({
-    name: "wait",
-    text: "",
-    x: toMs(operation.kernels[0].startUs),
-    y: geometry.laneY(kernel),
-    axref: "x",
-    ayref: "y",
-    ax: toMs(Math.max(source.endUs, range[0])),
-    ay: geometry.laneY(source),
-    arrowhead: 2,
-    arrowwidth: 2,
-    arrowcolor: RED,
-  }));
 }

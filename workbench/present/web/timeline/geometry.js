@@ -4,7 +4,7 @@
  *     top ──────────  serial   1.2 ms per step · 310 kernels     the heading, which may wrap
  *     lanesTop ─────  ▇▇▇ ▇▇▇▇▇▇ ▇▇ ▇▇▇▇                         one row per lane
  *     lanesBottom ──  ▁▂▂▁▃▃▂▂▁▁▂▂▂▁▁                            the strip, which counts the running kernels
- *     stripBottom ──  (the selected kernel's details)
+ *     stripBottom ──  (the selection's details)
  */
 
 /** @import { Highlight } from "./highlight.js" */
@@ -26,6 +26,8 @@ const TEXT_WIDTH_SHARE = 0.94;
 const MIN_PLOT_WIDTH = 100;
 /** Enough for the strip's label. */
 const MIN_LEFT_MARGIN = 88;
+/** Just over 8 pt, the least that is legible in print. */
+const MIN_FONT_SIZE = 11;
 const LABEL_PADDING = 8;
 
 export class TimelineGeometry {
@@ -43,14 +45,14 @@ export class TimelineGeometry {
   constructor({ panels, highlight, width, scale, details }) {
     this.width = width;
     this.scale = scale;
-    this.fontSize = 13 * scale;
-    this.labelFontSize = 11.5 * scale;
+    this.fontSize = Math.max(13 * scale, MIN_FONT_SIZE);
+    this.labelFontSize = Math.max(11.5 * scale, MIN_FONT_SIZE);
     this.rowHeight = 18 * scale;
     this.titleHeight = 24 * scale;
     this.lineHeight = 17 * scale;
     this.stripHeight = 26 * scale;
     this.gap = 10 * scale;
-    this.margin = { l: this.#leftMargin(panels), r: 12, t: 42 * scale, b: 2 };
+    this.margin = { l: this.#leftMargin(panels), r: 12, t: 20 * scale, b: 2 };
     this.plotWidth = Math.max(width - this.margin.l - this.margin.r, MIN_PLOT_WIDTH);
     /** Measured from the top of the figure, unlike the boxes. */
     this.detailsTop = 0;
@@ -60,7 +62,7 @@ export class TimelineGeometry {
       const headingLines = this.#wrapHeading(panel, highlight);
       const lanesTop = top + this.titleHeight + (headingLines.length - 1) * this.lineHeight;
       const lanesBottom = lanesTop + panel.laneNames.length * this.rowHeight;
-      const stripBottom = lanesBottom + this.stripHeight;
+      const stripBottom = lanesBottom + (panel.isHost ? 0 : this.stripHeight);
       this.#boxes.set(panel, { headingLines, top, lanesTop, lanesBottom, stripBottom });
       top = stripBottom + this.gap;
       if (panel === details?.panel) {
@@ -85,6 +87,25 @@ export class TimelineGeometry {
   }
 
   /**
+   * Return the panel at a y, or the nearest one.
+   * @param {number} y
+   */
+  panelAt(y) {
+    const panels = [...this.#boxes.keys()];
+    return panels.findLast((panel) => this.boxOf(panel).top <= y) ?? panels[0];
+  }
+
+  /**
+   * Return the lane whose row is at a y, or null if there is none.
+   * @param {number} y
+   */
+  rowAt(y) {
+    const panel = this.panelAt(y);
+    const lane = Math.floor((y - this.boxOf(panel).lanesTop) / this.rowHeight);
+    return lane >= 0 && lane < panel.laneNames.length ? { panel, lane } : null;
+  }
+
+  /**
    * Return a left margin that fits every lane's label.
    * @param {Panel[]} panels
    */
@@ -103,7 +124,7 @@ export class TimelineGeometry {
     const maxWidth = TEXT_WIDTH_SHARE * (this.width - this.margin.l);
     const font = { size: this.fontSize };
     const boldFont = { ...font, weight: 700 };
-    const title = truncateToWidth(joinParts([panel.isPredicted && "PREDICTED", panel.title]), maxWidth, boldFont);
+    const title = truncateToWidth(panel.fullTitle, maxWidth, boldFont);
     const facts = panel.facts.filter(Boolean);
     if (highlight.isActive) facts.unshift(`${formatDuration(highlight.durationUs(panel))} highlighted`);
 

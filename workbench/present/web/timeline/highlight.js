@@ -24,7 +24,7 @@ export class Highlight {
     };
 
     this.isActive = Boolean(query || critical || focus);
-    const kernelsByPanel = panels.map((panel) => panel.kernels.filter(passes));
+    const kernelsByPanel = panels.map((panel) => (this.isActive ? panel.kernels.filter(passes) : []));
     this.#kernels = new Set(kernelsByPanel.flat());
     this.#durationsUs = new Map(
       panels.map((panel, index) => [panel, sum(kernelsByPanel[index].map((kernel) => kernel.durationUs))]),
@@ -37,7 +37,7 @@ export class Highlight {
 
   /** @param {Kernel} kernel */
   has(kernel) {
-    return this.#kernels.has(kernel);
+    return !this.isActive || this.#kernels.has(kernel);
   }
 
   /**
@@ -58,7 +58,7 @@ export function isInFocus({ layer, operation }, focus) {
   if (focus?.operations && !(operation && focus.operations.includes(operation.index))) return false;
   if (!focus?.sites) return true;
   const site = operation?.site;
-  return site != null && site >= focus.sites[0] && site <= focus.sites[1];
+  return site != null && (focus.siteRanges ?? [focus.sites]).some(([first, last]) => site >= first && site <= last);
 }
 
 /**

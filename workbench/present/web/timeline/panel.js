@@ -1,7 +1,7 @@
 /** @file One timeline's data: its kernels and operations as objects, and what can be counted from them. */
 
 /** @import { TimeRange } from "../core/channel.js" */
-/** @import { PanelData } from "./payload.js" */
+/** @import { PanelData, WaitCause } from "./payload.js" */
 import { maximum } from "../core/arrays.js";
 
 /**
@@ -12,7 +12,8 @@ import { maximum } from "../core/arrays.js";
  * @property {string} shapes
  * @property {number | null} site
  * @property {boolean} isCritical
- * @property {Operation[]} waitsFor
+ * @property {Operation[]} waitsFor Those on other lanes that the plan makes it wait for.
+ * @property {Operation[]} after Those that it depends on.
  * @property {Kernel[]} kernels
  */
 
@@ -25,7 +26,8 @@ import { maximum } from "../core/arrays.js";
  * @property {number} durationUs
  * @property {number} endUs
  * @property {number | null} serialUs
- * @property {number} lane
+ * @property {number} lane Its row.
+ * @property {number} track The first row of its stream or thread, which in a trace may take several.
  * @property {string} name
  * @property {string} shortName
  * @property {string} kind
@@ -34,12 +36,38 @@ import { maximum } from "../core/arrays.js";
  * @property {string} launch
  * @property {number | null} fragment
  * @property {Operation | null} operation
+ * @property {WaitCause | null} waitCause In a trace, why its stream was idle before it,
+ * @property {Kernel | null} awaited the kernel that it probably waited for,
+ * @property {Kernel | null} launchedBy and the call on the host that launched it.
+ * @property {Kernel[]} launched For such a call, its kernels.
  */
 
 /** Python rounds both a start and a duration to 0.001 µs, so their sum may be off by this much. */
 export const ROUNDING_US = 0.002;
 
+/**
+ * Return the panels, with a trace's kernels linked to each other and to the host's calls.
+ * @param {PanelData[]} payloads
+ * @param {(string | null)[]} strings
+ */
+export function readPanels(payloads, strings) {
+  const panels = payloads.map((data) => new Panel(data, strings));
+  const calls = panels.find(({ isHost }) => isHost)?.kernels ?? [];
+  for (const [position, { kernels }] of panels.entries()) {
+    const { awaited, launchedBy } = payloads[position].trace ?? {};
+    if (!awaited || !launchedBy) continue;
+    for (const kernel of kernels) {
+      kernel.awaited = kernels[awaited[kernel.index] ?? -1] ?? null;
+      kernel.launchedBy = calls[launchedBy[kernel.index] ?? -1] ?? null;
+      kernel.launchedBy?.launched.push(kernel);
+    }
+  }
+  return panels;
+}
+
 export class Panel {
+  #kernelsByTrack;
+
   /**
    * @param {PanelData} data
    * @param {(string | null)[]} strings
@@ -48,6 +76,11 @@ export class Panel {
     this.title = data.title;
     this.facts = data.detail.split(" · ");
     this.isPredicted = data.predicted;
+    this.isEager = data.eager;
+    this.isOnGpu = data.onGpu;
+    this.isTrace = Boolean(data.trace);
+    this.isHost = data.trace?.isHost ?? false;
+    this.tracks = data.trace?.tracks ?? [...data.lanes.keys()];
     this.setsRange = data.setsRange;
     this.fragmentNoun = data.piece;
     this.laneNoun = data.laneNoun;
@@ -68,6 +101,7 @@ export class Panel {
         endUs: startUs + data.duration[index],
         serialUs: data.alone[index],
         lane: data.lane[index],
+        track: this.tracks[data.lane[index]],
         name: text(data.name[index]),
         shortName: text(data.short[index]),
         kind: text(data.kind[index]),
@@ -76,6 +110,10 @@ export class Panel {
         launch: text(data.launch[index]),
         fragment: data.fragment[index],
         operation: operationIndex === null ? null : (this.operations[operationIndex] ?? null),
+        waitCause: data.trace?.cause?.[index] ?? null,
+        awaited: null,
+        launchedBy: null,
+        launched: [],
       };
     });
 
@@ -89,9 +127,30 @@ export class Panel {
       this.kernels.map((kernel) => kernel.endUs),
       0,
     );
+    this.windowEndUs = Math.max(data.trace?.windowEndUs ?? 0, this.endUs);
+    this.#kernelsByTrack = Map.groupBy(this.kernels, ({ track }) => track);
     this.hasFragments = data.fragment.some(Boolean);
     this.hasCriticalPath = data.operations.critical.length > 0;
-    this.maxConcurrency = maxConcurrency(this.kernels);
+    this.maxConcurrency = this.isHost ? 1 : maxConcurrency(this.kernels);
+  }
+
+  /** The title, which says so if the panel is a prediction. */
+  get fullTitle() {
+    return this.isPredicted ? `PREDICTED · ${this.title}` : this.title;
+  }
+
+  /** What a bar stands for. */
+  get barNoun() {
+    if (this.isHost) return "call";
+    return this.isOnGpu && !this.isPredicted ? "kernel" : "operation";
+  }
+
+  /**
+   * Return the kernels of one stream or thread, in order of start time.
+   * @param {number} track
+   */
+  kernelsOfTrack(track) {
+    return this.#kernelsByTrack.get(track) ?? [];
   }
 
   /** The number of lanes that the schedule planned. */
@@ -124,6 +183,7 @@ export class Panel {
     const means = new Float64Array(binCount);
     const binUs = (toUs - fromUs) / binCount;
     for (const kernel of this.kernels) {
+      if (kernel.startUs > toUs) break;
       const start = Math.max((kernel.startUs - fromUs) / binUs, 0);
       const end = Math.min((kernel.endUs - fromUs) / binUs, binCount);
       for (let bin = Math.floor(start); bin < end; bin++) means[bin] += Math.min(end, bin + 1) - Math.max(start, bin);
@@ -147,10 +207,12 @@ function readOperations({ operations: columns }, text) {
     site: columns.site[index],
     isCritical: critical.has(index),
     waitsFor: [],
+    after: [],
     kernels: [],
   }));
   for (const operation of operations) {
     operation.waitsFor = (columns.waits[operation.index] ?? []).map((index) => operations[index]);
+    operation.after = columns.after[operation.index].map((index) => operations[index]);
   }
   return operations;
 }

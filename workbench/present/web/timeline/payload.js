@@ -24,6 +24,8 @@
  * @property {string} title
  * @property {string} detail Facts about the step, separated by " · ".
  * @property {boolean} predicted
+ * @property {boolean} eager Whether Python launched each operation.
+ * @property {boolean} onGpu
  * @property {boolean} setsRange Whether the initial zoom must show all of this panel.
  * @property {string} piece What a part of the batch is called: "fragment" or "micro-batch".
  * @property {string[]} lanes The name of each row.
@@ -31,7 +33,21 @@
  * @property {number[]} highPriorityLanes
  * @property {number | null} unmatchedLane The extra row for kernels that were not matched to an operation.
  * @property {OperationColumns} operations
+ * @property {TraceColumns} [trace] Only a profiler trace's panels have this.
  */
+
+/**
+ * From charts/trace_panels.py and charts/host_panel.py.
+ * @typedef {object} TraceColumns
+ * @property {boolean} isHost Whether the rows are the host's threads, and not a GPU's streams.
+ * @property {number} windowEndUs The end of the time that is shown, which may be after the last kernel's.
+ * @property {number[]} tracks For each row, the first row of its stream or thread.
+ * @property {WaitCause[]} [cause] For each kernel, why its stream was idle before it,
+ * @property {(number | null)[]} [awaited] the kernel on another stream that it probably waited for,
+ * @property {(number | null)[]} [launchedBy] and its launch in the host's panel.
+ */
+
+/** @typedef {"host" | "synchronisation" | "another stream" | "queued" | "unknown"} WaitCause */
 
 /**
  * Each array has one item per kernel, in order of start time. Times are in µs.
@@ -58,6 +74,7 @@
  * @property {StringId[]} shapes
  * @property {(number | null)[]} site
  * @property {Record<number, number[]>} waits For an operation, those on other lanes that it waits for.
+ * @property {number[][]} after For each operation, those that it depends on.
  * @property {number[]} critical The operations on the critical path.
  */
 

@@ -3,12 +3,22 @@
 /** @import { Highlight } from "./highlight.js" */
 /** @import { ColourMode } from "./payload.js" */
 /** @import { TimelineWidget } from "./timeline.js" */
-import { html } from "../core/dom.js";
+import { button, html } from "../core/dom.js";
 import { truncate } from "../core/format.js";
 import { legendKey } from "../core/legend.js";
 import { exportButtons } from "../export/buttons.js";
 
-const MAX_LEGEND_ENTRIES = 14; // A saved picture has them all.
+const MAX_LEGEND_ENTRIES = 14; // Print and a saved picture have them all.
+const MOUSE_HINT = "Click a bar or gap · drag to measure · Ctrl+wheel, W A S D";
+const TOUCH_HINT = "Tap a bar or a gap · pinch to zoom · swipe sideways to pan";
+const SHORTCUTS = [
+  "W, S or Ctrl+wheel: zoom",
+  "A, D, Shift+wheel or Shift+drag: pan",
+  "F: zoom to the selection",
+  "Comma, full stop: select the previous or next bar",
+  "0 or double-click: reset the zoom",
+  "Esc: clear the selection",
+].join("\n");
 
 export class TimelineToolbar {
   #timeline;
@@ -23,7 +33,10 @@ export class TimelineToolbar {
       { class: "lw-toolbar" },
       this.#colourMenu(),
       this.#searchBox(),
-      timeline.panels.some((panel) => panel.hasCriticalPath) && this.#criticalPathCheckbox(),
+      timeline.panels.some((panel) => panel.hasCriticalPath) &&
+        this.#checkbox("critical", "Critical path", "The longest chain of dependent operations"),
+      timeline.panels.some((panel) => panel.isHost) &&
+        this.#checkbox("launches", "Launch arrows", "From a call on the host to the kernel that it launched"),
       this.#highlightStatus,
       html("span", { class: "lw-group" }, this.#zoomButtons(), exportButtons(timeline, "timeline")),
     );
@@ -47,13 +60,18 @@ export class TimelineToolbar {
   }
 
   #updateLegend() {
-    const entries = this.#timeline.legend();
-    this.#legend.replaceChildren(...entries.slice(0, MAX_LEGEND_ENTRIES).map(legendKey));
-    if (entries.length > MAX_LEGEND_ENTRIES) this.#legend.append(`and ${entries.length - MAX_LEGEND_ENTRIES} more`);
-
+    const keys = this.#timeline.legend().map(legendKey);
+    const extraKeys = keys.slice(MAX_LEGEND_ENTRIES);
+    for (const key of extraKeys) key.classList.add("lw-paper-only");
     const hasPriorities = this.#timeline.panels.some((panel) => panel.highPriorityLanes.length > 0);
-    const hint = ["Drag to zoom, click a bar for details.", hasPriorities && " ★ high priority"];
-    this.#legend.append(html("span", { class: "lw-spacer" }), html("span", { class: "lw-muted lw-screen" }, hint));
+    this.#legend.replaceChildren(...keys);
+    if (extraKeys.length > 0) this.#legend.append(html("span", { class: "lw-screen" }, `and ${extraKeys.length} more`));
+    if (hasPriorities) this.#legend.append(html("span", { class: "lw-key" }, "★ high priority"));
+    this.#legend.append(
+      html("span", { class: "lw-spacer" }),
+      html("span", { class: "lw-muted lw-screen lw-mouse-hint", title: SHORTCUTS }, MOUSE_HINT),
+      html("span", { class: "lw-muted lw-screen lw-touch-hint" }, TOUCH_HINT),
+    );
   }
 
   #colourMenu() {
@@ -80,24 +98,34 @@ export class TimelineToolbar {
     return input;
   }
 
-  #criticalPathCheckbox() {
-    const checkbox = html("input", { type: "checkbox", checked: this.#timeline.state.critical });
-    checkbox.addEventListener("change", () => this.#timeline.restyle({ critical: checkbox.checked }));
-    return html("label", { title: "The longest chain of dependent operations" }, checkbox, " Critical path");
+  /**
+   * @param {"critical" | "launches"} setting
+   * @param {string} text
+   * @param {string} tooltip
+   */
+  #checkbox(setting, text, tooltip) {
+    const checkbox = html("input", { type: "checkbox", checked: this.#timeline.state[setting] });
+    checkbox.addEventListener("change", () => this.#timeline.restyle({ [setting]: checkbox.checked }));
+    return html("label", { title: tooltip }, checkbox, ` ${text}`);
+  }
+
+  /** Select what is in view, in the panel with the most lanes. A finger or a keyboard cannot drag a range. */
+  #measureView() {
+    const { panels, range } = this.#timeline;
+    const candidates = panels.filter(({ isHost }) => !isHost);
+    const widest = candidates.reduce((best, panel) => (panel.laneNames.length > best.laneNames.length ? panel : best));
+    this.#timeline.select(widest, { range });
   }
 
   #zoomButtons() {
     const timeline = this.#timeline;
-    const panButton = labelledButton("Pan", "Drag to pan instead of to zoom", () => {
-      panButton.ariaPressed = String(timeline.togglePanning());
-    });
     const buttons = [
-      labelledButton("+", "Zoom in", () => timeline.scaleRange(0.5)),
-      labelledButton("−", "Zoom out", () => timeline.scaleRange(2)),
-      panButton,
+      button("Measure", "Add up the kernels that are in view", () => this.#measureView()),
+      labelledButton("+", "Zoom in", () => timeline.setRange(timeline.scaledRange(0.5))),
+      labelledButton("−", "Zoom out", () => timeline.setRange(timeline.scaledRange(2))),
       labelledButton("Reset", "Reset the zoom", () => timeline.setRange(null)),
     ];
-    if (timeline.fullRange[1] > timeline.defaultRange[1]) {
+    if (timeline.fullRange.some((us, end) => us !== timeline.defaultRange[end])) {
       buttons.push(
         labelledButton("All", "Show every timeline to its end", () => timeline.setRange(timeline.fullRange)),
       );

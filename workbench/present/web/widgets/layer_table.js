@@ -1,8 +1,10 @@
 /** @file The sortable table of layers. Clicking a row highlights that layer's kernels in the timeline. */
 
-import { html } from "../core/dom.js";
-import { capitalize, compareNames, plural } from "../core/format.js";
+import { maximum } from "../core/arrays.js";
+import { button, findAll, html } from "../core/dom.js";
+import { capitalize, compareNames, joinParts, plural } from "../core/format.js";
 import { Widget } from "../core/widget.js";
+import { linkedTimeline } from "../timeline/timeline.js";
 
 /** @typedef {string | number | null} Cell */
 /** @typedef {[layer: string, ...cells: Cell[]]} Row One cell for each column. */
@@ -23,6 +25,8 @@ import { Widget } from "../core/widget.js";
 const MAX_ROWS = 150;
 const MAX_PRINTED_ROWS = 15; // style.css hides the other rows in print.
 const TIME_COLUMN = 4;
+/** The layer, its time and its slowdown: the columns that there is room for beside the timeline. */
+const MAIN_COLUMNS = [0, TIME_COLUMN, 5];
 
 /**
  * @param {string} laneNoun
@@ -37,10 +41,11 @@ function tableColumns(laneNoun) {
     { name: "Output", tooltip: "The shape of the layer's output" },
     { name: "Kernels", tooltip: "The number of kernels that the layer launches per step", formatNumber: count },
     { name: "In serial (µs)", tooltip: "Their total duration under serial", formatNumber: time },
-    { name: "Here (µs)", tooltip: "Their total duration under this schedule", formatNumber: time },
+    { name: "Time (µs)", tooltip: "Their total duration under this schedule", formatNumber: time },
     {
       name: "Slowdown",
-      tooltip: "The duration here divided by that under serial. Kernels slow down when they share the GPU.",
+      tooltip:
+        "The duration under this schedule divided by that under serial. Kernels slow down when they share the GPU.",
       formatNumber: ratio,
     },
     { name: "Critical (µs)", tooltip: "The time that the layer adds to the critical path", formatNumber: time },
@@ -58,9 +63,13 @@ export class LayerTableWidget extends Widget {
   #filter = "";
   /** @type {string | undefined} */
   #focusedLayer;
+  /** @type {string | undefined} The layer of the kernel that is selected in the timeline. */
+  #selectedLayer;
+  #longestUs = 0;
 
   #table = html("table", { class: "lw-table lw-rows" });
-  #rowCount = html("span", { class: "lw-muted" });
+  #scroller = html("div", { class: "lw-scroll" }, this.#table);
+  #rowCount = html("span", { class: "lw-muted lw-row-count" });
   #printNote = html("p", { class: "lw-muted lw-paper" });
 
   /**
@@ -76,12 +85,34 @@ export class LayerTableWidget extends Widget {
 
   /** @override */
   onMount() {
-    this.node.append(this.#toolbar(), this.#printNote, html("div", { class: "lw-scroll" }, this.#table));
-    this.channel.on("focus", (focus) => {
+    this.node.append(this.#toolbar(), this.#printNote, this.#scroller);
+    this.channel.on("selection", ({ focus, layer }) => {
+      if (focus?.layer === this.#focusedLayer && layer === this.#selectedLayer) return;
       this.#focusedLayer = focus?.layer;
+      this.#selectedLayer = layer;
       this.#draw();
+      this.#scrollToSelectedLayer();
     });
     this.#draw();
+    linkedTimeline(this.channel)?.announceSelection(); // A timeline that mounts later announces it by itself.
+  }
+
+  /** Scroll only the table. `scrollIntoView` would also move the page. */
+  #scrollToSelectedLayer() {
+    const row = this.#table.querySelector("[aria-current]")?.getBoundingClientRect();
+    const { top, bottom } = this.#scroller.getBoundingClientRect();
+    if (row && (row.top < top + row.height || row.bottom > bottom))
+      this.#scroller.scrollTop += row.top - top - 3 * row.height;
+  }
+
+  #moreColumnsButton() {
+    const toggle = button("All columns", "Show the whole table, below the timeline", () => {
+      const showsAll = this.node.classList.toggle("lw-all-columns");
+      toggle.ariaPressed = String(showsAll);
+      requestAnimationFrame(() => this.node.scrollIntoView({ block: "nearest" }));
+    });
+    toggle.classList.add("lw-more-columns");
+    return toggle;
   }
 
   #toolbar() {
@@ -97,8 +128,8 @@ export class LayerTableWidget extends Widget {
       this.#filter = filterInput.value.toLowerCase();
       this.#draw();
     });
-    const scheduleLabel = html("label", {}, "Schedule ", scheduleSelect);
-    return html("div", { class: "lw-toolbar" }, scheduleLabel, filterInput, this.#rowCount);
+    const scheduleLabel = html("label", {}, "Layers under ", scheduleSelect);
+    return html("div", { class: "lw-toolbar" }, scheduleLabel, filterInput, this.#moreColumnsButton(), this.#rowCount);
   }
 
   #draw() {
@@ -106,8 +137,16 @@ export class LayerTableWidget extends Widget {
       .filter(([layer]) => layer.toLowerCase().includes(this.#filter))
       .sort((a, b) => (this.#ascending ? this.#compare(a, b) : this.#compare(b, a)));
     const headerCells = this.#columns.map((column, index) => this.#headerCell(column, index));
-    const bodyRows = rows.slice(0, MAX_ROWS).map((row) => this.#bodyRow(row));
+    this.#longestUs = maximum(
+      rows.map((row) => Number(row[TIME_COLUMN])),
+      0,
+    );
+    const focusedIndex = findAll(this.#table, "tbody tr").findIndex((row) => row.matches(":focus"));
+    const bodyRows = rows
+      .filter(([layer], index) => index < MAX_ROWS || layer === this.#selectedLayer || layer === this.#focusedLayer)
+      .map((row) => this.#bodyRow(row));
     this.#table.replaceChildren(html("thead", {}, html("tr", {}, headerCells)), html("tbody", {}, bodyRows));
+    bodyRows[focusedIndex]?.focus({ preventScroll: true });
     this.#rowCount.textContent =
       rows.length > MAX_ROWS ? `the first ${MAX_ROWS} of ${rows.length} layers` : `${rows.length} layers`;
     this.#printNote.textContent = this.#describePrintedRows(Math.min(rows.length, MAX_PRINTED_ROWS));
@@ -145,7 +184,7 @@ export class LayerTableWidget extends Widget {
       this.#draw();
     };
     const direction = this.#ascending ? "ascending" : "descending";
-    const attributes = { class: formatNumber && "lw-number", "aria-sort": isSorted && direction };
+    const attributes = { class: this.#cellClass(index), "aria-sort": isSorted && direction };
     return html("th", attributes, html("button", { title: tooltip, onclick: sort }, name));
   }
 
@@ -156,9 +195,25 @@ export class LayerTableWidget extends Widget {
     const cells = row.map((value, index) => {
       const { formatNumber } = this.#columns[index];
       const text = formatNumber && typeof value === "number" ? formatNumber(value) : String(value ?? "–");
-      return html("td", { class: formatNumber && "lw-number" }, text);
+      if (index === 0) return html("td", { title: text }, html("bdi", {}, text));
+      if (index !== TIME_COLUMN) return html("td", { class: this.#cellClass(index) }, text);
+      const style = `--share: ${(100 * Number(value)) / (this.#longestUs || 1)}%`;
+      return html("td", { class: `${this.#cellClass(index)} lw-share-bar`, style }, text);
     });
     const toggleFocus = () => this.channel.send("focus", isFocused ? null : { layer, name: layer });
-    return html("tr", { "aria-selected": isFocused, onclick: toggleFocus }, cells);
+    const attributes = {
+      tabindex: 0,
+      "aria-selected": isFocused,
+      "aria-current": layer === this.#selectedLayer,
+      onclick: toggleFocus,
+      onkeydown: (/** @type {KeyboardEvent} */ { key }) => key === "Enter" && toggleFocus(),
+    };
+    return html("tr", attributes, cells);
+  }
+
+  /** @param {number} column */
+  #cellClass(column) {
+    const isNumber = Boolean(this.#columns[column].formatNumber);
+    return joinParts([isNumber && "lw-number", !MAIN_COLUMNS.includes(column) && "lw-optional-column"], " ");
   }
 }
