@@ -45,7 +45,8 @@ def test_a_report_prints_at_full_size_and_its_pictures_say_what_they_show(page, 
     text, sizes, reach = printed(page)
     assert sizes[0] >= 7.5 and sizes[len(sizes) // 2] >= 8.5 and reach < 0.95
     assert "the first 15 of" in text
-    assert page.evaluate("document.querySelector('.lw-plot').layout.width") > 1000
+    on_screen = page.locator("[data-widget=timeline]").bounding_box()["width"]  # The paper is 688 pixels wide.
+    assert page.evaluate("document.querySelector('.lw-plot').layout.width") == round(on_screen) > 800
 
     page.get_by_label("Colour by").select_option("layer")
     timeline = page.locator("[data-widget=timeline]")
