@@ -51,6 +51,10 @@ class Arguments:
         self._unsupported: dict[ArgumentPath, object] = {}
         self._visit((), (args, kwargs))
 
+    @property
+    def shapes(self) -> tuple[torch.Size, ...]:
+        return tuple(tensor.shape for tensor in self.tensors)
+
     def signature(self, used_names: Container[str], *, strict: bool = True) -> InputSignature:
         """Return the input signature, without the dataclass fields that the step's code never names.
 
@@ -122,6 +126,18 @@ class Arguments:
         yield from (index, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad)
         if tensor.grad is not None:
             yield from self._describe(tensor.grad)
+
+
+def without_sizes(signature: InputSignature) -> InputSignature:
+    """Return a signature without its tensors' shapes and strides, or the integers that may state a length."""
+
+    def general(entry: object) -> object:
+        if isinstance(entry, _TensorDescription):
+            shapes = [index for index, item in enumerate(entry) if isinstance(item, torch.Size)]
+            return [item for index, item in enumerate(entry) if index not in shapes and index - 1 not in shapes]
+        return int if type(entry) is tuple and entry[0] is int else entry
+
+    return {path: general(entry) for path, entry in signature.items()}
 
 
 def items_of(value: Any) -> dict[Any, Any] | None:

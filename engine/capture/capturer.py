@@ -4,27 +4,31 @@
     call 2   recorded   gives the tape
     call 3   observed   is recorded again, and a replay of the tape must give its results
 
-The three calls must be consecutive, unless their input signature has been seen before, as when several shapes take
-turns or gradients accumulate over calls.
+Other calls may come in between. A further shape of a captured step needs a single call: if its recording runs the same
+code and the same kernels, the first shape's checks hold for it too.
 """
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import GraphBreak
-from ..runtime.snapshot import HOST
-from .arguments import Arguments
+from ..runs.run import Check
+from ..runtime.snapshot import HOST, Snapshot
+from .arguments import Arguments, InputSignature, without_sizes
 from .data_dependent_reads import ExactValue, ValueGuard
+from .likeness import calls_are_alike
 from .observation import Observation
 from .program import Program
 from .recorded_call import RecordedCall, record_call
 from .segment_step import StepContext, precision_of
+from .source_lines import STEP_OWNERS, owner_of
 from .specialization import Modes, Specialization, read_modes, trace_call
 from .step_function import StepFunction
 
@@ -32,9 +36,7 @@ MAX_VALUE_COMBINATIONS = 16
 BEING_CAPTURED = "it was being traced, recorded or checked"
 OTHER_VALUE = "Python read another value from a tensor than the recorded one"
 
-_MAX_UNPRODUCTIVE_CALLS = 20  # With no replay in between.
-_TRACE_INTERVAL = 16  # After that many, only one call in so many is traced, since tracing is slow.
-_MAX_CANDIDATES = 8
+_MAX_CANDIDATES = 16
 _SIGNATURES_REMEMBERED = 64
 
 
@@ -54,7 +56,7 @@ class ObservedCall:
     """A recording, and a later real call to check it against."""
 
     call: RecordedCall
-    observation: Observation
+    observation: Observation | Check  # Or the Check that the same kernels passed on other shapes.
     example: Arguments
     batch: Sequence[torch.Tensor]  # Copies of that call's tensors, on the host.
     recording_s: float
@@ -87,16 +89,15 @@ class EagerCall:
     reason: str  # Why it was not replayed.
     graph_breaks: Sequence[GraphBreak] = ()
     observed: ObservedCall | None = None
-    gave_up: bool = False  # So many calls have led to no replay that most are no longer traced.
 
 
 @dataclass(eq=False)
 class _Candidate:
-    """A capture that is under way."""
+    """A capture that has begun."""
 
     specialization: Specialization
-    recurring: bool  # It is kept while other kinds of call come in between.
     recorded: RecordedCall | None = None
+    was_restarted: bool = False
 
     def accepts(self, arguments: Arguments) -> bool:
         return not self.recorded or (self.recorded.gradients_match() and self.recorded.value_guards_hold(arguments))
@@ -105,92 +106,159 @@ class _Candidate:
 class Capturer:
     def __init__(self, step: StepFunction) -> None:
         self.step = step
+        self.device = HOST  # Known after the first call.
         self.used_names: set[str] = set()  # The attribute names that the step's code is known to use.
         self._ddp_modules: list[DistributedDataParallel] = []
-        self._candidates: list[_Candidate] = []
-        self._signatures: deque[object] = deque(maxlen=_SIGNATURES_REMEMBERED)
-        self._unproductive_calls = 0
-        self._values_seen: set[tuple[ExactValue, ...]] = set()
+        self._candidates: deque[_Candidate] = deque(maxlen=_MAX_CANDIDATES)
+        self._unlike_others: deque[InputSignature] = deque(maxlen=_SIGNATURES_REMEMBERED)
+        self._values_seen: dict[object, set[tuple[ExactValue, ...]]] = defaultdict(set)  # By the arguments' shapes.
+        self._code_sizes: WeakKeyDictionary[Specialization, object] = WeakKeyDictionary()  # As their guards saw it.
 
     def read_modes(self) -> Modes:
         return read_modes(self.step, self._ddp_modules)
 
     def adopt(self, specialization: Specialization) -> None:
         """Take over what another Capturer has learnt of the same step."""
+        self.device = specialization.device
         self.used_names |= specialization.used_names
         self._ddp_modules += [module for module in specialization.ddp_modules if module not in self._ddp_modules]
 
-    def note_replay(self) -> None:
-        self._unproductive_calls = 0
-        self._candidates = [candidate for candidate in self._candidates if candidate.recurring]
+    def forget_candidates(self) -> None:
+        self._candidates.clear()
 
-    def call(
-        self, arguments: Arguments, captured: Iterable[Specialization] = (), *, has_room: bool = True
-    ) -> EagerCall:
-        """Take the step for real, and advance the capture of calls like this one.
+    def is_capturing(self, arguments: Arguments) -> bool:
+        """Return whether this call would continue a capture, and not begin one."""
+        candidate = self._find_candidate(arguments, self.read_modes())
+        return candidate is not None and not candidate.was_restarted
 
-        `captured` are the specializations that have a replay. If there is no room for another, only consecutive calls
-        lead to a capture.
-        """
+    def why_no_match(self, arguments: Arguments, captured: Sequence[CapturedCall]) -> str:
+        """Explain a cache miss by the specialization that comes closest to the call."""
         modes = self.read_modes()
-        captured = list(captured)
-        known = [*captured, *(candidate.specialization for candidate in self._candidates)]
-        valid = [
-            item for item in known if item.matches(arguments, modes) and item.can_be_recorded and item.guards.hold()
-        ]
-        candidate = next(
-            (item for item in self._candidates if item.specialization in valid and item.accepts(arguments)), None
-        )
+        known = self._known(captured)
+        matching = [specialization for specialization in known if specialization.matches(arguments, modes)]
+        closest = (matching or known)[-1] if known else None
+        return (closest and closest.why_no_match(arguments, modes)) or BEING_CAPTURED
+
+    def call(self, arguments: Arguments, captured: Sequence[CapturedCall] = ()) -> EagerCall:
+        """Take the step for real, and advance the capture of calls like this one. `captured` have a replay."""
+        modes = self.read_modes()
+        valid = [item for item in self._known(captured) if _is_valid(item, arguments, modes)]
+        has_replay = any(other.call.specialization in valid for other in captured)
+        candidate = self._find_candidate(arguments, modes)
+        if candidate:
+            self._candidates.remove(candidate)
+        if not has_replay and (relative := self._find_relative(arguments, modes, captured)):
+            return self._record_further_shape(relative, arguments, captured)
         if candidate is None and valid:
-            if captured and len(self._values_seen) > MAX_VALUE_COMBINATIONS:
-                return self._call_eagerly(arguments, OTHER_VALUE)
-            candidate = _Candidate(valid[-1].copy(), recurring=has_room)
-        kept = [other for other in self._candidates if other.recurring and other is not candidate]
-        self._candidates = kept[1 - _MAX_CANDIDATES :]
+            if captured and len(self._values_seen[arguments.shapes]) > MAX_VALUE_COMBINATIONS:
+                return EagerCall(self.step.function(*arguments.args, **arguments.kwargs), OTHER_VALUE)
+            candidate = _Candidate(valid[-1].copy())
         if candidate is None:
-            return self._trace(arguments, modes, _why_no_match(known, arguments, modes), has_room)
+            return self._trace(arguments, modes, self.why_no_match(arguments, captured))
         if candidate.recorded is None:
-            return self._record(candidate, arguments, may_refuse=not captured)
-        return self._observe(candidate, candidate.recorded, arguments)
+            return self._record(candidate.specialization, arguments, may_refuse=not captured)
+        return self._observe(candidate.recorded, arguments)
 
-    def _call_eagerly(self, arguments: Arguments, reason: str) -> EagerCall:
-        return EagerCall(self.step.function(*arguments.args, **arguments.kwargs), reason)
+    def _known(self, captured: Sequence[CapturedCall]) -> list[Specialization]:
+        return [*(other.call.specialization for other in captured), *(item.specialization for item in self._candidates)]
 
-    def _trace(self, arguments: Arguments, modes: Modes, reason: str, has_room: bool) -> EagerCall:
-        self._unproductive_calls += 1
-        if self._unproductive_calls > _MAX_UNPRODUCTIVE_CALLS and self._unproductive_calls % _TRACE_INTERVAL:
-            return self._call_eagerly(arguments, reason)
-        signature = arguments.signature(used_names=()), modes
+    def _find_candidate(self, arguments: Arguments, modes: Modes) -> _Candidate | None:
+        for candidate in reversed(self._candidates):
+            if _is_valid(candidate.specialization, arguments, modes) and candidate.accepts(arguments):
+                return candidate
+        return None
+
+    def _find_relative(
+        self, arguments: Arguments, modes: Modes, captured: Sequence[CapturedCall]
+    ) -> Specialization | None:
+        """Return a captured specialization that would match the call but for its shapes."""
+        if self.step.static_inputs or arguments.signature(self.used_names) in self._unlike_others:
+            return None
+        for other in reversed(captured):
+            relative = other.call.specialization
+            if (
+                relative.modes == modes
+                and without_sizes(relative.signature) == without_sizes(arguments.signature(relative.used_names))
+                and self._code_sizes.get(relative) == _code_size(relative)
+                and relative.guards.hold()
+            ):
+                return relative
+        return None
+
+    def _trace(self, arguments: Arguments, modes: Modes, reason: str) -> EagerCall:
         result, specialization, graph_breaks = trace_call(self.step, arguments, modes)
         self.adopt(specialization)
         if not graph_breaks:
-            self._candidates.append(_Candidate(specialization, recurring=has_room and signature in self._signatures))
-        self._signatures.append(signature)
-        return EagerCall(result, reason, graph_breaks, gave_up=self._unproductive_calls == _MAX_UNPRODUCTIVE_CALLS)
+            self._candidates.append(_Candidate(specialization))
+        return EagerCall(result, reason, graph_breaks)
 
-    def _record(self, candidate: _Candidate, arguments: Arguments, *, may_refuse: bool) -> EagerCall:
-        result, call = record_call(candidate.specialization, arguments)
+    def _record(self, specialization: Specialization, arguments: Arguments, *, may_refuse: bool) -> EagerCall:
+        values_seen = self._values_seen[arguments.shapes]
+        result, call = record_call(specialization, arguments)
+        self._code_sizes[specialization] = _code_size(specialization)
         graph_breaks = list(call.graph_breaks)
-        self._values_seen.add(tuple(guard.expected for guard in call.reads.value_guards))
-        if may_refuse and len(self._values_seen) > MAX_VALUE_COMBINATIONS:
+        values_seen.add(tuple(guard.expected for guard in call.reads.value_guards))
+        if may_refuse and len(values_seen) > MAX_VALUE_COMBINATIONS:
             graph_breaks += too_many_values(call.reads.value_guards)
         if not graph_breaks:
-            candidate.recorded = call
-            self._candidates.append(candidate)
+            self._candidates.append(_Candidate(specialization, call))
         return EagerCall(result, BEING_CAPTURED, graph_breaks)
 
-    def _observe(self, candidate: _Candidate, first: RecordedCall, arguments: Arguments) -> EagerCall:
-        example = candidate.specialization.on_static_inputs(arguments)  # Before the step can change the containers.
-        batch = [static.to(HOST, copy=True) for static in candidate.specialization.inputs]
-        observation = Observation(candidate.specialization.device)
+    def _record_further_shape(
+        self, relative: Specialization, arguments: Arguments, captured: Sequence[CapturedCall]
+    ) -> EagerCall:
+        """Record a call under its relative's guards. If those do not cover it, it will be captured from the start."""
+        signature = arguments.signature(self.used_names)
+        specialization = replace(relative.copy(), inputs=[], signature=arguments.signature(relative.used_names))
+        example, batch = _example_of(specialization, arguments)
         started = time.perf_counter()
-        result, second = record_call(candidate.specialization, arguments, first, observation)
+        result, call = record_call(specialization, arguments)
+        recording_s = time.perf_counter() - started
+        self._code_sizes[specialization] = _code_size(specialization)
+        if call.graph_breaks or self._code_sizes[specialization] != self._code_sizes[relative]:
+            self._unlike_others.append(signature)
+            return EagerCall(result, BEING_CAPTURED)
+        for other in captured:
+            if other.call.specialization.tracer is specialization.tracer and calls_are_alike(other.call, call):
+                observed = ObservedCall(call, other.program.recording_check, example, batch, recording_s)
+                return EagerCall(result, BEING_CAPTURED, observed=observed)
+        self._unlike_others.append(signature)
+        self._candidates.append(_Candidate(specialization, call))
+        return EagerCall(result, BEING_CAPTURED)
+
+    def _observe(self, first: RecordedCall, arguments: Arguments) -> EagerCall:
+        example, batch = _example_of(first.specialization, arguments)
+        observation = Observation(first.specialization.device)
+        started = time.perf_counter()
+        result, second = record_again(first, arguments, observation)
         recording_s = time.perf_counter() - started - observation.overhead_s
         if second.reads.values != first.reads.values:  # Either may have taken the rare path, so start again.
-            self._candidates.append(_Candidate(candidate.specialization, candidate.recurring))
+            self._candidates.append(_Candidate(first.specialization, was_restarted=True))
             return EagerCall(result, OTHER_VALUE, second.graph_breaks)
         observed = None if second.graph_breaks else ObservedCall(first, observation, example, batch, recording_s)
         return EagerCall(result, BEING_CAPTURED, second.graph_breaks, observed)
+
+
+def record_again(
+    earlier: RecordedCall, arguments: Arguments, observation: Observation | None = None
+) -> tuple[Any, RecordedCall]:
+    """Take the step under the recorder, and compare it with an earlier recording.
+
+    For that, gradients move into the tensors that were recorded. Those are old gradients, which the user may have
+    kept, so they get their values back.
+    """
+    borrowed = {
+        parameter: static
+        for parameter, static in earlier.static_gradients.items()
+        if parameter.grad is not None and parameter.grad.data_ptr() != static.data_ptr()
+    }
+    with Snapshot(borrowed.values()):
+        try:
+            return record_call(earlier.specialization, arguments, earlier, observation)
+        finally:
+            for parameter, static in borrowed.items():
+                if parameter.grad is not None and parameter.grad.data_ptr() == static.data_ptr():
+                    parameter.grad = parameter.grad.clone()
 
 
 def too_many_values(value_guards: Iterable[ValueGuard]) -> list[GraphBreak]:
@@ -202,8 +270,18 @@ def too_many_values(value_guards: Iterable[ValueGuard]) -> list[GraphBreak]:
     return [GraphBreak(cause, str(guard.origin), guard.lines) for guard in value_guards]
 
 
-def _why_no_match(known: Sequence[Specialization], arguments: Arguments, modes: Modes) -> str:
-    """Explain a cache miss by the specialization that comes closest to the call."""
-    matching = [specialization for specialization in known if specialization.matches(arguments, modes)]
-    closest = (matching or known)[-1] if known else None
-    return (closest and closest.why_no_match(arguments, modes)) or BEING_CAPTURED
+def _is_valid(specialization: Specialization, arguments: Arguments, modes: Modes) -> bool:
+    return specialization.matches(arguments, modes) and specialization.can_be_recorded and specialization.guards.hold()
+
+
+def _example_of(specialization: Specialization, arguments: Arguments) -> tuple[Arguments, list[torch.Tensor]]:
+    """Return the arguments on the static inputs, and their tensors on the host, before the step can change them."""
+    example = specialization.on_static_inputs(arguments)
+    return example, [static.to(HOST, copy=True) for static in specialization.inputs]
+
+
+def _code_size(specialization: Specialization) -> tuple[int, int]:
+    """Count the step's functions and names that a tracer has seen. The count grows if a call runs other code."""
+    tracer = specialization.tracer
+    functions = sum(owner_of(code.co_filename) in STEP_OWNERS for code in tracer.scopes)
+    return functions, len(tracer.names(*STEP_OWNERS))

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from ..activity import Activity, report
 from ..device.torch_private import has_step_hooks
 from ..errors import GraphBreak, UnreplayableError
+from ..runs.run import Check
 from ..runtime.snapshot import HOST, Snapshot
 from ..runtime.step import StepState
 from ..tape.tape import Key, Operation, Tape, Tensors
@@ -37,13 +38,14 @@ class Program(StepState):
         steppers: Sequence[Stepper],
         reads: ClassifiedReads,
         context: StepContext,
-        observation: Observation,
+        observation: Observation | Check,
         *,
         exact_updates: bool,
     ) -> None:
         """Check `tape` against the observed step, and put on it those of its `steppers` that can be recorded.
 
-        Raises UnreplayableError if the replay differs from the observed step.
+        Raises UnreplayableError if the replay differs from the observed step. In place of an observation, a tape may
+        come with the Check that the same kernels passed on other shapes.
         """
         self.reads = reads
         self.context = context
@@ -59,8 +61,12 @@ class Program(StepState):
         self.unrecorded_optimizers: dict[Optimizer, str] = {}  # With the reason for each.
 
         report(Activity.CHECKING, f"checking the recording against {context.description}")
-        with replay_modes(self.device), self.alone(), gradients_on_host(context.parameters.values(), tape):
-            self.recording_check = observation.check(self.tape, context)
+        with replay_modes(self.device), self.alone():
+            if isinstance(observation, Check):
+                self.recording_check = observation
+            else:
+                with gradients_on_host(context.parameters.values(), tape):
+                    self.recording_check = observation.check(self.tape, context)
             if not self.recording_check.passed:
                 cause = "it does something that the recording cannot see, such as an extension that uses data_ptr()"
                 raise UnreplayableError([GraphBreak(f"{cause}. {self.recording_check.message.rstrip('.')}")])

@@ -1,35 +1,41 @@
 """The replay cache, which stands in for a step function.
 
 call ─▶ does an entry accept it? ─ yes ─▶ replay
-                                 └ no ──▶ run the function, capturing it; once captured, compile a new entry
+                                 └ no ──▶ is a capture worth it? ─ no ──▶ run the function
+                                                                 └ yes ─▶ run and capture it; then compile an entry
 """
 
 import logging
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
 from ..activity import logger
 from ..capture.arguments import Arguments
-from ..capture.capturer import OTHER_VALUE, CapturedCall, Capturer, ObservedCall
-from ..capture.recorded_call import record_call
+from ..capture.capturer import BEING_CAPTURED, OTHER_VALUE, Capturer, ObservedCall, record_again
 from ..capture.segment_step import replay_modes
 from ..capture.step_function import StepFunction
-from ..errors import RunError, UnreplayableError
+from ..device.hardware import has_room_for, is_out_of_memory
+from ..errors import RunError, UnreplayableError, first_line
 from ..runtime.cuda_graph import GraphPool
+from ..runtime.signals import run_trial
 from ..schedules.recipe import Options
 from ..spec.schedules import ScheduleSpec
 from .audit import AuditClock
 from .cache_entry import CacheEntry, FailedSpeculation
-from .compiler import Compiler
+from .capture_budget import CaptureBudget
+from .entry_builder import EntryBuilder
 
-MAX_ENTRIES = 8  # They share their working memory, but each holds its own gradients.
-_STALE_ENTRIES_KEPT = 1  # A value that changed may well change back, as it does around an evaluation.
+_MAX_ENTRIES = 256  # Fewer once one has run out of memory.
 _MAX_FAILED_SPECULATIONS = 3
+_MISSES_BEFORE_WARNING = 20
+# Fusion saves about a third of a step, so it repays its compile time in three times as much replaying.
+_REPLAY_TIME_PER_FUSION_TIME = 3
+_NO_MEMORY = "the GPU has no room for a replay beside the eager calls"
 
 
 def _raise(error: RunError) -> None:
@@ -54,16 +60,17 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         self.entries: list[CacheEntry] = []  # The most recently used is last.
         self.calls = 0
         self.miss_reasons: Counter[str] = Counter()
-        self._function = step.function
+        self._step = step
         self._capturer = Capturer(step)
-        self._spec = spec
-        self._options_for = options_for
+        self._builder = EntryBuilder(spec, options_for)
+        self._budget = CaptureBudget()
         self._audits = audit
         self._while_compiling = while_compiling
         self._on_error = on_error
         self._on_warning = on_warning
-        self._borrowed: list[CacheEntry] = []
         self._pool = GraphPool()
+        self._max_entries = _MAX_ENTRIES
+        self._misses_in_a_row = 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.calls += 1
@@ -73,25 +80,30 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         except UnreplayableError as error:  # An argument cannot be followed, which shows before the step is taken.
             self._on_error(error)
             self._note_miss("the step cannot be replayed")
-            return self._function(*args, **kwargs)
+            return self._step.function(*args, **kwargs)
+        self._budget.begin_call(arguments.shapes)
         if entry is None:
-            return self._call_and_capture(arguments)
+            return self._miss(arguments)
         self.entries.remove(entry)
         self.entries.append(entry)
-        if self._audits and entry.audit_clock.is_due(len(self.entries)):
+        if entry.fusion_cost_s and self._budget.replay_time_s() > _REPLAY_TIME_PER_FUSION_TIME * entry.fusion_cost_s:
+            return self._fuse_after_call(entry, arguments)
+        if self._audits and entry.audit_clock.is_due(len(self.entries)) and self._has_room_for_real_call():
             return self._audit(entry, arguments)
+        if not (entry.is_ready or self._restart(entry)):
+            return self._call_eagerly(arguments, _NO_MEMORY)
         return self._replay(entry, arguments)
 
     def borrow(self, entry: CacheEntry) -> None:
-        """Add an entry that was compiled elsewhere. Its executor stays the caller's to close."""
+        """Add an entry that was compiled and started elsewhere."""
         self._capturer.adopt(entry.specialization)
-        self._borrowed.append(entry)
+        self._budget.device = self._capturer.device
         self.entries.append(entry)
 
     def find_entry(self, arguments: Arguments) -> CacheEntry | None:
-        modes = self._capturer.read_modes()
+        modes, shapes = self._capturer.read_modes(), arguments.shapes
         for entry in reversed(self.entries):
-            if entry.accepts(arguments, modes):
+            if entry.shapes == shapes and entry.accepts(arguments, modes):
                 return entry
         arguments.signature(self._capturer.used_names)  # It raises for an unsupported argument.
         if logger.isEnabledFor(logging.DEBUG):
@@ -100,84 +112,111 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         return None
 
     def clear(self) -> None:
-        for entry in list(self.entries):
-            self._drop(entry)
+        self._stop_replays()
+        self.entries.clear()
+        self._capturer.forget_candidates()
 
     def __exit__(self, *_: object) -> None:
         self.clear()
 
     def _replay(self, entry: CacheEntry, arguments: Arguments) -> Any:
         try:
-            result = entry.replay(arguments)
+            with self._budget.replaying():
+                result = entry.replay(arguments)
         except FailedSpeculation:
             pass  # The function runs outside this block, so that its own errors do not mention the speculation.
         else:
-            self._capturer.note_replay()
+            self._misses_in_a_row = 0
             entry.audit_clock.note_replay(self.calls)
             return result
         # The other value may be the usual one, as it is after a GradScaler's first overflows.
         if entry.failed_speculations > _MAX_FAILED_SPECULATIONS:
             self._drop(entry)
-        self._note_miss(OTHER_VALUE)
-        return self._function(*arguments.args, **arguments.kwargs)
+        return self._call_eagerly(arguments, OTHER_VALUE)
 
-    def _call_and_capture(self, arguments: Arguments) -> Any:
-        captured = [entry.specialization for entry in self.entries]
-        call = self._capturer.call(arguments, captured, has_room=len(self.entries) < MAX_ENTRIES)
-        self._note_miss(call.reason)
-        if call.gave_up:
-            self._on_warning(
-                f"The step runs as it is, without a replay, because {call.reason} from call to call. "
-                "Pass what changes as a tensor of one shape."
-            )
-        try:
+    def _miss(self, arguments: Arguments) -> Any:
+        captured = [entry.captured for entry in self.entries]
+        is_under_way = self._capturer.is_capturing(arguments)
+        if not (is_under_way or self._budget.allows_capture()):
+            return self._call_eagerly(arguments, self._capturer.why_no_match(arguments, captured))
+        with self._budget.capturing(begins=not is_under_way):
+            with self._recording():
+                call = self._capturer.call(arguments, captured)
+            self._budget.device = self._capturer.device
+            self._note_miss(call.reason)
             if call.graph_breaks:
-                raise UnreplayableError(call.graph_breaks)
-            if call.observed:
+                self._on_error(UnreplayableError(call.graph_breaks))
+            elif call.observed:
                 self._add_entry(call.observed)
-        except RunError as error:
-            self._on_error(error)
         return call.result
 
+    def _call_eagerly(self, arguments: Arguments, reason: str) -> Any:
+        self._note_miss(reason)
+        self._make_room_for_real_call()
+        with self._budget.running_eagerly():
+            return self._step.function(*arguments.args, **arguments.kwargs)
+
     def _add_entry(self, observed: ObservedCall) -> None:
-        device = observed.call.specialization.device
-        self._spec.require_device(device.type)
-        self._make_room()
+        """Compile and start an entry. The step has been taken, so whatever fails here is Lanework's own failure."""
+        self._builder.spec.require_device(self._capturer.device.type)
+        self._drop_stale_entries()
+        while len(self.entries) >= self._max_entries:
+            self._drop(self.entries[0])
+        try:
+            self._compile(lambda: self._builder.build(observed.finish(), self.entries[::-1]))
+        except Exception as error:
+            if self.entries and is_out_of_memory(error):
+                self._max_entries = len(self.entries)
+            else:
+                self._on_error(_as_run_error(error))
+
+    def _fuse_after_call(self, entry: CacheEntry, arguments: Arguments) -> Any:
+        """Replace an unfused entry by a fused one. The step is taken first, as it is before every other compilation."""
+        entry.fusion_cost_s = None
+        result = self._call_eagerly(arguments, "it was being fused")
+        try:
+            self._compile(lambda: self._builder.build(entry.captured))
+        except Exception as error:
+            self._on_warning(f"A further shape stays unfused. {_as_run_error(error)}")
+        else:
+            self._drop(entry)
+        return result
+
+    def _compile(self, build: Callable[[], CacheEntry]) -> None:
+        device = self._capturer.device
         with self._while_compiling(), replay_modes(device):
-            entry = self._compile(observed.finish())
+            entry = run_trial(build)
+            entry.start(self._pool)
         self.entries.append(entry)
+        self._misses_in_a_row = 0
         if entry.compiled.fusion_remark and device.type == "cuda":
             self._on_warning(entry.compiled.fusion_remark)
 
-    def _compile(self, captured: CapturedCall) -> CacheEntry:
-        """Compile and check a program without the other ranks, which may be doing anything else meanwhile."""
-        program = captured.program
-        options = self._options_for(program.device)
-        with ExitStack() as stack, program.alone():
-            compiled = Compiler.for_program(program).compile(self._spec, options)
-            executor = compiled.start(pool=self._pool)
-            stack.callback(executor.close)
-            check = compiled.check(executor)
-            if not check.passed:
-                raise RunError(f"The numerical check of {self._spec} failed. {check.message}")
-            stack.pop_all()
-        if program.communicates:  # Starting sends nothing: a CUDA graph only captures its collectives.
-            with executor:
-                executor = compiled.start(pool=self._pool)
-        return CacheEntry(captured, compiled, executor, keep_gradients=options.keep_gradients)
+    def _restart(self, entry: CacheEntry) -> bool:
+        """Start an entry's executor again, and return whether that was affordable."""
+        was_stopped = entry.executor is None
+        if was_stopped and not self._budget.allows_capture():
+            return False
+        try:
+            with self._budget.capturing(begins=was_stopped), replay_modes(entry.specialization.device):
+                entry.start(self._pool)
+        except torch.OutOfMemoryError:
+            return False
+        return True
 
-    def _make_room(self) -> None:
+    def _drop_stale_entries(self) -> None:
+        """Drop entries whose guards fail, but for the latest ones: a value may change back, as around an evaluation."""
         stale = [entry for entry in self.entries if not entry.guards_hold()]
-        for entry in stale[:-_STALE_ENTRIES_KEPT]:
-            self._drop(entry)
-        if len(self.entries) == MAX_ENTRIES:
-            self._drop(self.entries[0])
+        for entry in stale:
+            if entry.specialization.tracer is not stale[-1].specialization.tracer:
+                self._drop(entry)
 
     def _audit(self, entry: CacheEntry, arguments: Arguments) -> Any:
         """Take the step for real under the recorder, and compare the recording with the entry's."""
         first_replayed_call = entry.audit_clock.first_replayed_call
         started = time.perf_counter()
-        result, call = record_call(entry.specialization, arguments, entry.captured.call)
+        with self._recording():
+            result, call = record_again(entry.captured.call, arguments)
         entry.audit_clock = AuditClock(time.perf_counter() - started)
         self._note_miss("it was being audited")
         if call.reads.values != entry.captured.call.reads.values:  # It took another path, which proves nothing.
@@ -194,11 +233,46 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
             )
         return result
 
+    def _recording(self) -> AbstractContextManager[None]:
+        self._make_room_for_real_call()
+        parameters = {parameter for entry in self.entries for parameter in entry.specialization.parameters.values()}
+        return self._builder.gradient_memory.while_recording(parameters)
+
+    def _has_room_for_real_call(self) -> bool:
+        """Return whether an eager call fits beside the CUDA graphs' pool. It needs about as much as the pool holds."""
+        pool_bytes = self._pool.size_bytes
+        if not pool_bytes:
+            return True
+        device = self._capturer.device
+        cached_bytes = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device) - pool_bytes
+        return has_room_for(pool_bytes - max(cached_bytes, 0), device)
+
+    def _make_room_for_real_call(self) -> None:
+        if not self._has_room_for_real_call():
+            self._stop_replays()
+
+    def _stop_replays(self) -> None:
+        for entry in self.entries:
+            entry.stop()
+        self._builder.gradient_memory.buffers.clear()
+
     def _note_miss(self, reason: str) -> None:
         logger.debug("Call %d runs eagerly, because %s.", self.calls, reason)
         self.miss_reasons[reason] += 1
+        self._misses_in_a_row += 1
+        if self._misses_in_a_row == _MISSES_BEFORE_WARNING and reason != BEING_CAPTURED:
+            advice = "" if reason == _NO_MEMORY else " from call to call. Pass what changes as a tensor of one shape"
+            self._on_warning(f"The step runs as it is, without a replay, because {reason}{advice}.")
 
     def _drop(self, entry: CacheEntry) -> None:
         self.entries.remove(entry)
-        if entry not in self._borrowed:
-            entry.executor.close()
+        entry.stop()
+
+
+def _as_run_error(error: Exception) -> RunError:
+    if isinstance(error, RunError):
+        return error
+    cause = "ran out of memory" if is_out_of_memory(error) else f"failed with {type(error).__name__}"
+    run_error = RunError(f"Setting up the replay {cause}: {first_line(error)}")
+    run_error.__cause__ = error
+    return run_error

@@ -1,17 +1,27 @@
 """A cache entry: a compiled program, with the guards and side effects that let it stand in for a call."""
 
+from collections.abc import Mapping
+from contextlib import nullcontext
+
 from torch import Tensor
 
 from ..capture.arguments import Arguments
 from ..capture.capturer import CapturedCall
 from ..capture.data_dependent_reads import exact_value
 from ..capture.specialization import Modes
+from ..runtime.cuda_graph import GraphPool
+from ..runtime.signals import postponing_signals
 from ..runtime.snapshot import Snapshot
 from ..runtime.step import default_generators
 from ..tape.effects import persistent_writes
-from ..tape.tape import Key, View
+from ..tape.tape import Tape, View
 from .audit import AuditClock
 from .compiled_program import CompiledProgram, ProgramExecutor
+from .gradients import EntryGradients, GradientMemory
+
+_PARTLY_APPLIED = (
+    "Lanework's replay failed part-way, and the optimizer's update was partly applied. Restore a checkpoint to go on."
+)
 
 
 class FailedSpeculation(Exception):
@@ -20,26 +30,49 @@ class FailedSpeculation(Exception):
 
 class CacheEntry:
     def __init__(
-        self, captured: CapturedCall, compiled: CompiledProgram, executor: ProgramExecutor, *, keep_gradients: bool
+        self,
+        captured: CapturedCall,
+        compiled: CompiledProgram,
+        executor: ProgramExecutor | None = None,
+        *,
+        keep_gradients: bool,
+        gradient_memory: GradientMemory | None = None,
     ) -> None:
+        """Without an `executor`, call `start` before replaying. One that is given stays the caller's to close."""
         self.captured = captured
         self.compiled = compiled
         self.executor = executor
+        self.is_borrowed = executor is not None
         self.specialization = captured.call.specialization
+        self.shapes = tuple(tensor.shape for tensor in self.specialization.inputs)
         self.audit_clock = AuditClock(captured.recording_s)
         self.replays = 0
         self.failed_speculations = 0  # Less one for each replay that succeeded, but never below zero.
+        self.fusion_cost_s: float | None = None  # Set if it runs unfused until fusing it would have paid.
         self._call = captured.call
-        self._program = program = captured.program
-        self._gradient_views = [
-            (parameter, self._call.tape.outputs.get(Key("gradient", name)) if keep_gradients else None)
-            for name, parameter in self.specialization.parameters.items()
-        ]
-        self._rollback = None
-        if program.reads.speculations:
-            generators = (*default_generators(program.device), *program.generators)
-            self._rollback = Snapshot(persistent_writes(program.segments[0].tape), generators, device=None)
-            self._save_for_rollback = self._rollback.refresher()
+        self._program = captured.program
+        self._gradients = EntryGradients(self._call, compiled, gradient_memory or GradientMemory(), keep=keep_gradients)
+        self._rollback: Snapshot | None = None
+        if executor:
+            self._prepare_rollback(self._program.segments[0].tape)
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it can replay without `start`."""
+        return self.is_borrowed or (self.executor is not None and not self._gradients.needs_restart())
+
+    def start(self, pool: GraphPool) -> None:
+        self.stop()
+        self.executor, placed = self._gradients.start(pool)
+        if first := placed.segments[0]:
+            self._prepare_rollback(first.tape)
+
+    def stop(self) -> None:
+        """Close the executor, which frees its memory."""
+        if self.executor and not self.is_borrowed:
+            self.executor.close()
+            self.executor = self._rollback = None
+            self._gradients.release()
 
     def guards_hold(self) -> bool:
         """Return whether all that the program took from Python is as it was recorded."""
@@ -72,24 +105,48 @@ class CacheEntry:
 
     def replay(self, arguments: Arguments) -> object:
         """Take the step, right after `accepts` has returned True, and return its result. Raises FailedSpeculation."""
-        call = self._call
+        call, executor, gradients = self._call, self.executor, self._gradients
+        assert executor
         already_loaded = bool(call.reads.value_guards)
         if not already_loaded:
             self.specialization.load_inputs(arguments)
-        call.load_static_gradients()
-        if self._rollback:
-            self._save_for_rollback()
-        outputs = self.executor.replay(self._verify_speculations, first_update_loaded=already_loaded)
-        self.replays += 1
-        self.failed_speculations = max(self.failed_speculations - 1, 0)
-        call.write_back_inputs(arguments)
-        for parameter, view in self._gradient_views:
-            parameter.grad = outputs[view] if view else None
-        return call.side_effects.apply(arguments, lambda key: outputs[call.tape.outputs[key]])
+        # Launching a CUDA graph is atomic for Python, but a CPU replay is not, and a speculation may be undone.
+        is_interruptible = self._rollback or self._program.device.type == "cpu"
+        with postponing_signals() if is_interruptible else nullcontext(), gradients.replaying():
+            if self._rollback:
+                self._save_for_rollback()
+            try:
+                outputs = executor.replay(
+                    self._verify_speculations, first_update_loaded=already_loaded, lend=gradients.lend
+                )
+            except Exception as error:
+                if executor.has_begun_update and not isinstance(error, FailedSpeculation):
+                    _say_partly_applied(error)
+                raise
+            self.replays += 1
+            self.failed_speculations = max(self.failed_speculations - 1, 0)
+            call.write_back_inputs(arguments)
+            gradients.hand_over(outputs)
+            return call.side_effects.apply(arguments, lambda key: outputs[call.tape.outputs[key]])
 
-    def _verify_speculations(self, outputs: dict[View, Tensor]) -> None:
+    def _prepare_rollback(self, tape: Tape) -> None:
+        program = self._program
+        if program.reads.speculations:
+            generators = (*default_generators(program.device), *program.generators)
+            self._rollback = Snapshot(persistent_writes(tape), generators, device=None)
+            self._save_for_rollback = self._rollback.refresher()
+
+    def _verify_speculations(self, outputs: Mapping[View, Tensor]) -> None:
         speculations = self._program.reads.speculations.items()
         if self._rollback and any(exact_value(outputs[view].item()) != value for view, value in speculations):
             self._rollback.restore()
             self.failed_speculations += 1
             raise FailedSpeculation
+
+
+def _say_partly_applied(error: Exception) -> None:
+    """Add that to the error's message. Its type stays, since the loop may be catching it."""
+    if len(error.args) == 1 and isinstance(error.args[0], str):
+        error.args = (f"{error.args[0]}\n{_PARTLY_APPLIED}",)
+    else:
+        error.add_note(_PARTLY_APPLIED)

@@ -95,8 +95,19 @@ class ProgramExecutor(Executor):
         self.executors = executors
         self.cores_per_lane = main.cores_per_lane
         self.memory_bytes = sum(executor.memory_bytes for executor in executors if executor)
+        self.persistent_outputs = dict(program.persistent_outputs)
         self._program = program
+        self._segment_index = 0  # How far the latest replay got.
         self._needs_host = len(executors) > 1 or bool(program.segments[0].updates or program.reads.speculations)
+
+    @property
+    def has_begun_update(self) -> bool:
+        program, index = self._program, self._segment_index
+        if any(segment.has_update for segment in program.segments[:index]):
+            return True
+        executor = self.executors[index]
+        has_stepped = any(isinstance(stepper, Optimizer) for stepper in program.host_calls[:index])
+        return has_stepped or bool(executor and executor.has_begun_update)
 
     def step(self) -> None:
         """Take a step for measurement, with all the host work of a replay but for its learning-rate schedulers."""
@@ -118,11 +129,16 @@ class ProgramExecutor(Executor):
         *,
         schedulers: bool = True,
         first_update_loaded: bool = False,
+        lend: Callable[[View, dict[View, Tensor]], Tensor] = lambda view, outputs: outputs[view],
     ) -> dict[View, Tensor]:
-        """Run every segment and host call. Return the outputs, by their views on the whole call's tape."""
+        """Run every segment and host call. Return the outputs, by their views on the whole call's tape.
+
+        `lend` gives the tensor that a host call gets for a gradient. That may be a copy.
+        """
         program = self._program
-        outputs = dict(program.persistent_outputs)
+        outputs = dict(self.persistent_outputs)
         for index, piece in enumerate(program.pieces):
+            self._segment_index = index
             if executor := self.executors[index]:
                 results = self._run_segment(index, executor, first_update_loaded and index == 0)
                 outputs.update((piece.call_views[key], tensor) for key, tensor in results.items())
@@ -130,7 +146,11 @@ class ProgramExecutor(Executor):
                 after_first_segment(outputs)
             stepper = program.host_calls[index] if index < len(program.host_calls) else None
             if stepper and (schedulers or isinstance(stepper, Optimizer)):
-                call_host(stepper, piece.gradient_names, [outputs[view] if view else None for view in piece.gradients])
+                lent = {view: lend(view, outputs) for view in piece.gradients if view}
+                call_host(stepper, piece.gradient_names, [lent[view] if view else None for view in piece.gradients])
+                for view, gradient in lent.items():
+                    if gradient.data_ptr() != outputs[view].data_ptr():  # The call may have changed the copy.
+                        outputs[view].copy_(gradient)
         return outputs
 
     def release_memory(self) -> None:

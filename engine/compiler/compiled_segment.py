@@ -13,6 +13,7 @@ from ..planning.plan import Plan, one_at_a_time
 from ..runs.run import Algorithms, Check, OperationNode, PlannedLaunch, Search
 from ..runtime.executor import Executor, LaunchHook
 from ..runtime.launcher import start_executor
+from ..schedules.recipe import Recipe
 from ..tape.tape import Tape
 from ..tape.work import bytes_moved, flops
 
@@ -25,6 +26,7 @@ class CompiledSegment:
     tape: Tape
     graph: Graph
     plan: Plan
+    recipe: Recipe = Recipe()
     fragments: int = 1
     changes_rounding: bool = False
     result_note: str | None = None  # Why it computes something else than one process does on the whole batch.

@@ -139,6 +139,7 @@ class Compiler:
             tape,
             graph,
             plan,
+            recipe,
             fragments=recipe.fragments,
             changes_rounding=recipe.changes_rounding,
             result_note="; ".join(reasons) or None,

@@ -309,3 +309,8 @@ def running_source_nodes() -> list[str]:
         if match := _SOURCE_NODES_COMMENT.search(line):
             return match[1].split(", ")
     return []
+
+
+def storage_use_count(storage: torch.UntypedStorage) -> int:
+    """Return how many tensors and storage objects refer to a storage."""
+    return torch._C._storage_Use_Count(storage._cdata)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import pkgutil
 import sys
 import traceback
 import warnings
@@ -10,7 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
-from typing import Generic, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -19,9 +20,11 @@ from ..capture.side_effects import loss_in
 from ..capture.source_lines import Owner, owner_of
 from ..capture.step_function import StepFunction
 from ..compiler.cache import ReplayCache
+from ..device.torch_private import optimizer_step_hooks
 from ..errors import InputError, RunError
 from ..runs.folders import new_run_path
 from ..runs.run_file import save_run
+from ..runtime.signals import run_trial
 from ..schedules.recipe import Options
 from ..spec.schedules import AUTO, EAGER, FUSED, ScheduleSpec
 from ..spec.settings import Settings
@@ -46,10 +49,10 @@ def accelerate(
 ) -> "AcceleratedStep[Parameters, Result]":
     """Wrap a function that takes one training step, `optimizer.step()` included, in one that takes it faster.
 
-    The first three calls run `step` itself, and the second and third are recorded. Later calls with the same
-    shapes replay it under `schedule`. Any other call runs `step` itself. A step that a replay would not
-    repeat exactly raises RunError, which names each cause and its line. With `fallback`, it warns
-    once instead, and runs eagerly from then on.
+    The first three calls run `step` itself, and the second and third are recorded. Later calls replay it under
+    `schedule`, and further shapes get replays of their own where that pays. A step that a replay would not repeat
+    exactly raises RunError, which names each cause and its line. With `fallback`, that and any other failure of
+    Lanework's own warns once instead, and the step runs eagerly from then on.
 
     With `fuse`, a GPU runs Lanework's and Inductor's kernels, which are faster and round differently from PyTorch's.
     """
@@ -76,6 +79,7 @@ class AcceleratedStep(Generic[Parameters, Result]):
         fallback: bool = False,
     ) -> None:
         self._function = step
+        self._optimizers = optimizers
         self._settings = settings
         self._fallback = fallback
         self._cache = ReplayCache(
@@ -89,6 +93,19 @@ class AcceleratedStep(Generic[Parameters, Result]):
         self._refusal: RunError | None = None  # Only with `fallback`.
         self._calls_since_refusal = 0
         self._losses: deque[Tensor] = deque(maxlen=_LOSSES_KEPT)
+        self._is_new_copy = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle and copy the function and the options. The copy captures the step anew."""
+        module, name = getattr(self._function, "__module__", ""), getattr(self._function, "__qualname__", "")
+        if getattr(sys.modules.get(module), name, None) is self:  # After `step = accelerate(step)`, go by that name.
+            return pkgutil.resolve_name, (f"{module}:{name}",)
+        return object.__new__, (type(self),), (self._function, self._optimizers, self._settings, self._fallback)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        function, optimizers, settings, fallback = state
+        AcceleratedStep.__init__(self, function, optimizers, settings, fallback=fallback)
+        self._is_new_copy = True
 
     @property
     def schedule(self) -> str | None:
@@ -100,6 +117,8 @@ class AcceleratedStep(Generic[Parameters, Result]):
         if self._refusal:
             self._calls_since_refusal += 1
             return self._function(*args, **kwargs)
+        if self._is_new_copy:
+            return self._call_and_find_optimizers(*args, **kwargs)
         result: Result = self._cache(*args, **kwargs)
         if (loss := loss_in(result)) is not None:
             self._losses.append(loss.detach())
@@ -127,8 +146,18 @@ class AcceleratedStep(Generic[Parameters, Result]):
         entry = max(reversed(self._cache.entries), key=lambda entry: bool(entry.captured.call.steppers))
         losses = [value if math.isfinite(value) else None for value in map(float, self._losses)]
         target = Path(path) if path else new_run_path(self._settings.network)
-        save_run(measure_entry(entry, self._settings, losses), target)
+        save_run(run_trial(lambda: measure_entry(entry, self._settings, losses)), target)
         return target
+
+    def _call_and_find_optimizers(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        """A method is copied with its optimizers, but a plain function is not, and still steps the originals."""
+        stepped: list[Optimizer] = []
+        with optimizer_step_hooks(before=lambda optimizer, *_: stepped.append(optimizer), after=lambda *_: None):
+            result = self._function(*args, **kwargs)
+        if stepped:
+            optimizers = self._optimizers if stepped[0] in self._optimizers else list(dict.fromkeys(stepped))
+            AcceleratedStep.__init__(self, self._function, optimizers, self._settings, fallback=self._fallback)
+        return result
 
     def _refuse(self, error: RunError) -> None:
         if not self._fallback:

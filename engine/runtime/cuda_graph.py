@@ -31,6 +31,11 @@ class GraphPool:
     def __init__(self) -> None:
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self._handle: Any = None
+        self.size_bytes = 0  # Its graphs add what they reserve.
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._graphs
 
     def join(self, graph: torch.cuda.CUDAGraph) -> Any:
         """Return the handle to capture this graph with."""
@@ -41,6 +46,8 @@ class GraphPool:
 
     def leave(self, graph: torch.cuda.CUDAGraph) -> None:
         self._graphs.discard(graph)
+        if not self._graphs:
+            self.size_bytes = 0
 
 
 class CudaGraphExecutor(Executor):
@@ -113,6 +120,7 @@ class CudaGraphExecutor(Executor):
                     replace_memsets(graph, _URGENT_PRIORITY if plan.urgent_lanes else _LANE_PRIORITY)
                     graph.instantiate()
             self.memory_bytes = torch.cuda.memory_reserved() - reserved_bytes
+            self._pool.size_bytes += self.memory_bytes
             on_failure.pop_all()
         self.outputs = buffers.take_outputs()
         self._graph = graph

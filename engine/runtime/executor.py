@@ -25,6 +25,11 @@ class Executor(AbstractContextManager["Executor"]):
     cores_per_lane: int | None = None  # Set only when the lanes are CPU threads or processes.
     memory_bytes = 0  # The GPU memory that it reserved when it last started.
 
+    @property
+    def has_begun_update(self) -> bool:
+        """After a step has failed, whether some of an optimizer's update had run."""
+        return False
+
     @abstractmethod
     def step(self) -> None:
         """Run one step on the batch in the input buffers. On a GPU this only queues the work."""

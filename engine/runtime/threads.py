@@ -1,5 +1,6 @@
 """Runs a Plan on CPU threads, one for each lane. They overlap because PyTorch releases the GIL inside operators."""
 
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -24,12 +25,18 @@ class ThreadExecutor(Executor):
         self._lanes = [[launch for launch in plan.launches if launch.lane == lane] for lane in range(plan.lanes)]
         self._end_events = {awaited: threading.Event() for launch in plan.launches for awaited in launch.waits}
         self._failed = False
-        self._threads = [ThreadPoolExecutor(1, f"lane-{lane}") for lane in range(1, plan.lanes)]
-        with self.limited_to_lane_cores():  # A thread fixes its core count when it first asks for it.
-            for thread in self._threads:
-                thread.submit(torch.get_num_threads).result()
+        self._step_start_ns = 0
+        self._start_threads()
+
+    @property
+    def has_begun_update(self) -> bool:
+        spans = zip(self._tape.operations, self.spans_ns, strict=True)
+        return any(op.origin.phase == "update" and start_ns >= self._step_start_ns for op, (start_ns, _) in spans)
 
     def step(self) -> None:
+        if self._process_id != os.getpid():  # A forked child inherits no threads.
+            self._start_threads()
+        self._step_start_ns = time.perf_counter_ns()
         self._failed = False
         self.outputs = {}
         for event in self._end_events.values():
@@ -51,6 +58,13 @@ class ThreadExecutor(Executor):
         super().close()
         for thread in self._threads:
             thread.shutdown()
+
+    def _start_threads(self) -> None:
+        self._process_id = os.getpid()
+        self._threads = [ThreadPoolExecutor(1, f"lane-{lane}") for lane in range(1, len(self._lanes))]
+        with self.limited_to_lane_cores():  # A thread fixes its core count when it first asks for it.
+            for thread in self._threads:
+                thread.submit(torch.get_num_threads).result()
 
     def _run_lane(self, launches: list[Launch]) -> None:
         try:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ...errors import InputError, first_line
-from ...runs.folders import home
+from ...runs.folders import home, make_folder
 from ...spec.settings import Settings
 from ..input_shape import input_shape_of
 from ..workload import Workload
@@ -84,6 +84,7 @@ def _download(name: str) -> ArraySplits:
     from torchvision import datasets
 
     folder = home() / "data"
+    make_folder(folder)
     dataset_class = getattr(datasets, _TORCHVISION_DATASETS[name])
     previous_timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT_S)  # torchvision sets none, and some networks never answer.

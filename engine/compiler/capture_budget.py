@@ -1,0 +1,154 @@
+"""Decides whether capturing one more kind of call will repay its cost.
+
+Capturing costs as much as ten to a hundred eager calls. The first few captures are always made. A later one needs both:
+
+1. Expected savings. A shape that keeps coming back is expected to keep its share of the calls. One that has only been
+   seen in a single run of calls, as a bucket of sorted lengths is, is expected to last as long again.
+2. Credit. All captures together may cost what replays have saved, plus a small share of the loop's time. This bounds
+   the loss whenever the expectation is wrong. Shapes that come back get a few dozen captures in advance.
+"""
+
+import math
+import time
+from collections import deque
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from statistics import median
+
+import torch
+
+from ..measure.stopwatch import Stopwatch
+
+_FREE_CAPTURES = 12
+_ADVANCE_CAPTURES = 40
+_TIME_SHARE = 0.03
+_MIN_CALLS_AHEAD = 5000  # A loop is assumed to go on for so many calls, or for as many as it has made.
+_TIMED_REPLAYS = (2, 3, 4)  # The first launch of a CUDA graph is slow.
+_SHAPES_REMEMBERED = 4096
+
+
+@dataclass
+class _ShapeHistory:
+    calls: int = 0
+    runs: int = 0  # Of consecutive calls.
+    replays: int = 0
+    eager_s: float = math.inf  # The fastest call, other than the first, in which libraries choose their kernels.
+    replay_s: float = math.inf
+
+
+class CaptureBudget:
+    def __init__(self) -> None:
+        self.device = torch.device("cpu")
+        self._histories: dict[Hashable, _ShapeHistory] = {}
+        self._current = _ShapeHistory()
+        self._calls = 0
+        self._captures = 0
+        self._capture_costs_s: deque[float] = deque(maxlen=9)
+        self._started_s = time.perf_counter()
+        self._spent_s = 0.0
+        self._free_s = 0.0  # What the free captures cost.
+        self._fastest_eager_s = math.inf
+        self._replayed: list[_ShapeHistory] = []
+        self._unread: deque[tuple[Stopwatch, _ShapeHistory, bool]] = deque()  # With whether it timed a replay.
+
+    def begin_call(self, shapes: Hashable) -> None:
+        """Count a call. The other methods refer to the shapes of the latest one."""
+        history = self._histories.get(shapes)
+        if history is None:
+            history = self._histories[shapes] = _ShapeHistory()
+            if len(self._histories) > _SHAPES_REMEMBERED:
+                del self._histories[next(iter(self._histories))]
+        if history is not self._current:
+            history.runs += 1
+        history.calls += 1
+        self._current = history
+        self._calls += 1
+
+    def allows_capture(self) -> bool:
+        history = self._current
+        if self._captures == 0:
+            return True
+        if history.calls == 1:
+            return False
+        if self._captures < _FREE_CAPTURES:
+            return True
+        self._read_stopwatches()
+        comes_back = history.runs > 1
+        expected_calls: float = history.calls - 1
+        if comes_back:
+            expected_calls *= max(_MIN_CALLS_AHEAD / self._calls, 1)
+        if self._replayed and expected_calls * self._saving_s(history) < median(self._capture_costs_s):
+            return False
+        return (comes_back and self._captures < _ADVANCE_CAPTURES) or self._credit_s() > 0
+
+    def replay_time_s(self) -> float:
+        """Return about how long all replays of these shapes have taken."""
+        self._read_stopwatches()
+        history = self._current
+        return history.replays * history.replay_s if math.isfinite(history.replay_s) else 0.0
+
+    @contextmanager
+    def capturing(self, *, begins: bool) -> Iterator[None]:
+        """Charge the block's time. A capture `begins` in one call, and may go on in later ones."""
+        if begins:
+            self._captures += 1
+            self._capture_costs_s.append(0.0)
+        started_s = time.perf_counter()
+        try:
+            yield
+        finally:
+            cost_s = time.perf_counter() - started_s
+            self._spent_s += cost_s
+            if self._capture_costs_s:
+                self._capture_costs_s[-1] += cost_s
+            if self._captures <= _FREE_CAPTURES:
+                self._free_s += cost_s
+
+    @contextmanager
+    def running_eagerly(self) -> Iterator[None]:
+        history = self._current
+        with Stopwatch(self.device) as stopwatch:
+            yield
+        if history.calls > 1:
+            self._unread.append((stopwatch, history, False))
+        elif stopwatch.elapsed_s() is not None:
+            self._unread.append((stopwatch, _ShapeHistory(), False))
+        self._read_stopwatches()
+
+    @contextmanager
+    def replaying(self) -> Iterator[None]:
+        history = self._current
+        history.replays += 1
+        if history.replays not in _TIMED_REPLAYS:
+            yield
+            return
+        with Stopwatch(self.device) as stopwatch:
+            yield
+        self._unread.append((stopwatch, history, True))
+
+    def _read_stopwatches(self) -> None:
+        while self._unread and (elapsed_s := self._unread[0][0].elapsed_s()) is not None:
+            _, history, is_replay = self._unread.popleft()
+            if not is_replay:
+                history.eager_s = min(history.eager_s, elapsed_s)
+                self._fastest_eager_s = min(self._fastest_eager_s, elapsed_s)
+                continue
+            if math.isinf(history.replay_s):
+                self._replayed.append(history)
+            history.replay_s = min(history.replay_s, elapsed_s)
+
+    def _saving_s(self, history: _ShapeHistory) -> float:
+        """Return what one replay saves. A time that was not measured for these shapes is taken from others."""
+        if math.isinf(self._fastest_eager_s):
+            return 0.0
+        eager_s = history.eager_s if math.isfinite(history.eager_s) else self._fastest_eager_s
+        replay_s = history.replay_s
+        if math.isinf(replay_s):
+            replay_s = median(other.replay_s for other in self._replayed)
+        return max(eager_s - replay_s, 0.0)
+
+    def _credit_s(self) -> float:
+        saved_s = sum(history.replays * self._saving_s(history) for history in self._replayed)
+        loop_s = time.perf_counter() - self._started_s - self._spent_s
+        return saved_s + _TIME_SHARE * loop_s - (self._spent_s - self._free_s)

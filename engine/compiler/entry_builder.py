@@ -1,0 +1,68 @@
+"""Compiles captured calls into cache entries, reusing what it can of the entries that exist."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from ..capture.capturer import CapturedCall
+from ..capture.likeness import calls_are_alike
+from ..errors import RunError
+from ..schedules.recipe import Options
+from ..spec.schedules import FUSED, ScheduleSpec
+from .cache_entry import CacheEntry
+from .compiled_program import CompiledProgram
+from .compiler import Compiler
+from .gradients import GradientMemory
+from .reuse import compile_like
+
+
+class EntryBuilder:
+    def __init__(self, spec: ScheduleSpec, options_for: Callable[[torch.device], Options]) -> None:
+        self.spec = spec
+        self.gradient_memory = GradientMemory()
+        self._options_for = options_for
+
+    def build(self, captured: CapturedCall, entries: Sequence[CacheEntry] = ()) -> CacheEntry:
+        """Return an entry that has not been started. Raises RunError if its numerical check fails.
+
+        The same step on other shapes gets the schedule that was chosen for the first. It is not fused, because Inductor
+        would take as long again: `fusion_cost_s` tells the cache when that has become worth it.
+        """
+        call, program = captured.call, captured.program
+        spec, options = self.spec, self._options_for(program.device)
+        shapes = tuple(tensor.shape for tensor in program.inputs)
+        alike = [entry for entry in entries if calls_are_alike(entry.captured.call, call)]
+        related = alike or [
+            entry for entry in entries if entry.shapes != shapes and entry.captured.call.steppers == call.steppers
+        ]
+        compiled = next(filter(None, (compile_like(entry.compiled, program) for entry in alike)), None)
+        fusion_cost_s = None
+        if related:
+            model = related[0]
+            is_fused = FUSED in model.compiled.schedule
+            fusion_cost_s = model.compiled.compile_s if is_fused else model.fusion_cost_s
+            search = model.compiled.main.search
+            spec = model.compiled.schedule.without(FUSED)
+            lanes = search.lanes if search else model.compiled.main.plan.lanes
+            options = replace(options, fuse=False, asked_lanes=lanes)
+        entry = CacheEntry(
+            captured,
+            compiled or _compile_and_check(captured, spec, options),
+            keep_gradients=options.keep_gradients,
+            gradient_memory=self.gradient_memory,
+        )
+        entry.fusion_cost_s = fusion_cost_s
+        return entry
+
+
+def _compile_and_check(captured: CapturedCall, spec: ScheduleSpec, options: Options) -> CompiledProgram:
+    """Compile and check a program without the other ranks, which may be doing anything else meanwhile."""
+    program = captured.program
+    with program.alone():
+        compiled = Compiler.for_program(program).compile(spec, options)
+        with compiled.start() as executor:
+            check = compiled.check(executor)
+    if not check.passed:
+        raise RunError(f"The numerical check of {spec} failed. {check.message}")
+    return compiled
