@@ -7,6 +7,7 @@ call ─▶ does an entry accept it? ─ yes ─▶ replay
 
 import logging
 import time
+import traceback
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -162,35 +163,45 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         self._drop_stale_entries()
         while len(self.entries) >= self._max_entries:
             self._drop(self.entries[0])
-        try:
-            self._compile(lambda: self._builder.build(observed.finish(), self.entries[::-1]))
-        except Exception as error:
-            if self.entries and is_out_of_memory(error):
-                self._max_entries = len(self.entries)
-            else:
-                self._on_error(_as_run_error(error))
+        error = self._compile(lambda: self._builder.build(observed.finish(), self.entries[::-1]))
+        if error and self.entries and is_out_of_memory(error):
+            self._max_entries = len(self.entries)
+        elif error:
+            self._on_error(_as_run_error(error))
 
     def _fuse_after_call(self, entry: CacheEntry, arguments: Arguments) -> Any:
         """Replace an unfused entry by a fused one. The step is taken first, as it is before every other compilation."""
         entry.fusion_cost_s = None
         result = self._call_eagerly(arguments, "it was being fused")
-        try:
-            self._compile(lambda: self._builder.build(entry.captured))
-        except Exception as error:
+        if error := self._compile(lambda: self._builder.build(entry.captured)):
             self._on_warning(f"A further shape stays unfused. {_as_run_error(error)}")
         else:
             self._drop(entry)
         return result
 
-    def _compile(self, build: Callable[[], CacheEntry]) -> None:
+    def _compile(self, build: Callable[[], CacheEntry]) -> Exception | None:
+        """Build, start and add an entry, or return why that failed. A signal handler's own errors are raised."""
         device = self._capturer.device
-        with self._while_compiling(), replay_modes(device):
-            entry = run_trial(build)
-            entry.start(self._pool)
-        self.entries.append(entry)
+
+        def attempt() -> CacheEntry | Exception:
+            try:
+                with replay_modes(device):
+                    entry = build()
+                    entry.start(self._pool)
+            except Exception as error:  # noqa: BLE001  The caller reports it.
+                traceback.clear_frames(error.__traceback__)  # Their tensors may be what the next eager call lacks.
+                return error
+            return entry
+
+        with self._while_compiling():
+            outcome = run_trial(attempt)
+        if isinstance(outcome, Exception):
+            return outcome
+        self.entries.append(outcome)
         self._misses_in_a_row = 0
-        if entry.compiled.fusion_remark and device.type == "cuda":
-            self._on_warning(entry.compiled.fusion_remark)
+        if outcome.compiled.fusion_remark and device.type == "cuda":
+            self._on_warning(outcome.compiled.fusion_remark)
+        return None
 
     def _restart(self, entry: CacheEntry) -> bool:
         """Start an entry's executor again, and return whether that was affordable."""

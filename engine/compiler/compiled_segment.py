@@ -26,7 +26,7 @@ class CompiledSegment:
     tape: Tape
     graph: Graph
     plan: Plan
-    recipe: Recipe = Recipe()
+    recipe: Recipe
     fragments: int = 1
     changes_rounding: bool = False
     result_note: str | None = None  # Why it computes something else than one process does on the whole batch.
