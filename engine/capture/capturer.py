@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import GraphBreak
 from ..runs.run import Check
-from ..runtime.snapshot import HOST, Snapshot
+from ..runtime.snapshot import HOST
 from .arguments import Arguments, InputSignature, without_sizes
 from .data_dependent_reads import ExactValue, ValueGuard
 from .likeness import calls_are_alike
@@ -227,38 +227,17 @@ class Capturer:
         return EagerCall(result, BEING_CAPTURED)
 
     def _observe(self, first: RecordedCall, arguments: Arguments) -> EagerCall:
+        first = first.with_current_gradients()
         example, batch = _example_of(first.specialization, arguments)
         observation = Observation(first.specialization.device)
         started = time.perf_counter()
-        result, second = record_again(first, arguments, observation)
+        result, second = record_call(first.specialization, arguments, first, observation)
         recording_s = time.perf_counter() - started - observation.overhead_s
         if second.reads.values != first.reads.values:  # Either may have taken the rare path, so start again.
             self._candidates.append(_Candidate(first.specialization, was_restarted=True))
             return EagerCall(result, OTHER_VALUE, second.graph_breaks)
         observed = None if second.graph_breaks else ObservedCall(first, observation, example, batch, recording_s)
         return EagerCall(result, BEING_CAPTURED, second.graph_breaks, observed)
-
-
-def record_again(
-    earlier: RecordedCall, arguments: Arguments, observation: Observation | None = None
-) -> tuple[Any, RecordedCall]:
-    """Take the step under the recorder, and compare it with an earlier recording.
-
-    For that, gradients move into the tensors that were recorded. Those are old gradients, which the user may have
-    kept, so they get their values back.
-    """
-    borrowed = {
-        parameter: static
-        for parameter, static in earlier.static_gradients.items()
-        if parameter.grad is not None and parameter.grad.data_ptr() != static.data_ptr()
-    }
-    with Snapshot(borrowed.values()):
-        try:
-            return record_call(earlier.specialization, arguments, earlier, observation)
-        finally:
-            for parameter, static in borrowed.items():
-                if parameter.grad is not None and parameter.grad.data_ptr() == static.data_ptr():
-                    parameter.grad = parameter.grad.clone()
 
 
 def too_many_values(value_guards: Iterable[ValueGuard]) -> list[GraphBreak]:

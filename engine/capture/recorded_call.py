@@ -1,6 +1,6 @@
 """Records one real call of a step function, and finds the graph breaks in it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -67,6 +67,23 @@ class RecordedCall:
             return True
         self.specialization.load_inputs(arguments)
         return self.reads.first_failed_guard() is None
+
+    def with_gradients(self, gradients: Mapping[Tensor, Tensor | None]) -> "RecordedCall":
+        """Return the recording as if it had found these earlier gradients, by parameter, where their layout allows."""
+        static_gradients = dict(self.static_gradients)
+        storages = {}
+        for parameter, recorded in self.static_gradients.items():
+            gradient = gradients.get(parameter)
+            if gradient is None or not (fills_storage(recorded) and fills_storage(gradient)):
+                continue
+            if gradient.stride() == recorded.stride() and gradient.dtype == recorded.dtype:
+                static_gradients[parameter] = gradient
+                storages[recorded.data_ptr()] = gradient.untyped_storage()
+        persistent = {buffer: storages.get(item.data_ptr(), item) for buffer, item in self.tape.persistent.items()}
+        return replace(self, tape=replace(self.tape, persistent=persistent), static_gradients=static_gradients)
+
+    def with_current_gradients(self) -> "RecordedCall":
+        return self.with_gradients({parameter: parameter.grad for parameter in self.static_gradients})
 
     def load_static_gradients(self) -> None:
         """Move gradients that an earlier call began to accumulate into the memory that this tape adds to."""
@@ -136,6 +153,8 @@ def record_call(
     if observation:
         observation.finish(outputs)
     trained = [parameter for parameter in specialization.parameters.values() if parameter.requires_grad]
+    # Earlier gradients reach their buffers only after the value guards have run, so those must not read them.
+    trained += [item for item in gradients_before.values() if item is not None and item.layout == torch.strided]
     reads = classify_reads(recorded.tape, recorded.reads, recorded.input_buffers, trained)
     tape = reads.without_verified_checks(recorded.tape)
     call = RecordedCall(
@@ -168,6 +187,11 @@ def record_call(
         replace(item, subject=item.subject.replace(_OUTSIDE_ANY_LAYER, "the step")) for item in graph_breaks
     ]
     return result, replace(call, graph_breaks=tuple(graph_breaks))
+
+
+def fills_storage(gradient: Tensor) -> bool:
+    """False for a gradient that shares its storage, as one in a bucket of DistributedDataParallel does."""
+    return gradient.layout == torch.strided and gradient.nbytes == gradient.untyped_storage().nbytes() > 0
 
 
 def gradients_of(parameters: dict[str, Tensor]) -> Tensors:

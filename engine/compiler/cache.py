@@ -11,17 +11,20 @@ import traceback
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ..activity import logger
 from ..capture.arguments import Arguments
-from ..capture.capturer import BEING_CAPTURED, OTHER_VALUE, Capturer, ObservedCall, record_again
+from ..capture.capturer import BEING_CAPTURED, OTHER_VALUE, Capturer, ObservedCall
+from ..capture.recorded_call import record_call
 from ..capture.segment_step import replay_modes
 from ..capture.step_function import StepFunction
 from ..device.hardware import has_room_for, is_out_of_memory
 from ..errors import RunError, UnreplayableError, first_line
+from ..runs.run import Check
 from ..runtime.cuda_graph import GraphPool
 from ..runtime.signals import run_trial
 from ..schedules.recipe import Options
@@ -141,8 +144,10 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         if not (is_under_way or self._budget.allows_capture()):
             return self._call_eagerly(arguments, self._capturer.why_no_match(arguments, captured))
         with self._budget.capturing(begins=not is_under_way):
-            with self._recording():
-                call = self._capturer.call(arguments, captured)
+            self._make_room_for_real_call()
+            parameters = {item for entry in self.entries for item in entry.specialization.parameters.values()}
+            self._builder.gradient_memory.take_back(parameters)
+            call = self._capturer.call(arguments, captured)
             self._budget.device = self._capturer.device
             self._note_miss(call.reason)
             if call.graph_breaks:
@@ -160,6 +165,8 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
     def _add_entry(self, observed: ObservedCall) -> None:
         """Compile and start an entry. The step has been taken, so whatever fails here is Lanework's own failure."""
         self._builder.spec.require_device(self._capturer.device.type)
+        if isinstance(observed.observation, Check):  # Otherwise the tape must stay on the memory that was observed.
+            observed = replace(observed, call=self._builder.gradient_memory.shared_by(observed.call))
         self._drop_stale_entries()
         while len(self.entries) >= self._max_entries:
             self._drop(self.entries[0])
@@ -226,8 +233,7 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         """Take the step for real under the recorder, and compare the recording with the entry's."""
         first_replayed_call = entry.audit_clock.first_replayed_call
         started = time.perf_counter()
-        with self._recording():
-            result, call = record_again(entry.captured.call, arguments)
+        result, call = record_call(entry.specialization, arguments, entry.captured.call.with_current_gradients())
         entry.audit_clock = AuditClock(time.perf_counter() - started)
         self._note_miss("it was being audited")
         if call.reads.values != entry.captured.call.reads.values:  # It took another path, which proves nothing.
@@ -243,11 +249,6 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
                 )
             )
         return result
-
-    def _recording(self) -> AbstractContextManager[None]:
-        self._make_room_for_real_call()
-        parameters = {parameter for entry in self.entries for parameter in entry.specialization.parameters.values()}
-        return self._builder.gradient_memory.while_recording(parameters)
 
     def _has_room_for_real_call(self) -> bool:
         """Return whether an eager call fits beside the CUDA graphs' pool. It needs about as much as the pool holds."""

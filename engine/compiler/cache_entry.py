@@ -53,6 +53,7 @@ class CacheEntry:
         self._program = captured.program
         self._gradients = EntryGradients(self._call, compiled, gradient_memory or GradientMemory(), keep=keep_gradients)
         self._rollback: Snapshot | None = None
+        self._is_verified = False  # Whether the latest replay's speculations held.
         if executor:
             self._prepare_rollback(self._program.segments[0].tape)
 
@@ -115,12 +116,17 @@ class CacheEntry:
         with postponing_signals() if is_interruptible else nullcontext(), gradients.replaying():
             if self._rollback:
                 self._save_for_rollback()
+                self._is_verified = False
             try:
                 outputs = executor.replay(
-                    self._verify_speculations, first_update_loaded=already_loaded, lend=gradients.lend
+                    self._verify_speculations, first_update_loaded=already_loaded, lending=gradients.lending
                 )
             except Exception as error:
-                if executor.has_begun_update and not isinstance(error, FailedSpeculation):
+                if self._rollback and not self._is_verified:  # A wrong speculation can also make an operator fail.
+                    self._rollback.restore()
+                    self.failed_speculations += 1
+                    raise FailedSpeculation from error
+                if executor.has_begun_update:
                     _say_partly_applied(error)
                 raise
             self.replays += 1
@@ -138,10 +144,9 @@ class CacheEntry:
 
     def _verify_speculations(self, outputs: Mapping[View, Tensor]) -> None:
         speculations = self._program.reads.speculations.items()
-        if self._rollback and any(exact_value(outputs[view].item()) != value for view, value in speculations):
-            self._rollback.restore()
-            self.failed_speculations += 1
+        if any(exact_value(outputs[view].item()) != value for view, value in speculations):
             raise FailedSpeculation
+        self._is_verified = True
 
 
 def _say_partly_applied(error: Exception) -> None:

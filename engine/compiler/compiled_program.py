@@ -1,7 +1,7 @@
 """A Program under one schedule, and the executor that runs its segments and host calls in turn."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -129,11 +129,11 @@ class ProgramExecutor(Executor):
         *,
         schedulers: bool = True,
         first_update_loaded: bool = False,
-        lend: Callable[[View, dict[View, Tensor]], Tensor] = lambda view, outputs: outputs[view],
+        lending: Callable[[dict[View, Tensor]], AbstractContextManager[Mapping[View, Tensor]]] = nullcontext,
     ) -> dict[View, Tensor]:
         """Run every segment and host call. Return the outputs, by their views on the whole call's tape.
 
-        `lend` gives the tensor that a host call gets for a gradient. That may be a copy.
+        A host call runs inside `lending`, and gets the gradients that it yields.
         """
         program = self._program
         outputs = dict(self.persistent_outputs)
@@ -146,11 +146,8 @@ class ProgramExecutor(Executor):
                 after_first_segment(outputs)
             stepper = program.host_calls[index] if index < len(program.host_calls) else None
             if stepper and (schedulers or isinstance(stepper, Optimizer)):
-                lent = {view: lend(view, outputs) for view in piece.gradients if view}
-                call_host(stepper, piece.gradient_names, [lent[view] if view else None for view in piece.gradients])
-                for view, gradient in lent.items():
-                    if gradient.data_ptr() != outputs[view].data_ptr():  # The call may have changed the copy.
-                        outputs[view].copy_(gradient)
+                with lending({view: outputs[view] for view in piece.gradients if view}) as lent:
+                    call_host(stepper, piece.gradient_names, [lent[view] if view else None for view in piece.gradients])
         return outputs
 
     def release_memory(self) -> None:

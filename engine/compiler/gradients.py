@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ..capture.host_calls import parameters_of
-from ..capture.recorded_call import RecordedCall
+from ..capture.recorded_call import RecordedCall, fills_storage
 from ..device.torch_private import copy_all, storage_use_count
 from ..runtime.cuda_graph import GraphPool
 from ..tape.tape import Key, View, tensor_over
@@ -52,27 +52,30 @@ class GradientMemory:
     def __init__(self) -> None:
         self.buffers: dict[Hashable, GradientBuffer] = {}  # By the parameters and the layout of their gradients.
 
-    @contextmanager
-    def while_recording(self, parameters: Iterable[Tensor]) -> Iterator[None]:
-        """In the block, `.grad` refers to a buffer's own storage, so that no tape keeps the one that is lent."""
-        by_address = {buffer.storage.data_ptr(): buffer for buffer in self.buffers.values()}
-        parameters = list(parameters) if by_address else []
+    def take_back(self, parameters: Iterable[Tensor]) -> None:
+        """Replace each lent `.grad` by a copy. Call this before recording, so that no tape refers to a lent storage."""
+        addresses = {buffer.storage.data_ptr() for buffer in self.buffers.values()}
+        for parameter in parameters if addresses else ():
+            gradient = parameter.grad
+            if gradient is None or gradient.layout != torch.strided:
+                continue
+            if gradient.untyped_storage().data_ptr() in addresses:
+                parameter.grad = gradient.clone()
 
-        def lent_gradients() -> Iterator[tuple[Tensor, GradientBuffer, View]]:
-            for parameter in parameters:
-                gradient = parameter.grad
-                if gradient is None or gradient.layout != torch.strided:
-                    continue
-                if buffer := by_address.get(gradient.untyped_storage().data_ptr()):
-                    yield parameter, buffer, _view_of(gradient)
+    def retire_buffers_read_by(self, call: RecordedCall) -> None:
+        """Stop sharing buffers that a tape reads as ordinary state, as when the step uses a gradient that was kept."""
+        addresses = {storage.data_ptr() for storage in call.tape.persistent.values()}
+        addresses -= {gradient.untyped_storage().data_ptr() for gradient in call.static_gradients.values()}
+        self.buffers = {key: item for key, item in self.buffers.items() if item.storage.data_ptr() not in addresses}
 
-        for parameter, buffer, view in lent_gradients():
-            parameter.grad = tensor_over(buffer.storage, view)
-        try:
-            yield
-        finally:
-            for parameter, buffer, view in lent_gradients():
-                parameter.grad = buffer.tensor_to_lend(view).detach()
+    def shared_by(self, call: RecordedCall) -> RecordedCall:
+        """Return the recording with its earlier gradients in the shared buffers, which lets go of the recorded ones."""
+        gradients = {}
+        for parameter, recorded in call.static_gradients.items():
+            view = _view_of(recorded)
+            if buffer := self.buffers.get(_layout_of([(parameter, view)], recorded.nbytes)):
+                gradients[parameter] = tensor_over(buffer.storage, view)
+        return call.with_gradients(gradients)
 
 
 class EntryGradients:
@@ -101,7 +104,7 @@ class EntryGradients:
         self._created_buffers: list[GradientBuffer] = []
         self._created_for: list[Tensor] = []
         self._lent: dict[View, tuple[GradientBuffer, Tensor]] = {}
-        self._referenced: set[GradientBuffer] = set()
+        self._saved: dict[GradientBuffer, Tensor] = {}  # During a replay, what the referenced buffers held.
 
     def start(self, pool: GraphPool) -> tuple[ProgramExecutor, CompiledProgram]:
         """Start an executor that keeps its gradients in the shared buffers. Also return the program that it runs.
@@ -110,6 +113,7 @@ class EntryGradients:
         graph's working memory too, and so it copies its gradients.
         """
         self.release()
+        self._memory.retire_buffers_read_by(self._call)
         moved = self._place_earlier()
         segments = list(self._compiled.segments)
         to_adopt = []
@@ -157,13 +161,13 @@ class EntryGradients:
         self._created_buffers = []
         self._created_for = []
         self._lent = {}
-        self._referenced = set()
 
     def needs_restart(self) -> bool:
         """Return whether an earlier gradient has been replaced for the first time, and so moves to a shared buffer."""
         if len(self._earlier_buffers) == len(self._earlier):
             return False
-        return any(p not in self._earlier_buffers and self._can_move(p) for p in self._replaced_gradients())
+        replaced = self._replaced_gradients().keys() - self._earlier_buffers.keys()
+        return any(fills_storage(self._earlier[parameter]) for parameter in replaced)
 
     @contextmanager
     def replaying(self) -> Iterator[None]:
@@ -173,24 +177,27 @@ class EntryGradients:
                 parameter.grad = None
         replaced = self._replaced_gradients()
         overwritten = [*self._created_buffers, *filter(None, map(self._earlier_buffers.get, replaced))]
-        self._referenced = {buffer for buffer in overwritten if buffer.is_referenced}
-        contents = [_bytes_of(buffer.storage) for buffer in self._referenced]
-        saved = [content.clone() for content in contents]
+        self._saved = {buffer: _bytes_of(buffer.storage).clone() for buffer in overwritten if buffer.is_referenced}
         if replaced:
             with torch.no_grad():
                 copy_all([self._earlier[parameter] for parameter in replaced], list(replaced.values()))
         try:
             yield
         finally:
-            if saved:
-                copy_all(contents, saved)
+            self._swap_saved()
+            self._saved = {}
 
-    def lend(self, view: View, outputs: Mapping[View, Tensor]) -> Tensor:
-        """Return the tensor to give out for one of the replay's gradients."""
-        if (lent := self._lent.get(view)) is None:
-            return outputs[view]
-        buffer, tensor = lent
-        return tensor.clone() if buffer in self._referenced else tensor.detach()
+    @contextmanager
+    def lending(self, gradients: Mapping[View, Tensor]) -> Iterator[Mapping[View, Tensor]]:
+        """Yield the gradients for a host call in mid-replay. It may read ones that it kept, and change the new ones."""
+        lent = {view: self._lend(view, gradients) for view in gradients}
+        self._swap_saved()
+        try:
+            yield lent
+        finally:
+            self._swap_saved()
+        for view, gradient in gradients.items() if self._saved else ():
+            gradient.copy_(lent[view])
 
     def hand_over(self, outputs: Mapping[View, Tensor]) -> None:
         """Leave each parameter with the gradient that the real call would have left."""
@@ -198,7 +205,19 @@ class EntryGradients:
             if view is None:
                 parameter.grad = None
             elif parameter not in self._earlier or not _is_at(parameter.grad, outputs[view]):
-                parameter.grad = self.lend(view, outputs)
+                parameter.grad = self._lend(view, outputs)
+
+    def _lend(self, view: View, outputs: Mapping[View, Tensor]) -> Tensor:
+        if (lent := self._lent.get(view)) is None:
+            return outputs[view]
+        buffer, tensor = lent
+        return tensor.clone() if buffer in self._saved else tensor.detach()
+
+    def _swap_saved(self) -> None:
+        for buffer, saved in self._saved.items():
+            contents = _bytes_of(buffer.storage)
+            self._saved[buffer] = contents.clone()
+            contents.copy_(saved)
 
     def _replaced_gradients(self) -> dict[Tensor, Tensor]:
         """Return the earlier gradients that are not where the operations will look, by parameter."""
@@ -208,11 +227,6 @@ class EntryGradients:
             if (gradient := parameter.grad) is not None and not _is_at(gradient, static)
         }
 
-    def _can_move(self, parameter: Tensor) -> bool:
-        """False for a gradient that shares its storage, as one in a bucket of DistributedDataParallel does."""
-        gradient = self._call.static_gradients[parameter]
-        return gradient.nbytes == gradient.untyped_storage().nbytes() > 0
-
     def _place_earlier(self) -> dict[int, UntypedStorage]:
         """Choose the earlier gradients' buffers, and return their storages by the address that was recorded."""
         replaced = self._replaced_gradients()
@@ -221,7 +235,7 @@ class EntryGradients:
             view = _view_of(recorded)
             layout = _layout_of([(parameter, view)], recorded.nbytes)
             buffer = self._memory.buffers.get(layout)
-            if not self._can_move(parameter):
+            if not fills_storage(recorded):
                 continue
             if buffer is None and parameter in replaced:
                 buffer = GradientBuffer(UntypedStorage(recorded.nbytes, device=recorded.device))

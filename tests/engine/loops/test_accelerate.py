@@ -108,8 +108,8 @@ def test_it_works_with_cudnn_benchmark():
     assert step.schedule == "branch-parallel" and losses[1] == pytest.approx(losses[0], rel=1e-4)
 
 
-def test_an_odd_last_batch_runs_as_it_is_in_every_epoch(device):
-    assert assert_alike(device, sizes=(8, 8, 8, 8, 3) * 4)[1] == 3 + 4
+def test_an_odd_last_batch_gets_a_replay_after_two_epochs(device):
+    assert assert_alike(device, sizes=(8, 8, 8, 8, 3) * 4)[1] == 3 + 2
 
 
 def test_evaluation_and_checkpoints_between_steps(device):

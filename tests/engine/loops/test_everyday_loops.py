@@ -95,7 +95,7 @@ def test_shapes_that_take_turns(device):
     def make(device):
         return Loop(device, normed(device), arguments=numbered(lambda n, x, y: (x[: 3 + n % 3], y[: 3 + n % 3])))
 
-    assert assert_replays_rightly(make, device, calls=21) == list(range(12))
+    assert assert_replays_rightly(make, device, calls=21) == list(range(9))
 
 
 def test_each_value_read_from_the_batch_gets_a_replay(device):

@@ -82,6 +82,27 @@ def test_a_gradient_that_the_user_keeps_stays_as_it_was(device, accumulate, opti
     assert fast.replays >= 25
 
 
+def test_a_step_can_read_a_gradient_that_was_kept(device):
+    def train(wrapped):
+        learner = Learner(device, wrapped=False)
+        weight, anchor = learner.model[0].weight, [torch.zeros(8, 4, device=device)]
+
+        def step(x, starts, ends):
+            loss = learner.take_step(x, starts, ends)
+            return loss + (weight.grad - anchor[0]).abs().sum()
+
+        if wrapped:
+            step = accelerate(step, optimizer=learner.optimizer, schedule="serial")
+        results = []
+        for call, x in enumerate(learner.data):
+            results.append(step(x, call % 2 == 0, call % 2 == 1))
+            if call in (11, 25):
+                anchor[0] = weight.grad
+        return results
+
+    torch.testing.assert_close(train(wrapped=True), train(wrapped=False))
+
+
 def fail_with(error):
     def check(self, executor):
         raise error
@@ -106,13 +127,17 @@ def test_fallback_covers_any_failure_of_the_set_up(monkeypatch, failure):
         Learner(wrapped=True).train(0, 8)
 
 
-_on_probe = []
+# A tensor, so that no guard notices when a test sets it.
+_probe_action = torch.zeros((), dtype=torch.int64)
+SEND_SIGNAL, RAISE = 1, 2
 
 
 @torch.library.custom_op("lanework_tests::probe", mutates_args=())
 def probe(x: torch.Tensor) -> torch.Tensor:
-    for callback in _on_probe:
-        callback()
+    if _probe_action == SEND_SIGNAL:
+        os.kill(os.getpid(), signal.SIGTERM)
+    if _probe_action == RAISE:
+        raise ValueError("the probe failed")
     return x.clone()
 
 
@@ -127,9 +152,9 @@ class Probed(nn.Module):
 
 
 @pytest.fixture
-def on_probe():
-    yield _on_probe
-    _on_probe.clear()
+def probe_action():
+    yield _probe_action
+    _probe_action.zero_()
 
 
 @pytest.fixture
@@ -139,7 +164,7 @@ def handle():
     signal.signal(signal.SIGTERM, previous)
 
 
-def test_a_signal_handler_sees_only_weights_that_a_real_step_gave(on_probe, handle):
+def test_a_signal_handler_sees_only_weights_that_a_real_step_gave(probe_action, handle):
     plain = Learner(wrapped=False, between=Probed())
     real = [plain.train(0, stop) if stop == 0 else plain.train(stop - 1, stop) for stop in range(7)]
     fast = Learner(wrapped=True, between=Probed())
@@ -147,12 +172,9 @@ def test_a_signal_handler_sees_only_weights_that_a_real_step_gave(on_probe, hand
     seen = []
     handle(lambda *_: seen.append(fast.weights()))
 
-    def start_signalling(*_):
-        on_probe[:] = [lambda: os.kill(os.getpid(), signal.SIGTERM)]
-
-    with observing(start_signalling):
+    with observing(lambda *_: probe_action.fill_(SEND_SIGNAL)):
         fast.train(2, 6)
-    on_probe.clear()
+    probe_action.zero_()
     assert fast.replays == 3 and len(seen) >= 4
     for weights in seen:
         assert any(all(map(torch.equal, weights, after_step)) for after_step in real)
@@ -174,7 +196,7 @@ def test_a_handler_that_exits_does_not_wait_for_the_set_up_to_end(handle):
     torch.testing.assert_close(fast.weights(), Learner(wrapped=False).train(0, 3), rtol=0, atol=0)
 
 
-def test_a_replay_that_fails_after_an_update_says_so(on_probe):
+def test_a_replay_that_fails_after_an_update_says_so(probe_action):
     fast = Learner(wrapped=False, between=Probed())
 
     def two_steps(x):
@@ -184,8 +206,8 @@ def test_a_replay_that_fails_after_an_update_says_so(on_probe):
 
     fast.step = accelerate(two_steps, optimizer=fast.optimizer, schedule="serial")
     fast.train(0, 6)
-    on_probe.append(lambda: int("not a number"))
-    with pytest.raises(ValueError, match=r"(?s)not a number.*update was partly applied"):
+    probe_action.fill_(RAISE)
+    with pytest.raises(ValueError, match=r"(?s)probe failed.*update was partly applied"):
         fast.train(6, 7)
 
 
