@@ -77,7 +77,7 @@ class RecordedCall:
             if gradient is None or not (fills_storage(recorded) and fills_storage(gradient)):
                 continue
             if gradient.stride() == recorded.stride() and gradient.dtype == recorded.dtype:
-                static_gradients[parameter] = gradient
+                static_gradients[parameter] = gradient.detach()
                 storages[recorded.data_ptr()] = gradient.untyped_storage()
         persistent = {buffer: storages.get(item.data_ptr(), item) for buffer, item in self.tape.persistent.items()}
         return replace(self, tape=replace(self.tape, persistent=persistent), static_gradients=static_gradients)
@@ -154,7 +154,7 @@ def record_call(
         observation.finish(outputs)
     trained = [parameter for parameter in specialization.parameters.values() if parameter.requires_grad]
     # Earlier gradients reach their buffers only after the value guards have run, so those must not read them.
-    trained += [item for item in gradients_before.values() if item is not None and item.layout == torch.strided]
+    trained += earlier_gradients.used_by(recorded.tape).values()
     reads = classify_reads(recorded.tape, recorded.reads, recorded.input_buffers, trained)
     tape = reads.without_verified_checks(recorded.tape)
     call = RecordedCall(

@@ -17,7 +17,7 @@ from ..tape.effects import persistent_writes
 from ..tape.tape import Tape, View
 from .audit import AuditClock
 from .compiled_program import CompiledProgram, ProgramExecutor
-from .gradients import EntryGradients, GradientMemory
+from .shared_gradients import EntryGradients, GradientMemory
 
 _PARTLY_APPLIED = (
     "Lanework's replay failed part-way, and the optimizer's update was partly applied. Restore a checkpoint to go on."

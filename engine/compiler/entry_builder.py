@@ -13,8 +13,8 @@ from ..spec.schedules import FUSED, ScheduleSpec
 from .cache_entry import CacheEntry
 from .compiled_program import CompiledProgram
 from .compiler import Compiler
-from .gradients import GradientMemory
 from .reuse import compile_like
+from .shared_gradients import GradientMemory
 
 
 class EntryBuilder:
