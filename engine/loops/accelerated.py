@@ -113,6 +113,11 @@ class AcceleratedStep(Generic[Parameters, Result]):
         entries = self._cache.entries
         return str(entries[-1].compiled.schedule) if entries else None
 
+    @property
+    def replays(self) -> int:
+        """How many calls have been replayed."""
+        return self._cache.calls - self._cache.miss_reasons.total()
+
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         if self._refusal:
             self._calls_since_refusal += 1
@@ -131,7 +136,7 @@ class AcceleratedStep(Generic[Parameters, Result]):
             reasons["the step cannot be replayed"] += self._calls_since_refusal
         calls = self._cache.calls + self._calls_since_refusal
         under = f", under {self.schedule}" if self.schedule else ""
-        lines = [f"{calls - reasons.total()} of {calls} calls were replayed{under}."]
+        lines = [f"{self.replays} of {calls} calls were replayed{under}."]
         lines += [f"{count} ran eagerly, because {reason}." for reason, count in reasons.most_common()]
         lines += dict.fromkeys(remark for entry in self._cache.entries for remark in entry.compiled.remarks())
         if self._refusal:

@@ -13,6 +13,7 @@ from .pages import print_page_times
 from .planning import print_planning_times
 from .puzzles import record_puzzles
 from .setup_memory import run_setup_memory
+from .shapes import run_shapes
 from .simulator import print_simulator_fit
 from .techniques import run_techniques
 from .traces import print_trace_costs
@@ -46,6 +47,7 @@ def run_bench(
         **{name: partial(run_suite, name, networks, batch, device, out) for name in SUITES},
         "trust": partial(run_trust, networks, device),
         "setup-memory": partial(run_setup_memory, networks, device, out),
+        "shapes": partial(run_shapes, networks, batch, device),
         "techniques": partial(run_techniques, data, out),
         "puzzles": partial(record_puzzles, out),
         "simulator": print_simulator_fit,

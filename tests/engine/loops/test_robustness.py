@@ -46,7 +46,7 @@ class Learner:
 
     @property
     def replays(self):
-        return int(self.step.explain().split()[0])
+        return self.step.replays
 
 
 class Extrapolating(torch.optim.Optimizer):

@@ -144,7 +144,7 @@ def test_an_update_that_rounds_differently_stays_a_host_call_unless_fused(monkey
     monkeypatch.setattr(choice, "_try_kernels", choice._try_kernels.__wrapped__)
     monkeypatch.setattr(program, "with_update", lambda *_: 1 / 0)
     assert "last bits, which fuse=True allows" in train(loop_with(AdamW), "cpu", 4, schedule="serial")[-1].explain()
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(RunError, match="ZeroDivisionError"):
         train(loop_with(AdamW), "cpu", 4, schedule="serial", fuse=True)
 
 

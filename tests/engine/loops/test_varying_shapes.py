@@ -40,10 +40,6 @@ def train(device, lengths, *, wrapped, forward=None, accumulate=1, zero_first=Tr
     return [torch.stack(losses), *model.parameters(), *(p.grad for p in model.parameters())], step
 
 
-def replays(step):
-    return int(step.explain().split()[0])
-
-
 def assert_trains_as_eager(device, lengths, **options):
     expected, _ = train(device, lengths, wrapped=False, **options)
     actual, step = train(device, lengths, wrapped=True, **options)
@@ -56,13 +52,13 @@ def test_a_further_shape_takes_two_eager_calls_and_no_trial_steps(device, zero_f
     activities = []
     with observing(lambda activity, _: activities.append(activity)):
         step = assert_trains_as_eager(device, [5, 5, 5, *list(range(6, 16)) * 5], zero_first=zero_first)
-    assert replays(step) == 30
+    assert step.replays == 30
     assert activities.count(Activity.PLANNING) == 1
 
 
 def test_shapes_vary_from_the_first_call_while_gradients_accumulate(device):
     lengths = random.Random(0).choices([4, 6], k=90)
-    assert replays(assert_trains_as_eager(device, lengths, accumulate=3)) > 55
+    assert assert_trains_as_eager(device, lengths, accumulate=3).replays > 55
 
 
 def test_a_shape_that_takes_another_path_is_captured_from_the_start(device):
@@ -80,7 +76,7 @@ def test_a_shape_that_takes_another_path_is_captured_from_the_start(device):
     expected, _ = train(device, lengths(), wrapped=False, **options)
     actual, step = train(device, lengths(), wrapped=True, **options)
     torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-6)
-    assert replays(step) >= 5
+    assert step.replays >= 5
 
 
 def test_python_state_that_only_a_further_shape_changes_is_refused(device):
@@ -114,7 +110,7 @@ def test_further_shapes_share_their_gradients_and_working_memory():
             fast(torch.randn(rows, 4096, device="cuda"))
         torch.cuda.empty_cache()
         reserved.append(torch.cuda.memory_reserved())
-    assert replays(fast) == 2 + 7 * 3
+    assert fast.replays == 2 + 7 * 3
     assert reserved[-1] - reserved[1] < model[0].weight.nbytes
 
 
