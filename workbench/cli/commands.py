@@ -30,7 +30,7 @@ from .training import run_and_exit
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 _SUITES = (
     "peers, loops, kernels, tiles, branch, stock, fragments, accumulation, recorded, "
-    "trust, setup-memory, techniques, puzzles, simulator, planning, default-run, pages, traces"
+    "trust, setup-memory, shapes, techniques, puzzles, simulator, planning, default-run, pages, traces"
 )
 
 NetworkArgument = Annotated[str, typer.Argument(metavar="NET", help=help_for("network"))]

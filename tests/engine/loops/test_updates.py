@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, RMSprop, lr_scheduler
 
-from lanework.engine import load_run
+from lanework.engine import RunError, load_run
 from lanework.engine.capture import program
 from lanework.engine.capture.optimizers import support as choice
 from lanework.engine.compiler import compiled_program
