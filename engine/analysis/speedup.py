@@ -105,8 +105,8 @@ def verdict(run: Run) -> str:
     if serial is None or serial.speedup is None:
         return "This run ended before its schedules were timed side by side."
     eager = run.result(EAGER)
-    if eager and run.profiled and not run.disturbed:
-        return _script_verdict(eager, clear_winner(run) or serial)
+    if eager and run.profiled:
+        return _script_verdict(eager, clear_winner(run) or serial, disturbed=run.disturbed)
     if winner is None or winner.speedup is None:
         others = "auto found nothing faster" if challengers(run) else "no parallel schedule ran beside it"
         return f"{BASELINE} takes {three_digits(serial.step_ms)} ms per step; {others}."
@@ -128,15 +128,17 @@ def verdict(run: Run) -> str:
     return f"No schedule beats {BASELINE} beyond noise: the best, {title_of(winner)}, takes {times}."
 
 
-def _script_verdict(script: ScheduleResult, fastest: ScheduleResult) -> str:
+def _script_verdict(script: ScheduleResult, fastest: ScheduleResult, *, disturbed: bool) -> str:
     """Compare with the script's own step, without its wait for data, which no schedule includes."""
     script_ms = script.step_ms - (script.data_wait_ms or 0.0)
-    times = f"{three_digits(fastest.step_ms)} ms per step against {three_digits(script_ms)} ms"
+    times = f"{three_digits(fastest.step_ms)} ms per step against the script's {three_digits(script_ms)} ms"
     if script.data_wait_ms:
         times += f", apart from {three_digits(script.data_wait_ms)} ms of waiting for data"
+    if disturbed:
+        return f"No verdict, as the machine was busy: {title_of(fastest)} took {times}."
     if script_ms < fastest.step_ms * _MIN_SCRIPT_SPEEDUP:
-        return f"No schedule clearly beats the script as it is: the best, {title_of(fastest)}, takes {times}."
-    return f"{title_of(fastest)} runs the step {script_ms / fastest.step_ms:.2f}× as fast as the script: {times}."
+        return f"No schedule is clearly faster: the best, {title_of(fastest)}, takes {times}."
+    return f"{title_of(fastest)} runs the step {script_ms / fastest.step_ms:.2f}× as fast: {times}."
 
 
 def samples_per_second(run: Run, result: ScheduleResult) -> float:

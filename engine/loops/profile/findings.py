@@ -13,7 +13,11 @@ from ...spec.schedules import EAGER
 from .hooks import Update
 from .pace import Pace
 
-_MAX_SHAPES_NAMED = 3
+OPERATORS_VARY = (
+    "No two recorded steps ran the same operators. The schedules repeat one of them, "
+    f"so comparing their times with the mean of {EAGER}'s is rough."
+)
+
 _MAX_RARE_SHARE = 0.2
 
 
@@ -37,7 +41,7 @@ def about_shapes(seen: Counter[tuple[Shape, ...]], recorded: tuple[Shape, ...]) 
     """Say that the batch's shapes vary, if they do. `recorded` are those that the network got in the recorded step."""
     if len(seen) < 2:
         return
-    of_recorded = f", whose input is {_describe_shapes(recorded)}" if recorded else ""
+    of_recorded = f", whose first input is {'×'.join(map(str, recorded[0]))}" if recorded else ""
     unusual = seen.total() - max(seen.values())
     if unusual <= _MAX_RARE_SHARE * seen.total():
         yield (
@@ -69,7 +73,3 @@ def _describe_cycle(cycle: Sequence[Update]) -> str:
         count = len(list(repeats))
         parts.append(text if count == 1 else f"{text} ({count} times)")
     return ", then ".join(parts)
-
-
-def _describe_shapes(shapes: Sequence[Shape]) -> str:
-    return in_prose("×".join(map(str, shape)) for shape in shapes[:_MAX_SHAPES_NAMED])

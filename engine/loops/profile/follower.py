@@ -22,10 +22,11 @@ from .held_state import WeightLocations
 from .hooks import ScriptHooks, Update
 from .network_calls import batch_of, input_shapes_of
 from .output import ScriptOutput
-from .pace import MIN_TIMED_STEPS, StepTimer, survey_step
+from .pace import MIN_TIMED_STEPS, StepTimer
 from .script_program import prepare_replay
 from .script_run import ProfiledScript, measure_script
 from .script_step import ScriptStep, record_step
+from .survey import survey_step
 
 _MAX_RECORDINGS = 4
 _MAX_UNTIMED_STEPS = 6 + _MAX_RECORDINGS
@@ -149,8 +150,8 @@ class ScriptFollower:
             replay,
             WeightLocations([*hooks.parameters, *survey.model.parameters()], hooks.optimizers),
             batch_of(step.calls),
-            graph_breaks_of(step, other, repeats=repeats),
-            findings=() if repeats else ("No two recorded steps ran the same operators. One is repeated.",),
+            [*survey.graph_breaks, *graph_breaks_of(step, other, repeats=repeats)],
+            findings=() if repeats else (findings.OPERATORS_VARY,),
             timer=StepTimer(hooks),
         )
         del other
@@ -160,7 +161,7 @@ class ScriptFollower:
         """Return a usual step, another to compare it with, and whether those two ran the same operators.
 
         A usual step has an earlier step's operators, and no rarer a shape, as an epoch's last batch has. Failing that,
-        it is the shortest. The first recording is only for comparison, which saves copying the state.
+        it is of median length. The first recording is only for comparison, which saves copying the state.
         """
         steps: list[ScriptStep] = []
         shapes = self._input_shapes
@@ -172,9 +173,10 @@ class ScriptFollower:
             if earlier and (not is_rare or number == _MAX_RECORDINGS - 1):
                 return step, earlier, True
             steps.append(step)
-        shortest = min(steps[1:], key=lambda step: len(step.operators))
-        twin = next((step for step in steps if step is not shortest and step.operators == shortest.operators), None)
-        return shortest, twin or steps[0], twin is not None
+        observed = sorted(steps[1:], key=lambda step: len(step.operators))
+        median = observed[len(observed) // 2]
+        twin = next((step for step in steps if step is not median and step.operators == median.operators), None)
+        return median, twin or steps[0], twin is not None
 
     def _measure(self) -> Run:
         script, hooks = self._script, self.hooks

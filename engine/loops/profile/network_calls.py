@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.nn.utils.rnn import PackedSequence
@@ -18,16 +17,16 @@ from ...runs.run import Shape
 from .hooks import ScriptHooks
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class NetworkCall:
     """A call of a module that has weights, and that no other module called."""
 
     module: nn.Module
     shapes: tuple[Shape, ...]  # Of its tensor arguments, other than scalars.
-    batch_dimension: int
-    with_grad: bool
+    batch_dimension: int | None  # None if it was given one vector of features.
     backward_passes_before: int
     updates_before: int
+    got_gradient: bool = False  # A backward pass reached its output, as none does in an evaluation or a rollout.
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ def watching_networks(
             sequence_first_sizes.clear()
             on_enter()
 
-    def leave(module: nn.Module, args: Any, kwargs: Any, _output: Any = None) -> None:
+    def leave(module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
         nonlocal depth
         if depth == 0:  # The block began inside this call.
             return
@@ -62,18 +61,16 @@ def watching_networks(
         if depth > 0 or hooks.in_backward:
             return
         if next(module.parameters(), None) is not None:
-            tensors = [leaf for leaf in tree_flatten((args, kwargs))[0] if isinstance(leaf, Tensor)]
-            shapes = tuple(tuple(tensor.shape) for tensor in tensors if tensor.dim() and not tensor.is_nested)
-            is_sequence_first = bool(shapes) and not sequence_first_sizes.isdisjoint(shapes[0][1:2])
+            tensors = [tensor for tensor in _tensors_in((args, kwargs)) if tensor.dim() and not tensor.is_nested]
             call = NetworkCall(
                 module,
-                shapes,
-                batch_dimension=int(is_sequence_first and shapes[0][0] not in sequence_first_sizes),
-                with_grad=torch.is_grad_enabled(),
+                shapes=tuple(tuple(tensor.shape) for tensor in tensors),
+                batch_dimension=_batch_dimension(tensors[0], sequence_first_sizes) if tensors else None,
                 backward_passes_before=hooks.backward_count,
                 updates_before=hooks.update_count,
             )
             calls.append(call)
+            _watch_for_gradient(call, output)
         on_leave()
 
     with (
@@ -91,8 +88,8 @@ def input_shapes_of(calls: Sequence[NetworkCall]) -> tuple[Shape, ...]:
 
 
 def _first_training_call(calls: Sequence[NetworkCall]) -> NetworkCall | None:
-    """Return the first call that needs gradients, which passes over an evaluation or a rollout."""
-    return next((call for call in calls if call.with_grad and call.shapes), None)
+    with_inputs = [call for call in calls if call.shapes]
+    return next((call for call in with_inputs if call.got_gradient), next(iter(with_inputs), None))
 
 
 def batch_of(calls: Sequence[NetworkCall]) -> Batch:
@@ -110,9 +107,31 @@ def batch_of(calls: Sequence[NetworkCall]) -> Batch:
             passes[call.module].add(call.backward_passes_before)
     micro_batches = min(map(len, passes.values()))
     dimension = first.batch_dimension
+    if dimension is None:
+        return Batch(micro_batches, first.shapes)
     size = first.shapes[0][dimension]
     batched = [shape for shape in first.shapes if len(shape) > 1 and shape[dimension] == size]
     return Batch(size * micro_batches, tuple(shape[:dimension] + shape[dimension + 1 :] for shape in batched))
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_flatten(value)[0] if isinstance(leaf, Tensor)]
+
+
+def _watch_for_gradient(call: NetworkCall, output: Any) -> None:
+    def note_gradient(_: object) -> None:
+        call.got_gradient = True
+
+    for tensor in _tensors_in(output):
+        if tensor.grad_fn:
+            tensor.grad_fn.register_prehook(note_gradient)
+
+
+def _batch_dimension(first_input: Tensor, sequence_first_sizes: set[int]) -> int | None:
+    if first_input.dim() == 1:
+        return None if first_input.is_floating_point() else 0
+    is_sequence_first = first_input.shape[1] in sequence_first_sizes and len(first_input) not in sequence_first_sizes
+    return 1 if is_sequence_first else 0
 
 
 def _sequence_first_batch(module: nn.Module, args: Any) -> int | None:

@@ -1,7 +1,4 @@
-"""Looks at, and times, the script's own steps.
-
-In each generator here, a `yield` lets the script take one step, and returns whether its updates were the usual ones.
-"""
+"""Times the script's own steps."""
 
 import time
 from collections.abc import Generator, Iterator
@@ -12,13 +9,9 @@ from statistics import fmean, median
 from typing import Any
 
 import torch
-from torch import nn
 
-from ...capture.recorder import uncompiled
-from ...capture.specialization import outermost_model
 from ...device.hardware import synchronize
 from .hooks import ScriptHooks, StepPart
-from .network_calls import NetworkCall, watching_networks
 
 MIN_TIMED_STEPS = 2
 
@@ -28,7 +21,7 @@ _TIMING_BUDGET_S = 10.0
 _OUTLIER_FACTOR = 3.0  # Times the median step, with waits for data left out.
 
 
-class _SpanTimer:
+class SpanTimer:
     """Adds up the outermost of nested spans. If it has a device, each span starts and ends by waiting for it."""
 
     def __init__(self, device: torch.device | None = None) -> None:
@@ -64,34 +57,6 @@ class _SpanTimer:
 
 
 @dataclass(frozen=True)
-class StepSurvey:
-    model: nn.Module  # Its submodules give the layers their names.
-    calls: tuple[NetworkCall, ...]
-    backward_passes: int
-    other_code_ms: float  # The time outside modules, backward passes, updates and any DataLoader.
-
-
-def survey_step(hooks: ScriptHooks) -> Generator[None, bool, StepSurvey]:
-    """Watch one step, to find the network and its batch, and to time the code around them."""
-    whole = _SpanTimer(hooks.device)
-    known_parts = _SpanTimer(hooks.device)
-    passes_before = hooks.backward_count
-    with (
-        uncompiled(),
-        watching_networks(hooks, known_parts.enter, known_parts.leave) as calls,
-        hooks.around_parts(lambda part: known_parts.span()),
-        whole.span(),
-    ):
-        yield
-    return StepSurvey(
-        model=outermost_model(dict.fromkeys(call.module for call in calls)),
-        calls=tuple(calls),
-        backward_passes=hooks.backward_count - passes_before,
-        other_code_ms=whole.total_ms - known_parts.total_ms,
-    )
-
-
-@dataclass(frozen=True)
 class Pace:
     steps_ms: tuple[float, ...]
     data_wait_ms: float | None  # None without a DataLoader.
@@ -111,7 +76,7 @@ class StepTimer:
         self._hooks = hooks
         self._device = hooks.device
         self._step_ends: list[Any] = []  # CUDA events, or on a CPU the clock's readings.
-        self._loader = _SpanTimer()
+        self._loader = SpanTimer()
         self._waits_ms: list[float] = []
         self._regular: list[bool] = []
 
@@ -120,6 +85,7 @@ class StepTimer:
         return len(self._waits_ms)
 
     def time_steps(self) -> Generator[None, bool, None]:
+        """Each `yield` lets the script take a step, and returns whether its updates were the usual ones."""
         deadline = time.perf_counter() + _TIMING_BUDGET_S
         self._note_step_end()
         with self._hooks.around_parts(self._around):

@@ -16,9 +16,10 @@ from ...spec.settings import MAX_BATCH, Settings
 from .findings import about_outliers
 from .held_state import WeightLocations
 from .network_calls import Batch
-from .pace import Pace, StepSurvey, StepTimer
+from .pace import Pace, StepTimer
 from .script_program import PreparedReplay
 from .script_step import DESCRIPTION, ScriptStep
+from .survey import StepSurvey
 
 _COMPARISON_SHARE = 0.4  # Of the progress bar.
 _NOT_TIMED = "No schedule was timed."

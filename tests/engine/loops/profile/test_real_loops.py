@@ -149,6 +149,27 @@ def test_varying_shapes_are_reported(profile):
     assert "had 3 different shapes" in findings(run) and not graph_break_lines(run)
 
 
+def test_acting_in_an_environment_is_not_the_batch(profile):
+    acting = "model.eval(); model(torch.randn(1, 8)).detach(); model.train(); optimizer.zero_grad()"
+    assert profile(loop(batch=5).replace("optimizer.zero_grad()", acting)).settings.batch == 5
+
+
+def test_a_loop_inside_a_library_cannot_be_wrapped(profile, tmp_path):
+    (packages := tmp_path / "site-packages").mkdir()
+    (packages / "tiny_trainer.py").write_text("""
+def step(model, optimizer, x):
+    model(x).square().mean().backward()
+    optimizer.step()
+def fit(*args):
+    for _ in range(12):
+        step(*args)
+""")
+    start = f"import runpy; library = runpy.run_path({str(packages / 'tiny_trainer.py')!r})\n"
+    fit = 'library["fit"](model, optimizer, torch.randn(4, 8))'
+    assert graph_break_lines(profile(start + fit)) == {fit}
+    assert not graph_break_lines(profile(f"{start}for _ in range(12): {fit.replace('fit', 'step')}"))
+
+
 def test_time_may_be_the_first_dimension(profile):
     body = """
 rnn = nn.LSTM(8, 3)
@@ -168,5 +189,6 @@ def test_the_verdict_compares_with_the_script(profile):
         times = zip(run.results, (eager_ms, serial_ms), strict=True)
         return run.model_copy(update={"results": [result.model_copy(update={"step_ms": ms}) for result, ms in times]})
 
-    assert verdict(with_times(6.0, 2.0)).startswith("serial runs the step 3.00× as fast as the script")
-    assert verdict(with_times(2.0, 6.0)).startswith("No schedule clearly beats the script")
+    faster = verdict(with_times(6.0, 2.0))
+    assert faster == "serial runs the step 3.00× as fast: 2.00 ms per step against the script's 6.00 ms."
+    assert verdict(with_times(2.0, 6.0)).startswith("No schedule is clearly faster")
