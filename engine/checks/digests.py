@@ -2,9 +2,9 @@
 
 The check compares digests, so that it never keeps a second set of weights, gradients or optimizer state. A small
 tensor's digest holds all its values. A large one's holds its exact norm, a fingerprint, and a *count sketch*: each
-value gets a fixed random sign, and is added to one of 2,039 sums. The sketch is linear, so the difference of two
-sketches is the sketch of the difference. Its norm estimates the distance with a standard error of at most 1.6%, whether
-the error is in one element or in all.
+value gets a fixed random sign, and is added to one of about 2,000 sums in turn. The sketch is linear, so the difference
+of two sketches is the sketch of the difference. Its norm estimates the distance with a standard error of about 1.6%,
+whether the error is in one element, in a row or a column, or everywhere.
 """
 
 import math
@@ -22,7 +22,7 @@ from ..runtime.host_copies import HOST
 from ..tape.tape import Key, Tensors
 
 _MAX_KEPT_WHOLE = 2**14
-_SUMS = 2039  # A prime, so that each sum mixes rows and columns.
+_SUM_COUNTS = (2039, 2053, 2063, 2069)  # Primes. One that divides no dimension spreads each column over all sums.
 _SIGN_OFFSETS = 2**16  # Each chunk takes its signs from another offset in one table.
 _MIN_RELATIVE_DISTANCE = 1e-17  # Tensors whose bits differ get at least this, even if the sketches round it away.
 
@@ -78,10 +78,11 @@ def _digest_whole(tensor: Tensor) -> Digest:
 
 
 def _digest_in_chunks(tensor: Tensor, *, has_non_finite: bool = False) -> Digest:
-    sketch = torch.zeros(_SUMS, dtype=torch.float64, device=tensor.device)
+    sums = next(count for count in _SUM_COUNTS if tensor.numel() % count)
+    sketch = torch.zeros(sums, dtype=torch.float64, device=tensor.device)
     norms, hashes, non_finite_hashes = [], [], []
     for number, chunk in enumerate(chunks_of(tensor)):
-        values = _flat_and_padded(chunk)
+        values = _flat_and_padded(chunk, sums)
         if has_non_finite:
             kinds = values.masked_fill(values.isfinite(), 0).nan_to_num_(nan=1, posinf=2, neginf=3)
             non_finite_hashes.append(row_hashes(kinds.int()))
@@ -90,7 +91,7 @@ def _digest_in_chunks(tensor: Tensor, *, has_non_finite: bool = False) -> Digest
         values = values.double()
         norms.append(torch.linalg.vector_norm(values))
         offset = number % _SIGN_OFFSETS
-        sketch += values.mul_(_signs(tensor.device)[offset : offset + len(values)]).view(-1, _SUMS).sum(0)
+        sketch += values.mul_(_signs(tensor.device)[offset : offset + len(values)]).view(-1, sums).sum(0)
     norm = math.hypot(*torch.stack(norms).tolist())
     if not (math.isfinite(norm) or has_non_finite):
         return _digest_in_chunks(tensor, has_non_finite=True)
@@ -99,10 +100,10 @@ def _digest_in_chunks(tensor: Tensor, *, has_non_finite: bool = False) -> Digest
     return Digest(tensor.shape, tensor.is_floating_point(), norm, sketch.numpy(force=True), fingerprint, non_finite)
 
 
-def _flat_and_padded(chunk: Tensor) -> Tensor:
+def _flat_and_padded(chunk: Tensor, sums: int) -> Tensor:
     """Return a copy in logical order, padded with zeros to whole rows of the sketch."""
     count = chunk.numel()
-    flat = torch.zeros(count + -count % _SUMS, dtype=_wide_dtype(chunk), device=chunk.device)
+    flat = torch.zeros(count + -count % sums, dtype=_wide_dtype(chunk), device=chunk.device)
     flat[:count].view(chunk.shape).copy_(chunk)
     return flat.add_(0)  # The sum turns -0 into 0.
 
@@ -116,7 +117,7 @@ def _wide_dtype(tensor: Tensor) -> torch.dtype:
 
 @cache
 def _signs(device: torch.device) -> Tensor:
-    count = chunk_elements(device) + _SUMS + _SIGN_OFFSETS
+    count = chunk_elements(device) + max(_SUM_COUNTS) + _SIGN_OFFSETS
     random_bytes = random_integers(math.ceil(count / 8), device).view(torch.int8)
     return (random_bytes | 1).sign()
 

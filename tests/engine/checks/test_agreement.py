@@ -10,6 +10,7 @@ from lanework.engine.checks.agreement import check_other_kernels, check_same_ker
 from lanework.engine.planning.placement import one_lane
 from lanework.engine.runtime.launcher import start_executor
 from lanework.engine.tape.effects import operation_graph
+from lanework.engine.tape.tape import Key
 from tests.training import Net, compile_for, conv, head, make_trainer, two_branches
 
 
@@ -62,6 +63,26 @@ def test_one_dropped_update_fails(device, precision, optimizer):
     result = check(drop, device, precision, "serial", optimizer=optimizer, lr=1e-4)
     assert not result.passed
     assert "2.left.weight" in result.message
+
+
+@pytest.mark.parametrize("kind", ["gradient", "update"])
+def test_one_wrong_element_of_a_large_tensor_fails(device, kind):
+    """Such a tensor is compared by its sketch."""
+    net = nn.Sequential(conv(2, 64), conv(64, 64), head(64))
+    trainer, settings = make_trainer(net, device)
+    compiled = compile_for(trainer, "serial", settings)
+    with compiled.start() as executor:
+        step = executor.step
+
+        def faulty_step():
+            step()
+            victim = executor.outputs[Key("gradient", "1.weight")] if kind == "gradient" else net[1].weight.detach()
+            victim[5, 6, 1, 1] += 1e-2 * victim.norm()
+
+        executor.step = faulty_step
+        result = check_same_kernels(compiled.segment, executor)
+    assert not result.passed and result.worst[0].name.startswith("1.weight")
+    assert kind in {deviation.kind for deviation in result.worst}
 
 
 def test_a_lost_fragment_fails(device, precision):
