@@ -50,6 +50,11 @@ class HostCopy:
 
     def restore(self, original: Tensor) -> None:
         """Like `copy_to`, for a tensor that may well have these values still."""
+        is_borrowed = (
+            original.is_cpu and original.layout == torch.strided and not original.untyped_storage().resizable()
+        )
+        if is_borrowed and torch.equal(original, self.values):
+            return  # Memory that belongs to NumPy may be a read-only map of a file, where a write would crash.
         words = None if original.is_cpu else self._matching_words(original)
         if words is None or fingerprint_of(words) != self._fingerprint:
             self.copy_to(original)

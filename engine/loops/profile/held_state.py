@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from ...capture.observation import Observation
@@ -11,12 +11,12 @@ from ...runtime.snapshot import Snapshot
 from ...tape.tape import Tape
 
 
-def values_at_start(tape: Tape, observation: Observation, model: nn.Module) -> Snapshot:
-    """Return the values that the step found, in all that it touched but frozen weights. Call this as the step ends."""
+def values_at_start(tape: Tape, observation: Observation, frozen: Iterable[Tensor]) -> Snapshot:
+    """Return the values that the step found, in all that it touched but `frozen`. Call this as the step ends."""
     snapshot = observation.state_at_start()
-    frozen = {weight.untyped_storage().data_ptr() for weight in model.parameters() if not weight.requires_grad}
+    skipped = {weight.untyped_storage().data_ptr() for weight in frozen}
     for buffer, storage in tape.persistent.items():
-        if buffer not in tape.constants and storage.data_ptr() not in frozen:
+        if buffer not in tape.constants and storage.data_ptr() not in skipped:
             snapshot.add_tensor(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
     return snapshot
 

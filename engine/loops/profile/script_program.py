@@ -47,4 +47,5 @@ def _prepare(step: ScriptStep, exact_updates: bool) -> PreparedReplay:
         step.start.restore()
         reads = ClassifiedReads(speculations=step.reads.speculations)
         program = Program(tape, step.steppers, reads, step.context, step.observation, exact_updates=exact_updates)
+    step.observation.drop_log()
     return PreparedReplay(program, exchanges)

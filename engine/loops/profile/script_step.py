@@ -59,7 +59,8 @@ def record_step(hooks: ScriptHooks, model: nn.Module, *, observe: bool) -> Gener
     names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
     parameters = {names.get(tensor, f"parameter {n}"): tensor for n, tensor in enumerate(hooks.parameters)}
     tracer = CodeTracer()
-    observation = Observation(hooks.device) if observe else None
+    frozen = [weight for weight in model.parameters() if not weight.requires_grad]
+    observation = Observation(hooks.device, frozen) if observe else None
     parts = _PartRecorder(
         hooks, tracer, HostCallRecorder(tracer, {tensor: name for name, tensor in parameters.items()})
     )
@@ -79,7 +80,7 @@ def record_step(hooks: ScriptHooks, model: nn.Module, *, observe: bool) -> Gener
     start = None
     if observation and not recorded.omissions:
         observation.finish(outputs)
-        start = values_at_start(tape, observation, model)
+        start = values_at_start(tape, observation, frozen)
     reads = [read for read in recorded.reads if read.origin.phase != "update"]
     # A batch that came from NumPy or from the host is a constant on this tape, but would be an input under accelerate.
     classified = classify_reads(tape, reads, input_buffers=tape.constants, trained=hooks.parameters)

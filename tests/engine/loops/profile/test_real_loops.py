@@ -143,6 +143,13 @@ def test_what_the_script_later_does_to_the_steps_tensors_is_undone(profile, devi
     assert run.error is None and run.baseline.check.passed
 
 
+@pytest.mark.filterwarnings("ignore:.*not writable")
+def test_data_in_a_read_only_file_is_not_written(profile, tmp_path):
+    path = str(tmp_path / "targets.npy")
+    before = f"np.save({path!r}, np.ones(4, 'float32')); targets = torch.from_numpy(np.load({path!r}, mmap_mode='r'))"
+    assert profile(loop("loss = (y - targets).square().mean()", before=before)).error is None
+
+
 def test_varying_shapes_are_reported(profile):
     assert "shape varies" not in findings(profile(loop()))
     run = profile(loop(batch="2 + step % 3"))
