@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..runs.run import TOP_LEVEL, Layer, OperationNode, Run, Shape
+from ..runs.run import TOP_LEVEL, Layer, OperationNode, Run, ScheduleResult, Shape
 from ..spec.schedules import OWN_KERNELS
 
 BUCKETED_CAST = "cast_all"  # One operation that casts the weights of many layers.
@@ -30,6 +30,20 @@ class _Site:
 def modules_around(layer: str) -> list[str]:
     """Return the modules that contain `layer`, outermost first. PyTorch nests names with dots, Caffe with slashes."""
     return [layer[: separator.start()] for separator in re.finditer(r"[./]", layer)]
+
+
+def unfused_result(run: Run) -> ScheduleResult | None:
+    """Return a schedule that leaves every layer whole, preferably serial. All schedules share its site numbers."""
+    whole = [
+        result
+        for result in run.results
+        if result.operations
+        and not result.fused
+        and OWN_KERNELS not in result.effective_spec
+        and not result.effective_spec.splits_batch_by
+        and all(operation.part is None for operation in result.operations)
+    ]
+    return min(whole, key=lambda result: result is not run.baseline, default=None)
 
 
 class OutputShapes:
@@ -54,18 +68,9 @@ class OutputShapes:
 
     @classmethod
     def of_run(cls, run: Run) -> "OutputShapes":
-        """Read the shapes from a schedule that leaves every layer whole. All schedules share its site numbers."""
-        whole = [
-            result
-            for result in run.results
-            if result.operations
-            and not result.fused
-            and OWN_KERNELS not in result.effective_spec
-            and not result.effective_spec.splits_batch_by
-            and all(operation.part is None for operation in result.operations)
-        ]
-        whole.sort(key=lambda result: result is not run.baseline)
-        return cls(run.workload.layers, whole[0].operations if whole else ())
+        """Read the shapes from a schedule that leaves every layer whole."""
+        whole = unfused_result(run)
+        return cls(run.workload.layers, whole.operations if whole else ())
 
     def at_site(self, site: int, layer: str) -> Shape | None:
         """Return what a leaf module returned at `site`, or what a container's own code computed there."""

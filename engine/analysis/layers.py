@@ -1,11 +1,12 @@
 """Add up a schedule's measurements by layer and by layer call."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import get_args
 
-from ..runs.run import Kernel, Run, ScheduleResult, Shape
-from .layer_shapes import BUCKETED_CAST, OutputShapes
-from .paths import CriticalPath
+from ..runs.run import Kernel, OperationNode, Phase, Run, ScheduleResult, Shape
+from .layer_shapes import BUCKETED_CAST, OutputShapes, unfused_result
+from .paths import CriticalPath, critical_path_of
 
 UNMATCHED = "(unmatched)"
 
@@ -39,6 +40,19 @@ class LayerCall:
     lanes_us: dict[int, float]  # Its forward pass's time on each lane.
     critical_us: float
     on_path: bool  # Only the forward pass counts: backward, the critical path visits every branch to add its gradient.
+    fused: bool = False  # Its forward pass ran inside a kernel that is counted under another layer.
+
+
+@dataclass(frozen=True)
+class StepTask:
+    """Work that belongs to no layer call, such as the optimizer's update or an all-reduce."""
+
+    layer: str
+    phase: Phase
+    operations: tuple[str, ...]
+    cost_us: float
+    lanes_us: dict[int, float]
+    critical_us: float
 
 
 def _kernels_by_layer(result: ScheduleResult | None) -> dict[str, list[Kernel]]:
@@ -109,6 +123,70 @@ def layer_calls(result: ScheduleResult, path: CriticalPath) -> list[LayerCall]:
             )
         )
     return calls
+
+
+def calls_as_written(run: Run, result: ScheduleResult, path: CriticalPath) -> list[LayerCall]:
+    """Return the network's own layer calls and edges, with the times of `result`, which may have fused some away."""
+    measured = {call.site: call for call in layer_calls(result, path)}
+    unfused = unfused_result(run)
+    if unfused is None or unfused is result:
+        return list(measured.values())
+
+    costs_us: dict[int | None, float] = defaultdict(float)  # A layer that is fused forward may still run backward.
+    for node in result.operations:
+        costs_us[node.site] += node.cost_us
+    calls = dict(measured)
+    for call in layer_calls(unfused, critical_path_of(unfused.operations)):
+        if call.site in measured:
+            calls[call.site] = replace(
+                measured[call.site], layer=call.layer, operations=call.operations, after=call.after
+            )
+        else:
+            cost_us = costs_us[call.site]
+            calls[call.site] = replace(call, cost_us=cost_us, lanes_us={}, critical_us=0.0, on_path=False, fused=True)
+    return _with_unbroken_path([calls[site] for site in sorted(calls)])
+
+
+def _with_unbroken_path(calls: list[LayerCall]) -> list[LayerCall]:
+    """Put on the critical path each fused call that lies between two calls on it."""
+    downstream = {call.site for call in calls if call.on_path}
+    for call in calls:
+        if call.fused and downstream.intersection(call.after):
+            downstream.add(call.site)
+    feeding_path: set[int] = set()
+    on_path = set()
+    for call in reversed(calls):
+        if call.on_path or (call.fused and call.site in downstream and call.site in feeding_path):
+            on_path.add(call.site)
+            feeding_path.update(call.after)
+    return [replace(call, on_path=call.site in on_path) for call in calls]
+
+
+def step_tasks(result: ScheduleResult, path: CriticalPath) -> list[StepTask]:
+    """Return the work outside every layer call, in the order of its phases."""
+    critical = set(path.operations)
+    lane_of = {launch.operation: launch.lane for launch in result.plan}
+    by_layer: dict[str, dict[int, OperationNode]] = defaultdict(dict)
+    for index, node in enumerate(result.operations):
+        if node.site is None:
+            by_layer[node.layer][index] = node
+
+    tasks = []
+    for layer, nodes in by_layer.items():
+        lanes_us: dict[int, float] = defaultdict(float)
+        for index, node in nodes.items():
+            lanes_us[lane_of.get(index, 0)] += node.cost_us
+        tasks.append(
+            StepTask(
+                layer=layer,
+                phase=max(nodes.values(), key=lambda node: node.cost_us).phase,
+                operations=tuple(dict.fromkeys(node.name for node in nodes.values())),
+                cost_us=sum(lanes_us.values()),
+                lanes_us=dict(lanes_us),
+                critical_us=sum(node.cost_us for index, node in nodes.items() if index in critical),
+            )
+        )
+    return sorted(tasks, key=lambda task: get_args(Phase).index(task.phase))
 
 
 def is_within(layer: str, module: str) -> bool:

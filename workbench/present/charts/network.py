@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 
 from lanework.engine.analysis.layer_shapes import OutputShapes, modules_around
-from lanework.engine.analysis.layers import LayerCall, layer_calls
+from lanework.engine.analysis.layers import LayerCall, StepTask, calls_as_written, layer_calls, step_tasks
 from lanework.engine.analysis.paths import critical_path_of
+from lanework.engine.analysis.repeats import CallSignature, find_repeats
 from lanework.engine.runs.outline import Outline
 from lanework.engine.runs.run import TOP_LEVEL, Layer, Run, ScheduleResult, Shape
 from lanework.engine.workloads.caffe.net import Net
@@ -16,30 +18,28 @@ from .timeline import Payload
 
 def network_payload(run: Run, result: ScheduleResult, key: str) -> Payload:
     """Return the layer graph of a measured schedule, with each call's time and lanes."""
-    calls = layer_calls(result, critical_path_of(result.operations))
+    path = critical_path_of(result.operations)
+    calls = calls_as_written(run, result, path)
     nodes = _nodes(calls, OutputShapes.of_run(run))
     for node, call in zip(nodes, calls, strict=True):
-        node["cost"] = round(call.cost_us, 1)
-        node["critical"] = round(call.critical_us, 1)
-        node["onPath"] = call.on_path
-        node["lanes"] = call.lanes_us
-    lane_noun = wording.lane_noun(run, result)
-    return {"key": key, "laneNoun": lane_noun, "layers": _layers(run.workload.layers), "calls": nodes}
+        node |= _times(call) | {"onPath": call.on_path, "fused": call.fused}
+    tasks = [_task(task) | _times(task) for task in step_tasks(result, path)]
+    return _graph(key, _layers(run.workload.layers), nodes, tasks) | {"laneNoun": wording.lane_noun(run, result)}
 
 
 def outline_payload(outline: Outline, key: str) -> Payload:
     """Return the layer graph of a Python network that has not been timed."""
     unplanned = ScheduleResult.model_construct(operations=outline.operations)
-    calls = layer_calls(unplanned, critical_path_of(outline.operations))
-    shapes = OutputShapes(outline.layers, outline.operations)
-    return {"key": key, "layers": _layers(outline.layers), "calls": _nodes(calls, shapes)}
+    path = critical_path_of(outline.operations)
+    nodes = _nodes(layer_calls(unplanned, path), OutputShapes(outline.layers, outline.operations))
+    return _graph(key, _layers(outline.layers), nodes, [_task(task) for task in step_tasks(unplanned, path)])
 
 
 def caffe_payload(net: Net, key: str) -> Payload:
     """Return the layer graph of a Caffe network that has not been run. Site 0 is its input."""
     site_of_blob = {0: 0}
     layers = {}
-    calls = [{"site": 0, "layer": "(input)", "operations": ["data"], "after": [], "shape": _text(net.shapes[0])}]
+    calls: list[Payload] = [{"site": 0, "layer": "(input)", "operations": ["data"], "after": [], "shape": _text(net.shapes[0])}]
     for site, node in enumerate(net.nodes, start=1):
         layers[node.name] = [node.kind, sum(math.prod(parameter.weight.shape) for parameter in node.parameters)]
         calls.append(
@@ -52,7 +52,29 @@ def caffe_payload(net: Net, key: str) -> Payload:
             }
         )
         site_of_blob.update(dict.fromkeys(node.tops, site))
-    return {"key": key, "layers": layers, "calls": calls}
+    return _graph(key, layers, calls, tasks=[])
+
+
+def _graph(key: str, layers: Payload, calls: Sequence[Payload], tasks: Sequence[Payload]) -> Payload:
+    positions = {call["site"]: position for position, call in enumerate(calls)}
+    signatures = [
+        CallSignature(
+            layer=call["layer"],
+            traits=(*layers.get(call["layer"], ()), call["shape"]),
+            inputs=tuple(positions[site] for site in call["after"]),
+        )
+        for call in calls
+    ]
+    repeats = find_repeats(signatures, {name: kind for name, (kind, _) in layers.items()})
+    return {"key": key, "layers": layers, "calls": calls, "tasks": tasks, "repeats": list(map(asdict, repeats))}
+
+
+def _times(work: LayerCall | StepTask) -> Payload:
+    return {"cost": round(work.cost_us, 1), "critical": round(work.critical_us, 1), "lanes": work.lanes_us}
+
+
+def _task(task: StepTask) -> Payload:
+    return {"layer": task.layer, "operations": task.operations, "isInput": task.phase == "input"}
 
 
 def _layers(layers: Iterable[Layer]) -> Payload:

@@ -7,8 +7,9 @@ The scripts are plain ES modules, and need no build step. Start reading at main.
     export/     saving a chart as a picture, and printing
 
 An HTML file or a notebook has no server to import from, so `widgets_script` packs main.js and the modules that it
-imports into one script, and bootstrap.js loads them from blob URLs. For that, imports must be static and relative,
-and must not form a cycle. The other scripts in this folder are entry points for Streamlit.
+imports into one script, and bootstrap.js loads them from blob URLs. For that, imports must be static and must not
+form a cycle. They are relative, except for "netron/dagre.js", the graph layout that the netron package installs.
+The other scripts in this folder are entry points for Streamlit.
 """
 
 import json
@@ -21,8 +22,9 @@ from urllib.parse import quote
 
 _FOLDER = Path(__file__).parent
 _MAIN_MODULE = "main.js"
+_DAGRE_MODULE = "netron/dagre.js"
 # Matches an import statement as Biome formats it, and captures the specifier.
-_IMPORT = re.compile(r'^import [^;]+ from "(\.[^"]+)";$', re.MULTILINE)
+_IMPORT = re.compile(r'^import [^;]+ from "([^"]+)";$', re.MULTILINE)
 
 
 def read(name: str) -> str:
@@ -54,7 +56,7 @@ def widgets_script() -> str:
             imports[path] = _imports(path)
             pending.extend(imports[path].values())
     order = TopologicalSorter({path: imported.values() for path, imported in imports.items()}).static_order()
-    modules = [{"path": path, "source": read(path), "imports": imports[path]} for path in order]
+    modules = [{"path": path, "source": _module_source(path), "imports": imports[path]} for path in order]
     # Inside a <script> element, "</script" or "<!--" in a string would end the script or change how it is parsed.
     packed = json.dumps(modules).replace("<", r"\u003c")
     bootstrap = json.dumps(_data_url("bootstrap.js"))
@@ -70,9 +72,16 @@ def _data_url(path: str) -> str:
     return f"data:text/javascript,{quote(component_script(path))}"
 
 
+def _module_source(path: str) -> str:
+    if path == _DAGRE_MODULE:
+        return (files("netron") / "dagre.js").read_text(encoding="utf-8")
+    return read(path)
+
+
 def _imports(path: str) -> dict[str, str]:
-    """Map each specifier that a module imports to the imported file's path from this folder."""
+    """Map each specifier that a module imports to the imported file's path from this folder, if it is relative."""
     folder = posixpath.dirname(path)
     return {
-        specifier: posixpath.normpath(posixpath.join(folder, specifier)) for specifier in _IMPORT.findall(read(path))
+        specifier: posixpath.normpath(posixpath.join(folder, specifier)) if specifier.startswith(".") else specifier
+        for specifier in _IMPORT.findall(_module_source(path))
     }

@@ -20,6 +20,11 @@ declare const Plotly: {
   purge(node: HTMLElement): void;
 };
 
+/** The build of dagre in the netron package. `layout` writes its results into the nodes, the edges and `state`. */
+declare module "netron/dagre.js" {
+  export function layout(nodes: object[], edges: object[], options: object, state: object): void;
+}
+
 /** What Streamlit passes to a component's default export, each time that it renders the component. */
 interface StreamlitComponent {
   parentElement: HTMLElement;

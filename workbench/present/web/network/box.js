@@ -1,5 +1,6 @@
-/** @file One box of the layer graph: its text, and its buttons for expanding and collapsing. */
+/** @file One box of the layer graph: its text, its share of the time, and its buttons for expanding and collapsing. */
 
+/** @import { Rectangle } from "../core/graph_layout.js" */
 /** @import { CallGroup } from "./grouping.js" */
 /** @import { NetworkWidget } from "./network.js" */
 import { last, sum } from "../core/arrays.js";
@@ -7,18 +8,19 @@ import { svg } from "../core/dom.js";
 import { formatCount, formatDuration, joinParts } from "../core/format.js";
 import { isPseudoLayer, parentModules } from "../core/layer_names.js";
 import { textWidth, truncateToWidth } from "../core/text_layout.js";
-import { GREY, GRID_COLOUR, paletteColour, TEXT_COLOUR } from "../core/theme.js";
+import { GREY, paletteColour, TEXT_COLOUR } from "../core/theme.js";
+import { keyHandler, TOGGLE_SIZE, toggleButton } from "./toggle.js";
 
 export const BOX_WIDTH = 164;
 export const BOX_HEIGHT = 52;
 export const CRITICAL_COLOUR = "currentColor";
+export const TITLE_FONT = { size: 12.5, weight: 600 };
 
 const TEXT_LEFT = 12;
 const TEXT_WIDTH = BOX_WIDTH - 16;
-const TOGGLE_SIZE = 15;
-const TOGGLE_PITCH = 18;
-const TITLE_FONT = { size: 12.5, weight: 600 };
+const TOGGLE_PITCH = TOGGLE_SIZE + 3;
 const BODY_FONT = { size: 11, weight: 400 };
+const SHARE_FONT = { size: 11.5, weight: 700 };
 
 export class LayerBox {
   #graph;
@@ -26,13 +28,15 @@ export class LayerBox {
   /**
    * @param {CallGroup} group
    * @param {NetworkWidget} graph
-   * @param {{ left: number, top: number }} position
+   * @param {Rectangle} bounds
+   * @param {number} heat Its time relative to the costliest box's, from 0 to 1.
    */
-  constructor(group, graph, { left, top }) {
+  constructor(group, graph, bounds, heat) {
     this.#graph = graph;
     this.group = group;
-    this.top = top;
-    this.lane = group.mainLane;
+    this.bounds = bounds;
+    this.heat = heat;
+    this.colour = group.isFused ? GREY : paletteColour(group.mainLane);
     this.name = group.isInlineCode ? group.calls[0].operations.join(", ") : group.module;
 
     const parent = group.isInlineCode ? group.module : parentModules(group.module).at(-1);
@@ -43,14 +47,15 @@ export class LayerBox {
 
     /** @type {SVGElement[]} */
     const toggles = [];
-    if (group.isCollapsed) toggles.push(toggleButton("+", `Open ${group.module}`, expand, toggles.length));
-    if (collapsible) toggles.push(toggleButton("−", `Close ${collapsible}`, collapse, toggles.length));
+    const nextCorner = () => ({ x: BOX_WIDTH - 1 - (toggles.length + 1) * TOGGLE_PITCH, y: 4 });
+    if (group.isCollapsed) toggles.push(toggleButton("+", `Open ${group.module}`, expand, nextCorner()));
+    if (collapsible) toggles.push(toggleButton("−", `Close ${collapsible}`, collapse, nextCorner()));
 
     const attributes = {
       class: "lw-node",
       "data-module": group.module,
       tabindex: 0,
-      transform: `translate(${left} ${top})`,
+      transform: `translate(${bounds.x} ${bounds.y})`,
       onclick: select,
       onkeydown: keyHandler({ Enter: select, " ": select, "+": expand, "=": expand, "-": collapse, "−": collapse }),
     };
@@ -62,42 +67,54 @@ export class LayerBox {
    * @param {number} toggleCount
    */
   #contents(toggleCount) {
-    const { group, name, lane } = this;
+    const { group, name, colour } = this;
     const { kind, shape, parameterCount } = this.#describe();
-    const { isTimed, laneNoun } = this.#graph;
-    const facts = joinParts([
-      isTimed && formatDuration(group.costUs),
-      parameterCount > 0 && `${formatCount(parameterCount)} parameters`,
-    ]);
-    const timing = isTimed && `mostly on ${laneNoun} ${lane}; ${formatDuration(group.criticalUs)} of the critical path`;
+    const { isTimed, laneNoun, totalUs } = this.#graph;
+    const hasTime = isTimed && (!group.isFused || group.costUs > 0);
+    const share = hasTime ? formatShare(group.costUs, totalUs) : "";
+    const time = hasTime && formatDuration(group.costUs);
+    const parameters = parameterCount > 0 && `${formatCount(parameterCount)} params`;
+    const tooltip = [
+      `${name} (${kind})`,
+      shape,
+      parameterCount > 0 && `${parameterCount.toLocaleString("en")} parameters`,
+      hasTime && `${time}, ${share} of the time; ${formatDuration(group.criticalUs)} of the critical path`,
+      group.siteRanges.length > 1 && `These figures add up its ${group.siteRanges.length} repeats.`,
+      group.isFused && "Its forward pass was fused into a neighbour's kernel, and is counted there.",
+      isTimed && !group.isFused && `Mostly on ${laneNoun} ${group.mainLane}`,
+    ];
 
     const titleWidth = TEXT_WIDTH - TOGGLE_PITCH * toggleCount;
     const { title, omittedParent } = shortenPath(name, titleWidth);
     const subtitle = joinParts([shape, omittedParent === null ? kind : `in ${omittedParent}`]);
-    const colour = paletteColour(lane);
+    const shareWidth = share ? textWidth(share, SHARE_FONT) + 5 : 0;
+    const facts = joinParts([group.isFused && "fused", time, parameters]);
     return [
-      svg("title", {}, joinParts([`${name} (${kind})`, shape, facts, timing], "\n")),
+      svg("title", {}, joinParts(tooltip, "\n")),
       svg("rect", {
         class: "lw-box",
         width: BOX_WIDTH,
         height: BOX_HEIGHT,
         rx: 6,
         fill: colour,
-        "fill-opacity": 0.14,
+        "fill-opacity": isTimed ? 0.05 + 0.45 * this.heat : 0.14,
         stroke: group.isCritical ? CRITICAL_COLOUR : GREY,
-        "stroke-width": group.isCritical ? 2 : 0.6,
+        "stroke-width": group.isCritical ? 1.6 : 0.8,
+        "stroke-dasharray": group.isFused && "4 3",
       }),
       svg("rect", { x: 3, y: 5, width: 5, height: BOX_HEIGHT - 10, rx: 2, fill: colour }),
       textLine(title, { y: 16, maxWidth: titleWidth, font: TITLE_FONT }),
       textLine(subtitle, { y: 31 }),
-      textLine(facts, { y: 45 }),
+      hasTime && textLine(share, { y: 45, font: SHARE_FONT }),
+      textLine(facts, { x: TEXT_LEFT + shareWidth, y: 45, maxWidth: TEXT_WIDTH - shareWidth }),
     ];
   }
 
   /** @returns {{ kind: string, shape: string, parameterCount: number }} */
   #describe() {
-    const { module, calls, isInlineCode } = this.group;
-    const lastCall = last(calls);
+    const { module, calls, shownCalls, task, isInlineCode } = this.group;
+    if (task) return { kind: task.operations.join(", "), shape: "", parameterCount: 0 };
+    const lastCall = last(shownCalls);
     if (isInlineCode) return { kind: module, shape: lastCall.shape, parameterCount: 0 };
     if (isPseudoLayer(module))
       return { kind: calls[0].operations.join(", "), shape: lastCall.shape, parameterCount: 0 };
@@ -110,6 +127,16 @@ export class LayerBox {
       parameterCount: sum(layerNames.map((layer) => layers.get(layer)?.parameterCount ?? 0)),
     };
   }
+}
+
+/**
+ * @param {number} partUs
+ * @param {number} totalUs
+ */
+export function formatShare(partUs, totalUs) {
+  const percent = totalUs > 0 ? (100 * partUs) / totalUs : 0;
+  if (percent < 0.05) return "<0.1%";
+  return `${percent.toFixed(percent < 9.95 ? 1 : 0)}%`;
 }
 
 /**
@@ -127,51 +154,9 @@ function shortenPath(name, maxWidth) {
 
 /**
  * @param {string} text
- * @param {{ y: number, maxWidth?: number, font?: typeof BODY_FONT }} options
+ * @param {{ x?: number, y: number, maxWidth?: number, font?: typeof BODY_FONT }} options
  */
-function textLine(text, { y, maxWidth = TEXT_WIDTH, font = BODY_FONT }) {
-  const attributes = { x: TEXT_LEFT, y, "font-size": font.size, "font-weight": font.weight, fill: TEXT_COLOUR };
+export function textLine(text, { x = TEXT_LEFT, y, maxWidth = TEXT_WIDTH, font = BODY_FONT }) {
+  const attributes = { x, y, "font-size": font.size, "font-weight": font.weight, fill: TEXT_COLOUR };
   return svg("text", attributes, truncateToWidth(text, maxWidth, font));
-}
-
-/**
- * @param {string} sign
- * @param {string} label
- * @param {() => unknown} action
- * @param {number} slot Its position, counted from the right.
- */
-function toggleButton(sign, label, action, slot) {
-  const attributes = {
-    class: "lw-toggle",
-    role: "button",
-    tabindex: 0,
-    "aria-label": label,
-    transform: `translate(${BOX_WIDTH - 1 - (slot + 1) * TOGGLE_PITCH} 4)`,
-    onkeydown: keyHandler({ Enter: action, " ": action }),
-    onclick: (/** @type {MouseEvent} */ event) => {
-      event.stopPropagation(); // Otherwise the click would also select the box.
-      action();
-    },
-  };
-  return svg(
-    "g",
-    attributes,
-    svg("title", {}, label),
-    svg("rect", { width: TOGGLE_SIZE, height: TOGGLE_SIZE, rx: 3, fill: GRID_COLOUR }),
-    svg("text", { x: TOGGLE_SIZE / 2, y: 12, "font-size": 13, "text-anchor": "middle", fill: TEXT_COLOUR }, sign),
-  );
-}
-
-/**
- * Return a keydown listener that runs the action for the key. Ctrl or Cmd with + and − is left to the browser's zoom.
- * @param {Record<string, () => unknown>} actions
- */
-function keyHandler(actions) {
-  return (/** @type {KeyboardEvent} */ event) => {
-    const action = actions[event.key];
-    if (!action || event.ctrlKey || event.metaKey) return;
-    event.preventDefault();
-    event.stopPropagation();
-    action();
-  };
 }

@@ -1,42 +1,50 @@
 /** @file Draws the layer graph as SVG. */
 
-/** @import { LayoutEdge, LayoutPoint } from "../core/graph_layout.js" */
-/** @import { CallGroup } from "./grouping.js" */
+/** @import { LayoutEdge, Rectangle } from "../core/graph_layout.js" */
+/** @import { CallGroup, RepeatFrame } from "./grouping.js" */
 /** @import { NetworkWidget } from "./network.js" */
+import { last, maximum, sum } from "../core/arrays.js";
 import { svg } from "../core/dom.js";
-import { layOutGraph } from "../core/graph_layout.js";
+import { curveThrough, layOutGraph } from "../core/graph_layout.js";
+import { parentModules } from "../core/layer_names.js";
 import { EXPORT_FONT, FONT, GREY } from "../core/theme.js";
-import { BOX_HEIGHT, BOX_WIDTH, CRITICAL_COLOUR, LayerBox } from "./box.js";
+import { BOX_HEIGHT, BOX_WIDTH, CRITICAL_COLOUR, formatShare, LayerBox, TITLE_FONT, textLine } from "./box.js";
+import { TOGGLE_SIZE, toggleButton } from "./toggle.js";
 
-const ROW_PITCH = 72;
-const TOP_MARGIN = 8;
+const MARGIN = 12;
+const ROW_GAP = 22;
 const BOX_GAP = 12;
-const MIN_ZOOM = 0.8; // A graph that would need less scrolls instead, or its text would be too small to read.
+const FRAME_HEADER = 10; // How far a frame reaches above dagre's rectangle, to make room for its label.
+const ARROWHEAD = "m-3 -4l3 4l3 -4";
 
 /**
- * @param {CallGroup[]} groups
+ * @param {{ groups: CallGroup[], frames: RepeatFrame[] }} grouping
  * @param {NetworkWidget} graph
- * @param {{ availableWidth: number, scale: number }} fit `scale` is the text's size relative to normal.
  */
-export function drawGraph(groups, graph, { availableWidth, scale }) {
-  const { points, edges, rowCount, width } = layOutGraph(groups, { nodeWidth: BOX_WIDTH, gap: BOX_GAP });
+export function drawGraph({ groups, frames }, graph) {
+  const sizes = { nodeWidth: BOX_WIDTH, nodeHeight: BOX_HEIGHT, gap: BOX_GAP, rankGap: ROW_GAP };
+  const layout = layOutGraph(groups, { ...sizes, direction: "TB" }, frames);
+  const costliestUs = maximum(groups.map((group) => group.costUs), 0);
   const boxes = groups.map((group, index) => {
-    const point = points[index];
-    return new LayerBox(group, graph, { left: point.x - BOX_WIDTH / 2, top: topOf(point) });
+    const { x, y } = layout.centres[index];
+    const bounds = { x: x - BOX_WIDTH / 2, y: y - BOX_HEIGHT / 2, width: BOX_WIDTH, height: BOX_HEIGHT };
+    return new LayerBox(group, graph, bounds, costliestUs > 0 ? group.costUs / costliestUs : 0);
   });
 
-  const height = rowCount * ROW_PITCH;
-  const zoom = Math.min(Math.max(availableWidth / width, MIN_ZOOM * scale), scale);
   const attributes = {
-    viewBox: `0 0 ${width} ${height}`,
-    width: width * zoom,
-    height: height * zoom,
+    viewBox: `${-MARGIN} ${-MARGIN} ${layout.width + 2 * MARGIN} ${layout.height + 2 * MARGIN}`,
     "font-family": FONT,
     role: "group",
     "aria-label": "The layer graph",
   };
-  const boxElements = boxes.map((box) => box.element);
-  return { boxes, drawing: svg("svg", attributes, edges.map(drawEdge), boxElements) };
+  const drawing = svg(
+    "svg",
+    attributes,
+    layout.edges.map(drawEdge),
+    frames.map((frame, index) => drawFrame(frame, layout.clusters[index], graph)),
+    boxes.map((box) => box.element),
+  );
+  return { boxes, drawing };
 }
 
 /**
@@ -51,32 +59,55 @@ export function exportDrawing(drawing) {
     text.setAttribute("textLength", String(originalTexts[index].getComputedTextLength()));
     text.setAttribute("lengthAdjust", "spacingAndGlyphs");
   }
+  const { x, y, width, height } = drawing.viewBox.baseVal;
+  copy.setAttribute("width", String(width)); // The picture does not depend on the zoom.
+  copy.setAttribute("height", String(height));
   copy.setAttribute("font-family", EXPORT_FONT);
-  copy.prepend(svg("rect", { width: "100%", height: "100%", fill: "white" }));
+  copy.prepend(svg("rect", { x, y, width, height, fill: "white" }));
   for (const toggle of copy.querySelectorAll(".lw-toggle")) toggle.remove();
   return new XMLSerializer().serializeToString(copy);
 }
 
-/** @param {LayoutPoint} point */
-function topOf(point) {
-  return TOP_MARGIN + point.row * ROW_PITCH;
+/**
+ * Draw the outline of a repeat. Its label has the count, the share of the time, the names, and a button.
+ * @param {RepeatFrame} frame
+ * @param {Rectangle} bounds
+ * @param {NetworkWidget} graph
+ */
+function drawFrame({ index, repeat, isFolded }, { x, y, width, height }, graph) {
+  const { parent, start, length, count } = repeat;
+  const calls = graph.network.calls.slice(start, start + length * count);
+  const childNames = calls
+    .map(({ layer }) => [...parentModules(layer), layer].find((module) => module.length > parent.length))
+    .filter((name) => name !== undefined);
+  const names = [...new Set([childNames.at(0) ?? parent, childNames.at(-1) ?? parent])].join(" to ");
+  const share = graph.isTimed ? formatShare(sum(calls.map((call) => call.cost ?? 0)), graph.totalUs) : "";
+  const heading = `${isFolded ? `×${count}` : `${count} blocks`} ${share && `· ${share}`}`;
+
+  const label = isFolded ? `Unfold ${names}` : `Fold ${names}`;
+  const toggle = () => graph.toggleFold(index, calls[0].site);
+  return svg(
+    "g",
+    { class: "lw-repeat", transform: `translate(${x} ${y - FRAME_HEADER})` },
+    svg("title", {}, `${count} identical blocks, one after another: ${names}`),
+    svg("rect", { width, height: height + FRAME_HEADER - 4, rx: 8, fill: GREY, "fill-opacity": 0.08, stroke: GREY }),
+    textLine(heading, { x: 8, y: 16, font: TITLE_FONT }),
+    toggleButton(isFolded ? "+" : "−", label, toggle, { x: width - TOGGLE_SIZE - 6, y: 4 }),
+  );
 }
 
 /**
- * Draw an edge as a curve from each row to the next, and a straight line through each row that it passes.
+ * Draw an edge from the bottom of one box to the top of another. One into the optimizer, which is fed by the
+ * backward pass, is dashed.
  * @param {LayoutEdge<CallGroup>} edge
  */
 function drawEdge({ source, target, points }) {
-  let path = `M${points[0].x} ${topOf(points[0]) + BOX_HEIGHT}`;
-  for (let i = 1; i < points.length; i++) {
-    const point = points[i];
-    const betweenRows = topOf(point) - (ROW_PITCH - BOX_HEIGHT) / 2;
-    path += `C${points[i - 1].x} ${betweenRows} ${point.x} ${betweenRows} ${point.x} ${topOf(point)}`;
-    if (point.isWaypoint) path += `v${BOX_HEIGHT}`;
-  }
+  const start = { x: points[0].x, y: points[0].y + BOX_HEIGHT / 2 };
+  const end = { x: last(points).x, y: last(points).y - BOX_HEIGHT / 2 - 1 };
+  const path = curveThrough([start, ...points.slice(1, -1), { x: end.x, y: end.y - 7 }, end]);
   const isCritical = target.isCritical && source === criticalInput(target);
-  const stroke = isCritical ? { stroke: CRITICAL_COLOUR, "stroke-width": 2.2 } : { stroke: GREY, "stroke-width": 1 };
-  return svg("path", { d: path, fill: "none", ...stroke });
+  const stroke = isCritical ? { stroke: CRITICAL_COLOUR, "stroke-width": 1.8 } : { stroke: GREY, "stroke-width": 1 };
+  return svg("path", { d: path + ARROWHEAD, fill: "none", "stroke-dasharray": target.task && "4 2", ...stroke });
 }
 
 /**
@@ -85,5 +116,5 @@ function drawEdge({ source, target, points }) {
  */
 function criticalInput(group) {
   const criticalInputs = [...group.inputs].filter((input) => input.isCritical);
-  return criticalInputs.sort((a, b) => a.firstSite - b.firstSite).at(-1);
+  return criticalInputs.sort((a, b) => a.calls[0].site - b.calls[0].site).at(-1);
 }

@@ -1,18 +1,40 @@
-/** @file Groups layer calls into the boxes of the graph, according to which modules are expanded. */
+/** @file Groups layer calls into the boxes of the graph, according to what is expanded and what is folded. */
 
-/** @import { LayerCall } from "./payload.js" */
-import { last, maximum, sum } from "../core/arrays.js";
-import { parentModules, TOP_LEVEL } from "../core/layer_names.js";
+/** @import { LayerCall, NetworkPayload, Repeat, StepTask, Work } from "./payload.js" */
+import { last, sum } from "../core/arrays.js";
+import { parentModules } from "../core/layer_names.js";
 
-/** The initial view expands modules until it has at least this many boxes. */
-const MIN_INITIAL_BOXES = 6;
+/** The frame around a repeat. Folded, it holds one block, whose boxes stand for those of every block. */
+export class RepeatFrame {
+  /** @type {RepeatFrame | undefined} The frame around this one. */
+  cluster;
 
-/** Consecutive calls that share a box: those inside a collapsed module, or else those of one layer. */
+  /**
+   * @param {number} index The repeat's position in the payload.
+   * @param {Repeat} repeat
+   * @param {boolean} isFolded
+   */
+  constructor(index, repeat, isFolded) {
+    this.index = index;
+    this.repeat = repeat;
+    this.isFolded = isFolded;
+  }
+}
+
+/** What one box stands for: the consecutive calls in a collapsed module or of one layer, or else a task. */
 export class CallGroup {
-  /** @type {LayerCall[]} */
+  /** @type {LayerCall[]} Those of a folded repeat's first block. */
+  shownCalls = [];
+  /** @type {LayerCall[]} Those of every block, in order. */
   calls = [];
+  /** @type {StepTask | undefined} */
+  task;
   /** @type {Set<CallGroup>} */
   inputs = new Set();
+  /** @type {RepeatFrame | undefined} The innermost frame around it. */
+  cluster;
+  /** @type {[first: number, last: number][]} The sites of its calls: one range for each folded block. */
+  siteRanges = [];
 
   /**
    * @param {string} module
@@ -23,154 +45,144 @@ export class CallGroup {
     this.isInlineCode = isInlineCode;
   }
 
-  get firstSite() {
-    return this.calls[0].site;
+  /** @returns {Work[]} */
+  get work() {
+    return this.task ? [this.task] : this.calls;
   }
 
-  get lastSite() {
-    return last(this.calls).site;
+  /** @returns {number | undefined} */
+  get firstSite() {
+    return this.calls[0]?.site;
   }
 
   /** Whether it hides the calls of submodules. */
   get isCollapsed() {
-    return this.calls.some((call) => call.layer !== this.module);
+    return this.shownCalls.some((call) => call.layer !== this.module);
   }
 
   get isCritical() {
     return this.calls.some((call) => call.onPath);
   }
 
+  get isFused() {
+    return this.work.every((work) => work.fused);
+  }
+
   get costUs() {
-    return sum(this.calls.map((call) => call.cost ?? 0));
+    return sum(this.work.map((work) => work.cost ?? 0));
   }
 
   get criticalUs() {
-    return sum(this.calls.map((call) => call.critical ?? 0));
+    return sum(this.work.map((work) => work.critical ?? 0));
   }
 
   /** The lane that ran most of its forward pass, or 0 if it has not been timed. */
   get mainLane() {
     /** @type {Record<string, number>} */
     const timesUs = { 0: 0 };
-    for (const call of this.calls) {
-      for (const [lane, us] of Object.entries(call.lanes ?? {})) timesUs[lane] = (timesUs[lane] ?? 0) + us;
+    for (const work of this.work) {
+      for (const [lane, us] of Object.entries(work.lanes ?? {})) timesUs[lane] = (timesUs[lane] ?? 0) + us;
     }
     return Number(Object.keys(timesUs).reduce((best, lane) => (timesUs[lane] > timesUs[best] ? lane : best)));
   }
 
   /** @param {number | null | undefined} site */
   contains(site) {
-    return site != null && site >= this.firstSite && site <= this.lastSite;
-  }
-
-  /**
-   * Return whether `other` is this group or feeds into it, directly or not.
-   * @param {CallGroup} other
-   */
-  dependsOn(other) {
-    /** @type {Set<CallGroup>} */
-    const reached = new Set([this]);
-    for (const group of reached) {
-      for (const input of group.inputs) reached.add(input);
-    }
-    return reached.has(other);
+    return site != null && this.siteRanges.some(([first, last]) => site >= first && site <= last);
   }
 }
 
 /**
- * Only consecutive calls are merged. So a module that is called twice appears twice, and the graph has no cycle.
- * @param {LayerCall[]} calls
+ * Only consecutive calls are merged, so a module that is called twice appears twice.
+ * @param {NetworkPayload} network
  * @param {Set<string>} expanded
+ * @param {Set<number>} unfolded The indices of the repeats whose every block is drawn.
  */
-export function groupCalls(calls, expanded) {
+export function groupCalls({ calls, repeats, tasks }, expanded, unfolded) {
+  const { frames, shownAs, frameOf } = foldRepeats(calls.length, repeats, expanded, unfolded);
   /** @type {CallGroup[]} */
   const groups = [];
   /** @type {Map<number, CallGroup>} */
   const groupAtSite = new Map();
-  for (const call of calls) {
-    const module = parentModules(call.layer).find((parent) => !expanded.has(parent)) ?? call.layer;
-    const isInlineCode = expanded.has(module);
-    if (isInlineCode || groups.at(-1)?.module !== module) groups.push(new CallGroup(module, isInlineCode));
-    const group = last(groups);
+  for (const [index, call] of calls.entries()) {
+    const isShown = shownAs[index] === index;
+    if (isShown) {
+      const module = parentModules(call.layer).find((parent) => !expanded.has(parent)) ?? call.layer;
+      const isInlineCode = expanded.has(module);
+      const previous = groups.at(-1);
+      if (isInlineCode || previous?.module !== module || previous.cluster !== frameOf[index]) {
+        groups.push(new CallGroup(module, isInlineCode));
+      }
+      last(groups).cluster = frameOf[index];
+      last(groups).shownCalls.push(call);
+    }
+    const group = groupAtSite.get(calls[shownAs[index]].site) ?? last(groups);
+    if (index > 0 && group.calls.at(-1) === calls[index - 1]) {
+      last(group.siteRanges)[1] = call.site;
+    } else {
+      group.siteRanges.push([call.site, call.site]);
+    }
     group.calls.push(call);
     groupAtSite.set(call.site, group);
-    for (const site of call.after) {
+  }
+
+  for (const group of groups) {
+    for (const site of group.shownCalls.flatMap((call) => call.after)) {
       const input = groupAtSite.get(site);
       if (input && input !== group) group.inputs.add(input);
     }
   }
-
-  // A fused kernel is listed under its first layer, and may read a later one: a BatchNorm that also adds the shortcut.
-  for (const group of groups) {
-    const laterSites = group.calls.flatMap((call) => call.after.filter((site) => site > call.site));
-    for (const site of laterSites) {
-      const input = groupAtSite.get(site);
-      if (input && !input.dependsOn(group)) group.inputs.add(input);
-    }
-  }
-  return groups;
+  addTasks(groups, tasks);
+  return { groups, frames };
 }
 
 /**
- * Choose the modules to expand at first: those that contain branches, for as long as the graph stays small.
- * @param {LayerCall[]} calls
+ * Return a frame for each repeat in sight and, for each call, its frame and the index of the call that stands for it.
+ * @param {number} callCount
+ * @param {Repeat[]} repeats
+ * @param {Set<string>} expanded
+ * @param {Set<number>} unfolded
  */
-export function initiallyExpanded(calls) {
-  const maxBoxes = Math.min(Math.max(64, calls.length / 8), 160);
-  let expanded = new Set([TOP_LEVEL]);
-  /** @param {string[]} modules */
-  const expandIfItFits = (modules) => {
-    const candidate = new Set([...expanded, ...modules]);
-    if (candidate.size > expanded.size && groupCalls(calls, candidate).length <= maxBoxes) expanded = candidate;
-  };
+function foldRepeats(callCount, repeats, expanded, unfolded) {
+  const shownAs = Array.from({ length: callCount }, (_, index) => index);
+  /** @type {(RepeatFrame | undefined)[]} */
+  const frameOf = Array(callCount);
+  const frames = [];
+  for (const [index, repeat] of repeats.entries()) {
+    const { parent, start, length, count } = repeat;
+    const isInSight = parent === "" || [...parentModules(parent), parent].every((module) => expanded.has(module));
+    if (!isInSight || shownAs[start] !== start) continue;
 
-  for (const module of branchingModules(calls).slice(0, maxBoxes)) expandIfItFits([...parentModules(module), module]);
-
-  for (;;) {
-    const groups = groupCalls(calls, expanded);
-    if (groups.length >= MIN_INITIAL_BOXES) break;
-    const sizeBefore = expanded.size;
-    for (const group of groups) {
-      if (group.isCollapsed) expandIfItFits([group.module]);
+    const frame = new RepeatFrame(index, repeat, !unfolded.has(index));
+    const stop = start + length * count;
+    frame.cluster = frameOf[start];
+    frameOf.fill(frame, start, stop);
+    frames.push(frame);
+    if (!frame.isFolded) continue;
+    for (const [call, shown] of shownAs.entries()) {
+      if (shown >= start && shown < stop) shownAs[call] = start + ((shown - start) % length);
     }
-    if (expanded.size === sizeBefore) break;
   }
-  return [...expanded];
+  return { frames, shownAs, frameOf };
 }
 
 /**
- * Return the modules that contain branches, starting with the one that has the most parallel work.
- * @param {LayerCall[]} calls
+ * Add a group for each task. One that loads the batch leads to the first layer, and the others follow the loss.
+ * @param {CallGroup[]} groups
+ * @param {StepTask[]} tasks
  */
-function branchingModules(calls) {
-  /** @type {Map<string, LayerCall[]>} */
-  const callsByModule = new Map();
-  for (const call of calls) {
-    for (const module of parentModules(call.layer)) {
-      if (!callsByModule.has(module)) callsByModule.set(module, []);
-      callsByModule.get(module)?.push(call);
+function addTasks(groups, tasks) {
+  const firstLayer = groups.at(0);
+  let previous = groups.at(-1);
+  for (const task of tasks) {
+    const group = new CallGroup(task.layer, false);
+    group.task = task;
+    groups.push(group);
+    if (task.isInput) {
+      firstLayer?.inputs.add(group);
+    } else {
+      if (previous) group.inputs.add(previous);
+      previous = group;
     }
   }
-  return [...callsByModule]
-    .map(([module, moduleCalls]) => ({ module, work: parallelWork(moduleCalls) }))
-    .filter(({ work }) => work > 0)
-    .sort((a, b) => b.work - a.work)
-    .map(({ module }) => module);
-}
-
-/**
- * Return the total cost of some calls minus that of their longest chain. It is 0 if they form a single chain.
- * @param {LayerCall[]} calls
- */
-function parallelWork(calls) {
-  /** @type {Map<number, number>} */
-  const finishTimes = new Map();
-  let work = 0;
-  for (const call of calls) {
-    const cost = Math.round(call.cost ?? 1); // Whole numbers add up exactly.
-    const inputTimes = call.after.map((site) => finishTimes.get(site) ?? 0);
-    finishTimes.set(call.site, maximum(inputTimes, 0) + cost);
-    work += cost;
-  }
-  return work - maximum([...finishTimes.values()], 0);
 }

@@ -9,26 +9,27 @@
 /** @import { LegendEntry } from "../core/legend.js" */
 /** @import { LayerBox } from "./box.js" */
 /** @import { NetworkPayload } from "./payload.js" */
-import { last } from "../core/arrays.js";
-import { button, html, svg } from "../core/dom.js";
+import { last, sum } from "../core/arrays.js";
+import { button, html } from "../core/dom.js";
 import { TOP_LEVEL } from "../core/layer_names.js";
 import { legendKey } from "../core/legend.js";
-import { paletteColour, textScale } from "../core/theme.js";
+import { GREY, paletteColour } from "../core/theme.js";
 import { ViewState } from "../core/view_state.js";
 import { Widget } from "../core/widget.js";
 import { exportButtons } from "../export/buttons.js";
 import { linkedTimeline, TIMELINE_SELECTOR } from "../timeline/timeline.js";
 import { CRITICAL_COLOUR } from "./box.js";
 import { drawGraph, exportDrawing } from "./drawing.js";
-import { groupCalls, initiallyExpanded } from "./grouping.js";
-import { scrollToBox, scrollToBranches } from "./scrolling.js";
+import { groupCalls } from "./grouping.js";
+import { firstBranches, initiallyExpanded } from "./initial_view.js";
+import { GraphOverview } from "./overview.js";
+import { GraphViewport } from "./viewport.js";
 
 export class NetworkWidget extends Widget {
-  #pane = html("div", { class: "lw-graph" });
+  #viewport = new GraphViewport();
+  #overview = new GraphOverview(this.#viewport);
   #legend = html("div", { class: "lw-legend" });
-  #drawing = svg("svg");
-  #calls;
-  /** @type {ViewState<{ open: string[] }>} The expanded modules. */
+  /** @type {ViewState<{ open: string[], unfolded: number[] }>} The expanded modules, and the unfolded repeats. */
   #viewState;
   /** @type {LayerBox[]} */
   #boxes = [];
@@ -37,14 +38,16 @@ export class NetworkWidget extends Widget {
 
   /**
    * @param {HTMLElement} node
-   * @param {NetworkPayload} payload
+   * @param {NetworkPayload} network
    */
-  constructor(node, { key, layers, calls, laneNoun }) {
+  constructor(node, network) {
     super(node);
-    this.#calls = calls;
-    this.#viewState = new ViewState(key, { open: initiallyExpanded(calls) });
+    const { key, layers, calls, tasks, laneNoun } = network;
+    this.network = network;
+    this.#viewState = new ViewState(key, { open: initiallyExpanded(network), unfolded: /** @type {number[]} */ ([]) });
     this.laneNoun = laneNoun;
-    this.isTimed = calls.some((call) => call.lanes);
+    this.isTimed = laneNoun !== undefined;
+    this.totalUs = sum([...calls, ...tasks].map((work) => work.cost ?? 0));
     this.layers = new Map(
       Object.entries(layers).map(([name, [kind, parameterCount]]) => [name, { kind, parameterCount }]),
     );
@@ -53,9 +56,11 @@ export class NetworkWidget extends Widget {
   /** @override */
   onMount() {
     this.#legend.hidden = !this.isTimed;
-    this.node.append(this.#toolbar(), this.#legend, this.#pane);
+    const frame = html("div", { class: "lw-graph-frame" }, this.#viewport.pane, this.#overview.element);
+    this.node.append(this.#toolbar(), this.#legend, frame);
     this.#draw();
-    scrollToBranches(this.#pane, this.#boxes);
+    const branches = firstBranches(this.#boxes);
+    this.#viewport.showRow(branches.length > 0 ? branches : this.#boxes.slice(0, 1));
 
     this.channel.on("selection", (selection) => this.#onSelection(selection));
     this.channel.on("running", (sites) => this.#onRunning(sites));
@@ -68,13 +73,15 @@ export class NetworkWidget extends Widget {
 
   /** @override */
   onResize() {
-    this.#draw();
+    this.#viewport.refresh();
   }
 
   /** @param {LayerBox} box */
   toggleSelection(box) {
     if (this.#isSelected(box)) {
       this.channel.send("focus", null);
+    } else if (box.group.task) {
+      this.channel.send("focus", { layer: box.name, name: box.name });
     } else {
       this.#focusOn([box]);
     }
@@ -82,33 +89,55 @@ export class NetworkWidget extends Widget {
 
   /**
    * @param {string} module
-   * @param {number} anchorSite A site of the box that was clicked.
+   * @param {number} [anchorSite] A site of the box that was clicked.
    */
   expand(module, anchorSite) {
-    this.#setExpanded([...this.#expanded, module], anchorSite);
+    this.#changeView({ open: [...this.#expanded, module] }, anchorSite);
   }
 
   /**
    * @param {string} module
-   * @param {number} anchorSite A site of the box that was clicked.
+   * @param {number} [anchorSite] A site of the box that was clicked.
    */
   collapse(module, anchorSite) {
     const others = this.#expanded.filter((other) => other !== module);
-    this.#setExpanded(others, anchorSite);
+    this.#changeView({ open: others }, anchorSite);
+  }
+
+  /**
+   * @param {number} repeat Its index in the payload.
+   * @param {number} anchorSite The site of its first call.
+   */
+  toggleFold(repeat, anchorSite) {
+    const { unfolded } = this.#viewState.values;
+    const others = unfolded.filter((other) => other !== repeat);
+    this.#changeView({ unfolded: unfolded.includes(repeat) ? others : [...others, repeat] }, anchorSite);
   }
 
   /** @returns {LegendEntry[]} */
   legend() {
     if (!this.isTimed) return [];
-    const lanes = [...new Set(this.#boxes.map((box) => box.lane))].sort((a, b) => a - b);
+    const groups = this.#boxes.map((box) => box.group);
+    const unfused = groups.filter((group) => !group.isFused);
+    const lanes = [...new Set(unfused.map((group) => group.mainLane))].sort((a, b) => a - b);
     return [
       ...lanes.map((lane) => ({ name: `${this.laneNoun} ${lane}`, colour: paletteColour(lane) })),
+      ...(unfused.length < groups.length ? [{ name: "fused into a neighbour", colour: GREY }] : []),
       { name: "critical path, forward", colour: CRITICAL_COLOUR, outline: true },
     ];
   }
 
+  /** Return the sentences that explain a saved picture. */
+  pictureNotes() {
+    const isFolded = this.#viewport.drawing.querySelector(".lw-repeat") !== null;
+    return [
+      this.isTimed && "Percentages are shares of the measured time, forward and backward. A darker box costs more.",
+      isFolded && "A frame marked × shows identical blocks once, with their figures added up.",
+    ].filter((note) => note !== false);
+  }
+
   toSvg() {
-    return exportDrawing(this.#drawing);
+    return exportDrawing(this.#viewport.drawing);
   }
 
   get #expanded() {
@@ -118,72 +147,91 @@ export class NetworkWidget extends Widget {
   #toolbar() {
     const expandAll = () => {
       const collapsed = this.#boxes.filter((box) => box.group.isCollapsed).map((box) => box.group.module);
-      this.#setExpanded([...new Set([...this.#expanded, ...collapsed])]);
+      this.#changeView({ open: [...new Set([...this.#expanded, ...collapsed])] });
     };
     const buttons = [
       button("Expand", "Open every module by one level", expandAll),
-      button("Collapse", "Close every module", () => this.#setExpanded([TOP_LEVEL])),
+      button("Collapse", "Close every module", () => this.#changeView({ open: [TOP_LEVEL], unfolded: [] })),
     ];
     return html(
       "div",
       { class: "lw-toolbar" },
       html("span", { class: "lw-group" }, buttons),
-      html("span", { class: "lw-muted lw-spacer" }, this.isTimed && "Click a box to highlight its kernels."),
+      this.#viewport.controls,
+      this.isTimed && button("Costliest", "Select the costliest layer, then the next", () => this.#selectCostliest()),
+      html("span", { class: "lw-spacer" }),
       exportButtons(this, "network"),
     );
   }
 
-  /**
-   * @param {string[]} modules
-   * @param {number} [anchorSite] The box with this site stays under the pointer, and keeps the keyboard focus.
-   */
-  #setExpanded(modules, anchorSite) {
-    const anchor = () => this.#boxes.find((box) => box.group.contains(anchorSite))?.element;
-    const anchorTop = () => anchor()?.getBoundingClientRect().top ?? 0;
-    const topBefore = anchorTop();
-    const hadFocus = this.#pane.contains(document.activeElement);
+  #selectCostliest() {
+    const ranked = this.#boxes.toSorted((a, b) => b.heat - a.heat);
+    const next = ranked[(ranked.findLastIndex((box) => this.#isSelected(box)) + 1) % ranked.length];
+    if (next) this.toggleSelection(next);
+  }
 
-    this.#viewState.update({ open: modules });
+  /**
+   * @param {{ open?: string[], unfolded?: number[] }} changes
+   * @param {number} [anchorSite] The box with this site stays under the pointer, and keeps the keyboard focus.
+   *   By default, it is the box in the middle of the pane.
+   */
+  #changeView(changes, anchorSite = this.#viewport.middleOf(this.#boxes)?.group.firstSite) {
+    const anchor = () => this.#boxes.find((box) => box.group.contains(anchorSite))?.element;
+    const before = anchor()?.getBoundingClientRect();
+    const { pane } = this.#viewport;
+    const hadFocus = pane.contains(document.activeElement);
+
+    this.#viewState.update(changes);
     this.#draw();
-    this.#pane.scrollTop += anchorTop() - topBefore;
-    if (hadFocus) anchor()?.focus();
+    const after = anchor()?.getBoundingClientRect();
+    if (before && after) pane.scrollBy(after.left - before.left, after.top - before.top);
+    if (hadFocus) anchor()?.focus({ preventScroll: true });
   }
 
   #draw() {
-    const groups = groupCalls(this.#calls, new Set(this.#expanded));
-    const fit = { availableWidth: this.#pane.clientWidth - 4, scale: textScale(this.node) };
-    const { boxes, drawing } = drawGraph(groups, this, fit);
+    const { open, unfolded } = this.#viewState.values;
+    const { boxes, drawing } = drawGraph(groupCalls(this.network, new Set(open), new Set(unfolded)), this);
     this.#boxes = boxes;
-    this.#drawing = drawing;
-    this.#pane.replaceChildren(drawing);
+    this.#viewport.show(drawing);
+    this.#overview.draw(boxes);
     this.#legend.replaceChildren(...this.legend().map(legendKey));
     this.#showSelection();
   }
 
   /** @param {LayerBox} box */
   #isSelected({ group }) {
-    const sites = this.#selection.focus?.sites;
-    if (!sites) return group.contains(this.#selection.site);
-    return group.firstSite <= sites[1] && sites[0] <= group.lastSite;
+    const { focus, site, layer } = this.#selection;
+    if (!focus?.sites) return group.task ? (focus?.layer ?? layer) === group.module : group.contains(site);
+    const focused = focus.siteRanges ?? [focus.sites];
+    return group.siteRanges.some(([first, last]) => focused.some(([from, to]) => first <= to && from <= last));
   }
 
   #showSelection() {
     const selected = this.#boxes.filter((box) => this.#isSelected(box));
     this.#markBoxes("lw-picked", selected);
+    this.#overview.mark(selected);
 
-    const sites = this.#selection.focus?.sites;
-    if (!sites) return;
+    const { focus } = this.#selection;
+    if (!focus?.sites) return;
+    const focused = focus.siteRanges ?? [focus.sites];
+    const calls = selected.flatMap((box) => box.group.calls);
     if (selected.length === 0) {
       this.channel.send("focus", null);
-    } else if (selected[0].group.firstSite < sites[0] || last(selected).group.lastSite > sites[1]) {
-      // A collapsed module's box stands for all of its layers, so the timeline must highlight them all.
+    } else if (calls.some(({ site }) => !focused.some(([from, to]) => from <= site && site <= to))) {
+      // A collapsed or folded box stands for all of its layers, so the timeline must highlight them all.
       this.#focusOn(selected);
     }
   }
 
-  /** @param {LayerBox[]} boxes Consecutive boxes. */
+  /** @param {LayerBox[]} boxes */
   #focusOn(boxes) {
-    this.channel.send("focus", { sites: [boxes[0].group.firstSite, last(boxes).group.lastSite], name: boxes[0].name });
+    const ranges = boxes.flatMap((box) => box.group.siteRanges).sort((a, b) => a[0] - b[0]);
+    const repeats = boxes[0].group.siteRanges.length;
+    this.channel.send("focus", {
+      sites: [ranges[0][0], last(ranges)[1]],
+      siteRanges: ranges.length > 1 ? ranges : undefined,
+      name: repeats > 1 ? `${boxes[0].name} ×${repeats}` : boxes[0].name,
+    });
   }
 
   /** @param {GraphSelection} selection */
@@ -191,14 +239,14 @@ export class NetworkWidget extends Widget {
     this.#selection = selection;
     this.#showSelection();
     const first = this.#boxes.find((box) => this.#isSelected(box));
-    if (first) scrollToBox(this.#pane, first);
+    if (first) this.#viewport.reveal(first);
   }
 
   /** @param {(number | null)[]} sites */
   #onRunning(sites) {
     const running = this.#boxes.filter(({ group }) => sites.some((site) => group.contains(site)));
     this.#markBoxes("lw-running", running);
-    if (running.length > 0) scrollToBox(this.#pane, running.find((box) => box.group.isCritical) ?? running[0]);
+    if (running.length > 0) this.#viewport.reveal(running.find((box) => box.group.isCritical) ?? running[0]);
   }
 
   /**

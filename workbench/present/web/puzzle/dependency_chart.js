@@ -1,16 +1,18 @@
 /** @file Draws which operation of a puzzle depends on which, from left to right. */
 
-/** @import { LayoutEdge, LayoutPoint } from "../core/graph_layout.js" */
+/** @import { LayoutEdge, Point } from "../core/graph_layout.js" */
 /** @import { PuzzleOperation } from "./payload.js" */
+import { last } from "../core/arrays.js";
 import { svg } from "../core/dom.js";
-import { layOutGraph } from "../core/graph_layout.js";
+import { curveThrough, layOutGraph } from "../core/graph_layout.js";
 import { GREY } from "../core/theme.js";
 import { describeOperation, operationColour } from "./labels.js";
 
 /** @typedef {{ operation: PuzzleOperation, inputs: Set<DependencyNode> }} DependencyNode */
 
 const DIAMETER = 22;
-const MAX_COLUMN_PITCH = 110;
+const COLUMN_GAP = 88; // In a narrow pane, the columns move closer together.
+const MARGIN = 5;
 const ARROWHEAD = "m-5 -3l5 3l-5 3";
 
 /**
@@ -18,12 +20,13 @@ const ARROWHEAD = "m-5 -3l5 3l-5 3";
  * @param {number} width
  */
 export function dependencyChart(operations, width) {
-  // The layout runs from the top down, and is transposed here: its rows become columns, and its x becomes y.
-  const layout = layOutGraph(transitiveReduction(operations), { nodeWidth: DIAMETER, gap: 5 });
-  const pitch = Math.min((width - 2 * DIAMETER) / (layout.rowCount - 1), MAX_COLUMN_PITCH);
-  const arrows = layout.edges.map((edge) => drawArrow(edge, pitch));
+  const nodes = transitiveReduction(operations);
+  const layout = layOutGraph(nodes, { nodeWidth: DIAMETER, nodeHeight: DIAMETER, gap: 5, rankGap: COLUMN_GAP, direction: "LR" });
+  const squeeze = Math.min((width - 2 * DIAMETER) / (layout.width - DIAMETER), 1);
+  const place = (/** @type {Point} */ { x, y }) => ({ x: DIAMETER + (x - DIAMETER / 2) * squeeze, y: y + MARGIN });
+  const arrows = layout.edges.map((edge) => drawArrow({ ...edge, points: edge.points.map(place) }));
   const circles = operations.map((operation, index) => {
-    const { x, y } = centreOf(layout.points[index], pitch);
+    const { x, y } = place(layout.centres[index]);
     return svg(
       "g",
       { "data-operation": index, transform: `translate(${x} ${y})` },
@@ -32,7 +35,7 @@ export function dependencyChart(operations, width) {
       svg("text", { y: 4.5, "text-anchor": "middle" }, String(index)),
     );
   });
-  const attributes = { width, height: layout.width, role: "img", "aria-label": "Dependencies between the operations" };
+  const attributes = { width, height: layout.height + 2 * MARGIN, role: "img", "aria-label": "Dependencies between the operations" };
   return svg("svg", attributes, arrows, circles);
 }
 
@@ -54,27 +57,11 @@ function transitiveReduction(operations) {
   return nodes;
 }
 
-/**
- * @param {LayoutPoint} point
- * @param {number} pitch The distance between columns.
- */
-function centreOf(point, pitch) {
-  return { x: DIAMETER + point.row * pitch, y: point.x };
-}
-
-/**
- * @param {LayoutEdge<DependencyNode>} edge
- * @param {number} pitch
- */
-function drawArrow({ source, target, points }, pitch) {
-  const centres = points.map((point) => centreOf(point, pitch));
-  let path = `M${centres[0].x + DIAMETER / 2} ${centres[0].y}`;
-  for (let i = 1; i < points.length; i++) {
-    const { x, y } = centres[i];
-    const middleX = x - pitch / 2;
-    const endX = points[i].isWaypoint ? x : x - DIAMETER / 2 - 1;
-    path += `C${middleX} ${centres[i - 1].y} ${middleX - 4} ${y} ${endX} ${y}`;
-  }
+/** @param {LayoutEdge<DependencyNode>} edge */
+function drawArrow({ source, target, points }) {
+  const start = { x: points[0].x + DIAMETER / 2, y: points[0].y };
+  const end = { x: last(points).x - DIAMETER / 2 - 1, y: last(points).y };
+  const path = curveThrough([start, ...points.slice(1, -1), { x: end.x - 6, y: end.y }, end]);
   const isCritical = source.operation.critical && target.operation.critical;
   const stroke = isCritical ? { stroke: "currentColor", "stroke-width": 1.8 } : { stroke: GREY, "stroke-width": 1 };
   return svg("path", { d: path + ARROWHEAD, fill: "none", ...stroke });
