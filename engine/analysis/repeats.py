@@ -92,16 +92,25 @@ def _repeats_among(
     def folded_calls(repeat: Repeat) -> int:
         return (repeat.count - 1) * repeat.length
 
+    def entering(repeat: Repeat) -> int:
+        second = repeat.start + repeat.length
+        sources = {source for call in calls[second : second + repeat.length] for source in call.inputs}
+        return sum(source < second for source in sources)
+
     first = 0
     while first + 1 < len(children):
         periods = range(1, min(MAX_PERIOD, (len(children) - first) // 2) + 1)
         candidates = {period: repeat_at(first, period) for period in periods}
         period = max(candidates, key=lambda period: folded_calls(candidates[period]))
-        if folded_calls(candidates[period]) >= MIN_FOLDED_CALLS:
-            yield candidates[period]
-            first += period * candidates[period].count
-        else:
+        if folded_calls(candidates[period]) < MIN_FOLDED_CALLS:
             first += 1
+            continue
+        # In a flat list of layers, a block could begin at any of them. Begin it where the fewest edges enter.
+        count = candidates[period].count
+        shifted = {start: repeat_at(start, period) for start in range(first, first + period)}
+        first = min((start for start in shifted if shifted[start].count == count), key=lambda start: entering(shifted[start]))
+        yield shifted[first]
+        first += period * count
 
 
 def _continues(calls: Sequence[CallSignature], start: int, length: int) -> bool:

@@ -79,7 +79,7 @@ export class LayerBox {
       shape,
       parameterCount > 0 && `${parameterCount.toLocaleString("en")} parameters`,
       hasTime && `${time}, ${share} of the time; ${formatDuration(group.criticalUs)} of the critical path`,
-      group.siteRanges.length > 1 && `These figures add up its ${group.siteRanges.length} repeats.`,
+      group.repeatCount > 1 && `These figures add up its ${group.repeatCount} repeats.`,
       group.isFused && "Its forward pass was fused into a neighbour's kernel, and is counted there.",
       isTimed && !group.isFused && `Mostly on ${laneNoun} ${group.mainLane}`,
     ];
@@ -149,7 +149,8 @@ function shortenPath(name, maxWidth) {
   const parts = name.split(/(?<=[./])/); // Each part keeps its separator.
   let title = parts.pop() ?? "";
   while (parts.length > 0 && textWidth(last(parts) + title, TITLE_FONT) <= maxWidth) title = parts.pop() + title;
-  return { title, omittedParent: parts.length > 0 ? last(parts).slice(0, -1) : null };
+  const named = parts.findLastIndex((part) => !/^\d+\.$/.test(part)); // A bare index would say nothing.
+  return { title, omittedParent: parts.length > 0 ? parts.slice(Math.max(named, 0)).join("").slice(0, -1) : null };
 }
 
 /**

@@ -1,20 +1,18 @@
 /** @file Draws the layer graph as SVG. */
 
-/** @import { LayoutEdge, Rectangle } from "../core/graph_layout.js" */
+/** @import { LayoutEdge } from "../core/graph_layout.js" */
 /** @import { CallGroup, RepeatFrame } from "./grouping.js" */
 /** @import { NetworkWidget } from "./network.js" */
-import { last, maximum, sum } from "../core/arrays.js";
+import { last, maximum } from "../core/arrays.js";
 import { svg } from "../core/dom.js";
 import { curveThrough, layOutGraph } from "../core/graph_layout.js";
-import { parentModules } from "../core/layer_names.js";
 import { EXPORT_FONT, FONT, GREY } from "../core/theme.js";
-import { BOX_HEIGHT, BOX_WIDTH, CRITICAL_COLOUR, formatShare, LayerBox, TITLE_FONT, textLine } from "./box.js";
-import { TOGGLE_SIZE, toggleButton } from "./toggle.js";
+import { BOX_HEIGHT, BOX_WIDTH, CRITICAL_COLOUR, LayerBox } from "./box.js";
+import { drawBadge, drawFrame } from "./frame.js";
 
-const MARGIN = 12;
-const ROW_GAP = 22;
+const MARGIN = 20;
+const ROW_GAP = 24;
 const BOX_GAP = 12;
-const FRAME_HEADER = 10; // How far a frame reaches above dagre's rectangle, to make room for its label.
 const ARROWHEAD = "m-3 -4l3 4l3 -4";
 
 /**
@@ -42,6 +40,7 @@ export function drawGraph({ groups, frames }, graph) {
     attributes,
     layout.edges.map(drawEdge),
     frames.map((frame, index) => drawFrame(frame, layout.clusters[index], graph)),
+    boxes.map(({ group, bounds }) => group.badge && drawBadge(group.badge, bounds, graph)),
     boxes.map((box) => box.element),
   );
   return { boxes, drawing };
@@ -66,34 +65,6 @@ export function exportDrawing(drawing) {
   copy.prepend(svg("rect", { x, y, width, height, fill: "white" }));
   for (const toggle of copy.querySelectorAll(".lw-toggle")) toggle.remove();
   return new XMLSerializer().serializeToString(copy);
-}
-
-/**
- * Draw the outline of a repeat. Its label has the count, the share of the time, the names, and a button.
- * @param {RepeatFrame} frame
- * @param {Rectangle} bounds
- * @param {NetworkWidget} graph
- */
-function drawFrame({ index, repeat, isFolded }, { x, y, width, height }, graph) {
-  const { parent, start, length, count } = repeat;
-  const calls = graph.network.calls.slice(start, start + length * count);
-  const childNames = calls
-    .map(({ layer }) => [...parentModules(layer), layer].find((module) => module.length > parent.length))
-    .filter((name) => name !== undefined);
-  const names = [...new Set([childNames.at(0) ?? parent, childNames.at(-1) ?? parent])].join(" to ");
-  const share = graph.isTimed ? formatShare(sum(calls.map((call) => call.cost ?? 0)), graph.totalUs) : "";
-  const heading = `${isFolded ? `×${count}` : `${count} blocks`} ${share && `· ${share}`}`;
-
-  const label = isFolded ? `Unfold ${names}` : `Fold ${names}`;
-  const toggle = () => graph.toggleFold(index, calls[0].site);
-  return svg(
-    "g",
-    { class: "lw-repeat", transform: `translate(${x} ${y - FRAME_HEADER})` },
-    svg("title", {}, `${count} identical blocks, one after another: ${names}`),
-    svg("rect", { width, height: height + FRAME_HEADER - 4, rx: 8, fill: GREY, "fill-opacity": 0.08, stroke: GREY }),
-    textLine(heading, { x: 8, y: 16, font: TITLE_FONT }),
-    toggleButton(isFolded ? "+" : "−", label, toggle, { x: width - TOGGLE_SIZE - 6, y: 4 }),
-  );
 }
 
 /**

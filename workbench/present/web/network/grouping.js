@@ -8,6 +8,8 @@ import { parentModules } from "../core/layer_names.js";
 export class RepeatFrame {
   /** @type {RepeatFrame | undefined} The frame around this one. */
   cluster;
+  /** @type {CallGroup[]} Those inside it, at any depth. */
+  groups = [];
 
   /**
    * @param {number} index The repeat's position in the payload.
@@ -21,11 +23,11 @@ export class RepeatFrame {
   }
 }
 
-/** What one box stands for: the consecutive calls in a collapsed module or of one layer, or else a task. */
+/** What one box stands for: the calls in a collapsed module or of one layer, or else a task. */
 export class CallGroup {
   /** @type {LayerCall[]} Those of a folded repeat's first block. */
   shownCalls = [];
-  /** @type {LayerCall[]} Those of every block, in order. */
+  /** @type {LayerCall[]} Those of every block. */
   calls = [];
   /** @type {StepTask | undefined} */
   task;
@@ -33,7 +35,9 @@ export class CallGroup {
   inputs = new Set();
   /** @type {RepeatFrame | undefined} The innermost frame around it. */
   cluster;
-  /** @type {[first: number, last: number][]} The sites of its calls: one range for each folded block. */
+  /** @type {RepeatFrame | undefined} The folded repeat of which it is the only box. */
+  badge;
+  /** @type {[first: number, last: number][]} The sites of its calls. */
   siteRanges = [];
 
   /**
@@ -58,6 +62,11 @@ export class CallGroup {
   /** Whether it hides the calls of submodules. */
   get isCollapsed() {
     return this.shownCalls.some((call) => call.layer !== this.module);
+  }
+
+  /** How many folded blocks it adds up. */
+  get repeatCount() {
+    return this.task ? 1 : this.calls.length / this.shownCalls.length;
   }
 
   get isCritical() {
@@ -90,10 +99,34 @@ export class CallGroup {
   contains(site) {
     return site != null && this.siteRanges.some(([first, last]) => site >= first && site <= last);
   }
+
+  /** @param {CallGroup} other A later group of the same module. If they share a layer, it is a second call. */
+  canAbsorb(other) {
+    const layers = new Set(this.shownCalls.map((call) => call.layer));
+    if (this.cluster !== other.cluster || other.shownCalls.some((call) => layers.has(call.layer))) return false;
+    return !other.#dependsOn(this) && !this.#dependsOn(other);
+  }
+
+  /** @param {CallGroup} other */
+  absorb(other) {
+    this.shownCalls.push(...other.shownCalls);
+    this.calls.push(...other.calls);
+    this.siteRanges.push(...other.siteRanges);
+    for (const input of other.inputs) this.inputs.add(input);
+  }
+
+  /** @param {CallGroup} other */
+  #dependsOn(other) {
+    const reached = new Set(this.inputs);
+    for (const group of reached) {
+      for (const input of group.inputs) reached.add(input);
+    }
+    return reached.has(other);
+  }
 }
 
 /**
- * Only consecutive calls are merged, so a module that is called twice appears twice.
+ * Return the groups, and the frames around them. A module that is called twice appears twice.
  * @param {NetworkPayload} network
  * @param {Set<string>} expanded
  * @param {Set<number>} unfolded The indices of the repeats whose every block is drawn.
@@ -101,7 +134,7 @@ export class CallGroup {
 export function groupCalls({ calls, repeats, tasks }, expanded, unfolded) {
   const { frames, shownAs, frameOf } = foldRepeats(calls.length, repeats, expanded, unfolded);
   /** @type {CallGroup[]} */
-  const groups = [];
+  let groups = [];
   /** @type {Map<number, CallGroup>} */
   const groupAtSite = new Map();
   for (const [index, call] of calls.entries()) {
@@ -132,8 +165,40 @@ export function groupCalls({ calls, repeats, tasks }, expanded, unfolded) {
       if (input && input !== group) group.inputs.add(input);
     }
   }
+  groups = mergeParts(groups);
+  for (const group of groups) {
+    for (let frame = group.cluster; frame; frame = frame.cluster) frame.groups.push(group);
+  }
+  for (const group of groups) {
+    if (group.cluster?.groups.length !== 1) continue;
+    group.badge = group.cluster;
+    group.cluster = group.badge.cluster;
+  }
   addTasks(groups, tasks);
-  return { groups, frames };
+  return { groups, frames: frames.filter((frame) => frame.groups[0].badge !== frame) };
+}
+
+/**
+ * Merge the groups that are different parts of one collapsed module, where that makes no cycle. The layers of a
+ * ModuleList, for one, are often called with the parent's own code between them.
+ * @param {CallGroup[]} groups
+ */
+function mergeParts(groups) {
+  /** @type {Map<string, CallGroup>} */
+  const latest = new Map();
+  return groups.filter((group) => {
+    if (!group.isCollapsed) return true;
+    const earlier = latest.get(group.module);
+    if (!earlier?.canAbsorb(group)) {
+      latest.set(group.module, group);
+      return true;
+    }
+    earlier.absorb(group);
+    for (const reader of groups) {
+      if (reader.inputs.delete(group)) reader.inputs.add(earlier);
+    }
+    return false;
+  });
 }
 
 /**

@@ -1,6 +1,7 @@
 /** @file Chooses what the layer graph shows when it opens. */
 
 /** @import { LayerBox } from "./box.js" */
+/** @import { CallGroup } from "./grouping.js" */
 /** @import { LayerCall, NetworkPayload } from "./payload.js" */
 import { maximum, sum } from "../core/arrays.js";
 import { parentModules, TOP_LEVEL } from "../core/layer_names.js";
@@ -8,7 +9,10 @@ import { groupCalls } from "./grouping.js";
 
 /** The initial view expands modules until it has at least this many boxes. */
 const MIN_INITIAL_BOXES = 8;
-const MIN_PARALLEL_SHARE = 0.05;
+const MAX_INITIAL_BOXES = 64;
+const MAX_INITIAL_ROW = 6;
+/** Branches that hold less of the work than this are not worth opening a module for, or scrolling to. */
+const MIN_PARALLEL_SHARE = 0.08;
 
 /**
  * Choose the modules to expand: those that contain branches or repeated blocks, for as long as the graph stays small.
@@ -16,16 +20,23 @@ const MIN_PARALLEL_SHARE = 0.05;
  */
 export function initiallyExpanded(network) {
   const { calls, repeats } = network;
-  const maxBoxes = Math.min(Math.max(64, calls.length / 16), 100);
   let expanded = new Set([TOP_LEVEL]);
   const groupsWith = (/** @type {Set<string>} */ modules) => groupCalls(network, modules, new Set()).groups;
+  let widthSoFar = widestRow(groupsWith(expanded));
   /** @param {string} module */
   const expandIfItFits = (module) => {
     const candidate = new Set([...expanded, ...parentModules(module), module]);
-    if (candidate.size > expanded.size && groupsWith(candidate).length <= maxBoxes) expanded = candidate;
+    if (candidate.size === expanded.size) return;
+    const groups = groupsWith(candidate);
+    const width = widestRow(groups);
+    // However many branches the first branching module has, they are worth showing.
+    const fitsAcross = widthSoFar === 1 || width <= Math.max(widthSoFar, MAX_INITIAL_ROW);
+    if (groups.length > MAX_INITIAL_BOXES || !fitsAcross) return;
+    expanded = candidate;
+    widthSoFar = width;
   };
 
-  for (const module of branchingModules(calls).slice(0, maxBoxes)) expandIfItFits(module);
+  for (const module of branchingModules(calls).slice(0, MAX_INITIAL_BOXES)) expandIfItFits(module);
   for (const { parent } of repeats) {
     if (parent) expandIfItFits(parent);
   }
@@ -64,6 +75,19 @@ export function firstBranches(boxes) {
 }
 
 /**
+ * Return how many boxes the widest row has, with each box just below its lowest input.
+ * @param {CallGroup[]} groups
+ */
+function widestRow(groups) {
+  /** @type {Map<CallGroup, number>} */
+  const rows = new Map();
+  for (const group of groups) {
+    rows.set(group, 1 + maximum([...group.inputs].map((input) => rows.get(input) ?? 0), 0));
+  }
+  return maximum([...Map.groupBy(rows.values(), (row) => row).values()].map((row) => row.length), 1);
+}
+
+/**
  * Return the modules that contain branches, starting with the one that has the most parallel work.
  * @param {LayerCall[]} calls
  */
@@ -77,8 +101,8 @@ function branchingModules(calls) {
     }
   }
   return [...callsByModule]
-    .map(([module, moduleCalls]) => ({ module, work: parallelWork(moduleCalls) }))
-    .filter(({ work }) => work > 0)
+    .map(([module, moduleCalls]) => ({ module, work: parallelWork(moduleCalls), total: sum(moduleCalls.map((call) => call.cost ?? 1)) }))
+    .filter(({ work, total }) => work > MIN_PARALLEL_SHARE * total)
     .sort((a, b) => b.work - a.work)
     .map(({ module }) => module);
 }

@@ -226,7 +226,7 @@ export class NetworkWidget extends Widget {
   /** @param {LayerBox[]} boxes */
   #focusOn(boxes) {
     const ranges = boxes.flatMap((box) => box.group.siteRanges).sort((a, b) => a[0] - b[0]);
-    const repeats = boxes[0].group.siteRanges.length;
+    const repeats = boxes[0].group.repeatCount;
     this.channel.send("focus", {
       sites: [ranges[0][0], last(ranges)[1]],
       siteRanges: ranges.length > 1 ? ranges : undefined,

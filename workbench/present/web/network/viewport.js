@@ -85,7 +85,7 @@ export class GraphViewport {
     const { visible } = this;
     const xs = row.map((box) => centre(box.bounds).x);
     const { y, height } = row[0].bounds;
-    const top = y + height > visible.y + visible.height ? y - BOXES_ABOVE * height : visible.y;
+    const top = y + BOXES_ABOVE * height > visible.y + visible.height ? y - BOXES_ABOVE * height : visible.y;
     this.centreOn({ x: (Math.min(...xs) + Math.max(...xs)) / 2, y: top + visible.height / 2 });
   }
 
