@@ -13,10 +13,11 @@ from starlette.requests import HTTPConnection
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from . import streamlit_patches
 from .access import MANAGER_HEADER, VISITOR_COOKIE, digest
 from .client_account import client_uid
+from .downloads import DOWNLOAD_ROUTE
 from .hosting import MAX_UPLOAD_MB
+from .session import is_guest_session
 
 _YEAR_S = 365 * 24 * 3600
 _WEBSOCKET_POLICY_VIOLATION = 1008
@@ -135,7 +136,7 @@ def _is_cross_origin(connection: HTTPConnection) -> bool:
 
 def _is_public(path: str) -> bool:
     """Return whether an HTTP path serves only what ships with Lanework: the empty page, scripts or a puzzle."""
-    return not path.startswith(("/_stcore/", "/media/"))
+    return not path.startswith(("/_stcore/", "/media/", DOWNLOAD_ROUTE))
 
 
 def _guest_may_request(connection: HTTPConnection) -> bool:
@@ -145,8 +146,8 @@ def _guest_may_request(connection: HTTPConnection) -> bool:
         session_id = path.removeprefix(_UPLOAD_ROUTE).partition("/")[0]
         is_too_large = int(connection.headers.get("content-length", 0)) > MAX_UPLOAD_MB * 2**20
         has_unknown_size = "transfer-encoding" in connection.headers
-        return streamlit_patches.is_guest_session(session_id) and not is_too_large and not has_unknown_size
-    return path.startswith(_GUEST_CORE_ROUTES) or streamlit_patches.is_guest_download(path)
+        return is_guest_session(session_id) and not is_too_large and not has_unknown_size
+    return path.startswith((*_GUEST_CORE_ROUTES, DOWNLOAD_ROUTE))  # A download checks the role itself.
 
 
 def _set_manager_header(scope: Scope, is_manager: bool) -> None:

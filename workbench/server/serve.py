@@ -27,6 +27,7 @@ from lanework.engine.errors import InputError
 from .. import privacy
 from ..present import terminal, web
 from . import access, hosting, middleware, private_files, streamlit_patches
+from .downloads import DOWNLOAD_ROUTE, send_download
 from .puzzle_route import puzzle_answer
 from .session import visitor
 
@@ -100,6 +101,7 @@ def _build_app() -> ASGIApp:
         Route("/lanework/plotly.js", _plotly),
         Route("/lanework/widgets.js", _widgets),
         Route("/lanework/puzzle", puzzle_answer),
+        Route(DOWNLOAD_ROUTE + "{token}", send_download),
     ]
     script = Path(__file__).parents[1] / "views" / "app.py"
     app: ASGIApp = st.App(script, routes=routes, on_script_error=_hide_traceback_from_guests)

@@ -1,11 +1,16 @@
 """Find the visitor whose page Streamlit is running."""
 
 import secrets
+from weakref import WeakValueDictionary
 
 import streamlit as st
+from streamlit.runtime.scriptrunner import get_script_run_ctx
 
 from ..privacy import is_hosted
 from .access import MANAGER_KEY, VISITOR_COOKIE, Visitor, identify
+
+# An entry goes when Streamlit drops its session's state.
+_visitors_by_session: WeakValueDictionary[str, Visitor] = WeakValueDictionary()
 
 
 def visitor() -> Visitor:
@@ -15,4 +20,12 @@ def visitor() -> Visitor:
         manages_all = st.user[MANAGER_KEY] == "yes" if MANAGER_KEY in st.user else not is_hosted()
         cookie = st.context.cookies.to_dict().get(VISITOR_COOKIE) or secrets.token_hex()  # A browser may keep none.
         st.session_state["visitor"] = identify(cookie, manages_all=manages_all)
+        if context := get_script_run_ctx():
+            _visitors_by_session[context.session_id] = st.session_state["visitor"]
     return st.session_state["visitor"]
+
+
+def is_guest_session(session_id: str) -> bool:
+    """Return whether a session exists, and belongs to neither the owner nor the lecturer."""
+    known = _visitors_by_session.get(session_id)
+    return known is not None and not known.manages_all

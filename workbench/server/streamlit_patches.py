@@ -1,72 +1,19 @@
-"""Patches for Streamlit behaviour that no setting changes.
+"""Fixes for two races in Streamlit, which appear when a page polls or the connection is slow.
 
-Three fix bugs that appear when a page polls, or over a slow connection. One records which downloads a guest may fetch.
-This is the only use of Streamlit's internals, and the reason why pyproject.toml pins it to one minor version.
+No setting or public interface reaches them. This is the only use of Streamlit's internals, and the reason why
+pyproject.toml allows no release newer than the last that was tested.
 """
 
-import time
-from collections import deque
 from typing import Any
 
 from streamlit.proto.ClientState_pb2 import ClientState
-from streamlit.runtime import Runtime
 from streamlit.runtime.app_session import AppSession
-from streamlit.runtime.media_file_manager import MediaFileManager
 from streamlit.runtime.scriptrunner_utils.script_run_context import ScriptRunContext
-
-from .access import MANAGER_KEY
-
-_DOWNLOAD_LIFETIME_S = 30
-_guest_download_paths: deque[str] = deque(maxlen=1000)
 
 
 def apply() -> None:
-    _keep_downloads_alive()
-    _record_guest_downloads()
     _drop_stale_polls()
     _keep_the_newest_url()
-
-
-def is_guest_session(session_id: str) -> bool:
-    """Return whether a session exists, and belongs to neither the owner nor the lecturer."""
-    info = Runtime.instance()._session_mgr.get_active_session_info(session_id)
-    return info is not None and info.session._user_info.get(MANAGER_KEY) == "no"
-
-
-def is_guest_download(path: str) -> bool:
-    """Return whether the file at this URL path was generated for a guest."""
-    return path in _guest_download_paths
-
-
-def _keep_downloads_alive() -> None:
-    """Clean up generated downloads at most every `_DOWNLOAD_LIFETIME_S`.
-
-    Streamlit deletes a download at the second clean-up that finds it, and cleans up after every rerun of any page.
-    """
-    original = MediaFileManager.remove_orphaned_files
-    last_cleanup_s = time.monotonic()
-
-    def remove_orphaned_files(self: MediaFileManager) -> None:
-        nonlocal last_cleanup_s
-        if time.monotonic() - last_cleanup_s > _DOWNLOAD_LIFETIME_S:
-            last_cleanup_s = time.monotonic()
-            original(self)
-
-    MediaFileManager.remove_orphaned_files = remove_orphaned_files  # type: ignore[method-assign]
-
-
-def _record_guest_downloads() -> None:
-    """Note the URL of each download generated for a guest. Streamlit serves any download to whoever has its URL."""
-    original = MediaFileManager.execute_deferred
-
-    def execute_deferred(self: MediaFileManager, file_id: str) -> str:
-        request = self._deferred_callables.get(file_id)
-        path = original(self, file_id)
-        if request and is_guest_session(request["session_id"]):
-            _guest_download_paths.append(path)
-        return path
-
-    MediaFileManager.execute_deferred = execute_deferred  # type: ignore[method-assign]
 
 
 def _drop_stale_polls() -> None:

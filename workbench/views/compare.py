@@ -70,12 +70,11 @@ def _download_buttons(entry: Entry) -> None:
     has_timeline = any(result.timeline for result in run.results)
 
     def report_button(suffix: str, label: str, width: Literal["content", "stretch"]) -> None:
-        st.download_button(
+        display.download_button(
             label,
-            data=partial(RUN_FORMATS[suffix].write, run),
+            partial(RUN_FORMATS[suffix].write, run),
             file_name=stem + suffix,
             mime=RUN_FORMATS[suffix].mime,
-            on_click="ignore",
             disabled=suffix == ".trace.json" and not has_timeline,
             width=width,
         )
@@ -85,7 +84,7 @@ def _download_buttons(entry: Entry) -> None:
         for suffix, report_format in RUN_FORMATS.items():
             if suffix != ".html":
                 report_button(suffix, report_format.title, width="stretch")
-        st.download_button("Run file", entry.content, stem + folders.SUFFIX, on_click="ignore", width="stretch")
+        display.download_button("Run file", entry.content, stem + folders.SUFFIX, "application/octet-stream", width="stretch")
 
 
 @lru_cache(maxsize=8)

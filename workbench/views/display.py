@@ -12,6 +12,7 @@ from lanework.engine.errors import LaneworkError
 from .. import privacy
 from ..present import web
 from ..present.controls import naming_controls
+from ..server import downloads
 from ..server.session import visitor
 from . import memory
 
@@ -34,6 +35,13 @@ def show(html: str, key: str = "view") -> str | None:
 def introduce(question: str, explanation: str) -> None:
     """Open a page with one line: the question that it answers, and how."""
     st.markdown(f"**{question}** {explanation}")
+
+
+def download_button(
+    label: str, write: Callable[[], bytes | str], file_name: str, mime: str, *, key: str | None = None, **options: Any
+) -> None:
+    """Draw a button that downloads what `write` returns. Two buttons with one label on a page need a `key`."""
+    st.link_button(label, downloads.offer(key or label, write, file_name, mime), **options)
 
 
 def plain(text: str) -> str:

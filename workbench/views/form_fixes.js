@@ -1,4 +1,5 @@
 // Makes the sidebar's Streamlit widgets keep what is typed, and stops a run from starting with a value that is not shown.
+// It also keeps downloads in the current tab.
 
 const COMBO_BOXES = "[data-testid=stSidebar] .stSelectbox input";
 const NUMBER_FIELDS = "[data-testid=stSidebar] input[type=number]:enabled";
@@ -86,8 +87,19 @@ function blockRunsWithInvalidFields() {
   listenFirst("click", guard);
 }
 
+/** Streamlit opens every link in a new tab, which would stay blank while the server writes the file. */
+function downloadInPlace() {
+  listenFirst("click", ({ target }) => {
+    const link = target.closest("a[href^='lanework/download/']");
+    if (!link) return;
+    link.target = "";
+    link.download = "";
+  });
+}
+
 if (!window.laneworkFormFixes) {
   window.laneworkFormFixes = true;
+  downloadInPlace();
   keepTypedText();
   blockRunsWithInvalidFields();
 }

@@ -53,13 +53,12 @@ def shows_sandbox() -> bool:
 
 
 def _download_button(label: str, titles: list[str], *, stem: str, large: bool) -> None:
-    st.download_button(
+    display.download_button(
         label,
-        data=partial(lessons.export, titles, large),
+        partial(lessons.export, titles, large),
         file_name=f"lanework-{stem}.html",
         mime="text/html",
         help="One HTML file that works offline.",
-        on_click="ignore",
     )
 
 

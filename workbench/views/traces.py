@@ -85,7 +85,7 @@ def _download_buttons(view: TraceView) -> None:
     with st.popover("Report"):
         for ending, form in TRACE_FORMATS.items():
             data = partial(form.write, view)
-            st.download_button(form.title, data, name + ending, form.mime, on_click="ignore", width="stretch")
+            display.download_button(form.title, data, name + ending, form.mime, width="stretch")
 
 
 @st.cache_resource(max_entries=2, show_spinner="Reading the trace…")

@@ -165,10 +165,10 @@ def test_every_download_works(page, url, tmp_path):
         chart.hover()
         assert downloaded(page, tmp_path, chart.get_by_text("PNG")).read_bytes().startswith(b"\x89PNG")
         assert "serial" in downloaded(page, tmp_path, chart.get_by_text("SVG")).read_text()
-    report = downloaded(page, tmp_path, page.get_by_role("button", name="Download report"))
+    report = downloaded(page, tmp_path, page.get_by_role("link", name="Download report"))
     page.get_by_role("button", name="Other formats").click()
     files = {
-        title: downloaded(page, tmp_path, page.get_by_role("button", name=title, exact=True))
+        title: downloaded(page, tmp_path, page.get_by_role("link", name=title, exact=True))
         for title in ("CSV", "Markdown", "Chrome trace", "Run file")
     }
     run = load_run(files["Run file"])
@@ -294,9 +294,9 @@ def test_all_lessons_work_offline_in_large_type(page, url, tmp_path):
     visit(page, f"{url}learn?lesson=large-batches&large=True")
     assert (
         "5. Large batches"
-        in downloaded(page, tmp_path, page.get_by_role("button", name="Download this lesson")).read_text()
+        in downloaded(page, tmp_path, page.get_by_role("link", name="Download this lesson")).read_text()
     )
-    file = downloaded(page, tmp_path, page.get_by_role("button", name="Download all"))
+    file = downloaded(page, tmp_path, page.get_by_role("link", name="Download all"))
     page.context.set_offline(True)
     visit(page, file.as_uri())
     expect(page.locator("article.lw-large")).to_have_count(len(lessons.LESSONS))

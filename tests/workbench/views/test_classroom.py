@@ -63,7 +63,7 @@ def test_runs_are_served_in_order_and_belong_to_whoever_started_them(new_page, u
 
         visit(ada, f"{url}?run={SMALL}")
         with ada.expect_download() as download:
-            press(ada, "Download report")
+            ada.get_by_role("link", name="Download report").click()
         ada.wait_for_timeout(2000)  # A slow connection asks late, after many reruns of the strip.
         assert "branchy" in ada.request.get(download.value.url).text()
 
@@ -108,7 +108,7 @@ def test_an_outcome_waits_for_its_owner_and_interrupts_nothing(new_page, url, se
     press(tab, "Open the result")
     expect(tab.locator(".lw-badge")).to_contain_text("Measured on CPU threads")
     tab.get_by_role("button", name="Other formats").click()
-    run_file = gzip.decompress(downloaded(tab, tmp_path, tab.get_by_role("button", name="Run file")).read_bytes())
+    run_file = gzip.decompress(downloaded(tab, tmp_path, tab.get_by_role("link", name="Run file")).read_bytes())
     for seen in (tab.content(), tab.url, run_file.decode()):
         assert server_home.name not in seen and "two" in seen
     tab.goto("about:blank")

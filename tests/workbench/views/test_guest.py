@@ -27,7 +27,7 @@ def test_a_guest_sees_none_of_the_owners_runs_or_downloads(page, guest, url, own
     visit(page, f"{url}?run={store.id_of(path)}")
     expect(page.get_by_text("You are a guest")).to_have_count(0)
     with page.expect_download() as download:
-        press(page, "Download report")
+        page.get_by_role("link", name="Download report").click()
     assert "unpublished" in page.request.get(download.value.url).text()
     assert guest.request.get(download.value.url).status == 403
 
@@ -64,4 +64,4 @@ def test_a_guest_runs_no_python_but_has_their_own_uploads_and_downloads(guest, u
     upload(guest, tmp_path / "run.json", run.model_dump_json().encode())
     expect(guest.locator("[class*=st-key-row-]")).to_contain_text("the guest's own")
     guest.locator("[class*=st-key-row-]").get_by_role("button", name="Open").click()
-    assert downloaded(guest, tmp_path, guest.get_by_role("button", name="Download report")).stat().st_size > 10_000
+    assert downloaded(guest, tmp_path, guest.get_by_role("link", name="Download report")).stat().st_size > 10_000
