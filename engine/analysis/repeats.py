@@ -108,7 +108,9 @@ def _repeats_among(
         # In a flat list of layers, a block could begin at any of them. Begin it where the fewest edges enter.
         count = candidates[period].count
         shifted = {start: repeat_at(start, period) for start in range(first, first + period)}
-        first = min((start for start in shifted if shifted[start].count == count), key=lambda start: entering(shifted[start]))
+        first = min(
+            (start for start in shifted if shifted[start].count == count), key=lambda start: entering(shifted[start])
+        )
         yield shifted[first]
         first += period * count
 

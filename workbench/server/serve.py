@@ -16,6 +16,7 @@ from urllib.parse import urlencode
 
 import streamlit as st
 import uvicorn
+from packaging.version import Version
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -44,7 +45,6 @@ _STREAMLIT_OPTIONS: dict[str, Any] = {
     "runner.fastReruns": False,  # Otherwise a rerun overlaps the one that it interrupts, and both write the state.
     "runner.magicEnabled": False,
     "runner.postScriptGC": False,  # With a few runs loaded, a full collection takes longer than the rerun itself.
-    "server.enableAgentApi": False,  # It would open sessions without the websocket, where the role is set.
     "server.fileWatcherType": "none",
     "server.headless": True,
     # This also stops a reconnecting browser from resuming a session that has another role.
@@ -53,6 +53,8 @@ _STREAMLIT_OPTIONS: dict[str, Any] = {
     "theme.light.primaryColor": "#0072B2",
     "theme.dark.primaryColor": "#2F8FC7",
 }
+if Version(st.__version__) >= Version("1.67"):  # Earlier releases have no such API, and warn about the option.
+    _STREAMLIT_OPTIONS["server.enableAgentApi"] = False  # It would open sessions with no websocket to set the role.
 _LOCAL_OPTIONS: dict[str, Any] = {
     "server.allowedHosts": ["localhost", LOOPBACK],  # Against DNS rebinding.
     "server.maxUploadSize": MAX_OWNER_UPLOAD_MB,

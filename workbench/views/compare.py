@@ -84,7 +84,9 @@ def _download_buttons(entry: Entry) -> None:
         for suffix, report_format in RUN_FORMATS.items():
             if suffix != ".html":
                 report_button(suffix, report_format.title, width="stretch")
-        display.download_button("Run file", entry.content, stem + folders.SUFFIX, "application/octet-stream", width="stretch")
+        display.download_button(
+            "Run file", entry.content, stem + folders.SUFFIX, "application/octet-stream", width="stretch"
+        )
 
 
 @lru_cache(maxsize=8)

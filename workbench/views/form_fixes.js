@@ -60,7 +60,8 @@ function problemWith(field) {
   if (field.value === "") return field.placeholder ? null : "needs a value"; // A placeholder names the default.
   if (rangeUnderflow) return `must be at least ${field.min}`;
   if (rangeOverflow) return `must be at most ${field.max}`;
-  if (field.step === "1" && Number(field.value) !== parseInt(field.value, 10)) return "must be a whole number, in digits";
+  if (field.step === "1" && Number(field.value) !== parseInt(field.value, 10))
+    return "must be a whole number, in digits";
   return null;
 }
 

@@ -12,7 +12,9 @@ def block(name, width=8):
 
 
 def test_a_block_of_another_width_ends_a_repeat():
-    calls = chain("stem", *block("body.0", 4), *block("body.1"), *block("body.2"), *block("body.3"), *block("body.4", 2))
+    calls = chain(
+        "stem", *block("body.0", 4), *block("body.1"), *block("body.2"), *block("body.3"), *block("body.4", 2)
+    )
     assert find_repeats(calls, {}) == [Repeat("body", start=4, length=3, count=3)]
 
 
@@ -32,7 +34,11 @@ def test_identical_parallel_branches_are_no_repeat():
 
 def test_a_repeat_comes_before_those_inside_it():
     calls = chain(*(layer for stage in range(2) for index in range(3) for layer in block(f"stages.{stage}.{index}")))
-    assert find_repeats(calls, {}) == [Repeat("stages", 0, 9, 2), Repeat("stages.0", 0, 3, 3), Repeat("stages.1", 9, 3, 3)]
+    assert find_repeats(calls, {}) == [
+        Repeat("stages", 0, 9, 2),
+        Repeat("stages.0", 0, 3, 3),
+        Repeat("stages.1", 9, 3, 3),
+    ]
 
 
 def test_one_module_that_is_called_in_a_loop_is_a_repeat():

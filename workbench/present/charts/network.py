@@ -39,7 +39,9 @@ def caffe_payload(net: Net, key: str) -> Payload:
     """Return the layer graph of a Caffe network that has not been run. Site 0 is its input."""
     site_of_blob = {0: 0}
     layers = {}
-    calls: list[Payload] = [{"site": 0, "layer": "(input)", "operations": ["data"], "after": [], "shape": _text(net.shapes[0])}]
+    calls: list[Payload] = [
+        {"site": 0, "layer": "(input)", "operations": ["data"], "after": [], "shape": _text(net.shapes[0])}
+    ]
     for site, node in enumerate(net.nodes, start=1):
         layers[node.name] = [node.kind, sum(math.prod(parameter.weight.shape) for parameter in node.parameters)]
         calls.append(

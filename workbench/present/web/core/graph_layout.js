@@ -44,7 +44,14 @@ const MAX_NODES_FOR_NETWORK_SIMPLEX = 600;
 export function layOutGraph(nodes, { nodeWidth, nodeHeight, gap, rankGap, direction }, clusters = []) {
   /** @type {Map<Cluster | undefined, string>} */
   const ids = new Map([...nodes, ...clusters].map((item, index) => [item, String(index)]));
-  const dagreNode = (/** @type {Cluster} */ item, width = 0, height = 0) => ({ v: ids.get(item), parent: ids.get(item.cluster), x: 0, y: 0, width, height });
+  const dagreNode = (/** @type {Cluster} */ item, width = 0, height = 0) => ({
+    v: ids.get(item),
+    parent: ids.get(item.cluster),
+    x: 0,
+    y: 0,
+    width,
+    height,
+  });
   const placedNodes = nodes.map((node) => dagreNode(node, nodeWidth, nodeHeight));
   const placedClusters = clusters.map((cluster) => dagreNode(cluster));
   const links = nodes.flatMap((target) => [...target.inputs].map((source) => ({ source, target })));
@@ -61,7 +68,12 @@ export function layOutGraph(nodes, { nodeWidth, nodeHeight, gap, rankGap, direct
     const { v, w, points } = routes[index];
     return { ...link, points: [centres[Number(v)], ...points.slice(1, -1), centres[Number(w)]] };
   });
-  const rectangles = placedClusters.map(({ x, y, width, height }) => ({ x: x - width / 2, y: y - height / 2, width, height }));
+  const rectangles = placedClusters.map(({ x, y, width, height }) => ({
+    x: x - width / 2,
+    y: y - height / 2,
+    width,
+    height,
+  }));
   return { centres, edges, clusters: rectangles, width: size.width, height: size.height };
 }
 

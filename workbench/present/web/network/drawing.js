@@ -22,7 +22,10 @@ const ARROWHEAD = "m-3 -4l3 4l3 -4";
 export function drawGraph({ groups, frames }, graph) {
   const sizes = { nodeWidth: BOX_WIDTH, nodeHeight: BOX_HEIGHT, gap: BOX_GAP, rankGap: ROW_GAP };
   const layout = layOutGraph(groups, { ...sizes, direction: "TB" }, frames);
-  const costliestUs = maximum(groups.map((group) => group.costUs), 0);
+  const costliestUs = maximum(
+    groups.map((group) => group.costUs),
+    0,
+  );
   const boxes = groups.map((group, index) => {
     const { x, y } = layout.centres[index];
     const bounds = { x: x - BOX_WIDTH / 2, y: y - BOX_HEIGHT / 2, width: BOX_WIDTH, height: BOX_HEIGHT };

@@ -44,7 +44,12 @@ export function drawBadge(frame, box, graph) {
   return svg(
     "g",
     { class: "lw-repeat", transform: `translate(${box.x + box.width - width - PADDING} ${box.y - BADGE_HEIGHT - 2})` },
-    svg("path", { d: `M0 ${BADGE_HEIGHT + 2}V6q0 -4 4 -4H${width - 4}q4 0 4 4V${BADGE_HEIGHT + 2}`, fill: GREY, "fill-opacity": 0.12, stroke: GREY }),
+    svg("path", {
+      d: `M0 ${BADGE_HEIGHT + 2}V6q0 -4 4 -4H${width - 4}q4 0 4 4V${BADGE_HEIGHT + 2}`,
+      fill: GREY,
+      "fill-opacity": 0.12,
+      stroke: GREY,
+    }),
     label(frame, text, graph),
   );
 }

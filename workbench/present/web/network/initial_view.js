@@ -82,9 +82,19 @@ function widestRow(groups) {
   /** @type {Map<CallGroup, number>} */
   const rows = new Map();
   for (const group of groups) {
-    rows.set(group, 1 + maximum([...group.inputs].map((input) => rows.get(input) ?? 0), 0));
+    rows.set(
+      group,
+      1 +
+        maximum(
+          [...group.inputs].map((input) => rows.get(input) ?? 0),
+          0,
+        ),
+    );
   }
-  return maximum([...Map.groupBy(rows.values(), (row) => row).values()].map((row) => row.length), 1);
+  return maximum(
+    [...Map.groupBy(rows.values(), (row) => row).values()].map((row) => row.length),
+    1,
+  );
 }
 
 /**
@@ -101,7 +111,11 @@ function branchingModules(calls) {
     }
   }
   return [...callsByModule]
-    .map(([module, moduleCalls]) => ({ module, work: parallelWork(moduleCalls), total: sum(moduleCalls.map((call) => call.cost ?? 1)) }))
+    .map(([module, moduleCalls]) => ({
+      module,
+      work: parallelWork(moduleCalls),
+      total: sum(moduleCalls.map((call) => call.cost ?? 1)),
+    }))
     .filter(({ work, total }) => work > MIN_PARALLEL_SHARE * total)
     .sort((a, b) => b.work - a.work)
     .map(({ module }) => module);

@@ -33,7 +33,9 @@ export class GraphOverview {
   draw(boxes) {
     const { x, y, width, height } = this.#viewport.drawing.viewBox.baseVal;
     this.element.setAttribute("viewBox", `${x} ${y} ${width} ${height}`);
-    const miniatures = boxes.map(({ bounds, colour, heat }) => svg("rect", { ...bounds, fill: colour, "fill-opacity": 0.2 + 0.8 * heat }));
+    const miniatures = boxes.map(({ bounds, colour, heat }) =>
+      svg("rect", { ...bounds, fill: colour, "fill-opacity": 0.2 + 0.8 * heat }),
+    );
     this.element.replaceChildren(svg("g", {}, miniatures), this.#marks, this.#window);
     this.#placeWindow();
   }

@@ -43,7 +43,11 @@ export class GraphViewport {
   get visible() {
     const { left, top } = this.pane.getBoundingClientRect();
     const { clientWidth, clientHeight } = this.pane;
-    return { ...this.#toDrawing({ x: left, y: top }), width: clientWidth / this.#zoom, height: clientHeight / this.#zoom };
+    return {
+      ...this.#toDrawing({ x: left, y: top }),
+      width: clientWidth / this.#zoom,
+      height: clientHeight / this.#zoom,
+    };
   }
 
   /** @param {SVGSVGElement} drawing */
@@ -95,7 +99,8 @@ export class GraphViewport {
    */
   middleOf(boxes) {
     const middle = centre(this.visible);
-    const distance = (/** @type {LayerBox} */ { bounds }) => Math.hypot(centre(bounds).x - middle.x, centre(bounds).y - middle.y);
+    const distance = (/** @type {LayerBox} */ { bounds }) =>
+      Math.hypot(centre(bounds).x - middle.x, centre(bounds).y - middle.y);
     return boxes.toSorted((a, b) => distance(a) - distance(b)).at(0);
   }
 
@@ -154,7 +159,8 @@ export class GraphViewport {
   /** @param {PointerEvent} start A finger needs no help, because the browser scrolls the pane for it. */
   #startPanning(start) {
     const { pane } = this;
-    const isOnScrollbar = start.target === pane && (start.offsetX > pane.clientWidth || start.offsetY > pane.clientHeight);
+    const isOnScrollbar =
+      start.target === pane && (start.offsetX > pane.clientWidth || start.offsetY > pane.clientHeight);
     if (start.pointerType === "touch" || start.button !== 0 || isOnScrollbar) return;
     const { scrollLeft, scrollTop } = pane;
     const drag = new AbortController();

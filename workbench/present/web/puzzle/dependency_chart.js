@@ -21,7 +21,13 @@ const ARROWHEAD = "m-5 -3l5 3l-5 3";
  */
 export function dependencyChart(operations, width) {
   const nodes = transitiveReduction(operations);
-  const layout = layOutGraph(nodes, { nodeWidth: DIAMETER, nodeHeight: DIAMETER, gap: 5, rankGap: COLUMN_GAP, direction: "LR" });
+  const layout = layOutGraph(nodes, {
+    nodeWidth: DIAMETER,
+    nodeHeight: DIAMETER,
+    gap: 5,
+    rankGap: COLUMN_GAP,
+    direction: "LR",
+  });
   const squeeze = Math.min((width - 2 * DIAMETER) / (layout.width - DIAMETER), 1);
   const place = (/** @type {Point} */ { x, y }) => ({ x: DIAMETER + (x - DIAMETER / 2) * squeeze, y: y + MARGIN });
   const arrows = layout.edges.map((edge) => drawArrow({ ...edge, points: edge.points.map(place) }));
@@ -35,7 +41,12 @@ export function dependencyChart(operations, width) {
       svg("text", { y: 4.5, "text-anchor": "middle" }, String(index)),
     );
   });
-  const attributes = { width, height: layout.height + 2 * MARGIN, role: "img", "aria-label": "Dependencies between the operations" };
+  const attributes = {
+    width,
+    height: layout.height + 2 * MARGIN,
+    role: "img",
+    "aria-label": "Dependencies between the operations",
+  };
   return svg("svg", attributes, arrows, circles);
 }
 
