@@ -70,7 +70,7 @@ def test_the_engine_exports_exactly_the_documented_names():
     assert issubclass(engine.InputError, engine.LaneworkError)
     assert issubclass(engine.RunError, engine.LaneworkError)
     assert callable(engine.Settings.parse)
-    assert hasattr(engine.AcceleratedStep, "schedule")
+    assert hasattr(engine.AcceleratedStep, "schedule") and hasattr(engine.AcceleratedStep, "replays")
 
 
 @pytest.mark.parametrize(("function", "by_position", "by_name"), CALLS, ids=[call[0].__qualname__ for call in CALLS])

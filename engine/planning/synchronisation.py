@@ -1,4 +1,16 @@
-"""Turn a choice of lanes into a Plan, by adding the waits between lanes and deciding when to free each buffer."""
+"""Turn a choice of lanes into a Plan, by adding the waits between lanes and deciding when to free each buffer.
+
+Each lane has a vector clock, which says how many operations of every lane have certainly ended:
+
+    lane 0   stem [1,0] ── left [2,0] ──── add [3,1] ── head [4,1]
+                 │ (1)                      ▲ (2)        (3)
+    lane 1       └───────▶ right [1,1] ─────┘
+
+1. `right` needs `stem`, which lane 1's clock does not cover. So it waits, and takes over `stem`'s clock.
+2. `add` needs `left`, which is on its own lane, and `right`, for which it waits.
+3. PyTorch's allocator reuses a block only on the stream that allocated it. So `left`'s result is freed on lane 0, at
+   the first launch whose clock covers all its users.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
