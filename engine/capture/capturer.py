@@ -24,7 +24,7 @@ from ..runtime.snapshot import HOST
 from .arguments import Arguments, InputSignature, without_sizes
 from .data_dependent_reads import ExactValue, ValueGuard
 from .likeness import calls_are_alike
-from .observation import Observation
+from .observation import Observation, frozen_weights
 from .program import Program
 from .recorded_call import RecordedCall, record_call
 from .segment_step import StepContext, precision_of
@@ -77,6 +77,8 @@ class ObservedCall:
         program = Program(
             call.tape, call.steppers, call.reads, context, self.observation, exact_updates=step.exact_updates
         )
+        if isinstance(self.observation, Observation):
+            self.observation.drop_log()
         autocast_dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
         return CapturedCall(program, call, self.example, autocast_dtype, self.recording_s)
 
@@ -229,7 +231,8 @@ class Capturer:
     def _observe(self, first: RecordedCall, arguments: Arguments) -> EagerCall:
         first = first.with_current_gradients()
         example, batch = _example_of(first.specialization, arguments)
-        observation = Observation(first.specialization.device)
+        frozen = frozen_weights(first.specialization.model, self.step.optimizers)
+        observation = Observation(first.specialization.device, frozen)
         started = time.perf_counter()
         result, second = record_call(first.specialization, arguments, first, observation)
         recording_s = time.perf_counter() - started - observation.overhead_s

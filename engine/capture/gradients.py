@@ -11,6 +11,8 @@ from ..runtime.host_copies import HostCopy
 from ..tape.tape import Tape, View, tensor_over
 from .watchers import storage_key
 
+_MIN_MOVED_BYTES = 2**26
+
 
 class EarlierGradients:
     """The gradients that exist when a call begins. It holds none of them, so `zero_grad` frees them as usual."""
@@ -37,21 +39,33 @@ class EarlierGradients:
 
 
 @contextmanager
-def gradients_on_host(parameters: Iterable[Tensor], tape: Tape) -> Iterator[None]:
-    """Within the block, move off the GPU the gradients that the tape computes anew. They come back as new tensors."""
+def gradients_on_host(parameters: Iterable[Tensor], tape: Tape) -> Iterator[dict[Tensor, Tensor]]:
+    """Within the block, move off the GPU the gradients that the tape computes anew, unless they are small.
+
+    They come back as new tensors, or in those that the block puts in the yielded dictionary, by parameter.
+    """
     persistent = {StorageWeakRef(storage) for storage in tape.persistent.values()}
-
-    def can_move(gradient: Tensor | None) -> bool:
-        is_plain = type(gradient) is Tensor and gradient.layout == torch.strided and not gradient.requires_grad
-        return gradient is not None and is_plain and gradient.is_cuda and storage_key(gradient) not in persistent
-
-    copies = {}
+    sizes_bytes = {
+        parameter: parameter.nbytes
+        for parameter in parameters
+        if _is_plain_on_gpu(parameter.grad) and storage_key(parameter.grad) not in persistent  # type: ignore[arg-type]
+    }
+    copies: dict[Tensor, HostCopy] = {}
+    destinations: dict[Tensor, Tensor] = {}
     try:
-        for parameter in parameters:
-            if parameter.grad is not None and can_move(parameter.grad):
-                copies[parameter] = HostCopy(parameter.grad)
-                parameter.grad = None
-        yield
+        for parameter in sizes_bytes if sum(sizes_bytes.values()) >= _MIN_MOVED_BYTES else ():
+            assert parameter.grad is not None
+            copies[parameter] = HostCopy(parameter.grad)
+            parameter.grad = None
+        yield destinations
     finally:
         for parameter, copy in copies.items():
-            parameter.grad = copy.to(parameter.device)
+            if parameter in destinations:
+                copy.copy_to(destinations[parameter])
+                parameter.grad = destinations[parameter]
+            else:
+                parameter.grad = copy.to(parameter.device)
+
+
+def _is_plain_on_gpu(tensor: Tensor | None) -> bool:
+    return type(tensor) is Tensor and tensor.is_cuda and tensor.layout == torch.strided and not tensor.requires_grad

@@ -66,6 +66,7 @@ class Observation(UndoLog):
         self._in_host_call = False
         self._collectives: list[_LoggedCollective] = []
         self._outputs: Digests = {}
+        self._last_check: Check | None = None
 
     def before(self, operation: Operation, touched: Sequence[Tensor], written: Sequence[Tensor]) -> None:
         with self._timed():
@@ -108,12 +109,14 @@ class Observation(UndoLog):
         return self._state_at(0)
 
     def drop_log(self) -> None:
-        """Free all but the final state, whose copies later snapshots can share. No check is possible afterwards."""
+        """Free all but the final state, whose copies later snapshots can share. `check` then repeats its result."""
         self.snapshot = self._phases[-1]
         self._phases, self._host_calls, self._collectives = [], [], []
 
     def check(self, tape: Tape, context: StepContext) -> Check:
         """Replay a tape of this step, or of an identical one, and compare. The state ends as it was."""
+        if self._last_check and not self._phases:
+            return self._last_check
         tape = self._with_logged_collectives(tape)
         pieces = split_at_host_calls(tape)
         segments = [Segment(piece.tape, context) for piece in pieces]
@@ -144,7 +147,8 @@ class Observation(UndoLog):
             if index < len(self._host_calls):
                 real |= _name_gradients(index, piece, self._host_calls[index].gradients_before)
         with self._phases[-1].retake():
-            return check_against_outcome(real, replay, context.precision, context.description)
+            self._last_check = check_against_outcome(real, replay, context.precision, context.description)
+        return self._last_check
 
     def _state_at(self, phase: int) -> Snapshot:
         """Return the state in which a phase began. Segment i is phase 2i, and the host call after it phase 2i + 1."""

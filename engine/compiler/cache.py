@@ -15,11 +15,13 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..activity import logger
 from ..capture.arguments import Arguments
 from ..capture.capturer import BEING_CAPTURED, OTHER_VALUE, Capturer, ObservedCall
-from ..capture.recorded_call import record_call
+from ..capture.gradients import gradients_on_host
+from ..capture.recorded_call import RecordedCall, record_call
 from ..capture.segment_step import replay_modes
 from ..capture.step_function import StepFunction
 from ..device.hardware import has_room_for, is_out_of_memory
@@ -115,6 +117,11 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
                 logger.debug("Call %d misses cache entry %d: %s.", self.calls, number, entry.why_not(arguments, modes))
         return None
 
+    def make_room_for_real_call(self) -> None:
+        """Stop the executors if an eager call would not fit beside them. They start again when they are needed."""
+        if not self._has_room_for_real_call():
+            self._stop_replays()
+
     def clear(self) -> None:
         self._stop_replays()
         self.entries.clear()
@@ -144,7 +151,7 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         if not (is_under_way or self._budget.allows_capture()):
             return self._call_eagerly(arguments, self._capturer.why_no_match(arguments, captured))
         with self._budget.capturing(begins=not is_under_way):
-            self._make_room_for_real_call()
+            self.make_room_for_real_call()
             parameters = {item for entry in self.entries for item in entry.specialization.parameters.values()}
             self._builder.gradient_memory.take_back(parameters)
             call = self._capturer.call(arguments, captured)
@@ -158,7 +165,7 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
 
     def _call_eagerly(self, arguments: Arguments, reason: str) -> Any:
         self._note_miss(reason)
-        self._make_room_for_real_call()
+        self.make_room_for_real_call()
         with self._budget.running_eagerly():
             return self._step.function(*arguments.args, **arguments.kwargs)
 
@@ -170,7 +177,7 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         self._drop_stale_entries()
         while len(self.entries) >= self._max_entries:
             self._drop(self.entries[0])
-        error = self._compile(lambda: self._builder.build(observed.finish(), self.entries[::-1]))
+        error = self._compile(observed.call, lambda: self._builder.build(observed.finish(), self.entries[::-1]))
         if error and self.entries and is_out_of_memory(error):
             self._max_entries = len(self.entries)
         elif error:
@@ -180,24 +187,25 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         """Replace an unfused entry by a fused one. The step is taken first, as it is before every other compilation."""
         entry.fusion_cost_s = None
         result = self._call_eagerly(arguments, "it was being fused")
-        if error := self._compile(lambda: self._builder.build(entry.captured)):
+        if error := self._compile(entry.captured.call, lambda: self._builder.build(entry.captured)):
             self._on_warning(f"A further shape stays unfused. {_as_run_error(error)}")
         else:
             self._drop(entry)
         return result
 
-    def _compile(self, build: Callable[[], CacheEntry]) -> Exception | None:
+    def _compile(self, call: RecordedCall, build: Callable[[], CacheEntry]) -> Exception | None:
         """Build, start and add an entry, or return why that failed. A signal handler's own errors are raised."""
         device = self._capturer.device
 
         def attempt() -> CacheEntry | Exception:
-            try:
-                with replay_modes(device):
-                    entry = build()
-                    entry.start(self._pool)
-            except Exception as error:  # noqa: BLE001  The caller reports it.
-                traceback.clear_frames(error.__traceback__)  # Their tensors may be what the next eager call lacks.
-                return error
+            with self._without_eager_gradients(call) as destinations:
+                try:
+                    with replay_modes(device):
+                        entry = build()
+                        destinations |= entry.start(self._pool)
+                except Exception as error:  # noqa: BLE001  The caller reports it.
+                    traceback.clear_frames(error.__traceback__)  # Their tensors may be what the next eager call lacks.
+                    return error
             return entry
 
         with self._while_compiling():
@@ -216,11 +224,20 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         if was_stopped and not self._budget.allows_capture():
             return False
         try:
-            with self._budget.capturing(begins=was_stopped), replay_modes(entry.specialization.device):
-                entry.start(self._pool)
+            with (
+                self._budget.capturing(begins=was_stopped),
+                replay_modes(entry.specialization.device),
+                self._without_eager_gradients(entry.captured.call) as destinations,
+            ):
+                destinations |= entry.start(self._pool)
         except torch.OutOfMemoryError:
             return False
         return True
+
+    def _without_eager_gradients(self, call: RecordedCall) -> AbstractContextManager[dict[Tensor, Tensor]]:
+        """While the first graph is set up, keep the last call's gradients on the host. They end in its own buffers."""
+        parameters = call.specialization.parameters.values() if self._pool.is_empty else ()
+        return gradients_on_host((item for item in parameters if item not in call.static_gradients), call.tape)
 
     def _drop_stale_entries(self) -> None:
         """Drop entries whose guards fail, but for the latest ones: a value may change back, as around an evaluation."""
@@ -258,10 +275,6 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         device = self._capturer.device
         cached_bytes = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device) - pool_bytes
         return has_room_for(pool_bytes - max(cached_bytes, 0), device)
-
-    def _make_room_for_real_call(self) -> None:
-        if not self._has_room_for_real_call():
-            self._stop_replays()
 
     def _stop_replays(self) -> None:
         for entry in self.entries:

@@ -62,11 +62,13 @@ class CacheEntry:
         """Whether it can replay without `start`."""
         return self.is_borrowed or (self.executor is not None and not self._gradients.needs_restart())
 
-    def start(self, pool: GraphPool) -> None:
+    def start(self, pool: GraphPool) -> dict[Tensor, Tensor]:
+        """Start the executor. Return, by parameter, gradient buffers that are free until the first replay."""
         self.stop()
         self.executor, placed = self._gradients.start(pool)
         if first := placed.segments[0]:
             self._prepare_rollback(first.tape)
+        return self._gradients.unused_tensors()
 
     def stop(self) -> None:
         """Close the executor, which frees its memory."""

@@ -59,7 +59,7 @@ class EntryBuilder:
 def _compile_and_check(captured: CapturedCall, spec: ScheduleSpec, options: Options) -> CompiledProgram:
     """Compile and check a program without the other ranks, which may be doing anything else meanwhile."""
     program = captured.program
-    with program.alone():
+    with program.alone(), program.sharing_snapshots():
         compiled = Compiler.for_program(program).compile(spec, options)
         with compiled.start() as executor:
             check = compiled.check(executor)

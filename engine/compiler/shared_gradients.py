@@ -154,6 +154,12 @@ class EntryGradients:
             self._drop_unread_gradients(executor)
         return executor, placed
 
+    def unused_tensors(self) -> dict[Tensor, Tensor]:
+        """Return, by parameter, a tensor to lend over each buffer for a created gradient that nothing refers to."""
+        unused = {buffer for buffer in self._created_buffers if not buffer.is_referenced}
+        lent = {parameter: self._lent[view] for parameter, view in self._final_views if view and view in self._lent}
+        return {parameter: tensor.detach() for parameter, (buffer, tensor) in lent.items() if buffer in unused}
+
     def release(self) -> None:
         """Let go of the buffers, once the executor is closed."""
         self._earlier = dict(self._call.static_gradients)

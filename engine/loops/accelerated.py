@@ -151,6 +151,7 @@ class AcceleratedStep(Generic[Parameters, Result]):
         entry = max(reversed(self._cache.entries), key=lambda entry: bool(entry.captured.call.steppers))
         losses = [value if math.isfinite(value) else None for value in map(float, self._losses)]
         target = Path(path) if path else new_run_path(self._settings.network)
+        self._cache.make_room_for_real_call()
         save_run(run_trial(lambda: measure_entry(entry, self._settings, losses)), target)
         return target
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ..capture.gradients import gradients_on_host
 from ..capture.segment_step import replay_modes
 from ..compiler.cache_entry import CacheEntry
 from ..compiler.compiler import Compiler
@@ -38,7 +39,8 @@ def measure_entry(entry: CacheEntry, settings: Settings, losses: Sequence[float 
     listener = Listener()
     schedule = settings.schedules[-1]
     program.updates_are_valid()  # This moves optimizer state that was loaded since into the replay's buffers.
-    with replay_modes(program.device), program.alone(), eager.as_recorded():
+    without_gradients = gradients_on_host(program.context.parameters.values(), program.tape)
+    with replay_modes(program.device), program.alone(), eager.as_recorded(), without_gradients:
         options = Options.of(settings, program.device)
         subject = Subject(eager, Compiler.for_program(program), options, compiled={schedule: entry.compiled})
         measurement = Measurement(program.device, settings, workload, listener, wrapped=True)

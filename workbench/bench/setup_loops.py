@@ -58,7 +58,7 @@ class _LoraLinear(nn.Module):
         self.up = nn.Linear(_LORA_RANK, frozen.out_features, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = self.frozen(x) + 0.5 * self.up(self.down(x))
+        output: Tensor = self.frozen(x) + 0.5 * self.up(self.down(x.float())).to(x.dtype)
         return output
 
 

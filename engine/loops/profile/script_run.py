@@ -4,6 +4,7 @@ import linecache
 from dataclasses import dataclass
 
 from ...analysis.script_gain import script_notes, split_step
+from ...capture.gradients import gradients_on_host
 from ...capture.segment_step import replay_modes
 from ...compiler.compiler import Compiler
 from ...errors import GraphBreak, UnreplayableError
@@ -68,7 +69,8 @@ def measure_script(
         script.step.start.restore()
         subject = Subject(program, Compiler.for_program(program), Options.of(settings, tape.device))
         names = [name for name in settings.schedules if name != EAGER]
-        with replay_modes(tape.device), measurement.ending_on_failure():
+        without_gradients = gradients_on_host(program.context.parameters.values(), tape)
+        with replay_modes(tape.device), measurement.ending_on_failure(), without_gradients:
             measurement.measure_each(subject, names, part_of(progress, 0.0, 1 - _COMPARISON_SHARE))
             if measurement.schedules:
                 measurement.compare(subject, part_of(progress, 1 - _COMPARISON_SHARE, _COMPARISON_SHARE))

@@ -1,0 +1,101 @@
+"""Setting up must need little more memory than the plain loop, and must leave the user's gradients as they were."""
+
+import copy
+import gc
+
+import pytest
+import torch
+from torch import nn
+
+from lanework.engine import accelerate
+from lanework.engine.capture import recorder
+from lanework.engine.device.torch_private import StorageWeakRef
+from lanework.engine.runtime import host_copies
+
+
+def make_step(model):
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step(x):
+        optimizer.zero_grad()
+        loss = model(x).square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step, optimizer
+
+
+def mlp(width, depth, device):
+    torch.manual_seed(0)
+    return nn.Sequential(*(layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.GELU()))).to(device)
+
+
+def test_frozen_weights_are_never_copied(device, monkeypatch):
+    model = nn.Sequential(nn.Linear(400, 400).requires_grad_(False), nn.Linear(400, 200)).to(device)
+    sizes = []
+    transfer = host_copies._transfer
+    monkeypatch.setattr(host_copies, "_transfer", lambda to, source: sizes.append(len(to)) or transfer(to, source))
+    step, optimizer = make_step(model)
+    fast = accelerate(step, optimizer=optimizer, schedule="serial")
+    for _ in range(4):
+        fast(torch.randn(4, 400, device=device))
+    assert fast.schedule == "serial" and set(sizes) == {400 * 200}
+
+
+def test_zero_grad_frees_the_last_gradients_in_a_recorded_call(device, monkeypatch):
+    model = mlp(8, 1, device)
+    step, optimizer = make_step(model)
+    fast = accelerate(step, optimizer=optimizer, schedule="serial")
+    x = torch.randn(4, 8, device=device)
+    fast(x)
+    freed = []
+    finish = recorder._Recorder.finish
+    monkeypatch.setattr(recorder._Recorder, "finish", lambda *args: freed.append(last.expired()) or finish(*args))
+    for _ in range(2):
+        last = StorageWeakRef(model[0].weight.grad.untyped_storage())
+        fast(x)
+    assert freed == [True, True]
+
+
+def test_the_call_that_sets_up_leaves_its_own_gradients(device, without_tf32):
+    model = mlp(300, 2, device)
+    twin = copy.deepcopy(model)
+    step, optimizer = make_step(model)
+    fast = accelerate(step, optimizer=optimizer, schedule="serial")
+    plain, _ = make_step(twin)
+    for x in torch.randn(5, 4, 300, device=device):
+        fast(x)
+        plain(x)
+        for weight, expected in zip(model.parameters(), twin.parameters(), strict=True):
+            torch.testing.assert_close((weight, weight.grad), (expected, expected.grad))
+
+
+@pytest.mark.gpu
+def test_a_step_that_uses_three_quarters_of_the_gpu_replays():
+    def train(wrap):
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        model = mlp(2048, 32, "cuda")
+        step, optimizer = make_step(model)
+        step = wrap(step, optimizer)
+        batch = torch.randn(1024, 2048, device="cuda")
+        values = []
+        for x in (*[batch] * 5, batch[:-1], batch, batch):
+            values += [step(x).item(), model[-2].weight.grad.norm().item()]
+        return step, values, torch.cuda.max_memory_allocated()
+
+    expected, plain_bytes = train(lambda step, optimizer: step)[1:]
+    gc.collect()
+    torch.cuda.empty_cache()
+    others_bytes = torch.cuda.memory_reserved()  # What earlier tests have left.
+    total_bytes = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction((plain_bytes / 0.75 + others_bytes) / total_bytes)
+    try:
+        fast, values, peak_bytes = train(lambda step, optimizer: accelerate(step, optimizer=optimizer, budget_s=1))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert fast.schedule and not fast.explain().startswith("0 of"), fast.explain()
+    assert values == pytest.approx(expected, rel=1e-3)
+    assert peak_bytes <= 1.25 * plain_bytes
