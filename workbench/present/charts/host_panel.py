@@ -127,9 +127,9 @@ def _bar(event: HostEvent, row: int, window: TimeWindow, zero_us: float) -> Kern
     start_us, end_us = max(event.start_us, window.start_us), min(event.end_us, window.end_us)
     is_clipped = (start_us, end_us) != (event.start_us, event.end_us)
     return Kernel(
-        name=f"{event.name} (the part in view)" if is_clipped and event.operator is None else event.name,
+        name=event.name,
         start_us=round(start_us - zero_us, 3),
         duration_us=round(end_us - start_us, 3),
         lane=row,
-        layer=event.operator,
+        layer=" · ".join(filter(None, [event.operator, "clipped to the time shown" if is_clipped else None])),
     )

@@ -135,5 +135,11 @@ function outerModules(layers) {
   const moduleAt = (layer, depth) => parentModules(layer)[depth] ?? layer;
   const topModules = new Set(layers.filter((layer) => !isPseudoLayer(layer)).map((layer) => moduleAt(layer, 0)));
   const depth = topModules.size < MIN_TOP_MODULES ? 1 : 0;
-  return new Map(layers.map((layer) => [layer, moduleAt(layer, depth)]));
+  // A list of blocks that is most of the network, such as a transformer's, gets a colour for each block.
+  const layersByModule = Map.groupBy(layers, (layer) => moduleAt(layer, depth));
+  const entries = [...layersByModule.values()].flatMap((members) => {
+    const ownDepth = members.length > layers.length / 2 ? depth + 1 : depth;
+    return members.map((layer) => /** @type {const} */ ([layer, moduleAt(layer, ownDepth)]));
+  });
+  return new Map(entries);
 }

@@ -60,9 +60,15 @@ export class DetailsBox {
 
   /** @param {SelectedKernel} selected */
   #showKernel({ panel, kernel, links, twins }) {
-    const relations = panel.isHost ? this.#hostRelations(kernel, links) : this.#relations(kernel, links);
-    for (const twin of twins) relations[`Twin in ${twin.panel.fullTitle}`] = this.#describeTwin(twin, kernel);
-    this.#fill([`${panel.title}: ${kernel.shortName}`], factList(this.#kernelFacts(kernel)), factList(relations));
+    const facts = this.#kernelFacts(kernel);
+    for (const twin of twins) facts[`Twin in ${twin.panel.fullTitle}`] = this.#describeTwin(twin, kernel);
+    const evidence = {
+      ...(panel.isHost ? this.#hostRelations(kernel, links) : this.#relations(kernel, links)),
+      Shapes: kernel.operation?.shapes,
+      Launch: kernel.launch,
+      Kernel: kernel.name !== kernel.shortName && truncate(kernel.name, MAX_KERNEL_NAME_LENGTH),
+    };
+    this.#fill([`${panel.title}: ${kernel.shortName}`], factList(facts), factList(evidence));
   }
 
   /**
@@ -76,13 +82,10 @@ export class DetailsBox {
     return {
       [this.#timeline.layerTitle]: joinParts([kernel.layer, kernel.phase, fragment]),
       Operation: operation && joinParts([operation.name, operation.isCritical && "on the critical path"], ", "),
-      Shapes: operation?.shapes,
       [panel.isPredicted ? "Predicted" : "Measured"]: `${formatDuration(durationUs)}, ${position}`,
       Slowdown: serialUs
         ? `${(durationUs / serialUs).toFixed(2)}× the ${formatDuration(serialUs)} that it takes when run serially`
         : null,
-      Launch: kernel.launch,
-      Kernel: kernel.name !== kernel.shortName && truncate(kernel.name, MAX_KERNEL_NAME_LENGTH),
     };
   }
 

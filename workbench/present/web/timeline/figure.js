@@ -287,7 +287,7 @@ function panelLabels(panel, { geometry, range }) {
   /** @type {PlotlyAttributes[]} */
   const labels = box.headingLines.map((text, line) => {
     const y = box.top + 0.55 * geometry.titleHeight + line * geometry.lineHeight;
-    return { ...label, text, x: 0, xanchor: "left", y };
+    return { ...label, text, x: 0, xanchor: "left", xshift: -geometry.headingOutdent, y };
   });
   if (panel.endUs > range[1] && !panel.isHost) {
     const text = `ends at ${formatDuration(panel.endUs)} →`;

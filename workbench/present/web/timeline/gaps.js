@@ -80,7 +80,9 @@ function plannedReason(gap, next) {
   const { panel, previous, startUs, endUs } = gap;
   const lengthUs = endUs - startUs;
   const continuesOperation = next.operation !== null && next.operation === previous?.operation;
-  const [awaited] = linksOf(next).filter(({ from }) => from.endUs > startUs && from.lane !== next.lane);
+  const [awaited] = linksOf(next).filter(
+    ({ from }) => from.endUs > startUs && from.endUs <= endUs + START_LATENCY_US && from.lane !== next.lane,
+  );
   if (awaited && !continuesOperation) {
     const source = awaited.from;
     const delayUs = Math.max(endUs - source.endUs, 0);
@@ -96,7 +98,7 @@ function plannedReason(gap, next) {
   if (panel.isEager && (lengthUs > START_LATENCY_US || !panel.isOnGpu)) {
     return {
       cause: "waiting for Python",
-      evidence: `Eager PyTorch starts each operation from Python, and had not yet reached ${nameOf(next)}.`,
+      evidence: `Eager PyTorch starts each operation from Python, and had probably not yet reached ${nameOf(next)}.`,
     };
   }
   if (panel.isOnGpu && !panel.isEager && (!previous || previous.phase === "input") && next.phase !== "input") {

@@ -24,6 +24,7 @@ import { textWidth, truncateToWidth, wrapIntoRows } from "../core/text_layout.js
 /** The share of its room that a text may use. The rest is a reserve for a saved picture's wider font. */
 const TEXT_WIDTH_SHARE = 0.94;
 const MIN_PLOT_WIDTH = 100;
+const MIN_HEADING_WIDTH = 340;
 /** Enough for the strip's label. */
 const MIN_LEFT_MARGIN = 88;
 /** Just over 8 pt, the least that is legible in print. */
@@ -54,6 +55,8 @@ export class TimelineGeometry {
     this.gap = 10 * scale;
     this.margin = { l: this.#leftMargin(panels), r: 12, t: 20 * scale, b: 2 };
     this.plotWidth = Math.max(width - this.margin.l - this.margin.r, MIN_PLOT_WIDTH);
+    /** How far the headings start to the left of the plot area. */
+    this.headingOutdent = this.plotWidth < MIN_HEADING_WIDTH * scale ? this.margin.l : 0;
     /** Measured from the top of the figure, unlike the boxes. */
     this.detailsTop = 0;
 
@@ -121,7 +124,7 @@ export class TimelineGeometry {
    * @param {Highlight} highlight
    */
   #wrapHeading(panel, highlight) {
-    const maxWidth = TEXT_WIDTH_SHARE * (this.width - this.margin.l);
+    const maxWidth = TEXT_WIDTH_SHARE * (this.width - this.margin.l + this.headingOutdent);
     const font = { size: this.fontSize };
     const boldFont = { ...font, weight: 700 };
     const title = truncateToWidth(panel.fullTitle, maxWidth, boldFont);

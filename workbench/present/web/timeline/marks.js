@@ -6,6 +6,7 @@
 /** @import { Link } from "./relations.js" */
 import { last } from "../core/arrays.js";
 import { escapeForPlotly } from "../core/format.js";
+import { TOP_LEVEL } from "../core/layer_names.js";
 import { isLight } from "../core/perceived_colour.js";
 import { textWidth, truncateToWidth } from "../core/text_layout.js";
 import { TEXT_COLOUR } from "../core/theme.js";
@@ -77,7 +78,7 @@ function groundOf({ isHighlighted, kernel }, colour) {
  * @param {{ size: number }} font
  */
 function barName({ panel, layer, shortName }, maxWidth, font) {
-  if (panel.isTrace || !layer) return truncateToWidth(shortName, maxWidth, font);
+  if (panel.isTrace || !layer || layer === TOP_LEVEL) return truncateToWidth(shortName, maxWidth, font);
   if (textWidth(`${layer} · ${shortName.slice(0, 6)}…`, font) <= maxWidth) {
     return truncateToWidth(`${layer} · ${shortName}`, maxWidth, font);
   }

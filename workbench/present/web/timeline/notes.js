@@ -15,9 +15,10 @@ import { summariseRange } from "./range_summary.js";
  * @param {Panel[]} panels
  */
 export function concurrencyNote(panels) {
-  const panel = panels
+  const [panel] = panels
     .filter(({ operations, isPredicted }) => operations.length > 0 && !isPredicted)
-    .findLast(({ maxConcurrency, plannedLaneCount }) => maxConcurrency > plannedLaneCount);
+    .filter(({ maxConcurrency, plannedLaneCount }) => maxConcurrency > plannedLaneCount)
+    .sort((a, b) => b.maxConcurrency - a.maxConcurrency);
   if (!panel) return null;
   const { title, laneNoun, maxConcurrency, plannedLaneCount } = panel;
   const lanes = plannedLaneCount === 1 ? `1 ${laneNoun}` : `${plannedLaneCount} ${plural(laneNoun)}`;

@@ -19,7 +19,7 @@ import { last } from "../core/arrays.js";
 export function linksOf(kernel) {
   if (kernel.panel.isHost) return launchedWithin(kernel).map(({ from, to }) => ({ kind: "launch", from, to }));
   /** @type {Link[]} */
-  const links = kernel.operation ? operationLinks(kernel.operation) : [];
+  const links = kernel.operation ? operationLinks(kernel.operation, kernel) : [];
   if (kernel.awaited) links.push({ kind: "wait", from: kernel.awaited, to: kernel });
   if (kernel.launchedBy) links.push({ kind: "launch", from: kernel.launchedBy, to: kernel });
   return links.sort((a, b) => b.from.endUs - a.from.endUs);
@@ -37,12 +37,12 @@ export function enclosingOperators(call) {
 }
 
 /**
- * Return a link to an operation's first kernel from the last kernel of each operation that it needed.
+ * Return a link to one of an operation's kernels from the last kernel of each operation that it needed.
  * @param {Operation} operation
+ * @param {Kernel} to
  * @returns {Link[]}
  */
-function operationLinks(operation) {
-  const [to] = operation.kernels;
+function operationLinks(operation, to) {
   const awaited = tracedOperations(operation.waitsFor);
   return [...new Set([...awaited, ...tracedOperations(operation.after)])].map((source) => {
     const from = last(source.kernels);

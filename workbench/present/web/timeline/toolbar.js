@@ -10,7 +10,7 @@ import { exportButtons } from "../export/buttons.js";
 
 const MAX_LEGEND_ENTRIES = 14; // Print and a saved picture have them all.
 const MOUSE_HINT = "Click a bar or gap · drag to measure · Ctrl+wheel, W A S D";
-const TOUCH_HINT = "Tap a bar or a gap · pinch to zoom · swipe sideways to pan";
+const TOUCH_HINT = "Tap a bar or a gap · pinch to zoom";
 const SHORTCUTS = [
   "W, S or Ctrl+wheel: zoom",
   "A, D, Shift+wheel or Shift+drag: pan",
