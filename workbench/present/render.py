@@ -11,8 +11,9 @@ from markupsafe import Markup, escape
 from . import web, wording
 from .caveats import result_caveats, run_caveats
 from .charts.style import schedule_colour
+from .file_names import file_stem
 from .glossary import mark_terms
-from .notices import message_blocks
+from .notices import message_blocks, notices_of
 
 
 def _whole_flags(text: str) -> Markup:
@@ -33,12 +34,14 @@ _environment.filters.update(
     check_sentence=wording.check_sentence,
     check_word=wording.check_word,
     file_name=wording.network_name,
+    file_stem=file_stem,
     hardware=wording.hardware,
     interval=wording.interval,
     lane_count=wording.lane_count,
     lane_noun=wording.lane_noun,
     message_blocks=message_blocks,
     name=wording.name,
+    notices=notices_of,
     number=wording.number,
     percent=wording.percent,
     provenance=wording.provenance,

@@ -59,7 +59,7 @@ def run_page(run: Run, recorded: bool, key: str) -> RunPage:
 
 def with_charts(sections: Iterable[ReportSection]) -> list[tuple[ReportSection, go.Figure | None]]:
     """Pair each section with its chart, or with None if it has no chart."""
-    return [(section, section_figure(section.chart_data)) for section in sections]
+    return [(section, section_figure(section.chart_data, section.swept_name)) for section in sections]
 
 
 def _contents(run: Run, recorded: bool, key: str) -> dict[str, Any]:

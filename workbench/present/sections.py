@@ -6,6 +6,7 @@ from statistics import median
 
 from lanework.engine.analysis.ablation import AblationGain, ablation_of
 from lanework.engine.analysis.convolution_pairs import convolution_title
+from lanework.engine.analysis.figures import in_prose
 from lanework.engine.analysis.scaling import Scaling, scaling_of
 from lanework.engine.analysis.speedup import best, title_of
 from lanework.engine.analysis.step_model import measured_best, predicted_best, regret
@@ -13,7 +14,7 @@ from lanework.engine.runs.run import COMPILED_IN_GRAPH, Run, Sweep, TimedEngine,
 from lanework.engine.spec.sweeps import SWEPT_SETTINGS
 
 from .tables import Table
-from .wording import DASH, check_word, count, interval, lane_noun, number, percent, times
+from .wording import DASH, check_word, count, interval, lane_noun, number, percent, swept_name, times
 
 _MAX_ROWS = 8
 _BYTES_PER_MIB = 2**20
@@ -27,6 +28,7 @@ class ReportSection:
     text: str
     tables: tuple[Table, ...]
     chart_data: Sweep | Scaling | list[AblationGain] | None = None
+    swept_name: str = ""  # For the axis of a sweep's chart.
 
 
 def technique_sections(run: Run) -> list[ReportSection]:
@@ -45,13 +47,34 @@ def sweep_sections(run: Run) -> list[ReportSection]:
     """Return a section for each of the run's sweeps."""
     return [
         ReportSection(
-            title=f"{sweep.schedule} over {sweep.over}",
+            title=f"{sweep.schedule} over {swept_name(run, sweep)}",
             text=_sweep_text(sweep),
-            tables=(_sweep_table(sweep),),
+            tables=(_sweep_table(sweep, swept_name(run, sweep)),),
             chart_data=sweep,
+            swept_name=swept_name(run, sweep),
         )
         for sweep in run.sweeps
     ]
+
+
+def sweep_verdict(run: Run) -> str:
+    """Return the headline of a run's sweeps: the best measured value of each setting."""
+    if not run.sweeps:
+        return "This run ended before any value was measured."
+    if not all(point.check.passed for sweep in run.sweeps for point in sweep.points):
+        return "The numerical check failed at some values, so do not rely on this sweep."
+    if run.disturbed:
+        return "No verdict: this sweep was timed on a busy machine."
+    findings = []
+    for sweep in run.sweeps:
+        name = swept_name(run, sweep)
+        if sweep.over not in SWEPT_SETTINGS:
+            findings.append(f"{name} {max(sweep.points, key=lambda point: point.speedup or 0).value}")
+        elif sweep.over == "batch":
+            findings.append(f"a batch of {measured_best(sweep).value}")
+        else:
+            findings.append(count(measured_best(sweep).value, name.removesuffix("s")))
+    return f"Measured best: {in_prose(findings)}."
 
 
 def _sweep_text(sweep: Sweep) -> str:
@@ -65,7 +88,7 @@ def _sweep_text(sweep: Sweep) -> str:
         )
     fastest = measured_best(sweep)
     per_sample = " per sample" if sweep.over == "batch" else ""
-    text = f"Measured best{per_sample}: {fastest.value}."
+    text = f"Measured best{per_sample}: {fastest.value}, at {times(fastest.speedup)} over serial."
 
     predicted = predicted_best(sweep)
     if predicted:
@@ -80,9 +103,9 @@ def _sweep_text(sweep: Sweep) -> str:
     return text
 
 
-def _sweep_table(sweep: Sweep) -> Table:
+def _sweep_table(sweep: Sweep, name: str) -> Table:
     return Table(
-        [sweep.over.capitalize(), "Predicted (ms)", "Measured (ms)", "Over serial", "95% interval", "Check"],
+        [name.capitalize(), "Predicted (ms)", "Measured (ms)", "Over serial", "95% interval", "Check"],
         [
             [
                 f"{point.value}{'' if point.same_maths else '*'}",

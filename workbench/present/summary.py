@@ -12,9 +12,7 @@ from lanework.engine.spec.schedules import AUTO, BRANCH_PARALLEL, EAGER
 from . import wording
 from .actions import RUN_AGAIN, Action, FillForm, OpenPage, OpenRecordedRun, ShowSection
 
-WHAT_LANEWORK_DOES = (
-    "Lanework speeds up PyTorch training by running the GPU's small jobs side by side, and shows what overlapped."
-)
+WHAT_LANEWORK_DOES = "Lanework speeds up PyTorch training by running the GPU's small jobs side by side."
 _PROFILE_AGAIN = OpenPage("Profile it again", "Profile a script")
 
 
@@ -97,10 +95,10 @@ def _next_step(run: Run, recorded: bool) -> NextStep:
     if run.disturbed:
         return NextStep("Close other programs, and run it again.", run_again)
     if run.sweeps:
-        text = f"See how the step time changes with {in_prose(sweep.over for sweep in run.sweeps)}."
+        text = f"See how the step time changes with {in_prose(wording.swept_name(run, sweep) for sweep in run.sweeps)}."
         return NextStep(text, ShowSection("See the sweep", "techniques"))
     if recorded:
-        text = "This run is a recorded example. The gain depends on the network, so measure your own."
+        text = "This is a recorded example. The gain depends on the network."
         return NextStep(text, OpenPage("Try your own network", "Open a network"))
     if winner := speedup.clear_winner(run):
         if run.wrapped:

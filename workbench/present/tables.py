@@ -8,7 +8,7 @@ from lanework.engine.analysis import speedup
 from lanework.engine.runs.run import Run
 from lanework.engine.spec.schedules import OWN_KERNELS
 
-from .wording import DASH, NOT_AVAILABLE, check_word, hardware, interval, number, percent, shape, times
+from .wording import DASH, NOT_AVAILABLE, check_word, hardware, interval, number, percent, shape, swept_name, times
 
 # Each field of `Nvml`, with its title and unit.
 _NVML_COLUMNS = {
@@ -136,5 +136,5 @@ def model_terms(run: Run) -> Table:
     """Return the measured costs from which each sweep's step times were predicted."""
     predicted = [sweep for sweep in run.sweeps if sweep.terms_us]
     terms = list(predicted[0].terms_us) if predicted else []
-    rows = [[sweep.over, *(number(sweep.terms_us.get(term)) for term in terms)] for sweep in predicted]
+    rows = [[swept_name(run, sweep), *(number(sweep.terms_us.get(term)) for term in terms)] for sweep in predicted]
     return Table(["Sweep (terms in µs)", *(term.capitalize() for term in terms)], rows)

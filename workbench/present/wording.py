@@ -5,7 +5,7 @@ import shlex
 
 from lanework.engine.analysis.figures import count
 from lanework.engine.analysis.speedup import best
-from lanework.engine.runs.run import Check, Run, RunHeader, ScheduleResult, Timing
+from lanework.engine.runs.run import Check, Run, RunHeader, ScheduleResult, Sweep, Timing
 
 NOT_AVAILABLE = "not available"
 DASH = "–"
@@ -85,6 +85,11 @@ def lane_count(run: RunHeader, result: ScheduleResult) -> str:
     if result.processes and result.lanes != 1:
         return f"{result.lanes} processes"
     return count(result.lanes, lane_noun(run, result))
+
+
+def swept_name(run: RunHeader, sweep: Sweep) -> str:
+    """Return what a sweep varied. Its lanes are streams or threads."""
+    return f"{lane_noun(run)}s" if sweep.over == "lanes" else sweep.over
 
 
 def work_noun(run: Run) -> str:

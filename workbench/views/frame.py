@@ -29,6 +29,7 @@ from .display import showing_errors
 
 _SPACING_CSS = """<style>
 [data-testid=stMainBlockContainer] { padding: 3.75rem clamp(1rem, 3vw, 2rem) 3rem; --lw-header-height: 3.75rem; }
+[class*=st-key-picker] { min-width: 15rem; }
 :has(> .st-key-scripts) { display: none; }
 [data-testid=stMainBlockContainer] > div, [data-testid=stSidebar] [data-testid=stVerticalBlock] { gap: .6rem; }
 [data-testid=stSidebarHeader] { height: 3.75rem; margin-bottom: 0; }

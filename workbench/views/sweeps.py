@@ -10,9 +10,10 @@ from lanework.sample_nets import knobs_of
 from ..present.notices import notices_of
 from ..present.render import render
 from ..present.run_view import with_charts
-from ..present.sections import sweep_sections
+from ..present.sections import sweep_sections, sweep_verdict
 from ..present.tables import model_terms
 from ..server import hosting
+from ..server.gpus import gpu_names
 from ..server.session import visitor
 from ..store import Entry
 from . import display, live, new_run, picker, progress
@@ -29,14 +30,21 @@ def show() -> None:
         live.show(chosen)
         return
     run = chosen.load()
-    sections = with_charts(sweep_sections(run))
-    notices = notices_of(run).naming_controls()
-    terms = model_terms(run)
-    display.show(render("sweeps", run=run, recorded=chosen.recorded, notices=notices, sections=sections, terms=terms))
+    html = render(
+        "sweeps",
+        run=run,
+        recorded=chosen.recorded,
+        verdict=sweep_verdict(run),
+        notices=notices_of(run).naming_controls(),
+        sections=with_charts(sweep_sections(run)),
+        terms=model_terms(run),
+    )
+    display.show(html)
 
 
 def _form() -> None:
     """Draw the controls that start a sweep with the sidebar's network and settings."""
+    lanes_noun = "streams" if gpu_names() else "threads"
     with st.container(horizontal=True, vertical_alignment="bottom", border=True):
         over = kept(
             st.pills,
@@ -44,7 +52,9 @@ def _form() -> None:
             [*SWEPT_SETTINGS, *knobs_of("branchy")],
             default=["fragments", "lanes"],
             selection_mode="multi",
-            help=f"{help_for('over')} Only the branchy sample has depth and branches.",
+            format_func=lambda name: lanes_noun if name == "lanes" else name,
+            wrap=True,
+            help="The settings to sweep, one at a time. Only the branchy sample has depth and branches.",
             key="over",
         )
         values = kept(

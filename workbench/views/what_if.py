@@ -44,7 +44,7 @@ def show() -> None:
         st.info(display.plain(_why_no_prediction(run) or "This run has no parallel schedule."))
         st.button("Open a recorded GPU run", on_click=picker.choose, args=(picker.DEFAULT_RUN,))
         return
-    columns = st.columns([6, 4, 7, 4], gap="medium")
+    columns = st.columns([6, 4, 7, 4])
     with columns[0]:
         fastest = min(results, key=lambda name: results[name].step_ms)
         hint = "The measured schedule to start from."

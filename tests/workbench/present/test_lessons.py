@@ -42,7 +42,7 @@ def page(title):
     timelines = [payload for kind, payload in widgets if kind == "timeline"]
     choices = re.findall(r"<button>(.*?)</button>", html)
     return Page(
-        text=unescape(re.sub(r"<script.*?</script>", "", html, flags=re.S)).replace("\xa0", " "),
+        text=unescape(re.sub(r"<script.*?</script>|</?span[^>]*>", "", html, flags=re.S)).replace("\xa0", " "),
         correct_choice=choices[dict(widgets)["guess"]["answer"]],
         panels=[panel_of(panel, timeline["strings"]) for timeline in timelines for panel in timeline["panels"]],
         charts=[payload["data"] for kind, payload in widgets if kind == "figure"],

@@ -16,6 +16,7 @@ from lanework.workbench.present.controls import naming_controls
 from lanework.workbench.present.glossary import mark_terms
 from lanework.workbench.present.notices import notices_of
 from lanework.workbench.present.run_view import run_html, run_page
+from lanework.workbench.present.sections import sweep_sections, sweep_verdict
 from lanework.workbench.present.summary import summarize
 from tests.hostile import MARKUP
 
@@ -149,3 +150,10 @@ def test_a_term_is_marked_once_and_never_inside_a_name():
         ("SM activity", "SM activity"),
     ]
     assert html.startswith("&lt;b&gt;")
+
+
+def test_a_sweep_opens_with_its_best_values_and_calls_lanes_streams():
+    run = store.recorded_run("techniques/sweeps-squeezenet")
+    assert sweep_verdict(run).startswith("Measured best: 1 fragment, 8 streams and a batch of")
+    assert sweep_verdict(changed(run, disturbed=True)).startswith("No verdict")
+    assert sweep_sections(run)[1].title == "branch-parallel over streams"

@@ -250,7 +250,7 @@ def test_a_sweep_from_the_page_plots_prediction_against_measurement(page, url):
     press(page, "Sweep")
     expect(page.locator(".lw-badge")).to_contain_text("Measured on CPU threads", timeout=120_000)
     drawn(page)
-    expect(page.locator(".lw h2").first).to_have_text("branch-parallel over lanes")
+    expect(page.locator(".lw h2").first).to_have_text("branch-parallel over threads")
     lines = page.evaluate("document.querySelector('.js-plotly-plot').data.map((line) => [line.name, line.x])")
     assert lines == [[name, [1, 2]] for name in ("measured", "predicted", "serial, measured")]
 

@@ -13,6 +13,7 @@ from .style import GREY, figure, label, schedule_colour
 
 _STAGE_HEIGHT_PX = 44
 _STAGE_DESCRIPTIONS = {EAGER: "plain PyTorch", BASELINE: "replayed without Python"}
+_SHORT_BAR_SHARE = 0.25  # The gain is written after a bar that is shorter than this, and on any other.
 _NO_CHANGE = 0.02  # A gain this close to 1× is not worth a figure.
 
 
@@ -29,35 +30,24 @@ def gain_bars(stages: Sequence[GainStage], schedules: Sequence[str] = ()) -> go.
         x=speeds,
         orientation="h",
         width=0.46,
-        text=[_gain_text(stage) for stage in stages],
-        textposition="auto",
-        constraintext="inside",
-        insidetextanchor="end",
-        textangle=0,
-        cliponaxis=False,
         marker={"color": [schedule_colour(stage.schedule, schedules) for stage in stages], "opacity": 0.6},
         hovertemplate="%{x:,.3r} steps per second<extra></extra>",
     )
-    titles = [
-        {
-            "text": _stage_title(stage),
-            "xref": "paper",
-            "x": 0,
-            "xanchor": "left",
-            "y": row - 0.2,
-            "yanchor": "bottom",
-            "borderpad": 0,
-            "showarrow": False,
-        }
-        for row, stage in enumerate(stages)
-    ]
+    # The gains are annotations, which may run past the end of their bar. A bar's own text would shrink or be cut off.
+    annotations = []
+    for row, (stage, speed) in enumerate(zip(stages, speeds, strict=True)):
+        text_style = {"xanchor": "left", "borderpad": 0, "showarrow": False}
+        annotations.append(text_style | {"text": _stage_title(stage), "x": 0, "y": row - 0.2, "yanchor": "bottom"})
+        if stage.gain is not None:
+            start = speed if speed < _SHORT_BAR_SHARE * max(speeds) else 0
+            annotations.append(text_style | {"text": _gain_text(stage, stage.gain), "x": start, "y": row, "xshift": 5})
     return figure(
         [bars],
         "training steps per second (longer is faster)",
         "",
         height=42 + _STAGE_HEIGHT_PX * len(stages),
         margin={"l": 6, "r": 14, "t": 0, "b": 0},
-        annotations=titles,
+        annotations=annotations,
         showlegend=False,
         xaxis={"range": [0, max(speeds)], "showgrid": False, "fixedrange": True, "nticks": 5, "tickformat": ",~r"},
         yaxis={"range": [len(stages) - 0.7, -0.7], "visible": False, "fixedrange": True},
@@ -70,15 +60,13 @@ def _stage_title(stage: GainStage) -> str:
     return f"{name}  {number(stage.step_ms, 'ms')}"
 
 
-def _gain_text(stage: GainStage) -> str:
-    if stage.gain is None:
-        return ""
-    if abs(stage.gain - 1) < _NO_CHANGE:
+def _gain_text(stage: GainStage, gain: float) -> str:
+    if abs(gain - 1) < _NO_CHANGE:
         return f"no gain from {stage.source}"
-    if stage.gain < 1:
+    if gain < 1:
         source = "replay" if stage.schedule == BASELINE else stage.source
-        return f"<b>{stage.gain - 1:.0%}</b> from {source}".replace("-", "−", 1)
-    return f"<b>{number(stage.gain)}×</b> from {stage.source}"
+        return f"<b>−{1 - gain:.0%}</b> from {source}"
+    return f"<b>{number(gain)}×</b> from {stage.source}"
 
 
 def speedup_bars(results: Mapping[str, ScheduleResult], x_title: str) -> go.Figure:

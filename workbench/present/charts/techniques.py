@@ -13,18 +13,19 @@ from ..wording import times
 from .style import BLUE, GREEN, GREY, ORANGE, SKY, figure, label, schedule_colour
 
 
-def section_figure(data: Sweep | Scaling | list[AblationGain] | None) -> go.Figure | None:
+def section_figure(data: Sweep | Scaling | list[AblationGain] | None, swept_name: str = "") -> go.Figure | None:
     """Return the chart for a report section's `chart_data`."""
     if data is None:
         return None
     if isinstance(data, Sweep):
-        return _step_time_figure(data) if data.over in SWEPT_SETTINGS else _speedup_figure(data)
+        x_title = "batch (samples)" if data.over == "batch" else f"{label(swept_name or data.over)} (count)"
+        return _step_time_figure(data, x_title) if data.over in SWEPT_SETTINGS else _speedup_figure(data, x_title)
     if isinstance(data, Scaling):
         return _scaling_figure(data)
     return _ablation_figure(data)
 
 
-def _step_time_figure(sweep: Sweep) -> go.Figure:
+def _step_time_figure(sweep: Sweep, x_title: str) -> go.Figure:
     """Plot measured and predicted step times against a setting. A sweep over the batch shows time per sample."""
     values = [point.value for point in sweep.points]
     per_sample = sweep.over == "batch"
@@ -47,10 +48,10 @@ def _step_time_figure(sweep: Sweep) -> go.Figure:
         hollow = {"symbol": "circle-open", "size": 8}
         lines.append(line("predicted", predicted_ms, mode="lines+markers", line=dashed, marker=hollow))
     lines.append(line("serial, measured", serial_ms, mode="lines", line={"color": SKY}))
-    return _sweep_figure(lines, sweep, "time per sample (µs)" if per_sample else "step (ms)")
+    return _sweep_figure(lines, sweep, x_title, "time per sample (µs)" if per_sample else "step (ms)")
 
 
-def _speedup_figure(sweep: Sweep) -> go.Figure:
+def _speedup_figure(sweep: Sweep, x_title: str) -> go.Figure:
     """Plot the speedup against an option of the network, such as its depth."""
     line = go.Scatter(
         x=[point.value for point in sweep.points],
@@ -61,13 +62,12 @@ def _speedup_figure(sweep: Sweep) -> go.Figure:
         line_color=schedule_colour(sweep.schedule),
         marker_size=8,
     )
-    return _sweep_figure([line], sweep, "speedup over serial (×)")
+    return _sweep_figure([line], sweep, x_title, "speedup over serial (×)")
 
 
-def _sweep_figure(lines: list[go.Scatter], sweep: Sweep, y_title: str) -> go.Figure:
+def _sweep_figure(lines: list[go.Scatter], sweep: Sweep, x_title: str, y_title: str) -> go.Figure:
     """Put lines on a logarithmic axis with a tick at each swept value."""
     x_axis = {"type": "log", "tickvals": [point.value for point in sweep.points]}
-    x_title = "batch (samples)" if sweep.over == "batch" else f"{label(sweep.over)} (count)"
     return figure(lines, x_title, y_title, xaxis=x_axis, yaxis={"rangemode": "tozero"}, hovermode="x unified")
 
 
