@@ -4,15 +4,18 @@
 operators that take sizes as a tensor, as `tensor_split` does.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import CellType, FrameType, FunctionType
 from typing import Any, Protocol
 
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from ..device.torch_private import during_backward
 from ..tape.tape import leaves
+from .source_lines import STEP_OWNERS, Owner, owner_of
 
 _READS_ALL_VALUES = {"tolist", "numpy", "__array__", "__dlpack__", "__reduce_ex__", "apply_", "map_", "map2_"}
 # These normally dispatch an operator, but not when a constructor such as `torch.Tensor([a, b])` calls them.
@@ -47,6 +50,7 @@ class FunctionWatcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        func = _behind_user_patch(func, sys._getframe(1))
         listener = self._listener
         name = getattr(func, "__name__", "")
         if name in _READS_ALL_VALUES:
@@ -68,6 +72,32 @@ class FunctionWatcher(TorchFunctionMode):
         if name in _READS_ONE_VALUE and listener.operators_seen == operators_before:
             listener.note_python_read(args[0], "reads a tensor's value in Python")
         return result
+
+
+def _behind_user_patch(func: Callable[..., Any], caller: FrameType) -> Callable[..., Any]:
+    """Return the function of PyTorch's that is being called, where the user has replaced it with a wrapper.
+
+    Such a function looks itself up by name to tell a mode what is called. It then finds the wrapper, which is already
+    running, and must not run twice.
+    """
+    if type(func) is not FunctionType or owner_of(func.__code__.co_filename) not in STEP_OWNERS:
+        return func
+    if caller.f_code is handle_torch_function.__code__ and caller.f_back:
+        is_torch = owner_of(caller.f_back.f_code.co_filename) is Owner.TORCH
+        return _function_of(caller.f_back) if is_torch else func
+    names = [name for name, method in vars(Tensor).items() if method is func]
+    return getattr(Tensor.__base__, names[0], func) if names else func
+
+
+def _function_of(frame: FrameType) -> FunctionType:
+    """Return a copy of the function that a frame is running, with the frame's arguments as its defaults."""
+    code, variables = frame.f_code, frame.f_locals
+    positional = code.co_varnames[: code.co_argcount]
+    keyword_only = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
+    cells = tuple(CellType(variables[name]) for name in code.co_freevars)
+    function = FunctionType(code, frame.f_globals, argdefs=tuple(variables[name] for name in positional), closure=cells)
+    function.__kwdefaults__ = {name: variables[name] for name in keyword_only}
+    return function
 
 
 def _tensors_in_data(name: str, arguments: Sequence[Any]) -> Iterator[Tensor]:

@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..device.torch_private import StorageWeakRef, copy_all, storage_identity, tree_flatten
+from ..device.torch_private import StorageWeakRef, copy_all, storage_identity
 from ..errors import GraphBreak
 from ..runs.run import LOSS
 from ..tape.effects import accesses
@@ -16,14 +16,12 @@ from ..tape.tape import Key, Origin, Tape, Tensors
 from .arguments import Arguments
 from .data_dependent_reads import ClassifiedReads, classify_reads
 from .gradients import EarlierGradients
-from .guards.builder import StoredTensor
-from .guards.guard_set import PLAIN, Guard
 from .host_calls import HostCallRecorder, Stepper
 from .observation import Observation
 from .recorder import recording, set_paused
 from .replayable import differences_between, unsupported_operations
 from .side_effects import SideEffects, SideEffectTracker
-from .source_lines import call_step, line_that_mentions
+from .source_lines import call_step
 from .specialization import Specialization
 from .watchers import HiddenWriteDetector, Watcher
 
@@ -146,7 +144,7 @@ def record_call(
         set_paused(True)
         tracer.ignore(True)
 
-    changed = [guard for guard in specialization.guards.changed() if not _adopt_as_side_effect(specialization, guard)]
+    python_state_breaks = specialization.review_python_state(advanced_iterators)
     side_effects, made = tracker.finish(result, specialization.stored)
     outputs = made | gradients_of(specialization.parameters)
     recorded = finish_recording(outputs)
@@ -176,7 +174,7 @@ def record_call(
         *(hidden_writes.graph_breaks() if hidden_writes else ()),
         *tracker.graph_breaks,
         *host_calls.graph_breaks,
-        *(_python_state_break(specialization, guard) for guard in (*changed, *advanced_iterators)),
+        *python_state_breaks,
         *_call_breaks(call, arguments),
     ]
     if not graph_breaks and not earlier:
@@ -198,32 +196,6 @@ def gradients_of(parameters: dict[str, Tensor]) -> Tensors:
     """Return the dense gradients. A sparse one is a graph break where it is computed."""
     gradients = {Key("gradient", name): tensor.grad for name, tensor in parameters.items() if tensor.grad is not None}
     return {key: gradient for key, gradient in gradients.items() if gradient.layout == torch.strided}
-
-
-def _adopt_as_side_effect(specialization: Specialization, guard: Guard) -> bool:
-    """If the step stored new tensors where this guard looks, have replays store them too, and return True.
-
-    If the step also reads the old tensors, its two recordings will differ, which is a graph break.
-    """
-    values = [leaf for leaf in tree_flatten(guard.read())[0] if not isinstance(leaf, PLAIN)]
-    can_be_stored = all(
-        isinstance(value, Tensor) and not isinstance(value, nn.Parameter) and value.device == specialization.device
-        for value in values
-    )
-    if guard.holder is None or not values or not can_be_stored:
-        return False
-    specialization.stored.append(StoredTensor(guard.holder, guard.name))
-    return True
-
-
-def _python_state_break(specialization: Specialization, guard: Guard) -> GraphBreak:
-    if guard.is_random:
-        cause = f"it draws from '{guard.label}', and a replay would repeat one draw. Use torch.rand on the device"
-    else:
-        advice = "Change that outside the step, or keep it in a tensor that is changed in place"
-        cause = f"it changes '{guard.label}' in Python, and a replay would not. {advice}"
-    code = specialization.tracer.scopes
-    return GraphBreak(cause, lines=line_that_mentions(guard.name, code) or line_that_mentions("data", code))
 
 
 def _call_breaks(call: RecordedCall, arguments: Arguments) -> Iterator[GraphBreak]:

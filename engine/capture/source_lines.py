@@ -20,7 +20,8 @@ T = TypeVar("T")
 _ENGINE_FOLDER = Path(__file__).resolve().parents[1]
 _TORCH_FOLDER = Path(torch.__file__).resolve().parent
 _STDLIB_FOLDER = Path(sysconfig.get_path("stdlib")).resolve()
-_TREATED_AS_STDLIB = {"numpy", "triton", "typing_extensions.py"}
+_TREATED_AS_STDLIB = {"numpy", "pandas", "triton", "typing_extensions.py"}
+_BUILT_IN_PACKAGES = sys.stdlib_module_names | {"torch", "pybind11_builtins"}
 
 
 class Owner(Enum):
@@ -54,6 +55,16 @@ def owner_of(filename: str) -> Owner:
     return Owner.PYTHON if path.is_relative_to(_STDLIB_FOLDER) else Owner.USER
 
 
+def owner_of_module(name: object) -> Owner:
+    """Return the owner of the module that has this name."""
+    name = str(name)
+    module = sys.modules.get(name)
+    if module and (path := getattr(module, "__dict__", {}).get("__file__")):
+        return owner_of(path)
+    # A module without a file is built in, a notebook, or made at run time.
+    return Owner.PYTHON if name.partition(".")[0] in _BUILT_IN_PACKAGES else Owner.USER
+
+
 def current_source_lines(frame: FrameType | None = None) -> tuple[SourceLine, ...]:
     """Return the user's innermost line on the stack and, if that line called a library, the library's innermost."""
     library_line: tuple[SourceLine, ...] = ()
@@ -82,11 +93,19 @@ def line_that_mentions(name: object, codes: Iterable[CodeType]) -> tuple[SourceL
     lines_by_rank: dict[tuple[bool, bool], SourceLine] = {}
     for code in codes:
         owner = owner_of(code.co_filename)
-        if owner not in STEP_OWNERS:
+        if owner not in STEP_OWNERS or not isinstance(name, str):
             continue
-        for instruction in dis.get_instructions(code):
-            line_number = instruction.positions.lineno if instruction.positions else None
-            if line_number and isinstance(instruction.argval, str) and instruction.argval == name:
-                rank = (owner is Owner.USER, instruction.opname.startswith("STORE"))
-                lines_by_rank.setdefault(rank, SourceLine(code.co_filename, line_number))
+        for is_store, line_number in _mentions(code).get(name, ()):
+            lines_by_rank.setdefault((owner is Owner.USER, is_store), SourceLine(code.co_filename, line_number))
     return (lines_by_rank[max(lines_by_rank)],) if lines_by_rank else ()
+
+
+@cache
+def _mentions(code: CodeType) -> dict[str, list[tuple[bool, int]]]:
+    """For each name and string in the code, return whether each use is a store, and its line."""
+    mentions: dict[str, list[tuple[bool, int]]] = {}
+    for instruction in dis.get_instructions(code):
+        line_number = instruction.positions.lineno if instruction.positions else None
+        if line_number and isinstance(instruction.argval, str):
+            mentions.setdefault(instruction.argval, []).append((instruction.opname.startswith("STORE"), line_number))
+    return mentions

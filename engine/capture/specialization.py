@@ -11,13 +11,15 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from ..device.patches import only_on_this_thread
-from ..device.torch_private import global_hooks, has_final_buckets
+from ..device.torch_private import has_final_buckets
 from ..errors import GraphBreak
 from .arguments import Arguments, InputSignature
 from .data_parallel import ddp_graph_breaks, ddp_modes, ddp_side_effects
 from .guards.builder import StoredTensor, build_guards
 from .guards.code_tracer import CodeTracer
-from .guards.guard_set import Guards
+from .guards.guard_set import Guard, Guards
+from .guards.modes import global_modes, is_under_dispatch_mode
+from .guards.python_state import changed_state_break, holds_new_tensors, unguarded_break
 from .host_calls import HostCallRecorder, hyperparameters_of, parameters_of
 from .origins import python_random_state
 from .recorder import uncompiled
@@ -45,8 +47,11 @@ class Specialization:
 
     @property
     def can_be_recorded(self) -> bool:
-        """False until DistributedDataParallel has rebuilt its buckets, which it does once, early in training."""
-        return all(map(has_final_buckets, self.ddp_modules))
+        """False until DistributedDataParallel has rebuilt its buckets, which it does once, early in training.
+
+        It is also false under a dispatch mode, whose own code the tracer does not see.
+        """
+        return not is_under_dispatch_mode() and all(map(has_final_buckets, self.ddp_modules))
 
     def copy(self) -> "Specialization":
         """Return one for calls with the same guards, but other gradients to add to or other values read."""
@@ -60,6 +65,8 @@ class Specialization:
         """Return what differs between this and a call, or None if even the guards hold."""
         if self.signature != arguments.signature(self.used_names):
             return "an argument's shape or Python value changes"
+        if is_under_dispatch_mode():
+            return "a TorchDispatchMode is active"
         if self.modes != modes:
             return "a global setting such as autocast, a hook or an optimizer's setup changes"
         changed = next(self.guards.changed(), None)
@@ -74,6 +81,22 @@ class Specialization:
         self.guards = build_guards(self.tracer, roots, self.device, self.stored, argument_parts)
         self.used_names = self.tracer.names(*STEP_OWNERS)
         self.signature = calls[0].signature(self.used_names, strict=False)
+
+    def review_python_state(self, advanced_iterators: Iterable[Guard]) -> list[GraphBreak]:
+        """After a recorded call, add the tensors that it stored to `stored`, and return its Python's graph breaks."""
+        codes = self.tracer.scopes
+        graph_breaks = []
+        for guard in self.guards.changed():
+            if guard.holder is not None and holds_new_tensors(guard, self.device):
+                self.stored.append(StoredTensor(guard.holder, guard.name))
+            else:
+                graph_breaks.append(changed_state_break(guard, codes))
+        graph_breaks += [changed_state_break(guard, codes) for guard in advanced_iterators]
+        graph_breaks += [unguarded_break(unguarded, codes) for unguarded in self.guards.unguarded]
+        if global_modes() not in self.modes:
+            cause = "it leaves a global setting of PyTorch's changed, and a replay would not. Set it outside the step"
+            graph_breaks.append(GraphBreak(cause))
+        return graph_breaks + self.tracer.outside_calls
 
     @torch.no_grad()
     def load_inputs(self, arguments: Arguments) -> None:
@@ -97,15 +120,10 @@ class Specialization:
 
 def read_modes(step: StepFunction, ddp_modules: Iterable[DistributedDataParallel] = ()) -> Modes:
     """Return the settings outside the step's own Python that decide which operators it runs."""
-    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
     return (
         [len(group["params"]) for optimizer in step.optimizers for group in optimizer.param_groups],
         hyperparameters_of(step.optimizers) if step.constant_hyperparameters else None,
-        [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu")],
-        (torch.is_grad_enabled(), torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()),
-        (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
-        (cuda.matmul.fp32_precision, cudnn.conv.fp32_precision, cudnn.enabled, cudnn.deterministic),  # type: ignore[attr-defined]
-        [tuple(hooks) for hooks in global_hooks()],
+        global_modes(),
         ddp_modes(ddp_modules),
     )
 

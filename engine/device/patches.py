@@ -16,12 +16,13 @@ from threading import RLock, get_ident
 from types import FrameType
 from typing import Any
 
-# These two builtins are themselves intercepted, so this module keeps the real ones.
-_GETATTR, _VARS = getattr, vars
+# These builtins are themselves intercepted, so this module keeps the real ones.
+_GETATTR, _SETATTR, _VARS = getattr, setattr, vars
 _INHERITED = object()
 
 _lock = RLock()  # Reentrant, as the garbage collector may close a context manager while the lock is held.
 _patches: dict[tuple[int, str], "_PatchedAttribute"] = {}  # By the owner's id and the attribute's name.
+_replaced: dict[int, object] = {}  # What each dispatcher that is in place stands for, by the dispatcher's id.
 
 
 @contextmanager
@@ -47,6 +48,12 @@ def intercept(owner: object, name: str, handler: Callable[..., Any], *, all_thre
             if not patch.handlers:
                 del _patches[key]
                 patch.restore()
+
+
+def unpatched(value: Any, absent: object) -> Any:
+    """Return what an attribute with this value would be without Lanework's patch, or `absent` if it would not exist."""
+    original = _replaced.get(id(value), value)
+    return absent if original is _INHERITED else original
 
 
 def intercepted_caller() -> FrameType:
@@ -121,16 +128,17 @@ class _PatchedAttribute:
         self._name = name
         self._saved = _VARS(owner).get(name, _INHERITED)
         self._replacement = self._make_replacement()
-        setattr(owner, name, self._replacement)
+        _replaced[id(self._replacement)] = self._saved
+        _SETATTR(owner, name, self._replacement)
 
     def restore(self) -> None:
         """Put the original back, unless other code has since replaced the attribute with something of its own."""
-        if _VARS(self._owner).get(self._name) is not self._replacement:
-            return
-        if self._saved is _INHERITED:
-            delattr(self._owner, self._name)
-        else:
-            setattr(self._owner, self._name, self._saved)
+        if _VARS(self._owner).get(self._name) is self._replacement:
+            if self._saved is _INHERITED:
+                delattr(self._owner, self._name)
+            else:
+                _SETATTR(self._owner, self._name, self._saved)
+        del _replaced[id(self._replacement)]
 
     def _make_replacement(self) -> Any:
         owner, name = self._owner, self._name

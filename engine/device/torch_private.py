@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -172,6 +172,30 @@ def global_hooks() -> list[dict[int, Any]]:
     """Return the user's hooks that every module runs, in one dictionary for each of MODULE_HOOKS."""
     namespace = vars(torch.nn.modules.module)
     return [_user_hooks(namespace[f"_global{kind}"]) for kind in MODULE_HOOKS]
+
+
+def saved_tensor_hooks() -> tuple[Any, ...]:
+    """Return the pack and unpack functions of the innermost `saved_tensors_hooks` block, if there is one."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) or ()
+
+
+def function_modes() -> list[Any]:
+    return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return]
+
+
+def dispatch_modes() -> list[Any]:
+    return _python_dispatch._get_current_dispatch_mode_stack()
+
+
+def script_attribute_readers(module: torch.jit.ScriptModule) -> dict[str, Callable[[], Any]]:
+    """Return a function that reads each attribute, parameter and buffer that a TorchScript module keeps in C++."""
+    compiled: Any = module._c
+    attributes = torch._C._jit_debug_module_iterators(compiled)["named_attributes"]  # type: ignore[attr-defined]
+    return {
+        name: partial(compiled.getattr, name)
+        for name, value in attributes
+        if not isinstance(value, torch._C.ScriptModule)
+    }
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:

@@ -2,8 +2,8 @@
 
 The tracer is a profile function (`sys.setprofile`), which Python calls whenever a function starts or returns. Most
 names can then be read from the code objects that ran. The exceptions are names computed at run time, as in
-`getattr(self, f"layer{i}")`. A profile function cannot see a builtin's arguments, so `getattr` and `vars` are
-intercepted.
+`getattr(self, f"layer{i}")`. A profile function cannot see a builtin's arguments, so `getattr` and its
+relatives are intercepted. It does see which C functions are called, and `c_calls.py` judges those.
 
 A tracer sees only the thread that started it, and nothing that another thread does affects it.
 """
@@ -12,30 +12,63 @@ import builtins
 import cProfile
 import dataclasses
 import gc
+import importlib.metadata
+import linecache
+import logging
+import os
 import random
 import sys
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from inspect import CO_GENERATOR, CO_OPTIMIZED
-from types import CodeType, FrameType
+from types import BuiltinFunctionType, CodeType, FrameType
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...device.patches import SharedContext, intercept, intercepted_caller
 from ...device.torch_private import optimizer_step_hooks
 from ...errors import GraphBreak, SourceLine
 from ..origins import python_random_state
 from ..source_lines import STEP_OWNERS, Owner, current_source_lines, owner_of
+from .bytecode import is_passing_a_value, strings_in
+from .c_calls import display_name, is_console, is_pure, logs_only_to_console
 
 # NumPy also calls these when it is given no seed.
 _SYSTEM_RANDOM_CODE = {getattr(random.SystemRandom, name).__code__ for name in ("random", "getrandbits", "randbytes")}
 _UNSEEDED_MESSAGE = (
     "it draws from a generator that the system seeds, and a replay would repeat one draw. Use torch.rand on the device"
 )
+_RANDOM_NAMES = frozenset({*random.__all__, *np.random.__all__})
+# Code that has one of these names may look an attribute, a key or a module up by a string in one of its variables.
+_LOOKUP_NAMES = frozenset(
+    {"__dict__", "__getattribute__", "__setattr__", "attrgetter", "methodcaller", "__import__", "sys", "param_groups"}
+)
+_WITHOUT_WEAK_REFERENCES = frozenset({bool, int, float, str, tuple, list, dict, type(None)})
+# PyTorch and Triton answer for their own calls into C, except in these parts, which read and write for their caller.
+_TORCH_INPUT_OUTPUT = ("serialization.py", "hub.py", "tensorboard", f"cuda{os.sep}memory.py", f"cuda{os.sep}streams.py")
+_TORCH_SEED_READERS = ("initial_seed",)
+# From 3.12 on, Python instruments every function anew after the profile function has been changed.
+_SWITCHING_IS_CHEAP = sys.version_info < (3, 12)
+_TRITON_FOLDER = f"{os.sep}triton{os.sep}"
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _CodeInfo:
+    """What the tracer needs to know at each event, worked out once for a code object."""
+
+    code: CodeType
+    owner: Owner
+    is_step_code: bool
+    may_draw: bool  # It names a function that draws from a global generator.
+    looks_up_by_string: bool
+    is_housekeeping: bool
+    reads_clock: bool
 
 
 class CodeTracer:
@@ -45,22 +78,30 @@ class CodeTracer:
         self.scopes: dict[CodeType, dict[str, Any]] = {}  # Each code object that ran, with its globals.
         self.python_random_at: tuple[SourceLine, ...] = ()  # The first draw from Python's or NumPy's global generator.
         self.unseeded: list[GraphBreak] = []  # The latest block's first draw from a system-seeded generator, if any.
-        self._computed_names: set[str] = set()  # Those given to getattr, or returned by vars.
+        self.computed_names: set[str] = set()  # Those given to getattr and the like, or returned by vars.
+        self._outside_calls: dict[tuple[SourceLine, ...], GraphBreak] = {}
+        self._infos: dict[int, _CodeInfo] = {}  # By id, since hashing a code object is slow.
+        self._names: dict[Owner, set[str]] = {owner: set() for owner in Owner}
+        self._strings: set[str] = set()
         self._arguments: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._random_state: object = None  # Set only while looking for the first draw.
         self._ignore_depth = 0
+        self._ignored_frame: FrameType | None = None  # Everything is ignored until this frame returns.
+        self._profile: Callable[..., None] | None = None  # The profile function, while watching.
+        self._outer: Callable[..., None] | None = None  # The one that was set before.
+
+    @property
+    def outside_calls(self) -> list[GraphBreak]:
+        """The latest block's calls that may read or change state outside Python's objects, one for each line."""
+        return list(self._outside_calls.values())
 
     def names(self, *owners: Owner) -> set[str]:
         """Return every attribute name and string key that the code may have used. `owners` limits it to their code."""
-        names = set(self._computed_names)
-        for code in self.scopes:
-            if not owners or owner_of(code.co_filename) in owners:
-                names.update(code.co_names, _strings_in(code.co_consts))
-        return names
+        return self.computed_names.union(*(self._names[owner] for owner in owners or Owner))
 
     def strings(self) -> set[str]:
-        """Return the string literals in the user's and libraries' code, any of which may be a dictionary key."""
-        return set(_strings_in(code.co_consts for code in self.scopes if owner_of(code.co_filename) in STEP_OWNERS))
+        """Return the strings in the user's and libraries' code, any of which may be a dictionary key."""
+        return self._strings | self.computed_names
 
     def objects(self) -> list[Any]:
         """Return the objects that were passed to the user's and libraries' functions, and are still alive."""
@@ -72,29 +113,38 @@ class CodeTracer:
         self._ignore_depth = 0
         self._random_state = python_random_state() if find_python_random else None
         self.unseeded = []
+        self._outside_calls = {}
         with (
             _tracking_garbage_collections,
             torch.autograd.set_multithreading_enabled(False),  # A profile function sees only one thread.
-            intercept(builtins, "getattr", self._on_getattr),
+            intercept(builtins, "getattr", self._on_attribute_access),
+            intercept(builtins, "hasattr", self._on_attribute_access),
+            intercept(builtins, "setattr", self._on_attribute_access),
             intercept(builtins, "vars", self._on_vars),
             optimizer_step_hooks(before=lambda *_: self.ignore(True), after=lambda *_: self.ignore(False)),
         ):
             outer = sys.getprofile()
-            sys.setprofile(_calling_both(outer, self._on_event) if callable(outer) else self._on_event)
+            self._outer = outer if callable(outer) else None
+            self._profile = _calling_both(outer, self._on_event) if callable(outer) else self._on_event
+            sys.setprofile(self._profile)
             try:
                 yield
             finally:
-                sys.setprofile(outer if callable(outer) else None)
+                sys.setprofile(self._outer)
+                self._profile = self._outer = self._ignored_frame = None
                 if isinstance(outer, cProfile.Profile):
                     outer.enable()
 
     def ignore(self, starting: bool) -> None:
         """Start or stop ignoring code that needs no guards: it runs in every replay too, or it is Lanework's."""
         self._ignore_depth += 1 if starting else -1
+        if self._profile and _SWITCHING_IS_CHEAP:
+            sys.setprofile(self._outer if self._ignore_depth else self._profile)
 
-    def _on_getattr(self, original: Callable[..., Any], holder: Any, name: str, *default: Any) -> Any:
-        self._note_computed_names((name,))
-        return original(holder, name, *default)
+    def _on_attribute_access(self, original: Callable[..., Any], holder: Any, name: str, *rest: Any) -> Any:
+        if not self._ignore_depth and name not in self.computed_names:
+            self._note_computed_names((name,))
+        return original(holder, name, *rest)
 
     def _on_vars(self, original: Callable[..., Any], holder: Any) -> Any:
         attributes = original(holder)
@@ -102,44 +152,124 @@ class CodeTracer:
         return attributes
 
     def _note_computed_names(self, names: Iterable[str]) -> None:
-        if self._ignore_depth or _garbage_collector.running:
+        if self._ignore_depth or self._ignored_frame or _garbage_collector.running:
             return
         self._ignore_depth += 1  # owner_of may itself call getattr.
         try:
-            caller = intercepted_caller().f_code.co_filename
-            # dataclasses.asdict and dataclasses.replace read fields on the step's behalf.
-            if owner_of(caller) in STEP_OWNERS or caller == dataclasses.__file__:
-                self._computed_names.update(names)
+            if _is_on_behalf_of_the_step(intercepted_caller()):  # As dataclasses.asdict is, for example.
+                self.computed_names.update(names)
         finally:
             self._ignore_depth -= 1
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
         """The profile function."""
-        if self._ignore_depth or _garbage_collector.running:
+        if self._ignore_depth:
+            return
+        if self._ignored_frame:
+            if event == "return" and frame is self._ignored_frame:
+                self._ignored_frame = None
+            return
+        info = self._infos.get(id(frame.f_code))
+        if info and info.owner is Owner.LANEWORK:
+            return
+        is_end = event not in ("call", "c_call")
+        if (is_end and info and not info.looks_up_by_string and not self._random_state) or _garbage_collector.running:
             return
         self._ignore_depth += 1
         try:
-            owner = owner_of(frame.f_code.co_filename)
-            if event == "call" and owner is not Owner.LANEWORK:
-                self._note_call(frame, owner)
-            if self._random_state and owner in STEP_OWNERS and self._random_state != python_random_state():
+            info = info or self._describe(frame.f_code)
+            if event == "call":
+                self._note_call(frame, info)
+            elif event == "c_call":
+                self._note_c_call(frame, argument)
+            elif event == "return" and info.looks_up_by_string:
+                self.computed_names.update(value for value in frame.f_locals.values() if type(value) is str)
+            if self._random_state and _may_follow_a_draw(info, event) and self._random_state != python_random_state():
                 # If a function is only starting, it was its caller that drew.
                 self.python_random_at = current_source_lines(frame.f_back if event == "call" else frame)
                 self._random_state = None
         finally:
             self._ignore_depth -= 1
 
-    def _note_call(self, frame: FrameType, owner: Owner) -> None:
-        code = frame.f_code
-        self.scopes[code] = frame.f_globals
-        if owner is Owner.PYTHON and not self.unseeded and _is_unseeded_draw(frame):
-            self.unseeded = [GraphBreak(_UNSEEDED_MESSAGE, lines=current_source_lines(frame))]
+    def _describe(self, code: CodeType) -> _CodeInfo:
+        owner = owner_of(code.co_filename)
+        is_step_code = owner in STEP_OWNERS
+        info = self._infos[id(code)] = _CodeInfo(
+            code,
+            owner,
+            is_step_code,
+            may_draw=is_step_code and not _RANDOM_NAMES.isdisjoint(code.co_names),
+            looks_up_by_string=is_step_code and not _LOOKUP_NAMES.isdisjoint(code.co_names),
+            is_housekeeping=_is_housekeeping(code, owner),
+            reads_clock=is_step_code and _reads_clock_in_cython(code),
+        )
+        return info
+
+    def _note_call(self, frame: FrameType, info: _CodeInfo) -> None:
+        code = info.code
+        if info.owner is Owner.LANEWORK:
+            return
+        if info.is_housekeeping or self._is_output(frame):
+            if code.co_name == "_find_and_load":
+                self.computed_names.add(frame.f_locals["name"])
+            self._ignored_frame = frame
+            return
+        if code not in self.scopes:
+            self.scopes[code] = frame.f_globals
+            strings = set(strings_in(code.co_consts))
+            self._names[info.owner].update(code.co_names, strings)
+            if info.is_step_code:
+                self._strings |= strings
+        if info.reads_clock:
+            self._note_outside_call(frame, "it reads the clock, and a replay would not. Read it outside the step")
+        if info.owner is Owner.PYTHON:
+            if code is logging.Logger.isEnabledFor.__code__ and _is_on_behalf_of_the_step(frame):
+                self._note_arguments(frame)
+            elif not self.unseeded and _is_unseeded_draw(frame):
+                self.unseeded = [GraphBreak(_UNSEEDED_MESSAGE, lines=current_source_lines(frame))]
         # When a function starts, its locals are its arguments. A generator is also "called" each time it resumes.
-        if owner in STEP_OWNERS and not code.co_flags & CO_GENERATOR:
-            for value in frame.f_locals.values():
-                if not issubclass(type(value), Tensor):
-                    with suppress(TypeError):  # An object without weak references is found through what holds it.
-                        self._arguments[id(value)] = value
+        elif info.is_step_code and not code.co_flags & CO_GENERATOR:
+            self._note_arguments(frame)
+
+    def _note_arguments(self, frame: FrameType) -> None:
+        reads_dunder_dict = "__dict__" in frame.f_code.co_names
+        for value in frame.f_locals.values():
+            cls = type(value)
+            if cls in _WITHOUT_WEAK_REFERENCES or issubclass(cls, Tensor):
+                continue
+            with suppress(TypeError):  # An object without weak references is found through what holds it.
+                self._arguments[id(value)] = value
+            if reads_dunder_dict and not issubclass(cls, nn.Module | type):
+                with suppress(AttributeError):
+                    self.computed_names.update(object.__getattribute__(value, "__dict__"))
+
+    def _is_output(self, frame: FrameType) -> bool:
+        """Return whether this call writes a log record, or writes to a console that is made in Python."""
+        code = frame.f_code
+        if code.co_name in ("write", "flush"):
+            return is_console(frame.f_locals.get("self", frame))
+        if code.co_name != "_log" or code.co_filename != logging.__file__:
+            return False
+        logger = frame.f_locals["self"]
+        if isinstance(logger, logging.Logger) and not logs_only_to_console(logger):
+            cause = "it logs to more than the console, and a replay would not. Log outside the step"
+            self._note_outside_call(frame, cause)
+        return True
+
+    def _note_c_call(self, frame: FrameType, function: BuiltinFunctionType) -> None:
+        if is_pure(function) or (function.__self__ is not None and is_console(function.__self__)):
+            return
+        if frame.f_code not in _SYSTEM_RANDOM_CODE:  # `unseeded` covers those.
+            cause = (
+                f"it calls {display_name(function)}(), which may read or change state outside the step, and a replay "
+                "would not. Call it outside the step, and pass in what the step needs as a tensor"
+            )
+            self._note_outside_call(frame, cause)
+
+    def _note_outside_call(self, frame: FrameType, cause: str) -> None:
+        if _is_on_behalf_of_the_step(frame):
+            lines = current_source_lines(frame)
+            self._outside_calls.setdefault(lines, GraphBreak(cause, lines=lines))
 
 
 class _GarbageCollectorState(threading.local):
@@ -187,6 +317,47 @@ def _calling_both(first: Callable[..., object], second: Callable[..., object]) -
     return both
 
 
+def _may_follow_a_draw(info: _CodeInfo, event: str) -> bool:
+    """Return whether to compare the global generators' states at this event, which is too slow to do at all of them."""
+    if info.may_draw:
+        return True
+    return event == "return" and (info.owner is Owner.USER or info.code.co_filename == random.__file__)
+
+
+def _reads_clock_in_cython(code: CodeType) -> bool:
+    """Return whether the code asks NumPy or pandas for the time. A profile function is not told of such calls."""
+    names = {*code.co_names, *strings_in(code.co_consts)}
+    return bool(names & {"now", "today", "utcnow"} and names & {"datetime64", "Timestamp", "to_datetime"})
+
+
+def _is_housekeeping(code: CodeType, owner: Owner) -> bool:
+    """Return whether this function has state that its result does not depend on, as importing a module does."""
+    filename = code.co_filename
+    if owner is not Owner.PYTHON:  # OmegaConf keeps one parser for all its interpolations.
+        return code.co_name == "parse" and filename.endswith(f"omegaconf{os.sep}grammar_parser.py")
+    if "importlib" in filename and code.co_name in ("_find_and_load", "find_spec"):
+        return True
+    if filename == warnings.catch_warnings.__enter__.__code__.co_filename:
+        return code.co_name == "_showwarnmsg"
+    return filename in (linecache.__file__, importlib.metadata.__file__)
+
+
+def _is_on_behalf_of_the_step(frame: FrameType | None) -> bool:
+    """Return whether this frame is the step's own code, or code that only does what the step's code asked for."""
+    while frame:
+        code = frame.f_code
+        owner = owner_of(code.co_filename)
+        if owner in STEP_OWNERS:
+            return True
+        if owner is Owner.LANEWORK or _TRITON_FOLDER in code.co_filename:
+            return False
+        is_input_output = any(part in code.co_filename for part in _TORCH_INPUT_OUTPUT)
+        if owner is Owner.TORCH and not is_input_output and code.co_name not in _TORCH_SEED_READERS:
+            return False
+        frame = frame.f_back
+    return False
+
+
 def _is_unseeded_draw(frame: FrameType) -> bool:
     """Return whether this call is the step's code asking the system for randomness, as `default_rng()` does."""
     code = frame.f_code
@@ -195,17 +366,9 @@ def _is_unseeded_draw(frame: FrameType) -> bool:
         return False
     while frame.f_back and frame.f_code.co_filename == code.co_filename:
         frame = frame.f_back
-    caller = frame.f_code
-    if not caller.co_flags & CO_OPTIMIZED:  # It is no function: a module is making a generator as it is imported.
+    if not frame.f_code.co_flags & CO_OPTIMIZED:  # It is no function: a module is making a generator as it is imported.
         return False
-    if "RandomState" in caller.co_names:  # RandomState(0) asks the system before it applies its seed.
+    # RandomState(0) asks the system before it applies its seed.
+    if "RandomState" in frame.f_code.co_names and is_passing_a_value(frame):
         return False
-    return owner_of(caller.co_filename) in STEP_OWNERS
-
-
-def _strings_in(constants: Iterable[object]) -> Iterator[str]:
-    for constant in constants:
-        if isinstance(constant, str):
-            yield constant
-        elif isinstance(constant, tuple | frozenset):
-            yield from _strings_in(constant)
+    return _is_on_behalf_of_the_step(frame)

@@ -4,12 +4,12 @@
 checks that nothing at all was replaced, in a few loops that stay in C, and compares values only if that check fails.
 """
 
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Collection, Iterator, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, repeat
 from operator import attrgetter, call, is_
-from types import MethodType
+from types import CellType, MethodType
 from typing import Any
 
 import numpy as np
@@ -17,12 +17,13 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from ...device.patches import unpatched
 from ...device.torch_private import TENSOR_HOOKS, StorageWeakRef
 
 # Immutable types that are compared by value.
 PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, np.generic, range, slice)
 ABSENT = object()  # The value of a key or an attribute that does not exist.
-_REQUIRES_GRAD = attrgetter("requires_grad")
+_REQUIRES_GRAD, _DTYPE, _SHAPE = map(attrgetter, ("requires_grad", "dtype", "shape"))
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,14 @@ class Guard:
     is_random: bool = False  # Whether `read` gives a random generator's state.
 
 
+@dataclass(frozen=True)
+class Unguarded:
+    """An object that the step uses, and that no guard can cover. It is a graph break."""
+
+    label: str
+    description: str  # What the object is, and why that is a problem.
+
+
 @dataclass
 class Guards:
     """All of a step's guards, grouped by the cheapest way to tell that they still hold."""
@@ -45,18 +54,25 @@ class Guards:
     entries: list[Guard] = field(default_factory=list)
     # Guards that hold as long as their container keeps its length.
     sizes: list[tuple[Sized, Guard]] = field(default_factory=list)
-    # Checked by address and `requires_grad`. A tensor's values may change, since a replay reads its memory.
+    # Guards that hold as long as iterating over their container gives the same objects.
+    items: list[tuple[Collection[Any], Guard]] = field(default_factory=list)
+    # Guards that hold as long as their object keeps its class.
+    classes: list[tuple[object, Guard]] = field(default_factory=list)
+    # Checked by address and layout. A tensor's values may change, since a replay reads its memory.
     tensors: list[tuple[Tensor, Guard]] = field(default_factory=list)
     # Class attributes, slots and closure cells. Read through a function, and checked by identity.
     lookups: list[Guard] = field(default_factory=list)
-    # Modules' empty hook dictionaries. They hold as long as no hook is registered anywhere in the process.
+    # Modules' empty hook dictionaries. They hold as long as the entry is still empty.
     empty_hooks: list[Guard] = field(default_factory=list)
-    # Values that must be computed anew for every check, such as a copy of a list or an array's checksum.
+    # Values that must be computed anew for every check, such as an array's checksum.
     computed: list[Guard] = field(default_factory=list)
-    # Iterators and Python's random generators. `hold` ignores them: only the step itself must not advance them.
+    # Iterators, files and Python's random generators. `hold` ignores them: only the step itself must not advance them.
     iterators: list[Guard] = field(default_factory=list)
     # The torch generators that the step can reach. They are not guarded; the recorder follows their state.
     generators: list[torch.Generator] = field(default_factory=list)
+    unguarded: list[Unguarded] = field(default_factory=list)
+    # The call's own tensors and containers that the step can also reach through its state.
+    reached_arguments: list[object] = field(default_factory=list)
     # Builds the guards again from the objects as they are now.
     rebuild: Callable[[], "Guards"] | None = None
 
@@ -68,19 +84,27 @@ class Guards:
         self._lookup_reads = [guard.read for guard in self.lookups]
         self._lookup_values = [guard.value for guard in self.lookups]
         self._filled_containers = [container for container, _ in self.sizes if container]
+        self._filled_containers += [container for container, _ in self.items]
         self._empty_containers = [container for container, _ in self.sizes if not container]
+        self._iterated = [container for container, _ in self.items]
+        self._items = list(chain.from_iterable(self._iterated))
+        self._instances = [instance for instance, _ in self.classes]
         self._tensors = [tensor for tensor, _ in self.tensors]
+        self._strided_tensors = [tensor for tensor in self._tensors if tensor.dim() > 1]
         self._sizes_and_addresses = self._read_sizes_and_addresses()
+        self._hook_holders = [guard.holder for guard in self.empty_hooks]
+        self._hook_names = [guard.name for guard in self.empty_hooks]
         self._hook_counter = RemovableHandle.next_id  # PyTorch increments it for every hook that is registered.
 
     def hold(self) -> bool:
         """Return whether every guarded value is the same as when the step was recorded."""
-        entry_values = map(dict.get, self._entry_holders, self._entry_names, repeat(ABSENT))  # type: ignore[arg-type]
         if (
             self._hook_counter == RemovableHandle.next_id
-            and all(map(is_, entry_values, self._entry_values))
+            and not any(map(dict.get, self._hook_holders, self._hook_names))  # type: ignore[arg-type]
+            and all(map(is_, self._read_entries(), self._entry_values))
             and all(map(is_, map(call, self._lookup_reads), self._lookup_values))
             and self._read_sizes_and_addresses() == self._sizes_and_addresses
+            and all(map(is_, chain.from_iterable(self._iterated), self._items))
             and all(same(guard.read(), guard.value) for guard in self.computed)
         ):
             return True
@@ -94,12 +118,14 @@ class Guards:
         guards = (
             *self.entries,
             *(guard for _, guard in self.sizes),
+            *(guard for _, guard in self.items),
+            *(guard for _, guard in self.classes),
             *(guard for _, guard in self.tensors),
             *self.lookups,
             *self.empty_hooks,
             *self.computed,
         )
-        return (guard for guard in guards if not same(guard.read(), guard.value))
+        return (guard for guard in guards if not same(unpatched(guard.read(), ABSENT), guard.value))
 
     @contextmanager
     def watching_iterators(self) -> Iterator[list[Guard]]:
@@ -115,7 +141,8 @@ class Guards:
         """Make the fast check pass again after objects were replaced with equal ones."""
         if self.rebuild and self._needs_rebuild():
             vars(self).update(vars(self.rebuild()))
-        self._entry_values = [guard.read() for guard in self.entries]
+        self._entry_values = list(self._read_entries())
+        self._items = list(chain.from_iterable(self._iterated))
         self._lookup_values = [guard.read() for guard in self.lookups]
         self._hook_counter = RemovableHandle.next_id
 
@@ -124,10 +151,14 @@ class Guards:
         if self._read_sizes_and_addresses() != self._sizes_and_addresses:
             return True
         for guard in chain(self.entries, self.lookups):
-            value = guard.read()
+            value = unpatched(guard.read(), ABSENT)
             if value is not guard.value and not _is_immutable(value):
                 return True
-        return False
+        items = zip(chain.from_iterable(self._iterated), self._items, strict=True)
+        return any(item is not old and not _is_immutable(item) for item, old in items)
+
+    def _read_entries(self) -> Iterator[Any]:
+        return map(dict.get, self._entry_holders, self._entry_names, repeat(ABSENT))  # type: ignore[arg-type]
 
     def _read_sizes_and_addresses(self) -> tuple[object, ...]:
         return (
@@ -135,16 +166,27 @@ class Guards:
             list(map(len, self._filled_containers)),
             list(map(Tensor.data_ptr, self._tensors)),
             list(map(_REQUIRES_GRAD, self._tensors)),
+            list(map(_DTYPE, self._tensors)),
+            list(map(_SHAPE, self._tensors)),
+            list(map(Tensor.stride, self._strided_tensors)),
+            list(map(type, self._instances)),
         )
 
 
 def tensor_state(tensor: Tensor) -> tuple[object, ...]:
-    """Return what a tensor's guard compares: its address, `requires_grad`, and whether it has each kind of hook."""
+    """Return what a tensor's guard compares: its address and layout, and whether it has each kind of hook."""
     has_hooks = [bool(getattr(tensor, hooks)) for hooks in TENSOR_HOOKS]
     location: object = tensor.data_ptr()
     if tensor.is_cpu:  # A replay follows the storage there, whose address changes if it moves to shared memory.
         location = StorageWeakRef(tensor.untyped_storage()).cdata, tensor.storage_offset()
-    return location, tensor.requires_grad, *has_hooks
+    return location, tensor.requires_grad, tensor.dtype, tuple(tensor.shape), tensor.stride(), *has_hooks
+
+
+def cell_value(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The variable has not been assigned yet.
+        return ABSENT
 
 
 def same(left: Any, right: Any) -> bool:
@@ -153,9 +195,9 @@ def same(left: Any, right: Any) -> bool:
         return True
     if type(left) is not type(right):
         return False
-    if isinstance(left, (*PLAIN, frozenset, MethodType)):
+    if issubclass(type(left), (*PLAIN, frozenset, MethodType)):
         return bool(left == right or (left != left and right != right))
-    if isinstance(left, list | tuple):
+    if issubclass(type(left), list | tuple):
         return len(left) == len(right) and (all(map(is_, left, right)) or all(map(same, left, right)))
     return type(left) is dict and same(list(left.items()), list(right.items()))
 

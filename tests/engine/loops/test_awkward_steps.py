@@ -259,9 +259,9 @@ def test_what_only_a_real_call_shows_is_refused(monkeypatch):
         return values + float(switch[0])
 
     def extra(state, scores, x):
-        ctypes.memset(switch.ctypes.data, 0x3F, 4)
+        switch.fill(0.75)
         noise = switched(x[:, :3])
-        ctypes.memset(switch.ctypes.data, 0, 4)
+        switch.fill(0)
         return scores * noise
 
     with pytest.raises(RunError, match=r"recording cannot see.*differs from the real call"):
@@ -275,17 +275,19 @@ def test_the_saved_check_is_against_the_real_call(tmp_path):
 
 
 def hidden_counter(limit):
-    counter = ctypes.c_int(0)
+    """Guards trust PyTorch's private variables, so one of those stands for whatever they could miss."""
 
     def make(device):
-        model = layers(device)
-        changes = {limit: lambda: setattr(counter, "value", 1)}
-        return Loop(device, model, lambda x, y: entropy(model(x), y) * (1 + counter.value), changes=changes)
+        model, counter = layers(device), torch._hidden_counter
+        counter[0] = 0
+        changes = {limit: lambda: counter.__setitem__(0, 1)}
+        return Loop(device, model, lambda x, y: entropy(model(x), y) * (1 + torch._hidden_counter[0]), changes=changes)
 
     return make
 
 
 def test_an_audit_finds_what_no_guard_sees_and_names_the_calls(monkeypatch):
+    monkeypatch.setattr(torch, "_hidden_counter", [0], raising=False)
     monkeypatch.setattr(audit, "_TIME_BUDGET", 1e9)
     monkeypatch.setattr(audit, "_MIN_REPLAYS", 5)
     assert assert_replays_rightly(hidden_counter(99), calls=16) == [0, 1, 2, 8, 14]
