@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from lanework.engine import accelerate
+from lanework.engine import LaneworkError, accelerate
 
 
 @dataclass
@@ -27,6 +27,7 @@ class Loop:
     watched: Any = list  # Returns further tensors to compare at the end.
     optimizer: Any = None
     step: Any = None
+    skips: Any = ()  # The errors after which the loop goes on with the next batch.
 
 
 def layers(device, *middle):
@@ -73,6 +74,9 @@ def train(make, device, calls, at_call=None, **options):
         sys.setprofile(notice)
         try:
             results.append(step(*arguments))
+        except loop.skips as error:
+            assert not isinstance(error, LaneworkError), error
+            results.append(torch.tensor(list(f"{type(error)} {str(error).splitlines()[0]}".encode())))
         finally:
             sys.setprofile(None)
     return (results, loop.model.state_dict(), loop.watched(), torch.rand(2, device=device)), ran, step

@@ -21,6 +21,8 @@ from .source_lines import Owner, call_step, owner_of
 # For each check, an operator that reduces its first argument to the yes or no that decides it.
 CONDITIONS = {ASSERTION: torch.ops.aten.all.default, LINALG_CHECK: torch.ops.aten.any.default}
 
+# These make their check inside, where the recorder cannot separate it.
+_CHECK_THEIR_VALUES = {"_linalg_svd", "_linalg_eigh", "linalg_eig", "linalg_lstsq", "linalg_pinv", "multinomial"}
 _PURE_NAMESPACES = {"prim", "profiler", "inductor"}
 # These read no tensor's values, or only print.
 _PURE_PREFIXES = ("sym_", "_use_cudnn_", "_use_miopen_", "_can_use_")
@@ -68,16 +70,25 @@ def can_stay_on_tape(check: Operation, device: torch.device) -> bool:
     """Return whether the running check would have the same effect if a replay ran it."""
     if device.type == "cuda":  # A CUDA graph can hold a device-side assert, but cannot wait for the host.
         return check.kind == ASSERTION
+    return not _is_error_caught()
+
+
+def may_raise_into_handler(operator_name: str) -> bool:
+    """Return whether the running CPU operator raises for some values, where the user's code catches errors."""
+    return operator_name in _CHECK_THEIR_VALUES and _is_error_caught()
+
+
+def _is_error_caught() -> bool:
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code is not call_step.__code__:
         if owner_of(frame.f_code.co_filename) is Owner.USER and _handles_errors(frame.f_code):
-            return False
+            return True
         frame = frame.f_back
-    return True
+    return False
 
 
 @cache
 def _handles_errors(code: CodeType) -> bool:
-    """Return whether the code has a `try` statement, whose handler a replay would skip."""
+    """Return whether the code has an `except` clause, which a replay would skip."""
     names = [instruction.opname for instruction in dis.get_instructions(code)]
-    return any(first == "PUSH_EXC_INFO" and second != "WITH_EXCEPT_START" for first, second in pairwise(names))
+    return "CHECK_EXC_MATCH" in names or ("PUSH_EXC_INFO", "POP_TOP") in pairwise(names)

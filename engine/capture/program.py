@@ -152,4 +152,6 @@ class Program(StepState):
             return "the step first reads a tensor to decide whether to update"
         if has_step_hooks(optimizer):
             return "it has hooks"
+        if marker.kwargs["setup"].places:
+            return "the step first changes its state in Python"
         return why_host_call(optimizer, tape, marker, exact=exact)

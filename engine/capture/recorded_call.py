@@ -1,6 +1,6 @@
 """Records one real call of a step function, and finds the graph breaks in it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,20 +9,21 @@ import torch
 from torch import Tensor
 
 from ..device.torch_private import StorageWeakRef, copy_all, storage_identity
-from ..errors import GraphBreak
+from ..errors import GraphBreak, SourceLine
 from ..runs.run import LOSS
-from ..tape.effects import accesses
+from ..tape.effects import accesses, written_parameters
 from ..tape.tape import Key, Origin, Tape, Tensors
+from .argument_copies import ArgumentCopies
 from .arguments import Arguments
 from .data_dependent_reads import ClassifiedReads, classify_reads
 from .gradients import EarlierGradients
 from .host_calls import HostCallRecorder, Stepper
 from .observation import Observation
-from .recorder import recording, set_paused
+from .recorder import own_failure, recording, set_paused
 from .replayable import differences_between, unsupported_operations
-from .side_effects import SideEffects, SideEffectTracker
-from .source_lines import call_step
+from .side_effects import SideEffects
 from .specialization import Specialization
+from .templates import ByIdentity, Template, plain_tensor
 from .watchers import HiddenWriteDetector, Watcher
 
 _OUTSIDE_ANY_LAYER = str(Origin(LOSS, "loss"))
@@ -40,18 +41,18 @@ class RecordedCall:
     graph_breaks: tuple[GraphBreak, ...] = ()
 
     @cached_property
+    def written_buffers(self) -> set[int]:
+        """The persistent buffers that the tape changes."""
+        tape = self.tape
+        in_place = (operation for operation in tape.operations if written_parameters(operation))
+        written = {access.buffer for operation in in_place for access in accesses(operation, tape) if access.writes}
+        return written.intersection(tape.persistent)
+
+    @cached_property
     def changed_inputs(self) -> list[int]:
         """The indices of the tensor arguments that the call changes in place."""
-        tape = self.tape
-        indices = {storage_identity(static): index for index, static in enumerate(self.specialization.inputs)}
-        inputs = {
-            buffer: indices[identity]
-            for buffer, storage in tape.persistent.items()
-            if (identity := StorageWeakRef(storage).cdata) in indices
-        }
-        users = (op for op in tape.operations if any(view.buffer in inputs for view in op.views()))
-        written = {access.buffer for op in users for access in accesses(op, tape) if access.writes}
-        return sorted(inputs[buffer] for buffer in written if buffer in inputs)
+        written = {StorageWeakRef(self.tape.persistent[buffer]).cdata for buffer in self.written_buffers}
+        return [index for index, static in enumerate(self.specialization.inputs) if storage_identity(static) in written]
 
     def gradients_match(self) -> bool:
         """Return whether each gradient that the call added to exists, and each one that it created does not."""
@@ -100,7 +101,7 @@ class RecordedCall:
         """Repeat in the caller's tensors what the step changed in their static copies."""
         for index in self.changed_inputs:
             with torch.no_grad():
-                arguments.tensors[index].copy_(self.specialization.inputs[index])
+                plain_tensor(arguments.tensors[index]).copy_(self.specialization.inputs[index])
 
 
 def record_call(
@@ -112,20 +113,39 @@ def record_call(
     """Take the step under the recorder, and return its result and the recording.
 
     The first recording of a specialization also traces the code and looks for writes that bypass the dispatcher. A
-    later one is compared with the `earlier` one instead.
+    later one is compared with the `earlier` one instead. Only the step's own errors are raised. If recording
+    fails, the step is still taken, exactly once, and the failure is a graph break.
     """
+    copies = ArgumentCopies(specialization, arguments)
+    try:
+        return _record_on_copies(copies, earlier, observation)
+    except Exception as error:
+        if copies.has_raised:
+            copies.hand_back_unrecorded()
+            raise
+        failure = own_failure(error)
+    nothing = SideEffects(Template.of((None, {}, {}, [], []), ByIdentity), stored=())
+    tape = Tape(specialization.device, (), {}, {}, {}, {})
+    call = RecordedCall(specialization, tape, (), nothing, ClassifiedReads(), [], {}, graph_breaks=(failure,))
+    return copies.hand_back_unrecorded(), call
+
+
+def _record_on_copies(
+    copies: ArgumentCopies, earlier: RecordedCall | None, observation: Observation | None
+) -> tuple[Any, RecordedCall]:
+    specialization, arguments = copies.specialization, copies.original
     step, device, tracer = specialization.step, specialization.device, specialization.tracer
     watchers: list[Watcher] = [observation] if observation else []
     hidden_writes = None
     if earlier:
         earlier.load_static_gradients()
-    passed = specialization.on_static_inputs(arguments)
+    passed, tracker = copies.make()
     if not earlier:
         hidden_writes = HiddenWriteDetector(t for t, _ in specialization.guards.tensors if t.device == device)
         watchers.append(hidden_writes)
     earlier_gradients = EarlierGradients(specialization.parameters.values())
-    tracker = SideEffectTracker(passed, arguments)
-    host_calls = HostCallRecorder(tracer, {tensor: name for name, tensor in specialization.parameters.items()})
+    names = {tensor: name for name, tensor in specialization.parameters.items()}
+    host_calls = HostCallRecorder(tracer, names, specialization.steppers)
 
     with recording(
         specialization.model,
@@ -140,12 +160,12 @@ def record_call(
             specialization.guards.watching_iterators() as advanced_iterators,
             host_calls.intercepting(step.optimizers, inline_fused=step.constant_hyperparameters),
         ):
-            result = call_step(lambda: step.function(*passed.args, **passed.kwargs))
+            result = copies.call_step()
         set_paused(True)
         tracer.ignore(True)
 
     python_state_breaks = specialization.review_python_state(advanced_iterators)
-    side_effects, made = tracker.finish(result, specialization.stored)
+    side_effects, made = tracker.finish(result, specialization.stored, host_calls.state.remaining_stores())
     outputs = made | gradients_of(specialization.parameters)
     recorded = finish_recording(outputs)
     if observation:
@@ -165,7 +185,7 @@ def record_call(
         static_gradients=earlier_gradients.used_by(tape),
     )
     call.write_back_inputs(arguments)
-    result = side_effects.apply(arguments, made.__getitem__)
+    result = copies.hand_back(side_effects, made)
 
     graph_breaks = [
         *recorded.graph_breaks,
@@ -176,6 +196,8 @@ def record_call(
         *host_calls.graph_breaks,
         *python_state_breaks,
         *_call_breaks(call, arguments),
+        *copies.graph_breaks,
+        *_note_written_state(call, arguments),
     ]
     if not graph_breaks and not earlier:
         specialization.rebuild_guards(arguments, passed)
@@ -202,7 +224,32 @@ def _call_breaks(call: RecordedCall, arguments: Arguments) -> Iterator[GraphBrea
     if not call.steppers and not any(operation.origin.phase == "backward" for operation in call.tape.operations):
         yield GraphBreak("it did not call optimizer.step() or backward(). Wrap the whole training step")
     if call.changed_inputs and arguments.share_memory():
-        yield GraphBreak("it changes an argument in place that shares memory with another. Pass a clone")
+        yield GraphBreak(
+            "it changes an argument in place that shares memory with another. Pass a clone",
+            lines=_lines_that_write(call, call.specialization.inputs),
+        )
+
+
+def _note_written_state(call: RecordedCall, arguments: Arguments) -> Iterator[GraphBreak]:
+    """Note the state that no argument may be copied from. It is a graph break if one of this call's was."""
+    step, tape = call.specialization.step, call.tape
+    inputs = set(map(storage_identity, call.specialization.inputs))
+    conflicting = tape.persistent.keys() if call.changed_inputs else call.written_buffers
+    storages = (tape.persistent[buffer] for buffer in conflicting)
+    step.state.add_memory(storage for storage in storages if StorageWeakRef(storage).cdata not in inputs)
+    if any(map(step.state.holds_memory_of, arguments.tensors)):
+        cause = "an argument shares memory with the step's state, and it changes one of them. Pass a clone"
+        yield GraphBreak(cause, lines=_lines_that_write(call, [*call.specialization.inputs, *arguments.tensors]))
+
+
+def _lines_that_write(call: RecordedCall, tensors: Iterable[Tensor]) -> tuple[SourceLine, ...]:
+    """Return the lines of the first operation that changes the memory of one of these tensors."""
+    tape, identities = call.tape, set(map(storage_identity, tensors))
+    buffers = {buffer for buffer, storage in tape.persistent.items() if StorageWeakRef(storage).cdata in identities}
+    for operation in tape.operations:
+        if any(access.writes and access.buffer in buffers for access in accesses(operation, tape)):
+            return operation.lines
+    return ()
 
 
 def _differences(first: RecordedCall, second: RecordedCall) -> Iterator[GraphBreak]:

@@ -19,7 +19,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -43,7 +42,7 @@ from ..tape.tape import ExternKernel, Operation, Origin, Tape, Tensors, View, fl
 from ..tape.triton_launches import intercepting_triton
 from .collectives import collective_kernel
 from .data_dependent_reads import CHECKS_FOR_ERRORS, DataDependentRead, exact_value, whole_tensor_read
-from .error_checks import CONDITIONS, can_stay_on_tape, is_known_to_be_pure
+from .error_checks import CONDITIONS, can_stay_on_tape, is_known_to_be_pure, may_raise_into_handler
 from .function_watcher import FunctionWatcher
 from .guards.code_tracer import CodeTracer
 from .origins import OriginTracker, python_random_state
@@ -54,6 +53,7 @@ from .watchers import Watcher
 
 _COPY_OPERATORS = {"_to_copy", "copy_"}
 _INDEXING_OPERATORS = {"index", "index_put", "index_put_", "_index_put_impl_"}
+_CAUGHT_ERROR = "it catches the error that {} raises for some values, and a replay would not. Test them with an if"
 _SPARSE_TENSOR = "it uses a sparse or nested tensor. Use a dense one"
 _SPARSE_GRADIENT = "it computes a sparse gradient. Make the embedding with sparse=False, and use a dense optimizer"
 _READ_SCALAR = torch.ops.aten._local_scalar_dense.default
@@ -111,7 +111,7 @@ def recording(
     """
     tracker = OriginTracker(model)
     recorder = _Recorder(device or inputs[0].device, tracker, generators, watchers, code)
-    input_buffers = frozenset(recorder.view(tensor).buffer for tensor in inputs)
+    recorder.input_buffers = frozenset(recorder.view(tensor).buffer for tensor in inputs)
     token = _active_recorder.set(recorder)
     try:
         with (
@@ -122,7 +122,7 @@ def recording(
             recorder,
             code.watching(find_python_random=locate_python_random) if code else nullcontext(),
         ):
-            yield partial(recorder.finish, input_buffers)
+            yield recorder.finish
     finally:
         _active_recorder.reset(token)
 
@@ -138,6 +138,19 @@ def run_extern_kernel(kernel: ExternKernel, args: tuple[Any, ...]) -> Any:
     if recorder is None or not recorder.is_recording:
         return kernel(*args)
     return recorder.run_extern_kernel(kernel, args)
+
+
+def mark_host_call(names: list[str], tensors: list[Tensor | None], setup: object) -> None:
+    """Add a host call's marker to the tape, if one is being recorded."""
+    recorder = _active_recorder.get()
+    if recorder and recorder.is_recording:
+        recorder.run_extern_kernel(HOST_CALL, (names, tensors), notes={"setup": setup})
+
+
+def is_state(tensor: Tensor) -> bool:
+    """Return whether the tensor's memory existed before the step that is being recorded, and is not the batch's."""
+    recorder = _active_recorder.get()
+    return bool(recorder and recorder.is_state(tensor))
 
 
 def own_failure(error: Exception) -> GraphBreak:
@@ -165,6 +178,7 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self.in_instance_norm = False  # Set by `FunctionWatcher`.
         self.operators_seen = 0
+        self.input_buffers: frozenset[int] = frozenset()
         self._device = device
         self._tracker = tracker
         self._watchers = watchers
@@ -208,8 +222,14 @@ class _Recorder(TorchDispatchMode):
             self._run_operator(call)
         return call.outcome()
 
-    def run_extern_kernel(self, kernel: ExternKernel, args: tuple[Any, ...], origin: Origin | None = None) -> Any:
-        """Run and record a kernel that works in place on its arguments."""
+    def run_extern_kernel(
+        self,
+        kernel: ExternKernel,
+        args: tuple[Any, ...],
+        origin: Origin | None = None,
+        notes: dict[str, Any] | None = None,
+    ) -> Any:
+        """Run and record a kernel that works in place on its arguments. The operation keeps `notes` as keywords."""
         call = _OperatorCall(kernel, args, {})
         with self._hidden_from_recording(call), disable_dispatch_modes():
             if kernel is HOST_CALL:
@@ -222,7 +242,7 @@ class _Recorder(TorchDispatchMode):
             operation = Operation(
                 kernel,
                 args=map_leaves(args, Tensor, self.view),
-                kwargs={},
+                kwargs=notes or {},
                 results=(),
                 allocates=(),
                 origin=origin or self._tracker.current(fused=True),
@@ -262,6 +282,10 @@ class _Recorder(TorchDispatchMode):
             else:
                 self._add_read(read, whole_tensor_read(view, origin), tensor)
 
+    def is_state(self, tensor: Tensor) -> bool:
+        buffer = self._buffers.get(storage_identity(tensor))
+        return buffer is None or (buffer in self._persistent and buffer not in self.input_buffers)
+
     def view(self, tensor: Tensor) -> View:
         """Describe a tensor as a View. A storage that has not been seen before becomes a persistent buffer."""
         storage = tensor.untyped_storage()
@@ -280,7 +304,7 @@ class _Recorder(TorchDispatchMode):
             negative=tensor.is_neg(),
         )
 
-    def finish(self, input_buffers: frozenset[int], outputs: Tensors) -> Recording:
+    def finish(self, outputs: Tensors) -> Recording:
         """End the last segment, and return all that was recorded."""
         self.set_paused(True)
         self._graph_breaks += self._python_random_breaks()
@@ -296,7 +320,7 @@ class _Recorder(TorchDispatchMode):
             generators=tuple(self._draws.other_generators),
         )
         graph_breaks = (*self._graph_breaks, *self._draws.graph_breaks, *self._numpy_writes(tape))
-        return Recording(tape, tuple(self._reads), input_buffers, graph_breaks, tuple(self._omissions))
+        return Recording(tape, tuple(self._reads), self.input_buffers, graph_breaks, tuple(self._omissions))
 
     @contextmanager
     def _hidden_from_recording(self, call: "_OperatorCall | None" = None) -> Iterator[None]:
@@ -311,6 +335,8 @@ class _Recorder(TorchDispatchMode):
             yield
         except Exception as error:
             if call and call.has_raised:
+                if isinstance(error, IndexError) and not getattr(call.operator, "is_view", False):
+                    self._add_graph_break(_CAUGHT_ERROR.format("an index"))  # It counts only if the step goes on.
                 raise
             self._failed = True
             self._graph_breaks.append(replace(own_failure(error), lines=current_source_lines()))
@@ -342,6 +368,8 @@ class _Recorder(TorchDispatchMode):
             for storage in leaves(arguments, torch.UntypedStorage) if name == "set_" else ():
                 with disable_dispatch_modes():
                     self.view(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
+            if self._device.type == "cpu" and may_raise_into_handler(name):
+                self._add_graph_break(_CAUGHT_ERROR.format(name))
             operation = self._describe_call(func, args, kwargs)  # Step 1.
             is_random = torch.Tag.nondeterministic_seeded in func.tags
             with self._draws.drawing(operation) if is_random else nullcontext():

@@ -7,6 +7,7 @@ A host call is Python that really runs in every replay, so nothing that it does 
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -22,6 +23,7 @@ class SegmentTape:
     call_views: dict[Key, View]  # Each output of `tape`, as a view on the whole call's tape.
     gradients: tuple[View | None, ...] = ()  # What the host call after the segment reads.
     gradient_names: tuple[str, ...] = ()
+    host_setup: Any = None  # The HostSetup of that call.
 
 
 def host_calls_on(tape: Tape) -> list[Operation]:
@@ -72,7 +74,8 @@ def split_at_host_calls(tape: Tape) -> list[SegmentTape]:
             buffer_bytes=buffer_bytes,
         )
         names, gradients = host_call.args if host_call else ((), ())
-        segments.append(SegmentTape(segment_tape, call_views, tuple(gradients), tuple(names)))
+        setup = host_call.kwargs.get("setup") if host_call else None
+        segments.append(SegmentTape(segment_tape, call_views, tuple(gradients), tuple(names), setup))
         persistent |= {buffer: persistent[static] for buffer, static in static_buffers.items()}
     return segments
 

@@ -1,17 +1,20 @@
 """What a call leaves behind in Python, in a form that a replay can reproduce."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..device.torch_private import TreeSpec, tree_flatten, tree_unflatten
+from ..device.torch_private import storage_identity, tree_flatten
 from ..errors import GraphBreak
 from ..tape.tape import LOSS_KEY, Key, Tensors
 from .arguments import Arguments, is_mutable, items_of, set_items
 from .guards.builder import StoredTensor
-from .guards.guard_set import PLAIN
+from .host_state import Place
+from .state_tensors import has_plain_memory
+from .templates import VALUE_TYPES, Template, plain_tensor
 
 
 @dataclass(frozen=True)
@@ -22,88 +25,132 @@ class _ArgumentTensor:
 
 
 @dataclass(frozen=True)
-class SideEffects:
-    """A call's return value, its changes to its arguments and their gradients, and the tensors that it stores."""
+class _MadeTensor:
+    """A placeholder for one of the tape's outputs."""
 
-    leaves: tuple[Any, ...]  # Those four things, flattened, with a Key in place of each tensor that the call made.
-    structure: TreeSpec
+    key: Key
+    is_copied: bool = True  # A stored view of the step's state stays a view.
+    subclass: type[Tensor] | None = None
+    attributes: Template | None = None  # They include `grad`, if the step left a gradient on the tensor.
+
+
+@dataclass(frozen=True)
+class SideEffects:
+    """A call's return value, its changes to its arguments and their gradients, and what it stores."""
+
+    template: Template  # Of those things.
     stored: tuple[StoredTensor, ...]
+    places: tuple[Place, ...] = ()  # Those that a host call can read, and that the step changes after the last one.
 
     def apply(self, arguments: Arguments, tensor_for: Callable[[Key], Tensor]) -> Any:
         """Reproduce the side effects, and return the call's result.
 
         Tensors are cloned, because the next replay writes to the same memory.
         """
+        clones: dict[Key, Tensor] = {}
 
-        def value_of(leaf: Any) -> Any:
-            if isinstance(leaf, _ArgumentTensor):
-                return arguments.tensors[leaf.index]
-            return tensor_for(leaf).detach().clone() if isinstance(leaf, Key) else leaf
+        def value_of(placeholder: _ArgumentTensor | _MadeTensor) -> Tensor:
+            if isinstance(placeholder, _ArgumentTensor):
+                return arguments.tensors[placeholder.index]
+            if placeholder.key not in clones:
+                clone = tensor_for(placeholder.key).detach()
+                if placeholder.is_copied:
+                    clone = clone.clone()
+                clones[placeholder.key] = clone.as_subclass(placeholder.subclass) if placeholder.subclass else clone
+                if placeholder.attributes:
+                    for name, value in placeholder.attributes.build(value_of).items():
+                        setattr(clones[placeholder.key], name, value)
+            return clones[placeholder.key]
 
-        result, containers, gradients, stored_values = tree_unflatten(list(map(value_of, self.leaves)), self.structure)
-        for index, items in containers.items():
-            set_items(arguments.containers[index], items)
-        for index, gradient in gradients.items():
-            tensor = arguments.tensors[index].requires_grad_()
+        result, containers, gradients, stored_values, place_values = self.template.build(value_of)
+        for index, (items, removed) in containers.items():
+            set_items(arguments.containers[index], items, removed)
+        for index, (requires_grad, gradient) in gradients.items():
+            tensor = arguments.tensors[index].requires_grad_(requires_grad)
             tensor.grad = None if gradient is None else gradient.to(tensor.device)
-        for place, value in zip(self.stored, stored_values, strict=True):
-            place.holder[place.name] = value
+        for stored, value in zip(self.stored, stored_values, strict=True):
+            stored.holder[stored.name] = value
+        for place, value in zip(self.places, place_values, strict=True):
+            place.write(value)
         return result
 
 
 class SideEffectTracker:
     """Finds a call's side effects, by comparing its arguments before and after it."""
 
-    def __init__(self, passed: Arguments, original: Arguments) -> None:
+    def __init__(self, passed: Arguments, original: Arguments, state: Iterable[Tensor]) -> None:
         """`passed` is what the recorded call gets: a copy of the caller's `original` arguments, on static buffers."""
         self._passed = passed
         self._original = original
+        self._state_memory = set(map(storage_identity, state))
         self._items_before = [items_of(container) or {} for container in passed.containers]
         self._layouts_before = self._layouts()
         self.graph_breaks: list[GraphBreak] = []
 
-    def finish(self, result: Any, stored: Sequence[StoredTensor]) -> tuple[SideEffects, Tensors]:
+    def finish(
+        self, result: Any, stored: Sequence[StoredTensor] = (), stores: Mapping[Place, Any] | None = None
+    ) -> tuple[SideEffects, Tensors]:
         """Return the side effects, and the tensors in them that the call made. The first scalar counts as the loss."""
+        stores = stores or {}
         containers = self._changed_containers()
         self._find_graph_breaks(result, containers)
-        gradients = {index: tensor.grad for index, tensor in enumerate(self._passed.tensors) if tensor.requires_grad}
+        gradients = {
+            index: (passed.requires_grad, passed.grad)
+            for index, (passed, original) in enumerate(zip(self._passed.tensors, self._original.tensors, strict=True))
+            if passed.requires_grad or original.requires_grad
+        }
         stored_values = [place.holder[place.name] for place in stored]
-        leaves, structure = tree_flatten((result, containers, gradients, stored_values))
-        placeholders = {
+        placeholders: dict[int, object] = {
             id(passed): _ArgumentTensor(index)
             for index, (passed, original) in enumerate(zip(self._passed.tensors, self._original.tensors, strict=True))
             if passed.device == original.device
         }
         loss = loss_in(result)
+        returned = set(map(id, tree_flatten(result)[0]))
         made: Tensors = {}
-        for position, leaf in enumerate(leaves):
-            if id(leaf) in placeholders:
-                leaves[position] = placeholders[id(leaf)]
-            elif isinstance(leaf, Tensor):
-                key = LOSS_KEY if leaf is loss else Key("result", str(position))
-                leaves[position] = key
-                made[key] = leaf
-        return SideEffects(tuple(leaves), structure, tuple(stored)), made
+
+        def placeholder_for(tensor: Tensor) -> object:
+            if id(tensor) not in placeholders:
+                key = LOSS_KEY if tensor is loss else Key("result", str(len(made)))
+                placeholders[id(tensor)] = _MadeTensor(key)  # Until then, an attribute that leads back here finds this.
+                if isinstance(tensor, nn.Parameter) or not has_plain_memory(tensor):
+                    made[key] = tensor
+                else:
+                    made[key] = plain_tensor(tensor)
+                    attributes = _attributes_left_on(tensor)
+                    placeholders[id(tensor)] = _MadeTensor(
+                        key,
+                        is_copied=id(tensor) in returned or storage_identity(tensor) not in self._state_memory,
+                        subclass=None if type(tensor) is Tensor else type(tensor),
+                        attributes=Template.of(attributes, placeholder_for) if attributes else None,
+                    )
+            return placeholders[id(tensor)]
+
+        template = Template.of((result, containers, gradients, stored_values, list(stores.values())), placeholder_for)
+        return SideEffects(template, tuple(stored), tuple(stores)), made
 
     def _layouts(self) -> list[tuple[object, ...]]:
         return [(tensor.shape, tensor.stride(), tensor.data_ptr()) for tensor in self._passed.tensors]
 
-    def _changed_containers(self) -> dict[int, dict[Any, Any]]:
+    def _changed_containers(self) -> dict[int, tuple[dict[Any, Any], list[Any]]]:
+        """Return the arguments for `set_items`, by the container's index."""
         changed = {}
         for index, (container, before) in enumerate(zip(self._passed.containers, self._items_before, strict=True)):
             items = items_of(container) or {}
-            if is_mutable(container) and _identities(items) != _identities(before):
-                changed[index] = items
+            replaced = {key: item for key, item in items.items() if key not in before or before[key] is not item}
+            removed = [key for key in before if key not in items]
+            if is_mutable(container) and (replaced or removed):
+                changed[index] = items if isinstance(container, list | deque) else replaced, removed
         return changed
 
-    def _find_graph_breaks(self, result: Any, containers: dict[int, dict[Any, Any]]) -> None:
+    def _find_graph_breaks(self, result: Any, containers: Mapping[int, object]) -> None:
         causes = []
         if self._layouts() != self._layouts_before:
             causes.append("it changes an argument's shape in place, as unsqueeze_ does. Make a new view")
         unsupported = [leaf for leaf in tree_flatten(result)[0] if not isinstance(leaf, Tensor | int | str | None)]
         if unsupported:
             causes.append(f"it returns a {type(unsupported[0]).__name__}, which a replay would freeze. Return tensors")
-        if not all(isinstance(leaf, (Tensor, *PLAIN)) for leaf in tree_flatten(containers)[0]):
+        if not all(isinstance(leaf, (Tensor, *VALUE_TYPES)) for leaf in tree_flatten(containers)[0]):
             causes.append("it changes an argument that holds other objects than tensors and numbers")
         self.graph_breaks += map(GraphBreak, causes)
 
@@ -116,5 +163,6 @@ def loss_in(result: Any) -> Tensor | None:
     return None
 
 
-def _identities(items: Mapping[Any, Any]) -> list[tuple[Any, int]]:
-    return [(key, id(item)) for key, item in items.items()]
+def _attributes_left_on(tensor: Tensor) -> dict[str, Any]:
+    has_gradient = (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None
+    return vars(tensor) | {"grad": tensor.grad} if has_gradient else vars(tensor)

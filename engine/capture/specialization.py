@@ -11,20 +11,23 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from ..device.patches import only_on_this_thread
-from ..device.torch_private import has_final_buckets
+from ..device.torch_private import has_final_buckets, storage_identity
 from ..errors import GraphBreak
-from .arguments import Arguments, InputSignature
+from .arguments import Arguments, InputSignature, stand_in_for
 from .data_parallel import ddp_graph_breaks, ddp_modes, ddp_side_effects
 from .guards.builder import StoredTensor, build_guards
 from .guards.code_tracer import CodeTracer
 from .guards.guard_set import Guard, Guards
 from .guards.modes import global_modes, is_under_dispatch_mode
 from .guards.python_state import changed_state_break, holds_new_tensors, unguarded_break
-from .host_calls import HostCallRecorder, hyperparameters_of, parameters_of
+from .host_calls import HostCallRecorder, Stepper, hyperparameters_of, parameters_of
+from .host_state import Reach
 from .origins import python_random_state
 from .recorder import uncompiled
 from .source_lines import STEP_OWNERS, call_step
+from .state_tensors import has_plain_memory, watching_for_changes
 from .step_function import StepFunction
+from .templates import plain_tensor
 
 Modes = tuple[object, ...]
 
@@ -43,6 +46,7 @@ class Specialization:
     used_names: set[str] = field(default_factory=set)  # The attribute names that occur in the code.
     signature: InputSignature = field(default_factory=dict)
     guards: Guards = field(default_factory=Guards)
+    steppers: list[Stepper] = field(default_factory=list)  # The optimizers, and all else that the traced call stepped.
     draws_python_random: bool = False  # Whether the traced call did. Finding the line slows a recording down.
 
     @property
@@ -81,6 +85,13 @@ class Specialization:
         self.guards = build_guards(self.tracer, roots, self.device, self.stored, argument_parts)
         self.used_names = self.tracer.names(*STEP_OWNERS)
         self.signature = calls[0].signature(self.used_names, strict=False)
+        if not self.step.static_inputs:
+            self.step.state.add_reachable(self.reachable_tensors(), self.tracer.scopes)
+
+    def reachable_tensors(self) -> list[Tensor]:
+        """Return the tensors that the step can reach other than through its arguments."""
+        reached = [value for value in self.guards.reached_arguments if isinstance(value, Tensor)]
+        return [*(tensor for tensor, _ in self.guards.tensors), *reached]
 
     def review_python_state(self, advanced_iterators: Iterable[Guard]) -> list[GraphBreak]:
         """After a recorded call, add the tensors that it stored to `stored`, and return its Python's graph breaks."""
@@ -101,7 +112,7 @@ class Specialization:
     @torch.no_grad()
     def load_inputs(self, arguments: Arguments) -> None:
         for static, tensor in zip(self.inputs, arguments.tensors, strict=True):
-            static.copy_(tensor)
+            static.copy_(plain_tensor(tensor))
 
     def on_static_inputs(self, arguments: Arguments) -> Arguments:
         """Load the arguments, and return them with views of the static buffers in place of their tensors.
@@ -109,12 +120,12 @@ class Specialization:
         The views are new, so nothing that the step does to a tensor object outlasts the call.
         """
         if not self.inputs:
-            self.inputs = [torch.empty_like(tensor, device=self.device) for tensor in arguments.tensors]
+            self.inputs = [torch.empty_like(plain_tensor(tensor), device=self.device) for tensor in arguments.tensors]
         self.load_inputs(arguments)
-        views = {id(tensor): static.detach() for static, tensor in zip(self.inputs, arguments.tensors, strict=True)}
+        pairs = zip(self.inputs, arguments.tensors, strict=True)
+        views = {id(tensor): stand_in_for(tensor, static) for static, tensor in pairs}
         for tensor in arguments.tensors:
-            view = views[id(tensor)].requires_grad_(tensor.requires_grad)
-            view.grad = views.get(id(tensor.grad))
+            views[id(tensor)].grad = views.get(id(tensor.grad), tensor.grad)
         return arguments.with_tensors(list(views.values()))
 
 
@@ -143,7 +154,11 @@ def trace_call(step: StepFunction, arguments: Arguments, modes: Modes) -> tuple[
     host_calls = HostCallRecorder(tracer, parameter_names={})
     with warnings.catch_warnings(), register_module_forward_pre_hook(only_on_this_thread(note_module)), uncompiled():
         warnings.filterwarnings("ignore", ".*when there are global hooks")
-        with host_calls.intercepting(step.optimizers, inline_fused=step.constant_hyperparameters), tracer.watching():
+        with (
+            watching_for_changes(arguments.tensors) as changed_arguments,
+            host_calls.intercepting(step.optimizers, inline_fused=step.constant_hyperparameters),
+            tracer.watching(),
+        ):
             result = call_step(lambda: step.function(*arguments.args, **arguments.kwargs))
 
     model = step.model if step.model is not None else outermost_model(called.values())
@@ -163,12 +178,29 @@ def trace_call(step: StepFunction, arguments: Arguments, modes: Modes) -> tuple[
     stored = ddp_side_effects(ddp_modules)
     specialization = Specialization(step, tracer, model, device, modes, ddp_modules, stored, list(step.static_inputs))
     specialization.draws_python_random = random_state != python_random_state()
+    specialization.steppers = list(dict.fromkeys([*step.optimizers, *host_calls.steppers]))
     specialization.rebuild_guards(arguments)
+    reaches = {id(stepper): Reach(stepper) for stepper in specialization.steppers}
+    for continuation in host_calls.continuations:
+        reach = reaches[id(continuation.stepper)]
+        graph_breaks += continuation.graph_breaks(reach, list(tracer.scopes), specialization.guards)
+    _note_state(specialization, reaches.values(), changed_arguments)
     for tensor, guard in specialization.guards.tensors:
         if tensor.requires_grad and tensor.is_leaf and tensor.device == device:
             names.setdefault(tensor, f"{guard.label} {len(names)}")
     specialization.parameters = {name: tensor for tensor, name in names.items()}
     return result, specialization, graph_breaks
+
+
+def _note_state(specialization: Specialization, reaches: Iterable[Reach], changed_arguments: list[Tensor]) -> None:
+    """Add to the step's state what its host calls can change, and what it reaches that changed with an argument."""
+    step = specialization.step
+    step.state.add_trained(parameter for stepper in specialization.steppers for parameter in parameters_of(stepper))
+    changed = [tensor for reach in reaches for tensor in reach.tensors]
+    if changed_arguments and not step.static_inputs:
+        reachable = set(map(storage_identity, filter(has_plain_memory, specialization.reachable_tensors())))
+        changed += [tensor for tensor in changed_arguments if storage_identity(tensor) in reachable]
+    step.state.add_memory(tensor.untyped_storage() for tensor in changed)
 
 
 def outermost_model(called: Iterable[nn.Module]) -> nn.Module:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..spec.settings import Precision
+from .state_tensors import StateTensors
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,3 +28,8 @@ class StepFunction:
     # other line of the function. Otherwise a replay reads the hyperparameters from a tensor, so that they may change.
     constant_hyperparameters: bool = False
     exact_updates: bool = True  # Record an optimizer only if the replay gives the very same bits.
+    state: StateTensors = field(default_factory=StateTensors)  # What captures have found so far.
+
+    def __post_init__(self) -> None:
+        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
+        self.state.add_trained(parameter for group in groups for parameter in group["params"])

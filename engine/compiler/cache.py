@@ -81,7 +81,7 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.calls += 1
         try:
-            arguments = Arguments(args, kwargs)
+            arguments = Arguments(args, kwargs, self._capturer.step.state)
             entry = self.find_entry(arguments)
         except UnreplayableError as error:  # An argument cannot be followed, which shows before the step is taken.
             self._on_error(error)

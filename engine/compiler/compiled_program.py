@@ -147,7 +147,8 @@ class ProgramExecutor(Executor):
             stepper = program.host_calls[index] if index < len(program.host_calls) else None
             if stepper and (schedulers or isinstance(stepper, Optimizer)):
                 with lending({view: outputs[view] for view in piece.gradients if view}) as lent:
-                    call_host(stepper, piece.gradient_names, [lent[view] if view else None for view in piece.gradients])
+                    tensors = [lent[view] if view else None for view in piece.gradients]
+                    call_host(stepper, piece.host_setup, tensors, undo_stores=not schedulers)
         return outputs
 
     def release_memory(self) -> None:

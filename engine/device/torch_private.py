@@ -30,6 +30,8 @@ SPIN_KERNEL = "spin_kernel"
 # The attributes in which an nn.Module and a tensor keep their hooks.
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+# The dictionaries in which an nn.Module keeps what looks like its attributes.
+MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 _SOURCE_NODES_COMMENT = re.compile(r"# .*Source Nodes: \[(.*?)\]")
 _WRITTEN_ARGUMENT_PREFIXES = ("out_ptr", "in_out_ptr", "ws_ptr", "sem_ptr")  # In Inductor's Triton kernels.
@@ -130,6 +132,16 @@ def storage_identity(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def tensor_version(tensor: torch.Tensor) -> int:
+    """Return the count of in-place changes that the tensor shares with its views. An inference tensor has none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def tensor_hooks(tensor: torch.Tensor) -> list[list[Callable[..., Any]]]:
+    """Return the tensor's hooks, in one list for each of TENSOR_HOOKS."""
+    return [list((getattr(tensor, kind) or {}).values()) for kind in TENSOR_HOOKS]
+
+
 def generator_identity(generator: torch.Generator) -> int:
     """Return the address of the C++ generator. The dispatcher wraps it in a new Python object for each call."""
     return generator._cdata  # type: ignore[attr-defined]
@@ -208,6 +220,13 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     )
 
 
+def user_step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
+    """Return the hooks, other than Lanework's, that `optimizer.step()` would run."""
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    kinds = *own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+    return [hook for hooks in kinds for hook in _user_hooks(hooks).values()]
+
+
 def _user_hooks(hooks: dict[int, Any]) -> dict[int, Any]:
     if not hooks:  # The usual case, and this runs before every replay.
         return {}
@@ -221,9 +240,13 @@ def optimizer_step_hooks(before: Callable[..., Any], after: Callable[..., Any]) 
     def copied(values: Callable[[], Iterable[Any]]) -> Iterator[Any]:
         yield from list(values())
 
+    def own_first(values: Callable[[], Iterable[Any]]) -> Iterator[Any]:
+        """The user's hooks are part of the optimizer's step, and so must come after `before`."""
+        yield from sorted(values(), key=lambda hook: not is_internal_hook(hook))
+
     with (
         # A step loops over these dictionaries themselves, and would raise if another thread added a hook meanwhile.
-        intercept(_global_optimizer_pre_hooks, "values", copied, all_threads=True),
+        intercept(_global_optimizer_pre_hooks, "values", own_first, all_threads=True),
         intercept(_global_optimizer_post_hooks, "values", copied, all_threads=True),
         register_optimizer_step_pre_hook(only_on_this_thread(before)),
         register_optimizer_step_post_hook(only_on_this_thread(after)),

@@ -205,8 +205,8 @@ class Counting(torch.optim.SGD):
 @pytest.mark.parametrize(
     ("is_late", "cause"),
     [
-        (lambda optimizer, weight: optimizer.taken > 8, "changes 'optimizer.taken'"),
-        (lambda optimizer, weight: optimizer.state[weight]["count"] > 8, r"changes 'optimizer.state\[…\].count'"),
+        (lambda optimizer, weight: optimizer.taken > 8, r"reads 'optimizer\.taken' after"),
+        (lambda optimizer, weight: optimizer.state[weight]["count"] > 8, r"reads 'optimizer.state\[…\].count' after"),
         (lambda optimizer, weight: optimizer.state[weight]["clock"] > 8, "reads a tensor's value"),
     ],
 )
