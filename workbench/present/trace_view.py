@@ -318,8 +318,10 @@ def scope_title(step: str | None) -> str:
 
 
 def nonzero_percent(share: float, digits: int = 0) -> str:
-    """Format a share as a percentage, writing "<1%" where a share above zero would round to 0%."""
+    """Format a share as a percentage, writing "<1%" or ">99%" where rounding would claim none or all."""
     smallest = 10 ** -(digits + 2)
+    if 1e-9 < 1 - share < smallest / 2:
+        return f">{percent(1 - smallest, digits)}"
     return f"<{percent(smallest, digits)}" if 0 < share < smallest / 2 else percent(share, digits)
 
 

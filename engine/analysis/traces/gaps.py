@@ -78,8 +78,10 @@ def stream_waits(trace: Trace, events: Sequence[DeviceEvent]) -> Iterator[Stream
             continue
         ended = bisect_right(ends_us, event.start_us + 1e-3)
         latest = events[by_end[ended - 1]] if ended else event
-        queued_from_us = max(idle_from_us + _MIN_HANDOVER_WAIT_US, event.start_us - _STREAM_HANDOVER_US)
-        if cause == "queued" and latest.stream != event.stream and latest.end_us > queued_from_us:
+        # Without its launch, the event may not have been queued, so only a much closer start is evidence of a wait.
+        handover_us = _STREAM_HANDOVER_US if event.launch else LAUNCH_LATENCY_US
+        earliest_us = max(idle_from_us + _MIN_HANDOVER_WAIT_US, event.start_us - handover_us)
+        if latest.stream != event.stream and latest.end_us > earliest_us:
             yield StreamWait("another stream", awaited=by_end[ended - 1])
         else:
             yield StreamWait(cause)

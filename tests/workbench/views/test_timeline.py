@@ -175,6 +175,7 @@ def test_a_runs_kernel_gap_and_range_agree_with_the_run(page, tmp_path):
     expect(details).to_contain_text("Twin in serial")
     twin_starts_ms = [longest(name, "cutlass").start_us / 1e3 for name in ("serial", "eager")]
     assert sorted(twin["x0"] for twin in marks(page, "shapes", "twin")) == pytest.approx(sorted(twin_starts_ms))
+    assert [pointer["text"][:7] for pointer in marks(page, "annotations", "twin")] == ["twin at"]  # eager's is far off.
     (launch,) = (launch for launch in result.plan if launch.operation == kernel.operation)
     ends_us = [max(k.end_us for k in result.timeline if k.operation == awaited) for awaited in launch.waits]
     assert ends_us and sorted(1e3 * wait["ax"] for wait in marks(page, "annotations", "wait")) == pytest.approx(ends_us)

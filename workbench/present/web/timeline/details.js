@@ -16,7 +16,7 @@ import { enclosingOperators } from "./relations.js";
 
 /** @typedef {Record<string, Child | Child[]>} Facts The text of each, by name. One that does not apply has none. */
 
-const MAX_KERNEL_NAME_LENGTH = 220;
+const MAX_KERNEL_NAME_LENGTH = 110;
 const MAX_LINKS_LISTED = 3;
 const MAX_TOTALS_LISTED = 100;
 
@@ -66,7 +66,9 @@ export class DetailsBox {
       ...(panel.isHost ? this.#hostRelations(kernel, links) : this.#relations(kernel, links)),
       Shapes: kernel.operation?.shapes,
       Launch: kernel.launch,
-      Kernel: kernel.name !== kernel.shortName && truncate(kernel.name, MAX_KERNEL_NAME_LENGTH),
+      Kernel:
+        kernel.name !== kernel.shortName &&
+        html("span", { title: kernel.name }, truncate(kernel.name, MAX_KERNEL_NAME_LENGTH)),
     };
     this.#fill([`${panel.title}: ${kernel.shortName}`], factList(facts), factList(evidence));
   }

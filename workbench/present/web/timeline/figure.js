@@ -7,9 +7,9 @@
 /** @import { Panel } from "./panel.js" */
 /** @import { Selected } from "./selection.js" */
 import { escapeForPlotly, formatDuration, joinParts, truncate } from "../core/format.js";
-import { FONT, GREY, GRID_COLOUR, TEXT_COLOUR } from "../core/theme.js";
+import { GREY, GRID_COLOUR, TEXT_COLOUR } from "../core/theme.js";
 import { finePieces } from "./bars.js";
-import { labelTraces, launchTrace, selectionArrows, selectionShapes, toMs } from "./marks.js";
+import { labelTraces, launchTrace, selectionArrows, selectionShapes, toMs, twinPointers } from "./marks.js";
 
 /**
  * Everything that the figure depends on.
@@ -46,7 +46,11 @@ export function buildFigure(scene) {
     ...mergedBarShapes(scene),
     ...selectionShapes(scene),
   ];
-  const annotations = [...panels.flatMap((panel) => panelLabels(panel, scene)), ...selectionArrows(scene)];
+  const annotations = [
+    ...panels.flatMap((panel) => panelLabels(panel, scene)),
+    ...selectionArrows(scene),
+    ...twinPointers(scene),
+  ];
   const strips = panels.filter(({ isHost }) => !isHost).map((panel) => stripTrace(panel, stripMax, scene));
   const launches = panels.some(({ isHost }) => isHost) ? [launchTrace(scene)] : [];
 
@@ -66,7 +70,7 @@ export function buildFigure(scene) {
       showlegend: false,
       paper_bgcolor: TRANSPARENT,
       plot_bgcolor: TRANSPARENT,
-      font: { family: FONT, color: TEXT_COLOUR, size: fontSize },
+      font: { family: geometry.fontFamily, color: TEXT_COLOUR, size: fontSize },
       xaxis: timeAxis(scene),
       yaxis: laneAxis(stripMax, scene),
     },

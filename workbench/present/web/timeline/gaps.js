@@ -140,6 +140,7 @@ function delayEvidence(panel, fromUs, toUs) {
  */
 function tracedReason(gap, next) {
   const { launchedBy, awaited } = next;
+  const isBrief = gap.endUs - gap.startUs <= START_LATENCY_US;
   switch (next.waitCause) {
     case "host":
     case "synchronisation": {
@@ -152,17 +153,18 @@ function tracedReason(gap, next) {
     }
     case "another stream": {
       const other = awaited ? `${nameOf(awaited)} on ${gap.panel.laneLabel(awaited.track)}` : "another stream's work";
-      const evidence = `${nameOf(next)} was queued, and started just after ${other} ended. It probably waited for that.`;
+      const evidence = `${nameOf(next)} started just after ${other} ended. It probably waited for that.`;
       return { cause: "waiting for another stream", evidence, source: awaited };
     }
     case "queued":
-      if (gap.endUs - gap.startUs <= START_LATENCY_US) return betweenKernels(next);
+      if (isBrief) return betweenKernels(next);
       return {
         cause: "queued, but not started",
         evidence: `The host had launched ${nameOf(next)} in time, and the trace does not show what held it up.`,
         source: launchedBy,
       };
     default:
+      if (isBrief) return betweenKernels(next);
       return { cause: "not recorded", evidence: `The launch of ${nameOf(next)} is not in the trace.` };
   }
 }

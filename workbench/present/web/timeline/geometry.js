@@ -21,7 +21,7 @@ import { textWidth, truncateToWidth, wrapIntoRows } from "../core/text_layout.js
  * @property {number} stripBottom
  */
 
-/** The share of its room that a text may use. The rest is a reserve for a saved picture's wider font. */
+/** The share of its room that a text may use. The rest is a reserve, as a saved SVG may get a wider font. */
 const TEXT_WIDTH_SHARE = 0.94;
 const MIN_PLOT_WIDTH = 100;
 const MIN_HEADING_WIDTH = 340;
@@ -41,11 +41,13 @@ export class TimelineGeometry {
    * @param {Highlight} options.highlight
    * @param {number} options.width The widget's width.
    * @param {number} options.scale The text's size relative to normal.
+   * @param {string} options.fontFamily
    * @param {{ panel: Panel, height: number } | null} options.details Gets its own space, so that it covers no bars.
    */
-  constructor({ panels, highlight, width, scale, details }) {
+  constructor({ panels, highlight, width, scale, fontFamily, details }) {
     this.width = width;
     this.scale = scale;
+    this.fontFamily = fontFamily;
     this.fontSize = Math.max(13 * scale, MIN_FONT_SIZE);
     this.labelFontSize = Math.max(11.5 * scale, MIN_FONT_SIZE);
     this.rowHeight = 18 * scale;
@@ -114,7 +116,9 @@ export class TimelineGeometry {
    */
   #leftMargin(panels) {
     const labels = panels.flatMap((panel) => panel.laneNames.map((_, lane) => panel.laneLabel(lane)));
-    const widths = labels.map((label) => textWidth(label, { size: this.labelFontSize }) / TEXT_WIDTH_SHARE);
+    const widths = labels.map(
+      (label) => textWidth(label, { size: this.labelFontSize, family: this.fontFamily }) / TEXT_WIDTH_SHARE,
+    );
     return Math.max(MIN_LEFT_MARGIN * this.scale, ...widths.map((width) => Math.ceil(width) + LABEL_PADDING));
   }
 
@@ -125,7 +129,7 @@ export class TimelineGeometry {
    */
   #wrapHeading(panel, highlight) {
     const maxWidth = TEXT_WIDTH_SHARE * (this.width - this.margin.l + this.headingOutdent);
-    const font = { size: this.fontSize };
+    const font = { size: this.fontSize, family: this.fontFamily };
     const boldFont = { ...font, weight: 700 };
     const title = truncateToWidth(panel.fullTitle, maxWidth, boldFont);
     const facts = panel.facts.filter(Boolean);

@@ -1,11 +1,12 @@
 /** @file What is drawn over the bars: their names, the selection with its arrows and twins, and the host's launches. */
 
+/** @import { Font } from "../core/text_layout.js" */
 /** @import { Bar } from "./bars.js" */
 /** @import { Scene } from "./figure.js" */
 /** @import { Kernel } from "./panel.js" */
 /** @import { Link } from "./relations.js" */
 import { last } from "../core/arrays.js";
-import { escapeForPlotly } from "../core/format.js";
+import { escapeForPlotly, formatDuration } from "../core/format.js";
 import { TOP_LEVEL } from "../core/layer_names.js";
 import { isLight } from "../core/perceived_colour.js";
 import { textWidth, truncateToWidth } from "../core/text_layout.js";
@@ -36,7 +37,7 @@ export function toMs(us) {
  */
 export function labelTraces({ bars, range, geometry, colouring }) {
   const usPerPixel = (range[1] - range[0]) / geometry.plotWidth;
-  const font = { size: geometry.labelFontSize };
+  const font = { size: geometry.labelFontSize, family: geometry.fontFamily };
   const labels = bars.flatMap((bar) => {
     const startUs = Math.max(bar.startUs, range[0]);
     const pixels = (Math.min(bar.endUs, range[1]) - startUs) / usPerPixel;
@@ -75,7 +76,7 @@ function groundOf({ isHighlighted, kernel }, colour) {
  * Return as much of a kernel's layer and name as fits.
  * @param {Kernel} kernel
  * @param {number} maxWidth
- * @param {{ size: number }} font
+ * @param {Font} font
  */
 function barName({ panel, layer, shortName }, maxWidth, font) {
   if (panel.isTrace || !layer || layer === TOP_LEVEL) return truncateToWidth(shortName, maxWidth, font);
@@ -133,6 +134,28 @@ function rowEdges(position, { geometry }) {
 }
 
 /**
+ * Return a label at the edge of each panel whose twin of the selected kernel is out of view.
+ * @param {Scene} scene
+ */
+export function twinPointers({ selected, range, geometry }) {
+  const twins = selected?.kind === "kernel" ? selected.twins : [];
+  return twins.flatMap(({ kernels }) => {
+    if (kernels.length === 0 || kernels.some(({ startUs, endUs }) => startUs < range[1] && endUs > range[0])) return [];
+    const [twin] = kernels;
+    const text = `twin at ${formatDuration(twin.startUs)}`;
+    const edge =
+      twin.startUs < range[0]
+        ? { text: `← ${text}`, x: 0, xanchor: "left" }
+        : { text: `${text} →`, x: 1, xanchor: "right" };
+    const font = { size: geometry.labelFontSize };
+    const y = geometry.boxOf(twin.panel).lanesBottom + geometry.stripHeight / 2;
+    return [
+      { ...edge, name: "twin", xref: "paper", y, showarrow: false, font, bgcolor: SHADE, bordercolor: SHADE_EDGE },
+    ];
+  });
+}
+
+/**
  * Return an arrow for each of the selection's links. Waits come first, since there may be too many to draw.
  * @param {Scene} scene
  */
@@ -140,6 +163,7 @@ export function selectionArrows(scene) {
   const links = scene.selected?.links ?? [];
   return links
     .filter(({ from, to }) => from.startUs <= scene.range[1] && to.startUs >= scene.range[0])
+    .filter(({ kind, from }) => kind !== "dependency" || from.endUs >= scene.range[0])
     .sort((a, b) => Number(b.kind === "wait") - Number(a.kind === "wait"))
     .slice(0, MAX_SELECTION_ARROWS)
     .map((link) => arrow(link, scene));

@@ -15,7 +15,7 @@
 import { html } from "../core/dom.js";
 import { joinParts } from "../core/format.js";
 import { widgetAt } from "../core/mounting.js";
-import { TEXT_COLOUR, textScale } from "../core/theme.js";
+import { EXPORT_FONT, FONT, TEXT_COLOUR, textScale } from "../core/theme.js";
 import { ViewState } from "../core/view_state.js";
 import { Widget } from "../core/widget.js";
 import { plotToSvg } from "../export/buttons.js";
@@ -277,7 +277,7 @@ export class TimelineWidget extends Widget {
   async toSvg() {
     this.#details.show(null);
     try {
-      await this.#draw(TEXT_COLOUR);
+      await this.#draw(TEXT_COLOUR, EXPORT_FONT);
       return await plotToSvg(this.#plot);
     } finally {
       await this.#showState();
@@ -331,20 +331,21 @@ export class TimelineWidget extends Widget {
     return this.#draw();
   }
 
-  #layOut() {
+  #layOut(fontFamily = FONT) {
     const height = this.#details.element.offsetHeight; // This is 0 while the box is hidden, as in print.
     return new TimelineGeometry({
       panels: this.panels,
       highlight: this.#highlight,
       width: this.node.clientWidth,
       scale: textScale(this.node),
+      fontFamily,
       details: this.#selected && height > 0 ? { panel: this.#selected.panel, height } : null,
     });
   }
 
-  #draw(inkColour = getComputedStyle(this.node).color) {
+  #draw(inkColour = getComputedStyle(this.node).color, fontFamily = FONT) {
     const { panels, range } = this;
-    this.geometry = this.#layOut();
+    this.geometry = this.#layOut(fontFamily);
     this.#details.element.style.top = `${this.geometry.detailsTop}px`;
     this.#overview.update();
     const usPerPixel = (range[1] - range[0]) / this.geometry.plotWidth;
