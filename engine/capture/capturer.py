@@ -211,7 +211,9 @@ class Capturer:
     ) -> EagerCall:
         """Record a call under its relative's guards. If those do not cover it, it will be captured from the start."""
         signature = arguments.signature(self.used_names)
-        specialization = replace(relative.copy(), inputs=[], signature=arguments.signature(relative.used_names))
+        specialization = replace(
+            relative.copy(), inputs=[], signature=arguments.signature(relative.used_names), may_hide_writes=False
+        )
         example, batch = _example_of(specialization, arguments)
         started = time.perf_counter()
         result, call = record_call(specialization, arguments)
@@ -225,7 +227,7 @@ class Capturer:
                 observed = ObservedCall(call, other.program.recording_check, example, batch, recording_s)
                 return EagerCall(result, BEING_CAPTURED, observed=observed)
         self._unlike_others.append(signature)
-        self._candidates.append(_Candidate(specialization, call))
+        self._candidates.append(_Candidate(replace(specialization, may_hide_writes=True)))
         return EagerCall(result, BEING_CAPTURED)
 
     def _observe(self, first: RecordedCall, arguments: Arguments) -> EagerCall:

@@ -140,7 +140,7 @@ def _record_on_copies(
     if earlier:
         earlier.load_static_gradients()
     passed, tracker = copies.make()
-    if not earlier:
+    if not earlier and specialization.may_hide_writes:
         hidden_writes = HiddenWriteDetector(t for t, _ in specialization.guards.tensors if t.device == device)
         watchers.append(hidden_writes)
     earlier_gradients = EarlierGradients(specialization.parameters.values())

@@ -48,6 +48,7 @@ class Specialization:
     guards: Guards = field(default_factory=Guards)
     steppers: list[Stepper] = field(default_factory=list)  # The optimizers, and all else that the traced call stepped.
     draws_python_random: bool = False  # Whether the traced call did. Finding the line slows a recording down.
+    may_hide_writes: bool = True  # False if the same code has been seen to write only through the dispatcher.
 
     @property
     def can_be_recorded(self) -> bool:
