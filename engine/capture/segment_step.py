@@ -80,7 +80,6 @@ class Segment(Step):
         self.description = f"the recording of {context.description}"
         self.has_update = any(operation.origin.phase == "update" for operation in tape.operations)
         self._context = context
-        self._state = self._name_state()
 
     def state(self) -> Tensors:
         return self._state
@@ -142,7 +141,8 @@ class Segment(Step):
             executor.step()
         return True
 
-    def _name_state(self) -> Tensors:
+    @cached_property
+    def _state(self) -> Tensors:
         state = dict(self._context.weights)
         weights = {(tensor.data_ptr(), tensor.shape) for tensor in state.values()}
         updated_buffers = self._written_buffers(by_updates=True).intersection(self.tape.persistent)

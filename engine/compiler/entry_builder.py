@@ -32,14 +32,14 @@ class EntryBuilder:
         call, program = captured.call, captured.program
         spec, options = self.spec, self._options_for(program.device)
         shapes = tuple(tensor.shape for tensor in program.inputs)
-        alike = [entry for entry in entries if calls_are_alike(entry.captured.call, call)]
-        related = alike or [
+        unfused_first = sorted(entries, key=lambda entry: entry.compiled.main.is_fused)
+        alike = next((entry for entry in unfused_first if calls_are_alike(entry.captured.call, call)), None)
+        related = (
             entry for entry in entries if entry.shapes != shapes and entry.captured.call.steppers == call.steppers
-        ]
-        compiled = next(filter(None, (compile_like(entry.compiled, program) for entry in alike)), None)
+        )
+        compiled = compile_like(alike.compiled, program) if alike else None
         fusion_cost_s = None
-        if related:
-            model = related[0]
+        if model := alike or next(related, None):
             is_fused = FUSED in model.compiled.schedule
             fusion_cost_s = model.compiled.compile_s if is_fused else model.fusion_cost_s
             search = model.compiled.main.search

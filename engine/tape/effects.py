@@ -1,6 +1,7 @@
 """What an operation reads, writes and draws, including what its schema leaves out, and the resulting dependencies."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import pairwise
 
 import torch
@@ -94,6 +95,7 @@ def accesses(operation: Operation, tape: Tape) -> tuple[Access, ...]:
     return tuple(dict.fromkeys(found))
 
 
+@lru_cache(maxsize=2**15)  # Each pass over a tape asks again.
 def _access_to(view: View, *, writes: bool) -> Access:
     start, stop = view.byte_range
     return Access(view.buffer, start, stop, writes, view.stripe)

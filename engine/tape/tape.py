@@ -8,6 +8,7 @@ views overlap in a buffer, dependencies between operations can be worked out fro
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
@@ -144,7 +145,7 @@ class ExternKernel:
         return self.run(*args)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Operation:
     """One call of an operator. Views stand in for the tensors among its arguments and results."""
 
@@ -160,7 +161,7 @@ class Operation:
     per_sample: bool = False  # Whether this BatchNorm operator was called by InstanceNorm.
     lines: tuple[SourceLine, ...] = field(default=(), compare=False)  # Where the user's code called it.
 
-    @property
+    @cached_property
     def kind(self) -> str:
         """The operator's bare name, such as `convolution`."""
         return self.operator.name if isinstance(self.operator, ExternKernel) else operator_name(self.operator)
@@ -202,7 +203,11 @@ class Operation:
 
     def views(self) -> Iterator[View]:
         """Yield the views among the arguments."""
-        return leaves((self.args, tuple(self.kwargs.values())), View)
+        return iter(self._views)
+
+    @cached_property
+    def _views(self) -> tuple[View, ...]:
+        return tuple(leaves((self.args, tuple(self.kwargs.values())), View))
 
 
 @dataclass(frozen=True)

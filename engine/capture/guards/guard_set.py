@@ -99,7 +99,7 @@ class Guards:
     def hold(self) -> bool:
         """Return whether every guarded value is the same as when the step was recorded."""
         if (
-            self._hook_counter == RemovableHandle.next_id
+            (self._hook_counter == RemovableHandle.next_id or self._hooks_hold())
             and not any(map(dict.get, self._hook_holders, self._hook_names))  # type: ignore[arg-type]
             and all(map(is_, self._read_entries(), self._entry_values))
             and all(map(is_, map(call, self._lookup_reads), self._lookup_values))
@@ -136,6 +136,14 @@ class Guards:
         for guard, position in zip(self.iterators, positions, strict=True):
             if not same(guard.read(), position):
                 advanced.append(guard)
+
+    def _hooks_hold(self) -> bool:
+        """After a hook was registered somewhere, as every recording does, check only the guards that it could fail."""
+        guards = (*(guard for _, guard in self.tensors), *self.empty_hooks)
+        if not all(same(unpatched(guard.read(), ABSENT), guard.value) for guard in guards):
+            return False
+        self._hook_counter = RemovableHandle.next_id
+        return True
 
     def _accept_equal_replacements(self) -> None:
         """Make the fast check pass again after objects were replaced with equal ones."""
