@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -177,7 +178,8 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         self._drop_stale_entries()
         while len(self.entries) >= self._max_entries:
             self._drop(self.entries[0])
-        error = self._compile(observed.call, lambda: self._builder.build(observed.finish(), self.entries[::-1]))
+        finish = cache(observed.finish)  # It can run only once, and a signal makes compiling start again.
+        error = self._compile(observed.call, lambda: self._builder.build(finish(), self.entries[::-1]))
         if error and self.entries and is_out_of_memory(error):
             self._max_entries = len(self.entries)
         elif error:
