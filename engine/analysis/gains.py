@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..runs.run import Run, ScheduleResult
 from ..spec.schedules import BASELINE, EAGER, OWN_KERNELS
-from .figures import count, in_prose, three_digits
+from .figures import count, in_prose
 from .paths import critical_path_of
 from .speedup import best, challengers, clearly_loses, clearly_wins, factors, title_of
 
@@ -74,7 +74,7 @@ def cause_of(run: Run) -> str:
     if serial is None or serial.speedup is None:
         finished = in_prose(result.schedule for result in run.results) or "no schedule"
         return f"Speedups come from timing all schedules together, at the end. By then, {finished} had finished."
-    if run.disturbed:
+    if run.disturbed and fastest and clearly_wins(fastest):
         return "Other programs used cores that the timing needed, and they slow some schedules more than others."
 
     if fastest is None:
@@ -86,8 +86,8 @@ def cause_of(run: Run) -> str:
     if fastest and fastest.search:
         tried = count(len(fastest.search.attempts), "schedule")
         cause = f"{cause} auto tried {tried}, and chose {fastest.search.chosen}."
-    if eager and clearly_wins(eager) and eager.step_ms < (fastest or serial).step_ms:
-        cause += f" Plain PyTorch (eager) is fastest of all, at {three_digits(eager.step_ms)} ms."
+    if eager and eager.step_ms < min(serial.step_ms, (fastest or serial).step_ms):
+        cause += " Replay gains nothing either, as plain PyTorch (eager) has little launch overhead here."
     return cause
 
 

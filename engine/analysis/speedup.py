@@ -101,7 +101,8 @@ def verdict(run: Run) -> str:
     if failed := [result.schedule for result in run.results if not result.check.passed]:
         return f"The numerical check failed for {' and '.join(failed)}, so do not rely on this run's speedups."
     if serial is None and (eager := run.result(EAGER)) and eager.rounds_ms:
-        return f"Only {EAGER} could run, at {three_digits(eager.step_ms)} ms per step, so there is no speedup to show."
+        name = "the script itself" if run.profiled else EAGER
+        return f"Only {name} could run, at {three_digits(eager.step_ms)} ms per step, so there is no speedup to show."
     if serial is None or serial.speedup is None:
         return "This run ended before its schedules were timed side by side."
     eager = run.result(EAGER)

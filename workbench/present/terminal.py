@@ -114,7 +114,13 @@ def print_trace(view: "TraceView") -> None:
             estimate = f" (estimate: saves up to {duration(saving_us)})" if saving_us else ""
             say(finding.title + estimate, style="bold")
             say(f"{finding.text} {finding.advice}\n")
-        for title, table in (("The longest gaps", view.gap_table), ("The costliest kernels", view.kernel_table)):
+        tables = {
+            "Steps": view.step_table,
+            "Streams": view.stream_table,
+            "The longest gaps": view.gap_table,
+            "The costliest kernels": view.kernel_table,
+        }
+        for title, table in tables.items():
             if table.rows:
                 say(title, style="bold")
                 print_table(*table)

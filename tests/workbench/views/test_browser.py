@@ -67,12 +67,15 @@ def test_the_first_screen_shows_a_recorded_run_without_scrolling(page, url):
     expect(page.locator("#lw-method h2")).to_be_in_viewport()
     press(page, "Run again with these settings")
     expect(page.get_by_label("Steps", exact=True)).to_have_value(str(run.settings.steps))
+    page.goto(f"{url}?run=recorded-squeezenet1-1-b64-f2")
+    press(page, "Turn on Fuse kernels")
+    expect(page.get_by_label("Fuse kernels", exact=True)).to_be_checked()
     press(page, "Try your own network")
     expect(page.get_by_label("Its input shape", exact=True)).to_be_visible()
     open_page(page, "Explain", "Traces")
     expect(page.get_by_test_id("stSidebar")).to_be_hidden()
     open_page(page, "Measure", "Sweeps")
-    expect(page.get_by_label("Steps", exact=True)).to_have_value(str(run.settings.steps))
+    expect(page.get_by_label("Batch", exact=True)).to_have_value("64")
 
 
 def test_a_run_from_the_page_survives_a_reload_and_is_charted(page, url, server_home, tmp_path):
