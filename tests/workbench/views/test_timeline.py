@@ -106,12 +106,14 @@ def test_the_keys_the_wheel_and_the_overview_move_the_view(page, tmp_path):
     assert view_us(page) == pytest.approx([0, end - start], abs=1)
 
 
-def test_a_bar_is_named_once_it_is_wide_enough_even_if_it_starts_out_of_view(page, tmp_path):
-    open_trace(page, tmp_path, launched(0, 10, 20, "brief"), launched(6, 20, 5000, "long"))
-    assert bar_names(page) == ["long"]
+def test_zooming_in_names_the_bars_and_leaves_nothing_merged(page, tmp_path):
+    tiny = [host("tiny", 1000 + 2 * n, 1001 + 2 * n, "kernel") for n in range(700)]
+    open_trace(page, tmp_path, launched(0, 10, 20, "brief"), launched(6, 20, 5000, "long"), *tiny)
+    merged = page.locator(".lw-plot .shape-group path[fill-rule=nonzero]")
+    assert bar_names(page) == ["long"] and merged.count() > 0
     for shown_ms, names in (([0, 0.04], {"brief", "long"}), ([4, 4.1], {"long"})):
         page.evaluate(f"Plotly.relayout({PLOT}, {{'xaxis.range': {shown_ms}}})")
-        assert {"brief", "long"} & set(bar_names(page)) == names
+        assert {"brief", "long"} & set(bar_names(page)) == names and merged.count() == 0
 
 
 def test_a_range_gives_its_length_its_overlap_and_its_kernels_by_time(page, tmp_path):

@@ -143,7 +143,7 @@ function mergedBarShapes({ bars, range, geometry, colouring }) {
   const x = (/** @type {number} */ us) => toMs(us).toFixed(6);
   return [...Map.groupBy(boxes, ({ colour }) => colour)].map(([colour, own]) => ({
     type: "path",
-    layer: "between",
+    layer: "above", // Plotly never removes surplus shapes from its "between" layer.
     path: own
       .map(({ y, startUs, endUs }) => `M${x(startUs)},${y - halfHeight}H${x(endUs)}V${y + halfHeight}H${x(startUs)}Z`)
       .join(""),
