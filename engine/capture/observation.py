@@ -38,6 +38,7 @@ class _HostCallLog:
     gradients: Sequence[Tensor]  # Dropped once the call has returned.
     gradients_before: list[Digest]
     gradients_after: list[HostCopy] = field(default_factory=list)  # An optimizer may change them in place.
+    changed_gradients: bool = False
 
 
 @dataclass
@@ -94,6 +95,8 @@ class Observation(UndoLog):
         if self._in_host_call:
             with self._timed():
                 log = self._host_calls[-1]
+                pairs = zip(log.gradients, log.gradients_before, strict=True)
+                log.changed_gradients = any(digest_of(gradient).distance_to(before) for gradient, before in pairs)
                 log.gradients_after, log.gradients = _host_copies(log.gradients), ()
                 self._in_host_call = False
                 self._begin_phase()
@@ -132,8 +135,10 @@ class Observation(UndoLog):
                 if index < len(self._host_calls):
                     gradients = [tensors[view] for view in piece.gradients if view]
                     outcome |= _name_gradients(index, piece, list(map(digest_of, gradients)))
-                    for gradient, changed in zip(gradients, self._host_calls[index].gradients_after, strict=True):
-                        changed.restore(gradient)
+                    is_read_later = any(later.tape.operations for later in pieces[index + 1 :])
+                    if is_read_later or self._host_calls[index].changed_gradients:
+                        for gradient, after in zip(gradients, self._host_calls[index].gradients_after, strict=True):
+                            after.restore(gradient)
             if not pieces[-1].tape.operations:
                 self._phases[-1].restore()  # An output may be a tensor that the last host call changed.
             return outcome | digests_of(

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import cycle, repeat
+from itertools import cycle, dropwhile, repeat
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +18,10 @@ from ..runtime.threads import ThreadExecutor
 from ..spec.settings import Precision
 from ..tape.effects import accesses, operation_graph, persistent_writes
 from ..tape.tape import ExternKernel, Key, Operation, Tape, Tensors
-from .optimizers.recorded import RecordedUpdate
+from .optimizers.recorded import UPDATE_ORIGIN, RecordedUpdate
 from .watchers import storage_key
+
+_COPY = torch.ops.aten.copy_.default
 
 
 @dataclass(eq=False)
@@ -81,6 +83,19 @@ class Segment(Step):
         self.has_update = any(operation.origin.phase == "update" for operation in tape.operations)
         self._context = context
 
+    @cached_property
+    def updates_come_last(self) -> bool:  # type: ignore[override]
+        if not (self.updates and self._updates_depend_only_on_gradients):
+            return False
+        from_first_update = dropwhile(lambda operation: operation.origin.phase != "update", self.tape.operations)
+        updated = self._written_buffers(by_updates=True).intersection(self.tape.persistent)
+        outputs = set(self.tape.outputs.values())
+        return (
+            all(operation.origin is UPDATE_ORIGIN for operation in from_first_update)
+            and updated.isdisjoint(self.tape.kept)
+            and all(outputs.issuperset(update.gradients.values()) for update in self.updates)
+        )
+
     def state(self) -> Tensors:
         return self._state
 
@@ -95,6 +110,12 @@ class Segment(Step):
         with ThreadExecutor(self.tape, self._plan) as executor:
             return executor.run()
 
+    def run_passes(self) -> Tensors:
+        if not self.updates_come_last:
+            return self.run()
+        with ThreadExecutor(*self._passes) as executor:
+            return executor.run()
+
     def update_with(self, gradients: Tensors) -> bool:
         if not (self.has_update and self._updates_depend_only_on_gradients):
             return False
@@ -105,7 +126,7 @@ class Segment(Step):
             return False
         for update in self.updates:
             own = {parameter: gradients[keys[view]] for parameter, view in update.gradients.items()}
-            update.apply({parameter: gradient.to(self.device, copy=True) for parameter, gradient in own.items()})
+            update.apply({parameter: gradient.to(self.device) for parameter, gradient in own.items()})
         return True
 
     @contextmanager
@@ -164,6 +185,23 @@ class Segment(Step):
     @cached_property
     def _plan(self) -> Plan:
         return one_lane(operation_graph(self.tape))
+
+    @cached_property
+    def _passes(self) -> tuple[Tape, Plan]:
+        """The tape without its updates, but with the casts of gradients to fp32 that those do."""
+        operations = []
+        for operation in self.tape.operations:
+            if operation.origin is not UPDATE_ORIGIN:
+                operations.append(operation)
+                continue
+            pairs = zip(operation.argument("cast") or (), operation.argument("gradients") or (), strict=False)
+            operations += [
+                Operation(_COPY, (fp32, source), {}, (), (fp32.buffer,), operation.origin, creates=(fp32,))
+                for fp32, source in pairs
+                if fp32
+            ]
+        tape = replace(self.tape, operations=tuple(operations))
+        return tape, one_lane(operation_graph(tape))
 
     @cached_property
     def _updates_depend_only_on_gradients(self) -> bool:

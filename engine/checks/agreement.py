@@ -8,18 +8,17 @@ outcome is kept as digests, and an executor releases its memory before another r
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 
 import torch
-from torch import Tensor
 
 from ..device import ranks
 from ..runs.run import Check
 from ..runtime.executor import Executor
-from ..runtime.host_copies import HostCopy
+from ..runtime.host_copies import HOST
 from ..runtime.snapshot import Snapshot
 from ..runtime.step import Step
 from ..spec.settings import Precision
@@ -57,14 +56,18 @@ class _GradientError:
 
 
 class _Trial:
-    """One step of the executor under test, from the state as it is now."""
+    """One step of the executor under test. The executor holds no memory afterwards."""
 
-    def __init__(self, step: Step, executor: Executor) -> None:
-        self.start = StartingPoint(step)
+    def __init__(self, step: Step, executor: Executor, start: StartingPoint) -> None:
+        self.start = start
         self._step = step
-        self._outputs: Tensors = {}  # On the host.
         self._expected_updates: Digests | None = None
-        self.actual = self._digest_and_keep(executor.run()) | self.start.changes()
+        start.restore()
+        self._outputs = dict(executor.run())
+        self.actual = digests_of(self._outputs) | start.changes()
+        if step.updates_come_last:  # They need no working memory, so they fit beside the executor's.
+            self.expected_updates()
+        self._outputs = {key: tensor.to(HOST, copy=True) for key, tensor in self._outputs.items() if step.has_update}
         executor.make_room()
 
     def expected_updates(self) -> Digests:
@@ -79,20 +82,14 @@ class _Trial:
             self._outputs = {}
         return self._expected_updates
 
-    def _digest_and_keep(self, outputs: Tensors) -> Digests:
-        if self._step.has_update:
-            self._outputs = {key: HostCopy(tensor).values for key, tensor in outputs.items()}
-        return digests_of(outputs)
-
 
 def check_same_kernels(step: Step, executor: Executor) -> Check:
     """Check an executor that runs the reference's own kernels, in whatever order. This changes the state."""
-    if step.device.type == "cpu" and (errors := _errors_if_identical(step, executor)):
-        return verdict(errors, step.description)
+    executor.make_room()
     errors = []
-    for batch in _batches(step):
-        step.load(batch)
-        errors += _compare_strictly(step, step.run, _Trial(step, executor))
+    for start in _starting_points(step):
+        expected = start.outcome_of(step.run_passes, with_updates=not step.updates_come_last)
+        errors += _compare_strictly(step, step.run_passes, expected, _Trial(step, executor, start))
     return verdict(errors, step.description)
 
 
@@ -109,14 +106,13 @@ def check_other_kernels(step: Step, executor: Executor, without_overlap: Executo
     rounding_errors = []
     gradient_errors = []
     without_overlap.make_room()
-    for batch in _batches(step):
-        step.load(batch)
-        trial = _Trial(step, executor)
+    for start in _starting_points(step):
+        trial = _Trial(step, executor, start)
         errors, gradient_error = _compare_within_rounding(step, trial)
         # A running mean, or a gradient that is truly zero, can be all rounding. Only the local check can judge those.
         rounding_errors += [e for e in errors if not (exact and (e.key.kind == "buffer" or e.key in true_zeros))]
         gradient_errors.append(gradient_error)
-        overlap_errors += _compare_strictly(step, without_overlap.run, trial)
+        overlap_errors += _compare_strictly(step, without_overlap.run, start.outcome_of(without_overlap.run), trial)
         without_overlap.make_room()
     overlap_check = verdict(overlap_errors, "the same kernels run one at a time")
     check = verdict(rounding_errors, step.description)
@@ -125,7 +121,7 @@ def check_other_kernels(step: Step, executor: Executor, without_overlap: Executo
 
     messages = [overlap_check.message]
     if tape and exact and not check.bit_identical:
-        trial.start.restore()
+        start.restore()
         local_check = LocalCheck(step, exact).check(tape)
         if not local_check.passed:
             return local_check
@@ -161,41 +157,24 @@ def check_against_outcome(real: Digests, replay: Callable[[], Digests], precisio
     return verdict(errors, reference)
 
 
-def _batches(step: Step) -> Iterator[Sequence[Tensor]]:
-    """Return the batches for two steps in a row. Momentum is not zero in the second."""
-    return islice(step.batches(), 2, 4)  # Not the batches that the tape was recorded on.
+def _starting_points(step: Step) -> Iterator[StartingPoint]:
+    """Load two batches in turn. The second step starts from the weights that the first left, and with some momentum.
 
-
-def _errors_if_identical(step: Step, executor: Executor) -> list[TensorError]:
-    """Take both steps in a row with each side. Unless all bits are the same, restore the state and return nothing.
-
-    This saves a copy of the second step's start, which on a CPU would take the same memory as the step needs.
+    If there is momentum already, the second starts from the same, which spares the host another copy of it.
     """
-    start = StartingPoint(step)
-
-    def outcomes_of(run: StepRunner) -> Iterator[Digests]:
-        start.restore()
-        for batch in _batches(step):
-            step.load(batch)
-            yield digests_of(run()) | start.changes()
-
-    actual_outcomes = list(outcomes_of(executor.run))
-    executor.make_room()
-    errors = []
-    for actual, expected in zip(actual_outcomes, outcomes_of(step.run), strict=True):
-        distances = distances_between(actual, expected)
-        errors += [TensorError(key, distance, TOLERANCE[step.precision]) for key, distance in distances.items()]
-    if not ranks.max_over_ranks(any(error.error != 0 for error in errors)):
-        return errors
-    start.restore()
-    return []
+    optimizer_state = of_kinds(step.state(), "optimizer state").values()
+    momentum = Snapshot(optimizer_state if all(tensor.any() for tensor in optimizer_state) else ())
+    for batch in islice(step.batches(), 2, 4):  # Not the batches that the tape was recorded on.
+        momentum.restore()
+        step.load(batch)
+        yield StartingPoint(step)
 
 
-def _compare_strictly(step: Step, reference: StepRunner, trial: _Trial) -> list[TensorError]:
-    expected = trial.start.outcome_of(reference)
+def _compare_strictly(step: Step, reference: StepRunner, expected: Digests, trial: _Trial) -> list[TensorError]:
+    """`expected` is the reference's outcome, with or without its updates."""
     repeats = (trial.start.outcome_of(reference, with_updates=False) for _ in range(_NOISE_REPEATS))
     errors = _compare_passes(trial.actual, expected, repeats, TOLERANCE[step.precision], _max_noise(expected))
-    if any(error.error != 0 for error in errors):
+    if any(error.error != 0 for error in errors) or not of_kinds(expected, *_UPDATE_KINDS):
         expected = trial.expected_updates()
     return errors + _compare_updates(trial.actual, expected)
 
@@ -204,7 +183,7 @@ def _compare_within_rounding(step: Step, trial: _Trial) -> tuple[list[TensorErro
     tolerance = TOLERANCE[step.precision]
     perturbation = ROUNDING_ERROR[_DTYPES[step.precision], step.device.type]
     start, actual = trial.start, trial.actual
-    expected = start.outcome_of(step.run, with_updates=False)
+    expected = start.outcome_of(step.run_passes, with_updates=False)
     start.restore()
     weights = [weight for weight in of_kinds(step.state(), "parameter").values() if weight.is_floating_point()]
     unperturbed = Snapshot(weights)  # The start holds only those that the step changes.
@@ -214,7 +193,7 @@ def _compare_within_rounding(step: Step, trial: _Trial) -> tuple[list[TensorErro
         generator = torch.Generator(step.device).manual_seed(seed)
         for weight in weights:
             weight.mul_(torch.empty_like(weight).uniform_(-1, 1, generator=generator).mul_(size).add_(1))
-        return step.run()
+        return step.run_passes()
 
     def perturbed_outcomes() -> Iterator[Digests]:
         for index in range(_NOISE_REPEATS):

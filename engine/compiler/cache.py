@@ -270,13 +270,17 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         return result
 
     def _has_room_for_real_call(self) -> bool:
-        """Return whether an eager call fits beside the CUDA graphs' pool. It needs about as much as the pool holds."""
+        """Return whether an eager call fits beside the CUDA graphs' pool. It needs about as much as the pool holds.
+
+        With few activations it needs more: the gradients, and the optimizer's temporaries of the same size.
+        """
         pool_bytes = self._pool.size_bytes
         if not pool_bytes:
             return True
         device = self._capturer.device
         cached_bytes = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device) - pool_bytes
-        return has_room_for(pool_bytes - max(cached_bytes, 0), device)
+        gradient_bytes = sum(buffer.storage.nbytes() for buffer in self._builder.gradient_memory.buffers.values())
+        return has_room_for(max(pool_bytes, 2 * gradient_bytes) - max(cached_bytes, 0), device)
 
     def _stop_replays(self) -> None:
         for entry in self.entries:

@@ -57,6 +57,7 @@ class CompiledSegment:
                 stack.enter_context(bug.corrected())
             if not self.changes_rounding:
                 return check_same_kernels(self.segment, executor)
+            executor.make_room()
             without_overlap = stack.enter_context(self.without_overlap().start())
             return check_other_kernels(self.segment, executor, without_overlap, self.tape)
 

@@ -51,9 +51,9 @@ FUSED_BUDGET_S = 15.0
 MAX_MEMORY_OVER_SERIAL = 1.25
 ALWAYS_ALLOWED_MIB = 512
 # In a user's own loop, no candidate may even try to reserve more than this multiple of the loop's peak so far.
-_MAX_MEMORY_OVER_LOOP = 1.2
+_MAX_MEMORY_OVER_LOOP = 1.22
 
-_LAUNCHES_PER_MEMORY_READING = 16
+_LAUNCHES_PER_MEMORY_READING = 8
 _MIN_SPEEDUP = 1.005  # A smaller gain is within the noise of one timing.
 _TIMED_BLOCK_MS = 12.0
 _ALGORITHM_CHOICE_S = 0.04  # What choosing an algorithm costs, for one pass of one convolution.
@@ -156,7 +156,7 @@ class Searcher:
             elif cost(attempt) * _MIN_SPEEDUP < cost(best_attempt):
                 best, best_attempt = compiled, attempt
             attempts.append(attempt)
-        if best is not serial and not self._wins_again(best, serial, attempts[0].memory_mib or 0):
+        if best is not serial and not self._wins_again(best, serial, attempts[0]):
             best, best_attempt = serial, attempts[0]
         search = Search(
             chosen=best_attempt.schedule,
@@ -237,19 +237,18 @@ class Searcher:
             memory_mib=memory_mib,
         )
 
-    def _wins_again(self, best: CompiledSegment, serial: CompiledSegment, serial_mib: float) -> bool:
-        """Time the winner against serial again, since the best of many timings flatters it.
+    def _wins_again(self, best: CompiledSegment, serial: CompiledSegment, serial_attempt: Attempt) -> bool:
+        """Time the winner against serial in paired rounds, since the best of many timings flatters it.
 
-        The rounds are interleaved, unless a second graph would add much to the GPU's peak memory.
+        Where a second graph would add much to the GPU's peak memory, the winner must beat serial's first timing.
         """
         self._empty_caches()
-        both = {"serial": serial, "best": best}
-        groups = [both] if serial_mib <= ALWAYS_ALLOWED_MIB / 2 else [{"serial": serial}, {"best": best}]
-        rounds_ms: dict[str, list[float]] = {}
-        for group in groups:
-            with ExitStack() as stack:
-                steps = {name: stack.enter_context(compiled.start()).step for name, compiled in group.items()}
-                rounds_ms |= time_rounds(steps, self.recorded.device, brief=True)
+        is_paired = (serial_attempt.memory_mib or 0) <= ALWAYS_ALLOWED_MIB or not self._on_gpu
+        timed = {"serial": serial, "best": best} if is_paired else {"best": best}
+        with ExitStack() as stack:
+            steps = {name: stack.enter_context(compiled.start()).step for name, compiled in timed.items()}
+            rounds_ms = time_rounds(steps, self.recorded.device, brief=True)
+        rounds_ms.setdefault("serial", [serial_attempt.step_ms or math.inf] * len(rounds_ms["best"]))
         lowest_speedup, _ = speedup_interval(rounds_ms["serial"], rounds_ms["best"])
         return not ranks.max_over_ranks(lowest_speedup <= 1)
 

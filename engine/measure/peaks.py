@@ -46,6 +46,7 @@ def _cached_peaks(device: torch.device, precision: Precision, tf32_key: str) -> 
     with suppress(OSError, ValidationError):
         if time.time() - path.stat().st_mtime < _CACHE_LIFETIME_S:
             return Peaks.model_validate_json(path.read_bytes())
+    torch.cuda.empty_cache()  # Or the measurement's large tensors would add to all that a step has left cached.
     peaks = _measure_peaks(device, precision)
     with suppress(LaneworkError):  # A cache that cannot be written only costs time.
         write_atomically(path, peaks.model_dump_json().encode())

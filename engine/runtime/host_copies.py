@@ -16,7 +16,7 @@ from .fingerprints import Fingerprint, fingerprint_of
 HOST = torch.device("cpu")
 
 _MIN_SHARED_BYTES = 2**18  # A smaller tensor is quicker to copy than to hash.
-_STAGING_WORDS = 2**23
+_STAGING_WORDS = 2**22
 
 _SAVED: WeakValueDictionary[tuple[int, Fingerprint], NDArray[np.int32]] = WeakValueDictionary()
 
@@ -86,6 +86,11 @@ def _transfer(target: Tensor, source: Tensor) -> None:
     if target.device == source.device:
         target.copy_(source)
         return
+    pairs = zip(target.split(_STAGING_WORDS), source.split(_STAGING_WORDS), strict=True)
+    if source.is_cpu:
+        for target_part, source_part in pairs:
+            target_part.copy_(source_part.pin_memory(), non_blocking=True)  # It travels while the next is staged.
+        return
     staging = torch.empty(_STAGING_WORDS, dtype=torch.int32, device=HOST, pin_memory=True)
-    for target_part, source_part in zip(target.split(_STAGING_WORDS), source.split(_STAGING_WORDS), strict=True):
+    for target_part, source_part in pairs:
         target_part.copy_(staging[: len(source_part)].copy_(source_part))

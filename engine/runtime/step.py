@@ -50,13 +50,18 @@ class Step(StepState):
 
     description: str  # What a check's message calls it, such as "eager PyTorch".
     has_update = False  # Whether `update_with` may be able to do anything.
+    updates_come_last = False  # Whether `run_passes` leaves out the updates, which `update_with` can then apply.
 
     @abstractmethod
     def run(self) -> Tensors:
         """Take the step on the batch in `inputs`, and return its loss, other results and gradients."""
 
+    def run_passes(self) -> Tensors:
+        """Like `run`, but without the updates if they come last. That leaves less state to restore."""
+        return self.run()
+
     def update_with(self, gradients: Tensors) -> bool:
-        """Apply the step's optimizers to gradients on the host. Return False, with nothing done, if impossible."""
+        """Apply the step's optimizers to these gradients. Return False, with nothing done, if that is impossible."""
         return False
 
 

@@ -1,6 +1,6 @@
 """`lanework bench --suite setup-memory`: the peak memory and the time of `accelerate`'s set-up, beside a plain loop's.
 
-Each loop has a process of its own. Unfused loops are timed one at a time. Fused ones compile side by side, untimed.
+Each loop has a process of its own. Unfused loops are timed one at a time. The others run side by side, untimed.
 """
 
 import json
@@ -28,8 +28,8 @@ CAPPED = "accelerate, capped"  # The plain loop would use `_CAPPED_SHARE` of the
 _CAPPED_SHARE = 0.75
 _SETUP_CALLS = 4  # The last is the first replay.
 _LATER_CALLS = 3
-_MIB_PER_JOB = 30_000
-_CORES_PER_JOB = 4
+_MIB_PER_JOB = 17_000  # On average.
+_CORES_PER_JOB = 2
 _GIB = 2**30
 
 
@@ -55,18 +55,20 @@ def run_setup_memory(networks: Sequence[str], device: str, out: Path | None) -> 
     group_size = max_parallel_jobs(device, _MIB_PER_JOB, _CORES_PER_JOB)
     results: list[SetupResult] = []
     exit_status = 0
-    for method in (PLAIN, UNFUSED, CAPPED, FUSED) if on_gpu else (PLAIN, UNFUSED):
+    for methods in ([PLAIN], [UNFUSED], [CAPPED, FUSED] if on_gpu else []):
         plain_bytes = {result.network: result.allocated_bytes for result in results if result.method == PLAIN}
-        remaining = list(networks if method == PLAIN else plain_bytes)
-        for start in range(0, len(remaining), group_size):
+        loops = [(name, method) for name in networks for method in methods if method == PLAIN or name in plain_bytes]
+        for start in range(0, len(loops), group_size):
             with TemporaryDirectory() as folder:
                 jobs = []
-                for network in remaining[start : start + group_size]:
+                for number, (network, method) in enumerate(loops[start : start + group_size]):
                     cap_bytes = plain_bytes[network] / _CAPPED_SHARE if method == CAPPED else None
-                    job = partial(measure_setup, network, method, device, cap_bytes, Path(folder, f"{network}.json"))
+                    job = partial(measure_setup, network, method, device, cap_bytes, Path(folder, f"{number}.json"))
                     jobs.append((f"{network}, {method}", job))
                 outcome = run_in_phases(jobs)
-                results += [SetupResult(**json.loads(file.read_bytes())) for file in Path(folder).glob("*.json")]
+                results += [
+                    SetupResult(**json.loads(file.read_bytes())) for file in sorted(Path(folder).glob("*.json"))
+                ]
             exit_status = max(exit_status, outcome.exit_status)
             if outcome.abort_message:
                 terminal.say(outcome.abort_message, style="red", stderr=True)
@@ -111,6 +113,8 @@ def measure_setup(
 
     os.environ["LANEWORK_HOME"] = str(file.with_suffix(""))  # A remembered schedule would skip auto's search.
     device = choose_device(device_name)
+    if method in (CAPPED, FUSED):
+        torch.set_num_threads(_CORES_PER_JOB)
     if cap_bytes:
         torch.cuda.set_per_process_memory_fraction(cap_bytes / torch.cuda.get_device_properties(device).total_memory)
     with watching_peaks(device) as peaks:

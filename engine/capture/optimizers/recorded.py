@@ -32,7 +32,7 @@ from .group_config import ROW_LENGTH, GroupConfig, ParamGroup, why_unsupported
 from .persistent_views import PersistentViews
 from .static_state import static_buffer_for
 
-_ORIGIN = Origin(OPTIMIZER, "update")
+UPDATE_ORIGIN = Origin(OPTIMIZER, "update")
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ class RecordedUpdate:
         scalars = [views.view(group.scalars) for group in self._groups]
         flow = Flow(views.tape)
         # While the operations are built, this placeholder tells the flow where the gradients are read.
-        flow.put((position,), Operation(HOST_CALL, ([], list(gradients.values())), {}, (), (), _ORIGIN))
+        flow.put((position,), Operation(HOST_CALL, ([], list(gradients.values())), {}, (), (), UPDATE_ORIGIN))
         operations: list[Operation] = []
         for group, group_tensors, group_scalars in zip(self._groups, tensors, scalars, strict=True):
             operations += self._build_operations(flow, (position,), group.config, group_tensors, group_scalars)
@@ -161,7 +161,7 @@ class RecordedUpdate:
     ) -> list[Operation]:
         row = scalars.narrow(0, 0, ROW_LENGTH)
         if not self._uses_triton:
-            return build_cpu_update(tensors, row, config, _ORIGIN)
+            return build_cpu_update(tensors, row, config, UPDATE_ORIGIN)
         count = len(tensors.weights)
         operations = []
         if config.is_sgd:
@@ -171,7 +171,14 @@ class RecordedUpdate:
         else:
             corrections = flow.new_matrix(2, count)
             operations.append(
-                call(count_steps, _ORIGIN, [corrections], steps=tensors.steps, hyperparameters=row, powers=corrections)
+                call(
+                    count_steps,
+                    UPDATE_ORIGIN,
+                    [corrections],
+                    steps=tensors.steps,
+                    hyperparameters=row,
+                    powers=corrections,
+                )
             )
         return operations + build_bucketed_update(
             flow, position, tensors, lr=row, settings=config.kernel_settings, corrections=corrections

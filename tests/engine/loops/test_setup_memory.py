@@ -71,6 +71,34 @@ def test_the_call_that_sets_up_leaves_its_own_gradients(device, without_tf32):
             torch.testing.assert_close((weight, weight.grad), (expected, expected.grad))
 
 
+@pytest.mark.parametrize("fault", ["lost momentum", "stale weights"])
+@pytest.mark.parametrize("bf16", [False, True])
+def test_the_check_finds_faults_of_a_recorded_update(device, bf16, fault, monkeypatch):
+    """The reference leaves such an update out of its passes, and both steps start from the same momentum."""
+    model = mlp(200, 2, device)
+    model.forward = torch.autocast(device, torch.bfloat16, enabled=bf16)(model.forward)
+    step, optimizer = make_step(model)
+    fast = accelerate(step, optimizer=optimizer, schedule="serial")
+    for _ in range(3):
+        fast(torch.randn(4, 200, device=device))
+    compiled = fast._cache.entries[0].compiled
+    assert compiled.main.segment.updates_come_last
+    weight = model[0].weight.detach()
+    first_weight = weight.clone()
+    with compiled.start() as executor:
+        sound_step = executor.main.step
+
+        def faulty_step():
+            if fault == "lost momentum":
+                optimizer.state[model[0].weight]["exp_avg"][0].zero_()
+            else:
+                weight.copy_(first_weight)
+            sound_step()
+
+        monkeypatch.setattr(executor.main, "step", faulty_step)
+        assert not compiled.check(executor).passed
+
+
 @pytest.mark.gpu
 def test_a_step_that_uses_three_quarters_of_the_gpu_replays():
     def train(wrap):
@@ -81,10 +109,11 @@ def test_a_step_that_uses_three_quarters_of_the_gpu_replays():
         step, optimizer = make_step(model)
         step = wrap(step, optimizer)
         batch = torch.randn(1024, 2048, device="cuda")
-        values = []
+        values, peaks_bytes = [], []
         for x in (*[batch] * 5, batch[:-1], batch, batch):
             values += [step(x).item(), model[-2].weight.grad.norm().item()]
-        return step, values, torch.cuda.max_memory_allocated()
+            peaks_bytes.append(torch.cuda.max_memory_allocated())
+        return step, values, peaks_bytes[4]
 
     expected, plain_bytes = train(lambda step, optimizer: step)[1:]
     gc.collect()
