@@ -32,11 +32,11 @@ def script_notes(run: Run) -> tuple[str, ...]:
 
 def _advice(lines_to_change: tuple[LineToChange, ...]) -> list[str]:
     if not lines_to_change:
-        return ["No graph break was seen. accelerate makes further checks of its own."]
+        return ["No graph break was seen in the steps that were watched."]
     places: dict[str, list[str]] = {}
     for item in lines_to_change:
         quoted = [f"{line.path}, line {line.number}: {line.text}" for line in item.lines]
-        places.setdefault(item.cause, []).extend(quoted or [item.subject])
+        places.setdefault(item.cause, []).extend(quoted or [f"In {item.subject}:"])
     return [
         "accelerate would refuse these lines. Change each, or leave it outside the function that you wrap:",
         *("\n".join(dict.fromkeys(quoted)) + f"\n  {cause}" for cause, quoted in places.items()),

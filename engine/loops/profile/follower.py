@@ -23,6 +23,7 @@ from .hooks import ScriptHooks, Update
 from .network_calls import batch_of, input_shapes_of
 from .output import ScriptOutput
 from .pace import MIN_TIMED_STEPS, StepTimer
+from .python_state import PythonState, StoredValue, review_python_state
 from .script_program import prepare_replay
 from .script_run import ProfiledScript, measure_script
 from .script_step import ScriptStep, record_step
@@ -140,7 +141,9 @@ class ScriptFollower:
         self._input_shapes.update(input_shapes_of(survey.calls) for survey in surveys)
         # One may hold an evaluation.
         survey = min(surveys, key=lambda item: (item.backward_passes, len(item.calls), item.other_code_ms))
-        step, other, repeats = yield from self._record_usual_step(survey.model)
+        # A library's loop cannot be wrapped, whatever it does to its own counters.
+        python_state = PythonState() if survey.graph_breaks else (yield from review_python_state(hooks, survey))
+        step, other, repeats = yield from self._record_usual_step(survey.model, python_state.stored)
         with hooks.paused():
             fuses = settings.fuse or any(FUSED in schedule for schedule in schedules)
             replay = prepare_replay(step, exact_updates=not fuses)
@@ -150,14 +153,16 @@ class ScriptFollower:
             replay,
             WeightLocations([*hooks.parameters, *survey.model.parameters()], hooks.optimizers),
             batch_of(step.calls),
-            [*survey.graph_breaks, *graph_breaks_of(step, other, repeats=repeats)],
+            [*survey.graph_breaks, *python_state.graph_breaks, *graph_breaks_of(step, other, repeats=repeats)],
             findings=() if repeats else (findings.OPERATORS_VARY,),
             timer=StepTimer(hooks),
         )
         del other
         yield from self._script.timer.time_steps()
 
-    def _record_usual_step(self, model: nn.Module) -> Generator[None, bool, tuple[ScriptStep, ScriptStep, bool]]:
+    def _record_usual_step(
+        self, model: nn.Module, stored: Sequence[StoredValue]
+    ) -> Generator[None, bool, tuple[ScriptStep, ScriptStep, bool]]:
         """Return a usual step, another to compare it with, and whether those two ran the same operators.
 
         A usual step has an earlier step's operators, and no rarer a shape, as an epoch's last batch has. Failing that,
@@ -166,7 +171,7 @@ class ScriptFollower:
         steps: list[ScriptStep] = []
         shapes = self._input_shapes
         for number in range(_MAX_RECORDINGS):
-            step = yield from record_step(self.hooks, model, observe=number > 0)
+            step = yield from record_step(self.hooks, model, stored, observe=number > 0)
             shapes[input_shapes_of(step.calls)] += 1
             earlier = next((other for other in steps if other.operators == step.operators), None)
             is_rare = shapes[input_shapes_of(step.calls)] == 1 and max(shapes.values()) > 2

@@ -1,5 +1,7 @@
 """Watches a step's calls of its outermost modules, and works out the batch from them."""
 
+import sys
+import traceback
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -11,10 +13,14 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.nn.utils.rnn import PackedSequence
 
+from ...capture.source_lines import Owner, owner_of
 from ...device.patches import only_on_this_thread
 from ...device.torch_private import tree_flatten
+from ...errors import SourceLine
 from ...runs.run import Shape
 from .hooks import ScriptHooks
+
+CallStack = tuple[SourceLine, ...]
 
 
 @dataclass(eq=False)
@@ -22,6 +28,7 @@ class NetworkCall:
     """A call of a module that has weights, and that no other module called."""
 
     module: nn.Module
+    stack: CallStack
     shapes: tuple[Shape, ...]  # Of its tensor arguments, other than scalars.
     batch_dimension: int | None  # None if it was given one vector of features.
     backward_passes_before: int
@@ -64,6 +71,7 @@ def watching_networks(
             tensors = [tensor for tensor in _tensors_in((args, kwargs)) if tensor.dim() and not tensor.is_nested]
             call = NetworkCall(
                 module,
+                user_call_stack(),
                 shapes=tuple(tuple(tensor.shape) for tensor in tensors),
                 batch_dimension=_batch_dimension(tensors[0], sequence_first_sizes) if tensors else None,
                 backward_passes_before=hooks.backward_count,
@@ -80,6 +88,12 @@ def watching_networks(
     ):
         warnings.filterwarnings("ignore", ".*when there are global hooks")
         yield calls
+
+
+def user_call_stack() -> CallStack:
+    """Return the lines of the user's code that are running, innermost first."""
+    lines = (SourceLine(frame.f_code.co_filename, number) for frame, number in traceback.walk_stack(sys._getframe()))
+    return tuple(line for line in lines if owner_of(line.path) is Owner.USER)
 
 
 def input_shapes_of(calls: Sequence[NetworkCall]) -> tuple[Shape, ...]:

@@ -1,7 +1,7 @@
 """Records one of a script's steps, between the boundaries that the hooks find."""
 
 import random
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -27,6 +27,7 @@ from ...tape.tape import LOSS_KEY, Tape
 from .held_state import values_at_start
 from .hooks import ScriptHooks, StepPart
 from .network_calls import NetworkCall, watching_networks
+from .python_state import StoredValue, carried_over
 
 DESCRIPTION = "the script's real step"
 
@@ -54,10 +55,13 @@ class ScriptStep:
         return tuple(operation.kind for operation in self.tape.operations)
 
 
-def record_step(hooks: ScriptHooks, model: nn.Module, *, observe: bool) -> Generator[None, bool, ScriptStep]:
+def record_step(
+    hooks: ScriptHooks, model: nn.Module, stored: Sequence[StoredValue], *, observe: bool
+) -> Generator[None, bool, ScriptStep]:
     """Record the step that the script takes at the `yield`. Only an observed step can become a Program."""
     names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
     parameters = {names.get(tensor, f"parameter {n}"): tensor for n, tensor in enumerate(hooks.parameters)}
+    held = {value: value.storages() for value in stored}
     tracer = CodeTracer()
     frozen = [weight for weight in model.parameters() if not weight.requires_grad]
     observation = Observation(hooks.device, frozen) if observe else None
@@ -89,6 +93,7 @@ def record_step(hooks: ScriptHooks, model: nn.Module, *, observe: bool) -> Gener
         *recorded.graph_breaks,
         *unsupported_operations(tape),
         *classified.graph_breaks,
+        *carried_over(held, tape),
     ]
     context = StepContext(model, precision_of(tape), DESCRIPTION, parameters, tuple(hooks.optimizers))
     return ScriptStep(

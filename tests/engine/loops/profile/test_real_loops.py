@@ -158,7 +158,8 @@ def test_varying_shapes_are_reported(profile):
 
 def test_acting_in_an_environment_is_not_the_batch(profile):
     acting = "model.eval(); model(torch.randn(1, 8)).detach(); model.train(); optimizer.zero_grad()"
-    assert profile(loop(batch=5).replace("optimizer.zero_grad()", acting)).settings.batch == 5
+    run = profile(loop(batch=5).replace("optimizer.zero_grad()", acting))
+    assert run.settings.batch == 5 and not run.script.lines_to_change
 
 
 def test_a_loop_inside_a_library_cannot_be_wrapped(profile, tmp_path):
