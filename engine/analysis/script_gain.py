@@ -15,10 +15,13 @@ def split_step(run: Run, other_code_ms: float) -> StepSplit:
     eager, serial = run.result(EAGER), run.baseline
     assert eager
     rest_ms = max(eager.step_ms - (eager.data_wait_ms or 0.0), 0.0)
-    device_ms = min(serial.step_ms, rest_ms) if serial and serial.check.passed else None
-    host_ms = rest_ms - (device_ms or 0.0)
-    python_ms = min(max(other_code_ms, 0.0), host_ms)
-    launch_ms = None if device_ms is None else host_ms - python_ms
+    python_ms = min(max(other_code_ms, 0.0), rest_ms)
+    launch_ms = device_ms = None
+    if serial and serial.check.passed:
+        if run.device.type == "cuda":
+            python_ms = min(python_ms, max(rest_ms - serial.step_ms, 0.0))
+        device_ms = min(serial.step_ms, rest_ms - python_ms)
+        launch_ms = max(rest_ms - python_ms - device_ms, 0.0)
     return StepSplit(data_ms=eager.data_wait_ms, python_ms=python_ms, launch_ms=launch_ms, device_ms=device_ms)
 
 

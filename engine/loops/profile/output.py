@@ -19,7 +19,7 @@ class ScriptOutput:
 
     @contextmanager
     def capturing(self) -> Iterator[None]:
-        with redirect_stdout(_Tee(sys.stdout, self)), redirect_stderr(_Tee(sys.stderr, self)):  # type: ignore[type-var]
+        with redirect_stdout(_Tee(sys.stdout, self)), redirect_stderr(_Tee(sys.stderr, self)):
             yield
 
     def append(self, text: str) -> None:
