@@ -30,6 +30,7 @@ from ..device.torch_private import (
     StorageWeakRef,
     TorchDispatchMode,
     disable_dispatch_modes,
+    disable_function_modes,
     has_own_dispatch,
     operator_name,
     parameter_names,
@@ -218,7 +219,7 @@ class _Recorder(TorchDispatchMode):
                 "Only all_reduce and broadcast can be recorded, and on a GPU only over NCCL"
             )
         call = _OperatorCall(func, args, kwargs)
-        with self._hidden_from_recording(call):
+        with self._hidden_from_recording(call), disable_function_modes():
             self._run_operator(call)
         return call.outcome()
 

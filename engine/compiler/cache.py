@@ -5,12 +5,13 @@ call ─▶ does an entry accept it? ─ yes ─▶ replay
                                                                  └ yes ─▶ run and capture it; then compile an entry
 """
 
+import gc
 import logging
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -151,7 +152,7 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         is_under_way = self._capturer.is_capturing(arguments)
         if not (is_under_way or self._budget.allows_capture()):
             return self._call_eagerly(arguments, self._capturer.why_no_match(arguments, captured))
-        with self._budget.capturing(begins=not is_under_way):
+        with self._budget.capturing(begins=not is_under_way), self._postponing_collections():
             self.make_room_for_real_call()
             parameters = {item for entry in self.entries for item in entry.specialization.parameters.values()}
             self._builder.gradient_memory.take_back(parameters)
@@ -163,6 +164,21 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
             elif call.observed:
                 self._add_entry(call.observed)
         return call.result
+
+    @contextmanager
+    def _postponing_collections(self) -> Iterator[None]:
+        """Keep the garbage collector from scanning the whole heap again and again for a further capture's objects.
+
+        The first capture is left alone, and so is one with little memory, since garbage may hold tensors.
+        """
+        if not (self.entries and gc.isenabled() and self._has_room_for_real_call()):
+            yield
+            return
+        gc.disable()
+        try:
+            yield
+        finally:
+            gc.enable()
 
     def _call_eagerly(self, arguments: Arguments, reason: str) -> Any:
         self._note_miss(reason)

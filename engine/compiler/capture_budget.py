@@ -23,7 +23,7 @@ from ..measure.stopwatch import Stopwatch
 _FREE_CAPTURES = 12
 _ADVANCE_CAPTURES = 40
 _TIME_SHARE = 0.03
-_MIN_CALLS_AHEAD = 5000  # A loop is assumed to go on for so many calls, or for as many as it has made.
+_MIN_CALLS_AHEAD = 3000  # A loop is assumed to go on for so many calls, or for as many as it has made.
 _TIMED_REPLAYS = (2, 3, 4)  # The first launch of a CUDA graph is slow.
 _SHAPES_REMEMBERED = 4096
 

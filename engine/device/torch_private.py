@@ -103,6 +103,11 @@ def disable_dispatch_modes() -> Iterator[None]:
         yield
 
 
+def disable_function_modes() -> AbstractContextManager[None]:
+    """Return a context that is hidden from function modes, each of which slows down every access to a tensor."""
+    return torch._C.DisableTorchFunction()
+
+
 # Autograd, tensors and generators
 
 

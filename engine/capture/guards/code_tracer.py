@@ -38,6 +38,7 @@ from ..origins import python_random_state
 from ..source_lines import STEP_OWNERS, Owner, current_source_lines, owner_of
 from .bytecode import is_passing_a_value, strings_in
 from .c_calls import display_name, is_console, is_pure, logs_only_to_console
+from .profile_events import ProfileEvents
 
 # NumPy also calls these when it is given no seed.
 _SYSTEM_RANDOM_CODE = {getattr(random.SystemRandom, name).__code__ for name in ("random", "getrandbits", "randbytes")}
@@ -53,8 +54,6 @@ _WITHOUT_WEAK_REFERENCES = frozenset({bool, int, float, str, tuple, list, dict, 
 # PyTorch and Triton answer for their own calls into C, except in these parts, which read and write for their caller.
 _TORCH_INPUT_OUTPUT = ("serialization.py", "hub.py", "tensorboard", f"cuda{os.sep}memory.py", f"cuda{os.sep}streams.py")
 _TORCH_SEED_READERS = ("initial_seed",)
-# From 3.12 on, Python instruments every function anew after the profile function has been changed.
-_SWITCHING_IS_CHEAP = sys.version_info < (3, 12)
 _TRITON_FOLDER = f"{os.sep}triton{os.sep}"
 
 
@@ -87,8 +86,7 @@ class CodeTracer:
         self._random_state: object = None  # Set only while looking for the first draw.
         self._ignore_depth = 0
         self._ignored_frame: FrameType | None = None  # Everything is ignored until this frame returns.
-        self._profile: Callable[..., None] | None = None  # The profile function, while watching.
-        self._outer: Callable[..., None] | None = None  # The one that was set before.
+        self._events: ProfileEvents | None = None  # Set while watching.
 
     @property
     def outside_calls(self) -> list[GraphBreak]:
@@ -124,22 +122,22 @@ class CodeTracer:
             optimizer_step_hooks(before=lambda *_: self.ignore(True), after=lambda *_: self.ignore(False)),
         ):
             outer = sys.getprofile()
-            self._outer = outer if callable(outer) else None
-            self._profile = _calling_both(outer, self._on_event) if callable(outer) else self._on_event
-            sys.setprofile(self._profile)
+            events = self._events = ProfileEvents()
+            sys.setprofile(_calling_both(outer, self._on_event) if callable(outer) else self._on_event)
             try:
                 yield
             finally:
-                sys.setprofile(self._outer)
-                self._profile = self._outer = self._ignored_frame = None
+                events.set_suspended(False)
+                sys.setprofile(outer if callable(outer) else None)
+                self._events = self._ignored_frame = None
                 if isinstance(outer, cProfile.Profile):
                     outer.enable()
 
     def ignore(self, starting: bool) -> None:
         """Start or stop ignoring code that needs no guards: it runs in every replay too, or it is Lanework's."""
         self._ignore_depth += 1 if starting else -1
-        if self._profile and _SWITCHING_IS_CHEAP:
-            sys.setprofile(self._outer if self._ignore_depth else self._profile)
+        if self._events:
+            self._events.set_suspended(self._ignore_depth > 0)
 
     def _on_attribute_access(self, original: Callable[..., Any], holder: Any, name: str, *rest: Any) -> Any:
         if not self._ignore_depth and name not in self.computed_names:
