@@ -1,6 +1,6 @@
 """Describe how much faster a profiled script could run."""
 
-from ..runs.run import LineToChange, Run, StepSplit
+from ..runs.run import LineToChange, Run, ScheduleResult, StepSplit
 from ..spec.schedules import EAGER
 from .figures import three_digits
 from .speedup import clear_winner, factors, title_of
@@ -23,6 +23,12 @@ def split_step(run: Run, other_code_ms: float) -> StepSplit:
         device_ms = min(serial.step_ms, rest_ms - python_ms)
         launch_ms = max(rest_ms - python_ms - device_ms, 0.0)
     return StepSplit(data_ms=eager.data_wait_ms, python_ms=python_ms, launch_ms=launch_ms, device_ms=device_ms)
+
+
+def loop_speedups(script: ScheduleResult, fastest: ScheduleResult, split: StepSplit) -> tuple[float, float]:
+    """Predict the whole loop's speedup under `fastest`: with the code outside the network, and without any of it."""
+    replayed_ms = fastest.step_ms + (split.data_ms or 0.0)
+    return script.step_ms / (replayed_ms + split.python_ms), script.step_ms / replayed_ms
 
 
 def script_notes(run: Run) -> tuple[str, ...]:
@@ -75,8 +81,7 @@ def _gain(run: Run, split: StepSplit) -> list[str]:
         f"{(eager.step_ms - wait_ms) / fastest.step_ms:.2f}× the script's speed: {gains.launch or 0:.2f}× from launch "
         f"overhead and Python, {gains.rewrites or 1:.2f}× from kernels and {gains.overlap or 1:.2f}× from overlap."
     )
-    lowest_speedup = eager.step_ms / (fastest.step_ms + wait_ms + between_ms)
-    highest_speedup = eager.step_ms / (fastest.step_ms + wait_ms)
+    lowest_speedup, highest_speedup = loop_speedups(eager, fastest, split)
     notes.append(
         f"Predicted for the whole loop: {lowest_speedup:.2f}× if all the code outside the network stays as it is, "
         f"and {highest_speedup:.2f}× if all of it goes."

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from lanework.engine.analysis import speedup
 from lanework.engine.analysis.figures import in_prose, three_digits
 from lanework.engine.analysis.gains import GainStage, cause_of, gain_stages
+from lanework.engine.analysis.script_gain import loop_speedups
 from lanework.engine.analysis.script_parts import faster_schedule, step_parts
 from lanework.engine.runs.run import Run
 from lanework.engine.spec.schedules import AUTO, BRANCH_PARALLEL, EAGER
@@ -60,7 +61,20 @@ def _script_cause(run: Run) -> str | None:
     return (
         f"The largest part of the script's step is {largest.description}: {three_digits(largest.time_ms)} ms of "
         f"{three_digits(sum(part.time_ms for part in parts))} ms, or {largest.share:.0%}."
+        f"{_whole_loop_prediction(run)}"
     )
+
+
+def _whole_loop_prediction(run: Run) -> str:
+    """Return a sentence on what the loop would gain with its data and its other code, which the verdict leaves out."""
+    script, serial = run.result(EAGER), run.baseline
+    if not (run.script and script and serial) or run.disturbed:
+        return ""
+    lowest, highest = loop_speedups(script, speedup.clear_winner(run) or serial, run.script.split)
+    if highest <= 1:
+        return ""
+    speedups = " to ".join(dict.fromkeys(map(wording.times, (lowest, highest))))
+    return f" With its data and its other code, the whole loop is predicted to run {speedups} as fast."
 
 
 def _script_next_step(run: Run) -> NextStep:

@@ -133,6 +133,12 @@ def test_a_script_gets_advice_for_the_largest_part_of_its_step(step_ms, data_ms,
     assert largest in summary.cause and advice in summary.next_step.text
 
 
+def test_a_scripts_summary_predicts_the_whole_loop_with_its_wait_for_data():
+    replayed_ms = PARALLEL.step_ms + 10
+    assert f"{20 / (replayed_ms + 2):.2f}× to {20 / replayed_ms:.2f}× as fast" in summarize(profiled(20, 10, 2)).cause
+    assert "predicted" not in summarize(profiled(0.3, 0, 0)).cause
+
+
 def test_a_scripts_view_shows_its_lines_as_code_and_its_output_as_it_was():
     line = QuotedLine(path="/work/train.py", number=7, text="total += loss.item()")
     change = LineToChange(cause="It reads a tensor.", subject="the step", lines=(line,))
