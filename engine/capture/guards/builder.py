@@ -48,13 +48,14 @@ from torch.optim import Optimizer
 from ...device.patches import unpatched
 from ...device.torch_private import (
     MODULE_HOOKS,
+    MODULE_REGISTRIES,
     TENSOR_HOOKS,
     global_hooks,
-    has_own_dispatch,
     script_attribute_readers,
     tree_flatten,
 )
 from ..source_lines import STEP_OWNERS, Owner, owner_of, owner_of_module
+from ..state_tensors import has_plain_memory
 from . import native_objects
 from .bytecode import append_only_names, global_uses, strings_in
 from .c_calls import is_console
@@ -66,10 +67,8 @@ from .modes import active_handlers
 _MAX_ITEMS = 1_000_000
 _MAX_BYTES = 64 * 2**20
 _MAX_LABELLED_VALUES = 256  # A longer dictionary of plain values gets one guard, not one for each key.
-# The dictionaries in which an nn.Module keeps what looks like its attributes.
-_MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
 # Attributes that every nn.Module has, and that no call depends on. A step that creates a module names them all.
-_MODULE_INTERNALS = vars(nn.Module()).keys() - {"training", *_MODULE_REGISTRIES, *MODULE_HOOKS}
+_MODULE_INTERNALS = vars(nn.Module()).keys() - {"training", *MODULE_REGISTRIES, *MODULE_HOOKS}
 _RANDOM_GENERATORS = (random.Random, *native_objects.NUMPY_GENERATORS)
 _GLOBAL_GENERATORS = (random.random.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
 # The walk does not look inside these.
@@ -337,7 +336,7 @@ class _GuardBuilder:
         self._enqueue(label, name, target)
 
     def _visit_tensor(self, label: str, name: object, tensor: Tensor) -> None:
-        if not _has_plain_memory(tensor):
+        if not has_plain_memory(tensor):
             return
         self.guards.tensors.append((tensor, Guard(label, name, partial(tensor_state, tensor), tensor_state(tensor))))
         if tensor.is_cpu and self._device.type != "cpu":  # A GPU tape holds a CPU tensor's values as a constant.
@@ -487,7 +486,7 @@ class _GuardBuilder:
             self._guard_items(label, name, dict.values(dictionary))
             return
         for key, _ in items:
-            if last in _MODULE_REGISTRIES:  # The user writes `model.fc`, not `model._modules['fc']`.
+            if last in MODULE_REGISTRIES:  # The user writes `model.fc`, not `model._modules['fc']`.
                 self._guard_entry(f"{parent}.{key}", dictionary, key)
             else:
                 self._guard_entry(f"{label}[{repr(key) if type(key) in _LEAF_TYPES else '…'}]", dictionary, key)
@@ -545,7 +544,7 @@ class _GuardBuilder:
             elif type(value) is defaultdict and not value:
                 # This is scratch space. A GradScaler, for example, fills and replaces its own in each step.
                 self._guard_computed(path, name, partial(_is_filled, attributes, name))
-            elif name in _MODULE_REGISTRIES and not value:
+            elif name in MODULE_REGISTRIES and not value:
                 self._guard_size(path, value, value.__len__, name)
             else:
                 self._guard_entry(path, attributes, name)
@@ -600,13 +599,6 @@ class _GuardBuilder:
         """
         if type(value) is list and all(isinstance(item, PLAIN) for item in value):
             self._visited[id(value)] = value
-
-
-def _has_plain_memory(tensor: Tensor) -> bool:
-    """Return whether the tensor has an address to guard."""
-    if tensor.layout != torch.strided or tensor.is_nested:
-        return False
-    return not has_own_dispatch(tensor) and not nn.parameter.is_lazy(tensor)
 
 
 def _is_pure_callable(value: Any) -> bool:
