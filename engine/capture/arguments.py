@@ -88,7 +88,8 @@ class Arguments:
             if items is None and id(value) not in replacements:
                 return value
             if items is None:
-                new = rebuilt[id(value)] = replacements[id(value)]
+                new: Any = replacements[id(value)]
+                rebuilt[id(value)] = new
             elif isinstance(value, tuple):
                 new = getattr(type(value), "_make", type(value))(map(rebuild, value))
             elif is_mutable(value) or _attributes_of(value):

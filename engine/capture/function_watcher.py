@@ -52,7 +52,10 @@ class FunctionWatcher(TorchFunctionMode):
         kwargs = kwargs or {}
         func = _behind_user_patch(func, sys._getframe(1))
         listener = self._listener
-        name = getattr(func, "__name__", "")
+        try:  # The tracer intercepts getattr, which makes it slow.
+            name = func.__name__
+        except AttributeError:
+            name = ""
         if name in _READS_ALL_VALUES:
             listener.note_python_read(args[0], "reads a tensor's values in Python (.tolist() or .numpy())")
         elif name in _TAKES_NESTED_DATA:

@@ -266,7 +266,7 @@ def _is_unchanged(before: Any, now: Any) -> bool:
     return before is now or (isinstance(now, VALUE_TYPES) and same(before, now))
 
 
-def _fingerprint(value: Tensor | np.ndarray[Any, Any]) -> object:
+def _fingerprint(value: Any) -> object:
     """Return where a tensor's values are, since the tape has the changes to them, or a checksum of an array's."""
     if isinstance(value, Tensor):
         return storage_identity(value), value.storage_offset(), value.shape, value.stride()

@@ -26,9 +26,9 @@ from torch import Tensor, nn
 
 from ..device.patches import SharedContext
 from ..device.torch_private import (
+    EagerDispatchMode,
     Operator,
     StorageWeakRef,
-    TorchDispatchMode,
     disable_dispatch_modes,
     disable_function_modes,
     has_own_dispatch,
@@ -165,7 +165,7 @@ def set_paused(paused: bool) -> None:
         recorder.set_paused(paused)
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(EagerDispatchMode):
     """The dispatch mode that builds a tape. The numbers in its comments are the steps in the module's docstring."""
 
     def __init__(
@@ -219,8 +219,14 @@ class _Recorder(TorchDispatchMode):
                 "Only all_reduce and broadcast can be recorded, and on a GPU only over NCCL"
             )
         call = _OperatorCall(func, args, kwargs)
-        with self._hidden_from_recording(call), disable_function_modes():
-            self._run_operator(call)
+        self._set_hidden(True)  # As `_hidden_from_recording` does, but before the tracer sees any further call.
+        try:
+            with disable_function_modes():  # In a backward pass they are still on, and would see the recorder's calls.
+                self._run_operator(call)
+        except Exception as error:  # noqa: BLE001 - it is raised again, or becomes a graph break.
+            self._on_error(error, call)
+        finally:
+            self._set_hidden(False)
         return call.outcome()
 
     def run_extern_kernel(
@@ -325,27 +331,28 @@ class _Recorder(TorchDispatchMode):
 
     @contextmanager
     def _hidden_from_recording(self, call: "_OperatorCall | None" = None) -> Iterator[None]:
-        """Keep the block off the tape and out of the trace: a custom operator may call others, and so do watchers.
-
-        An error that is not `call`'s own ends the recording with a graph break, and the step goes on.
-        """
-        self._inside_operation = True
-        if self._code:
-            self._code.ignore(True)
+        self._set_hidden(True)
         try:
             yield
-        except Exception as error:
-            if call and call.has_raised:
-                if isinstance(error, IndexError) and not getattr(call.operator, "is_view", False):
-                    self._add_graph_break(_CAUGHT_ERROR.format("an index"))  # It counts only if the step goes on.
-                raise
-            self._failed = True
-            self._graph_breaks.append(replace(own_failure(error), lines=current_source_lines()))
-            self._omissions.append(self._graph_breaks[-1])
+        except Exception as error:  # noqa: BLE001 - it is raised again, or becomes a graph break.
+            self._on_error(error, call)
         finally:
-            self._inside_operation = False
-            if self._code:
-                self._code.ignore(False)
+            self._set_hidden(False)
+
+    def _set_hidden(self, hidden: bool) -> None:
+        """Keep what runs off the tape and out of the trace: a custom operator may call others, and so do watchers."""
+        self._inside_operation = hidden
+        if self._code:
+            self._code.ignore(hidden)
+
+    def _on_error(self, error: Exception, call: "_OperatorCall | None") -> None:
+        """Raise the operator's own error. Any other ends the recording with a graph break, and the step goes on."""
+        if call and call.has_raised:
+            if isinstance(error, IndexError) and not getattr(call.operator, "is_view", False):
+                self._add_graph_break(_CAUGHT_ERROR.format("an index"))  # It counts only if the step goes on.
+            raise error
+        self._failed = True
+        self._graph_breaks.append(replace(own_failure(error), lines=current_source_lines()))
 
     def _run_operator(self, call: "_OperatorCall") -> None:
         """Run and record one operator."""

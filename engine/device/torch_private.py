@@ -82,6 +82,14 @@ class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
             _shared_dispatch_mode_flags.__exit__()
 
 
+class EagerDispatchMode(TorchDispatchMode):
+    """A mode for use only while torch.compile is off. It saves the wrapper that hides each call from Dynamo."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
 @contextmanager
 def _dispatch_mode_flags() -> Iterator[None]:
     """Set the flags as entering a mode does, but leave this thread's stack of modes as it is."""
