@@ -189,8 +189,9 @@ class Capturer:
 
     def _trace(self, arguments: Arguments, modes: Modes, reason: str) -> EagerCall:
         result, specialization, graph_breaks = trace_call(self.step, arguments, modes)
-        self.adopt(specialization)
-        if not graph_breaks:
+        if specialization:
+            self.adopt(specialization)
+        if specialization and not graph_breaks:
             self._candidates.append(_Candidate(specialization))
         return EagerCall(result, reason, graph_breaks)
 

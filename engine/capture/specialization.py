@@ -23,7 +23,7 @@ from .guards.python_state import changed_state_break, holds_new_tensors, unguard
 from .host_calls import HostCallRecorder, Stepper, hyperparameters_of, parameters_of
 from .host_state import Reach
 from .origins import python_random_state
-from .recorder import uncompiled
+from .recorder import own_failure, uncompiled
 from .source_lines import STEP_OWNERS, call_step
 from .state_tensors import has_plain_memory, watching_for_changes
 from .step_function import StepFunction
@@ -140,10 +140,13 @@ def read_modes(step: StepFunction, ddp_modules: Iterable[DistributedDataParallel
     )
 
 
-def trace_call(step: StepFunction, arguments: Arguments, modes: Modes) -> tuple[Any, Specialization, list[GraphBreak]]:
+def trace_call(
+    step: StepFunction, arguments: Arguments, modes: Modes
+) -> tuple[Any, Specialization | None, list[GraphBreak]]:
     """Call the step eagerly, to learn which code and modules it runs. Return its result, and what was learnt.
 
     This call also lets optimizers create their state and lazy modules their parameters, before anything is recorded.
+    If Lanework itself fails after the step, that is a graph break, and there is no specialization.
     """
     tracer = CodeTracer()
     called: dict[int, nn.Module] = {}
@@ -161,14 +164,34 @@ def trace_call(step: StepFunction, arguments: Arguments, modes: Modes) -> tuple[
             tracer.watching(),
         ):
             result = call_step(lambda: step.function(*arguments.args, **arguments.kwargs))
+    draws_python_random = random_state != python_random_state()
+    try:
+        trace = _Trace(tracer, list(called.values()), host_calls, changed_arguments, draws_python_random)
+        return result, *_specialize(step, arguments, modes, trace)
+    except Exception as error:  # noqa: BLE001  The step has been taken, so its result must reach the caller.
+        return result, None, [own_failure(error)]
 
-    model = step.model if step.model is not None else outermost_model(called.values())
+
+@dataclass(frozen=True)
+class _Trace:
+    tracer: CodeTracer
+    modules: list[nn.Module]  # Those that were called.
+    host_calls: HostCallRecorder
+    changed_arguments: list[Tensor]
+    draws_python_random: bool
+
+
+def _specialize(
+    step: StepFunction, arguments: Arguments, modes: Modes, trace: _Trace
+) -> tuple[Specialization, list[GraphBreak]]:
+    tracer, host_calls = trace.tracer, trace.host_calls
+    model = step.model if step.model is not None else outermost_model(trace.modules)
     trained = [parameter for optimizer in step.optimizers for parameter in parameters_of(optimizer)]
     names: dict[Tensor, str] = {parameter: f"parameter {number}" for number, parameter in enumerate(trained)}
     names |= {parameter: name for name, parameter in model.named_parameters()}
     names |= step.parameter_names
     device, *other_devices = {parameter.device for parameter in names}
-    ddp_modules = [module for module in called.values() if isinstance(module, DistributedDataParallel)]
+    ddp_modules = [module for module in trace.modules if isinstance(module, DistributedDataParallel)]
 
     graph_breaks = list(ddp_graph_breaks(ddp_modules))
     if DistributedDataParallel.forward.__code__ in tracer.scopes and not ddp_modules:
@@ -178,19 +201,19 @@ def trace_call(step: StepFunction, arguments: Arguments, modes: Modes) -> tuple[
 
     stored = ddp_side_effects(ddp_modules)
     specialization = Specialization(step, tracer, model, device, modes, ddp_modules, stored, list(step.static_inputs))
-    specialization.draws_python_random = random_state != python_random_state()
+    specialization.draws_python_random = trace.draws_python_random
     specialization.steppers = list(dict.fromkeys([*step.optimizers, *host_calls.steppers]))
     specialization.rebuild_guards(arguments)
     reaches = {id(stepper): Reach(stepper) for stepper in specialization.steppers}
     for continuation in host_calls.continuations:
         reach = reaches[id(continuation.stepper)]
         graph_breaks += continuation.graph_breaks(reach, list(tracer.scopes), specialization.guards)
-    _note_state(specialization, reaches.values(), changed_arguments)
+    _note_state(specialization, reaches.values(), trace.changed_arguments)
     for tensor, guard in specialization.guards.tensors:
         if tensor.requires_grad and tensor.is_leaf and tensor.device == device:
             names.setdefault(tensor, f"{guard.label} {len(names)}")
     specialization.parameters = {name: tensor for tensor, name in names.items()}
-    return result, specialization, graph_breaks
+    return specialization, graph_breaks
 
 
 def _note_state(specialization: Specialization, reaches: Iterable[Reach], changed_arguments: list[Tensor]) -> None:

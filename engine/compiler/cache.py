@@ -82,16 +82,23 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.calls += 1
+        failure = None
         try:
-            arguments = Arguments(args, kwargs, self._capturer.step.state)
+            arguments = Arguments(args, kwargs, self._step.state)
             entry = self.find_entry(arguments)
+            is_under_way = entry is None and self._capturer.is_capturing(arguments)
         except UnreplayableError as error:  # An argument cannot be followed, which shows before the step is taken.
             self._on_error(error)
-            self._note_miss("the step cannot be replayed")
+            failure = "the step cannot be replayed"
+        except Exception as error:  # noqa: BLE001  If a bad batch made a value guard fail, the step will raise too.
+            failure = f"a guard failed with {type(error).__name__}: {first_line(error).rstrip('.')}"
+        if failure:
+            self._note_miss(failure)
+            self.make_room_for_real_call()
             return self._step.function(*args, **kwargs)
         self._budget.begin_call(arguments.shapes)
         if entry is None:
-            return self._miss(arguments)
+            return self._miss(arguments, is_under_way=is_under_way)
         self.entries.remove(entry)
         self.entries.append(entry)
         if entry.fusion_cost_s and self._budget.replay_time_s() > _REPLAY_TIME_PER_FUSION_TIME * entry.fusion_cost_s:
@@ -147,9 +154,8 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
             self._drop(entry)
         return self._call_eagerly(arguments, OTHER_VALUE)
 
-    def _miss(self, arguments: Arguments) -> Any:
+    def _miss(self, arguments: Arguments, *, is_under_way: bool) -> Any:
         captured = [entry.captured for entry in self.entries]
-        is_under_way = self._capturer.is_capturing(arguments)
         if not (is_under_way or self._budget.allows_capture()):
             return self._call_eagerly(arguments, self._capturer.why_no_match(arguments, captured))
         with self._budget.capturing(begins=not is_under_way), self._postponing_collections():

@@ -24,7 +24,7 @@ CallStack = tuple[SourceLine, ...]
 
 
 @dataclass(eq=False)
-class NetworkCall:
+class ScriptNetworkCall:
     """A call of a module that has weights, and that no other module called."""
 
     module: nn.Module
@@ -45,9 +45,9 @@ class Batch:
 @contextmanager
 def watching_networks(
     hooks: ScriptHooks, on_enter: Callable[[], None] = lambda: None, on_leave: Callable[[], None] = lambda: None
-) -> Iterator[list[NetworkCall]]:
+) -> Iterator[list[ScriptNetworkCall]]:
     """Yield a list that collects the block's calls. The callbacks run around every call of an outermost module."""
-    calls: list[NetworkCall] = []
+    calls: list[ScriptNetworkCall] = []
     depth = 0
     sequence_first_sizes: set[int] = set()  # The batch sizes seen by layers that take (time, batch, features).
 
@@ -69,7 +69,7 @@ def watching_networks(
             return
         if next(module.parameters(), None) is not None:
             tensors = [tensor for tensor in _tensors_in((args, kwargs)) if tensor.dim() and not tensor.is_nested]
-            call = NetworkCall(
+            call = ScriptNetworkCall(
                 module,
                 user_call_stack(),
                 shapes=tuple(tuple(tensor.shape) for tensor in tensors),
@@ -96,17 +96,17 @@ def user_call_stack() -> CallStack:
     return tuple(line for line in lines if owner_of(line.path) is Owner.USER)
 
 
-def input_shapes_of(calls: Sequence[NetworkCall]) -> tuple[Shape, ...]:
+def input_shapes_of(calls: Sequence[ScriptNetworkCall]) -> tuple[Shape, ...]:
     first = _first_training_call(calls)
     return first.shapes if first else ()
 
 
-def _first_training_call(calls: Sequence[NetworkCall]) -> NetworkCall | None:
+def _first_training_call(calls: Sequence[ScriptNetworkCall]) -> ScriptNetworkCall | None:
     with_inputs = [call for call in calls if call.shapes]
     return next((call for call in with_inputs if call.got_gradient), next(iter(with_inputs), None))
 
 
-def batch_of(calls: Sequence[NetworkCall]) -> Batch:
+def batch_of(calls: Sequence[ScriptNetworkCall]) -> Batch:
     """Return the batch of a step's first update.
 
     Accumulating calls every network again for each backward pass. A GAN's discriminator has two passes too, but its
@@ -132,7 +132,7 @@ def _tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in tree_flatten(value)[0] if isinstance(leaf, Tensor)]
 
 
-def _watch_for_gradient(call: NetworkCall, output: Any) -> None:
+def _watch_for_gradient(call: ScriptNetworkCall, output: Any) -> None:
     def note_gradient(_: object) -> None:
         call.got_gradient = True
 

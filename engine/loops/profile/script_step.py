@@ -26,7 +26,7 @@ from ...runtime.snapshot import Snapshot
 from ...tape.tape import LOSS_KEY, Tape
 from .held_state import values_at_start
 from .hooks import ScriptHooks, StepPart
-from .network_calls import NetworkCall, watching_networks
+from .network_calls import ScriptNetworkCall, watching_networks
 from .python_state import StoredValue, carried_over
 
 DESCRIPTION = "the script's real step"
@@ -44,7 +44,7 @@ class ScriptStep:
     reads: ClassifiedReads
     graph_breaks: list[GraphBreak]
     omissions: tuple[GraphBreak, ...]  # The graph breaks that left work off the tape.
-    calls: list[NetworkCall]
+    calls: list[ScriptNetworkCall]
     context: StepContext
     # The next two are None unless the step was observed, and recorded whole.
     observation: Observation | None

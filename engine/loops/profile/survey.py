@@ -12,7 +12,7 @@ from ...capture.source_lines import Owner, current_source_lines, owner_of
 from ...capture.specialization import outermost_model
 from ...errors import GraphBreak
 from .hooks import ScriptHooks
-from .network_calls import NetworkCall, watching_networks
+from .network_calls import ScriptNetworkCall, watching_networks
 from .pace import SpanTimer
 
 _LIBRARY_LOOP = (
@@ -23,7 +23,7 @@ _LIBRARY_LOOP = (
 @dataclass(frozen=True)
 class StepSurvey:
     model: nn.Module  # Its submodules give the layers their names.
-    calls: tuple[NetworkCall, ...]
+    calls: tuple[ScriptNetworkCall, ...]
     backward_passes: int
     other_code_ms: float  # The time outside modules, backward passes, updates and any DataLoader.
     graph_breaks: tuple[GraphBreak, ...]  # One if the loop is not the script's own.

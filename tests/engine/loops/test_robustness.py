@@ -6,6 +6,7 @@ import os
 import pickle
 import signal
 import sys
+import warnings
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch import nn
 
 from lanework.engine import RunError, accelerate
 from lanework.engine.activity import Activity, observing
+from lanework.engine.capture.guards.guard_set import Guards
 from lanework.engine.compiler.compiled_program import CompiledProgram
 from lanework.engine.runs.run import Check
 
@@ -125,6 +127,18 @@ def test_fallback_covers_any_failure_of_the_set_up(monkeypatch, failure):
     torch.testing.assert_close(weights, Learner(wrapped=False).train(0, 8), rtol=0, atol=0)
     with pytest.raises(RunError, match=failure):
         Learner(wrapped=True).train(0, 8)
+
+
+@pytest.mark.parametrize("healthy_calls", [0, 1, 2, 5])
+def test_fallback_covers_a_failure_of_the_guards(monkeypatch, healthy_calls):
+    fast = Learner(wrapped=True, fallback=True)
+    fast.train(0, healthy_calls)
+    monkeypatch.setattr(Guards, "__post_init__", lambda guards: guards.entries and {}["a bug"])
+    monkeypatch.setattr(Guards, "hold", lambda guards: {}["a bug"])
+    with warnings.catch_warnings(action="ignore"):
+        weights = fast.train(healthy_calls, 8)
+    torch.testing.assert_close(weights, Learner(wrapped=False).train(0, 8), rtol=0, atol=0)
+    assert "KeyError: 'a bug'" in fast.step.explain()
 
 
 # A tensor, so that no guard notices when a test sets it.
