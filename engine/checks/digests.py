@@ -73,7 +73,7 @@ def _digest_whole(tensor: Tensor) -> Digest:
     if not (is_finite := np.isfinite(sketch)).all():
         non_finite = np.nan_to_num(np.where(is_finite, 0, sketch), nan=1, posinf=2, neginf=3).tobytes()
         values = sketch = np.where(is_finite, sketch, 0)
-    fingerprint = (sketch if tensor.is_floating_point() else values).tobytes()
+    fingerprint = hash((sketch if tensor.is_floating_point() else values).tobytes())
     return Digest(tensor.shape, tensor.is_floating_point(), _norm(sketch), sketch, fingerprint, non_finite)
 
 

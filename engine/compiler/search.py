@@ -12,7 +12,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
@@ -28,7 +28,7 @@ from ..planning.plan import Launch
 from ..runs.folders import home
 from ..runs.output_files import write_atomically
 from ..runs.run import Attempt, Search
-from ..runtime.executor import LaunchHook
+from ..runtime.executor import Executor, LaunchHook
 from ..schedules.recipe import Options, Recipe, recipe_for
 from ..spec.schedules import (
     BASELINE,
@@ -226,8 +226,7 @@ class Searcher:
         device = self.recorded.device
         self._empty_caches()
         with compiled.start(_memory_watch(ceiling_mib, device) if ceiling_mib else None) as executor:
-            count = steps_in(_TIMED_BLOCK_MS, executor.step, device)
-            step_ms = ranks.max_over_ranks(min(time_block_ms(executor.step, count, device) for _ in range(2)))
+            step_ms = self._step_ms(executor)
             memory_mib = _memory_mib(device)
         return Attempt(
             schedule=str(candidate.spec),
@@ -237,18 +236,23 @@ class Searcher:
             memory_mib=memory_mib,
         )
 
+    def _step_ms(self, executor: Executor) -> float:
+        device = self.recorded.device
+        count = steps_in(_TIMED_BLOCK_MS, executor.step, device)
+        return ranks.max_over_ranks(min(time_block_ms(executor.step, count, device) for _ in range(2)))
+
     def _wins_again(self, best: CompiledSegment, serial: CompiledSegment, serial_attempt: Attempt) -> bool:
         """Time the winner against serial in paired rounds, since the best of many timings flatters it.
 
-        Where a second graph would add much to the GPU's peak memory, the winner must beat serial's first timing.
+        Where a second graph would add much to the GPU's peak memory, a new timing must beat serial's first.
         """
         self._empty_caches()
-        is_paired = (serial_attempt.memory_mib or 0) <= ALWAYS_ALLOWED_MIB or not self._on_gpu
-        timed = {"serial": serial, "best": best} if is_paired else {"best": best}
-        with ExitStack() as stack:
-            steps = {name: stack.enter_context(compiled.start()).step for name, compiled in timed.items()}
+        if self._on_gpu and (serial_attempt.memory_mib or 0) > ALWAYS_ALLOWED_MIB:
+            with best.start() as executor:
+                return self._step_ms(executor) * _MIN_SPEEDUP < (serial_attempt.step_ms or math.inf)
+        with serial.start() as baseline, best.start() as executor:
+            steps = {"serial": baseline.step, "best": executor.step}
             rounds_ms = time_rounds(steps, self.recorded.device, brief=True)
-        rounds_ms.setdefault("serial", [serial_attempt.step_ms or math.inf] * len(rounds_ms["best"]))
         lowest_speedup, _ = speedup_interval(rounds_ms["serial"], rounds_ms["best"])
         return not ranks.max_over_ranks(lowest_speedup <= 1)
 

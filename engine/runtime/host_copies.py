@@ -11,12 +11,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from ..device.hardware import using_cores
 from .fingerprints import Fingerprint, fingerprint_of
 
 HOST = torch.device("cpu")
 
 _MIN_SHARED_BYTES = 2**18  # A smaller tensor is quicker to copy than to hash.
-_STAGING_WORDS = 2**22
+_STAGING_WORDS = 2**23
+# Each piece waits for its slowest thread, so with all cores one busy program would slow a copy several times over.
+_COPYING_CORES = 4
 
 _SAVED: WeakValueDictionary[tuple[int, Fingerprint], NDArray[np.int32]] = WeakValueDictionary()
 
@@ -82,15 +85,14 @@ def _words_of(tensor: Tensor) -> Tensor | None:
 
 
 def _transfer(target: Tensor, source: Tensor) -> None:
-    """Copy flat words. To or from a GPU they pass through pinned memory, so that all cores share the host's part."""
+    """Copy flat words. To or from a GPU they pass through pinned memory, so that several cores do the host's part."""
     if target.device == source.device:
         target.copy_(source)
         return
-    pairs = zip(target.split(_STAGING_WORDS), source.split(_STAGING_WORDS), strict=True)
-    if source.is_cpu:
-        for target_part, source_part in pairs:
-            target_part.copy_(source_part.pin_memory(), non_blocking=True)  # It travels while the next is staged.
-        return
     staging = torch.empty(_STAGING_WORDS, dtype=torch.int32, device=HOST, pin_memory=True)
-    for target_part, source_part in pairs:
-        target_part.copy_(staging[: len(source_part)].copy_(source_part))
+    with using_cores(min(torch.get_num_threads(), _COPYING_CORES)):
+        for target_part, source_part in zip(target.split(_STAGING_WORDS), source.split(_STAGING_WORDS), strict=True):
+            if source.is_cpu:
+                target_part.copy_(source_part.pin_memory(), non_blocking=True)  # It travels while the next is staged.
+            else:
+                target_part.copy_(staging[: len(source_part)].copy_(source_part))
