@@ -2,6 +2,7 @@
 
 import gzip
 import re
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -12,7 +13,7 @@ from filelock import FileLock, Timeout
 from lanework.engine.errors import InputError, RunError
 from lanework.engine.runs.folders import SUFFIX, device_lock, new_run_path, runs_folder
 from lanework.engine.runs.run import Run, RunHeader
-from lanework.engine.runs.run_file import load_header, load_run, parse_run, save_run
+from lanework.engine.runs.run_file import load_header, load_run, load_without_timelines, parse_run, save_run
 from lanework.sample_nets import RECORDED_RUNS, RECORDED_TECHNIQUES
 
 from .privacy import is_hosted, run_without_folders, visible, without_folders
@@ -33,6 +34,11 @@ class Entry:
     def load(self) -> Run:
         """Return the whole Run."""
         return _load(self.path, self.modified_ns, self.hide_folders)
+
+    def load_figures(self) -> Run:
+        """Return the Run for a list of runs. It may lack its timelines."""
+        run = load_without_timelines(self.path)
+        return run_without_folders(run) if self.hide_folders else run
 
     def content(self) -> bytes:
         """Return the Run that `load` gives, as a gzipped file to download."""
@@ -67,6 +73,10 @@ def find(path: Path, *, hide_folders: bool = False) -> Entry | None:
 def is_being_written(entry: Entry) -> bool:
     """Return whether a process may still save this run: it is incomplete, and someone holds the device lock."""
     if not entry.header or entry.header.status != "incomplete":
+        return False
+    # Runs take turns, so one that began after this run's last save has had the lock since, and this run is dead.
+    start_times_s = [other.header.created.timestamp() for other in saved_entries() if other.header and other.id != entry.id]
+    if any(entry.modified_ns / 1e9 < start_s <= time.time() for start_s in start_times_s):
         return False
     try:
         with FileLock(device_lock(), timeout=0):

@@ -8,7 +8,7 @@ from ..spec.schedules import BASELINE, EAGER, FUSED
 from .figures import three_digits
 from .overlap import overlap_of
 
-_MIN_SCRIPT_SPEEDUP = 1.05  # A script's steps are not timed in paired rounds, so a smaller gain may be noise.
+MIN_SCRIPT_SPEEDUP = 1.05  # A script's steps are not timed in paired rounds, so a smaller gain may be noise.
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ def _script_verdict(script: ScheduleResult, fastest: ScheduleResult, *, disturbe
         times += f", apart from {three_digits(script.data_wait_ms)} ms of waiting for data"
     if disturbed:
         return f"No verdict, as the machine was busy: {title_of(fastest)} took {times}."
-    if script_ms < fastest.step_ms * _MIN_SCRIPT_SPEEDUP:
+    if script_ms < fastest.step_ms * MIN_SCRIPT_SPEEDUP:
         return f"No schedule is clearly faster: the best, {title_of(fastest)}, takes {times}."
     return f"{title_of(fastest)} runs the step {script_ms / fastest.step_ms:.2f}× as fast: {times}."
 

@@ -1,11 +1,13 @@
-"""Test whether run B is slower than run A beyond noise. Their rounds are not paired, so this uses Welch's interval."""
+"""Find what changed from run A to run B. Their rounds are not paired, so the intervals are Welch's."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 from statistics import variance
 
 from ..errors import InputError
 from ..runs.run import Run, ScheduleResult
+from .layers import UNMATCHED
 from .speedup import reasons_to_distrust, samples_per_second
 
 
@@ -25,18 +27,38 @@ class Change:
         return self.interval is not None and self.interval[1] < 1 - 1e-9
 
 
+@dataclass(frozen=True)
+class LayerChange:
+    """The total duration of one layer's kernels in both runs. A time is None if that run has no such layer."""
+
+    layer: str
+    first_us: float | None
+    second_us: float | None  # Scaled to the first run's batch size.
+
+    @property
+    def difference_us(self) -> float:
+        return (self.second_us or 0.0) - (self.first_us or 0.0)
+
+
 def changes(first: Run, second: Run) -> list[Change]:
     """Return the change in each schedule that both runs have."""
-    found = []
-    for before in first.results:
-        after = second.result(before.schedule)
-        if after is None:
-            continue
-        ratio = samples_per_second(first, before) / samples_per_second(second, after)
-        margin = _margin(before, after)
-        interval = None if margin is None else (ratio / margin, ratio * margin)
-        found.append(Change(before.schedule, ratio, interval))
-    return found
+    pairs = [(before, second.result(before.schedule)) for before in first.results]
+    return [change_between(first, before, second, after) for before, after in pairs if after]
+
+
+def change_between(first: Run, before: ScheduleResult, second: Run, after: ScheduleResult) -> Change:
+    """Return the change from a result of the first run to a result of the second, which may be of another schedule."""
+    ratio = samples_per_second(first, before) / samples_per_second(second, after)
+    margin = _margin(before, after)
+    return Change(after.schedule, ratio, None if margin is None else (ratio / margin, ratio * margin))
+
+
+def layer_changes(first: Run, before: ScheduleResult, second: Run, after: ScheduleResult) -> list[LayerChange]:
+    """Return the layers of two results' timelines, those whose time per sample changed most first."""
+    first_us = _layer_times_us(before, scale=1.0)
+    second_us = _layer_times_us(after, scale=first.settings.batch / second.settings.batch)
+    found = [LayerChange(layer, first_us.get(layer), second_us.get(layer)) for layer in first_us | second_us]
+    return sorted(found, key=lambda change: -abs(change.difference_us))
 
 
 def regressions(first: Run, second: Run, percent: float) -> list[Change]:
@@ -56,6 +78,13 @@ def regressions(first: Run, second: Run, percent: float) -> list[Change]:
     if slower and second.disturbed:
         raise InputError("Cannot tell whether B is slower: other programs disturbed its timing. Run it again.")
     return slower
+
+
+def _layer_times_us(result: ScheduleResult, scale: float) -> dict[str, float]:
+    times_us: dict[str, float] = defaultdict(float)
+    for kernel in result.timeline or ():
+        times_us[kernel.layer or UNMATCHED] += scale * kernel.duration_us
+    return dict(times_us)
 
 
 def _margin(first: ScheduleResult, second: ScheduleResult) -> float | None:

@@ -7,15 +7,27 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 from pydantic_core import from_json
 
 from ..errors import InputError
-from .input_files import parse_json, read_bytes
+from .input_files import MAX_UNPACKED_BYTES, parse_json, read_bytes
 from .output_files import write_atomically
-from .run import FORMAT, Run, RunHeader
+from .run import FORMAT, Algorithms, Kernel, OperationNode, PlannedLaunch, Run, RunHeader, ScheduleResult
 
 _HEADER_BYTES = 16_384
+_UNREAD = "(unread)"  # No file has this key, so a field with this alias keeps its default.
+
+
+class _ResultWithoutTimeline(ScheduleResult):
+    timeline: tuple[Kernel, ...] | None = Field(default=None, validation_alias=_UNREAD)
+    operations: tuple[OperationNode, ...] = Field(default=(), validation_alias=_UNREAD)
+    plan: tuple[PlannedLaunch, ...] = Field(default=(), validation_alias=_UNREAD)
+    algorithms: Algorithms | None = Field(default=None, validation_alias=_UNREAD)
+
+
+class _RunWithoutTimelines(Run):
+    results: tuple[_ResultWithoutTimeline, ...]
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
@@ -32,6 +44,18 @@ def load_header(path: Path) -> RunHeader:
         header = RunHeader.model_validate(from_json(file.read(_HEADER_BYTES), allow_partial=True))
         if header.format == FORMAT:
             return header
+    return load_run(path)
+
+
+def load_without_timelines(path: Path) -> Run:
+    """Read a Run without its kernels and operations, which is several times faster if Lanework wrote the file.
+
+    Any other file is read whole, which also gives the right error for a damaged one.
+    """
+    with suppress(OSError, EOFError, zlib.error, ValueError), gzip.open(path) as file:
+        run = _RunWithoutTimelines.model_validate_json(file.read(MAX_UNPACKED_BYTES))
+        if run.format == FORMAT:
+            return run
     return load_run(path)
 
 

@@ -189,6 +189,7 @@ def compare(
     run_a = load_run(first)
     run_b = load_run(second)
     terminal.say(f"A: {first}, {wording.name(run_a)}\nB: {second}, {wording.name(run_b)}", style="bold")
+    terminal.say(two_runs.verdict(run_a, run_b), style="bold")
     terminal.say(two_runs.setting(run_a, run_b))
     terminal.print_table(*two_runs.side_by_side(run_a, run_b))
     terminal.say(two_runs.NOISE)

@@ -1,15 +1,14 @@
-"""Compares two runs, called A and B, for the Runs page and `lanework compare`."""
+"""The text and the table that compare two runs, called A and B, for the Runs page and `lanework compare`."""
 
 from typing import Any
 
-from lanework.engine.analysis.speedup import reasons_to_distrust
-from lanework.engine.analysis.two_runs import Change, changes
-from lanework.engine.runs.run import Run
-from lanework.engine.spec.schedules import EAGER
+from lanework.engine.analysis.best_choice import best_choice
+from lanework.engine.analysis.speedup import reasons_to_distrust, samples_per_second, title_of
+from lanework.engine.analysis.two_runs import Change, change_between, changes
+from lanework.engine.runs.run import Run, ScheduleResult
 
 from . import wording
-from .charts.timeline import measured_panel, timeline_payload
-from .render import render
+from .caveats import result_caveats
 from .tables import Table
 from .wording import DASH, number, times
 
@@ -17,6 +16,7 @@ NOISE = (
     "The change is in time per sample, so a positive change means that B is slower. Its interval comes from each "
     "run's own timing rounds, and does not allow for the machine's speed drifting between the runs."
 )
+_MIN_RATIO_AS_FACTOR = 1.1  # A smaller gain reads better as a percentage.
 _MARK_EXPLANATIONS = {
     "disturbed": "disturbed: other programs were using the CPU while it was timed",
     "cancelled": "cancelled: it was stopped before it finished",
@@ -27,23 +27,43 @@ _MARK_EXPLANATIONS = {
 _IGNORED_SETTINGS = {"schedules", "plain_graph", "compiled_peers", "over", "values"}
 
 
-def two_runs_html(first: Run, second: Run, key: str) -> str:
-    """Return the HTML that compares two runs. The timeline keeps its zoom and selection in the URL under `key`."""
-    panels = [
-        measured_panel(run, result, f"{_title(letter, run)}: {result.schedule}")
-        for letter, run in (("A", first), ("B", second))
-        for result in run.results
-        if result.timeline and result.schedule != EAGER
-    ]
-    return render(
-        "two_runs",
-        subject=f"A {wording.subject(first)}; B {wording.subject(second)}",
-        warnings=warnings(first, second),
-        setting=setting(first, second),
-        table=side_by_side(first, second),
-        noise=NOISE,
-        timeline=timeline_payload(panels, key) if panels else None,
-    )
+def verdict(first: Run, second: Run) -> str:
+    """Return one sentence on which run trains faster, each under its best schedule."""
+    runs = {"A": first, "B": second}
+    for letter, run in runs.items():
+        if not all(result.check.passed for result in run.results):
+            return f"No verdict: {letter} failed its numerical check."
+    before, after = best_choice(first), best_choice(second)
+    if before is None or after is None:
+        return f"No verdict: {'A' if before is None else 'B'} ended before any schedule was timed."
+    figures = _throughputs(first, before, second, after)
+    for letter, run in runs.items():
+        if marks := reasons_to_distrust(run):
+            return f"No verdict, because {letter} is marked as {' and '.join(marks)}: {figures}."
+
+    change = change_between(first, before, second, after)
+    if change.interval is None:
+        return f"No verdict, because there are too few timing rounds: {figures}."
+    if change.clearly_faster:
+        answer = f"B trains {_how_much_faster(1 / change.ratio)} A"
+    elif change.slower_by_more_than(0):
+        answer = f"A trains {_how_much_faster(change.ratio)} B"
+    else:
+        answer = "A and B train equally fast, within noise"
+    if not same_network(first, second):
+        answer += ", but the networks differ"
+    elif _machine(first) != _machine(second):
+        answer += ", on other hardware"
+    for letter, result in (("A", before), ("B", after)):
+        if not result.same_maths:
+            answer += f", and {letter}'s schedule changes the result"
+    return f"{answer}: {figures}."
+
+
+def same_network(first: Run, second: Run) -> bool:
+    """Return whether two runs trained the same network. Its file may have been renamed, or edited under one name."""
+    one, other = first.workload, second.workload
+    return one.parameters == other.parameters and one.input_shapes == other.input_shapes
 
 
 def warnings(first: Run, second: Run) -> list[str]:
@@ -55,14 +75,13 @@ def warnings(first: Run, second: Run) -> list[str]:
             if mark == "failed" and run.error:
                 message += f" {run.error}"
             messages.append(message)
+        messages += [f"In {letter}: {caveat}" for caveat in result_caveats(run.results)]
     if _machine(first) != _machine(second):
         messages.append(
             f"The hardware differs: A ran on {_machine(first)}, and B on {_machine(second)}. "
             "Their step times say more about the machines than about the settings."
         )
-    same_size = first.workload.parameters == second.workload.parameters
-    same_inputs = first.workload.input_shapes == second.workload.input_shapes
-    if not (same_size and same_inputs):
+    if not same_network(first, second):
         messages.append(f"The networks differ: A is {_network(first)}, and B is {_network(second)}.")
     missing = [result.schedule for result in first.results if not second.result(result.schedule)]
     if missing:
@@ -87,8 +106,8 @@ def side_by_side(first: Run, second: Run) -> Table:
 
     headers = [
         "Schedule",
-        f"{_title('A', first)} step (ms)",
-        f"{_title('B', second)} step (ms)",
+        f"{marked_letter('A', first)} step (ms)",
+        f"{marked_letter('B', second)} step (ms)",
         "Change" if first.settings.batch == second.settings.batch else "Change per sample",
         "95% interval",
         "B is",
@@ -114,6 +133,18 @@ def signed(ratio: float) -> str:
     """Format a ratio as a change: 1.05 becomes `+5.0%`."""
     change = round(ratio - 1, 3) + 0  # Adding 0 turns -0.0 into 0.0.
     return f"{change:+.1%}"
+
+
+def _how_much_faster(ratio: float) -> str:
+    return f"{ratio - 1:.1%} faster than" if ratio < _MIN_RATIO_AS_FACTOR else f"{number(ratio)}× as fast as"
+
+
+def _throughputs(first: Run, before: ScheduleResult, second: Run, after: ScheduleResult) -> str:
+    noun = wording.samples_noun(first) if same_network(first, second) else "samples"
+    rate_a, rate_b = number(samples_per_second(first, before)), number(samples_per_second(second, after))
+    if title_of(before) == title_of(after):
+        return f"{rate_a} {noun} per second in A and {rate_b} in B, under {title_of(before)}"
+    return f"{rate_a} {noun} per second in A under {title_of(before)}, and {rate_b} in B under {title_of(after)}"
 
 
 def _differences(first: Run, second: Run) -> list[str]:
@@ -148,7 +179,8 @@ def _change_cells(change: Change | None, reliable: bool) -> list[str]:
     return [signed(change.ratio), " to ".join(map(signed, change.interval)), verdict]
 
 
-def _title(letter: str, run: Run) -> str:
+def marked_letter(letter: str, run: Run) -> str:
+    """Return a run's letter with any reasons to distrust it, such as `B (disturbed)`."""
     return f"{letter} ({', '.join(reasons_to_distrust(run))})" if reasons_to_distrust(run) else letter
 
 

@@ -12,8 +12,15 @@ from ..present import wording
 
 def csv_table(run: Run) -> bytes:
     """Return the run's results as a CSV file."""
-    status = {"status": run.status, "disturbed": run.disturbed, "error": run.error}
-    rows = [_run_columns(run) | _schedule_columns(run, result) | status for result in run.results]
+    return csv_of_runs([run])
+
+
+def csv_of_runs(runs: Iterable[Run]) -> bytes:
+    """Return the results of several runs as one CSV file."""
+    rows = []
+    for run in runs:
+        status = {"status": run.status, "disturbed": run.disturbed, "error": run.error}
+        rows += [_run_columns(run) | _schedule_columns(run, result) | status for result in run.results]
     return as_csv(rows, list(rows[0]) if rows else ())
 
 

@@ -4,21 +4,31 @@ import re
 from collections.abc import Sequence
 
 from lanework.engine.analysis.diagnosis import diagnose
-from lanework.engine.analysis.speedup import reasons_to_distrust, verdict
+from lanework.engine.analysis.script_gain import script_notes
+from lanework.engine.analysis.speedup import reasons_to_distrust
 from lanework.engine.runs.run import Run
 
 from ..present import sections, tables, wording
+from ..present.notices import RunNotices, notices_of
+from ..present.summary import summarize
 
 
 def markdown(run: Run) -> bytes:
     """Return the run's report as a Markdown file."""
+    summary, notices = summarize(run), notices_of(run)
     blocks = [
         f"# {md_text(wording.name(run))}",
-        md_text(f"{wording.provenance(run, recorded=False)}: {wording.setup(run)}."),
-        f"**{md_text(verdict(run))}**",
-        *_caveats(run),
+        md_text(summary.question),
+        f"**{md_text(summary.verdict)}**",
+        f"**Why:** {md_text(summary.cause)}",
+        f"**Next:** {md_text(summary.next_step.text)}",
+        *_caveats(run, notices),
+        md_text(f"{wording.provenance(run, recorded=False)}, by Lanework: {wording.setup(run)}."),
         md_table(*tables.factors(run)),
+        *map(md_text, notices.remarks),
     ]
+    if run.script:
+        blocks += ["## The script", *map(md_text, script_notes(run))]
     findings = [
         f"- **{finding.title}.** {md_text(finding.text)} {md_text(finding.advice)}" for finding in diagnose(run)
     ]
@@ -37,6 +47,7 @@ def markdown(run: Run) -> bytes:
     blocks += [
         "## Training, and the numerical check",
         md_table(*tables.training(run)),
+        *map(md_text, notices.about_losses),
         "## Method",
         *map(md_text, wording.method(run)),
         "\n".join(f"- {name}: {md_text(value)}" for name, value in tables.environment(run)),
@@ -45,13 +56,13 @@ def markdown(run: Run) -> bytes:
     return ("\n\n".join(blocks) + "\n").encode()
 
 
-def _caveats(run: Run) -> list[str]:
+def _caveats(run: Run, notices: RunNotices) -> list[str]:
     """Return a block quote for each thing that a reader should know before trusting the figures."""
     quotes = []
     if reasons_to_distrust(run):
         quotes.append(f"> **This run is marked as {' and '.join(reasons_to_distrust(run))}.**")
     notes = [run.error] if run.error else []
-    notes += run.notes
+    notes += notices.problems
     for result in run.results:
         if result.maths_note:
             notes.append(f"{result.schedule} changes the result: {result.maths_note}.")

@@ -1,83 +1,168 @@
-"""Runs: open, rename, delete or upload a saved run, and compare two runs."""
+"""Runs: a table of every run, from which to open, rename, delete, export or compare them."""
 
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import date
+from functools import lru_cache, partial
 
 import streamlit as st
 
 from lanework.engine.errors import InputError
-from lanework.engine.runs import folders
+from lanework.engine.runs.folders import SUFFIX
 from lanework.engine.runs.input_files import unpack
 
-from .. import store
-from ..present import wording
-from ..present.two_runs import two_runs_html
+from .. import privacy, store
+from ..present import web, wording
+from ..present.file_names import file_stem
+from ..present.run_table import IN_PROGRESS, RunRow, damaged_row, run_row, run_table_html
+from ..reports import RUN_FORMATS
+from ..reports.archive import zip_archive
+from ..reports.csv_table import csv_of_runs
 from ..server import hosting
 from ..server.job_board import board
 from ..server.session import visitor
 from ..store import Entry
-from . import display, picker
+from . import display, picker, run_comparison
 from .display import plain, showing_errors
 
-_RUNS_SHOWN_AT_FIRST = 12
-_DEFAULT_PAIR = ("recorded-googlenet-b32", "recorded-googlenet-b128")
+_BUSY_POLL_S = 2.0
+_IDLE_POLL_S = 10.0
+_PENDING_DIALOG = "runs dialog"
 
 
 def show() -> None:
-    history = st.container()
-    _upload()  # Handled first, so that the list above it includes the uploaded run.
-    with history:
-        _history()
-    st.markdown("#### Compare two runs", anchors=False)
-    _compare()
+    if run_comparison.is_requested():
+        run_comparison.show()
+        return
+    picker.warn_if_missing(st.query_params.get("run"), picker.readable_entries())
+    display.remember("run", None)
+    display.introduce("Saved runs.", "Tick two to compare them, or any number to export them.")
+    table = st.container()
+    _upload()  # Handled first, so that the table above it includes the uploaded run.
+    is_busy = any(ticket.active for ticket in board().tickets()) or any(map(_in_progress, picker.saved_entries()))
+    with table:  # It polls, so that a run's status follows the run.
+        st.fragment(_table, run_every=_BUSY_POLL_S if is_busy else _IDLE_POLL_S)()
+    if open_dialog := st.session_state.pop(_PENDING_DIALOG, None):
+        open_dialog()
 
 
-def _history() -> None:
-    st.markdown("#### Saved runs", anchors=False)
-    entries = picker.saved_entries()
-    if not entries and visitor().is_guest:
-        st.caption("None yet. Every run that you start here is saved, and appears in this list.")
-    elif not entries:
-        st.caption(
-            "None yet. Every run that you start, here or with `lanework run`, is saved and appears in this list."
-        )
-    shown = st.session_state.get("runs shown", _RUNS_SHOWN_AT_FIRST)
-    for entry in entries[:shown]:
-        _row(entry)
-    if len(entries) > shown:
-        st.button(f"Show more of {len(entries)}", on_click=st.session_state.update, args=({"runs shown": 2 * shown},))
+def _table() -> None:
+    saved = picker.saved_entries()
+    entries = {entry.id: entry for entry in (*saved, *store.recorded_entries())}
+    rows = {run_id: _row(entry) for run_id, entry in entries.items()}
+    toolbar = st.container(horizontal=True, vertical_alignment="center")
+    component = st.components.v2.component(
+        "lanework_run_table",
+        js=web.component_script("run_table_component.js"),
+        css=web.stylesheet(),
+        isolate_styles=False,
+    )
+    html = run_table_html(list(rows.values()))
+    events = component(data=html, key="run-table", on_ticked_change=lambda: None, on_action_change=lambda: None)
+
+    ticked = [entries[run_id] for run_id in events.ticked or () if run_id in rows and rows[run_id].is_readable]
+    with toolbar:
+        _compare_button(ticked)
+        _export_menu(ticked)
+        if ticked:
+            st.caption(f"{wording.count(len(ticked), 'run')} ticked")
+        elif not saved:
+            where = "here" if visitor().is_guest else "here or with `lanework run`"
+            st.caption(f"These are recorded examples. Every run that you start {where} is saved, and joins them.")
+    if events.action:
+        verb, run_id = events.action
+        if run_id in entries:
+            _carry_out(verb, entries[run_id])
 
 
-def _row(entry: Entry) -> None:
-    with st.container(horizontal=True, vertical_alignment="center", border=True, key=f"row-{folders.slug(entry.id)}"):
-        st.markdown(plain(_describe(entry)), width="stretch")
-        if entry.header and st.button("Open", key=f"open {entry.id}"):
-            picker.open_run(entry.id)
-        if _may_change(entry):
-            if entry.header and st.button("Rename", key=f"rename {entry.id}"):
-                _rename(entry)
-            if st.button("Delete", key=f"delete {entry.id}"):
-                _delete(entry)
+def _row(entry: Entry) -> RunRow:
+    row = _row_from_file(entry)
+    if entry.recorded:
+        return row
+    if _in_progress(entry):
+        return replace(row, status=IN_PROGRESS, is_sound=True)
+    return replace(row, may_change=_may_change(entry))
+
+
+@lru_cache(maxsize=4096)
+def _row_from_file(entry: Entry) -> RunRow:
+    try:
+        return run_row(entry.id, entry.load_figures(), recorded=entry.recorded)
+    except InputError as error:
+        return damaged_row(entry.id, entry.path.name, privacy.visible(str(error), hide_folders=entry.hide_folders))
 
 
 def _in_progress(entry: Entry) -> bool:
+    """Return whether a run is still being measured. Its file says that it has ended before its worker has exited."""
+    if not entry.header or entry.header.status != "incomplete":
+        return False
     ticket = board().find(entry.id)
     return ticket.active if ticket else store.is_being_written(entry)
 
 
-def _describe(entry: Entry) -> str:
-    if not entry.header:
-        return f"Cannot be opened: {entry.damage}"
-    return picker.label(entry, "in progress" if _in_progress(entry) else None)
-
-
 def _may_change(entry: Entry) -> bool:
     """Return whether the visitor may rename or delete a run. If it is in progress, its next save would undo either."""
-    return board().may_change(entry.id, visitor()) and not _in_progress(entry)
+    ticket = board().find(entry.id)
+    is_active = ticket.active if ticket else store.is_being_written(entry)
+    return board().may_change(entry.id, visitor()) and not entry.recorded and not is_active
 
 
 def _check_may_change(entry: Entry) -> None:
     if not _may_change(entry):
         raise InputError("This run is someone else's, or still in progress.")
+
+
+def _carry_out(verb: str, entry: Entry) -> None:
+    if verb == "open":
+        picker.open_run(entry.id)
+    # A dialog that the table's fragment opened would close at the next poll.
+    st.session_state[_PENDING_DIALOG] = partial(_rename if verb == "rename" else _delete, entry)
+    st.rerun()
+
+
+def _compare_button(ticked: Sequence[Entry]) -> None:
+    is_pair = len(ticked) == 2
+    if st.button("Compare the two" if is_pair else "Tick two to compare", type="primary", disabled=not is_pair) and is_pair:
+        run_comparison.request(*ticked)
+
+
+def _export_menu(ticked: Sequence[Entry]) -> None:
+    """Offer the ticked runs as one table, and as a file each. Several files come in a ZIP archive."""
+    with st.popover("Export", disabled=not ticked, key="export-runs"):
+        if not ticked:
+            return
+        stem = _stem(ticked[0]) if len(ticked) == 1 else f"lanework-{len(ticked)}-runs-{date.today()}"
+
+        def table() -> bytes:
+            return csv_of_runs(entry.load_figures() for entry in ticked)
+
+        st.download_button("CSV table", table, f"{stem}.csv", "text/csv", on_click="ignore", width="stretch")
+        for extension in (".html", ".md"):
+            report = RUN_FORMATS[extension]
+            _files_button(report.title, ticked, partial(_report, extension), stem, extension, report.mime)
+        _files_button("Run file", ticked, Entry.content, stem, SUFFIX, "application/gzip")
+
+
+def _files_button(
+    label: str, entries: Sequence[Entry], write: Callable[[Entry], bytes], stem: str, extension: str, mime: str
+) -> None:
+    def archive() -> bytes:
+        return zip_archive(((_stem(entry), write(entry)) for entry in entries), extension)
+
+    if len(entries) == 1:
+        st.download_button(label, partial(write, entries[0]), stem + extension, mime, on_click="ignore", width="stretch")
+    else:
+        name = f"{stem}{extension.replace('.', '-')}.zip"
+        st.download_button(f"{label} of each", archive, name, "application/zip", on_click="ignore", width="stretch")
+
+
+def _report(extension: str, entry: Entry) -> bytes:
+    return RUN_FORMATS[extension].write(entry.load())
+
+
+def _stem(entry: Entry) -> str:
+    assert entry.header
+    return file_stem(entry.header)
 
 
 @st.dialog("Rename this run")
@@ -112,29 +197,3 @@ def _upload() -> None:
             entry = store.add(unpack(file.getvalue(), file.name, hosting.unpacked_limit()), file.name)
             board().register_upload(entry.path, entry.load().settings, visitor())
             st.session_state["uploaded"] = file.file_id
-
-
-def _compare() -> None:
-    """Draw two run pickers and the comparison. They start at the two latest saved runs, with the newer as B."""
-    entries = picker.readable_entries()
-    ids = list(entries)
-    labels = picker.labels(entries)
-    saved = [run_id for run_id in ids if not entries[run_id].recorded]
-    defaults = [*reversed(saved[:2]), *_DEFAULT_PAIR][:2]
-    picker.warn_if_missing(st.query_params.get("run"), entries)
-    display.remember("run", None)
-    chosen = []
-    for column, name, default in zip(st.columns(2), "AB", defaults, strict=True):
-        with column:
-            picker.warn_if_missing(st.query_params.get(name.lower()), entries)
-            run_id = display.url_control(
-                st.selectbox, f"Run {name}", name.lower(), ids, default, format_func=labels.get
-            )
-            display.remember(name.lower(), run_id)  # The defaults change as runs are added, but a link must not.
-            chosen.append(entries[run_id])
-    display.show(_html(*chosen))
-
-
-@lru_cache(maxsize=4)
-def _html(first: Entry, second: Entry) -> str:
-    return two_runs_html(first.load(), second.load(), f"{first.id}+{second.id}")

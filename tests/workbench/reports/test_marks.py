@@ -4,7 +4,7 @@ import io
 import pytest
 
 from lanework.workbench.present.run_view import run_html
-from lanework.workbench.present.two_runs import two_runs_html
+from lanework.workbench.present.two_runs_view import two_runs_html
 from lanework.workbench.reports import RUN_FORMATS
 from lanework.workbench.store import recorded_run
 

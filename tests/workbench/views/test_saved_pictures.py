@@ -7,7 +7,7 @@ import pytest
 from lanework.workbench.present.caveats import run_caveats
 from lanework.workbench.present.render import standalone
 from lanework.workbench.present.run_view import run_html
-from lanework.workbench.present.two_runs import two_runs_html
+from lanework.workbench.present.two_runs_view import two_runs_html
 from lanework.workbench.store import recorded_run
 from tests.browsing import downloaded, visit
 from tests.hostile import MARKUP

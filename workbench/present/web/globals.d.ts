@@ -16,6 +16,7 @@ interface PlotlyElement extends HTMLDivElement, PlotlyFigure {
 
 declare const Plotly: {
   react(node: HTMLElement, data: PlotlyAttributes[], layout: PlotlyAttributes, config: object): Promise<unknown>;
+  relayout(node: HTMLElement, changes: PlotlyAttributes): Promise<unknown>;
   toImage(figure: PlotlyFigure, options: object): Promise<string>;
   purge(node: HTMLElement): void;
 };

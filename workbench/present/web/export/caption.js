@@ -1,8 +1,9 @@
 /**
  * @file Reads from the page what a saved picture must say about its chart.
  *
- * The templates mark the nearest element that says where the figures come from, the origin, with two attributes:
- * `data-subject` names the network and the device, and `data-caveats` is a JSON list from caveats.py.
+ * The templates mark the nearest element that says where the figures come from, the origin, with attributes:
+ * `data-subject` names the network and the device, `data-caveats` is a JSON list from caveats.py, and a run's
+ * `data-file-stem` is from file_names.py.
  * The view's notes are caveats too, and so is any element with a `data-caveat` attribute.
  */
 
@@ -14,6 +15,8 @@ import { joinParts } from "../core/format.js";
  * @property {string} title The network and the device.
  * @property {string} heading The heading of the chart's section, if it has one.
  * @property {string} subtitle Whether the figures were recorded or measured, when, and with what settings.
+ * @property {string} verdict The view's headline, if it has one.
+ * @property {string} fileStem Begins the name of the picture's file.
  * @property {string[]} caveats
  */
 
@@ -31,7 +34,14 @@ export function readCaption(chart) {
   const originParts = origin?.children.length ? [...origin.children] : [origin];
   const facts = [heading, ...originParts.map(textOf)].filter((text) => !title.includes(text));
   const caveats = [...JSON.parse(origin?.dataset.caveats ?? "[]"), ...notesAbout(chart)];
-  return { title, heading, subtitle: joinParts(facts), caveats };
+  return {
+    title,
+    heading,
+    subtitle: joinParts(facts),
+    verdict: textOf(chart.closest(".lw")?.querySelector("h1")),
+    fileStem: origin?.dataset.fileStem ?? title,
+    caveats: [...new Set(caveats)],
+  };
 }
 
 /**

@@ -1,4 +1,4 @@
-/** @file Composes a saved picture: the caption, the caveats, the chart and its whole legend, on white. */
+/** @file Composes a saved picture: the caption, the caveats, the chart, its whole legend and its notes, on white. */
 
 /** @import { LegendEntry } from "../core/legend.js" */
 /** @import { Font } from "../core/text_layout.js" */
@@ -8,14 +8,25 @@ import { svg } from "../core/dom.js";
 import { textWidth, wrapIntoRows } from "../core/text_layout.js";
 import { EXPORT_FONT, ORANGE, TEXT_COLOUR } from "../core/theme.js";
 
+/** @typedef {{ width: number, height: number }} Size */
+
 const MARGIN = 16;
 const LINE_HEIGHT = 20;
-const BASELINE = 14;
+const LINE_SPACING = 1.25;
+const CHART_PADDING = 8;
 const MIN_CONTENT_WIDTH = 560;
 const CAVEAT_PADDING = 6;
 const TITLE_FONT = { size: 16, weight: 700, family: EXPORT_FONT };
+const HEADLINE_FONT = { size: 23, weight: 700, family: EXPORT_FONT };
 const SMALL_FONT = { size: 12, weight: 400, family: EXPORT_FONT };
 const LEGEND_FONT = { size: 13, weight: 400, family: EXPORT_FONT };
+
+/** A slide is laid out in points, as a 16:9 slide in PowerPoint is, and saved at Full HD. */
+const SLIDE_WIDTH_PT = 960;
+const SLIDE_PIXELS = { width: 1920, height: 1080 };
+const SLIDE_MARGIN = 32;
+const MIN_CHART_SHARE = 0.45; // Of a slide's height.
+const SLIDE_GROWTH = 1.15;
 
 /** @type {Record<string, string>} The SVG dash array for each of Plotly's dash styles. */
 const DASH_ARRAYS = { dot: "2 3", dash: "7 4", dashdot: "7 3 2 3" };
@@ -25,29 +36,71 @@ const DASH_ARRAYS = { dot: "2 3", dash: "7 4", dashdot: "7 3 2 3" };
  * @param {string} chartMarkup
  * @param {Caption} caption
  * @param {LegendEntry[]} legend
+ * @param {string[]} notes What the chart's highlighting means.
  */
-export function composePicture(chartMarkup, caption, legend) {
-  const chart = new DOMParser().parseFromString(chartMarkup, "image/svg+xml").documentElement;
+export function composePicture(chartMarkup, caption, legend, notes) {
+  const chart = parseSvg(chartMarkup);
   const contentWidth = maximum([sizeOf(chart, "width"), ...legend.map(legendEntryWidth)], MIN_CONTENT_WIDTH);
-  const picture = new Picture(contentWidth);
+  const picture = new Picture(contentWidth, MARGIN);
   picture.addParagraph(caption.title, TITLE_FONT);
   picture.addParagraph(caption.subtitle, SMALL_FONT);
   picture.addCaveats(caption.caveats);
   picture.addChart(chart);
   picture.addLegend(legend);
-  return picture.toMarkup();
+  for (const note of notes) picture.addParagraph(note, LEGEND_FONT);
+  return picture.toMarkup(picture.size);
+}
+
+/**
+ * Return a 16:9 picture as SVG markup, with the chart in the room that the text leaves.
+ * @param {(size: Size) => Promise<string>} drawChart Returns the chart's markup.
+ * @param {string} headline
+ * @param {Caption} caption
+ * @param {LegendEntry[]} legend
+ */
+export async function composeSlide(drawChart, headline, caption, legend) {
+  /** @type {(width: number, chart: Element) => Picture} */
+  const layOut = (width, chart) => {
+    const slide = new Picture(width - 2 * SLIDE_MARGIN, SLIDE_MARGIN);
+    slide.addParagraph(headline || caption.title, HEADLINE_FONT);
+    if (headline) slide.addParagraph(caption.title, { ...TITLE_FONT, weight: 400 });
+    slide.addCaveats(caption.caveats);
+    slide.addChart(chart);
+    slide.addLegend(legend);
+    slide.addParagraph(joinParts([caption.subtitle, "Made with Lanework"]), SMALL_FONT);
+    return slide;
+  };
+  const heightAt = (/** @type {number} */ width) => (width * SLIDE_PIXELS.height) / SLIDE_PIXELS.width;
+  const roomAt = (/** @type {number} */ width) => heightAt(width) - layOut(width, svg("svg")).size.height;
+
+  // If there is much text, the slide is laid out larger, which makes everything on it smaller.
+  let width = SLIDE_WIDTH_PT;
+  while (roomAt(width) < MIN_CHART_SHARE * heightAt(width)) width *= SLIDE_GROWTH;
+  const chart = await drawChart({ width: width - 2 * SLIDE_MARGIN, height: Math.floor(roomAt(width)) });
+  return layOut(width, parseSvg(chart)).toMarkup({ width, height: heightAt(width) }, SLIDE_PIXELS);
 }
 
 /** An SVG document that is filled from the top down. */
 class Picture {
   /** @type {Element[]} */
   #parts = [];
-  #y = MARGIN;
+  #y;
   #contentWidth;
+  #margin;
 
-  /** @param {number} contentWidth */
-  constructor(contentWidth) {
+  /**
+   * @param {number} contentWidth
+   * @param {number} margin
+   */
+  constructor(contentWidth, margin) {
     this.#contentWidth = contentWidth;
+    this.#margin = margin;
+    this.#y = margin;
+  }
+
+  /** @returns {Size} What the parts so far need. */
+  get size() {
+    return { width: Math.ceil(this.#contentWidth + 2 * this.#margin), height: Math.ceil(this.#y + this.#margin) };
   }
 
   /**
@@ -57,8 +110,8 @@ class Picture {
   addParagraph(text, font, indent = 0) {
     const words = text.match(/\S+/g) ?? [];
     for (const line of wrapIntoRows(words, (word) => textWidth(`${word} `, font), this.#contentWidth - 2 * indent)) {
-      this.#addText(line.join(" "), MARGIN + indent, font);
-      this.#y += LINE_HEIGHT;
+      this.#addText(line.join(" "), this.#margin + indent, font);
+      this.#y += lineHeight(font);
     }
   }
 
@@ -70,7 +123,7 @@ class Picture {
     if (caveats.length === 0) return;
     const top = this.#y + CAVEAT_PADDING;
     const box = svg("rect", {
-      x: MARGIN,
+      x: this.#margin,
       y: top,
       width: this.#contentWidth,
       rx: 6,
@@ -86,16 +139,16 @@ class Picture {
 
   /** @param {Element} chart */
   addChart(chart) {
-    chart.setAttribute("x", String(MARGIN + (this.#contentWidth - sizeOf(chart, "width")) / 2));
-    chart.setAttribute("y", String(this.#y + 4));
+    chart.setAttribute("x", String(this.#margin + (this.#contentWidth - sizeOf(chart, "width")) / 2));
+    chart.setAttribute("y", String(this.#y + CHART_PADDING));
     this.#parts.push(chart);
-    this.#y += sizeOf(chart, "height") + 12;
+    this.#y += sizeOf(chart, "height") + 2 * CHART_PADDING;
   }
 
   /** @param {LegendEntry[]} legend */
   addLegend(legend) {
     for (const row of wrapIntoRows(legend, legendEntryWidth, this.#contentWidth)) {
-      let x = MARGIN;
+      let x = this.#margin;
       for (const entry of row) {
         this.#parts.push(legendSymbol(entry, x, this.#y));
         this.#addText(entry.name, x + 27, LEGEND_FONT);
@@ -105,11 +158,13 @@ class Picture {
     }
   }
 
-  toMarkup() {
-    const width = Math.ceil(this.#contentWidth + 2 * MARGIN);
-    const height = Math.ceil(this.#y + MARGIN);
-    const background = svg("rect", { width, height, fill: "white" });
-    const root = svg("svg", { width, height, viewBox: `0 0 ${width} ${height}` }, background, this.#parts);
+  /**
+   * @param {Size} size In the units of the layout.
+   * @param {Size} pixels
+   */
+  toMarkup(size, pixels = size) {
+    const background = svg("rect", { ...size, fill: "white" });
+    const root = svg("svg", { ...pixels, viewBox: `0 0 ${size.width} ${size.height}` }, background, this.#parts);
     return new XMLSerializer().serializeToString(root);
   }
 
@@ -122,8 +177,18 @@ class Picture {
     const style = { "font-size": font.size, "font-weight": font.weight, "font-family": font.family, fill: TEXT_COLOUR };
     // XML forbids control characters, which an error message may hold: terminal colour codes, for example.
     const printable = text.replace(/\p{Cc}/gu, "");
-    this.#parts.push(svg("text", { x, y: this.#y + BASELINE, ...style }, printable));
+    this.#parts.push(svg("text", { x, y: this.#y + 0.7 * lineHeight(font), ...style }, printable));
   }
+}
+
+/** @param {Font} font */
+function lineHeight(font) {
+  return Math.max(LINE_HEIGHT, LINE_SPACING * font.size);
+}
+
+/** @param {string} markup */
+function parseSvg(markup) {
+  return new DOMParser().parseFromString(markup, "image/svg+xml").documentElement;
 }
 
 /**
@@ -141,11 +206,12 @@ function legendEntryWidth(entry) {
 }
 
 /**
+ * Return an entry's line or box, which fits in 22 by 20 units from (x, top).
  * @param {LegendEntry} entry
  * @param {number} x
  * @param {number} top
  */
-function legendSymbol({ colour, dash, outline }, x, top) {
+export function legendSymbol({ colour, dash, outline }, x, top) {
   if (dash) {
     const y = top + LINE_HEIGHT / 2;
     const stroke = { stroke: colour, "stroke-width": 2.5, "stroke-dasharray": DASH_ARRAYS[dash] };

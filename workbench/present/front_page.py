@@ -1,0 +1,126 @@
+"""Page 1 of a report: a summary for someone who will read nothing else, and who may not know what a kernel is."""
+
+from dataclasses import dataclass
+from textwrap import shorten
+
+from lanework.engine.analysis.best_choice import best_choice, speedup_over_eager
+from lanework.engine.analysis.figures import count, in_prose
+from lanework.engine.analysis.script_parts import step_parts
+from lanework.engine.analysis.speedup import best, reasons_to_distrust, samples_per_second, title_of
+from lanework.engine.runs.run import Run
+from lanework.engine.spec.schedules import BASELINE, EAGER
+
+from . import wording
+from .caveats import run_caveats
+from .charts.bars import gain_bars
+from .notices import notices_of
+from .render import render
+from .schedule_cards import describe
+from .summary import WHAT_LANEWORK_DOES, summarize
+
+# These keep the summary to one sheet of paper. The evidence that follows has every caveat in full.
+_MAX_CAVEATS = 3
+_MAX_CAVEAT_LENGTH = 210
+_STAGE_HEIGHT_PX = 54
+_AXIS_HEIGHT_PX = 44
+
+
+@dataclass(frozen=True)
+class KeyFigure:
+    value: str
+    meaning: str
+
+
+def front_page_html(run: Run) -> str:
+    """Return the HTML of a report's first page."""
+    summary = summarize(run)
+    parts = step_parts(run)
+    chart = None
+    if len(summary.stages) > 1 and not parts:
+        chart = gain_bars(summary.stages, [result.schedule for result in run.results])
+        chart.update_layout(height=_AXIS_HEIGHT_PX + _STAGE_HEIGHT_PX * len(summary.stages))
+    return render(
+        "front_page",
+        run=run,
+        summary=summary,
+        key_figures=_key_figures(run),
+        chart=chart,
+        step_parts=parts,
+        caveats=_caveats(run),
+        terms=_terms(run),
+        facts=_facts(run),
+        what_lanework_does=WHAT_LANEWORK_DOES,
+    )
+
+
+def _key_figures(run: Run) -> list[KeyFigure]:
+    """Return the figures of the best schedule. A run that cannot be trusted gets none."""
+    choice = best_choice(run)
+    if choice is None or reasons_to_distrust(run) or not all(result.check.passed for result in run.results):
+        return []
+    name = "the script" if run.profiled and choice.schedule == EAGER else title_of(choice)
+    figures = [KeyFigure(wording.number(choice.step_ms, "ms"), f"per step, with {name}")]
+    if choice.schedule != EAGER and (gain := speedup_over_eager(run, choice)):
+        reference = "the script, apart from loading data" if run.profiled else "plain PyTorch"
+        figures.append(KeyFigure(f"{wording.number(gain)}×", f"the speed of {reference}"))
+    if run.profiled:  # Its throughput depends on loading data, which no schedule includes.
+        return figures
+    if choice.schedule != BASELINE and choice.speedup:
+        figures.append(KeyFigure(wording.times(choice.speedup), "the speed of serial"))
+    rate = wording.number(samples_per_second(run, choice))
+    return [*figures, KeyFigure(rate, f"{wording.samples_noun(run)} per second")]
+
+
+def _caveats(run: Run) -> list[str]:
+    caveats = run_caveats(run)
+    if not run.disturbed:  # Otherwise the caveats already speak of the busy machine.
+        caveats += notices_of(run).problems
+    shown = [shorten(caveat, _MAX_CAVEAT_LENGTH, placeholder=" …") for caveat in caveats[:_MAX_CAVEATS]]
+    if left_out := len(caveats) - len(shown):
+        shown.append(f"The details give {count(left_out, 'more caveat')}.")
+    return shown
+
+
+def _terms(run: Run) -> list[tuple[str, str]]:
+    """Define the words that the verdict, the chart and the cause use."""
+    on_cpu = run.device.type == "cpu"
+    terms = [("step", "One round of training, on one batch. A schedule is a way to order a step's work.")]
+    if not on_cpu:
+        definition = "A kernel is one job for the GPU, a stream is a queue of them, and SMs are the GPU's processors."
+        terms.append(("kernel, stream", definition))
+    for result in (None if run.profiled else run.result(EAGER), run.baseline, best(run)):
+        if result:
+            terms.append((result.schedule, describe(result.effective_spec, on_cpu=on_cpu)))
+    return terms
+
+
+def _facts(run: Run) -> list[tuple[str, str]]:
+    versions = run.versions
+    software = [f"{title} {versions[key]}" for key, title in (("torch", "PyTorch"), ("cuda", "CUDA")) if key in versions]
+    network = f"{wording.network_name(run.network)}, {count(run.workload.parameters, 'parameter')}"
+    facts = [
+        ("Hardware", ", ".join([wording.hardware(run), *software])),
+        ("Script" if run.profiled else "Network", f"{network}; {wording.setup(run)}"),
+    ]
+    if run.baseline and run.baseline.rounds_ms:
+        timing = f"Measured over {count(len(run.baseline.rounds_ms), 'round')}, in which the schedules took turns."
+        fastest = best(run)
+        if fastest and fastest.speedup_interval and not run.disturbed:
+            timing += f" With 95% confidence, the speedup over serial is {wording.interval(fastest)}."
+        facts.append(("Timing", timing))
+    if check := _check_outcome(run):
+        facts.append(("Correctness", check))
+    return facts
+
+
+def _check_outcome(run: Run) -> str | None:
+    checked = [result for result in run.results if result.schedule != EAGER]
+    if not checked:
+        return None
+    if failed := [result.schedule for result in checked if not result.check.passed]:
+        return f"{in_prose(failed)} did not compute the right numbers."
+    closeness = "bit for bit" if all(result.check.bit_identical for result in checked) else "within rounding"
+    references = dict.fromkeys(result.check.reference for result in checked)
+    if len(references) == 1 and all(result.same_maths for result in checked):
+        return f"Every schedule computes the same numbers as {checked[0].check.reference}, {closeness}."
+    return f"Every schedule passed its numerical check, {closeness}. The details say what each was compared with."
