@@ -28,6 +28,7 @@ class RunRow:
     may_change: bool = False
     batch: int | None = None
     device: str = ""
+    device_note: str = ""
     created: datetime | None = None
     best_schedule: str = ""
     schedule_note: str = ""
@@ -55,6 +56,7 @@ def run_row(run_id: str, run: Run, *, recorded: bool) -> RunRow:
             schedule_notes.append("changes the result")
         if only_eager:
             schedule_notes.append("no other ran")
+    is_gpu = run.device.type == "cuda"
     return RunRow(
         id=run_id,
         name=wording.name(run),
@@ -63,7 +65,8 @@ def run_row(run_id: str, run: Run, *, recorded: bool) -> RunRow:
         is_sound=not problems,
         recorded=recorded,
         batch=run.settings.batch,
-        device=run.device.name if run.device.type == "cuda" else f"CPU, {count(run.device.cores or 1, 'core')}",
+        device=run.device.name if is_gpu else "CPU",
+        device_note="" if is_gpu else count(run.device.cores or 1, "core"),
         created=run.created if recorded else run.created.astimezone(),
         best_schedule=title,
         schedule_note=", ".join(schedule_notes),

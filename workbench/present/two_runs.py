@@ -1,7 +1,5 @@
 """The text and the table that compare two runs, called A and B, for the Runs page and `lanework compare`."""
 
-from typing import Any
-
 from lanework.engine.analysis.best_choice import best_choice
 from lanework.engine.analysis.speedup import reasons_to_distrust, samples_per_second, title_of
 from lanework.engine.analysis.two_runs import Change, change_between, changes
@@ -75,7 +73,9 @@ def warnings(first: Run, second: Run) -> list[str]:
             if mark == "failed" and run.error:
                 message += f" {run.error}"
             messages.append(message)
-        messages += [f"In {letter}: {caveat}" for caveat in result_caveats(run.results)]
+        choice = best_choice(run)
+        relevant = [result for result in run.results if result is choice or not result.check.passed]
+        messages += [f"In {letter}: {caveat}" for caveat in result_caveats(relevant)]
     if _machine(first) != _machine(second):
         messages.append(
             f"The hardware differs: A ran on {_machine(first)}, and B on {_machine(second)}. "
@@ -132,7 +132,7 @@ def side_by_side(first: Run, second: Run) -> Table:
 def signed(ratio: float) -> str:
     """Format a ratio as a change: 1.05 becomes `+5.0%`."""
     change = round(ratio - 1, 3) + 0  # Adding 0 turns -0.0 into 0.0.
-    return f"{change:+.1%}"
+    return f"{change:+.1%}" if change < 1 else f"{change:+,.0%}"
 
 
 def _how_much_faster(ratio: float) -> str:
@@ -157,9 +157,15 @@ def _differences(first: Run, second: Run) -> list[str]:
     ]
 
 
-def _settings_and_versions(run: Run) -> dict[str, Any]:
+def _settings_and_versions(run: Run) -> dict[str, str]:
     settings = run.settings.model_dump(exclude=_IGNORED_SETTINGS)
-    return {name: "default" if value is None else value for name, value in settings.items()} | run.versions
+    return {name: _describe_value(value) for name, value in settings.items()} | run.versions
+
+
+def _describe_value(value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return "default" if value is None else str(value)
 
 
 def _change_cells(change: Change | None, reliable: bool) -> list[str]:

@@ -34,8 +34,8 @@ def show() -> None:
         st.button("All runs", icon=":material/arrow_back:", on_click=st.query_params.clear)
         st.button("Swap A and B", on_click=_name_in_url, args=(second, first))
         page = partial(comparison_page, run_a, run_b)
-        st.download_button("Download comparison", page, f"{stem}.html", "text/html", on_click="ignore")
-        st.download_button("CSV", partial(csv_of_runs, [run_a, run_b]), f"{stem}.csv", "text/csv", on_click="ignore")
+        display.download_button("Download comparison", page, f"{stem}.html", "text/html")
+        display.download_button("CSV", partial(csv_of_runs, [run_a, run_b]), f"{stem}.csv", "text/csv")
     display.show(_html(first, second))
 
 
@@ -58,7 +58,7 @@ def _pick_pair() -> list[Entry]:
                 name,
                 list(entries),
                 default,
-                format_func=labels.get,
+                format_func={run_id: f"{letter}: {label}" for run_id, label in labels.items()}.get,
                 label_visibility="collapsed",
             )
             display.remember(name, run_id)  # Even a default stays in the URL, or the page would go back to the table.

@@ -136,7 +136,7 @@ def _export_menu(ticked: Sequence[Entry]) -> None:
         def table() -> bytes:
             return csv_of_runs(entry.load_figures() for entry in ticked)
 
-        st.download_button("CSV table", table, f"{stem}.csv", "text/csv", on_click="ignore", width="stretch")
+        display.download_button("CSV table", table, f"{stem}.csv", "text/csv", width="stretch")
         for extension in (".html", ".md"):
             report = RUN_FORMATS[extension]
             _files_button(report.title, ticked, partial(_report, extension), stem, extension, report.mime)
@@ -150,10 +150,10 @@ def _files_button(
         return zip_archive(((_stem(entry), write(entry)) for entry in entries), extension)
 
     if len(entries) == 1:
-        st.download_button(label, partial(write, entries[0]), stem + extension, mime, on_click="ignore", width="stretch")
+        display.download_button(label, partial(write, entries[0]), stem + extension, mime, width="stretch")
     else:
         name = f"{stem}{extension.replace('.', '-')}.zip"
-        st.download_button(f"{label} of each", archive, name, "application/zip", on_click="ignore", width="stretch")
+        display.download_button(f"{label} of each", archive, name, "application/zip", width="stretch")
 
 
 def _report(extension: str, entry: Entry) -> bytes:
