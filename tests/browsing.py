@@ -48,6 +48,11 @@ def press(page, name):
     page.get_by_role("button", name=name, exact=True).first.click()
 
 
+def run_rows(page):
+    """Return the rows of the Runs page's table that its search leaves in sight."""
+    return page.locator(".lw-run-table tbody tr:not([hidden])")
+
+
 def guess_right(page):
     """Click the correct answer to a lesson's question."""
     widget = page.locator("[data-widget=guess]")

@@ -96,7 +96,9 @@ def _terms(run: Run) -> list[tuple[str, str]]:
 
 def _facts(run: Run) -> list[tuple[str, str]]:
     versions = run.versions
-    software = [f"{title} {versions[key]}" for key, title in (("torch", "PyTorch"), ("cuda", "CUDA")) if key in versions]
+    software = [
+        f"{title} {versions[key]}" for key, title in (("torch", "PyTorch"), ("cuda", "CUDA")) if key in versions
+    ]
     network = f"{wording.network_name(run.network)}, {count(run.workload.parameters, 'parameter')}"
     facts = [
         ("Hardware", ", ".join([wording.hardware(run), *software])),

@@ -3,6 +3,7 @@
 import gzip
 import json
 import re
+import zipfile
 
 import psutil
 import pytest
@@ -26,6 +27,7 @@ from tests.browsing import (
     open_page,
     point_at,
     press,
+    run_rows,
     text_in_editor,
     upload,
     visit,
@@ -317,13 +319,20 @@ def test_runs_upload_rename_compare_open_and_delete(page, url, server_home, tmp_
     )
     visit(page, f"{url}runs?a=saved-gone")
     expect(page.get_by_text("The run in this link is not on this machine")).to_be_visible()
+    press(page, "All runs")
     page.locator("input[type=file]").set_input_files(tmp_path / "r.json")
-    row = page.locator("[class*=st-key-row-]", has_text="Other card")
+    row = run_rows(page).filter(has_text="Other card")
     expect(row).to_contain_text(MARKUP)
     (saved,) = server_home.glob("runs/*branchy*")
-    visit(page, f"{url}runs?a={store.id_of(saved)}&b=recorded-vgg16-b32")
+    row.get_by_role("checkbox").check()
+    run_rows(page).filter(has_text="unet").get_by_role("checkbox").check()
+    press(page, "Compare the two")
     expect(page.get_by_text("The hardware differs")).to_be_visible()
+    assert store.id_of(saved) in page.url and "recorded-unet-b32" in page.url
+    comparison = downloaded(page, tmp_path, page.get_by_text("Download comparison"))
+    assert "-batch-512-2026-" in comparison.name and page.locator(".lw h1").inner_text()[:20] in comparison.read_text()
 
+    press(page, "All runs")
     row.get_by_role("button", name="Open").click()
     expect(page.locator(".lw-origin")).to_contain_text(MARKUP)
     drawn(page)
@@ -339,6 +348,38 @@ def test_runs_upload_rename_compare_open_and_delete(page, url, server_home, tmp_
     press(page, "Delete for good")
     expect(row).to_have_count(0)
     assert not saved.exists()
+
+
+def test_runs_are_searched_sorted_and_exported(page, url, tmp_path):
+    page.goto(f"{url}runs")
+    page.get_by_label("Search runs").fill("torchvision:GoogLeNet recorded branch-parallel")
+    press(page, "Speedup")
+    speedups = [float(text.strip(" ×\n")) for text in run_rows(page).locator("td:nth-child(7)").all_inner_texts()]
+    assert len(speedups) >= 3 and speedups == sorted(speedups, reverse=True)
+
+    page.get_by_label("Search runs").fill("squeezenet fragments 64 recorded")
+    count = run_rows(page).count()
+    page.get_by_label("Tick every run that is shown").check()
+    expect(page.get_by_text(f"{count} runs ticked")).to_be_visible()
+    page.get_by_role("button", name="Export").click()
+    table = downloaded(page, tmp_path, page.get_by_text("CSV table")).read_text()
+    assert table.count(",serial,") == count >= 3
+    names = zipfile.ZipFile(downloaded(page, tmp_path, page.get_by_text("Markdown of each"))).namelist()
+    assert len(set(names)) == count and all("-batch-64-2026-" in name for name in names)
+
+
+def test_a_runs_status_follows_the_run_without_a_reload(page, url, server_home):
+    run = store.recorded_run("unet-b32").model_copy(update={"title": "watched"})
+    path = server_home / "runs" / "watched.json.gz"
+    row = run_rows(page).filter(has_text="watched")
+    with FileLock(server_home / "device.lock"):
+        save_run(run.model_copy(update={"status": "incomplete"}), path)
+        page.goto(f"{url}runs")
+        expect(row).to_contain_text("in progress")
+        expect(row.get_by_role("button", name="Delete")).to_have_count(0)
+        save_run(run, path)
+        expect(row.get_by_text("complete", exact=True)).to_be_visible()
+    path.unlink()
 
 
 def test_names_stay_text_in_the_html_report(page, tmp_path):

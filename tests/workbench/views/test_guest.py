@@ -6,12 +6,11 @@ from filelock import FileLock
 from lanework.engine import save_run
 from lanework.workbench import store
 from lanework.workbench.server.private_files import protect_data_folder, write_redirect_page
-from tests.browsing import downloaded, expect, open_page, press, upload, visit
+from tests.browsing import downloaded, expect, open_page, press, run_rows, upload, visit
 
 pytestmark = pytest.mark.browser
 
 SMALL = "branchy-depth-1-branches-3-b512"
-RUNS = f"runs?a=recorded-{SMALL}&b=recorded-{SMALL}"  # By default, the page would draw two large runs.
 
 
 @pytest.fixture
@@ -41,11 +40,14 @@ def test_a_guest_sees_none_of_the_owners_runs_or_downloads(page, guest, url, own
             expect(guest.get_by_text("Others' runs: one is running")).to_be_visible()
             assert "unpublished" not in guest.locator("body").inner_text()
         press(page, "Cancel")
+    guest.goto(f"{url}runs")
+    expect(run_rows(guest)).to_have_count(len(store.recorded_entries()))
+    assert "unpublished" not in guest.content()
     expect(guest.get_by_text("The owner's link, with its token, is printed in the terminal")).to_be_visible()
 
     protect_data_folder()
-    guest.goto(write_redirect_page(owner_link.replace("?", RUNS + "&"), port=0).as_uri())  # As `lanework` opens it.
-    expect(guest.locator("[class*=st-key-row-]")).to_contain_text("unpublished")
+    guest.goto(write_redirect_page(owner_link.replace("?", "runs?"), port=0).as_uri())  # As `lanework` opens it.
+    expect(run_rows(guest).filter(has_text="unpublished")).to_have_count(1)
 
 
 def test_a_guest_runs_no_python_but_has_their_own_uploads_and_downloads(guest, url, tmp_path):
@@ -59,9 +61,9 @@ def test_a_guest_runs_no_python_but_has_their_own_uploads_and_downloads(guest, u
     expect(guest.get_by_text("runs no scripts")).to_be_visible()
     assert not (tmp_path / "ran").exists()
 
-    visit(guest, url + RUNS)
+    guest.goto(f"{url}runs")
     run = store.recorded_run(SMALL).model_copy(update={"title": "the guest's own"})
     upload(guest, tmp_path / "run.json", run.model_dump_json().encode())
-    expect(guest.locator("[class*=st-key-row-]")).to_contain_text("the guest's own")
-    guest.locator("[class*=st-key-row-]").get_by_role("button", name="Open").click()
+    expect(run_rows(guest).first).to_contain_text("the guest's own")
+    run_rows(guest).first.get_by_role("button", name="Open").click()
     assert downloaded(guest, tmp_path, guest.get_by_role("link", name="Download report")).stat().st_size > 10_000

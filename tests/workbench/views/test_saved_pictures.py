@@ -3,8 +3,11 @@
 from xml.etree import ElementTree
 
 import pytest
+from PIL import Image
 
+from lanework.engine.analysis.speedup import verdict
 from lanework.workbench.present.caveats import run_caveats
+from lanework.workbench.present.file_names import file_stem
 from lanework.workbench.present.render import standalone
 from lanework.workbench.present.run_view import run_html
 from lanework.workbench.present.two_runs_view import two_runs_html
@@ -26,7 +29,7 @@ def open_view(page, folder, html):
 
 def saved_caption(page, folder, selector):
     """Save a chart as SVG, and return the text around the chart."""
-    chart = page.locator(selector)
+    chart = page.locator(selector).first
     chart.hover()
     picture = ElementTree.parse(downloaded(page, folder, chart.get_by_text("SVG"))).getroot()
     return " ".join(line.text for line in picture.findall("{*}text"))
@@ -64,6 +67,18 @@ def test_a_comparison_is_saved_with_its_warnings(page, tmp_path):
     warnings = page.locator(".lw-note p").all_text_contents()
     caption = saved_caption(page, tmp_path, "[data-widget=timeline]")
     assert len(warnings) == 2 and all(warning in caption for warning in warnings)
+
+
+@pytest.mark.browser
+def test_the_speedup_chart_is_a_slide_and_a_timeline_explains_its_highlighting(page, tmp_path):
+    open_view(page, tmp_path, run_html(RUN, recorded=True, key="view"))
+    assert saved_caption(page, tmp_path, "[data-name=speedup]").startswith(verdict(RUN))
+    path = downloaded(page, tmp_path, page.locator("[data-name=speedup]").get_by_text("PNG"))
+    assert (path.name, Image.open(path).size) == (f"{file_stem(RUN)}-speedup.png", (1920, 1080))
+
+    assert "critical path" not in saved_caption(page, tmp_path, "[data-widget=timeline]")
+    page.get_by_role("checkbox", name="Critical path").check()
+    assert "critical path" in saved_caption(page, tmp_path, "[data-widget=timeline]")
 
 
 def test_a_sound_run_has_no_caveats():

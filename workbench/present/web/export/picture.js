@@ -5,6 +5,7 @@
 /** @import { Caption } from "./caption.js" */
 import { maximum } from "../core/arrays.js";
 import { svg } from "../core/dom.js";
+import { joinParts } from "../core/format.js";
 import { textWidth, wrapIntoRows } from "../core/text_layout.js";
 import { EXPORT_FONT, ORANGE, TEXT_COLOUR } from "../core/theme.js";
 
