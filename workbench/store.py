@@ -75,10 +75,8 @@ def is_being_written(entry: Entry) -> bool:
     if not entry.header or entry.header.status != "incomplete":
         return False
     # Runs take turns, so one that began after this run's last save has had the lock since, and this run is dead.
-    start_times_s = [
-        other.header.created.timestamp() for other in saved_entries() if other.header and other.id != entry.id
-    ]
-    if any(entry.modified_ns / 1e9 < start_s <= time.time() for start_s in start_times_s):
+    headers = [other.header for other in saved_entries() if other.header and other.id != entry.id]
+    if any(entry.modified_ns / 1e9 < header.created.timestamp() <= time.time() for header in headers):
         return False
     try:
         with FileLock(device_lock(), timeout=0):

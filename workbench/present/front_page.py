@@ -23,6 +23,7 @@ _MAX_CAVEATS = 3
 _MAX_CAVEAT_LENGTH = 210
 _STAGE_HEIGHT_PX = 54
 _AXIS_HEIGHT_PX = 44
+_SOFTWARE = {"torch": "PyTorch", "cuda": "CUDA"}
 
 
 @dataclass(frozen=True)
@@ -95,10 +96,7 @@ def _terms(run: Run) -> list[tuple[str, str]]:
 
 
 def _facts(run: Run) -> list[tuple[str, str]]:
-    versions = run.versions
-    software = [
-        f"{title} {versions[key]}" for key, title in (("torch", "PyTorch"), ("cuda", "CUDA")) if key in versions
-    ]
+    software = [f"{title} {run.versions[key]}" for key, title in _SOFTWARE.items() if key in run.versions]
     network = f"{wording.network_name(run.network)}, {count(run.workload.parameters, 'parameter')}"
     facts = [
         ("Hardware", ", ".join([wording.hardware(run), *software])),

@@ -91,9 +91,8 @@ def _timeline_pairs(side_a: ComparedRun, side_b: ComparedRun, key: str) -> Itera
         for side in sides:
             if side.result and side.result.timeline:
                 panel = measured_panel(side.run, side.result, side.title)
-                panels.append(
-                    replace(panel, detail=f"batch {side.run.settings.batch} · {panel.detail}", sets_range=True)
-                )
+                detail = f"batch {side.run.settings.batch} · {panel.detail}"
+                panels.append(replace(panel, detail=detail, sets_range=True))
         if panels:
             yield TimelinePair(heading, timeline_payload(panels, f"{key}-{position}"))
 

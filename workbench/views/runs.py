@@ -121,11 +121,9 @@ def _carry_out(verb: str, entry: Entry) -> None:
 
 
 def _compare_button(ticked: Sequence[Entry]) -> None:
-    is_pair = len(ticked) == 2
-    if (
-        st.button("Compare the two" if is_pair else "Tick two to compare", type="primary", disabled=not is_pair)
-        and is_pair
-    ):
+    if len(ticked) != 2:
+        st.button("Tick two to compare", disabled=True)
+    elif st.button("Compare the two", type="primary"):
         run_comparison.request(*ticked)
 
 
