@@ -13,7 +13,6 @@ from tests.browsing import downloaded, expect, open_page, press, visit
 pytestmark = pytest.mark.browser
 
 SMALL = "recorded-branchy-depth-1-branches-3-b512"
-RUNS = f"runs?a={SMALL}&b={SMALL}"  # By default, the page would draw two large runs.
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +25,7 @@ def url(server_home, forking):
 
 def join(page, url, path, token="class"):
     page.goto(f"{url}{path}{'&' if '?' in path else '?'}token={token}")
-    expect(page.locator(".st-key-run-button")).to_be_visible()
+    expect(page.get_by_test_id("stTopNavSection").first).to_be_visible()
     return page
 
 
@@ -113,9 +112,11 @@ def test_an_outcome_waits_for_its_owner_and_interrupts_nothing(new_page, url, se
         assert server_home.name not in seen and "two" in seen
     tab.goto("about:blank")
 
-    ada.goto(url + RUNS)
+    ada.goto(url)
     with FileLock(server_home / "device.lock"):
         run(ada, "lenet")
+        expect(bars(ada)).to_have_count(1)
+        open_page(ada, "Measure", "Runs")
         press(ada, "Rename")
         ada.get_by_label("Name", exact=True).fill("half typed")
         join(tab, url, "traces")
@@ -125,8 +126,8 @@ def test_an_outcome_waits_for_its_owner_and_interrupts_nothing(new_page, url, se
 
     tab.close()
     for page, token, count in ((ada, "class", 1), (new_page(), "class", 0), (new_page(), "lecturer", 1)):
-        join(page, url, RUNS, token)
-        expect(page.get_by_text("Compare two runs")).to_be_visible()
+        join(page, url, "runs", token)
+        expect(page.get_by_text("Saved runs")).to_be_visible()
         expect(page.get_by_role("button", name="Open", exact=True).first).to_be_visible()
         expect(page.get_by_role("button", name="Delete")).to_have_count(count)
         page.goto("about:blank")
