@@ -66,6 +66,8 @@ class FunctionWatcher(TorchFunctionMode):
             sizes = args[position] if len(args) > position else kwargs.get(keyword)
             if isinstance(sizes, Tensor) and not sizes.is_floating_point():  # An unpacked RNN's state has that place.
                 listener.note_python_read(sizes, f"gives {name} its sizes as a tensor")
+        elif name == "ctc_loss":
+            args = _with_lengths_as_lists(args)
         operators_before = listener.operators_seen
         listener.in_instance_norm = name == "instance_norm"
         try:
@@ -75,6 +77,19 @@ class FunctionWatcher(TorchFunctionMode):
         if name in _READS_ONE_VALUE and listener.operators_seen == operators_before:
             listener.note_python_read(args[0], "reads a tensor's value in Python")
         return result
+
+
+def _with_lengths_as_lists(args: Sequence[Any]) -> Sequence[Any]:
+    """Return ctc_loss's arguments, with lists in place of lengths that are on another device than its input.
+
+    PyTorch converts them itself, but not under a dispatch mode, where it raises an error instead.
+    """
+    lengths = args[2:4]
+    if len(lengths) < 2 or not all(isinstance(tensor, Tensor) for tensor in lengths):
+        return args
+    if all(tensor.device == args[0].device for tensor in lengths):
+        return args
+    return *args[:2], *(tensor.flatten().tolist() for tensor in lengths), *args[4:]
 
 
 def _behind_user_patch(func: Callable[..., Any], caller: FrameType) -> Callable[..., Any]:

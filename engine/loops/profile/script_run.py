@@ -92,8 +92,9 @@ def measure_script(
 
 
 def _line_to_change(graph_break: GraphBreak) -> LineToChange:
+    first_word, _, rest = graph_break.cause.partition(" ")
     return LineToChange(
-        cause=f"{graph_break.cause[0].upper()}{graph_break.cause[1:]}.",
+        cause=f"{first_word.capitalize() if first_word.islower() else first_word} {rest}.",  # "cuDNN" stays as it is.
         subject=graph_break.subject,
         lines=tuple(
             QuotedLine(path=line.path, number=line.number, text=linecache.getline(*line).strip())

@@ -137,6 +137,13 @@ def test_work_that_cannot_be_recorded_is_refused_and_not_left_out_of_the_times(p
     assert "sparse" in run.error and "train.py, line" in run.error
 
 
+def test_ctc_lengths_may_stay_on_the_cpu(profile, device):
+    before = "text, lengths = torch.ones(2, 1, dtype=torch.long, device=device), torch.tensor([2, 2])"
+    loss = "loss = nn.functional.ctc_loss(y.view(2, 2, 4).log_softmax(2), text, lengths, lengths - 1)"
+    run = profile(loop(loss, before=before), device)
+    assert run.error is None or loss in run.error
+
+
 def test_what_the_script_later_does_to_the_steps_tensors_is_undone(profile, device):
     after = "rows.fill_(99); model.double(); optimizer.state.clear()"
     run = profile(loop("loss = y[rows].sum()", before="rows = torch.arange(2, device=device)", after=after), device)
