@@ -128,18 +128,26 @@ class Capturer:
     def forget_candidates(self) -> None:
         self._candidates.clear()
 
-    def is_capturing(self, arguments: Arguments) -> bool:
-        """Return whether this call would continue a capture, and not begin one."""
-        candidate = self._find_candidate(arguments, self.read_modes())
-        return candidate is not None and not candidate.was_restarted
+    def is_capturing(self, arguments: Arguments, *, has_replays: bool) -> bool:
+        """Return whether this call would continue a capture, and not begin one.
 
-    def why_no_match(self, arguments: Arguments, captured: Sequence[CapturedCall]) -> str:
+        Until there is a replay, each new value that Python reads continues it, as too many are a graph break.
+        """
+        modes = self.read_modes()
+        if candidate := self._find_candidate(arguments, modes):
+            return not candidate.was_restarted
+        return not has_replays and any(
+            item.recorded and item.recorded.reads.value_guards and _is_valid(item.specialization, arguments, modes)
+            for item in self._candidates
+        )
+
+    def why_no_match(self, arguments: Arguments, captured: Sequence[CapturedCall]) -> str | None:
         """Explain a cache miss by the specialization that comes closest to the call."""
         modes = self.read_modes()
         known = self._known(captured)
         matching = [specialization for specialization in known if specialization.matches(arguments, modes)]
         closest = (matching or known)[-1] if known else None
-        return (closest and closest.why_no_match(arguments, modes)) or BEING_CAPTURED
+        return closest.why_no_match(arguments, modes) if closest else None
 
     def call(self, arguments: Arguments, captured: Sequence[CapturedCall] = ()) -> EagerCall:
         """Take the step for real, and advance the capture of calls like this one. `captured` have a replay."""
@@ -156,7 +164,7 @@ class Capturer:
                 return EagerCall(self.step.function(*arguments.args, **arguments.kwargs), OTHER_VALUE)
             candidate = _Candidate(valid[-1].copy())
         if candidate is None:
-            return self._trace(arguments, modes, self.why_no_match(arguments, captured))
+            return self._trace(arguments, modes, self.why_no_match(arguments, captured) or BEING_CAPTURED)
         if candidate.recorded is None:
             return self._record(candidate.specialization, arguments, may_refuse=not captured)
         return self._observe(candidate.recorded, arguments)

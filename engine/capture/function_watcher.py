@@ -4,6 +4,8 @@
 operators that take sizes as a tensor, as `tensor_split` does.
 """
 
+import dis
+import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -58,6 +60,8 @@ class FunctionWatcher(TorchFunctionMode):
             name = ""
         if name in _READS_ALL_VALUES:
             listener.note_python_read(args[0], "reads a tensor's values in Python (.tolist() or .numpy())")
+        elif name == "__repr__" and not _is_being_printed(sys._getframe(1)):
+            listener.note_python_read(args[0], "reads a tensor's values as text, with str() or repr()")
         elif name in _TAKES_NESTED_DATA:
             for tensor in _tensors_in_data(name, [*args, *kwargs.values()]):
                 listener.note_python_read(tensor, "reads a list of tensors as numbers, which torch.stack would not")
@@ -90,6 +94,20 @@ def _with_lengths_as_lists(args: Sequence[Any]) -> Sequence[Any]:
     if all(tensor.device == args[0].device for tensor in lengths):
         return args
     return *args[:2], *(tensor.flatten().tolist() for tensor in lengths), *args[4:]
+
+
+def _is_being_printed(frame: FrameType) -> bool:
+    """Return whether the text that this call makes goes straight to `print` or to a logger, and so steers nothing."""
+    while frame.f_back and owner_of(frame.f_code.co_filename) in (Owner.TORCH, Owner.LANEWORK):
+        frame = frame.f_back
+    if frame.f_code.co_filename == logging.__file__:
+        return True
+    instructions = [item for item in dis.get_instructions(frame.f_code) if item.offset <= frame.f_lasti]
+
+    def start(instruction: dis.Instruction) -> object:
+        return instruction.positions and (instruction.positions.lineno, instruction.positions.col_offset)
+
+    return any(item.argval == "print" and start(item) == start(instructions[-1]) for item in instructions)
 
 
 def _behind_user_patch(func: Callable[..., Any], caller: FrameType) -> Callable[..., Any]:

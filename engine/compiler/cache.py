@@ -43,6 +43,7 @@ _MAX_FAILED_SPECULATIONS = 3
 _MISSES_BEFORE_WARNING = 20
 # Fusion saves about a third of a step, so it repays its compile time in three times as much replaying.
 _REPLAY_TIME_PER_FUSION_TIME = 3
+_OTHER_PATH = "a value that Python reads, or the set of gradients, changes"
 _NO_MEMORY = "the GPU has no room for a replay beside the eager calls"
 
 
@@ -86,7 +87,7 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         try:
             arguments = Arguments(args, kwargs, self._step.state)
             entry = self.find_entry(arguments)
-            is_under_way = entry is None and self._capturer.is_capturing(arguments)
+            is_under_way = entry is None and self._capturer.is_capturing(arguments, has_replays=bool(self.entries))
         except UnreplayableError as error:  # An argument cannot be followed, which shows before the step is taken.
             self._on_error(error)
             failure = "the step cannot be replayed"
@@ -157,7 +158,7 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
     def _miss(self, arguments: Arguments, *, is_under_way: bool) -> Any:
         captured = [entry.captured for entry in self.entries]
         if not (is_under_way or self._budget.allows_capture()):
-            return self._call_eagerly(arguments, self._capturer.why_no_match(arguments, captured))
+            return self._call_eagerly(arguments, self._capturer.why_no_match(arguments, captured) or _OTHER_PATH)
         with self._budget.capturing(begins=not is_under_way), self._postponing_collections():
             self.make_room_for_real_call()
             parameters = {item for entry in self.entries for item in entry.specialization.parameters.values()}
@@ -312,7 +313,8 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
     def _note_miss(self, reason: str) -> None:
         logger.debug("Call %d runs eagerly, because %s.", self.calls, reason)
         self.miss_reasons[reason] += 1
-        self._misses_in_a_row += 1
+        if reason != BEING_CAPTURED:
+            self._misses_in_a_row += 1
         if self._misses_in_a_row == _MISSES_BEFORE_WARNING and reason != BEING_CAPTURED:
             advice = "" if reason == _NO_MEMORY else " from call to call. Pass what changes as a tensor of one shape"
             self._on_warning(f"The step runs as it is, without a replay, because {reason}{advice}.")

@@ -21,6 +21,7 @@ import torch
 from ..measure.stopwatch import Stopwatch
 
 _FREE_CAPTURES = 12
+_FREE_CAPTURES_OF_BUCKETS = 4
 _ADVANCE_CAPTURES = 40
 _TIME_SHARE = 0.03
 _MIN_CALLS_AHEAD = 3000  # A loop is assumed to go on for so many calls, or for as many as it has made.
@@ -47,7 +48,7 @@ class CaptureBudget:
         self._capture_costs_s: deque[float] = deque(maxlen=9)
         self._started_s = time.perf_counter()
         self._spent_s = 0.0
-        self._free_s = 0.0  # What the free captures cost.
+        self._free_s = 0.0  # What the first few captures cost. It is not charged.
         self._fastest_eager_s = math.inf
         self._replayed: list[_ShapeHistory] = []
         self._unread: deque[tuple[Stopwatch, _ShapeHistory, bool]] = deque()  # With whether it timed a replay.
@@ -71,10 +72,11 @@ class CaptureBudget:
             return True
         if history.calls == 1:
             return False
-        if self._captures < _FREE_CAPTURES:
+        comes_back = history.runs > 1
+        may_be_bucket = not comes_back and history.calls < self._calls
+        if self._captures < (_FREE_CAPTURES_OF_BUCKETS if may_be_bucket else _FREE_CAPTURES):
             return True
         self._read_stopwatches()
-        comes_back = history.runs > 1
         expected_calls: float = history.calls - 1
         if comes_back:
             expected_calls *= max(_MIN_CALLS_AHEAD / self._calls, 1)
@@ -102,7 +104,7 @@ class CaptureBudget:
             self._spent_s += cost_s
             if self._capture_costs_s:
                 self._capture_costs_s[-1] += cost_s
-            if self._captures <= _FREE_CAPTURES:
+            if self._captures <= _FREE_CAPTURES_OF_BUCKETS:
                 self._free_s += cost_s
 
     @contextmanager

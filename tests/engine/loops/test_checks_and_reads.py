@@ -1,6 +1,7 @@
 """Operators that only raise errors, values that are read without an operator, and failures of the recorder itself."""
 
 import itertools
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
-from lanework.engine import RunError
+from lanework.engine import RunError, accelerate
 from lanework.engine.capture import recorded_call, watchers
 from tests.loops import Loop, assert_replays_rightly, layers, train
 
@@ -216,3 +217,40 @@ def test_the_step_is_taken_once_if_recording_fails(monkeypatch, owner, name):
     with pytest.warns(UserWarning, match="recording it failed with OutOfMemoryError: No room for a copy"):
         actual, *_ = train(make, "cpu", 3, schedule="serial", fallback=True)
     torch.testing.assert_close(actual, train(make, "cpu", 3)[0], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("is_printed", [True, False])
+def test_a_tensor_may_be_printed_but_its_text_may_not_steer_the_step(is_printed):
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def step(x):
+        output = model(x)
+        if is_printed:
+            print("output", output)
+        elif "nan" in str(output):
+            return
+        output.sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    fast = accelerate(step, optimizer=optimizer, schedule="serial")
+    with nullcontext() if is_printed else pytest.raises(RunError, match=r"(?s)as text.*in str\(output\)"):
+        for _ in range(5):
+            fast(torch.ones(3, 2))
+    assert fast.replays == (2 if is_printed else 0)
+
+
+def test_a_value_that_is_new_in_every_batch_is_refused():
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def step(x):
+        (model(x) * x.max().item()).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    fast = accelerate(step, optimizer=optimizer, schedule="serial")
+    with pytest.raises(RunError, match="more than 16 values"):
+        for number in range(20):
+            fast(torch.full((3, 2), number / 100))

@@ -108,9 +108,10 @@ def test_further_shapes_share_their_gradients_and_working_memory():
     for rows in range(16, 8, -1):
         for _ in range(5):
             fast(torch.randn(rows, 4096, device="cuda"))
+            fast(torch.randn(16, 4096, device="cuda"))
         torch.cuda.empty_cache()
         reserved.append(torch.cuda.memory_reserved())
-    assert fast.replays == 2 + 7 * 3
+    assert fast.replays == 80 - 3 - 7 * 2
     assert reserved[-1] - reserved[1] < model[0].weight.nbytes
 
 
