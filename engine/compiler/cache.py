@@ -79,6 +79,7 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         self._on_warning = on_warning
         self._pool = GraphPool()
         self._max_entries = _MAX_ENTRIES
+        self._warned_of: set[str] = set()
         self._misses_in_a_row = 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -313,9 +314,9 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
     def _note_miss(self, reason: str) -> None:
         logger.debug("Call %d runs eagerly, because %s.", self.calls, reason)
         self.miss_reasons[reason] += 1
-        if reason != BEING_CAPTURED:
-            self._misses_in_a_row += 1
-        if self._misses_in_a_row == _MISSES_BEFORE_WARNING and reason != BEING_CAPTURED:
+        self._misses_in_a_row += 1
+        if self._misses_in_a_row >= _MISSES_BEFORE_WARNING and reason not in (BEING_CAPTURED, *self._warned_of):
+            self._warned_of.add(reason)
             advice = "" if reason == _NO_MEMORY else " from call to call. Pass what changes as a tensor of one shape"
             self._on_warning(f"The step runs as it is, without a replay, because {reason}{advice}.")
 
