@@ -53,6 +53,7 @@ _MAX_PERTURBED_RUNS = 6
 # A tensor that is this far from all of eager's has no counterpart there. If it is wrong, later tensors show that.
 _UNRELATED = 0.5
 _ATTENTION_INPUTS = ("query", "key", "value", "grad_out", "grad_out_")
+_CONVOLUTION = torch.ops.aten.convolution.default
 _RESULT_KINDS = ("loss", "result", "gradient", "buffer")
 
 _OnProbe = Callable[[Key, Tensor, View, int], None]  # Gets the probe's key, tensor, view and position on the tape.
@@ -215,8 +216,23 @@ def _run_with_probes(tape: Tape, on_probe: _OnProbe, perturb: _Perturb | None) -
                 probed.pop(access.buffer, None)
         for view in filter(None, operation.results):
             if perturb and view.buffer in operation.allocates and _can_overwrite(view):
-                perturb(buffers.tensor(view), _unrounded(operation, buffers, buffers.tensor(view)))
+                if operation.operator is _CONVOLUTION and view.dtype == torch.float32:
+                    perturb(buffers.tensor(view), _with_perturbed_weight(operation, buffers, perturb))
+                else:
+                    perturb(buffers.tensor(view), _unrounded(operation, buffers, buffers.tensor(view)))
     return buffers.take_outputs()
+
+
+def _with_perturbed_weight(convolution: Operation, buffers: Buffers, perturb: _Perturb) -> Tensor:
+    """Return an fp32 convolution's result with its weight rounded too, as TF32 rounds it.
+
+    That error is the same at every position, so unlike the result's own it does not average out in a BatchNorm's mean.
+    """
+    images, weight, *rest = map_leaves(convolution.args, View, buffers.tensor)
+    perturbed = torch.empty_like(weight)
+    perturb(perturbed, weight)
+    result: Tensor = convolution.operator(images, perturbed, *rest, **convolution.kwargs)
+    return result
 
 
 def _unrounded(operation: Operation, buffers: Buffers, result: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from lanework.engine.checks.local_check import LocalCheck
+from lanework.engine.checks.local_check import ROUNDING_ERROR, LocalCheck
 from lanework.engine.checks.planted_errors import replaced_kernels, with_error
 from lanework.engine.planning.placement import one_lane
 from lanework.engine.rewrites.rewrite import rewrite
@@ -64,6 +64,30 @@ def test_perturbations_keep_probabilities_and_labels_within_one(device):
     serial = compile_for(trainer, "serial", settings)
     with serial.segment.snapshot():
         assert LocalCheck(serial.segment, serial.tape).check(serial.tape).passed
+
+
+def test_a_rounded_weight_may_move_a_running_mean_that_has_settled(monkeypatch):
+    monkeypatch.setitem(ROUNDING_ERROR, (torch.float32, "cpu"), 2**-11)  # As on a GPU, with TF32.
+    torch.manual_seed(0)
+    body = nn.Sequential(conv(2, 16), nn.BatchNorm2d(16), head(16))
+    trainer, settings = make_trainer(Net(lambda m, x: m.body(x + 3), body=body), "cpu")
+    segment = compile_for(trainer, "serial", settings).segment
+    segment.load(next(segment.batches()))
+    with segment.zero_learning_rate():
+        for _ in range(25):
+            segment.run()
+
+    def with_rounded_weight(operation):
+        def run(images, weight, *rest):
+            rounded = ((weight.view(torch.int32) + 2**12) & -(2**13)).view(torch.float32)
+            return operation.operator(images, rounded, *rest)
+
+        return replace(operation, operator=ExternKernel("tf32", run, tuple(operation.named_arguments())))
+
+    tape = segment.tape
+    operations = tuple(with_rounded_weight(op) if op.kind == "convolution" else op for op in tape.operations)
+    check = LocalCheck(segment, tape).check(replace(tape, operations=operations))
+    assert check.passed, check.message
 
 
 def test_five_percent_in_any_one_kernel_fails_and_names_its_layer(compiled):
