@@ -1,5 +1,6 @@
 """The `lanework` command. Each subcommand imports its own slow modules, so that the others start quickly."""
 
+import gc
 import io
 import json
 import sys
@@ -28,6 +29,8 @@ from .outputs import check_bench_output, check_output
 from .training import run_and_exit
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+# New objects between garbage collections. At the default of 700, importing Streamlit triggers hundreds of them.
+_GC_THRESHOLD = 100_000
 _SUITES = (
     "peers, loops, kernels, tiles, branch, stock, fragments, accumulation, recorded, "
     "trust, setup-memory, shapes, techniques, puzzles, simulator, planning, default-run, pages, traces"
@@ -61,6 +64,7 @@ def _root(
 @app.command()
 def ui(host: HostOption = None, port: PortOption = None, no_browser: NoBrowserOption = False) -> None:
     """Open the workbench in a browser."""
+    gc.set_threshold(_GC_THRESHOLD)
     from ..server.serve import serve
 
     serve(host, port, open_browser=not no_browser)

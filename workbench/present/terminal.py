@@ -7,13 +7,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from lanework.engine.analysis.gains import rewrites_of
 from lanework.engine.analysis.speedup import challengers, factors, title_of, verdict
 from lanework.engine.analysis.traces.explanation import duration
 from lanework.engine.analysis.unreplayed import eager_findings
 from lanework.engine.runs.run import Run
 
-from . import sections, wording
+from . import wording
 
 if TYPE_CHECKING:
     from lanework.engine.experiment.inspection import Inspection
@@ -48,6 +47,11 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], words: in
 
 def print_run(run: Run) -> None:
     """Print a run's results, its verdict, the reasons for it, and any caveats."""
+    # These import networkx, which the server must not wait for before it listens.
+    from lanework.engine.analysis.gains import rewrites_of
+
+    from . import sections
+
     say(f"{run.network} on {wording.hardware(run)}", style="bold")
     say(f"Measured: {wording.setup(run)}, {wording.count(run.settings.steps, 'step')}")
     if run.workload.reading:

@@ -3,17 +3,20 @@
 import math
 import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from lanework.engine.errors import InputError
 from lanework.engine.runs.input_files import MAX_UNPACKED_BYTES
 from lanework.engine.spec.settings import Settings
 from lanework.engine.spec.sweeps import values_of
-from lanework.engine.workloads.caffe.net import Net
 from lanework.engine.workloads.hf_configs import SMALL_CONFIGS
 from lanework.sample_nets import is_sample
 
 from ..privacy import is_hosted
 from .session import visitor
+
+if TYPE_CHECKING:
+    from lanework.engine.workloads.caffe.net import Net
 
 MAX_STEPS = 1000
 MAX_BATCH = 512
@@ -42,7 +45,7 @@ def check_visitors_settings(settings: Settings) -> None:
     _check_data_and_size(settings, settings.input_shape or ())
 
 
-def check_visitors_caffe(settings: Settings, net: Net, stages: Sequence[str]) -> None:
+def check_visitors_caffe(settings: Settings, net: "Net", stages: Sequence[str]) -> None:
     """Raise InputError unless a visitor may run this Caffe network."""
     if net.parameter_count > MAX_PARAMETERS:
         raise InputError(refusal(f"allows at most {MAX_PARAMETERS:,} parameters"))

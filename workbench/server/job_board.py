@@ -24,7 +24,7 @@ VISITOR_LIMITS = Limits(seconds=300, memory_mib=8192)
 MAX_WAITING = 60
 MAX_WAITING_PER_VISITOR = 2
 _DOUBLE_CLICK_S = 2.0
-_PRELOAD_DELAY_S = 2.0  # A worker's imports occupy a core for seconds, so let the page finish drawing first.
+_PRELOAD_DELAY_S = 4.0  # A worker's imports occupy a core for seconds, so let the page finish drawing first.
 _MIN_CORES_TO_PRELOAD_DURING_RUN = 8  # With this many, those imports do not disturb a run on the GPU.
 _IDLE_CPU_PERCENT = 5
 

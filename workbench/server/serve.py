@@ -1,10 +1,10 @@
 """Start the web server: on loopback by default, or for a whole class with `--host`."""
 
 import errno
-import gc
 import os
 import secrets
 import socket
+import sys
 import threading
 import webbrowser
 import zlib
@@ -34,8 +34,8 @@ from .session import visitor
 
 LOOPBACK = "127.0.0.1"
 MAX_OWNER_UPLOAD_MB = 500
-# New objects between garbage collections. At Python's default of 700, loading one run triggers hundreds of them.
-_GC_THRESHOLD = 100_000
+# While a page is being built, each 64 KiB of a script that the browser fetches waits this long for the GIL.
+_SWITCH_INTERVAL_S = 0.001
 _PORTS = range(8501, 8601)
 _STREAMLIT_OPTIONS: dict[str, Any] = {
     "browser.gatherUsageStats": False,
@@ -88,7 +88,7 @@ def serve(host: str | None, port: int | None, *, open_browser: bool) -> None:
         terminal.say(f"The lecturer's link, which can cancel and delete any run, is {own_link} (keep it to yourself)")
 
     streamlit_patches.apply()
-    gc.set_threshold(_GC_THRESHOLD)
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
     threading.Thread(target=_import_pages, daemon=True).start()
     if open_browser:
         threading.Thread(target=_open_browser, args=(own_link, port), daemon=True).start()

@@ -28,8 +28,13 @@ def show(html: str, key: str = "view") -> str | None:
     view = st.components.v2.component(
         "lanework_view", js=web.component_script("component.js"), css=web.stylesheet(), isolate_styles=False
     )
-    # The data is a string, because Streamlit would import pandas to inspect a dictionary.
-    return view(data=html, key=key, on_action_change=lambda: None).action
+    # The data is bytes, because Streamlit would import pandas to inspect any other type.
+    return view(data=html.encode(), key=key, on_action_change=lambda: None).action
+
+
+def preload_scripts() -> None:
+    """Have the browser load Plotly now, which takes about as long as the server needs for its first view."""
+    st.components.v2.component("lanework_preload", js=web.component_script("preload.js"))()
 
 
 def introduce(question: str, explanation: str) -> None:

@@ -25,7 +25,7 @@ from . import (
     traces,
     what_if,
 )
-from .display import showing_errors
+from .display import preload_scripts, showing_errors
 
 _SPACING_CSS = """<style>
 [data-testid=stMainBlockContainer] { padding: 3.75rem clamp(1rem, 3vw, 2rem) 3rem; --lw-header-height: 3.75rem; }
@@ -62,6 +62,11 @@ _LOGO = """<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 150 30" width="1
 <text x="36" y="23" font-family="system-ui, sans-serif" font-size="21" font-weight="700"
  fill="#2F8FC7">Lanework</text></svg>"""
 
+_ICON = """<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 28 30">
+<rect y="3" width="28" height="6" rx="2" fill="#0072B2"/>
+<rect x="5" y="12" width="14" height="6" rx="2" fill="#E69F00"/>
+<rect x="11" y="21" width="15" height="6" rx="2" fill="#009E73"/></svg>"""
+
 _GUEST_NOTICE = (
     "You are a guest here: you can run the built-in networks, but no Python files, and you see only your own runs. "
     "The owner's link, with its token, is printed in the terminal where `lanework` was started. "
@@ -72,7 +77,7 @@ _FORM_FIXES_JS = Path(__file__).with_name("form_fixes.js").read_text(encoding="u
 
 def show_app() -> None:
     """Draw the frame, and the page that the URL names."""
-    st.set_page_config(page_title="Lanework", page_icon="📊", layout="wide", initial_sidebar_state=270)
+    st.set_page_config(page_title="Lanework", page_icon=_ICON, layout="wide", initial_sidebar_state=270)
     st.logo(_LOGO)
     st.html(_SPACING_CSS)
     home = st.Page(compare.show, title="Compare", default=True)
@@ -94,6 +99,8 @@ def show_app() -> None:
     with st.container(key="scripts"):
         st.html(f"<script>(() => {{{web.read('page.js')}}})()</script>", unsafe_allow_javascript=True)
         st.html(f"<script>(() => {{{_FORM_FIXES_JS}}})()</script>", unsafe_allow_javascript=True)
+        if page is home:
+            preload_scripts()
     # Drawn even when empty, so that the page below keeps its position, and with it its state.
     with st.container(key="notices"):
         if visitor().is_guest:

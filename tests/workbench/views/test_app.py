@@ -61,11 +61,11 @@ def test_the_app_cancels_one_run_and_shows_the_next(device, forked, monkeypatch,
     assert [bool(result.timeline and result.check.passed) for result in run.results] == [True] * 4
 
 
-def test_the_app_never_imports_torch():
+def test_the_first_page_imports_neither_torch_nor_pandas():
     program = (
         "import sys; from streamlit.testing.v1 import AppTest; import lanework.workbench.server.serve;"
         f"app = AppTest.from_file({SCRIPT!r}, default_timeout=60).run();"
-        "assert not app.exception; assert 'torch' not in sys.modules"
+        "assert not app.exception; assert not {'torch', 'pandas'} & sys.modules.keys()"
     )
     assert subprocess.run([sys.executable, "-P", "-c", program]).returncode == 0
 

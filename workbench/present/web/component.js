@@ -4,8 +4,9 @@ import { loadedLanework, loadLanework } from "./loader.js";
 
 /** @typedef {HTMLElement & { sourceHtml?: string }} ViewElement */
 
-/** @param {StreamlitComponent} component */
-export default async function showView({ parentElement, data: html, setTriggerValue }) {
+/** @param {StreamlitComponent<Uint8Array>} component */
+export default async function showView({ parentElement, data, setTriggerValue }) {
+  const html = new TextDecoder().decode(data);
   /** @type {ViewElement | null} */
   const oldView = parentElement.querySelector(":scope > .lw");
   if (oldView?.sourceHtml === html) return; // A rerun that changed nothing must not reset the view.

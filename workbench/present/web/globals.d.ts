@@ -27,9 +27,9 @@ declare module "netron/dagre.js" {
 }
 
 /** What Streamlit passes to a component's default export, each time that it renders the component. */
-interface StreamlitComponent {
+interface StreamlitComponent<Data = string> {
   parentElement: HTMLElement;
-  data: string;
+  data: Data;
   setStateValue(name: string, value: unknown): void;
   setTriggerValue(name: string, value: unknown): void;
 }
