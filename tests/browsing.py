@@ -41,7 +41,8 @@ def slow_link(page):
 
 def open_page(page, menu, title):
     page.get_by_test_id("stTopNavSection").filter(has_text=menu).click()
-    page.get_by_role("menuitem", name=title).click()
+    # The items of a menu are plain links in Streamlit 1.65.
+    page.get_by_role("menuitem", name=title).or_(page.get_by_role("link", name=title, exact=True)).click()
 
 
 def press(page, name):

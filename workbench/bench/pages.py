@@ -22,7 +22,7 @@ _REPEATS = 5
 _LARGEST_RUN = "recorded-hrnet-w18-b16"
 _TIMELINE = "[data-widget=timeline][data-drawn]"
 _AWAIT_PAINT_JS = "await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));"
-# Dragging to zoom ends in Plotly.relayout. The timeline then redraws its bars for the new range.
+# The timeline follows Plotly.relayout, and redraws its bars for the new range.
 _ZOOM_JS = f"""async (share) => {{
   const plot = document.querySelector(".lw-plot"), started = performance.now();
   await Plotly.relayout(plot, {{"xaxis.range": [0.5, 0.5 + 50 * share]}}); {_AWAIT_PAINT_JS}

@@ -15,6 +15,7 @@ from . import display, picker
 
 
 def show() -> None:
+    display.introduce("Which layers take the time?", "Click one to see its kernels on the timeline.")
     with st.container(horizontal=True, vertical_alignment="center"):
         entry = picker.pick(resets=("schedule",))
         run = entry.load()

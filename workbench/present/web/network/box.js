@@ -88,7 +88,7 @@ export class LayerBox {
     const { title, omittedParent } = shortenPath(name, titleWidth);
     const subtitle = joinParts([shape, omittedParent === null ? kind : `in ${omittedParent}`]);
     const shareWidth = share ? textWidth(share, SHARE_FONT) + 5 : 0;
-    const facts = joinParts([group.isFused && "fused", time, parameters]);
+    const facts = joinParts([group.isFused ? "fused" : time, parameters]);
     return [
       svg("title", {}, joinParts(tooltip, "\n")),
       svg("rect", {

@@ -67,6 +67,7 @@ export function exportDrawing(drawing) {
   copy.setAttribute("font-family", EXPORT_FONT);
   copy.prepend(svg("rect", { x, y, width, height, fill: "white" }));
   for (const toggle of copy.querySelectorAll(".lw-toggle")) toggle.remove();
+  for (const label of copy.querySelectorAll(".lw-frame-label")) label.removeAttribute("transform");
   return new XMLSerializer().serializeToString(copy);
 }
 

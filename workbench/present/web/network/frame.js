@@ -14,6 +14,7 @@ import { TOGGLE_SIZE, toggleButton } from "./toggle.js";
 
 const HEADER = 10; // How far a frame reaches above dagre's rectangle, to make room for its label.
 const BADGE_HEIGHT = 18;
+const LABEL_WIDTH = 140;
 const PADDING = 6;
 
 /**
@@ -24,12 +25,26 @@ const PADDING = 6;
 export function drawFrame(frame, { x, y, width, height }, graph) {
   const { count } = frame.repeat;
   const share = graph.isTimed && formatShare(sum(frame.groups.map((group) => group.costUs)), graph.totalUs);
+  const text = joinParts([frame.isFolded ? `×${count}` : `${count} blocks`, share]);
   return svg(
     "g",
     { class: "lw-repeat", transform: `translate(${x} ${y - HEADER})` },
     svg("rect", { width, height: height + HEADER - 4, rx: 8, fill: GREY, "fill-opacity": 0.08, stroke: GREY }),
-    label(frame, joinParts([frame.isFolded ? `×${count}` : `${count} blocks`, share]), graph),
+    svg("g", { class: "lw-frame-label", "data-left": x, "data-slack": width - LABEL_WIDTH }, label(frame, text, graph)),
   );
+}
+
+/**
+ * Slide each frame's label along its top edge, so that it stays in view when the frame's corner does not.
+ * @param {SVGSVGElement} drawing
+ * @param {Rectangle} visible
+ */
+export function keepLabelsInView(drawing, visible) {
+  for (const element of drawing.querySelectorAll(".lw-frame-label")) {
+    const hidden = visible.x - Number(element.getAttribute("data-left"));
+    const shift = Math.min(Math.max(hidden, 0), Number(element.getAttribute("data-slack")));
+    element.setAttribute("transform", `translate(${shift} 0)`);
+  }
 }
 
 /**

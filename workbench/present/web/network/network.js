@@ -20,13 +20,14 @@ import { exportButtons } from "../export/buttons.js";
 import { linkedTimeline, TIMELINE_SELECTOR } from "../timeline/timeline.js";
 import { CRITICAL_COLOUR } from "./box.js";
 import { drawGraph, exportDrawing } from "./drawing.js";
+import { keepLabelsInView } from "./frame.js";
 import { groupCalls } from "./grouping.js";
 import { firstBranches, initiallyExpanded } from "./initial_view.js";
 import { GraphOverview } from "./overview.js";
 import { GraphViewport } from "./viewport.js";
 
 export class NetworkWidget extends Widget {
-  #viewport = new GraphViewport();
+  #viewport = new GraphViewport(() => this.#onMove());
   #overview = new GraphOverview(this.#viewport);
   #legend = html("div", { class: "lw-legend" });
   /** @type {ViewState<{ open: string[], unfolded: number[] }>} The expanded modules, and the unfolded repeats. */
@@ -131,8 +132,9 @@ export class NetworkWidget extends Widget {
   pictureNotes() {
     const isFolded = this.#viewport.drawing.querySelector(".lw-repeat") !== null;
     return [
-      this.isTimed && "Percentages are shares of the measured time, forward and backward. A darker box costs more.",
-      isFolded && "A frame marked × shows identical blocks once, with their figures added up.",
+      this.isTimed &&
+        "Percentages are shares of the measured time, forward and backward. A stronger colour marks a costlier box.",
+      isFolded && "A count such as ×4 marks identical blocks that are drawn once, with their figures added up.",
     ].filter((note) => note !== false);
   }
 
@@ -162,6 +164,11 @@ export class NetworkWidget extends Widget {
       html("span", { class: "lw-spacer" }),
       exportButtons(this, "network"),
     );
+  }
+
+  #onMove() {
+    this.#overview.placeWindow();
+    keepLabelsInView(this.#viewport.drawing, this.#viewport.visible);
   }
 
   #selectCostliest() {
@@ -194,6 +201,7 @@ export class NetworkWidget extends Widget {
     this.#boxes = boxes;
     this.#viewport.show(drawing);
     this.#overview.draw(boxes);
+    this.#onMove();
     this.#legend.replaceChildren(...this.legend().map(legendKey));
     this.#showSelection();
   }

@@ -26,7 +26,6 @@ export class GraphOverview {
   /** @param {GraphViewport} viewport */
   constructor(viewport) {
     this.#viewport = viewport;
-    viewport.onMove = () => this.#placeWindow();
   }
 
   /** @param {LayerBox[]} boxes */
@@ -34,10 +33,9 @@ export class GraphOverview {
     const { x, y, width, height } = this.#viewport.drawing.viewBox.baseVal;
     this.element.setAttribute("viewBox", `${x} ${y} ${width} ${height}`);
     const miniatures = boxes.map(({ bounds, colour, heat }) =>
-      svg("rect", { ...bounds, fill: colour, "fill-opacity": 0.2 + 0.8 * heat }),
+      svg("rect", { ...bounds, fill: colour, "fill-opacity": 0.3 + 0.7 * heat }),
     );
     this.element.replaceChildren(svg("g", {}, miniatures), this.#marks, this.#window);
-    this.#placeWindow();
   }
 
   /** @param {LayerBox[]} selected */
@@ -45,7 +43,8 @@ export class GraphOverview {
     this.#marks.replaceChildren(...selected.map(({ bounds }) => svg("rect", bounds)));
   }
 
-  #placeWindow() {
+  /** Outline the part that is in view. */
+  placeWindow() {
     const whole = this.#viewport.drawing.viewBox.baseVal;
     const { x, y, width, height } = this.#viewport.visible;
     const clipped = {

@@ -17,14 +17,16 @@ const BOXES_ABOVE = 2.4;
 export class GraphViewport {
   pane = html("div", { class: "lw-graph" });
   drawing = svg("svg");
-  /** Called whenever another part of the drawing has come into view. */
-  onMove = () => {};
+  #onMove;
+  #paneWidth = 0;
   /** @type {number | "readable" | "whole"} The zoom that the user chose, or how to derive it from the pane's size. */
   #mode = "readable";
   #zoom = 1;
   #zoomLevel = button("100%", "Return to the normal size", () => this.#zoomTo("readable"));
 
-  constructor() {
+  /** @param {() => void} onMove Called whenever another part of the drawing has come into view. */
+  constructor(onMove) {
+    this.#onMove = onMove;
     this.#zoomLevel.className = "lw-zoom-level";
     this.controls = html(
       "span",
@@ -34,7 +36,7 @@ export class GraphViewport {
       button("+", "Zoom into the graph (Ctrl+wheel)", () => this.#zoomBy(BUTTON_ZOOM_FACTOR)),
       button("Fit", "Show the whole graph", () => this.#zoomTo("whole")),
     );
-    this.pane.addEventListener("scroll", () => this.onMove());
+    this.pane.addEventListener("scroll", () => this.#onMove());
     this.pane.addEventListener("wheel", (event) => this.#onWheel(event), { passive: false });
     this.pane.addEventListener("pointerdown", (event) => this.#startPanning(event));
   }
@@ -57,10 +59,11 @@ export class GraphViewport {
     this.pane.replaceChildren(drawing);
   }
 
-  /** Adapt the zoom to the pane's size. */
+  /** Adapt the zoom to the pane's size, and keep the same column in the middle. */
   refresh() {
+    this.pane.scrollBy((this.#paneWidth - this.pane.offsetWidth) / 2, 0);
     this.#resizeDrawing();
-    this.onMove();
+    this.#onMove();
   }
 
   /** @param {Point} point In the drawing's coordinates. */
@@ -107,7 +110,8 @@ export class GraphViewport {
   #resizeDrawing() {
     const { width, height } = this.drawing.viewBox.baseVal;
     const normal = textScale(this.pane);
-    const fittingWidth = (this.pane.offsetWidth - SCROLLBAR_PX) / width;
+    this.#paneWidth = this.pane.offsetWidth;
+    const fittingWidth = (this.#paneWidth - SCROLLBAR_PX) / width;
     const whole = Math.min(fittingWidth, (this.pane.offsetHeight - 1) / height, normal);
     if (this.#mode === "whole") {
       this.#zoom = whole;
@@ -139,7 +143,7 @@ export class GraphViewport {
     this.#resizeDrawing();
     const after = this.#toDrawing(pivot);
     this.pane.scrollBy((before.x - after.x) * this.#zoom, (before.y - after.y) * this.#zoom);
-    this.onMove();
+    this.#onMove();
   }
 
   /** @param {Point} point On the screen. */
