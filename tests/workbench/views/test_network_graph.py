@@ -23,7 +23,7 @@ def test_gpt2_opens_with_its_embeddings_one_folded_block_and_the_optimizer(page,
     assert faint_bars(page) > 0
 
     box(page, "transformer.h.0.attn.c_attn").click()
-    expect(page.get_by_role("status")).to_contain_text("c_attn ×12")
+    expect(page.get_by_role("status")).to_contain_text("in 12 × transformer.h.0.attn")
     faint_with_twelve = faint_bars(page)
     page.get_by_label("Unfold transformer.h.0 to transformer.h.11").click()
     expect(box(page, "transformer.h.11")).to_have_count(1)

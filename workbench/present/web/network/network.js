@@ -238,7 +238,7 @@ export class NetworkWidget extends Widget {
     this.channel.send("focus", {
       sites: [ranges[0][0], last(ranges)[1]],
       siteRanges: ranges.length > 1 ? ranges : undefined,
-      name: repeats > 1 ? `${boxes[0].name} ×${repeats}` : boxes[0].name,
+      name: repeats > 1 ? `${repeats} × ${boxes[0].name}` : boxes[0].name,
     });
   }
 
