@@ -22,7 +22,7 @@ def test_gpt2_opens_with_its_embeddings_one_folded_block_and_the_optimizer(page,
     expect(page.locator(".lw-picked")).to_have_attribute("data-module", "(optimizer)")
     assert faint_bars(page) > 0
 
-    box(page, "transformer.h.0.attn.c_attn").click()
+    box(page, "transformer.h.0.attn").click()
     expect(page.get_by_role("status")).to_contain_text("in 12 × transformer.h.0.attn")
     faint_with_twelve = faint_bars(page)
     page.get_by_label("Unfold transformer.h.0 to transformer.h.11").click()

@@ -105,12 +105,13 @@ function branchingModules(calls) {
   /** @type {Map<string, LayerCall[]>} */
   const callsByModule = new Map();
   for (const call of calls) {
-    for (const module of parentModules(call.layer)) {
+    for (const module of [...parentModules(call.layer), call.layer]) {
       if (!callsByModule.has(module)) callsByModule.set(module, []);
       callsByModule.get(module)?.push(call);
     }
   }
   return [...callsByModule]
+    .filter(([module, moduleCalls]) => moduleCalls.some((call) => call.layer !== module))
     .map(([module, moduleCalls]) => ({
       module,
       work: parallelWork(moduleCalls),
