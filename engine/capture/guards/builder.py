@@ -73,7 +73,7 @@ _RANDOM_GENERATORS = (random.Random, *native_objects.NUMPY_GENERATORS)
 _GLOBAL_GENERATORS = (random.random.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
 # The walk does not look inside these.
 _LEAF_TYPES = frozenset({*PLAIN, *np.sctypeDict.values(), CodeType, object} - {np.void})
-_LOGGER_NAMES = frozenset({"_cache", "level", "disabled", "handlers"})  # Whatever asks a logger uses one of these.
+_LOGGER_SETTINGS = frozenset({"level", "getEffectiveLevel", "disabled", "handlers", "hasHandlers"})
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _STANDARD_BUILTINS = frozenset(name for name, value in vars(builtins).items() if callable(value))
 
@@ -150,6 +150,7 @@ class _GuardBuilder:
         self._step_names = code.names(*STEP_OWNERS)  # Used by the user's code and by libraries.
         self._step_strings = code.strings()
         self._computed_names = code.computed_names
+        self._passed_objects = set(map(id, code.objects()))  # They include each logger that was asked to log.
         # With any of these names, the user's code can read any attribute of any object.
         self._user_reads_any_attribute = any(
             owner_of(traced.co_filename) is Owner.USER
@@ -307,7 +308,7 @@ class _GuardBuilder:
         elif any(value is generator for generator in _GLOBAL_GENERATORS):
             pass  # The recorder watches these.
         elif issubclass(cls, logging.Logger):
-            if not _LOGGER_NAMES.isdisjoint(self._all_names):
+            if id(value) in self._passed_objects or not _LOGGER_SETTINGS.isdisjoint(self._step_names):
                 self._guard_computed(label, name, partial(native_objects.logger_state, value))
         elif native_objects.is_table(cls):
             size_bytes = int(np.sum(value.memory_usage()))
