@@ -13,10 +13,10 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial, wraps
 from threading import RLock, get_ident
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
-# These builtins are themselves intercepted, so this module keeps the real ones.
+# These builtins are themselves replaced, so this module keeps the real ones.
 _GETATTR, _SETATTR, _VARS = getattr, setattr, vars
 _INHERITED = object()
 
@@ -54,6 +54,19 @@ def unpatched(value: Any, absent: object) -> Any:
     """Return what an attribute with this value would be without Lanework's patch, or `absent` if it would not exist."""
     original = _replaced.get(id(value), value)
     return absent if original is _INHERITED else original
+
+
+@contextmanager
+def replaced(module: ModuleType, name: str, replacement: object) -> Iterator[None]:
+    """Replace a module's attribute for all threads, where a dispatcher would be too slow. Use it in a SharedContext."""
+    original = _replaced[id(replacement)] = _GETATTR(module, name)
+    _SETATTR(module, name, replacement)
+    try:
+        yield
+    finally:
+        if _GETATTR(module, name) is replacement:
+            _SETATTR(module, name, original)
+        del _replaced[id(replacement)]
 
 
 def intercepted_caller() -> FrameType:
@@ -163,8 +176,6 @@ class _PatchedAttribute:
     def _make_dispatcher(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(original)
         def dispatch(*args: Any, **kwargs: Any) -> Any:
-            if original is _VARS and not args:  # A bare vars() reads its caller's frame, which would be this one.
-                return sys._getframe(1).f_locals
             call = original
             for handler in self.handlers:
                 if handler.thread is None or handler.thread == get_ident():

@@ -58,7 +58,7 @@ from ..source_lines import STEP_OWNERS, Owner, owner_of, owner_of_module
 from ..state_tensors import has_plain_memory
 from . import native_objects
 from .bytecode import append_only_names, global_uses, strings_in
-from .c_calls import is_console
+from .c_calls import is_console, package_of_class
 from .code_tracer import CodeTracer
 from .guard_set import ABSENT, PLAIN, Guard, Guards, Unguarded, cell_value, same, tensor_state
 from .modes import active_handlers
@@ -165,6 +165,7 @@ class _GuardBuilder:
         self._reached_code: set[CodeType] = set()
         self._guarded_scopes: set[tuple[CodeType, int]] = set()
         self._strings_seen: set[str] = set()  # Any of them may serve as a key.
+        self._kernel_labels: list[str] = []  # A Triton kernel's caches hold the driver's objects, which are no state.
         self._optimizers: list[tuple[str, Optimizer]] = []
         self._queue: deque[tuple[str, object, Any]] = deque()  # Breadth first, which gives the shortest labels.
 
@@ -319,7 +320,8 @@ class _GuardBuilder:
         elif (memory := native_objects.memory_of(value)) is not None:
             self._guard_contents(label, name, memory.nbytes, partial(native_objects.buffer_fingerprint, value))
         elif description := native_objects.unknown_state(value, self._step_names):
-            self.guards.unguarded.append(Unguarded(label, f"{description}, whose state no guard can see"))
+            if not label.startswith(tuple(self._kernel_labels)):
+                self.guards.unguarded.append(Unguarded(label, f"{description}, whose state no guard can see"))
         elif cls is native_objects.CACHED_FUNCTION:
             self._visit_cached_function(label, name, value)
         elif cls is contextvars.ContextVar:
@@ -497,6 +499,8 @@ class _GuardBuilder:
         """Follow an object's class, and the slots and attributes that the code names."""
         cls = type(instance)
         self._enqueue(cls.__name__, cls.__name__, cls)
+        if package_of_class(cls) == "triton":
+            self._kernel_labels.append(f"{label}.")
         may_hold = id(instance) not in self._weakly_held
         if may_hold and not cls.__flags__ & _IMMUTABLE_TYPE:
             self.guards.classes.append((instance, Guard(f"{label}'s class", None, partial(type, instance), cls)))
@@ -605,7 +609,7 @@ class _GuardBuilder:
 def _is_pure_callable(value: Any) -> bool:
     """Return whether this is a callable object of PyTorch's or NumPy's own, such as an operator or a ufunc."""
     cls = type(value)
-    return callable(value) and not issubclass(cls, type) and cls.__module__.partition(".")[0] in ("torch", "numpy")
+    return callable(value) and not issubclass(cls, type) and package_of_class(cls) in ("torch", "numpy")
 
 
 def _imported_modules(code: CodeType, scope: dict[str, Any], computed_names: set[str]) -> list[str]:

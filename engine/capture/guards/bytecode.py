@@ -56,7 +56,7 @@ def strings_in(constants: Iterable[object]) -> Iterator[str]:
 
 def append_only_names(code: CodeType) -> set[str]:
     """Return the variables that the code uses only as `name.append(...)`."""
-    names = [item.argval for item in _instructions(code) if isinstance(item.argval, str | tuple)]
+    names = [str(item.argval) for item in _instructions(code) if isinstance(item.argval, str | tuple)]
     appended_to, used_otherwise = set(), set()
     for name, following in pairwise([*names, ""]):
         if following == "append":

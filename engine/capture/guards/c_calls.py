@@ -36,6 +36,7 @@ _PURE_NAMES = {
     "_thread": {"get_ident", "allocate_lock", "acquire", "release", "_is_owned", "__enter__", "__exit__"},
     "time": {"sleep"},
 }
+_COMMON_TYPES = frozenset({dict, list, tuple, set, str})
 _HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 
 
@@ -69,6 +70,10 @@ def logs_only_to_console(logger: logging.Logger) -> bool:
     )
 
 
+def package_of_class(cls: type) -> str:
+    return str(cls.__module__).partition(".")[0]  # Some of Cython's classes have a descriptor there.
+
+
 def is_heap_type(cls: type) -> bool:
     """Return whether a class was made at run time, as all that are written in Python are."""
     return bool(cls.__flags__ & _HEAP_TYPE)
@@ -88,6 +93,8 @@ def _package_of(function: BuiltinFunctionType) -> str:
         return "builtins"
     if type(owner) is ModuleType and function.__name__ in vars(owner):
         return owner.__name__.partition(".")[0]
+    if type(owner) in _COMMON_TYPES:
+        return "builtins"
     classes = type(owner).__mro__
     if issubclass(type(owner), type):
         classes = (*owner.__mro__, *classes)  # type: ignore[attr-defined]
@@ -96,5 +103,5 @@ def _package_of(function: BuiltinFunctionType) -> str:
         if isinstance(declared, MethodDescriptorType | ClassMethodDescriptorType | BuiltinFunctionType):
             if cls.__module__ == "builtins" and is_heap_type(cls):  # An extension's class that names no module.
                 return cls.__name__
-            return cls.__module__.partition(".")[0]
-    return type(owner).__module__.partition(".")[0]
+            return package_of_class(cls)
+    return package_of_class(type(owner))

@@ -1,14 +1,12 @@
 """Finds out which Python code a step runs, so that guards need follow only the names that this code uses.
 
 The tracer is a profile function (`sys.setprofile`), which Python calls whenever a function starts or returns. Most
-names can then be read from the code objects that ran. The exceptions are names computed at run time, as in
-`getattr(self, f"layer{i}")`. A profile function cannot see a builtin's arguments, so `getattr` and its
-relatives are intercepted. It does see which C functions are called, and `c_calls.py` judges those.
+names can then be read from the code objects that ran. `computed_names.py` reports the others. The
+tracer also sees which C functions are called, and `c_calls.py` judges those.
 
 A tracer sees only the thread that started it, and nothing that another thread does affects it.
 """
 
-import builtins
 import cProfile
 import dataclasses
 import gc
@@ -23,6 +21,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from inspect import CO_GENERATOR, CO_OPTIMIZED
 from types import BuiltinFunctionType, CodeType, FrameType
 from typing import Any
@@ -31,13 +30,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...device.patches import SharedContext, intercept, intercepted_caller
+from ...device.patches import SharedContext
 from ...device.torch_private import optimizer_step_hooks
 from ...errors import GraphBreak, SourceLine
 from ..origins import python_random_state
 from ..source_lines import STEP_OWNERS, Owner, current_source_lines, owner_of
 from .bytecode import is_passing_a_value, strings_in
 from .c_calls import display_name, is_console, is_pure, logs_only_to_console
+from .computed_names import reporting_names, set_listener
 from .profile_events import ProfileEvents
 
 # NumPy also calls these when it is given no seed.
@@ -51,10 +51,8 @@ _LOOKUP_NAMES = frozenset(
     {"__dict__", "__getattribute__", "__setattr__", "attrgetter", "methodcaller", "__import__", "sys", "param_groups"}
 )
 _WITHOUT_WEAK_REFERENCES = frozenset({bool, int, float, str, tuple, list, dict, type(None)})
-# PyTorch and Triton answer for their own calls into C, except in these parts, which read and write for their caller.
+# These parts of PyTorch read and write outside state for their caller.
 _TORCH_INPUT_OUTPUT = ("serialization.py", "hub.py", "tensorboard", f"cuda{os.sep}memory.py", f"cuda{os.sep}streams.py")
-_TORCH_SEED_READERS = ("initial_seed",)
-_TRITON_FOLDER = f"{os.sep}triton{os.sep}"
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -80,6 +78,7 @@ class CodeTracer:
         self.computed_names: set[str] = set()  # Those given to getattr and the like, or returned by vars.
         self._outside_calls: dict[tuple[SourceLine, ...], GraphBreak] = {}
         self._infos: dict[int, _CodeInfo] = {}  # By id, since hashing a code object is slow.
+        self._settled: set[int] = set()  # The ids of those whose further events can tell nothing new.
         self._names: dict[Owner, set[str]] = {owner: set() for owner in Owner}
         self._strings: set[str] = set()
         self._arguments: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -115,20 +114,19 @@ class CodeTracer:
         with (
             _tracking_garbage_collections,
             torch.autograd.set_multithreading_enabled(False),  # A profile function sees only one thread.
-            intercept(builtins, "getattr", self._on_attribute_access),
-            intercept(builtins, "hasattr", self._on_attribute_access),
-            intercept(builtins, "setattr", self._on_attribute_access),
-            intercept(builtins, "vars", self._on_vars),
+            reporting_names,
             optimizer_step_hooks(before=lambda *_: self.ignore(True), after=lambda *_: self.ignore(False)),
         ):
             outer = sys.getprofile()
             events = self._events = ProfileEvents()
+            outer_listener = set_listener(self._note_computed_names)
             sys.setprofile(_calling_both(outer, self._on_event) if callable(outer) else self._on_event)
             try:
                 yield
             finally:
                 events.set_suspended(False)
                 sys.setprofile(outer if callable(outer) else None)
+                set_listener(outer_listener)
                 self._events = self._ignored_frame = None
                 if isinstance(outer, cProfile.Profile):
                     outer.enable()
@@ -137,39 +135,29 @@ class CodeTracer:
         """Start or stop ignoring code that needs no guards: it runs in every replay too, or it is Lanework's."""
         self._ignore_depth += 1 if starting else -1
         if self._events:
+            set_listener(None if self._ignore_depth else self._note_computed_names)
             self._events.set_suspended(self._ignore_depth > 0)
 
-    def _on_attribute_access(self, original: Callable[..., Any], holder: Any, name: str, *rest: Any) -> Any:
-        if not self._ignore_depth and name not in self.computed_names:
-            self._note_computed_names((name,))
-        return original(holder, name, *rest)
-
-    def _on_vars(self, original: Callable[..., Any], holder: Any) -> Any:
-        attributes = original(holder)
-        self._note_computed_names(attributes)
-        return attributes
-
-    def _note_computed_names(self, names: Iterable[str]) -> None:
-        if self._ignore_depth or self._ignored_frame or _garbage_collector.running:
+    def _note_computed_names(self, names: Iterable[str], caller: FrameType) -> None:
+        if self._ignore_depth or id(caller.f_code) in self._settled or self._ignored_frame:
             return
         self._ignore_depth += 1  # owner_of may itself call getattr.
         try:
-            if _is_on_behalf_of_the_step(intercepted_caller()):  # As dataclasses.asdict is, for example.
+            # The caller may also be a function such as dataclasses.asdict.
+            if not _garbage_collector.running and _is_on_behalf_of_the_step(caller):
                 self.computed_names.update(names)
         finally:
             self._ignore_depth -= 1
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
         """The profile function."""
-        if self._ignore_depth:
+        if self._ignore_depth or id(frame.f_code) in self._settled:
             return
         if self._ignored_frame:
             if event == "return" and frame is self._ignored_frame:
                 self._ignored_frame = None
             return
         info = self._infos.get(id(frame.f_code))
-        if info and info.owner is Owner.LANEWORK:
-            return
         is_end = event not in ("call", "c_call")
         if (is_end and info and not info.looks_up_by_string and not self._random_state) or _garbage_collector.running:
             return
@@ -205,6 +193,8 @@ class CodeTracer:
 
     def _note_call(self, frame: FrameType, info: _CodeInfo) -> None:
         code = info.code
+        if not info.is_step_code and _answers_for_itself(code.co_filename, code.co_name):
+            self._settled.add(id(code))
         if info.owner is Owner.LANEWORK:
             return
         if info.is_housekeeping or self._is_output(frame):
@@ -344,16 +334,21 @@ def _is_on_behalf_of_the_step(frame: FrameType | None) -> bool:
     """Return whether this frame is the step's own code, or code that only does what the step's code asked for."""
     while frame:
         code = frame.f_code
-        owner = owner_of(code.co_filename)
-        if owner in STEP_OWNERS:
+        if owner_of(code.co_filename) in STEP_OWNERS:
             return True
-        if owner is Owner.LANEWORK or _TRITON_FOLDER in code.co_filename:
-            return False
-        is_input_output = any(part in code.co_filename for part in _TORCH_INPUT_OUTPUT)
-        if owner is Owner.TORCH and not is_input_output and code.co_name not in _TORCH_SEED_READERS:
+        if _answers_for_itself(code.co_filename, code.co_name):
             return False
         frame = frame.f_back
     return False
+
+
+@cache
+def _answers_for_itself(filename: str, function_name: str) -> bool:
+    """Return whether this is Lanework's, PyTorch's or Triton's code, whose use of outside state is its own affair."""
+    owner = owner_of(filename)
+    if owner is Owner.TORCH:
+        return function_name != "initial_seed" and not any(part in filename for part in _TORCH_INPUT_OUTPUT)
+    return owner is Owner.LANEWORK or (owner is Owner.PYTHON and f"{os.sep}triton{os.sep}" in filename)
 
 
 def _is_unseeded_draw(frame: FrameType) -> bool:

@@ -22,7 +22,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .c_calls import is_console, is_heap_type, is_pure, is_pure_package, logs_only_to_console
+from .c_calls import is_console, is_heap_type, is_pure, is_pure_package, logs_only_to_console, package_of_class
 from .guard_set import ABSENT
 
 NUMPY_GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, np.random.SeedSequence)
@@ -30,7 +30,13 @@ CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 CACHED_FUNCTION: type = type(cache(len))
 _CALLABLE_ITERATOR = type(iter(int, 1))
 # Each of these only refers to other objects, which the garbage collector can list.
-_VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()), types.MethodWrapperType)
+_VIEWS: tuple[type, ...] = (
+    types.MappingProxyType,
+    type({}.keys()),
+    type({}.values()),
+    type({}.items()),
+    types.MethodWrapperType,
+)
 # The guard builder sees all the state of these types, or they have none.
 _UNDERSTOOD = (
     *CONTAINERS,
@@ -81,7 +87,8 @@ def weak_target(reference: Any) -> Any:
         return weakref.ref.__call__(reference)
     try:
         # A proxy forwards every attribute, so a method that it gives is bound to the target.
-        return (reference.mro if isinstance(reference, type) else reference.__reduce_ex__).__self__
+        method: Any = reference.mro if isinstance(reference, type) else reference.__reduce_ex__
+        return method.__self__
     except ReferenceError:
         return None
 
@@ -154,7 +161,7 @@ def table_fingerprint(table: Any) -> object:
 
 
 def is_table(cls: type) -> bool:
-    return cls.__module__.partition(".")[0] == "pandas" and hasattr(cls, "memory_usage")
+    return package_of_class(cls) == "pandas" and hasattr(cls, "memory_usage")
 
 
 def logger_state(logger: logging.Logger) -> object:
@@ -165,7 +172,7 @@ def position_reader(value: Any, traced_code: Container[types.CodeType]) -> Calla
     """For a file, a random generator or an iterator in C, return a function that tells how far it has advanced."""
     cls = type(value)
     if issubclass(cls, random.Random) and not issubclass(cls, random.SystemRandom):
-        return value.getstate  # type: ignore[no-any-return]
+        return value.getstate
     if issubclass(cls, NUMPY_GENERATORS):
         return partial(pickle.dumps, value)
     if _is_native_iterator(value):
@@ -207,8 +214,8 @@ def _is_opaque(cls: type) -> bool:
     """Return whether a class is written in C, and is none of those whose state is understood."""
     if cls in _UNDERSTOOD or cls.__name__ == "pybind11_object":
         return False
-    module = str(cls.__module__)
-    if module.partition(".")[0] in _UNDERSTOOD_PACKAGES and not (module == "builtins" and is_heap_type(cls)):
+    package = package_of_class(cls)
+    if package in _UNDERSTOOD_PACKAGES and not (package == "builtins" and is_heap_type(cls)):
         return False
     if not is_heap_type(cls) or type(cls).__name__ == "pybind11_type":
         return True

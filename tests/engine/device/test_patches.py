@@ -133,14 +133,6 @@ def test_a_replacement_made_by_other_code_is_kept(module):
     assert module.echo("x") == "X"
 
 
-def test_bare_vars_still_reads_the_locals_of_its_caller(on_worker):
-    def read_locals(value):
-        return vars()
-
-    with intercept(builtins, "vars", lambda original, *args: original(*args)):
-        assert read_locals(1) == on_worker(read_locals, 1) == {"value": 1}
-
-
 def test_nested_handlers_find_the_same_caller(module):
     callers = []
 

@@ -188,6 +188,12 @@ def test_a_change_fails_a_guard(kind):
     assert not guards.hold()
 
 
+def test_a_bare_vars_still_sees_its_caller():
+    marker = object()
+    with CodeTracer().watching():
+        assert vars()["marker"] is marker
+
+
 def scaled_by(read, **changes):
     def make(device):
         model = layers(device)
