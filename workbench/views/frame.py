@@ -34,14 +34,13 @@ _SPACING_CSS = """<style>
 [data-testid=stMainBlockContainer] > div, [data-testid=stSidebar] [data-testid=stVerticalBlock] { gap: .6rem; }
 [data-testid=stSidebarHeader] { height: 3.75rem; margin-bottom: 0; }
 [data-testid=stSidebarUserContent] { padding-bottom: 1rem; }
-[class*=st-key-job-], [class*=st-key-row-] { padding: .35rem .4rem .35rem 1rem; }
-:is([class*=st-key-job-], [class*=st-key-row-], [class*=st-key-outcome-]) { gap: .5rem; }
+[class*=st-key-job-] { padding: .35rem .4rem .35rem 1rem; }
+:is([class*=st-key-job-], [class*=st-key-outcome-]) { gap: .5rem; }
 [class*=st-key-outcome-] [data-testid=stAlertContainer] { padding: .45rem 1rem; }
-[data-testid=stVerticalBlock]:has(> * > :is([class*=st-key-job-], [class*=st-key-row-], [class*=st-key-outcome-])) {
+[data-testid=stVerticalBlock]:has(> * > :is([class*=st-key-job-], [class*=st-key-outcome-])) {
   gap: .4rem;
 }
 :has(> .st-key-notices):not(:has(p)) { position: absolute; }
-[class*=st-key-row-] > :first-child { flex: 1 1 0; }
 </style>"""
 _MENUS = {  # Grouped by what the visitor came to do.
     "Measure": {"Open a network": open_network, "Profile a script": profile_script, "Sweeps": sweeps, "Runs": runs},

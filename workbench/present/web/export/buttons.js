@@ -18,6 +18,7 @@ import { composePicture, composeSlide } from "./picture.js";
 
 const MIN_PLOT_WIDTH = 640;
 const SLIDE_FONT_SIZE = 16;
+const SLIDE_LABEL_GAP = 5; // Between a bar and the label that stands on it.
 const PNG_SCALE = 2;
 const MAX_CANVAS_SIDE = 16000; // Browsers refuse a much larger canvas.
 const MAX_FILE_STEM_LENGTH = 200;
@@ -63,7 +64,10 @@ function plotToSlideSvg({ data, layout }, size) {
   const font = { ...layout.font, size: SLIDE_FONT_SIZE };
   /** @param {PlotlyAttributes} axis */
   const withFont = (axis) => ({ ...axis, title: { ...axis.title, font: { size: SLIDE_FONT_SIZE } } });
-  const slideLayout = { ...layout, font, xaxis: withFont(layout.xaxis), yaxis: withFont(layout.yaxis) };
+  const annotations = layout.annotations?.map((/** @type {PlotlyAttributes} */ label) =>
+    label.yanchor === "bottom" ? { ...label, yshift: SLIDE_LABEL_GAP } : label,
+  );
+  const slideLayout = { ...layout, font, annotations, xaxis: withFont(layout.xaxis), yaxis: withFont(layout.yaxis) };
   return figureToSvg({ data, layout: slideLayout }, size);
 }
 
