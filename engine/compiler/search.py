@@ -55,6 +55,7 @@ _MAX_MEMORY_OVER_LOOP = 1.22
 
 _LAUNCHES_PER_MEMORY_READING = 8
 _MIN_SPEEDUP = 1.005  # A smaller gain is within the noise of one timing.
+_CLEAR_SPEEDUP = 1.1
 _TIMED_BLOCK_MS = 12.0
 _ALGORITHM_CHOICE_S = 0.04  # What choosing an algorithm costs, for one pass of one convolution.
 _GPU_LANE_COUNTS = (4, 3, 8, 2)
@@ -156,7 +157,7 @@ class Searcher:
             elif cost(attempt) * _MIN_SPEEDUP < cost(best_attempt):
                 best, best_attempt = compiled, attempt
             attempts.append(attempt)
-        if best is not serial and not self._wins_again(best, serial, attempts[0]):
+        if best is not serial and not self._wins_again(best, best_attempt, serial, attempts[0]):
             best, best_attempt = serial, attempts[0]
         search = Search(
             chosen=best_attempt.schedule,
@@ -241,15 +242,21 @@ class Searcher:
         count = steps_in(_TIMED_BLOCK_MS, executor.step, device)
         return ranks.max_over_ranks(min(time_block_ms(executor.step, count, device) for _ in range(2)))
 
-    def _wins_again(self, best: CompiledSegment, serial: CompiledSegment, serial_attempt: Attempt) -> bool:
+    def _wins_again(
+        self, best: CompiledSegment, best_attempt: Attempt, serial: CompiledSegment, serial_attempt: Attempt
+    ) -> bool:
         """Time the winner against serial in paired rounds, since the best of many timings flatters it.
 
-        Where a second graph would add much to the GPU's peak memory, a new timing must beat serial's first.
+        Where a second graph would add much to the GPU's peak memory, a new timing must beat serial's first. Another program
+        can disturb that one timing, so it is left out for a gain that is too large to be luck.
         """
         self._empty_caches()
         if self._on_gpu and (serial_attempt.memory_mib or 0) > ALWAYS_ALLOWED_MIB:
+            serial_ms = serial_attempt.step_ms or math.inf
+            if (best_attempt.step_ms or math.inf) * _CLEAR_SPEEDUP < serial_ms:
+                return True
             with best.start() as executor:
-                return self._step_ms(executor) * _MIN_SPEEDUP < (serial_attempt.step_ms or math.inf)
+                return self._step_ms(executor) * _MIN_SPEEDUP < serial_ms
         with serial.start() as baseline, best.start() as executor:
             steps = {"serial": baseline.step, "best": executor.step}
             rounds_ms = time_rounds(steps, self.recorded.device, brief=True)
