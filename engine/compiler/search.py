@@ -247,8 +247,8 @@ class Searcher:
     ) -> bool:
         """Time the winner against serial in paired rounds, since the best of many timings flatters it.
 
-        Where a second graph would add much to the GPU's peak memory, a new timing must beat serial's first. Another program
-        can disturb that one timing, so it is left out for a gain that is too large to be luck.
+        Where a second graph would add much to the GPU's peak memory, a new timing must beat serial's first. Another
+        program can disturb that one timing, so it is left out for a gain that is too large to be luck.
         """
         self._empty_caches()
         if self._on_gpu and (serial_attempt.memory_mib or 0) > ALWAYS_ALLOWED_MIB:
