@@ -7,7 +7,7 @@ from lanework.engine.analysis.best_choice import best_choice, speedup_over_eager
 from lanework.engine.analysis.figures import count, in_prose
 from lanework.engine.analysis.script_parts import step_parts
 from lanework.engine.analysis.speedup import best, reasons_to_distrust, samples_per_second, title_of
-from lanework.engine.runs.run import Run
+from lanework.engine.runs.run import Run, ScheduleResult
 from lanework.engine.spec.schedules import BASELINE, EAGER
 
 from . import wording
@@ -72,8 +72,18 @@ def _key_figures(run: Run) -> list[KeyFigure]:
     return [*figures, KeyFigure(rate, f"{wording.samples_noun(run)} per second")]
 
 
+def _results_shown(run: Run) -> list[ScheduleResult]:
+    """Return the results that the page speaks of. A caveat about any other would only puzzle its reader."""
+    fastest = best(run)
+    return [
+        result
+        for result in run.results
+        if result.schedule in (EAGER, BASELINE) or result is fastest or not result.check.passed
+    ]
+
+
 def _caveats(run: Run) -> list[str]:
-    caveats = run_caveats(run)
+    caveats = run_caveats(run.model_copy(update={"results": _results_shown(run)}))
     if not run.disturbed:  # Otherwise the caveats already speak of the busy machine.
         caveats += notices_of(run).problems
     shown = [shorten(caveat, _MAX_CAVEAT_LENGTH, placeholder=" …") for caveat in caveats[:_MAX_CAVEATS]]
@@ -90,8 +100,12 @@ def _terms(run: Run) -> list[tuple[str, str]]:
         definition = "A kernel is one job for the GPU, a stream is a queue of them, and SMs are the GPU's processors."
         terms.append(("kernel, stream", definition))
     for result in (None if run.profiled else run.result(EAGER), run.baseline, best(run)):
-        if result:
-            terms.append((result.schedule, describe(result.effective_spec, on_cpu=on_cpu)))
+        if result is None:
+            continue
+        spec = result.effective_spec.known
+        if spec.modifiers and str(spec.base) not in dict(terms):  # Its description refers to its base schedule.
+            terms.append((str(spec.base), describe(spec.base, on_cpu=on_cpu)))
+        terms.append((result.schedule, describe(spec, on_cpu=on_cpu)))
     return terms
 
 
@@ -106,7 +120,8 @@ def _facts(run: Run) -> list[tuple[str, str]]:
         timing = f"Measured over {count(len(run.baseline.rounds_ms), 'round')}, in which the schedules took turns."
         fastest = best(run)
         if fastest and fastest.speedup_interval and not run.disturbed:
-            timing += f" With 95% confidence, the speedup over serial is {wording.interval(fastest)}."
+            speed = f"{wording.interval(fastest)}× the speed of serial"
+            timing += f" With 95% confidence, {fastest.schedule} runs at {speed}."
         facts.append(("Timing", timing))
     if check := _check_outcome(run):
         facts.append(("Correctness", check))
@@ -114,7 +129,7 @@ def _facts(run: Run) -> list[tuple[str, str]]:
 
 
 def _check_outcome(run: Run) -> str | None:
-    checked = [result for result in run.results if result.schedule != EAGER]
+    checked = [result for result in _results_shown(run) if result.schedule != EAGER]
     if not checked:
         return None
     if failed := [result.schedule for result in checked if not result.check.passed]:
@@ -122,5 +137,5 @@ def _check_outcome(run: Run) -> str | None:
     closeness = "bit for bit" if all(result.check.bit_identical for result in checked) else "within rounding"
     references = dict.fromkeys(result.check.reference for result in checked)
     if len(references) == 1 and all(result.same_maths for result in checked):
-        return f"Every schedule computes the same numbers as {checked[0].check.reference}, {closeness}."
-    return f"Every schedule passed its numerical check, {closeness}. The details say what each was compared with."
+        return f"Each schedule above computes the same numbers as {checked[0].check.reference}, {closeness}."
+    return f"Each schedule above passed its numerical check, {closeness}. The details say against what."

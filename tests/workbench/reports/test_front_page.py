@@ -9,7 +9,7 @@ from lanework.workbench.present.file_names import file_stem
 from lanework.workbench.present.front_page import front_page_html
 from lanework.workbench.present.summary import summarize
 from lanework.workbench.reports.archive import zip_archive
-from tests.run_kinds import EAGER, KINDS, PARALLEL, SOUND
+from tests.run_kinds import EAGER, KINDS, PARALLEL, SOUND, changed
 
 
 def text_of(run):
@@ -28,6 +28,13 @@ def test_page_one_has_the_question_the_answer_the_cause_the_hardware_and_the_mak
 def test_a_run_that_cannot_be_trusted_has_a_caveat_in_place_of_key_figures(kind):
     html = front_page_html(KINDS[kind])
     assert "lw-front-caveats" in html and "lw-key-figures" not in html
+
+
+def test_only_a_schedule_on_the_page_gets_a_caveat_there():
+    splitting = changed(PARALLEL, schedule="pipelined", same_maths=False, maths_note="BatchNorm sees fragments")
+    losing, winning = (changed(splitting, step_ms=factor * PARALLEL.step_ms) for factor in (2, 0.5))
+    assert "BatchNorm" not in text_of(changed(SOUND, results=(*SOUND.results, losing)))
+    assert "pipelined changes the result" in text_of(changed(SOUND, results=(*SOUND.results, winning)))
 
 
 def test_the_key_figures_compare_with_what_the_reader_has_today():

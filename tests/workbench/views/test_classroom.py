@@ -43,7 +43,7 @@ def bars(page):
 
 
 def test_runs_are_served_in_order_and_belong_to_whoever_started_them(new_page, url, server_home, tmp_path):
-    ada, bo = join(new_page(), url, f"?run={SMALL}"), join(new_page(), url, "traces")
+    ada, bo = join(new_page(), url, f"?run={SMALL}"), join(new_page(), url, "caffe")
     with FileLock(server_home / "device.lock"):  # The first run stays at the head of the line.
         for page, batch, count in ((ada, 2, 1), (bo, 3, 1), (ada, 4, 2), (bo, 5, 2)):
             run(page, Batch=batch)
@@ -82,7 +82,7 @@ def test_runs_are_served_in_order_and_belong_to_whoever_started_them(new_page, u
 
 
 def test_an_outcome_waits_for_its_owner_and_interrupts_nothing(new_page, url, server_home, tmp_path):
-    ada = join(new_page(), url, "traces")
+    ada = join(new_page(), url, "caffe")
     (tmp_path / "net.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     run(ada, f"{tmp_path / 'net.py'}:Net")
     expect(ada.get_by_role("alert")).to_contain_text("opens no files")
