@@ -101,9 +101,10 @@ def test_an_outcome_waits_for_its_owner_and_interrupts_nothing(new_page, url, se
 
     tab = ada.context.new_page()
     tab.goto(url + "traces")
-    expect(tab.get_by_text("nonesuch: Unknown")).to_be_visible()
-    press(tab, "Dismiss")
-    expect(ada.get_by_text("nonesuch: Unknown")).to_have_count(0)
+    tab.get_by_text("1 earlier run did not finish").click()  # It is folded away, because a later run worked.
+    expect(tab.get_by_role("alert").filter(has_text="nonesuch failed")).to_contain_text("Unknown")
+    press(tab, "Dismiss all")
+    expect(ada.get_by_text("earlier run did not finish")).to_have_count(0)
     press(tab, "Open the result")
     expect(tab.locator(".lw-badge")).to_contain_text("Measured on CPU threads")
     tab.get_by_role("button", name="Other formats").click()
