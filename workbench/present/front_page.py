@@ -40,14 +40,16 @@ def front_page_html(run: Run) -> str:
     if len(summary.stages) > 1 and not parts:
         chart = gain_bars(summary.stages, [result.schedule for result in run.results])
         chart.update_layout(height=_AXIS_HEIGHT_PX + _STAGE_HEIGHT_PX * len(summary.stages))
+    shown = run.model_copy(update={"results": _results_shown(run)})
     return render(
         "front_page",
         run=run,
+        shown=shown,
         summary=summary,
         key_figures=_key_figures(run),
         chart=chart,
         step_parts=parts,
-        caveats=_caveats(run),
+        caveats=_caveats(shown),
         terms=_terms(run),
         facts=_facts(run),
         what_lanework_does=WHAT_LANEWORK_DOES,
@@ -83,7 +85,7 @@ def _results_shown(run: Run) -> list[ScheduleResult]:
 
 
 def _caveats(run: Run) -> list[str]:
-    caveats = run_caveats(run.model_copy(update={"results": _results_shown(run)}))
+    caveats = run_caveats(run)
     if not run.disturbed:  # Otherwise the caveats already speak of the busy machine.
         caveats += notices_of(run).problems
     shown = [shorten(caveat, _MAX_CAVEAT_LENGTH, placeholder=" …") for caveat in caveats[:_MAX_CAVEATS]]
