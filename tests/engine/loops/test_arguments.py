@@ -158,7 +158,8 @@ def image_with_mask_and_boxes(device):
 
     def loss(*batch):
         image, mask, boxes = (v2.functional.horizontal_flip(item) for item in batch)
-        return entropy(model(image), mask) * boxes[:, 0].mean()
+        # On a GPU, the loss's own mean over pixels adds in a random order.
+        return entropy(model(image), mask, reduction="none").mean() * boxes[:, 0].mean()
 
     return Loop(device, model, loss, arguments=arguments)
 

@@ -39,7 +39,7 @@ def transformer():
         query, key, value = m.qkv(m.first_norm(x)).chunk(3, -1)
         x = x + (query @ key.mT / 4).softmax(-1) @ value
         x = x + m.down(functional.gelu(m.up(m.second_norm(x))))
-        return m.out(x[:, 0])
+        return m.out(x[:, 0]).float()  # As language models do. On a GPU, autocast would leave the log-softmax in bf16.
 
     layers = {"entry": nn.Linear(36, 16), "positions": nn.Embedding(8, 16), "qkv": nn.Linear(16, 48)}
     layers |= {"first_norm": nn.LayerNorm(16), "second_norm": nn.RMSNorm(16)}
