@@ -51,7 +51,7 @@ def _launch_bound(run: Run) -> Finding | None:
     if eager.step_ms < max(_LAUNCH_BOUND_RATIO, noise(eager)) * serial.step_ms:
         return None
     if run.device.type == "cuda":
-        advice = "Replay the step before anything else. accelerate does so under every schedule, with a CUDA graph."
+        advice = "Replay the step first. Lanework's accelerate() does so under every schedule, with a CUDA graph."
     else:
         advice = "Use a larger batch, so that each operation outweighs its launch."
     return Finding(

@@ -47,7 +47,7 @@ def _advice(lines_to_change: tuple[LineToChange, ...]) -> list[str]:
         quoted = [f"{line.path}, line {line.number}: {line.text}" for line in item.lines]
         places.setdefault(item.cause, []).extend(quoted or [f"In {item.subject}:"])
     return [
-        "accelerate would refuse these lines. Change each, or leave it outside the function that you wrap:",
+        "Lanework's accelerate() would refuse these lines. Change each, or leave it outside the wrapped function:",
         *("\n".join(dict.fromkeys(quoted)) + f"\n  {cause}" for cause, quoted in places.items()),
     ]
 

@@ -61,7 +61,7 @@ def step_parts(run: Run) -> list[StepPart]:
         advice = "Lanework can time its launches and its work separately only once the step can be replayed."
         add("network", "Network and optimizer", "the network and the optimizer", rest_ms, advice)
         return parts
-    advice = f"{first} the step in accelerate, which replays it without launching each operation from Python."
+    advice = f"{first} the step in Lanework's accelerate(), which replays it with no launches from Python."
     add("launches", "Launches", "launch overhead", split.launch_ms, advice)
     device = "GPU" if run.device.type == "cuda" else "CPU"
     add("device", f"{device} work", f"the {device}'s own work", split.device_ms, _device_advice(run, first))
@@ -78,7 +78,7 @@ def faster_schedule(run: Run) -> ScheduleResult | None:
 def _device_advice(run: Run, first: str) -> str:
     if winner := faster_schedule(run):
         time = f"{three_digits(winner.step_ms)} ms"
-        return f"{first} the step in accelerate: {title_of(winner)} does this work in {time}."
+        return f"{first} the step in Lanework's accelerate(): {title_of(winner)} does this work in {time}."
     if run.device.type == "cpu":
         return "No schedule clearly shortened it. Train on a GPU, or make the costliest layers cheaper."
     ideas = []

@@ -56,7 +56,7 @@ def _synchronisations(timeline: Sequence[Kernel]) -> Finding | None:
     layers = ", ".join(f"{layer} ({count})" for layer, count in copies.most_common(_MAX_LAYERS_NAMED))
     return Finding(
         "Python waits for the GPU",
-        f"It copies values to the host {copies.total():,} times per step, and each time the GPU's queue runs "
+        f"It copies values to the CPU {copies.total():,} times per step, and each time the GPU's queue runs "
         f"empty. The layers that do so most often: {layers}.",
         "Give those layers fixed shapes, and use masks instead of selecting elements. Start with the first layer.",
     )

@@ -16,7 +16,8 @@ from ..spec.settings import MAX_BATCH, Settings
 from .eager_call import EagerFunctionStep
 
 _NOTE = (
-    "This is a step wrapped by accelerate. The times include its optimizer. Those of the replays leave out the guards, "
+    "This is a step wrapped by Lanework's accelerate(). The times include its optimizer. "
+    "Those of the replays leave out the guards, "
     "and copying the results."
 )
 

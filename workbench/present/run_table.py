@@ -6,7 +6,7 @@ from datetime import datetime
 
 from lanework.engine.analysis.best_choice import best_choice, speedup_over_eager
 from lanework.engine.analysis.figures import count
-from lanework.engine.analysis.speedup import reasons_to_distrust, title_of
+from lanework.engine.analysis.speedup import title_of
 from lanework.engine.runs.run import Run
 from lanework.engine.spec.schedules import EAGER
 
@@ -39,7 +39,7 @@ class RunRow:
 
 def run_row(run_id: str, run: Run, *, recorded: bool) -> RunRow:
     """Return a run's row. A run that cannot be trusted has no best schedule and no speedup."""
-    problems = reasons_to_distrust(run)
+    problems = wording.marks(run)
     if not all(result.check.passed for result in run.results):
         problems.append("check failed")
     # If only eager could run, its time is still a full measurement.
@@ -92,7 +92,7 @@ def _details(run: Run) -> str:
     if run.profiled:
         parts.append("profiled script")
     elif run.wrapped:
-        parts.append("saved from accelerate")
+        parts.append("saved from Lanework's accelerate()")
     parts.append(settings.precision)
     if settings.accumulate > 1:
         parts.append(f"{settings.accumulate} micro-batches")

@@ -61,7 +61,7 @@ SAMPLE_TRACES = {
     "googlenet-branch-parallel": SampleTrace(
         "GoogLeNet on several streams",
         "This sample is rebuilt from the kernels of Lanework's recorded run of GoogLeNet under branch-parallel. Its "
-        "streams are those of the schedule's plan, and it has no host events.",
+        "streams are those of the schedule's plan, and it has no CPU events.",
         _branch_parallel_step,
     ),
 }

@@ -29,6 +29,7 @@ class NextStep:
 class RunSummary:
     question: str
     verdict: str
+    cause_heading: str
     cause: str
     stages: list[GainStage]  # For charts.bars.gain_bars. It is empty if no schedules were timed side by side.
     next_step: NextStep
@@ -36,10 +37,12 @@ class RunSummary:
 
 def summarize(run: Run, *, recorded: bool = False) -> RunSummary:
     """Return the summary of any run. `recorded` is true for one that ships with Lanework."""
+    script_cause = _script_cause(run)
     return RunSummary(
         question=_question(run),
         verdict=speedup.verdict(run),
-        cause=_script_cause(run) or cause_of(run),
+        cause_heading="Where the time goes" if script_cause else "Why",
+        cause=script_cause or cause_of(run),
         stages=gain_stages(run),
         next_step=_script_next_step(run) if run.profiled else _next_step(run, recorded),
     )
@@ -120,7 +123,7 @@ def _next_step(run: Run, recorded: bool) -> NextStep:
         if winner.effective_spec.splits_batch_by:
             text = f"Check that the network still learns as well under {winner.schedule}, which splits the batch."
             return NextStep(text, ShowSection("See the losses", "training"))
-        text = f"Use {winner.schedule} in your own training loop, by wrapping its step in accelerate."
+        text = f"Use {winner.schedule} in your own training loop, by wrapping its step in Lanework's accelerate()."
         return NextStep(text, ShowSection("Get the code", "code"))
     return _next_step_without_winner(run)
 
@@ -131,7 +134,7 @@ def _next_step_without_winner(run: Run) -> NextStep:
         action = FillForm(f"Add {BRANCH_PARALLEL}", {"schedules": (*schedules, BRANCH_PARALLEL)})
         return NextStep(f"Compare serial with {BRANCH_PARALLEL}, which overlaps independent work.", action)
     if run.device.type == "cpu":
-        text = "Overlap pays on a GPU, where one small kernel leaves most of the device idle."
+        text = "Try it on a GPU. Overlap pays there, as one small kernel leaves most of the device idle."
         return NextStep(text, OpenRecordedRun("See a run on a GPU"))
     if not (run.wrapped or any(result.search for result in run.results)):
         action = FillForm(f"Add {AUTO}", {"schedules": (*schedules, AUTO)})

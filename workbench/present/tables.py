@@ -125,7 +125,7 @@ def environment(run: Run) -> list[tuple[str, str]]:
     data_details = workload.reading or f"{workload.held_out_samples:,} samples held out"
     return [
         ("Network", f"{run.network}, {workload.parameters:,} parameters, input {inputs}"),
-        ("Data", f"{workload.data}: {data_details}"),
+        ("Data", workload.data if run.wrapped else f"{workload.data}: {data_details}"),
         ("Hardware", machine),
         ("Versions", ", ".join(f"{name} {version}" for name, version in run.versions.items())),
         ("Date", f"{run.created:%Y-%m-%d %H:%M %Z}"),

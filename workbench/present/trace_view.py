@@ -18,7 +18,7 @@ from .render import render
 from .wording import DASH, count, percent
 
 _CAUSE_TITLES = {
-    "host": "the host was late",
+    "host": "the CPU was late",
     "synchronisation": "a synchronisation",
     "another stream": "another stream",
     "queued": "queued, but not started",
@@ -33,8 +33,8 @@ STREAMS_NOTE = (
 )
 METHOD = (
     "Each moment counts once: as compute if a compute kernel ran, else as communication between GPUs (recognised by "
-    "the kernel's name), else as copies, else as idle. A gap's cause is inferred from when the host launched the work "
-    "that ended it. Times come from the profiler, which slows the host. Savings are upper bounds estimated from this "
+    "the kernel's name), else as copies, else as idle. A gap's cause is inferred from when the CPU launched the work "
+    "that ended it. Times come from the profiler, which slows the CPU. Savings are upper bounds estimated from this "
     "trace alone, and they do not add up."
 )
 
@@ -104,9 +104,7 @@ class TraceView:
         elif self.trace.step == BEFORE_FIRST_STEP:
             sentences = [f"Shares of the {length} that went to work from before the first step."]
         else:
-            sentences = [
-                f"Shares of this step's {length}. A step ends when both the host and the GPU have finished it."
-            ]
+            sentences = [f"Shares of this step's {length}. A step ends when both the CPU and the GPU have finished it."]
         if summary.other_steps_events:
             events = count(summary.other_steps_events, "event")
             sentences.append(f"The times and counts include {events} that ran then, but that this step did not launch.")

@@ -16,7 +16,7 @@ NOISE = (
 )
 _MIN_RATIO_AS_FACTOR = 1.1  # A smaller gain reads better as a percentage.
 _MARK_EXPLANATIONS = {
-    "disturbed": "disturbed: other programs were using the CPU while it was timed",
+    "disturbed": "unreliable: other programs were using the CPU while it was timed",
     "cancelled": "cancelled: it was stopped before it finished",
     "incomplete": "incomplete: it has not finished",
     "failed": "marked as failed",
@@ -36,8 +36,10 @@ def verdict(first: Run, second: Run) -> str:
         return f"No verdict: {'A' if before is None else 'B'} ended before any schedule was timed."
     figures = _throughputs(first, before, second, after)
     for letter, run in runs.items():
-        if marks := reasons_to_distrust(run):
-            return f"No verdict, because {letter} is marked as {' and '.join(marks)}: {figures}."
+        if run.status != "complete":
+            return f"No verdict, because {letter} is marked as {run.status}: {figures}."
+        if run.disturbed:
+            return f"No verdict, because the machine was busy during {letter}: {figures}."
 
     change = change_between(first, before, second, after)
     if change.interval is None:
@@ -111,10 +113,10 @@ def side_by_side(first: Run, second: Run) -> Table:
         "Change" if first.settings.batch == second.settings.batch else "Change per sample",
         "95% interval",
         "B is",
-        "Speedup, A\xa0/\xa0B",
+        "Speedup over serial (A;\xa0B)",
     ]
     if show_memory:
-        headers.append("Memory (MiB), A\xa0/\xa0B")
+        headers.append("Memory in MiB (A;\xa0B)")
 
     rows = []
     for schedule in dict.fromkeys(result.schedule for result in (*first.results, *second.results)):
@@ -122,9 +124,9 @@ def side_by_side(first: Run, second: Run) -> Table:
         row = [schedule]
         row += [number(result.step_ms) if result else DASH for result in results]
         row += _change_cells(change_by_schedule.get(schedule), reliable)
-        row.append(" / ".join(times(result.speedup) if result else DASH for result in results))
+        row.append("; ".join(times(result.speedup) if result else DASH for result in results))
         if show_memory:
-            row.append(" / ".join(number(result.peak_memory_mib) if result else DASH for result in results))
+            row.append("; ".join(number(result.peak_memory_mib) if result else DASH for result in results))
         rows.append(row)
     return Table(headers, rows)
 
@@ -186,8 +188,9 @@ def _change_cells(change: Change | None, reliable: bool) -> list[str]:
 
 
 def marked_letter(letter: str, run: Run) -> str:
-    """Return a run's letter with any reasons to distrust it, such as `B (disturbed)`."""
-    return f"{letter} ({', '.join(reasons_to_distrust(run))})" if reasons_to_distrust(run) else letter
+    """Return a run's letter with any reasons to distrust it, such as `B (cancelled)`."""
+    marks = wording.marks(run)
+    return f"{letter} ({', '.join(marks)})" if marks else letter
 
 
 def _machine(run: Run) -> str:

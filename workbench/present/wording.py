@@ -4,7 +4,7 @@ import re
 import shlex
 
 from lanework.engine.analysis.figures import count
-from lanework.engine.analysis.speedup import best
+from lanework.engine.analysis.speedup import best, reasons_to_distrust
 from lanework.engine.runs.run import Check, Run, RunHeader, ScheduleResult, Sweep, Timing
 
 NOT_AVAILABLE = "not available"
@@ -182,6 +182,11 @@ def setup(run: Run) -> str:
     return ", ".join(parts)
 
 
+def marks(run: Run) -> list[str]:
+    """Return a short label for each reason to distrust a run."""
+    return ["machine was busy" if reason == "disturbed" else reason for reason in reasons_to_distrust(run)]
+
+
 def command(run: Run) -> str:
     """Return the command line, or the Python code, that repeats the run."""
     if run.profiled:
@@ -243,9 +248,8 @@ def _execution_method(run: Run) -> str:
     if run.device.type == "cuda":
         text = "Work overlaps on CUDA streams. Every schedule except eager replays as one CUDA graph."
     else:
-        text = (
-            f"No GPU was used: work overlaps on CPU threads, and each schedule had the same {run.device.cores} cores."
-        )
+        cores = count(run.device.cores or 1, "core")
+        text = f"No GPU was used: work overlaps on CPU threads, and each schedule had the same {cores}."
     using_processes = [result.schedule for result in run.results if result.processes]
     if using_processes:
         text += f" Under {' and '.join(using_processes)}, each worker is a process with one core."

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from lanework.engine.analysis.diagnosis import diagnose
 from lanework.engine.analysis.script_gain import script_notes
-from lanework.engine.analysis.speedup import reasons_to_distrust
 from lanework.engine.runs.run import Run
 
 from ..present import sections, tables, wording
@@ -20,7 +19,7 @@ def markdown(run: Run) -> bytes:
         f"# {md_text(wording.name(run))}",
         md_text(summary.question),
         f"**{md_text(summary.verdict)}**",
-        f"**Why:** {md_text(summary.cause)}",
+        f"**{summary.cause_heading}:** {md_text(summary.cause)}",
         f"**Next:** {md_text(summary.next_step.text)}",
         *_caveats(run, notices),
         md_text(f"{wording.provenance(run, recorded=False)}, by Lanework: {wording.setup(run)}."),
@@ -59,8 +58,10 @@ def markdown(run: Run) -> bytes:
 def _caveats(run: Run, notices: RunNotices) -> list[str]:
     """Return a block quote for each thing that a reader should know before trusting the figures."""
     quotes = []
-    if reasons_to_distrust(run):
-        quotes.append(f"> **This run is marked as {' and '.join(reasons_to_distrust(run))}.**")
+    if run.status != "complete":
+        quotes.append(f"> **This run is marked as {run.status}.**")
+    if run.disturbed:
+        quotes.append("> **The machine was busy while this run was timed.**")
     notes = [run.error] if run.error else []
     notes += notices.problems
     for result in run.results:

@@ -170,7 +170,7 @@ class _Adviser:
             time_us = self._per_gpu_us(launching)
             yield Advice(
                 "Launch-bound",
-                f"In {count(len(launching), 'short gap')}, the GPU ran out of work before the host launched more: "
+                f"In {count(len(launching), 'short gap')}, the GPU ran out of work before the CPU launched more: "
                 f"{self._with_share(time_us)}. The profiler slows launches, so the loss is smaller without it.",
                 f"A CUDA graph could save up to {duration(time_us)}. Try lanework.engine.accelerate, "
                 'torch.compile(mode="reduce-overhead"), or a larger batch.',
@@ -178,7 +178,7 @@ class _Adviser:
             )
         if other_work:
             yield self._host_stall(
-                "The host was busy elsewhere",
+                "The CPU was busy elsewhere",
                 other_work,
                 "Move that work out of the step, or onto another thread. Profile with with_stack=True to see its "
                 "source lines. If this is the first step, it may be only warm-up.",
@@ -188,7 +188,7 @@ class _Adviser:
         time_us, longest = self._per_gpu_us(gaps), _longest(gaps)
         text = (
             f"The GPU had nothing to run for {self._with_share(time_us)}, in {count(len(gaps), 'gap')}. "
-            f"During the longest, {duration(longest.duration_us)}, the host was {_evidence(self._trace, longest)}."
+            f"During the longest, {duration(longest.duration_us)}, the CPU was {_evidence(self._trace, longest)}."
         )
         return Advice(title, text, advice, time_us)
 
@@ -197,7 +197,7 @@ class _Adviser:
             time_us = self._per_gpu_us(gaps)
             yield Advice(
                 "Synchronisations drain the GPU",
-                f"After the host had waited for the GPU, nothing was queued: {self._with_share(time_us)}, in "
+                f"After the CPU had waited for the GPU, nothing was queued: {self._with_share(time_us)}, in "
                 f"{count(len(gaps), 'gap')}. The longest followed {_evidence(self._trace, _longest(gaps))}.",
                 "Keep .item(), .cpu() and printing out of the step, and copy from pinned memory with "
                 'non_blocking=True. torch.cuda.set_sync_debug_mode("warn") shows each line that synchronises.',
@@ -260,7 +260,7 @@ class _Adviser:
         if time_us >= self._min_reported_us:
             text = (
                 f"For {self._with_share(time_us)} the trace shows nothing running, although the next kernel had been "
-                "launched. So the host is not the cause."
+                "launched. So the CPU is not the cause."
             )
             if _longest(gaps).ends_in_graph:
                 text += " The longest gap is in work that a CUDA graph launched."

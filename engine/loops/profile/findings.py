@@ -51,7 +51,8 @@ def about_shapes(seen: Counter[tuple[Shape, ...]], recorded: tuple[Shape, ...]) 
         return
     yield (
         f"The batch's shape varies: {seen.total()} batches had {len(seen)} different shapes. The schedules' times are "
-        f"those of one batch{of_recorded}. accelerate needs a replay for each shape, and runs rare ones eagerly, so "
+        f"those of one batch{of_recorded}. Lanework's accelerate() needs a replay for each shape, "
+        "and runs rare ones eagerly, so "
         "pad to a few fixed sizes."
     )
 

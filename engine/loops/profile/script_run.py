@@ -93,6 +93,7 @@ def measure_script(
 
 def _line_to_change(graph_break: GraphBreak) -> LineToChange:
     first_word, _, rest = graph_break.cause.partition(" ")
+    first_word = {"it": "The step", "its": "The step's"}.get(first_word, first_word)
     return LineToChange(
         cause=f"{first_word.capitalize() if first_word.islower() else first_word} {rest}.",  # "cuDNN" stays as it is.
         subject=graph_break.subject,

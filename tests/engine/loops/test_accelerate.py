@@ -234,6 +234,6 @@ def test_it_saves_a_run_for_the_workbench_without_training(device):
     shown = [float(rows["branch-parallel"][column]) for column in ("step_ms", "speedup", "last_loss")]
     assert shown == [result.step_ms, result.speedup, losses[-1]]
     for report in (reports[".html"], reports[".md"]):
-        assert "wrapped by accelerate" in report and f"{result.speedup:.2f}×" in report and "lanework run" not in report
+        assert "wrapped by Lanework" in report and f"{result.speedup:.2f}×" in report and "lanework run" not in report
     events = [event for event in json.loads(reports[".trace.json"])["traceEvents"] if event["ph"] == "X"]
     assert len(events) == sum(len(one.timeline) for one in run.results)

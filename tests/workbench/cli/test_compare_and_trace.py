@@ -27,7 +27,7 @@ def slower(factor, noise=1.0, **changes):
         (slower(1.04), 0, "+4.0%"),
         (slower(1.2), 1, "slower by more than 5%, beyond noise, under " + RUN.results[-1].schedule),
         (slower(1.2, noise=1.5), 0, "within noise"),
-        (slower(1.2, disturbed=True), 2, "B is disturbed"),
+        (slower(1.2, disturbed=True), 2, "the machine was busy during B"),
         (slower(1, status="cancelled"), 2, "B is cancelled"),
         (slower(1, status="failed", error="It diverged."), 2, "B is marked as failed. It diverged."),
         (slower(1, results=()), 2, "no schedule was timed in both"),

@@ -32,7 +32,7 @@ def payloads(html, widget):
             changed(slowed(SOUND, 2), workload=changed(SOUND.workload, parameters=1)),
             "A trains 2.00× as fast as B, but the networks differ",
         ),
-        (KINDS["disturbed"], "No verdict, because B is marked as disturbed"),
+        (KINDS["disturbed"], "No verdict, because the machine was busy during B"),
         (KINDS["cancelled"], "No verdict, because B is marked as cancelled"),
     ],
 )

@@ -12,6 +12,7 @@ from lanework.engine.runs.run import LineToChange, QuotedLine, ScriptFacts
 from lanework.workbench import store
 from lanework.workbench.present.actions import RUN_AGAIN, FillForm, OpenRecordedRun
 from lanework.workbench.present.caveats import run_caveats
+from lanework.workbench.present.charts.bars import gain_bars
 from lanework.workbench.present.controls import naming_controls
 from lanework.workbench.present.glossary import mark_terms
 from lanework.workbench.present.notices import notices_of
@@ -163,3 +164,23 @@ def test_a_sweep_opens_with_its_best_values_and_calls_lanes_streams():
     assert sweep_verdict(run).startswith("Measured best: 1 fragment, 8 streams and a batch of")
     assert sweep_verdict(changed(run, disturbed=True)).startswith("No verdict")
     assert sweep_sections(run)[1].title == "branch-parallel over streams"
+
+
+def test_the_chart_says_that_the_gains_multiply():
+    stages = summarize(store.recorded_run("mini-inception-b32-f2")).stages
+    labels = [text_of(annotation.text) for annotation in gain_bars(stages).layout.annotations]
+    assert "23.1× from removing launch overhead" in labels
+    assert labels[-1] == f"another 1.85× from overlap, so {stages[0].step_ms / stages[-1].step_ms:.1f}× over eager"
+
+
+def test_a_profiled_script_shows_only_the_parts_that_take_time():
+    text = text_of(run_html(profiled(step_ms=30, data_ms=0, python_ms=0), recorded=False, key=""))
+    assert "Where the time goes:" in text and "0.000" not in text.partition("Lines to change")[0]
+
+
+def test_a_run_saved_from_accelerate_advises_on_its_own_step():
+    summary = summarize(changed(RUN, network="train_step", wrapped=True))
+    assert "train_step" in summary.question and summary.verdict.startswith("branch-parallel")
+    assert summary.next_step.text == "Keep branch-parallel for this step."
+    # The form cannot run a user's own step again.
+    assert summarize(changed(RUN, wrapped=True, disturbed=True)).next_step.action is None

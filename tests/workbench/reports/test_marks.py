@@ -20,8 +20,9 @@ def test_a_run_that_cannot_be_trusted_is_marked_everywhere_and_has_no_winner(mar
     run = RUN.model_copy(update={"disturbed": True} if mark == "disturbed" else {"status": mark})
     expected = ("complete", "True") if mark == "disturbed" else (mark, "False")
     assert {(row["status"], row["disturbed"]) for row in csv_rows(run)} == {expected}
-    assert f"marked as {mark}" in RUN_FORMATS[".md"].write(run).decode()
-    assert f"B ({mark}) step" in two_runs_html(RUN, run, "")
+    label = "machine was busy" if mark == "disturbed" else mark
+    assert (label if mark == "disturbed" else f"marked as {mark}") in RUN_FORMATS[".md"].write(run).decode()
+    assert f"B ({label}) step" in two_runs_html(RUN, run, "")
     assert ["lw-best" in run_html(shown, recorded=False, key="") for shown in (RUN, run)] == [True, False]
 
 

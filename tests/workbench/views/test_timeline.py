@@ -138,7 +138,7 @@ def test_a_traces_gaps_say_why_and_its_launches_have_arrows(page, tmp_path):
     details = page.locator(".lw-details")
     assert page.evaluate(f"{PLOT}.data.find((trace) => trace.uid === 'launches').x.length") == 3 * 4
     page.mouse.move(*point(page, "GPU 0", "stream 7", 1500))
-    expect(page.locator(".lw-gap-tooltip")).to_have_text("Idle for 2 ms: the host was late")
+    expect(page.locator(".lw-gap-tooltip")).to_have_text("Idle for 2 ms: the CPU was late")
     for row, time_us, words in (
         ("stream 7", 1500, f"most of that time in {DATA_LOADER}"),
         ("stream 7", 500, "just after ncclDevKernel_AllReduce on stream 20 ended"),
@@ -222,7 +222,7 @@ def test_on_a_phone_a_vertical_swipe_scrolls_and_a_pinch_zooms(browser, tmp_path
 
         x, y = point(page, "GPU 0", "stream 7", 1500)
         page.touchscreen.tap(x, y)
-        expect(page.locator(".lw-details")).to_contain_text("the host was late")
+        expect(page.locator(".lw-details")).to_contain_text("the CPU was late")
         x, y = point(page, "GPU 0", "stream 7", 1500)
         touch((x - 30, y, -30, 0), (x + 30, y, 30, 0))
         start, end = view_us(page)

@@ -12,7 +12,7 @@ from ..wording import number, times
 from .style import GREY, figure, label, schedule_colour
 
 _STAGE_HEIGHT_PX = 44
-_STAGE_DESCRIPTIONS = {EAGER: "plain PyTorch", BASELINE: "replayed without Python"}
+_STAGE_DESCRIPTIONS = {EAGER: "plain PyTorch", BASELINE: "Lanework's replay, no overlap"}
 _SHORT_BAR_SHARE = 0.25  # The gain is written after a bar that is shorter than this, and on any other.
 _NO_CHANGE = 0.02  # A gain this close to 1× is not worth a figure.
 
@@ -40,7 +40,10 @@ def gain_bars(stages: Sequence[GainStage], schedules: Sequence[str] = ()) -> go.
         annotations.append(text_style | {"text": _stage_title(stage), "x": 0, "y": row - 0.2, "yanchor": "bottom"})
         if stage.gain is not None:
             start = speed if speed < _SHORT_BAR_SHARE * max(speeds) else 0
-            annotations.append(text_style | {"text": _gain_text(stage, stage.gain), "x": start, "y": row, "xshift": 5})
+            text = _gain_text(stage, stage.gain, stages[row - 1].gain)
+            if row == len(stages) - 1 and row > 1:
+                text += f", so <b>{number(speed / speeds[0])}×</b> over {label(stages[0].title)}"
+            annotations.append(text_style | {"text": text, "x": start, "y": row, "xshift": 5})
     return figure(
         [bars],
         "training steps per second (longer is faster)",
@@ -60,13 +63,14 @@ def _stage_title(stage: GainStage) -> str:
     return f"{name}  {number(stage.step_ms, 'ms')}"
 
 
-def _gain_text(stage: GainStage, gain: float) -> str:
+def _gain_text(stage: GainStage, gain: float, previous_gain: float | None) -> str:
     if abs(gain - 1) < _NO_CHANGE:
         return f"no gain from {stage.source}"
     if gain < 1:
         source = "replay" if stage.schedule == BASELINE else stage.source
         return f"<b>−{1 - gain:.0%}</b> from {source}"
-    return f"<b>{number(gain)}×</b> from {stage.source}"
+    another = "another " if previous_gain and previous_gain >= 1 + _NO_CHANGE else ""
+    return f"{another}<b>{number(gain)}×</b> from {stage.source}"
 
 
 def speedup_bars(results: Mapping[str, ScheduleResult], x_title: str) -> go.Figure:

@@ -74,7 +74,7 @@ def host_panel(trace: Trace, drawn: Sequence[DeviceEvent], end_us: float) -> Hos
     if left_out := len(calls) + len(operators) - shown:
         detail += f" · {left_out:,} nested or minor ones are left out"
     panel = Panel(
-        title="Host",
+        title="CPU",
         detail=detail,
         kernels=[_bar(event, row, window, trace.window.start_us) for event, row, _ in placed],
         lanes=labels,
@@ -114,7 +114,7 @@ def _step_bars(trace: Trace) -> list[HostEvent]:
 
 
 def _operator_kind(event: HostEvent) -> str:
-    return "DataLoader" if event.name.startswith(DATA_LOADER_ANNOTATION) else "host operator"
+    return "DataLoader" if event.name.startswith(DATA_LOADER_ANNOTATION) else "CPU operator"
 
 
 def _thread_label(rank: str, thread: str) -> str:

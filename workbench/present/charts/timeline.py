@@ -25,7 +25,7 @@ from .. import wording
 Payload = dict[str, Any]  # JSON for a script in web/.
 
 # A timeline says so if profiling changed the step's length by more than this share.
-_NOTABLE_PROFILER_EFFECT = 0.1
+_NOTABLE_PROFILER_EFFECT = 0.03
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def measured_panel(run: Run, result: ScheduleResult, title: str | None = None) -
         facts.append(f"{wording.percent(1 - matched, 1)} unmatched")
     ratio = traced_over_untraced(result)
     if ratio and abs(ratio - 1) > _NOTABLE_PROFILER_EFFECT:
-        facts.append(f"this traced step is {abs(ratio - 1):.0%} {'longer' if ratio > 1 else 'shorter'}")
+        facts.append(f"traced step {abs(ratio - 1):.0%} {'longer' if ratio > 1 else 'shorter'}")
     return Panel(
         title=title or title_of(result),
         detail=" · ".join(facts),
@@ -306,6 +306,7 @@ def layer_table_payload(run: Run) -> Payload:
             {
                 "name": result.schedule,
                 "laneNoun": wording.lane_noun(run, result),
+                "overlaps": result.lanes > 1,
                 "rows": [_layer_row(totals, run.device, result.partition_sms) for totals in layers],
             }
         )

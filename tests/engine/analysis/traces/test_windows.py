@@ -174,8 +174,8 @@ def test_a_live_gpu_trace_of_a_loop_that_waits_for_its_data_loader(tmp_path):
     ("file", "step", "window_ms", "busy_percent", "first_finding"),
     [
         ("small/waits_for_data.json", "4", 100, 10, "Waiting for data"),
-        ("traces/a100_2024_triton.json.gz", None, 13_336, 0, "The host was busy elsewhere"),
-        ("traces/v100_2021_resnet50_legacy.json.gz", "5", 182.3, 57, "The host was busy elsewhere"),
+        ("traces/a100_2024_triton.json.gz", None, 13_336, 0, "The CPU was busy elsewhere"),
+        ("traces/v100_2021_resnet50_legacy.json.gz", "5", 182.3, 57, "The CPU was busy elsewhere"),
         ("traces/a100_2023_cudagraph_6streams.json.gz", "552", 216.5, 34, "Communication is not hidden"),
     ],
 )

@@ -40,7 +40,7 @@ const KIND_COLOURS = {
   "copy or layout": LIME,
   optimizer: BROWN,
   communication: PURPLE,
-  "host operator": GREY,
+  "CPU operator": GREY,
   DataLoader: OLIVE,
   "launch call": TURQUOISE,
   "waiting for the GPU": CRIMSON,

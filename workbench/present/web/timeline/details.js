@@ -100,9 +100,9 @@ export class DetailsBox {
     const sources = (/** @type {Link["kind"]} */ kind) =>
       this.#kernelList(links.filter((link) => link.kind === kind).map(({ from }) => from));
     return {
-      [panel.isTrace ? "Probably waited for" : "Waits for"]:
-        sources("wait") ?? (operation && `only its own ${panel.laneNoun}`),
-      "Depends on": sources("dependency"),
+      [panel.isTrace ? "Probably waited for" : `Waits for another ${panel.laneNoun}`]:
+        sources("wait") ?? (operation && "no"),
+      "Needs, with no extra wait": sources("dependency"),
       "Launched by": launchedBy && [
         this.#kernelLink(launchedBy),
         `, ${formatDuration(Math.max(startUs - launchedBy.startUs, 0))} before it started`,

@@ -146,9 +146,9 @@ function tracedReason(gap, next) {
     case "synchronisation": {
       const activity = launchedBy && hostActivity(launchedBy, gap.startUs);
       const meanwhile = activity ? ` It spent most of that time in ${activity.name}.` : "";
-      const late = `The host had not yet launched ${nameOf(next)}.${meanwhile}`;
-      if (next.waitCause === "host") return { cause: "the host was late", evidence: late, source: launchedBy };
-      const evidence = `The host had itself waited for the GPU, so nothing was queued. ${late}`;
+      const late = `The CPU had not yet launched ${nameOf(next)}.${meanwhile}`;
+      if (next.waitCause === "host") return { cause: "the CPU was late", evidence: late, source: launchedBy };
+      const evidence = `The CPU had itself waited for the GPU, so nothing was queued. ${late}`;
       return { cause: "a synchronisation", evidence, source: launchedBy };
     }
     case "another stream": {
@@ -160,7 +160,7 @@ function tracedReason(gap, next) {
       if (isBrief) return betweenKernels(next);
       return {
         cause: "queued, but not started",
-        evidence: `The host had launched ${nameOf(next)} in time, and the trace does not show what held it up.`,
+        evidence: `The CPU had launched ${nameOf(next)} in time, and the trace does not show what held it up.`,
         source: launchedBy,
       };
     default:

@@ -38,7 +38,7 @@ export function concurrencyNote(panels) {
  */
 export function readingGuide(panels, colourMode) {
   const { laneNoun, barNoun } = last(panels);
-  const host = panels.some(({ isHost }) => isHost) && "The host's rows show each thread's operators and CUDA calls.";
+  const host = panels.some(({ isHost }) => isHost) && "The CPU's rows show each thread's operators and CUDA calls.";
   const rows = `Each row is one ${laneNoun}, and each bar one ${barNoun} or several short ones, coloured by ${colourMode}.`;
   return joinParts([rows, `The grey strip counts the ${plural(barNoun)} that run at once.`, host], " ");
 }

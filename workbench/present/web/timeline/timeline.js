@@ -269,7 +269,7 @@ export class TimelineWidget extends Widget {
     return [
       describeHighlight(this.state),
       this.#selected ? describeSelection(this.#selected) : "",
-      hasLaunches ? "Grey arrows lead from calls on the host to the kernels that they launched." : "",
+      hasLaunches ? "Grey arrows lead from calls on the CPU to the kernels that they launched." : "",
     ].filter(Boolean);
   }
 

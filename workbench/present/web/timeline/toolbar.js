@@ -36,7 +36,7 @@ export class TimelineToolbar {
       timeline.panels.some((panel) => panel.hasCriticalPath) &&
         this.#checkbox("critical", "Critical path", "The longest chain of dependent operations"),
       timeline.panels.some((panel) => panel.isHost) &&
-        this.#checkbox("launches", "Launch arrows", "From a call on the host to the kernel that it launched"),
+        this.#checkbox("launches", "Launch arrows", "From a call on the CPU to the kernel that it launched"),
       this.#highlightStatus,
       html("span", { class: "lw-group" }, this.#zoomButtons(), exportButtons(timeline, "timeline")),
     );

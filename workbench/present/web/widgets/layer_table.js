@@ -12,7 +12,7 @@ import { linkedTimeline } from "../timeline/timeline.js";
 /**
  * From `layer_table_payload` in charts/timeline.py.
  * @typedef {object} LayerTablePayload
- * @property {{ name: string, laneNoun: string, rows: Row[] }[]} schedules
+ * @property {{ name: string, laneNoun: string, overlaps: boolean, rows: Row[] }[]} schedules
  */
 
 /**
@@ -70,6 +70,7 @@ export class LayerTableWidget extends Widget {
   #table = html("table", { class: "lw-table lw-rows" });
   #scroller = html("div", { class: "lw-scroll" }, this.#table);
   #rowCount = html("span", { class: "lw-muted lw-row-count" });
+  #slowdownNote = html("p", { class: "lw-muted lw-slowdown-note" });
   #printNote = html("p", { class: "lw-muted lw-paper" });
 
   /**
@@ -85,7 +86,7 @@ export class LayerTableWidget extends Widget {
 
   /** @override */
   onMount() {
-    this.node.append(this.#toolbar(), this.#printNote, this.#scroller);
+    this.node.append(this.#toolbar(), this.#printNote, this.#slowdownNote, this.#scroller);
     this.channel.on("selection", ({ focus, layer }) => {
       if (focus?.layer === this.#focusedLayer && layer === this.#selectedLayer) return;
       this.#focusedLayer = focus?.layer;
@@ -149,6 +150,10 @@ export class LayerTableWidget extends Widget {
     bodyRows[focusedIndex]?.focus({ preventScroll: true });
     this.#rowCount.textContent =
       rows.length > MAX_ROWS ? `the first ${MAX_ROWS} of ${rows.length} layers` : `${rows.length} layers`;
+    const device = this.#schedule.laneNoun === "stream" ? "GPU" : "CPU";
+    const note = `Slowdown: layers take longer while they share the ${device}, yet the step can end sooner.`;
+    this.#slowdownNote.textContent = note;
+    this.#slowdownNote.hidden = !this.#schedule.overlaps;
     this.#printNote.textContent = this.#describePrintedRows(Math.min(rows.length, MAX_PRINTED_ROWS));
   }
 
