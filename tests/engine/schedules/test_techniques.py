@@ -164,8 +164,9 @@ def test_samples_that_are_not_cnns_train_under_branch_parallel(device, name):
     compiled = compile_for(trainer, "branch-parallel", settings)
     with compiled.start() as executor:
         check = compiled.check(executor)
-        assert all(gradient.any() for gradient in executor.outputs.values())
-        assert len(executor.outputs) == 1 + len(trainer.parameters)
+        outputs = executor.run()
+        assert all(gradient.any() for gradient in outputs.values())
+        assert len(outputs) == 1 + len(trainer.parameters)
     assert check.passed and compiled.plan.lanes == 3, check.message
 
 

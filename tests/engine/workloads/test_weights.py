@@ -2,7 +2,7 @@ import argparse
 import errno
 import os
 import stat
-import tempfile
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -127,14 +127,14 @@ def test_the_folder_that_must_be_writable_is_that_of_the_link_target(tmp_path, m
     locked = tmp_path / "locked"
     locked.mkdir()
     (tmp_path / "link.pt").symlink_to(locked / "w.pt")
-    create = tempfile.NamedTemporaryFile
+    create = Path.touch
 
-    def create_unless_locked(dir, **options):  # A mode would not stop root.
-        if dir == locked:
+    def create_unless_locked(path, **options):  # A mode would not stop root.
+        if path.parent == locked:
             raise PermissionError(errno.EACCES, "Permission denied")
-        return create(dir=dir, **options)
+        return create(path, **options)
 
-    monkeypatch.setattr(tempfile, "NamedTemporaryFile", create_unless_locked)
+    monkeypatch.setattr(Path, "touch", create_unless_locked)
     with pytest.raises(InputError, match="Permission denied"):
         require_savable(str(tmp_path / "link.pt"))
     before = set(tmp_path.iterdir())
