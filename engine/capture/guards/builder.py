@@ -37,7 +37,7 @@ from dataclasses import dataclass, replace
 from enum import EnumType
 from functools import partial
 from operator import attrgetter
-from types import CellType, CodeType, FunctionType, MemberDescriptorType, ModuleType
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -165,6 +165,7 @@ class _GuardBuilder:
         self._reached_code: set[CodeType] = set()
         self._guarded_scopes: set[tuple[CodeType, int]] = set()
         self._strings_seen: set[str] = set()  # Any of them may serve as a key.
+        self._namespaces: dict[frozenset[str], tuple[str, dict[str, Any]]] = {}  # The first with each set of names.
         self._kernel_labels: list[str] = []  # A Triton kernel's caches hold the driver's objects, which are no state.
         self._optimizers: list[tuple[str, Optimizer]] = []
         self._queue: deque[tuple[str, object, Any]] = deque()  # Breadth first, which gives the shortest labels.
@@ -295,6 +296,8 @@ class _GuardBuilder:
     def _visit_native(self, label: str, name: object, value: Any) -> bool:
         """Guard the state that an object keeps in C. Return whether that is all the state that it has."""
         cls = type(value)
+        if native_objects.is_script_that_lists_values(value):
+            self.guards.unguarded.append(Unguarded(label, "whose TorchScript reads a tensor's values with .tolist()"))
         if issubclass(cls, nn.Module):
             if issubclass(cls, torch.jit.ScriptModule):
                 self._visit_script_module(label, value)
@@ -523,6 +526,12 @@ class _GuardBuilder:
             self._guard_attributes(label, attributes, self._step_names - {"param_groups", "state"})
             return
         names = _ANY_NAME if self._user_reads_any_attribute else self._all_names
+        if issubclass(cls, SimpleNamespace):
+            # Two with the same attributes may be compared with ==, which reads them all without naming any.
+            twin_label, twin = self._namespaces.setdefault(frozenset(attributes), (label, attributes))
+            if twin is not attributes:
+                names = _ANY_NAME
+                self._guard_attributes(twin_label, twin, names)
         is_module = issubclass(cls, nn.Module)
         if may_hold and not is_module:
             self.guards.lookups.append(Guard(label, None, read_attributes, attributes))

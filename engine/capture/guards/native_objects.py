@@ -221,3 +221,11 @@ def _is_opaque(cls: type) -> bool:
         return True
     descriptors = types.WrapperDescriptorType | types.MethodDescriptorType
     return any(isinstance(member, descriptors) and member.__objclass__ is cls for member in vars(cls).values())
+
+
+def is_script_that_lists_values(value: Any) -> bool:
+    """Return whether this is TorchScript that calls `.tolist()`, which reads memory without any operator."""
+    if not issubclass(type(value), torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        return False
+    graph = getattr(value, "inlined_graph", None)  # A container has no forward(), and so no graph.
+    return graph is not None and bool(graph.findAllNodes("prim::tolist"))

@@ -325,3 +325,31 @@ def test_tensors_stored_under_parameters_as_keys():
         return Loop(device, model, after=note_norms, watched=lambda: list(norms.values()))
 
     assert assert_replays_rightly(make, calls=5, schedule="serial") == [0, 1, 2]
+
+
+def test_namespaces_that_are_only_compared_are_guarded():
+    def make(device):
+        model, current, initial = layers(device), SimpleNamespace(unnamed=1), SimpleNamespace(unnamed=1)
+        return Loop(
+            device,
+            model,
+            lambda x, y: functional.cross_entropy(model(x) * (1.0 if current == initial else 3.0), y),
+            changes={6: lambda: setattr(current, "unnamed", 2)},
+        )
+
+    assert 11 not in assert_replays_rightly(make, "cpu", calls=12)
+
+
+def _weighted_by_first(x: torch.Tensor) -> torch.Tensor:
+    values: list[float] = x[0].tolist()
+    return x * values[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_that_lists_a_tensors_values_is_refused():
+    def make(device):
+        model, scripted = layers(device), torch.jit.script(_weighted_by_first)
+        return Loop(device, model, lambda x, y: functional.cross_entropy(model(scripted(x)), y))
+
+    with pytest.raises(RunError, match="tolist"):
+        train(make, "cpu", 6, schedule="serial")
