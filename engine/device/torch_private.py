@@ -205,7 +205,7 @@ def saved_tensor_hooks() -> tuple[Any, ...]:
 
 
 def function_modes() -> list[Any]:
-    return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return]
+    return torch.overrides._get_current_function_mode_stack()
 
 
 def dispatch_modes() -> list[Any]:

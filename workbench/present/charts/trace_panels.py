@@ -53,7 +53,8 @@ def trace_timeline(trace: Trace, key: str) -> Payload | None:
                 "launchedBy": [launch_positions.get(event.launch) if event.launch else None for event in events],
             }
         )
-    payload = timeline_payload(panels, key, colour="kind") | {"layerTitle": "Operator"}
+    payload = timeline_payload(panels, key, colour="kind")
+    payload["layerTitle"] = "Operator"
     payload["panels"] = [panel | {"trace": own} for panel, own in zip(payload["panels"], columns, strict=True)]
     return payload
 
