@@ -141,7 +141,7 @@ def test_a_scripts_summary_predicts_the_whole_loop_with_its_wait_for_data():
 
 
 def test_a_scripts_view_shows_its_lines_as_code_and_its_output_as_it_was():
-    line = QuotedLine(path="/work/train.py", number=7, text="total += loss.item()")
+    line = QuotedLine(path="/project/train.py", number=7, text="total += loss.item()")
     change = LineToChange(cause="It reads a tensor.", subject="the step", lines=(line,))
     html = run_page(profiled(20, 1, 1, lines=(change, change)), recorded=False, key="").html
     assert html.count("<code>total += loss.item()</code>") == 1 and "train.py, line 7" in html
