@@ -25,8 +25,7 @@ class EarlierGradients:
             if gradient is None:
                 self.parameters_without.append(parameter)
             elif gradient.layout == torch.strided:
-                view = View(0, int(gradient.storage_offset()), tuple(gradient.shape), gradient.stride(), gradient.dtype)
-                self._views[parameter] = storage_key(gradient), view
+                self._views[parameter] = storage_key(gradient), View.of(gradient)
 
     def used_by(self, tape: Tape) -> dict[Tensor, Tensor]:
         """Return, by parameter, those that the call's tape uses, and so has kept alive."""

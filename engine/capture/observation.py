@@ -226,5 +226,4 @@ def _saved_view(snapshot: Snapshot, tensor: Tensor) -> Tensor | None:
     saved = snapshot.saved_value(storage_bytes(tensor))
     if saved is None:
         return None
-    view = View(0, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride(), tensor.dtype)
-    return tensor_over(saved.untyped_storage(), view)
+    return tensor_over(saved.untyped_storage(), View.of(tensor))

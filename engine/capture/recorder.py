@@ -39,7 +39,18 @@ from ..device.torch_private import (
 from ..errors import GraphBreak, first_line
 from ..runs.run import ALL_REDUCE
 from ..tape.effects import ASSERTION, accesses, written_parameters
-from ..tape.tape import ExternKernel, Operation, Origin, Tape, Tensors, View, flatten_results, leaves, map_leaves
+from ..tape.tape import (
+    ExternKernel,
+    Operation,
+    Origin,
+    Tape,
+    Tensors,
+    View,
+    bytes_over,
+    flatten_results,
+    leaves,
+    map_leaves,
+)
 from ..tape.triton_launches import intercepting_triton
 from .collectives import collective_kernel
 from .data_dependent_reads import CHECKS_FOR_ERRORS, DataDependentRead, exact_value, whole_tensor_read
@@ -375,7 +386,7 @@ class _Recorder(EagerDispatchMode):
             # `set_` makes a view of existing memory, as cuDNN's RNNs do of their weights. It must not look allocated.
             for storage in leaves(arguments, torch.UntypedStorage) if name == "set_" else ():
                 with disable_dispatch_modes():
-                    self.view(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
+                    self.view(bytes_over(storage))
             if self._device.type == "cpu" and may_raise_into_handler(name):
                 self._add_graph_break(_CAUGHT_ERROR.format(name))
             operation = self._describe_call(func, args, kwargs)  # Step 1.

@@ -20,7 +20,7 @@ from ..capture.host_calls import parameters_of
 from ..capture.recorded_call import RecordedCall, fills_storage
 from ..device.torch_private import copy_all, storage_use_count
 from ..runtime.cuda_graph import GraphPool
-from ..tape.tape import Key, View, tensor_over
+from ..tape.tape import Key, View, bytes_over, tensor_over
 from .compiled_program import CompiledProgram, ProgramExecutor
 
 
@@ -72,7 +72,7 @@ class GradientMemory:
         """Return the recording with its earlier gradients in the shared buffers, which lets go of the recorded ones."""
         gradients = {}
         for parameter, recorded in call.static_gradients.items():
-            view = _view_of(recorded)
+            view = View.of(recorded)
             if buffer := self.buffers.get(_layout_of([(parameter, view)], recorded.nbytes)):
                 gradients[parameter] = tensor_over(buffer.storage, view)
         return call.with_gradients(gradients)
@@ -183,7 +183,7 @@ class EntryGradients:
                 parameter.grad = None
         replaced = self._replaced_gradients()
         overwritten = [*self._created_buffers, *filter(None, map(self._earlier_buffers.get, replaced))]
-        self._saved = {buffer: _bytes_of(buffer.storage).clone() for buffer in overwritten if buffer.is_referenced}
+        self._saved = {buffer: bytes_over(buffer.storage).clone() for buffer in overwritten if buffer.is_referenced}
         if replaced:
             with torch.no_grad():
                 copy_all([self._earlier[parameter] for parameter in replaced], list(replaced.values()))
@@ -221,7 +221,7 @@ class EntryGradients:
 
     def _swap_saved(self) -> None:
         for buffer, saved in self._saved.items():
-            contents = _bytes_of(buffer.storage)
+            contents = bytes_over(buffer.storage)
             self._saved[buffer] = contents.clone()
             contents.copy_(saved)
 
@@ -238,7 +238,7 @@ class EntryGradients:
         replaced = self._replaced_gradients()
         moved = {}
         for parameter, recorded in self._call.static_gradients.items():
-            view = _view_of(recorded)
+            view = View.of(recorded)
             layout = _layout_of([(parameter, view)], recorded.nbytes)
             buffer = self._memory.buffers.get(layout)
             if not fills_storage(recorded):
@@ -294,17 +294,9 @@ class EntryGradients:
                     segment_executor.outputs.pop(key, None)
 
 
-def _view_of(tensor: Tensor) -> View:
-    return View(0, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride(), tensor.dtype)
-
-
 def _layout_of(gradients: list[tuple[Tensor, View]], size_bytes: int) -> Hashable:
     return size_bytes, tuple((id(parameter), replace(view, buffer=0)) for parameter, view in gradients)
 
 
 def _is_at(gradient: Tensor | None, static: Tensor) -> bool:
     return gradient is not None and gradient.data_ptr() == static.data_ptr()
-
-
-def _bytes_of(storage: UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..device.torch_private import StorageWeakRef, copy_all
+from ..tape.tape import bytes_over
 from .host_copies import HOST, HostCopy
 
 
@@ -149,7 +150,7 @@ class Snapshot(AbstractContextManager["Snapshot"]):
 
 def storage_bytes(tensor: Tensor) -> Tensor:
     """Return the whole storage of a tensor, as a tensor of bytes."""
-    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+    return bytes_over(tensor.untyped_storage())
 
 
 def _memory_viewed(tensor: Tensor) -> object:

@@ -51,6 +51,11 @@ class View:
     conjugate: bool = False  # PyTorch conjugates and negates lazily, by setting a bit on the view.
     negative: bool = False
 
+    @classmethod
+    def of(cls, tensor: torch.Tensor, buffer: int = 0) -> "View":
+        """Describe where a tensor lies in its storage. Its conjugate and negative bits are left out."""
+        return cls(buffer, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
     @property
     def byte_range(self) -> tuple[int, int]:
         """The view's first byte, and the one after its last. An empty view gets byte 0, as it needs its buffer too."""
@@ -239,6 +244,11 @@ def tensor_over(storage: torch.UntypedStorage, view: View) -> torch.Tensor:
     tensor = torch.empty(0, dtype=view.dtype, device=storage.device)
     tensor.set_(storage, view.offset, view.sizes, view.strides)
     return with_lazy_bits(tensor, conjugate=view.conjugate, negative=view.negative)
+
+
+def bytes_over(storage: torch.UntypedStorage) -> torch.Tensor:
+    """Return the whole storage as a tensor of bytes."""
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def leaves(value: Any, kind: type[T]) -> Iterator[T]:

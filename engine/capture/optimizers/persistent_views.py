@@ -27,7 +27,7 @@ class PersistentViews:
             self._buffer_bytes[self._next_buffer] = storage.nbytes()
             self._next_buffer += 1
         buffer = self._buffer_at[storage.data_ptr()]
-        return View(buffer, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride(), tensor.dtype)
+        return View.of(tensor, buffer)
 
     def update_tensors(
         self, parameters: Sequence[Tensor], gradients: Mapping[Tensor, View], state: Mapping[str, Sequence[Tensor]]

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ...capture.observation import Observation
 from ...runtime.snapshot import Snapshot
-from ...tape.tape import Tape
+from ...tape.tape import Tape, bytes_over
 
 
 def values_at_start(tape: Tape, observation: Observation, frozen: Iterable[Tensor]) -> Snapshot:
@@ -17,7 +16,7 @@ def values_at_start(tape: Tape, observation: Observation, frozen: Iterable[Tenso
     skipped = {weight.untyped_storage().data_ptr() for weight in frozen}
     for buffer, storage in tape.persistent.items():
         if buffer not in tape.constants and storage.data_ptr() not in skipped:
-            snapshot.add_tensor(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
+            snapshot.add_tensor(bytes_over(storage))
     return snapshot
 
 

@@ -66,7 +66,7 @@ class GraphAsTape:
         storage = tensor.untyped_storage()
         buffer = self._buffers.setdefault(StorageWeakRef(storage), len(self._buffers))
         self._storages[buffer] = storage
-        return View(buffer, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride(), tensor.dtype)
+        return View.of(tensor, buffer)
 
     def _with_views(self, argument: Any) -> Any:
         """Return the argument with views in place of nodes, and plain lists in place of FX's immutable ones."""
