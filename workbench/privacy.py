@@ -42,10 +42,12 @@ def without_folders(value: Any) -> Any:
 def run_without_folders(run: Run) -> Run:
     """Return a copy of `run` whose paths have no folders.
 
-    Layers and kernels are skipped, because they make up most of a Run and contain no paths.
+    Layers and kernels are skipped, because they make up most of a Run and contain no paths. The network's text is
+    skipped, because it must stay as it was written.
     """
-    fields = without_folders(run.model_dump(exclude={"results": True, "workload": {"layers"}}))
+    fields = without_folders(run.model_dump(exclude={"results": True, "network_text": True, "workload": {"layers"}}))
     fields["workload"]["layers"] = run.workload.layers
+    fields["network_text"] = run.network_text
     fields["results"] = [
         result.model_copy(update=without_folders(result.model_dump(include=_RESULT_NOTES))) for result in run.results
     ]

@@ -22,6 +22,11 @@ def runs_folder() -> Path:
     return home() / "runs"
 
 
+def networks_folder() -> Path:
+    """Return the folder for the texts that were run from the workbench's editor."""
+    return home() / "networks"
+
+
 def make_folder(folder: Path) -> None:
     """Create a folder and its parents. If those include the data folder or `runs`, other accounts cannot read them."""
     for private_folder in (home(), runs_folder()):

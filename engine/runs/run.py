@@ -410,6 +410,7 @@ class Run(RunHeader):
     profiled: bool = False  # The step is a profiled script's, so eager's time includes the wait for data.
     script: ScriptFacts | None = None  # Only in a profiled Run, and not in one that an earlier release saved.
     disturbed: bool = False  # Other programs used CPU cores that the timing needed.
+    network_text: str | None = None  # The Caffe or Python text in the workbench's editor, if the run started there.
 
     def __repr_args__(self) -> Iterator[tuple[str, object]]:
         """Keep the repr short, since a notebook prints a cell's last value."""

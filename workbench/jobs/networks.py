@@ -1,11 +1,14 @@
 """Loads the Workload for any network name, including a sample's. This imports torch, so the server must not use it."""
 
 from functools import partial
+from pathlib import Path
 
 import torch
 
 from lanework.engine.errors import InputError
 from lanework.engine.experiment.sweeps import Knobs
+from lanework.engine.runs import folders
+from lanework.engine.runs.run import Run
 from lanework.engine.spec.settings import NETWORK_FORMS, Settings
 from lanework.engine.spec.sweeps import values_of
 from lanework.engine.workloads.sources import load_network
@@ -35,3 +38,12 @@ def knobs_for(settings: Settings) -> Knobs:
         for value in values_of(settings, knob):
             with_knob(settings.network, knob, value)  # This refuses a value out of range before the run starts.
     return {knob: partial(build, knob) for knob in knobs_of(settings.network)}
+
+
+def with_network_text(run: Run) -> Run:
+    """Return `run` with its network's text, if that came from the workbench's editor."""
+    network = Path(run.settings.network)
+    file = network.parent / network.name.partition(":")[0]  # A colon starts the stages, or a Python network's name.
+    if not file.is_relative_to(folders.networks_folder()) or not file.is_file():
+        return run
+    return run.model_copy(update={"network_text": file.read_bytes().decode(errors="replace")})

@@ -153,13 +153,13 @@ def _train(request: JobRequest, index: int, reporter: _Reporter) -> Run:
     from lanework.engine.experiment.experiment import run_with_knobs
     from lanework.engine.experiment.listener import Listener
 
-    from .networks import knobs_for, load_workload
+    from .networks import knobs_for, load_workload, with_network_text
 
     order = request.orders[index]
 
     def save(run: Run) -> None:
         if run.results and not request.rank:
-            _save(run, order)
+            _save(with_network_text(run), order)
 
     listener = Listener(
         on_progress=lambda done, message: reporter.progress((index + done) / len(request.orders), message),

@@ -13,7 +13,7 @@ from filelock import FileLock
 from lanework.engine.errors import InputError
 from lanework.engine.runs import folders
 
-_PRIVATE_FOLDERS = ("runs", "tickets", "networks", "drafts", "access")
+_PRIVATE_FOLDERS = ("runs", "tickets", "networks", "drafts", "solved", "access")
 _TOKEN_BYTES = 24
 
 

@@ -197,7 +197,7 @@ def _show_graph(key: str, draft: Draft, caption: str | None) -> None:
 def _path(draft: Draft) -> Path:
     """Return a path unique to the draft's text, so that a run's command still repeats it after later edits."""
     digest = hashlib.sha256(draft.text.encode(errors="replace")).hexdigest()[:12]
-    return folders.home() / "networks" / digest / draft.name
+    return folders.networks_folder() / digest / draft.name
 
 
 def _write(draft: Draft) -> None:
