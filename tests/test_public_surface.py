@@ -46,7 +46,7 @@ CALLS = [
 RUN_FILE_KEYS = {
     engine.Run: """
         format network title created status error notes device settings versions workload results disturbed peers
-        sweeps peaks ranks wrapped profiled
+        sweeps peaks ranks wrapped profiled warning_notes loss_notes
     """,
     ScheduleResult: """
         schedule lanes fragments urgent_lanes processes partition_sms fused fusion_note algorithms search step_ms

@@ -1,4 +1,4 @@
-"""Formulas for the step time in terms of fragments, lanes, workers and batch size, with no fitted constant.
+"""The work and overhead formulas: the step time for some fragments, lanes, workers or batch, with no fitted constant.
 
 An operation on a share n of the batch costs a + b·n. Timing every operation alone on the whole batch, and again
 on an eighth of it, gives a and b. The b terms are *work*: they fill the device, so overlap cannot hide them. The
@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 
 from ..planning.graph import critical_path, tasks_of
 from ..planning.placement import stages_of
-from ..runs.run import OperationNode, Sweep, SweepPoint
+from ..runs.run import OperationNode
 from .paths import graph_of
 
 _Group = tuple[int | None, str, str]  # A layer call's site, a phase, and an operation's name.
@@ -94,28 +94,6 @@ def batch_parallel_us(terms: Terms, workers: int, cores: int = 1) -> float:
     """
     rounds = max(workers / cores, 1.0) if cores > 1 else 1.0
     return (terms.work + (workers - 1) * terms.merge) / min(workers, cores) + rounds * terms.overhead
-
-
-def measured_best(sweep: Sweep) -> SweepPoint:
-    return min(sweep.points, key=lambda point: _cost(sweep, point, point.step_ms))
-
-
-def predicted_best(sweep: Sweep) -> SweepPoint | None:
-    predicted = [point for point in sweep.points if point.predicted_ms]
-    return min(predicted, key=lambda point: _cost(sweep, point, point.predicted_ms or 0.0), default=None)
-
-
-def regret(sweep: Sweep) -> float | None:
-    """Return how much slower the predicted best point really is than the measured best: 0.1 for 10%."""
-    predicted, best = predicted_best(sweep), measured_best(sweep)
-    if predicted is None:
-        return None
-    return _cost(sweep, predicted, predicted.step_ms) / _cost(sweep, best, best.step_ms) - 1
-
-
-def _cost(sweep: Sweep, point: SweepPoint, step_ms: float) -> float:
-    """Return the time to minimise: per sample in a sweep of the batch size, and otherwise per step."""
-    return step_ms / point.value if sweep.over == "batch" else step_ms
 
 
 def _group(node: OperationNode) -> _Group:

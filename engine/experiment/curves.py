@@ -77,7 +77,7 @@ def explain_diverging_curves(run: Run) -> Run:
             f"Losses and accuracies diverge from {reference.schedule}'s. The first difference is at most {largest:.1g} "
             f"of the loss, the size of rounding errors, and training magnifies it. {causes}"
         )
-        run = run.model_copy(update={"notes": (*run.notes, note)})
+        run = run.model_copy(update={"notes": (*run.notes, note), "loss_notes": (note,)})
     if failures:
         run = run.model_copy(update={"status": "failed", "error": "\n".join(filter(None, [run.error, *failures]))})
     return run

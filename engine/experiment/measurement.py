@@ -126,12 +126,14 @@ class Measurement:
         workload = self._workload
         if compiled:
             workload = workload.model_copy(update={"layers": compiled[0].program.tape.layers})
+        warnings = tuple(dict.fromkeys([*self._warnings(), *filter(None, [disturbance])]))
         run = Run(
             network=self._settings.network,
             created=self._created,
             status="failed" if self.failures else "complete",
             error="\n".join(dict.fromkeys(self.failures)) or None,
-            notes=tuple(dict.fromkeys([*self.notes, *self._findings(), *filter(None, [disturbance])])),
+            notes=tuple(dict.fromkeys([*self.notes, *self._findings(), *warnings])),
+            warning_notes=warnings,
             device=describe_device(device),
             settings=self._settings,
             versions=versions(device),
@@ -242,7 +244,6 @@ class Measurement:
         for measured in self.schedules:
             if compiled := measured.compiled:
                 yield from compiled.remarks()
-                yield from (bug.note for bug in pytorch_bugs_in(compiled.main.tape))
                 for modifier in compiled.main.idle_modifiers:
                     yield (
                         f"In {measured.result.schedule}, +{modifier} changes nothing: the operations and the plan "
@@ -253,6 +254,12 @@ class Measurement:
                 segment_count = sum(segment is not None for segment in compiled.segments)
                 if segment_count > 1:
                     yield f"Host calls divide the step into {segment_count} segments. The timelines show the largest."
+
+    def _warnings(self) -> Iterator[str]:
+        """Yield the notes that are reasons to distrust the measured schedules."""
+        for measured in self.schedules:
+            if measured.compiled:
+                yield from (bug.note for bug in pytorch_bugs_in(measured.compiled.main.tape))
         results = [measured.result for measured in self.schedules]
         if other_programs := max((result.nvml.other_processes or 0 for result in results), default=0):
             yield f"Other programs were using this GPU ({other_programs}), which can distort every timing."

@@ -1,4 +1,4 @@
-"""A sweep: predict one schedule's step time over the values of one setting, and then check and time each."""
+"""A sweep: check and time one schedule at several values of one setting, beside the time that a formula gives."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache

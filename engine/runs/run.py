@@ -328,10 +328,10 @@ class ScheduleResult(Timing):
 
 
 class SweepPoint(Timing):
-    """The predicted and the measured step time at one value of a sweep."""
+    """The step time at one value of a sweep."""
 
     value: PositiveInt
-    predicted_ms: PositiveFloat | None = None
+    predicted_ms: PositiveFloat | None = None  # By the formulas of analysis/step_model.py, not by the simulator.
     serial_ms: PositiveFloat
     same_maths: bool = True
     check: Check
@@ -343,7 +343,7 @@ class Sweep(Record):
     over: str
     schedule: str
     points: tuple[SweepPoint, ...] = Field(min_length=1)
-    terms_us: dict[str, float] = {}  # The measured costs that the prediction was made from.
+    terms_us: dict[str, float] = {}  # The measured costs that went into the formulas.
 
 
 class StepSplit(Record):
@@ -411,6 +411,8 @@ class Run(RunHeader):
     script: ScriptFacts | None = None  # Only in a profiled Run, and not in one that an earlier release saved.
     disturbed: bool = False  # Other programs used CPU cores that the timing needed.
     network_text: str | None = None  # The Caffe or Python text in the workbench's editor, if the run started there.
+    warning_notes: tuple[str, ...] = ()  # Those of `notes` that are reasons to distrust the figures.
+    loss_notes: tuple[str, ...] = ()  # Those of `notes` that explain why loss curves differ.
 
     def __repr_args__(self) -> Iterator[tuple[str, object]]:
         """Keep the repr short, since a notebook prints a cell's last value."""

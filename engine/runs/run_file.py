@@ -70,11 +70,20 @@ def parse_run(content: bytes, name: str) -> Run:
             f"{name} has format {version}, and this Lanework reads up to format {FORMAT}. Upgrade Lanework."
         )
     try:
-        return Run.model_validate(document)
+        return _upgraded(Run.model_validate(document))
     except ValidationError as error:
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"]))
         raise InputError(f"{name} is damaged at {place}: {problem['msg']}.") from error
+
+
+def _upgraded(run: Run) -> Run:
+    """Classify the notes of a file from before `Run.warning_notes`. Those releases wrote a fixed set of notes."""
+    if "warning_notes" in run.model_fields_set:
+        return run
+    warnings = tuple(note for note in run.notes if note.startswith(("Other programs ", "This PyTorch ")))
+    about_losses = tuple(note for note in run.notes if note.startswith("Losses and accuracies "))
+    return run.model_copy(update={"warning_notes": warnings, "loss_notes": about_losses})
 
 
 def save_run(run: Run, path: str | os.PathLike[str]) -> None:

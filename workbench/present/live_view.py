@@ -13,7 +13,7 @@ from .charts import curves
 from .render import render
 from .run_view import with_charts
 from .schedule_cards import SketchBar, describe, sketch_of
-from .sections import sweep_sections
+from .sweep_sections import sweep_sections
 
 _LIVE_METRICS = (curves.UTILIZATION, curves.SM_ACTIVITY, curves.POWER)
 

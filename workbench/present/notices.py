@@ -10,12 +10,6 @@ from lanework.engine.runs.run import Run
 
 from .controls import naming_controls
 
-# A saved note is only text. These openings, which earlier releases share, tell apart the few that have a place of
-# their own. Any other note is shown as a remark.
-_ABOUT_LOSSES = "Losses and accuracies "
-_ABOUT_OTHER_PROGRAMS = "Other programs "
-_ABOUT_A_PYTORCH_BUG = "This PyTorch "
-
 
 @dataclass(frozen=True)
 class RunNotices:
@@ -42,18 +36,11 @@ class MessageBlock:
 
 def notices_of(run: Run) -> RunNotices:
     """Sort a run's notes, and leave out those that its view shows in another form."""
-    problems, remarks, about_losses = [], [], []
-    shown_as_sections = script_notes(run)
-    for note in run.notes:
-        if note.startswith(_ABOUT_LOSSES):
-            about_losses.append(note)
-        elif note.startswith((_ABOUT_OTHER_PROGRAMS, _ABOUT_A_PYTORCH_BUG)):
-            problems.append(note)
-        elif note not in shown_as_sections:
-            remarks.append(note)
-    if run.disturbed and run.baseline is None:  # Earlier releases' note speaks of speedups, and this run has none.
-        problems = [note for note in problems if not note.startswith(_ABOUT_OTHER_PROGRAMS)]
-        problems.append("Other programs kept the machine busy, so this step time may be too long.")
+    problems, about_losses = list(run.warning_notes), list(run.loss_notes)
+    shown_elsewhere = {*problems, *about_losses, *script_notes(run)}
+    remarks = [note for note in run.notes if note not in shown_elsewhere]
+    if run.disturbed and run.baseline is None:  # The saved note may speak of speedups, and this run has none.
+        problems = ["Other programs kept the machine busy, so this step time may be too long."]
     if (fastest := best(run)) and fastest.fusion_note:
         remarks.append(f"{fastest.schedule} ran unfused: {fastest.fusion_note.rstrip('.')}.")
     error = run.error or ("" if run.status == "complete" else f"This run is marked as {run.status}.")

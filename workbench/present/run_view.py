@@ -20,9 +20,10 @@ from .charts.techniques import section_figure
 from .controls import CONTROL_LABELS
 from .notices import notices_of
 from .render import render
+from .report_section import ReportSection
 from .schedule_cards import schedule_cards
 from .script_lines import script_changes
-from .sections import ReportSection, technique_sections
+from .sections import technique_sections
 from .snippet import snippet_for
 from .summary import summarize
 

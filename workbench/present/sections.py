@@ -1,34 +1,20 @@
 """Builds the optional sections of a report, such as a sweep or an ablation, for the terminal, pages and files."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from statistics import median
 
-from lanework.engine.analysis.ablation import AblationGain, ablation_of
+from lanework.engine.analysis.ablation import ablation_of
 from lanework.engine.analysis.convolution_pairs import convolution_title
-from lanework.engine.analysis.figures import in_prose
-from lanework.engine.analysis.scaling import Scaling, scaling_of
+from lanework.engine.analysis.scaling import scaling_of
 from lanework.engine.analysis.speedup import best, title_of
-from lanework.engine.analysis.step_model import measured_best, predicted_best, regret
-from lanework.engine.runs.run import COMPILED_IN_GRAPH, Run, Sweep, TimedEngine, Timing
-from lanework.engine.spec.sweeps import SWEPT_SETTINGS
+from lanework.engine.runs.run import COMPILED_IN_GRAPH, Run, TimedEngine, Timing
 
+from .report_section import ReportSection
+from .sweep_sections import sweep_sections
 from .tables import Table
-from .wording import DASH, check_word, count, interval, lane_noun, number, percent, swept_name, times
+from .wording import DASH, count, interval, lane_noun, number, percent, times
 
 _MAX_ROWS = 8
 _BYTES_PER_MIB = 2**20
-
-
-@dataclass(frozen=True)
-class ReportSection:
-    """A heading, a paragraph and tables. charts/techniques.py draws `chart_data` beside them."""
-
-    title: str
-    text: str
-    tables: tuple[Table, ...]
-    chart_data: Sweep | Scaling | list[AblationGain] | None = None
-    swept_name: str = ""  # For the axis of a sweep's chart.
 
 
 def technique_sections(run: Run) -> list[ReportSection]:
@@ -41,83 +27,6 @@ def technique_sections(run: Run) -> list[ReportSection]:
         *_scaling_sections(run),
         *algorithm_sections(run),
     ]
-
-
-def sweep_sections(run: Run) -> list[ReportSection]:
-    """Return a section for each of the run's sweeps."""
-    return [
-        ReportSection(
-            title=f"{sweep.schedule} over {swept_name(run, sweep)}",
-            text=_sweep_text(sweep),
-            tables=(_sweep_table(sweep, swept_name(run, sweep)),),
-            chart_data=sweep,
-            swept_name=swept_name(run, sweep),
-        )
-        for sweep in run.sweeps
-    ]
-
-
-def sweep_verdict(run: Run) -> str:
-    """Return the headline of a run's sweeps: the best measured value of each setting."""
-    if not run.sweeps:
-        return "This run ended before any value was measured."
-    if not all(point.check.passed for sweep in run.sweeps for point in sweep.points):
-        return "The numerical check failed at some values, so do not rely on this sweep."
-    if run.disturbed:
-        return "No verdict: this sweep was timed on a busy machine."
-    findings = []
-    for sweep in run.sweeps:
-        name = swept_name(run, sweep)
-        if sweep.over not in SWEPT_SETTINGS:
-            findings.append(f"{name} {max(sweep.points, key=lambda point: point.speedup or 0).value}")
-        elif sweep.over == "batch":
-            findings.append(f"a batch of {measured_best(sweep).value}")
-        else:
-            findings.append(count(measured_best(sweep).value, name.removesuffix("s")))
-    return f"Measured best: {in_prose(findings)}."
-
-
-def _sweep_text(sweep: Sweep) -> str:
-    """Summarise a sweep: the best value of a setting, or the trend over a network's own option such as depth."""
-    if sweep.over not in SWEPT_SETTINGS:
-        first = sweep.points[0]
-        last = sweep.points[-1]
-        return (
-            f"Measured: {times(first.speedup)} over serial at {sweep.over} {first.value}, "
-            f"and {times(last.speedup)} at {last.value}."
-        )
-    fastest = measured_best(sweep)
-    per_sample = " per sample" if sweep.over == "batch" else ""
-    text = f"Measured best{per_sample}: {fastest.value}, at {times(fastest.speedup)} over serial."
-
-    predicted = predicted_best(sweep)
-    if predicted:
-        if predicted is fastest:
-            text += " Predicted best: the same."
-        else:
-            text += f" Predicted best: {predicted.value}, which measured {percent(regret(sweep), 1)} slower."
-        error = median(abs(point.predicted_ms / point.step_ms - 1) for point in sweep.points if point.predicted_ms)
-        text += f" The median error of the predicted times is {percent(error)}."
-    if not all(point.same_maths for point in sweep.points):
-        text += " Values marked * change the result."
-    return text
-
-
-def _sweep_table(sweep: Sweep, name: str) -> Table:
-    return Table(
-        [name.capitalize(), "Predicted (ms)", "Measured (ms)", "Over serial", "95% interval", "Check"],
-        [
-            [
-                f"{point.value}{'' if point.same_maths else '*'}",
-                number(point.predicted_ms),
-                number(point.step_ms),
-                times(point.speedup),
-                interval(point),
-                check_word(point.check),
-            ]
-            for point in sweep.points
-        ],
-    )
 
 
 def _torch_compile_sections(run: Run) -> Iterator[ReportSection]:

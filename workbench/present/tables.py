@@ -133,7 +133,7 @@ def environment(run: Run) -> list[tuple[str, str]]:
 
 
 def model_terms(run: Run) -> Table:
-    """Return the measured costs from which each sweep's step times were predicted."""
+    """Return the measured costs that went into each sweep's formula."""
     predicted = [sweep for sweep in run.sweeps if sweep.terms_us]
     terms = list(predicted[0].terms_us) if predicted else []
     rows = [[swept_name(run, sweep), *(number(sweep.terms_us.get(term)) for term in terms)] for sweep in predicted]

@@ -100,7 +100,7 @@ def _print_caveats(run: Run) -> None:
         if result.timeline_note and run.settings.profile:
             say(f"The timeline of {result.schedule} is {wording.NOT_AVAILABLE}: {result.timeline_note}.")
     for note in run.notes:
-        say(note, style="yellow")
+        say(note, style="yellow" if note in run.warning_notes else None)
 
 
 def print_trace(view: "TraceView") -> None:

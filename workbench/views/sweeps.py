@@ -10,7 +10,7 @@ from lanework.sample_nets import knobs_of
 from ..present.notices import notices_of
 from ..present.render import render
 from ..present.run_view import with_charts
-from ..present.sections import sweep_sections, sweep_verdict
+from ..present.sweep_sections import sweep_sections, sweep_verdict
 from ..present.tables import model_terms
 from ..server import hosting
 from ..server.gpus import gpu_names

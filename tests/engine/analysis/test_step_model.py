@@ -1,6 +1,7 @@
 import pytest
 
 from lanework.engine.analysis import step_model
+from lanework.engine.analysis.sweep_estimates import fastest_point, quality_of
 from lanework.engine.runs.run import Check, OperationNode, Sweep, SweepPoint
 
 
@@ -50,5 +51,5 @@ def test_the_best_batch_is_the_one_with_most_samples_per_second(over, best, pred
         for value, measured, predicted in [(1, 2, 2), (2, 3, 1)]
     ]
     sweep = Sweep(over=over, schedule="", points=points)
-    assert (step_model.measured_best(sweep).value, step_model.predicted_best(sweep).value) == (best, predicted_best)
-    assert step_model.regret(sweep) == regret
+    quality = quality_of(sweep, {point.value: point.predicted_ms for point in sweep.points})
+    assert (fastest_point(sweep).value, quality.choice.value, quality.regret) == (best, predicted_best, regret)

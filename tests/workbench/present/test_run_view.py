@@ -5,10 +5,12 @@ import re
 
 import pytest
 
+from lanework.engine.analysis import simulator
 from lanework.engine.analysis.script_gain import script_notes, split_step
 from lanework.engine.analysis.script_parts import step_parts
 from lanework.engine.analysis.speedup import best
 from lanework.engine.runs.run import LineToChange, QuotedLine, ScriptFacts
+from lanework.engine.runs.run_file import load_run, save_run
 from lanework.workbench import store
 from lanework.workbench.present.actions import RUN_AGAIN, FillForm, OpenRecordedRun
 from lanework.workbench.present.caveats import run_caveats
@@ -17,8 +19,8 @@ from lanework.workbench.present.controls import naming_controls
 from lanework.workbench.present.glossary import mark_terms
 from lanework.workbench.present.notices import notices_of
 from lanework.workbench.present.run_view import run_html, run_page
-from lanework.workbench.present.sections import sweep_sections, sweep_verdict
 from lanework.workbench.present.summary import summarize
+from lanework.workbench.present.sweep_sections import sweep_sections, sweep_verdict
 from tests.hostile import MARKUP
 
 RUN = store.recorded_run("branchy-depth-1-branches-3-b512")
@@ -91,7 +93,8 @@ def test_a_cancelled_run_offers_to_run_again(finished):
 def test_an_eager_only_run_says_nothing_of_speedups_but_that_it_has_none():
     old_note = "Other programs kept 2 cores busy, so these speedups may be far too high."
     eager = changed(EAGER, speedup=None, speedup_interval=None)
-    run = changed(RUN, status="failed", error="No.", disturbed=True, notes=(old_note,), results=(eager,), peers=())
+    run = changed(RUN, status="failed", error="No.", disturbed=True, results=(eager,), peers=())
+    run = changed(run, notes=(old_note,), warning_notes=(old_note,))
     text = text_of(run_html(run, recorded=False, key="")) + " ".join(run_caveats(run))
     assert re.findall(r"\w+ speedups?", text) == ["no speedup"]
 
@@ -103,9 +106,16 @@ def test_only_a_real_problem_is_amber():
     assert notices_of(changed(RUN, notes=("The data has one class.",))).remarks == ["The data has one class."]
 
 
+def test_a_note_keeps_the_severity_that_it_was_saved_with_whatever_it_says(tmp_path):
+    notes = ("Other programs call this layer a stem.", "The GPU was hot.")
+    save_run(changed(RUN, notes=notes, warning_notes=notes[1:], loss_notes=()), tmp_path / "run.json")
+    notices = notices_of(load_run(tmp_path / "run.json"))
+    assert (*notices.remarks, *notices.problems) == notes
+
+
 def test_a_page_names_controls_and_has_buttons_while_a_report_has_neither():
     run = store.recorded_run("squeezenet1-1-b64-f2")
-    run = changed(run, notes=RUN.notes)
+    run = changed(run, notes=RUN.notes, loss_notes=RUN.loss_notes)
     page, report = run_page(run, recorded=False, key=""), run_html(run, recorded=False, key="")
     assert "“Deterministic” picks" in text_of(page.html) and "--deterministic picks" in text_of(report)
     assert page.actions["finding-0"] == FillForm("Turn on Fuse kernels", {"fuse": True})
@@ -164,6 +174,16 @@ def test_a_sweep_opens_with_its_best_values_and_calls_lanes_streams():
     assert sweep_verdict(run).startswith("Measured best: 1 fragment, 8 streams and a batch of")
     assert sweep_verdict(changed(run, disturbed=True)).startswith("No verdict")
     assert sweep_sections(run)[1].title == "branch-parallel over streams"
+
+
+def test_a_sweep_predicts_what_what_if_does_and_gives_the_formula_its_own_name():
+    run = store.recorded_run("techniques/sweeps-mini-inception")
+    fragments, streams, _ = (section.tables[0] for section in sweep_sections(run))
+    step = simulator.with_lanes(simulator.step_of(run, run.result("branch-parallel")), 4)
+    four = dict(zip(streams.headers, streams.rows[3], strict=True))
+    assert four["Predicted (ms)"] == f"{simulator.simulate(step).step_ms:.3f}"
+    assert (four["Measured (ms)"], four["Formula (ms)"]) == ("0.540", "0.764")
+    assert "Predicted (ms)" not in fragments.headers
 
 
 def test_the_chart_says_that_the_gains_multiply():

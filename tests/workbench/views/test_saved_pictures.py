@@ -43,6 +43,7 @@ def test_every_chart_of_a_run_is_saved_with_the_caveats_of_the_run(page, tmp_pat
         "status": "failed",
         "error": f"It's broken: {MARKUP}",
         "notes": ("Other programs took 3 cores.",),
+        "warning_notes": ("Other programs took 3 cores.",),
         "results": (*RUN.results[:-1], last),
     }
     open_view(page, tmp_path, run_html(RUN.model_copy(update=changes), recorded=True, key="view"))

@@ -6,27 +6,31 @@ import plotly.graph_objects as go
 
 from lanework.engine.analysis.ablation import AblationGain
 from lanework.engine.analysis.scaling import Scaling
+from lanework.engine.analysis.sweep_estimates import EstimatedSweep
 from lanework.engine.runs.run import Sweep
 from lanework.engine.spec.sweeps import SWEPT_SETTINGS
 
+from ..report_section import ChartData
 from ..wording import times
 from .style import BLUE, GREEN, GREY, ORANGE, SKY, figure, label, schedule_colour
 
 
-def section_figure(data: Sweep | Scaling | list[AblationGain] | None, swept_name: str = "") -> go.Figure | None:
+def section_figure(data: ChartData | None, swept_name: str = "") -> go.Figure | None:
     """Return the chart for a report section's `chart_data`."""
     if data is None:
         return None
-    if isinstance(data, Sweep):
-        x_title = "batch (samples)" if data.over == "batch" else f"{label(swept_name or data.over)} (count)"
-        return _step_time_figure(data, x_title) if data.over in SWEPT_SETTINGS else _speedup_figure(data, x_title)
+    if isinstance(data, EstimatedSweep):
+        over = data.sweep.over
+        x_title = "batch (samples)" if over == "batch" else f"{label(swept_name or over)} (count)"
+        return _step_time_figure(data, x_title) if over in SWEPT_SETTINGS else _speedup_figure(data.sweep, x_title)
     if isinstance(data, Scaling):
         return _scaling_figure(data)
     return _ablation_figure(data)
 
 
-def _step_time_figure(sweep: Sweep, x_title: str) -> go.Figure:
-    """Plot measured and predicted step times against a setting. A sweep over the batch shows time per sample."""
+def _step_time_figure(estimated: EstimatedSweep, x_title: str) -> go.Figure:
+    """Plot step times and their estimates against a setting. A sweep over the batch shows time per sample."""
+    sweep = estimated.sweep
     values = [point.value for point in sweep.points]
     per_sample = sweep.over == "batch"
 
@@ -38,17 +42,25 @@ def _step_time_figure(sweep: Sweep, x_title: str) -> go.Figure:
         return go.Scatter(x=values, y=y, name=name, hovertemplate="%{y:,.3r}", **style)
 
     measured_ms = [point.step_ms for point in sweep.points]
-    predicted_ms = [point.predicted_ms for point in sweep.points]
     serial_ms = [point.serial_ms for point in sweep.points]
 
     colour = schedule_colour(sweep.schedule)
     lines = [line("measured", measured_ms, mode="lines+markers", line={"color": colour}, marker={"size": 8})]
-    if any(predicted_ms):
-        dashed = {"color": GREY, "dash": "dash"}
-        hollow = {"symbol": "circle-open", "size": 8}
-        lines.append(line("predicted", predicted_ms, mode="lines+markers", line=dashed, marker=hollow))
+    if estimated.simulated_ms:
+        lines.append(line("predicted", list(map(estimated.simulated_ms.get, values)), **_predicted_style(colour)))
+    if estimated.formula_ms:
+        dotted = {"color": GREY, "dash": "dot"}
+        lines.append(line("formula", list(map(estimated.formula_ms.get, values)), mode="lines", line=dotted))
     lines.append(line("serial, measured", serial_ms, mode="lines", line={"color": SKY}))
     return _sweep_figure(lines, sweep, x_title, "time per sample (µs)" if per_sample else "step (ms)")
+
+
+def _predicted_style(colour: str) -> dict[str, object]:
+    return {
+        "mode": "lines+markers",
+        "line": {"color": colour, "dash": "dash"},
+        "marker": {"symbol": "circle-open", "size": 8},
+    }
 
 
 def _speedup_figure(sweep: Sweep, x_title: str) -> go.Figure:
