@@ -18,8 +18,8 @@ SETTINGS = """
 """
 TRAINING_FLAGS = " ".join(f"--{name.replace('_', '-')}" for name in SETTINGS.split()) + " --no-profile --json --out"
 FLAGS = {
-    "lanework": "--host --port --no-browser",
-    "ui": "--host --port --no-browser",
+    "lanework": "--host --port --public-url --no-browser",
+    "ui": "--host --port --public-url --no-browser",
     "run": f"{TRAINING_FLAGS} --ablate",
     "sweep": f"{TRAINING_FLAGS} --over --values",
     "profile": "--schedules --fuse --out",
@@ -42,6 +42,7 @@ CALLS = [
     (engine.load_run, "path", ""),
     (engine.save_run, "run path", ""),
     (workbench.show, "run", ""),
+    (workbench.launch, "", "port public_url height"),
 ]
 RUN_FILE_KEYS = {
     engine.Run: """

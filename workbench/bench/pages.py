@@ -56,7 +56,7 @@ def running_server(
     with subprocess.Popen(command, env={**os.environ, **environment}, stdout=subprocess.PIPE, text=True) as server:
         try:
             assert server.stdout
-            yield next(word for word in server.stdout.readline().split() if word.startswith("http://"))
+            yield next(word for word in server.stdout.readline().split() if word.startswith(("http://", "https://")))
         finally:
             server.terminate()
 

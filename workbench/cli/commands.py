@@ -44,30 +44,42 @@ HostOption = Annotated[str | None, typer.Option(help="Listen on this address. De
 PortOption = Annotated[
     int | None, typer.Option(min=1, max=65535, help="The port. Default: 8501, or the next free port.")
 ]
+PublicUrlOption = Annotated[
+    str | None, typer.Option(help="The address that browsers use, behind a proxy: https://gpu.example.org/lanework/.")
+]
 NoBrowserOption = Annotated[bool, typer.Option("--no-browser", help="Do not open a browser.")]
 
 
 @app.callback(invoke_without_command=True)
 def _root(
-    context: typer.Context, host: HostOption = None, port: PortOption = None, no_browser: NoBrowserOption = False
+    context: typer.Context,
+    host: HostOption = None,
+    port: PortOption = None,
+    public_url: PublicUrlOption = None,
+    no_browser: NoBrowserOption = False,
 ) -> None:
     """See how much faster a training step gets when independent GPU work runs side by side.
 
     With no command, this opens the workbench.
     """
     if context.invoked_subcommand is None:
-        ui(host, port, no_browser)
-    elif host is not None or port or no_browser:
-        raise InputError("--host, --port and --no-browser go after `ui`, or with no command.")
+        ui(host, port, public_url, no_browser)
+    elif host is not None or port or public_url is not None or no_browser:
+        raise InputError("--host, --port, --public-url and --no-browser go after `ui`, or with no command.")
 
 
 @app.command()
-def ui(host: HostOption = None, port: PortOption = None, no_browser: NoBrowserOption = False) -> None:
+def ui(
+    host: HostOption = None,
+    port: PortOption = None,
+    public_url: PublicUrlOption = None,
+    no_browser: NoBrowserOption = False,
+) -> None:
     """Open the workbench in a browser."""
     gc.set_threshold(_GC_THRESHOLD)
     from ..server.serve import serve
 
-    serve(host, port, open_browser=not no_browser)
+    serve(host, port, public_url, open_browser=not no_browser)
 
 
 @app.command()

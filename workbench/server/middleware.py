@@ -6,28 +6,34 @@ it, so the token is not in any link that a visitor copies from the address bar.
 
 import hmac
 import secrets
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import quote, urlencode
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import HTTPConnection
-from starlette.responses import PlainTextResponse, RedirectResponse, Response
+from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .access import MANAGER_HEADER, VISITOR_COOKIE, digest
+from .address import browser_host, is_loopback
 from .client_account import client_uid
+from .connection_check import CHECK_ROUTE
 from .downloads import DOWNLOAD_ROUTE
 from .hosting import MAX_UPLOAD_MB
+from .refusals import refuse
 from .session import is_guest_session
 
 _YEAR_S = 365 * 24 * 3600
-_WEBSOCKET_POLICY_VIOLATION = 1008
 _UPLOAD_ROUTE = "/_stcore/upload_file/"
 # Streamlit's other routes, such as its metrics, are for the owner alone.
 _GUEST_CORE_ROUTES = ("/_stcore/stream", "/_stcore/health", "/_stcore/host-config", "/_stcore/bidi-components/")
+_NEEDS_OWNERS_LINK = (
+    "This needs the owner's link, which `lanework` printed. Behind a proxy, add that link's ?token=… to the proxy's "
+    "address. If you have just done so, the token is not this server's, or the browser did not keep the cookie."
+)
 
 
-def guard_local_server(app: ASGIApp, token: str) -> ASGIApp:
-    """Serve whoever has `token` as the owner, and everyone else as a guest.
+def guard_local_server(app: ASGIApp, token: str, *, admits_guests: bool = True) -> ASGIApp:
+    """Serve whoever has `token` as the owner, and anyone else who uses a loopback address as a guest.
 
     Browsers send a cookie to every port of a host, so another account's web server on this machine may get to see the
     owner's. The cookie therefore does not reveal the token, and is valid only for the account that it was issued to.
@@ -40,11 +46,8 @@ def guard_local_server(app: ASGIApp, token: str) -> ASGIApp:
         if scope["type"] == "lifespan":
             return await app(scope, receive, send)
         connection = HTTPConnection(scope)
-        if _is_cross_origin(connection):
-            return await _refuse(scope, receive, send, "Only Lanework's own pages may use this server.", 403)
-
         if scope["type"] == "http" and "token" in connection.query_params:
-            response = _redirect_without_token(connection)
+            response = redirect_without_token(connection)
             if _equal(connection.query_params["token"], token):
                 # The cookie outlives the browser, because a bookmark made from the address bar has no token.
                 response.set_cookie(
@@ -52,17 +55,19 @@ def guard_local_server(app: ASGIApp, token: str) -> ASGIApp:
                 )
             return await response(scope, receive, send)
 
-        if scope["type"] == "http" and _is_public(scope["path"]):
+        # Any other host is a proxy's, which the whole network may reach, or that of a site that uses DNS rebinding.
+        hosts = (browser_host(connection), connection.headers.get("host", ""))
+        may_be_guest = admits_guests and all(is_loopback(host) for host in hosts)
+        if may_be_guest and scope["type"] == "http" and _is_public(scope["path"]):
             return await app(scope, receive, send)
         proof = connection.cookies.get(_cookie_name(token))
         is_owner = proof is not None and _equal(proof, proof_for(scope))
-        if not is_owner and not _guest_may_request(connection):
-            return await _refuse(scope, receive, send, "This needs the owner's link, which `lanework` printed.", 403)
+        if not is_owner and not (may_be_guest and _guest_may_request(connection)):
+            return await refuse(scope, receive, send, _NEEDS_OWNERS_LINK, 403)
         _set_manager_header(scope, is_owner)
         await app(scope, receive, send)
 
-    # A page on another port could otherwise frame the owner's page, and trick them into clicking on it.
-    return with_response_header(serve, "x-frame-options", "SAMEORIGIN")
+    return serve
 
 
 def guard_shared_server(app: ASGIApp, class_token: str, lecturer_token: str) -> ASGIApp:
@@ -77,14 +82,14 @@ def guard_shared_server(app: ASGIApp, class_token: str, lecturer_token: str) -> 
         connection = HTTPConnection(scope)
         given = connection.query_params.get("token", "")
         if scope["type"] == "http" and (_equal(given, class_token) or _equal(given, lecturer_token)):
-            response = _redirect_without_token(connection)
+            response = redirect_without_token(connection)
             response.set_cookie(_cookie_name(given), digest(given), httponly=True, samesite="lax")
             return await response(scope, receive, send)
 
         is_lecturer = has_cookie(connection, lecturer_token)
         if not is_lecturer and not has_cookie(connection, class_token):
             message = "This Lanework server needs an access token. Ask whoever runs it for the link."
-            return await _refuse(scope, receive, send, message, 401)
+            return await refuse(scope, receive, send, message, 401)
         _set_manager_header(scope, is_lecturer)
         await app(scope, receive, send)
 
@@ -128,12 +133,6 @@ def without_compression(app: ASGIApp) -> ASGIApp:
     return serve
 
 
-def _is_cross_origin(connection: HTTPConnection) -> bool:
-    """Return whether another site's page made the request. Streamlit itself trusts every port of localhost."""
-    origin = connection.headers.get("origin")
-    return origin is not None and urlsplit(origin).netloc != connection.headers.get("host")
-
-
 def _is_public(path: str) -> bool:
     """Return whether an HTTP path serves only what ships with Lanework: the empty page, scripts or a puzzle."""
     return not path.startswith(("/_stcore/", "/media/", DOWNLOAD_ROUTE))
@@ -147,7 +146,7 @@ def _guest_may_request(connection: HTTPConnection) -> bool:
         is_too_large = int(connection.headers.get("content-length", 0)) > MAX_UPLOAD_MB * 2**20
         has_unknown_size = "transfer-encoding" in connection.headers
         return is_guest_session(session_id) and not is_too_large and not has_unknown_size
-    return path.startswith((*_GUEST_CORE_ROUTES, DOWNLOAD_ROUTE))  # A download checks the role itself.
+    return path.startswith((*_GUEST_CORE_ROUTES, CHECK_ROUTE, DOWNLOAD_ROUTE))  # A download checks the role itself.
 
 
 def _set_manager_header(scope: Scope, is_manager: bool) -> None:
@@ -155,16 +154,11 @@ def _set_manager_header(scope: Scope, is_manager: bool) -> None:
     MutableHeaders(scope=scope)[MANAGER_HEADER] = "yes" if is_manager else "no"
 
 
-def _redirect_without_token(connection: HTTPConnection) -> Response:
+def redirect_without_token(connection: HTTPConnection) -> Response:
+    """Redirect to the same page. The URL is relative, because only the browser knows a proxy's host and prefix."""
     query = [(name, value) for name, value in connection.query_params.multi_items() if name != "token"]
-    return RedirectResponse(str(connection.url.replace(query=urlencode(query))), status_code=303)
-
-
-async def _refuse(scope: Scope, receive: Receive, send: Send, message: str, status: int) -> None:
-    if scope["type"] == "websocket":
-        await send({"type": "websocket.close", "code": _WEBSOCKET_POLICY_VIOLATION})
-    else:
-        await PlainTextResponse(message, status)(scope, receive, send)
+    page = "./" + quote(connection.scope["path"].rpartition("/")[2])
+    return RedirectResponse(f"{page}?{urlencode(query)}" if query else page, status_code=303)
 
 
 def _cookie_name(token: str) -> str:

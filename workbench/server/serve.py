@@ -1,9 +1,7 @@
 """Start the web server: on loopback by default, or for a whole class with `--host`."""
 
-import errno
 import os
 import secrets
-import socket
 import sys
 import threading
 import webbrowser
@@ -12,14 +10,13 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlencode
 
 import streamlit as st
 import uvicorn
 from packaging.version import Version
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import Route, WebSocketRoute
 from starlette.types import ASGIApp
 from streamlit.web.bootstrap import load_config_options
 
@@ -28,15 +25,18 @@ from lanework.engine.errors import InputError
 from .. import privacy
 from ..present import terminal, web
 from . import access, hosting, middleware, private_files, streamlit_patches
+from .address import PublicUrl, public_link, set_address
+from .connection_check import CHECK_ROUTE, answer_http_check, answer_websocket_check, with_connection_check
 from .downloads import DOWNLOAD_ROUTE, send_download
+from .jupyter import jupyter_proxy_url
+from .ports import LOOPBACK, listen
+from .proxy import ProxySettings, behind_proxy
 from .puzzle_route import puzzle_answer
 from .session import visitor
 
-LOOPBACK = "127.0.0.1"
 MAX_OWNER_UPLOAD_MB = 500
 # While a page is being built, each 64 KiB of a script that the browser fetches waits this long for the GIL.
 _SWITCH_INTERVAL_S = 0.001
-_PORTS = range(8501, 8601)
 _STREAMLIT_OPTIONS: dict[str, Any] = {
     "browser.gatherUsageStats": False,
     "client.toolbarMode": "viewer",
@@ -55,36 +55,49 @@ _STREAMLIT_OPTIONS: dict[str, Any] = {
 }
 if Version(st.__version__) >= Version("1.67"):  # Earlier releases have no such API, and warn about the option.
     _STREAMLIT_OPTIONS["server.enableAgentApi"] = False  # It would open sessions with no websocket to set the role.
-_LOCAL_OPTIONS: dict[str, Any] = {
-    "server.allowedHosts": ["localhost", LOOPBACK],  # Against DNS rebinding.
-    "server.maxUploadSize": MAX_OWNER_UPLOAD_MB,
-}
+_LOCAL_OPTIONS: dict[str, Any] = {"server.maxUploadSize": MAX_OWNER_UPLOAD_MB}
 _SHARED_OPTIONS: dict[str, Any] = {
     "client.showErrorDetails": "none",
     "server.maxUploadSize": hosting.MAX_UPLOAD_MB,
 }
 
 
-def serve(host: str | None, port: int | None, *, open_browser: bool) -> None:
-    """Print the workbench's link, and serve until interrupted. Any `host` makes it a shared server."""
-    listener = _listen(LOOPBACK if host is None else host, port)
+def serve(
+    host: str | None,
+    port: int | None,
+    public_url: str | None = None,
+    *,
+    open_browser: bool = False,
+    token: str | None = None,
+    frame_ancestors: tuple[str, ...] = (),
+) -> None:
+    """Print the workbench's link, and serve until interrupted. Any `host` makes it a shared server.
+
+    `token` takes the place of the owner's saved token. `frame_ancestors` lists the sites that may frame the pages.
+    """
+    proxy = ProxySettings(None if public_url is None else PublicUrl.parse(public_url), frame_ancestors)
+    listener = listen(LOOPBACK if host is None else host, port)
     port = listener.getsockname()[1]
+    set_address(LOOPBACK if host is None else host, port, proxy.public_url)
     private_files.protect_data_folder()
     options = _STREAMLIT_OPTIONS | (_LOCAL_OPTIONS if host is None else _SHARED_OPTIONS)
     load_config_options(options | {"server.address": host or LOOPBACK, "server.port": port})
 
     if host is None:
-        token = private_files.owner_token()
-        app = middleware.guard_local_server(middleware.without_compression(_build_app()), token)
-        own_link = _link(LOOPBACK, port, token)
+        token = token or private_files.owner_token()
+        app = middleware.without_compression(_build_app())
+        app = middleware.guard_local_server(app, token, admits_guests=public_url is None)
+        own_link = public_link(token=token)
         terminal.say(f"Lanework is at {own_link} (Ctrl-C stops it)")
+        if public_url is None and (jupyter_url := jupyter_proxy_url(port)):
+            terminal.say(f"Through Jupyter, it is at {jupyter_url}?token={token}")
         terminal.say("Anyone with this link can run Python as you, so keep it to yourself.")
     else:
         class_token, lecturer_token = _shared_server_tokens()
         os.environ[privacy.HOSTED_VARIABLE] = "1"
         app = middleware.guard_shared_server(_build_app(), class_token, lecturer_token)
-        own_link = _link(host, port, lecturer_token)
-        terminal.say(f"Lanework is at {_link(host, port, class_token)} (Ctrl-C stops it)")
+        own_link = public_link(token=lecturer_token)
+        terminal.say(f"Lanework is at {public_link(token=class_token)} (Ctrl-C stops it)")
         terminal.say(f"The lecturer's link, which can cancel and delete any run, is {own_link} (keep it to yourself)")
 
     streamlit_patches.apply()
@@ -92,21 +105,22 @@ def serve(host: str | None, port: int | None, *, open_browser: bool) -> None:
     threading.Thread(target=_import_pages, daemon=True).start()
     if open_browser:
         threading.Thread(target=_open_browser, args=(own_link, port), daemon=True).start()
-    config = uvicorn.Config(app, log_level="warning", ws_per_message_deflate=False, timeout_graceful_shutdown=2)
+    config = uvicorn.Config(
+        behind_proxy(app, proxy, _ROUTES),
+        log_level="warning",
+        proxy_headers=False,  # X-Forwarded-For would replace the client's socket, by which its account is found.
+        ws_per_message_deflate=False,
+        timeout_graceful_shutdown=2,
+    )
     with suppress(KeyboardInterrupt):
         uvicorn.Server(config).run(sockets=[listener])
 
 
 def _build_app() -> ASGIApp:
     """Return the pages and their routes, with no access control yet."""
-    routes = [
-        Route("/lanework/plotly.js", _plotly),
-        Route("/lanework/widgets.js", _widgets),
-        Route("/lanework/puzzle", puzzle_answer),
-        Route(DOWNLOAD_ROUTE + "{token}", send_download),
-    ]
     script = Path(__file__).parents[1] / "views" / "app.py"
-    app: ASGIApp = st.App(script, routes=routes, on_script_error=_hide_traceback_from_guests)
+    app: ASGIApp = st.App(script, routes=_ROUTES, on_script_error=_hide_traceback_from_guests)
+    app = with_connection_check(app)
     # The editor's style sheet fetches a font from Google. That would report the visit, and hang with no network.
     policy = "style-src 'self' 'unsafe-inline'"
     app = middleware.with_response_header(app, "content-security-policy", policy, path_prefix="/component/")
@@ -129,14 +143,6 @@ def _shared_server_tokens() -> tuple[str, str]:
     return class_token, lecturer_token
 
 
-def _link(host: str, port: int, token: str) -> str:
-    if host in ("", "0.0.0.0", "::"):
-        host = socket.gethostname()
-    elif ":" in host:
-        host = f"[{host}]"
-    return f"http://{host}:{port}/?{urlencode({'token': token})}"
-
-
 def _open_browser(link: str, port: int) -> None:
     try:
         page = private_files.write_redirect_page(link, port)
@@ -144,19 +150,6 @@ def _open_browser(link: str, port: int) -> None:
         terminal.say(f"Cannot open a browser: {error.strerror}. Open the link above yourself.")
     else:
         webbrowser.open(page.resolve().as_uri())
-
-
-def _listen(host: str, port: int | None) -> socket.socket:
-    """Return a socket that listens on `port`, or on the first free one of `_PORTS`."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    for candidate in [port] if port else _PORTS:
-        try:
-            return socket.create_server((host, candidate), family=family)
-        except OSError as error:
-            if port or error.errno != errno.EADDRINUSE:
-                cause = "the port is in use" if error.errno == errno.EADDRINUSE else error.strerror
-                raise InputError(f"Cannot listen on {host}, port {candidate}: {cause}.") from error
-    raise InputError(f"Ports {_PORTS[0]} to {_PORTS[-1]} are all in use. Choose one with --port.")
 
 
 def _import_pages() -> None:
@@ -178,3 +171,13 @@ def _script(request: Request, content: bytes) -> Response:
     if request.headers.get("if-none-match") == headers["etag"]:
         return Response(status_code=304, headers=headers)
     return Response(content, headers=headers, media_type="text/javascript")
+
+
+_ROUTES: list[Route | WebSocketRoute] = [
+    Route("/lanework/plotly.js", _plotly),
+    Route("/lanework/widgets.js", _widgets),
+    Route("/lanework/puzzle", puzzle_answer),
+    Route(DOWNLOAD_ROUTE + "{token}", send_download),
+    Route(CHECK_ROUTE, answer_http_check, methods=["POST"]),
+    WebSocketRoute(CHECK_ROUTE, answer_websocket_check),
+]

@@ -79,7 +79,7 @@ def client():
         roles = [value.decode() for name, value in scope["headers"] if name == MANAGER_HEADER.encode()]
         await PlainTextResponse(",".join(roles))(scope, receive, send)
 
-    return TestClient(middleware.guard_local_server(report_role, TOKEN))
+    return TestClient(middleware.guard_local_server(report_role, TOKEN), base_url="http://127.0.0.1")
 
 
 def test_only_the_token_makes_a_client_the_owner(client):
