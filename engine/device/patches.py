@@ -122,7 +122,7 @@ class _InternalHook:
     thread: int | None  # None stands for all threads.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs) if self.thread in (None, get_ident()) else None
+        return self.function(*args, **kwargs) if self.thread is None or self.thread == get_ident() else None
 
 
 @dataclass(frozen=True, eq=False)

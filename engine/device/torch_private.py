@@ -272,6 +272,31 @@ def note_stepped(optimizer: torch.optim.Optimizer) -> None:
     vars(optimizer)["_opt_called"] = True
 
 
+def select_stepped_parameters(
+    optimizer: torch.optim.Optimizer, select: Callable[[dict[str, Any]], list[torch.Tensor]] | None
+) -> None:
+    """Have a stock optimizer's `step()` update only `select(group)` of each group's parameters. None undoes that.
+
+    `select` runs after the step's pre-hooks and its closure. A copy or a pickle of the optimizer does not have it.
+    """
+    if select is None:
+        vars(optimizer).pop("_init_group", None)
+        return
+
+    def init_group(group: dict[str, Any], *lists: Any) -> Any:
+        selected = group | {"params": select(group)}
+        return type(optimizer)._init_group(optimizer, selected, *lists)  # type: ignore[attr-defined]
+
+    vars(optimizer)["_init_group"] = init_group
+
+
+def is_under_dynamo() -> bool:
+    """Return whether torch.compile is compiling the caller, or would compile the next function that it calls."""
+    if torch.compiler.is_compiling() or torch._guards.CompileContext.try_get():
+        return True
+    return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+
+
 def scaler_state(scaler: torch.amp.GradScaler) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the scaler's own tensors for its scale and for its count of steps without an overflow."""
     assert scaler._scale is not None and scaler._growth_tracker is not None

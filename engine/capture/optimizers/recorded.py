@@ -9,7 +9,7 @@ The optimizer keeps its own weights, state and `param_groups`, so it can also st
 
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -82,7 +82,11 @@ class RecordedUpdate:
 
     def fits(self) -> bool:
         """Return whether the optimizer's own step would still do what the recorded operations do."""
-        if has_step_hooks(self.optimizer) or self._read_configs() != self._configs:
+        return not has_step_hooks(self.optimizer) and self.fits_options_and_state()
+
+    def fits_options_and_state(self) -> bool:
+        """Return whether the recorded operations would still do what the step does between its hooks."""
+        if self._read_configs() != self._configs:
             return False
         if self._read_addresses() == self._addresses:
             return True
@@ -105,9 +109,10 @@ class RecordedUpdate:
         values: list[float] = []
         for group, row, group_steps in zip(self._groups, rows, steps, strict=True):
             lr, _, beta1, beta2, *_ = row
-            step_sizes = [lr / (1 - beta1**step) for step in group_steps]
-            correction_roots = [(1 - beta2**step) ** 0.5 for step in group_steps]
-            scalars = row + step_sizes + correction_roots
+            distinct_steps = set(group_steps)  # Usually there is only one.
+            step_sizes = {step: lr / (1 - beta1**step) for step in distinct_steps}
+            correction_roots = {step: (1 - beta2**step) ** 0.5 for step in distinct_steps}
+            scalars = [*row, *map(step_sizes.get, group_steps), *map(correction_roots.get, group_steps)]
             values += scalars + [0.0] * (len(group.scalars) - len(scalars))
         # PyTorch keeps pinned memory alive until its copy has run, so the host may be many steps ahead.
         staged = torch.tensor(values, dtype=self._scalars.dtype, device="cpu")
@@ -138,12 +143,20 @@ class RecordedUpdate:
 
     def apply(self, gradients: Mapping[Tensor, Tensor]) -> None:
         """Run only the update's operations, on these gradients."""
+        self.bound_to(gradients)()
+
+    def bound_to(self, gradients: Mapping[Tensor, Tensor]) -> Callable[[], None]:
+        """Return a function that runs only the update's operations, on the memory of these gradients."""
         views = PersistentViews(Tape(self._device, (), {}, {}, {}, {}))
         gradient_views = {parameter: views.view(gradients[parameter]) for parameter in self.stepped}
         tape = self.put(views.tape, 0, gradient_views)
         buffers = Buffers(tape)
-        for operation in tape.operations:
-            buffers.run(operation)
+
+        def run() -> None:
+            for operation in tape.operations:
+                buffers.run(operation)
+
+        return run
 
     def _record_group(self, index: int, parameters: list[Tensor], scalars: Tensor) -> _RecordedGroup:
         config = self._configs[index]

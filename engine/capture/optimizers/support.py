@@ -18,11 +18,12 @@ from ...kernels.optimizers.trial import TrialOutcome, compare_updates
 from ...tape.tape import Key, Operation, Tape, View
 from ..host_calls import parameters_of
 from ..source_lines import Owner, owner_of
-from .group_config import SUPPORTED_OPTIMIZERS, GroupConfig, why_unsupported
+from .group_config import SUPPORTED_OPTIMIZERS, GroupConfig, ParamGroup, why_unsupported
 from .persistent_views import PersistentViews
 from .recorded import RecordedUpdate
 from .static_state import static_buffer_for
 
+SCALER_MAY_SKIP = "a GradScaler may skip its step"
 _NO_KERNELS = "Lanework's kernels cannot run on this GPU"
 # The hyperparameters of each step of a trial. The first step only creates the optimizer's state.
 _TRIAL_STEPS = (
@@ -38,31 +39,47 @@ def why_host_call(optimizer: Optimizer, tape: Tape, host_call: Operation, *, exa
 
     With `exact`, the recorded step must be bit-identical to the optimizer's own.
     """
-    if type(optimizer) not in SUPPORTED_OPTIMIZERS or not _is_defined_by_pytorch(type(optimizer).step):
-        return "only PyTorch's own SGD, Adam and AdamW are recorded"
-    parameters = parameters_of(optimizer)
-    if len(host_call.args[1]) > len(parameters):
-        return "a GradScaler may skip its step"
+    if reason := why_unsupported_optimizer(optimizer):
+        return reason
+    if len(host_call.args[1]) > len(parameters_of(optimizer)):
+        return SCALER_MAY_SKIP
     gradients = _gradients_at(host_call, optimizer)
     if not gradients:
         return "none of its parameters has a gradient"
+    for group in optimizer.param_groups:
+        if reason := why_unsupported_group(optimizer, group, gradients, tape, exact=exact):
+            return reason
+    return None
+
+
+def why_unsupported_optimizer(optimizer: Optimizer) -> str | None:
+    """Return why no part of the optimizer's step can be recorded, or None if that depends on its groups."""
+    if type(optimizer) not in SUPPORTED_OPTIMIZERS or not _is_defined_by_pytorch(type(optimizer).step):
+        return "only PyTorch's own SGD, Adam and AdamW are recorded"
+    parameters = parameters_of(optimizer)
     if len({parameter.data_ptr() for parameter in parameters}) < len(parameters):
         return "two of its parameters share their memory"
+    return None
+
+
+def why_unsupported_group(
+    optimizer: Optimizer, group: ParamGroup, gradients: Mapping[Tensor, View], tape: Tape, *, exact: bool
+) -> str | None:
+    """Return why the update of a group's parameters from `gradients` cannot be recorded, or None if it can."""
     if tape.device.type != "cpu" and not _can_run_kernels(tape.device):
         return _NO_KERNELS
-    for group in optimizer.param_groups:
-        if reason := why_unsupported(group):
-            return reason
-        config = GroupConfig.of(optimizer, group)
-        stepped = [parameter for parameter in group["params"] if parameter in gradients]
-        if not _has_supported_tensors(optimizer, config, stepped, gradients, tape):
-            return "a parameter, its gradient or its state has an unusual type, layout or device"
-        if availability.supports_device(tape.device):
-            outcome = _try_kernels(config, tape.device)
-            if outcome is TrialOutcome.OUT_OF_RESOURCES:
-                return _NO_KERNELS
-            if exact and outcome is TrialOutcome.ROUNDS_DIFFERENTLY:
-                return "its results would differ in the last bits, which fuse=True allows"
+    if reason := why_unsupported(group):
+        return reason
+    config = GroupConfig.of(optimizer, group)
+    stepped = [parameter for parameter in group["params"] if parameter in gradients]
+    if not _has_supported_tensors(optimizer, config, stepped, gradients, tape):
+        return "a parameter, its gradient or its state has an unusual type, layout or device"
+    if availability.supports_device(tape.device):
+        outcome = _try_kernels(config, tape.device)
+        if outcome is TrialOutcome.OUT_OF_RESOURCES:
+            return _NO_KERNELS
+        if exact and outcome is TrialOutcome.ROUNDS_DIFFERENTLY:
+            return "its results would differ in the last bits, which fuse=True allows"
     return None
 
 

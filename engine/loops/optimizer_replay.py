@@ -1,0 +1,237 @@
+"""Replays a stock optimizer's update from inside its own `step()`, for `train` and `accelerate_module`.
+
+    step():  pre-hooks ─ closure ─┬─ gradients at a recorded address ─▶ one graph launch ─┬─ post-hooks
+                                  └─ any other gradient ──────────────▶ PyTorch's update ─┘
+
+So hooks, closures, schedulers and GradScaler all run as they are written. A graph holds addresses, and a parameter is
+therefore recorded only once its gradient has stayed at one address for a few steps, as a replayed module's do.
+"""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..activity import logger
+from ..capture.host_calls import parameters_of
+from ..capture.optimizers.group_config import SUPPORTED_OPTIMIZERS
+from ..capture.optimizers.persistent_views import PersistentViews
+from ..capture.optimizers.recorded import RecordedUpdate
+from ..capture.optimizers.support import SCALER_MAY_SKIP, why_unsupported_group, why_unsupported_optimizer
+from ..capture.segment_step import replay_modes
+from ..device.streams import capturing
+from ..device.torch_private import dispatch_modes, is_under_dynamo, select_stepped_parameters
+from ..errors import first_line
+from ..tape.tape import Tape
+
+_MAX_RECORDINGS = 4
+_MIN_STEPS_AT_ADDRESS = 2  # It doubles after every second attempt to record, so that attempts become rare.
+_MOVING_GRADIENTS = "its gradients had not settled at fixed addresses"
+_ON_CPU = "a replay on the CPU is no faster"
+_TRACED = "its step was being compiled or traced"
+
+
+@dataclass
+class OptimizerStats:
+    name: str
+    steps: int = 0
+    replays: int = 0  # The steps in which at least some parameters were updated by a replay.
+    setup_s: float = 0.0
+    miss_reasons: Counter[str] = field(default_factory=Counter)  # Each completes "because".
+
+
+class OptimizerReplay:
+    """Creating one installs it on the optimizer. Whatever cannot be replayed is left to PyTorch."""
+
+    def __init__(self, optimizer: Optimizer, *, exact: bool, forced: bool = False) -> None:
+        """With `exact`, the replay must be bit-identical to PyTorch's update. With `forced`, a CPU replays too."""
+        self.stats = OptimizerStats(type(optimizer).__name__)
+        self._optimizer = optimizer
+        self._exact = exact
+        self._forced = forced
+        self._pid = os.getpid()
+        self._recordings: list[_UpdateRecording] = []  # The most recently used is first.
+        self._remaining: Iterator[list[Tensor]] = iter(())  # What the running step's replay left of each group.
+        self._streaks: dict[tuple[int, int], int] = {}  # Steps in a row, by a parameter's id and gradient's address.
+        self._attempts = 0
+        self._refusal: str | None = None  # Why the latest attempt to record left parameters out.
+        self._has_failed = False
+        if isinstance(optimizer, SUPPORTED_OPTIMIZERS):
+            select_stepped_parameters(optimizer, self._left_to_pytorch)
+
+    def remove(self) -> None:
+        select_stepped_parameters(self._optimizer, None)
+        self._recordings.clear()
+
+    def _left_to_pytorch(self, group: dict[str, Any]) -> list[Tensor]:
+        """Return the parameters of a group that PyTorch must update. The first group's call replays for all."""
+        if group is self._optimizer.param_groups[0]:
+            self._remaining = iter(())
+            self._step()
+        return next(self._remaining, group["params"])
+
+    def _step(self) -> None:
+        self.stats.steps += 1
+        if reason := self._why_not_now():
+            self.stats.miss_reasons[reason] += 1
+            return
+        try:
+            recording = self._choose_recording()
+        except Exception as error:  # noqa: BLE001 - nothing has been updated yet, so PyTorch can take the step.
+            logger.debug("Replaying %s failed.", self.stats.name, exc_info=True)
+            self._refusal = f"setting up its replay failed with {type(error).__name__}: {first_line(error).rstrip('.')}"
+            self._has_failed = True
+            self._recordings.clear()
+            recording = None
+        if recording is None:
+            self.stats.miss_reasons[self._refusal or _MOVING_GRADIENTS] += 1
+            return
+        recording.replay()
+        self._remaining = iter(recording.others)
+        self.stats.replays += 1
+
+    def _why_not_now(self) -> str | None:
+        if is_under_dynamo() or dispatch_modes():
+            return _TRACED
+        if self._has_failed:
+            return self._refusal
+        if os.getpid() != self._pid:
+            return "the process has forked"
+        if getattr(self._optimizer, "found_inf", None) is not None:  # A fused optimizer decides that on the device.
+            return SCALER_MAY_SKIP
+        return None
+
+    def _choose_recording(self) -> "_UpdateRecording | None":
+        """Return a recording that fits this step, making a new one if that would cover more parameters."""
+        recording = next((recording for recording in self._recordings if recording.fits()), None)
+        if recording and recording is not self._recordings[0]:
+            self._recordings.remove(recording)
+            self._recordings.insert(0, recording)
+        if recording and not recording.leaves_gradients():
+            self._streaks = {}
+        else:
+            settled = self._settled_parameters()
+            if len(settled) > (recording.considered if recording else 0):
+                recording = self._record(settled) or recording
+        if recording and recording.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return None  # The script is capturing a CUDA graph of its own.
+        return recording
+
+    def _settled_parameters(self) -> list[Tensor]:
+        """Note each gradient's address, and return the parameters whose gradients have kept theirs for long enough."""
+        keys = {
+            (id(parameter), gradient.data_ptr()): parameter
+            for parameter in parameters_of(self._optimizer)
+            if type(gradient := parameter.grad) is Tensor and gradient.layout == torch.strided
+        }
+        self._streaks = {key: self._streaks.get(key, 0) + 1 for key in keys}
+        needed = _MIN_STEPS_AT_ADDRESS << (self._attempts // 2)
+        return [parameter for key, parameter in keys.items() if self._streaks[key] >= needed]
+
+    def _record(self, settled: Sequence[Tensor]) -> "_UpdateRecording | None":
+        self._attempts += 1
+        self._streaks = {}
+        device = settled[0].device
+        if device.type == "cpu" and not self._forced:
+            self._refusal = _ON_CPU
+            return None
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return None
+        started = time.perf_counter()
+        try:
+            with replay_modes(device), torch.no_grad():
+                recordable = self._recordable(settled, device)
+                if not recordable:
+                    return None
+                recording = _UpdateRecording(self._optimizer, recordable, considered=len(settled))
+        finally:
+            self.stats.setup_s += time.perf_counter() - started
+        self._recordings = [recording, *self._recordings[: _MAX_RECORDINGS - 1]]
+        return recording
+
+    def _recordable(self, settled: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+        """Return those of the parameters whose groups can be recorded.
+
+        PyTorch chooses its kernels by all of a group's tensors, so those that have not settled are checked too.
+        """
+        optimizer = self._optimizer
+        self._refusal = why_unsupported_optimizer(optimizer)
+        if self._refusal:
+            return []
+        recordable = []
+        is_settled = set(settled)
+        for group in optimizer.param_groups:
+            members = [parameter for parameter in group["params"] if parameter in is_settled]
+            if not members:
+                continue
+            gradients = {parameter: parameter.grad for parameter in group["params"] if parameter.grad is not None}
+            if any(gradient.layout != torch.strided or gradient.device != device for gradient in gradients.values()):
+                self._refusal = "some of its gradients are sparse, or on another device"
+                continue
+            views = PersistentViews(Tape(device, (), {}, {}, {}, {}))
+            gradient_views = {parameter: views.view(gradient) for parameter, gradient in gradients.items()}
+            if reason := why_unsupported_group(optimizer, group, gradient_views, views.tape, exact=self._exact):
+                self._refusal = reason
+            else:
+                recordable += members
+        return recordable
+
+
+class _UpdateRecording:
+    """The update of some parameters, for as long as they and their gradients stay where they are."""
+
+    def __init__(self, optimizer: Optimizer, parameters: list[Tensor], *, considered: int) -> None:
+        self.considered = considered  # How many parameters had settled, including those that cannot be recorded.
+        self.device = parameters[0].device
+        self._update = RecordedUpdate(optimizer, parameters)
+        recorded = set(parameters)
+        # For each group, the parameters that it leaves to PyTorch.
+        self.others = [[item for item in group["params"] if item not in recorded] for group in optimizer.param_groups]
+        self._layout = self._read_layout()
+        self._launch = self._capture(self._update.bound_to(dict(zip(parameters, _gradients(parameters), strict=True))))
+
+    def fits(self) -> bool:
+        return self._read_layout() == self._layout and self._update.fits_options_and_state()
+
+    def leaves_gradients(self) -> bool:
+        """Return whether PyTorch has any parameter to update in this step."""
+        return any(parameter.grad is not None for others in self.others for parameter in others)
+
+    def replay(self) -> None:
+        self._update.load()
+        self._launch()
+        self._update.count()
+
+    def _capture(self, run: Callable[[], None]) -> Callable[[], None]:
+        """Return a function that launches the update. A CUDA graph holds no gradient, so PyTorch may still free any."""
+        if self.device.type != "cuda":
+            return run
+        graph = torch.cuda.CUDAGraph()
+        with capturing(graph, self.device):
+            run()
+        return graph.replay
+
+    def _read_layout(self) -> tuple[list[Any], ...] | None:
+        """Return each group's members, and where the tensors are. This runs in every step, so `map` does the loops."""
+        parameters = self._update.stepped
+        gradients = _gradients(parameters)
+        try:
+            return (
+                [list(map(id, group["params"])) for group in self._update.optimizer.param_groups],
+                list(map(Tensor.data_ptr, parameters)),
+                list(map(Tensor.data_ptr, gradients)),
+                list(map(Tensor.stride, gradients)),
+            )
+        except (TypeError, RuntimeError):  # A gradient is None, or sparse.
+            return None
+
+
+def _gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
+    return list(map(attrgetter("grad"), parameters))
