@@ -92,12 +92,14 @@ def _digest_in_chunks(tensor: Tensor, *, has_non_finite: bool = False) -> Digest
         norms.append(torch.linalg.vector_norm(values))
         offset = number % _SIGN_OFFSETS
         sketch += values.mul_(_signs(tensor.device)[offset : offset + len(values)]).view(-1, sums).sum(0)
-    norm = math.hypot(*torch.stack(norms).tolist())
+    # One copy to the host, as each waits for the device.
+    parts = [sketch, torch.stack(norms), *(part.view(torch.float64) for part in hashes)]
+    host_sketch, host_norms, host_hashes = np.split(torch.cat(parts).numpy(force=True), [sums, sums + len(norms)])
+    norm = math.hypot(*host_norms)
     if not (math.isfinite(norm) or has_non_finite):
         return _digest_in_chunks(tensor, has_non_finite=True)
-    fingerprint = torch.cat(hashes).tolist()
     non_finite = torch.cat(non_finite_hashes).tolist() if has_non_finite else None
-    return Digest(tensor.shape, tensor.is_floating_point(), norm, sketch.numpy(force=True), fingerprint, non_finite)
+    return Digest(tensor.shape, tensor.is_floating_point(), norm, host_sketch, host_hashes.tobytes(), non_finite)
 
 
 def _flat_and_padded(chunk: Tensor, sums: int) -> Tensor:

@@ -191,7 +191,8 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
     def _call_eagerly(self, arguments: Arguments, reason: str) -> Any:
         self._note_miss(reason)
         self.make_room_for_real_call()
-        with self._budget.running_eagerly():
+        # cuDNN keeps its plans for each thread, and a recording runs the backward pass on this one.
+        with self._budget.running_eagerly(), torch.autograd.set_multithreading_enabled(False):
             return self._step.function(*arguments.args, **arguments.kwargs)
 
     def _add_entry(self, observed: ObservedCall) -> None:

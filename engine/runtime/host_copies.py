@@ -19,7 +19,7 @@ HOST = torch.device("cpu")
 _MIN_SHARED_BYTES = 2**18  # A smaller tensor is quicker to copy than to hash.
 _STAGING_WORDS = 2**23
 # Each piece waits for its slowest thread, so with all cores one busy program would slow a copy several times over.
-_COPYING_CORES = 4
+_COPYING_CORES = 8
 
 _SAVED: WeakValueDictionary[tuple[int, Fingerprint], NDArray[np.int32]] = WeakValueDictionary()
 

@@ -1,7 +1,6 @@
 """What an operation reads, writes and draws, including what its schema leaves out, and the resulting dependencies."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import pairwise
 
 import torch
@@ -79,6 +78,15 @@ def _unread_parameters(operation: Operation) -> set[str]:
 
 def accesses(operation: Operation, tape: Tape) -> tuple[Access, ...]:
     """Return the byte ranges that the operation reads and writes. Allocating a buffer counts as writing all of it."""
+    taken_from_tape = tuple(map(tape.buffer_bytes.__getitem__, operation.allocates))
+    if operation.kind in _BATCH_NORM_BACKWARDS:
+        taken_from_tape += tuple(view.buffer in tape.persistent for view in operation.views())
+    if taken_from_tape not in operation.known_accesses:
+        operation.known_accesses[taken_from_tape] = _find_accesses(operation, tape)
+    return operation.known_accesses[taken_from_tape]
+
+
+def _find_accesses(operation: Operation, tape: Tape) -> tuple[Access, ...]:
     written = written_parameters(operation)
     unread = _unread_parameters(operation)
     found = [Access(buffer, 0, max(tape.buffer_bytes[buffer], 1), writes=True) for buffer in operation.allocates]
@@ -95,7 +103,6 @@ def accesses(operation: Operation, tape: Tape) -> tuple[Access, ...]:
     return tuple(dict.fromkeys(found))
 
 
-@lru_cache(maxsize=2**15)  # Each pass over a tape asks again.
 def _access_to(view: View, *, writes: bool) -> Access:
     start, stop = view.byte_range
     return Access(view.buffer, start, stop, writes, view.stripe)

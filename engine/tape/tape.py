@@ -22,7 +22,7 @@ from ..device.torch_private import (
     with_lazy_bits,
 )
 from ..errors import SourceLine
-from ..planning.graph import Stripe
+from ..planning.graph import Access, Stripe
 from ..runs.run import TOP_LEVEL, Layer, Phase
 
 T = TypeVar("T")
@@ -181,7 +181,7 @@ class Operation:
             details.append(f"part {self.part}")
         return f"{self.kind} ({', '.join(details)})" if details else self.kind
 
-    @property
+    @cached_property
     def tags(self) -> list[torch.Tag]:
         if isinstance(self.operator, ExternKernel):
             return [torch.Tag.nondeterministic_seeded] if self.operator.draws_random else []
@@ -209,6 +209,11 @@ class Operation:
     def views(self) -> Iterator[View]:
         """Yield the views among the arguments."""
         return iter(self._views)
+
+    @cached_property
+    def known_accesses(self) -> dict[object, tuple[Access, ...]]:
+        """The cache of `effects.accesses`, which each pass over a tape calls again."""
+        return {}
 
     @cached_property
     def _views(self) -> tuple[View, ...]:
