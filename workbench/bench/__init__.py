@@ -12,6 +12,7 @@ from .loops import run_loops
 from .pages import print_page_times
 from .planning import print_planning_times
 from .puzzles import record_puzzles
+from .scripts import run_scripts
 from .setup_memory import run_setup_memory
 from .shapes import run_shapes
 from .simulator import print_simulator_fit
@@ -46,6 +47,7 @@ def run_bench(
         "tiles": run_kernels,
         **{name: partial(run_suite, name, networks, batch, device, out) for name in SUITES},
         "trust": partial(run_trust, networks, device),
+        "scripts": partial(run_scripts, networks, device, out),
         "setup-memory": partial(run_setup_memory, networks, device, out),
         "shapes": partial(run_shapes, networks, batch, device),
         "techniques": partial(run_techniques, data, out),
