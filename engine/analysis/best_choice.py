@@ -11,8 +11,8 @@ def best_choice(run: Run) -> ScheduleResult | None:
     That is serial, unless another schedule beats it beyond noise. Unlike `speedup.best`, it may be eager.
     """
     serial = run.baseline
-    if not (serial and serial.speedup and serial.check.passed):
-        passed = [result for result in run.results if result.check.passed]
+    if not (serial and serial.speedup and not serial.failed_check):
+        passed = [result for result in run.results if not result.failed_check]
         return min(passed, key=lambda result: result.step_ms, default=None)
     eager, parallel = run.result(EAGER), best(run)
     fastest = parallel if parallel and clearly_wins(parallel) else serial

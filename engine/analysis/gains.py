@@ -31,7 +31,7 @@ def gain_stages(run: Run) -> list[GainStage]:
     leaves out its wait for data, as the replays do.
     """
     eager, serial, fastest = run.result(EAGER), run.baseline, best(run)
-    if not (serial and serial.speedup and serial.check.passed):
+    if not (serial and serial.speedup and not serial.failed_check):
         return []
     stages: list[GainStage] = []
 
@@ -67,8 +67,9 @@ def rewrites_of(result: ScheduleResult) -> str:
 def cause_of(run: Run) -> str:
     """Return the reason for a run's verdict, in a sentence or two that its own measurements support."""
     eager, serial, fastest = run.result(EAGER), run.baseline, best(run)
-    if failed := [result for result in run.results if not result.check.passed]:
-        return f"{failed[0].schedule} did not compute what {failed[0].check.reference} computes."
+    for result in run.results:
+        if result.check and not result.check.passed:
+            return f"{result.schedule} did not compute what {result.check.reference} computes."
     if serial is None and eager and eager.rounds_ms:
         return "Every other schedule replays a recording of the step, and this step could not be replayed."
     if serial is None or serial.speedup is None:

@@ -17,7 +17,7 @@ def split_step(run: Run, other_code_ms: float) -> StepSplit:
     rest_ms = max(eager.step_ms - (eager.data_wait_ms or 0.0), 0.0)
     python_ms = min(max(other_code_ms, 0.0), rest_ms)
     launch_ms = device_ms = None
-    if serial and serial.check.passed:
+    if serial and not serial.failed_check:
         if run.device.type == "cuda":
             python_ms = min(python_ms, max(rest_ms - serial.step_ms, 0.0))
         device_ms = min(serial.step_ms, rest_ms - python_ms)
@@ -71,7 +71,7 @@ def _gain(run: Run, split: StepSplit) -> list[str]:
         f"The script's own step takes {three_digits(eager.step_ms)} ms. {data} {three_digits(between_ms)} ms "
         "is spent in code outside the network and the optimizer."
     ]
-    if not (serial and serial.check.passed):
+    if not (serial and not serial.failed_check):
         return notes
 
     fastest = clear_winner(run) or serial

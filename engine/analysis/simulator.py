@@ -98,18 +98,22 @@ def can_replan(result: ScheduleResult) -> bool:
 
 
 def step_of(run: Run, result: ScheduleResult) -> SimulatedStep:
-    """Build the simulator's input from a measured result."""
+    """Build the simulator's input from a measured or a predicted result."""
     filled_us: dict[int, float] = defaultdict(float)
     for kernel in result.timeline or ():
         if kernel.operation is not None and kernel.alone_us is not None:
             filled_us[kernel.operation] += kernel.alone_us * (fill(kernel, run.device) or 0.0)
     kernel_counts = Counter(kernel.operation for kernel in result.timeline or ())
     launches = tuple(Launch(launch.operation, launch.lane, launch.waits) for launch in result.plan)
-    costs_us = [node.cost_us or 1.0 for node in result.operations]
+    fills, kernels_per_us = [], []
+    for index, node in enumerate(result.operations):
+        cost_us = node.cost_us or 1.0
+        fills.append(min(filled_us[index] / cost_us, 1.0) if node.fill is None else node.fill)
+        kernels_per_us.append((kernel_counts[index] if node.kernels is None else node.kernels) / cost_us)
     return SimulatedStep(
         operations=result.operations,
-        fills=tuple(min(filled_us[index] / cost_us, 1.0) for index, cost_us in enumerate(costs_us)),
-        kernels_per_us=tuple(kernel_counts[index] / cost_us for index, cost_us in enumerate(costs_us)),
+        fills=tuple(fills),
+        kernels_per_us=tuple(kernels_per_us),
         plan=Plan(launches, max(launch.lane for launch in launches) + 1),
         staged=any(part.staged for part in result.effective_spec.base.parts[-1:]),
         lead_us=sum(kernel.duration_us for kernel in result.timeline or () if kernel.phase == "input"),

@@ -48,8 +48,8 @@ def explain_diverging_curves(run: Run) -> Run:
     schedules_by_cause: dict[str, list[str]] = defaultdict(list)
     largest = 0.0
     for result in run.results:
-        divergence = first_divergence(result.losses, reference.losses) if result.check.passed else None
-        if divergence is None:
+        divergence = first_divergence(result.losses, reference.losses) if not result.failed_check else None
+        if divergence is None or result.check is None:
             results.append(result)
             continue
         sentence = f"In training, its losses diverge from {reference.schedule}'s at step {divergence.step}"
@@ -85,6 +85,7 @@ def explain_diverging_curves(run: Run) -> Run:
 
 def _source_of_rounding(run: Run, result: ScheduleResult) -> str:
     """Name a source of rounding differences that the run is known to have."""
+    assert result.check
     if result.check.gradient_error:
         return "its kernels round differently from eager's"
     if result.fragments > run.settings.accumulate:

@@ -115,7 +115,7 @@ def _sweep(measurement: Measurement, sweeper: Sweeper, over: str, progress: Prog
         for sweep in sweeper.sweep(over, progress):
             measurement.sweeps = [*earlier, sweep]
             point = sweep.points[-1]
-            if not point.check.passed:
+            if point.check and not point.check.passed:
                 measurement.failures.append(f"{over} {point.value}: The numerical check failed. {point.check.message}")
             measurement.publish()
 

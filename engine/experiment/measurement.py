@@ -173,7 +173,7 @@ class Measurement:
             start.restore()
             progress(0.15, "checking the results")
             result = self._describe(name, runs, executor, step_ms, memory_mib, start_s)
-            if not result.check.passed:
+            if result.check and not result.check.passed:
                 self.failures.append(f"{name}: The numerical check failed. {result.check.message}")
             if subject.train:
                 result = subject.train(MeasuredSchedule(result, runs), executor, part_of(progress, 0.25, 0.6))

@@ -178,7 +178,7 @@ class Training:
         """Save sound weights. Serial's replace eager's, which stand if the step cannot be replayed."""
         divergence = first_divergence(result.losses, self._eager_losses)
         follows_eager = divergence is None or divergence.is_rounding(self._settings.precision)
-        if not (result.check.passed and follows_eager) or ranks.rank() != 0:
+        if result.failed_check or not follows_eager or ranks.rank() != 0:
             return
         try:
             save_weights(self._trainer.model, path)

@@ -3,16 +3,9 @@
 from functools import cache
 from pathlib import Path
 
-from ..runs.run import Record
+from ..runs.run import ErrorRange, Record
 
 ACCURACY_FILE = Path(__file__).parent / "fitted" / "accuracy.json"
-
-
-class ErrorRange(Record):
-    """Absolute relative errors: 0.1 is 10%."""
-
-    median: float
-    worst: float
 
 
 class HeldOutAccuracy(Record):

@@ -131,6 +131,9 @@ class OperationNode(Record):
     flops: NonNegativeInt | None = None
     bytes_moved: NonNegativeInt | None = None
     bound: Bound | None = None
+    # The next two are set only in a predicted Run. In a measured one, they follow from the timeline's kernels.
+    fill: NonNegativeFloat | None = None  # The share of the GPU that it fills when it runs alone.
+    kernels: NonNegativeFloat | None = None  # The expected number of its kernels.
 
 
 class PlannedLaunch(Record):
@@ -200,6 +203,16 @@ class Timing(Record):
     setup_s: float | None = None
 
 
+class CheckedTiming(Timing):
+    """The timing of a step whose numbers were compared with a reference. A predicted step has none to compare."""
+
+    check: Check | None
+
+    @property
+    def failed_check(self) -> bool:
+        return self.check is not None and not self.check.passed
+
+
 class BaselineTiming(Timing):
     """A baseline: another way to run the step, timed only for comparison."""
 
@@ -265,8 +278,8 @@ class Search(Record):
     attempts: tuple[Attempt, ...] = ()
 
 
-class ScheduleResult(Timing):
-    """Everything that was measured for one schedule."""
+class ScheduleResult(CheckedTiming):
+    """Everything that was measured, or predicted, for one schedule."""
 
     schedule: str
     lanes: int = Field(default=1, ge=1, le=1024)
@@ -279,7 +292,6 @@ class ScheduleResult(Timing):
     held_out_loss: float | None = None
     same_maths: bool = True  # False if the schedule changes the result, and `maths_note` then says how.
     maths_note: str | None = None
-    check: Check
     overlap_share: float | None = None
     timeline: tuple[Kernel, ...] | None = None
     timeline_note: str | None = None
@@ -297,7 +309,8 @@ class ScheduleResult(Timing):
     def __repr_args__(self) -> Iterator[tuple[str, object]]:
         """Keep the repr short, since the timeline and the graph can take megabytes."""
         yield from ((name, getattr(self, name)) for name in ("schedule", "step_ms", "speedup", "lanes"))
-        yield "check_passed", self.check.passed
+        if self.check:
+            yield "check_passed", self.check.passed
 
     @property
     def spec(self) -> ScheduleSpec:
@@ -327,14 +340,13 @@ class ScheduleResult(Timing):
         return self
 
 
-class SweepPoint(Timing):
+class SweepPoint(CheckedTiming):
     """The step time at one value of a sweep."""
 
     value: PositiveInt
     predicted_ms: PositiveFloat | None = None  # By the formulas of analysis/step_model.py, not by the simulator.
     serial_ms: PositiveFloat
     same_maths: bool = True
-    check: Check
 
 
 class Sweep(Record):
@@ -382,6 +394,24 @@ class ScriptFacts(Record):
     output: str = ""  # The end of what the script printed, on standard output and standard error.
 
 
+class ErrorRange(Record):
+    """Absolute relative errors: 0.1 is 10%."""
+
+    median: float
+    worst: float
+
+
+class PredictionFacts(Record):
+    """How far to trust a predicted Run. The errors were measured on networks that the cost model was not fitted on."""
+
+    speedup_error: ErrorRange
+    step_time_error: ErrorRange
+    peak_memory_error: ErrorRange
+    held_out_networks: NonNegativeInt
+    unfamiliar_share: NonNegativeFloat  # Of serial's time, in operations unlike any that the cost model was fitted on.
+    unfamiliar_operations: tuple[str, ...] = ()  # Their names, the costliest first.
+
+
 class RunHeader(Record):
     """The part of a Run that a list of runs shows. It comes first in the file, so the rest need not be read."""
 
@@ -395,6 +425,7 @@ class RunHeader(Record):
     device: Device
     settings: Settings
     versions: dict[str, str]
+    predicted: PredictionFacts | None = None  # If set, nothing was measured: every figure is predicted for `device`.
 
 
 class Run(RunHeader):

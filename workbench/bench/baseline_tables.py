@@ -59,7 +59,7 @@ def speedups_of(runs: Sequence[Run], schedule: str) -> list[BaselineSpeedup]:
     speedups = []
     for run in runs:
         result = run.result(schedule)
-        if run.peers and result and result.check.passed:
+        if run.peers and result and not result.failed_check:
             speedups.append(BaselineSpeedup(run, result, min(run.peers, key=lambda baseline: baseline.step_ms)))
     return speedups
 
