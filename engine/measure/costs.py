@@ -3,6 +3,8 @@
 The profiler is not used: once started, it slows every later launch, which would inflate the measured speedups.
 """
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 from statistics import median
 
@@ -15,13 +17,15 @@ from ..tape.effects import operation_graph
 from ..tape.tape import Tape
 from .timing import time_block_ms
 
+GpuReservation = Callable[[], AbstractContextManager[object]]  # Keeps other processes off the GPU within its block.
+
 _REPEATS = 3
 _MIN_COST_US = 0.1
 
 
-def measure_costs_us(tape: Tape) -> list[float]:
+def measure_costs_us(tape: Tape, reserve_gpu: GpuReservation = nullcontext) -> list[float]:
     """Return each operation's time. The tape really runs, so the caller must restore the training state afterwards."""
-    return _cuda_costs_us(tape) if tape.device.type == "cuda" else _cpu_costs_us(tape)
+    return _cuda_costs_us(tape, reserve_gpu) if tape.device.type == "cuda" else _cpu_costs_us(tape)
 
 
 def _cpu_costs_us(tape: Tape) -> list[float]:
@@ -33,16 +37,19 @@ def _cpu_costs_us(tape: Tape) -> list[float]:
     return [median(times) for times in zip(*repeats_us, strict=True)]
 
 
-def _cuda_costs_us(tape: Tape) -> list[float]:
+def _cuda_costs_us(tape: Tape, reserve_gpu: GpuReservation) -> list[float]:
     """Time the gaps between CUDA events in a single-stream graph, and subtract what the events themselves add."""
     plan = one_lane(operation_graph(tape))
-    with CudaGraphExecutor(tape, plan) as executor:
+    with CudaGraphExecutor(tape, plan) as executor, reserve_gpu():
         without_events_us = time_block_ms(executor.step, _REPEATS, tape.device) * 1e3
     # An external event becomes a node of the graph, and so can be timed after a replay.
     start_events = [torch.cuda.Event(enable_timing=True, external=True) for _ in tape.operations]
     end_event = torch.cuda.Event(enable_timing=True)
     repeats_us = []
-    with CudaGraphExecutor(tape, plan, lambda launch: start_events[launch.operation].record()) as executor:
+    with (
+        CudaGraphExecutor(tape, plan, lambda launch: start_events[launch.operation].record()) as executor,
+        reserve_gpu(),
+    ):
         executor.step()
         for _ in range(_REPEATS):
             executor.step()
