@@ -3,7 +3,8 @@
 import linecache
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
@@ -62,6 +63,50 @@ def declared_writes(operator: Operator) -> frozenset[str]:
 def parameter_default(operator: Operator, name: str) -> object:
     """Return a parameter's default value, or None if it has none or does not exist."""
     return next((param.default_value for param in operator._schema.arguments if param.name == name), None)
+
+
+@cache
+def is_composite(operator: Operator) -> bool:
+    """Return whether the CPU's implementation of the operator only calls other operators."""
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    return _is_in_dispatcher(operator) and has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
+
+
+def has_cpu_kernel(operator: Operator) -> bool:
+    return _is_in_dispatcher(operator) and torch._C._dispatch_has_computed_kernel_for_dispatch_key(
+        operator.name(), "CPU"
+    )
+
+
+def _is_in_dispatcher(operator: Operator) -> bool:
+    """Some operators, such as `prim.device`, are known only to TorchScript."""
+    return torch._C._dispatch_has_kernel(operator.name())
+
+
+def run_composite(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
+    """Run PyTorch's own C++ implementation of a composite operator, even if it has been overridden."""
+    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def operators_registered_for(dispatch_key: str) -> set[Operator]:
+    """Return the ATen operators that have a kernel for a dispatch key, such as "AutocastCUDA"."""
+    operators = set()
+    for full_name in torch._C._dispatch_get_registrations_for_dispatch_key(dispatch_key):
+        namespace, _, name = full_name.partition("::")
+        name, _, overload = name.partition(".")
+        if namespace == "aten":
+            operators.add(getattr(getattr(torch.ops.aten, name), overload or "default"))
+    return operators
+
+
+@contextmanager
+def overriding_kernels(dispatch_key: str, kernels: Mapping[Operator, Callable[..., Any]]) -> Iterator[None]:
+    """Replace ATen operators' kernels for one dispatch key within the block, on every thread."""
+    with torch.library._scoped_library("aten", "IMPL", dispatch_key) as library:
+        with warnings.catch_warnings(action="ignore"):  # PyTorch warns of every override.
+            for operator, kernel in kernels.items():
+                library.impl(operator, kernel, allow_override=True)
+        yield
 
 
 class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
@@ -165,6 +210,11 @@ def with_lazy_bits(tensor: torch.Tensor, *, conjugate: bool, negative: bool) -> 
     if conjugate:
         tensor = tensor.conj()
     return torch._neg_view(tensor) if negative else tensor
+
+
+def suggested_memory_format(tensor: torch.Tensor) -> torch.memory_format:
+    """Return the memory format that PyTorch's kernels infer from a tensor's strides."""
+    return torch._prims_common.suggest_memory_format(tensor)
 
 
 def has_own_dispatch(tensor: torch.Tensor) -> bool:

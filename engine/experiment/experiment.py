@@ -11,13 +11,12 @@ from ..device import ranks
 from ..device.hardware import choose_device, device_notes
 from ..errors import InputError, RunError
 from ..kernels.workarounds import correct_pytorch_bugs
-from ..runs.run import Run, ScheduleResult, WorkloadFacts
+from ..runs.run import Run, ScheduleResult
 from ..runtime.snapshot import Snapshot
 from ..spec.schedules import ScheduleSpec
 from ..spec.settings import Settings
 from ..spec.sweeps import check_sweeps
 from ..workloads.as_given import add_weights
-from ..workloads.preparation import MAX_HELD_OUT
 from ..workloads.trainer import Trainer
 from ..workloads.weights import require_savable
 from ..workloads.workload import Workload, detailed
@@ -83,7 +82,7 @@ def _require_runnable(settings: Settings, device: torch.device, knobs: Knobs) ->
 
 def _measure(trainer: Trainer, workload: Workload, settings: Settings, knobs: Knobs, listener: Listener) -> Run:
     compiler = trainer.compiler()
-    measurement = Measurement(trainer.device, settings, _describe(trainer), listener)
+    measurement = Measurement(trainer.device, settings, trainer.describe(), listener)
     measurement.notes += [*trainer.prepared.notes, *device_notes(settings.device, trainer.device)]
     training = Training(trainer, settings, listener, measurement)
     subject = Subject(trainer, compiler, trainer.compile_options(settings), train=training)
@@ -127,15 +126,3 @@ def _data_wait_notes(results: Sequence[ScheduleResult]) -> list[str]:
     worst = max(waiting, key=lambda result: result.data_wait_ms or 0)
     wait = f"{worst.data_wait_ms:.1f} ms per step under {worst.schedule}"
     return [f"Training waited for data: {wait}. Step times leave that wait out."]
-
-
-def _describe(trainer: Trainer) -> WorkloadFacts:
-    data = trainer.feed.data
-    return WorkloadFacts(
-        parameters=sum(parameter.numel() for parameter in trainer.model.parameters()),
-        input_shapes=trainer.input_shapes,
-        data=data.name,
-        reading=data.reading,
-        synthetic=data.synthetic,
-        held_out_samples=min(len(data.held_out), MAX_HELD_OUT),
-    )

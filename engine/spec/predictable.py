@@ -1,8 +1,10 @@
 """Which settings can be predicted. This does not import torch, so that a page can ask too."""
 
 from ..errors import InputError
-from .schedules import AUTO, EAGER, FUSED, OWN_KERNELS, ScheduleSpec
+from .schedules import AUTO, DEFAULT_SCHEDULES, EAGER, FUSED, OWN_KERNELS, ScheduleSpec
 from .settings import Settings
+
+PREDICTED_SCHEDULES = tuple(name for name in DEFAULT_SCHEDULES if name != EAGER)
 
 _OTHER_KERNELS = "the cost model knows only PyTorch's own kernels"
 _TIMES_ALGORITHMS = "it chooses cuDNN's algorithms by timing them"

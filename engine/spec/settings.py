@@ -228,9 +228,9 @@ class Settings(BaseModel):
     def learning_rate(self) -> float:
         return self.lr or _DEFAULT_LR[self.optimizer]
 
-    def command(self) -> str:
-        """Return the command line that repeats this run."""
-        words = ["lanework", "sweep" if self.over else "run", self.network]
+    def command(self, subcommand: str | None = None) -> str:
+        """Return the command line that repeats this run, by default with `run` or `sweep`."""
+        words = ["lanework", subcommand or ("sweep" if self.over else "run"), self.network]
         for name, value in self.model_dump(exclude_defaults=True, exclude=_NOT_FLAGS).items():
             flag = name.replace("_", "-")
             if isinstance(value, bool):

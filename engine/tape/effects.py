@@ -57,6 +57,16 @@ def draws_random(operation: Operation) -> bool:
     )
 
 
+def effects_of_splitting(tape: Tape, piece: str) -> list[str]:
+    """Return the operations' reasons why a batch in pieces gives another result. `piece` is what to call one."""
+    reasons = []
+    if any(map(normalises_over_batch, tape.operations)):
+        reasons.append(f"BatchNorm normalises each {piece} by its own statistics")
+    if any(map(draws_random, tape.operations)):
+        reasons.append(f"each {piece} draws different random numbers, such as dropout masks, from a whole batch")
+    return reasons
+
+
 def is_error_check(operation: Operation) -> bool:
     return operation.kind in (ASSERTION, LINALG_CHECK)
 

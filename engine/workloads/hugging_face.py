@@ -24,6 +24,7 @@ from .hf_preprocessing import load_normalization, load_vocabulary
 from .image_inputs import choose_normalization, initial_weights_file, with_normalization
 from .user_code import as_input_error
 from .vision import TRIMMED_CLASSES
+from .weights import weights_take_memory
 from .workload import DetailedWorkload
 
 
@@ -235,8 +236,9 @@ def _build_model(source: _ModelSource, task: str, *, pretrained: bool) -> Any:
         "experts_implementation": None,
     }
     with as_input_error(f"Cannot build the {config.model_type} model"):
-        with torch.device("meta"), torch.random.fork_rng([]):
-            _require_host_memory(auto_class.from_config(config, **options))
+        if weights_take_memory():
+            with torch.device("meta"), torch.random.fork_rng([]):
+                _require_host_memory(auto_class.from_config(config, **options))
         if not pretrained:
             model = auto_class.from_config(config, **options)
     if pretrained:

@@ -25,6 +25,7 @@ from ..compiler.compiler import BatchSplitting, Compiler
 from ..device import ranks
 from ..device.torch_private import scaler_state
 from ..errors import InputError, TapeError
+from ..runs.run import WorkloadFacts
 from ..runtime.snapshot import HOST, Snapshot
 from ..runtime.step import Step
 from ..schedules.recipe import Options
@@ -33,7 +34,7 @@ from ..tape.tape import LOSS_KEY, Key, Tensors
 from .as_given import add_weights
 from .data.samples import Batch
 from .data_parallel import DataParallelLoss, mean_over_ranks
-from .preparation import BATCHES_PROBED, PreparedWorkload, describe_shapes, require_rows
+from .preparation import BATCHES_PROBED, MAX_HELD_OUT, PreparedWorkload, describe_shapes, require_rows
 from .turns import Turn, make_turns
 from .user_code import as_input_error
 from .workload import Workload, detailed
@@ -111,17 +112,31 @@ class Trainer(Step):
 
     def capture(self, fragments: int = 1) -> CapturedCall:
         """Return the captured step, with its batch cut into fragments. The state ends as it was."""
+        if fragments not in self._captured:
+            with self.capturing(fragments), self.snapshot():
+                self._captured[fragments] = capture_on_batches(self.step_function(fragments), self.batches)
+        return self._captured[fragments]
+
+    def capturing(self, fragments: int) -> AbstractContextManager[None]:
+        """Refuse batches that cannot be captured in so many fragments. Return a context for the step's errors."""
         if self._varying_shapes:
             cause = f"its batches change shape ({self._varying_shapes}), and a replay is for one shape"
             raise TapeError(f"Cannot replay the step: {cause}. {_PADDING_ADVICE}")
-        if fragments not in self._captured:
-            require_rows(self.feed.data, fragments)
-            subject = (
-                f"The network fails on a batch cut into {fragments} fragments" if fragments > 1 else "The step fails"
-            )
-            with self.snapshot(), as_input_error(subject):
-                self._captured[fragments] = capture_on_batches(self.step_function(fragments), self.batches)
-        return self._captured[fragments]
+        require_rows(self.feed.data, fragments)
+        if fragments == 1:
+            return as_input_error("The step fails")
+        return as_input_error(f"The network fails on a batch cut into {fragments} fragments")
+
+    def describe(self) -> WorkloadFacts:
+        data = self.feed.data
+        return WorkloadFacts(
+            parameters=sum(parameter.numel() for parameter in self.model.parameters()),
+            input_shapes=self.input_shapes,
+            data=data.name,
+            reading=data.reading,
+            synthetic=data.synthetic,
+            held_out_samples=min(len(data.held_out), MAX_HELD_OUT),
+        )
 
     def compiler(self) -> Compiler:
         max_fragments = self.feed.batch_size // ranks.world_size() if self.feed.data.splittable else 1

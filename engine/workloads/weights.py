@@ -7,7 +7,9 @@ import io
 import pickle
 import zipfile
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,7 @@ from .data.normalization import ImageNormalization
 _STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model")
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.", "model.")  # From DDP, torch.compile and Lightning.
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
+_weights_take_memory = ContextVar("weights_take_memory", default=True)
 
 # Its key in a file's metadata, and its attribute on a model. JSON's null means Lanework's default scaling.
 _NORMALIZATION_KEY = "lanework_image_normalization"
@@ -161,3 +164,17 @@ def _strip_wrapper_prefixes(tensors: Mapping[str, Tensor], expected: Mapping[str
             stripped = {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
             return _strip_wrapper_prefixes(stripped, expected)
     return tensors
+
+
+@contextmanager
+def unallocated_weights() -> Iterator[None]:
+    """Tell the loaders that the weights that they make within the block will take no memory, as in a prediction."""
+    token = _weights_take_memory.set(False)
+    try:
+        yield
+    finally:
+        _weights_take_memory.reset(token)
+
+
+def weights_take_memory() -> bool:
+    return _weights_take_memory.get()

@@ -16,6 +16,7 @@ from lanework.engine.runs.input_files import read_bytes
 from lanework.engine.runs.output_files import write_atomically
 from lanework.engine.runs.run_file import load_run
 from lanework.engine.spec.files import NamedPath
+from lanework.engine.spec.predictable import PREDICTED_SCHEDULES, require_predictable
 from lanework.engine.spec.schedules import ABLATION, BRANCH_PARALLEL, DEFAULT_SCHEDULES
 from lanework.engine.spec.settings import Settings, help_for, parse_shape
 from lanework.engine.spec.sweeps import parse_values, swept_schedules
@@ -97,6 +98,26 @@ def run(
     if ablate:
         names += ABLATION
     run_and_exit(_settings(network, schedules=tuple(names), **flags), out, as_json=as_json)
+
+
+@app.command()
+@with_settings_flags
+def predict(
+    network: NetworkArgument,
+    schedules: Annotated[str, flag("schedules")] = ",".join(PREDICTED_SCHEDULES),
+    ablate: Annotated[bool, typer.Option("--ablate", help=wording.ABLATE_HELP)] = False,
+    over: Annotated[str | None, flag("over")] = None,
+    values: Annotated[str | None, flag("values")] = None,
+    out: RunOutOption = None,
+    as_json: RunJsonOption = False,
+    **flags: Any,
+) -> None:
+    """Predict each schedule's timeline, step time and peak memory on an H200. This needs no GPU, and trains nothing."""
+    names = (*schedules.split(","), *(ABLATION if ablate else ()))
+    swept = tuple(name.strip() for name in over.split(",")) if over else ()
+    settings = _settings(network, schedules=names, over=swept, values=parse_values(values), **flags)
+    require_predictable(settings)
+    run_and_exit(settings, out, as_json=as_json, predict=True)
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""The part that `run`, `sweep` and `profile` share: run one job, print its Run, and exit with its status."""
+"""The part that `run`, `predict`, `sweep` and `profile` share: run one job, print its Run, and exit with its status."""
 
 import os
 from pathlib import Path
@@ -17,14 +17,21 @@ from .outputs import check_run_output
 
 
 def run_and_exit(
-    settings: Settings, out: Path | None, *, as_json: bool = False, script_arguments: tuple[str, ...] | None = None
+    settings: Settings,
+    out: Path | None,
+    *,
+    as_json: bool = False,
+    script_arguments: tuple[str, ...] | None = None,
+    predict: bool = False,
 ) -> NoReturn:
-    """Run an experiment or, with `script_arguments`, profile a script."""
+    """Run or predict an experiment or, with `script_arguments`, profile a script."""
     if out:
         check_run_output(out, settings, script_arguments)
     path = folders.new_run_path(settings.network)
     fallback = out.with_name(f".{path.name}") if out else None
-    order = RunRequest(settings=settings, path=path, fallback=fallback, script_arguments=script_arguments)
+    order = RunRequest(
+        settings=settings, path=path, fallback=fallback, script_arguments=script_arguments, predict=predict
+    )
     rank = _torchrun_rank()
     status = run_with_progress([order], settings.network, rank)
     if fallback and fallback.exists():

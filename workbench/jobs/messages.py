@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, TypeAdapter
 
 from lanework.engine.runs.outline import Outline
-from lanework.engine.runs.run import NvmlSample
+from lanework.engine.runs.run import NvmlSample, Run
 from lanework.engine.spec.settings import Settings
 
 
@@ -17,6 +17,7 @@ class RunRequest(BaseModel, frozen=True):
     path: Path
     fallback: Path | None = None  # Where the Run goes if `path` cannot be written.
     script_arguments: tuple[str, ...] | None = None  # If given, the network is a training script to profile.
+    predict: bool = False  # Predict the Run, and train nothing.
 
 
 class Limits(BaseModel, frozen=True):
@@ -54,6 +55,20 @@ class Status(BaseModel, frozen=True, extra="forbid"):
     def finished(cls, error: str | None) -> "Status":
         """Return the status of a job that reached its end, with or without an error."""
         return cls.failure(error) if error else cls(state="complete", done=1.0, message="done")
+
+
+class PredictionRequest(BaseModel, frozen=True):
+    """One prediction for the server's warm worker, and the file that gets its PredictionOutcome."""
+
+    settings: Settings
+    outcome_path: Path
+
+
+class PredictionOutcome(BaseModel, frozen=True):
+    """How a prediction ended, with its Run if it is complete."""
+
+    status: Status
+    run: Run | None = None
 
 
 class LossReport(BaseModel, frozen=True):

@@ -6,7 +6,9 @@ from pathlib import Path
 import torch
 
 from lanework.engine.errors import InputError
+from lanework.engine.experiment.listener import Progress
 from lanework.engine.experiment.sweeps import Knobs
+from lanework.engine.prediction.predicted_run import predict_run
 from lanework.engine.runs import folders
 from lanework.engine.runs.run import Run
 from lanework.engine.spec.settings import NETWORK_FORMS, Settings
@@ -47,3 +49,8 @@ def with_network_text(run: Run) -> Run:
     if not file.is_relative_to(folders.networks_folder()) or not file.is_file():
         return run
     return run.model_copy(update={"network_text": file.read_bytes().decode(errors="replace")})
+
+
+def predict_network(settings: Settings, on_progress: Progress = lambda done, doing: None) -> Run:
+    """Return the predicted Run of the network that `settings.network` names."""
+    return with_network_text(predict_run(load_workload, settings, knobs_for(settings), on_progress))

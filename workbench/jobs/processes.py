@@ -35,3 +35,12 @@ def _has_live_process(group: int) -> bool:
             if is_member and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
                 return True
     return False
+
+
+def memory_bytes(process: psutil.Process) -> int:
+    """Return the memory of a process and its children. Forked children share its pages, so only their own count."""
+    total = process.memory_info().rss
+    for child in process.children():
+        with suppress(psutil.Error):
+            total += child.memory_full_info().uss
+    return total

@@ -18,10 +18,11 @@ from lanework.engine.errors import LaneworkError, RunError
 from lanework.engine.runs.folders import OWNER_ONLY
 from lanework.engine.runs.run import Run
 from lanework.engine.runs.run_file import save_run
+from lanework.engine.spec.settings import Settings
 
 from .logs import configure_logging
 from .messages import JobRequest, Limits, LossReport, NvmlReport, Report, RunRequest, Status
-from .processes import kill_group
+from .processes import kill_group, memory_bytes
 
 _PRELOADED_MODULES = (
     "lanework.engine.experiment.experiment",
@@ -63,7 +64,7 @@ class _Reporter:
 def main(parent_pid: str, preload: str = "") -> None:
     reporter = _Reporter(os.fdopen(os.dup(1), "wb"))
     os.dup2(2, 1)  # What the user's code prints must not mix with the reports.
-    threading.Thread(target=_exit_with_parent, args=(int(parent_pid),), daemon=True).start()
+    threading.Thread(target=exit_with_parent, args=(int(parent_pid),), daemon=True).start()
     if preload:
         _preload()
     request_json = sys.stdin.buffer.read()
@@ -74,7 +75,9 @@ def main(parent_pid: str, preload: str = "") -> None:
     group = None
     try:
         configure_logging()
-        if not request.rank and not request.outline_only:  # The other ranks wait for rank 0.
+        if request.orders[0].predict:
+            hide_gpus()
+        elif not request.rank and not request.outline_only:  # The other ranks wait for rank 0.
             _lock_device(lock, reporter, may_fail=all(order.fallback for order in request.orders))
         if request.limits:
             threading.Thread(target=_enforce_limits, args=(request.limits, reporter), daemon=True).start()
@@ -86,7 +89,7 @@ def main(parent_pid: str, preload: str = "") -> None:
             group = RankGroup(device, on_rank_lost=lambda cause: reporter.finish(Status.failure(cause)))
         status = _run_request(request, reporter)
     except Exception as error:  # noqa: BLE001 - the last chance to tell the user the cause.
-        status = _status_for_error(error, request.orders[0])
+        status = status_for_error(error, request.orders[0].settings)
     if group:
         group.leave(_RANK_TIMEOUT_S[status.state])
     reporter.finish(status)
@@ -111,13 +114,17 @@ def _run_request(request: JobRequest, reporter: _Reporter) -> Status:
     if request.outline_only:
         _send_outline(request.orders[0], reporter)
         return Status.finished(error=None)
+    if request.orders[0].predict:
+        _predict(request.orders[0], reporter)
+        return Status.finished(error=None)
     runs = (_train(request, index, reporter) for index in range(len(request.orders)))
     return Status.finished("\n".join(run.error for run in runs if run.error))
 
 
-def _status_for_error(error: Exception, order: RunRequest) -> Status:
+def status_for_error(error: Exception, settings: Settings) -> Status:
+    """Return the final status of a job that this error ended."""
     if isinstance(error, LaneworkError):
-        line = _failing_line(error, order.settings.network)
+        line = _failing_line(error, settings.network)
         return Status(state="failed", message=str(error), exit_status=error.exit_status, line=line)
     from lanework.engine.experiment.failures import explain
 
@@ -172,6 +179,17 @@ def _train(request: JobRequest, index: int, reporter: _Reporter) -> Run:
     return run
 
 
+def _predict(order: RunRequest, reporter: _Reporter) -> None:
+    from .networks import predict_network
+
+    _save(predict_network(order.settings, reporter.progress), order)
+
+
+def hide_gpus() -> None:
+    """Keep this process off every GPU, whatever the user's code asks for. PyTorch must not have used one yet."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def _profile(order: RunRequest, journal_folder: Path, reporter: _Reporter) -> NoReturn:
     """Profile a script, and end the process where the script stands, so that none of its code runs afterwards."""
     from lanework.engine.loops.profile.script import profile_script
@@ -190,7 +208,7 @@ def _profile(order: RunRequest, journal_folder: Path, reporter: _Reporter) -> No
                 _save(outcome, order)
                 status = Status.finished(outcome.error)
             except Exception as error:  # noqa: BLE001 - it must not unwind the script's stack.
-                status = _status_for_error(error, order)
+                status = status_for_error(error, order.settings)
             reporter.finish(status)
 
     watcher = FileWatcher(journal_folder, Path(order.settings.network), on_error=finish)
@@ -234,22 +252,13 @@ def _enforce_limits(limits: Limits, reporter: _Reporter) -> None:
     """End the process when it has used up its time or its memory."""
     deadline = time.monotonic() + limits.seconds
     process = psutil.Process()
-    while time.monotonic() < deadline and _memory_bytes(process) < limits.memory_mib * 2**20:
+    while time.monotonic() < deadline and memory_bytes(process) < limits.memory_mib * 2**20:
         time.sleep(0.05)
     limit = f"{limits.seconds:g} seconds" if time.monotonic() >= deadline else f"{limits.memory_mib:,g} MiB of memory"
     reporter.finish(Status.failure(f"The run passed this server's limit of {limit}."))
 
 
-def _memory_bytes(process: psutil.Process) -> int:
-    """Return the memory of a process and its children. Forked children share its pages, so only their own count."""
-    total = process.memory_info().rss
-    for child in process.children():
-        with suppress(psutil.Error):
-            total += child.memory_full_info().uss
-    return total
-
-
-def _exit_with_parent(pid: int) -> None:
+def exit_with_parent(pid: int) -> None:
     """Kill this worker's process group when its parent has died.
 
     This polls, because on Windows a thread that is blocked on standard input hangs the import of NumPy.

@@ -1,0 +1,80 @@
+"""Records a Workload's step as a GPU would run it, with the ordinary Trainer and recorder on an emulated GPU."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from ..capture.data_dependent_reads import classify_reads
+from ..capture.recorder import record_once
+from ..capture.replayable import unsupported_operations
+from ..capture.segment_step import Segment, StepContext
+from ..errors import UnreplayableError
+from ..runs.run import WorkloadFacts
+from ..spec.settings import Settings
+from ..tape.tape import Tensors
+from ..workloads.trainer import Trainer
+from ..workloads.workload import Workload, detailed
+from .emulation.emulated_gpu import emulated_gpu
+from .emulation.recurrent import flatten_weights
+from .emulation.values import ValueTracker
+
+GPU = torch.device("cuda", 0)  # Only a label, for the rewrites and the planner. Nothing may use it.
+
+WorkloadLoader = Callable[[Settings], Workload]
+
+
+@dataclass(frozen=True)
+class UncomputedStep:
+    """A step that was recorded without a GPU. Its tapes can be rewritten and planned, but not run."""
+
+    segments: dict[int, Segment]  # By the number of fragments that the batch is cut into.
+    workload: WorkloadFacts
+    input_bytes: tuple[int, ...]
+    notes: tuple[str, ...]
+
+
+def record_without_gpu(load: WorkloadLoader, settings: Settings, fragment_counts: Collection[int]) -> UncomputedStep:
+    """Load the network, and record its step once for each number of fragments.
+
+    Raises InputError if the network fails, and TapeError if its step cannot be replayed.
+    """
+    with emulated_gpu() as values:
+        trainer = _UncomputedTrainer(load(settings), settings, values)
+        segments = {count: trainer.record(count) for count in sorted(fragment_counts)}
+        facts = trainer.describe().model_copy(update={"layers": segments[min(segments)].tape.layers})
+    input_bytes = tuple(tensor.nbytes for tensor in trainer.inputs)
+    return UncomputedStep(segments, facts, input_bytes, tuple(trainer.prepared.notes))
+
+
+class _UncomputedTrainer(Trainer):
+    """A Trainer whose weights have no values. It has no state to restore, and no loss scale to choose."""
+
+    def __init__(self, workload: Workload, settings: Settings, values: ValueTracker) -> None:
+        self._values = values
+        for module in detailed(workload).modules().values():
+            flatten_weights(module)
+            self._forget_weights(module)
+        super().__init__(workload, settings, torch.device("cpu"))
+
+    def record(self, fragments: int) -> Segment:
+        with self.capturing(fragments):
+            recording = record_once(partial(self.run, fragments), self.model, self.inputs)
+        reads = classify_reads(recording.tape, recording.reads, recording.input_buffers, self.parameters.values())
+        tape = reads.without_verified_checks(recording.tape)
+        if graph_breaks := [*recording.graph_breaks, *unsupported_operations(tape), *reads.graph_breaks]:
+            raise UnreplayableError(graph_breaks)
+        return Segment(replace(tape, device=GPU, drops_gradients=True), StepContext(self.model, self.precision))
+
+    def _take_trial_step(self) -> Tensors:
+        self._forget_weights(self.model)  # Lazy layers have their weights by now.
+        return self.run()
+
+    def _choose_loss_scale(self) -> None:
+        pass
+
+    def _forget_weights(self, module: nn.Module) -> None:
+        self._values.forget(weight for weight in module.parameters() if weight.requires_grad and not is_lazy(weight))
