@@ -107,3 +107,14 @@ def upload(page, path, content):
 def faint_bars(page):
     """Count the timeline's bars that are dimmed because they are outside the selection."""
     return page.evaluate(f"{PLOT}.data[0].marker.color.filter((colour) => colour.endsWith('33')).length")
+
+
+def join_class(page, link, name):
+    """Open a shared server's link for the class, give a name, and return the student's private link."""
+    page.goto(link)
+    page.get_by_role("textbox", name="Your name").fill(name)
+    press(page, "Join")
+    private_link = page.locator(".st-key-welcome code").inner_text()
+    press(page, "I have saved it")
+    expect(page.locator(".st-key-welcome")).to_have_count(0)
+    return private_link

@@ -18,8 +18,8 @@ SETTINGS = """
 """
 TRAINING_FLAGS = " ".join(f"--{name.replace('_', '-')}" for name in SETTINGS.split()) + " --no-profile --json --out"
 FLAGS = {
-    "lanework": "--host --port --public-url --no-browser",
-    "ui": "--host --port --public-url --no-browser",
+    "lanework": "--host --port --public-url --no-browser --new-links",
+    "ui": "--host --port --public-url --no-browser --new-links",
     "run": f"{TRAINING_FLAGS} --ablate",
     "sweep": f"{TRAINING_FLAGS} --over --values",
     "profile": "--schedules --fuse --out",

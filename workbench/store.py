@@ -3,6 +3,7 @@
 import gzip
 import re
 import time
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -45,9 +46,9 @@ class Entry:
         return gzip.compress(self.load().model_dump_json().encode(), compresslevel=6, mtime=0)
 
 
-def saved_entries(*, hide_folders: bool = False) -> list[Entry]:
-    """Return the runs in the data folder, newest first."""
-    return _entries_in(runs_folder(), hide_folders)[::-1]
+def saved_entries(*, hide_folders: bool = False, only: Container[str] | None = None) -> list[Entry]:
+    """Return the runs in the data folder, newest first. `only` holds the ids of those to return, if not all."""
+    return _entries_in(runs_folder(), hide_folders, only)[::-1]
 
 
 def recorded_entries(*, techniques: bool = True) -> list[Entry]:
@@ -85,6 +86,7 @@ def is_being_written(entry: Entry) -> bool:
         return isinstance(error, Timeout)
 
 
+@lru_cache(maxsize=4096)
 def id_of(path: Path) -> str:
     """Return the name by which URLs refer to a Run file."""
     kind = "recorded" if _is_recorded(path) else "saved"
@@ -116,9 +118,10 @@ def _is_recorded(path: Path) -> bool:
     return path.is_relative_to(RECORDED_RUNS)
 
 
-def _entries_in(folder: Path, hide_folders: bool = False) -> list[Entry]:
+def _entries_in(folder: Path, hide_folders: bool = False, only: Container[str] | None = None) -> list[Entry]:
+    paths = [path for path in folder.glob("[!.]*.json*") if only is None or id_of(path) in only]
     entries = []
-    for path in sorted(folder.glob("[!.]*.json*"), key=_natural_sort_key):
+    for path in sorted(paths, key=_natural_sort_key):
         with suppress(FileNotFoundError):  # Another browser may just have deleted it.
             entries.append(_entry(path, hide_folders))
     return entries

@@ -49,6 +49,9 @@ PublicUrlOption = Annotated[
     str | None, typer.Option(help="The address that browsers use, behind a proxy: https://gpu.example.org/lanework/.")
 ]
 NoBrowserOption = Annotated[bool, typer.Option("--no-browser", help="Do not open a browser.")]
+NewLinksOption = Annotated[
+    bool, typer.Option("--new-links", help="With --host, replace every saved link, and sign everyone out.")
+]
 
 
 @app.callback(invoke_without_command=True)
@@ -58,15 +61,16 @@ def _root(
     port: PortOption = None,
     public_url: PublicUrlOption = None,
     no_browser: NoBrowserOption = False,
+    new_links: NewLinksOption = False,
 ) -> None:
     """See how much faster a training step gets when independent GPU work runs side by side.
 
     With no command, this opens the workbench.
     """
     if context.invoked_subcommand is None:
-        ui(host, port, public_url, no_browser)
-    elif host is not None or port or public_url is not None or no_browser:
-        raise InputError("--host, --port, --public-url and --no-browser go after `ui`, or with no command.")
+        ui(host, port, public_url, no_browser, new_links)
+    elif host is not None or port or public_url is not None or no_browser or new_links:
+        raise InputError("The server's options, such as --host and --port, go after `ui`, or with no command.")
 
 
 @app.command()
@@ -75,12 +79,13 @@ def ui(
     port: PortOption = None,
     public_url: PublicUrlOption = None,
     no_browser: NoBrowserOption = False,
+    new_links: NewLinksOption = False,
 ) -> None:
     """Open the workbench in a browser."""
     gc.set_threshold(_GC_THRESHOLD)
     from ..server.serve import serve
 
-    serve(host, port, public_url, open_browser=not no_browser)
+    serve(host, port, public_url, open_browser=not no_browser, new_links=new_links)
 
 
 @app.command()

@@ -26,6 +26,9 @@ class RunRow:
     is_readable: bool = True
     recorded: bool = False
     may_change: bool = False
+    owner: str = ""  # Whose it is, on the lecturer's page.
+    is_shared: bool = False
+    may_share: bool = False
     batch: int | None = None
     device: str = ""
     device_note: str = ""

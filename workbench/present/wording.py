@@ -63,14 +63,19 @@ def ordinal(position: int) -> str:
 
 
 def time_left(seconds: float | None) -> str:
-    """Format an estimate of the time left, no more finely than it can be trusted."""
+    """Format an estimate of the time left."""
     if seconds is None:
         return "estimating the time left"
+    return f"{rough_duration(seconds)} left"
+
+
+def rough_duration(seconds: float) -> str:
+    """Format an estimated duration, such as "about 3 min", no more finely than it can be trusted."""
     if seconds < 55:
-        return f"about {max(5 * round(seconds / 5), 5)} s left"
+        return f"about {max(5 * round(seconds / 5), 5)} s"
     if seconds < 90 * 60:
-        return f"about {round(seconds / 60)} min left"
-    return f"about {seconds / 3600:.1f} h left"
+        return f"about {round(seconds / 60)} min"
+    return f"about {seconds / 3600:.1f} h"
 
 
 def lane_noun(run: RunHeader, result: ScheduleResult | None = None) -> str:

@@ -2,12 +2,16 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from lanework.engine.analysis.speedup import factors, samples_per_second
 from lanework.engine.runs.run import Run, ScheduleResult
 
 from ..present import wording
+
+# Where a cell could start with a formula. In many locales, Excel also starts a new cell at a semicolon.
+_FORMULA_START = re.compile(r"""(?:^|(?<=;))(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r])""")
 
 
 def csv_table(run: Run) -> bytes:
@@ -36,9 +40,7 @@ def as_csv(rows: Iterable[Mapping[str, object]], columns: Sequence[str]) -> byte
 
 def _escape_formula(value: object) -> object:
     """Put an apostrophe before text such as `=1+1`, which a spreadsheet would otherwise run as a formula."""
-    if isinstance(value, str) and (value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))):
-        return f"'{value}"
-    return value
+    return _FORMULA_START.sub("'", value) if isinstance(value, str) else value
 
 
 def _run_columns(run: Run) -> dict[str, object]:

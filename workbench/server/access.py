@@ -2,10 +2,11 @@
 
                         local server                              shared server (`--host`)
     with the token      owner: everything                         lecturer: may also change anyone's runs
-    without it          guest: stock networks, own runs only      student: stock networks, sees every run
+    without it          guest: stock networks, own runs only      student: stock networks, own and shared runs
 
-A student needs the class's token to connect at all. `middleware.py` checks the tokens. Within one role, browsers are
-told apart by a random cookie. No link contains that cookie, so sharing a link does not share ownership of a run.
+On a local server, `middleware.py` checks the token, and browsers are told apart by a random cookie. No link contains
+that cookie, so sharing a link does not share ownership of a run. On a shared server, `class_guard.py` admits only the
+browsers that have signed in, and `roster.py` knows whose they are.
 """
 
 import hashlib
@@ -19,11 +20,14 @@ VISITOR_COOKIE = "lanework_visitor"
 # The middleware sets this request header to "yes" or "no", and Streamlit copies it into `st.user` under the key.
 MANAGER_HEADER = "x-lanework-manager"
 MANAGER_KEY = "lanework_manager"
+# On a shared server, this pair does the same for the id of the browser's sign-in.
+SIGN_IN_HEADER = "x-lanework-sign-in"
+SIGN_IN_KEY = "lanework_sign_in"
 
 
 @dataclass(frozen=True)
 class Visitor:
-    """One browser, in one role."""
+    """One browser of a local server, in one role. On a shared server, one person, in any browser."""
 
     id: str
     manages_all: bool  # The owner of a local server, or the lecturer on a shared one.
@@ -37,6 +41,9 @@ class Visitor:
     def is_guest(self) -> bool:
         """Whether the visitor opened a local server without its token."""
         return not self.manages_all and not is_hosted()
+
+
+LECTURER = Visitor("lecturer", manages_all=True)
 
 
 def identify(cookie: str, *, manages_all: bool) -> Visitor:

@@ -87,7 +87,7 @@ def _drafts_in(folder: Path) -> list[Draft]:
     return sorted(drafts, key=lambda draft: draft.saved_at_s, reverse=True)
 
 
-@lru_cache(maxsize=2 * MAX_DRAFTS_PER_VISITOR)
+@lru_cache(maxsize=40 * MAX_DRAFTS_PER_VISITOR)
 def _read(path: Path, modified_ns: int, inode: int) -> Draft:
     """Parse a draft's file. The last two arguments are for the cache, so that a changed file is read again."""
     return Draft.model_validate_json(path.read_bytes())

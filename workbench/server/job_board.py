@@ -16,6 +16,7 @@ from lanework.engine.spec.settings import Settings
 from ..jobs.job import Job, Worker, start_worker
 from ..jobs.messages import Limits, RunRequest
 from ..privacy import is_hosted
+from . import class_settings, waiting_time
 from .access import Visitor
 from .gpus import gpu_names
 from .tickets import Ticket, load_earlier_tickets
@@ -45,6 +46,8 @@ class Board:
         self._last_submissions: dict[str, _Submission] = {}  # By visitor id.
         self._spare_worker: Worker | None = None
         self._preloading_enabled = False
+        with self._lock:
+            self._start_next()  # An earlier server may have left runs waiting.
 
     def submit(self, settings: Settings, visitor: Visitor, script_arguments: tuple[str, ...] | None = None) -> Ticket:
         """Queue a run and return its ticket. The second click of a double click gets the first one's ticket."""
@@ -61,6 +64,7 @@ class Board:
                 settings=settings,
                 script_arguments=script_arguments,
                 limited=not visitor.is_owner,
+                in_class=is_hosted(),
             )
             self._add(ticket)
             self._last_submissions[visitor.id] = _Submission(ticket, time.monotonic())
@@ -69,7 +73,33 @@ class Board:
 
     def register_upload(self, path: Path, settings: Settings, visitor: Visitor) -> None:
         """Record that an uploaded Run belongs to the visitor who uploaded it."""
-        self._add(Ticket(path=path, owner=visitor.id, settings=settings, state="complete", dismissed=True))
+        self._add(
+            Ticket(path=path, owner=visitor.id, settings=settings, state="complete", dismissed=True, uploaded=True)
+        )
+
+    def register_deletion(self, run_id: str, visitor: Visitor) -> None:
+        """Record that a visitor has deleted a Run's file. If it was someone else's, they get a notice."""
+        if ticket := self.find(run_id):
+            by_whom = "The lecturer" if is_hosted() else "The server's owner"
+            is_own = ticket.owner == visitor.id
+            message = "You deleted this run." if is_own else f"{by_whom} deleted this run."
+            ticket.update(state="deleted", message=message, dismissed=is_own)
+
+    @property
+    def is_paused(self) -> bool:
+        return is_hosted() and class_settings.current().queue_paused
+
+    def set_paused(self, *, paused: bool) -> None:
+        """Stop starting a class's runs, or start again. The running one finishes, and more may be submitted."""
+        with self._lock:
+            class_settings.change(queue_paused=paused)
+            self._start_next()
+
+    def wait_s(self, ticket: Ticket) -> float:
+        """Return about how long a waiting run will still wait, unless the queue is paused."""
+        with self._lock:
+            time_left_s = next((job.time_left_s() for job in self._jobs.values()), None)
+        return waiting_time.wait_s(ticket, self.tickets(), time_left_s)
 
     def cancel(self, ticket: Ticket, visitor: Visitor) -> None:
         """Cancel a waiting or running run, if the visitor may."""
@@ -91,8 +121,17 @@ class Board:
         return visitor.manages_all or (ticket is not None and ticket.owner == visitor.id)
 
     def may_see(self, run_id: str, visitor: Visitor) -> bool:
-        """Return whether the visitor may see a run of this machine's. A guest sees only their own."""
-        return not visitor.is_guest or self.may_change(run_id, visitor)
+        """Return whether the visitor may see a run of this machine's. A student sees theirs, and shared ones."""
+        return self.may_change(run_id, visitor) or self.is_shared(run_id)
+
+    def visible_run_ids(self, visitor: Visitor) -> set[str]:
+        """Return the ids of the runs that a student or a guest may see."""
+        shared_ids = class_settings.current().shared_run_ids if is_hosted() else ()
+        return {ticket.id for ticket in self.tickets() if ticket.owner == visitor.id}.union(shared_ids)
+
+    def is_shared(self, run_id: str) -> bool:
+        """Return whether the lecturer has shared a run with the class."""
+        return is_hosted() and run_id in class_settings.current().shared_run_ids
 
     def find(self, run_id: str | None) -> Ticket | None:
         return self._tickets.get(run_id or "")
@@ -139,12 +178,12 @@ class Board:
     def _add(self, ticket: Ticket) -> None:
         with self._lock:
             self._tickets[ticket.id] = ticket
-            ticket.save()
+            ticket.update(submitted_at_s=time.time())
 
     def _start_next(self) -> None:
-        """Start the first waiting run, unless one is running. The caller holds the lock."""
+        """Start the first waiting run, unless one is running or the queue is paused. The caller holds the lock."""
         for ticket in self.waiting():
-            if self._jobs:
+            if self._jobs or self.is_paused:
                 break
             try:
                 worker = self.take_worker()
@@ -154,7 +193,7 @@ class Board:
             order = RunRequest(settings=ticket.settings, path=ticket.path, script_arguments=ticket.script_arguments)
             job = Job([order], VISITOR_LIMITS if ticket.limited else None, worker=worker)
             self._jobs[ticket.id] = job
-            ticket.update(state="running")
+            ticket.update(state="running", started_at_s=time.time())
             threading.Thread(target=self._finish, args=(ticket, job), daemon=True).start()
         self._schedule_preload()
 
@@ -163,7 +202,8 @@ class Board:
         status = job.outcome()
         with self._lock:
             if ticket.active:  # After a cancellation, two threads get here.
-                ticket.update(state=status.state, message=status.message)
+                duration_s = time.time() - (ticket.started_at_s or time.time())
+                ticket.update(state=status.state, message=status.message, duration_s=duration_s)
                 del self._jobs[ticket.id]
                 self._start_next()
 

@@ -1,4 +1,4 @@
-"""ASGI middleware that checks tokens before a request reaches Streamlit. `access.py` lists the roles.
+"""ASGI middleware that checks the owner's token before a request reaches Streamlit. `access.py` lists the roles.
 
 A token arrives once, in a link. The response sets a cookie derived from it and redirects to the same address without
 it, so the token is not in any link that a visitor copies from the address bar.
@@ -22,7 +22,7 @@ from .hosting import MAX_UPLOAD_MB
 from .refusals import refuse
 from .session import is_guest_session
 
-_YEAR_S = 365 * 24 * 3600
+YEAR_S = 365 * 24 * 3600
 _UPLOAD_ROUTE = "/_stcore/upload_file/"
 # Streamlit's other routes, such as its metrics, are for the owner alone.
 _GUEST_CORE_ROUTES = ("/_stcore/stream", "/_stcore/health", "/_stcore/host-config", "/_stcore/bidi-components/")
@@ -51,7 +51,7 @@ def guard_local_server(app: ASGIApp, token: str, *, admits_guests: bool = True) 
             if _equal(connection.query_params["token"], token):
                 # The cookie outlives the browser, because a bookmark made from the address bar has no token.
                 response.set_cookie(
-                    _cookie_name(token), proof_for(scope), max_age=_YEAR_S, httponly=True, samesite="lax"
+                    _cookie_name(token), proof_for(scope), max_age=YEAR_S, httponly=True, samesite="lax"
                 )
             return await response(scope, receive, send)
 
@@ -64,33 +64,7 @@ def guard_local_server(app: ASGIApp, token: str, *, admits_guests: bool = True) 
         is_owner = proof is not None and _equal(proof, proof_for(scope))
         if not is_owner and not (may_be_guest and _guest_may_request(connection)):
             return await refuse(scope, receive, send, _NEEDS_OWNERS_LINK, 403)
-        _set_manager_header(scope, is_owner)
-        await app(scope, receive, send)
-
-    return serve
-
-
-def guard_shared_server(app: ASGIApp, class_token: str, lecturer_token: str) -> ASGIApp:
-    """Refuse every request that has neither the class's token nor the lecturer's."""
-
-    def has_cookie(connection: HTTPConnection, token: str) -> bool:
-        return _equal(connection.cookies.get(_cookie_name(token), ""), digest(token))
-
-    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            return await app(scope, receive, send)
-        connection = HTTPConnection(scope)
-        given = connection.query_params.get("token", "")
-        if scope["type"] == "http" and (_equal(given, class_token) or _equal(given, lecturer_token)):
-            response = redirect_without_token(connection)
-            response.set_cookie(_cookie_name(given), digest(given), httponly=True, samesite="lax")
-            return await response(scope, receive, send)
-
-        is_lecturer = has_cookie(connection, lecturer_token)
-        if not is_lecturer and not has_cookie(connection, class_token):
-            message = "This Lanework server needs an access token. Ask whoever runs it for the link."
-            return await refuse(scope, receive, send, message, 401)
-        _set_manager_header(scope, is_lecturer)
+        set_manager_header(scope, is_owner)
         await app(scope, receive, send)
 
     return serve
@@ -102,7 +76,7 @@ def with_visitor_cookie(app: ASGIApp) -> ASGIApp:
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or VISITOR_COOKIE in HTTPConnection(scope).cookies:
             return await app(scope, receive, send)
-        cookie = f"{VISITOR_COOKIE}={secrets.token_urlsafe(24)}; Max-Age={_YEAR_S}; Path=/; HttpOnly; SameSite=lax"
+        cookie = f"{VISITOR_COOKIE}={secrets.token_urlsafe(24)}; Max-Age={YEAR_S}; Path=/; HttpOnly; SameSite=lax"
         await with_response_header(app, "set-cookie", cookie)(scope, receive, send)
 
     return serve
@@ -149,7 +123,7 @@ def _guest_may_request(connection: HTTPConnection) -> bool:
     return path.startswith((*_GUEST_CORE_ROUTES, CHECK_ROUTE, DOWNLOAD_ROUTE))  # A download checks the role itself.
 
 
-def _set_manager_header(scope: Scope, is_manager: bool) -> None:
+def set_manager_header(scope: Scope, is_manager: bool) -> None:
     """Tell the pages the visitor's role. This replaces any such header that the client sent."""
     MutableHeaders(scope=scope)[MANAGER_HEADER] = "yes" if is_manager else "no"
 

@@ -1,4 +1,4 @@
-"""The parts of the data folder that other accounts must not read: the owner's token, runs and source files."""
+"""The parts of the data folder that other accounts must not read: tokens, names, runs and source files."""
 
 import html
 import os
@@ -13,7 +13,7 @@ from filelock import FileLock
 from lanework.engine.errors import InputError
 from lanework.engine.runs import folders
 
-_PRIVATE_FOLDERS = ("runs", "tickets", "networks", "drafts", "solved", "access")
+_PRIVATE_FOLDERS = ("runs", "tickets", "networks", "drafts", "solved", "uploads", "class", "access")
 _TOKEN_BYTES = 24
 
 
@@ -29,7 +29,7 @@ def protect_data_folder() -> None:
             folder = folders.home() / name
             folder.mkdir(folders.OWNER_ONLY, exist_ok=True)
             folder.chmod(folders.OWNER_ONLY)
-            if not _is_private(folder):
+            if not is_private(folder):
                 raise PermissionError(0, "it belongs to another account, or its file system has no permissions")
     except OSError as error:
         raise InputError(
@@ -50,11 +50,11 @@ def owner_token() -> str:
     try:
         with FileLock(path.with_suffix(".lock"), mode=0o600):  # Two servers that start together must agree.
             token = ""
-            if path.exists() and _is_private(path):
+            if path.exists() and is_private(path):
                 token = path.read_text(encoding="ascii", errors="ignore").strip()
             if len(token) < _TOKEN_BYTES:
                 token = secrets.token_hex(_TOKEN_BYTES)
-                _write_private(path, f"{token}\n")
+                write_private(path, f"{token}\n")
     except OSError as error:
         raise InputError(f"Cannot keep the access token in {path}: {error.strerror}.") from error
     return token
@@ -67,7 +67,7 @@ def write_redirect_page(link: str, port: int) -> Path:
     """
     path = token_path().with_name(f"open-{port}.html")
     target = html.escape(link)
-    _write_private(
+    write_private(
         path,
         f'<!doctype html><meta charset="utf-8"><meta http-equiv="refresh" content="0;url={target}">'
         f'<title>Lanework</title><a href="{target}">Open Lanework</a>\n',
@@ -75,15 +75,18 @@ def write_redirect_page(link: str, port: int) -> Path:
     return path
 
 
-def _is_private(path: Path) -> bool:
+def is_private(path: Path) -> bool:
+    """Return whether a file or folder belongs to this account, and is closed to others."""
     if sys.platform == "win32":  # Windows has no modes. The data folder inherits the access list of the user's profile.
         return True
     status = path.stat()
     return status.st_uid == os.getuid() and not status.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
 
 
-def _write_private(path: Path, text: str) -> None:
+def write_private(path: Path, text: str) -> None:
     """Replace a file with one that only this account can read, from the moment that it exists."""
     with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, delete=False) as file:
         file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
     Path(file.name).replace(path)

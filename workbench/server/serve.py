@@ -1,7 +1,6 @@
 """Start the web server: on loopback by default, or for a whole class with `--host`."""
 
 import os
-import secrets
 import sys
 import threading
 import webbrowser
@@ -26,12 +25,15 @@ from .. import privacy
 from ..present import terminal, web
 from . import access, hosting, middleware, private_files, streamlit_patches
 from .address import PublicUrl, public_link, set_address
+from .class_guard import guard_shared_server
 from .connection_check import CHECK_ROUTE, answer_http_check, answer_websocket_check, with_connection_check
 from .downloads import DOWNLOAD_ROUTE, send_download
+from .job_board import board
 from .jupyter import jupyter_proxy_url
 from .ports import LOOPBACK, listen
 from .proxy import ProxySettings, behind_proxy
 from .puzzle_route import puzzle_answer
+from .roster import roster
 from .session import visitor
 
 MAX_OWNER_UPLOAD_MB = 500
@@ -48,7 +50,7 @@ _STREAMLIT_OPTIONS: dict[str, Any] = {
     "server.fileWatcherType": "none",
     "server.headless": True,
     # This also stops a reconnecting browser from resuming a session that has another role.
-    "server.trustedUserHeaders": {access.MANAGER_HEADER: access.MANAGER_KEY},
+    "server.trustedUserHeaders": {access.MANAGER_HEADER: access.MANAGER_KEY, access.SIGN_IN_HEADER: access.SIGN_IN_KEY},
     "theme.baseFontSize": 15,
     "theme.light.primaryColor": "#0072B2",
     "theme.dark.primaryColor": "#2F8FC7",
@@ -68,13 +70,17 @@ def serve(
     public_url: str | None = None,
     *,
     open_browser: bool = False,
+    new_links: bool = False,
     token: str | None = None,
     frame_ancestors: tuple[str, ...] = (),
 ) -> None:
     """Print the workbench's link, and serve until interrupted. Any `host` makes it a shared server.
 
     `token` takes the place of the owner's saved token. `frame_ancestors` lists the sites that may frame the pages.
+    `new_links` replaces a shared server's saved tokens.
     """
+    if new_links and host is None:
+        raise InputError("--new-links replaces a class's links, so it needs --host.")
     proxy = ProxySettings(None if public_url is None else PublicUrl.parse(public_url), frame_ancestors)
     listener = listen(LOOPBACK if host is None else host, port)
     port = listener.getsockname()[1]
@@ -93,12 +99,14 @@ def serve(
             terminal.say(f"Through Jupyter, it is at {jupyter_url}?token={token}")
         terminal.say("Anyone with this link can run Python as you, so keep it to yourself.")
     else:
-        class_token, lecturer_token = _shared_server_tokens()
         os.environ[privacy.HOSTED_VARIABLE] = "1"
-        app = middleware.guard_shared_server(_build_app(), class_token, lecturer_token)
-        own_link = public_link(token=lecturer_token)
-        terminal.say(f"Lanework is at {public_link(token=class_token)} (Ctrl-C stops it)")
-        terminal.say(f"The lecturer's link, which can cancel and delete any run, is {own_link} (keep it to yourself)")
+        if new_links:
+            roster().replace_all_tokens()
+        app = guard_shared_server(_build_app())
+        own_link = public_link("class", token=roster().lecturer_token)
+        terminal.say(f"Lanework is at {public_link(token=roster().class_token)} (Ctrl-C stops it)")
+        terminal.say(f"The lecturer's link, which shows everyone's work, is {own_link} (keep it to yourself)")
+        board()  # This resumes the runs that an earlier server left waiting.
 
     streamlit_patches.apply()
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
@@ -129,18 +137,10 @@ def _build_app() -> ASGIApp:
 
 def _hide_traceback_from_guests(error: Exception) -> bool:
     """Show a guest a plain message, since a traceback has the owner's paths. Return whether that was done."""
-    if visitor().is_guest:
+    is_guest = not privacy.is_hosted() and visitor().is_guest  # A shared server shows no one a traceback.
+    if is_guest:
         st.error("This page failed. The details are in the server's terminal.")
-    return visitor().is_guest
-
-
-def _shared_server_tokens() -> tuple[str, str]:
-    """Return the class's token and the lecturer's, from the environment or else at random."""
-    class_token = os.environ.get(access.TOKEN_VARIABLE) or secrets.token_urlsafe(16)
-    lecturer_token = os.environ.get(access.LECTURER_VARIABLE) or secrets.token_urlsafe(16)
-    if class_token == lecturer_token:
-        raise InputError(f"{access.LECTURER_VARIABLE} must differ from {access.TOKEN_VARIABLE}.")
-    return class_token, lecturer_token
+    return is_guest
 
 
 def _open_browser(link: str, port: int) -> None:

@@ -15,7 +15,7 @@ from ..present.run_view import RunPage, run_page
 from ..present.summary import WHAT_LANEWORK_DOES
 from ..reports import RUN_FORMATS
 from ..store import Entry
-from . import display, live, new_run, picker, profile_script
+from . import display, live, network_text, new_run, picker, profile_script
 
 
 def show() -> None:
@@ -27,6 +27,7 @@ def show() -> None:
             # The sidebar cannot start a user's own loop, and the view may have this button already.
             if not chosen.load().wrapped and RUN_AGAIN not in _page(chosen).actions.values():
                 run_again = st.button(RUN_AGAIN.label, key="run-again")
+            network_text.show_button(chosen.load())
             _download_buttons(chosen)
     if not isinstance(chosen, Entry):
         live.show(chosen)

@@ -57,7 +57,7 @@ def plain(text: str) -> str:
 
 def visible_text(text: str) -> str:
     """Return `text` as the current visitor may see it. Only the owner sees the server's folders."""
-    return privacy.visible(text, hide_folders=not visitor().is_owner)
+    return privacy.visible(text, hide_folders=privacy.is_hosted() or not visitor().is_owner)
 
 
 @contextmanager

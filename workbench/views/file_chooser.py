@@ -52,6 +52,9 @@ def show() -> Draft:
             label = "Redo the upload" if undo.is_undone else "Undo the upload"
             st.button(label, type="tertiary", key="undo upload", on_click=_swap_with_undo, args=(draft.language,))
         _history_menu(draft)
+        if (starter := tab_drafts.starter()) and starter.text != draft.text:
+            hint = "The lecturer handed it out. Your own text stays under Earlier texts."
+            st.button("Open the starter network", help=hint, on_click=_reopen, args=(starter,))
     return draft
 
 

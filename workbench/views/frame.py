@@ -8,11 +8,14 @@ import streamlit as st
 from lanework.engine.runs.folders import slug
 
 from ..present import web
+from ..privacy import is_hosted
 from ..server.job_board import board
 from ..server.session import visitor
 from . import (
+    class_page,
     compare,
     learn,
+    membership,
     network,
     new_run,
     open_network,
@@ -80,17 +83,24 @@ def show_app() -> None:
     st.logo(_LOGO)
     st.html(_SPACING_CSS)
     home = st.Page(compare.show, title="Compare", default=True)
+    top_level = [home, st.Page(class_page.show, title="Class", url_path="class")] if is_hosted() else [home]
     menus = {}
     for menu, modules in _MENUS.items():
         menus[menu] = [
             st.Page(module.show, title=title, url_path=_PATHS.get(title, slug(title)))
             for title, module in modules.items()
         ]
-    page = st.navigation({"": [home], **menus}, position="top")
-    for position, pages in enumerate(menus.values(), start=2):  # CSS counts from 1, and Compare comes first.
+    is_admitted = membership.is_admitted()
+    page = st.navigation({"": top_level, **menus}, position="top" if is_admitted else "hidden")
+    if not is_admitted:
+        membership.show_entrance()
+        return
+    if is_hosted():
+        membership.show_name_in_menu()
+    for position, pages in enumerate(menus.values(), start=len(top_level) + 1):  # CSS counts from 1.
         if page in pages:
             st.html(_CURRENT_MENU_CSS.format(position=position, title=page.title))
-    st.session_state["pages"] = {each.title: each for each in (home, *chain.from_iterable(menus.values()))}
+    st.session_state["pages"] = {each.title: each for each in chain(top_level, *menus.values())}
     st.session_state["page path"] = page.url_path
     if page.title in _PAGES_WITH_FORM or (page.title == "Lessons" and learn.shows_sandbox()):
         with st.sidebar:
@@ -104,6 +114,8 @@ def show_app() -> None:
     with st.container(key="notices"):
         if visitor().is_guest:
             st.info(_GUEST_NOTICE)
+        if page.title != "Class":
+            membership.show_welcome()
         progress.show()
         st.session_state["link notices"] = st.empty()  # Where a page says that its link names a missing run.
     with showing_errors():

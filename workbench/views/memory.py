@@ -5,17 +5,22 @@
 
 Streamlit forgets a widget's value once the widget is not drawn. Here each tab has its own values, and a new or reloaded
 tab starts with those that its browser set last. They are held in the server's memory, for the most recent visitors.
+A class's uploads are on disk instead, so that they survive a restart, and no student's can evict another's.
 """
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import streamlit as st
 
-from ..server import hosting
+from lanework.engine.errors import RunError
+
+from ..privacy import is_hosted
+from ..server import hosting, uploads
 from ..server.session import visitor
+from ..server.uploads import Upload
 
 T = TypeVar("T")
 
@@ -23,13 +28,6 @@ _MAX_VISITORS = 1000
 _MAX_UPLOADED_BYTES = 2**30
 _values_by_visitor: dict[str, dict[str, Any]] = {}  # Ordered by last change, the most recent last.
 _lock = threading.Lock()
-
-
-@dataclass(frozen=True)
-class Upload:
-    id: str
-    name: str
-    content: bytes
 
 
 def recall(key: str, default: T) -> T:
@@ -62,10 +60,20 @@ def kept_upload(label: str, *, key: str, **options: Any) -> Upload | None:
     A browser cannot put a file back into an uploader, so a line below it names the remembered file.
     """
 
+    def store(upload: Upload | None) -> None:
+        if not is_hosted():
+            keep(key, upload)
+            return
+        _tab_values()[key] = upload
+        with suppress(RunError):  # On a full disk, the file still works in this tab.
+            uploads.save(visitor().id, key, upload)
+
     def on_change() -> None:
         file = st.session_state[key]
-        keep(key, Upload(file.file_id, file.name, file.getvalue()) if file else None)
+        store(Upload(file.file_id, file.name, file.getvalue()) if file else None)
 
+    if is_hosted() and key not in _tab_values():
+        _tab_values()[key] = uploads.load(visitor().id, key)
     limit_mb = hosting.upload_limit_mb()
     file_in_widget = st.file_uploader(label, key=key, on_change=on_change, max_upload_size=limit_mb, **options)
     upload: Upload | None = recall(key, None)
@@ -73,13 +81,15 @@ def kept_upload(label: str, *, key: str, **options: Any) -> Upload | None:
         with st.container(horizontal=True, vertical_alignment="center"):
             st.text(f"Showing {upload.name}")
             st.button(
-                "Close", key=f"close {key}", type="tertiary", icon=":material/close:", on_click=keep, args=(key, None)
+                "Close", key=f"close {key}", type="tertiary", icon=":material/close:", on_click=store, args=(None,)
             )
     return upload
 
 
 def _tab_values() -> dict[str, Any]:
-    return st.session_state.setdefault("kept", dict(_values_by_visitor.get(visitor().id, {})))
+    if "kept" not in st.session_state:
+        st.session_state["kept"] = dict(_values_by_visitor.get(visitor().id, {}))
+    return st.session_state["kept"]
 
 
 def _is_over_limit() -> bool:

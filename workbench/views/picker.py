@@ -10,7 +10,9 @@ from lanework.engine.runs.run import RunHeader
 
 from .. import store
 from ..present import wording
+from ..server.access import LECTURER
 from ..server.job_board import board
+from ..server.roster import roster
 from ..server.session import visitor
 from ..server.tickets import Ticket
 from ..store import Entry
@@ -26,8 +28,9 @@ RunFilter = Callable[[RunHeader], bool]
 
 def saved_entries() -> list[Entry]:
     """Return the saved runs that the visitor may see, newest first. Pages must list runs through this."""
-    entries = store.saved_entries(hide_folders=not visitor().is_owner)
-    return [entry for entry in entries if board().may_see(entry.id, visitor())]
+    if visitor().manages_all:
+        return store.saved_entries(hide_folders=not visitor().is_owner)
+    return store.saved_entries(hide_folders=True, only=board().visible_run_ids(visitor()))
 
 
 def entry_of(ticket: Ticket) -> Entry | None:
@@ -40,6 +43,12 @@ def readable_entries() -> dict[str, Entry]:
     active_ids = {ticket.id for ticket in board().tickets() if ticket.active}
     entries = [*saved_entries(), *store.recorded_entries()]
     return {entry.id: entry for entry in entries if entry.header and entry.id not in active_ids}
+
+
+def owner_name(run_id: str) -> str:
+    """Return whose run this is, to the lecturer. To anyone else, and for a run of no one's, return nothing."""
+    ticket = board().find(run_id)
+    return roster().name_of(ticket.owner) if ticket and visitor() == LECTURER else ""
 
 
 def choose(run_id: str) -> None:
@@ -90,6 +99,8 @@ def warn_if_missing(run_id: str | None, entries: Mapping[str, Entry]) -> None:
     ticket = board().find(run_id)
     if not board().may_see(run_id, visitor()):
         notices.warning("The run in this link is not one of yours, so another is shown.")
+    elif ticket and ticket.state in ("complete", "deleted") and not ticket.path.exists():
+        notices.warning("The run in this link was deleted, so another is shown.")
     elif ticket and ticket.active:
         notices.info("The run in this link has not finished yet, so another is shown.")
     elif ticket and ticket.owner == visitor().id and ticket.state != "complete" and not ticket.dismissed:
@@ -104,6 +115,8 @@ def label(entry: Entry, status: str | None = None) -> str:
     run = entry.header
     settings = run.settings
     parts = [wording.name(run), f"batch {settings.batch}"]
+    if not entry.recorded and (owner := owner_name(entry.id)):
+        parts.insert(0, owner)
     if settings.accumulate > 1:
         parts.append(f"{settings.accumulate} micro-batches")
     elif entry.recorded and "pipelined" in settings.schedules and not run.title:
@@ -114,6 +127,8 @@ def label(entry: Entry, status: str | None = None) -> str:
     parts.append(f"recorded {run.created:%Y-%m-%d}" if entry.recorded else f"{run.created.astimezone():%Y-%m-%d %H:%M}")
     if status or run.status != "complete":
         parts.append(status or run.status)
+    if not entry.recorded and board().is_shared(entry.id):
+        parts.append("shared")
     return " · ".join(parts)
 
 
@@ -221,6 +236,8 @@ def _made_unique(labels_by_id: dict[str, str]) -> dict[str, str]:
 
 def _label_in_progress(ticket: Ticket) -> str:
     parts = [wording.network_name(ticket.settings.network)]
+    if owner := owner_name(ticket.id):
+        parts.insert(0, owner)
     if ticket.script_arguments is None:  # A profiled script chooses its own batch size.
         parts.append(f"batch {ticket.settings.batch}")
     return " · ".join([*parts, "in progress"])

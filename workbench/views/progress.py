@@ -10,6 +10,7 @@ from lanework.engine.spec.settings import Settings
 from ..present import wording
 from ..present.controls import naming_controls
 from ..present.notices import message_blocks
+from ..privacy import is_hosted
 from ..server.job_board import board
 from ..server.session import visitor
 from ..server.tickets import Ticket
@@ -33,22 +34,27 @@ def start(settings: Settings, *, go_and_watch: bool = False, script_arguments: t
 
 def show() -> None:
     """Draw the strip as a polling fragment. Rerunning the whole page would close dialogs and interrupt the visitor."""
-    is_busy = any(ticket.active for ticket in own_tickets())
+    # In a class, most runs are waiting, and thirty browsers that poll quickly would keep the server busy.
+    is_busy = not is_hosted() and any(ticket.active for ticket in own_tickets())
     st.fragment(_strip, run_every=_BUSY_POLL_S if is_busy else _IDLE_POLL_S)()
 
 
 def state_of(ticket: Ticket) -> str:
-    """Return what a run is doing, or its place in the queue."""
+    """Return what a run is doing, or its place in the queue and how long it will wait."""
     if job := board().job_of(ticket):
         return visible_text(job.status.message)
     waiting_ids = [waiting.id for waiting in board().waiting()]
-    if ticket.id in waiting_ids:
-        return f"{wording.ordinal(waiting_ids.index(ticket.id) + 1)} in line"
-    return ticket.state
+    if ticket.id not in waiting_ids:
+        return ticket.state
+    place = f"{wording.ordinal(waiting_ids.index(ticket.id) + 1)} in line"
+    if board().is_paused:
+        return f"{place}, and the lecturer has paused the queue"
+    return f"{place}, and starts in {wording.rough_duration(board().wait_s(ticket))}"
 
 
 def own_tickets() -> list[Ticket]:
-    return [ticket for ticket in board().tickets() if ticket.owner == visitor().id]
+    visitor_id = visitor().id
+    return [ticket for ticket in board().tickets() if ticket.owner == visitor_id]
 
 
 def _strip() -> None:
@@ -61,13 +67,14 @@ def _strip() -> None:
             _progress_bar(ticket)
         elif not _needs_notice(ticket):
             continue
-        elif ticket.state != "complete" and index < last_success:
+        elif ticket.state in ("failed", "cancelled") and index < last_success:
             old_failures.append(ticket)
         else:
             _outcome(ticket)
     if old_failures:
         _folded_outcomes(old_failures)
-    others = [ticket for ticket in board().tickets() if ticket.active and ticket.owner != visitor().id]
+    visitor_id = visitor().id
+    others = [ticket for ticket in board().tickets() if ticket.active and ticket.owner != visitor_id]
     if others:
         _other_visitors_runs(others)
 
@@ -109,7 +116,7 @@ def _progress_bar(ticket: Ticket) -> None:
 
 
 def _cancel_button(ticket: Ticket) -> None:
-    st.button("Cancel", key=f"cancel {ticket.id}", on_click=board().cancel, args=(ticket, visitor()))
+    st.button("Cancel", key=f"cancel {ticket.id}", on_click=lambda: board().cancel(ticket, visitor()))
 
 
 def _outcome(ticket: Ticket) -> None:
@@ -188,5 +195,6 @@ def _other_visitors_runs(tickets: list[Ticket]) -> None:
 def _managed_run(ticket: Ticket) -> None:
     state = "running" if ticket.state == "running" else state_of(ticket)
     with st.container(horizontal=True, vertical_alignment="center", width=420):
-        st.markdown(plain(f"{_name(ticket)}, batch {ticket.settings.batch} · {state}"), width="stretch")
+        parts = [picker.owner_name(ticket.id), f"{_name(ticket)}, batch {ticket.settings.batch}", state]
+        st.text(" · ".join(filter(None, parts)), width="stretch")
         _cancel_button(ticket)

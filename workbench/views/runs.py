@@ -1,4 +1,4 @@
-"""Runs: a table of every run, from which to open, rename, delete, export or compare them."""
+"""Runs: a table of the visitor's runs, from which to open, rename, delete, share, export or compare them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -18,12 +18,13 @@ from ..present.run_table import IN_PROGRESS, RunRow, damaged_row, run_row, run_t
 from ..reports import RUN_FORMATS
 from ..reports.archive import zip_archive
 from ..reports.csv_table import csv_of_runs
-from ..server import hosting
+from ..server import class_settings, hosting
+from ..server.access import LECTURER
 from ..server.job_board import board
 from ..server.session import visitor
 from ..store import Entry
 from . import display, picker, run_comparison
-from .display import plain, showing_errors
+from .display import showing_errors
 
 _BUSY_POLL_S = 2.0
 _IDLE_POLL_S = 10.0
@@ -39,7 +40,8 @@ def show() -> None:
     display.introduce("Saved runs.", "Tick two to compare them, or any number to export them.")
     table = st.container()
     _upload()  # Handled first, so that the table above it includes the uploaded run.
-    is_busy = any(ticket.active for ticket in board().tickets()) or any(map(_in_progress, picker.saved_entries()))
+    is_busy = any(ticket.active and board().may_see(ticket.id, visitor()) for ticket in board().tickets())
+    is_busy = is_busy or any(map(_in_progress, picker.saved_entries()))
     with table:  # It polls, so that a run's status follows the run.
         st.fragment(_table, run_every=_BUSY_POLL_S if is_busy else _IDLE_POLL_S)()
     if open_dialog := st.session_state.pop(_PENDING_DIALOG, None):
@@ -67,7 +69,7 @@ def _table() -> None:
         if ticked:
             st.caption(f"{wording.count(len(ticked), 'run')} ticked")
         elif not saved:
-            where = "here" if visitor().is_guest else "here or with `lanework run`"
+            where = "here or with `lanework run`" if visitor().manages_all else "here"
             st.caption(f"These are recorded examples. Every run that you start {where} is saved, and joins them.")
     if events.action:
         verb, run_id = events.action
@@ -79,9 +81,10 @@ def _row(entry: Entry) -> RunRow:
     row = _row_from_file(entry)
     if entry.recorded:
         return row
+    row = replace(row, owner=picker.owner_name(entry.id), is_shared=board().is_shared(entry.id))
     if _in_progress(entry):
         return replace(row, status=IN_PROGRESS, is_sound=True)
-    return replace(row, may_change=_may_change(entry))
+    return replace(row, may_change=_may_change(entry), may_share=visitor() == LECTURER)
 
 
 @lru_cache(maxsize=4096)
@@ -115,9 +118,12 @@ def _check_may_change(entry: Entry) -> None:
 def _carry_out(verb: str, entry: Entry) -> None:
     if verb == "open":
         picker.open_run(entry.id)
-    # A dialog that the table's fragment opened would close at the next poll.
-    st.session_state[_PENDING_DIALOG] = partial(_rename if verb == "rename" else _delete, entry)
-    st.rerun()
+    with showing_errors():
+        if verb in ("rename", "delete"):  # A dialog that the table's fragment opened would close at the next poll.
+            st.session_state[_PENDING_DIALOG] = partial(_rename if verb == "rename" else _delete, entry)
+        elif visitor() == LECTURER:
+            class_settings.set_shared(entry.id, shared=verb == "share")
+        st.rerun()
 
 
 def _compare_button(ticked: Sequence[Entry]) -> None:
@@ -182,11 +188,12 @@ def _rename(entry: Entry) -> None:
 
 @st.dialog("Delete this run?")
 def _delete(entry: Entry) -> None:
-    st.markdown(plain(f"{picker.label(entry) if entry.header else entry.path.name}\nThis cannot be undone."))
+    st.text(f"{picker.label(entry) if entry.header else entry.path.name}\nThis cannot be undone.")
     if st.button("Delete for good", type="primary"):
         with showing_errors():
             _check_may_change(entry)
             store.delete(entry)
+            board().register_deletion(entry.id, visitor())
             st.rerun()
 
 

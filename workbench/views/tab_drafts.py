@@ -11,7 +11,8 @@ import streamlit as st
 from lanework.engine.errors import RunError
 from lanework.sample_nets import EXAMPLE_PROTOTXT
 
-from ..server import drafts
+from ..privacy import is_hosted
+from ..server import class_settings, drafts
 from ..server.drafts import Draft, Language
 from ..server.session import visitor
 from . import display
@@ -39,18 +40,25 @@ def show_in_url(draft: Draft) -> None:
 
 
 def current(language: Language) -> Draft:
-    """Return the tab's draft. A new tab starts with the visitor's latest one, or else with the example."""
+    """Return the tab's draft. A new tab starts with the visitor's latest one, the starter, or the example."""
     if language not in _open_drafts():
         saved = [draft for draft in drafts.saved_drafts(visitor()) if draft.language == language]
         if saved:
             drafts.mark_shared(saved[0])
             draft = saved[0].model_copy(update={"editor_key": drafts.new_id()})
+        elif handed_out := starter():
+            draft = handed_out
         else:
             example = EXAMPLES[language]
             text = example.read_text(encoding="utf-8")
             draft = Draft(language=language, name=example.name, text=text, editor_key=example.stem)
         _open_drafts()[language] = draft
     return _open_drafts()[language]
+
+
+def starter() -> Draft | None:
+    """Return the network that the lecturer has handed out to the class, if any."""
+    return class_settings.current().starter if is_hosted() else None
 
 
 def all_open() -> list[Draft]:

@@ -1,7 +1,8 @@
 """The Traces page, which explains any PyTorch profiler trace: where its time went, why, and what to do."""
 
-from functools import partial
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import streamlit as st
 
@@ -14,8 +15,9 @@ from ..present.sample_traces import SAMPLE_TRACES
 from ..present.trace_view import TraceView, scope_title
 from ..reports import TRACE_FORMATS
 from ..server import hosting
+from ..server.uploads import Upload
 from . import display
-from .memory import Upload, kept, kept_upload
+from .memory import kept, kept_upload
 
 _RECORDING_EXAMPLE = """from torch.profiler import ProfilerActivity, profile, schedule
 
@@ -28,26 +30,44 @@ with profile(activities=activities, schedule=steps) as profiler:
 profiler.export_chrome_trace("trace.json")"""
 
 
+class _OpenTrace:
+    """A parsed trace, with the views of it that were shown last."""
+
+    def __init__(self, source_id: str, name: str, trace: Trace, origin: str = "", cached_views: int = 2) -> None:
+        self.source_id = source_id
+        self.trace = trace
+        self.explain = lru_cache(cached_views)(partial(_explain, source_id, name, trace, origin))
+
+    @cached_property
+    def outlier_steps(self) -> set[str]:
+        return {step.step for step in step_times(self.trace) if step.outlier}
+
+
+# By the upload's id. The tabs that show a trace hold the only strong references, so no visitor can evict another's.
+_uploaded_traces: WeakValueDictionary[str, _OpenTrace] = WeakValueDictionary()
+_TAB_TRACE = "open trace"
+
+
 def show() -> None:
     left, right = st.columns([3, 2], vertical_alignment="bottom")
     with left:
         hint = "A .json or .json.gz file, from any version or GPU."
         file = kept_upload("A PyTorch profiler trace", key="trace file", help=hint)
+    if not file:
+        st.session_state.pop(_TAB_TRACE, None)
     if file:
-        source_id, name, origin = file.id, file.name, ""
-        trace = _read(file.id, file.name, file)
+        opened = _open_upload(file)
     elif sample := _chosen_sample():
-        source_id, name, origin = sample, sample, SAMPLE_TRACES[sample].origin
-        trace = _read_sample(sample)
+        opened = _open_sample(sample)
     else:
         st.caption("See where the GPU's time goes in your own code, why it is idle, and what to do. To record a trace:")
         st.code(_RECORDING_EXAMPLE)
         return
-    step = None
+    trace, step = opened.trace, None
     with right, st.container(horizontal=True, vertical_alignment="bottom", horizontal_alignment="right"):
         if trace.steps and trace.events:
             choices = [None, *trace.steps]
-            outliers = _outlier_steps(source_id, trace)
+            outliers = opened.outlier_steps
             step = kept(
                 st.selectbox,
                 "Step",
@@ -55,10 +75,10 @@ def show() -> None:
                 index=choices.index(_default_step(trace)),
                 format_func=lambda step: scope_title(step) + (" (an outlier)" if step in outliers else ""),
                 placeholder=scope_title(None),
-                key=f"step of {source_id}",
+                key=f"step of {opened.source_id}",
                 help="One ProfilerStep, including any time that the GPU waited. The first is often a warm-up.",
             )
-        view, html = _explain(source_id, name, step, origin, trace)
+        view, html = opened.explain(step)
         _download_buttons(view)
     display.show(html)
 
@@ -88,22 +108,25 @@ def _download_buttons(view: TraceView) -> None:
             display.download_button(form.title, data, name + ending, form.mime, width="stretch")
 
 
-@st.cache_resource(max_entries=2, show_spinner="Reading the trace…")
-def _read(file_id: str, name: str, _file: Upload) -> Trace:
-    return read_trace(_file.content, name, hosting.unpacked_limit())
+def _open_upload(file: Upload) -> _OpenTrace:
+    opened = _uploaded_traces.get(file.id)
+    if opened is None:
+        with st.spinner("Reading the trace…"):
+            opened = _OpenTrace(file.id, file.name, read_trace(file.content, file.name, hosting.unpacked_limit()))
+            _uploaded_traces[file.id] = opened
+            st.session_state[_TAB_TRACE] = opened  # Before the spinner ends, where a rerun can interrupt the script.
+    st.session_state[_TAB_TRACE] = opened
+    return opened
 
 
-@st.cache_resource(show_spinner=False)
-def _read_sample(name: str) -> Trace:
-    return SAMPLE_TRACES[name].load()
+@cache
+def _open_sample(name: str) -> _OpenTrace:
+    """Return a sample trace. Everyone shares it, so the view of each of its steps is kept."""
+    sample = SAMPLE_TRACES[name]
+    trace = sample.load()
+    return _OpenTrace(name, name, trace, sample.origin, cached_views=len(trace.steps) + 1)
 
 
-@st.cache_resource(max_entries=2, show_spinner=False)
-def _outlier_steps(source_id: str, _trace: Trace) -> set[str]:
-    return {step.step for step in step_times(_trace) if step.outlier}
-
-
-@st.cache_resource(max_entries=2, show_spinner=False)
-def _explain(source_id: str, name: str, step: str | None, origin: str, _trace: Trace) -> tuple[TraceView, str]:
-    view = TraceView.of(name, _trace, step, origin)
+def _explain(source_id: str, name: str, trace: Trace, origin: str, step: str | None) -> tuple[TraceView, str]:
+    view = TraceView.of(name, trace, step, origin)
     return view, view.html(f"trace-{source_id[:8]}-{step}")

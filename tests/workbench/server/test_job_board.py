@@ -1,3 +1,4 @@
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -5,8 +6,9 @@ import pytest
 
 from lanework.engine import InputError, Settings
 from lanework.workbench.jobs.messages import Status
-from lanework.workbench.server import job_board
-from lanework.workbench.server.access import Visitor
+from lanework.workbench.privacy import HOSTED_VARIABLE
+from lanework.workbench.server import class_settings, job_board
+from lanework.workbench.server.access import LECTURER, Visitor
 from lanework.workbench.server.job_board import Board
 from tests.waiting import until
 
@@ -31,6 +33,9 @@ def started(monkeypatch):
 
         def cancel(self, message):
             self.end("cancelled", message)
+
+        def time_left_s(self):
+            return 7.0
 
         def outcome(self):
             self._ended.wait()
@@ -94,3 +99,57 @@ def test_owners_and_failures_outlive_the_server(started):
     assert after.may_change(failed.id, ADA) and not after.may_change(failed.id, BO)
     after.find(failed.id).update(dismissed=True)
     assert [ticket.id for ticket in Board().tickets()] == [cut_short.id]
+
+
+@pytest.fixture
+def in_class(monkeypatch):
+    monkeypatch.setenv(HOSTED_VARIABLE, "1")
+
+
+def test_a_classs_queue_survives_restarts_in_order(started, in_class, monkeypatch):
+    board = Board()
+    tickets = [board.submit(with_batch(number), Visitor(str(number), manages_all=False)) for number in range(1, 9)]
+    with monkeypatch.context() as local_server:
+        local_server.delenv(HOSTED_VARIABLE)
+        assert Board().tickets() == []
+    Board()
+    after = Board()  # The first run has now been cut short twice.
+    assert [job.batch for job in started] == [1, 1, 2]
+    assert after.find(tickets[0].id).state == "failed"
+    assert [ticket.id for ticket in after.waiting()] == [ticket.id for ticket in tickets[2:]]
+
+
+def test_a_run_is_resumed_although_a_newer_process_has_its_servers_pid(started, in_class, home):
+    Board().submit(with_batch(1), ADA).update(server_pid=os.getppid())
+    assert Board().tickets() == []
+    os.utime(next(home.glob("tickets/*.json")), (0, 0))
+    assert [ticket.state for ticket in Board().tickets()] == ["running"]
+
+
+def test_a_paused_queue_stays_paused_and_the_wait_follows_recent_runs(started, in_class):
+    board = Board()
+    board.set_paused(paused=True)
+    for number in range(1, 5):
+        board.submit(with_batch(number), Visitor(str(number), manages_all=False))
+    class_settings._settings_by_path.clear()
+    board = Board()
+    assert started == []
+    board.set_paused(paused=False)
+    started[0].end()
+    until(lambda: len(started) == 2)
+    first, *_, last = board.tickets()
+    first.update(duration_s=100.0)
+    assert board.wait_s(last) == 100.0 + started[1].time_left_s()
+
+
+def test_a_student_sees_own_and_shared_runs_and_is_told_of_a_deletion(started, in_class):
+    board = Board()
+    ticket = board.submit(with_batch(1), ADA)
+    board.cancel(ticket, ADA)
+    for shared in (True, False):
+        class_settings.set_shared(ticket.id, shared=shared)
+        assert board.may_see(ticket.id, BO) == (ticket.id in board.visible_run_ids(BO)) == shared
+        assert not board.may_change(ticket.id, BO)
+    board.register_deletion(ticket.id, LECTURER)
+    after = Board().find(ticket.id)
+    assert (after.message, after.dismissed) == ("The lecturer deleted this run.", False)
