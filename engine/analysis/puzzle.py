@@ -66,6 +66,11 @@ class Puzzle:
         saving_us = max(_SHARE_OF_PLANNERS_SAVING * planners_saving_us, _MIN_SAVING_SHARE * self.one_lane_us)
         self.target_us = math.ceil(self.one_lane_us - saving_us)
 
+    @property
+    def is_impossible(self) -> bool:
+        """Whether the critical path alone takes longer than the target."""
+        return self.bound_us >= self.target_us
+
     @cached_property
     def graph(self) -> Graph:
         pairs = zip(self.operations, self.file.accesses, strict=True)
@@ -88,6 +93,13 @@ class Puzzle:
         races = {(race.second, race.first): race for race in races_in(self.graph, plan)}
         direct = tuple(race for _, race in sorted(races.items()) if self.graph.has_edge(race.first, race.second))
         return Outcome(written, simulate(replace(self._step, plan=plan)), direct or tuple(races.values()))
+
+    def beats_target(self, outcome: Outcome) -> bool:
+        return outcome.sound and outcome.prediction is not None and outcome.prediction.step_ms * 1e3 < self.target_us
+
+    def is_planners(self, written: HandPlan) -> bool:
+        """Return whether a plan has the planner's lanes, in any order."""
+        return set(filter(None, written.lanes)) == set(filter(None, self.planner_solution.lanes))
 
     def settings_for(self, written: HandPlan) -> Settings:
         """Return settings that run both `written` and the planner's plan on this machine."""

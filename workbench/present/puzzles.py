@@ -4,6 +4,9 @@ import gzip
 from dataclasses import dataclass
 from functools import cache
 
+from pydantic import BaseModel, ConfigDict
+from pydantic.alias_generators import to_camel
+
 from lanework.engine.analysis.puzzle import Outcome, Puzzle, PuzzleFile
 from lanework.engine.planning.races import Race
 from lanework.engine.runs.folders import SUFFIX
@@ -26,39 +29,71 @@ class PuzzleText:
 
     title: str
     task: str
-    hint: str
+    hints: tuple[str, str]  # The first gives the idea. The second gives moves that solve the puzzle from its start.
     takeaway: str  # Shown once the puzzle is solved.
+
+
+class BoardRecord(BaseModel):
+    """Something that the board in the browser sends. puzzle/payload.js has the same types."""
+
+    model_config = ConfigDict(frozen=True, alias_generator=to_camel, populate_by_name=True)
+
+
+class WrittenPlan(BoardRecord):
+    plan: str  # As `--plan` takes it.
+    own_waits: bool = False  # The student places the waits, which Lanework otherwise adds.
+
+
+class PuzzleProgress(BoardRecord):
+    """What a student has done in a puzzle, apart from the plan that is on the board."""
+
+    hints: int = 0  # How many hints are shown.
+    saw_planner: bool = False  # The student has asked for the planner's plan.
+    claimed: bool = False  # The student has answered that it cannot be done.
+    solution: WrittenPlan | None = None  # The first plan of the student's own that beat the target.
 
 
 PUZZLE_TEXTS = {
     "fork-and-join": PuzzleText(
         title="Fork and join",
         task="Three branches read the same batch, and their results are added. The whole step starts on one stream.",
-        hint="The branches are independent in both the forward and the backward pass. Keep the longest on stream 0, "
-        "and move the branches named left and right. In the backward pass, move every weight gradient that you can, "
-        "and the update of middle2.",
+        hints=(
+            "Stream 0 needs only the longest chain, which the thick arrows show. Everything else can overlap it: the "
+            "branches left and right, their join, three weight gradients, and the update of middle2.",
+            "Start over, with the waits added for you. Move 0, 2, 14 and 15 to stream 1, and 1, 10 and 16 to stream 2, "
+            "in that order.",
+        ),
         takeaway="The join waits only for the longest branch, and the others run in the meantime.",
     ),
     "weight-gradients": PuzzleText(
         title="Weight gradients",
         task="Four layers form a chain with no branches. Yet part of the backward pass holds up no other layer.",
-        hint="A layer's backward pass is two matrix multiplications. The layer before it needs the input gradient, "
-        "but only the update needs the weight gradient. Also, layer4's update need not wait for the other layers.",
+        hints=(
+            "A layer's backward pass is two matrix multiplications. The layer before it needs the input gradient, "
+            "but only the update needs the weight gradient. Also, layer4's update need not wait for the other layers.",
+            "Start over, with the waits added for you. Move 10, 13 and 16 to stream 1, and 20 to stream 2, in that "
+            "order.",
+        ),
         takeaway="Weight gradients are off the critical path, so even a chain has work to overlap.",
     ),
     "two-micro-batches": PuzzleText(
         title="Two micro-batches",
         task="The batch is split into micro-batches A and B. Each has a forward and a backward pass, and their "
         "gradients are added for one update.",
-        hint="Give layer1, layer2 and the loss a stream each, so that B enters layer1 while A is in layer2. Order "
-        "matters: B's forward pass must not queue behind A's backward pass. Or try a stream for each micro-batch.",
+        hints=(
+            "B needs nothing from A until their gradients are added, so each micro-batch can have a stream of its own.",
+            "Start over, with the waits added for you. Move 12 to 26 to stream 1, in that order.",
+        ),
         takeaway="Micro-batches depend on each other only where their gradients are added, so one can fill the "
         "other's gaps.",
     ),
     "frozen-blocks": PuzzleText(
         title="Frozen blocks",
         task="A trainable adapter comes before three frozen residual blocks. Each block forks and then joins again.",
-        hint="Follow the arrows. Can you find two operations where neither depends on the other?",
+        hints=(
+            "Follow the arrows. Can you find two operations where neither depends on the other?",
+            "Each operation needs the result of the one before it. If no two can overlap, press It cannot be done.",
+        ),
         takeaway="A residual connection does no work, and frozen layers have no weight gradients. Every operation is "
         "on the critical path, so more streams cannot help.",
     ),
@@ -72,12 +107,13 @@ def puzzle_named(name: str) -> Puzzle:
     return Puzzle(PuzzleFile.model_validate_json(gzip.decompress(path.read_bytes())))
 
 
-def board_payload(name: str, outcome: Outcome, own_waits: bool) -> Payload:
+def board_payload(name: str, outcome: Outcome, own_waits: bool, progress: PuzzleProgress | None = None) -> Payload:
     """Return the JSON for the board: the puzzle, the student's plan, and what that plan would do.
 
     `own_waits` is true if the student places the waits, and false if they are added automatically.
     """
     puzzle = puzzle_named(name)
+    progress = progress or PuzzleProgress()
     prediction = outcome.prediction
     predicted_us = prediction.step_ms * 1e3 if prediction else None
     races = outcome.races[:_MAX_RACES_SHOWN]
@@ -88,7 +124,7 @@ def board_payload(name: str, outcome: Outcome, own_waits: bool) -> Payload:
         faulty = sorted({index for race in races for index in (race.first, race.second)})
         if races:
             state = "race"
-        elif predicted_us is not None and predicted_us < puzzle.target_us:
+        elif _is_solved(puzzle, outcome, progress):
             state = "solved"
         else:
             state = "open"
@@ -100,26 +136,26 @@ def board_payload(name: str, outcome: Outcome, own_waits: bool) -> Payload:
         "faulty": faulty,
         "races": [[race.first, race.second] for race in races],
         "state": state,
-        "messages": problems(puzzle, outcome) or [_progress_message(puzzle, PUZZLE_TEXTS[name], outcome)],
+        "messages": problems(puzzle, outcome) or [_progress_message(name, outcome, progress)],
     }
+
+
+def _is_solved(puzzle: Puzzle, outcome: Outcome, progress: PuzzleProgress) -> bool:
+    """Return whether the student has the right answer: a plan of their own that beats the target, or that none can."""
+    if puzzle.is_impossible:
+        return progress.claimed
+    is_borrowed = progress.saw_planner and puzzle.is_planners(outcome.written)
+    return puzzle.beats_target(outcome) and not is_borrowed
 
 
 def _puzzle_payload(name: str) -> Payload:
     """Return the part of the board's JSON that does not depend on the student's plan."""
     puzzle = puzzle_named(name)
     text = PUZZLE_TEXTS[name]
-    bound = number(puzzle.bound_us, "µs")
-    target = f"{puzzle.target_us} µs"
-    impossible = puzzle.bound_us >= puzzle.target_us
-    # This is the reply to a student who claims that the target cannot be reached.
-    if impossible:
-        reply = f"Right. No plan can beat the critical path's {bound}, so {target} is out of reach. {text.takeaway}"
-    else:
-        reply = f"It can be done: the critical path takes only {bound}, and the planner beats {target}."
     return {
         "name": name,
         "task": text.task,
-        "hint": text.hint,
+        "hints": text.hints,
         "origin": f"Costs recorded on {hardware(puzzle.run)}, {puzzle.run.created:%Y-%m-%d}",
         "operations": [_operation_payload(puzzle, index) for index in range(len(puzzle.operations))],
         "oneLane": puzzle.one_lane_us,
@@ -129,9 +165,20 @@ def _puzzle_payload(name: str) -> Payload:
         "plannerNote": f"{puzzle.planned.schedule}; it measured {number(puzzle.planned.step_ms * 1e3, 'µs')}",
         "start": _plan_payload(puzzle, puzzle.start),
         "planners": _plan_payload(puzzle, puzzle.planner_solution),
-        "impossible": impossible,
-        "objection": reply,
+        "impossible": puzzle.is_impossible,
+        "objection": _reply_to_claim(name),
     }
+
+
+def _reply_to_claim(name: str) -> str:
+    """Return the reply to a student who claims that the target cannot be reached."""
+    puzzle = puzzle_named(name)
+    bound = number(puzzle.bound_us, "µs")
+    target = f"{puzzle.target_us} µs"
+    if puzzle.is_impossible:
+        takeaway = PUZZLE_TEXTS[name].takeaway
+        return f"Right. No plan can beat the critical path's {bound}, so {target} is out of reach. {takeaway}"
+    return f"It can be done: the critical path takes only {bound}, and the planner beats {target}."
 
 
 def _operation_payload(puzzle: Puzzle, index: int) -> Payload:
@@ -141,7 +188,7 @@ def _operation_payload(puzzle: Puzzle, index: int) -> Payload:
     reads = [puzzle.file.tensors[access.buffer] for access in accesses if not access.writes]
     writes = [puzzle.file.tensors[access.buffer] for access in accesses if access.writes]
     return {
-        "title": _operation_title(puzzle, index),
+        "title": operation_title(puzzle, index),
         "role": role,
         "name": operation.name,
         "kind": "weight gradient" if role in ("weight gradient", "add gradients") else operation.phase,
@@ -153,7 +200,7 @@ def _operation_payload(puzzle: Puzzle, index: int) -> Payload:
     }
 
 
-def _operation_title(puzzle: Puzzle, index: int) -> str:
+def operation_title(puzzle: Puzzle, index: int) -> str:
     """Return an operation's layer and micro-batch, such as `layer1 B`."""
     operation = puzzle.operations[index]
     if operation.phase == "update":
@@ -179,16 +226,18 @@ def problems(puzzle: Puzzle, outcome: Outcome) -> list[str]:
     """Describe a plan's deadlock or its first few races. A valid plan has no problems."""
     if outcome.deadlock:
         return [str(outcome.deadlock)]
-    messages = [_race_message(puzzle, race) for race in outcome.races[:_MAX_RACES_SHOWN]]
+    messages = [race_message(puzzle, race) for race in outcome.races[:_MAX_RACES_SHOWN]]
     hidden = len(outcome.races) - _MAX_RACES_SHOWN
     if hidden > 0:
         messages.append(f"And {count(hidden, 'more race')}.")
     return messages
 
 
-def _race_message(puzzle: Puzzle, race: Race) -> str:
+def race_message(puzzle: Puzzle, race: Race) -> str:
+    """Describe a race by its two operations and their tensor."""
+
     def describe(index: int) -> str:
-        return f"{index} ({_operation_title(puzzle, index)}, {puzzle.file.roles[index]})"
+        return f"{index} ({operation_title(puzzle, index)}, {puzzle.file.roles[index]})"
 
     first = describe(race.first)
     second = describe(race.second)
@@ -205,15 +254,24 @@ def _race_message(puzzle: Puzzle, race: Race) -> str:
     )
 
 
-def _progress_message(puzzle: Puzzle, text: PuzzleText, outcome: Outcome) -> str:
+def _progress_message(name: str, outcome: Outcome, progress: PuzzleProgress) -> str:
     """Say how a plan with no race or deadlock compares with the target."""
+    puzzle = puzzle_named(name)
+    text = PUZZLE_TEXTS[name]
     assert outcome.prediction
     step_us = outcome.prediction.step_ms * 1e3
-    if step_us >= puzzle.target_us:
+    is_planners = puzzle.is_planners(outcome.written)
+    if puzzle.is_impossible and progress.claimed:
+        return _reply_to_claim(name)
+    if is_planners and progress.saw_planner:
+        if puzzle.beats_target(outcome):
+            return f"This is the planner's own plan. {text.takeaway} Can you find another?"
+        return "This is the planner's own plan, and it misses the time to beat too."
+    if not puzzle.beats_target(outcome):
         waits = count(len(outcome.written.waits), "wait")
         return f"No races, with {waits}. {number(step_us - puzzle.target_us, 'µs')} to go."
-    if outcome.written.lanes == puzzle.planner_solution.lanes:
-        return f"This is the planner's own plan. {text.takeaway} Can you do better?"
+    if is_planners:
+        return f"Solved, with the same plan that the planner found. {text.takeaway}"
     if step_us < puzzle.planner_us - _MIN_LEAD_US:
         return f"Solved, and faster than the planner. {text.takeaway}"
     return f"Solved. {text.takeaway}"

@@ -58,9 +58,9 @@ _environment.filters.update(
 )
 
 
-def render(template: str, **values: Any) -> str:
-    """Return the HTML of `templates/<template>.html.j2`."""
-    return _environment.get_template(f"{template}.html.j2").render(**values)
+def render(template: str, *, extension: str = "html", **values: Any) -> str:
+    """Return the text of `templates/<template>.<extension>.j2`."""
+    return _environment.get_template(f"{template}.{extension}.j2").render(**values)
 
 
 def standalone(title: str, body: str) -> bytes:

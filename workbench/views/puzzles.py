@@ -4,17 +4,26 @@ The board in the browser sends each plan here, to be kept in the URL. A plan is 
 """
 
 import json
-from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import streamlit as st
 
 from lanework.engine.analysis.puzzle import Outcome
 from lanework.engine.errors import InputError
-from lanework.engine.spec.hand_plan import HandPlan
 
 from ..present import web
-from ..present.puzzles import PUZZLE_TEXTS, board_payload, measured_html, problems, puzzle_named
+from ..present.puzzles import (
+    PUZZLE_TEXTS,
+    PuzzleProgress,
+    WrittenPlan,
+    board_payload,
+    measured_html,
+    problems,
+    puzzle_named,
+)
+from ..reports.puzzle_script import puzzle_script
+from ..server import solved_puzzles
+from ..server.session import visitor
 from ..server.tickets import Ticket
 from ..store import Entry
 from . import display, memory, picker, progress
@@ -23,85 +32,150 @@ _OWN_WAITS = "mine"  # The value of the URL parameter `waits` when the student p
 _POLL_S = 0.5
 
 
-@dataclass(frozen=True)
-class _StudentPlan:
-    plan: HandPlan
-    own_waits: bool = False  # The student places the waits, which Lanework otherwise adds.
+class _BoardMove(WrittenPlan):
+    move_id: int
+    progress: PuzzleProgress
 
 
 def show() -> None:
     names = list(PUZZLE_TEXTS)
-    name = display.url_control(
-        st.pills,
-        "Puzzle",
-        "puzzle",
-        names,
-        names[0],
-        persistent=True,
-        resets=("plan", "waits"),
-        format_func=lambda name: f"{names.index(name) + 1}. {PUZZLE_TEXTS[name].title}",
-        label_visibility="collapsed",
-    )
-    _board(name)
+    solved = solved_puzzles.solved_by(visitor().id)
+
+    def label(name: str) -> str:
+        return f"{names.index(name) + 1}. {PUZZLE_TEXTS[name].title}{' ✓' if name in solved else ''}"
+
+    with st.container(horizontal=True, vertical_alignment="center"):
+        name = display.url_control(
+            st.pills,
+            "Puzzle",
+            "puzzle",
+            names,
+            names[0],
+            persistent=True,
+            resets=("plan", "waits"),
+            format_func=label,
+            label_visibility="collapsed",
+        )
+        st.space("stretch")
+        large = display.url_control(
+            st.toggle, "Large type", "large", (False, True), False, persistent=True, help="For a projector."
+        )
+    _board(name, large=large)
     if active := [ticket for ticket in _own_runs(name) if ticket.active]:
         _follow(active[0])
 
 
 @st.fragment
-def _board(name: str) -> None:
+def _board(name: str, *, large: bool) -> None:
     """Draw the puzzle's board. It is a fragment, so that a move reruns nothing else."""
     key = f"board {name}"
-    move = (st.session_state.get(key) or {}).get("move") or {}
-    if move and move != st.session_state.get(f"{key} last move"):
-        _put_in_url(name, str(move["plan"]), bool(move["ownWaits"]))
-        st.session_state[f"{key} last move"] = move
+    sent = (st.session_state.get(key) or {}).get("move")
+    move = _BoardMove.model_validate(sent) if sent else None
+    has_new_tick = False
     with st.container():
+        if move and move != st.session_state.get(f"{key} last move"):
+            st.session_state[f"{key} last move"] = move
+            _put_in_url(name, move)
+            memory.keep(f"progress {name}", move.progress)
+            with display.showing_errors():
+                has_new_tick = _record_if_solved(name, move.progress)
         current = _current_plan(name)
-    outcome = puzzle_named(name).attempt(current.plan, add_waits=not current.own_waits)
-    payload = board_payload(name, outcome, current.own_waits) | {"moveId": move.get("moveId", 0)}
+    outcome = _attempt(name, current)
+    student_progress = _current_progress(name)
+    payload = board_payload(name, outcome, current.own_waits, student_progress) | {
+        "moveId": move.move_id if move else 0
+    }
+    view = {"evaluation": payload, "progress": student_progress.model_dump(by_alias=True), "large": large}
     js = web.component_script("board_component.js")
     css = web.read("style.css") + web.read("puzzle.css")
     board = st.components.v2.component("lanework_board", js=js, css=css, isolate_styles=False)
-    board(data=json.dumps(payload), key=key, on_move_change=lambda: None)
-    _run_button(name, outcome)
+    board(data=json.dumps(view), key=key, on_move_change=lambda: None)
+    _plan_buttons(name, outcome)
     _show_measurement(name, str(outcome.written))
+    if has_new_tick:
+        st.rerun()  # The ticks are outside this fragment.
 
 
-def _current_plan(name: str) -> _StudentPlan:
-    """Return the plan in the URL or, after a change of page, the plan as the visitor left it."""
+def _attempt(name: str, written: WrittenPlan) -> Outcome:
     puzzle = puzzle_named(name)
-    initial = _StudentPlan(puzzle.start)
+    return puzzle.attempt(puzzle.parse(written.plan), add_waits=not written.own_waits)
+
+
+def _record_if_solved(name: str, student_progress: PuzzleProgress) -> bool:
+    """Check what the board reports as the student's answer, and record it. Return whether that is news."""
+    puzzle = puzzle_named(name)
+    solution = student_progress.solution
+    if name in solved_puzzles.solved_by(visitor().id):
+        return False
+    if puzzle.is_impossible and student_progress.claimed:
+        solved_puzzles.record(visitor().id, name, "")
+        return True
+    if solution and puzzle.beats_target(_attempt(name, solution)):
+        solved_puzzles.record(visitor().id, name, solution.plan, own_waits=solution.own_waits)
+        return True
+    return False
+
+
+def _saved_solution(name: str) -> WrittenPlan | None:
+    solved = solved_puzzles.solved_by(visitor().id).get(name)
+    return WrittenPlan(plan=solved.plan, own_waits=solved.own_waits) if solved and solved.plan else None
+
+
+def _current_progress(name: str) -> PuzzleProgress:
+    """Return what the visitor has done in a puzzle. Their answer outlives a restart, and the rest a reload."""
+    remembered = memory.recall(f"progress {name}", PuzzleProgress())
+    if name not in solved_puzzles.solved_by(visitor().id):
+        return remembered
+    answer = {"claimed": True} if puzzle_named(name).is_impossible else {"solution": _saved_solution(name)}
+    return remembered.model_copy(update=answer)
+
+
+def _current_plan(name: str) -> WrittenPlan:
+    """Return the plan in the URL, or else the plan as the visitor left it, or else their solution."""
+    puzzle = puzzle_named(name)
+    initial = WrittenPlan(plan=str(puzzle.start))
     if "plan" not in st.query_params:
-        remembered = memory.recall(f"plan {name}", initial)
+        remembered = memory.recall(f"plan {name}", None) or _saved_solution(name) or initial
         if remembered != initial:
-            _put_in_url(name, str(remembered.plan), remembered.own_waits)
+            _put_in_url(name, remembered)
         return remembered
     try:
         plan = puzzle.parse(st.query_params["plan"])
     except InputError as error:
         st.warning(display.plain(f"The plan in this link does not fit this puzzle, so the puzzle starts over. {error}"))
         return initial
-    linked = _StudentPlan(plan, own_waits=bool(plan.waits) or st.query_params.get("waits") == _OWN_WAITS)
+    linked = WrittenPlan(plan=str(plan), own_waits=bool(plan.waits) or st.query_params.get("waits") == _OWN_WAITS)
     memory.keep(f"plan {name}", linked)
     return linked
 
 
-def _put_in_url(name: str, plan: str, own_waits: bool) -> None:
-    query = {"puzzle": name, "plan": plan}
-    if own_waits:
-        query["waits"] = _OWN_WAITS
-    st.query_params.from_dict(query)  # One change, so that the browser's Back undoes one move.
+def _put_in_url(name: str, written: WrittenPlan) -> None:
+    query = st.query_params.to_dict() | {"puzzle": name, "plan": written.plan, "waits": _OWN_WAITS}
+    if not written.own_waits:
+        del query["waits"]
+    if query != st.query_params.to_dict():
+        st.query_params.from_dict(query)  # One change, so that the browser's Back undoes one move.
 
 
-def _run_button(name: str, outcome: Outcome) -> None:
+def _plan_buttons(name: str, outcome: Outcome) -> None:
     puzzle = puzzle_named(name)
+    if outcome.deadlock:
+        caption = "A plan with a deadlock can be neither run nor exported."
+    elif outcome.races:
+        caption = "A plan with a race cannot be run here. Export it to see what the race does."
+    else:
+        caption = "Run it trains with your plan on this machine, checks the result against eager PyTorch, and times it."
     with st.container(horizontal=True, vertical_alignment="center"):
         pressed = st.button("Run it", type="primary", disabled=not outcome.sound, key="run-it")
-        st.caption(
-            "Trains with your plan on this machine, checks the result against eager PyTorch, and times it."
-            if outcome.sound
-            else "A plan with a race or a deadlock cannot be run."
-        )
+        if not outcome.deadlock:
+            display.download_button(
+                "Export as PyTorch",
+                partial(puzzle_script, name, outcome),
+                f"{name.replace('-', '_')}.py",
+                "text/x-python",
+                help="A script with your plan as CUDA streams and events. It needs only torch.",
+            )
+        st.caption(caption)
     with st.container(), display.showing_errors():
         if pressed and not outcome.sound:
             raise InputError(problems(puzzle, outcome)[0])

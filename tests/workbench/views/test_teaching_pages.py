@@ -5,7 +5,7 @@ import re
 import pytest
 
 from lanework.workbench.store import recorded_run
-from tests.browsing import click_bar, drawn, expect, faint_bars, guess_right, press, slow_link, visit
+from tests.browsing import click_bar, downloaded, drawn, expect, faint_bars, guess_right, press, slow_link, visit
 
 pytestmark = pytest.mark.browser
 
@@ -62,6 +62,66 @@ def test_a_student_solves_a_puzzle_meets_a_race_and_a_deadlock_and_runs_the_plan
     expect(page.locator(".lw-measured h2")).to_contain_text("was predicted")
     expect(page.locator(".lw-measured h2")).to_be_in_viewport()
     assert "schedule-it-yourself" in page.url
+
+
+def test_a_student_follows_the_hints_with_several_operations_at_once_and_keeps_everything_on_a_reload(
+    page, url, tmp_path
+):
+    page.set_viewport_size({"width": 1024, "height": 768})
+    page.goto(f"{url}schedule-it-yourself?puzzle=two-micro-batches&large=True")
+    verdict, hints, cards = page.locator(".lw-verdict"), page.locator(".lw-hints"), page.locator(".lw-cards")
+    press(page, "Hint")
+    press(page, "Another hint")
+    expect(hints).to_contain_text("Move 12 to 26 to stream 1")
+    chip(page, 12).click()
+    chip(page, 24).click(modifiers=["Shift"])
+    page.keyboard.press("Shift+ArrowRight")
+    chip(page, 26).click(modifiers=["ControlOrMeta"])
+    chip(page, 20).drag_to(page.get_by_role("group", name="stream 2"))
+    page.keyboard.press("ArrowUp")
+    expect(verdict).to_contain_text("Solved")
+    expect(page.get_by_text("3. Two micro-batches ✓")).to_be_visible()
+    plan = f"{'-'.join(map(str, [*range(12), 27]))}_{'-'.join(map(str, range(12, 27)))}"
+    press(page, "Copy link")
+    link = f"{url}schedule-it-yourself?puzzle=two-micro-batches&plan={plan}"
+    expect(page.get_by_label("The link to this plan")).to_have_value(link)
+    expect(page.locator(".lw-link")).to_contain_text("Copied")
+    page.wait_for_url(f"**plan={plan}*")
+    script = downloaded(page, tmp_path, page.get_by_role("link", name="Export as PyTorch"))
+    assert script.name == "two_micro_batches.py" and "stream0.wait_event(done_25)" in script.read_text()
+
+    page.get_by_text("4. Frozen blocks").click()
+    expect(verdict).to_contain_text("to go")
+    assert cards.inner_text().count("121 µs") == 1  # Neither the planner's time nor the critical path's.
+    expect(page.locator(".lw-drawing").last).not_to_contain_text("critical path")
+    press(page, "Hint")
+    press(page, "It cannot be done")
+    expect(page.get_by_text("4. Frozen blocks ✓")).to_be_visible()
+    page.reload()
+    expect(verdict).to_contain_text("Right.")
+    expect(hints).to_contain_text("Follow the arrows")
+    assert cards.inner_text().count("121 µs") == 3
+    expect(page.locator(".lw-board")).to_have_css("font-size", "20px")
+
+    page.get_by_text("1. Fork and join").click()
+    expect(verdict).to_contain_text("to go")
+    press(page, "The planner's plan")
+    expect(verdict).to_contain_text("This is the planner's own plan")
+    page.get_by_label("I place the waits").check()
+    page.wait_for_url("**waits=mine*")
+    expect(page.get_by_text("1. Fork and join ✓")).to_have_count(0)
+    keys_and_waits = [
+        ("w 1 4 Enter", "14"),
+        ("W ArrowDown ArrowDown Enter", "1, 14"),
+        ("w End ArrowUp x Enter", "1, 14, 15"),
+        ("w 1 0 Escape w 3 Enter 9 9 Enter Escape w Enter ArrowUp Tab", "1, 14, 15"),  # None of these adds a wait.
+        ("w 1 7 Backspace 6 Enter", "1, 14, 15, 16"),
+    ]
+    for keys, waits in keys_and_waits:
+        chip(page, 17).focus()
+        for key in keys.split():
+            page.keyboard.press(key)
+        expect(chip(page, 17)).to_have_accessible_name(re.compile(f"stream 0, waits for {waits}$"))
 
 
 def test_what_if_forgets_its_changes_with_the_run_and_says_what_it_cannot_predict(page, url):

@@ -6,11 +6,13 @@
  * page, which needs it for its URL and for "Run it", and gives the same answer later.
  */
 
-/** @import { Evaluation, Move, Plan, PuzzleState } from "./payload.js" */
+/** @import { BoardView, Evaluation, Move, Plan, Progress, PuzzleState } from "./payload.js" */
 import { button, html } from "../core/dom.js";
 import { legendKey } from "../core/legend.js";
 import { mountWidget, widgetAt } from "../core/mounting.js";
+import { textScale } from "../core/theme.js";
 import { Widget } from "../core/widget.js";
+import { copyLink } from "./copy_link.js";
 import { dependencyChart } from "./dependency_chart.js";
 import { inspectorContents } from "./inspector.js";
 import { KIND_COLOURS } from "./labels.js";
@@ -18,28 +20,33 @@ import { LaneEditor } from "./lanes.js";
 import { formatPlan, lanesAfterMove, waitsAfterToggle } from "./plan.js";
 import { PredictionChart } from "./prediction_chart.js";
 import { scoreCards } from "./score.js";
+import { OperationSelection } from "./selection.js";
 
 /**
- * Show an evaluation on the board in `parent`, creating the board the first time.
+ * Show a view on the board in `parent`, creating the board the first time.
  * @param {HTMLElement} parent
- * @param {Evaluation} evaluation
+ * @param {BoardView} view
  * @param {(move: Move) => void} sendToPage
  */
-export function showBoard(parent, evaluation, sendToPage) {
+export function showBoard(parent, view, sendToPage) {
   const board = widgetAt(parent.querySelector(":scope > .lw-board"), PuzzleBoard);
   if (board) {
-    board.update(evaluation, sendToPage);
+    board.update(view, sendToPage);
   } else {
-    const node = parent.appendChild(html("div", { class: "lw lw-board" }));
-    mountWidget(new PuzzleBoard(node, evaluation, sendToPage));
+    const node = parent.appendChild(html("div", { class: view.large ? "lw lw-board lw-large" : "lw lw-board" }));
+    mountWidget(new PuzzleBoard(node, view, sendToPage));
   }
 }
 
 export class PuzzleBoard extends Widget {
-  /** @type {number | null} The selected operation. */
-  selected = null;
+  selection = new OperationSelection();
 
   #evaluation;
+  #progress;
+  /** Whether the user has changed the plan. One that only came with a link is not their solution. */
+  #hasEdited = false;
+  /** What the inspector shows. It is redrawn only when this changes, or a wait that is being typed would be lost. */
+  #inspected = "";
   #sendToPage;
   #latestMoveId = 0;
   /** @type {Plan[]} */
@@ -51,6 +58,10 @@ export class PuzzleBoard extends Widget {
   #prediction = html("div", { class: "lw-drawing", onclick: (event) => this.#onChartClicked(event.target) });
   #inspector = html("div", { class: "lw-inspector" });
   #verdict = html("div", { class: "lw-verdict", role: "status" });
+  #hints = html("div", { class: "lw-hints", "aria-live": "polite" });
+  #link = html("div", { class: "lw-link" });
+  #hintButton = button("Hint", "Show the next hint", () => this.#nextHint());
+  #severalCheckbox = html("input", { type: "checkbox" });
   #undoButton = button("Undo", "Take back the last change", () => this.#undo());
   #ownWaitsCheckbox = html("input", {
     type: "checkbox",
@@ -59,11 +70,12 @@ export class PuzzleBoard extends Widget {
 
   /**
    * @param {HTMLElement} node
-   * @param {Evaluation} evaluation
+   * @param {BoardView} view
    * @param {(move: Move) => void} sendToPage
    */
-  constructor(node, evaluation, sendToPage) {
+  constructor(node, { evaluation, progress }, sendToPage) {
     super(node);
+    this.#progress = progress;
     this.#evaluation = evaluation;
     this.#sendToPage = sendToPage;
     this.puzzle = evaluation.puzzle;
@@ -80,11 +92,14 @@ export class PuzzleBoard extends Widget {
       this.#score,
       html("div", { class: "lw-dependencies" }, dependencyLegend(), this.#dependencies),
       this.#toolbar(),
+      this.#link,
+      this.#hints,
       this.#lanes.element,
       this.#inspector,
       this.#prediction,
       this.#verdict,
     );
+    this.#drawPlan();
     this.#drawEvaluation();
   }
 
@@ -95,29 +110,58 @@ export class PuzzleBoard extends Widget {
 
   /**
    * Take what a rerun of the Streamlit page has sent.
-   * @param {Evaluation} evaluation
+   * @param {BoardView} view
    * @param {(move: Move) => void} sendToPage
    */
-  update(evaluation, sendToPage) {
+  update({ evaluation, large }, sendToPage) {
     this.#sendToPage = sendToPage;
+    if (large !== this.node.classList.contains("lw-large")) {
+      this.node.classList.toggle("lw-large", large);
+      this.#drawCharts();
+    }
+    const { solution } = this.#progress;
     this.#receive(evaluation);
+    if (this.#progress.solution !== solution) this.#submit(this.plan); // The quick route has not answered.
+  }
+
+  /** Whether a plain click adds to the selection, as a touch screen has no Ctrl key. */
+  get selectsSeveral() {
+    return this.#severalCheckbox.checked;
   }
 
   /** @param {number} operation */
   select(operation) {
-    this.selected = operation;
+    this.selection.current = operation;
     this.#drawInspector();
     this.#markOperations();
   }
 
+  /** @param {number} operation */
+  selectOnly(operation) {
+    this.selection.clearGroup();
+    this.select(operation);
+  }
+
+  /** @param {number} operation */
+  toggleSelected(operation) {
+    this.selection.toggle(operation);
+    this.select(operation);
+  }
+
+  /** @param {number} operation */
+  focusOperation(operation) {
+    this.select(operation);
+    this.#lanes.chips[operation].focus();
+  }
+
   /**
-   * Move an operation, unless there is no such lane or it is already there.
+   * Move an operation and those that are selected with it, unless there is no such lane or they are already there.
    * @param {number} operation
    * @param {{ lane: number, position?: number }} destination
    */
   move(operation, destination) {
     if (!this.plan.lanes[destination.lane]) return;
-    const lanes = lanesAfterMove(this.plan, operation, destination);
+    const lanes = lanesAfterMove(this.plan, this.selection.movingWith(operation), destination);
     if (JSON.stringify(lanes) !== JSON.stringify(this.plan.lanes)) this.#edit({ lanes });
   }
 
@@ -129,36 +173,74 @@ export class PuzzleBoard extends Widget {
     this.#edit({ waits: waitsAfterToggle(this.plan, operation, awaited) });
   }
 
-  focusWaitMenu() {
-    this.#inspector.querySelector("select")?.focus();
+  /** @param {number} operation */
+  focusWaitMenu(operation) {
+    this.selectOnly(operation);
+    if (this.plan.ownWaits) {
+      this.#inspector.querySelector("select")?.focus();
+    } else {
+      this.#ownWaitsCheckbox.focus(); // The keys that follow W must not move the operation.
+      this.#showVerdict(['The waits are added for you. To add one yourself, tick "I place the waits myself".'], "open");
+    }
   }
 
   #toolbar() {
-    const { start, planners, hint, objection, impossible } = this.puzzle;
     const waitsTooltip = "Otherwise, every wait that your plan needs is added for you";
-    const historyButtons = [
+    const severalTooltip = "Each click adds an operation to those that move together, as Ctrl-click does";
+    const planButtons = [
       this.#undoButton,
-      button("Start over", "Put everything back on one stream", () => this.#edit(start)),
+      button("Start over", "Put everything back on one stream", () => this.#startOver()),
+      button("Copy link", "Copy a link to this plan", () => copyLink(this, this.#link)),
     ];
     const helpButtons = [
-      button("Hint", "Show a hint", () => this.#showVerdict([hint], "open")),
-      button("It cannot be done", "Claim that no plan beats the time", () =>
-        this.#showVerdict([objection], impossible ? "solved" : "open"),
-      ),
-      button("The planner's plan", "Put the planner's own plan on the board", () => this.#edit(planners)),
+      this.#hintButton,
+      button("It cannot be done", "Claim that no plan beats the time", () => this.#claimImpossible()),
+      button("The planner's plan", "Put the planner's own plan on the board", () => this.#showPlannersPlan()),
     ];
     return html(
       "div",
       { class: "lw-toolbar" },
       html("label", { title: waitsTooltip }, this.#ownWaitsCheckbox, " I place the waits myself"),
+      html("label", { title: severalTooltip }, this.#severalCheckbox, " Select several"),
       html("span", { class: "lw-spacer" }),
-      html("span", { class: "lw-group" }, historyButtons),
+      html("span", { class: "lw-group" }, planButtons),
       html("span", { class: "lw-group" }, helpButtons),
     );
   }
 
+  #startOver() {
+    this.selection.clearGroup();
+    this.#edit(this.puzzle.start);
+  }
+
+  /** Show one more hint or, after the last, hide them all. */
+  #nextHint() {
+    this.#report({ hints: (this.#progress.hints + 1) % (this.puzzle.hints.length + 1) });
+  }
+
+  #claimImpossible() {
+    this.#report({ claimed: true });
+    this.#showVerdict([this.puzzle.objection], this.puzzle.impossible ? "solved" : "open");
+  }
+
+  #showPlannersPlan() {
+    this.#progress = { ...this.#progress, sawPlanner: true };
+    this.#edit(this.puzzle.planners);
+  }
+
+  /**
+   * Tell the page of progress that leaves the plan as it is.
+   * @param {Partial<Progress>} changes
+   */
+  #report(changes) {
+    this.#progress = { ...this.#progress, ...changes };
+    this.#drawProgress();
+    this.#submit(this.plan);
+  }
+
   /** @param {Partial<Plan>} changes */
   #edit(changes) {
+    this.#hasEdited = true;
     this.#undoStack.push(this.plan);
     this.#submit({ ...this.plan, ...changes });
   }
@@ -173,6 +255,7 @@ export class PuzzleBoard extends Widget {
    * @param {Plan} plan
    */
   async #submit(plan) {
+    if (plan !== this.plan) this.#link.replaceChildren();
     this.plan = plan;
     // An id from the clock stays above those that an earlier board sent to the same Streamlit session.
     this.#latestMoveId = Math.max(Date.now(), this.#latestMoveId + 1);
@@ -180,28 +263,56 @@ export class PuzzleBoard extends Widget {
     this.node.ariaBusy = "true";
     this.#drawPlan();
 
-    const query = new URLSearchParams({ puzzle: this.puzzle.name, plan: move.plan, own: String(move.ownWaits) });
+    const query = new URLSearchParams({
+      puzzle: this.puzzle.name,
+      plan: move.plan,
+      own: String(move.ownWaits),
+      sawPlanner: String(this.#progress.sawPlanner),
+      claimed: String(this.#progress.claimed),
+    });
     const response = await fetch(`lanework/puzzle?${query}`).catch(() => null); // If it fails, the page still answers.
     if (response?.ok) this.#receive({ ...(await response.json()), moveId: move.moveId });
     await nextPaint();
-    if (move.moveId === this.#latestMoveId) this.#sendToPage(move);
+    if (move.moveId === this.#latestMoveId) this.#sendToPage({ ...move, progress: this.#progress });
   }
 
   /** @param {Evaluation} evaluation */
   #receive(evaluation) {
-    const isStale = evaluation.moveId < this.#latestMoveId;
-    if (isStale || JSON.stringify(evaluation) === JSON.stringify(this.#evaluation)) return;
-    this.#evaluation = evaluation;
+    if (evaluation.moveId < this.#latestMoveId) return;
+    this.node.ariaBusy = "false";
     this.plan = evaluation.plan;
+    this.#drawPlan();
+    if (JSON.stringify({ ...evaluation, moveId: 0 }) === JSON.stringify({ ...this.#evaluation, moveId: 0 })) return;
+    this.#evaluation = evaluation;
+    if (evaluation.state === "solved" && this.#hasEdited && !this.puzzle.impossible && !this.#progress.solution) {
+      this.#progress = { ...this.#progress, solution: { plan: formatPlan(this.plan), ownWaits: this.plan.ownWaits } };
+    }
     this.#drawEvaluation();
   }
 
+  /** Whether the user has answered, or has asked for the answer. */
+  get #isAnswered() {
+    const { solution, claimed, sawPlanner } = this.#progress;
+    return solution !== null || claimed || sawPlanner || this.#evaluation.state === "solved";
+  }
+
   #drawEvaluation() {
-    this.#drawPlan();
-    this.#score.replaceChildren(...scoreCards(this.#evaluation));
+    this.#drawProgress();
     this.#showVerdict(this.#evaluation.messages, this.#evaluation.state);
+  }
+
+  #drawProgress() {
+    const { hints } = this.puzzle;
+    const shown = hints.slice(0, this.#progress.hints);
+    if (this.#hints.childElementCount !== shown.length) {
+      this.#hints.replaceChildren(
+        ...shown.map((hint, index) => html("p", {}, html("b", {}, `Hint ${index + 1}. `), hint)),
+      );
+    }
+    const moreHints = shown.length === 0 ? "Hint" : "Another hint";
+    this.#hintButton.textContent = shown.length < hints.length ? moreHints : "Hide the hints";
+    this.#score.replaceChildren(...scoreCards(this.#evaluation, this.#isAnswered));
     this.#drawCharts();
-    this.node.ariaBusy = "false";
   }
 
   #drawPlan() {
@@ -212,15 +323,21 @@ export class PuzzleBoard extends Widget {
   }
 
   #drawInspector() {
-    const hadFocus = this.#inspector.contains(document.activeElement);
+    const { current, group } = this.selection;
+    const inspected = JSON.stringify([current, [...group], formatPlan(this.plan), this.plan.ownWaits]);
+    if (inspected === this.#inspected) return;
+    this.#inspected = inspected;
+    // The focus leaves first, because a blur event in the middle of replaceChildren can make it fail.
+    if (this.#inspector.contains(document.activeElement) && current !== null) this.#lanes.chips[current].focus();
     this.#inspector.replaceChildren(...inspectorContents(this));
-    if (hadFocus && this.selected !== null) this.#lanes.chips[this.selected].focus();
   }
 
   #drawCharts() {
-    const width = this.node.clientWidth;
-    this.#dependencies.replaceChildren(dependencyChart(this.puzzle.operations, width));
-    this.#prediction.replaceChildren(new PredictionChart(this.#evaluation, width).draw());
+    const scale = textScale(this.node);
+    const width = this.node.clientWidth / scale;
+    const prediction = new PredictionChart(this.#evaluation, width, this.#isAnswered);
+    this.#dependencies.replaceChildren(enlarged(dependencyChart(this.puzzle.operations, width), scale));
+    this.#prediction.replaceChildren(enlarged(prediction.draw(), scale));
     this.#markOperations();
   }
 
@@ -235,10 +352,12 @@ export class PuzzleBoard extends Widget {
 
   /** In the lanes and in both charts, mark the selected operation, its dependencies, and those in a race or deadlock. */
   #markOperations() {
-    const dependencies = this.selected === null ? [] : this.puzzle.operations[this.selected].after;
+    const { current, group } = this.selection;
+    const dependencies = current === null || group.size > 1 ? [] : this.puzzle.operations[current].after;
     for (const element of this.node.querySelectorAll("[data-operation]")) {
       const operation = Number(element.getAttribute("data-operation"));
-      element.classList.toggle("lw-selected", operation === this.selected);
+      element.classList.toggle("lw-selected", group.size > 0 ? group.has(operation) : operation === current);
+      element.classList.toggle("lw-grouped", group.has(operation));
       element.classList.toggle("lw-needed", dependencies.includes(operation));
       element.classList.toggle("lw-faulty", this.#evaluation.faulty.includes(operation));
     }
@@ -247,8 +366,21 @@ export class PuzzleBoard extends Widget {
   /** @param {Element} target */
   #onChartClicked(target) {
     const shape = target.closest("[data-operation]");
-    if (shape) this.#lanes.chips[Number(shape.getAttribute("data-operation"))].focus();
+    if (shape) this.focusOperation(Number(shape.getAttribute("data-operation")));
   }
+}
+
+/**
+ * @param {SVGSVGElement} chart
+ * @param {number} scale
+ */
+function enlarged(chart, scale) {
+  const width = Number(chart.getAttribute("width"));
+  const height = Number(chart.getAttribute("height"));
+  chart.setAttribute("viewBox", `0 0 ${width} ${height}`);
+  chart.setAttribute("width", String(width * scale));
+  chart.setAttribute("height", String(height * scale));
+  return chart;
 }
 
 function dependencyLegend() {

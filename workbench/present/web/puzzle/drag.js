@@ -1,4 +1,4 @@
-/** @file Dragging a chip. This uses pointer events, which work with a finger as well as a mouse. */
+/** @file Dragging a chip, and those that are selected with it. This uses pointer events, which work with a finger as well as a mouse. */
 
 /** @import { PuzzleBoard } from "./board.js" */
 /** @import { LaneEditor } from "./lanes.js" */
@@ -15,6 +15,7 @@ export class ChipDrag {
   #board;
   #editor;
   #operation;
+  #moving;
   #chip;
   #chipRect;
   #press;
@@ -33,15 +34,17 @@ export class ChipDrag {
     this.#board = board;
     this.#editor = editor;
     this.#operation = operation;
+    this.#moving = board.selection.movingWith(operation);
     this.#chip = editor.chips[operation];
     this.#chipRect = this.#chip.getBoundingClientRect();
     this.#press = press;
   }
 
-  start() {
+  /** @param {() => void} onClick Called if the pointer is released without having moved. */
+  start(onClick) {
     const options = { signal: this.#listeners.signal };
     window.addEventListener("pointermove", (event) => this.#follow(event), options);
-    window.addEventListener("pointerup", () => this.#drop(), options);
+    window.addEventListener("pointerup", () => this.#drop(onClick), options);
     window.addEventListener("pointercancel", () => this.#stop(), options);
     window.addEventListener("keydown", (event) => event.key === "Escape" && this.#stop(), options);
   }
@@ -59,16 +62,18 @@ export class ChipDrag {
     this.#setTarget(this.#targetAt(event));
   }
 
-  #drop() {
+  /** @param {() => void} onClick */
+  #drop(onClick) {
     const target = this.#target;
     this.#stop();
+    if (!this.#ghost) onClick();
     if (target) this.#board.move(this.#operation, target);
   }
 
   #stop() {
     this.#listeners.abort();
     this.#ghost?.remove();
-    this.#chip.classList.remove("lw-dragged");
+    for (const operation of this.#moving) this.#editor.chips[operation].classList.remove("lw-dragged");
     this.#setTarget(null);
   }
 
@@ -77,16 +82,17 @@ export class ChipDrag {
     ghost.className = "lw-chip lw-ghost";
     ghost.inert = true;
     this.#board.node.append(ghost);
-    this.#chip.classList.add("lw-dragged");
+    if (this.#moving.length > 1) ghost.dataset.count = String(this.#moving.length);
+    for (const operation of this.#moving) this.#editor.chips[operation].classList.add("lw-dragged");
     return ghost;
   }
 
   /**
-   * Return the chips on a lane, other than the dragged one.
+   * Return the chips on a lane, other than the dragged ones.
    * @param {number} lane
    */
   #otherChips(lane) {
-    const others = this.#board.plan.lanes[lane].filter((operation) => operation !== this.#operation);
+    const others = this.#board.plan.lanes[lane].filter((operation) => !this.#moving.includes(operation));
     return others.map((operation) => this.#editor.chips[operation]);
   }
 

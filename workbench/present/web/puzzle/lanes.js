@@ -1,4 +1,4 @@
-/** @file The lanes of the board. Each operation is a chip, which the pointer or the arrow keys move. */
+/** @file The lanes of the board. Each operation is a chip, which the pointer or the keyboard selects and moves. */
 
 /** @import { PuzzleBoard } from "./board.js" */
 /** @import { PuzzleOperation } from "./payload.js" */
@@ -63,6 +63,7 @@ export class LaneEditor {
         onfocus: () => this.#board.select(index),
         onkeydown: (event) => this.#onKeyDown(event, index),
         onpointerdown: (event) => this.#onPointerDown(event, index),
+        oncontextmenu: (event) => event.ctrlKey && event.preventDefault(), // On a Mac, Ctrl-click opens a menu.
       },
       html("span", {}, html("b", {}, String(index)), ` ${operation.title}`),
       html("small", {}, truncate(operation.role, 16)),
@@ -75,21 +76,46 @@ export class LaneEditor {
    * @param {number} index
    */
   #onKeyDown(event, index) {
-    const board = this.#board;
-    const lane = laneOf(board.plan, index);
-    const position = board.plan.lanes[lane].indexOf(index);
-    /** @type {Record<string, () => void>} */
-    const actions = {
-      ArrowUp: () => board.move(index, { lane: lane - 1 }),
-      ArrowDown: () => board.move(index, { lane: lane + 1 }),
-      ArrowLeft: () => board.move(index, { lane, position: Math.max(position - 1, 0) }),
-      ArrowRight: () => board.move(index, { lane, position: position + 1 }),
-      w: () => board.focusWaitMenu(),
-    };
-    const action = actions[event.key];
-    if (!action || event.altKey || event.ctrlKey || event.metaKey) return;
+    if (event.altKey || event.ctrlKey || event.metaKey) return;
+    const action = this.#keyActions(index, event.shiftKey)[event.key];
+    if (!action) return;
     event.preventDefault();
     action();
+  }
+
+  /**
+   * @param {number} index The operation that has the focus.
+   * @param {boolean} withShift
+   * @returns {Record<string, () => void>}
+   */
+  #keyActions(index, withShift) {
+    const board = this.#board;
+    const lane = laneOf(board.plan, index);
+    const operations = board.plan.lanes[lane];
+    const moving = board.selection.movingWith(index);
+    const position = operations.findIndex((operation) => moving.includes(operation));
+    const staying = operations.filter((operation) => !moving.includes(operation));
+
+    /** @param {-1 | 1} step */
+    const sideways = (step) => {
+      const neighbour = operations[operations.indexOf(index) + step];
+      if (!withShift) {
+        board.move(index, { lane, position: Math.min(Math.max(position + step, 0), staying.length) });
+      } else if (neighbour !== undefined) {
+        board.selection.extendTo(board.plan, neighbour);
+        board.focusOperation(neighbour);
+      }
+    };
+    return {
+      ArrowUp: () => board.move(index, { lane: lane - 1 }),
+      ArrowDown: () => board.move(index, { lane: lane + 1 }),
+      ArrowLeft: () => sideways(-1),
+      ArrowRight: () => sideways(1),
+      " ": () => board.toggleSelected(index),
+      Escape: () => board.selectOnly(index),
+      w: () => board.focusWaitMenu(index),
+      W: () => board.focusWaitMenu(index),
+    };
   }
 
   /**
@@ -98,12 +124,24 @@ export class LaneEditor {
    */
   #onPointerDown(event, index) {
     if (event.button !== PRIMARY_BUTTON) return;
-    const { plan, selected } = this.#board;
-    if (event.shiftKey && plan.ownWaits && selected !== null && selected !== index) {
+    const board = this.#board;
+    const { plan, selection } = board;
+    if (event.shiftKey && plan.ownWaits && selection.current !== null && selection.current !== index) {
       event.preventDefault(); // The selected chip keeps the focus.
-      this.#board.toggleWait(selected, index);
+      board.toggleWait(selection.current, index);
+    } else if (event.shiftKey) {
+      selection.extendTo(plan, index);
+      board.focusOperation(index);
+    } else if (event.ctrlKey || event.metaKey) {
+      if (selection.group.size === 0 && selection.current !== null && selection.current !== index) {
+        selection.toggle(selection.current);
+      }
+      board.toggleSelected(index);
+    } else if (board.selectsSeveral) {
+      new ChipDrag(board, this, index, event).start(() => board.toggleSelected(index));
     } else {
-      new ChipDrag(this.#board, this, index, event).start();
+      if (!selection.group.has(index)) board.selectOnly(index);
+      new ChipDrag(board, this, index, event).start(() => board.selectOnly(index));
     }
   }
 }

@@ -25,7 +25,7 @@
  * @typedef {object} Puzzle
  * @property {string} name
  * @property {string} task
- * @property {string} hint
+ * @property {string[]} hints
  * @property {string} origin Where the costs were recorded.
  * @property {PuzzleOperation[]} operations
  * @property {number} oneLane The step time on one lane.
@@ -56,11 +56,22 @@
  */
 
 /**
- * What the board sends to the Streamlit page.
- * @typedef {object} Move
+ * @typedef {object} WrittenPlan
  * @property {string} plan As `--plan` takes it.
  * @property {boolean} ownWaits
- * @property {number} moveId
  */
+
+/**
+ * What the user has done in a puzzle, apart from the plan on the board.
+ * @typedef {object} Progress
+ * @property {number} hints How many hints are shown.
+ * @property {boolean} sawPlanner
+ * @property {boolean} claimed The user has answered that it cannot be done.
+ * @property {WrittenPlan | null} solution The first plan of the user's own that beat the target.
+ */
+
+/** @typedef {WrittenPlan & { moveId: number, progress: Progress }} Move What the board sends to the Streamlit page. */
+
+/** @typedef {{ evaluation: Evaluation, progress: Progress, large: boolean }} BoardView What the page sends back. */
 
 export {};

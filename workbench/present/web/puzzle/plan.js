@@ -16,19 +16,30 @@ export function laneOf(plan, operation) {
  * @param {number} operation
  */
 export function awaitedBy(plan, operation) {
-  return plan.waits.filter(([waiting]) => waiting === operation).map(([, awaited]) => awaited);
+  const waits = plan.waits.filter(([waiting]) => waiting === operation);
+  return waits.map(([, awaited]) => awaited).sort((a, b) => a - b);
 }
 
 /**
- * Return the lanes after moving an operation.
+ * Return the lanes after moving some operations.
  * @param {Placement} plan
- * @param {number} operation
- * @param {{ lane: number, position?: number }} destination By default, the operation goes after the last one on that
- *     lane that comes earlier in the step. By itself, that never causes a deadlock.
+ * @param {number[]} moved
+ * @param {{ lane: number, position?: number }} destination `position` counts the operations that stay. Without it, each
+ *     operation goes after the last one on that lane that comes earlier in the step. By itself, that never causes a
+ *     deadlock.
  */
-export function lanesAfterMove(plan, operation, { lane, position }) {
-  const lanes = plan.lanes.map((operations) => operations.filter((other) => other !== operation));
-  lanes[lane].splice(position ?? lanes[lane].findLastIndex((other) => other < operation) + 1, 0, operation);
+export function lanesAfterMove(plan, moved, { lane, position }) {
+  const lanes = plan.lanes.map((operations) => operations.filter((other) => !moved.includes(other)));
+  const source = plan.lanes.find((operations) => moved.every((operation) => operations.includes(operation)));
+  // Operations from one lane keep their order. Those from several take the step's.
+  const block = source?.filter((operation) => moved.includes(operation)) ?? moved.toSorted((a, b) => a - b);
+  let earliest = 0;
+  for (const [offset, operation] of block.entries()) {
+    const inStepOrder = Math.max(lanes[lane].findLastIndex((other) => other < operation) + 1, earliest);
+    const index = position === undefined ? inStepOrder : position + offset;
+    lanes[lane].splice(index, 0, operation);
+    earliest = index + 1;
+  }
   return lanes;
 }
 

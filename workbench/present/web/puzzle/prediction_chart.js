@@ -24,12 +24,15 @@ export class PredictionChart {
   #width;
   #bottom;
   #endUs;
+  #showsBound;
 
   /**
    * @param {Evaluation} evaluation
    * @param {number} width
+   * @param {boolean} showsBound Whether to mark the length of the critical path.
    */
-  constructor(evaluation, width) {
+  constructor(evaluation, width, showsBound = true) {
+    this.#showsBound = showsBound;
     this.#evaluation = evaluation;
     this.#width = width;
     this.#bottom = TOP + evaluation.plan.lanes.length * ROW_HEIGHT;
@@ -114,10 +117,9 @@ export class PredictionChart {
   /** Lines at the critical path and at the time to beat. Their labels point apart, so that they cannot collide. */
   #referenceLines() {
     const { bound, target } = this.#evaluation.puzzle;
-    const lines = [
-      { name: "critical path", us: bound, dash: "2 3" },
-      { name: "to beat", us: target, dash: "none" },
-    ].sort((a, b) => a.us - b.us);
+    const lines = [{ name: "to beat", us: target, dash: "none" }];
+    if (this.#showsBound) lines.push({ name: "critical path", us: bound, dash: "2 3" });
+    lines.sort((a, b) => a.us - b.us);
     return lines.flatMap(({ name, us, dash }, index) => {
       const x = this.#x(us);
       const labelOnLeft = index === 0 || x > this.#width - 90;

@@ -4,8 +4,13 @@
 import { html } from "../core/dom.js";
 import { formatDuration } from "../core/format.js";
 
-/** @param {Evaluation} evaluation */
-export function scoreCards({ puzzle, predicted, state }) {
+const NOT_YET = { us: null, note: "shown once you have answered" };
+
+/**
+ * @param {Evaluation} evaluation
+ * @param {boolean} isAnswered Until then, the planner's time and the critical path's would tell if it can be done.
+ */
+export function scoreCards({ puzzle, predicted, state }, isAnswered) {
   /** @param {number} us */
   const speedup = (us) => `${(puzzle.oneLane / us).toFixed(2)}× as fast as one stream`;
   let planNote = "it never ends";
@@ -17,11 +22,13 @@ export function scoreCards({ puzzle, predicted, state }) {
 
   const planCard = card({ title: "Your plan", kind: "predicted", us: predicted, note: planNote });
   planCard.dataset.state = state;
+  const planner = isAnswered ? { us: puzzle.planner, note: puzzle.plannerNote } : NOT_YET;
+  const bound = isAnswered ? { us: puzzle.bound, note: "no plan can be faster" } : NOT_YET;
   return [
     planCard,
     card({ title: "Time to beat", kind: "", us: puzzle.target, note: speedup(puzzle.target) }),
-    card({ title: "The planner", kind: "predicted", us: puzzle.planner, note: puzzle.plannerNote }),
-    card({ title: "Critical path", kind: "bound", us: puzzle.bound, note: "no plan can be faster" }),
+    card({ title: "The planner", kind: "predicted", ...planner }),
+    card({ title: "Critical path", kind: "bound", ...bound }),
   ];
 }
 
