@@ -14,7 +14,7 @@ from lanework.engine.capture.origins import OriginTracker
 from lanework.engine.device.hardware import choose_device
 from lanework.engine.device.torch_private import spin
 from lanework.engine.rewrites.fusion.fx_graph import trace_graph
-from lanework.engine.rewrites.fusion.stages import Stages
+from lanework.engine.rewrites.fusion.stages import CompiledStage, Stages
 from lanework.engine.spec.schedules import ScheduleSpec
 from lanework.engine.tape.tape import LOSS_KEY, Key
 from lanework.engine.workloads.trainer import Trainer
@@ -127,6 +127,8 @@ def assert_trains_like_eager(model, device, schedule, steps=3, seed=0, **changes
 
 def trace_passes(trainer):
     """Return the step's forward and backward pass as a function, and as the FX graph that fusion starts from."""
-    (passes,) = Stages(tape_of(trainer)).functions()
+    functions = []
+    Stages(tape_of(trainer)).compile(lambda function: CompiledStage(functions.append(function), ()))
+    (passes,) = functions
     with (tracker := OriginTracker(trainer.model)).following():
         return passes, trace_graph(passes, tracker, trainer.device)

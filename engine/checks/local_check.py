@@ -1,7 +1,7 @@
 """The local check, for kernels that round differently from eager PyTorch's.
 
 End to end, a deep network magnifies one rounding error until any gradient would pass. So the tape runs with a probe on
-each input of a convolution, a matrix product or attention:
+each input of a convolution, a matrix product, attention or a top-k selection:
 
     eager's tape    conv ─ norm ─ add ─ ReLU ─●─ conv ─ ···     ① keep the value at each probe
                                               │
@@ -259,6 +259,10 @@ def _probed_inputs(operation: Operation) -> list[View]:
         inputs = operation.argument("gradient"), operation.argument("source")
     elif "scaled_dot_product" in operation.kind:
         inputs = tuple(map(operation.argument, _ATTENTION_INPUTS))
+    elif operation.kind == "topk":  # In a near tie, one rounding error would send a token to another expert.
+        inputs = operation.args[:1]
+    elif operation.kind == "_grouped_mm":
+        inputs = operation.args[:2]
     else:
         return []
     return [view for view in inputs if isinstance(view, View) and _can_overwrite(view)]

@@ -79,6 +79,8 @@ class CompiledProgram:
             f"{type(optimizer).__name__} steps on the host, unrecorded, because {reason}."
             for optimizer, reason in self.program.unrecorded_optimizers.items()
         ]
+        tapes = [segment.tape for segment in self.segments if segment]
+        remarks += [f"Part of the step runs unfused: {part}." for tape in tapes for part in tape.unfused_parts]
         return [*remarks, self.fusion_remark] if self.fusion_remark else remarks
 
     @property

@@ -9,7 +9,7 @@ from ..capture.capturer import CapturedCall
 from ..capture.likeness import calls_are_alike
 from ..errors import RunError
 from ..schedules.recipe import Options
-from ..spec.schedules import FUSED, ScheduleSpec
+from ..spec.schedules import FUSED, OWN_KERNELS, ScheduleSpec
 from .cache_entry import CacheEntry
 from .compiled_program import CompiledProgram
 from .compiler import Compiler
@@ -57,12 +57,19 @@ class EntryBuilder:
 
 
 def _compile_and_check(captured: CapturedCall, spec: ScheduleSpec, options: Options) -> CompiledProgram:
-    """Compile and check a program without the other ranks, which may be doing anything else meanwhile."""
+    """Compile and check a program without the other ranks, which may be doing anything else meanwhile.
+
+    If Lanework's or Inductor's kernels fail the check, PyTorch's take their place.
+    """
     program = captured.program
     with program.alone(), program.sharing_snapshots():
         compiled = Compiler.for_program(program).compile(spec, options)
         with compiled.start() as executor:
             check = compiled.check(executor)
-    if not check.passed:
+    if check.passed:
+        return compiled
+    if not (options.fuse or FUSED in spec or OWN_KERNELS in spec):
         raise RunError(f"The numerical check of {spec} failed. {check.message}")
-    return compiled
+    compiled = _compile_and_check(captured, spec.without(FUSED).without(OWN_KERNELS), replace(options, fuse=False))
+    note = f"the fused kernels failed their check. {check.message.rstrip('.')}"
+    return replace(compiled, segments=[part and replace(part, fusion_note=note) for part in compiled.segments])

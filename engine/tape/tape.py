@@ -232,6 +232,7 @@ class Tape:
     outputs: Mapping[Key, View]
     layers: tuple[Layer, ...] = ()
     unfused: "Tape | None" = None  # For a tape of fused kernels, the tape of the step before fusion.
+    unfused_parts: tuple[str, ...] = ()  # What fusion had to leave as it was recorded, and why.
     exact: "Tape | None" = None  # If the kernels round differently from eager's, the last tape whose kernels did not.
     rewrites: tuple[str, ...] = ()  # The names of the rewrites applied so far, in order.
     generators: tuple[torch.Generator, ...] = ()  # Those that it draws from, besides PyTorch's default ones.

@@ -1,7 +1,7 @@
 """Fuses a tape: compiles its forward and backward passes with Inductor, and records the result as a new tape."""
 
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -19,12 +19,12 @@ from ...kernels.rule import apply_rules
 from ...tape.tape import ExternKernel, Origin, Tape
 from . import graph_rewrites
 from .allocations import allocate_late
-from .fx_graph import TracedGraph, trace_graph
+from .fx_graph import trace_graph
 from .graph_kernels import use_own_kernels
 from .opaque_ops import unwrap_opaque_ops
 from .random_order import pin_draws
 from .recorded_layouts import pin_layouts
-from .stages import UNCOMPILED_PHASES, CompiledStage, Stages
+from .stages import CompiledStage, Stages
 
 _INDUCTOR_OPTIONS = {
     # A buffer that Inductor used twice would add a dependency between unrelated operations.
@@ -48,9 +48,6 @@ _PHASES = ("forward", "loss", "backward")
 def fuse(tape: Tape, model: nn.Module) -> Tape:
     """Return the fused tape. The step really runs. Raises UnavailableError if this device or this torch cannot fuse."""
     _require_fusable_device(tape.device)
-    for operation in tape.operations:
-        if isinstance(operation.operator, ExternKernel) and operation.origin.phase not in UNCOMPILED_PHASES:
-            raise UnavailableError(f"Inductor would not see {operation.label}")
     try:
         fused = _compile_and_record(tape, model)
     except UnavailableError:
@@ -58,7 +55,7 @@ def fuse(tape: Tape, model: nn.Module) -> Tape:
     except Exception as error:  # Inductor and Triton fail in many ways, and none of them need end the run.
         if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
             raise
-        raise UnavailableError(f"Inductor failed with {type(error).__name__}: {first_line(error)}") from error
+        raise UnavailableError(_describe_failure(error)) from error
     return replace(fused, layers=tape.layers, unfused=tape, exact=tape, rewrites=("fuse",))
 
 
@@ -70,22 +67,30 @@ def _require_fusable_device(device: torch.device) -> None:
 
 def _compile_and_record(tape: Tape, model: nn.Module) -> Tape:
     stages = Stages(tape)
-    tracker = OriginTracker(model)
-    with tracker.following():
-        graphs = [trace_graph(function, tracker, tape.device) for function in stages.functions()]
-    run = partial(stages.run, [_compile_stage(graph, tape.device) for graph in graphs])
-    run()  # Each kernel tunes itself on its first launch.
+    stages.compile(partial(_compile_stage, model, tape.device))
+    stages.run()  # Each kernel tunes itself on its first launch.
     with intercepting_inductor(_record_launch):
-        recording = record_once(run, model, (), tape.device, generators=tape.generators)
+        recording = record_once(stages.run, model, (), tape.device, generators=tape.generators)
         flow = Flow(unwrap_opaque_ops(recording.tape))
     if recording.graph_breaks:
         raise UnavailableError(f"Inductor's code cannot be replayed: {recording.graph_breaks[0].cause}")
     if availability.supports_device(tape.device):
         apply_rules(registry.AFTER_INDUCTOR, flow, correct_bugs=True)
-    return allocate_late(flow.as_tape())
+    failures = tuple(
+        f"{len(stage.operations)} operations from {stage.operations[0].origin} on, where {_describe_failure(error)}"
+        for stage, error in stages.failures
+    )
+    return replace(allocate_late(flow.as_tape()), unfused_parts=failures)
 
 
-def _compile_stage(traced: TracedGraph, device: torch.device) -> CompiledStage:
+def _describe_failure(error: Exception) -> str:
+    return f"Inductor failed with {type(error).__name__}: {first_line(error).rstrip('.')}"
+
+
+def _compile_stage(model: nn.Module, device: torch.device, function: Callable[[], list[Tensor]]) -> CompiledStage:
+    tracker = OriginTracker(model)
+    with tracker.following():
+        traced = trace_graph(function, tracker, device)
     graph = traced.module.graph
     if availability.supports_device(device):
         use_own_kernels(graph, traced.origins, device)
@@ -100,12 +105,13 @@ def _compile_stage(traced: TracedGraph, device: torch.device) -> CompiledStage:
     with torch.no_grad():
         compiled = compile_graph(traced.module, traced.inputs, _INDUCTOR_OPTIONS)
 
-    def run(replacements: Mapping[int, Tensor]) -> Sequence[Tensor]:
-        inputs = [replacements.get(tensor.data_ptr(), tensor) for tensor in traced.inputs]
-        with torch.no_grad(), attributed_by(partial(_running_origin, traced.origins, unfusable)):
+    find_origin = partial(_running_origin, traced.origins, unfusable)
+
+    def run(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        with torch.no_grad(), attributed_by(find_origin):
             return list(compiled(*inputs))
 
-    return run
+    return CompiledStage(run, traced.inputs)
 
 
 def _is_view_or_own_kernel(target: object) -> bool:

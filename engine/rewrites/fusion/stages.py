@@ -1,179 +1,130 @@
-"""Divides a tape into the stages that Inductor compiles, and those that run as they were recorded.
+"""Compiles a tape's stages, and runs them in turn. A part that Inductor fails on runs as it was recorded."""
 
-Inductor must see no update, collective or multi-tensor call. Each operation goes in the earliest stage that it can:
-
-    stage 0, compiled       forward, backward ─┬──────┬──────┐
-    stage 1, as recorded                       all-reduce ··· all-reduce, clipping's norms
-    stage 2, too small                                       the clipping factor
-    stage 3, as recorded                                     scaling, updates
-
-The stages only order the fused recording. What overlaps is planned afterwards, from what operations read and write.
-"""
-
-import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import partial
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
 from ...capture.origins import attributed_by
 from ...capture.recorder import run_extern_kernel
+from ...device.hardware import is_out_of_memory
 from ...errors import UnavailableError
-from ...planning.graph import random_order
-from ...tape.effects import accesses, is_error_check, operation_graph, written_parameters
-from ...tape.tape import ExternKernel, Operation, Tape, Tensors, View, flatten_results, leaves, map_leaves, tensor_over
-from .views import can_derive, derive_view
+from ...tape.tape import ExternKernel, Operation, Tape, Tensors, View, flatten_results, map_leaves, tensor_over
+from .division import Stage, allocated_views, divide_into_stages, views_in
+from .views import derive_view
 
-UNCOMPILED_PHASES = ("merge", "update")
-
-# It is given the tensors that earlier stages made, by the addresses of the placeholders that it was traced with.
-CompiledStage = Callable[[Mapping[int, Tensor]], Sequence[Tensor]]
-
-_MIN_COMPILED_SHARE = 0.05  # Of the operations that Inductor may see.
-_MULTI_TENSOR_PREFIXES = ("_foreach_", "_amp_")
+_MAX_FAILING_OPERATIONS = 8  # A stage that fails and has no more than this is not halved again.
+_MAX_HALVINGS = 16  # For a whole tape, since each costs a compilation.
 
 # By buffer: first the tensors that operations allocated in it, and then the views taken of those.
 _LiveTensors = dict[int, dict[View, Tensor]]
 
 
 @dataclass(frozen=True)
-class _Stage:
-    operations: list[Operation]
-    compiled: bool
-    inputs: list[View]  # What it needs from earlier stages.
-    outputs: list[View]  # What later stages need from it.
+class CompiledStage:
+    run: Callable[[Sequence[Tensor]], Sequence[Tensor]]
+    traced_inputs: Sequence[Tensor]  # What the stage read while it was traced, in the order that `run` takes.
+
+
+@dataclass(frozen=True)
+class _StageCall:
+    run: Callable[[Sequence[Tensor]], Sequence[Tensor]]
+    inputs: list[Tensor | View]  # A view stands for a result of an earlier stage.
+    outputs: list[View]
 
 
 class Stages:
     def __init__(self, tape: Tape) -> None:
         """Raises UnavailableError if no stage is worth compiling."""
         self._tape = tape
-        self._allocated: dict[int, list[View]] = defaultdict(list)  # By buffer, the results that allocated it.
-        for operation in tape.operations:
-            for view in filter(None, dict.fromkeys(operation.results)):
-                if view.buffer in operation.allocates:
-                    self._allocated[view.buffer].append(view)
-        views = {*_views_in(tape.operations), *tape.outputs.values()}
+        self._allocated = allocated_views(tape)
+        views = {*views_in(tape.operations), *tape.outputs.values()}
         self._persistent = {
             view: tensor_over(tape.persistent[view.buffer], view) for view in views if view.buffer in tape.persistent
         }
-        self._stages = self._divide()
-        compiled = [stage for stage in self._stages if stage.compiled]
-        if not compiled:
+        self._stages = [part for stage in divide_into_stages(tape) for part in _without_foreign_seeds(stage)]
+        if not any(stage.is_compiled for stage in self._stages):
             raise UnavailableError("the step has no forward or backward pass to compile")
-        self._placeholders = {view: self._empty(view).zero_() for stage in compiled for view in stage.inputs}
+        self._compiled: dict[Stage, _StageCall] = {}
+        self.failures: list[tuple[Stage, Exception]] = []  # The parts that stay as recorded, though they were not to.
 
-    def functions(self) -> list[Callable[[], list[Tensor]]]:
-        """Return a function to trace for each stage that is to be compiled. It returns the stage's outputs."""
-        return [partial(self._run_on_placeholders, stage) for stage in self._stages if stage.compiled]
+    def compile(self, compile_stage: Callable[[Callable[[], list[Tensor]]], CompiledStage]) -> None:
+        """Compile each stage from a function that runs it, and returns what later stages need from it.
 
-    def run(self, compiled_stages: Sequence[CompiledStage]) -> Tensors:
-        """Take the whole step, with the compiled form of each of `functions()`. Return the tape's outputs."""
+        A stage that fails is halved, until the part at fault is small. If nothing compiles, the first error is raised.
+        """
+        errors: list[Exception] = []
+        index = 0
+        while index < len(self._stages):
+            stage = self._stages[index]
+            try:
+                if stage.is_compiled:
+                    self._compile(index, compile_stage)
+                index += 1
+            except Exception as error:  # Inductor and Triton fail in many ways.
+                if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
+                    raise
+                traceback.clear_frames(error.__traceback__)
+                errors.append(error)
+                if len(stage.operations) > _MAX_FAILING_OPERATIONS and len(errors) <= _MAX_HALVINGS:
+                    parts = [part for half in stage.halves() for part in _without_foreign_seeds(half)]
+                else:
+                    parts = [Stage(stage.operations, is_compiled=False)]
+                    self.failures.append((stage, error))
+                self._stages[index : index + 1] = parts
+        if not self._compiled:
+            raise errors[0]
+
+    def run(self) -> Tensors:
+        """Take the whole step, after `compile`. Return the tape's outputs."""
         live: _LiveTensors = defaultdict(dict)
-        remaining = iter(compiled_stages)
-        for stage in self._stages:
-            if not stage.compiled:
-                self._run_operations(stage.operations, live, kept=self._allocated)
-                continue
-            inputs = {
-                self._placeholders[view].data_ptr(): live[view.buffer][view] for view in stage.inputs if view.count
-            }
-            for view, tensor in zip(stage.outputs, next(remaining)(inputs), strict=True):
-                with _attributed_to(stage.operations[-1]):
-                    live[view.buffer][view] = self._with_recorded_layout(tensor, view)
+        for index, stage in enumerate(self._stages):
+            needed_later = self._needed_after(index)
+            if call := self._compiled.get(stage):
+                inputs = [live[item.buffer][item] if isinstance(item, View) else item for item in call.inputs]
+                for view, tensor in zip(call.outputs, call.run(inputs), strict=True):
+                    with _attributed_to(stage.operations[-1]):
+                        live[view.buffer][view] = self._with_recorded_layout(tensor, view)
+            else:
+                self._run_operations(stage.operations, live, kept=needed_later)
+            for buffer in live.keys() - needed_later:
+                del live[buffer]
         return {key: self._tensor(view, live) for key, view in self._tape.outputs.items()}
 
-    def _divide(self) -> list[_Stage]:
-        """Even stages hold what Inductor may see, and odd stages the rest."""
-        tape = self._tape
-        graph = operation_graph(tape)
-        graph.add_edges_from(random_order(graph))
-        excluded = self._excluded_from_inductor()
-        stage_numbers: list[int] = []
-        groups: list[list[Operation]] = []
-        for position, operation in enumerate(tape.operations):
-            number = max((stage_numbers[earlier] for earlier in graph.pred[position]), default=0)
-            if bool(number % 2) != excluded[position]:
-                number += 1
-            stage_numbers.append(number)
-            groups += [[] for _ in range(number + 1 - len(groups))]
-            groups[number].append(operation)
+    def _compile(self, index: int, compile_stage: Callable[[Callable[[], list[Tensor]]], CompiledStage]) -> None:
+        stage = self._stages[index]
+        allocated_here = dict.fromkeys(buffer for operation in stage.operations for buffer in operation.allocates)
+        used = dict.fromkeys(view.buffer for view in views_in(stage.operations) if view.buffer not in allocated_here)
+        placeholders = {view: self._empty(view).zero_() for buffer in used for view in self._allocated.get(buffer, ())}
+        needed_later = self._needed_after(index)
+        outputs = [view for buffer in allocated_here if buffer in needed_later for view in self._allocated[buffer]]
 
-        stages = []
-        for number, group in enumerate(groups):
-            allocated_here = dict.fromkeys(buffer for operation in group for buffer in operation.allocates)
-            needed_later = tape.kept.union(view.buffer for later in groups[number + 1 :] for view in _views_in(later))
-            from_earlier = dict.fromkeys(view.buffer for view in _views_in(group) if view.buffer not in allocated_here)
-            has_layers = any(operation.origin.phase in ("forward", "backward") for operation in group)
-            is_large = len(group) >= _MIN_COMPILED_SHARE * excluded.count(False)
-            stage = _Stage(
-                group,
-                compiled=number % 2 == 0 and has_layers and is_large,
-                inputs=[view for buffer in from_earlier for view in self._allocated.get(buffer, ())],
-                outputs=[
-                    view for buffer in allocated_here if buffer in needed_later for view in self._allocated[buffer]
-                ],
-            )
-            stages.append(stage)
-        return stages
+        def run_on_placeholders() -> list[Tensor]:
+            live: _LiveTensors = defaultdict(dict)
+            for view, placeholder in placeholders.items():
+                live[view.buffer][view] = placeholder
+            self._run_operations(stage.operations, live, kept=needed_later)
+            return [live[view.buffer][view] for view in outputs]
 
-    def _excluded_from_inductor(self) -> list[bool]:
-        """Return, for each operation, whether it must run as it was recorded."""
-        tape = self._tape
-        view_counts = Counter(view.buffer for view in self._persistent)
-        sent_at: dict[int, int] = {}  # From which position each buffer holds what a collective brought.
-        for position, operation in enumerate(tape.operations):
-            for view in operation.views() if operation.origin.phase == "merge" else ():
-                sent_at.setdefault(view.buffer, 0 if view.buffer in tape.persistent else position)
+        compiled = compile_stage(run_on_placeholders)
+        by_address = {placeholder.data_ptr(): view for view, placeholder in placeholders.items() if view.count}
+        inputs = [by_address.get(tensor.data_ptr(), tensor) for tensor in compiled.traced_inputs]
+        self._compiled[stage] = _StageCall(compiled.run, inputs, outputs)
 
-        def is_excluded(position: int, operation: Operation) -> bool:
-            if operation.origin.phase in UNCOMPILED_PHASES or operation.kind.startswith(_MULTI_TENSOR_PREFIXES):
-                return True
-            if is_error_check(operation):  # Inductor may drop it, since nothing uses its result.
-                return True
-            if any(leaves((operation.args, tuple(operation.kwargs.values())), torch.Generator)):
-                return True
-            if self._needs_as_strided(operation):
-                return True
-            for access in accesses(operation, tape):
-                # In torch 2.11, a running variance comes out wrong if Inductor copies it from a slice of what a
-                # collective brought, and one of Lanework's kernels then changes it.
-                if sent_at.get(access.buffer, math.inf) <= position:
-                    return True
-                # Each view of a persistent buffer is a separate graph input, so Inductor would not know they alias.
-                if access.writes and view_counts[access.buffer] > 1:
-                    return True
-            return False
-
-        return [is_excluded(position, operation) for position, operation in enumerate(tape.operations)]
-
-    def _needs_as_strided(self, operation: Operation) -> bool:
-        """Return whether the operation uses a view that `derive_view` cannot give for that use."""
-        arguments = operation.named_arguments()
-        written = set(leaves([arguments.get(name) for name in written_parameters(operation)], View))
-        return not all(
-            any(can_derive(base, view, writable=view in written) for base in self._allocated[view.buffer])
-            for view in _views_in([operation])
-            if view.buffer in self._allocated
-        )
-
-    def _run_on_placeholders(self, stage: _Stage) -> list[Tensor]:
-        live: _LiveTensors = defaultdict(dict)
-        for view in stage.inputs:
-            live[view.buffer][view] = self._placeholders[view]
-        self._run_operations(stage.operations, live, kept={view.buffer for view in stage.outputs})
-        return [live[view.buffer][view] for view in stage.outputs]
+    def _needed_after(self, index: int) -> set[int]:
+        return self._tape.kept.union(*(stage.buffers for stage in self._stages[index + 1 :]))
 
     def _run_operations(self, operations: list[Operation], live: _LiveTensors, kept: Collection[int]) -> None:
-        last_users = {view.buffer: operation for operation in operations for view in _views_in([operation])}
+        last_users = {view.buffer: operation for operation in operations for view in views_in([operation])}
         for operation in operations:
             with _attributed_to(operation):
                 self._run_operation(operation, live)
-            for view in _views_in([operation]):
+            for view in views_in([operation]):
                 if last_users[view.buffer] is operation and view.buffer not in kept:
                     live.pop(view.buffer, None)
 
@@ -224,5 +175,19 @@ def _attributed_to(operation: Operation) -> AbstractContextManager[None]:
     return attributed_by(lambda fused: operation.origin)
 
 
-def _views_in(operations: Iterable[Operation]) -> list[View]:
-    return [view for operation in operations for view in (*operation.views(), *operation.results) if view]
+def _without_foreign_seeds(stage: Stage) -> list[Stage]:
+    """Split a compiled stage around each attention backward that takes its dropout seed from an earlier stage.
+
+    Outside a CUDA graph, memory-efficient attention keeps that seed on the host, so no placeholder can stand for it.
+    """
+    allocated_here = {buffer for operation in stage.operations for buffer in operation.allocates}
+
+    def can_compile(operation: Operation) -> bool:
+        if operation.kind != "_scaled_dot_product_efficient_attention_backward" or not operation.argument("dropout_p"):
+            return True
+        return operation.argument("philox_seed").buffer in allocated_here
+
+    if not stage.is_compiled or all(map(can_compile, stage.operations)):
+        return [stage]
+    parts = [Stage(list(operations), compilable) for compilable, operations in groupby(stage.operations, can_compile)]
+    return [piece for part in parts for piece in _without_foreign_seeds(part)]

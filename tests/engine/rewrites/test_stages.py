@@ -1,6 +1,7 @@
 """A user's step, fused by `accelerate`, and the views that its stages rebuild."""
 
-from contextlib import contextmanager, nullcontext
+import re
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import pytest
@@ -8,8 +9,9 @@ import torch
 from hypothesis import given, strategies
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
-from lanework.engine import RunError, load_run
+from lanework.engine import load_run
 from lanework.engine.rewrites.fusion import fused_tape
 from lanework.engine.rewrites.fusion.views import can_derive, derive_view
 from lanework.engine.tape.tape import View
@@ -157,13 +159,57 @@ def test_a_fused_step_follows_the_plain_one(device, make, passes):
 
 
 @with_simulated_gpu
-def test_a_wrong_kernel_is_refused(device):
+def test_a_wrong_kernel_gives_way_to_pytorchs(device):
     def spoil(graph):
         (node,) = graph.find_nodes(op="call_function", target=torch.ops.aten.tanh_backward.default)
         node.target = torch.ops.aten.sigmoid_backward.default
 
-    with planting(spoil), pytest.raises(RunError, match="numerical check of branch-parallel failed"):
-        train(lambda device: Loop(device, layers(device)), device, 3, **OPTIONS)
+    def make(device):
+        return Loop(device, layers(device))
+
+    with planting(spoil):
+        actual, ran, step = train(make, device, 6, **OPTIONS)
+    torch.testing.assert_close(actual, train(make, device, 6)[0], rtol=1e-6, atol=1e-7)
+    assert ran == [0, 1, 2] and step.schedule == "branch-parallel"
+    assert "the step ran unfused: the fused kernels failed their check" in step.explain()
+
+
+def deep(device):
+    repeated = [layer for _ in range(3) for layer in (nn.Linear(12, 12), nn.Tanh())]
+    return Loop(device, layers(device, *repeated, nn.Softplus()))
+
+
+@with_simulated_gpu
+def test_only_the_part_that_inductor_fails_on_runs_unfused(device):
+    def fail_on_softplus(graph):
+        if graph.find_nodes(op="call_function", target=torch.ops.aten.softplus_backward.default):
+            raise NotImplementedError("no lowering")
+
+    with planting(fail_on_softplus):
+        actual, ran, step = train(deep, device, 6, **OPTIONS)
+    torch.testing.assert_close(actual, train(deep, device, 6)[0], rtol=1e-4, atol=1e-5)
+    assert ran == [0, 1, 2] and step.schedule == "branch-parallel+fused"
+    (count,) = re.findall(r"runs unfused: (\d+) operations .* NotImplementedError: no lowering", step.explain())
+    assert int(count) <= 8
+
+
+def checkpointed(device):
+    blocks = [nn.Sequential(nn.Linear(6, 6), nn.Dropout(0.3), nn.GELU()) for _ in range(2)]
+    model = nn.ModuleList([*blocks, layers(device)]).to(device)
+
+    def loss(x, y):
+        for block in blocks:
+            x = x + checkpoint(block, x, use_reentrant=False)
+        return functional.cross_entropy(model[-1](x), y)
+
+    return Loop(device, model, loss)
+
+
+@with_simulated_gpu
+def test_checkpointing_with_dropout_is_fused(device):
+    actual, ran, step = train(checkpointed, device, 6, **OPTIONS)
+    torch.testing.assert_close(actual, train(checkpointed, device, 6)[0], rtol=1e-4, atol=1e-5)
+    assert ran == [0, 1, 2] and step.schedule == "branch-parallel+fused", step.explain()
 
 
 @pytest.mark.parametrize(("normed", "value"), [(True, 0.0), (True, 0.1), (False, 0.0)])
@@ -187,8 +233,10 @@ def test_a_bias_gradient_may_be_zero_only_before_a_batch_norm(device, normed, va
         )
 
     is_right = normed and value == 0
-    with planting(zero_bias), nullcontext() if is_right else pytest.raises(RunError, match=r"gradient of 2\.bias"):
-        train(make, device, 3, **OPTIONS)
+    with planting(zero_bias):
+        *_, step = train(make, device, 4, **OPTIONS)
+    assert step.schedule.endswith("+fused") == is_right
+    assert ("gradient of 2.bias" in step.explain()) != is_right
 
 
 def test_a_cpu_says_that_it_cannot_fuse():
@@ -216,3 +264,25 @@ def test_a_fused_run_has_own_kernels_and_inductors():
     result = load_run(step.save_run()).result("branch-parallel")
     assert result.fused and result.check.passed and "Given eager's inputs" in result.check.message
     assert {"fused", "batch_norm", "sgd_update", "cast_all"} <= {node.name for node in result.operations}
+
+
+@with_simulated_gpu
+def test_a_near_tie_in_a_router_is_no_false_alarm(device):
+    """In bf16 many tokens have two experts with equal scores, and Inductor's unrounded scores tell them apart."""
+
+    def make(device):
+        model = nn.ModuleList([nn.Linear(6, 16), nn.Linear(16, 32), nn.Linear(16, 3), nn.Embedding(32, 16)]).to(device)
+        project, router, head, experts = model
+        offsets = torch.randn(64, 1, 6, device=device)
+
+        @torch.autocast(device, torch.bfloat16)
+        def loss(x, y):
+            hidden = project(x + offsets).tanh()
+            weights, chosen = (0.05 * router(hidden)).softmax(-1).topk(2)
+            mixed = (32 * weights.unsqueeze(-1) * experts(chosen)).sum(-2)
+            return functional.cross_entropy(head(hidden * mixed).mean(0), y)
+
+        return Loop(device, model, loss)
+
+    *_, step = train(make, device, 4, **OPTIONS)
+    assert step.schedule == "branch-parallel+fused", step.explain()
