@@ -3,6 +3,7 @@
 import linecache
 import re
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -317,6 +318,12 @@ def optimizer_step_hooks(before: Callable[..., Any], after: Callable[..., Any]) 
         yield
 
 
+def running_optimizer_steps() -> int:
+    """Return how many calls of an optimizer's `step()` are on this thread's stack."""
+    wrapper = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+    return sum(frame.f_code is wrapper for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
 def note_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Mark the optimizer as stepped. Otherwise its scheduler warns that it was called before the optimizer."""
     vars(optimizer)["_opt_called"] = True
@@ -345,6 +352,35 @@ def is_under_dynamo() -> bool:
     if torch.compiler.is_compiling() or torch._guards.CompileContext.try_get():
         return True
     return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+
+
+@cache
+def hide_from_dynamo(package: str) -> None:
+    """Have torch.compile run a package's functions as they are, as it does the standard library's."""
+    from torch._dynamo import trace_rules
+
+    trace_rules.add(package)
+
+
+def is_compile_wrapper(module: torch.nn.Module) -> bool:
+    """Return whether the module is one that `torch.compile(module)` returns."""
+    eval_frame = sys.modules.get("torch._dynamo.eval_frame")
+    return eval_frame is not None and isinstance(module, eval_frame.OptimizedModule)
+
+
+def replace_compiler(wrapper: Any, replace: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Have a module from `torch.compile` use `replace(compile)` in place of `compile`, which maps function to function.
+
+    Lightning takes that function from the wrapper, and applies it to `training_step`.
+    """
+    wrapper.dynamo_ctx = replace(wrapper.dynamo_ctx)
+    wrapper._initialize()
+
+
+def wrapped_module(function: Callable[..., Any]) -> torch.nn.Module | None:
+    """Return the module that a method is bound to, or that Dynamo's `wrap_inline` has made into a function."""
+    owner = getattr(function, "__self__", None) or getattr(function, "__wrapped__", None) or function
+    return owner if isinstance(owner, torch.nn.Module) else None
 
 
 def scaler_state(scaler: torch.amp.GradScaler) -> tuple[torch.Tensor, torch.Tensor]:

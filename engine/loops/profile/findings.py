@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from ...analysis.figures import in_prose
 from ...runs.run import Shape
 from ...spec.schedules import EAGER
-from .hooks import Update
-from .pace import Pace
+from ..script.hooks import Update
+from ..script.pace import Pace
 
 OPERATORS_VARY = (
     "No two recorded steps ran the same operators. The schedules repeat one of them, "

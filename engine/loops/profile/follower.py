@@ -15,18 +15,19 @@ from ...experiment.listener import Progress, part_of
 from ...runs.run import Run, Shape
 from ...spec.schedules import FUSED, ScheduleSpec
 from ...spec.settings import Settings
+from ..script.cycle import MAX_CYCLE_LENGTH, CycleFinder
+from ..script.hooks import ScriptHooks, Update
+from ..script.pace import MIN_TIMED_STEPS
 from . import findings
-from .cycle import MAX_CYCLE_LENGTH, CycleFinder
 from .graph_breaks import graph_breaks_of
 from .held_state import WeightLocations
-from .hooks import ScriptHooks, Update
 from .network_calls import batch_of, input_shapes_of
 from .output import ScriptOutput
-from .pace import MIN_TIMED_STEPS, StepTimer
 from .python_state import PythonState, StoredValue, review_python_state
 from .script_program import prepare_replay
 from .script_run import ProfiledScript, measure_script
 from .script_step import ScriptStep, record_step
+from .step_timer import StepTimer
 from .survey import survey_step
 
 _MAX_RECORDINGS = 4

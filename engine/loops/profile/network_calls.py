@@ -18,7 +18,7 @@ from ...device.patches import only_on_this_thread
 from ...device.torch_private import tree_flatten
 from ...errors import SourceLine
 from ...runs.run import Shape
-from .hooks import ScriptHooks
+from ..script.hooks import ScriptHooks
 
 CallStack = tuple[SourceLine, ...]
 

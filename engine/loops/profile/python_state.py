@@ -26,7 +26,7 @@ from ...capture.source_lines import Owner, line_that_mentions, owner_of
 from ...device.torch_private import tree_flatten
 from ...errors import GraphBreak, SourceLine
 from ...tape.tape import Tape
-from .hooks import ScriptHooks, StepPart
+from ..script.hooks import ScriptHooks, StepPart
 from .network_calls import CallStack, user_call_stack, watching_networks
 from .survey import StepSurvey
 

@@ -14,12 +14,13 @@ from ...runs.run import LineToChange, QuotedLine, Run, ScheduleResult, ScriptFac
 from ...schedules.recipe import Options
 from ...spec.schedules import EAGER
 from ...spec.settings import MAX_BATCH, Settings
+from ..script.pace import Pace
 from .findings import about_outliers
 from .held_state import WeightLocations
 from .network_calls import Batch
-from .pace import Pace, StepTimer
 from .script_program import PreparedReplay
 from .script_step import DESCRIPTION, ScriptStep
+from .step_timer import StepTimer
 from .survey import StepSurvey
 
 _COMPARISON_SHARE = 0.4  # Of the progress bar.

@@ -24,8 +24,8 @@ from ...capture.source_lines import current_source_lines
 from ...errors import GraphBreak
 from ...runtime.snapshot import Snapshot
 from ...tape.tape import LOSS_KEY, Tape
+from ..script.hooks import ScriptHooks, StepPart
 from .held_state import values_at_start
-from .hooks import ScriptHooks, StepPart
 from .network_calls import ScriptNetworkCall, watching_networks
 from .python_state import StoredValue, carried_over
 

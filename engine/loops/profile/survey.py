@@ -11,9 +11,9 @@ from ...capture.recorder import uncompiled
 from ...capture.source_lines import Owner, current_source_lines, owner_of
 from ...capture.specialization import outermost_model
 from ...errors import GraphBreak
-from .hooks import ScriptHooks
+from ..script.hooks import ScriptHooks
+from ..script.pace import SpanTimer
 from .network_calls import ScriptNetworkCall, watching_networks
-from .pace import SpanTimer
 
 _LIBRARY_LOOP = (
     "its training loop is inside a library, so there is no step function to wrap. Write the loop in the script"

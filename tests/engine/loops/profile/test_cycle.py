@@ -1,6 +1,6 @@
 import pytest
 
-from lanework.engine.loops.profile.cycle import CycleFinder
+from lanework.engine.loops.script.cycle import CycleFinder
 
 
 def follow(updates):

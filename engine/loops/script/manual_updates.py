@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from ...errors import SourceLine
 
+_MAX_PASSES_PER_UPDATE = 128
+
 
 class ManualUpdates:
     def __init__(self) -> None:
@@ -24,9 +26,14 @@ class ManualUpdates:
         """The Parameters that got gradients or, if there are none, the plain tensors that did."""
         return [leaf for leaf in self._sums if isinstance(leaf, nn.Parameter)] or list(self._sums)
 
+    @property
+    def _has_given_up(self) -> bool:
+        """Looking is slow, and a script may compute gradients without ever training, as for saliency maps."""
+        return self._passes_per_update is None and len(self._passes) >= _MAX_PASSES_PER_UPDATE
+
     def note_graph(self, outputs: Iterable[Tensor]) -> None:
         """Call this before each backward pass."""
-        if self._passes_per_update is not None:
+        if self._passes_per_update is not None or self._has_given_up:
             return
         self._sums |= {leaf: _sum_of(leaf) for leaf in _leaves_of(outputs) if leaf not in self._sums}
         self._sums = {leaf: self._sums[leaf] for leaf in self.parameters}
@@ -36,6 +43,8 @@ class ManualUpdates:
 
         Comparing weights waits for the GPU, and would be recorded. So after two updates, passes are only counted.
         """
+        if self._has_given_up:
+            return False
         self._passes.append(lines)
         if self._passes_per_update is None:
             if not self._weights_changed():

@@ -12,8 +12,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from inspect import isfunction
 from typing import Any, Literal, NamedTuple
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
 from torch import Tensor
@@ -24,10 +25,13 @@ from torch.utils.data import DataLoader
 from ...capture.host_calls import parameters_of
 from ...capture.source_lines import current_source_lines
 from ...device.patches import intercept, internal_hook
+from ...device.torch_private import running_optimizer_steps
 from ...errors import InputError, SourceLine
 from ...runs.run import Shape
 from ...tape.tape import leaves
 from .manual_updates import ManualUpdates
+
+_MAX_BATCHES_COUNTED = 200
 
 StepPart = Literal["loader", "backward", "update", "closure"]
 AroundPart = Callable[[StepPart], AbstractContextManager[object]]
@@ -41,27 +45,43 @@ class Update(NamedTuple):
 
 
 class ScriptHooks:
-    current_optimizer: Optimizer  # The one whose update began last.
-    has_closure: bool  # Whether that update was given a closure.
+    """The hooks may stay for the whole of a script, so they keep no optimizer alive."""
 
-    def __init__(self, on_update: Callable[[Update], None]) -> None:
-        self.optimizers: list[Optimizer] = []  # Those that have stepped.
-        self.idle_optimizers: WeakSet[Optimizer] = WeakSet()  # Those that exist, but have not.
+    has_closure: bool  # Whether the update that began last was given a closure.
+
+    def __init__(self, on_update: Callable[[Update], None], *, watch_closures: bool = True) -> None:
+        """Without `watch_closures`, an optimizer's step gets the script's own arguments, and a closure is no part."""
+        self.idle_optimizers: WeakSet[Optimizer] = WeakSet()  # Those that exist, but have not stepped.
         self.loss: Tensor | None = None  # What the last backward pass started from.
         self.backward_count = 0
         self.update_count = 0
         self.batch_shapes: Counter[tuple[Shape, ...]] = Counter()  # Of the DataLoaders' batches that were trained on.
         self._on_update = on_update
+        self._watch_closures = watch_closures
+        self._stepped: WeakKeyDictionary[Optimizer, None] = WeakKeyDictionary()  # An ordered set.
+        self._current_optimizer: ref[Optimizer] | None = None
         self._manual_updates = ManualUpdates()
         self._pid = os.getpid()
         self._around: AroundPart = lambda part: nullcontext()
         self._installed = ExitStack()
         self._running_update = ExitStack()
-        self._hooked: set[object] = set()
+        self._hooked: WeakSet[object] = WeakSet()
         self._update_depth = 0  # An optimizer may step another.
         self._backward_depth = 0  # Tensor.backward calls torch.autograd.backward, and checkpointing nests passes.
         self._fetched_shapes: tuple[Shape, ...] = ()
         self._paused = False
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        """Those that have stepped."""
+        return list(self._stepped)
+
+    @property
+    def current_optimizer(self) -> Optimizer:
+        """The one whose update began last. Read it only while that update runs."""
+        optimizer = self._current_optimizer and self._current_optimizer()
+        assert optimizer
+        return optimizer
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -134,7 +154,7 @@ class ScriptHooks:
     def _on_backward(self, backward: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._is_scripts_call():
             return backward(tensors, *args, **kwargs)
-        may_update_by_hand = not (self.optimizers or _is_distributed())
+        may_update_by_hand = self._current_optimizer is None and not _is_distributed()
         if may_update_by_hand:
             self._manual_updates.note_graph(leaves(tensors, Tensor))
         if self.in_backward:
@@ -155,7 +175,8 @@ class ScriptHooks:
 
     def _on_iterate(self, iterate: Callable[..., Any], loader: DataLoader[Any]) -> Any:
         iterator = self._call_as("loader", iterate, loader)
-        if type(iterator) not in self._hooked:
+        # A subclass may return a generator, whose class cannot be patched.
+        if type(iterator) not in self._hooked and isfunction(getattr(type(iterator), "__next__", None)):
             self._hooked.add(type(iterator))
             self._installed.enter_context(intercept(type(iterator), "__next__", self._on_fetch, all_threads=True))
         return iterator
@@ -163,10 +184,9 @@ class ScriptHooks:
     def _on_fetch(self, fetch: Callable[..., Any], iterator: Any) -> Any:
         with self._around("loader"):
             batch = fetch(iterator)
-            values = list(batch.values()) if isinstance(batch, Mapping) else batch
-            self._fetched_shapes = tuple(
-                tuple(tensor.shape) for tensor in leaves(values, Tensor) if not tensor.is_nested
-            )
+            if self.backward_count < _MAX_BATCHES_COUNTED:
+                tensors = leaves(list(batch.values()) if isinstance(batch, Mapping) else batch, Tensor)
+                self._fetched_shapes = tuple(tuple(tensor.shape) for tensor in tensors if not tensor.is_nested)
         return batch
 
     def _before_update(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -177,14 +197,18 @@ class ScriptHooks:
             self._hooked.add(optimizer)
             self.idle_optimizers.discard(optimizer)
             self._installed.enter_context(optimizer.register_step_post_hook(internal_hook(self._after_update)))
-        self._update_depth += 1
+        # An update that raised never ended, so the stack decides whether this one is inside another.
+        self._update_depth = running_optimizer_steps() if self._update_depth else 1
         if self._update_depth > 1:
             return None
-        if optimizer not in self.optimizers:
-            self.optimizers.append(optimizer)
-        self.current_optimizer = optimizer
+        if optimizer not in self._stepped:
+            self._stepped[optimizer] = None
+            self._manual_updates = ManualUpdates()  # It holds the weights.
+        self._current_optimizer = ref(optimizer)
         self.has_closure = any(map(callable, (*args[1:], *kwargs.values())))
         self._running_update.enter_context(self._around("update"))
+        if not self._watch_closures:
+            return None
 
         def wrap(value: Any) -> Any:
             return partial(self._call_as, "closure", value) if callable(value) else value
