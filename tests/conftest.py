@@ -14,7 +14,7 @@ from lanework.engine.measure import timing
 from lanework.engine.rewrites.rewrite import Rewrite
 from lanework.engine.tape.verifier import verify
 from lanework.workbench.jobs import job
-from lanework.workbench.server import job_board
+from lanework.workbench.server import job_board, predictions
 from tests.forking import forked_workers
 
 settings.register_profile(
@@ -77,6 +77,7 @@ def forked(forking, monkeypatch):
         monkeypatch.setenv(forked_workers.ADDRESS, forking[forked_workers.ADDRESS])
         for module in (job, job_board):
             monkeypatch.setattr(module, "start_worker", forked_workers.ForkedWorker)
+        monkeypatch.setattr(predictions, "start_prediction_worker", forked_workers.ForkedPredictionWorker)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], scope="session")

@@ -15,12 +15,12 @@ def best_choice(run: Run) -> ScheduleResult | None:
         passed = [result for result in run.results if not result.failed_check]
         return min(passed, key=lambda result: result.step_ms, default=None)
     eager, parallel = run.result(EAGER), best(run)
-    fastest = parallel if parallel and clearly_wins(parallel) else serial
+    fastest = parallel if parallel and clearly_wins(run, parallel) else serial
     if eager is None:
         return fastest
     if run.profiled:
         return fastest if (speedup_over_eager(run, fastest) or 0.0) >= MIN_SCRIPT_SPEEDUP else eager
-    return eager if clearly_wins(eager) and eager.step_ms < fastest.step_ms else fastest
+    return eager if clearly_wins(run, eager) and eager.step_ms < fastest.step_ms else fastest
 
 
 def speedup_over_eager(run: Run, result: ScheduleResult) -> float | None:

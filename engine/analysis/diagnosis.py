@@ -13,7 +13,7 @@ from .finding import Finding
 from .overlap import overlap_of
 from .paths import CriticalPath, critical_path_of
 from .simulator import can_replan, can_simulate, full_gpu_us, simulate, step_of, with_lanes
-from .speedup import best, challengers, clearly_loses, clearly_wins, factors, noise
+from .speedup import best, challengers, clearly_loses, clearly_wins, factors, noise, noise_name
 from .technique_findings import technique_findings
 from .unreplayed import eager_findings
 
@@ -48,7 +48,7 @@ def _launch_bound(run: Run) -> Finding | None:
     eager, serial = run.result(EAGER), run.baseline
     if not (eager and serial and eager.speedup) or run.profiled:  # script_parts.py explains a script's own step.
         return None
-    if eager.step_ms < max(_LAUNCH_BOUND_RATIO, noise(eager)) * serial.step_ms:
+    if eager.step_ms < max(_LAUNCH_BOUND_RATIO, noise(run, eager)) * serial.step_ms:
         return None
     if run.device.type == "cuda":
         advice = "Replay the step first. Lanework's accelerate() does so under every schedule, with a CUDA graph."
@@ -65,8 +65,8 @@ def _launch_bound(run: Run) -> Finding | None:
 
 def _within_noise(run: Run, result: ScheduleResult) -> Finding | None:
     """Return a finding if the result ties with serial. On a GPU with steady timing, the bounds explain a tie."""
-    steady_gpu = run.device.type == "cuda" and noise(result) < _MIN_NOTABLE_RATIO
-    if steady_gpu or clearly_wins(result) or clearly_loses(result):
+    steady_gpu = run.device.type == "cuda" and (run.predicted or noise(run, result) < _MIN_NOTABLE_RATIO)
+    if steady_gpu or clearly_wins(run, result) or clearly_loses(run, result):
         return None
     advice = "Close other programs, or try a wider network."
     if run.device.type == "cpu":
@@ -79,13 +79,13 @@ def _within_noise(run: Run, result: ScheduleResult) -> Finding | None:
     )
 
 
-def _critical_path_limit(result: ScheduleResult, path: CriticalPath, advice: str) -> Finding:
+def _critical_path_limit(run: Run, result: ScheduleResult, path: CriticalPath, advice: str) -> Finding:
     costliest = islice(path.layers_us.items(), _MAX_LAYERS_NAMED)
     layers = ", ".join(f"{layer} ({cost_us / path.span_us:.0%})" for layer, cost_us in costliest)
     return Finding(
         "Limited by the critical path",
         f"Its chain of {len(path.operations):,} dependent operations takes {as_ms(path.span_us)} by itself, and "
-        f"{result.schedule} is {_distance(result, path.span_us)} that bound. Its costliest layers: {layers}.",
+        f"{result.schedule} is {_distance(run, result, path.span_us)} that bound. Its costliest layers: {layers}.",
         advice,
     )
 
@@ -110,13 +110,13 @@ def _gpu_limit(run: Run, result: ScheduleResult, path: CriticalPath) -> Finding:
     work_us, work_sentence = _work_bound(run, result)
     larger_bound_us = max(work_us, path.span_us)
     bounds = f"{work_sentence} The critical path takes {as_ms(path.span_us)}."
-    distance = f"{result.schedule} is {_distance(result, larger_bound_us)} the larger bound."
+    distance = f"{result.schedule} is {_distance(run, result, larger_bound_us)} the larger bound."
 
     if step_us > _NEAR_BOUND_RATIO * larger_bound_us and can_simulate(run, result) and can_replan(result):
         step = step_of(run, result)
         more_lanes = min(2 * result.lanes, MAX_LANES)
         speedup = simulate(step).step_ms / simulate(with_lanes(step, more_lanes)).step_ms
-        if speedup >= max(_SIMULATOR_ERROR, noise(result)):
+        if speedup >= max(_SIMULATOR_ERROR, noise(run, result)):
             return Finding(
                 "Limited by the number of streams",
                 f"{bounds} On {result.lanes} streams, {distance}",
@@ -132,7 +132,7 @@ def _gpu_limit(run: Run, result: ScheduleResult, path: CriticalPath) -> Finding:
             f"Try {micro_batches} micro-batches in flight, if all their activations fit in memory.",
             changes={"in_flight": micro_batches},
         )
-    if larger_bound_us < max(_BOUNDS_ERROR, noise(result)) * min(work_us, path.span_us):
+    if larger_bound_us < max(_BOUNDS_ERROR, noise(run, result)) * min(work_us, path.span_us):
         return Finding(
             "Limited by the critical path and the amount of work alike",
             f"{bounds} The two are too close to tell apart, and {distance}",
@@ -140,14 +140,16 @@ def _gpu_limit(run: Run, result: ScheduleResult, path: CriticalPath) -> Finding:
         )
     if path.span_us >= work_us:
         costliest_layer = next(iter(path.layers_us))
-        return _critical_path_limit(result, path, f"Make {costliest_layer} faster; layers off the path matter little.")
+        return _critical_path_limit(
+            run, result, path, f"Make {costliest_layer} faster; layers off the path matter little."
+        )
 
     untried = []
     changes: dict[str, object] = {}
     if run.settings.precision == "fp32":
         untried.append("bf16 precision")
         changes = {"precision": "bf16"}
-    if not result.fused:
+    if not (result.fused or run.predicted):  # Fused kernels cannot be predicted.
         untried.append("fused kernels")
         changes = changes or {"fuse": True}
     advice = "More streams would add little; doing less work would add more."
@@ -159,8 +161,8 @@ def _gpu_limit(run: Run, result: ScheduleResult, path: CriticalPath) -> Finding:
 
 def _cpu_limit(run: Run, result: ScheduleResult, path: CriticalPath) -> Finding:
     cores = run.device.cores or 1
-    if cores > path.parallelism and not clearly_loses(result):
-        return _critical_path_limit(result, path, "Try a wider network, or a GPU.")
+    if cores > path.parallelism and not clearly_loses(run, result):
+        return _critical_path_limit(run, result, path, "Try a wider network, or a GPU.")
     text = f"serial spreads each operation over all {cores} cores, and parallel threads only share the same cores."
     overlap_share = overlap_of(result.timeline).share if result.timeline else None
     if overlap_share is not None:
@@ -173,21 +175,25 @@ def _fragment_cost(run: Run, result: ScheduleResult) -> Finding | None:
     if result.processes or result.fragments == 1:  # scaling.py explains worker processes.
         return None
     gains = factors(run, result)
-    if not (gains.rewrites and gains.overlap) or gains.rewrites * max(_MIN_NOTABLE_RATIO, noise(result)) > 1:
+    if not (gains.rewrites and gains.overlap) or gains.rewrites * max(_MIN_NOTABLE_RATIO, noise(run, result)) > 1:
         return None
     pieces = "Shards" if result.spec.splits_batch_by == "workers" else "Fragments"
-    recovered = f"wins back {gains.overlap:.2f}×" if gains.overlap > noise(result) else "wins nothing back beyond noise"
+    recovered = (
+        f"wins back {gains.overlap:.2f}×"
+        if gains.overlap > noise(run, result)
+        else f"wins nothing back beyond {noise_name(run)}"
+    )
     return Finding(
-        f"{pieces} cost more than their overlap gains" if clearly_loses(result) else f"{pieces} add overhead",
+        f"{pieces} cost more than their overlap gains" if clearly_loses(run, result) else f"{pieces} add overhead",
         f"Split into {result.fragments}, the batch takes {1 / gains.rewrites - 1:.0%} longer on one {lane_noun(run)}: "
         f"smaller kernels, more of them, and gradients to add up. Overlap in {result.schedule} {recovered}.",
         f"Try fewer {pieces.lower()}, or a larger batch." if result.fragments > 2 else "Try a larger batch.",
     )
 
 
-def _distance(result: ScheduleResult, bound_us: float) -> str:
+def _distance(run: Run, result: ScheduleResult, bound_us: float) -> str:
     """Return how the step's time relates to a bound: "12% above", "3% below" or "within noise of"."""
     excess = result.step_ms * 1e3 / bound_us - 1
-    if abs(excess) < max(noise(result) - 1, 0.005):
-        return "within noise of"
+    if abs(excess) < max(noise(run, result) - 1, 0.005):
+        return f"within {noise_name(run)} of"
     return f"{abs(excess):.0%} {'above' if excess >= 0 else 'below'}"

@@ -65,22 +65,24 @@ def rewrites_of(result: ScheduleResult) -> str:
 
 
 def cause_of(run: Run) -> str:
-    """Return the reason for a run's verdict, in a sentence or two that its own measurements support."""
+    """Return the reason for a run's verdict, in a sentence or two that its own figures support."""
     eager, serial, fastest = run.result(EAGER), run.baseline, best(run)
     for result in run.results:
         if result.check and not result.check.passed:
             return f"{result.schedule} did not compute what {result.check.reference} computes."
+    if serial is None and run.predicted:
+        return "A prediction starts from a recording of the step, and this step could not be recorded."
     if serial is None and eager and eager.rounds_ms:
         return "Every other schedule replays a recording of the step, and this step could not be replayed."
     if serial is None or serial.speedup is None:
         finished = in_prose(result.schedule for result in run.results) or "no schedule"
         return f"Speedups come from timing all schedules together, at the end. By then, {finished} had finished."
-    if run.disturbed and fastest and clearly_wins(fastest):
+    if run.disturbed and fastest and clearly_wins(run, fastest):
         return "Other programs used cores that the timing needed, and they slow some schedules more than others."
 
     if fastest is None:
         cause = _why_serial(run)
-    elif clearly_wins(fastest):
+    elif clearly_wins(run, fastest):
         cause = _why_it_won(run, serial, fastest)
     else:
         cause = _why_it_did_not_win(run, serial, fastest)
@@ -160,8 +162,10 @@ def _why_it_did_not_win(run: Run, serial: ScheduleResult, result: ScheduleResult
     path = critical_path_of(result.operations)
     if path.work_us and path.parallelism < _MIN_USEFUL_PARALLELISM:
         return f"{1 / path.parallelism:.0%} of the work is on the critical path, where each operation needs the last."
-    if clearly_loses(result):
+    if clearly_loses(run, result):
         return f"Spreading the step over {_lanes(run, result, result.lanes)} costs more than the overlap saves."
+    if run.predicted:
+        return "The two step times differ by less than the prediction's typical error."
     return "The two step times differ by less than they vary from one timing round to the next."
 
 

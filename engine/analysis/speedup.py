@@ -53,24 +53,40 @@ def is_serial(result: ScheduleResult) -> bool:
 
 def best(run: Run) -> ScheduleResult | None:
     """Return the fastest parallel schedule that passed its check."""
-    valid = [result for result in challengers(run) if result.check.passed and result.speedup and not is_serial(result)]
+    valid = [
+        result for result in challengers(run) if not result.failed_check and result.speedup and not is_serial(result)
+    ]
     return min(valid, key=lambda result: result.step_ms, default=None)
 
 
-def clearly_wins(result: ScheduleResult) -> bool:
+def speedup_range(run: Run, result: ScheduleResult) -> tuple[float, float] | None:
+    """Return a measured speedup's confidence interval, or the range of a predicted one's typical error."""
+    if run.predicted and result.speedup:
+        factor = 1.0 if result.schedule == BASELINE else 1 + run.predicted.speedup_error.median
+        return result.speedup / factor, result.speedup * factor
+    return result.speedup_interval
+
+
+def noise_name(run: Run) -> str:
+    """Return what makes the run's figures uncertain, for a phrase such as "within noise"."""
+    return "the prediction's error" if run.predicted else "noise"
+
+
+def clearly_wins(run: Run, result: ScheduleResult) -> bool:
     """Return whether the result is faster than serial by more than the noise."""
-    return result.speedup_interval is not None and result.speedup_interval[0] > 1 and not is_serial(result)
+    bounds = speedup_range(run, result)
+    return bounds is not None and bounds[0] > 1 and not is_serial(result)
 
 
-def clearly_faster(result: ScheduleResult, other: ScheduleResult) -> bool:
-    """Return whether the confidence interval of `result`'s speedup lies wholly above that of `other`."""
-    interval, other_interval = result.speedup_interval, other.speedup_interval
-    return bool(interval and other_interval and interval[0] > other_interval[1])
+def clearly_faster(run: Run, result: ScheduleResult, other: ScheduleResult) -> bool:
+    """Return whether the range of `result`'s speedup lies wholly above that of `other`."""
+    bounds, other_bounds = speedup_range(run, result), speedup_range(run, other)
+    return bool(bounds and other_bounds and bounds[0] > other_bounds[1])
 
 
-def noise(result: ScheduleResult) -> float:
-    """Return the factor by which the result's time may be off: 1.02 for ±2%, or infinity without paired rounds."""
-    low, high = result.speedup_interval or (0.0, 0.0)
+def noise(run: Run, result: ScheduleResult) -> float:
+    """Return the factor by which the result's speedup may be off: 1.02 for ±2%, or infinity if that is unknown."""
+    low, high = speedup_range(run, result) or (0.0, 0.0)
     return math.sqrt(high / low) if 0 < low <= high else math.inf
 
 
@@ -87,18 +103,21 @@ def reasons_to_distrust(run: Run) -> list[str]:
 def clear_winner(run: Run) -> ScheduleResult | None:
     """Return the fastest parallel schedule, if it beats serial beyond noise in a run that can be trusted."""
     fastest = best(run)
-    return fastest if fastest and clearly_wins(fastest) and not reasons_to_distrust(run) else None
+    return fastest if fastest and clearly_wins(run, fastest) and not reasons_to_distrust(run) else None
 
 
-def clearly_loses(result: ScheduleResult) -> bool:
+def clearly_loses(run: Run, result: ScheduleResult) -> bool:
     """Return whether the result is slower than serial by more than the noise."""
-    return result.speedup_interval is not None and result.speedup_interval[1] < 1
+    bounds = speedup_range(run, result)
+    return bounds is not None and bounds[1] < 1
 
 
 def verdict(run: Run) -> str:
     """Return a run's one-sentence headline, which claims no more than was measured."""
+    if run.predicted:
+        return _predicted_verdict(run)
     serial, winner = run.baseline, best(run)
-    if failed := [result.schedule for result in run.results if not result.check.passed]:
+    if failed := [result.schedule for result in run.results if result.failed_check]:
         return f"The numerical check failed for {' and '.join(failed)}, so do not rely on this run's speedups."
     if serial is None and (eager := run.result(EAGER)) and eager.rounds_ms:
         name = "the script itself" if run.profiled else EAGER
@@ -112,9 +131,9 @@ def verdict(run: Run) -> str:
         others = "auto found nothing faster" if challengers(run) else "no parallel schedule ran beside it"
         return f"{BASELINE} takes {three_digits(serial.step_ms)} ms per step; {others}."
     times = f"{three_digits(winner.step_ms)} ms per step against {three_digits(serial.step_ms)} ms"
-    if clearly_wins(winner) and run.disturbed:
+    if clearly_wins(run, winner) and run.disturbed:
         return f"No verdict: {title_of(winner)} took {times}, but on a busy machine, which slows {BASELINE} most."
-    if clearly_wins(winner):
+    if clearly_wins(run, winner):
         caveat = "" if winner.same_maths else ", but changes the result"
         return f"{title_of(winner)} trains {winner.speedup:.2f}× as fast as {BASELINE}{caveat}: {times}."
     if eager and eager.step_ms < min(serial.step_ms, winner.step_ms):
@@ -123,10 +142,27 @@ def verdict(run: Run) -> str:
             f"No schedule beats {EAGER} here: it takes {three_digits(eager.step_ms)} ms per step, "
             f"and the next, {title_of(closest)}, takes {three_digits(closest.step_ms)} ms."
         )
-    if clearly_loses(winner):
+    if clearly_loses(run, winner):
         speed = f"runs at {winner.speedup:.2f}×"
         return f"No parallel schedule beats {BASELINE}: the best, {title_of(winner)}, {speed}, {times}."
     return f"No schedule beats {BASELINE} beyond noise: the best, {title_of(winner)}, takes {times}."
+
+
+def _predicted_verdict(run: Run) -> str:
+    serial, winner = run.baseline, best(run)
+    if serial is None:
+        return "Nothing could be predicted."
+    if winner is None or winner.speedup is None:
+        return f"{BASELINE} is predicted to take about {three_digits(serial.step_ms)} ms per step."
+    times = f"about {three_digits(winner.step_ms)} ms per step against {three_digits(serial.step_ms)} ms"
+    if clearly_wins(run, winner):
+        caveat = "" if winner.same_maths else ", but changes the result"
+        return f"{winner.schedule} is predicted to train {winner.speedup:.2f}× as fast as {BASELINE}{caveat}: {times}."
+    margin = "" if winner.speedup <= 1 else " by more than the prediction's error"
+    return (
+        f"No schedule is predicted to beat {BASELINE}{margin}: "
+        f"the best, {winner.schedule}, runs at {winner.speedup:.2f}×, {times}."
+    )
 
 
 def _script_verdict(script: ScheduleResult, fastest: ScheduleResult, *, disturbed: bool) -> str:

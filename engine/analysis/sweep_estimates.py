@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import median
 
-from ..runs.run import Run, Sweep, SweepPoint
+from ..runs.run import PredictionFacts, Run, Sweep, SweepPoint
 from ..spec.settings import MAX_LANES
 from . import simulator
 
@@ -18,6 +18,7 @@ class EstimatedSweep:
     sweep: Sweep
     simulated_ms: TimesByValue
     formula_ms: TimesByValue
+    predicted: PredictionFacts | None = None  # Set if the sweep's own times are predicted.
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class EstimateQuality:
 
 def with_estimates(run: Run, sweep: Sweep) -> EstimatedSweep:
     """Return a sweep with its estimates. The simulator needs measured operations, so it can only vary the lanes."""
+    if run.predicted:
+        return EstimatedSweep(sweep, simulated_ms={}, formula_ms={}, predicted=run.predicted)
     simulated_ms = {}
     result = run.result(sweep.schedule)
     if sweep.over == "lanes" and result and simulator.can_simulate(run, result) and simulator.can_replan(result):

@@ -28,13 +28,17 @@ def hidden_share(timeline: Sequence[Kernel]) -> float | None:
     return both_us / all_reduce_us
 
 
-def _tie(technique: str, result: ScheduleResult, other_schedule: str) -> Finding:
-    text = f"The difference between {result.schedule} and {other_schedule} lies within this run's noise."
+def _tie(run: Run, technique: str, result: ScheduleResult, other_schedule: str) -> Finding:
+    difference = f"The difference between {result.schedule} and {other_schedule}"
+    if run.predicted:
+        text = f"{difference} lies within the prediction's error."
+        return Finding(f"{technique} makes no clear difference", text, "Try another batch size.")
+    text = f"{difference} lies within this run's noise."
     return Finding(f"{technique} made no measurable difference", text, "Run it again, or try another batch size.")
 
 
-def _differ(first: ScheduleResult, second: ScheduleResult) -> bool:
-    return clearly_faster(first, second) or clearly_faster(second, first)
+def _differ(run: Run, first: ScheduleResult, second: ScheduleResult) -> bool:
+    return clearly_faster(run, first, second) or clearly_faster(run, second, first)
 
 
 def _intra_layer(run: Run) -> Finding | None:
@@ -44,8 +48,8 @@ def _intra_layer(run: Run) -> Finding | None:
     gains = factors(run, result)
     if not (gains.rewrites and gains.overlap):
         return None
-    if not (clearly_wins(result) or clearly_loses(result)):
-        return _tie("Splitting layers", result, "serial")
+    if not (clearly_wins(run, result) or clearly_loses(run, result)):
+        return _tie(run, "Splitting layers", result, "serial")
     split_count = sum(node.part == 0 for node in result.operations)
     joins_us = sum(node.cost_us for node in result.operations if node.name.endswith("(join)"))
     text = (
@@ -55,7 +59,7 @@ def _intra_layer(run: Run) -> Finding | None:
     )
     if (share := _mean_fill_of_one_part(run, result)) is not None:
         text += f" One part by itself fills {share:.0%} of the GPU."
-    if clearly_wins(result):
+    if clearly_wins(run, result):
         return Finding("Splitting layers pays", text, "Try intra-layer+branch-parallel, or sweep the parts.")
     return Finding("Splitting layers does not pay", text, "A library already spreads one layer over the whole device.")
 
@@ -77,8 +81,8 @@ def _resource_aware(run: Run) -> Finding | None:
     if not (result and unrestricted):
         return None
     technique = "Pairing compute-bound with memory-bound operations"
-    if not _differ(result, unrestricted):
-        return _tie(technique, result, unrestricted.schedule)
+    if not _differ(run, result, unrestricted):
+        return _tie(run, technique, result, unrestricted.schedule)
     compute_us = sum(node.cost_us for node in result.operations if node.bound == "compute")
     memory_us = sum(node.cost_us for node in result.operations if node.bound == "memory")
     larger_group = "compute" if compute_us >= memory_us else "memory"
@@ -95,8 +99,8 @@ def _sm_partitions(run: Run, result: ScheduleResult) -> Finding | None:
     unpartitioned = run.result(str(result.spec.without("partitioned")))
     if not (result.partition_sms and unpartitioned and unpartitioned is not result):
         return None
-    if not _differ(result, unpartitioned):
-        return _tie("SM partitions", result, unpartitioned.schedule)
+    if not _differ(run, result, unpartitioned):
+        return _tie(run, "SM partitions", result, unpartitioned.schedule)
     first_sms, other_sms = result.partition_sms
     return Finding(
         "SM partitions help" if result.step_ms < unpartitioned.step_ms else "SM partitions slow the step down",

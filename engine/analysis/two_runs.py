@@ -17,7 +17,7 @@ class Change:
 
     schedule: str
     ratio: float
-    interval: tuple[float, float] | None  # 95% confidence. None if either run ended before its timing rounds.
+    interval: tuple[float, float] | None  # 95% confidence, or two predictions' typical error. None if unknown.
 
     def slower_by_more_than(self, percent: float) -> bool:
         return self.interval is not None and self.interval[0] > 1 + percent / 100 + 1e-9
@@ -50,6 +50,8 @@ def change_between(first: Run, before: ScheduleResult, second: Run, after: Sched
     """Return the change from a result of the first run to a result of the second, which may be of another schedule."""
     ratio = samples_per_second(first, before) / samples_per_second(second, after)
     margin = _margin(before, after)
+    if first.predicted and second.predicted:  # Much of their step times' error is shared, as it is in a speedup.
+        margin = 1 + max(first.predicted.speedup_error.median, second.predicted.speedup_error.median)
     return Change(after.schedule, ratio, None if margin is None else (ratio / margin, ratio * margin))
 
 
@@ -67,6 +69,8 @@ def regressions(first: Run, second: Run, percent: float) -> list[Change]:
     Raises InputError if the runs cannot show that, since a CI check must not pass without evidence.
     """
     for name, run in {"A": first, "B": second}.items():
+        if run.predicted:
+            raise InputError(f"Cannot tell whether B is slower: {name} is a prediction. Use `lanework run` for both.")
         if run.status != "complete":
             raise InputError(
                 f"Cannot tell whether B is slower: {name} is marked as {' and '.join(reasons_to_distrust(run))}."

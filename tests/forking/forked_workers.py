@@ -10,10 +10,12 @@ The tests of jobs and of ranks start real ones.
 import json
 import os
 import select
+import signal
 import socket
 import socketserver
 import sys
 from contextlib import suppress
+from pathlib import Path
 from unittest.mock import patch
 
 ADDRESS = "FORKED_WORKERS_ADDRESS"  # The variable that names the template's socket.
@@ -23,13 +25,15 @@ SHORT_ROUNDS = {"_BLOCK_MS": 2.0, "_BUDGET_S": 0.1}  # No test judges a speed, s
 class ForkedWorker:
     """In place of `start_worker`, with as much of Popen as a Job uses."""
 
+    kind = "run"
+
     def __init__(self, *, preload=False):
         (its_input, writing), (reading, its_output) = os.pipe(), os.pipe()
         self.stdin, self.stdout, self.returncode = os.fdopen(writing, "wb"), os.fdopen(reading, "rb"), None
         with socket.socket(socket.AF_UNIX) as link:
             link.connect(os.environ[ADDRESS])
             socket.send_fds(link, [b"."], [its_input, its_output, 2])
-            link.sendall(json.dumps([os.getpid(), os.getcwd(), dict(os.environ)]).encode() + b"\n")  # noqa: PTH109
+            link.sendall(json.dumps([self.kind, os.getpid(), str(Path.cwd()), dict(os.environ)]).encode() + b"\n")
             self._keeper = link.makefile("rb", buffering=0)
         os.close(its_input)
         os.close(its_output)
@@ -44,10 +48,27 @@ class ForkedWorker:
         return self.returncode
 
 
+class ForkedPredictionWorker(ForkedWorker):
+    """In place of `start_prediction_worker`."""
+
+    kind = "prediction"
+
+    def kill(self):
+        os.kill(self.pid, signal.SIGKILL)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stdin.close()
+        self.stdout.close()
+        self.wait()
+
+
 class Keeper(socketserver.StreamRequestHandler):
     def handle(self):
         _, streams, *_ = socket.recv_fds(self.request, 1, 3)
-        parent, folder, environment = json.loads(self.rfile.readline())
+        kind, parent, folder, environment = json.loads(self.rfile.readline())
         if pid := os.fork():
             for stream in streams:
                 os.close(stream)
@@ -63,7 +84,10 @@ class Keeper(socketserver.StreamRequestHandler):
         os.chdir(folder)
         os.environ.clear()
         os.environ.update(environment)
-        worker.main(str(parent))
+        if kind == "run":
+            worker.main(str(parent))
+        else:
+            prediction_worker.main(parent)
         os._exit(0)
 
 
@@ -74,8 +98,11 @@ class Template(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
 if __name__ == "__main__":
     with Template(sys.argv[1], Keeper) as template:
         print("listening", flush=True)
-        from lanework.workbench.jobs import worker
+        from lanework.workbench.jobs import prediction_worker, worker
 
         worker._preload()
+        for name in prediction_worker._NEEDED_BY_ALL:
+            prediction_worker._preload(name)
+        prediction_worker._NEEDED_BY_SOME = ()
         with patch.multiple("lanework.engine.measure.timing", **SHORT_ROUNDS):
             template.serve_forever()

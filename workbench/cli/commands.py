@@ -234,7 +234,9 @@ def compare(
     terminal.say(two_runs.verdict(run_a, run_b), style="bold")
     terminal.say(two_runs.setting(run_a, run_b))
     terminal.print_table(*two_runs.side_by_side(run_a, run_b))
-    terminal.say(two_runs.NOISE)
+    terminal.say(two_runs.table_note(run_a, run_b))
+    for accuracy in two_runs.accuracies(run_a, run_b):
+        terminal.say(accuracy)
     for warning in two_runs.warnings(run_a, run_b):
         terminal.say(f"Warning: {warning}", style="yellow", stderr=True)
     if fail_above is None:

@@ -22,7 +22,21 @@ class OpenPage:
 
 @dataclass(frozen=True)
 class OpenRecordedRun:
-    """Show a recorded GPU run, of the same network if there is one."""
+    """Show a recorded GPU run."""
+
+    label: str
+
+
+@dataclass(frozen=True)
+class PredictRun:
+    """Predict the run's network, with its settings, for a GPU."""
+
+    label: str
+
+
+@dataclass(frozen=True)
+class MeasurePrediction:
+    """Run a prediction's settings on this machine's GPU, and show the two side by side."""
 
     label: str
 
@@ -35,5 +49,7 @@ class ShowSection:
     section: str
 
 
-Action = FillForm | OpenPage | OpenRecordedRun | ShowSection
+Action = FillForm | OpenPage | OpenRecordedRun | PredictRun | MeasurePrediction | ShowSection
 RUN_AGAIN = FillForm("Run again with these settings")
+PREDICT_RUN = PredictRun("Predict it for an H200")
+MEASURE_PREDICTION = MeasurePrediction("Run it for real")

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 
 from lanework.engine.runs.run import Run, ScheduleResult, Sweep
 
+from .prediction_wording import unfamiliar_warning
+
 
 def run_caveats(run: Run) -> list[str]:
     """Return one sentence for each reason not to take the run's figures at face value."""
@@ -14,6 +16,8 @@ def run_caveats(run: Run) -> list[str]:
     if run.disturbed:
         figures = "times and speedups" if run.baseline else "times"
         caveats.append(f"This run was timed on a busy machine, so its {figures} are unreliable.")
+    if warning := unfamiliar_warning(run):
+        caveats.append(warning)
     caveats += result_caveats(run.results)
     for sweep in run.sweeps:
         caveats += _sweep_caveats(sweep)
@@ -24,7 +28,7 @@ def result_caveats(results: Iterable[ScheduleResult]) -> list[str]:
     """Return a sentence for each schedule that failed its numerical check or changes the result."""
     caveats = []
     for result in results:
-        if not result.check.passed:
+        if result.failed_check:
             caveats.append(f"The numerical check failed for {result.schedule}.")
         if result.maths_note:
             caveats.append(f"{result.schedule} changes the result: {result.maths_note}.")
@@ -32,7 +36,7 @@ def result_caveats(results: Iterable[ScheduleResult]) -> list[str]:
 
 
 def _sweep_caveats(sweep: Sweep) -> Iterator[str]:
-    failed = ", ".join(str(point.value) for point in sweep.points if not point.check.passed)
+    failed = ", ".join(str(point.value) for point in sweep.points if point.failed_check)
     if failed:
         yield f"The numerical check failed for {sweep.schedule} at {sweep.over} {failed}."
     changed = ", ".join(str(point.value) for point in sweep.points if not point.same_maths)

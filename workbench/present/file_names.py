@@ -10,7 +10,8 @@ from . import wording
 
 def file_stem(run: RunHeader) -> str:
     """Return a file name without its extension, such as `lenet-batch-32-2026-03-14`."""
-    return f"{slug(wording.name(run))}-batch-{run.settings.batch}-{run.created:%Y-%m-%d}"
+    kind = "-predicted" if run.predicted else ""
+    return f"{slug(wording.name(run))}{kind}-batch-{run.settings.batch}-{run.created:%Y-%m-%d}"
 
 
 def comparison_file_stem(first: RunHeader, second: RunHeader) -> str:

@@ -38,7 +38,7 @@ def front_page_html(run: Run) -> str:
     parts = step_parts(run)
     chart = None
     if len(summary.stages) > 1 and not parts:
-        chart = gain_bars(summary.stages, [result.schedule for result in run.results])
+        chart = gain_bars(run, summary.stages)
         chart.update_layout(height=_AXIS_HEIGHT_PX + _STAGE_HEIGHT_PX * len(summary.stages))
     shown = run.model_copy(update={"results": _results_shown(run)})
     return render(
@@ -59,19 +59,20 @@ def front_page_html(run: Run) -> str:
 def _key_figures(run: Run) -> list[KeyFigure]:
     """Return the figures of the best schedule. A run that cannot be trusted gets none."""
     choice = best_choice(run)
-    if choice is None or reasons_to_distrust(run) or not all(result.check.passed for result in run.results):
+    if choice is None or reasons_to_distrust(run) or any(result.failed_check for result in run.results):
         return []
     name = "the script" if run.profiled and choice.schedule == EAGER else title_of(choice)
-    figures = [KeyFigure(wording.number(choice.step_ms, "ms"), f"per step, with {name}")]
+    about, predicted = ("≈ ", ", predicted") if run.predicted else ("", "")
+    figures = [KeyFigure(wording.step_time(run, choice.step_ms), f"per step, with {name}{predicted}")]
     if choice.schedule != EAGER and (gain := speedup_over_eager(run, choice)):
         reference = "the script, apart from loading data" if run.profiled else "plain PyTorch"
         figures.append(KeyFigure(f"{wording.number(gain)}×", f"the speed of {reference}"))
     if run.profiled:  # Its throughput depends on loading data, which no schedule includes.
         return figures
     if choice.schedule != BASELINE and choice.speedup:
-        figures.append(KeyFigure(wording.times(choice.speedup), "the speed of serial"))
+        figures.append(KeyFigure(about + wording.times(choice.speedup), f"the speed of serial{predicted}"))
     rate = wording.number(samples_per_second(run, choice))
-    return [*figures, KeyFigure(rate, f"{wording.samples_noun(run)} per second")]
+    return [*figures, KeyFigure(about + rate, f"{wording.samples_noun(run)} per second{predicted}")]
 
 
 def _results_shown(run: Run) -> list[ScheduleResult]:
@@ -80,7 +81,7 @@ def _results_shown(run: Run) -> list[ScheduleResult]:
     return [
         result
         for result in run.results
-        if result.schedule in (EAGER, BASELINE) or result is fastest or not result.check.passed
+        if result.schedule in (EAGER, BASELINE) or result is fastest or result.failed_check
     ]
 
 
@@ -115,7 +116,7 @@ def _facts(run: Run) -> list[tuple[str, str]]:
     software = [f"{title} {run.versions[key]}" for key, title in _SOFTWARE.items() if key in run.versions]
     network = f"{wording.network_name(run.network)}, {count(run.workload.parameters, 'parameter')}"
     facts = [
-        ("Hardware", ", ".join([wording.hardware(run), *software])),
+        ("Predicted for" if run.predicted else "Hardware", ", ".join([wording.hardware(run), *software])),
         ("Script" if run.profiled else "Network", f"{network}; {wording.setup(run)}"),
     ]
     if run.baseline and run.baseline.rounds_ms:
@@ -125,19 +126,21 @@ def _facts(run: Run) -> list[tuple[str, str]]:
             speed = f"{wording.interval(fastest)}× the speed of serial"
             timing += f" With 95% confidence, {fastest.schedule} runs at {speed}."
         facts.append(("Timing", timing))
+    if run.predicted:
+        facts.append(("Method", "A cost model and a simulator. Nothing was trained, timed or checked."))
     if check := _check_outcome(run):
         facts.append(("Correctness", check))
     return facts
 
 
 def _check_outcome(run: Run) -> str | None:
-    checked = [result for result in _results_shown(run) if result.schedule != EAGER]
-    if not checked:
+    shown = [result for result in _results_shown(run) if result.schedule != EAGER]
+    checks = [result.check for result in shown if result.check]
+    if not checks:
         return None
-    if failed := [result.schedule for result in checked if not result.check.passed]:
+    if failed := [result.schedule for result in shown if result.failed_check]:
         return f"{in_prose(failed)} did not compute the right numbers."
-    closeness = "bit for bit" if all(result.check.bit_identical for result in checked) else "within rounding"
-    references = dict.fromkeys(result.check.reference for result in checked)
-    if len(references) == 1 and all(result.same_maths for result in checked):
-        return f"Each schedule above computes the same numbers as {checked[0].check.reference}, {closeness}."
+    closeness = "bit for bit" if all(check.bit_identical for check in checks) else "within rounding"
+    if len({check.reference for check in checks}) == 1 and all(result.same_maths for result in shown):
+        return f"Each schedule above computes the same numbers as {checks[0].reference}, {closeness}."
     return f"Each schedule above passed its numerical check, {closeness}. The details say against what."

@@ -1,9 +1,12 @@
-"""Renders the layer graph of a network that has not been timed."""
+"""Renders the layer graph of a network in the editor, and its predicted timeline."""
 
+from lanework.engine.analysis.speedup import verdict
 from lanework.engine.runs.outline import Outline
+from lanework.engine.runs.run import Run
 from lanework.engine.workloads.caffe.net import Net
 
 from .charts.network import caffe_payload, outline_payload
+from .charts.timeline import result_panel, timeline_payload
 from .render import render
 
 
@@ -34,3 +37,17 @@ def outline_html(outline: Outline, name: str) -> str:
         warnings=(),
         graph=graph,
     )
+
+
+def outline_of(run: Run) -> Outline:
+    """Return the structure of a predicted network."""
+    assert run.baseline
+    workload = run.workload
+    return Outline(input_shapes=workload.input_shapes, layers=workload.layers, operations=run.baseline.operations)
+
+
+def sandbox_html(run: Run) -> str:
+    """Return the verdict and the timelines of a prediction, small enough to sit beside the editor."""
+    panels = [result_panel(run, result) for result in reversed(run.results)]
+    timeline = timeline_payload(panels, "sandbox", colour="lane")
+    return render("sandbox", run=run, verdict=verdict(run), timeline=timeline)

@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from . import web, wording
+from . import prediction_wording, web, wording
 from .caveats import result_caveats, run_caveats
 from .charts.style import schedule_colour
 from .file_names import file_stem
@@ -31,8 +31,10 @@ _environment = Environment(
 _environment.policies["json.dumps_function"] = partial(json.dumps, separators=(",", ":"))
 _environment.policies["json.dumps_kwargs"] = {}
 _environment.filters.update(
+    accuracy=prediction_wording.accuracy,
     check_sentence=wording.check_sentence,
     check_word=wording.check_word,
+    figures_are=wording.figures_are,
     file_name=wording.network_name,
     file_stem=file_stem,
     hardware=wording.hardware,
@@ -47,10 +49,14 @@ _environment.filters.update(
     provenance=wording.provenance,
     setup=wording.setup,
     shape=wording.shape,
+    step_time=wording.step_time,
     subject=wording.subject,
     terms=mark_terms,
     timeline_guide=wording.timeline_guide,
     times=wording.times,
+    typical_error=prediction_wording.typical_error,
+    unfamiliar_warning=prediction_wording.unfamiliar_warning,
+    work_noun=wording.work_noun,
     colour=schedule_colour,
     result_caveats=result_caveats,
     run_caveats=run_caveats,

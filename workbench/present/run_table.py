@@ -11,6 +11,7 @@ from lanework.engine.runs.run import Run
 from lanework.engine.spec.schedules import EAGER
 
 from . import wording
+from .prediction_wording import typical_error
 from .render import render
 
 IN_PROGRESS = "in progress"
@@ -25,6 +26,7 @@ class RunRow:
     is_sound: bool  # Whether its figures can be taken at face value.
     is_readable: bool = True
     recorded: bool = False
+    predicted: bool = False
     may_change: bool = False
     owner: str = ""  # Whose it is, on the lecturer's page.
     is_shared: bool = False
@@ -43,7 +45,7 @@ class RunRow:
 def run_row(run_id: str, run: Run, *, recorded: bool) -> RunRow:
     """Return a run's row. A run that cannot be trusted has no best schedule and no speedup."""
     problems = wording.marks(run)
-    if not all(result.check.passed for result in run.results):
+    if any(result.failed_check for result in run.results):
         problems.append("check failed")
     # If only eager could run, its time is still a full measurement.
     only_eager = len(run.results) == 1 and run.results[0].schedule == EAGER and bool(run.results[0].rounds_ms)
@@ -60,13 +62,20 @@ def run_row(run_id: str, run: Run, *, recorded: bool) -> RunRow:
         if only_eager:
             schedule_notes.append("no other ran")
     is_gpu = run.device.type == "cuda"
+    speedup_note = ""
+    if speedup and run.predicted:
+        speedup_note = typical_error(run.predicted.speedup_error)
+    elif speedup and run.profiled:
+        speedup_note = "over the script"
+    status_words = ["predicted", *problems] if run.predicted else problems
     return RunRow(
         id=run_id,
         name=wording.name(run),
         details=_details(run),
-        status=", ".join(problems) or "complete",
+        status=", ".join(status_words) or "complete",
         is_sound=not problems,
         recorded=recorded,
+        predicted=run.predicted is not None,
         batch=run.settings.batch,
         device=run.device.name if is_gpu else "CPU",
         device_note="" if is_gpu else count(run.device.cores or 1, "core"),
@@ -75,7 +84,7 @@ def run_row(run_id: str, run: Run, *, recorded: bool) -> RunRow:
         schedule_note=", ".join(schedule_notes),
         step_ms=choice.step_ms if choice else None,
         speedup=speedup,
-        speedup_note="over the script" if speedup and run.profiled else "",
+        speedup_note=speedup_note,
     )
 
 

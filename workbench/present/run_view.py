@@ -43,9 +43,9 @@ def run_html(run: Run, recorded: bool, key: str, *, with_summary: bool = True) -
     )
 
 
-def run_page(run: Run, recorded: bool, key: str) -> RunPage:
+def run_page(run: Run, recorded: bool, key: str, *, has_gpu: bool = False) -> RunPage:
     """Return the HTML for a run, with a button for each piece of advice that the workbench can follow."""
-    contents = _contents(run, recorded, key)
+    contents = _contents(run, recorded, key, has_gpu)
     actions: dict[str, Action] = {}
     if next_action := contents["summary"].next_step.action:
         actions["next"] = next_action
@@ -63,16 +63,15 @@ def with_charts(sections: Iterable[ReportSection]) -> list[tuple[ReportSection, 
     return [(section, section_figure(section.chart_data, section.swept_name)) for section in sections]
 
 
-def _contents(run: Run, recorded: bool, key: str) -> dict[str, Any]:
-    summary = summarize(run, recorded=recorded)
-    schedules = [result.schedule for result in run.results]
+def _contents(run: Run, recorded: bool, key: str, has_gpu: bool = False) -> dict[str, Any]:
+    summary = summarize(run, recorded=recorded, has_gpu=has_gpu)
     panels = _panels(run)
     has_speedups = bool(summary.stages)
     return {
         "run": run,
         "recorded": recorded,
         "summary": summary,
-        "gain_chart": bars.gain_bars(summary.stages, schedules) if len(summary.stages) > 1 else None,
+        "gain_chart": bars.gain_bars(run, summary.stages) if len(summary.stages) > 1 else None,
         "step_parts": step_parts(run),
         "script_changes": script_changes(run),
         "winner": speedup.clear_winner(run),
@@ -101,7 +100,7 @@ def _panels(run: Run) -> list[timeline.Panel]:
     fastest = speedup.best(run)
     traced = [result for result in run.results if result.timeline]
     traced.sort(key=lambda result: (result is not fastest, result.schedule != BASELINE, result.schedule == EAGER))
-    return [timeline.measured_panel(run, result) for result in traced]
+    return [timeline.result_panel(run, result) for result in traced]
 
 
 def _action_for(finding: Finding) -> FillForm:

@@ -45,7 +45,7 @@ def _whole_batch_winner(run: Run) -> ScheduleResult | None:
     winners = [
         result
         for result in challengers(run)
-        if not result.effective_spec.splits_batch_by and result.check.passed and clearly_wins(result)
+        if not result.effective_spec.splits_batch_by and not result.failed_check and clearly_wins(run, result)
     ]
     return min(winners, key=lambda result: result.step_ms, default=None)
 

@@ -11,7 +11,16 @@ from lanework.engine.runs.run import Run
 from lanework.engine.spec.schedules import AUTO, BRANCH_PARALLEL, EAGER
 
 from . import wording
-from .actions import RUN_AGAIN, Action, FillForm, OpenPage, OpenRecordedRun, ShowSection
+from .actions import (
+    MEASURE_PREDICTION,
+    PREDICT_RUN,
+    RUN_AGAIN,
+    Action,
+    FillForm,
+    OpenPage,
+    OpenRecordedRun,
+    ShowSection,
+)
 
 WHAT_LANEWORK_DOES = "Lanework speeds up PyTorch training by running the GPU's small jobs side by side."
 _PROFILE_AGAIN = OpenPage("Profile it again", "Profile a script")
@@ -35,16 +44,20 @@ class RunSummary:
     next_step: NextStep
 
 
-def summarize(run: Run, *, recorded: bool = False) -> RunSummary:
+def summarize(run: Run, *, recorded: bool = False, has_gpu: bool = False) -> RunSummary:
     """Return the summary of any run. `recorded` is true for one that ships with Lanework."""
     script_cause = _script_cause(run)
+    if run.predicted:
+        next_step = _predicted_next_step(run, has_gpu)
+    else:
+        next_step = _script_next_step(run) if run.profiled else _next_step(run, recorded)
     return RunSummary(
         question=_question(run),
         verdict=speedup.verdict(run),
         cause_heading="Where the time goes" if script_cause else "Why",
         cause=script_cause or cause_of(run),
         stages=gain_stages(run),
-        next_step=_script_next_step(run) if run.profiled else _next_step(run, recorded),
+        next_step=next_step,
     )
 
 
@@ -53,12 +66,14 @@ def _question(run: Run) -> str:
     device = run.device.name if run.device.type == "cuda" else "a CPU"
     if run.profiled:
         return f"How much faster could {network} train on {device}?"
+    if run.predicted:
+        return f"Would {network} train faster on {device} if its kernels ran side by side?"
     return f"Does {network} train faster on {device} when its {wording.work_noun(run)} run side by side?"
 
 
 def _script_cause(run: Run) -> str | None:
     parts = step_parts(run)
-    if not parts or not all(result.check.passed for result in run.results):
+    if not parts or any(result.failed_check for result in run.results):
         return None
     largest = max(parts, key=lambda part: part.time_ms)
     return (
@@ -81,7 +96,7 @@ def _whole_loop_prediction(run: Run) -> str:
 
 
 def _script_next_step(run: Run) -> NextStep:
-    if not all(result.check.passed for result in run.results):
+    if any(result.failed_check for result in run.results):
         return NextStep("Do not use a schedule that failed its check.", ShowSection("See the check", "training"))
     parts = step_parts(run)
     if not (run.script and parts):
@@ -97,10 +112,26 @@ def _script_next_step(run: Run) -> NextStep:
     return NextStep(largest.advice, _PROFILE_AGAIN)
 
 
+def _predicted_next_step(run: Run, has_gpu: bool) -> NextStep:
+    if run.status != "complete":
+        return NextStep("Fix the cause of the failure, and predict it again.")
+    if has_gpu:
+        return NextStep("Train it on this machine's GPU, and see the two side by side.", MEASURE_PREDICTION)
+    if run.sweeps:
+        return _sweep_next_step(run)
+    text = "Confirm this on a GPU before you rely on it. Until then, see what another batch or more streams would do."
+    return NextStep(text, OpenPage("Ask what if", "What if"))
+
+
+def _sweep_next_step(run: Run) -> NextStep:
+    text = f"See how the step time changes with {in_prose(wording.swept_name(run, sweep) for sweep in run.sweeps)}."
+    return NextStep(text, ShowSection("See the sweep", "techniques"))
+
+
 def _next_step(run: Run, recorded: bool) -> NextStep:
     run_again = None if run.wrapped else RUN_AGAIN
     eager, serial = run.result(EAGER), run.baseline
-    if not all(result.check.passed for result in run.results):
+    if any(result.failed_check for result in run.results):
         return NextStep("Do not use a schedule that failed its check.", ShowSection("See the check", "training"))
     if serial is None and eager and eager.rounds_ms:
         text = "Change the code that the error names, so that the step can be replayed, and run it again."
@@ -112,8 +143,7 @@ def _next_step(run: Run, recorded: bool) -> NextStep:
     if run.disturbed:
         return NextStep("Close other programs, and run it again.", run_again)
     if run.sweeps:
-        text = f"See how the step time changes with {in_prose(wording.swept_name(run, sweep) for sweep in run.sweeps)}."
-        return NextStep(text, ShowSection("See the sweep", "techniques"))
+        return _sweep_next_step(run)
     if recorded:
         text = "This is a recorded example. The gain depends on the network."
         return NextStep(text, OpenPage("Try your own network", "Open a network"))
@@ -135,7 +165,7 @@ def _next_step_without_winner(run: Run) -> NextStep:
         return NextStep(f"Compare serial with {BRANCH_PARALLEL}, which overlaps independent work.", action)
     if run.device.type == "cpu":
         text = "Try it on a GPU. Overlap pays there, as one small kernel leaves most of the device idle."
-        return NextStep(text, OpenRecordedRun("See a run on a GPU"))
+        return NextStep(text, OpenRecordedRun("See a run on a GPU") if run.wrapped else PREDICT_RUN)
     if not (run.wrapped or any(result.search for result in run.results)):
         action = FillForm(f"Add {AUTO}", {"schedules": (*schedules, AUTO)})
         return NextStep(f"Let {AUTO} search for a schedule that suits this network.", action)

@@ -13,7 +13,7 @@ from lanework.engine.spec.sweeps import SWEPT_SETTINGS
 
 from .report_section import ReportSection
 from .tables import Table
-from .wording import check_word, interval, number, percent, swept_name, times
+from .wording import check_word, figures_are, interval, number, percent, swept_name, times
 
 
 def sweep_sections(run: Run) -> list[ReportSection]:
@@ -24,7 +24,7 @@ def sweep_sections(run: Run) -> list[ReportSection]:
         sections.append(
             ReportSection(
                 title=f"{sweep.schedule} over {name}",
-                text=_text(estimated),
+                text=_text(run, estimated),
                 tables=(_table(estimated, name),),
                 chart_data=estimated,
                 swept_name=name,
@@ -36,8 +36,8 @@ def sweep_sections(run: Run) -> list[ReportSection]:
 def sweep_verdict(run: Run) -> str:
     """Return the headline of a run's sweeps: the best value of each setting."""
     if not run.sweeps:
-        return "This run ended before any value was measured."
-    if not all(point.check.passed for sweep in run.sweeps for point in sweep.points):
+        return f"This run ended before any value was {figures_are(run)}."
+    if any(point.failed_check for sweep in run.sweeps for point in sweep.points):
         return "The numerical check failed at some values, so do not rely on this sweep."
     if run.disturbed:
         return "No verdict: this sweep was timed on a busy machine."
@@ -50,22 +50,22 @@ def sweep_verdict(run: Run) -> str:
             findings.append(f"a batch of {fastest_point(sweep).value}")
         else:
             findings.append(count(fastest_point(sweep).value, name.removesuffix("s")))
-    return f"Measured best: {in_prose(findings)}."
+    return f"{figures_are(run).capitalize()} best: {in_prose(findings)}."
 
 
-def _text(estimated: EstimatedSweep) -> str:
+def _text(run: Run, estimated: EstimatedSweep) -> str:
     """Summarise a sweep: the best value of a setting, or the trend over a network's own option such as depth."""
-    sweep = estimated.sweep
+    sweep, label = estimated.sweep, figures_are(run).capitalize()
     if sweep.over not in SWEPT_SETTINGS:
         first = sweep.points[0]
         last = sweep.points[-1]
         return (
-            f"Measured: {times(first.speedup)} over serial at {sweep.over} {first.value}, "
+            f"{label}: {times(first.speedup)} over serial at {sweep.over} {first.value}, "
             f"and {times(last.speedup)} at {last.value}."
         )
     fastest = fastest_point(sweep)
     per_sample = " per sample" if sweep.over == "batch" else ""
-    sentences = [f"Measured best{per_sample}: {fastest.value}, at {times(fastest.speedup)} over serial."]
+    sentences = [f"{label} best{per_sample}: {fastest.value}, at {times(fastest.speedup)} over serial."]
     if estimated.simulated_ms:
         sentences.append(_judge("The simulator", sweep, estimated.simulated_ms))
     if estimated.formula_ms:
@@ -86,11 +86,14 @@ def _judge(method: str, sweep: Sweep, estimates_ms: TimesByValue) -> str:
 def _table(estimated: EstimatedSweep, name: str) -> Table:
     points = estimated.sweep.points
     columns = {name.capitalize(): [f"{point.value}{'' if point.same_maths else '*'}" for point in points]}
-    columns["Measured (ms)"] = [number(point.step_ms) for point in points]
+    columns["Predicted (ms)" if estimated.predicted else "Measured (ms)"] = [number(point.step_ms) for point in points]
     for header, estimates_ms in (("Predicted (ms)", estimated.simulated_ms), ("Formula (ms)", estimated.formula_ms)):
         if estimates_ms:
             columns[header] = [number(estimates_ms.get(point.value)) for point in points]
     columns["Over serial"] = [times(point.speedup) for point in points]
-    columns["95% interval"] = [interval(point) for point in points]
-    columns["Check"] = [check_word(point.check) for point in points]
+    if estimated.predicted:
+        columns["Memory (MiB)"] = [number(point.peak_memory_mib) for point in points]
+    else:
+        columns["95% interval"] = [interval(point) for point in points]
+        columns["Check"] = [check_word(point.check) for point in points]
     return Table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)])

@@ -53,7 +53,7 @@ def factors(run: Run) -> Table:
     replaces_kernels = any(result.fused or OWN_KERNELS in result.effective_spec for result in run.results)
     headers = [
         "Schedule",
-        "Step (ms)",
+        "Predicted step (ms)" if run.predicted else "Step (ms)",
         "Launch overhead",
         "Rewrites and kernels" if replaces_kernels else "Rewrites",
         "Overlap",
@@ -61,7 +61,8 @@ def factors(run: Run) -> Table:
         "95% interval",
         "Time overlapped",
     ]
-    return Table(headers, rows)
+    table = Table(headers, rows)
+    return _without_empty_columns(table) if run.predicted else table
 
 
 def nvml(run: Run) -> Table:
@@ -75,6 +76,8 @@ def nvml(run: Run) -> Table:
 
 def nvml_gaps(run: Run) -> list[str]:
     """Return a line for each reason why some NVML metrics are missing."""
+    if run.predicted:
+        return []
     titles_by_reason: dict[str, list[str]] = defaultdict(list)
     for result in run.results:
         for field, (title, _) in _NVML_COLUMNS.items():
@@ -123,10 +126,12 @@ def environment(run: Run) -> list[tuple[str, str]]:
     workload = run.workload
     inputs = ", ".join(map(shape, workload.input_shapes))
     data_details = workload.reading or f"{workload.held_out_samples:,} samples held out"
+    lines = [("Network", f"{run.network}, {workload.parameters:,} parameters, input {inputs}")]
+    if not run.predicted:
+        lines.append(("Data", workload.data if run.wrapped else f"{workload.data}: {data_details}"))
     return [
-        ("Network", f"{run.network}, {workload.parameters:,} parameters, input {inputs}"),
-        ("Data", workload.data if run.wrapped else f"{workload.data}: {data_details}"),
-        ("Hardware", machine),
+        *lines,
+        ("Predicted for" if run.predicted else "Hardware", machine),
         ("Versions", ", ".join(f"{name} {version}" for name, version in run.versions.items())),
         ("Date", f"{run.created:%Y-%m-%d %H:%M %Z}"),
     ]

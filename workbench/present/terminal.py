@@ -12,7 +12,7 @@ from lanework.engine.analysis.traces.explanation import duration
 from lanework.engine.analysis.unreplayed import eager_findings
 from lanework.engine.runs.run import Run
 
-from . import wording
+from . import prediction_wording, wording
 
 if TYPE_CHECKING:
     from lanework.engine.experiment.inspection import Inspection
@@ -52,11 +52,10 @@ def print_run(run: Run) -> None:
 
     from . import sections
 
-    say(f"{run.network} on {wording.hardware(run)}", style="bold")
-    say(f"Measured: {wording.setup(run)}, {wording.count(run.settings.steps, 'step')}")
-    if run.workload.reading:
-        say(f"Data: {run.workload.reading}")
-    _print_results(run)
+    if run.predicted:
+        _print_predictions(run)
+    else:
+        _print_measurements(run)
     say(verdict(run), style="bold")
     for finding in eager_findings(run):
         say(f"{finding.title}. {finding.text} {finding.advice}")
@@ -75,7 +74,33 @@ def print_run(run: Run) -> None:
     _print_caveats(run)
 
 
-def _print_results(run: Run) -> None:
+def _print_predictions(run: Run) -> None:
+    from lanework.engine.analysis.paths import critical_path_of  # It imports networkx.
+
+    say(f"{run.network}, predicted for {wording.hardware(run)}", style="bold")
+    say(f"Settings: {wording.setup(run)}")
+    rows = [
+        [
+            result.schedule + ("" if result.same_maths else "*"),
+            wording.number(result.step_ms),
+            wording.times(result.speedup),
+            str(result.lanes),
+            wording.number(result.peak_memory_mib),
+            wording.number(critical_path_of(result.operations).span_us / 1e3),
+        ]
+        for result in run.results
+    ]
+    print_table(["schedule", "predicted ms/step", "speedup", "streams", "MiB", "critical path (ms)"], rows)
+    say(prediction_wording.accuracy(run))
+    if warning := prediction_wording.unfamiliar_warning(run):
+        say(warning, style="yellow")
+
+
+def _print_measurements(run: Run) -> None:
+    say(f"{run.network} on {wording.hardware(run)}", style="bold")
+    say(f"Measured: {wording.setup(run)}, {wording.count(run.settings.steps, 'step')}")
+    if run.workload.reading:
+        say(f"Data: {run.workload.reading}")
     is_classifier = any(result.accuracy is not None for result in run.results)
     quality_header = "accuracy" if is_classifier else "held-out loss"
     rows = [

@@ -14,7 +14,7 @@ from lanework.engine.spec.schedules import EAGER
 from . import two_runs, wording
 from .charts.curves import losses_figure
 from .charts.style import BLUE, ORANGE
-from .charts.timeline import Payload, measured_panel, timeline_payload
+from .charts.timeline import Payload, result_panel, timeline_payload
 from .file_names import comparison_file_stem
 from .render import render
 from .summary import WHAT_LANEWORK_DOES
@@ -65,10 +65,11 @@ def two_runs_html(first: Run, second: Run, key: str, *, as_report: bool = False)
         subject=f"A {wording.subject(first)}; B {wording.subject(second)}",
         file_stem=comparison_file_stem(first, second),
         verdict=two_runs.verdict(first, second),
+        accuracies=two_runs.accuracies(first, second),
         warnings=two_runs.warnings(first, second),
         setting=two_runs.setting(first, second),
         table=two_runs.side_by_side(first, second),
-        noise=two_runs.NOISE,
+        noise=two_runs.table_note(first, second),
         pairs=list(_timeline_pairs(side_a, side_b, key)),
         loss_chart=_loss_chart(side_a, side_b),
         loss_note=_loss_note(first, second),
@@ -90,7 +91,7 @@ def _timeline_pairs(side_a: ComparedRun, side_b: ComparedRun, key: str) -> Itera
         panels = []
         for side in sides:
             if side.result and side.result.timeline:
-                panel = measured_panel(side.run, side.result, side.title)
+                panel = result_panel(side.run, side.result, side.title)
                 detail = f"batch {side.run.settings.batch} · {panel.detail}"
                 panels.append(replace(panel, detail=detail, sets_range=True))
         if panels:
@@ -114,6 +115,8 @@ def _loss_chart(side_a: ComparedRun, side_b: ComparedRun) -> go.Figure | None:
 
 
 def _loss_note(first: Run, second: Run) -> str:
+    if first.predicted or second.predicted:
+        return ""
     if not two_runs.same_network(first, second):
         return "The networks differ, so the lower loss need not be the better one."
     if first.workload.data != second.workload.data:
@@ -134,7 +137,7 @@ def _changed_layers(side_a: ComparedRun, side_b: ComparedRun) -> ChangedLayers:
         return ChangedLayers("No layer's time changed.", rows=[])
 
     explanation = (
-        f"The total duration of each layer's {wording.work_noun(first)} in one traced step, "
+        f"The total duration of each layer's {wording.work_noun(first)} in one step, "
         f"under {title_of(before)} in A and {title_of(after)} in B."
     )
     if first.settings.batch != second.settings.batch:

@@ -7,6 +7,8 @@ from lanework.engine.analysis.figures import count
 from lanework.engine.analysis.speedup import best, reasons_to_distrust
 from lanework.engine.runs.run import Check, Run, RunHeader, ScheduleResult, Sweep, Timing
 
+from . import prediction_wording
+
 NOT_AVAILABLE = "not available"
 DASH = "–"
 ABLATE_HELP = "Also run branch-parallel without each of its four parts, to see what each adds."
@@ -26,6 +28,11 @@ def number(value: float | None, unit: str = "") -> str:
     else:
         decimals = 3
     return f"{value:,.{decimals}f} {unit}".rstrip()
+
+
+def step_time(run: RunHeader, step_ms: float) -> str:
+    """Format one of a run's step times, such as `0.540 ms`, or `≈ 0.540 ms` if it is predicted."""
+    return f"{'≈ ' if run.predicted else ''}{number(step_ms, 'ms')}"
 
 
 def times(value: float | None) -> str:
@@ -99,7 +106,7 @@ def swept_name(run: RunHeader, sweep: Sweep) -> str:
 
 def work_noun(run: Run) -> str:
     """Return what the bars of the run's timelines are."""
-    return "kernels" if run.device.type == "cuda" else "operations"
+    return "kernels" if run.device.type == "cuda" and not run.predicted else "operations"
 
 
 def fragment_noun(run: Run) -> str:
@@ -115,15 +122,18 @@ def samples_noun(run: Run) -> str:
 
 def timeline_guide(run: Run) -> str:
     """Return the line that says how to read a run's timelines."""
-    bar = "a kernel, one job for the GPU" if run.device.type == "cuda" else "an operation"
-    guide = f"One training step, from left to right. Each bar is {bar}, and each row is a {lane_noun(run)}."
+    bar = "a kernel, one job for the GPU" if work_noun(run) == "kernels" else "an operation"
+    step = "predicted training step" if run.predicted else "training step"
+    guide = f"One {step}, from left to right. Each bar is {bar}, and each row is a {lane_noun(run)}."
     if any(result.lanes > 1 for result in run.results):
         guide += " Bars above one another overlap in time."
     return guide
 
 
-def check_word(check: Check) -> str:
+def check_word(check: Check | None) -> str:
     """Return the outcome of a numerical check in a word or two."""
+    if check is None:
+        return DASH
     if not check.passed:
         return "FAILED"
     return "bit-identical" if check.bit_identical else "within rounding"
@@ -160,11 +170,19 @@ def network_name(network: str) -> str:
 
 def subject(run: RunHeader) -> str:
     """Return the network and the device, which label an exported picture and name its file."""
-    return f"{network_name(run.network)} on {run.device.name}"
+    relation = "predicted for" if run.predicted else "on"
+    return f"{network_name(run.network)} {relation} {run.device.name}"
+
+
+def figures_are(run: RunHeader) -> str:
+    """Return the label of a run's figures."""
+    return "predicted" if run.predicted else "measured"
 
 
 def provenance(run: Run, recorded: bool) -> str:
-    """Return where and when the run was measured. `recorded` is true for a run that ships with Lanework."""
+    """Return where and when the run's figures come from. `recorded` is true for a run that ships with Lanework."""
+    if run.predicted:
+        return f"Predicted for {hardware(run)}, {run.created:%Y-%m-%d}"
     return f"{'Recorded' if recorded else 'Measured'} on {hardware(run)}, {run.created:%Y-%m-%d}"
 
 
@@ -177,7 +195,8 @@ def setup(run: Run) -> str:
     parts = [batch, settings.precision]
     if not run.wrapped:  # A user's own step function brings its own optimizer.
         parts.append(settings.optimizer)
-    parts.append("synthetic data (random numbers)" if run.workload.synthetic else f"{run.workload.data} data")
+    if not run.predicted:
+        parts.append("synthetic data (random numbers)" if run.workload.synthetic else f"{run.workload.data} data")
     if settings.trimmed:
         parts.append("trimmed")
     if settings.deterministic:
@@ -200,6 +219,8 @@ def command(run: Run) -> str:
         return f"lanework profile --schedules {','.join(run.settings.schedules)}{fuse} {script}"
     if run.wrapped:
         return "step = accelerate(step, optimizer=optimizer); ...; step.save_run()"
+    if run.predicted:
+        return run.settings.command("predict")
     launcher = f"torchrun --nproc-per-node {run.ranks} -m lanework.workbench" if run.ranks else "lanework"
     return launcher + run.settings.command().removeprefix("lanework")
 
@@ -225,7 +246,9 @@ def utilization_line(run: Run) -> str:
 
 
 def method(run: Run) -> list[str]:
-    """Return the paragraphs that say how the run was measured."""
+    """Return the paragraphs that say how the run was measured, or predicted."""
+    if run.predicted:
+        return prediction_wording.method(run)
     if run.profiled:
         step = (
             "A step runs from one of the script's optimizer updates to the next. "

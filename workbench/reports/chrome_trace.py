@@ -9,7 +9,7 @@ from lanework.engine.analysis.kernel_names import short_name
 from lanework.engine.errors import InputError
 from lanework.engine.runs.run import Kernel, Run, ScheduleResult
 
-from ..present import wording
+from ..present import prediction_wording, wording
 
 Event = dict[str, Any]
 
@@ -26,14 +26,20 @@ def chrome_trace(run: Run) -> bytes:
     arrow_ids = count(1)
     events: list[Event] = []
     for pid, result in enumerate(traced, start=1):
-        events += _schedule_events(result, pid, wording.lane_noun(run, result), arrow_ids)
+        events += _schedule_events(run, result, pid, arrow_ids)
     metadata = {"network": run.network, "origin": wording.provenance(run, recorded=False)}
+    if run.predicted:
+        metadata["accuracy"] = (
+            f"{prediction_wording.accuracy(run)} {prediction_wording.unfamiliar_warning(run)}".strip()
+        )
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ns", "otherData": metadata}).encode()
 
 
-def _schedule_events(result: ScheduleResult, pid: int, lane_noun: str, arrow_ids: Iterator[int]) -> Iterator[Event]:
+def _schedule_events(run: Run, result: ScheduleResult, pid: int, arrow_ids: Iterator[int]) -> Iterator[Event]:
     """Yield one schedule's track names, kernels and waits."""
-    yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": result.schedule}}
+    title = f"{result.schedule} (predicted for {run.device.name})" if run.predicted else result.schedule
+    yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": title}}
+    lane_noun = wording.lane_noun(run, result)
     busy_until_us: dict[int, float] = {}
     first_slice: dict[int | None, Event] = {}  # Both are keyed by operation.
     last_slice: dict[int | None, Event] = {}

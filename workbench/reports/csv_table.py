@@ -24,8 +24,9 @@ def csv_of_runs(runs: Iterable[Run]) -> bytes:
     rows = []
     for run in runs:
         status = {"status": run.status, "disturbed": run.disturbed, "error": run.error}
-        rows += [_run_columns(run) | _schedule_columns(run, result) | status for result in run.results]
-    return as_csv(rows, list(rows[0]) if rows else ())
+        last_columns = status | _prediction_columns(run)
+        rows += [_run_columns(run) | _schedule_columns(run, result) | last_columns for result in run.results]
+    return as_csv(rows, list(dict.fromkeys(column for row in rows for column in row)))
 
 
 def as_csv(rows: Iterable[Mapping[str, object]], columns: Sequence[str]) -> bytes:
@@ -48,12 +49,24 @@ def _run_columns(run: Run) -> dict[str, object]:
         "run": wording.name(run),
         "network": run.network,
         "device": run.device.name,
-        "measured_at": run.created.isoformat(),
+        "figures": wording.figures_are(run),
+        "predicted_at" if run.predicted else "measured_at": run.created.isoformat(),
         "batch": run.settings.batch,
         "micro_batches": run.settings.accumulate,
         "precision": run.settings.precision,
         "data": run.workload.data,
     }
+
+
+def _prediction_columns(run: Run) -> dict[str, object]:
+    facts = run.predicted
+    if facts is None:
+        return {}
+    errors = {"speedup": facts.speedup_error, "step": facts.step_time_error, "memory": facts.peak_memory_error}
+    columns: dict[str, object] = {}
+    for name, error in errors.items():
+        columns |= {f"{name}_error_median": error.median, f"{name}_error_worst": error.worst}
+    return columns | {"unfamiliar_share": facts.unfamiliar_share}
 
 
 def _schedule_columns(run: Run, result: ScheduleResult) -> dict[str, object]:
@@ -82,5 +95,5 @@ def _schedule_columns(run: Run, result: ScheduleResult) -> dict[str, object]:
         "accuracy": result.accuracy,
         "held_out_loss": result.held_out_loss,
         "same_maths": result.same_maths,
-        "check_passed": result.check.passed,
+        "check_passed": result.check.passed if result.check else None,
     }

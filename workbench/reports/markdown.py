@@ -7,7 +7,7 @@ from lanework.engine.analysis.diagnosis import diagnose
 from lanework.engine.analysis.script_gain import script_notes
 from lanework.engine.runs.run import Run
 
-from ..present import sections, tables, wording
+from ..present import prediction_wording, sections, tables, wording
 from ..present.notices import RunNotices, notices_of
 from ..present.summary import summarize
 
@@ -38,15 +38,9 @@ def markdown(run: Run) -> bytes:
         blocks += [f"## {md_text(section.title)}", md_text(section.text)]
         blocks += [md_table(*table) for table in section.tables]
 
-    blocks.append("## What NVML saw")
-    if any(result.nvml.samples for result in run.results):
-        blocks.append(md_table(*tables.nvml(run)))
-    blocks += map(md_text, tables.nvml_gaps(run))
-
+    if not run.predicted:
+        blocks += _training_blocks(run, notices)
     blocks += [
-        "## Training, and the numerical check",
-        md_table(*tables.training(run)),
-        *map(md_text, notices.about_losses),
         "## Method",
         *map(md_text, wording.method(run)),
         "\n".join(f"- {name}: {md_text(value)}" for name, value in tables.environment(run)),
@@ -55,15 +49,31 @@ def markdown(run: Run) -> bytes:
     return ("\n\n".join(blocks) + "\n").encode()
 
 
+def _training_blocks(run: Run, notices: RunNotices) -> list[str]:
+    """Return the sections that only a run that really trained has."""
+    blocks = ["## What NVML saw"]
+    if any(result.nvml.samples for result in run.results):
+        blocks.append(md_table(*tables.nvml(run)))
+    return [
+        *blocks,
+        *map(md_text, tables.nvml_gaps(run)),
+        "## Training, and the numerical check",
+        md_table(*tables.training(run)),
+        *map(md_text, notices.about_losses),
+    ]
+
+
 def _caveats(run: Run, notices: RunNotices) -> list[str]:
     """Return a block quote for each thing that a reader should know before trusting the figures."""
-    quotes = []
+    quotes = [f"> {md_text(prediction_wording.accuracy(run))}"] if run.predicted else []
     if run.status != "complete":
         quotes.append(f"> **This run is marked as {run.status}.**")
     if run.disturbed:
         quotes.append("> **The machine was busy while this run was timed.**")
     notes = [run.error] if run.error else []
     notes += notices.problems
+    if warning := prediction_wording.unfamiliar_warning(run):
+        notes.append(warning)
     for result in run.results:
         if result.maths_note:
             notes.append(f"{result.schedule} changes the result: {result.maths_note}.")

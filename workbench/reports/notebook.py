@@ -8,7 +8,7 @@ from lanework.engine.errors import InputError
 from lanework.engine.runs.run import Run
 from lanework.engine.runs.run_file import load_run
 
-from ..present import wording
+from ..present import prediction_wording, wording
 from .html_page import html_page
 
 
@@ -29,4 +29,5 @@ def show_report(run: Run | str | os.PathLike[str], height: int) -> None:
         f"<iframe title='Lanework: {escape(wording.name(run))}' sandbox='allow-scripts allow-downloads' "
         f"style='width: 100%; height: {int(height)}px; border: 0' srcdoc='{page}'></iframe>"
     )
-    display({"text/html": frame, "text/plain": f"{wording.subject(run)}: {verdict(run)}"}, raw=True)
+    text = f"{wording.subject(run)}: {verdict(run)} {prediction_wording.accuracy(run)}".rstrip()
+    display({"text/html": frame, "text/plain": text}, raw=True)

@@ -86,7 +86,7 @@ def _add_run(archive: ZipFile, folder: str, student_run: StudentRun) -> dict[str
     ticket, entry = student_run.ticket, student_run.entry
     row: dict[str, object] = {
         "submitted_at": _time(datetime.fromtimestamp(ticket.submitted_at_s, UTC)),
-        "origin": "uploaded" if ticket.uploaded else "measured",
+        "origin": "uploaded" if ticket.uploaded else "predicted" if ticket.predicted else "measured",
         "network": wording.network_name(ticket.settings.network),
         "batch": ticket.settings.batch,
         "status": ticket.state,

@@ -19,6 +19,7 @@ from ..privacy import is_hosted
 from . import class_settings, waiting_time
 from .access import Visitor
 from .gpus import gpu_names
+from .predictions import predictor
 from .tickets import Ticket, load_earlier_tickets
 
 VISITOR_LIMITS = Limits(seconds=300, memory_mib=8192)
@@ -75,6 +76,12 @@ class Board:
         """Record that an uploaded Run belongs to the visitor who uploaded it."""
         self._add(
             Ticket(path=path, owner=visitor.id, settings=settings, state="complete", dismissed=True, uploaded=True)
+        )
+
+    def register_prediction(self, path: Path, settings: Settings, visitor: Visitor) -> None:
+        """Record that a predicted Run belongs to the visitor who asked for it."""
+        self._add(
+            Ticket(path=path, owner=visitor.id, settings=settings, state="complete", dismissed=True, predicted=True)
         )
 
     def register_deletion(self, run_id: str, visitor: Visitor) -> None:
@@ -221,6 +228,8 @@ class Board:
             worth_doing_during_run = self.waiting() and runs_on_gpu and has_spare_cores
             if self._spare_worker is None and (not self._jobs or worth_doing_during_run):
                 self._spare_worker = start_worker(preload=True)
+            if not (self._jobs or gpu_names()):  # Predict is then the main button.
+                predictor().warm_up()
 
 
 _creation_lock = threading.Lock()

@@ -139,15 +139,19 @@ class Predictor:
     def _live_worker(self) -> "subprocess.Popen[bytes]":
         with self._worker_lock:
             if self._worker is None or self._worker.poll() is not None:
-                # -P keeps the user's folder, which may hold a `random.py` of its own, off the import path.
-                self._worker = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "lanework.workbench.jobs.prediction_worker", str(os.getpid())],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    env=os.environ | _WORKER_ENVIRONMENT,
-                    start_new_session=True,
-                )
+                self._worker = start_prediction_worker()
             return self._worker
+
+
+def start_prediction_worker() -> "subprocess.Popen[bytes]":
+    # -P keeps the user's folder, which may hold a `random.py` of its own, off the import path.
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "lanework.workbench.jobs.prediction_worker", str(os.getpid())],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=os.environ | _WORKER_ENVIRONMENT,
+        start_new_session=True,
+    )
 
 
 def _follow(job: PredictionJob, pid: int, outcome_path: Path) -> None:

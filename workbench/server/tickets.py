@@ -28,12 +28,14 @@ class Ticket(BaseModel):
     settings: Settings
     # Set when the run profiles a script. Arguments may contain secrets, so they are not saved.
     script_arguments: tuple[str, ...] | None = Field(default=None, exclude=True)
+    prediction_id: str | None = None  # The predicted Run that this run puts to the test.
     limited: bool = False  # A visitor's limits on time and memory apply.
     state: Literal["waiting", "running", "complete", "failed", "cancelled", "deleted"] = "waiting"
     message: str = ""  # Why the run failed, or who cancelled or deleted it.
     seen: bool = False  # The owner has opened the result.
     dismissed: bool = False  # The owner has closed the notice about its outcome.
     in_class: bool = False  # It was submitted to a shared server, so the next such server resumes it.
+    predicted: bool = False  # Its Run is a prediction, which did not wait in the queue.
     uploaded: bool = False  # Its Run was uploaded, and not made here.
     was_interrupted: bool = False  # A server stopped while running it, and it was queued again.
     submitted_at_s: float = 0.0

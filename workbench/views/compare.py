@@ -8,43 +8,95 @@ import streamlit as st
 from lanework.engine.runs import folders
 from lanework.engine.runs.run import Run
 
-from .. import store
-from ..present.actions import RUN_AGAIN, Action, FillForm, OpenPage, OpenRecordedRun
+from ..present.actions import (
+    PREDICT_RUN,
+    RUN_AGAIN,
+    Action,
+    FillForm,
+    MeasurePrediction,
+    OpenPage,
+    OpenRecordedRun,
+    PredictRun,
+)
 from ..present.file_names import file_stem
 from ..present.run_view import RunPage, run_page
 from ..present.summary import WHAT_LANEWORK_DOES
 from ..reports import RUN_FORMATS
+from ..server.gpus import gpu_names
+from ..server.job_board import board
 from ..store import Entry
-from . import display, live, network_text, new_run, picker, profile_script
+from . import (
+    display,
+    live,
+    network_text,
+    new_run,
+    picker,
+    predicting,
+    profile_script,
+    progress,
+    rebuilding,
+    run_comparison,
+)
 
 
 def show() -> None:
     st.markdown(WHAT_LANEWORK_DOES)
-    run_again = False
-    with st.container(horizontal=True, vertical_alignment="center", gap="xsmall"):
+    toolbar = st.container(horizontal=True, vertical_alignment="center", gap="xsmall")
+    with toolbar:
         chosen = picker.pick_or_watch()
-        if isinstance(chosen, Entry):
-            # The sidebar cannot start a user's own loop, and the view may have this button already.
-            if not chosen.load().wrapped and RUN_AGAIN not in _page(chosen).actions.values():
-                run_again = st.button(RUN_AGAIN.label, key="run-again")
-            network_text.show_button(chosen.load())
-            _download_buttons(chosen)
     if not isinstance(chosen, Entry):
         live.show(chosen)
         return
-    page = _page(chosen)
+    messages = st.container()
+    with toolbar:
+        prediction = _prediction_to_show_beside(chosen)
+    if prediction:
+        with toolbar:
+            run_comparison.download_buttons(prediction, chosen)
+        display.show(run_comparison.html_of(prediction, chosen))
+        return
+
+    page = _page(chosen, bool(gpu_names()))
+    action = None
+    with toolbar:
+        for offered, key in _toolbar_actions(chosen.load()):
+            if offered not in page.actions.values() and st.button(offered.label, key=key):
+                action = offered
+        network_text.show_button(chosen.load())
+        _download_buttons(chosen)
     pressed = display.show(page.html)
-    action = RUN_AGAIN if run_again else page.actions.get(pressed or "")
-    if action:
-        _carry_out(action, chosen.load())
+    if action := action or page.actions.get(pressed or ""):
+        with messages, display.showing_errors():
+            _carry_out(action, chosen)
 
 
-def _carry_out(action: Action, run: Run) -> None:
-    pages = st.session_state["pages"]
+def _prediction_to_show_beside(entry: Entry) -> Entry | None:
+    """If the run was started from a prediction, draw a switch, and return the prediction while that is on."""
+    ticket = board().find(entry.id)
+    prediction = picker.readable_entries().get(ticket.prediction_id) if ticket and ticket.prediction_id else None
+    if prediction is None or entry.load().status != "complete":
+        return None
+    is_on = display.url_control(st.toggle, "Beside its prediction", "beside", (True, False), True)
+    return prediction if is_on else None
+
+
+def _toolbar_actions(run: Run) -> list[tuple[Action, str]]:
+    """Return the actions that a run always offers, each with its button's key."""
+    if run.wrapped:  # Lanework cannot rebuild a user's own loop.
+        return []
+    if run.predicted:
+        return [(FillForm("Change these settings"), "run-again")]
+    if run.device.type == "cpu" and run.baseline:
+        return [(PREDICT_RUN, "predict-run"), (RUN_AGAIN, "run-again")]
+    return [(RUN_AGAIN, "run-again")]
+
+
+def _carry_out(action: Action, entry: Entry) -> None:
+    pages, run = st.session_state["pages"], entry.load()
     match action:
         case FillForm(changes=changes):
             changed = ", with that change" if changes else ""
-            new_run.fill(run.settings.model_copy(update=changes), changed)
+            new_run.fill(run.settings.model_copy(update=changes), changed, predicted=run.predicted is not None)
             if run.settings.over:
                 st.switch_page(pages["Sweeps"])
             st.rerun()
@@ -53,16 +105,11 @@ def _carry_out(action: Action, run: Run) -> None:
                 profile_script.fill(run)
             st.switch_page(pages[title])
         case OpenRecordedRun():
-            picker.open_run(_recorded_gpu_run(run.network))
-
-
-def _recorded_gpu_run(network: str) -> str:
-    """Return the id of a shipped GPU run of the network, or else of the default one."""
-    for entry in store.recorded_entries():
-        header = entry.header
-        if header and header.network == network and header.device.type == "cuda":
-            return entry.id
-    return picker.DEFAULT_RUN
+            picker.open_run(picker.DEFAULT_RUN)
+        case PredictRun():
+            predicting.start(rebuilding.settings_of(entry))
+        case MeasurePrediction():
+            progress.start(rebuilding.settings_of(entry), prediction_id=entry.id)
 
 
 def _download_buttons(entry: Entry) -> None:
@@ -91,5 +138,5 @@ def _download_buttons(entry: Entry) -> None:
 
 
 @lru_cache(maxsize=8)
-def _page(entry: Entry) -> RunPage:
-    return run_page(entry.load(), entry.recorded, entry.id)
+def _page(entry: Entry, has_gpu: bool) -> RunPage:
+    return run_page(entry.load(), entry.recorded, entry.id, has_gpu=has_gpu)

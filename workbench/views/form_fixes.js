@@ -4,7 +4,8 @@
 const COMBO_BOXES = "[data-testid=stSidebar] .stSelectbox input";
 const NUMBER_FIELDS = "[data-testid=stSidebar] input[type=number]:enabled";
 // The buttons that start a run with the sidebar's settings, by their Streamlit keys.
-const RUN_BUTTONS = ":is(.st-key-run-button, .st-key-run-sandbox, .st-key-run-file, .st-key-sweep-button) button";
+const RUN_BUTTONS =
+  ":is(.st-key-run-button, .st-key-run-sandbox, .st-key-run-file, .st-key-sweep-button, [class*=st-key-predict-]) button";
 
 /** Listen on the window in the capture phase, so that `listener` runs before React's handlers. */
 function listenFirst(type, listener) {

@@ -19,6 +19,7 @@ from . import (
     network,
     new_run,
     open_network,
+    predicting,
     profile_script,
     progress,
     puzzles,
@@ -117,7 +118,9 @@ def show_app() -> None:
         if page.title != "Class":
             membership.show_welcome()
         progress.show()
+        prediction_notice = st.empty()
         st.session_state["link notices"] = st.empty()  # Where a page says that its link names a missing run.
     with showing_errors():
         page.run()
     board().keep_a_worker_ready()
+    predicting.finish(prediction_notice)

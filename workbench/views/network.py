@@ -8,7 +8,7 @@ from lanework.engine.analysis.speedup import best
 from lanework.engine.spec.schedules import EAGER
 
 from ..present.charts.network import network_payload
-from ..present.charts.timeline import measured_panel, timeline_payload
+from ..present.charts.timeline import result_panel, timeline_payload
 from ..present.render import render
 from ..store import Entry
 from . import display, picker
@@ -39,5 +39,5 @@ def _html(entry: Entry, schedule: str) -> str:
     result = run.result(schedule)
     assert result
     graph = network_payload(run, result, f"{key}-graph")
-    timeline = timeline_payload([measured_panel(run, result)], key, colour="lane") if result.timeline else None
+    timeline = timeline_payload([result_panel(run, result)], key, colour="lane") if result.timeline else None
     return render("network", run=run, result=result, recorded=entry.recorded, graph=graph, timeline=timeline)

@@ -1,9 +1,11 @@
 """The sidebar's form: choose a network, schedules and settings, and start a run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, get_args
 
 import streamlit as st
+from streamlit.delta_generator import DeltaGenerator
 
 from lanework.engine.spec.schedules import ABLATION, BASELINE, BY_HAND, DEFAULT_SCHEDULES, MODIFIERS, SCHEDULES
 from lanework.engine.spec.settings import (
@@ -23,7 +25,7 @@ from ..present.controls import CONTROL_LABELS, naming_controls
 from ..server import hosting
 from ..server.gpus import default_steps, gpu_names
 from ..server.session import visitor
-from . import progress
+from . import predicting, progress
 from .display import plain, showing_errors
 from .form_values import MAX_BUDGET_S, SM_SHARE_RANGE, form_values
 from .memory import keep, kept, recall
@@ -55,7 +57,7 @@ def show() -> None:
     if gpus := gpu_names():
         st.caption(plain(f"Runs train on {gpus[0]}."))
     else:
-        st.caption("No GPU found, so runs train on CPU threads. The recorded runs come from a real GPU.")
+        st.caption("No GPU found. Predict shows what an NVIDIA H200 would do, and Run trains on CPU threads.")
     with st.expander("More settings"):
         fields["schedules"] += _more_schedules()
         fields |= _schedule_settings()
@@ -66,29 +68,58 @@ def show() -> None:
     st.session_state["form input shape"] = input_shape
     st.session_state["form fields"] = fields
     with button_area:
-        run_button(network, "Run", key="run-button", go_and_watch=False)
+        pressed = start_buttons(st.container(horizontal=True), "Run", "Predict", run_key="run-button")
+        if pressed:
+            with showing_errors():
+                pressed(_permitted_settings(network))
     if message:
         st.toast(message, icon=":material/edit:", duration="long")
 
 
-def fill(settings: Settings, changed: str = "") -> None:
+def fill(settings: Settings, changed: str = "", *, predicted: bool = False) -> None:
     """Have the form show `settings` from the next rerun on. `changed` says how they differ from a run's."""
     values = form_values(settings, _devices(), is_owner=visitor().is_owner)
     button = "Sweep" if settings.over else "Run"
+    if predicted:
+        button = "Predict"
     message = f"The sidebar now has this run's settings{changed}. Press **{button}** to start."
     if values.left_out:
         message += f" Left out: {plain(', '.join(values.left_out))}."
     st.session_state["form pending"] = (values.by_key, message)
 
 
-def run_button(network: str, label: str, key: str, *, go_and_watch: bool = True) -> None:
+def start_buttons(
+    place: DeltaGenerator, run_label: str, predict_label: str, *, run_key: str, go_and_watch: bool = False
+) -> Callable[[Settings], None] | None:
+    """Draw a button that runs and one that predicts. With no GPU, predicting comes first and is the main one.
+
+    Return the function that does what the pressed button says, if one was pressed. form_fixes.js must list `run_key`.
+    """
+    choices = [
+        (run_label, run_key, "Train it, and time each schedule.", partial(progress.start, go_and_watch=go_and_watch)),
+        (predict_label, f"predict-{run_key}", predicting.BUTTON_HELP, predicting.start),
+    ]
+    if not gpu_names():
+        choices.reverse()
+    pressed = None
+    for position, (label, key, hint, start) in enumerate(choices):
+        if place.button(label, type="secondary" if position else "primary", width="stretch", help=hint, key=key):
+            pressed = start
+    return pressed
+
+
+def run_button(network: str, label: str, key: str) -> None:
     """Draw a button that starts `network` with the form's other settings. form_fixes.js must list `key`."""
     if st.button(label, type="primary", width="stretch", key=key):
         with showing_errors():
-            settings = settings_for(network)
-            if not visitor().is_owner:
-                hosting.check_visitors_settings(settings)
-            progress.start(settings, go_and_watch=go_and_watch)
+            progress.start(_permitted_settings(network), go_and_watch=True)
+
+
+def _permitted_settings(network: str) -> Settings:
+    settings = settings_for(network)
+    if not visitor().is_owner:
+        hosting.check_visitors_settings(settings)
+    return settings
 
 
 def chosen_network() -> str:

@@ -1,16 +1,15 @@
-"""Open a network: upload or edit a Caffe prototxt or a Python file, see its layer graph, and run it."""
+"""Open a network: upload or edit a Caffe prototxt or a Python file, see its graph and timeline, and run it."""
 
 import ast
-import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 
-from lanework.engine.errors import InputError
+from lanework.engine.errors import InputError, LaneworkError
 from lanework.engine.runs import folders
-from lanework.engine.runs.run_file import write_atomically
 from lanework.engine.spec.settings import Settings, parse_shape
 from lanework.engine.workloads.caffe.net import read_net
 from lanework.engine.workloads.caffe.selection import parse_stages
@@ -18,19 +17,21 @@ from lanework.engine.workloads.caffe.text_format import LineError
 
 from ..jobs.job import Job
 from ..jobs.messages import Limits, RunRequest
-from ..present.outline_view import caffe_html, outline_html
-from ..server import hosting
+from ..present.controls import naming_controls
+from ..present.outline_view import caffe_html, outline_html, outline_of
+from ..server import hosting, network_texts
 from ..server.drafts import Draft
 from ..server.job_board import board
 from ..server.session import visitor
-from . import display, editor, file_chooser, memory, new_run, progress, tab_drafts
-from .display import plain, showing_errors
+from . import display, editor, file_chooser, memory, new_run, sandbox, tab_drafts
+from .display import plain, showing_errors, visible_text
 from .editor import SourceProblem
+from .predicting import PredictionError
 from .python_networks import NetworkCandidates, find_networks
 
 _DRAWING_LIMITS = Limits(seconds=120, memory_mib=2**30)
 _PYTHON_HINT = (
-    "This file is your own code, so it runs only when you press a button. "
+    "This file is your own code, so it runs only when you press a button, or turn on Follow my edits. "
     "If it imports other files from its folder, type its path in the sidebar instead, as in `model.py:Net`."
 )
 
@@ -43,34 +44,38 @@ class _DrawnGraph:
 
 @dataclass(frozen=True)
 class _DrawAttempt:
-    """The last press of "Draw its graph"."""
+    """The last time that a Python draft was run to draw it."""
 
     network: str
     problem: SourceProblem | None
 
 
+@dataclass(frozen=True)
+class _PageAreas:
+    editor: DeltaGenerator
+    fields: DeltaGenerator  # Below the editor.
+    buttons: DeltaGenerator
+
+
 def show() -> None:
-    display.introduce("Would your own network gain?", "Upload or edit its Python or Caffe file, and run it.")
-    left, right = st.columns([6, 5], gap="medium")
+    display.introduce("Would your own network gain?", "Edit its Python or Caffe file, and watch its streams fill.")
+    left, right = st.columns([5, 6], gap="medium")
     with left:
         draft = file_chooser.show()
         editor_area = st.container()
         fields = st.container(horizontal=True)
     hint = "One sample's shape, such as 3,224,224. It applies to this file only, and overrides the file's own."
     draft = _draft_field(fields, draft, "input_shape", "Its input shape", placeholder="the file's own", hint=hint)
-    with right:
-        buttons = st.container(horizontal=True)
-        if draft.language == tab_drafts.CAFFE:
-            hint = "The Caffe stages to enable, separated by commas."
-            draft = _draft_field(fields, draft, "stages", "Stages", placeholder="none", hint=hint)
-            problem = _show_caffe(draft, buttons)
-        else:
-            problem = _show_python(draft, fields, buttons)
-    with buttons:
-        editor.download_button(draft)
+    if draft.language == tab_drafts.CAFFE:
+        hint = "The Caffe stages to enable, separated by commas."
+        draft = _draft_field(fields, draft, "stages", "Stages", placeholder="none", hint=hint)
     tab_drafts.show_in_url(draft)
-    with editor_area:
-        editor.show(draft, problem)
+    with right:
+        areas = _PageAreas(editor=editor_area, fields=fields, buttons=st.container(horizontal=True))
+        if draft.language == tab_drafts.CAFFE:
+            _show_caffe(draft, areas)
+        else:
+            _show_python(draft, areas)
 
 
 def _draft_field(place: DeltaGenerator, draft: Draft, field: str, label: str, *, placeholder: str, hint: str) -> Draft:
@@ -81,39 +86,49 @@ def _draft_field(place: DeltaGenerator, draft: Draft, field: str, label: str, *,
     return tab_drafts.edit(draft.language, **{field: value})
 
 
-def _show_caffe(draft: Draft, buttons: DeltaGenerator) -> SourceProblem | None:
-    """Parse a prototxt, draw its graph, and run it if asked. Return what is wrong with the text, if anything."""
-    run_pressed = _run_button(buttons)
-    problem = None
-    with st.container():
-        try:
-            stages = parse_stages(draft.stages)
-            net = read_net(draft.text, draft.name, stages=stages, input_shape=parse_shape(draft.input_shape))
-        except LineError as error:
-            problem = SourceProblem(str(error), error.line, error.word)
-        except InputError as error:
-            problem = SourceProblem(str(error))
+def _show_caffe(draft: Draft, areas: _PageAreas) -> None:
+    """Parse a prototxt, draw its graph, start it if asked, and predict its timeline."""
+    start = _start_buttons(draft, areas.buttons)
+    messages = st.container()
+    try:
+        stages = parse_stages(draft.stages)
+        net = read_net(draft.text, draft.name, stages=stages, input_shape=parse_shape(draft.input_shape))
+    except InputError as error:
+        line, word = (error.line, error.word) if isinstance(error, LineError) else (None, None)
+        messages.error(plain(str(error)))
+        _show_editor(draft, areas, SourceProblem(str(error), line, word))
+        _show_graph("caffe graph", draft, "The graph as it was before that error:")
+        sandbox.show(draft, st.empty(), is_current=False)
+        return
 
-        if problem:
-            st.error(plain(problem.message))
-        else:
-            st.session_state["caffe graph"] = _DrawnGraph(draft.editor_key, caffe_html(net, draft.name))
-        if run_pressed and not problem:
-            with showing_errors():
-                network = f"{_path(draft)}:{','.join(stages)}" if stages else str(_path(draft))
-                settings = new_run.settings_for(network, draft.input_shape)
-                if not visitor().is_owner:
-                    hosting.check_visitors_caffe(settings, net, stages)
-                _start(draft, settings)
-    _show_graph("caffe graph", draft, "The graph as it was before that error:" if problem else None)
-    return problem
+    def settings_at(path: Path) -> Settings:
+        settings = new_run.settings_for(network_texts.caffe_name(path, stages), draft.input_shape)
+        if not visitor().is_owner:
+            hosting.check_visitors_caffe(settings, net, stages)
+        return settings
+
+    if start:
+        with messages, showing_errors():
+            settings = settings_at(_path(draft))
+            _write(draft)
+            start(settings)
+    _show_editor(draft, areas, problem=None)
+    st.session_state["caffe graph"] = _DrawnGraph(draft.editor_key, caffe_html(net, draft.name))
+    _show_graph("caffe graph", draft, caption=None)
+    status = st.empty()
+    try:
+        sandbox.predict(draft, settings_at(sandbox.scratch_path(draft)), status)
+    except LaneworkError as error:
+        status.caption(plain(f"No prediction. {naming_controls(visible_text(str(error)))}"))
+    else:
+        sandbox.show(draft, status, is_current=True)
 
 
-def _show_python(draft: Draft, fields: DeltaGenerator, buttons: DeltaGenerator) -> SourceProblem | None:
-    """Offer a Python file's networks, and draw or run one if asked. Return what is wrong with the text, if anything."""
-    candidates, problem = _parse_python(draft)
+def _show_python(draft: Draft, areas: _PageAreas) -> None:
+    """Offer a Python file's networks, and draw, start or follow one if asked."""
+    candidates, syntax_problem = _parse_python(draft)
     name = memory.kept(
-        fields.selectbox,
+        areas.fields.selectbox,
         "Network in the file",
         candidates.names,
         index=candidates.names.index(candidates.default) if candidates.default else None,
@@ -122,30 +137,62 @@ def _show_python(draft: Draft, fields: DeltaGenerator, buttons: DeltaGenerator) 
         key=f"network of {draft.editor_key} among {candidates}",
     )
     network = f"{_path(draft)}:{name}"
-    run_pressed = _run_button(buttons)
-    draw_pressed = buttons.button("Draw its graph", help="This runs the file, and one training step on the CPU.")
+    start = _start_buttons(draft, areas.buttons)
+    with st.container(horizontal=True, vertical_alignment="center"):
+        hint = "Run the file after each edit, to draw its graph and predict its timeline."
+        is_followed = st.toggle("Follow my edits", help=hint, key=f"follow {draft.editor_key}")
+        hint = "This runs the file once, and one training step on the CPU."
+        draw_pressed = st.button("Draw its graph", type="tertiary", help=hint, disabled=is_followed)
+
+    def settings_at(path: Path) -> Settings:
+        if name is None:
+            raise InputError("Choose the network in the file first. Nothing in it is evidently an nn.Module.")
+        return new_run.settings_for(f"{path}:{name}", draft.input_shape)
+
     with st.container():
-        if (run_pressed or draw_pressed) and not problem:
+        if (start or draw_pressed) and not syntax_problem:
             with showing_errors():
-                if name is None:
-                    raise InputError("Choose the network in the file first. Nothing in it is evidently an nn.Module.")
-                settings = new_run.settings_for(network, draft.input_shape)
-                if run_pressed:
-                    _start(draft, settings)
+                settings = settings_at(_path(draft))
+                _write(draft)
+                if start:
+                    start(settings)
                 else:
                     with st.spinner("Running one step on the CPU…"):
                         _draw(draft, settings)
-
-        attempt: _DrawAttempt | None = st.session_state.get("draw attempt")
-        is_drawn = attempt is not None and attempt.network == network
-        if attempt and is_drawn and not problem:
-            problem = attempt.problem
+        attempt = _attempt_at(network)
+        problem = syntax_problem or (attempt.problem if attempt else None)
         if problem:
             st.error(plain(problem.message))
-        elif not attempt:
+        elif not is_followed and "draw attempt" not in st.session_state:
             st.caption(_PYTHON_HINT)
-    _show_graph("python graph", draft, None if is_drawn and not problem else "The graph as it was last drawn:")
-    return problem
+    _show_editor(draft, areas, problem)
+
+    graph_area, status = st.container(), st.empty()
+    if is_followed and not syntax_problem:
+        attempt = _DrawAttempt(network, _follow(draft, settings_at, status))
+        st.session_state["draw attempt"] = attempt
+        if attempt.problem != problem:  # The editor above has been drawn with the old one.
+            st.rerun()
+    is_current = attempt is not None and not problem
+    with graph_area:
+        _show_graph("python graph", draft, None if is_current else "The graph as it was last drawn:")
+    if is_followed:
+        sandbox.show(draft, status, is_current=is_current)
+
+
+def _attempt_at(network: str) -> _DrawAttempt | None:
+    attempt: _DrawAttempt | None = st.session_state.get("draw attempt")
+    return attempt if attempt and attempt.network == network else None
+
+
+def _follow(draft: Draft, settings_at: Callable[[Path], Settings], status: DeltaGenerator) -> SourceProblem | None:
+    """Predict a Python draft, and keep its graph in the session. Return what went wrong, if anything."""
+    try:
+        run = sandbox.predict(draft, settings_at(sandbox.scratch_path(draft)), status)
+    except LaneworkError as error:
+        return SourceProblem(naming_controls(str(error)), error.line if isinstance(error, PredictionError) else None)
+    st.session_state["python graph"] = _DrawnGraph(draft.editor_key, outline_html(outline_of(run), draft.name))
+    return None
 
 
 def _parse_python(draft: Draft) -> tuple[NetworkCandidates, SourceProblem | None]:
@@ -161,7 +208,6 @@ def _parse_python(draft: Draft) -> tuple[NetworkCandidates, SourceProblem | None
 
 def _draw(draft: Draft, settings: Settings) -> None:
     """Trace the network's layers in a worker process, and keep the graph or the error in the session."""
-    _write(draft)
     small_settings = settings.model_copy(update={"batch": 2, "device": "cpu"})
     order = RunRequest(settings=small_settings, path=folders.new_run_path("none"))
     job = Job([order], _DRAWING_LIMITS, worker=board().take_worker(), outline_only=True)
@@ -179,9 +225,16 @@ def _draw(draft: Draft, settings: Settings) -> None:
     st.session_state["draw attempt"] = _DrawAttempt(settings.network, problem)
 
 
-def _run_button(buttons: DeltaGenerator) -> bool:
-    hint = "Train it with the sidebar's settings."
-    return buttons.button("Run this network", type="primary", width="stretch", help=hint, key="run-file")
+def _start_buttons(draft: Draft, place: DeltaGenerator) -> Callable[[Settings], None] | None:
+    start = new_run.start_buttons(place, "Run this network", "Predict in full", run_key="run-file", go_and_watch=True)
+    with place:
+        editor.download_button(draft)
+    return start
+
+
+def _show_editor(draft: Draft, areas: _PageAreas, problem: SourceProblem | None) -> None:
+    with areas.editor:
+        editor.show(draft, problem)
 
 
 def _show_graph(key: str, draft: Draft, caption: str | None) -> None:
@@ -195,15 +248,8 @@ def _show_graph(key: str, draft: Draft, caption: str | None) -> None:
 
 
 def _path(draft: Draft) -> Path:
-    """Return a path unique to the draft's text, so that a run's command still repeats it after later edits."""
-    digest = hashlib.sha256(draft.text.encode(errors="replace")).hexdigest()[:12]
-    return folders.networks_folder() / digest / draft.name
+    return network_texts.path_for(draft.name, draft.text)
 
 
 def _write(draft: Draft) -> None:
-    write_atomically(_path(draft), draft.text.encode(errors="replace"))
-
-
-def _start(draft: Draft, settings: Settings) -> None:
-    _write(draft)
-    progress.start(settings, go_and_watch=True)
+    network_texts.write(_path(draft), draft.text)

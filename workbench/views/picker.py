@@ -123,7 +123,8 @@ def label(entry: Entry, status: str | None = None) -> str:
         parts.append(wording.count(settings.fragments, "fragment"))
     if settings.over and not run.title:
         parts.append(f"swept over {', '.join(settings.over)}")
-    parts.append(run.device.name if run.device.type == "cuda" else "CPU")
+    device = run.device.name if run.device.type == "cuda" else "CPU"
+    parts.append(f"predicted for {device}" if run.predicted else device)
     parts.append(f"recorded {run.created:%Y-%m-%d}" if entry.recorded else f"{run.created.astimezone():%Y-%m-%d %H:%M}")
     if status or run.status != "complete":
         parts.append(status or run.status)

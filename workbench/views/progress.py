@@ -21,9 +21,17 @@ _BUSY_POLL_S = 0.5
 _IDLE_POLL_S = 2.0
 
 
-def start(settings: Settings, *, go_and_watch: bool = False, script_arguments: tuple[str, ...] | None = None) -> None:
+def start(
+    settings: Settings,
+    *,
+    go_and_watch: bool = False,
+    script_arguments: tuple[str, ...] | None = None,
+    prediction_id: str | None = None,
+) -> None:
     """Submit a run. A page that can show it does so; from any other, `go_and_watch` takes the visitor to Compare."""
     ticket = board().submit(settings, visitor(), script_arguments)
+    if prediction_id:
+        ticket.update(prediction_id=prediction_id)
     for earlier in own_tickets():
         if earlier.state == "cancelled" and not earlier.dismissed:
             earlier.update(dismissed=True)

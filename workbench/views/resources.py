@@ -10,7 +10,13 @@ from lanework.engine.analysis.speedup import challengers
 from ..present.charts.resources import shared_sm_figure, utilisation_figure
 from ..present.charts.timeline import pair_timeline
 from ..present.render import render
-from ..present.resource_tables import bounds_table, causes_table, footprints_table, longest_kernels
+from ..present.resource_tables import (
+    bounds_table,
+    causes_table,
+    footprints_table,
+    longest_kernels,
+    predicted_fills_table,
+)
 from ..present.run_view import with_charts
 from ..present.sections import algorithm_sections
 from ..store import Entry
@@ -85,5 +91,6 @@ def _render_body(entry: Entry, schedule: str, chosen: int | None) -> str:
         utilisation_chart=utilisation_figure(result, run.peaks) if run.peaks else None,
         bounds=bounds_table(result),
         longest=footprints_table(longest_kernels(result), run.device, result.partition_sms),
+        predicted_fills=predicted_fills_table(result) if run.predicted else None,
         sections=with_charts(algorithm_sections(run)),
     )

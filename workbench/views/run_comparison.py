@@ -28,15 +28,18 @@ def request(one: Entry, other: Entry) -> None:
 def show() -> None:
     toolbar = st.container(horizontal=True, vertical_alignment="center")
     first, second = _pick_pair()
-    run_a, run_b = first.load(), second.load()
-    stem = comparison_file_stem(run_a, run_b)
     with toolbar:
         st.button("All runs", icon=":material/arrow_back:", on_click=st.query_params.clear)
         st.button("Swap A and B", on_click=_name_in_url, args=(second, first))
-        page = partial(comparison_page, run_a, run_b)
-        display.download_button("Download comparison", page, f"{stem}.html", "text/html")
-        display.download_button("CSV", partial(csv_of_runs, [run_a, run_b]), f"{stem}.csv", "text/csv")
-    display.show(_html(first, second))
+        download_buttons(first, second)
+    display.show(html_of(first, second))
+
+
+def download_buttons(first: Entry, second: Entry) -> None:
+    run_a, run_b = first.load(), second.load()
+    stem = comparison_file_stem(run_a, run_b)
+    display.download_button("Download comparison", partial(comparison_page, run_a, run_b), f"{stem}.html", "text/html")
+    display.download_button("CSV", partial(csv_of_runs, [run_a, run_b]), f"{stem}.csv", "text/csv")
 
 
 def _name_in_url(first: Entry, second: Entry) -> None:
@@ -67,5 +70,5 @@ def _pick_pair() -> list[Entry]:
 
 
 @lru_cache(maxsize=4)
-def _html(first: Entry, second: Entry) -> str:
+def html_of(first: Entry, second: Entry) -> str:
     return two_runs_html(first.load(), second.load(), f"{first.id}+{second.id}")

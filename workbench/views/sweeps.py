@@ -1,4 +1,6 @@
-"""Sweeps: predicted against measured step time, over the values of a setting."""
+"""Sweeps: the measured or predicted step time, over the values of a setting."""
+
+from functools import lru_cache
 
 import streamlit as st
 
@@ -16,21 +18,26 @@ from ..server import hosting
 from ..server.gpus import gpu_names
 from ..server.session import visitor
 from ..store import Entry
-from . import display, live, new_run, picker, progress
+from . import display, live, new_run, picker
 from .memory import kept
 
 
 def show() -> None:
     display.introduce(
-        "Which value of a setting is fastest?", "A sweep predicts the step time at each, and measures it."
+        "Which value of a setting is fastest?", "A sweep gives the step time at each, on a device or by prediction."
     )
     _form()
     chosen = picker.pick_or_watch(lambda header: bool(header.settings.over), fallback="recorded-sweeps-squeezenet")
     if not isinstance(chosen, Entry):
         live.show(chosen)
         return
+    display.show(_html(chosen))
+
+
+@lru_cache(maxsize=4)
+def _html(chosen: Entry) -> str:
     run = chosen.load()
-    html = render(
+    return render(
         "sweeps",
         run=run,
         recorded=chosen.recorded,
@@ -39,7 +46,6 @@ def show() -> None:
         sections=with_charts(sweep_sections(run)),
         terms=model_terms(run),
     )
-    display.show(html)
 
 
 def _form() -> None:
@@ -60,7 +66,8 @@ def _form() -> None:
         values = kept(
             st.text_input, "Values", placeholder="automatic", help=help_for("values"), key="values", width=100
         )
-        pressed = st.button("Sweep", type="primary", key="sweep-button")
+        buttons = st.container(horizontal=True, width=230)
+        pressed = new_run.start_buttons(buttons, "Sweep", "Predict sweep", run_key="sweep-button")
     if pressed:
         with display.showing_errors():
             if not over:
@@ -71,4 +78,4 @@ def _form() -> None:
             check_sweeps(settings, knobs_of(settings.network))
             if not visitor().is_owner:
                 hosting.check_visitors_settings(settings)
-            progress.start(settings)
+            pressed(settings)

@@ -1,8 +1,6 @@
-"""What if: change the number of streams, or make a layer faster, and see the timeline that the simulator predicts."""
+"""What if: change the streams, the batch or a layer's speed, and see the timeline that the simulator predicts."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 
 import streamlit as st
@@ -10,56 +8,139 @@ from streamlit.delta_generator import DeltaGenerator
 
 from lanework.engine.analysis import calibration, simulator
 from lanework.engine.analysis.layers import module_costs_us
-from lanework.engine.analysis.speedup import challengers
 from lanework.engine.errors import InputError
 from lanework.engine.runs.run import Run, ScheduleResult
-from lanework.engine.spec.settings import MAX_LANES
+from lanework.engine.spec.predictable import why_unpredictable
+from lanework.engine.spec.schedules import BASELINE, BRANCH_PARALLEL, BY_HAND, ScheduleSpec
+from lanework.engine.spec.settings import MAX_LANES, Settings
 
 from ..present import wording
-from ..present.charts.timeline import measured_panel, predicted_panel, timeline_payload
 from ..present.render import render
 from ..present.simulator_errors import error_sentences, error_table
+from ..present.what_if_view import PlannedStep, Scenario, what_if_html
+from ..server import hosting
+from ..server.session import visitor
 from ..store import Entry
-from . import display, picker
+from . import display, picker, predicting, rebuilding
+from .display import plain, showing_errors
 
-_SCENARIO_PARAMETERS = ("lanes", "layer", "speed")  # In the URL.
+_SCENARIO_PARAMETERS = ("lanes", "batch", "micro-batches", "layer", "speed")  # In the URL.
+_BATCHES = tuple(2**power for power in range(13))
+_MICRO_BATCHES = (1, 2, 3, 4, 6, 8, 12, 16)
 _comparisons_by_run: dict[Entry, list[calibration.SimulatedCase]] = {}
 
 
-@dataclass(frozen=True)
-class _Scenario:
-    """The change to simulate: a number of streams, and how many times as fast one module runs."""
-
-    lanes: int
-    module: str
-    speed: float
-
-
 def show() -> None:
-    display.introduce("What would more streams, or a faster layer, gain?", "A simulator predicts it, without a GPU.")
+    display.introduce(
+        "What would more streams, another batch or a faster layer gain?", "A simulator predicts it, without a GPU."
+    )
     entry = picker.pick(resets=("schedule", *_SCENARIO_PARAMETERS))
+    notice, controls, status = st.container(), st.container(), st.empty()
     run = entry.load()
+    if not simulator.simulatable_results(run):
+        with notice:
+            prediction = _predict_instead(entry, status)
+        if prediction is None:
+            return
+        run = prediction
+
     results = {result.schedule: result for result in simulator.simulatable_results(run)}
-    if not results:
-        st.info(display.plain(_why_no_prediction(run) or "This run has no parallel schedule."))
-        st.button("Open a recorded GPU run", on_click=picker.choose, args=(picker.DEFAULT_RUN,))
-        return
-    columns = st.columns([6, 4, 7, 4])
+    columns = controls.columns([6, 4, 4, 4, 7, 4])
     with columns[0]:
         fastest = min(results, key=lambda name: results[name].step_ms)
-        hint = "The measured schedule to start from."
+        hint = "The schedule to start from."
         schedule = display.url_control(
             st.selectbox, "Schedule", "schedule", list(results), fastest, resets=_SCENARIO_PARAMETERS, help=hint
         )
-    scenario = _controls(results[schedule], columns[1:])
-    display.show(_html(entry, schedule, scenario))
-    _show_simulator_error()
+    start = PlannedStep.of(run, schedule)
+    why_fixed = _why_batch_is_fixed(entry, start.result)
+    scenario = _controls(start, columns[1:], can_resize=why_fixed is None)
+    if why_fixed:
+        notice.caption(plain(f"The batch and the micro-batches are fixed. {display.visible_text(why_fixed)}"))
+
+    unchanged = resized = start
+    if scenario.resizes(run):
+        with notice:
+            if not _may_run_its_code(rebuilding.settings_of(entry)):
+                return
+        unchanged, resized = _resize(entry, start, scenario, status)
+    recorded, key = entry.recorded and not run.predicted, f"{entry.id}-{schedule}-what-if"
+    display.show(what_if_html(start, scenario, unchanged=unchanged, resized=resized, recorded=recorded, key=key))
+    if not resized.run.predicted:
+        _show_simulator_error()
+
+
+def _predict_instead(entry: Entry, status: DeltaGenerator) -> Run | None:
+    """Predict the network of a run that the simulator cannot use, such as a CPU's, or say why that is not possible."""
+    run = entry.load()
+    schedules = [name for name in run.settings.schedules if name != BASELINE and _can_predict(name)]
+    with showing_errors():
+        settings = _settings(entry, schedules or [BRANCH_PARALLEL])
+        if not _may_run_its_code(settings):
+            return None
+        (prediction,) = predicting.preview([settings], status)
+        lack = "trained on a CPU" if run.device.type == "cpu" else "has no parallel schedule that can be simulated"
+        st.caption(f"This run {lack}, so the page starts from a prediction of the same network.")
+        return prediction
+    st.button("Open a recorded GPU run", on_click=picker.choose, args=(picker.DEFAULT_RUN,))
+    return None
+
+
+def _can_predict(schedule: str) -> bool:
+    """Return whether a schedule can be predicted at any size. A plan by hand numbers the operations of one size."""
+    return why_unpredictable(schedule) is None and BY_HAND not in ScheduleSpec.parse(schedule)
+
+
+def _settings(entry: Entry, schedules: Sequence[str], **changes: object) -> Settings:
+    """Return the settings that predict some schedules of a run's network."""
+    return rebuilding.settings_of(
+        entry, schedules=tuple(schedules), over=(), values=(), plan=None, weights=None, **changes
+    )
+
+
+def _may_run_its_code(settings: Settings) -> bool:
+    """Return whether the network may be built. Opening a link or moving a slider must not run a Python file."""
+    path = rebuilding.python_file(settings)
+    allowed: set[str] = st.session_state.setdefault("files that may run", set())
+    if path is None or path in allowed:
+        return True
+    st.info(plain(f"To predict this network, Lanework has to run the code in {path}."))
+    st.button("Run that file, and predict", type="primary", on_click=allowed.add, args=(path,))
+    return False
+
+
+def _why_batch_is_fixed(entry: Entry, result: ScheduleResult) -> str | None:
+    if result.fused or not _can_predict(str(result.effective_spec)):
+        return f"The cost model cannot predict {result.schedule} from shapes alone."
+    try:
+        _settings(entry, [str(result.effective_spec)])
+    except InputError as error:
+        return str(error)
+    return None
+
+
+def _resize(
+    entry: Entry, start: PlannedStep, scenario: Scenario, status: DeltaGenerator
+) -> tuple[PlannedStep, PlannedStep]:
+    """Return the step as the cost model predicts it: at the run's own size, and at the scenario's."""
+    schedule = str(start.result.effective_spec)
+    changes = {"batch": scenario.batch, "accumulate": scenario.accumulate}
+    if scenario.accumulate != start.run.settings.accumulate:
+        # Micro-batches take the place of pipelined's fragments, and without them none is in flight.
+        setting = "fragments" if scenario.accumulate > 1 else "in_flight"
+        changes[setting] = Settings.model_fields[setting].default
+    requests = [_settings(entry, [schedule], **changes)]
+    if not start.run.predicted:
+        requests.append(_settings(entry, [schedule]))
+    resized, *own_size = (PlannedStep.of(run, schedule) for run in predicting.preview(requests, status))
+    return own_size[0] if own_size else start, resized
 
 
 def _show_simulator_error() -> None:
     """Show how far the simulator's predictions are from the measurements, over every GPU run."""
     readable = picker.readable_entries().values()
-    entries = [entry for entry in readable if entry.header and entry.header.device.type == "cuda"]
+    headers = {entry: entry.header for entry in readable if entry.header}
+    entries = [entry for entry, header in headers.items() if header.device.type == "cuda" and not header.predicted]
     placeholder = st.empty()
     for number, entry in enumerate(entries, 1):
         if entry not in _comparisons_by_run:
@@ -70,25 +151,26 @@ def _show_simulator_error() -> None:
     display.show(_simulator_error_html(tuple(entries)), key="errors")
 
 
-def _why_no_prediction(run: Run) -> str:
-    """Return a sentence for each reason that keeps some of a run's schedules from being simulated."""
-    schedules: dict[str, list[str]] = defaultdict(list)
-    for result in challengers(run):
-        if reason := simulator.why_not_simulated(run, result):
-            schedules[reason].append(result.schedule)
-    return " ".join(f"No prediction for {' or '.join(names)}: {reason}." for reason, names in schedules.items())
-
-
-def _controls(result: ScheduleResult, columns: Sequence[DeltaGenerator]) -> _Scenario:
+def _controls(start: PlannedStep, columns: Sequence[DeltaGenerator], *, can_resize: bool) -> Scenario:
+    result, settings = start.result, start.run.settings
     costs_us = module_costs_us(result)
-    can_replan = simulator.can_replan(result)
+
+    def slider(label: str, name: str, choices: Sequence[int], own: int, hint: str, is_enabled: bool) -> int:
+        options = sorted({*choices, own})
+        value = display.url_control(st.select_slider, label, name, options, own, help=hint, disabled=not is_enabled)
+        return value if is_enabled else own
+
     with columns[0]:
-        counts = range(1, max(MAX_LANES, result.lanes) + 1)
         hint = "The step is planned again for this many CUDA streams."
-        lanes = display.url_control(
-            st.select_slider, "Streams", "lanes", counts, result.lanes, help=hint, disabled=not can_replan
-        )
+        lanes = slider("Streams", "lanes", range(1, MAX_LANES + 1), result.lanes, hint, simulator.can_replan(result))
     with columns[1]:
+        batches = [batch for batch in _BATCHES if visitor().is_owner or batch <= hosting.MAX_BATCH]
+        hint = "Samples per step. The cost model predicts every operation's time at the new size."
+        batch = slider("Batch", "batch", batches, settings.batch, hint, can_resize)
+    with columns[2]:
+        hint = "The batch is split into this many, whose gradients are added up for one update."
+        accumulate = slider("Micro-batches", "micro-batches", _MICRO_BATCHES, settings.accumulate, hint, can_resize)
+    with columns[3]:
         module = display.url_control(
             st.selectbox,
             "Layer or module",
@@ -98,50 +180,12 @@ def _controls(result: ScheduleResult, columns: Sequence[DeltaGenerator]) -> _Sce
             format_func=lambda name: f"{name} ({wording.number(costs_us[name] / 1e3, 'ms')})",
             help="Sorted by kernel time, longest first. Both its forward and its backward pass change.",
         )
-    with columns[2]:
+    with columns[4]:
         hint = "How many times as fast that layer's kernels become. The plan stays as it is."
         speed = display.url_control(
             st.select_slider, "Its speed", "speed", simulator.SPEEDS, 1.0, format_func="{:g}×".format, help=hint
         )
-    return _Scenario(lanes=lanes if can_replan else result.lanes, module=module, speed=speed)
-
-
-@lru_cache(maxsize=16)
-def _simulate(entry: Entry, schedule: str, lanes: int | None = None) -> simulator.Prediction:
-    """Simulate a schedule as it was measured, or planned again for `lanes` streams."""
-    if lanes:
-        return simulator.simulate(simulator.with_lanes(_simulate(entry, schedule).step, lanes))
-    result = entry.load().result(schedule)
-    assert result
-    return simulator.simulate(simulator.step_of(entry.load(), result))
-
-
-@lru_cache(maxsize=16)
-def _html(entry: Entry, schedule: str, scenario: _Scenario) -> str:
-    run = entry.load()
-    result = run.result(schedule)
-    assert result
-    prediction = _simulate(entry, schedule, scenario.lanes)
-    change = wording.count(scenario.lanes, "stream")
-    if prediction.step.plan.lanes < scenario.lanes:
-        change += f", of which the planner uses {prediction.step.plan.lanes}"
-    if scenario.speed != 1:
-        prediction = simulator.with_speed(prediction.step, scenario.module, scenario.speed)
-        change += f", {scenario.module} at {scenario.speed:g}× its speed"
-    panels = [measured_panel(run, result), predicted_panel(run, change, prediction)]
-    return render(
-        "what_if",
-        run=run,
-        recorded=entry.recorded,
-        result=result,
-        unchanged=_simulate(entry, schedule),
-        prediction=prediction,
-        changed=scenario.lanes != result.lanes or scenario.speed != 1,
-        change=change,
-        fixed_lanes=not simulator.can_replan(result),
-        left_out=_why_no_prediction(run),
-        timeline=timeline_payload(panels, f"{entry.id}-{schedule}-what-if"),
-    )
+    return Scenario(lanes=lanes, batch=batch, accumulate=accumulate, module=module, speed=speed)
 
 
 def _comparisons(entry: Entry) -> list[calibration.SimulatedCase]:

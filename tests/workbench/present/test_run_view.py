@@ -12,7 +12,7 @@ from lanework.engine.analysis.speedup import best
 from lanework.engine.runs.run import LineToChange, QuotedLine, ScriptFacts
 from lanework.engine.runs.run_file import load_run, save_run
 from lanework.workbench import store
-from lanework.workbench.present.actions import RUN_AGAIN, FillForm, OpenRecordedRun
+from lanework.workbench.present.actions import PREDICT_RUN, RUN_AGAIN, FillForm, OpenRecordedRun
 from lanework.workbench.present.caveats import run_caveats
 from lanework.workbench.present.charts.bars import gain_bars
 from lanework.workbench.present.controls import naming_controls
@@ -64,9 +64,11 @@ def test_the_gains_are_named_and_multiply_to_the_whole(name, sources, cause):
 
 def test_a_cpu_run_in_which_overlap_loses_says_why_and_points_to_a_gpu():
     slower = changed(PARALLEL, step_ms=2 * SERIAL.step_ms, speedup=0.5, speedup_interval=(0.45, 0.55))
-    summary = summarize(changed(RUN, device=changed(RUN.device, type="cpu", cores=4), results=(SERIAL, slower)))
+    run = changed(RUN, device=changed(RUN.device, type="cpu", cores=4), results=(SERIAL, slower))
+    summary = summarize(run)
     assert summary.verdict.startswith("No parallel schedule beats") and "all 4 cores" in summary.cause
-    assert isinstance(summary.next_step.action, OpenRecordedRun)
+    assert summary.next_step.action == PREDICT_RUN
+    assert isinstance(summarize(changed(run, wrapped=True)).next_step.action, OpenRecordedRun)  # No network to predict.
 
 
 def test_a_disturbed_run_claims_no_gain():
@@ -187,8 +189,8 @@ def test_a_sweep_predicts_what_what_if_does_and_gives_the_formula_its_own_name()
 
 
 def test_the_chart_says_that_the_gains_multiply():
-    stages = summarize(store.recorded_run("mini-inception-b32-f2")).stages
-    labels = [text_of(annotation.text) for annotation in gain_bars(stages).layout.annotations]
+    stages = summarize(run := store.recorded_run("mini-inception-b32-f2")).stages
+    labels = [text_of(annotation.text) for annotation in gain_bars(run, stages).layout.annotations]
     assert "23.1× from removing launch overhead" in labels
     assert labels[-1] == f"another 1.85× from overlap, so {stages[0].step_ms / stages[-1].step_ms:.1f}× over eager"
 

@@ -13,7 +13,9 @@ from lanework.workbench import store
 from lanework.workbench.server.gpus import gpu_names
 from lanework.workbench.server.job_board import Board, board
 from lanework.workbench.server.tickets import Ticket
-from lanework.workbench.views import progress
+from lanework.workbench.views import compare, display, new_run, progress
+from tests.predicted import predicted
+from tests.run_kinds import changed
 from tests.waiting import until
 
 SCRIPT = str(files("lanework.workbench") / "views" / "app.py")
@@ -118,3 +120,25 @@ def test_failures_can_be_told_apart_and_fold_away_after_a_success(monkeypatch):
     assert len(folded.error) == 2 and len(app.error) == 3
     app.button(key="dismiss all").click().run()
     assert ["batch 32" in error.value for error in app.error] == [True]
+
+
+def test_with_a_gpu_one_click_runs_a_prediction_and_shows_the_two_side_by_side(forked, monkeypatch, tmp_path):
+    monkeypatch.setattr(Board, "keep_a_worker_ready", lambda board: None)
+    for module in (compare, new_run):
+        monkeypatch.setattr(module, "gpu_names", lambda: ["NVIDIA H200"])
+    pressed, shown = ["next"], []  # AppTest can neither read a view nor press its buttons.
+    monkeypatch.setattr(display, "show", lambda html, **_: shown.append(html) or (pressed.pop() if pressed else None))
+    run = predicted("lenet", ("branch-parallel",), batch=4, steps=2)
+    from_a_stranger = changed(run.settings, save_weights=str(tmp_path / "precious.pt"))
+    save_run(changed(run, settings=from_a_stranger), path := folders.new_run_path("lenet"))
+    app = AppTest.from_file(SCRIPT, default_timeout=60)
+    app.query_params["run"] = store.id_of(path)
+    app.run()
+    assert "Run it for real" in shown[0] and app.button(key="run-button").proto.type == "primary"
+    ticket = board().find(app.session_state["watched"])
+    assert ticket.settings == run.settings
+    until(lambda: not ticket.active)
+    app.run()
+    assert "A (predicted) step (ms)" in shown[-1] and not app.exception
+    app.toggle(key="url beside").set_value(False).run()
+    assert "Measured on" in shown[-1]

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 import plotly.graph_objects as go
 
 from lanework.engine.analysis.gains import GainStage
-from lanework.engine.runs.run import ScheduleResult
+from lanework.engine.runs.run import Run, ScheduleResult
 from lanework.engine.spec.schedules import BASELINE, EAGER
 
-from ..wording import number, times
+from ..wording import number, step_time, times
 from .style import GREY, figure, label, schedule_colour
 
 _STAGE_HEIGHT_PX = 44
@@ -17,12 +17,14 @@ _SHORT_BAR_SHARE = 0.25  # The gain is written after a bar that is shorter than 
 _NO_CHANGE = 0.02  # A gain this close to 1× is not worth a figure.
 
 
-def gain_bars(stages: Sequence[GainStage], schedules: Sequence[str] = ()) -> go.Figure:
+def gain_bars(run: Run, stages: Sequence[GainStage]) -> go.Figure:
     """Plot the training speed from eager to serial to the fastest schedule, and name each gain.
 
-    The bars show speed, because beside eager's time the other times would be too short to compare. `schedules` are
-    the run's, which decide the colours.
+    The bars show speed, because beside eager's time the other times would be too short to compare.
     """
+    schedules = [result.schedule for result in run.results]
+    colours = [schedule_colour(stage.schedule, schedules) for stage in stages]
+    unit = "predicted steps" if run.predicted else "training steps"
     rows = list(range(len(stages)))
     speeds = [1e3 / stage.step_ms for stage in stages]
     bars = go.Bar(
@@ -30,14 +32,16 @@ def gain_bars(stages: Sequence[GainStage], schedules: Sequence[str] = ()) -> go.
         x=speeds,
         orientation="h",
         width=0.46,
-        marker={"color": [schedule_colour(stage.schedule, schedules) for stage in stages], "opacity": 0.6},
-        hovertemplate="%{x:,.3r} steps per second<extra></extra>",
+        marker={"color": colours, "opacity": 0.6},
+        hovertemplate=f"%{{x:,.3r}} {unit} per second<extra></extra>",
     )
+    if run.predicted:
+        bars.marker.update(pattern={"shape": "/", "solidity": 0.35, "size": 6}, line={"color": colours, "width": 1.5})
     # The gains are annotations, which may run past the end of their bar. A bar's own text would shrink or be cut off.
     annotations = []
     for row, (stage, speed) in enumerate(zip(stages, speeds, strict=True)):
         text_style = {"xanchor": "left", "borderpad": 0, "showarrow": False}
-        annotations.append(text_style | {"text": _stage_title(stage), "x": 0, "y": row - 0.2, "yanchor": "bottom"})
+        annotations.append(text_style | {"text": _stage_title(run, stage), "x": 0, "y": row - 0.2, "yanchor": "bottom"})
         if stage.gain is not None:
             start = speed if speed < _SHORT_BAR_SHARE * max(speeds) else 0
             text = _gain_text(stage, stage.gain, stages[row - 1].gain)
@@ -46,7 +50,7 @@ def gain_bars(stages: Sequence[GainStage], schedules: Sequence[str] = ()) -> go.
             annotations.append(text_style | {"text": text, "x": start, "y": row, "xshift": 5})
     return figure(
         [bars],
-        "training steps per second (longer is faster)",
+        f"{unit} per second (longer is faster)",
         "",
         height=42 + _STAGE_HEIGHT_PX * len(stages),
         margin={"l": 6, "r": 14, "t": 0, "b": 0},
@@ -57,10 +61,10 @@ def gain_bars(stages: Sequence[GainStage], schedules: Sequence[str] = ()) -> go.
     )
 
 
-def _stage_title(stage: GainStage) -> str:
+def _stage_title(run: Run, stage: GainStage) -> str:
     description = _STAGE_DESCRIPTIONS.get(stage.schedule)
     name = f"<b>{label(stage.title)}</b>" + (f" ({description})" if description else "")
-    return f"{name}  {number(stage.step_ms, 'ms')}"
+    return f"{name}  {step_time(run, stage.step_ms)}"
 
 
 def _gain_text(stage: GainStage, gain: float, previous_gain: float | None) -> str:

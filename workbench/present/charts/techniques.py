@@ -7,7 +7,7 @@ import plotly.graph_objects as go
 from lanework.engine.analysis.ablation import AblationGain
 from lanework.engine.analysis.scaling import Scaling
 from lanework.engine.analysis.sweep_estimates import EstimatedSweep
-from lanework.engine.runs.run import Sweep
+from lanework.engine.runs.run import ErrorRange, Sweep
 from lanework.engine.spec.sweeps import SWEPT_SETTINGS
 
 from ..report_section import ChartData
@@ -22,7 +22,7 @@ def section_figure(data: ChartData | None, swept_name: str = "") -> go.Figure | 
     if isinstance(data, EstimatedSweep):
         over = data.sweep.over
         x_title = "batch (samples)" if over == "batch" else f"{label(swept_name or over)} (count)"
-        return _step_time_figure(data, x_title) if over in SWEPT_SETTINGS else _speedup_figure(data.sweep, x_title)
+        return _step_time_figure(data, x_title) if over in SWEPT_SETTINGS else _speedup_figure(data, x_title)
     if isinstance(data, Scaling):
         return _scaling_figure(data)
     return _ablation_figure(data)
@@ -41,40 +41,55 @@ def _step_time_figure(estimated: EstimatedSweep, x_title: str) -> go.Figure:
             y = list(times_ms)
         return go.Scatter(x=values, y=y, name=name, hovertemplate="%{y:,.3r}", **style)
 
-    measured_ms = [point.step_ms for point in sweep.points]
+    step_ms = [point.step_ms for point in sweep.points]
     serial_ms = [point.serial_ms for point in sweep.points]
 
     colour = schedule_colour(sweep.schedule)
-    lines = [line("measured", measured_ms, mode="lines+markers", line={"color": colour}, marker={"size": 8})]
+    if estimated.predicted:
+        lines = [
+            line("predicted", step_ms, **_predicted_style(colour, estimated.predicted.step_time_error)),
+            line("serial, predicted", serial_ms, mode="lines", line={"color": SKY, "dash": "dash"}),
+        ]
+    else:
+        lines = [
+            line("measured", step_ms, **_measured_style(colour)),
+            line("serial, measured", serial_ms, mode="lines", line={"color": SKY}),
+        ]
     if estimated.simulated_ms:
         lines.append(line("predicted", list(map(estimated.simulated_ms.get, values)), **_predicted_style(colour)))
     if estimated.formula_ms:
         dotted = {"color": GREY, "dash": "dot"}
         lines.append(line("formula", list(map(estimated.formula_ms.get, values)), mode="lines", line=dotted))
-    lines.append(line("serial, measured", serial_ms, mode="lines", line={"color": SKY}))
     return _sweep_figure(lines, sweep, x_title, "time per sample (µs)" if per_sample else "step (ms)")
 
 
-def _predicted_style(colour: str) -> dict[str, object]:
+def _speedup_figure(estimated: EstimatedSweep, x_title: str) -> go.Figure:
+    """Plot the speedup against an option of the network, such as its depth."""
+    sweep, predicted = estimated.sweep, estimated.predicted
+    colour = schedule_colour(sweep.schedule)
+    name = "predicted" if predicted else "measured"
+    line = go.Scatter(
+        x=[point.value for point in sweep.points],
+        y=[point.speedup for point in sweep.points],
+        name=name,
+        hovertemplate="%{y:.2f}×",
+        **(_predicted_style(colour, predicted.speedup_error) if predicted else _measured_style(colour)),
+    )
+    return _sweep_figure([line], sweep, x_title, f"{name} speedup over serial (×)")
+
+
+def _measured_style(colour: str) -> dict[str, object]:
+    return {"mode": "lines+markers", "line": {"color": colour}, "marker": {"size": 8}}
+
+
+def _predicted_style(colour: str, error: ErrorRange | None = None) -> dict[str, object]:
+    """Return the style of a dashed line with hollow markers. Error bars show the median of `error`."""
     return {
         "mode": "lines+markers",
         "line": {"color": colour, "dash": "dash"},
         "marker": {"symbol": "circle-open", "size": 8},
+        "error_y": {"type": "percent", "value": 100 * error.median, "thickness": 1} if error else None,
     }
-
-
-def _speedup_figure(sweep: Sweep, x_title: str) -> go.Figure:
-    """Plot the speedup against an option of the network, such as its depth."""
-    line = go.Scatter(
-        x=[point.value for point in sweep.points],
-        y=[point.speedup for point in sweep.points],
-        name="measured",
-        mode="lines+markers",
-        hovertemplate="%{y:.2f}×",
-        line_color=schedule_colour(sweep.schedule),
-        marker_size=8,
-    )
-    return _sweep_figure([line], sweep, x_title, "speedup over serial (×)")
 
 
 def _sweep_figure(lines: list[go.Scatter], sweep: Sweep, x_title: str, y_title: str) -> go.Figure:

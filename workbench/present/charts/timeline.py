@@ -21,6 +21,7 @@ from lanework.engine.runs.run import ALL_REDUCE, Device, Kernel, OperationNode, 
 from lanework.engine.spec.schedules import EAGER
 
 from .. import wording
+from ..prediction_wording import typical_error
 
 Payload = dict[str, Any]  # JSON for a script in web/.
 
@@ -48,6 +49,18 @@ class Panel:
     lane_noun: str = "stream"
     high_priority_lanes: Sequence[int] = ()
     kinds: Sequence[str] = ()  # For bars that are not kernels, and are already in order of start: the kind of each.
+
+
+def result_panel(run: Run, result: ScheduleResult, title: str | None = None) -> Panel:
+    """Return one schedule's step, drawn as measured or as predicted according to its run."""
+    panel = measured_panel(run, result, title)
+    if not run.predicted:
+        return panel
+    error = typical_error(run.predicted.step_time_error)
+    facts = [f"about {wording.number(result.step_ms, 'ms')} {error} per step on an {run.device.name}"]
+    if result.lanes > 1:
+        facts.append(f"two or more at once {wording.percent(result.overlap_share)} of the time")
+    return replace(panel, detail=" · ".join(facts), predicted=True)
 
 
 def measured_panel(run: Run, result: ScheduleResult, title: str | None = None) -> Panel:
@@ -310,7 +323,7 @@ def layer_table_payload(run: Run) -> Payload:
                 "rows": [_layer_row(totals, run.device, result.partition_sms) for totals in layers],
             }
         )
-    return {"schedules": schedules}
+    return {"schedules": schedules, "predicted": run.predicted is not None}
 
 
 def _layer_row(totals: LayerTotals, device: Device, partition_sms: PartitionSms | None) -> list[Any]:

@@ -133,7 +133,7 @@ export class NetworkWidget extends Widget {
     const isFolded = this.#viewport.drawing.querySelector(".lw-repeat") !== null;
     return [
       this.isTimed &&
-        "Percentages are shares of the measured time, forward and backward. A stronger colour marks a costlier box.",
+        "Percentages are shares of the total time, forward and backward. A stronger colour marks a costlier box.",
       isFolded && "A count such as ×4 marks identical blocks that are drawn once, with their figures added up.",
     ].filter((note) => note !== false);
   }

@@ -13,6 +13,7 @@ import { linkedTimeline } from "../timeline/timeline.js";
  * From `layer_table_payload` in charts/timeline.py.
  * @typedef {object} LayerTablePayload
  * @property {{ name: string, laneNoun: string, overlaps: boolean, rows: Row[] }[]} schedules
+ * @property {boolean} predicted
  */
 
 /**
@@ -30,18 +31,28 @@ const MAIN_COLUMNS = [0, TIME_COLUMN, 5];
 
 /**
  * @param {string} laneNoun
+ * @param {boolean} isPredicted A prediction knows operations, and not their kernels or launches.
  * @returns {Column[]}
  */
-function tableColumns(laneNoun) {
+function tableColumns(laneNoun, isPredicted) {
   const count = (/** @type {number} */ value) => value.toLocaleString("en");
   const time = (/** @type {number} */ us) => us.toLocaleString("en", { minimumFractionDigits: 1 });
   const ratio = (/** @type {number} */ value) => `${value.toFixed(2)}×`;
+  const work = isPredicted ? "operations" : "kernels";
+  const launch = {
+    name: "Longest kernel's launch",
+    tooltip: "Its grid and block sizes, and the share of the GPU that it can fill",
+  };
   return [
     { name: "Layer", tooltip: "The module that launched the kernels" },
     { name: "Output", tooltip: "The shape of the layer's output" },
-    { name: "Kernels", tooltip: "The number of kernels that the layer launches per step", formatNumber: count },
+    { name: capitalize(work), tooltip: `The number of ${work} that the layer launches per step`, formatNumber: count },
     { name: "In serial (µs)", tooltip: "Their total duration under serial", formatNumber: time },
-    { name: "Time (µs)", tooltip: "Their total duration under this schedule", formatNumber: time },
+    {
+      name: isPredicted ? "Predicted (µs)" : "Time (µs)",
+      tooltip: "Their total duration under this schedule",
+      formatNumber: time,
+    },
     {
       name: "Slowdown",
       tooltip:
@@ -50,12 +61,13 @@ function tableColumns(laneNoun) {
     },
     { name: "Critical (µs)", tooltip: "The time that the layer adds to the critical path", formatNumber: time },
     { name: capitalize(plural(laneNoun)), tooltip: `The ${plural(laneNoun)} on which the kernels ran` },
-    { name: "Longest kernel's launch", tooltip: "Its grid and block sizes, and the share of the GPU that it can fill" },
+    ...(isPredicted ? [] : [launch]),
   ];
 }
 
 export class LayerTableWidget extends Widget {
   #schedules;
+  #isPredicted;
   #schedule;
   #columns;
   #sortColumn = TIME_COLUMN;
@@ -77,11 +89,12 @@ export class LayerTableWidget extends Widget {
    * @param {HTMLElement} node
    * @param {LayerTablePayload} payload
    */
-  constructor(node, { schedules }) {
+  constructor(node, { schedules, predicted }) {
     super(node);
     this.#schedules = schedules;
+    this.#isPredicted = predicted;
     this.#schedule = schedules[0];
-    this.#columns = tableColumns(this.#schedule.laneNoun);
+    this.#columns = tableColumns(this.#schedule.laneNoun, this.#isPredicted);
   }
 
   /** @override */
@@ -121,7 +134,7 @@ export class LayerTableWidget extends Widget {
     const scheduleSelect = html("select", {}, options);
     scheduleSelect.addEventListener("change", () => {
       this.#schedule = this.#schedules[scheduleSelect.selectedIndex];
-      this.#columns = tableColumns(this.#schedule.laneNoun);
+      this.#columns = tableColumns(this.#schedule.laneNoun, this.#isPredicted);
       this.#draw();
     });
     const filterInput = html("input", { type: "search", placeholder: "Filter layers", "aria-label": "Filter layers" });
@@ -197,8 +210,8 @@ export class LayerTableWidget extends Widget {
   #bodyRow(row) {
     const [layer] = row;
     const isFocused = layer === this.#focusedLayer;
-    const cells = row.map((value, index) => {
-      const { formatNumber } = this.#columns[index];
+    const cells = this.#columns.map(({ formatNumber }, index) => {
+      const value = row[index];
       const text = formatNumber && typeof value === "number" ? formatNumber(value) : String(value ?? "–");
       if (index === 0) return html("td", { title: text }, html("bdi", {}, text));
       if (index !== TIME_COLUMN) return html("td", { class: this.#cellClass(index) }, text);
