@@ -91,12 +91,29 @@ function blockRunsWithInvalidFields() {
 
 /** Streamlit opens every link in a new tab, which would stay blank while the server writes the file. */
 function downloadInPlace() {
-  listenFirst("click", ({ target }) => {
-    const link = target.closest("a[href^='lanework/download/']");
+  listenFirst("click", (event) => {
+    const link = event.target.closest("a[href^='lanework/download/']");
     if (!link) return;
     link.target = "";
     link.download = "";
+    if (window.top !== window) {
+      event.preventDefault();
+      downloadByFetch(link.href);
+    }
   });
+}
+
+/** From an iframe of another site, as in Colab, Chrome sends a download none of the frame's cookies. */
+async function downloadByFetch(url) {
+  const response = await fetch(url);
+  if (!response.ok) {
+    alert(await response.text());
+    return;
+  }
+  const link = document.createElement("a");
+  link.href = URL.createObjectURL(await response.blob());
+  link.download = decodeURIComponent(response.headers.get("content-disposition").split("''")[1]);
+  link.click();
 }
 
 if (!window.laneworkFormFixes) {
