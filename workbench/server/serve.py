@@ -1,11 +1,13 @@
 """Start the web server: on loopback by default, or for a whole class with `--host`."""
 
+import gzip
 import os
 import sys
 import threading
 import webbrowser
 import zlib
 from contextlib import suppress
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -170,7 +172,16 @@ def _script(request: Request, content: bytes) -> Response:
     headers = {"etag": f'"{zlib.crc32(content):x}"', "cache-control": "no-cache"}
     if request.headers.get("if-none-match") == headers["etag"]:
         return Response(status_code=304, headers=headers)
+    if "gzip" in request.headers.get("accept-encoding", ""):
+        content = _compressed(content)
+        headers |= {"content-encoding": "gzip", "vary": "accept-encoding"}
     return Response(content, headers=headers, media_type="text/javascript")
+
+
+@cache
+def _compressed(script: bytes) -> bytes:
+    """Compress a script once. Streamlit's middleware would do it again for each student."""
+    return gzip.compress(script, compresslevel=6)
 
 
 _ROUTES: list[Route | WebSocketRoute] = [

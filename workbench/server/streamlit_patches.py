@@ -1,6 +1,6 @@
 """Fixes for two races in Streamlit, which appear when a page polls or the connection is slow.
 
-No setting or public interface reaches them. This is the only use of Streamlit's internals, and the reason why
+No setting or public interface reaches them. This module and `polls.py` use Streamlit's internals, which is why
 pyproject.toml allows no release newer than the last that was tested.
 """
 
@@ -10,6 +10,8 @@ from streamlit.proto.ClientState_pb2 import ClientState
 from streamlit.runtime.app_session import AppSession
 from streamlit.runtime.scriptrunner_utils.script_run_context import ScriptRunContext
 
+from . import polls
+
 
 def apply() -> None:
     _drop_stale_polls()
@@ -17,7 +19,7 @@ def apply() -> None:
 
 
 def _drop_stale_polls() -> None:
-    """Ignore a poll (a fragment's timed rerun) that arrives while a script runs, or that names another page.
+    """Ignore a poll (a fragment's timed rerun) that arrives while a script runs, names another page, or is needless.
 
     A poll carries the page and the widget values that the browser had when its timer fired. Served after a change of
     page, it takes the browser back, or draws into a page that is gone ("Bad delta path index"). The next poll comes
@@ -31,7 +33,11 @@ def _drop_stale_polls() -> None:
             is_other_page = self._client_state.page_script_hash != client_state.page_script_hash
             if self._scriptrunner is not None or is_other_page:
                 return
+            if polls.is_needless(self.session_state, client_state.fragment_id):
+                return
             client_state.ClearField("widget_states")
+        else:
+            polls.resume_all(self.session_state)
         original(self, client_state)
 
     AppSession.request_rerun = request_rerun  # type: ignore[method-assign]

@@ -6,7 +6,6 @@ from datetime import date
 
 import streamlit as st
 
-from ..present import wording
 from ..present.puzzles import PUZZLE_TEXTS
 from ..present.render import render
 from ..server.access import LECTURER_VARIABLE, TOKEN_VARIABLE
@@ -71,7 +70,7 @@ def _queue_and_students() -> None:
     queue_action = display.show(render("class_queue", rows=rows), key="queue")
 
     students = sorted(roster().students(), key=lambda student: student.name.casefold())
-    st.markdown(f"**Students** · {wording.count(len(students), 'student')} joined")
+    st.markdown(f"**Students** · {len(students)} joined")
     html = render("class_work", work=work_of(students), puzzles=PUZZLE_TEXTS, max_runs=_RUNS_PER_ROW, manages=True)
     students_action = display.show(html, key="students")
     if action := queue_action or students_action:

@@ -16,6 +16,7 @@ _REDRAW_S = 0.83
 def show(ticket: Ticket) -> None:
     if not ticket.active:
         st.rerun()
+    progress.skip_polls_while_waiting(ticket)
     job = board().job_of(ticket)
     entry = picker.entry_of(ticket)
     # These are copied, because the job's thread goes on appending to them.

@@ -1,5 +1,6 @@
 """The status strip above every page: the visitor's runs in progress, how they ended, and a line about other runs."""
 
+import time
 from textwrap import indent
 
 import streamlit as st
@@ -10,15 +11,17 @@ from lanework.engine.spec.settings import Settings
 from ..present import wording
 from ..present.controls import naming_controls
 from ..present.notices import message_blocks
-from ..privacy import is_hosted
+from ..server import polls
 from ..server.job_board import board
-from ..server.session import visitor
+from ..server.roster import roster
+from ..server.session import sign_in_id, visitor
 from ..server.tickets import Ticket
 from . import picker
 from .display import plain, visible_text
 
 _BUSY_POLL_S = 0.5
 _IDLE_POLL_S = 2.0
+_OTHERS_RUNS_DELAY_S = 10.0
 
 
 def start(
@@ -42,8 +45,7 @@ def start(
 
 def show() -> None:
     """Draw the strip as a polling fragment. Rerunning the whole page would close dialogs and interrupt the visitor."""
-    # In a class, most runs are waiting, and thirty browsers that poll quickly would keep the server busy.
-    is_busy = not is_hosted() and any(ticket.active for ticket in own_tickets())
+    is_busy = any(ticket.active for ticket in own_tickets())
     st.fragment(_strip, run_every=_BUSY_POLL_S if is_busy else _IDLE_POLL_S)()
 
 
@@ -51,13 +53,13 @@ def state_of(ticket: Ticket) -> str:
     """Return what a run is doing, or its place in the queue and how long it will wait."""
     if job := board().job_of(ticket):
         return visible_text(job.status.message)
-    waiting_ids = [waiting.id for waiting in board().waiting()]
-    if ticket.id not in waiting_ids:
-        return ticket.state
-    place = f"{wording.ordinal(waiting_ids.index(ticket.id) + 1)} in line"
-    if board().is_paused:
-        return f"{place}, and the lecturer has paused the queue"
-    return f"{place}, and starts in {wording.rough_duration(board().wait_s(ticket))}"
+    return _place_in_queue(ticket) or ticket.state
+
+
+def skip_polls_while_waiting(ticket: Ticket) -> None:
+    """In a fragment that follows a run, skip the polls until the run starts or its wait changes. Call it first."""
+    if place := _place_in_queue(ticket):
+        polls.skip_while(lambda: _place_in_queue(ticket) == place)
 
 
 def own_tickets() -> list[Ticket]:
@@ -65,7 +67,42 @@ def own_tickets() -> list[Ticket]:
     return [ticket for ticket in board().tickets() if ticket.owner == visitor_id]
 
 
+def _place_in_queue(ticket: Ticket) -> str | None:
+    waiting_ids = [waiting.id for waiting in board().waiting()]
+    if ticket.id not in waiting_ids:
+        return None
+    place = f"{wording.ordinal(waiting_ids.index(ticket.id) + 1)} in line"
+    if board().is_paused:
+        return f"{place}, and the lecturer has paused the queue"
+    return f"{place}, and starts in {wording.rough_duration(board().wait_s(ticket))}"
+
+
+def _skip_polls_without_news() -> None:
+    """Skip the strip's polls while it would stay as it is. To a student, news of others' runs may come later."""
+    viewer, sign_in = visitor(), sign_in_id()
+    delay_s = 0.0 if viewer.manages_all else _OTHERS_RUNS_DELAY_S
+
+    def own_runs() -> list[object]:
+        own = (ticket for ticket in board().tickets() if ticket.owner == viewer.id)
+        return [
+            (ticket.state, ticket.seen, ticket.dismissed, ticket.active and _place_in_queue(ticket)) for ticket in own
+        ]
+
+    def active_runs() -> list[object]:
+        return [board().is_paused, *((ticket.id, ticket.state) for ticket in board().tickets() if ticket.active)]
+
+    def is_current() -> bool:
+        if (sign_in and not roster().is_signed_in(sign_in)) or own_runs() != drawn_own_runs:
+            return False
+        return time.monotonic() - drawn_at_s < delay_s or active_runs() == drawn_active_runs
+
+    drawn_own_runs, drawn_active_runs, drawn_at_s = own_runs(), active_runs(), time.monotonic()
+    if not any(ticket.state == "running" and board().may_change(ticket.id, viewer) for ticket in board().tickets()):
+        polls.skip_while(is_current)
+
+
 def _strip() -> None:
+    _skip_polls_without_news()
     tickets = own_tickets()
     last_success = max((index for index, ticket in enumerate(tickets) if _has_succeeded(ticket)), default=-1)
     old_failures = []

@@ -209,6 +209,7 @@ def _follow(ticket: Ticket) -> None:
             picker.mark_seen(ticket.id)
         st.session_state["just ended"] = ticket.id
         st.rerun()
+    progress.skip_polls_while_waiting(ticket)
     st.caption(display.plain(f"Your plan is being run: {progress.state_of(ticket)}."))
 
 

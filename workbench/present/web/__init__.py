@@ -15,6 +15,7 @@ The other scripts in this folder are entry points for Streamlit.
 import json
 import posixpath
 import re
+from functools import cache
 from graphlib import TopologicalSorter
 from importlib.resources import files
 from pathlib import Path
@@ -27,17 +28,20 @@ _DAGRE_MODULE = "netron/dagre.js"
 _IMPORT = re.compile(r'^import [^;]+ from "([^"]+)";$', re.MULTILINE)
 
 
+@cache
 def read(name: str) -> str:
     """Return the text of a file, given its path from this folder."""
     return (_FOLDER / name).read_text(encoding="utf-8")
 
 
+@cache
 def stylesheet() -> str:
     """Return the CSS of every view: style.css, and then the files that build on it. Only the puzzles load theirs."""
     others = sorted(file.name for file in _FOLDER.glob("*.css") if file.name not in ("style.css", "puzzle.css"))
     return "\n".join(read(name) for name in ("style.css", *others))
 
 
+@cache
 def component_script(name: str) -> str:
     """Return a Streamlit component's module, with the modules that it imports inlined as data URLs."""
     source = read(name)
@@ -46,6 +50,7 @@ def component_script(name: str) -> str:
     return source
 
 
+@cache
 def widgets_script() -> str:
     """Return a classic script that sets `window.laneworkModules` to a promise of main.js's exports."""
     imports: dict[str, dict[str, str]] = {}
@@ -63,6 +68,7 @@ def widgets_script() -> str:
     return f"window.laneworkModules = import({bootstrap}).then((bootstrap) => bootstrap.importPacked({packed}));\n"
 
 
+@cache
 def plotly_script() -> bytes:
     """Return the copy of plotly.js that ships with the plotly package."""
     return (files("plotly") / "package_data" / "plotly.min.js").read_bytes()
