@@ -235,6 +235,18 @@ def add_to_all(tensors: list[torch.Tensor], number: int) -> None:
 # Modules and optimizers
 
 
+def without_truncated_draws() -> AbstractContextManager[None]:
+    """Return a context in which `nn.init.trunc_normal_` draws once, and does not read its draws to repeat some."""
+
+    @torch.no_grad()
+    def draw(
+        _original: object, tensor: torch.Tensor, mean: float, std: float, low: float, high: float, **_: Any
+    ) -> Any:
+        return tensor.normal_(mean, std).clamp_(low, high)
+
+    return intercept(torch.nn.init, "_no_grad_trunc_normal_", draw)
+
+
 def has_final_buckets(module: torch.nn.parallel.DistributedDataParallel) -> bool:
     """Return whether DDP has rebuilt its gradient buckets, which it does once, after its first backward pass."""
     return bool(module._has_rebuilt_buckets)
@@ -390,6 +402,11 @@ def scaler_state(scaler: torch.amp.GradScaler) -> tuple[torch.Tensor, torch.Tens
 
 
 # CUDA
+
+
+def intercepting_cuda_start(handler: Callable[..., None]) -> AbstractContextManager[None]:
+    """Intercept the function that PyTorch calls before it first uses a GPU."""
+    return intercept(torch.cuda, "_lazy_init", handler)
 
 
 def spin(cycles: int) -> None:

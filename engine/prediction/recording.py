@@ -5,17 +5,18 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..capture.data_dependent_reads import classify_reads
 from ..capture.recorder import record_once
 from ..capture.replayable import unsupported_operations
 from ..capture.segment_step import Segment, StepContext
-from ..errors import UnreplayableError
+from ..errors import InputError, TapeError, UnreplayableError
 from ..runs.run import WorkloadFacts
 from ..spec.settings import Settings
-from ..tape.tape import Tensors
+from ..tape.tape import Tensors, leaves
+from ..tape.triton_launches import intercepting_triton
 from ..workloads.trainer import Trainer
 from ..workloads.workload import Workload, detailed
 from .emulation.emulated_gpu import emulated_gpu
@@ -23,6 +24,11 @@ from .emulation.recurrent import flatten_weights
 from .emulation.values import ValueTracker
 
 GPU = torch.device("cuda", 0)  # Only a label, for the rewrites and the planner. Nothing may use it.
+
+_READS_WEIGHTS = (
+    "Cannot predict the step: its Python reads a value that depends on the weights, and a prediction computes none. "
+    "Keep the choice in tensors, as torch.where(mask, a, b) does. With a placeholder for that value, this happened:"
+)
 
 WorkloadLoader = Callable[[Settings], Workload]
 
@@ -43,8 +49,15 @@ def record_without_gpu(load: WorkloadLoader, settings: Settings, fragment_counts
     Raises InputError if the network fails, and TapeError if its step cannot be replayed.
     """
     with emulated_gpu() as values:
-        trainer = _UncomputedTrainer(load(settings), settings, values)
-        segments = {count: trainer.record(count) for count in sorted(fragment_counts)}
+        workload = load(settings)
+        try:
+            with intercepting_triton(lambda kernel, args: values.forget(leaves(args, Tensor))):
+                trainer = _UncomputedTrainer(workload, settings, values)
+                segments = {count: trainer.record(count) for count in sorted(fragment_counts)}
+        except InputError as error:
+            if not values.has_read_unknown:
+                raise
+            raise TapeError(f"{_READS_WEIGHTS}\n{error}") from error.__cause__
         facts = trainer.describe().model_copy(update={"layers": segments[min(segments)].tape.layers})
     input_bytes = tuple(tensor.nbytes for tensor in trainer.inputs)
     return UncomputedStep(segments, facts, input_bytes, tuple(trainer.prepared.notes))

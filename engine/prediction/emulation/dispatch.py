@@ -24,6 +24,8 @@ from .values import ValueTracker
 
 _MAX_COMPUTED_ELEMENTS = 2**16  # An operator on larger tensors is deferred.
 _MAX_DEFERRED_BYTES = 2**30  # A larger result is unknown.
+_DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -82,11 +84,8 @@ class UncomputedMode(EagerDispatchMode):
         read = [] if _reads_only_layouts(call.operator) else tensors
         new_results = list(leaves(layout, NewResult))
         is_small = all(item.numel() <= _MAX_COMPUTED_ELEMENTS for item in (*read, *new_results))
-        # Such a draw initialises a weight. `trunc_normal_` then reads it, which would compute every weight.
-        is_large_draw = not is_small and written and torch.Tag.nondeterministic_seeded in call.operator.tags
         is_unknown = (
-            is_large_draw
-            or any(map(values.is_unknown, read))
+            any(map(values.is_unknown, read))
             or any(result.size_bytes > _MAX_DEFERRED_BYTES for result in new_results)
             or not self._layouts.runs_on_cpu(call.operator)
         )
@@ -124,28 +123,29 @@ class UncomputedMode(EagerDispatchMode):
         self._values.defer(run, read, written)
 
     def _run_on_real_values(self, call: _Call, tensors: list[Tensor]) -> Any:
-        """Run the CPU's kernel, with zeros for unknown values. For bad arguments, that also gives the usual error."""
+        """Run the CPU's kernel, with placeholders for unknown values. Bad arguments then give the usual error."""
         values = self._values
         values.compute(tensors)
         if not any(map(values.is_unknown, tensors)):
             return call.run()
+        if _DEPENDS_ON_VALUES.intersection(call.operator.tags):
+            values.has_read_unknown = True
         written = call.written
         originals: dict[int, Tensor] = {}
 
-        def with_zeros(tensor: Tensor) -> Tensor:
+        def with_placeholder(tensor: Tensor) -> Tensor:
             if not values.is_unknown(tensor) and not any(tensor is other for other in written):
                 return tensor
-            zeros = torch.zeros_like(tensor)
-            originals[id(zeros)] = tensor
-            return zeros
+            # Code may divide by a number, and 0 is a valid index and the answer to most questions.
+            placeholder = torch.full_like(tensor, 1 if tensor.is_floating_point() else 0)
+            originals[id(placeholder)] = tensor
+            return placeholder
 
-        on_zeros = call.with_tensors(with_zeros)
-        results = map_leaves(on_zeros.run(), Tensor, lambda tensor: originals.get(id(tensor), tensor))
+        results = map_leaves(
+            call.with_tensors(with_placeholder).run(), Tensor, lambda tensor: originals.get(id(tensor), tensor)
+        )
         values.forget([*written, *filter(_is_plain, leaves(results, Tensor))])
         return results
-
-
-_CPU = torch.device("cpu")
 
 
 def _is_plain(tensor: Tensor) -> bool:

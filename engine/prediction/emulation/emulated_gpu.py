@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from threading import Lock
 
 from ...capture.recorder import uncompiled
+from ...device.torch_private import without_truncated_draws
 from ...workloads.weights import unallocated_weights
 from .autocast import cuda_autocast_policies
 from .devices import cpu_for_cuda
@@ -26,6 +27,7 @@ def emulated_gpu() -> Iterator[ValueTracker]:
         _lock,
         uncompiled(),
         unallocated_weights(),
+        without_truncated_draws(),  # Its reads would compute every weight of a transformer.
         cuda_autocast_policies(),
         cuda_kernel_choices(),
         cpu_for_cuda(values),

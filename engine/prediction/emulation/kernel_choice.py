@@ -28,6 +28,7 @@ def cuda_kernel_choices() -> Iterator[None]:
         aten.batch_norm.default: _batch_norm,
         aten.group_norm.default: _group_norm,
         aten.dropout.default: _dropout,
+        aten.one_hot.default: _one_hot,
         aten.softmax.int: partial(_softmax, aten.softmax.int, aten._softmax.default),
         aten.log_softmax.int: partial(_softmax, aten.log_softmax.int, aten._log_softmax.default),
         aten.scaled_dot_product_attention.default: scaled_dot_product_attention,
@@ -82,6 +83,13 @@ def _dropout(values: Tensor, probability: float, train: bool) -> Tensor:
     if train and 0 < probability < 1 and values.numel():
         return aten.native_dropout(values, probability, train)[0]
     return run_composite(aten.dropout.default, values, probability, train)
+
+
+def _one_hot(labels: Tensor, classes: int = -1) -> Tensor:
+    """Only the CPU reads the labels to check them."""
+    if classes < 1 or labels.dtype != torch.int64:
+        return run_composite(aten.one_hot.default, labels, classes)
+    return torch.zeros(*labels.shape, classes, dtype=labels.dtype).scatter_(-1, labels.unsqueeze(-1), 1)
 
 
 def _softmax(composite: Operator, kernel: Operator, logits: Tensor, dim: int, dtype: Any = None) -> Tensor:

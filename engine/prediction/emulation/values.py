@@ -2,9 +2,9 @@
 
 known      small tensors, such as labels and position ids. Operators on them really run.
 deferred   large tensors that follow from known ones, such as images and masks. They are computed if they are read.
-unknown    the trained weights, and all that follows from them. They have no memory of their own, and read as zeros.
+unknown    the trained weights, and all that follows from them. They have no memory of their own.
 
-A step whose Python reads an unknown value cannot be replayed, so the zeros never steer a step that is predicted.
+Python gets a placeholder if it reads an unknown value. A step that does so every time cannot be replayed anyway.
 """
 
 import mmap
@@ -32,6 +32,7 @@ class ValueTracker:
     """Knows the state of each storage. One that it has not been told about is known."""
 
     def __init__(self) -> None:
+        self.has_read_unknown = False
         self._unknown: WeakSet[UntypedStorage] = WeakSet()
         self._deferred: set[UntypedStorage] = set()
         self._calls: list[_DeferredCall] = []
