@@ -148,6 +148,8 @@ def _why_it_did_not_win(run: Run, serial: ScheduleResult, result: ScheduleResult
             f"On a CPU, serial already spreads each operation over all {cores} cores. Operations that run side by "
             "side only share the same cores."
         )
+    if run.predicted and (result.speedup or 0) > 1:
+        return "The two step times differ by less than the prediction's typical error."
     if gains.rewrites and gains.overlap and gains.rewrites * _MIN_NOTABLE_RATIO < 1:
         recovered = f"only {gains.overlap:.2f}×" if gains.overlap > 1 else "nothing"
         return (
@@ -162,10 +164,8 @@ def _why_it_did_not_win(run: Run, serial: ScheduleResult, result: ScheduleResult
     path = critical_path_of(result.operations)
     if path.work_us and path.parallelism < _MIN_USEFUL_PARALLELISM:
         return f"{1 / path.parallelism:.0%} of the work is on the critical path, where each operation needs the last."
-    if clearly_loses(run, result):
+    if run.predicted or clearly_loses(run, result):
         return f"Spreading the step over {_lanes(run, result, result.lanes)} costs more than the overlap saves."
-    if run.predicted:
-        return "The two step times differ by less than the prediction's typical error."
     return "The two step times differ by less than they vary from one timing round to the next."
 
 

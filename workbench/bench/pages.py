@@ -8,13 +8,15 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from statistics import median
 from typing import Any
 from urllib.parse import urljoin
 
 from lanework.engine.errors import InputError
+from lanework.sample_nets import EXAMPLE_PROTOTXT
 
 from ..present import terminal
 
@@ -105,7 +107,8 @@ def _time_actions(page: Any, url: str) -> Iterator[tuple[str, float]]:
         page.wait_for_selector("text=How far to trust it")
         page.wait_for_selector(_TIMELINE)
         for _ in range(2):
-            yield f"moving What if's stream slider, {title}", _move_slider_ms(page)
+            yield f"moving What if's stream slider, {title}", _move_slider_ms(page, "Streams")
+    yield from _time_predictions(page, url)
     page.goto(f"{url}schedule-it-yourself?puzzle=two-micro-batches")
     for operation in range(12, 18):
         page.wait_for_timeout(_BETWEEN_MOVES_MS)
@@ -125,11 +128,31 @@ def _default_run_ms(page: Any, url: str) -> float:
     return _since_ms(started)
 
 
-def _move_slider_ms(page: Any) -> float:
+def _time_predictions(page: Any, url: str) -> Iterator[tuple[str, float]]:
+    """Time an edit and a slider that each need a new prediction. The server has cached none of them."""
+    page.goto(f"{url}caffe")
+    page.wait_for_selector(f"{_TIMELINE}[data-drawn]")
+    editor = page.frame_locator("iframe").locator(".ace_editor")
+    for outputs in range(17, 22):
+        text = EXAMPLE_PROTOTXT.read_text(encoding="utf-8").replace("num_output: 16", f"num_output: {outputs}")
+        edit = partial(editor.evaluate, "(node, text) => node.env.editor.setValue(text)", text)
+        yield "from an edit to its predicted timeline", _new_timeline_ms(page, edit)
+    page.goto(f"{url}what-if?run=recorded-mini-inception-b32-f2")
+    page.wait_for_selector("text=How far to trust it")
+    for _ in range(5):
+        yield "moving What if's batch slider, mini-inception", _move_slider_ms(page, "Batch")
+
+
+def _move_slider_ms(page: Any, name: str) -> float:
+    return _new_timeline_ms(page, partial(page.get_by_role("slider", name=name, exact=True).press, "ArrowLeft"))
+
+
+def _new_timeline_ms(page: Any, act: Callable[[], object]) -> float:
+    """Return the time from an action until the page has drawn another timeline."""
     page.evaluate(f"document.querySelector('{_TIMELINE}').dataset.old = ''")
     started = time.perf_counter()
-    page.get_by_role("slider").first.press("ArrowLeft")
-    page.wait_for_function(f"document.querySelector('{_TIMELINE}:not([data-old])')", polling=20)
+    act()
+    page.wait_for_function(f"document.querySelector('{_TIMELINE}[data-drawn]:not([data-old])')", polling=20)
     return _since_ms(started)
 
 

@@ -138,7 +138,7 @@ def sweep(
     as_json: RunJsonOption = False,
     **flags: Any,
 ) -> None:
-    """Predict the step time at several values of a setting, then measure it."""
+    """Measure the step time at several values of a setting."""
     swept = tuple(name.strip() for name in over.split(","))
     traced = tuple(schedules.split(",")) if schedules else swept_schedules(swept)
     settings = _settings(network, schedules=traced, over=swept, values=parse_values(values), **flags)

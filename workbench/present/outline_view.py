@@ -1,6 +1,5 @@
 """Renders the layer graph of a network in the editor, and its predicted timeline."""
 
-from lanework.engine.analysis.speedup import verdict
 from lanework.engine.runs.outline import Outline
 from lanework.engine.runs.run import Run
 from lanework.engine.workloads.caffe.net import Net
@@ -18,7 +17,6 @@ def caffe_html(net: Net, name: str) -> str:
         layers=len(net.nodes),
         parameters=net.parameter_count,
         input_shapes=[net.shapes[0][1:]],
-        notes=net.notes,
         warnings=net.warnings,
         graph=caffe_payload(net, "caffe"),
     )
@@ -33,7 +31,6 @@ def outline_html(outline: Outline, name: str) -> str:
         layers=len({call["layer"] for call in graph["calls"]}),
         parameters=sum(layer.parameters for layer in outline.layers),
         input_shapes=outline.input_shapes,
-        notes=(),
         warnings=(),
         graph=graph,
     )
@@ -47,7 +44,7 @@ def outline_of(run: Run) -> Outline:
 
 
 def sandbox_html(run: Run) -> str:
-    """Return the verdict and the timelines of a prediction, small enough to sit beside the editor."""
+    """Return the speedup and the timelines of one predicted schedule, small enough to sit beside the editor."""
     panels = [result_panel(run, result) for result in reversed(run.results)]
     timeline = timeline_payload(panels, "sandbox", colour="lane")
-    return render("sandbox", run=run, verdict=verdict(run), timeline=timeline)
+    return render("sandbox", run=run, result=run.results[-1], timeline=timeline)

@@ -72,11 +72,18 @@ def checks_prediction(first: Run, second: Run) -> bool:
     return on_one_gpu and same_network(first, second) and not _differences(first, second)
 
 
+def fastest_in_both(run: Run, other: Run) -> str:
+    """Return the fastest of a run's schedules that the other has too."""
+    shared = [result for result in run.results if other.result(result.schedule)]
+    return min(shared, key=lambda result: result.step_ms).schedule
+
+
 def _prediction_verdict(first: Run, second: Run) -> str:
     """Say how far a prediction is from the measurement, under the fastest schedule that both have."""
     predicted, measured = (first, second) if first.predicted else (second, first)
-    pairs = [(predicted.result(result.schedule), result) for result in measured.results]
-    estimate, actual = min(((one, other) for one, other in pairs if one), key=lambda pair: pair[1].step_ms)
+    schedule = fastest_in_both(measured, predicted)
+    estimate, actual = predicted.result(schedule), measured.result(schedule)
+    assert estimate and actual
     error = estimate.step_ms / actual.step_ms - 1
     answer = f"The predicted step is {abs(error):.0%} {'longer' if error > 0 else 'shorter'} than the measured one"
     if predicted.device.name != measured.device.name:
@@ -94,6 +101,8 @@ def accuracies(first: Run, second: Run) -> list[str]:
 
 def table_note(first: Run, second: Run) -> str:
     """Return how to read the table of `side_by_side`."""
+    if checks_prediction(first, second):
+        return "A positive error means that the predicted step is too long."
     note = "The change is in time per sample, so a positive change means that B is slower."
     if first.predicted or second.predicted:
         return note
@@ -131,7 +140,7 @@ def warnings(first: Run, second: Run) -> list[str]:
     if not same_network(first, second):
         messages.append(f"The networks differ: A is {_network(first)}, and B is {_network(second)}.")
     missing = [result.schedule for result in first.results if not second.result(result.schedule)]
-    if missing:
+    if missing and not checks_prediction(first, second):
         messages.append(f"B did not {'predict' if second.predicted else 'run'} {', '.join(missing)}.")
     return messages
 
@@ -154,12 +163,17 @@ def side_by_side(first: Run, second: Run) -> Table:
     change_by_schedule = {change.schedule: change for change in changes(first, second)}
     reliable = not (reasons_to_distrust(first) or reasons_to_distrust(second))
     show_memory = "cuda" in (first.device.type, second.device.type)
+    change_header = "Change" if first.settings.batch == second.settings.batch else "Change per sample"
+    if checks_prediction(first, second):
+        change_header = "Prediction's error"
+        if first.predicted:
+            change_by_schedule = {change.schedule: change for change in changes(second, first)}
 
     headers = [
         "Schedule",
-        f"{marked_letter('A', first)} step (ms)",
-        f"{marked_letter('B', second)} step (ms)",
-        "Change" if first.settings.batch == second.settings.batch else "Change per sample",
+        _step_header("A", first),
+        _step_header("B", second),
+        change_header,
     ]
     is_measured = not (first.predicted or second.predicted)
     if is_measured:
@@ -182,6 +196,10 @@ def side_by_side(first: Run, second: Run) -> Table:
             row.append("; ".join(number(result.peak_memory_mib) if result else DASH for result in results))
         rows.append(row)
     return Table(headers, rows)
+
+
+def _step_header(letter: str, run: Run) -> str:
+    return f"{marked_letter(letter, run)} {'predicted ' if run.predicted else ''}step (ms)"
 
 
 def signed(ratio: float) -> str:
@@ -245,8 +263,6 @@ def _judgement_cells(change: Change | None, reliable: bool) -> list[str]:
 def marked_letter(letter: str, run: Run) -> str:
     """Return a run's letter with any reasons to distrust it, such as `B (cancelled)`."""
     marks = wording.marks(run)
-    if run.predicted:
-        marks.insert(0, "predicted")
     return f"{letter} ({', '.join(marks)})" if marks else letter
 
 

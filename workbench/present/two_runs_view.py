@@ -57,6 +57,10 @@ def two_runs_html(first: Run, second: Run, key: str, *, as_report: bool = False)
     """Return the HTML that compares two runs. The timelines keep their zoom and selection in the URL under `key`."""
     side_a = ComparedRun("A", first, best_choice(first))
     side_b = ComparedRun("B", second, best_choice(second))
+    if two_runs.checks_prediction(first, second):  # The verdict speaks of the schedule that measured fastest.
+        measured, predicted = (second, first) if first.predicted else (first, second)
+        schedule = two_runs.fastest_in_both(measured, predicted)
+        side_a, side_b = replace(side_a, result=first.result(schedule)), replace(side_b, result=second.result(schedule))
     return render(
         "two_runs",
         as_report=as_report,
@@ -80,7 +84,10 @@ def two_runs_html(first: Run, second: Run, key: str, *, as_report: bool = False)
 
 def _timeline_pairs(side_a: ComparedRun, side_b: ComparedRun, key: str) -> Iterator[TimelinePair]:
     """Yield the best schedules' timelines, and then those of each other replayed schedule that both runs have."""
-    pairs = {"The best schedule of each": (side_a, side_b)}
+    heading = "The best schedule of each"
+    if side_a.result and two_runs.checks_prediction(side_a.run, side_b.run):
+        heading = f"Both under {side_a.result.schedule}"
+    pairs = {heading: (side_a, side_b)}
     for before in side_a.run.results:
         after = side_b.run.result(before.schedule)
         is_shown = before is side_a.result and after is side_b.result

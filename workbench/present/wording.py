@@ -6,6 +6,7 @@ import shlex
 from lanework.engine.analysis.figures import count
 from lanework.engine.analysis.speedup import best, reasons_to_distrust
 from lanework.engine.runs.run import Check, Run, RunHeader, ScheduleResult, Sweep, Timing
+from lanework.engine.spec.settings import Settings
 
 from . import prediction_wording
 
@@ -170,8 +171,8 @@ def network_name(network: str) -> str:
 
 def subject(run: RunHeader) -> str:
     """Return the network and the device, which label an exported picture and name its file."""
-    relation = "predicted for" if run.predicted else "on"
-    return f"{network_name(run.network)} {relation} {run.device.name}"
+    relation = ", predicted for" if run.predicted else " on"
+    return f"{network_name(run.network)}{relation} {run.device.name}"
 
 
 def figures_are(run: RunHeader) -> str:
@@ -220,7 +221,7 @@ def command(run: Run) -> str:
     if run.wrapped:
         return "step = accelerate(step, optimizer=optimizer); ...; step.save_run()"
     if run.predicted:
-        return run.settings.command("predict")
+        return run.settings.model_copy(update={"steps": Settings(network="").steps}).command("predict")
     launcher = f"torchrun --nproc-per-node {run.ranks} -m lanework.workbench" if run.ranks else "lanework"
     return launcher + run.settings.command().removeprefix("lanework")
 

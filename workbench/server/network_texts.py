@@ -8,10 +8,10 @@ from lanework.engine.runs import folders
 from lanework.engine.runs.run_file import write_atomically
 
 
-def path_for(name: str, text: str) -> Path:
+def path_for(name: str, text: str, folder: Path | None = None) -> Path:
     """Return a path unique to the text, so that a run's command still repeats it after later edits."""
     digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
-    return folders.networks_folder() / digest / name
+    return (folder or folders.networks_folder()) / digest / name
 
 
 def write(path: Path, text: str) -> None:

@@ -17,7 +17,7 @@ _lock = threading.Lock()
 
 @dataclass(frozen=True)
 class PredictionKey:
-    """What a prediction depends on. A network in a file is identified by the file's content, wherever it is."""
+    """What a prediction depends on. A prototxt is identified by its content, wherever it is."""
 
     settings: Settings
     file_digest: str | None
@@ -27,8 +27,9 @@ class PredictionKey:
         files = [source.path for source in network_inputs(settings.network) if source.path.is_file()]
         if not files:
             return cls(settings, file_digest=None)
-        without_folder = settings.model_copy(update={"network": network_name(settings.network)})
-        return cls(without_folder, hashlib.sha256(files[0].read_bytes()).hexdigest())
+        if files[0].suffix.lower() != ".py":  # A Python file may import its neighbours, so its folder matters.
+            settings = settings.model_copy(update={"network": network_name(settings.network)})
+        return cls(settings, hashlib.sha256(files[0].read_bytes()).hexdigest())
 
 
 def find(key: PredictionKey) -> Run | None:

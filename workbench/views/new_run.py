@@ -55,7 +55,7 @@ def show() -> None:
     fields = _basic_settings()
     button_area = st.container()
     if gpus := gpu_names():
-        st.caption(plain(f"Runs train on {gpus[0]}."))
+        st.caption(plain(f"Run trains on {gpus[0]}. Predict shows at once what an NVIDIA H200 would do."))
     else:
         st.caption("No GPU found. Predict shows what an NVIDIA H200 would do, and Run trains on CPU threads.")
     with st.expander("More settings"):
@@ -96,14 +96,14 @@ def start_buttons(
     Return the function that does what the pressed button says, if one was pressed. form_fixes.js must list `run_key`.
     """
     choices = [
-        (run_label, run_key, "Train it, and time each schedule.", partial(progress.start, go_and_watch=go_and_watch)),
-        (predict_label, f"predict-{run_key}", predicting.BUTTON_HELP, predicting.start),
+        (run_label, run_key, partial(progress.start, go_and_watch=go_and_watch)),
+        (predict_label, f"predict-{run_key}", predicting.start),
     ]
     if not gpu_names():
         choices.reverse()
     pressed = None
-    for position, (label, key, hint, start) in enumerate(choices):
-        if place.button(label, type="secondary" if position else "primary", width="stretch", help=hint, key=key):
+    for position, (label, key, start) in enumerate(choices):
+        if place.button(label, type="secondary" if position else "primary", width="stretch", key=key):
             pressed = start
     return pressed
 
@@ -291,7 +291,7 @@ def _device_settings() -> dict[str, Any]:
 
 def _field(widget: Any, setting: str, **arguments: Any) -> Any:
     """Draw a widget for a field of Settings, with the field's description as its help."""
-    label = "Threads" if setting == "lanes" and not gpu_names() else CONTROL_LABELS[setting]
+    label = "Streams or threads" if setting == "lanes" and not gpu_names() else CONTROL_LABELS[setting]
     return kept(widget, label, help=plain(naming_controls(help_for(setting))), key=setting, **arguments)
 
 

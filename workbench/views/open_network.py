@@ -54,16 +54,18 @@ class _DrawAttempt:
 class _PageAreas:
     editor: DeltaGenerator
     fields: DeltaGenerator  # Below the editor.
+    notes: DeltaGenerator  # Below the fields.
     buttons: DeltaGenerator
 
 
 def show() -> None:
     display.introduce("Would your own network gain?", "Edit its Python or Caffe file, and watch its streams fill.")
-    left, right = st.columns([5, 6], gap="medium")
+    left, right = st.columns(2, gap="medium")
     with left:
         draft = file_chooser.show()
         editor_area = st.container()
         fields = st.container(horizontal=True)
+        notes = st.container()
     hint = "One sample's shape, such as 3,224,224. It applies to this file only, and overrides the file's own."
     draft = _draft_field(fields, draft, "input_shape", "Its input shape", placeholder="the file's own", hint=hint)
     if draft.language == tab_drafts.CAFFE:
@@ -71,7 +73,7 @@ def show() -> None:
         draft = _draft_field(fields, draft, "stages", "Stages", placeholder="none", hint=hint)
     tab_drafts.show_in_url(draft)
     with right:
-        areas = _PageAreas(editor=editor_area, fields=fields, buttons=st.container(horizontal=True))
+        areas = _PageAreas(editor=editor_area, fields=fields, notes=notes, buttons=st.container(horizontal=True))
         if draft.language == tab_drafts.CAFFE:
             _show_caffe(draft, areas)
         else:
@@ -113,6 +115,7 @@ def _show_caffe(draft: Draft, areas: _PageAreas) -> None:
             _write(draft)
             start(settings)
     _show_editor(draft, areas, problem=None)
+    areas.notes.caption(plain(" ".join(net.notes)))
     st.session_state["caffe graph"] = _DrawnGraph(draft.editor_key, caffe_html(net, draft.name))
     _show_graph("caffe graph", draft, caption=None)
     status = st.empty()

@@ -28,7 +28,6 @@ from ..server.session import visitor
 from . import picker
 from .display import plain, showing_errors
 
-BUTTON_HELP = "Predict it for an NVIDIA H200, from the network's shapes. This needs no GPU, and trains nothing."
 _POLL_S = 0.05
 _PENDING = "pending prediction"
 

@@ -1,5 +1,6 @@
 """The predicted timeline of Open a network, which follows the editor."""
 
+import shutil
 import tempfile
 import time
 from dataclasses import dataclass
@@ -32,7 +33,7 @@ def scratch_path(draft: Draft) -> Path:
     """Return where this tab's text goes while it is predicted. The folder is deleted with the session."""
     if "sandbox folder" not in st.session_state:
         st.session_state["sandbox folder"] = tempfile.TemporaryDirectory(prefix="lanework-sandbox-")
-    return Path(st.session_state["sandbox folder"].name) / draft.name
+    return network_texts.path_for(draft.name, draft.text, Path(st.session_state["sandbox folder"].name))
 
 
 def predict(draft: Draft, settings: Settings, status: DeltaGenerator) -> Run:
@@ -42,6 +43,9 @@ def predict(draft: Draft, settings: Settings, status: DeltaGenerator) -> Run:
         time.sleep(_TYPING_PAUSE_S)
         status.empty()  # If another key has been pressed, Streamlit interrupts the script here.
     path = scratch_path(draft)
+    for earlier in path.parents[1].iterdir():
+        if earlier != path.parent:
+            shutil.rmtree(earlier, ignore_errors=True)
     network_texts.write(path, draft.text)
     request = Settings.parse(**(settings.model_dump() | {"schedules": (BRANCH_PARALLEL,), "save_weights": None}))
     try:

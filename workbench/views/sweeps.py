@@ -50,7 +50,7 @@ def _html(chosen: Entry) -> str:
 
 def _form() -> None:
     """Draw the controls that start a sweep with the sidebar's network and settings."""
-    lanes_noun = "streams" if gpu_names() else "threads"
+    lanes_noun = "streams" if gpu_names() else "streams or threads"
     with st.container(horizontal=True, vertical_alignment="bottom", border=True):
         over = kept(
             st.pills,

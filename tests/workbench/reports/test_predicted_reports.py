@@ -11,13 +11,14 @@ import pytest
 from lanework.engine.analysis.best_choice import best_choice
 from lanework.engine.analysis.two_runs import regressions
 from lanework.engine.errors import InputError
-from lanework.workbench.present import terminal, two_runs
+from lanework.workbench.present import terminal, two_runs, wording
 from lanework.workbench.present.actions import MEASURE_PREDICTION
 from lanework.workbench.present.file_names import file_stem
 from lanework.workbench.present.run_table import run_row
 from lanework.workbench.present.run_view import run_page
 from lanework.workbench.present.summary import summarize
 from lanework.workbench.present.two_runs_view import two_runs_html
+from lanework.workbench.present.what_if_view import PlannedStep, Scenario, what_if_html
 from lanework.workbench.reports import RUN_FORMATS
 from lanework.workbench.reports.csv_table import csv_of_runs
 from tests.predicted import ERRORS, FACTS, predicted
@@ -102,9 +103,21 @@ def test_beside_its_measurement_a_prediction_is_judged_by_its_error():
     run = changed(SOUND, predicted=FACTS, results=tuple(estimates), settings=changed(SOUND.settings, steps=7))
     for pair in ((run, SOUND), (SOUND, run)):
         assert two_runs.verdict(*pair).startswith("The predicted step is 8% longer than the measured one: ")
+        assert [row[3] for row in two_runs.side_by_side(*pair).rows if row[0] != "eager"] == ["+8.0%"] * 2
         with pytest.raises(InputError, match="is a prediction"):
             regressions(*pair, percent=5)
     other_batch = changed(SOUND, settings=changed(SOUND.settings, batch=3))
     for measured in (KINDS["overlap loses"], other_batch):
         assert two_runs.verdict(run, measured).startswith("No verdict, because A is predicted and B is measured")
     assert all(ERRORS in two_runs_html(run, other, "") for other in (SOUND, KINDS["failed at once"]))
+
+
+def test_what_if_and_a_predicted_sweep_give_one_time_for_one_case():
+    run = predicted(**SHAPES["sweeps"])
+    step = PlannedStep.of(run, "branch-parallel")
+    for point in run.sweeps[0].points:
+        scenario = Scenario(lanes=point.value, batch=32, accumulate=1, module="stem", speed=1)
+        html = what_if_html(step, scenario, unchanged=step, resized=step, recorded=False, key="")
+        assert (
+            f"≈ {wording.number(point.step_ms, 'ms')}" in html.partition("With your changes")[2].partition("serial")[0]
+        )

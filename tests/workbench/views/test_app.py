@@ -139,6 +139,6 @@ def test_with_a_gpu_one_click_runs_a_prediction_and_shows_the_two_side_by_side(f
     assert ticket.settings == run.settings
     until(lambda: not ticket.active)
     app.run()
-    assert "A (predicted) step (ms)" in shown[-1] and not app.exception
+    assert "A predicted step (ms)" in shown[-1] and not app.exception
     app.toggle(key="url beside").set_value(False).run()
     assert "Measured on" in shown[-1]

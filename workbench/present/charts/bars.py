@@ -36,7 +36,7 @@ def gain_bars(run: Run, stages: Sequence[GainStage]) -> go.Figure:
         hovertemplate=f"%{{x:,.3r}} {unit} per second<extra></extra>",
     )
     if run.predicted:
-        bars.marker.update(pattern={"shape": "/", "solidity": 0.35, "size": 6}, line={"color": colours, "width": 1.5})
+        bars.marker.update(color="rgba(0,0,0,0)", opacity=1, line={"color": colours, "width": 2})  # Hollow.
     # The gains are annotations, which may run past the end of their bar. A bar's own text would shrink or be cut off.
     annotations = []
     for row, (stage, speed) in enumerate(zip(stages, speeds, strict=True)):
