@@ -95,7 +95,7 @@ def start_buttons(
 
     Return the function that does what the pressed button says, if one was pressed. form_fixes.js must list `run_key`.
     """
-    choices = [
+    choices: list[tuple[str, str, Callable[[Settings], None]]] = [
         (run_label, run_key, partial(progress.start, go_and_watch=go_and_watch)),
         (predict_label, f"predict-{run_key}", predicting.start),
     ]
