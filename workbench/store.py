@@ -12,12 +12,14 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from lanework.engine.errors import InputError, RunError
-from lanework.engine.runs.folders import SUFFIX, device_lock, new_run_path, runs_folder
+from lanework.engine.runs.folders import SUFFIX, device_lock, networks_folder, new_run_path, runs_folder
 from lanework.engine.runs.run import Run, RunHeader
 from lanework.engine.runs.run_file import load_header, load_run, load_without_timelines, parse_run, save_run
 from lanework.sample_nets import RECORDED_RUNS, RECORDED_TECHNIQUES
 
 from .privacy import is_hosted, run_without_folders, visible, without_folders
+
+CACHED_RUNS = 40  # Each student of a class may have a run of their own on their page.
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,15 @@ def id_of(path: Path) -> str:
     return f"{kind}-{path.name.removesuffix(SUFFIX)}"
 
 
+def editor_text(network: str) -> str | None:
+    """Return the text of a network that was run from the workbench's editor, or None for any other network."""
+    path = Path(network)
+    file = path.parent / path.name.partition(":")[0]  # A colon starts the stages, or a Python network's name.
+    if not file.is_relative_to(networks_folder()) or not file.is_file():
+        return None
+    return file.read_bytes().decode(errors="replace")
+
+
 def add(content: bytes, name: str) -> Entry:
     """Save an uploaded Run in the data folder. `name` is used in error messages."""
     run = parse_run(content, name)
@@ -158,7 +169,7 @@ def _read_entry(path: Path, modified_ns: int, hide_folders: bool) -> Entry:
     )
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=CACHED_RUNS)
 def _load(path: Path, modified_ns: int, hide_folders: bool) -> Run:
     run = load_run(path)
     return run_without_folders(run) if hide_folders else run

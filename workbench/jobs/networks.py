@@ -1,7 +1,6 @@
 """Loads the Workload for any network name, including a sample's. This imports torch, so the server must not use it."""
 
 from functools import partial
-from pathlib import Path
 
 import torch
 
@@ -9,13 +8,14 @@ from lanework.engine.errors import InputError
 from lanework.engine.experiment.listener import Progress
 from lanework.engine.experiment.sweeps import Knobs
 from lanework.engine.prediction.predicted_run import predict_run
-from lanework.engine.runs import folders
 from lanework.engine.runs.run import Run
 from lanework.engine.spec.settings import NETWORK_FORMS, Settings
 from lanework.engine.spec.sweeps import values_of
 from lanework.engine.workloads.sources import load_network
 from lanework.engine.workloads.workload import Workload
 from lanework.sample_nets import SAMPLES, build_sample, is_sample, knobs_of, with_knob
+
+from ..store import editor_text
 
 
 def load_workload(settings: Settings) -> Workload:
@@ -44,11 +44,7 @@ def knobs_for(settings: Settings) -> Knobs:
 
 def with_network_text(run: Run) -> Run:
     """Return `run` with its network's text, if that came from the workbench's editor."""
-    network = Path(run.settings.network)
-    file = network.parent / network.name.partition(":")[0]  # A colon starts the stages, or a Python network's name.
-    if not file.is_relative_to(folders.networks_folder()) or not file.is_file():
-        return run
-    return run.model_copy(update={"network_text": file.read_bytes().decode(errors="replace")})
+    return run.model_copy(update={"network_text": editor_text(run.settings.network)})
 
 
 def predict_network(settings: Settings, on_progress: Progress = lambda done, doing: None) -> Run:

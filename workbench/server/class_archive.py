@@ -18,7 +18,7 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 from lanework.engine.errors import InputError
 from lanework.engine.runs import folders
 
-from .. import privacy
+from .. import privacy, store
 from ..present import wording
 from ..present.file_names import network_file_name
 from ..present.puzzles import PUZZLE_TEXTS
@@ -92,13 +92,15 @@ def _add_run(archive: ZipFile, folder: str, student_run: StudentRun) -> dict[str
         "status": ticket.state,
         "message": "" if ticket.state == "complete" else privacy.visible(ticket.message),
     }
-    if entry is None:
+    stem = f"{folder}/runs/{ticket.path.name.removesuffix(folders.SUFFIX)}"
+    if entry is None:  # It failed early or has not ended, but its text still shows what the student tried.
+        if not ticket.uploaded and (text := store.editor_text(ticket.settings.network)):
+            archive.writestr(f"{stem}.prototxt", text)
         return row
     try:
         run = entry.load()
     except InputError as error:
         return row | {"status": "cannot be opened", "message": privacy.visible(str(error))}
-    stem = f"{folder}/runs/{entry.path.name.removesuffix(folders.SUFFIX)}"
     archive.writestr(stem + folders.SUFFIX, entry.content(), compress_type=ZIP_STORED)
     if run.network_text is not None:
         archive.writestr(stem + Path(network_file_name(run)).suffix, run.network_text)

@@ -16,6 +16,7 @@ class ClassSettings(BaseModel, frozen=True):
     queue_paused: bool = False
     shared_run_ids: frozenset[str] = frozenset()  # The runs that every student sees.
     starter: Draft | None = None  # The network that the students' editor offers.
+    port: int | None = None  # The server's last port, which is in every link that the class has.
 
 
 _settings_by_path: dict[Path, ClassSettings] = {}
@@ -27,7 +28,7 @@ def current() -> ClassSettings:
     with _lock:
         if path not in _settings_by_path:
             _settings_by_path[path] = ClassSettings()
-            with suppress(FileNotFoundError, ValidationError):
+            with suppress(OSError, ValidationError):
                 _settings_by_path[path] = ClassSettings.model_validate_json(path.read_bytes())
         return _settings_by_path[path]
 

@@ -9,10 +9,10 @@ LOOPBACK = "127.0.0.1"
 _PORTS = range(8501, 8601)
 
 
-def listen(host: str, port: int | None) -> socket.socket:
-    """Return a socket that listens on `port`, or on the first free one of `_PORTS`."""
+def listen(host: str, port: int | None, *, preferred: int | None = None) -> socket.socket:
+    """Return a socket that listens on `port`, or else on the first free one of `preferred` and `_PORTS`."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    for candidate in [port] if port else _PORTS:
+    for candidate in [port] if port else filter(None, (preferred, *_PORTS)):
         try:
             return socket.create_server((host, candidate), family=family)
         except OSError as error:

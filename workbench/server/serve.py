@@ -25,7 +25,7 @@ from lanework.engine.errors import InputError
 
 from .. import privacy
 from ..present import terminal, web
-from . import access, hosting, middleware, private_files, streamlit_patches
+from . import access, class_settings, hosting, middleware, private_files, streamlit_patches
 from .address import PublicUrl, public_link, set_address
 from .class_guard import guard_shared_server
 from .connection_check import CHECK_ROUTE, answer_http_check, answer_websocket_check, with_connection_check
@@ -84,7 +84,7 @@ def serve(
     if new_links and host is None:
         raise InputError("--new-links replaces a class's links, so it needs --host.")
     proxy = ProxySettings(None if public_url is None else PublicUrl.parse(public_url), frame_ancestors)
-    listener = listen(LOOPBACK if host is None else host, port)
+    listener = listen(LOOPBACK, port) if host is None else listen(host, port, preferred=class_settings.current().port)
     port = listener.getsockname()[1]
     set_address(LOOPBACK if host is None else host, port, proxy.public_url)
     private_files.protect_data_folder()
@@ -102,6 +102,7 @@ def serve(
         terminal.say("Anyone with this link can run Python as you, so keep it to yourself.")
     else:
         os.environ[privacy.HOSTED_VARIABLE] = "1"
+        class_settings.change(port=port)
         if new_links:
             roster().replace_all_tokens()
         app = guard_shared_server(_build_app())

@@ -24,7 +24,8 @@ from ..present.summary import WHAT_LANEWORK_DOES
 from ..reports import RUN_FORMATS
 from ..server.gpus import gpu_names
 from ..server.job_board import board
-from ..store import Entry
+from ..server.session import visitor
+from ..store import CACHED_RUNS, Entry
 from . import (
     display,
     live,
@@ -94,6 +95,13 @@ def _toolbar_actions(run: Run) -> list[tuple[Action, str]]:
 def _carry_out(action: Action, entry: Entry) -> None:
     pages, run = st.session_state["pages"], entry.load()
     match action:
+        case FillForm(changes=changes) if run.network_text is not None and not visitor().is_owner:
+            # Only the owner can name the text's file in the sidebar.
+            settings = run.settings.model_copy(
+                update=changes | {"network": new_run.chosen_network(), "input_shape": None}
+            )
+            new_run.fill(settings, message="The editor now has this run's text, and the sidebar its settings.")
+            network_text.open_in_editor(run)
         case FillForm(changes=changes):
             changed = ", with that change" if changes else ""
             new_run.fill(run.settings.model_copy(update=changes), changed, predicted=run.predicted is not None)
@@ -137,6 +145,6 @@ def _download_buttons(entry: Entry) -> None:
         )
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=CACHED_RUNS)
 def _page(entry: Entry, has_gpu: bool) -> RunPage:
     return run_page(entry.load(), entry.recorded, entry.id, has_gpu=has_gpu)

@@ -18,6 +18,8 @@ from . import memory
 
 T = TypeVar("T")
 _ASCII_PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
+# Streamlit turns these into links, its logo and typographic signs even when they are escaped, but not inside code.
+_REWRITTEN_WORD = re.compile(r"www\.|://|\w@|:streamlit:|^(?:<->|->|<-|--|>=|<=|~=)$", re.IGNORECASE)
 
 
 def show(html: str, key: str = "view") -> str | None:
@@ -51,13 +53,21 @@ def download_button(
 
 def plain(text: str) -> str:
     """Escape text for a label or a message, which Streamlit would otherwise read as Markdown."""
-    escaped = _ASCII_PUNCTUATION.sub(r"\\\g<0>", text)
+    escaped = re.sub(r"\S+", lambda word: _plain_word(word[0]), text)
     return "  \n".join(line.strip() for line in escaped.splitlines())
+
+
+def _plain_word(word: str) -> str:
+    if not _REWRITTEN_WORD.search(word):
+        return _ASCII_PUNCTUATION.sub(r"\\\g<0>", word)
+    fence = "`" * (word.count("`") + 1)
+    return f"{fence} {word} {fence}"
 
 
 def visible_text(text: str) -> str:
     """Return `text` as the current visitor may see it. Only the owner sees the server's folders."""
-    return privacy.visible(text, hide_folders=privacy.is_hosted() or not visitor().is_owner)
+    hides_folders = privacy.is_hosted() or not visitor().is_owner  # Someone who is joining a class is no visitor yet.
+    return privacy.visible(text, hide_folders=hides_folders)
 
 
 @contextmanager

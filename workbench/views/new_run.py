@@ -76,13 +76,16 @@ def show() -> None:
         st.toast(message, icon=":material/edit:", duration="long")
 
 
-def fill(settings: Settings, changed: str = "", *, predicted: bool = False) -> None:
-    """Have the form show `settings` from the next rerun on. `changed` says how they differ from a run's."""
+def fill(settings: Settings, changed: str = "", *, predicted: bool = False, message: str = "") -> None:
+    """Have the form show `settings` from the next rerun on. `changed` says how they differ from a run's.
+
+    `message` takes the place of the usual one, which names the button to press.
+    """
     values = form_values(settings, _devices(), is_owner=visitor().is_owner)
     button = "Sweep" if settings.over else "Run"
     if predicted:
         button = "Predict"
-    message = f"The sidebar now has this run's settings{changed}. Press **{button}** to start."
+    message = message or f"The sidebar now has this run's settings{changed}. Press **{button}** to start."
     if values.left_out:
         message += f" Left out: {plain(', '.join(values.left_out))}."
     st.session_state["form pending"] = (values.by_key, message)

@@ -25,7 +25,7 @@ from ..reports.puzzle_script import puzzle_script
 from ..server import solved_puzzles
 from ..server.session import visitor
 from ..server.tickets import Ticket
-from ..store import Entry
+from ..store import CACHED_RUNS, Entry
 from . import display, memory, picker, progress
 
 _OWN_WAITS = "mine"  # The value of the URL parameter `waits` when the student places the waits.
@@ -213,6 +213,6 @@ def _follow(ticket: Ticket) -> None:
     st.caption(display.plain(f"Your plan is being run: {progress.state_of(ticket)}."))
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=CACHED_RUNS)
 def _measured_html(name: str, entry: Entry, *, current: bool, awaited: bool) -> str:
     return measured_html(name, entry.load(), entry.id, current=current, awaited=awaited)

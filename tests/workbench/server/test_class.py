@@ -2,12 +2,14 @@
 
 import csv
 import io
+import socket
 import stat
 import sys
 import zipfile
 from pathlib import PureWindowsPath
 
 import pytest
+from markdown_it import MarkdownIt
 from starlette.responses import PlainTextResponse
 from starlette.testclient import TestClient
 
@@ -23,7 +25,9 @@ from lanework.workbench.server.class_archive import class_archive, folder_name
 from lanework.workbench.server.class_guard import guard_shared_server
 from lanework.workbench.server.class_work import work_of
 from lanework.workbench.server.job_board import board
+from lanework.workbench.server.ports import LOOPBACK, listen
 from lanework.workbench.server.roster import Roster, roster
+from lanework.workbench.views.display import plain
 from tests.hostile import MARKUP, hostile_run
 
 
@@ -185,3 +189,20 @@ def test_an_upload_is_kept_for_its_visitor_alone():
     assert [uploads.load(visitor_id, "trace file") for visitor_id in ("ada", "bo")] == [upload, None]
     uploads.save("ada", "trace file", None)
     assert uploads.load("ada", "trace file") is None
+
+
+def test_text_that_streamlit_would_link_or_redraw_is_shown_as_code():
+    html = MarkdownIt().render(plain("*a* www.a.org`` <b>http://b -> me@c.org :streamlit: 09:41:48"))
+    assert html == (
+        "<p>*a* <code>www.a.org``</code> <code>&lt;b&gt;http://b</code> <code>-&gt;</code> <code>me@c.org</code> "
+        "<code>:streamlit:</code> 09:41:48</p>\n"
+    )
+
+
+def test_a_class_gets_its_last_port_again_if_that_is_free():
+    with socket.create_server((LOOPBACK, 0)) as busy:
+        port = busy.getsockname()[1]
+        with listen(LOOPBACK, None, preferred=port) as other:
+            assert other.getsockname()[1] != port
+    with listen(LOOPBACK, None, preferred=port) as again:
+        assert again.getsockname()[1] == port

@@ -44,7 +44,7 @@ def run(page, network=None, **numbers):
         page.get_by_label(label, exact=True).fill(str(value))
     if network:
         page.get_by_role("combobox", name="Network").fill(network)
-    page.locator(".st-key-run-button button").click()
+    page.locator(".st-key-run-button button").first.click()
 
 
 def bars(page):
@@ -123,6 +123,10 @@ def test_an_outcome_waits_for_its_owner_and_interrupts_nothing(new_page, url, se
     assert json.loads(run_file)["network_text"] == EXAMPLE_PROTOTXT.read_text()
     for seen in (tab.content(), tab.url, run_file.decode()):
         assert server_home.name not in seen and "two" in seen
+    tab.keyboard.press("Escape")
+    press(tab, "Run again with these settings")
+    expect(tab.get_by_text("The editor now has this run's text")).to_be_visible()
+    assert text_in_editor(tab) == EXAMPLE_PROTOTXT.read_text()
     tab.goto("about:blank")
 
     ada.goto(url)

@@ -32,7 +32,7 @@ def test_a_guest_sees_none_of_the_owners_runs_or_downloads(page, guest, url, own
 
     with FileLock(server_home / "device.lock"):  # The owner's run stays in progress.
         page.get_by_role("combobox", name="Network").fill("torchvision:unpublished")
-        page.locator(".st-key-run-button button").click()
+        page.locator(".st-key-run-button button").first.click()
         expect(page.locator(".lw-live")).to_be_visible()
         for address in (page.url, f"{url}runs?a={store.id_of(path)}&b=recorded-{SMALL}"):
             visit(guest, address)
@@ -55,7 +55,7 @@ def test_a_guest_runs_no_python_but_has_their_own_uploads_and_downloads(guest, u
     upload(guest, tmp_path / "net.py", f"open({str(tmp_path / 'ran')!r}, 'w')".encode())
     expect(guest.get_by_text("runs no Python files")).to_be_visible()
     guest.get_by_role("combobox", name="Network").fill(f"{tmp_path / 'net.py'}:Net")
-    guest.locator(".st-key-run-button button").click()
+    guest.locator(".st-key-run-button button").first.click()
     expect(guest.get_by_text("opens no files")).to_be_visible()
     open_page(guest, "Measure", "Profile a script")
     expect(guest.get_by_text("runs no scripts")).to_be_visible()
