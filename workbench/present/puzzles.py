@@ -60,7 +60,7 @@ PUZZLE_TEXTS = {
         hints=(
             "Stream 0 needs only the longest chain, which the thick arrows show. Everything else can overlap it: the "
             "branches left and right, their join, three weight gradients, and the update of middle2.",
-            "Start over, with the waits added for you. Move 0, 2, 14 and 15 to stream 1, and 1, 10 and 16 to stream 2, "
+            "Start over, with the waits added for you. Move 0, 2, 10, 14 and 16 to stream 1, and 1 and 15 to stream 2, "
             "in that order.",
         ),
         takeaway="The join waits only for the longest branch, and the others run in the meantime.",

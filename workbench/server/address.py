@@ -16,6 +16,10 @@ from .ports import LOOPBACK
 _LOOPBACK_NAMES = ("localhost", LOOPBACK, "::1")
 # Under one of these prefixes, a path with the prefix could not be told from a path without it.
 _STREAMLIT_FOLDERS = ("/_stcore/", "/component/", "/media/", "/static/")
+_PAGES = (
+    "caffe", "class", "learn", "network", "profile-a-script", "resources", "runs", "schedule-it-yourself", "sweeps",
+    "traces", "what-if",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -36,8 +40,10 @@ class PublicUrl:
         if url.query or url.fragment or "@" in url.netloc:
             raise InputError("--public-url takes a host and a path only. Leave out any ?token=, # or password.")
         path = url.path.rstrip("/") + "/"
-        if path.startswith(_STREAMLIT_FOLDERS):
-            raise InputError(f"Bad --public-url: Streamlit uses the path {path} itself. Choose another.")
+        if path.startswith(_STREAMLIT_FOLDERS) or path.strip("/") in _PAGES:
+            raise InputError(
+                f"Bad --public-url: Lanework uses the path {path} itself. Give the proxy another, such as /lanework/."
+            )
         return cls(f"{url.scheme}://{url.netloc}", path)
 
     @property

@@ -50,6 +50,7 @@ def test_one_lane_misses_the_target_but_the_hinted_plan_and_the_planner_beat_it(
     hinted = following(PUZZLE_TEXTS[name].hints[-1], puzzle.start)
     answers = [board(name, str(plan)) for plan in (puzzle.start, hinted, puzzle.planner_solution)]
     assert [answer["state"] for answer in answers] == ["open", "solved", "solved"]
+    assert board(name, str(hinted), saw_planner=True)["state"] == "solved"
     assert answers[0]["predicted"] == pytest.approx(puzzle.one_lane_us)
     assert puzzle.bound_us <= answers[1]["predicted"] and not answers[0]["puzzle"]["impossible"]
 

@@ -5,12 +5,14 @@ from starlette.responses import PlainTextResponse
 from starlette.testclient import TestClient
 
 from lanework.engine.errors import InputError
+from lanework.engine.runs.folders import slug
 from lanework.workbench import launch
 from lanework.workbench.server import middleware, refusals, serve
 from lanework.workbench.server.access import MANAGER_HEADER
 from lanework.workbench.server.address import PublicUrl
 from lanework.workbench.server.ports import listen
 from lanework.workbench.server.proxy import ProxySettings, behind_proxy
+from lanework.workbench.views import frame
 
 TOKEN = "0123456789abcdef"
 
@@ -119,6 +121,14 @@ def test_a_proxy_that_is_set_up_wrongly_is_told_what_to_do_and_logged_once_witho
 def test_a_bad_public_url_is_refused(text):
     with pytest.raises(InputError, match="--public-url"):
         PublicUrl.parse(text)
+
+
+def test_a_prefix_may_not_be_a_pages_own_path():
+    titles = ["Class", *(title for menu in frame._MENUS.values() for title in menu)]
+    for title in titles:
+        with pytest.raises(InputError, match="uses the path"):
+            PublicUrl.parse(f"https://gpu.test/{frame._PATHS.get(title, slug(title))}")
+    assert PublicUrl.parse("https://gpu.test/class/lab").prefix == "/class/lab"
 
 
 def test_launch_refuses_a_bad_port_and_one_in_use():
