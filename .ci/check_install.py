@@ -10,7 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from lanework.workbench.bench.pages import chromium_path, running_server
 
-EXPECTED_TEXT_BY_PATH = {"/": "Recorded on", "/sweeps": "Predicted", "/learn": "Guess first", "/caffe": "parameters"}
+EXPECTED_TEXT_BY_PATH = {"/": "Recorded on", "/sweeps": "Predicted", "/learn": "Schematic", "/caffe": "parameters"}
 
 
 def main(folder: Path) -> None:

@@ -12,6 +12,7 @@ __all__: list[str] = []
 
 RECORDED_RUNS = Path(__file__).parent / "recorded"
 RECORDED_TECHNIQUES = RECORDED_RUNS / "techniques"
+RECORDED_LESSONS = RECORDED_RUNS / "lessons"
 RECORDED_PUZZLES = RECORDED_RUNS / "puzzles"
 RECORDED_TRACES = RECORDED_RUNS / "traces"
 EXAMPLE_PROTOTXT = Path(__file__).parent / "two_paths.prototxt"

@@ -1,6 +1,5 @@
 """Actions and waits that the browser tests share."""
 
-import json
 from contextlib import contextmanager
 
 import pytest
@@ -52,13 +51,6 @@ def press(page, name):
 def run_rows(page):
     """Return the rows of the Runs page's table that its search leaves in sight."""
     return page.locator(".lw-run-table tbody tr:not([hidden])")
-
-
-def guess_right(page):
-    """Click the correct answer to a lesson's question."""
-    widget = page.locator("[data-widget=guess]")
-    answer = json.loads(widget.locator("script").text_content())["answer"]
-    widget.locator("button").nth(answer).click()
 
 
 def downloaded(page, folder, button):

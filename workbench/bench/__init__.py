@@ -8,6 +8,7 @@ from lanework.engine.errors import InputError, unknown_name
 
 from .baselines import run_baselines
 from .default_run import print_default_run_times
+from .lessons import predict_lessons
 from .loops import run_loops
 from .pages import print_page_times
 from .planning import print_planning_times
@@ -40,6 +41,11 @@ def run_bench(
 
         return run_kernel_suite(suite, networks, batch, device, out)
 
+    def run_two_streams() -> None:
+        from .two_streams import record_two_streams
+
+        record_two_streams(out)
+
     suites: dict[str, Callable[[], int | None]] = {
         "peers": partial(run_baselines, networks, batch, device, out, schedules),
         "loops": partial(run_loops, networks, batch, device, data, out),
@@ -52,6 +58,8 @@ def run_bench(
         "shapes": partial(run_shapes, networks, batch, device),
         "techniques": partial(run_techniques, data, out),
         "puzzles": partial(record_puzzles, out),
+        "lessons": partial(predict_lessons, out),
+        "two-streams": run_two_streams,
         "simulator": print_simulator_fit,
         "planning": print_planning_times,
         "default-run": print_default_run_times,

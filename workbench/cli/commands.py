@@ -34,7 +34,8 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 _GC_THRESHOLD = 100_000
 _SUITES = (
     "peers, loops, kernels, tiles, branch, stock, fragments, accumulation, recorded, "
-    "trust, setup-memory, shapes, techniques, puzzles, simulator, planning, default-run, pages, traces"
+    "trust, setup-memory, shapes, techniques, puzzles, lessons, two-streams, simulator, planning, "
+    "default-run, pages, traces"
 )
 
 NetworkArgument = Annotated[str, typer.Argument(metavar="NET", help=help_for("network"))]

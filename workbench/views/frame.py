@@ -103,7 +103,7 @@ def show_app() -> None:
             st.html(_CURRENT_MENU_CSS.format(position=position, title=page.title))
     st.session_state["pages"] = {each.title: each for each in chain(top_level, *menus.values())}
     st.session_state["page path"] = page.url_path
-    if page.title in _PAGES_WITH_FORM or (page.title == "Lessons" and learn.shows_sandbox()):
+    if page.title in _PAGES_WITH_FORM:
         with st.sidebar:
             new_run.show()
     with st.container(key="scripts"):

@@ -1,74 +1,34 @@
-"""Lessons: the lessons themselves, in large type or as offline files if wanted, and a network to experiment with."""
+"""Lessons: one lesson's slides, and the downloads that work offline. The browser turns the slides by itself."""
 
-from functools import lru_cache, partial
+from functools import partial
 
 import streamlit as st
 
-from lanework.engine.runs import folders
-from lanework.sample_nets import SAMPLES
+from ..present.lessons import deck
+from ..server import downloads
+from ..server.address import public_link
+from . import display, memory
 
-from ..present import lessons
-from . import display, new_run
-
-_SANDBOX = "Your own network"
-_TITLES_BY_SLUG = {folders.slug(title): title for title in (*lessons.LESSONS, _SANDBOX)}
-_lesson_html = lru_cache(maxsize=12)(lessons.lesson_html)
+_LESSONS_BY_SLUG = {lesson.slug: lesson for lesson in deck.LESSONS}
 
 
 def show() -> None:
-    slugs = list(_TITLES_BY_SLUG)
-    chosen = display.url_control(
-        st.pills,
-        "Lesson",
-        "lesson",
-        slugs,
-        slugs[0],
-        persistent=True,
-        format_func=_TITLES_BY_SLUG.get,
-        label_visibility="collapsed",
-    )
-    title = _TITLES_BY_SLUG[chosen]
-    if title == _SANDBOX:
-        _sandbox()
-        return
-    with st.container(horizontal=True, vertical_alignment="center"):
-        large = display.url_control(
-            st.toggle,
-            "Large type",
-            "large",
-            (False, True),
-            False,
-            persistent=True,
-            help="Larger text, for a projector.",
-        )
-        st.space("stretch")
-        _download_button("Download this lesson", [title], stem=chosen, large=large)
-        _download_button("Download all", list(lessons.LESSONS), stem="lessons", large=large)
-    display.show(_lesson_html(title, large))
+    requested = display.requested_value("lesson", persistent=True)
+    lesson = _LESSONS_BY_SLUG.get(requested or "", deck.LESSONS[0])
+    memory.keep("url lesson", lesson.slug)
+    large = st.query_params.get("large") == "True"
+    links = {
+        "This lesson": _offer([lesson], lesson.slug, large),
+        "All lessons": _offer(deck.LESSONS, "lessons", large),
+    }
+    with st.spinner("Preparing the lesson…"):
+        html = deck.page_html(lesson, large=large, downloads=links)
+    chosen = display.show(html)
+    if chosen in _LESSONS_BY_SLUG and chosen != lesson.slug:
+        display.remember("lesson", chosen)
+        st.rerun()
 
 
-def shows_sandbox() -> bool:
-    """Return whether the page is about to show the one lesson that starts runs."""
-    return display.requested_value("lesson", persistent=True) == folders.slug(_SANDBOX)
-
-
-def _download_button(label: str, titles: list[str], *, stem: str, large: bool) -> None:
-    display.download_button(
-        label,
-        partial(lessons.export, titles, large),
-        file_name=f"lanework-{stem}.html",
-        mime="text/html",
-        help="One HTML file that works offline.",
-    )
-
-
-def _sandbox() -> None:
-    st.markdown("#### Change a network, predict its speedup, then run it", anchors=False)
-    st.markdown(
-        "`branchy` is a chain of blocks, and each block has identical branches that do not depend on each other. "
-        "More depth makes the critical path longer. More branches add work that can run in parallel with it. "
-        "Which will raise the speedup? The run uses the sidebar's settings."
-    )
-    with st.container(width=520):
-        network = new_run.with_knobs("branchy", SAMPLES["branchy"].knobs, key="sandbox")
-        new_run.run_button(network, "Run this network", key="run-sandbox")
+def _offer(lessons: list[deck.Lesson], stem: str, large: bool) -> str:
+    write = partial(deck.export, lessons, large=large, workbench=public_link())
+    return downloads.offer(f"lessons {stem}", write, f"lanework-{stem}.html", "text/html")

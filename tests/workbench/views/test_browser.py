@@ -13,7 +13,7 @@ from lanework.engine import load_run, save_run
 from lanework.engine.analysis.ablation import ablation_of
 from lanework.sample_nets import EXAMPLE_PROTOTXT
 from lanework.workbench import store
-from lanework.workbench.present import lessons, wording
+from lanework.workbench.present import wording
 from lanework.workbench.reports import RUN_FORMATS
 from tests.browsing import (
     PLOT,
@@ -23,7 +23,6 @@ from tests.browsing import (
     editor_of,
     expect,
     faint_bars,
-    guess_right,
     open_page,
     point_at,
     press,
@@ -271,44 +270,6 @@ def test_resources_explain_a_pair_and_compare_shows_an_ablation_and_the_snippet(
     gains = ablation_of(store.recorded_run("techniques/ablation-googlenet"))
     assert page.locator("[data-name=chart-1] .barlayer .point").count() == len(gains) > 1
     expect(page.locator(".lw-code")).to_contain_text('optimizer=optimizer, schedule="branch-parallel')
-
-
-def test_a_lesson_hides_its_answer_until_a_guess_and_then_plays(page, url):
-    visit(page, f"{url}learn")
-    expect(page.locator(".lw-answer")).to_be_hidden()
-    guess_right(page)
-    expect(page.locator(".lw-outcome")).to_have_text("Right.")
-    drawn(page)
-    for _ in range(5):
-        press(page, "Step ›")
-    expect(page.locator(".lw-running").first).to_be_visible()
-    start = page.locator(".lw-cursor").bounding_box()["x"]
-    press(page, "Play")
-    page.wait_for_function(f"document.querySelector('.lw-cursor').getBoundingClientRect().x > {start + 10}")
-    page.get_by_text("Your own network").click()
-    expect(page.get_by_role("slider")).to_have_count(2)
-    page.get_by_role("slider").first.press("ArrowRight")
-    open_page(page, "Measure", "Runs")
-    expect(page.get_by_text("Saved runs")).to_be_visible()
-    for go in (lambda: open_page(page, "Learn", "Lessons"), page.reload):
-        go()
-        expect(page.get_by_test_id("stMain").get_by_test_id("stSliderThumbValue")).to_have_text(["3", "3"])
-
-
-def test_all_lessons_work_offline_in_large_type(page, url, tmp_path):
-    visit(page, f"{url}learn?lesson=large-batches&large=True")
-    assert (
-        "5. Large batches"
-        in downloaded(page, tmp_path, page.get_by_role("link", name="Download this lesson")).read_text()
-    )
-    file = downloaded(page, tmp_path, page.get_by_role("link", name="Download all"))
-    page.context.set_offline(True)
-    visit(page, file.as_uri())
-    expect(page.locator("article.lw-large")).to_have_count(len(lessons.LESSONS))
-    for lesson in page.locator("article").all():
-        lesson.locator("[data-widget=guess] button").first.click()
-        expect(lesson.locator("[data-widget=network][data-drawn]")).to_be_visible()
-        expect(lesson.locator(".lw-badge").first).to_contain_text("Recorded on")
 
 
 def test_runs_upload_rename_compare_open_and_delete(page, url, server_home, tmp_path):

@@ -106,7 +106,7 @@ def test_an_outcome_waits_for_its_owner_and_interrupts_nothing(new_page, url, se
         press(ada, "Run this network")
         expect(ada.locator(".lw-live")).to_be_visible()
         open_page(ada, "Learn", "Lessons")
-        expect(ada.get_by_text("Guess first")).to_be_visible()
+        expect(ada.get_by_role("heading", name="A kernel is one job")).to_be_visible()
     expect(ada.get_by_text("Your run of two_paths.prototxt has finished")).to_be_visible(timeout=180_000)
     assert urlsplit(ada.url).path == "/learn"
 

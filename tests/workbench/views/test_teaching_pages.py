@@ -1,11 +1,14 @@
 """Schedule it yourself, What if, Network and the lessons, in Chromium."""
 
 import re
+from itertools import pairwise
 
 import pytest
 
+from lanework.workbench.present.lessons.deck import LESSONS
+from lanework.workbench.present.lessons.knobs import shipped_predictions
 from lanework.workbench.store import recorded_run
-from tests.browsing import click_bar, downloaded, drawn, expect, faint_bars, guess_right, press, slow_link, visit
+from tests.browsing import PLOT, click_bar, downloaded, drawn, expect, faint_bars, press, slow_link, visit
 
 pytestmark = pytest.mark.browser
 
@@ -201,19 +204,137 @@ def test_the_graph_and_the_timeline_keep_one_selection(page, url):
     expect(page.locator(".lw-crowding")).to_contain_text(f"on {lanes} streams")
 
 
-def test_large_type_is_legible_on_a_projector_and_the_details_cover_no_lane(page, url):
+# Returns what is wrong with the slide in view: parts that are out of the window or on top of each other, and tiny text.
+SLIDE_FAULTS = """async () => {
+  const slide = document.querySelector(".lw-lesson:not([hidden]) .lw-slide:not([hidden])");
+  while (slide.querySelector("[data-widget]:not([data-drawn])")) await new Promise((later) => setTimeout(later, 10));
+  slide.querySelector(".lw-choices button")?.click();
+  await new Promise((painted) => requestAnimationFrame(() => setTimeout(painted)));
+  const faults = [], box = (node) => node.getBoundingClientRect();
+  for (const page of document.querySelectorAll("html, [data-testid=stMain]"))
+    if (page.scrollHeight > page.clientHeight || page.scrollWidth > page.clientWidth) faults.push("the page scrolls");
+  const parts = [document.querySelector(".lw-deck-bar"), ...slide.querySelectorAll(`h2, :scope > p, .lw-choices,
+    .lw-feedback, .lw-bars, pre, .lw-recap, .lw-onward, .lw-box-graph, .lw-chart-box > svg, .lw-plot, .lw-legend,
+    .lw-knob-controls, [data-widget=player], footer`)];
+  for (const [index, part] of parts.entries()) {
+    const a = box(part), name = part.getAttribute("class") ?? part.tagName;
+    if (a.left < 0 || a.right > innerWidth || a.bottom > innerHeight || a.height < 10) faults.push(`${name} is cut`);
+    const isClipped = part.scrollHeight > a.height + 3 || (part.scrollWidth > a.width + 3 && name !== "lw-box-graph");
+    if (part instanceof HTMLElement && isClipped) faults.push(`${name} overflows`);
+    for (const b of parts.slice(index + 1).map(box))
+      if (a.bottom > b.top + 1 && b.bottom > a.top + 1 && a.right > b.left + 1 && b.right > a.left + 1)
+        faults.push(`${name} covers another part`);
+  }
+  for (const text of slide.querySelectorAll("svg text")) {
+    const size = parseFloat(getComputedStyle(text).fontSize) * text.getScreenCTM().a;
+    if (size < 11) faults.push(`"${text.textContent}" is ${size} px`);
+    if (!text.closest(".lw-box-graph") && box(text).right > innerWidth) faults.push(`"${text.textContent}" is cut`);
+  }
+  return faults.map((fault) => `${location.href}: ${fault}`);
+}"""
+
+
+def slide(page):
+    return page.locator(".lw-slide:visible")
+
+
+def faults_of_every_slide(page):
+    """Go through all the lessons as a lecturer does, with the arrow key and each last slide's button."""
+    faults = []
+    for lesson in LESSONS:
+        expect(page.locator(".lw-deck h1")).to_have_text(f"{lesson.number}. {lesson.title}")
+        count = page.locator(".lw-slide-links a").count()
+        for number in range(1, count + 1):
+            assert slide(page).locator(".lw-slide-number").inner_text() == f"{number} / {count}"
+            faults += page.evaluate(SLIDE_FAULTS)
+            page.keyboard.press("ArrowRight")
+        if lesson != LESSONS[-1]:
+            slide(page).get_by_role("button", name="Next lesson").click()
+    return faults
+
+
+def test_every_slide_fits_a_projector_in_the_workbench_and_in_large_type_offline(page, url, tmp_path):
     page.set_viewport_size({"width": 1024, "height": 768})
-    visit(page, f"{url}learn?lesson=streams-and-events&large=True")
-    guess_right(page)
+    visit(page, f"{url}learn")
+    assert faults_of_every_slide(page) == []
+    page.get_by_label("Large type").check()  # The last lesson has the most streams, and the least room.
+    for link in page.locator(".lw-slide-links a").all():
+        link.click()
+        assert page.evaluate(SLIDE_FAULTS) == []
+
+    page.get_by_text("Download").click()
+    file = downloaded(page, tmp_path, page.get_by_role("link", name="All lessons"))
+    page.context.set_offline(True)
+    visit(page, file.as_uri())
+    page.get_by_label("Large type").check()
+    assert faults_of_every_slide(page) == []
+    expect(slide(page).get_by_role("link", name="Open the sandbox")).to_have_attribute("href", f"{url}caffe")
+
+    page.goto(f"{file.as_uri()}#lesson=large-batches&slide=6")
+    readout, timelines = slide(page).locator(".lw-readout"), slide(page).locator(".lw-chart-box")
+    predictions = shipped_predictions().knobs["googlenet-batch"]
+    for batch in (16, 32):
+        slide(page).get_by_role("slider", name="Batch").press("ArrowRight")
+        serial, parallel = predictions[batch].serial, predictions[batch].parallel
+        expect(readout).to_contain_text(f"{serial.step_ms / parallel.step_ms:.2f}× predicted")
+        expect(timelines.locator("rect[fill]")).to_have_count(len(serial.spans) + len(parallel.spans))
+    expect(readout).to_contain_text("Measured on a GPU: 1.44×")
+
+
+def test_a_linked_slide_asks_its_question_again_and_plays_its_graph_with_its_timeline(page, url):
+    page.set_viewport_size({"width": 1024, "height": 768})
+    visit(page, f"{url}learn?lesson=streams-and-events&large=True#slide=3")
+    expect(page.get_by_label("Large type")).to_be_checked()
+    answer = slide(page).get_by_text("0.406 ms")
+    for guess, outcome in (("No faster", "Not quite."), ("About 1.5×", "Right.")):
+        expect(answer).to_be_hidden()
+        slide(page).get_by_role("button", name=guess).click()
+        expect(slide(page).get_by_role("status")).to_contain_text(outcome)
+        expect(answer).to_be_visible()
+        press(page, "Ask again")
+
+    press(page, "Next")
+    assert page.url.endswith("#slide=4")
+    page.reload()
     drawn(page)
-    sizes = "(all) => all.map((text) => parseFloat(getComputedStyle(text).fontSize) * text.getScreenCTM().a)"
-    assert min(page.locator(".lw-graph text, .lw-plot text").evaluate_all(sizes)) >= 12
+    running = slide(page).locator(".lw-running")
+    for _ in range(3):
+        press(page, "Next kernel")
+    expect(running).to_have_text("stem")
+    press(page, "Play")
+    expect(running.filter(has_text="block1").first).to_be_in_viewport(ratio=1)
+    press(page, "Pause")
+    expect(slide(page).locator(".lw-cursor")).to_be_in_viewport(ratio=1)
+
+    # The slide says that a click on a gap gives its cause, and names two causes.
+    kernels = recorded_run("branchy-depth-1-branches-3-b512").result("branch-parallel").timeline
+    details, causes = slide(page).locator(".lw-details"), set()
+    for lane in (1, 2):
+        own = sorted((kernel for kernel in kernels if kernel.lane == lane), key=lambda kernel: kernel.start_us)
+        for gap in ((a.end_us, b.start_us) for a, b in pairwise(own) if b.start_us - a.end_us > 10):
+            x, y = page.evaluate(
+                f"""([ms, row]) => {{ const {{ xaxis }} = {PLOT}._fullLayout;
+                  const {{ y, height }} = {PLOT}.querySelectorAll(".ytick text")[row].getBoundingClientRect();
+                  return [{PLOT}.getBoundingClientRect().x + xaxis._offset + xaxis.l2p(ms), y + height / 2]; }}""",
+                [sum(gap) / 2e3, 1 + lane],
+            )
+            page.mouse.click(x, y)
+            expect(details).to_contain_text(f"stream {lane} was idle")
+            expect(details).to_be_in_viewport(ratio=1)
+            causes.add(details.locator("dd").first.inner_text().split()[0])
+            page.keyboard.press("Escape")
+            expect(details).to_be_hidden()
+    assert causes == {"waiting", "ready,"}
     click_bar(page, ["stem · forward"])
-    expect(page.locator(".lw-details")).to_be_in_viewport(ratio=1)
-    box = page.locator(".lw-details").bounding_box()
-    bars = page.locator(".lw-plot .barlayer .point").evaluate_all("(all) => all.map((b) => b.getBoundingClientRect())")
-    assert all(bar["bottom"] <= box["y"] or bar["top"] >= box["y"] + box["height"] for bar in bars)
-    page.get_by_label("Critical path").check()  # One more fact in each timeline's heading, which must wrap.
-    expect(page.locator(".lw-plot")).to_contain_text("of the time")
-    ends = page.locator(".lw-plot .annotation").evaluate_all("(all) => all.map((a) => a.getBoundingClientRect().right)")
-    assert max(ends) < 1024
+    expect(details).to_be_in_viewport(ratio=1)
+    box = details.bounding_box()
+    assert box["y"] + box["height"] <= page.locator(".lw-plot").bounding_box()["y"]
+
+    page.keyboard.press("PageDown")
+    press(page, "Next kernel")
+    expect(running).to_have_text("stem")
+    slide(page).get_by_role("slider").fill("300")
+    expect(running).to_have_text(["branch A", "branch B", "branch C"])
+    page.locator(".lw-slide-links a").last.click()
+    slide(page).get_by_role("link", name="Solve the puzzle").click()
+    expect(page.locator(".lw-board")).to_contain_text("Three branches")

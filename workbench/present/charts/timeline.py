@@ -63,13 +63,12 @@ def result_panel(run: Run, result: ScheduleResult, title: str | None = None) -> 
     return replace(panel, detail=" · ".join(facts), predicted=True)
 
 
-def measured_panel(run: Run, result: ScheduleResult, title: str | None = None) -> Panel:
-    """Return the traced step of one schedule."""
-    facts = [
-        f"{wording.number(result.step_ms, 'ms')} per step",
-        f"{len(result.timeline or ()):,} {wording.work_noun(run)}",
-    ]
-    if result.lanes > 1:
+def measured_panel(run: Run, result: ScheduleResult, title: str | None = None, *, brief: bool = False) -> Panel:
+    """Return the traced step of one schedule. A `brief` heading has only the step's time, and any caveats."""
+    facts = [f"{wording.number(result.step_ms, 'ms')} per step"]
+    if not brief:
+        facts.append(f"{len(result.timeline or ()):,} {wording.work_noun(run)}")
+    if result.lanes > 1 and not brief:
         facts.append(f"two or more at once {wording.percent(result.overlap_share)} of the time")
     matched = matched_share(result)
     if matched is not None and matched < 1:
@@ -104,13 +103,6 @@ def _row_labels(run: Run, result: ScheduleResult) -> list[str]:
     if result.lanes > 1 and any(operation.layer == ALL_REDUCE for operation in result.operations):
         labels[-1] = "all-reduce"
     return labels
-
-
-def measured_panels(run: Run) -> list[Panel]:
-    """Return a panel for each traced schedule, with eager last."""
-    traced = [result for result in run.results if result.timeline]
-    traced.sort(key=lambda result: result.schedule == EAGER)
-    return [measured_panel(run, result) for result in traced]
 
 
 def end_to_end_panel(run: Run, result: ScheduleResult) -> Panel:

@@ -3,7 +3,7 @@
 The scripts are plain ES modules, and need no build step. Start reading at main.js.
 
     core/       the Widget lifecycle, messages between widgets, view state, DOM and text functions
-    widgets/    the small widgets; timeline/, network/ and puzzle/ hold the large ones
+    widgets/    the small widgets; timeline/, network/, lesson/ and puzzle/ hold the large ones
     export/     saving a chart as a picture, and printing
 
 An HTML file or a notebook has no server to import from, so `widgets_script` packs main.js and the modules that it

@@ -10,21 +10,29 @@ import { find } from "./core/dom.js";
 import { mountWidgets, registerWidgets } from "./core/mounting.js";
 import { reloadWhenLinkedViewChanges } from "./core/view_state.js";
 import { fitChartsToPaperWhenPrinting } from "./export/print.js";
+import { DeckWidget } from "./lesson/deck.js";
+import { DiagramWidget } from "./lesson/diagram.js";
+import { GuessWidget } from "./lesson/guess.js";
+import { KnobWidget } from "./lesson/knob.js";
+import { LayerBoxesWidget } from "./lesson/layer_boxes.js";
+import { PlayerWidget } from "./lesson/player.js";
 import { NetworkWidget } from "./network/network.js";
 import { showBoard } from "./puzzle/board.js";
 import { TimelineWidget } from "./timeline/timeline.js";
 import { ContentsWidget } from "./widgets/contents.js";
 import { FigureWidget, reuseLiveFigures } from "./widgets/figure.js";
-import { GuessWidget } from "./widgets/guess.js";
 import { LayerTableWidget } from "./widgets/layer_table.js";
-import { PlayerWidget } from "./widgets/player.js";
 import { ZoomTableWidget } from "./widgets/zoom_table.js";
 
 registerWidgets({
   contents: ContentsWidget,
+  deck: DeckWidget,
+  diagram: DiagramWidget,
   figure: FigureWidget,
   gaps: ZoomTableWidget,
   guess: GuessWidget,
+  knob: KnobWidget,
+  "layer-boxes": LayerBoxesWidget,
   layers: LayerTableWidget,
   network: NetworkWidget,
   player: PlayerWidget,

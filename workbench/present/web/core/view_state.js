@@ -56,7 +56,7 @@ export function reloadWhenLinkedViewChanges() {
 
 /** @returns {Record<string, object>} The states in the URL's fragment, by key. */
 function readFragment() {
-  const json = new URLSearchParams(location.hash.slice(1)).get("view");
+  const json = fragmentParameter("view");
   try {
     return { ...JSON.parse(json ?? "{}") };
   } catch {
@@ -66,8 +66,28 @@ function readFragment() {
 
 /** @param {Record<string, object>} states */
 function writeFragment(states) {
-  if (location.protocol === "about:") return; // A notebook's iframe has no URL.
-  const isEmpty = Object.keys(states).length === 0;
-  const fragment = isEmpty ? "" : `#${new URLSearchParams({ view: JSON.stringify(states) })}`;
-  if (fragment !== location.hash) history.replaceState(history.state, "", location.href.split("#")[0] + fragment);
+  setFragmentParameter("view", Object.keys(states).length === 0 ? null : JSON.stringify(states));
+}
+
+/** @param {string} name */
+export function fragmentParameter(name) {
+  return new URLSearchParams(location.hash.slice(1)).get(name);
+}
+
+/**
+ * Change one parameter of the URL's fragment, without adding to the browser's history.
+ * @param {string} name
+ * @param {string | null} value Null removes it.
+ */
+export function setFragmentParameter(name, value) {
+  // A notebook's iframe has no URL.
+  if (location.protocol === "about:" || fragmentParameter(name) === value) return;
+  const parameters = new URLSearchParams(location.hash.slice(1));
+  if (value === null) {
+    parameters.delete(name);
+  } else {
+    parameters.set(name, value);
+  }
+  const fragment = parameters.size === 0 ? "" : `#${parameters}`;
+  history.replaceState(history.state, "", location.href.split("#")[0] + fragment);
 }

@@ -2,7 +2,7 @@
 
 import { Channel } from "./channel.js";
 
-/** An event on `window` that makes every widget check its width at once. */
+/** An event on `window` that makes every widget check its size at once. */
 export const LAYOUT_EVENT = "lw-layout";
 
 /**
@@ -10,15 +10,15 @@ export const LAYOUT_EVENT = "lw-layout";
  *
  *   1. `new Widget(node, payload)` sets up its state, and changes nothing on the page.
  *   2. `onMount()` draws it for the first time, and adds its listeners.
- *   3. `onResize()` redraws it, whenever its width has changed.
+ *   3. `onResize()` redraws it, whenever its width has changed or, if it has `data-fills-height`, its height.
  *   4. `onDispose()` frees what it holds, after its element has left the document.
  *
  * Listeners on `channel`, and those added with `signal`, are removed automatically before step 4.
  */
 export class Widget {
   #lifetime = new AbortController();
-  #width = 0;
-  #resizeObserver = new ResizeObserver(() => this.#checkWidth());
+  #size = "";
+  #resizeObserver = new ResizeObserver(() => this.#checkSize());
 
   /** @param {HTMLElement} node */
   constructor(node) {
@@ -28,15 +28,15 @@ export class Widget {
   }
 
   async mount() {
-    this.#width = this.node.clientWidth;
+    this.#size = this.#measure();
     await this.onMount();
     if (this.signal.aborted) return;
 
-    const checkWidth = () => this.#checkWidth();
+    const checkSize = () => this.#checkSize();
     this.#resizeObserver.observe(this.node);
     // A ResizeObserver reports too late for printing.
-    matchMedia("print").addEventListener("change", checkWidth, { signal: this.signal });
-    window.addEventListener(LAYOUT_EVENT, checkWidth, { signal: this.signal });
+    matchMedia("print").addEventListener("change", checkSize, { signal: this.signal });
+    window.addEventListener(LAYOUT_EVENT, checkSize, { signal: this.signal });
   }
 
   dispose() {
@@ -52,10 +52,20 @@ export class Widget {
 
   onDispose() {}
 
-  #checkWidth() {
-    const width = this.node.clientWidth; // This is 0 while the element is hidden or detached.
-    if (width === 0 || width === this.#width) return;
-    this.#width = width;
+  /** Whether the page decides its height, as on a slide. Otherwise its content does. */
+  get fillsHeight() {
+    return this.node.hasAttribute("data-fills-height");
+  }
+
+  #measure() {
+    return `${this.node.clientWidth}×${this.fillsHeight ? this.node.clientHeight : "auto"}`;
+  }
+
+  #checkSize() {
+    const size = this.#measure();
+    const isVisible = this.node.clientWidth > 0;
+    if (!isVisible || size === this.#size) return;
+    this.#size = size;
     this.onResize();
   }
 }

@@ -45,7 +45,7 @@ export function readCaption(chart) {
 }
 
 /**
- * Search ever larger parts of the view, since a file of lessons has an origin for each run that it shows.
+ * Search ever larger parts of the view, since it may have an origin for each run that it shows.
  * @param {HTMLElement} element
  * @returns {HTMLElement | undefined}
  */

@@ -64,7 +64,6 @@ export class NetworkWidget extends Widget {
     this.#viewport.showRow(branches.length > 0 ? branches : this.#boxes.slice(0, 1));
 
     this.channel.on("selection", (selection) => this.#onSelection(selection));
-    this.channel.on("running", (sites) => this.#onRunning(sites));
     if (this.channel.container.querySelector(TIMELINE_SELECTOR)) {
       linkedTimeline(this.channel)?.announceSelection(); // A timeline that mounts later announces it by itself.
     } else {
@@ -248,13 +247,6 @@ export class NetworkWidget extends Widget {
     this.#showSelection();
     const first = this.#boxes.find((box) => this.#isSelected(box));
     if (first) this.#viewport.reveal(first);
-  }
-
-  /** @param {(number | null)[]} sites */
-  #onRunning(sites) {
-    const running = this.#boxes.filter(({ group }) => sites.some((site) => group.contains(site)));
-    this.#markBoxes("lw-running", running);
-    if (running.length > 0) this.#viewport.reveal(running.find((box) => box.group.isCritical) ?? running[0]);
   }
 
   /**

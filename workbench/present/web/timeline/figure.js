@@ -51,7 +51,8 @@ export function buildFigure(scene) {
     ...selectionArrows(scene),
     ...twinPointers(scene),
   ];
-  const strips = panels.filter(({ isHost }) => !isHost).map((panel) => stripTrace(panel, stripMax, scene));
+  const panelsWithStrips = geometry.stripHeight > 0 ? panels.filter(({ isHost }) => !isHost) : [];
+  const strips = panelsWithStrips.map((panel) => stripTrace(panel, stripMax, scene));
   const launches = panels.some(({ isHost }) => isHost) ? [launchTrace(scene)] : [];
 
   return {
@@ -243,7 +244,7 @@ function laneAxis(stripMax, { panels, geometry }) {
       tickvals.push(geometry.laneY({ panel, lane }));
       ticktext.push(escapeForPlotly(panel.laneLabel(lane)));
     }
-    if (panel.isHost) continue;
+    if (panel.isHost || geometry.stripHeight === 0) continue;
     tickvals.push(geometry.boxOf(panel).stripBottom - geometry.stripHeight / 2 + 1);
     ticktext.push(`<i>running, 0–${stripMax}</i>`);
   }

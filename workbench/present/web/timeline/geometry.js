@@ -30,6 +30,7 @@ const MIN_LEFT_MARGIN = 88;
 /** Just over 8 pt, the least that is legible in print. */
 const MIN_FONT_SIZE = 11;
 const LABEL_PADDING = 8;
+const MAX_ROW_HEIGHT = 110;
 
 export class TimelineGeometry {
   /** @type {Map<Panel, PanelBox>} */
@@ -43,8 +44,9 @@ export class TimelineGeometry {
    * @param {number} options.scale The text's size relative to normal.
    * @param {string} options.fontFamily
    * @param {{ panel: Panel, height: number } | null} options.details Gets its own space, so that it covers no bars.
+   * @param {number} [options.height] If given, the rows shrink or grow to fit into it, and there are no strips.
    */
-  constructor({ panels, highlight, width, scale, fontFamily, details }) {
+  constructor({ panels, highlight, width, scale, fontFamily, details, height }) {
     this.width = width;
     this.scale = scale;
     this.fontFamily = fontFamily;
@@ -53,7 +55,7 @@ export class TimelineGeometry {
     this.rowHeight = 18 * scale;
     this.titleHeight = 24 * scale;
     this.lineHeight = 17 * scale;
-    this.stripHeight = 26 * scale;
+    this.stripHeight = height ? 0 : 26 * scale;
     this.gap = 10 * scale;
     this.margin = { l: this.#leftMargin(panels), r: 12, t: 20 * scale, b: 2 };
     this.plotWidth = Math.max(width - this.margin.l - this.margin.r, MIN_PLOT_WIDTH);
@@ -62,9 +64,12 @@ export class TimelineGeometry {
     /** Measured from the top of the figure, unlike the boxes. */
     this.detailsTop = 0;
 
+    const headings = panels.map((panel) => this.#wrapHeading(panel, highlight));
+    if (height) this.#fitRows(panels, headings.flat().length, height);
+
     let top = 0;
-    for (const panel of panels) {
-      const headingLines = this.#wrapHeading(panel, highlight);
+    for (const [index, panel] of panels.entries()) {
+      const headingLines = headings[index];
       const lanesTop = top + this.titleHeight + (headingLines.length - 1) * this.lineHeight;
       const lanesBottom = lanesTop + panel.laneNames.length * this.rowHeight;
       const stripBottom = lanesBottom + (panel.isHost ? 0 : this.stripHeight);
@@ -108,6 +113,19 @@ export class TimelineGeometry {
     const panel = this.panelAt(y);
     const lane = Math.floor((y - this.boxOf(panel).lanesTop) / this.rowHeight);
     return lane >= 0 && lane < panel.laneNames.length ? { panel, lane } : null;
+  }
+
+  /**
+   * @param {Panel[]} panels
+   * @param {number} headingLineCount
+   * @param {number} height
+   */
+  #fitRows(panels, headingLineCount, height) {
+    const perPanel = this.titleHeight - this.lineHeight + this.gap;
+    const reserved = this.margin.t + this.margin.b + panels.length * perPanel + headingLineCount * this.lineHeight;
+    const rowCount = panels.flatMap((panel) => panel.laneNames).length;
+    this.rowHeight = Math.min(Math.max((height - reserved) / rowCount, MIN_FONT_SIZE), MAX_ROW_HEIGHT * this.scale);
+    this.labelFontSize = Math.min(this.labelFontSize, this.rowHeight);
   }
 
   /**

@@ -38,14 +38,19 @@ export function toMs(us) {
 export function labelTraces({ bars, range, geometry, colouring }) {
   const usPerPixel = (range[1] - range[0]) / geometry.plotWidth;
   const font = { size: geometry.labelFontSize, family: geometry.fontFamily };
+  /** @type {Map<number, number>} Where the last label ends, by its y. Kernels in one row can overlap. */
+  const labelEndsUs = new Map();
   const labels = bars.flatMap((bar) => {
     const startUs = Math.max(bar.startUs, range[0]);
     const pixels = (Math.min(bar.endUs, range[1]) - startUs) / usPerPixel;
     if (bar.kernels.length > 1 || pixels < MIN_LABELLED_PIXELS * geometry.scale) return [];
     const text = barName(bar.kernel, 0.94 * pixels - 2 * LABEL_PADDING, font);
     if (text.endsWith("…") && text.length <= MIN_LABEL_LETTERS) return [];
+    const y = geometry.laneY(bar.kernel);
+    if (startUs < (labelEndsUs.get(y) ?? -Infinity)) return [];
+    labelEndsUs.set(y, startUs + textWidth(text, font) * usPerPixel);
     const x = toMs(startUs + LABEL_PADDING * usPerPixel);
-    return [{ text, x, y: geometry.laneY(bar.kernel), ground: groundOf(bar, colouring.colourOf(bar.kernel)) }];
+    return [{ text, x, y, ground: groundOf(bar, colouring.colourOf(bar.kernel)) }];
   });
   return Object.entries(LABEL_COLOURS).map(([uid, color]) => {
     const own = labels.filter(({ ground }) => ground === uid);

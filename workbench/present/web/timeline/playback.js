@@ -9,6 +9,7 @@ const STOP_OFFSET_US = 0.5;
 
 /** Follows the last panel, which is the one that a lesson is about. */
 export class Playback {
+  isTimed = true;
   cursor = html("div", { class: "lw-cursor", hidden: true });
   #timeline;
   #panel;
@@ -38,9 +39,10 @@ export class Playback {
    */
   showTime(timeUs) {
     const [fromUs, toUs] = this.#timeline.range;
-    const { margin, plotWidth } = this.#timeline.geometry;
+    const { margin, plotWidth, plotHeight } = this.#timeline.geometry;
     this.cursor.hidden = timeUs < fromUs || timeUs > toUs;
     this.cursor.style.top = `${margin.t}px`;
+    this.cursor.style.height = `${plotHeight}px`;
     this.cursor.style.left = `${margin.l + ((timeUs - fromUs) / (toUs - fromUs)) * plotWidth}px`;
 
     const running = this.#panel.kernels.filter((kernel) => kernel.startUs <= timeUs && timeUs < kernel.endUs);

@@ -339,7 +339,8 @@ export class TimelineWidget extends Widget {
       width: this.node.clientWidth,
       scale: textScale(this.node),
       fontFamily,
-      details: this.#selected && height > 0 ? { panel: this.#selected.panel, height } : null,
+      details: this.#selected && height > 0 && !this.fillsHeight ? { panel: this.#selected.panel, height } : null,
+      height: this.fillsHeight ? this.#plot.parentElement?.clientHeight : undefined,
     });
   }
 

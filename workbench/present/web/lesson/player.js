@@ -1,11 +1,15 @@
-/** @file A lesson's player, which moves a cursor through the timeline and names the kernels under it. */
+/** @file A lesson's player, which moves a cursor through a timeline or a diagram, and names the kernels under it. */
 
 import { html } from "../core/dom.js";
 import { formatDuration } from "../core/format.js";
+import { widgetAt } from "../core/mounting.js";
 import { Widget } from "../core/widget.js";
 import { linkedTimeline } from "../timeline/timeline.js";
+import { DiagramWidget } from "./diagram.js";
 
-const PLAY_MS = 14000;
+/** Playing takes this long for each kernel, up to a limit. */
+const KERNEL_PLAY_MS = 1200;
+const MAX_PLAY_MS = 14000;
 const SLIDER_MAX = 1000;
 
 export class PlayerWidget extends Widget {
@@ -32,10 +36,10 @@ export class PlayerWidget extends Widget {
     const stepButtons = html(
       "span",
       { class: "lw-group" },
-      html("button", { onclick: () => this.#step("back") }, "‹ Back"),
-      html("button", { onclick: () => this.#step("forward") }, "Step ›"),
+      this.#stepButton("‹", "Previous kernel", "back"),
+      this.#stepButton("›", "Next kernel", "forward"),
     );
-    this.node.append(html("div", { class: "lw-toolbar" }, this.#playButton, stepButtons, this.#slider), this.#status);
+    this.node.append(this.#playButton, stepButtons, this.#slider, this.#status);
   }
 
   /** @override */
@@ -43,9 +47,18 @@ export class PlayerWidget extends Widget {
     this.#pause();
   }
 
-  /** The timeline mounts after the player, so for a moment there is none. */
+  /**
+   * @param {string} text
+   * @param {string} label
+   * @param {"forward" | "back"} direction
+   */
+  #stepButton(text, label, direction) {
+    return html("button", { title: label, "aria-label": label, onclick: () => this.#step(direction) }, text);
+  }
+
   get #playback() {
-    return linkedTimeline(this.channel)?.playback;
+    const diagram = this.channel.container.querySelector("[data-widget=diagram]");
+    return widgetAt(diagram, DiagramWidget) ?? linkedTimeline(this.channel)?.playback;
   }
 
   get #sliderFraction() {
@@ -63,9 +76,10 @@ export class PlayerWidget extends Widget {
   #play() {
     const startFraction = this.#sliderFraction < 1 ? this.#sliderFraction : 0;
     const startMs = performance.now();
+    const playMs = Math.min(KERNEL_PLAY_MS * (this.#playback?.stopsUs().length ?? 1), MAX_PLAY_MS);
     const advance = () => {
-      if (!this.node.isConnected) return;
-      const fraction = Math.min(startFraction + (performance.now() - startMs) / PLAY_MS, 1);
+      if (!this.node.checkVisibility()) return this.#pause();
+      const fraction = Math.min(startFraction + (performance.now() - startMs) / playMs, 1);
       this.#seekFraction(fraction);
       if (fraction < 1) {
         this.#frameId = requestAnimationFrame(advance);
@@ -109,7 +123,7 @@ export class PlayerWidget extends Widget {
     const [fromUs, toUs] = this.#playback.range();
     const running = this.#playback.showTime(timeUs);
     this.#slider.value = String(((timeUs - fromUs) / (toUs - fromUs)) * SLIDER_MAX);
-    const summary = html("b", {}, `${formatDuration(timeUs)}: ${running.length} running`);
-    this.#status.replaceChildren(summary, ` ${running.join(", ")}`);
+    const summary = html("b", {}, this.#playback.isTimed ? `At ${formatDuration(timeUs)}:` : "Running:");
+    this.#status.replaceChildren(summary, ` ${[...new Set(running)].join(", ") || "no kernel"}`);
   }
 }

@@ -1,0 +1,123 @@
+"""`lanework bench --suite two-streams --out FOLDER`: record the lessons' hand-written streams and their race."""
+
+import gzip
+from collections.abc import Callable
+from datetime import date
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+from lanework.engine.errors import InputError
+from lanework.engine.runs.output_files import write_atomically
+from lanework.engine.runs.run import Kernel
+from lanework.sample_nets.two_streams import Branch, overlap
+
+from ..present import terminal
+from ..present.lessons.two_streams import (
+    FINAL_WAIT,
+    RECORDING_FILE,
+    HandWrittenVariant,
+    TwoStreamsRecording,
+    module_source,
+)
+from ..present.wording import number
+
+_TRIALS = 100
+# A running sum over a few long rows uses few SMs, and lasts much longer than Python needs to launch it.
+_SHAPE = (16, 2**21)
+_LAYERS_IN_LAUNCH_ORDER = ("right", "right", "left", "add")
+
+
+def record_two_streams(out: Path | None) -> None:
+    """Record the code, write the result into `out`, and print it."""
+    if not torch.cuda.is_available():
+        raise InputError("The two-streams suite needs a CUDA GPU.")
+    recording = record()
+    if out:
+        write_atomically(out / RECORDING_FILE, gzip.compress(recording.model_dump_json().encode(), mtime=0))
+    variants = {
+        "one stream": recording.one_stream,
+        "two streams": recording.two_streams,
+        "without the wait": recording.without_wait,
+    }
+    rows = [
+        [
+            name,
+            number(max(kernel.end_us for kernel in variant.kernels) / 1e3),
+            str(variant.wrong_results),
+            str(variant.wrong_results_on_same_input),
+        ]
+        for name, variant in variants.items()
+    ]
+    terminal.print_table([recording.gpu, "ms", f"wrong of {recording.trials}", "with a repeated input"], rows)
+
+
+def record(trials: int = _TRIALS) -> TwoStreamsRecording:
+    """Run the code on one stream, on two, and on two with its final wait deleted."""
+    edited: dict[str, Any] = {}
+    exec(module_source().replace(FINAL_WAIT, ""), edited)
+
+    def variant(function: Callable[..., Tensor], side: torch.cuda.Stream) -> HandWrittenVariant:
+        return _record_variant(partial(function, left=_left, right=_right, side=side), trials)
+
+    return TwoStreamsRecording(
+        gpu=torch.cuda.get_device_name(),
+        created=date.today(),
+        trials=trials,
+        one_stream=variant(overlap, torch.cuda.current_stream()),
+        two_streams=variant(overlap, torch.cuda.Stream()),
+        without_wait=variant(edited["overlap"], torch.cuda.Stream()),
+    )
+
+
+def _left(x: Tensor) -> Tensor:
+    return x.cumsum(dim=1)
+
+
+def _right(x: Tensor) -> Tensor:
+    return x.cumsum(dim=1).cumsum(dim=1)
+
+
+def _record_variant(function: Branch, trials: int) -> HandWrittenVariant:
+    def is_wrong(x: Tensor) -> bool:
+        expected = _left(x) + _right(x)
+        result = function(x)
+        torch.cuda.synchronize()
+        return not torch.equal(result, expected)
+
+    x = torch.randn(_SHAPE, device="cuda")
+    # The first calls load kernels and allocate memory. Both may wait for the GPU, which would hide the race.
+    for _ in range(3):
+        is_wrong(x)
+    return HandWrittenVariant(
+        wrong_results_on_same_input=sum(is_wrong(x) for _ in range(trials)),
+        wrong_results=sum(is_wrong(torch.randn_like(x)) for _ in range(trials)),
+        kernels=_trace(partial(function, x)),
+    )
+
+
+def _trace(call: Callable[[], Tensor]) -> tuple[Kernel, ...]:
+    """Return the kernels of one call, in the order of their launches."""
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        for _ in range(2):  # The profiler delays the first launches.
+            call()
+            torch.cuda.synchronize()
+    on_gpu = [event for event in profiler.events() if event.device_type == DeviceType.CUDA]
+    events = sorted(on_gpu, key=lambda event: event.id)[len(on_gpu) // 2 :]
+    origin_us = min(event.time_range.start for event in events)
+    main_stream = events[-1].device_resource_id
+    return tuple(
+        Kernel(
+            name=event.name,
+            layer=layer,
+            lane=0 if event.device_resource_id == main_stream else 1,
+            start_us=event.time_range.start - origin_us,
+            duration_us=event.time_range.elapsed_us(),
+        )
+        for event, layer in zip(events, _LAYERS_IN_LAUNCH_ORDER, strict=True)
+    )

@@ -1,0 +1,1 @@
+"""The lessons. Each module has a function `slides`."""
