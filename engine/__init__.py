@@ -11,6 +11,7 @@ from .spec.settings import Settings
 if TYPE_CHECKING:
     from .experiment.experiment import run_experiment
     from .loops.accelerated import AcceleratedStep, accelerate
+    from .loops.modules.api import accelerate_module, replays_of
     from .workloads.sources import load_network
     from .workloads.workload import Workload
 
@@ -23,8 +24,10 @@ __all__ = [
     "Settings",
     "Workload",
     "accelerate",
+    "accelerate_module",
     "load_network",
     "load_run",
+    "replays_of",
     "run_experiment",
     "save_run",
 ]
@@ -36,6 +39,8 @@ _ON_DEMAND = {
     "run_experiment": ".experiment.experiment",
     "accelerate": ".loops.accelerated",
     "AcceleratedStep": ".loops.accelerated",
+    "accelerate_module": ".loops.modules.api",
+    "replays_of": ".loops.modules.api",
 }
 
 

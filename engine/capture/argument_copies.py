@@ -38,12 +38,16 @@ class ArgumentCopies:
 
     def make(self) -> tuple[Arguments, SideEffectTracker]:
         """Load the static inputs, and return the arguments that the step will get."""
-        self._passed = self.specialization.on_static_inputs(self.original)
+        self.use(self.specialization.on_static_inputs(self.original))
         state = (tensor for tensor, _ in self.specialization.guards.tensors)
         self._tracker = SideEffectTracker(self._passed, self.original, state)
         self._versions = list(map(tensor_version, self.specialization.inputs))
-        self._originals = dict(zip(map(id, self._passed.tensors), self.original.tensors, strict=True))
         return self._passed, self._tracker
+
+    def use(self, passed: Arguments) -> None:
+        """Have `call_step` pass these copies."""
+        self._passed = passed
+        self._originals = dict(zip(map(id, passed.tensors), self.original.tensors, strict=True))
 
     def call_step(self) -> Any:
         function, passed = self.specialization.step.function, self._passed

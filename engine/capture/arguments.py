@@ -105,7 +105,7 @@ class Arguments:
                 set_items(new, {key: rebuild(item) for key, item in items.items()})
             return new
 
-        return Arguments(rebuild(self.args), rebuild(self.kwargs), self._state)
+        return type(self)(rebuild(self.args), rebuild(self.kwargs), self._state)
 
     def share_memory(self) -> bool:
         """Return whether two of the tensors are views of the same storage."""
@@ -155,7 +155,7 @@ class Arguments:
             if first_path != path[: len(first_path)]:  # The step may name only this way to its attributes.
                 self._visit_attributes(path, tensor)
             return
-        _require_copyable(tensor)
+        self._require_copyable(tensor)
         requires_grad = tensor.requires_grad
         description = type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.device, requires_grad
         if state and state.holds_memory_of(tensor):
@@ -170,13 +170,24 @@ class Arguments:
         self._signature[path] = _TensorDescription(description)
         self.tensors.append(tensor)
         self.containers.append(tensor.__dict__)
-        if tensor.grad is not None:
-            self._visit_tensor((*path, "grad"), tensor.grad)
-        if requires_grad:
-            self._signature[(*path, "hooks")] = [list(map(self._pass_as_it_is, kind)) for kind in tensor_hooks(tensor)]
+        self._visit_gradient(path, tensor)
         if type(tensor) is not Tensor:
             self._follow_class(tensor)
         self._visit_attributes(path, tensor)
+
+    def _require_copyable(self, tensor: Tensor) -> None:
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.grad_fn:
+            cause = "an argument is sparse, or its gradient would flow back out of the step. Pass a dense, detached one"
+            raise UnreplayableError([GraphBreak(cause)])
+        if type(tensor) is not Tensor and has_own_dispatch(tensor):
+            cause = f"an argument is a {type(tensor).__name__}, whose operators cannot be recorded. Pass a plain tensor"
+            raise UnreplayableError([GraphBreak(cause)])
+
+    def _visit_gradient(self, path: ArgumentPath, tensor: Tensor) -> None:
+        if tensor.grad is not None:
+            self._visit_tensor((*path, "grad"), tensor.grad)
+        if tensor.requires_grad:
+            self._signature[(*path, "hooks")] = [list(map(self._pass_as_it_is, kind)) for kind in tensor_hooks(tensor)]
 
     def _visit_attributes(self, path: ArgumentPath, tensor: Tensor) -> None:
         for name, item in tensor.__dict__.items():
@@ -188,6 +199,17 @@ class Arguments:
 
     def _follow_class(self, value: object) -> None:
         self.objects[f"class {type(value).__name__}"] = type(value)
+
+
+class ModuleArguments(Arguments):
+    """A module's arguments. Autograd delivers their gradients, so their history, hooks and `.grad` do not matter."""
+
+    def _require_copyable(self, tensor: Tensor) -> None:
+        if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
+            raise UnreplayableError([GraphBreak("an argument is sparse, or of a tensor subclass. Pass a plain tensor")])
+
+    def _visit_gradient(self, path: ArgumentPath, tensor: Tensor) -> None:
+        pass
 
 
 def stand_in_for(tensor: Tensor, static: Tensor) -> Tensor:
@@ -257,12 +279,3 @@ def _attributes_of(value: Any) -> dict[str, Any] | None:
         return None
     attributes = getattr(value, "__dict__", None)
     return None if attributes is value else attributes  # Some dictionaries are their own `__dict__`.
-
-
-def _require_copyable(tensor: Tensor) -> None:
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.grad_fn:
-        cause = "an argument is sparse, or its gradient would flow back out of the step. Pass a dense, detached one"
-        raise UnreplayableError([GraphBreak(cause)])
-    if type(tensor) is not Tensor and has_own_dispatch(tensor):
-        cause = f"an argument is a {type(tensor).__name__}, whose operators cannot be recorded. Pass a plain tensor"
-        raise UnreplayableError([GraphBreak(cause)])

@@ -10,7 +10,7 @@ code and the same kernels, the first shape's checks hold for it too.
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -93,8 +93,12 @@ class EagerCall:
     observed: ObservedCall | None = None
 
 
+# Given a call's recording and the time that it took, this advances the capture. It leaves `result` empty.
+Conclusion = Callable[[RecordedCall, float], EagerCall]
+
+
 @dataclass(eq=False)
-class _Candidate:
+class CaptureCandidate:
     """A capture that has begun."""
 
     specialization: Specialization
@@ -111,7 +115,7 @@ class Capturer:
         self.device = HOST  # Known after the first call.
         self.used_names: set[str] = set()  # The attribute names that the step's code is known to use.
         self._ddp_modules: list[DistributedDataParallel] = []
-        self._candidates: deque[_Candidate] = deque(maxlen=_MAX_CANDIDATES)
+        self._candidates: deque[CaptureCandidate] = deque(maxlen=_MAX_CANDIDATES)
         self._unlike_others: deque[InputSignature] = deque(maxlen=_SIGNATURES_REMEMBERED)
         self._values_seen: dict[object, set[tuple[ExactValue, ...]]] = defaultdict(set)  # By the arguments' shapes.
         self._code_sizes: WeakKeyDictionary[Specialization, object] = WeakKeyDictionary()  # As their guards saw it.
@@ -162,7 +166,7 @@ class Capturer:
         if candidate is None and valid:
             if captured and len(self._values_seen[arguments.shapes]) > MAX_VALUE_COMBINATIONS:
                 return EagerCall(self.step.function(*arguments.args, **arguments.kwargs), OTHER_VALUE)
-            candidate = _Candidate(valid[-1].copy())
+            candidate = CaptureCandidate(valid[-1].copy())
         if candidate is None:
             return self._trace(arguments, modes, self.why_no_match(arguments, captured) or BEING_CAPTURED)
         if candidate.recorded is None:
@@ -172,7 +176,7 @@ class Capturer:
     def _known(self, captured: Sequence[CapturedCall]) -> list[Specialization]:
         return [*(other.call.specialization for other in captured), *(item.specialization for item in self._candidates)]
 
-    def _find_candidate(self, arguments: Arguments, modes: Modes) -> _Candidate | None:
+    def _find_candidate(self, arguments: Arguments, modes: Modes) -> CaptureCandidate | None:
         for candidate in reversed(self._candidates):
             if _is_valid(candidate.specialization, arguments, modes) and candidate.accepts(arguments):
                 return candidate
@@ -200,20 +204,23 @@ class Capturer:
         if specialization:
             self.adopt(specialization)
         if specialization and not graph_breaks:
-            self._candidates.append(_Candidate(specialization))
+            self._candidates.append(CaptureCandidate(specialization))
         return EagerCall(result, reason, graph_breaks)
 
     def _record(self, specialization: Specialization, arguments: Arguments, *, may_refuse: bool) -> EagerCall:
         values_seen = self._values_seen[arguments.shapes]
-        result, call = record_call(specialization, arguments)
-        self._code_sizes[specialization] = _code_size(specialization)
-        graph_breaks = list(call.graph_breaks)
-        values_seen.add(tuple(guard.expected for guard in call.reads.value_guards))
-        if may_refuse and len(values_seen) > MAX_VALUE_COMBINATIONS:
-            graph_breaks += too_many_values(call.reads.value_guards)
-        if not graph_breaks:
-            self._candidates.append(_Candidate(specialization, call))
-        return EagerCall(result, BEING_CAPTURED, graph_breaks)
+
+        def conclude(call: RecordedCall, _recording_s: float) -> EagerCall:
+            self._code_sizes[specialization] = _code_size(specialization)
+            graph_breaks = list(call.graph_breaks)
+            values_seen.add(tuple(guard.expected for guard in call.reads.value_guards))
+            if may_refuse and len(values_seen) > MAX_VALUE_COMBINATIONS:
+                graph_breaks += too_many_values(call.reads.value_guards)
+            if not graph_breaks:
+                self._candidates.append(CaptureCandidate(specialization, call))
+            return EagerCall(None, BEING_CAPTURED, graph_breaks)
+
+        return self._take_recorded(specialization, arguments, conclude)
 
     def _record_further_shape(
         self, relative: Specialization, arguments: Arguments, captured: Sequence[CapturedCall]
@@ -223,35 +230,61 @@ class Capturer:
         specialization = replace(
             relative.copy(), inputs=[], signature=arguments.signature(relative.used_names), may_hide_writes=False
         )
-        example, batch = _example_of(specialization, arguments)
-        started = time.perf_counter()
-        result, call = record_call(specialization, arguments)
-        recording_s = time.perf_counter() - started
-        self._code_sizes[specialization] = _code_size(specialization)
-        if call.graph_breaks or self._code_sizes[specialization] != self._code_sizes[relative]:
+        example, batch = self._example_of(specialization, arguments)
+
+        def conclude(call: RecordedCall, recording_s: float) -> EagerCall:
+            self._code_sizes[specialization] = _code_size(specialization)
+            if call.graph_breaks or self._code_sizes[specialization] != self._code_sizes[relative]:
+                self._unlike_others.append(signature)
+                return EagerCall(None, BEING_CAPTURED)
+            for other in captured:
+                if other.call.specialization.tracer is specialization.tracer and calls_are_alike(other.call, call):
+                    observed = ObservedCall(call, other.program.recording_check, example, batch, recording_s)
+                    return EagerCall(None, BEING_CAPTURED, observed=observed)
             self._unlike_others.append(signature)
-            return EagerCall(result, BEING_CAPTURED)
-        for other in captured:
-            if other.call.specialization.tracer is specialization.tracer and calls_are_alike(other.call, call):
-                observed = ObservedCall(call, other.program.recording_check, example, batch, recording_s)
-                return EagerCall(result, BEING_CAPTURED, observed=observed)
-        self._unlike_others.append(signature)
-        self._candidates.append(_Candidate(replace(specialization, may_hide_writes=True)))
-        return EagerCall(result, BEING_CAPTURED)
+            self._candidates.append(CaptureCandidate(replace(specialization, may_hide_writes=True)))
+            return EagerCall(None, BEING_CAPTURED)
+
+        return self._take_recorded(specialization, arguments, conclude)
 
     def _observe(self, first: RecordedCall, arguments: Arguments) -> EagerCall:
         first = first.with_current_gradients()
-        example, batch = _example_of(first.specialization, arguments)
-        frozen = frozen_weights(first.specialization.model, self.step.optimizers)
-        observation = Observation(first.specialization.device, frozen)
+        example, batch = self._example_of(first.specialization, arguments)
+
+        def conclude(second: RecordedCall, recording_s: float) -> EagerCall:
+            if second.reads.values != first.reads.values:  # Either may have taken the rare path, so start again.
+                self._candidates.append(CaptureCandidate(first.specialization, was_restarted=True))
+                return EagerCall(None, OTHER_VALUE, second.graph_breaks)
+            if second.graph_breaks:
+                return EagerCall(None, BEING_CAPTURED, second.graph_breaks)
+            assert second.observation
+            observed = ObservedCall(first, second.observation, example, batch, recording_s)
+            return EagerCall(None, BEING_CAPTURED, observed=observed)
+
+        return self._take_recorded(first.specialization, arguments, conclude, earlier=first)
+
+    def _take_recorded(
+        self,
+        specialization: Specialization,
+        arguments: Arguments,
+        conclude: Conclusion,
+        earlier: RecordedCall | None = None,
+    ) -> EagerCall:
+        """Take the step under the recorder. With an `earlier` recording to check, the step is observed too."""
+        observation = None
+        if earlier:
+            observation = Observation(specialization.device, frozen_weights(specialization.model, self.step.optimizers))
         started = time.perf_counter()
-        result, second = record_call(first.specialization, arguments, first, observation)
-        recording_s = time.perf_counter() - started - observation.overhead_s
-        if second.reads.values != first.reads.values:  # Either may have taken the rare path, so start again.
-            self._candidates.append(_Candidate(first.specialization, was_restarted=True))
-            return EagerCall(result, OTHER_VALUE, second.graph_breaks)
-        observed = None if second.graph_breaks else ObservedCall(first, observation, example, batch, recording_s)
-        return EagerCall(result, BEING_CAPTURED, second.graph_breaks, observed)
+        result, call = record_call(specialization, arguments, earlier, observation)
+        recording_s = time.perf_counter() - started - (observation.overhead_s if observation else 0.0)
+        return replace(conclude(replace(call, observation=observation), recording_s), result=result)
+
+    def _example_of(
+        self, specialization: Specialization, arguments: Arguments
+    ) -> tuple[Arguments, Sequence[torch.Tensor]]:
+        """Return the arguments on the static inputs, and their tensors on the host, before the step can change them."""
+        example = specialization.on_static_inputs(arguments)
+        return example, [static.to(HOST, copy=True) for static in specialization.inputs]
 
 
 def too_many_values(value_guards: Iterable[ValueGuard]) -> list[GraphBreak]:
@@ -265,12 +298,6 @@ def too_many_values(value_guards: Iterable[ValueGuard]) -> list[GraphBreak]:
 
 def _is_valid(specialization: Specialization, arguments: Arguments, modes: Modes) -> bool:
     return specialization.matches(arguments, modes) and specialization.can_be_recorded and specialization.guards.hold()
-
-
-def _example_of(specialization: Specialization, arguments: Arguments) -> tuple[Arguments, list[torch.Tensor]]:
-    """Return the arguments on the static inputs, and their tensors on the host, before the step can change them."""
-    example = specialization.on_static_inputs(arguments)
-    return example, [static.to(HOST, copy=True) for static in specialization.inputs]
 
 
 def _code_size(specialization: Specialization) -> tuple[int, int]:

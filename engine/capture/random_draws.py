@@ -95,6 +95,13 @@ class RandomDraws:
             history.positions.clear()
             self._note_state(history)
 
+    def resume(self) -> None:
+        """Go on after code that is not on the tape. To the tape, what that code drew has not moved the generators."""
+        for history in self._histories.values():
+            state = history.read_state()
+            history.positions.setdefault(state, history.positions[history.last_state])
+            history.last_state = state
+
     def with_rewinds(self) -> list[Operation]:
         """Return the tape's operations, with one that saves the state and one that restores it for each rewind."""
         inserted: dict[int, list[Operation]] = defaultdict(list)  # By the position that they go before.
@@ -140,3 +147,8 @@ class RandomDraws:
         else:
             self.graph_breaks.append(if_seeded)
         self._note_state(history)
+
+
+def is_rewind(operation: Operation) -> bool:
+    transfer = getattr(operation.operator, "run", None)
+    return isinstance(transfer, _StateTransfer) and transfer.rewinds

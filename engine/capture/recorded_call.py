@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..device.torch_private import StorageWeakRef, copy_all, storage_identity
 from ..errors import GraphBreak, SourceLine
-from ..runs.run import LOSS
+from ..runs.run import LOSS, Check
 from ..tape.effects import accesses, written_parameters
 from ..tape.tape import Key, Origin, Tape, Tensors
 from .argument_copies import ArgumentCopies
@@ -39,6 +39,7 @@ class RecordedCall:
     without_gradient: list[Tensor]  # The parameters that had no gradient when the call began.
     static_gradients: dict[Tensor, Tensor]  # By parameter, the earlier gradients that the tape uses.
     graph_breaks: tuple[GraphBreak, ...] = ()
+    observation: Observation | Check | None = None  # Of an observed call: what to check against, or the check itself.
 
     @cached_property
     def written_buffers(self) -> set[int]:
@@ -124,10 +125,14 @@ def record_call(
             copies.hand_back_unrecorded()
             raise
         failure = own_failure(error)
+    return copies.hand_back_unrecorded(), unrecorded_call(specialization, [failure])
+
+
+def unrecorded_call(specialization: Specialization, graph_breaks: Iterable[GraphBreak]) -> RecordedCall:
+    """Return a recording that has nothing but its graph breaks."""
     nothing = SideEffects(Template.of((None, {}, {}, [], []), ByIdentity), stored=())
     tape = Tape(specialization.device, (), {}, {}, {}, {})
-    call = RecordedCall(specialization, tape, (), nothing, ClassifiedReads(), [], {}, graph_breaks=(failure,))
-    return copies.hand_back_unrecorded(), call
+    return RecordedCall(specialization, tape, (), nothing, ClassifiedReads(), [], {}, graph_breaks=tuple(graph_breaks))
 
 
 def _record_on_copies(
@@ -197,12 +202,12 @@ def _record_on_copies(
         *python_state_breaks,
         *_call_breaks(call, arguments),
         *copies.graph_breaks,
-        *_note_written_state(call, arguments),
+        *note_written_state(call, arguments),
     ]
     if not graph_breaks and not earlier:
         specialization.rebuild_guards(arguments, passed)
     elif not graph_breaks and earlier and earlier.reads.values == call.reads.values:
-        graph_breaks += _differences(earlier, call)
+        graph_breaks += recordings_differ(earlier, call)
     graph_breaks = [
         replace(item, subject=item.subject.replace(_OUTSIDE_ANY_LAYER, "the step")) for item in graph_breaks
     ]
@@ -230,7 +235,7 @@ def _call_breaks(call: RecordedCall, arguments: Arguments) -> Iterator[GraphBrea
         )
 
 
-def _note_written_state(call: RecordedCall, arguments: Arguments) -> Iterator[GraphBreak]:
+def note_written_state(call: RecordedCall, arguments: Arguments) -> Iterator[GraphBreak]:
     """Note the state that no argument may be copied from. It is a graph break if one of this call's was."""
     step, tape = call.specialization.step, call.tape
     inputs = set(map(storage_identity, call.specialization.inputs))
@@ -252,7 +257,7 @@ def _lines_that_write(call: RecordedCall, tensors: Iterable[Tensor]) -> tuple[So
     return ()
 
 
-def _differences(first: RecordedCall, second: RecordedCall) -> Iterator[GraphBreak]:
+def recordings_differ(first: RecordedCall, second: RecordedCall) -> Iterator[GraphBreak]:
     yield from differences_between(first.tape, second.tape)
 
     def visible_behaviour(call: RecordedCall) -> tuple[object, ...]:

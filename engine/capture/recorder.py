@@ -39,6 +39,7 @@ from ..device.torch_private import (
 from ..errors import GraphBreak, first_line
 from ..runs.run import ALL_REDUCE
 from ..tape.effects import ASSERTION, accesses, written_parameters
+from ..tape.passes import boundary
 from ..tape.tape import (
     ExternKernel,
     Operation,
@@ -70,7 +71,7 @@ _SPARSE_TENSOR = "it uses a sparse or nested tensor. Use a dense one"
 _SPARSE_GRADIENT = "it computes a sparse gradient. Make the embedding with sparse=False, and use a dense optimizer"
 _READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 
-_active_recorder: ContextVar["_Recorder | None"] = ContextVar("active_recorder", default=None)
+_active_recorder: ContextVar["Recorder | None"] = ContextVar("active_recorder", default=None)
 _force_eager = SharedContext(lambda: torch.compiler.set_stance("force_eager"))  # The stance is process-wide.
 
 
@@ -121,22 +122,9 @@ def recording(
     Yields a function to call after the block, which takes the tape's outputs and returns the Recording. A draw from
     Python's or NumPy's generator is always found, but its line only with `locate_python_random`, which is slow.
     """
-    tracker = OriginTracker(model)
-    recorder = _Recorder(device or inputs[0].device, tracker, generators, watchers, code)
-    recorder.input_buffers = frozenset(recorder.view(tensor).buffer for tensor in inputs)
-    token = _active_recorder.set(recorder)
-    try:
-        with (
-            tracker.following(watch_python_random=locate_python_random),
-            intercepting_triton(run_extern_kernel),
-            uncompiled(),
-            FunctionWatcher(recorder).watching(),
-            recorder,
-            code.watching(find_python_random=locate_python_random) if code else nullcontext(),
-        ):
-            yield recorder.finish
-    finally:
-        _active_recorder.reset(token)
+    recorder = Recorder(model, inputs, device, generators=generators, watchers=watchers, code=code)
+    with recorder.active(locate_python_random=locate_python_random):
+        yield recorder.finish
 
 
 def uncompiled() -> AbstractContextManager[None]:
@@ -176,23 +164,26 @@ def set_paused(paused: bool) -> None:
         recorder.set_paused(paused)
 
 
-class _Recorder(EagerDispatchMode):
+class Recorder(EagerDispatchMode):
     """The dispatch mode that builds a tape. The numbers in its comments are the steps in the module's docstring."""
 
     def __init__(
         self,
-        device: torch.device,
-        tracker: OriginTracker,
-        generators: Iterable[torch.Generator],
-        watchers: Sequence[Watcher],
-        code: CodeTracer | None,
+        model: nn.Module,
+        inputs: Sequence[Tensor],
+        device: torch.device | None = None,
+        *,
+        generators: Iterable[torch.Generator] = (),
+        watchers: Sequence[Watcher] = (),
+        code: CodeTracer | None = None,
     ) -> None:
+        """The arguments are those of `record_once`."""
         super().__init__()
+        device = device or inputs[0].device
         self.in_instance_norm = False  # Set by `FunctionWatcher`.
         self.operators_seen = 0
-        self.input_buffers: frozenset[int] = frozenset()
         self._device = device
-        self._tracker = tracker
+        self._tracker = OriginTracker(model)
         self._watchers = watchers
         self._code = code
         self._paused = False
@@ -212,6 +203,36 @@ class _Recorder(EagerDispatchMode):
         self._persistent: dict[int, torch.UntypedStorage] = {}
         self._constants: dict[int, Tensor] = {}
         self._numpy_buffers: set[int] = set()  # Those that share their memory with an array.
+        self.input_buffers = frozenset(self.view(tensor).buffer for tensor in inputs)
+
+    @contextmanager
+    def active(self, *, locate_python_random: bool = False, calls_layers: bool = True) -> Iterator[None]:
+        """Record the block. One that only runs the backward pass of an earlier block needs no `calls_layers`."""
+        token = _active_recorder.set(self)
+        try:
+            with (
+                self._tracker.following(watch_python_random=locate_python_random) if calls_layers else nullcontext(),
+                intercepting_triton(run_extern_kernel),
+                uncompiled(),
+                FunctionWatcher(self).watching(),
+                self,
+                self._code.watching(find_python_random=locate_python_random) if self._code else nullcontext(),
+            ):
+                yield
+        finally:
+            _active_recorder.reset(token)
+
+    def start_backward(self, results: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+        """Resume after `finish`, with the boundary that reads a forward pass's results and makes their gradients."""
+        self._paused = False
+        self._python_random_state = python_random_state()
+        self._draws.resume()
+        for watcher in self._watchers:
+            watcher.begin_segment()
+        allocates = tuple(map(self._add_buffer, gradients))
+        operation = boundary(list(map(self.view, results)), list(map(self.view, gradients)), allocates)
+        self._operations.append(operation)
+        self._notify_after(operation, gradients, ())
 
     @property
     def is_recording(self) -> bool:

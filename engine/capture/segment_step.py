@@ -48,7 +48,8 @@ class StepContext:
         """Every parameter, frozen ones included."""
         names: dict[Tensor, str] = {tensor: name for name, tensor in self.model.named_parameters()}
         names |= {tensor: name for name, tensor in self.parameters.items()}
-        return {Key("parameter", name): tensor.detach() for tensor, name in names.items()}
+        # Unlike `detach()`, `.data` has its own version, so a trial does not invalidate a pending backward pass.
+        return {Key("parameter", name): tensor.data for tensor, name in names.items()}
 
     @cached_property
     def state_names(self) -> dict[int, str]:

@@ -42,10 +42,10 @@ class SideEffects:
     stored: tuple[StoredTensor, ...]
     places: tuple[Place, ...] = ()  # Those that a host call can read, and that the step changes after the last one.
 
-    def apply(self, arguments: Arguments, tensor_for: Callable[[Key], Tensor]) -> Any:
+    def apply(self, arguments: Arguments, tensor_for: Callable[[Key], Tensor], *, clone_tensors: bool = True) -> Any:
         """Reproduce the side effects, and return the call's result.
 
-        Tensors are cloned, because the next replay writes to the same memory.
+        Unless the caller has seen to it, tensors are cloned, because the next replay writes to the same memory.
         """
         clones: dict[Key, Tensor] = {}
 
@@ -53,9 +53,9 @@ class SideEffects:
             if isinstance(placeholder, _ArgumentTensor):
                 return arguments.tensors[placeholder.index]
             if placeholder.key not in clones:
-                clone = tensor_for(placeholder.key).detach()
-                if placeholder.is_copied:
-                    clone = clone.clone()
+                clone = tensor_for(placeholder.key)
+                if clone_tensors:
+                    clone = clone.detach().clone() if placeholder.is_copied else clone.detach()
                 clones[placeholder.key] = clone.as_subclass(placeholder.subclass) if placeholder.subclass else clone
                 if placeholder.attributes:
                     for name, value in placeholder.attributes.build(value_of).items():
@@ -94,11 +94,7 @@ class SideEffectTracker:
         stores = stores or {}
         containers = self._changed_containers()
         self._find_graph_breaks(result, containers)
-        gradients = {
-            index: (passed.requires_grad, passed.grad)
-            for index, (passed, original) in enumerate(zip(self._passed.tensors, self._original.tensors, strict=True))
-            if passed.requires_grad or original.requires_grad
-        }
+        gradients = self._argument_gradients()
         stored_values = [place.holder[place.name] for place in stored]
         placeholders: dict[int, object] = {
             id(passed): _ArgumentTensor(index)
@@ -128,6 +124,13 @@ class SideEffectTracker:
 
         template = Template.of((result, containers, gradients, stored_values, list(stores.values())), placeholder_for)
         return SideEffects(template, tuple(stored), tuple(stores)), made
+
+    def _argument_gradients(self) -> dict[int, tuple[bool, Tensor | None]]:
+        return {
+            index: (passed.requires_grad, passed.grad)
+            for index, (passed, original) in enumerate(zip(self._passed.tensors, self._original.tensors, strict=True))
+            if passed.requires_grad or original.requires_grad
+        }
 
     def _layouts(self) -> list[tuple[object, ...]]:
         return [(tensor.shape, tensor.stride(), tensor.data_ptr()) for tensor in self._passed.tensors]

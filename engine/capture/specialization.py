@@ -1,7 +1,8 @@
 """A Specialization: the calls of a step function that have the same input signature, modes and guards."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,17 +14,19 @@ from torch.nn.parallel import DistributedDataParallel
 from ..device.patches import only_on_this_thread
 from ..device.torch_private import has_final_buckets, storage_identity
 from ..errors import GraphBreak
+from ..runtime.snapshot import Snapshot
 from .arguments import Arguments, InputSignature, stand_in_for
 from .data_parallel import ddp_graph_breaks, ddp_modes, ddp_side_effects
 from .guards.builder import StoredTensor, build_guards
 from .guards.code_tracer import CodeTracer
-from .guards.guard_set import Guard, Guards
+from .guards.guard_set import ABSENT, Guard, Guards
 from .guards.modes import global_modes, is_under_dispatch_mode
 from .guards.python_state import changed_state_break, holds_new_tensors, unguarded_break
 from .host_calls import HostCallRecorder, Stepper, hyperparameters_of, parameters_of
 from .host_state import Reach
 from .origins import python_random_state
 from .recorder import own_failure, uncompiled
+from .results import objects_in
 from .source_lines import STEP_OWNERS, call_step
 from .state_tensors import has_plain_memory, watching_for_changes
 from .step_function import StepFunction
@@ -77,13 +80,13 @@ class Specialization:
         changed = next(self.guards.changed(), None)
         return f"'{changed.label}' changes" if changed else None
 
-    def rebuild_guards(self, *calls: Arguments) -> None:
-        """Guard the current values of all that the traced code can reach, other than these calls' own arguments."""
+    def rebuild_guards(self, *calls: Arguments, own_objects: Iterable[object] = ()) -> None:
+        """Guard the current values of all that the traced code can reach, other than the calls' own objects."""
         roots = {"the step": self.step.function, **calls[0].objects, **self.step.roots}
         roots[type(self.model).__name__] = self.model
         roots |= {f"optimizer {number}": optimizer for number, optimizer in enumerate(self.step.optimizers, 1)}
         argument_parts = [part for call in calls for part in (*call.containers, *call.tensors)]
-        self.guards = build_guards(self.tracer, roots, self.device, self.stored, argument_parts)
+        self.guards = build_guards(self.tracer, roots, self.device, self.stored, [*argument_parts, *own_objects])
         self.used_names = self.tracer.names(*STEP_OWNERS)
         self.signature = calls[0].signature(self.used_names, strict=False)
         if not self.step.static_inputs:
@@ -96,6 +99,12 @@ class Specialization:
 
     def review_python_state(self, advanced_iterators: Iterable[Guard]) -> list[GraphBreak]:
         """After a recorded call, add the tensors that it stored to `stored`, and return its Python's graph breaks."""
+        return self.review_changes(advanced_iterators) + self.tracer.outside_calls
+
+    def review_changes(
+        self, advanced_iterators: Iterable[Guard], *, modes_may_differ: bool = False
+    ) -> list[GraphBreak]:
+        """Do the part of `review_python_state` that needs no trace of the call."""
         codes = self.tracer.scopes
         graph_breaks = []
         for guard in self.guards.changed():
@@ -105,10 +114,23 @@ class Specialization:
                 graph_breaks.append(changed_state_break(guard, codes))
         graph_breaks += [changed_state_break(guard, codes) for guard in advanced_iterators]
         graph_breaks += [unguarded_break(unguarded, codes) for unguarded in self.guards.unguarded]
-        if global_modes() not in self.modes:
+        if not modes_may_differ and global_modes() not in self.modes:
             cause = "it leaves a global setting of PyTorch's changed, and a replay would not. Set it outside the step"
             graph_breaks.append(GraphBreak(cause))
-        return graph_breaks + self.tracer.outside_calls
+        return graph_breaks
+
+    @contextmanager
+    def entries_as_recorded(self) -> Iterator[None]:
+        """In the block, undo what was set since the recording, as by `model.eval()`. Its own stores do not last."""
+        with Snapshot() as current:
+            for place in self.stored:
+                if place.name in place.holder:
+                    current.add_entry(place.holder, place.name)
+            for guard in list(self.guards.changed()):
+                if guard.holder is not None and guard.value is not ABSENT and guard.name in guard.holder:
+                    current.add_entry(guard.holder, guard.name)
+                    guard.holder[guard.name] = guard.value
+            yield
 
     @torch.no_grad()
     def load_inputs(self, arguments: Arguments) -> None:
@@ -148,7 +170,7 @@ def trace_call(
     This call also lets optimizers create their state and lazy modules their parameters, before anything is recorded.
     If Lanework itself fails after the step, that is a graph break, and there is no specialization.
     """
-    tracer = CodeTracer()
+    tracer = CodeTracer(may_skip_output=step.may_skip_output)
     called: dict[int, nn.Module] = {}
 
     def note_module(module: nn.Module, _: object) -> None:
@@ -166,6 +188,7 @@ def trace_call(
             result = call_step(lambda: step.function(*arguments.args, **arguments.kwargs))
     draws_python_random = random_state != python_random_state()
     try:
+        tracer.forget(objects_in(result))
         trace = _Trace(tracer, list(called.values()), host_calls, changed_arguments, draws_python_random)
         return result, *_specialize(step, arguments, modes, trace)
     except Exception as error:  # noqa: BLE001  The step has been taken, so its result must reach the caller.

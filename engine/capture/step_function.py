@@ -28,6 +28,7 @@ class StepFunction:
     # other line of the function. Otherwise a replay reads the hyperparameters from a tensor, so that they may change.
     constant_hyperparameters: bool = False
     exact_updates: bool = True  # Record an optimizer only if the replay gives the very same bits.
+    may_skip_output: bool = True  # Whether a replay may leave out what the function prints, and what its hooks log.
     state: StateTensors = field(default_factory=StateTensors)  # What captures have found so far.
 
     def __post_init__(self) -> None:

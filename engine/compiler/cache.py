@@ -39,12 +39,12 @@ from .capture_budget import CaptureBudget
 from .entry_builder import EntryBuilder
 
 _MAX_ENTRIES = 256  # Fewer once one has run out of memory.
-_MAX_FAILED_SPECULATIONS = 3
+MAX_FAILED_SPECULATIONS = 3
 _MISSES_BEFORE_WARNING = 20
 # Fusion saves about a third of a step, so it repays its compile time in three times as much replaying.
 _REPLAY_TIME_PER_FUSION_TIME = 3
-_OTHER_PATH = "a value that Python reads, or the set of gradients, changes"
-_NO_MEMORY = "the GPU has no room for a replay beside the eager calls"
+OTHER_PATH = "a value that Python reads, or the set of gradients, changes"
+NO_MEMORY = "the GPU has no room for a replay beside the eager calls"
 
 
 def _raise(error: RunError) -> None:
@@ -53,6 +53,9 @@ def _raise(error: RunError) -> None:
 
 class ReplayCache(AbstractContextManager["ReplayCache"]):
     """Calling it takes exactly one step. Leaving its `with` block closes the executors that it started."""
+
+    _capturer_class = Capturer
+    _entry_class = CacheEntry
 
     def __init__(
         self,
@@ -70,8 +73,8 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         self.calls = 0
         self.miss_reasons: Counter[str] = Counter()
         self._step = step
-        self._capturer = Capturer(step)
-        self._builder = EntryBuilder(spec, options_for)
+        self._capturer = self._capturer_class(step)
+        self._builder = EntryBuilder(spec, options_for, self._entry_class)
         self._budget = CaptureBudget()
         self._audits = audit
         self._while_compiling = while_compiling
@@ -103,12 +106,14 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
             return self._miss(arguments, is_under_way=is_under_way)
         self.entries.remove(entry)
         self.entries.append(entry)
-        if entry.fusion_cost_s and self._budget.replay_time_s() > _REPLAY_TIME_PER_FUSION_TIME * entry.fusion_cost_s:
-            return self._fuse_after_call(entry, arguments)
+        if self._is_due_for_fusion(entry):
+            result = self._call_eagerly(arguments, "it was being fused")  # As before every other compilation.
+            self._fuse(entry)
+            return result
         if self._audits and entry.audit_clock.is_due(len(self.entries)) and self._has_room_for_real_call():
             return self._audit(entry, arguments)
         if not (entry.is_ready or self._restart(entry)):
-            return self._call_eagerly(arguments, _NO_MEMORY)
+            return self._call_eagerly(arguments, NO_MEMORY)
         return self._replay(entry, arguments)
 
     def borrow(self, entry: CacheEntry) -> None:
@@ -152,14 +157,14 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
             entry.audit_clock.note_replay(self.calls)
             return result
         # The other value may be the usual one, as it is after a GradScaler's first overflows.
-        if entry.failed_speculations > _MAX_FAILED_SPECULATIONS:
+        if entry.failed_speculations > MAX_FAILED_SPECULATIONS:
             self._drop(entry)
         return self._call_eagerly(arguments, OTHER_VALUE)
 
     def _miss(self, arguments: Arguments, *, is_under_way: bool) -> Any:
         captured = [entry.captured for entry in self.entries]
         if not (is_under_way or self._budget.allows_capture()):
-            return self._call_eagerly(arguments, self._capturer.why_no_match(arguments, captured) or _OTHER_PATH)
+            return self._call_eagerly(arguments, self._capturer.why_no_match(arguments, captured) or OTHER_PATH)
         with self._budget.capturing(begins=not is_under_way), self._postponing_collections():
             self.make_room_for_real_call()
             parameters = {item for entry in self.entries for item in entry.specialization.parameters.values()}
@@ -210,15 +215,17 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         elif error:
             self._on_error(_as_run_error(error))
 
-    def _fuse_after_call(self, entry: CacheEntry, arguments: Arguments) -> Any:
-        """Replace an unfused entry by a fused one. The step is taken first, as it is before every other compilation."""
+    def _is_due_for_fusion(self, entry: CacheEntry) -> bool:
+        cost_s = entry.fusion_cost_s
+        return bool(cost_s and self._budget.replay_time_s() > _REPLAY_TIME_PER_FUSION_TIME * cost_s)
+
+    def _fuse(self, entry: CacheEntry) -> None:
+        """Replace an unfused entry by a fused one."""
         entry.fusion_cost_s = None
-        result = self._call_eagerly(arguments, "it was being fused")
         if error := self._compile(entry.captured.call, lambda: self._builder.build(entry.captured)):
             self._on_warning(f"A further shape stays unfused. {_as_run_error(error)}")
         else:
             self._drop(entry)
-        return result
 
     def _compile(self, call: RecordedCall, build: Callable[[], CacheEntry]) -> Exception | None:
         """Build, start and add an entry, or return why that failed. A signal handler's own errors are raised."""
@@ -318,7 +325,7 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         self._misses_in_a_row += 1
         if self._misses_in_a_row >= _MISSES_BEFORE_WARNING and reason not in (BEING_CAPTURED, *self._warned_of):
             self._warned_of.add(reason)
-            advice = "" if reason == _NO_MEMORY else " from call to call. Pass what changes as a tensor of one shape"
+            advice = "" if reason == NO_MEMORY else " from call to call. Pass what changes as a tensor of one shape"
             self._on_warning(f"The step runs as it is, without a replay, because {reason}{advice}.")
 
     def _drop(self, entry: CacheEntry) -> None:

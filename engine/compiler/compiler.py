@@ -126,12 +126,12 @@ class Compiler:
         segment = self.program_for(recipe.fragments).segments[index]
         tape = self._rewrite(segment, recipe, options.keep_gradients)
         limit = recipe.limit or (lambda graph: graph)
-        graph = limit(self._graph_with_costs(segment, tape))
+        graph = limit(self._graph_with_costs(segment, tape, options))
         plan = replace(recipe.place(graph, switches=recipe.switches), sm_share=recipe.sm_share)
         algorithms = None
         if recipe.tune:
             tape, algorithms = recipe.tune(tape, graph, plan)
-            graph = limit(self._graph_with_costs(segment, tape))
+            graph = limit(self._graph_with_costs(segment, tape, options))
         fixed_bugs = tuple(bug for bug in pytorch_bugs_in(segment.tape) if bug not in pytorch_bugs_in(tape))
         reasons = [*(bug.maths_note for bug in fixed_bugs), *self._effects_of_splitting(segment, recipe.fragments)]
         return CompiledSegment(
@@ -161,18 +161,20 @@ class Compiler:
             tape = self._rewritten[key]
         return tape
 
-    def _graph_with_costs(self, segment: Segment, tape: Tape) -> Graph:
+    def _graph_with_costs(self, segment: Segment, tape: Tape, options: Options) -> Graph:
         """Return the tape's operation graph, with each operation's cost measured by running the tape."""
         known = self._graphs.setdefault((segment, torch.get_num_threads()), [])
         for other, graph in known:
             if other.operations == tape.operations:
                 return graph
-        peaks = measure_peaks(tape.device, segment.precision)
+        peaks = measure_peaks(tape.device, segment.precision) if options.measures_peaks else None
         costs_us = measure_costs_us(tape)
-        bounds = [
-            peak_shares(operation.kind, flops(operation), bytes_moved(operation), cost_us, peaks).bound
-            for operation, cost_us in zip(tape.operations, costs_us, strict=True)
-        ]
+        bounds = None
+        if peaks:
+            bounds = [
+                peak_shares(operation.kind, flops(operation), bytes_moved(operation), cost_us, peaks).bound
+                for operation, cost_us in zip(tape.operations, costs_us, strict=True)
+            ]
         graph = operation_graph(tape, costs_us, bounds)
         known.append((tape, graph))
         return graph

@@ -18,7 +18,10 @@ from .shared_gradients import GradientMemory
 
 
 class EntryBuilder:
-    def __init__(self, spec: ScheduleSpec, options_for: Callable[[torch.device], Options]) -> None:
+    def __init__(
+        self, spec: ScheduleSpec, options_for: Callable[[torch.device], Options], entry_class: type[CacheEntry]
+    ) -> None:
+        self._entry_class = entry_class
         self.spec = spec
         self.gradient_memory = GradientMemory()
         self._options_for = options_for
@@ -46,7 +49,7 @@ class EntryBuilder:
             spec = model.compiled.schedule.without(FUSED)
             lanes = search.lanes if search else model.compiled.main.plan.lanes
             options = replace(options, fuse=False, asked_lanes=lanes)
-        entry = CacheEntry(
+        entry = self._entry_class(
             captured,
             compiled or _compile_and_check(captured, spec, options),
             keep_gradients=options.keep_gradients,

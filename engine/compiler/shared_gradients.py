@@ -42,8 +42,13 @@ class GradientBuffer:
         return self._tensors[view]
 
     @property
+    def references(self) -> int:
+        """How many lent tensors are still alive."""
+        return storage_use_count(self._lent_storage) - self._own_references
+
+    @property
     def is_referenced(self) -> bool:
-        return storage_use_count(self._lent_storage) > self._own_references
+        return self.references > 0
 
 
 class GradientMemory:

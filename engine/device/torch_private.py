@@ -21,11 +21,19 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 from torch.utils import _python_dispatch
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
+from torch.utils._pytree import TreeSpec, register_pytree_node, tree_flatten, tree_unflatten
 
 from .patches import SharedContext, intercept, is_internal_hook, only_on_this_thread
 
-__all__ = ["Operator", "StorageWeakRef", "TorchDispatchMode", "TreeSpec", "tree_flatten", "tree_unflatten"]
+__all__ = [
+    "Operator",
+    "StorageWeakRef",
+    "TorchDispatchMode",
+    "TreeSpec",
+    "register_pytree_node",
+    "tree_flatten",
+    "tree_unflatten",
+]
 
 Operator: TypeAlias = OpOverload
 SPIN_KERNEL = "spin_kernel"
@@ -176,6 +184,67 @@ def running_autograd_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+def autograd_number_of(node: torch.autograd.graph.Node) -> int:
+    return node._sequence_nr()
+
+
+def running_backward_pass() -> int | None:
+    """Return a number that identifies the backward pass that this thread is running, or None if there is none."""
+    number = torch._C._current_graph_task_id()
+    return None if number < 0 else number
+
+
+def backward_keeps_graph() -> bool:
+    """Return whether the running backward pass was started with `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def backward_has_inputs() -> bool:
+    """Return whether the running backward pass is for chosen tensors only, as that of `autograd.grad` is."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
+def allowing_reentrant_checkpoints() -> AbstractContextManager[None]:
+    """Return a context in which a reentrant checkpoint does not refuse to run under `autograd.grad`."""
+    return intercept(torch.autograd, "_is_checkpoint_valid", lambda _original: True)
+
+
+@contextmanager
+def without_gradient_hooks(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Keep the hooks that `register_hook` put on these tensors from running within the block."""
+    registered = [(hooks, dict(hooks)) for tensor in tensors if (hooks := tensor._backward_hooks)]
+    for hooks, _ in registered:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, functions in registered:
+            hooks.update(functions)
+
+
+def is_being_transformed() -> bool:
+    """Return whether operators are being traced or transformed: by TorchScript, FX, vmap or forward-mode autograd."""
+    return bool(
+        torch._C._get_tracing_state()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or fx._symbolic_trace.is_fx_symbolic_tracing()
+    )
+
+
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+def unowned(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor over the same memory that does not keep it allocated. Something else must keep it valid."""
+    storage = tensor.untyped_storage()
+    alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
+    empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    view = empty.set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return with_lazy_bits(view, conjugate=tensor.is_conj(), negative=tensor.is_neg())
+
+
 def during_backward(context: AbstractContextManager[object]) -> AbstractContextManager[None]:
     """Return a context in which each backward pass that this thread starts runs within `context`."""
 
@@ -245,6 +314,28 @@ def without_truncated_draws() -> AbstractContextManager[None]:
         return tensor.normal_(mean, std).clamp_(low, high)
 
     return intercept(torch.nn.init, "_no_grad_trunc_normal_", draw)
+
+
+def plain_call_of(module: torch.nn.Module) -> Callable[..., Any]:
+    """Return the method that runs a module's hooks and its `forward`."""
+    return module._call_impl
+
+
+def call_override_of(module: torch.nn.Module) -> Callable[..., Any] | None:
+    """Return what calling the module runs in place of `plain_call_of(module)`, as after `module.compile()`."""
+    return vars(module).get("_compiled_call_impl")
+
+
+def set_call_override(module: torch.nn.Module, call: Callable[..., Any] | None) -> None:
+    if call is None:
+        vars(module).pop("_compiled_call_impl", None)
+    else:
+        vars(module)["_compiled_call_impl"] = call
+
+
+def is_compiled_wrapper(module: torch.nn.Module) -> bool:
+    """Return whether this is what `torch.compile(module)` returned."""
+    return hasattr(type(module), "_opt_mod_attributes")
 
 
 def has_final_buckets(module: torch.nn.parallel.DistributedDataParallel) -> bool:

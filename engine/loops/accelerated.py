@@ -59,14 +59,18 @@ def accelerate(
     optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
     if not callable(step) or not optimizers or not all(isinstance(item, Optimizer) for item in optimizers):
         raise InputError("accelerate takes a function, and as optimizer the torch optimizers that it steps.")
+    settings = loop_settings(getattr(step, "__name__", type(step).__name__), schedule, lanes, budget_s, fuse=fuse)
+    return AcceleratedStep(step, optimizers, settings, fallback=fallback)  # type: ignore[arg-type]
+
+
+def loop_settings(name: str, schedule: str, lanes: int | None, budget_s: float | None, *, fuse: bool) -> Settings:
+    """Return the settings for replaying in the user's own loop, or raise InputError."""
     spec = ScheduleSpec.parse(schedule).checked()
     if EAGER in spec or spec.splits_batch_by:
-        raise InputError(f"accelerate takes schedules of the whole batch, such as auto, and not {schedule}.")
+        raise InputError(f"Your own loop takes schedules of the whole batch, such as auto, and not {schedule}.")
     if FUSED in spec and not fuse:
         raise InputError(f"{schedule} rounds differently from your step. To allow that, pass fuse=True.")
-    name = getattr(step, "__name__", type(step).__name__)
-    settings = Settings.parse(network=name, schedules=(schedule,), lanes=lanes, budget=budget_s, fuse=fuse)
-    return AcceleratedStep(step, optimizers, settings, fallback=fallback)  # type: ignore[arg-type]
+    return Settings.parse(network=name, schedules=(schedule,), lanes=lanes, budget=budget_s, fuse=fuse)
 
 
 class AcceleratedStep(Generic[Parameters, Result]):

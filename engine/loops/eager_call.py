@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..capture.capturer import CapturedCall
-from ..capture.guards.guard_set import ABSENT
 from ..capture.recorder import uncompiled
 from ..capture.specialization import read_modes
 from ..device.patches import intercept
@@ -56,11 +55,7 @@ class EagerFunctionStep(Step):
     def as_recorded(self) -> Iterator[None]:
         """In the block, undo what was set since the recording, as by `model.eval()`, and hold schedulers still."""
         with ExitStack() as stack:
-            changed_entries = stack.enter_context(Snapshot())
-            for guard in list(self._specialization.guards.changed()):
-                if guard.holder is not None and guard.value is not ABSENT and guard.name in guard.holder:
-                    changed_entries.add_entry(guard.holder, guard.name)
-                    guard.holder[guard.name] = guard.value
+            stack.enter_context(self._specialization.entries_as_recorded())
             self._is_unchanged = self._guards_hold()
             for stepper in set(self._captured.call.steppers):
                 if isinstance(stepper, LRScheduler):

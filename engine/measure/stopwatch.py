@@ -10,14 +10,16 @@ import torch
 class Stopwatch(AbstractContextManager["Stopwatch"]):
     """Measures its `with` block: the time of the host or of the GPU work that it queues, whichever is longer."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, started_s: float | None = None) -> None:
+        """With `started_s`, a reading of `time.perf_counter`, the host's time counts from then."""
+        self._earlier_start_s = started_s
         self._device = device
         self._host_s = 0.0
         self._events: list[torch.cuda.Event] = []
 
     def __enter__(self) -> Self:
         self._record_event()
-        self._started_s = time.perf_counter()
+        self._started_s = self._earlier_start_s or time.perf_counter()
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -10,6 +10,7 @@ from ..errors import TapeError
 from ..tape.tape import Operation, Tape, Tensors, View, flatten_results, map_leaves, tensor_over
 
 _MM = torch.ops.aten.mm.default
+_CAST = torch.ops.aten._to_copy.default
 
 
 class Buffers:
@@ -55,6 +56,9 @@ class Buffers:
         kwargs = {key: map_leaves(value, View, self.tensor) for key, value in operation.kwargs.items()}
         if operation.operator is _MM and (out := self._static_tensors.get(operation.results[0])) is not None:
             torch.mm(*args, out=out)  # Copying a linear layer's weight gradient takes as long as computing it.
+            return
+        if operation.operator is _CAST and (out := self._static_tensors.get(operation.results[0])) is not None:
+            out.copy_(args[0])
             return
         result = operation.operator(*args, **kwargs)
         if len(operation.allocates) == len(operation.creates):  # The operator itself allocated nothing.

@@ -58,8 +58,15 @@ class CudaGraphExecutor(Executor):
     """
 
     def __init__(
-        self, tape: Tape, plan: Plan, before_launch: LaunchHook | None = None, pool: GraphPool | None = None
+        self,
+        tape: Tape,
+        plan: Plan,
+        before_launch: LaunchHook | None = None,
+        pool: GraphPool | None = None,
+        *,
+        buffers: Buffers | None = None,
     ) -> None:
+        self._buffers = buffers
         self._tape = tape  # The graph holds bare addresses, so the tape must keep its constants alive.
         self._plan = plan
         self._before_launch = before_launch
@@ -100,7 +107,7 @@ class CudaGraphExecutor(Executor):
         replaces_memsets = tape.own_memsets and not plan.sm_share
         graph = torch.cuda.CUDAGraph(keep_graph=replaces_memsets)
         streams = [_stream_for_lane(tape.device, plan, lane) for lane in range(plan.lanes)]
-        buffers = Buffers(tape)
+        buffers = self._buffers or Buffers(tape)
         with warnings.catch_warnings(action="ignore"):  # Later versions of torch register them anyway, and warn.
             for generator in tape.generators:
                 graph.register_generator_state(generator)

@@ -16,12 +16,22 @@ from .executor import Executor, LaunchHook
 class ThreadExecutor(Executor):
     """Runs lane 0 on the calling thread, and each other lane on a thread of its own."""
 
-    def __init__(self, tape: Tape, plan: Plan, before_launch: LaunchHook | None = None) -> None:
-        self.cores_per_lane = max(1, torch.get_num_threads() // plan.lanes)  # Together, what one lane would have.
+    def __init__(
+        self,
+        tape: Tape,
+        plan: Plan,
+        before_launch: LaunchHook | None = None,
+        *,
+        buffers: Buffers | None = None,
+        divides_cores: bool = True,
+    ) -> None:
+        """With `divides_cores`, the lanes share the cores that one would have, and kernels may round differently."""
+        if divides_cores:
+            self.cores_per_lane = max(1, torch.get_num_threads() // plan.lanes)
         self.spans_ns = [(0, 0)] * len(tape.operations)  # When each operation last started and ended.
         self._tape = tape
         self._before_launch = before_launch
-        self._buffers = Buffers(tape)
+        self._buffers = buffers or Buffers(tape)
         self._lanes = [[launch for launch in plan.launches if launch.lane == lane] for lane in range(plan.lanes)]
         self._end_events = {awaited: threading.Event() for launch in plan.launches for awaited in launch.waits}
         self._failed = False

@@ -14,6 +14,7 @@ from ..errors import InputError, unknown_name
 EAGER = "eager"
 BASELINE = "serial"
 AUTO = "auto"
+RESOURCE_AWARE = "resource-aware"
 BRANCH_PARALLEL = "branch-parallel"
 FUSED = "fused"
 OWN_KERNELS = "own-kernels"

@@ -7,6 +7,7 @@ import torch
 
 from ..planning.graph import Access, Graph, Task, build_graph, random_order
 from ..runs.run import ALL_REDUCE, Bound
+from .passes import boundary_of
 from .tape import Operation, Tape, View, leaves, tensor_over
 
 # Operators that only raise an error for some values.
@@ -142,7 +143,17 @@ def operation_graph(
         # A CUDA kernel gets its random offset when it is issued, but a CPU kernel draws while it runs.
         graph.add_edges_from(random_order(graph))
         graph.add_edges_from(_error_check_order(tape, tasks))
+    if (boundary := boundary_of(tape)) is not None:
+        graph.add_edges_from(_pass_order(graph, boundary))
     return graph
+
+
+def _pass_order(graph: Graph, boundary: int) -> list[tuple[int, int]]:
+    """Return edges that make the whole forward pass end before the boundary, and the backward pass begin after it."""
+    ends = [index for index in range(boundary) if all(later > boundary for later in graph.succ[index])]
+    after = range(boundary + 1, len(graph))
+    starts = [index for index in after if all(earlier < boundary for earlier in graph.pred[index])]
+    return [*((index, boundary) for index in ends), *((boundary, index) for index in starts)]
 
 
 def _error_check_order(tape: Tape, tasks: Sequence[Task]) -> list[tuple[int, int]]:

@@ -146,6 +146,7 @@ class _GuardBuilder:
         self._device = device
         self._stored_tensors = {(id(stored.holder), stored.name): stored for stored in stored_tensors}
         self._traced_code = code.scopes
+        self._may_skip_logs = code.may_skip_output
         self._all_names = code.names() - _MODULE_INTERNALS  # Used by any traced code, PyTorch's included.
         self._step_names = code.names(*STEP_OWNERS)  # Used by the user's code and by libraries.
         self._step_strings = code.strings()
@@ -394,7 +395,7 @@ class _GuardBuilder:
         self._reached_code.add(code)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         defaults = _default_arguments(function)
-        if "hook" in label:
+        if self._may_skip_logs and "hook" in label:
             for name in append_only_names(code):
                 variables = defaults if name in defaults else function.__globals__
                 self._skip_if_log(cell_value(cells[name]) if name in cells else variables.get(name))

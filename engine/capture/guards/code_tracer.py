@@ -45,6 +45,7 @@ _SYSTEM_RANDOM_CODE = {getattr(random.SystemRandom, name).__code__ for name in (
 _UNSEEDED_MESSAGE = (
     "it draws from a generator that the system seeds, and a replay would repeat one draw. Use torch.rand on the device"
 )
+_OUTPUT_MESSAGE = "it prints or logs, and a replay would not. Do that outside the module"
 _RANDOM_NAMES = frozenset({*random.__all__, *np.random.__all__})
 # Code that has one of these names may look an attribute, a key or a module up by a string in one of its variables.
 _LOOKUP_NAMES = frozenset(
@@ -71,7 +72,10 @@ class _CodeInfo:
 class CodeTracer:
     """Collects the code that runs within `watching()`. The results add up over several blocks."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, may_skip_output: bool = True) -> None:
+        """Unless `may_skip_output`, writing to the console counts among the outside calls."""
+        self.may_skip_output = may_skip_output
+        self.step_calls = 0  # Counts the calls of the user's and libraries' functions.
         self.scopes: dict[CodeType, dict[str, Any]] = {}  # Each code object that ran, with its globals.
         self.python_random_at: tuple[SourceLine, ...] = ()  # The first draw from Python's or NumPy's global generator.
         self.unseeded: list[GraphBreak] = []  # The latest block's first draw from a system-seeded generator, if any.
@@ -103,6 +107,11 @@ class CodeTracer:
     def objects(self) -> list[Any]:
         """Return the objects that were passed to the user's and libraries' functions, and are still alive."""
         return list(self._arguments.values())
+
+    def forget(self, objects: Iterable[object]) -> None:
+        """Take these out of `objects()`, as they are a call's results and no state."""
+        for value in objects:
+            self._arguments.pop(id(value), None)
 
     @contextmanager
     def watching(self, *, find_python_random: bool = False) -> Iterator[None]:
@@ -200,6 +209,8 @@ class CodeTracer:
         if info.is_housekeeping or self._is_output(frame):
             if code.co_name == "_find_and_load":
                 self.computed_names.add(frame.f_locals["name"])
+            elif not (info.is_housekeeping or self.may_skip_output):
+                self._note_outside_call(frame.f_back or frame, _OUTPUT_MESSAGE)
             self._ignored_frame = frame
             return
         if code not in self.scopes:
@@ -217,6 +228,7 @@ class CodeTracer:
                 self.unseeded = [GraphBreak(_UNSEEDED_MESSAGE, lines=current_source_lines(frame))]
         # When a function starts, its locals are its arguments. A generator is also "called" each time it resumes.
         elif info.is_step_code and not code.co_flags & CO_GENERATOR:
+            self.step_calls += 1
             self._note_arguments(frame)
 
     def _note_arguments(self, frame: FrameType) -> None:
@@ -245,7 +257,11 @@ class CodeTracer:
         return True
 
     def _note_c_call(self, frame: FrameType, function: BuiltinFunctionType) -> None:
-        if is_pure(function) or (function.__self__ is not None and is_console(function.__self__)):
+        if function is print or (function.__self__ is not None and is_console(function.__self__)):
+            if not self.may_skip_output:
+                self._note_outside_call(frame, _OUTPUT_MESSAGE)
+            return
+        if is_pure(function):
             return
         if frame.f_code not in _SYSTEM_RANDOM_CODE:  # `unseeded` covers those.
             cause = (

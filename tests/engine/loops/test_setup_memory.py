@@ -50,8 +50,8 @@ def test_zero_grad_frees_the_last_gradients_in_a_recorded_call(device, monkeypat
     x = torch.randn(4, 8, device=device)
     fast(x)
     freed = []
-    finish = recorder._Recorder.finish
-    monkeypatch.setattr(recorder._Recorder, "finish", lambda *args: freed.append(last.expired()) or finish(*args))
+    finish = recorder.Recorder.finish
+    monkeypatch.setattr(recorder.Recorder, "finish", lambda *args: freed.append(last.expired()) or finish(*args))
     for _ in range(2):
         last = StorageWeakRef(model[0].weight.grad.untyped_storage())
         fast(x)

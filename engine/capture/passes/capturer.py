@@ -1,0 +1,145 @@
+"""Captures a module from real calls, as `Capturer` does a step, with one more call after the trace.
+
+traced     shows which code runs, and so what to guard
+reviewed   runs on the script's own tensors, and shows whether one autograd node can stand in for it
+recorded   gives the tape, once its backward pass has come
+observed   is recorded again, and a replay of the tape must give its results
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakSet
+
+from torch import Tensor
+
+from ...errors import GraphBreak
+from ...runs.run import Check
+from ..arguments import Arguments
+from ..capturer import BEING_CAPTURED, CaptureCandidate, Capturer, Conclusion, EagerCall
+from ..guards.code_tracer import CodeTracer
+from ..recorded_call import RecordedCall
+from ..recorder import own_failure
+from ..results import objects_in
+from ..specialization import Modes, Specialization
+from ..step_function import StepFunction
+from .forward import WatchedForward
+from .recording import PassRecording, RecordedPasses, static_inputs_of
+
+_MAX_TRACES_IN_A_ROW = 6
+_FAILED_AUDIT = "an audit found that it no longer does what was recorded, so its latest replays may have been wrong"
+
+
+@dataclass(frozen=True)
+class RecordingListener:
+    """Learns what a call's backward pass shows, long after the forward pass has returned."""
+
+    on_progress: Callable[[EagerCall], None]
+    on_irregular: Callable[[GraphBreak], None]
+    around_backward: Callable[[], AbstractContextManager[object]]
+
+
+class PassCapturer(Capturer):
+    def __init__(self, step: StepFunction) -> None:
+        super().__init__(step)
+        self.listener: RecordingListener | None = None  # Set it before each call.
+        self._reviewed: WeakSet[CodeTracer] = WeakSet()
+        self._recording: Callable[[], PassRecording | None] = lambda: None
+        self._interrupted: CaptureCandidate | None = None  # What to go on with if that recording never ends.
+        self._traced_shapes: deque[object] = deque(maxlen=_MAX_TRACES_IN_A_ROW)
+
+    def awaits_backward(self) -> bool:
+        """Return whether a recorded forward pass may still get its backward pass."""
+        recording = self._recording()
+        if recording and recording.is_wanted:
+            return True
+        if self._interrupted:
+            self._candidates.append(self._interrupted)
+            self._interrupted = None
+        return False
+
+    def stop_waiting(self) -> None:
+        if recording := self._recording():
+            recording.is_wanted = False
+
+    def audit(self, recorded: RecordedPasses, arguments: Arguments) -> Any:
+        """Run the call for real, and return its result. If it differs from the recording, that is a graph break."""
+
+        def conclude(call: RecordedCall, _recording_s: float) -> EagerCall:
+            causes = [item.cause for item in call.graph_breaks]
+            if isinstance(call.observation, Check) and not call.observation.passed:
+                causes.append(call.observation.message.rstrip("."))
+            is_same_path = not call.tape.operations or call.reads.values == recorded.reads.values
+            graph_breaks = [GraphBreak(f"{_FAILED_AUDIT}: {cause}") for cause in causes if is_same_path]
+            return EagerCall(None, BEING_CAPTURED, graph_breaks)
+
+        return self._record_passes(recorded.specialization, arguments, conclude, recorded)
+
+    def forget_candidates(self) -> None:
+        super().forget_candidates()
+        self.stop_waiting()
+        self._interrupted = None
+
+    def _trace(self, arguments: Arguments, modes: Modes, reason: str) -> EagerCall:
+        self._traced_shapes.append(arguments.shapes)
+        if self._traced_shapes.count(arguments.shapes) == _MAX_TRACES_IN_A_ROW:
+            self._traced_shapes.clear()
+            cause = f"{reason} from call to call. Keep what changes in a tensor"
+            return EagerCall(self.step.function(*arguments.args, **arguments.kwargs), reason, [GraphBreak(cause)])
+        return super()._trace(arguments, modes, reason)
+
+    def _record(self, specialization: Specialization, arguments: Arguments, *, may_refuse: bool) -> EagerCall:
+        self._traced_shapes.clear()
+        if specialization.tracer in self._reviewed:
+            return super()._record(specialization, arguments, may_refuse=may_refuse)
+        stored_count = len(specialization.stored)
+        watched = WatchedForward(specialization, arguments, arguments)
+        with specialization.guards.watching_iterators() as advanced_iterators:
+            result = self.step.function(*arguments.args, **arguments.kwargs)
+        try:
+            graph_breaks = watched.finish(result, advanced_iterators).graph_breaks
+            if specialization.steppers:
+                graph_breaks.append(GraphBreak("it steps an optimizer or a scheduler"))
+            if len(specialization.stored) > stored_count:
+                specialization.rebuild_guards(arguments, own_objects=list(objects_in(result)))
+        except Exception as error:  # noqa: BLE001 - it becomes a graph break.
+            graph_breaks = [own_failure(error)]
+        if not graph_breaks:
+            self._reviewed.add(specialization.tracer)
+            self._candidates.append(CaptureCandidate(specialization))
+        return EagerCall(result, BEING_CAPTURED, graph_breaks)
+
+    def _take_recorded(
+        self,
+        specialization: Specialization,
+        arguments: Arguments,
+        conclude: Conclusion,
+        earlier: RecordedCall | None = None,
+    ) -> EagerCall:
+        assert earlier is None or isinstance(earlier, RecordedPasses)
+        if specialization.may_hide_writes:  # A further shape starts afresh instead.
+            self._interrupted = CaptureCandidate(specialization, earlier, was_restarted=True)
+        return EagerCall(self._record_passes(specialization, arguments, conclude, earlier), BEING_CAPTURED)
+
+    def _record_passes(
+        self, specialization: Specialization, arguments: Arguments, conclude: Conclusion, earlier: RecordedPasses | None
+    ) -> Any:
+        listener = self.listener
+        assert listener
+
+        def on_done(call: RecordedCall, recording_s: float) -> None:
+            self._interrupted = None
+            listener.on_progress(conclude(call, recording_s))
+
+        recording = PassRecording(
+            specialization, arguments, earlier, on_done, listener.on_irregular, listener.around_backward
+        )
+        self._recording = weakref.ref(recording)
+        return recording.forward()
+
+    def _example_of(self, specialization: Specialization, arguments: Arguments) -> tuple[Arguments, Sequence[Tensor]]:
+        """No batch is kept on the host, since a module's tape leaves its inputs as they are."""
+        return arguments.with_tensors(static_inputs_of(specialization, arguments)), ()

@@ -1,0 +1,34 @@
+"""Copies a pass's outputs to memory of their own, which the script may keep or change."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from ...tape.tape import Key, Tensors, View, bytes_over, tensor_over
+
+
+class OutputCopier:
+    """The copies have the outputs' strides and offsets, and share memory wherever those do."""
+
+    def __init__(self, views: Mapping[Key, View], buffer_bytes: Mapping[int, int]) -> None:
+        by_buffer: dict[int, dict[View, list[Key]]] = defaultdict(lambda: defaultdict(list))
+        for key, view in views.items():
+            by_buffer[view.buffer][view].append(key)
+        self._whole: list[Key] = []  # The usual case: an output that fills its buffer.
+        self._shared: list[dict[View, list[Key]]] = []
+        for buffer, outputs in by_buffer.items():
+            (view, keys), *others = outputs.items()
+            if not others and len(keys) == 1 and view.is_dense and view.byte_range == (0, buffer_bytes[buffer]):
+                self._whole += keys
+            else:
+                self._shared.append(outputs)
+
+    def __call__(self, outputs: Mapping[Key, Tensor]) -> Tensors:
+        copies = {key: outputs[key].clone() for key in self._whole}
+        for views in self._shared:
+            any_key = next(iter(views.values()))[0]
+            storage = bytes_over(outputs[any_key].untyped_storage()).clone().untyped_storage()
+            for view, keys in views.items():
+                copies |= dict.fromkeys(keys, tensor_over(storage, view))
+        return copies

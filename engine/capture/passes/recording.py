@@ -1,0 +1,392 @@
+"""Records one real call of a module: its forward pass at once, and its backward pass when autograd reaches it.
+
+    the script's graph ◀─ one node ◀─ outputs        what the script gets
+    copies ◀─ the inner graph ◀─ its results         what really ran, and what the node differentiates
+
+So each pass runs exactly once, and the script gets eager's results whatever comes of the recording.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...device.torch_private import backward_keeps_graph, tensor_version
+from ...errors import GraphBreak
+from ...runtime.passes import load_gradient
+from ...runtime.step import default_generators
+from ...tape.effects import accesses
+from ...tape.passes import split_passes
+from ...tape.tape import Key, Tensors
+from ..argument_copies import ArgumentCopies
+from ..arguments import Arguments
+from ..collectives import collectives_on
+from ..data_dependent_reads import ClassifiedReads, classify_reads
+from ..random_draws import is_rewind
+from ..recorded_call import RecordedCall, note_written_state, recordings_differ, unrecorded_call
+from ..recorder import Recorder, Recording, own_failure
+from ..replayable import unsupported_operations
+from ..source_lines import call_step
+from ..specialization import Specialization
+from ..watchers import HiddenWriteDetector, Watcher
+from .autograd_graph import Gradients, behind_one_node
+from .forward import ForwardOutcome, WatchedForward, empty_with_strides, sources_of
+from .observation import PassObservation
+from .output_copies import OutputCopier
+from .recomputation import RepeatableForward
+
+DOUBLE_BACKWARD = GraphBreak("its gradients are differentiated again, with create_graph=True")
+REPEATED_BACKWARD = GraphBreak("several backward passes go through one forward pass")
+
+_MAX_EXTRA_GRADIENT_BYTES = 2**28
+
+
+@dataclass(frozen=True)
+class BackwardSignature:
+    """What a backward pass must be like for its recording to hold."""
+
+    strides: tuple[tuple[int, ...] | None, ...]  # Of each output's gradient, or None for an output that has none.
+    is_under_autocast: bool
+
+    @classmethod
+    def of(cls, output_gradients: Gradients, device: torch.device) -> "BackwardSignature":
+        strides = tuple(None if gradient is None else gradient.stride() for gradient in output_gradients)
+        return cls(strides, torch.is_autocast_enabled(device.type))
+
+    def covers(self, other: "BackwardSignature") -> bool:
+        """Return whether a replay can take the other's gradients, if need be by copying them to its own layout."""
+        if self == other:
+            return True
+        for own, given in zip(self.strides, other.strides, strict=True):
+            if own != given and (own is None or given is None or 0 in own):
+                return False
+        return self.is_under_autocast == other.is_under_autocast
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordedPasses(RecordedCall):
+    differentiable: tuple[Key, ...]  # The outputs of the node.
+    edges: tuple[int, ...]  # For each edge of the node, its index in `sources_of`.
+    gradient_keys: tuple[Key | None, ...]  # For each edge, the tape's output, or None if no gradient flows along it.
+    backward_signature: BackwardSignature
+    backward_runs_python: bool  # As a checkpoint, a hook or a custom Function does. The guards then apply to it too.
+
+
+class PassRecording:
+    """Call `forward` once. `on_done` then gets the recording and its time, unless the backward pass never comes."""
+
+    def __init__(
+        self,
+        specialization: Specialization,
+        arguments: Arguments,
+        earlier: RecordedPasses | None,
+        on_done: Callable[[RecordedCall, float], None],
+        on_irregular: Callable[[GraphBreak], None],
+        around_backward: Callable[[], AbstractContextManager[object]],
+    ) -> None:
+        self.is_wanted = True  # Once false, the backward pass only runs.
+        self._specialization = specialization
+        self._arguments: Arguments | None = arguments
+        self._earlier = earlier
+        self._on_done = on_done
+        self._on_irregular = on_irregular
+        self._around_backward = around_backward
+        self._backward_passes = 0
+        self._recording_s = 0.0
+
+    def forward(self) -> Any:
+        """Run the forward pass, and return its result. Only the module's own errors are raised."""
+        specialization, arguments, self._arguments = self._specialization, self._arguments, None
+        assert arguments
+        started = time.perf_counter()
+        try:
+            copies, watched = self._prepare(arguments)
+        except Exception as error:  # noqa: BLE001 - it becomes a graph break.
+            self._refuse([own_failure(error)])
+            return specialization.step.function(*arguments.args, **arguments.kwargs)
+        with (
+            self._recorder.active(locate_python_random=specialization.draws_python_random),
+            specialization.guards.watching_iterators() as advanced_iterators,
+        ):
+            result = copies.call_step()
+        outcome = None
+        try:
+            outcome = watched.finish(result, advanced_iterators)
+            graph_breaks = [*outcome.graph_breaks, *copies.graph_breaks]
+            if outcome.differentiable and not graph_breaks:
+                result = self._finish_forward(arguments, outcome)
+                self._recording_s = time.perf_counter() - started
+                return result
+        except Exception as error:  # noqa: BLE001 - it becomes a graph break.
+            graph_breaks = [own_failure(error)]
+        self._refuse(graph_breaks or [GraphBreak("it returns nothing that has a gradient")])
+        self._reconnect(arguments)
+        return (
+            outcome.side_effects.apply(arguments, outcome.made.__getitem__, clone_tensors=False) if outcome else result
+        )
+
+    def backward(self, output_gradients: Gradients) -> Gradients:
+        self._backward_passes += 1
+        keeps_graph = backward_keeps_graph()
+        if torch.is_grad_enabled() and self._repeatable:
+            self._on_irregular(DOUBLE_BACKWARD)
+            self._release()
+            return self._repeatable.differentiate(output_gradients, self._graph.edges)
+        if self._backward_passes > 1:
+            self._on_irregular(REPEATED_BACKWARD)
+        try:
+            if self.is_wanted:
+                with self._around_backward():
+                    return self._record_backward(output_gradients, keeps_graph=keeps_graph)
+            return self._graph.differentiate(output_gradients, retain_graph=keeps_graph)
+        finally:
+            self._release()
+            if not keeps_graph:
+                self._repeatable = None
+
+    def _prepare(self, arguments: Arguments) -> tuple[ArgumentCopies, WatchedForward]:
+        """Copy the arguments to new memory, since several calls may wait for their backward passes at once."""
+        specialization, earlier = self._specialization, self._earlier
+        device = specialization.device
+        self._leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in arguments.tensors]
+        self._inputs = [empty_with_strides(leaf).copy_(leaf) for leaf in self._leaves]
+        self._input_versions = list(map(tensor_version, self._inputs))
+        self._example = arguments.with_tensors(static_inputs_of(specialization, arguments))
+        passed = arguments.with_tensors(self._inputs)
+        self._argument_parts = [*arguments.containers, *arguments.tensors, *passed.containers, *passed.tensors]
+        self._observation = PassObservation(device, earlier.tape if earlier else None)
+        watchers: list[Watcher] = [self._observation]
+        self._hidden_writes = None
+        if not earlier and specialization.may_hide_writes:
+            state = (tensor for tensor, _ in specialization.guards.tensors if tensor.device == device)
+            self._hidden_writes = HiddenWriteDetector(state)
+            watchers.append(self._hidden_writes)
+        self._recorder = Recorder(
+            specialization.model,
+            self._inputs,
+            device,
+            generators=earlier.tape.generators if earlier else specialization.guards.generators,
+            watchers=watchers,
+            code=None if earlier else specialization.tracer,
+        )
+        copies = ArgumentCopies(specialization, arguments)
+        copies.use(passed)
+        return copies, WatchedForward(specialization, passed, arguments)
+
+    def _finish_forward(self, arguments: Arguments, outcome: ForwardOutcome) -> Any:
+        """Return the call's result behind one node."""
+        specialization = self._specialization
+        self._outcome: ForwardOutcome | None = outcome
+        self._graph = outcome.graph
+        with torch.no_grad():
+            recorded = self._recorder.finish(outcome.made)
+            self._observation.end_forward(outcome.made)
+            graph_breaks = [*self._breaks_in(recorded, self._reads_in(recorded)), *specialization.tracer.outside_calls]
+            if graph_breaks:
+                self._refuse(graph_breaks)
+            elif not self._earlier and specialization.may_hide_writes:  # Other shapes keep the first one's guards.
+                self._rebuild_guards()
+            outputs = OutputCopier(recorded.tape.outputs, recorded.tape.buffer_bytes)(outcome.made)
+        device_type = specialization.device.type
+        self._repeatable: RepeatableForward | None = RepeatableForward(
+            specialization,
+            self._example,
+            [tensor.detach() for tensor in self._inputs],
+            [tensor if tensor.requires_grad else None for tensor in arguments.tensors],
+            self._observation.before_forward,
+            self._observation.before_forward.tensors,
+            torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None,
+        )
+        sources = sources_of(specialization, arguments.tensors)
+        edges = [sources[index] for index in outcome.graph.edges]
+        attached = behind_one_node([outputs[key] for key in outcome.differentiable], edges, self)
+        outputs |= zip(outcome.differentiable, attached, strict=True)
+        self._argument_parts = []
+        return outcome.side_effects.apply(arguments, outputs.__getitem__, clone_tensors=False)
+
+    def _record_backward(self, output_gradients: Gradients, *, keeps_graph: bool) -> Gradients:
+        specialization, outcome = self._specialization, self._outcome
+        assert outcome
+        started = time.perf_counter()
+        tracer, guards = specialization.tracer, specialization.guards
+        try:
+            given = [None if gradient is None else _copy_of(gradient) for gradient in output_gradients]
+            guards_held = guards.hold()
+            step_calls = tracer.step_calls
+            generators = (*default_generators(specialization.device), *guards.generators)
+            states = {generator: generator.get_state() for generator in generators}
+            self._recorder.start_backward(list(outcome.made.values()), [item for item in given if item is not None])
+        except Exception as error:  # noqa: BLE001 - it becomes a graph break.
+            self._refuse([own_failure(error)])
+            return self._graph.differentiate(output_gradients, retain_graph=keeps_graph)
+        with self._recorder.active(calls_layers=False), guards.watching_iterators() as advanced_iterators:
+            gradients = call_step(partial(self._graph.differentiate, given, retain_graph=keeps_graph))
+        try:
+            runs_python = self._earlier.backward_runs_python if self._earlier else tracer.step_calls > step_calls
+            call = self._describe(outcome, output_gradients, gradients, runs_python=runs_python)
+            graph_breaks = [*call.graph_breaks, *self._graph.graph_breaks, *tracer.outside_calls]
+            has_drawn = not all(torch.equal(generator.get_state(), state) for generator, state in states.items())
+            if has_drawn and any(map(is_rewind, split_passes(call.tape)[1])):
+                graph_breaks.append(GraphBreak("its backward pass both repeats random numbers and draws new ones"))
+            if runs_python and not guards_held:
+                cause = "its backward pass runs Python, and what that may read changes after the forward pass"
+                graph_breaks.append(GraphBreak(cause))
+            elif runs_python:
+                graph_breaks += specialization.review_changes(advanced_iterators, modes_may_differ=True)
+                if not (graph_breaks or self._earlier) and specialization.may_hide_writes:
+                    self._rebuild_guards()
+            self._recording_s += time.perf_counter() - started
+            with torch.no_grad():
+                specialization.load_inputs(self._example.with_tensors(self._inputs))
+            call = replace(call, graph_breaks=tuple(graph_breaks))
+            if self._earlier and not graph_breaks and self._earlier.reads.values == call.reads.values:
+                call = self._compared(self._earlier, call, output_gradients, gradients)
+        except Exception as error:  # noqa: BLE001 - it becomes a graph break.
+            self._refuse([own_failure(error)])
+        else:
+            self._on_done(call, self._recording_s)
+        return gradients
+
+    def _describe(
+        self, outcome: ForwardOutcome, output_gradients: Gradients, gradients: Gradients, *, runs_python: bool
+    ) -> RecordedPasses:
+        specialization, graph = self._specialization, self._graph
+        names = [*(f"argument {number}" for number in range(1, len(self._inputs) + 1)), *specialization.parameters]
+        uses: Counter[int] = Counter()
+        edges, keys = [], []
+        outputs: Tensors = dict(outcome.made)
+        for position, (source, gradient) in enumerate(zip(graph.edges, gradients, strict=True)):
+            if gradient is None and position >= graph.certain_edge_count:
+                continue
+            uses[source] += 1
+            key = Key("gradient", names[source] + (f" (use {uses[source]})" if uses[source] > 1 else ""))
+            edges.append(source)
+            keys.append(None if gradient is None else key)
+            if gradient is not None:
+                outputs[key] = gradient
+        recorded = self._recorder.finish(outputs)
+        statics = (static.untyped_storage() for static in specialization.inputs)
+        persistent = {**recorded.tape.persistent, **dict(zip(sorted(recorded.input_buffers), statics, strict=True))}
+        recorded = replace(recorded, tape=replace(recorded.tape, persistent=persistent))
+        reads = self._reads_in(recorded)
+        call = RecordedPasses(
+            specialization,
+            reads.without_verified_checks(recorded.tape),
+            steppers=(),
+            side_effects=outcome.side_effects,
+            reads=reads,
+            without_gradient=[],
+            static_gradients={},
+            differentiable=outcome.differentiable,
+            edges=tuple(edges),
+            gradient_keys=tuple(keys),
+            backward_signature=BackwardSignature.of(output_gradients, specialization.device),
+            backward_runs_python=runs_python,
+        )
+        causes = self._backward_causes(call, output_gradients)
+        leaves = self._example.with_tensors(self._leaves)
+        graph_breaks = (*self._breaks_in(recorded, reads), *map(GraphBreak, causes), *note_written_state(call, leaves))
+        return replace(call, graph_breaks=graph_breaks)
+
+    def _backward_causes(self, call: RecordedPasses, output_gradients: Gradients) -> Iterator[str]:
+        tape = call.tape
+        _, backward = split_passes(tape)
+        written = {access.buffer for operation in backward for access in accesses(operation, tape) if access.writes}
+        if not backward or not any(call.gradient_keys):
+            yield "its backward pass computes nothing"
+        if not written.isdisjoint(view.buffer for view in call.reads.speculations):
+            yield "its backward pass reads a tensor's value in Python"
+        if call.changed_inputs:
+            yield "it changes an argument in place"
+        if not tape.kept.isdisjoint(tape.persistent):
+            yield "an output or a gradient is a view of a tensor that it did not make"
+        has_gradient = {source for source, key in zip(call.edges, call.gradient_keys, strict=True) if key}
+        for index, gradient in enumerate(output_gradients):
+            if gradient is None and (sources := self._graph.sources_of([index])) and sources.isdisjoint(has_gradient):
+                yield "it has independent outputs, and one backward pass goes through only some of them"
+        sizes_bytes = [
+            (source, tape.outputs[key].count * tape.outputs[key].dtype.itemsize) for source, key in _flowing(call)
+        ]
+        extra_bytes = sum(size for _, size in sizes_bytes) - sum(dict(sizes_bytes).values())
+        if extra_bytes > max(_MAX_EXTRA_GRADIENT_BYTES, sum(dict(sizes_bytes).values())):
+            yield (
+                "it uses its parameters so many times that their gradients would need too much memory to be added up "
+                "in eager's order. Allow another order, with fusion"
+            )
+
+    def _compared(
+        self, earlier: RecordedPasses, call: RecordedPasses, output_gradients: Gradients, gradients: Gradients
+    ) -> RecordedPasses:
+        """Return the recording with its differences from the earlier one, or else with the check of that one."""
+        graph_breaks = list(recordings_differ(earlier, call))
+        if (earlier.edges, earlier.backward_signature) != (call.edges, call.backward_signature):
+            graph_breaks = [GraphBreak("which of its outputs get a gradient changes from one call to the next")]
+        if graph_breaks:
+            return replace(call, graph_breaks=tuple(graph_breaks))
+        computed = (gradient for gradient in gradients if gradient is not None)
+        by_key = dict(zip((key for _, key in _flowing(call)), computed, strict=True))
+        given = [gradient for gradient in output_gradients if gradient is not None]
+        return replace(call, observation=self._observation.check(given, by_key, self._specialization.step.description))
+
+    def _reads_in(self, recorded: Recording) -> ClassifiedReads:
+        trained = [parameter for parameter in self._specialization.parameters.values() if parameter.requires_grad]
+        return classify_reads(recorded.tape, recorded.reads, recorded.input_buffers, trained)
+
+    def _breaks_in(self, recorded: Recording, reads: ClassifiedReads) -> Iterator[GraphBreak]:
+        yield from (*recorded.graph_breaks, *unsupported_operations(recorded.tape), *reads.graph_breaks)
+        if collectives_on(recorded.tape):
+            yield GraphBreak("it communicates with other ranks")
+        if self._hidden_writes:
+            yield from self._hidden_writes.graph_breaks()
+
+    def _rebuild_guards(self) -> None:
+        self._specialization.rebuild_guards(self._example, own_objects=self._argument_parts)
+
+    def _reconnect(self, arguments: Arguments) -> None:
+        """Have the script's own backward pass go through the inner graph, and from there to the real arguments."""
+
+        def pass_on(original: Tensor, leaf: Tensor) -> None:
+            gradient, leaf.grad = leaf.grad, None
+            torch.autograd.backward(original, gradient, retain_graph=True)
+
+        for original, leaf, copy, version in zip(
+            arguments.tensors, self._leaves, self._inputs, self._input_versions, strict=True
+        ):
+            if tensor_version(copy) != version:
+                original.detach().copy_(copy.detach())
+            if leaf.requires_grad:
+                leaf.register_post_accumulate_grad_hook(partial(pass_on, original))
+
+    def _refuse(self, graph_breaks: Sequence[GraphBreak]) -> None:
+        if self.is_wanted:
+            self.is_wanted = False
+            self._on_done(unrecorded_call(self._specialization, graph_breaks), 0.0)
+
+    def _release(self) -> None:
+        """Let go of the results, which only a recording of the backward pass needs."""
+        self.is_wanted = False
+        self._outcome = None
+
+
+def static_inputs_of(specialization: Specialization, arguments: Arguments) -> list[Tensor]:
+    """Return the buffers from which the specialization's tapes read their arguments, making them if need be."""
+    if not specialization.inputs:
+        specialization.inputs = [empty_with_strides(tensor.detach()) for tensor in arguments.tensors]
+    return specialization.inputs
+
+
+def _flowing(call: RecordedPasses) -> list[tuple[int, Key]]:
+    """Return the source and the output of each edge along which a gradient flows."""
+    return [(source, key) for source, key in zip(call.edges, call.gradient_keys, strict=True) if key]
+
+
+def _copy_of(gradient: Tensor) -> Tensor:
+    """Return a copy with the same strides that begins its own storage."""
+    copy = torch.empty_strided(gradient.shape, gradient.stride(), dtype=gradient.dtype, device=gradient.device)
+    return load_gradient(copy, gradient)

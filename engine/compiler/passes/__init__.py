@@ -1,0 +1,1 @@
+"""The cache that replays a module's forward and backward passes."""

@@ -1,0 +1,367 @@
+"""The replay cache of one module, which stands in for its calls that need gradients.
+
+call ─▶ does an entry accept it? ─ yes ─▶ replay the forward pass, and later the backward pass
+                                 └ no ──▶ has this kind of call a graph break? ─ yes ─▶ leave it to the submodules
+                                          is its backward pass known, and timed? ─ no ─▶ run it, and look on
+                                          go on as `ReplayCache` does
+
+A capture ends in the backward pass, but its entry is compiled at the start of the next call, when least memory is used.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...activity import logger
+from ...capture.arguments import Arguments, ModuleArguments
+from ...capture.capturer import BEING_CAPTURED, OTHER_VALUE, EagerCall, ObservedCall
+from ...capture.passes.capturer import PassCapturer, RecordingListener
+from ...capture.recorded_call import RecordedCall
+from ...capture.recorder import own_failure
+from ...capture.segment_step import replay_modes
+from ...capture.step_function import StepFunction
+from ...device.hardware import is_out_of_memory
+from ...device.torch_private import is_profiling
+from ...errors import GraphBreak, LaneworkError, RunError, UnreplayableError, first_line
+from ...measure.stopwatch import Stopwatch
+from ...schedules.recipe import Options
+from ...spec.schedules import AUTO, ScheduleSpec
+from ..cache import MAX_FAILED_SPECULATIONS, NO_MEMORY, OTHER_PATH, ReplayCache
+from ..cache_entry import FailedSpeculation
+from .entry import ActivationMemory, PassEntry, ReplayedCall, StartedPasses
+from .probe import Probe
+from .timings import EAGER_CALLS_TIMED, CallTimings, PassTimes
+
+_BEING_WATCHED = "its eager calls were being watched and timed"
+_NO_BACKWARD = "no backward pass had followed such a call"
+_TOO_MANY_PENDING = "too many of its calls were waiting for their backward pass"
+_TOO_SMALL = "it has too few operations for a replay to be faster"
+_NO_FASTER = "its replay was no faster"
+_UNMEASURED = nullcontext()
+
+_MIN_NODES = 6  # With fewer autograd nodes, launching a replay takes longer than launching the operations.
+_MAX_ENTRIES_RESTARTED = 3
+_PROBES_BEFORE_BACKOFF = 8
+_MAX_CALLS_WAITED = 1000  # For the backward pass of a recorded call.
+_MAX_CALLS_YIELDED = 32  # To the capture of another shape, while that shape does not come back.
+_MAX_PENDING_CALLS = 64
+_MAX_MISSES_IN_A_ROW = 50
+_SHAPES_REMEMBERED = 4096
+
+
+@dataclass(eq=False)
+class _KindHistory:
+    """What is known of the calls with the same mode, keywords and need for gradients, whatever their shapes."""
+
+    is_refused: bool = False
+    has_backward: bool = False
+    has_entry: bool = False
+    most_nodes: int = 0  # In the autograd graph of one call.
+    calls: int = 0
+    shape_counts: Counter[Hashable] = field(default_factory=Counter)
+    leading_shapes: Hashable = None  # Those whose capture began first.
+    leading_call: int = 0  # When they last came.
+    misses_in_a_row: int = 0  # Of calls whose shapes have an entry.
+
+
+class PassCache(ReplayCache):
+    """Calling it runs the forward pass exactly once. Only the module's own errors are raised."""
+
+    _capturer_class = PassCapturer
+    _entry_class = PassEntry
+    _capturer: PassCapturer
+
+    def __init__(
+        self,
+        step: StepFunction,
+        spec: ScheduleSpec,
+        options_for: Callable[[torch.device], Options],
+        *,
+        name: str,
+        call_submodules: Callable[..., Any],
+        while_compiling: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        """`call_submodules` runs the module's forward pass with its submodules free to replay theirs."""
+        super().__init__(step, spec, options_for, while_compiling=while_compiling, on_error=self._on_failure)
+        assert step.model is not None
+        self._module = step.model
+        self.graph_breaks: list[GraphBreak] = []
+        self.why_never: str | None = None  # Set once no replay of the module, or of any part of it, can pay.
+        self.refusals_in_a_row = 0
+        self.replays = 0
+        self.miss_count = 0
+        self.last_miss = ""  # The reason.
+        self.setup_calls = 0
+        self.setup_s = 0.0
+        self.timings = CallTimings()
+        self._name = name
+        self._call_submodules = call_submodules
+        self._must_pay = AUTO in spec
+        self._memories = [ActivationMemory()]
+        self._pool = self._memories[0]
+        self._histories: dict[Hashable, _KindHistory] = {}
+        self._failing = _KindHistory()  # What a failure to compile counts against.
+        self._observed: list[tuple[_KindHistory, ObservedCall]] = []
+        self._calls_waited = 0
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.calls += 1
+        if self._observed:
+            self._add_observed()
+        started_s = time.perf_counter()
+        history = None
+        try:
+            arguments = ModuleArguments(args, kwargs, self._step.state)
+            needs_gradient = (tensor.requires_grad for tensor in arguments.tensors)
+            history = self._history_of((self._module.training, len(args), *kwargs, *needs_gradient))
+            entry = None if history.is_refused else self.find_entry(arguments)
+        except UnreplayableError as error:  # An argument cannot be followed.
+            history = history or self._history_of(None)
+            self._refuse(history, *error.graph_breaks)
+        except Exception as error:  # noqa: BLE001 - if a bad batch made a value guard fail, the module raises too.
+            self._note_miss(f"a guard failed with {type(error).__name__}: {first_line(error).rstrip('.')}")
+            history = None
+        if history is None:
+            return self._step.function(*args, **kwargs)
+        if history.is_refused:
+            self.refusals_in_a_row += 1
+            return self._call_submodules(*args, **kwargs)
+        self.refusals_in_a_row = 0
+        self._budget.begin_call(arguments.shapes)
+        if isinstance(entry, PassEntry):
+            history.misses_in_a_row = 0
+            return self._hit(entry, arguments, history, started_s)
+        return self._capture_or_run(arguments, history)
+
+    def _history_of(self, kind: Hashable) -> _KindHistory:
+        if kind not in self._histories:
+            self._histories[kind] = _KindHistory()
+        return self._histories[kind]
+
+    def _hit(self, entry: PassEntry, arguments: Arguments, history: _KindHistory, started_s: float) -> Any:
+        if entry is not self.entries[-1]:
+            self.entries.remove(entry)
+            self.entries.append(entry)
+        if self._is_due_for_fusion(entry):
+            self._failing = history
+            with self._setting_up():
+                self._fuse(entry)
+            return self._call_eagerly(arguments, "it was being fused")
+        if entry.audit_clock.is_due(len(self.entries)) and self._can_audit():
+            return self._audit_passes(entry, arguments, history)
+        memory = self._free_memory(entry)
+        started = memory and (entry.started.get(memory) or self._start(entry, memory, history))
+        if not (memory and started):
+            return self._call_eagerly(arguments, NO_MEMORY if memory is self._pool else _TOO_MANY_PENDING)
+        times = self._times_to_take(history, arguments)
+        around_backward = partial(self._measuring, "backward", times.backward if times else None)
+        replayed = ReplayedCall(started, memory, arguments, partial(self._refuse, history), around_backward)
+        try:
+            with self._budget.replaying(), self._measuring("forward", times.forward if times else None, started_s):
+                result = started.forward(arguments, replayed)
+        except FailedSpeculation:
+            replayed.release()  # The module runs outside this block, so that its own errors do not mention this one.
+        else:
+            self.replays += 1
+            entry.replays += 1
+            entry.failed_speculations = max(entry.failed_speculations - 1, 0)
+            entry.audit_clock.note_replay(self.calls)
+            return result
+        entry.failed_speculations += 1
+        if entry.failed_speculations > MAX_FAILED_SPECULATIONS:
+            self._drop(entry)
+        return self._call_eagerly(arguments, OTHER_VALUE)
+
+    def _free_memory(self, entry: PassEntry) -> ActivationMemory | None:
+        """Return memory that holds no call's activations, or None if too many calls hold some."""
+        for memory in self._memories if entry.can_overlap_calls else self._memories[:1]:
+            if memory.user() is None:
+                return memory
+        if len(self._memories) == _MAX_PENDING_CALLS or not entry.can_overlap_calls:
+            return None
+        self._memories.append(ActivationMemory())
+        return self._memories[-1]
+
+    def _start(self, entry: PassEntry, memory: ActivationMemory, history: _KindHistory) -> StartedPasses | None:
+        """Start an executor of the entry in this memory, if that is affordable."""
+        if not self._budget.allows_capture():
+            return None
+        try:
+            with self._setting_up(), self._budget.capturing(begins=True), replay_modes(self._capturer.device):
+                entry.start(memory)
+        except Exception as error:  # noqa: BLE001 - the call runs eagerly instead.
+            if not is_out_of_memory(error):
+                self._refuse(history, own_failure(error))
+        return entry.started.get(memory)
+
+    def _times_to_take(self, history: _KindHistory, arguments: Arguments) -> PassTimes | None:
+        timings = self.timings
+        if timings.result is not None:
+            return None
+        if timings.wants_replay(kind := (history, arguments.shapes)):
+            return timings.replayed[kind]
+        if self._must_pay and timings.result and timings.result.replay_ms >= timings.result.eager_ms:
+            self.why_never = _NO_FASTER
+        return None
+
+    def _measuring(
+        self, phase: str, stopwatches: list[Stopwatch] | None, started_s: float | None = None
+    ) -> AbstractContextManager[object]:
+        """Return a context that times a replayed pass if that is wanted, and labels it for PyTorch's profiler."""
+        if is_profiling():
+            return torch.profiler.record_function(f"Lanework {phase}: {self._name}")
+        if stopwatches is None:
+            return _UNMEASURED
+        stopwatches.append(Stopwatch(self._capturer.device, started_s))
+        return stopwatches[-1]
+
+    def _capture_or_run(self, arguments: Arguments, history: _KindHistory) -> Any:
+        shapes = arguments.shapes
+        history.calls += 1
+        if len(history.shape_counts) > _SHAPES_REMEMBERED:
+            history.shape_counts.clear()
+        history.shape_counts[shapes] += 1
+        if self._is_waiting_for_backward():
+            return self._call_eagerly(arguments, BEING_CAPTURED)
+        if not history.has_backward:
+            if history.calls <= _PROBES_BEFORE_BACKOFF or history.calls % _PROBES_BEFORE_BACKOFF == 0:
+                return self._probe(arguments, history, _BEING_WATCHED if history.calls == 1 else _NO_BACKWARD)
+            return self._call_eagerly(arguments, _NO_BACKWARD)
+        if not history.has_entry:
+            # A shape's first call is slow, since libraries choose their kernels then.
+            count = history.shape_counts[shapes]
+            if count == 1 or self._yields_to_other_shapes(history, shapes):
+                return self._call_eagerly(arguments, _BEING_WATCHED)
+            if self._must_pay and len(self.timings.eager[history, shapes].forward) < EAGER_CALLS_TIMED:
+                return self._probe(arguments, history, _BEING_WATCHED)
+            history.leading_shapes, history.leading_call = shapes, history.calls
+        return self._capture(arguments, history)
+
+    def _yields_to_other_shapes(self, history: _KindHistory, shapes: Hashable) -> bool:
+        """Let one shape at a time try for the first entry, which takes five calls. A further one takes only one."""
+        is_under_way = history.leading_shapes not in (None, shapes)
+        return is_under_way and history.calls - history.leading_call < _MAX_CALLS_YIELDED
+
+    def _is_waiting_for_backward(self) -> bool:
+        self._calls_waited = self._calls_waited + 1 if self._capturer.awaits_backward() else 0
+        if self._calls_waited > _MAX_CALLS_WAITED:
+            self._capturer.stop_waiting()
+        return self._calls_waited > 0
+
+    def _probe(self, arguments: Arguments, history: _KindHistory, reason: str) -> Any:
+        times = PassTimes()
+        if history.has_backward:
+            times = self.timings.eager[history, arguments.shapes]
+
+        def on_backward() -> None:
+            history.has_backward = True
+            history.most_nodes = max(history.most_nodes, probe.node_count)
+            if self._must_pay and all(item.most_nodes < _MIN_NODES for item in self._histories.values()):
+                self.why_never = _TOO_SMALL
+
+        self._note_miss(reason)
+        self.setup_calls += 1
+        probe = Probe(next(self._module.parameters()).device, times, on_backward, partial(self._refuse, history))
+        return probe.run(lambda: self._step.function(*arguments.args, **arguments.kwargs))
+
+    def _capture(self, arguments: Arguments, history: _KindHistory) -> Any:
+        captured = [entry.captured for entry in self.entries]
+        is_under_way = self._capturer.is_capturing(arguments, has_replays=bool(captured))
+        if any(entry.shapes == arguments.shapes for entry in self.entries):
+            history.misses_in_a_row += 1
+        if not (is_under_way or self._budget.allows_capture()):
+            reason = self._capturer.why_no_match(arguments, captured) or OTHER_PATH
+            if history.misses_in_a_row > _MAX_MISSES_IN_A_ROW:
+                self._refuse(history, GraphBreak(f"{reason} from call to call. Keep what changes in a tensor"))
+            return self._call_eagerly(arguments, reason)
+        self._listen_for(history)
+        with self._setting_up(), self._budget.capturing(begins=not is_under_way), self._postponing_collections():
+            self.make_room_for_real_call()
+            call = self._capturer.call(arguments, captured)
+        self._budget.device = self._capturer.device
+        self._note_miss(call.reason)
+        self._on_progress(history, call)
+        return call.result
+
+    def _listen_for(self, history: _KindHistory) -> None:
+        self._capturer.listener = RecordingListener(
+            on_progress=partial(self._on_progress, history),
+            on_irregular=partial(self._refuse, history),
+            around_backward=self._recording_backward,
+        )
+
+    @contextmanager
+    def _recording_backward(self) -> Iterator[None]:
+        with self._setting_up(), self._budget.capturing(begins=False), self._postponing_collections():
+            yield
+
+    def _on_progress(self, history: _KindHistory, progress: EagerCall) -> None:
+        if progress.graph_breaks:
+            self._refuse(history, *progress.graph_breaks)
+        elif progress.observed:
+            self._observed.append((history, progress.observed))
+
+    def _add_observed(self) -> None:
+        observed, self._observed = self._observed, []
+        for history, call in observed:
+            self._failing = history
+            with self._setting_up(), self._budget.capturing(begins=False), self._postponing_collections():
+                try:
+                    if not history.is_refused:
+                        self._add_entry(call)
+                except LaneworkError as error:  # The schedule does not run on this device.
+                    self.why_never = str(error).rstrip(".")
+            history.has_entry |= bool(self.entries)
+
+    def _can_audit(self) -> bool:
+        is_idle = not self._capturer.awaits_backward() and all(memory.user() is None for memory in self._memories)
+        return is_idle and self._has_room_for_real_call()
+
+    def _audit_passes(self, entry: PassEntry, arguments: Arguments, history: _KindHistory) -> Any:
+        """Record the call again, in case it has changed where no guard looks."""
+        self._note_miss("it was being audited")
+        entry.restart_audit_clock()
+        self._listen_for(history)
+        with self._setting_up():
+            if len(self.entries) <= _MAX_ENTRIES_RESTARTED:  # The real call then needs no memory beside theirs.
+                for other in self.entries:
+                    other.stop()
+            return self._capturer.audit(entry.call, arguments)
+
+    def _refuse(self, history: _KindHistory, *graph_breaks: GraphBreak) -> None:
+        """Leave this kind of call to the submodules from now on."""
+        if not history.is_refused:
+            history.is_refused = True
+            self.graph_breaks += UnreplayableError(graph_breaks).graph_breaks
+
+    def _on_failure(self, error: RunError) -> None:
+        if is_out_of_memory(error.__cause__ or error):
+            self.why_never = NO_MEMORY
+        elif isinstance(error, UnreplayableError):
+            self._refuse(self._failing, *error.graph_breaks)
+        else:
+            self._refuse(self._failing, GraphBreak(str(error).rstrip(".")))
+
+    def _note_miss(self, reason: str) -> None:
+        logger.debug("Call %d of %s runs eagerly, because %s.", self.calls, self._name, reason)
+        self.miss_count += 1
+        self.last_miss = reason
+
+    def _without_eager_gradients(self, call: RecordedCall) -> AbstractContextManager[dict[Tensor, Tensor]]:
+        return nullcontext({})  # The script may rely on which tensors they are.
+
+    @contextmanager
+    def _setting_up(self) -> Iterator[None]:
+        started_s = time.perf_counter()
+        self.setup_calls += 1
+        try:
+            yield
+        finally:
+            self.setup_s += time.perf_counter() - started_s

@@ -1,0 +1,1 @@
+"""`accelerate_module`, and the replays of modules that `lanework train` uses too."""
