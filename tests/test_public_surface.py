@@ -36,6 +36,7 @@ CALLS = [
     (engine.load_network, "settings", ""),
     (engine.run_experiment, "workload settings", "on_progress on_partial"),
     (engine.accelerate, "step", "optimizer schedule fuse lanes budget_s fallback"),
+    (engine.accelerate_module, "module optimizer", "schedule fuse lanes budget_s"),
     (engine.AcceleratedStep.explain, "self", ""),
     (engine.AcceleratedStep.save_run, "self", "path"),
     (engine.Run.result, "self schedule", ""),
@@ -65,7 +66,7 @@ def missing(documented, actual):
 def test_the_engine_exports_exactly_the_documented_names():
     documented = """
         Workload load_network Settings run_experiment accelerate AcceleratedStep Run load_run save_run
-        LaneworkError InputError RunError
+        accelerate_module replays_of LaneworkError InputError RunError
     """
     assert sorted(engine.__all__) == sorted(documented.split())
     assert issubclass(engine.InputError, engine.LaneworkError)

@@ -173,6 +173,9 @@ class Capturer:
             return self._record(candidate.specialization, arguments, may_refuse=not captured)
         return self._observe(candidate.recorded, arguments)
 
+    def _note_code_size(self, specialization: Specialization) -> None:
+        self._code_sizes[specialization] = _code_size(specialization)
+
     def _known(self, captured: Sequence[CapturedCall]) -> list[Specialization]:
         return [*(other.call.specialization for other in captured), *(item.specialization for item in self._candidates)]
 
@@ -211,7 +214,7 @@ class Capturer:
         values_seen = self._values_seen[arguments.shapes]
 
         def conclude(call: RecordedCall, _recording_s: float) -> EagerCall:
-            self._code_sizes[specialization] = _code_size(specialization)
+            self._note_code_size(specialization)
             graph_breaks = list(call.graph_breaks)
             values_seen.add(tuple(guard.expected for guard in call.reads.value_guards))
             if may_refuse and len(values_seen) > MAX_VALUE_COMBINATIONS:
@@ -233,7 +236,7 @@ class Capturer:
         example, batch = self._example_of(specialization, arguments)
 
         def conclude(call: RecordedCall, recording_s: float) -> EagerCall:
-            self._code_sizes[specialization] = _code_size(specialization)
+            self._note_code_size(specialization)
             if call.graph_breaks or self._code_sizes[specialization] != self._code_sizes[relative]:
                 self._unlike_others.append(signature)
                 return EagerCall(None, BEING_CAPTURED)

@@ -4,23 +4,26 @@ traced     shows which code runs, and so what to guard
 reviewed   runs on the script's own tensors, and shows whether one autograd node can stand in for it
 recorded   gives the tape, once its backward pass has come
 observed   is recorded again, and a replay of the tape must give its results
+
+Batches often vary in length, so these calls need not have the same shapes, provided that they run the same kernels.
 """
 
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor
 
 from ...errors import GraphBreak
 from ...runs.run import Check
-from ..arguments import Arguments
-from ..capturer import BEING_CAPTURED, CaptureCandidate, Capturer, Conclusion, EagerCall
+from ..arguments import Arguments, without_sizes
+from ..capturer import BEING_CAPTURED, CaptureCandidate, CapturedCall, Capturer, Conclusion, EagerCall, ObservedCall
 from ..guards.code_tracer import CodeTracer
+from ..likeness import calls_are_alike
 from ..recorded_call import RecordedCall
 from ..recorder import own_failure
 from ..results import objects_in
@@ -30,6 +33,7 @@ from .forward import WatchedForward
 from .recording import PassRecording, RecordedPasses, static_inputs_of
 
 _MAX_TRACES_IN_A_ROW = 6
+_MAX_SHAPE_CHANGES = 8  # Within one capture.
 _FAILED_AUDIT = "an audit found that it no longer does what was recorded, so its latest replays may have been wrong"
 
 
@@ -47,9 +51,27 @@ class PassCapturer(Capturer):
         super().__init__(step)
         self.listener: RecordingListener | None = None  # Set it before each call.
         self._reviewed: WeakSet[CodeTracer] = WeakSet()
+        self._shape_changes: WeakKeyDictionary[CodeTracer, int] = WeakKeyDictionary()
         self._recording: Callable[[], PassRecording | None] = lambda: None
         self._interrupted: CaptureCandidate | None = None  # What to go on with if that recording never ends.
         self._traced_shapes: deque[object] = deque(maxlen=_MAX_TRACES_IN_A_ROW)
+
+    def is_capturing(self, arguments: Arguments, *, has_replays: bool) -> bool:
+        return super().is_capturing(arguments, has_replays=has_replays) or bool(self._find_other_shapes(arguments))
+
+    def call(self, arguments: Arguments, captured: Sequence[CapturedCall] = ()) -> EagerCall:
+        modes = self.read_modes()
+        is_known = self._find_candidate(arguments, modes) or self._find_relative(arguments, modes, captured)
+        candidate = None if is_known else self._find_other_shapes(arguments)
+        if candidate is None:
+            return super().call(arguments, captured)
+        self._candidates.remove(candidate)
+        began = candidate.specialization
+        self._shape_changes[began.tracer] = self._shape_changes.get(began.tracer, 0) + 1
+        specialization = replace(began.copy(), inputs=[], signature=arguments.signature(began.used_names))
+        if candidate.recorded is None:
+            return self._record(specialization, arguments, may_refuse=not captured)
+        return self._observe_other_shapes(candidate.recorded, specialization, arguments)
 
     def awaits_backward(self) -> bool:
         """Return whether a recorded forward pass may still get its backward pass."""
@@ -76,12 +98,47 @@ class PassCapturer(Capturer):
             graph_breaks = [GraphBreak(f"{_FAILED_AUDIT}: {cause}") for cause in causes if is_same_path]
             return EagerCall(None, BEING_CAPTURED, graph_breaks)
 
-        return self._record_passes(recorded.specialization, arguments, conclude, recorded)
+        return self._record_passes(recorded.specialization, arguments, conclude, recorded, checks=True)
 
     def forget_candidates(self) -> None:
         super().forget_candidates()
         self.stop_waiting()
         self._interrupted = None
+
+    def _find_other_shapes(self, arguments: Arguments) -> CaptureCandidate | None:
+        """Return a capture that has begun, and that this call would continue but for its shapes."""
+        modes = self.read_modes()
+        for candidate in reversed(self._candidates):
+            began = candidate.specialization
+            signature = arguments.signature(began.used_names)
+            if (
+                self._shape_changes.get(began.tracer, 0) < _MAX_SHAPE_CHANGES
+                and began.modes == modes
+                and began.signature != signature
+                and without_sizes(began.signature) == without_sizes(signature)
+                and began.guards.hold()
+            ):
+                return candidate
+        return None
+
+    def _observe_other_shapes(
+        self, first: RecordedCall, specialization: Specialization, arguments: Arguments
+    ) -> EagerCall:
+        example, batch = self._example_of(specialization, arguments)
+
+        def conclude(second: RecordedCall, recording_s: float) -> EagerCall:
+            self._note_code_size(specialization)
+            if second.graph_breaks:
+                return EagerCall(None, BEING_CAPTURED, second.graph_breaks)
+            if not calls_are_alike(first, second):
+                self._candidates.append(CaptureCandidate(specialization, second))
+                return EagerCall(None, BEING_CAPTURED)
+            assert second.observation
+            observed = ObservedCall(second, second.observation, example, batch, recording_s)
+            return EagerCall(None, BEING_CAPTURED, observed=observed)
+
+        self._interrupted = CaptureCandidate(first.specialization, first, was_restarted=True)
+        return EagerCall(self._record_passes(specialization, arguments, conclude, None, checks=True), BEING_CAPTURED)
 
     def _trace(self, arguments: Arguments, modes: Modes, reason: str) -> EagerCall:
         self._traced_shapes.append(arguments.shapes)
@@ -122,10 +179,17 @@ class PassCapturer(Capturer):
         assert earlier is None or isinstance(earlier, RecordedPasses)
         if specialization.may_hide_writes:  # A further shape starts afresh instead.
             self._interrupted = CaptureCandidate(specialization, earlier, was_restarted=True)
-        return EagerCall(self._record_passes(specialization, arguments, conclude, earlier), BEING_CAPTURED)
+        result = self._record_passes(specialization, arguments, conclude, earlier, checks=earlier is not None)
+        return EagerCall(result, BEING_CAPTURED)
 
     def _record_passes(
-        self, specialization: Specialization, arguments: Arguments, conclude: Conclusion, earlier: RecordedPasses | None
+        self,
+        specialization: Specialization,
+        arguments: Arguments,
+        conclude: Conclusion,
+        earlier: RecordedPasses | None,
+        *,
+        checks: bool,
     ) -> Any:
         listener = self.listener
         assert listener
@@ -135,7 +199,7 @@ class PassCapturer(Capturer):
             listener.on_progress(conclude(call, recording_s))
 
         recording = PassRecording(
-            specialization, arguments, earlier, on_done, listener.on_irregular, listener.around_backward
+            specialization, arguments, earlier, on_done, listener.on_irregular, listener.around_backward, checks=checks
         )
         self._recording = weakref.ref(recording)
         return recording.forward()

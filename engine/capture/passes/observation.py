@@ -1,7 +1,6 @@
 """Compares a recording of a module's two passes with a real call of each."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -15,41 +14,35 @@ from ...runtime.passes import PassExecutor
 from ...runtime.snapshot import Snapshot
 from ...runtime.step import default_generators
 from ...tape.effects import operation_graph, persistent_writes
-from ...tape.passes import split_passes
 from ...tape.tape import Key, Tape, Tensors
 from ..segment_step import precision_of, replay_modes
 from ..watchers import UndoLog
 
 
-def forward_writes(tape: Tape) -> list[Tensor]:
-    """Return the persistent tensors that the forward pass changes."""
-    return persistent_writes(replace(tape, operations=tuple(split_passes(tape)[0])))
-
-
 class PassObservation(UndoLog):
     """Keeps the state in which each real pass began, since the script's own code runs between the two."""
 
-    def __init__(self, device: torch.device, tape: Tape | None) -> None:
-        """`tape` is an earlier recording to check. Without one, only `before_forward` is of use."""
+    def __init__(self, device: torch.device, *, will_check: bool) -> None:
+        """Without `will_check`, only `before_forward` is of use."""
         super().__init__(device)
         self.before_forward = self.snapshot
-        self._tape = tape
-        self._written = forward_writes(tape) if tape else []
+        self.will_check = will_check
+        self._written: list[Tensor] = []
         self._real: Digests = {}
 
-    def end_forward(self, made: Tensors) -> None:
-        if self._tape:
+    def end_forward(self, tape: Tape, made: Tensors) -> None:
+        """Note the forward pass's outcome, given the tape so far and the tensors that it made."""
+        if self.will_check:
+            self._written = persistent_writes(tape)
             self._real = self._forward_outcome(made)
 
     def begin_segment(self) -> None:
-        self.snapshot = self.before_forward.retake() if self._tape else Snapshot()
+        self.snapshot = self.before_forward.retake() if self.will_check else Snapshot()
         for generator in default_generators(self._device):
             self.snapshot.add_generator(generator)
 
-    def check(self, output_gradients: Sequence[Tensor], gradients: Tensors, description: str) -> Check:
+    def check(self, tape: Tape, output_gradients: Sequence[Tensor], gradients: Tensors, description: str) -> Check:
         """Replay the tape on the batch in its inputs, and compare with the real passes. The state ends as it was."""
-        tape = self._tape
-        assert tape
         real = self._real | digests_of(gradients)
 
         def replay() -> Digests:

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from ...device.torch_private import backward_keeps_graph, tensor_version
 from ...errors import GraphBreak
+from ...runs.run import Check
 from ...runtime.passes import load_gradient
 from ...runtime.step import default_generators
 from ...tape.effects import accesses
@@ -43,6 +44,8 @@ from .recomputation import RepeatableForward
 
 DOUBLE_BACKWARD = GraphBreak("its gradients are differentiated again, with create_graph=True")
 REPEATED_BACKWARD = GraphBreak("several backward passes go through one forward pass")
+OTHER_BACKWARD = GraphBreak("which of its outputs get a gradient changes from one call to the next")
+CHANGED_STATE = GraphBreak("its backward pass runs Python, and what that may read changes after the forward pass")
 
 _MAX_EXTRA_GRADIENT_BYTES = 2**28
 
@@ -89,7 +92,11 @@ class PassRecording:
         on_done: Callable[[RecordedCall, float], None],
         on_irregular: Callable[[GraphBreak], None],
         around_backward: Callable[[], AbstractContextManager[object]],
+        *,
+        checks: bool,
     ) -> None:
+        """It must equal the `earlier` recording, if one is given. With `checks`, its replay must give its results."""
+        self._checks = checks
         self.is_wanted = True  # Once false, the backward pass only runs.
         self._specialization = specialization
         self._arguments: Arguments | None = arguments
@@ -160,7 +167,7 @@ class PassRecording:
         self._example = arguments.with_tensors(static_inputs_of(specialization, arguments))
         passed = arguments.with_tensors(self._inputs)
         self._argument_parts = [*arguments.containers, *arguments.tensors, *passed.containers, *passed.tensors]
-        self._observation = PassObservation(device, earlier.tape if earlier else None)
+        self._observation = PassObservation(device, will_check=self._checks)
         watchers: list[Watcher] = [self._observation]
         self._hidden_writes = None
         if not earlier and specialization.may_hide_writes:
@@ -186,7 +193,7 @@ class PassRecording:
         self._graph = outcome.graph
         with torch.no_grad():
             recorded = self._recorder.finish(outcome.made)
-            self._observation.end_forward(outcome.made)
+            self._observation.end_forward(recorded.tape, outcome.made)
             graph_breaks = [*self._breaks_in(recorded, self._reads_in(recorded)), *specialization.tracer.outside_calls]
             if graph_breaks:
                 self._refuse(graph_breaks)
@@ -235,8 +242,7 @@ class PassRecording:
             if has_drawn and any(map(is_rewind, split_passes(call.tape)[1])):
                 graph_breaks.append(GraphBreak("its backward pass both repeats random numbers and draws new ones"))
             if runs_python and not guards_held:
-                cause = "its backward pass runs Python, and what that may read changes after the forward pass"
-                graph_breaks.append(GraphBreak(cause))
+                graph_breaks.append(CHANGED_STATE)
             elif runs_python:
                 graph_breaks += specialization.review_changes(advanced_iterators, modes_may_differ=True)
                 if not (graph_breaks or self._earlier) and specialization.may_hide_writes:
@@ -244,9 +250,11 @@ class PassRecording:
             self._recording_s += time.perf_counter() - started
             with torch.no_grad():
                 specialization.load_inputs(self._example.with_tensors(self._inputs))
-            call = replace(call, graph_breaks=tuple(graph_breaks))
             if self._earlier and not graph_breaks and self._earlier.reads.values == call.reads.values:
-                call = self._compared(self._earlier, call, output_gradients, gradients)
+                graph_breaks += _differences(self._earlier, call)
+            call = replace(call, graph_breaks=tuple(graph_breaks))
+            if self._checks and not graph_breaks:
+                call = replace(call, observation=self._check(call, output_gradients, gradients))
         except Exception as error:  # noqa: BLE001 - it becomes a graph break.
             self._refuse([own_failure(error)])
         else:
@@ -320,19 +328,11 @@ class PassRecording:
                 "in eager's order. Allow another order, with fusion"
             )
 
-    def _compared(
-        self, earlier: RecordedPasses, call: RecordedPasses, output_gradients: Gradients, gradients: Gradients
-    ) -> RecordedPasses:
-        """Return the recording with its differences from the earlier one, or else with the check of that one."""
-        graph_breaks = list(recordings_differ(earlier, call))
-        if (earlier.edges, earlier.backward_signature) != (call.edges, call.backward_signature):
-            graph_breaks = [GraphBreak("which of its outputs get a gradient changes from one call to the next")]
-        if graph_breaks:
-            return replace(call, graph_breaks=tuple(graph_breaks))
+    def _check(self, call: RecordedPasses, output_gradients: Gradients, gradients: Gradients) -> Check:
         computed = (gradient for gradient in gradients if gradient is not None)
         by_key = dict(zip((key for _, key in _flowing(call)), computed, strict=True))
         given = [gradient for gradient in output_gradients if gradient is not None]
-        return replace(call, observation=self._observation.check(given, by_key, self._specialization.step.description))
+        return self._observation.check(call.tape, given, by_key, self._specialization.step.description)
 
     def _reads_in(self, recorded: Recording) -> ClassifiedReads:
         trained = [parameter for parameter in self._specialization.parameters.values() if parameter.requires_grad]
@@ -379,6 +379,13 @@ def static_inputs_of(specialization: Specialization, arguments: Arguments) -> li
     if not specialization.inputs:
         specialization.inputs = [empty_with_strides(tensor.detach()) for tensor in arguments.tensors]
     return specialization.inputs
+
+
+def _differences(first: RecordedPasses, second: RecordedPasses) -> Iterator[GraphBreak]:
+    if (first.edges, first.backward_signature) == (second.edges, second.backward_signature):
+        yield from recordings_differ(first, second)
+    else:
+        yield OTHER_BACKWARD
 
 
 def _flowing(call: RecordedPasses) -> list[tuple[int, Key]]:

@@ -12,7 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -37,7 +37,7 @@ from ..cache import MAX_FAILED_SPECULATIONS, NO_MEMORY, OTHER_PATH, ReplayCache
 from ..cache_entry import FailedSpeculation
 from .entry import ActivationMemory, PassEntry, ReplayedCall, StartedPasses
 from .probe import Probe
-from .timings import EAGER_CALLS_TIMED, CallTimings, PassTimes
+from .timings import CallTimings, PassTimes
 
 _BEING_WATCHED = "its eager calls were being watched and timed"
 _NO_BACKWARD = "no backward pass had followed such a call"
@@ -50,7 +50,7 @@ _MIN_NODES = 6  # With fewer autograd nodes, launching a replay takes longer tha
 _MAX_ENTRIES_RESTARTED = 3
 _PROBES_BEFORE_BACKOFF = 8
 _MAX_CALLS_WAITED = 1000  # For the backward pass of a recorded call.
-_MAX_CALLS_YIELDED = 32  # To the capture of another shape, while that shape does not come back.
+_EAGER_CALLS_TIMED = 2
 _MAX_PENDING_CALLS = 64
 _MAX_MISSES_IN_A_ROW = 50
 _SHAPES_REMEMBERED = 4096
@@ -62,13 +62,29 @@ class _KindHistory:
 
     is_refused: bool = False
     has_backward: bool = False
-    has_entry: bool = False
+    is_ready_to_capture: bool = False
     most_nodes: int = 0  # In the autograd graph of one call.
     calls: int = 0
     shape_counts: Counter[Hashable] = field(default_factory=Counter)
-    leading_shapes: Hashable = None  # Those whose capture began first.
-    leading_call: int = 0  # When they last came.
+    timed_calls: int = 0
     misses_in_a_row: int = 0  # Of calls whose shapes have an entry.
+
+
+class _RealCall:
+    """Runs the module's own code, and notes how that ended."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.results: list[Any] | None = None  # While this is a list, the call's result is added to it.
+        self.has_raised = False
+        self._function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.has_raised = True
+        result = self._function(*args, **kwargs)
+        self.has_raised = False
+        if self.results is not None:
+            self.results.append(result)
+        return result
 
 
 class PassCache(ReplayCache):
@@ -89,6 +105,8 @@ class PassCache(ReplayCache):
         while_compiling: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         """`call_submodules` runs the module's forward pass with its submodules free to replay theirs."""
+        self._real_call = _RealCall(step.function)
+        step = replace(step, function=self._real_call)
         super().__init__(step, spec, options_for, while_compiling=while_compiling, on_error=self._on_failure)
         assert step.model is not None
         self._module = step.model
@@ -138,7 +156,7 @@ class PassCache(ReplayCache):
         if isinstance(entry, PassEntry):
             history.misses_in_a_row = 0
             return self._hit(entry, arguments, history, started_s)
-        return self._capture_or_run(arguments, history)
+        return self._miss_safely(arguments, history)
 
     def _history_of(self, kind: Hashable) -> _KindHistory:
         if kind not in self._histories:
@@ -222,6 +240,22 @@ class PassCache(ReplayCache):
         stopwatches.append(Stopwatch(self._capturer.device, started_s))
         return stopwatches[-1]
 
+    def _miss_safely(self, arguments: Arguments, history: _KindHistory) -> Any:
+        """Handle a miss. If Lanework's own code fails on the way, the module still runs exactly once."""
+        real_call = self._real_call
+        results = real_call.results = []
+        real_call.has_raised = False
+        try:
+            return self._capture_or_run(arguments, history)
+        except Exception as error:
+            if real_call.has_raised:
+                raise
+            logger.debug("Capturing %s failed.", self._name, exc_info=True)
+            self._refuse(history, own_failure(error))
+        finally:
+            real_call.results = None
+        return results[0] if results else self._call_submodules(*arguments.args, **arguments.kwargs)
+
     def _capture_or_run(self, arguments: Arguments, history: _KindHistory) -> Any:
         shapes = arguments.shapes
         history.calls += 1
@@ -234,20 +268,15 @@ class PassCache(ReplayCache):
             if history.calls <= _PROBES_BEFORE_BACKOFF or history.calls % _PROBES_BEFORE_BACKOFF == 0:
                 return self._probe(arguments, history, _BEING_WATCHED if history.calls == 1 else _NO_BACKWARD)
             return self._call_eagerly(arguments, _NO_BACKWARD)
-        if not history.has_entry:
-            # A shape's first call is slow, since libraries choose their kernels then.
-            count = history.shape_counts[shapes]
-            if count == 1 or self._yields_to_other_shapes(history, shapes):
+        if not history.is_ready_to_capture:
+            # Some shape must come back. Its first call is also slow, since libraries choose their kernels then.
+            if history.shape_counts[shapes] == 1:
                 return self._call_eagerly(arguments, _BEING_WATCHED)
-            if self._must_pay and len(self.timings.eager[history, shapes].forward) < EAGER_CALLS_TIMED:
+            if self._must_pay and history.timed_calls < _EAGER_CALLS_TIMED:
+                history.timed_calls += 1
                 return self._probe(arguments, history, _BEING_WATCHED)
-            history.leading_shapes, history.leading_call = shapes, history.calls
+            history.is_ready_to_capture = True
         return self._capture(arguments, history)
-
-    def _yields_to_other_shapes(self, history: _KindHistory, shapes: Hashable) -> bool:
-        """Let one shape at a time try for the first entry, which takes five calls. A further one takes only one."""
-        is_under_way = history.leading_shapes not in (None, shapes)
-        return is_under_way and history.calls - history.leading_call < _MAX_CALLS_YIELDED
 
     def _is_waiting_for_backward(self) -> bool:
         self._calls_waited = self._calls_waited + 1 if self._capturer.awaits_backward() else 0
@@ -318,7 +347,8 @@ class PassCache(ReplayCache):
                         self._add_entry(call)
                 except LaneworkError as error:  # The schedule does not run on this device.
                     self.why_never = str(error).rstrip(".")
-            history.has_entry |= bool(self.entries)
+                except Exception as error:  # noqa: BLE001 - the module runs eagerly instead.
+                    self._refuse(history, own_failure(error))
 
     def _can_audit(self) -> bool:
         is_idle = not self._capturer.awaits_backward() and all(memory.user() is None for memory in self._memories)

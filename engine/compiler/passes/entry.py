@@ -14,10 +14,16 @@ from ...capture.capturer import CapturedCall
 from ...capture.data_dependent_reads import exact_value
 from ...capture.passes.autograd_graph import Gradients, behind_one_node
 from ...capture.passes.forward import empty_with_strides, sources_of
-from ...capture.passes.observation import forward_writes
 from ...capture.passes.output_copies import OutputCopier
 from ...capture.passes.recomputation import RepeatableForward
-from ...capture.passes.recording import DOUBLE_BACKWARD, REPEATED_BACKWARD, BackwardSignature, RecordedPasses
+from ...capture.passes.recording import (
+    CHANGED_STATE,
+    DOUBLE_BACKWARD,
+    OTHER_BACKWARD,
+    REPEATED_BACKWARD,
+    BackwardSignature,
+    RecordedPasses,
+)
 from ...capture.random_draws import is_rewind
 from ...device.torch_private import backward_keeps_graph, storage_identity
 from ...errors import GraphBreak
@@ -35,8 +41,6 @@ from ..compiled_program import CompiledProgram
 from ..shared_gradients import GradientMemory
 from .gradient_delivery import GradientDelivery
 
-_OTHER_BACKWARD = GraphBreak("which of its outputs get a gradient changes from one call to the next")
-_CHANGED_STATE = GraphBreak("its backward pass runs Python, and what that may read changes after the forward pass")
 _RECORDINGS_PER_AUDIT = 4  # An audit also checks its recording, and starts the executors again.
 _FREED = (
     "Trying to backward through the graph a second time. Saved intermediate values of the graph are freed when you "
@@ -141,7 +145,7 @@ class StartedPasses:
         self._running_modes = program.running_modes
         self._example, self._autocast_dtype = entry.captured.example, entry.captured.autocast_dtype
         self._written = entry.written
-        saved = forward_writes(call.tape) if self._speculations else _state_that_decides_results(call.tape)
+        saved = _forward_writes(call.tape) if self._speculations else _state_that_decides_results(call.tape)
         self._state_before = Snapshot(saved, entry.generators, device=None)
         self._save_state = self._state_before.refresher() if saved or entry.generators else None
         check_races(segment.graph, segment.plan)
@@ -254,10 +258,15 @@ class ReplayedCall:
         if not self._has_activations:
             return REPEATED_BACKWARD
         if not call.backward_signature.covers(BackwardSignature.of(output_gradients, call.tape.device)):
-            return _OTHER_BACKWARD
+            return OTHER_BACKWARD
         if call.backward_runs_python and not call.specialization.guards.hold():
-            return _CHANGED_STATE
+            return CHANGED_STATE
         return None
+
+
+def _forward_writes(tape: Tape) -> list[Tensor]:
+    """Return the persistent tensors that the forward pass changes."""
+    return persistent_writes(replace(tape, operations=tuple(split_passes(tape)[0])))
 
 
 def _nobody() -> None:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from ...measure.stopwatch import Stopwatch
 
-EAGER_CALLS_TIMED = 2
 _REPLAYS_TIMED = 5
 
 
