@@ -21,6 +21,7 @@ FLAGS = {
     "lanework": "--host --port --public-url --no-browser --new-links",
     "ui": "--host --port --public-url --no-browser --new-links",
     "run": f"{TRAINING_FLAGS} --ablate",
+    "predict": f"{TRAINING_FLAGS} --ablate --over --values",
     "sweep": f"{TRAINING_FLAGS} --over --values",
     "profile": "--schedules --fuse --out",
     "inspect": "--input-shape --json --tape --schedule",

@@ -12,6 +12,7 @@ from .lessons import predict_lessons
 from .loops import run_loops
 from .pages import print_page_times
 from .planning import print_planning_times
+from .prediction_times import print_prediction_times
 from .puzzles import record_puzzles
 from .scripts import run_scripts
 from .setup_memory import run_setup_memory
@@ -62,6 +63,7 @@ def run_bench(
         "two-streams": run_two_streams,
         "simulator": print_simulator_fit,
         "planning": print_planning_times,
+        "predict-speed": print_prediction_times,
         "default-run": print_default_run_times,
         "pages": print_page_times,
         "traces": print_trace_costs,

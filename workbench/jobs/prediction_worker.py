@@ -17,6 +17,9 @@ from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
 
+from filelock import FileLock, Timeout
+
+from lanework.engine.runs.folders import device_lock
 from lanework.engine.runs.output_files import write_atomically
 
 from .logs import configure_logging
@@ -24,7 +27,7 @@ from .messages import PredictionOutcome, PredictionRequest, Status
 from .worker import exit_with_parent, hide_gpus, status_for_error
 
 _NEEDED_BY_ALL = ("lanework.workbench.jobs.networks", "torch._dynamo", "sklearn.datasets")
-# Each takes seconds, so these are imported only while no request is waiting.
+# Each takes seconds, so these are imported only while no request is waiting, and no run is being timed.
 _NEEDED_BY_SOME = (
     "torchvision.models",
     "transformers.modeling_utils",
@@ -53,7 +56,8 @@ def main(server_pid: int) -> None:
     to_preload = list(_NEEDED_BY_SOME)
     while True:
         while to_preload and not select.select([requests], [], [], 1.0)[0]:
-            _preload(to_preload.pop(0))
+            if not _is_a_run_measuring():
+                _preload(to_preload.pop(0))
         if not (line := requests.readline()):
             return
         pid = os.fork()
@@ -74,6 +78,18 @@ def _preload(name: str) -> None:
     with suppress(ImportError, OSError):
         import_module(name)
     gc.freeze()  # A collection in a copy would otherwise touch, and so duplicate, every page.
+
+
+def _is_a_run_measuring() -> bool:
+    try:
+        if not device_lock().exists():  # Making it would also make its folder, which a run keeps private.
+            return False
+        with FileLock(device_lock(), timeout=0):
+            return False
+    except Timeout:
+        return True
+    except OSError:  # No run can take such a lock either.
+        return False
 
 
 def _predict(request: PredictionRequest, server_pid: int) -> NoReturn:

@@ -48,6 +48,7 @@ class PredictionJob:
         self.limits = limits
         self.status = Status(message="predicting")
         self.run: Run | None = None
+        self.peak_memory_mib = 0.0  # Of its process, including what that shares with the worker.
         self._lock = threading.Lock()
         self._ended = threading.Event()
 
@@ -164,9 +165,10 @@ def _follow(job: PredictionJob, pid: int, outcome_path: Path) -> None:
             while job.wait(_POLL_S).state == "running" and not outcome_path.exists():
                 if process.status() == psutil.STATUS_ZOMBIE:
                     break
+                job.peak_memory_mib = max(job.peak_memory_mib, memory_bytes(process) / 2**20)
                 if time.monotonic() > deadline:
                     job.finish(_failure(f"The prediction passed this server's limit of {limits.seconds:g} seconds."))
-                elif memory_bytes(process) > limits.memory_mib * 2**20:
+                elif job.peak_memory_mib > limits.memory_mib:
                     limit = f"{limits.memory_mib:,g} MiB of memory"
                     job.finish(_failure(f"The prediction passed this server's limit of {limit}."))
     finally:

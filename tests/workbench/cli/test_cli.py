@@ -145,3 +145,13 @@ def test_lanework_log_shows_a_workers_records(lanework, tmp_path, monkeypatch, l
     _, _, error = lanework("run", "net.py:Net")
     logger.setLevel(level_before)
     assert [record for record in ("at info", "at debug") if f"lanework.engine: {record}" in error] == shown
+
+
+def test_predict_saves_a_run_that_is_no_evidence_of_a_slowdown(lanework, tmp_path):
+    status, out, _ = lanework("predict", "lenet", "--precision", "fp16", "--over", "lanes", "--out", "run.json")
+    assert status == 0 and "predicted for NVIDIA H200" in out
+    run = load_run(tmp_path / "run.json")
+    assert [result.schedule for result in run.results] == ["serial", "branch-parallel", "pipelined"] and run.sweeps
+    assert lanework("compare", "run.json", "run.json", "--fail-above", 5)[0] == 2
+    status, _, error = lanework("predict", "lenet", "--fuse")
+    assert status == 2 and "Cannot predict --fuse" in error
