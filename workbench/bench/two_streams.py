@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import DeviceType
-from torch.profiler import ProfilerActivity, profile
 
 from lanework.engine.errors import InputError
+from lanework.engine.measure.cuda_timeline import trace_events
 from lanework.engine.runs.output_files import write_atomically
 from lanework.engine.runs.run import Kernel
 from lanework.sample_nets.two_streams import Branch, overlap
@@ -103,21 +102,23 @@ def _record_variant(function: Branch, trials: int) -> HandWrittenVariant:
 
 def _trace(call: Callable[[], Tensor]) -> tuple[Kernel, ...]:
     """Return the kernels of one call, in the order of their launches."""
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        for _ in range(2):  # The profiler delays the first launches.
+
+    def call_twice() -> None:  # The profiler delays the first call's launches.
+        for _ in range(2):
             call()
             torch.cuda.synchronize()
-    on_gpu = [event for event in profiler.events() if event.device_type == DeviceType.CUDA]
-    events = sorted(on_gpu, key=lambda event: event.id)[len(on_gpu) // 2 :]
-    origin_us = min(event.time_range.start for event in events)
-    main_stream = events[-1].device_resource_id
+
+    traced = sorted(trace_events(call_twice, torch.device("cuda")), key=lambda event: event.correlation or 0)
+    events = traced[len(traced) // 2 :]
+    origin_us = min(event.start_us for event in events)
+    main_stream = events[-1].stream
     return tuple(
         Kernel(
             name=event.name,
             layer=layer,
-            lane=0 if event.device_resource_id == main_stream else 1,
-            start_us=event.time_range.start - origin_us,
-            duration_us=event.time_range.elapsed_us(),
+            lane=0 if event.stream == main_stream else 1,
+            start_us=event.start_us - origin_us,
+            duration_us=event.duration_us,
         )
         for event, layer in zip(events, _LAYERS_IN_LAUNCH_ORDER, strict=True)
     )
