@@ -27,7 +27,7 @@ from ..rewrites.fusion.fused_tape import fuse
 from ..rewrites.rewrite import Rewrite
 from ..schedules.recipe import Options, Recipe, recipe_for
 from ..spec.schedules import AUTO, BASELINE, FUSED, OWN_KERNELS, ScheduleSpec
-from ..tape.effects import draws_random, normalises_over_batch, operation_graph
+from ..tape.effects import effects_of_splitting, operation_graph
 from ..tape.printer import format_tape
 from ..tape.tape import Tape
 from ..tape.work import bytes_moved, flops
@@ -184,11 +184,7 @@ class Compiler:
         if fragments == 1 and ranks.world_size() == 1:
             return []
         piece = "fragment" if fragments > 1 else "rank's share"
-        reasons = []
-        if any(map(normalises_over_batch, segment.tape.operations)):
-            reasons.append(f"BatchNorm normalises each {piece} by its own statistics")
-        if any(map(draws_random, segment.tape.operations)):
-            reasons.append(f"each {piece} draws different random numbers, such as dropout masks, from a whole batch")
+        reasons = effects_of_splitting(segment.tape, piece)
         if not reasons and fragments > 1 and self._split_error:
             error = self._split_error(fragments)
             if error > _MAX_SPLIT_ERROR[segment.precision]:

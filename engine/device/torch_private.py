@@ -333,11 +333,6 @@ def set_call_override(module: torch.nn.Module, call: Callable[..., Any] | None) 
         vars(module)["_compiled_call_impl"] = call
 
 
-def is_compiled_wrapper(module: torch.nn.Module) -> bool:
-    """Return whether this is what `torch.compile(module)` returned."""
-    return hasattr(type(module), "_opt_mod_attributes")
-
-
 def has_final_buckets(module: torch.nn.parallel.DistributedDataParallel) -> bool:
     """Return whether DDP has rebuilt its gradient buckets, which it does once, after its first backward pass."""
     return bool(module._has_rebuilt_buckets)

@@ -99,7 +99,7 @@ class PassRecording:
         self._checks = checks
         self.is_wanted = True  # Once false, the backward pass only runs.
         self._specialization = specialization
-        self._arguments: Arguments | None = arguments
+        self._arguments = arguments
         self._earlier = earlier
         self._on_done = on_done
         self._on_irregular = on_irregular
@@ -109,8 +109,7 @@ class PassRecording:
 
     def forward(self) -> Any:
         """Run the forward pass, and return its result. Only the module's own errors are raised."""
-        specialization, arguments, self._arguments = self._specialization, self._arguments, None
-        assert arguments
+        specialization, arguments = self._specialization, self._arguments
         started = time.perf_counter()
         try:
             copies, watched = self._prepare(arguments)
@@ -165,8 +164,7 @@ class PassRecording:
         self._inputs = [empty_with_strides(leaf).copy_(leaf) for leaf in self._leaves]
         self._input_versions = list(map(tensor_version, self._inputs))
         self._example = arguments.with_tensors(static_inputs_of(specialization, arguments))
-        passed = arguments.with_tensors(self._inputs)
-        self._argument_parts = [*arguments.containers, *arguments.tensors, *passed.containers, *passed.tensors]
+        passed = self._passed = arguments.with_tensors(self._inputs)
         self._observation = PassObservation(device, will_check=self._checks)
         watchers: list[Watcher] = [self._observation]
         self._hidden_writes = None
@@ -214,7 +212,6 @@ class PassRecording:
         edges = [sources[index] for index in outcome.graph.edges]
         attached = behind_one_node([outputs[key] for key in outcome.differentiable], edges, self)
         outputs |= zip(outcome.differentiable, attached, strict=True)
-        self._argument_parts = []
         return outcome.side_effects.apply(arguments, outputs.__getitem__, clone_tensors=False)
 
     def _record_backward(self, output_gradients: Gradients, *, keeps_graph: bool) -> Gradients:
@@ -248,8 +245,7 @@ class PassRecording:
                 if not (graph_breaks or self._earlier) and specialization.may_hide_writes:
                     self._rebuild_guards()
             self._recording_s += time.perf_counter() - started
-            with torch.no_grad():
-                specialization.load_inputs(self._example.with_tensors(self._inputs))
+            specialization.load_inputs(self._passed)
             if self._earlier and not graph_breaks and self._earlier.reads.values == call.reads.values:
                 graph_breaks += _differences(self._earlier, call)
             call = replace(call, graph_breaks=tuple(graph_breaks))
@@ -298,8 +294,11 @@ class PassRecording:
             backward_runs_python=runs_python,
         )
         causes = self._backward_causes(call, output_gradients)
-        leaves = self._example.with_tensors(self._leaves)
-        graph_breaks = (*self._breaks_in(recorded, reads), *map(GraphBreak, causes), *note_written_state(call, leaves))
+        graph_breaks = (
+            *self._breaks_in(recorded, reads),
+            *map(GraphBreak, causes),
+            *note_written_state(call, self._arguments),
+        )
         return replace(call, graph_breaks=graph_breaks)
 
     def _backward_causes(self, call: RecordedPasses, output_gradients: Gradients) -> Iterator[str]:
@@ -346,7 +345,7 @@ class PassRecording:
             yield from self._hidden_writes.graph_breaks()
 
     def _rebuild_guards(self) -> None:
-        self._specialization.rebuild_guards(self._example, own_objects=self._argument_parts)
+        self._specialization.rebuild_guards(self._arguments, self._passed)
 
     def _reconnect(self, arguments: Arguments) -> None:
         """Have the script's own backward pass go through the inner graph, and from there to the real arguments."""

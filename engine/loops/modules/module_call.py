@@ -81,6 +81,7 @@ class SharedState:
     is_paused: bool = False
     passes: int = 0
     replays: int = 0
+    setup_calls: int = 0
     process_id: int = field(default_factory=os.getpid)
 
 
@@ -176,6 +177,7 @@ class ModuleCall:
         cache, report = self._cache, self.report
         if cache is None:
             return
+        self.shared.setup_calls += cache.setup_calls - report.setup_calls
         report.setup_s, report.setup_calls = cache.setup_s, cache.setup_calls
         report.graph_breaks = tuple(cache.graph_breaks)
         if times := cache.timings.result:

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from ...compiler.cache_entry import CacheEntry
-from ...device.torch_private import call_override_of, is_compiled_wrapper, set_call_override
+from ...device.torch_private import call_override_of, is_compile_wrapper, set_call_override
 from ...errors import UnreplayableError
 from ...spec.settings import Settings
 from ..optimizer_replay import OptimizerReplay
@@ -44,7 +44,7 @@ class ModuleReplays:
     @property
     def setup_calls(self) -> int:
         """A count that grows whenever a pass is watched, recorded, compiled or audited."""
-        return sum(report.setup_calls for report in self.reports())
+        return self._shared.setup_calls
 
     @property
     def entries(self) -> list[CacheEntry]:
@@ -84,7 +84,7 @@ class ModuleReplays:
     def _attach(self, module: nn.Module, name: str) -> bool:
         """Return whether the module is free of torch.compile, whose results a replay would not repeat."""
         current = call_override_of(module)
-        if is_compiled_wrapper(module) or not (current is None or isinstance(current, ModuleCall)):
+        if is_compile_wrapper(module) or not (current is None or isinstance(current, ModuleCall)):
             return self._shared.settings.fuse
         if isinstance(module, DataParallel) and len(module.device_ids) > 1:  # Its replicas would call the original.
             return False
