@@ -244,7 +244,7 @@ def test_what_if_redraws_and_keeps_the_zoom(page, url):
     assert milliseconds[0] < milliseconds[1] and x_range(page) == pytest.approx(zoomed) and "lanes=1" in page.url
 
 
-def test_a_sweep_from_the_page_plots_prediction_against_measurement(page, url):
+def test_a_sweep_from_the_page_plots_the_formula_against_measurement(page, url):
     visit(page, url + "sweeps")
     expect(page.locator(".lw-badge")).to_contain_text("Recorded on")
     page.get_by_role("button", name="fragments", exact=True).click()
@@ -256,7 +256,7 @@ def test_a_sweep_from_the_page_plots_prediction_against_measurement(page, url):
     drawn(page)
     expect(page.locator(".lw h2").first).to_have_text("branch-parallel over threads")
     lines = page.evaluate("document.querySelector('.js-plotly-plot').data.map((line) => [line.name, line.x])")
-    assert lines == [[name, [1, 2]] for name in ("measured", "predicted", "serial, measured")]
+    assert lines == [[name, [1, 2]] for name in ("measured", "serial, measured", "formula")]
 
 
 def test_resources_explain_a_pair_and_compare_shows_an_ablation_and_the_snippet(page, url):
