@@ -39,7 +39,7 @@ def _varying(
     return LessonKnob(label=label, subject=subject, settings=settings)
 
 
-_AS_RECORDED = {"precision": "bf16", "trimmed": True}
+_AS_RECORDED: dict[str, Any] = {"precision": "bf16", "trimmed": True}
 KNOBS = {
     "chain-batch": _varying(
         "Batch", "cifar-quick", "batch", (16, 32, 64, 128, 256, 512), BASELINE, network="cifar-quick"
