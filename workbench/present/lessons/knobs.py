@@ -21,7 +21,7 @@ from ..wording import number, percent, times
 from .diagrams import DiagramBar, DiagramPanel
 
 PREDICTIONS_FILE = "predictions.json.gz"
-PHASE_COLOURS = {"forward": BLUE, "loss": PINK, "backward": ORANGE, "update": GREEN}
+PHASE_COLOURS = {"input": GREY, "forward": BLUE, "loss": PINK, "backward": ORANGE, "update": GREEN}
 PIECE_COLOURS = (BLUE, ORANGE, GREEN, PINK, SKY, RED)  # For the fragments or micro-batches of a batch.
 
 

@@ -42,7 +42,9 @@ def slides() -> list[Slide]:
             text=f"One step of a small image classifier is {len(serial.timeline or ())} kernels, and takes "
             f"{milliseconds(serial.step_ms)}. The forward pass computes the predictions, the backward pass the "
             "gradients, and the update changes the weights. Press Play, or click a bar.",
-            figure=RecordedTrace(run=run, result=serial, panels=[trace_panel(run, serial, "The GPU")]),
+            figure=RecordedTrace(
+                run=run, result=serial, panels=[replace(trace_panel(run, serial, "One step"), lanes=["GPU"])]
+            ),
         ),
         Slide(
             title="When does the line return?",

@@ -59,6 +59,7 @@ def slides() -> list[Slide]:
                     for batch, speedup in speedups.items()
                 ],
                 recorded=provenance(runs[128], recorded=True),
+                full_scale=3.0,  # A first bar of full length would give the answer away.
             ),
         ),
         Slide(

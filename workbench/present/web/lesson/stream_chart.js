@@ -29,6 +29,7 @@ const MAX_ROW_HEIGHT = 7;
 const MIN_TICK_SPACING = 5;
 const TEXT_MIDDLE = 0.35; // From the middle of a line of text down to its baseline.
 
+const ARROWHEAD = "M.1 0l-.55 -.27v.54z";
 const MIN_BAR_PX = 2;
 
 export class StreamChart {
@@ -189,7 +190,7 @@ export class StreamChart {
       { class: isRace ? "lw-arrow lw-race" : "lw-arrow" },
       svg("line", { x1, y1, x2, y2 }),
       svg("circle", { cx: x1, cy: y1, r: 0.2 * this.#em }),
-      svg("path", { d: "M1 0l-9 -4.5v9z", transform: `translate(${x2} ${y2}) rotate(${degrees})` }),
+      svg("path", { d: ARROWHEAD, transform: `translate(${x2} ${y2}) rotate(${degrees}) scale(${this.#em})` }),
       label && svg("text", labelPosition, label),
     );
   }
