@@ -1,7 +1,7 @@
 """One Run of each kind that pages and reports must handle, made from small recorded runs."""
 
 from lanework.engine.analysis.script_gain import script_notes, split_step
-from lanework.engine.runs.run import ScriptFacts
+from lanework.engine.runs.run import LineToChange, QuotedLine, ReplayedPart, ScriptFacts, TrainingFacts
 from lanework.workbench.store import recorded_run
 
 SOUND = recorded_run("branchy-depth-1-branches-3-b512")
@@ -38,6 +38,23 @@ def profiled(step_ms, data_ms):
     return changed(run, notes=script_notes(run))
 
 
+def trained(replayed_passes, timed=2):
+    timeline = tuple(changed(kernel, operation=None, alone_us=None) for kernel in PARALLEL.timeline)
+    after = changed(untimed(PARALLEL), schedule="auto", timeline=timeline, operations=(), plan=(), losses=())
+    before = changed(untimed(EAGER), operations=(), plan=(), losses=())
+    before, after = changed(before, rounds_ms=EAGER.rounds_ms), changed(after, rounds_ms=PARALLEL.rounds_ms)
+    line = QuotedLine(path="/home/me/train.py", number=7, text="x = x[mask]")
+    facts = TrainingFacts(
+        steps=900,
+        passes=900,
+        replayed_passes=replayed_passes,
+        setup_s=2.5,
+        modules=(ReplayedPart(name="Net", calls=900, replays=replayed_passes, eager_reasons={"it was recorded": 9}),),
+        lines_to_change=() if replayed_passes else (LineToChange(cause="It selects.", subject="Net", lines=(line,)),),
+    )
+    return changed(SOUND, network="train.py", wrapped=True, results=(before, after)[:timed], training=facts)
+
+
 _CPU = changed(SOUND.device, type="cpu", name="Some CPU", cores=4)
 _EAGER_ALONE = changed(EAGER, speedup=None, speedup_interval=None)
 KINDS = {
@@ -53,5 +70,8 @@ KINDS = {
     ),
     "accelerate": changed(SOUND, wrapped=True, results=(changed(SERIAL, losses=()), changed(PARALLEL, losses=()))),
     "script": profiled(step_ms=3.0, data_ms=1.0),
+    "trained script": trained(891),
+    "trained without replays": trained(0),
+    "trained untimed": trained(891, timed=0),
     "fast script": profiled(step_ms=1.3, data_ms=1.0),
 }

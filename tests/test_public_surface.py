@@ -24,6 +24,7 @@ FLAGS = {
     "predict": f"{TRAINING_FLAGS} --ablate --over --values",
     "sweep": f"{TRAINING_FLAGS} --over --values",
     "profile": "--schedules --fuse --out",
+    "train": "--schedule --fuse",
     "inspect": "--input-shape --json --tape --schedule",
     "report": "--out",
     "compare": "--fail-above",
@@ -49,7 +50,7 @@ CALLS = [
 RUN_FILE_KEYS = {
     engine.Run: """
         format network title created status error notes device settings versions workload results disturbed peers
-        sweeps peaks ranks wrapped profiled warning_notes loss_notes
+        sweeps peaks ranks wrapped profiled training warning_notes loss_notes
     """,
     ScheduleResult: """
         schedule lanes fragments urgent_lanes processes partition_sms fused fusion_note algorithms search step_ms

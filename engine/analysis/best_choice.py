@@ -2,7 +2,7 @@
 
 from ..runs.run import Run, ScheduleResult
 from ..spec.schedules import EAGER
-from .speedup import MIN_SCRIPT_SPEEDUP, best, clearly_wins
+from .speedup import MIN_SCRIPT_SPEEDUP, best, clearly_wins, has_replays, replayed_result, training_speedup
 
 
 def best_choice(run: Run) -> ScheduleResult | None:
@@ -10,6 +10,8 @@ def best_choice(run: Run) -> ScheduleResult | None:
 
     That is serial, unless another schedule beats it beyond noise. Unlike `speedup.best`, it may be eager.
     """
+    if run.training:
+        return replayed_result(run) if has_replays(run) else run.result(EAGER)
     serial = run.baseline
     if not (serial and serial.speedup and not serial.failed_check):
         passed = [result for result in run.results if not result.failed_check]
@@ -25,6 +27,8 @@ def best_choice(run: Run) -> ScheduleResult | None:
 
 def speedup_over_eager(run: Run, result: ScheduleResult) -> float | None:
     """Return a result's speedup over plain PyTorch, or over a profiled script without its wait for data."""
+    if run.training:
+        return training_speedup(run)
     eager = run.result(EAGER)
     if eager is None or result.speedup is None:
         return None

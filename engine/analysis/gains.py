@@ -6,7 +6,16 @@ from ..runs.run import Run, ScheduleResult
 from ..spec.schedules import BASELINE, EAGER, OWN_KERNELS
 from .figures import count, in_prose
 from .paths import critical_path_of
-from .speedup import best, challengers, clearly_loses, clearly_wins, factors, title_of
+from .speedup import (
+    best,
+    challengers,
+    clearly_loses,
+    clearly_wins,
+    factors,
+    replayed_result,
+    title_of,
+    training_speedup,
+)
 
 _MIN_NOTABLE_RATIO = 1.05
 _FULL_SM_ACTIVITY_PERCENT = 80
@@ -31,6 +40,9 @@ def gain_stages(run: Run) -> list[GainStage]:
     leaves out its wait for data, as the replays do.
     """
     eager, serial, fastest = run.result(EAGER), run.baseline, best(run)
+    if eager and (gain := training_speedup(run)) and (after := replayed_result(run)):
+        before = GainStage("the script", EAGER, eager.step_ms)
+        return [before, GainStage("with replays", after.schedule, after.step_ms, gain, "replays")]
     if not (serial and serial.speedup and not serial.failed_check):
         return []
     stages: list[GainStage] = []

@@ -1,8 +1,10 @@
 """Describe how much faster a profiled script could run."""
 
-from ..runs.run import LineToChange, Run, ScheduleResult, StepSplit
-from ..spec.schedules import EAGER
-from .figures import three_digits
+import shlex
+
+from ..runs.run import LineToChange, Run, ScheduleResult, StepSplit, TrainEstimate
+from ..spec.schedules import AUTO, EAGER
+from .figures import count, three_digits
 from .speedup import clear_winner, factors, title_of
 
 
@@ -31,6 +33,46 @@ def loop_speedups(script: ScheduleResult, fastest: ScheduleResult, split: StepSp
     return script.step_ms / (replayed_ms + split.python_ms), script.step_ms / replayed_ms
 
 
+def estimate_train(run: Run, split: StepSplit) -> TrainEstimate | None:
+    """Predict `train`'s step without a trial: its launches go, its other code stays, and its kernels overlap."""
+    if split.device_ms is None or not run.baseline:
+        return None
+    device_ms = min((clear_winner(run) or run.baseline).step_ms, split.device_ms)
+    launch_ms = 0.0 if run.device.type == "cuda" else split.launch_ms or 0.0  # CPU lanes launch from Python too.
+    step_ms = (split.data_ms or 0.0) + split.python_ms + launch_ms + device_ms
+    return TrainEstimate(step_ms=step_ms, trial_steps=0) if step_ms else None
+
+
+def train_command(run: Run) -> str:
+    """Return the `train` command for the script of a Run that `train` or `profile` saved."""
+    facts, schedule = run.training or run.script, run.settings.schedules[-1]
+    words = ["lanework", "train"]
+    if run.settings.fuse:
+        words.append("--fuse")
+    if run.training and schedule != AUTO:
+        words += ["--schedule", schedule]
+    return shlex.join([*words, run.network, *(facts.arguments if facts else ())])
+
+
+def predicted_train_speedup(run: Run) -> float | None:
+    eager = run.result(EAGER)
+    return eager.step_ms / run.script.train.step_ms if eager and run.script and run.script.train else None
+
+
+def train_prediction(run: Run) -> str | None:
+    """Return a sentence or two on what `train` would give a profiled script."""
+    speedup = predicted_train_speedup(run)
+    if not (speedup and run.script and (estimate := run.script.train)):
+        return None
+    text = f"Predicted for lanework train: {three_digits(estimate.step_ms)} ms per step, {speedup:.2f}× as fast"
+    if not estimate.trial_steps:
+        return f"{text}. That is rough, as the script ended before its modules' replays could be tried."
+    return (
+        f"{text}, from a trial of {count(estimate.trial_steps, 'step')}. "
+        f"Its set-up took {three_digits(estimate.setup_s or 0.0)} s."
+    )
+
+
 def script_notes(run: Run) -> tuple[str, ...]:
     """Return `run.script` as paragraphs of text: the findings, the gain, and the lines to change."""
     if run.script is None:
@@ -39,16 +81,21 @@ def script_notes(run: Run) -> tuple[str, ...]:
     return tuple("\n".join(lines) for lines in paragraphs if lines)
 
 
-def _advice(lines_to_change: tuple[LineToChange, ...]) -> list[str]:
-    if not lines_to_change:
-        return ["No graph break was seen in the steps that were watched."]
+def quoted_changes(lines_to_change: tuple[LineToChange, ...]) -> list[str]:
+    """Return a paragraph for each cause: the lines that have it, and then the cause."""
     places: dict[str, list[str]] = {}
     for item in lines_to_change:
         quoted = [f"{line.path}, line {line.number}: {line.text}" for line in item.lines]
         places.setdefault(item.cause, []).extend(quoted or [f"In {item.subject}:"])
+    return ["\n".join(dict.fromkeys(quoted)) + f"\n  {cause}" for cause, quoted in places.items()]
+
+
+def _advice(lines_to_change: tuple[LineToChange, ...]) -> list[str]:
+    if not lines_to_change:
+        return ["No graph break was seen in the steps that were watched."]
     return [
         "Lanework's accelerate() would refuse these lines. Change each, or leave it outside the wrapped function:",
-        *("\n".join(dict.fromkeys(quoted)) + f"\n  {cause}" for cause, quoted in places.items()),
+        *quoted_changes(lines_to_change),
     ]
 
 
@@ -83,7 +130,8 @@ def _gain(run: Run, split: StepSplit) -> list[str]:
     )
     lowest_speedup, highest_speedup = loop_speedups(eager, fastest, split)
     notes.append(
-        f"Predicted for the whole loop: {lowest_speedup:.2f}× if all the code outside the network stays as it is, "
+        f"Predicted for the whole loop under accelerate(): {lowest_speedup:.2f}× "
+        "if all the code outside the network stays as it is, "
         f"and {highest_speedup:.2f}× if all of it goes."
     )
     return notes

@@ -9,6 +9,7 @@ from .figures import three_digits
 from .overlap import overlap_of
 
 MIN_SCRIPT_SPEEDUP = 1.05  # A script's steps are not timed in paired rounds, so a smaller gain may be noise.
+NOT_TIMED_TWICE = "The script ended before its steps had been timed both without and with replays."
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,8 @@ def verdict(run: Run) -> str:
     """Return a run's one-sentence headline, which claims no more than was measured."""
     if run.predicted:
         return _predicted_verdict(run)
+    if run.training:
+        return _training_verdict(run)
     serial, winner = run.baseline, best(run)
     if failed := [result.schedule for result in run.results if result.failed_check]:
         return f"The numerical check failed for {' and '.join(failed)}, so do not rely on this run's speedups."
@@ -176,6 +179,35 @@ def _script_verdict(script: ScheduleResult, fastest: ScheduleResult, *, disturbe
     if script_ms < fastest.step_ms * MIN_SCRIPT_SPEEDUP:
         return f"No schedule is clearly faster: the best, {title_of(fastest)}, takes {times}."
     return f"{title_of(fastest)} runs the step {script_ms / fastest.step_ms:.2f}× as fast: {times}."
+
+
+def replayed_result(run: Run) -> ScheduleResult | None:
+    """Of a Run that `train` saved, return the timing of the steps after Lanework had set up whatever it could."""
+    return next((result for result in run.results if result.schedule != EAGER), None)
+
+
+def has_replays(run: Run) -> bool:
+    facts = run.training
+    return bool(facts and (facts.replayed_passes or any(part.replays for part in facts.optimizers)))
+
+
+def training_speedup(run: Run) -> float | None:
+    """Return how much faster a script's steps were with `train`'s replays, if there were any."""
+    before, after = run.result(EAGER), replayed_result(run)
+    return before.step_ms / after.step_ms if before and after and has_replays(run) else None
+
+
+def _training_verdict(run: Run) -> str:
+    before, after, speedup = run.result(EAGER), replayed_result(run), training_speedup(run)
+    if not has_replays(run):
+        timed = after or before
+        return f"Nothing was replayed: {three_digits(timed.step_ms)} ms per step." if timed else "Nothing was replayed."
+    if not (before and after and speedup):
+        return NOT_TIMED_TWICE
+    times = f"{three_digits(after.step_ms)} ms per step against its own {three_digits(before.step_ms)} ms"
+    if speedup < MIN_SCRIPT_SPEEDUP:
+        return f"The script trained no faster with replays: {times}."
+    return f"The script trained {speedup:.2f}× as fast with replays: {times}."
 
 
 def samples_per_second(run: Run, result: ScheduleResult) -> float:

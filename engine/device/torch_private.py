@@ -233,7 +233,7 @@ def is_being_transformed() -> bool:
 
 
 def is_profiling() -> bool:
-    return torch.autograd._profiler_enabled()
+    return torch.autograd.profiler._is_profiler_enabled  # The flag in C++ is unset while all threads are profiled.
 
 
 def unowned(tensor: torch.Tensor) -> torch.Tensor:
@@ -346,6 +346,20 @@ def global_hooks() -> list[dict[int, Any]]:
     """Return the user's hooks that every module runs, in one dictionary for each of MODULE_HOOKS."""
     namespace = vars(torch.nn.modules.module)
     return [_user_hooks(namespace[f"_global{kind}"]) for kind in MODULE_HOOKS]
+
+
+@contextmanager
+def after_every_module(hook: Callable[..., None]) -> Iterator[None]:
+    """Call `hook(module, args, kwargs, output)` after each module's call. One that raised has no `output`.
+
+    PyTorch's own handle leaves an entry behind, after which torch.compile warns of global hooks for good.
+    """
+    modules = torch.nn.modules.module
+    with modules.register_module_forward_hook(hook, with_kwargs=True, always_call=True) as handle:
+        try:
+            yield
+        finally:
+            modules._global_forward_hooks_with_kwargs.pop(handle.id)
 
 
 def saved_tensor_hooks() -> tuple[Any, ...]:
@@ -485,6 +499,14 @@ def scaler_state(scaler: torch.amp.GradScaler) -> tuple[torch.Tensor, torch.Tens
     """Return the scaler's own tensors for its scale and for its count of steps without an overflow."""
     assert scaler._scale is not None and scaler._growth_tracker is not None
     return scaler._scale, scaler._growth_tracker
+
+
+# The profiler
+
+
+def profiling_all_threads() -> Any:
+    """Return the `experimental_config` with which the profiler also sees threads that PyTorch did not start."""
+    return torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
 
 
 # CUDA

@@ -27,7 +27,7 @@ from ..capture.optimizers.recorded import RecordedUpdate
 from ..capture.optimizers.support import SCALER_MAY_SKIP, why_unsupported_group, why_unsupported_optimizer
 from ..capture.segment_step import replay_modes
 from ..device.streams import capturing
-from ..device.torch_private import dispatch_modes, is_under_dynamo, select_stepped_parameters
+from ..device.torch_private import dispatch_modes, is_under_dynamo, select_stepped_parameters, unowned
 from ..errors import first_line
 from ..tape.tape import Tape
 
@@ -41,6 +41,7 @@ _TRACED = "its step was being compiled or traced"
 @dataclass
 class OptimizerStats:
     name: str
+    is_supported: bool = True  # If not, its steps are not counted.
     steps: int = 0
     replays: int = 0  # The steps in which at least some parameters were updated by a replay.
     setup_s: float = 0.0
@@ -50,9 +51,11 @@ class OptimizerStats:
 class OptimizerReplay:
     """Creating one installs it on the optimizer. Whatever cannot be replayed is left to PyTorch."""
 
-    def __init__(self, optimizer: Optimizer, *, exact: bool, forced: bool = False) -> None:
+    def __init__(
+        self, optimizer: Optimizer, *, exact: bool, forced: bool = False, stats: OptimizerStats | None = None
+    ) -> None:
         """With `exact`, the replay must be bit-identical to PyTorch's update. With `forced`, a CPU replays too."""
-        self.stats = OptimizerStats(type(optimizer).__name__)
+        self.stats = stats or OptimizerStats(type(optimizer).__name__)
         self._optimizer = optimizer
         self._exact = exact
         self._forced = forced
@@ -65,6 +68,8 @@ class OptimizerReplay:
         self._has_failed = False
         if isinstance(optimizer, SUPPORTED_OPTIMIZERS):
             select_stepped_parameters(optimizer, self._left_to_pytorch)
+        else:
+            self.stats.is_supported = False
 
     def remove(self) -> None:
         select_stepped_parameters(self._optimizer, None)
@@ -195,7 +200,7 @@ class _UpdateRecording:
         # For each group, the parameters that it leaves to PyTorch.
         self.others = [[item for item in group["params"] if item not in recorded] for group in optimizer.param_groups]
         self._layout = self._read_layout()
-        self._launch = self._capture(self._update.bound_to(dict(zip(parameters, _gradients(parameters), strict=True))))
+        self._launch = self._capture(self._update.bound_to({item: unowned(item.grad) for item in parameters}))
 
     def fits(self) -> bool:
         return self._read_layout() == self._layout and self._update.fits_options_and_state()
@@ -210,7 +215,7 @@ class _UpdateRecording:
         self._update.count()
 
     def _capture(self, run: Callable[[], None]) -> Callable[[], None]:
-        """Return a function that launches the update. A CUDA graph holds no gradient, so PyTorch may still free any."""
+        """Return a function that launches the update. It owns no gradient, so PyTorch may still free any."""
         if self.device.type != "cuda":
             return run
         graph = torch.cuda.CUDAGraph()

@@ -384,6 +384,14 @@ class LineToChange(Record):
     lines: tuple[QuotedLine, ...] = ()  # The user's line, and then the library's if the cause is in a library.
 
 
+class TrainEstimate(Record):
+    """What `profile` predicts that `train` would give."""
+
+    step_ms: PositiveFloat
+    trial_steps: NonNegativeInt  # The steps that it really took with replays. If none, the time is from a formula.
+    setup_s: NonNegativeFloat | None = None  # That of the trial.
+
+
 class ScriptFacts(Record):
     """What `profile` learnt about a script, beyond the schedules' times."""
 
@@ -392,6 +400,31 @@ class ScriptFacts(Record):
     lines_to_change: tuple[LineToChange, ...] = ()
     findings: tuple[str, ...] = ()  # Sentences on what a step is, and on what varies between steps.
     output: str = ""  # The end of what the script printed, on standard output and standard error.
+    train: TrainEstimate | None = None
+
+
+class ReplayedPart(Record):
+    """A module or an optimizer of a script that `train` ran."""
+
+    name: str
+    calls: NonNegativeInt  # A module's forward passes that needed gradients, or an optimizer's steps.
+    replays: NonNegativeInt
+    schedule: str | None = None
+    eager_reasons: dict[str, NonNegativeInt] = {}  # How many calls ran eagerly "because" of each, the commonest first.
+
+
+class TrainingFacts(Record):
+    """What `train` did. The Run's results are the script's steps before the replays (eager), and with them."""
+
+    arguments: tuple[str, ...] = ()
+    steps: NonNegativeInt
+    passes: NonNegativeInt  # Forward passes that needed gradients.
+    replayed_passes: NonNegativeInt
+    setup_s: NonNegativeFloat
+    modules: tuple[ReplayedPart, ...] = ()
+    optimizers: tuple[ReplayedPart, ...] = ()
+    lines_to_change: tuple[LineToChange, ...] = ()
+    findings: tuple[str, ...] = ()
 
 
 class ErrorRange(Record):
@@ -440,6 +473,7 @@ class Run(RunHeader):
     wrapped: bool = False  # The step is a user's own function, and `accelerate` saved the Run.
     profiled: bool = False  # The step is a profiled script's, so eager's time includes the wait for data.
     script: ScriptFacts | None = None  # Only in a profiled Run, and not in one that an earlier release saved.
+    training: TrainingFacts | None = None  # Only in a Run that `train` saved, which has no serial.
     disturbed: bool = False  # Other programs used CPU cores that the timing needed.
     network_text: str | None = None  # The Caffe or Python text in the workbench's editor, if the run started there.
     warning_notes: tuple[str, ...] = ()  # Those of `notes` that are reasons to distrust the figures.
@@ -457,6 +491,11 @@ class Run(RunHeader):
     def peer(self, name: str) -> BaselineTiming | None:
         """Return the baseline of that name, or None if it was not timed."""
         return next((peer for peer in self.peers if peer.name == name), None)
+
+    @property
+    def is_script(self) -> bool:
+        """Whether `profile` or `train` saved it, so that eager is a script's own step."""
+        return self.profiled or self.training is not None
 
     @property
     def baseline(self) -> ScheduleResult | None:

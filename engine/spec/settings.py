@@ -15,6 +15,7 @@ from .schedules import BASELINE, BY_HAND, DEFAULT_SCHEDULES, ScheduleSpec, order
 MAX_LANES = 16
 MAX_WORKERS = 64
 MAX_BATCH = 65_536
+MAX_STEPS = 1_000_000
 Precision = Literal["fp32", "bf16", "fp16"]
 DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 NETWORK_FORMS = "torchvision:NAME, timm:NAME, hf:NAME, hf:FOLDER, FILE.py:NAME or FILE.prototxt"
@@ -60,7 +61,7 @@ class Settings(BaseModel):
         le=64,
         description="How many micro-batches a parallel schedule may work on at once. Each keeps its activations.",
     )
-    steps: int = Field(default=100, ge=1, le=1_000_000, description="Training steps under each schedule.")
+    steps: int = Field(default=100, ge=1, le=MAX_STEPS, description="Training steps under each schedule.")
     input_shape: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] | None = Field(
         default=None,
         description="One sample's shape, such as 3,224,224, or a sequence length. Default: the network's own.",

@@ -17,7 +17,7 @@ from lanework.engine.runs.output_files import write_atomically
 from lanework.engine.runs.run_file import load_run
 from lanework.engine.spec.files import NamedPath
 from lanework.engine.spec.predictable import PREDICTED_SCHEDULES, require_predictable
-from lanework.engine.spec.schedules import ABLATION, BRANCH_PARALLEL, DEFAULT_SCHEDULES
+from lanework.engine.spec.schedules import ABLATION, AUTO, BRANCH_PARALLEL, DEFAULT_SCHEDULES
 from lanework.engine.spec.settings import Settings, help_for, parse_shape
 from lanework.engine.spec.sweeps import parse_values, swept_schedules
 
@@ -160,6 +160,21 @@ def profile(
     Any existing file that the script changes is restored afterwards. The new files that it makes are kept and listed.
     """
     run_and_exit(script_settings(script, schedules, fuse), out, script_arguments=tuple(arguments or ()))
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def train(
+    script: Annotated[str, typer.Argument(metavar="SCRIPT.py", help="An unmodified training script.")],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ITS ARGUMENTS]...")] = None,
+    schedule: Annotated[str, typer.Option(help="Replay under this schedule, even where that is slower.")] = AUTO,
+    fuse: Annotated[
+        bool, typer.Option("--fuse", help="Fuse kernels, in place of any torch.compile. It rounds differently.")
+    ] = False,
+) -> None:
+    """Run a training script to its end, as python would, but faster. Lanework's flags go before the script."""
+    from ..jobs.train.launcher import train_script
+
+    train_script(script, arguments or [], schedule, fuse=fuse)
 
 
 def _settings(network: str, input_shape: str | None, **values: Any) -> Settings:

@@ -6,6 +6,7 @@ from typing import NoReturn
 
 import typer
 
+from lanework.engine.analysis.script_gain import train_command, train_prediction
 from lanework.engine.runs import folders
 from lanework.engine.runs.run_file import load_run, save_run
 from lanework.engine.spec.settings import Settings
@@ -63,3 +64,5 @@ def _deliver_run(saved: Path, out: Path | None, *, as_json: bool, in_workbench: 
     if out:
         save_run(run, out)
         terminal.say(f"Wrote {out}", stderr=as_json)
+    if prediction := train_prediction(run):
+        terminal.say(f"\n{prediction}\n  {train_command(run)}", style="bold")

@@ -61,13 +61,17 @@ def _key_figures(run: Run) -> list[KeyFigure]:
     choice = best_choice(run)
     if choice is None or reasons_to_distrust(run) or any(result.failed_check for result in run.results):
         return []
-    name = "the script" if run.profiled and choice.schedule == EAGER else title_of(choice)
+    name = "replays" if run.training else title_of(choice)
+    if run.is_script and choice.schedule == EAGER:
+        name = "the script"
     about, predicted = ("≈ ", ", predicted") if run.predicted else ("", "")
     figures = [KeyFigure(wording.step_time(run, choice.step_ms), f"per step, with {name}{predicted}")]
     if choice.schedule != EAGER and (gain := speedup_over_eager(run, choice)):
         reference = "the script, apart from loading data" if run.profiled else "plain PyTorch"
+        if run.training:
+            reference = "the script without them"
         figures.append(KeyFigure(f"{wording.number(gain)}×", f"the speed of {reference}"))
-    if run.profiled:  # Its throughput depends on loading data, which no schedule includes.
+    if run.is_script:  # A profile leaves out loading the data, and `train` only guesses the batch.
         return figures
     if choice.schedule != BASELINE and choice.speedup:
         figures.append(KeyFigure(about + wording.times(choice.speedup), f"the speed of serial{predicted}"))
@@ -102,7 +106,7 @@ def _terms(run: Run) -> list[tuple[str, str]]:
     if not on_cpu:
         definition = "A kernel is one job for the GPU, a stream is a queue of them, and SMs are the GPU's processors."
         terms.append(("kernel, stream", definition))
-    for result in (None if run.profiled else run.result(EAGER), run.baseline, best(run)):
+    for result in (None if run.is_script else run.result(EAGER), run.baseline, best(run)):
         if result is None:
             continue
         spec = result.effective_spec.known
@@ -117,7 +121,7 @@ def _facts(run: Run) -> list[tuple[str, str]]:
     network = f"{wording.network_name(run.network)}, {count(run.workload.parameters, 'parameter')}"
     facts = [
         ("Predicted for" if run.predicted else "Hardware", ", ".join([wording.hardware(run), *software])),
-        ("Script" if run.profiled else "Network", f"{network}; {wording.setup(run)}"),
+        ("Script" if run.is_script else "Network", f"{network}; {wording.setup(run)}"),
     ]
     if run.baseline and run.baseline.rounds_ms:
         timing = f"Measured over {count(len(run.baseline.rounds_ms), 'round')}, in which the schedules took turns."

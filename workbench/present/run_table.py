@@ -53,8 +53,8 @@ def run_row(run_id: str, run: Run, *, recorded: bool) -> RunRow:
 
     title, speedup, schedule_notes = "", None, []
     if choice:
-        title = "the script as it is" if run.profiled and choice.schedule == EAGER else title_of(choice)
-        speedup = speedup_over_eager(run, choice) if run.profiled else choice.speedup
+        title = "the script as it is" if run.is_script and choice.schedule == EAGER else title_of(choice)
+        speedup = speedup_over_eager(run, choice) if run.is_script else choice.speedup
         if choice.search:
             schedule_notes.append(f"chose {choice.search.chosen}")
         if not choice.same_maths:
@@ -65,7 +65,7 @@ def run_row(run_id: str, run: Run, *, recorded: bool) -> RunRow:
     speedup_note = ""
     if speedup and run.predicted:
         speedup_note = typical_error(run.predicted.speedup_error)
-    elif speedup and run.profiled:
+    elif speedup and run.is_script:
         speedup_note = "over the script"
     status_words = ["predicted", *problems] if run.predicted else problems
     return RunRow(
@@ -103,6 +103,8 @@ def _details(run: Run) -> str:
     parts = [wording.network_name(run.network)] if run.title else []
     if run.profiled:
         parts.append("profiled script")
+    elif run.training:
+        parts.append("trained script")
     elif run.wrapped:
         parts.append("saved from Lanework's accelerate()")
     parts.append(settings.precision)

@@ -9,6 +9,7 @@ import plotly.graph_objects as go
 from lanework.engine.analysis import speedup
 from lanework.engine.analysis.diagnosis import diagnose
 from lanework.engine.analysis.finding import Finding
+from lanework.engine.analysis.script_gain import train_command, train_prediction
 from lanework.engine.analysis.script_parts import step_parts
 from lanework.engine.runs.run import Run
 from lanework.engine.spec.schedules import BASELINE, EAGER
@@ -66,7 +67,7 @@ def with_charts(sections: Iterable[ReportSection]) -> list[tuple[ReportSection, 
 def _contents(run: Run, recorded: bool, key: str, has_gpu: bool = False) -> dict[str, Any]:
     summary = summarize(run, recorded=recorded, has_gpu=has_gpu)
     panels = _panels(run)
-    has_speedups = bool(summary.stages)
+    has_speedups = bool(summary.stages) and not run.training
     return {
         "run": run,
         "recorded": recorded,
@@ -75,7 +76,10 @@ def _contents(run: Run, recorded: bool, key: str, has_gpu: bool = False) -> dict
         "step_parts": step_parts(run),
         "script_changes": script_changes(run),
         "winner": speedup.clear_winner(run),
-        "cards": schedule_cards(run),
+        "train_prediction": train_prediction(run),
+        "train_command": train_command(run) if run.script else "lanework train train.py",
+        "replayed_parts": tables.replayed_parts(run.training) if run.training else None,
+        "cards": [] if run.training else schedule_cards(run),
         "samples": wording.samples_noun(run),
         "timeline": timeline.timeline_payload(panels, key) if panels else None,
         "layers": timeline.layer_table_payload(run),
@@ -85,7 +89,7 @@ def _contents(run: Run, recorded: bool, key: str, has_gpu: bool = False) -> dict
         "utilization": wording.utilization_line(run),
         "nvml_charts": {metric.field: curves.nvml_figure(run, metric) for metric in curves.NVML_METRICS},
         "nvml": tables.nvml(run),
-        "nvml_gaps": tables.nvml_gaps(run),
+        "nvml_gaps": [] if run.training else tables.nvml_gaps(run),
         "loss_chart": curves.loss_figure(run) if any(result.losses for result in run.results) else None,
         "training": tables.training(run),
         "snippet": snippet_for(run) if has_speedups else None,
@@ -100,7 +104,8 @@ def _panels(run: Run) -> list[timeline.Panel]:
     fastest = speedup.best(run)
     traced = [result for result in run.results if result.timeline]
     traced.sort(key=lambda result: (result is not fastest, result.schedule != BASELINE, result.schedule == EAGER))
-    return [timeline.result_panel(run, result) for result in traced]
+    title = "the script under train" if run.training else None
+    return [timeline.result_panel(run, result, title) for result in traced]
 
 
 def _action_for(finding: Finding) -> FillForm:

@@ -1,4 +1,4 @@
-"""Groups the lines that a profiled script must change before its step can be replayed."""
+"""Groups the lines that a script must change before more of its step can be replayed."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,8 @@ class ScriptChange:
 
 def script_changes(run: Run) -> list[ScriptChange]:
     changes: dict[str, ScriptChange] = {}
-    for item in run.script.lines_to_change if run.script else ():
+    facts = run.script or run.training
+    for item in facts.lines_to_change if facts else ():
         change = changes.setdefault(item.cause, ScriptChange(item.cause, lines=[], subjects=[]))
         change.lines.extend(line for line in item.lines if line not in change.lines)
         if not item.lines and item.subject not in change.subjects:

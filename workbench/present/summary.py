@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from lanework.engine.analysis import speedup
 from lanework.engine.analysis.figures import in_prose, three_digits
 from lanework.engine.analysis.gains import GainStage, cause_of, gain_stages
-from lanework.engine.analysis.script_gain import loop_speedups
+from lanework.engine.analysis.script_gain import loop_speedups, predicted_train_speedup
 from lanework.engine.analysis.script_parts import faster_schedule, step_parts
-from lanework.engine.runs.run import Run
+from lanework.engine.analysis.script_training import further_gains, replayed_share, setup_cost
+from lanework.engine.runs.run import Run, TrainingFacts
 from lanework.engine.spec.schedules import AUTO, BRANCH_PARALLEL, EAGER
 
 from . import wording
@@ -46,6 +47,8 @@ class RunSummary:
 
 def summarize(run: Run, *, recorded: bool = False, has_gpu: bool = False) -> RunSummary:
     """Return the summary of any run. `recorded` is true for one that ships with Lanework."""
+    if run.training:
+        return _training_summary(run, run.training)
     script_cause = _script_cause(run)
     if run.predicted:
         next_step = _predicted_next_step(run, has_gpu)
@@ -61,9 +64,29 @@ def summarize(run: Run, *, recorded: bool = False, has_gpu: bool = False) -> Run
     )
 
 
+def _training_summary(run: Run, facts: TrainingFacts) -> RunSummary:
+    if facts.lines_to_change:
+        next_step = NextStep("Change the lines that are listed, to replay more.", ShowSection("See the lines", "lines"))
+    else:
+        last_percent = "For the last few percent, wrap the whole step in Lanework's accelerate()."
+        next_step = NextStep(next(further_gains(run), last_percent), ShowSection("See what was replayed", "replayed"))
+    return RunSummary(
+        question=f"How much faster did {wording.network_name(run.network)} train on {_device_name(run)}?",
+        verdict=speedup.verdict(run),
+        cause_heading="What Lanework did",
+        cause=f"{replayed_share(facts)} {setup_cost(run)}",
+        stages=gain_stages(run),
+        next_step=next_step,
+    )
+
+
+def _device_name(run: Run) -> str:
+    return run.device.name if run.device.type == "cuda" else "a CPU"
+
+
 def _question(run: Run) -> str:
     network = wording.network_name(run.network)
-    device = run.device.name if run.device.type == "cuda" else "a CPU"
+    device = _device_name(run)
     if run.profiled:
         return f"How much faster could {network} train on {device}?"
     if run.predicted:
@@ -103,6 +126,10 @@ def _script_next_step(run: Run) -> NextStep:
         return NextStep("Profile the script again, to see where its step's time goes.", _PROFILE_AGAIN)
     if run.disturbed:
         return NextStep("Close other programs, and profile the script again.", _PROFILE_AGAIN)
+    gain = predicted_train_speedup(run) or 0.0
+    if gain >= speedup.MIN_SCRIPT_SPEEDUP:
+        text = f"Run the script, unchanged, with lanework train. It is predicted to be {wording.times(gain)} as fast."
+        return NextStep(text, ShowSection("Get the command", "train"))
     largest = max(parts, key=lambda part: part.time_ms)
     is_shortened_by_replay = largest.kind == "launches" or (largest.kind == "device" and faster_schedule(run))
     if run.script.lines_to_change and (is_shortened_by_replay or largest.kind == "network"):
@@ -153,7 +180,7 @@ def _next_step(run: Run, recorded: bool) -> NextStep:
         if winner.effective_spec.splits_batch_by:
             text = f"Check that the network still learns as well under {winner.schedule}, which splits the batch."
             return NextStep(text, ShowSection("See the losses", "training"))
-        text = f"Use {winner.schedule} in your own training loop, by wrapping its step in Lanework's accelerate()."
+        text = "Speed up your own training script, unchanged, with lanework train."
         return NextStep(text, ShowSection("Get the code", "code"))
     return _next_step_without_winner(run)
 

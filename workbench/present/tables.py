@@ -5,7 +5,8 @@ from itertools import compress
 from typing import NamedTuple
 
 from lanework.engine.analysis import speedup
-from lanework.engine.runs.run import Run
+from lanework.engine.analysis.script_training import eager_reasons_text, merged_siblings
+from lanework.engine.runs.run import Run, TrainingFacts
 from lanework.engine.spec.schedules import OWN_KERNELS
 
 from .wording import DASH, NOT_AVAILABLE, check_word, hardware, interval, number, percent, shape, swept_name, times
@@ -113,6 +114,15 @@ def _without_empty_columns(table: Table) -> Table:
     return Table(list(compress(table.headers, keep)), [list(compress(row, keep)) for row in table.rows])
 
 
+def replayed_parts(facts: TrainingFacts) -> Table:
+    """Return how often `train` replayed each module and optimizer, and why not more often."""
+    rows = [
+        [part.name, part.schedule or DASH, eager_reasons_text(part) or DASH, f"{part.replays:,} of {part.calls:,}"]
+        for part in (*merged_siblings(facts.modules), *facts.optimizers)
+    ]
+    return Table(["Module or optimizer", "Schedule", "The other calls", "Replayed"], rows)
+
+
 def environment(run: Run) -> list[tuple[str, str]]:
     """Return labelled lines on the run's network, data, hardware, software and date."""
     device = run.device
@@ -126,7 +136,7 @@ def environment(run: Run) -> list[tuple[str, str]]:
     workload = run.workload
     inputs = ", ".join(map(shape, workload.input_shapes))
     data_details = workload.reading or f"{workload.held_out_samples:,} samples held out"
-    lines = [("Network", f"{run.network}, {workload.parameters:,} parameters, input {inputs}")]
+    lines = [("Network", f"{run.network}, {workload.parameters:,} parameters{f', input {inputs}' if inputs else ''}")]
     if not run.predicted:
         lines.append(("Data", workload.data if run.wrapped else f"{workload.data}: {data_details}"))
     return [

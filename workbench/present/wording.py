@@ -4,6 +4,7 @@ import re
 import shlex
 
 from lanework.engine.analysis.figures import count
+from lanework.engine.analysis.script_gain import train_command
 from lanework.engine.analysis.speedup import best, reasons_to_distrust
 from lanework.engine.runs.run import Check, Run, RunHeader, ScheduleResult, Sweep, Timing
 from lanework.engine.spec.settings import Settings
@@ -13,6 +14,13 @@ from . import prediction_wording
 NOT_AVAILABLE = "not available"
 DASH = "–"
 ABLATE_HELP = "Also run branch-parallel without each of its four parts, to see what each adds."
+_TRAINING_METHOD = (
+    "The script ran to its end. A step is one turn of its cycle of optimizer updates, and includes loading data and "
+    "logging. The time without replays is the mean of a few of its first steps, and the time with them is the mean of "
+    "its last ones, without any that had set-up. They were not timed in paired rounds, so the speedup has no interval.",
+    "The timeline is one real step under PyTorch's profiler, which slows the host down. Each replay was checked "
+    "against its module's own forward and backward pass before its first use.",
+)
 
 
 def number(value: float | None, unit: str = "") -> str:
@@ -190,6 +198,9 @@ def provenance(run: Run, recorded: bool) -> str:
 def setup(run: Run) -> str:
     """Return the run's main settings, such as `batch 32, bf16, sgd, digits data`."""
     settings = run.settings
+    if run.training:  # Its batch is only the first dimension of the first input.
+        ranks = [count(run.ranks, "rank")] if run.ranks else []
+        return ", ".join([count(run.training.steps, "step"), settings.precision, *ranks])
     batch = f"batch {settings.batch}"
     if settings.accumulate > 1:
         batch += f" in {settings.accumulate} micro-batches, {min(settings.in_flight, settings.accumulate)} in flight"
@@ -214,6 +225,10 @@ def marks(run: Run) -> list[str]:
 
 def command(run: Run) -> str:
     """Return the command line, or the Python code, that repeats the run."""
+    if run.training:
+        if not run.ranks:
+            return train_command(run)
+        return f"torchrun --nproc-per-node {run.ranks} --no-python {train_command(run)}"
     if run.profiled:
         fuse = " --fuse" if run.settings.fuse else ""
         script = shlex.join([run.network, *run.script.arguments]) if run.script else f"{run.network} ..."
@@ -250,6 +265,8 @@ def method(run: Run) -> list[str]:
     """Return the paragraphs that say how the run was measured, or predicted."""
     if run.predicted:
         return prediction_wording.method(run)
+    if run.training:
+        return list(_TRAINING_METHOD)
     if run.profiled:
         step = (
             "A step runs from one of the script's optimizer updates to the next. "

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from lanework.engine.analysis.diagnosis import diagnose
-from lanework.engine.analysis.script_gain import script_notes
+from lanework.engine.analysis.script_gain import quoted_changes, script_notes, train_command, train_prediction
 from lanework.engine.runs.run import Run
 
 from ..present import prediction_wording, sections, tables, wording
@@ -23,11 +23,15 @@ def markdown(run: Run) -> bytes:
         f"**Next:** {md_text(summary.next_step.text)}",
         *_caveats(run, notices),
         md_text(f"{wording.provenance(run, recorded=False)}, by Lanework: {wording.setup(run)}."),
-        md_table(*tables.factors(run)),
+        md_table(*tables.replayed_parts(run.training), words=3) if run.training else md_table(*tables.factors(run)),
         *map(md_text, notices.remarks),
     ]
     if run.script:
         blocks += ["## The script", *map(md_text, script_notes(run))]
+    if prediction := train_prediction(run):
+        blocks += [md_text(prediction), _code_block(train_command(run))]
+    if run.training:
+        blocks += map(md_text, [*run.training.findings, *quoted_changes(run.training.lines_to_change)])
     findings = [
         f"- **{finding.title}.** {md_text(finding.text)} {md_text(finding.advice)}" for finding in diagnose(run)
     ]
@@ -38,7 +42,7 @@ def markdown(run: Run) -> bytes:
         blocks += [f"## {md_text(section.title)}", md_text(section.text)]
         blocks += [md_table(*table) for table in section.tables]
 
-    if not run.predicted:
+    if not (run.predicted or run.training):
         blocks += _training_blocks(run, notices)
     blocks += [
         "## Method",

@@ -25,7 +25,8 @@ def show() -> None:
     st.markdown(
         "Lanework runs your training script, unchanged, for a few dozen steps. It measures one step under each "
         f"schedule, and then stops the script. The working directory is {plain(str(Path.cwd()))}. "
-        "Existing files that the script changes are restored afterwards, and the result lists any new ones.",
+        "Existing files that the script changes are restored afterwards, and the result lists any new ones. "
+        "It also predicts what you would gain from `lanework train`, which runs the script to its end with replays.",
         width=720,
     )
     with st.container(width=720):

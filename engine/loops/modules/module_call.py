@@ -42,7 +42,7 @@ _MAX_REFUSALS_IN_A_ROW = 32
 # auto's search must be repaid by the script's own steps, so it is much shorter than that of `run`.
 _BUDGET_S = 0.05
 _FUSED_BUDGET_S = 3.0
-_PAUSED = "the script's own speed was being measured"
+PAUSED = "the script's own speed was being measured"
 _HAS_GRAPH_BREAK = "it has a graph break"
 
 
@@ -137,7 +137,7 @@ class ModuleCall:
 
     def _why_not_now(self) -> str | None:
         if self.shared.is_paused:
-            return _PAUSED
+            return PAUSED
         if saved_tensor_hooks():
             return "it ran inside an activation checkpoint, or under other saved-tensor hooks"
         if dispatch_modes() or is_being_transformed():

@@ -2,6 +2,8 @@
 
 steps 1–2         3–4                 5–6                7–8 (up to 10)   the next 2 to 60
 find the cycle    find the network    trace its Python   record           time the script's own step
+
+A trial of `train` comes after the first few timed steps. The timing then starts again, if the script lasts.
 """
 
 from collections import Counter
@@ -29,10 +31,12 @@ from .script_run import ProfiledScript, measure_script
 from .script_step import ScriptStep, record_step
 from .step_timer import StepTimer
 from .survey import survey_step
+from .train_trial import TrainTrial
 
 _MAX_RECORDINGS = 4
 _MAX_UNTIMED_STEPS = 6 + _MAX_RECORDINGS
 _ENOUGH_STEPS = _MAX_UNTIMED_STEPS + MIN_TIMED_STEPS
+_TIMED_STEPS_BEFORE_TRIAL = 8
 _MAX_CYCLE_CHANGES = 24
 _MAX_UPDATES_IN_STEP = 16 * MAX_CYCLE_LENGTH
 _FOLLOWING_SHARE = 0.3  # Of the progress bar. The rest is measuring.
@@ -51,6 +55,8 @@ class ScriptFollower:
         progress: Progress,
         before_measuring: Callable[[], None],
         on_outcome: Callable[[Run | Exception], None],
+        *,
+        try_train: bool,
     ) -> None:
         self.hooks = ScriptHooks(self._on_update)
         self._settings = settings
@@ -59,6 +65,7 @@ class ScriptFollower:
         self._progress = progress
         self._before_measuring = before_measuring
         self._on_outcome = on_outcome
+        self._try_train = try_train
         self._cycles = CycleFinder[Update]()
         self._following: Generator[None, bool, None] | None = None
         self._update_count = 0
@@ -83,7 +90,7 @@ class ScriptFollower:
                 f"{name} ended without stepping an optimizer, or changing its weights in place, in its own process. "
                 "So there is no step to measure. Give it the arguments that make it train, on one device."
             )
-        if not self._script or self._script.timer.step_count < MIN_TIMED_STEPS:
+        if not self._script or self._script.timers[0].step_count < MIN_TIMED_STEPS:
             length = len(self._cycles.cycle)
             needed = f"{_ENOUGH_STEPS} more steps of {length} updates each" if length > 1 else _ENOUGH_STEPS
             raise InputError(
@@ -156,10 +163,16 @@ class ScriptFollower:
             batch_of(step.calls),
             [*survey.graph_breaks, *python_state.graph_breaks, *graph_breaks_of(step, other, repeats=repeats)],
             findings=() if repeats else (findings.OPERATORS_VARY,),
-            timer=StepTimer(hooks),
+            timers=[StepTimer(hooks)],
+            trial=TrainTrial(hooks, settings),
         )
         del other
-        yield from self._script.timer.time_steps()
+        if self._try_train:
+            yield from self._script.timers[0].time_steps(_TIMED_STEPS_BEFORE_TRIAL)
+            self._progress(_FOLLOWING_SHARE, "trying the script with its modules replayed")
+            yield from self._script.trial.run([call.module for item in surveys for call in item.calls])
+            self._script.timers.append(StepTimer(hooks))
+        yield from self._script.timers[-1].time_steps()
 
     def _record_usual_step(
         self, model: nn.Module, stored: Sequence[StoredValue]

@@ -10,15 +10,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.utils.rnn import PackedSequence
 
 from ...capture.source_lines import Owner, owner_of
 from ...device.patches import only_on_this_thread
-from ...device.torch_private import tree_flatten
+from ...device.torch_private import after_every_module
 from ...errors import SourceLine
 from ...runs.run import Shape
 from ..script.hooks import ScriptHooks
+from ..script.tensors import tensors_in
 
 CallStack = tuple[SourceLine, ...]
 
@@ -68,7 +69,7 @@ def watching_networks(
         if depth > 0 or hooks.in_backward:
             return
         if next(module.parameters(), None) is not None:
-            tensors = [tensor for tensor in _tensors_in((args, kwargs)) if tensor.dim() and not tensor.is_nested]
+            tensors = [tensor for tensor in tensors_in((args, kwargs)) if tensor.dim() and not tensor.is_nested]
             call = ScriptNetworkCall(
                 module,
                 user_call_stack(),
@@ -84,7 +85,7 @@ def watching_networks(
     with (
         warnings.catch_warnings(),
         register_module_forward_pre_hook(only_on_this_thread(enter)),
-        register_module_forward_hook(only_on_this_thread(leave), with_kwargs=True, always_call=True),
+        after_every_module(only_on_this_thread(leave)),
     ):
         warnings.filterwarnings("ignore", ".*when there are global hooks")
         yield calls
@@ -128,15 +129,11 @@ def batch_of(calls: Sequence[ScriptNetworkCall]) -> Batch:
     return Batch(size * micro_batches, tuple(shape[:dimension] + shape[dimension + 1 :] for shape in batched))
 
 
-def _tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_flatten(value)[0] if isinstance(leaf, Tensor)]
-
-
 def _watch_for_gradient(call: ScriptNetworkCall, output: Any) -> None:
     def note_gradient(_: object) -> None:
         call.got_gradient = True
 
-    for tensor in _tensors_in(output):
+    for tensor in tensors_in(output):
         if tensor.grad_fn:
             tensor.grad_fn.register_prehook(note_gradient)
 

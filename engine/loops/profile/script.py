@@ -24,10 +24,13 @@ def profile_script(
     arguments: Sequence[str] = (),
     progress: Progress = lambda done, doing: None,
     *,
+    try_train: bool = True,
     before_measuring: Callable[[], None] = lambda: None,
     on_outcome: Callable[[Run | Exception], None] = lambda outcome: None,
 ) -> Run:
     """Run the file `settings.network` as `python` would, and measure one of its steps under each schedule.
+
+    With `try_train`, the script also takes some steps as under `train`, to predict what that would give.
 
     `before_measuring` is called after the script's last step. `on_outcome` gets the Run, or Lanework's own error, if
     that comes while the script is still in its loop. A worker ends the process there, so that no `finally` block of
@@ -35,7 +38,7 @@ def profile_script(
     """
     path = Path(settings.network).resolve()
     output = ScriptOutput()
-    follower = ScriptFollower(settings, arguments, output, progress, before_measuring, on_outcome)
+    follower = ScriptFollower(settings, arguments, output, progress, before_measuring, on_outcome, try_train=try_train)
     progress(0.0, "waiting for the script's first training step")
     with _quoting_on_error(output):
         with (

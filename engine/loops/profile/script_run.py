@@ -1,20 +1,20 @@
 """The Run of a profiled script."""
 
-import linecache
 from dataclasses import dataclass
 
-from ...analysis.script_gain import script_notes, split_step
+from ...analysis.script_gain import estimate_train, script_notes, split_step
 from ...capture.gradients import gradients_on_host
 from ...capture.segment_step import replay_modes
 from ...compiler.compiler import Compiler
 from ...errors import GraphBreak, UnreplayableError
 from ...experiment.listener import Listener, Progress, part_of
 from ...experiment.measurement import Measurement, Subject, reference_check
-from ...runs.run import LineToChange, QuotedLine, Run, ScheduleResult, ScriptFacts, WorkloadFacts
+from ...runs.run import Run, ScheduleResult, ScriptFacts, WorkloadFacts
 from ...schedules.recipe import Options
 from ...spec.schedules import EAGER
 from ...spec.settings import MAX_BATCH, Settings
 from ..script.pace import Pace
+from ..script.quoting import lines_to_change
 from .findings import about_outliers
 from .held_state import WeightLocations
 from .network_calls import Batch
@@ -22,6 +22,7 @@ from .script_program import PreparedReplay
 from .script_step import DESCRIPTION, ScriptStep
 from .step_timer import StepTimer
 from .survey import StepSurvey
+from .train_trial import TrainTrial
 
 _COMPARISON_SHARE = 0.4  # Of the progress bar.
 _NOT_TIMED = "No schedule was timed."
@@ -40,14 +41,15 @@ class ProfiledScript:
     batch: Batch
     graph_breaks: list[GraphBreak]
     findings: tuple[str, ...]
-    timer: StepTimer
+    timers: list[StepTimer]  # From before the trial, and from after it.
+    trial: TrainTrial
 
 
 def measure_script(
     script: ProfiledScript, settings: Settings, arguments: tuple[str, ...], output: str, progress: Progress
 ) -> Run:
     """Measure the schedules. If there is no Program, the Run fails, but still has eager and the graph breaks."""
-    pace = script.timer.pace()
+    pace = max(script.timers, key=lambda timer: timer.step_count).pace()
     script.locations.restore()
     tape, program = script.step.tape, script.replay.program
     batch = min(max(script.batch.samples, 1), MAX_BATCH)
@@ -81,28 +83,17 @@ def measure_script(
         graph_breaks = [*graph_breaks, *script.replay.graph_breaks]
     run = measurement.to_run()
     run = run.model_copy(update={"results": (_eager_result(pace, run.baseline), *run.results)})
+    split = split_step(run, script.survey.other_code_ms)
     facts = ScriptFacts(
         arguments=arguments,
-        split=split_step(run, script.survey.other_code_ms),
-        lines_to_change=tuple(map(_line_to_change, UnreplayableError(graph_breaks).graph_breaks)),
+        split=split,
+        lines_to_change=lines_to_change(graph_breaks, "The step"),
         findings=(*script.findings, *about_outliers(pace), *([_HELD_FIXED] if run.baseline else [])),
         output=output,
+        train=script.trial.estimate() or estimate_train(run, split),
     )
     run = run.model_copy(update={"script": facts})
     return run.model_copy(update={"notes": (*run.notes, *script_notes(run))})
-
-
-def _line_to_change(graph_break: GraphBreak) -> LineToChange:
-    first_word, _, rest = graph_break.cause.partition(" ")
-    first_word = {"it": "The step", "its": "The step's"}.get(first_word, first_word)
-    return LineToChange(
-        cause=f"{first_word.capitalize() if first_word.islower() else first_word} {rest}.",  # "cuDNN" stays as it is.
-        subject=graph_break.subject,
-        lines=tuple(
-            QuotedLine(path=line.path, number=line.number, text=linecache.getline(*line).strip())
-            for line in graph_break.lines
-        ),
-    )
 
 
 def _eager_result(pace: Pace, serial: ScheduleResult | None) -> ScheduleResult:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Generator
-from contextlib import nullcontext
 
 from ...device.hardware import synchronize
 from ..script.hooks import ScriptHooks
@@ -28,7 +27,7 @@ class StepTimer:
         """Each `yield` lets the script take a step, and returns whether its updates were the usual ones."""
         deadline = time.perf_counter() + _TIMING_BUDGET_S
         self._clock.mark()
-        with self._hooks.around_parts(lambda part: self._loader.span() if part == "loader" else nullcontext()):
+        with self._hooks.around_parts(self._loader.around_loader):
             while self.step_count < count:
                 if self.step_count >= _MIN_STEPS_BEFORE_DEADLINE and time.perf_counter() > deadline:
                     break

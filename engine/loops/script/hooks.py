@@ -154,7 +154,7 @@ class ScriptHooks:
     def _on_backward(self, backward: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._is_scripts_call():
             return backward(tensors, *args, **kwargs)
-        may_update_by_hand = self._current_optimizer is None and not _is_distributed()
+        may_update_by_hand = self._current_optimizer is None
         if may_update_by_hand:
             self._manual_updates.note_graph(leaves(tensors, Tensor))
         if self.in_backward:
@@ -224,7 +224,3 @@ class ScriptHooks:
         self._running_update.close()
         self.update_count += 1
         self._on_update(Update(optimizer, current_source_lines()))
-
-
-def _is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean, median
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...device.hardware import synchronize
+from .hooks import StepPart
 
 MIN_TIMED_STEPS = 2
 
@@ -46,6 +47,10 @@ class SpanTimer:
             yield
         finally:
             self.leave()
+
+    def around_loader(self, part: StepPart) -> AbstractContextManager[None]:
+        """Given to `ScriptHooks.around_parts`, this times the waits for data."""
+        return self.span() if part == "loader" else nullcontext()
 
     def _now_ms(self) -> float:
         if self._device:

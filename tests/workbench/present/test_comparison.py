@@ -43,7 +43,7 @@ def test_the_verdict_compares_the_best_schedules_per_sample(second, answer):
 @pytest.mark.parametrize("kind", KINDS)
 def test_any_kind_of_run_can_be_on_either_side(kind):
     run = KINDS[kind]
-    is_sound = run.status == "complete" and kind not in ("disturbed", "check failed")
+    is_sound = run.status == "complete" and kind not in ("disturbed", "check failed", "trained untimed")
     for pair in ((SOUND, run), (run, SOUND), (run, run)):
         assert ("<h1>No verdict" not in two_runs_html(*pair, "key")) == is_sound
 

@@ -303,7 +303,7 @@ def _describe_shapes(input_shapes: tuple[Shape, ...], output_shapes: tuple[Shape
 
 def layer_table_payload(run: Run) -> Payload:
     """Return the JSON for the table of time per layer, with the fastest schedule first."""
-    traced = [result for result in run.results if result.timeline and result.schedule != EAGER]
+    traced = [result for result in run.results if result.timeline and result.operations and result.schedule != EAGER]
     schedules = []
     for result in sorted(traced, key=lambda result: result.step_ms):
         layers = layer_totals(run, result, critical_path_of(result.operations))

@@ -19,9 +19,9 @@ optimizer = torch.optim.AdamW(model.parameters())
 
 @pytest.fixture
 def profile(tmp_path):
-    def call(body, device="cpu", start=START, schedules=("eager",), **settings):
+    def call(body, device="cpu", start=START, schedules=("eager",), try_train=False, **settings):
         (script := tmp_path / "train.py").write_text(start + body)
         settings = Settings.parse(network=str(script), schedules=schedules, **{"profile": False} | settings)
-        return profile_script(settings, [device])
+        return profile_script(settings, [device], try_train=try_train)
 
     return call

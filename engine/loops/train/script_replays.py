@@ -1,0 +1,69 @@
+"""The replays of all of a script's modules and optimizers."""
+
+from collections import Counter
+from dataclasses import replace
+from weakref import WeakSet
+
+from torch import nn
+from torch.optim import Optimizer
+
+from ...spec.schedules import AUTO
+from ...spec.settings import Settings
+from ..modules.module_call import PAUSED, ModuleReport
+from ..modules.replays import ModuleReplays
+from ..optimizer_replay import OptimizerReplay, OptimizerStats
+
+
+class ScriptReplays:
+    def __init__(self, settings: Settings) -> None:
+        self.modules = ModuleReplays(settings)
+        self.optimizer_stats: dict[type, OptimizerStats] = {}  # Optimizers of one class share theirs.
+        self.earlier_passes: Counter[str] = Counter()  # Those from before each module was added, by its name.
+        self._settings = settings
+        self._class_counts: Counter[str] = Counter()
+        self._optimizers: WeakSet[Optimizer] = WeakSet()
+        self._optimizer_replays: WeakSet[OptimizerReplay] = WeakSet()  # Each is kept alive by its optimizer.
+        self._last_setup: object = None
+
+    @property
+    def setup_s(self) -> float:
+        return sum(part.setup_s for part in (*self.modules.reports(), *self.optimizer_stats.values()))
+
+    def add_module(self, module: nn.Module, *, earlier_passes: int) -> None:
+        """Replay the module from its next call on. It is named by its class, with a number if that is taken."""
+        name = type(module).__name__
+        self._class_counts[name] += 1
+        if self._class_counts[name] > 1:
+            name += f"#{self._class_counts[name]}"
+        self.earlier_passes[name] += earlier_passes
+        self.modules.attach(module, name)
+
+    def module_reports(self) -> list[ModuleReport]:
+        """Return the modules' reports, with their earlier passes added."""
+        reports = {report.name: report for report in self.modules.reports()}
+        for name, passes in self.earlier_passes.items():
+            report = reports.get(name) or ModuleReport(name)
+            reasons = report.eager_reasons + Counter({PAUSED: passes})
+            reports[name] = replace(report, passes=report.passes + passes, eager_reasons=reasons)
+        return list(reports.values())
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        """Replay the optimizer from its next step on, unless it is replayed already."""
+        if optimizer in self._optimizers:
+            return
+        self._optimizers.add(optimizer)
+        settings = self._settings
+        stats = self.optimizer_stats.setdefault(type(optimizer), OptimizerStats(type(optimizer).__name__))
+        forced = AUTO not in settings.schedules[-1].split("+")
+        self._optimizer_replays.add(OptimizerReplay(optimizer, exact=not settings.fuse, forced=forced, stats=stats))
+
+    def was_steady(self) -> bool:
+        """Return whether nothing has been traced, recorded or compiled since the last call."""
+        previous = self._last_setup
+        self._last_setup = self.modules.setup_calls, [stats.setup_s for stats in self.optimizer_stats.values()]
+        return self._last_setup == previous
+
+    def remove(self) -> None:
+        self.modules.detach()
+        for replay in list(self._optimizer_replays):
+            replay.remove()

@@ -1,0 +1,228 @@
+"""Follows a script from its import of torch to its end, and replays what it trains.
+
+    step 1              the next 1 to 10       the next few               all the rest
+    find its modules    time it as it is       record and compile them    replay and time; trace one step
+
+Every step is a real one. A failure of the session's own ends its part, and the script goes on.
+"""
+
+import gc
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.optim import Optimizer
+
+from ...activity import logger
+from ...device import ranks
+from ...device.patches import intercept
+from ...device.torch_private import dispatch_modes
+from ...errors import first_line
+from ...runs.run import Run, Shape
+from ...spec.settings import Settings
+from ..accelerated import AcceleratedStep
+from ..script.hooks import ScriptHooks, StepPart, Update
+from ..script.pace import SpanTimer
+from .module_finder import ModuleFinder
+from .script_compile import ScriptCompiles
+from .script_replays import ScriptReplays
+from .step_times import StepTimes
+from .step_trace import StepTracer
+from .trained_run import TrainedScript, training_run
+
+_MAX_PASSES_BEFORE_UPDATE = 130  # Backward passes. A script with no update by then is replayed without being timed.
+_FIRST_ROUTINE_WATCH = 64  # In updates. It doubles each time, and finds modules that the script begins to call later.
+_STEADY_STEPS_BEFORE_TRACE = 3
+_STEADY_STEPS_BEFORE_EAGER_TRACE = 24  # If nothing is being replayed.
+
+
+class TrainingSession:
+    def __init__(self, settings: Settings, arguments: Sequence[str]) -> None:
+        self.rank = 0
+        self._settings = settings
+        self._arguments = tuple(arguments)
+        self._installed = ExitStack()
+        self._hooks = ScriptHooks(self._on_update, watch_closures=False)
+        self._finder = ModuleFinder()
+        self._compiles = ScriptCompiles(self._finder, fuse=settings.fuse)
+        self._tracer = StepTracer()
+        self._loader = SpanTimer()
+        self._replays = ScriptReplays(settings)
+        self._replays.modules.paused = True
+        self._times: StepTimes | None = None
+        self._attached: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()  # With their submodules, by id.
+        self._parameter_count = 0
+        self._input_shapes: tuple[Shape, ...] = ()
+        self._ranks: int | None = None
+        self._update_count = 0
+        self._next_routine_watch = _FIRST_ROUTINE_WATCH
+        self._earliest_watch = 0  # In updates. It backs off while new weights or optimizers bring no new module.
+        self._steady_updates = 0  # In a row.
+        self._replays_before_trace = 0
+        self._replays_at_collection = 0
+        self._own_s = 0.0  # Spent on attaching and tracing.
+        self._stop_reason: str | None = None
+
+    @property
+    def has_trained(self) -> bool:
+        return bool(self._hooks.backward_count or self._hooks.update_count)
+
+    def start(self) -> None:
+        stack = self._installed
+        stack.enter_context(self._hooks.installed())
+        stack.enter_context(self._hooks.around_parts(self._around))
+        stack.enter_context(self._compiles.installed())
+        stack.enter_context(self._tracer.installed())
+        stack.enter_context(register_module_parameter_registration_hook(self._on_new_parameter))
+        stack.enter_context(intercept(Optimizer, "__init__", self._on_new_optimizer, all_threads=True))
+        stack.enter_context(intercept(AcceleratedStep, "__init__", self._on_accelerate, all_threads=True))
+        self._finder.watch()
+
+    def close(self) -> None:
+        """Remove every hook and replay."""
+        self._stop("the session was closed")
+        self._installed.close()
+
+    def counts(self) -> tuple[int, int]:
+        """Return how many forward passes were replayed, and how many there were."""
+        compiled_passes = sum(site.compiled_passes for site in self._compiles.sites.values())
+        modules = self._replays.modules
+        passes = self._replays.earlier_passes.total() + modules.passes + compiled_passes
+        # A compiled function hides the modules that it calls.
+        return modules.replays, passes or sum(site.compiled_calls for site in self._compiles.sites.values())
+
+    def finish(self) -> Run:
+        """Return the Run, once the script has ended."""
+        self._tracer.cancel(self._tracer.note)
+        self._attach_found_modules()  # The last step's passes count too.
+        replayed_passes, passes = self.counts()
+        script = TrainedScript(
+            arguments=self._arguments,
+            passes=passes,
+            replayed_passes=replayed_passes,
+            parameter_count=self._parameter_count,
+            input_shapes=self._input_shapes,
+            ranks=self._ranks,
+            modules=self._replays.module_reports(),
+            optimizers=list(self._replays.optimizer_stats.values()),
+            compile_sites=list(self._compiles.sites.values()),
+            times=self._times,
+            tracer=self._tracer,
+            setup_s=self._own_s + self._replays.setup_s,
+            stop_reason=self._stop_reason,
+        )
+        return training_run(script, self._settings)
+
+    def _stop(self, reason: str) -> None:
+        """Let the script run as it is from now on."""
+        self._stop_reason = self._stop_reason or reason
+        self._finder.stop()
+        self._tracer.cancel(reason)
+        self._replays.remove()
+
+    @contextmanager
+    def _surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001 - Lanework never stops the script.
+            logger.debug("Following the script failed.", exc_info=True)
+            self._stop(f"Lanework failed with {type(error).__name__}: {first_line(error).rstrip('.')}")
+
+    def _around(self, part: StepPart) -> AbstractContextManager[object]:
+        is_due = part == "backward" and self._hooks.backward_count == _MAX_PASSES_BEFORE_UPDATE
+        if is_due and not (self._update_count or self._stop_reason):
+            with self._surviving():
+                self._attach_found_modules()
+                self._replays.modules.paused = False
+        return self._loader.around_loader(part)
+
+    def _on_accelerate(self, initialize: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._stop("the script calls Lanework's accelerate() itself")
+        initialize(*args, **kwargs)
+
+    def _on_new_optimizer(self, initialize: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        initialize(*args, **kwargs)
+        self._watch_for_new_modules()
+
+    def _on_new_parameter(self, *_: object) -> None:
+        self._watch_for_new_modules()
+
+    def _watch_for_new_modules(self) -> None:
+        if self._update_count >= self._earliest_watch and not self._stop_reason:
+            self._finder.watch()
+
+    def _on_update(self, update: Update) -> None:
+        if self._stop_reason or dispatch_modes():  # Such as the mode that is recording a module.
+            return
+        with self._surviving():
+            self._update_count += 1
+            if self._times is None:
+                self._begin()
+            assert self._times
+            is_steady = self._replays.was_steady() and not (self._finder.is_watching or self._tracer.is_tracing)
+            was_timing_eager = self._times.is_timing_eager
+            self._times.note_update(update, is_steady=is_steady, has_idle_optimizers=bool(self._hooks.idle_optimizers))
+            self._steady_updates = self._steady_updates + 1 if is_steady and not was_timing_eager else 0
+            if not self._times.is_timing_eager:
+                self._replays.modules.paused = False
+                if update.optimizer:
+                    self._replays.add_optimizer(update.optimizer)
+                if not self._tracer.is_done:
+                    self._trace_when_steady(self._times)
+            self._find_modules(self._times)
+
+    def _begin(self) -> None:
+        devices = [parameter.device for parameter in self._hooks.parameters]
+        device = next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
+        self._times = StepTimes(device, self._loader, self._settings)
+        if ranks.active():  # The script will have destroyed its process group by the time of the summary.
+            self.rank, self._ranks = ranks.rank(), ranks.world_size()
+        if self.rank:
+            self._tracer.cancel("only rank 0 is traced")
+
+    def _find_modules(self, times: StepTimes) -> None:
+        if not self._finder.is_watching:
+            if self._update_count >= self._next_routine_watch:
+                self._next_routine_watch = 2 * self._update_count
+                self._finder.watch()
+        elif not times.awaits_optimizers:
+            found_any = self._attach_found_modules()
+            self._earliest_watch = self._update_count if found_any else self._update_count + self._update_count // 8
+
+    def _attach_found_modules(self) -> bool:
+        started = time.perf_counter()
+        found = [item for item in self._finder.stop() if self._is_new(item.module)]
+        if found and self._replays.modules.replays > self._replays_at_collection:
+            gc.collect()  # A model that the script has dropped is in a reference cycle with its replay.
+            self._replays_at_collection = self._replays.modules.replays
+        for item in found:
+            self._input_shapes = self._input_shapes or item.input_shapes
+            if self._is_new(item.module):
+                self._parameter_count += sum(parameter.numel() for parameter in item.module.parameters())
+            self._attached |= {id(module): module for module in item.module.modules()}
+            self._replays.add_module(item.module, earlier_passes=item.passes)
+        self._own_s += time.perf_counter() - started
+        return bool(found)
+
+    def _is_new(self, module: nn.Module) -> bool:
+        return id(module) not in self._attached
+
+    def _trace_when_steady(self, times: StepTimes) -> None:
+        """Trace a whole step, once a few in a row have needed no set-up. One without a replay is traced again."""
+        if self._update_count % times.updates_per_step:
+            return
+        started = time.perf_counter()
+        replay_count = self._replays.modules.replays
+        if self._tracer.is_tracing:
+            self._tracer.stop(keep=not replay_count or replay_count > self._replays_before_trace)
+        else:
+            steps = _STEADY_STEPS_BEFORE_TRACE if replay_count else _STEADY_STEPS_BEFORE_EAGER_TRACE
+            if self._steady_updates >= steps * times.updates_per_step:
+                self._replays_before_trace = replay_count
+                self._tracer.start(times.device)
+        self._own_s += time.perf_counter() - started

@@ -1,0 +1,119 @@
+"""Traces one of the script's real steps with PyTorch's profiler, for the Run's timeline."""
+
+import os
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from ...analysis.script_timeline import step_timeline
+from ...analysis.traces.reader import read_trace
+from ...device.hardware import synchronize
+from ...device.patches import intercept
+from ...device.torch_private import is_profiling, profiling_all_threads
+from ...errors import InputError, first_line
+from ...runs.run import Kernel
+
+_MAX_ATTEMPTS = 3
+_KINETO_LOG_LEVEL = "KINETO_LOG_LEVEL"
+
+
+class StepTracer:
+    """A process has only one profiler, so this gives way to any that the script has."""
+
+    def __init__(self) -> None:
+        self.is_done = False
+        self.note = "the script ended before a steady step could be traced"  # Why there is no timeline.
+        self._profiler: profile | None = None
+        self._content: bytes | None = None
+        self._on_gpu = False
+        self._attempts = 0
+        self._is_starting = False
+
+    @property
+    def is_tracing(self) -> bool:
+        return self._profiler is not None
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with intercept(torch.autograd.profiler.profile, "__init__", self._on_new_profiler, all_threads=True):
+            yield
+
+    def start(self, device: torch.device) -> None:
+        if is_profiling():
+            self.cancel("the script runs a profiler of its own")
+            return
+        self._on_gpu = device.type == "cuda"
+        if self._on_gpu:
+            profiler = profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA])
+        else:
+            profiler = profile(activities=[ProfilerActivity.CPU], experimental_config=profiling_all_threads())
+        synchronize(device)
+        with self._noting_failure(), _without_kineto_log():
+            self._is_starting = True
+            try:
+                profiler.start()
+            finally:
+                self._is_starting = False
+            self._profiler = profiler
+
+    def stop(self, *, keep: bool) -> None:
+        """End the trace. Without `keep`, another may be taken in its place, up to a few times."""
+        profiler, self._profiler = self._profiler, None
+        assert profiler
+        self._attempts += 1
+        self.is_done = keep or self._attempts == _MAX_ATTEMPTS
+        with self._noting_failure():
+            profiler.stop()
+            with tempfile.TemporaryDirectory(prefix="lanework-") as folder:
+                path = Path(folder, "trace.json")
+                profiler.export_chrome_trace(str(path))
+                self._content = path.read_bytes()
+
+    def cancel(self, note: str) -> None:
+        """Drop a trace that is under way, and start no other."""
+        profiler, self._profiler = self._profiler, None
+        if not self.is_done:
+            self.is_done, self.note = True, note
+        if profiler:
+            with self._noting_failure():
+                profiler.stop()
+
+    def timeline(self) -> tuple[Kernel, ...] | None:
+        if self._content is None:
+            return None
+        self.note = "the profiler recorded nothing"
+        with self._noting_failure():
+            return step_timeline(read_trace(self._content, "The profiler's trace"), on_gpu=self._on_gpu) or None
+        return None
+
+    def _on_new_profiler(self, initialize: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if not self._is_starting:
+            self.cancel("the script runs a profiler of its own")
+        initialize(*args, **kwargs)
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                yield
+        except (RuntimeError, OSError, InputError) as error:
+            self.is_done, self.note = True, f"the profiler failed: {first_line(error)}"
+
+
+@contextmanager
+def _without_kineto_log() -> Iterator[None]:
+    """Keep the profiler from writing to the script's standard error. It reads this variable when it first starts."""
+    if _KINETO_LOG_LEVEL in os.environ:
+        yield
+        return
+    os.environ[_KINETO_LOG_LEVEL] = "6"
+    try:
+        yield
+    finally:
+        del os.environ[_KINETO_LOG_LEVEL]

@@ -1,0 +1,168 @@
+"""The Run of a script that `train` ran."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+import torch
+
+from ...analysis.overlap import overlap_of
+from ...device.hardware import describe_device, peak_memory_mib, versions
+from ...errors import GraphBreak
+from ...experiment.measurement import reference_check
+from ...runs.run import Check, ReplayedPart, Run, ScheduleResult, Shape, TrainingFacts, WorkloadFacts
+from ...spec.schedules import EAGER
+from ...spec.settings import MAX_BATCH, MAX_STEPS, Settings
+from ..modules.module_call import ModuleReport
+from ..optimizer_replay import OptimizerStats
+from ..script.pace import Pace
+from ..script.quoting import lines_to_change
+from .script_compile import CompileSite
+from .step_times import StepTimes
+from .step_trace import StepTracer
+
+_COMPILED = (
+    "the script compiles this itself, and a replay would round differently, so it ran as written. "
+    "With --fuse, a fused replay stands in for torch.compile"
+)
+_NOTABLE_OUTLIER_SHARE = 0.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainedScript:
+    arguments: tuple[str, ...]
+    passes: int
+    replayed_passes: int
+    parameter_count: int
+    input_shapes: tuple[Shape, ...]  # Of the first forward pass.
+    ranks: int | None
+    modules: Sequence[ModuleReport]
+    optimizers: Sequence[OptimizerStats]
+    compile_sites: Sequence[CompileSite]
+    times: StepTimes | None  # None if no update was seen.
+    tracer: StepTracer
+    setup_s: float
+    stop_reason: str | None
+
+
+def training_run(script: TrainedScript, settings: Settings) -> Run:
+    times = script.times
+    device = times.device if times else torch.device("cpu")
+    before, after = (times.before(), times.after()) if times else (None, None)
+    steps = times.update_count // times.updates_per_step if times else 0
+    graph_breaks = [graph_break for report in script.modules for graph_break in report.graph_breaks]
+    if not settings.fuse:
+        graph_breaks += [
+            GraphBreak(_COMPILED, lines=site.lines) for site in script.compile_sites if site.compiled_calls
+        ]
+    training = TrainingFacts(
+        arguments=script.arguments,
+        steps=steps,
+        passes=script.passes,
+        replayed_passes=script.replayed_passes,
+        setup_s=script.setup_s,
+        modules=tuple(_module_part(report) for report in script.modules if report.passes),
+        optimizers=tuple(_optimizer_part(stats) for stats in script.optimizers if stats.steps),
+        lines_to_change=lines_to_change(graph_breaks, "The module"),
+        findings=tuple(dict.fromkeys(_findings(script, after))),
+    )
+    results = []
+    if before:
+        note = "its steps were timed, but not traced"
+        results.append(_result(EAGER, before, reference_check("the script's own step"), timeline_note=note))
+    if after:
+        results.append(_replayed_result(script, settings, after, device))
+    precisions = [report.precision for report in script.modules if report.precision]
+    batch = script.input_shapes[0][0] if script.input_shapes else 1
+    update = {
+        "batch": min(max(batch, 1), MAX_BATCH),
+        "steps": min(max(steps, 1), MAX_STEPS),
+        "precision": next(iter(precisions), settings.precision),
+    }
+    return Run(
+        network=settings.network,
+        created=datetime.now(UTC).replace(microsecond=0),
+        device=describe_device(device),
+        settings=settings.model_copy(update=update),
+        versions=versions(device),
+        workload=WorkloadFacts(
+            parameters=script.parameter_count,
+            input_shapes=tuple(shape[1:] for shape in script.input_shapes if len(shape) > 1),
+            data="the script's own",
+            synthetic=False,
+            held_out_samples=0,
+        ),
+        results=tuple(results),
+        ranks=script.ranks,
+        wrapped=True,
+        training=training,
+    )
+
+
+def _result(schedule: str, pace: Pace, check: Check, **fields: object) -> ScheduleResult:
+    return ScheduleResult(
+        schedule=schedule,
+        step_ms=pace.step_ms,
+        rounds_ms=pace.steps_ms,
+        data_wait_ms=pace.data_wait_ms,
+        check=check,
+        **fields,
+    )
+
+
+def _replayed_result(script: TrainedScript, settings: Settings, pace: Pace, device: torch.device) -> ScheduleResult:
+    timeline = script.tracer.timeline()
+    is_fused = any(report.is_fused for report in script.modules)
+    message = "Each replay was checked against its module's own forward and backward pass before its first use."
+    return _result(
+        settings.schedules[-1],
+        pace,
+        Check(passed=True, bit_identical=not is_fused, message=message),
+        fused=is_fused,
+        peak_memory_mib=peak_memory_mib(device),
+        timeline=timeline,
+        timeline_note=None if timeline else script.tracer.note,
+        lanes=1 + max((kernel.lane or 0 for kernel in timeline or ()), default=0),
+        overlap_share=overlap_of(timeline).share if timeline else None,
+    )
+
+
+def _module_part(report: ModuleReport) -> ReplayedPart:
+    return ReplayedPart(
+        name=report.name,
+        calls=report.passes,
+        replays=report.replays,
+        schedule=report.schedule,
+        eager_reasons=_by_count(report.eager_reasons),
+    )
+
+
+def _optimizer_part(stats: OptimizerStats) -> ReplayedPart:
+    return ReplayedPart(
+        name=stats.name, calls=stats.steps, replays=stats.replays, eager_reasons=_by_count(stats.miss_reasons)
+    )
+
+
+def _by_count(reasons: Counter[str]) -> dict[str, int]:
+    return dict(reasons.most_common())
+
+
+def _findings(script: TrainedScript, after: Pace | None) -> Iterator[str]:
+    if script.stop_reason:
+        yield f"Lanework stopped replaying and counting, because {script.stop_reason}."
+    for site in script.compile_sites:
+        if site.was_replaced:
+            place = f" at line {site.lines[0].number} of {site.lines[0].path}" if site.lines else ""
+            yield f"--fuse stood in for the torch.compile{place}."
+    for stats in script.optimizers:
+        if not stats.is_supported:
+            yield f"{stats.name} ran eagerly, since only PyTorch's own SGD, Adam and AdamW are replayed."
+    for report in script.modules:
+        yield from report.remarks
+    if after and after.outliers_share > _NOTABLE_OUTLIER_SHARE:
+        yield (
+            f"The step time leaves out unusual steps ({after.outliers} of {after.outliers + len(after.steps_ms)}), "
+            "such as those with an evaluation, a rollout or a rare shape. "
+            f"They took {after.outliers_share:.0%} of the time."
+        )
