@@ -24,6 +24,7 @@ from ..measure.peaks import measure_peaks
 from ..planning.graph import Graph
 from ..planning.placement import one_lane
 from ..rewrites.fusion.fused_tape import fuse
+from ..rewrites.pass_order import require_same_passes
 from ..rewrites.rewrite import Rewrite
 from ..schedules.recipe import Options, Recipe, recipe_for
 from ..spec.schedules import AUTO, BASELINE, FUSED, OWN_KERNELS, ScheduleSpec
@@ -125,6 +126,8 @@ class Compiler:
     def _follow(self, options: Options, index: int, recipe: Recipe) -> CompiledSegment:
         segment = self.program_for(recipe.fragments).segments[index]
         tape = self._rewrite(segment, recipe, options.keep_gradients)
+        if recipe.changes_rounding:  # Only such rewrites merge operations.
+            require_same_passes(tape, segment.tape)
         limit = recipe.limit or (lambda graph: graph)
         graph = limit(self._graph_with_costs(segment, tape, options))
         plan = replace(recipe.place(graph, switches=recipe.switches), sm_share=recipe.sm_share)

@@ -232,6 +232,23 @@ def is_being_transformed() -> bool:
     )
 
 
+def autocast_depth() -> int:
+    """Return how many autocast regions surround the caller. Leaving the outermost empties the cache of casts."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def cached_cast_of(weight: torch.Tensor) -> torch.Tensor:
+    """Return the 16-bit copy that autocast caches of a trainable fp32 vector on the CPU, making it if need be."""
+    was_enabled = torch.is_autocast_enabled("cpu")
+    torch.set_autocast_enabled("cpu", True)
+    try:
+        node: Any = torch.prelu(weight, weight).grad_fn
+    finally:
+        torch.set_autocast_enabled("cpu", was_enabled)
+    return node._saved_self
+
+
 def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled  # The flag in C++ is unset while all threads are profiled.
 

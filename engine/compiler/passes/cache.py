@@ -35,6 +35,7 @@ from ...schedules.recipe import Options
 from ...spec.schedules import AUTO, ScheduleSpec
 from ..cache import MAX_FAILED_SPECULATIONS, NO_MEMORY, OTHER_PATH, ReplayCache
 from ..cache_entry import FailedSpeculation
+from .autocast_region import SHARES_CASTS, AutocastRegion
 from .entry import ActivationMemory, PassEntry, ReplayedCall, StartedPasses
 from .probe import Probe
 from .timings import CallTimings, PassTimes
@@ -128,9 +129,21 @@ class PassCache(ReplayCache):
         self._failing = _KindHistory()  # What a failure to compile counts against.
         self._observed: list[tuple[_KindHistory, ObservedCall]] = []
         self._calls_waited = 0
+        self._region = AutocastRegion()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.calls += 1
+        shares_casts = self._region.is_still_open
+        if shares_casts and self._step.exact_updates:
+            self.why_never = SHARES_CASTS
+            self._note_miss(SHARES_CASTS)
+            return self._step.function(*args, **kwargs)
+        result = self._call(args, kwargs, may_capture=not shares_casts)
+        if not self.refusals_in_a_row:
+            self._region.note()
+        return result
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, may_capture: bool) -> Any:
         if self._observed:
             self._add_observed()
         started_s = time.perf_counter()
@@ -155,7 +168,9 @@ class PassCache(ReplayCache):
         self._budget.begin_call(arguments.shapes)
         if isinstance(entry, PassEntry):
             history.misses_in_a_row = 0
-            return self._hit(entry, arguments, history, started_s)
+            return self._hit(entry, arguments, history, started_s, may_audit=may_capture)
+        if not may_capture:  # The recording would lack the casts.
+            return self._call_eagerly(arguments, BEING_CAPTURED)
         return self._miss_safely(arguments, history)
 
     def _history_of(self, kind: Hashable) -> _KindHistory:
@@ -163,7 +178,9 @@ class PassCache(ReplayCache):
             self._histories[kind] = _KindHistory()
         return self._histories[kind]
 
-    def _hit(self, entry: PassEntry, arguments: Arguments, history: _KindHistory, started_s: float) -> Any:
+    def _hit(
+        self, entry: PassEntry, arguments: Arguments, history: _KindHistory, started_s: float, *, may_audit: bool
+    ) -> Any:
         if entry is not self.entries[-1]:
             self.entries.remove(entry)
             self.entries.append(entry)
@@ -172,7 +189,7 @@ class PassCache(ReplayCache):
             with self._setting_up():
                 self._fuse(entry)
             return self._call_eagerly(arguments, "it was being fused")
-        if entry.audit_clock.is_due(len(self.entries)) and self._can_audit():
+        if may_audit and entry.audit_clock.is_due(len(self.entries)) and self._can_audit():
             return self._audit_passes(entry, arguments, history)
         memory = self._free_memory(entry)
         started = memory and (entry.started.get(memory) or self._start(entry, memory, history))
@@ -298,6 +315,8 @@ class PassCache(ReplayCache):
         self._note_miss(reason)
         self.setup_calls += 1
         probe = Probe(next(self._module.parameters()).device, times, on_backward, partial(self._refuse, history))
+        if self._step.exact_updates:
+            probe.on_shared_cast = partial(setattr, self, "why_never", SHARES_CASTS)
         return probe.run(lambda: self._step.function(*arguments.args, **arguments.kwargs))
 
     def _capture(self, arguments: Arguments, history: _KindHistory) -> Any:

@@ -1,16 +1,20 @@
 """Looks on at an ordinary eager call, to learn whether its backward pass can be replayed and how long it takes."""
 
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
-from ...capture.passes.autograd_graph import InnerGraph
+from ...capture.passes.autograd_graph import Gradients, InnerGraph
 from ...capture.passes.recording import DOUBLE_BACKWARD, REPEATED_BACKWARD
 from ...capture.results import objects_in
 from ...device.torch_private import (
+    autocast_depth,
     autograd_number_of,
     backward_has_inputs,
     next_autograd_number,
@@ -35,6 +39,7 @@ class Probe:
         on_irregular: Callable[[GraphBreak], None],
     ) -> None:
         self.node_count = 0
+        self.on_shared_cast: Callable[[], None] | None = None  # For when other code uses a cached cast of a weight too.
         self._device = device
         self._times = times
         self._on_backward = on_backward
@@ -58,6 +63,8 @@ class Probe:
         for output in outputs:
             output.grad_fn.register_prehook(self._on_start)  # type: ignore[union-attr]
         min(graph.nodes, key=autograd_number_of).register_hook(self._on_end)
+        if self.on_shared_cast and autocast_depth():
+            _watch_casts(graph.nodes, self.on_shared_cast)
         return result
 
     def _on_start(self, _gradients: object) -> None:
@@ -80,6 +87,28 @@ class Probe:
             self._running.__exit__()
             self._times.backward.append(self._running)
             self._running = None
+
+
+def _watch_casts(nodes: list[Node], on_shared: Callable[[], None]) -> None:
+    """Call `on_shared` if the cast of a weight that these nodes use once gets another gradient than from that use."""
+    uses: dict[Node, list[tuple[Node, int]]] = defaultdict(list)
+    for node in nodes:
+        for number, (target, _) in enumerate(node.next_functions):
+            if target and target.name() == "ToCopyBackward0" and hasattr(target.next_functions[0][0], "variable"):
+                uses[target].append((node, number))
+
+    def note(addresses: list[int], number: int, computed: Gradients, _: Gradients) -> None:
+        addresses[:] = [gradient.data_ptr() for gradient in computed[number : number + 1] if gradient is not None]
+
+    def compare(addresses: list[int], arrived: Gradients) -> None:
+        if addresses and arrived[0] is not None and arrived[0].data_ptr() != addresses[0]:
+            on_shared()
+
+    for cast, ((node, number), *other_uses) in uses.items():
+        if not other_uses:
+            addresses: list[int] = []
+            node.register_hook(partial(note, addresses, number))
+            cast.register_prehook(partial(compare, addresses))
 
 
 def _wants_gradient(reference: "weakref.ref[Tensor]") -> bool:

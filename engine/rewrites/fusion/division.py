@@ -20,6 +20,7 @@ import torch
 
 from ...planning.graph import random_order
 from ...tape.effects import accesses, is_error_check, operation_graph, written_parameters
+from ...tape.passes import BOUNDARY
 from ...tape.tape import ExternKernel, Operation, Tape, View, leaves
 from .views import can_derive
 
@@ -96,7 +97,7 @@ def _excluded_from_inductor(tape: Tape) -> list[bool]:
     def is_excluded(position: int, operation: Operation) -> bool:
         if operation.origin.phase in _UNCOMPILED_PHASES or operation.kind.startswith(_MULTI_TENSOR_PREFIXES):
             return True
-        if isinstance(operation.operator, ExternKernel):
+        if isinstance(operation.operator, ExternKernel) and operation.operator is not BOUNDARY:
             return True
         if is_error_check(operation):  # Inductor may drop it, since nothing uses its result.
             return True

@@ -17,6 +17,7 @@ from ...kernels import availability, registry
 from ...kernels.flow import Flow
 from ...kernels.rule import apply_rules
 from ...tape.tape import ExternKernel, Origin, Tape
+from ..pass_order import with_forward_first
 from . import graph_rewrites
 from .allocations import allocate_late
 from .fx_graph import trace_graph
@@ -80,7 +81,7 @@ def _compile_and_record(tape: Tape, model: nn.Module) -> Tape:
         f"{len(stage.operations)} operations from {stage.operations[0].origin} on, where {_describe_failure(error)}"
         for stage, error in stages.failures
     )
-    return replace(allocate_late(flow.as_tape()), unfused_parts=failures)
+    return replace(allocate_late(with_forward_first(flow.as_tape(), tape)), unfused_parts=failures)
 
 
 def _describe_failure(error: Exception) -> str:

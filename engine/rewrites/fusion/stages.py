@@ -14,8 +14,10 @@ from ...capture.origins import attributed_by
 from ...capture.recorder import run_extern_kernel
 from ...device.hardware import is_out_of_memory
 from ...errors import UnavailableError
+from ...tape.passes import BOUNDARY
 from ...tape.tape import ExternKernel, Operation, Tape, Tensors, View, flatten_results, map_leaves, tensor_over
 from .division import Stage, allocated_views, divide_into_stages, views_in
+from .opaque_ops import make_opaque
 from .views import derive_view
 
 _MAX_FAILING_OPERATIONS = 8  # A stage that fails and has no more than this is not halved again.
@@ -129,6 +131,11 @@ class Stages:
                     live.pop(view.buffer, None)
 
     def _run_operation(self, operation: Operation, live: _LiveTensors) -> None:
+        if operation.operator is BOUNDARY:  # As an opaque op, it lets Inductor compile both passes together.
+            name, call = make_opaque(operation, self._tape.device)
+            gradients = call.operator(name, [self._tensor(view, live) for view in call.read])
+            live |= {view.buffer: {view: tensor} for view, tensor in zip(call.results, gradients, strict=True)}
+            return
         for view in operation.creates:
             live[view.buffer] = {view: self._empty(view)}
         arguments = operation.args, tuple(operation.kwargs.values())

@@ -1,0 +1,233 @@
+"""A module that cannot be replayed leaves its calls to its submodules, and the script is never stopped."""
+
+import gc
+import random
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+from lanework.engine import replays_of
+from lanework.engine.capture.passes import capturer, recording
+from lanework.engine.compiler import entry_builder
+from lanework.engine.compiler.passes import cache, entry, timings
+from tests.module_loops import WIDTH, assert_same_as_eager, block, mlp, plain_step, replayed_modules, train
+from tests.simulated_gpu import with_simulated_gpu
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.value, self.gate = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return self.value(x) * self.gate(x).sigmoid() * x
+
+
+class Outer(nn.Module):
+    """Does something unreplayable between two submodules, whose argument it also uses itself."""
+
+    def __init__(self, between):
+        super().__init__()
+        self.first, self.second, self.between = mlp(), Gated(), between
+        self.calls, self.log = 0, []
+
+    def forward(self, x):
+        hidden = self.between(self, self.first(x))
+        return self.second(hidden) + hidden
+
+
+def counts(self, hidden):
+    self.calls += 1
+    return hidden / self.calls
+
+
+def masks(self, hidden):
+    return hidden + hidden[hidden > 0].mean()
+
+
+def reads(self, hidden):
+    return hidden / hidden.max().item()
+
+
+def collects(self, hidden):
+    self.log.append(hidden)
+    return hidden
+
+
+def prints(self, hidden):
+    print("called")
+    return hidden
+
+
+def draws_in_python(self, hidden):
+    return hidden * random.random()
+
+
+def logs_gradients(self, hidden):
+    hidden.register_hook(lambda gradient: self.log.append(1))
+    return hidden
+
+
+@pytest.mark.parametrize("between", [counts, masks, reads, collects, prints, draws_in_python, logs_gradients])
+def test_submodules_take_over_from_a_module_with_a_graph_break(between, device, capsys):
+    def make_model():
+        random.seed(0)
+        return nn.Sequential(nn.Linear(WIDTH, WIDTH), Outer(between))
+
+    def step(model, x, number):
+        output = model(x)
+        logged = [item for item in model[1].log[-1:] if isinstance(item, torch.Tensor)]
+        (output.square().mean() + sum(item.abs().mean() for item in logged)).backward()
+        return len(model[1].log), len(capsys.readouterr().out)
+
+    replays = assert_same_as_eager(make_model, step, device, steps=18)
+    assert replayed_modules(replays) == {"0", "1.first", "1.second"}, replays.explain()
+    assert any(line.path == __file__ for item in replays.reports()[0].graph_breaks for line in item.lines)
+
+
+def test_a_value_that_changes_in_every_call_costs_only_its_module(device):
+    def step(model, x, number):
+        model.calls = number + 1
+        plain_step(model, x, number)
+
+    replays = assert_same_as_eager(lambda: Outer(lambda self, hidden: hidden / self.calls), step, device, steps=14)
+    assert replayed_modules(replays) == {"first", "second"}
+    assert "calls' changes from call to call" in replays.explain()
+
+
+def test_state_that_first_changes_in_a_recorded_call_still_gets_its_gradient(device):
+    def collects_late(self, hidden):
+        return collects(self, hidden) if hidden.shape[0] == 5 else hidden
+
+    def step(model, x, number):
+        x.requires_grad_()
+        output = model(x[:5] * 1 if number > 6 else x * 1)
+        (output.square().mean() + sum(item.abs().mean() for item in model.log)).backward()
+        model.log.clear()
+        return x.grad
+
+    assert_same_as_eager(lambda: Outer(collects_late), step, device, steps=12, exact=False)
+
+
+def test_a_hook_that_logs_keeps_running(device):
+    def make_model():
+        model, calls = nn.Sequential(mlp(), block()), []
+        model[0].register_forward_hook(lambda *_: calls.append(1))
+        model.count = lambda: len(calls)
+        return model
+
+    replays = assert_same_as_eager(make_model, lambda *args: plain_step(*args) or args[0].count(), device)
+    assert "1" in replayed_modules(replays)
+
+
+def test_the_gradient_of_an_output_that_feeds_another_is_complete(device):
+    class WithFeatures(nn.Sequential):
+        def forward(self, x):
+            features = self[0](x)
+            return features, self[1](features)
+
+    def step(model, x, number):
+        features, output = model(x)
+        features.retain_grad()
+        output.square().mean().backward()
+        return features.grad
+
+    replays = assert_same_as_eager(lambda: WithFeatures(mlp(), block()), step, device)
+    assert replayed_modules(replays) == {"0", "1"}
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (capturer, "WatchedForward"),
+        (recording, "Recorder"),
+        (recording, "classify_reads"),
+        (recording, "note_written_state"),
+        (entry_builder, "_compile_and_check"),
+        (entry, "PassExecutor"),
+        (cache, "Probe"),
+    ],
+)
+def test_a_failure_of_laneworks_own_never_reaches_the_script(owner, name, monkeypatch):
+    def fail(*args, **kwargs):
+        raise KeyError("planted")
+
+    monkeypatch.setattr(owner, name, fail)
+    _, expected = train(mlp, accelerated=False)
+    model, actual = train(mlp, accelerated=True)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    assert "planted" in replays_of(model).explain()
+
+
+def test_the_modules_own_error_is_raised_at_every_stage_of_a_capture():
+    def step(model, x, number):
+        with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+            model(x[:, :3])
+        plain_step(model, x, number)
+
+    assert_same_as_eager(mlp, step)
+
+
+@pytest.mark.parametrize(("replay_ms", "keeps_replaying"), [(0.5, True), (2.0, False)])
+def test_auto_keeps_only_a_replay_that_is_faster(replay_ms, keeps_replaying, monkeypatch):
+    result = timings.CallTimes(eager_ms=1.0, replay_ms=replay_ms)
+    monkeypatch.setattr(timings, "CallTimes", lambda *_: result)
+    replays = assert_same_as_eager(mlp, schedule="auto", steps=20)
+    assert (replays.replays == 13) is keeps_replaying, replays.explain()
+    assert ("no faster" in replays.explain()) is not keeps_replaying
+
+
+def test_auto_does_not_capture_a_single_layer():
+    assert "too few operations" in assert_same_as_eager(lambda: nn.Linear(WIDTH, 2), schedule="auto").explain()
+
+
+def test_an_audit_finds_what_no_guard_sees(monkeypatch):
+    monkeypatch.setattr(entry.AuditClock, "is_due", lambda clock, entry_count: clock.replays >= 2)
+    replays = assert_same_as_eager(mlp)
+    assert "being audited" in replays.explain() and not replays.reports()[0].graph_breaks
+
+    model, _ = train(mlp, accelerated=True, steps=7)
+    monkeypatch.setattr(type(replays_of(model).entries[0].specialization.guards), "hold", lambda guards: True)
+    monkeypatch.setattr(type(replays_of(model).entries[0].specialization.guards), "changed", lambda guards: iter(()))
+    model[3].p = 0.5
+    plain_step(model, torch.randn(6, WIDTH), 0)
+    assert "an audit found" in replays_of(model).explain()
+
+
+def test_a_model_that_the_script_drops_is_freed(device):
+    model, _ = train(mlp, device=device, accelerated=True)
+    replays, weight = replays_of(model), weakref.ref(model[0].weight)
+    del model
+    gc.collect()
+    assert weight() is None and replays.reports()[0].replays == 5
+
+
+def test_distributed_data_parallel_gets_every_gradient(device, tmp_path):
+    def make_model():
+        return nn.parallel.DistributedDataParallel(mlp().to(device), gradient_as_bucket_view=True)
+
+    def step(model, x, number):
+        with model.no_sync():
+            plain_step(model, x + 1, number)
+        plain_step(model, x, number)
+
+    backend = "nccl" if device == "cuda" else "gloo"
+    torch.distributed.init_process_group(backend, f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        assert replayed_modules(assert_same_as_eager(make_model, step, device)) == {"module"}
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@with_simulated_gpu
+def test_both_passes_fuse(device):
+    def make_model():
+        return nn.Sequential(nn.Linear(WIDTH, WIDTH, bias=False), nn.BatchNorm1d(WIDTH), nn.ReLU(), Gated())
+
+    def step(model, x, number):
+        (model(x) * model(x + 1).tanh()).mean().backward()
+
+    replays = assert_same_as_eager(make_model, step, device, exact=False, fuse=True, steps=6)
+    assert replays.replays and replays.reports()[0].is_fused, replays.explain()
