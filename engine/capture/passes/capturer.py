@@ -50,6 +50,8 @@ class PassCapturer(Capturer):
     def __init__(self, step: StepFunction) -> None:
         super().__init__(step)
         self.listener: RecordingListener | None = None  # Set it before each call.
+        self.unfinished_recordings = 0  # Those whose backward pass never came.
+        self._is_unfinished = False
         self._reviewed: WeakSet[CodeTracer] = WeakSet()
         self._shape_changes: WeakKeyDictionary[CodeTracer, int] = WeakKeyDictionary()
         self._recording: Callable[[], PassRecording | None] = lambda: None
@@ -78,6 +80,9 @@ class PassCapturer(Capturer):
         recording = self._recording()
         if recording and recording.is_wanted:
             return True
+        if self._is_unfinished:
+            self._is_unfinished = False
+            self.unfinished_recordings += 1
         if self._interrupted:
             self._candidates.append(self._interrupted)
             self._interrupted = None
@@ -195,13 +200,13 @@ class PassCapturer(Capturer):
         assert listener
 
         def on_done(call: RecordedCall, recording_s: float) -> None:
-            self._interrupted = None
+            self._interrupted, self._is_unfinished = None, False
             listener.on_progress(conclude(call, recording_s))
 
         recording = PassRecording(
             specialization, arguments, earlier, on_done, listener.on_irregular, listener.around_backward, checks=checks
         )
-        self._recording = weakref.ref(recording)
+        self._recording, self._is_unfinished = weakref.ref(recording), True
         return recording.forward()
 
     def _example_of(self, specialization: Specialization, arguments: Arguments) -> tuple[Arguments, Sequence[Tensor]]:

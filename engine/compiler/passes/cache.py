@@ -129,6 +129,7 @@ class PassCache(ReplayCache):
         self._failing = _KindHistory()  # What a failure to compile counts against.
         self._observed: list[tuple[_KindHistory, ObservedCall]] = []
         self._calls_waited = 0
+        self._next_recording_call = 0
         self._region = AutocastRegion()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -296,10 +297,14 @@ class PassCache(ReplayCache):
         return self._capture(arguments, history)
 
     def _is_waiting_for_backward(self) -> bool:
+        """Return whether to record nothing now. After each recording in vain the next comes later, at another call."""
+        unfinished = self._capturer.unfinished_recordings
         self._calls_waited = self._calls_waited + 1 if self._capturer.awaits_backward() else 0
         if self._calls_waited > _MAX_CALLS_WAITED:
             self._capturer.stop_waiting()
-        return self._calls_waited > 0
+        if self._capturer.unfinished_recordings > unfinished:
+            self._next_recording_call = self.calls + unfinished + 1
+        return self._calls_waited > 0 or self.calls < self._next_recording_call
 
     def _probe(self, arguments: Arguments, history: _KindHistory, reason: str) -> Any:
         times = PassTimes()

@@ -84,7 +84,7 @@ def keeps_outputs_and_gradients(model, x, step):
 
 
 def edits_the_output(model, x, step):
-    model(x).relu_().mul_(3).mean().backward()
+    model(x).mul_(3).relu_().mean().backward()
 
 
 def skips_some_backward_passes(model, x, step):
@@ -119,10 +119,14 @@ def takes_gradients_itself(model, x, step):
     return gradients
 
 
+def double_gradient(parameter):
+    parameter.grad.mul_(2)
+
+
 def hooks_parameters(model, x, step):
     if step == 0:
         model[0].weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
-        model[0].bias.register_post_accumulate_grad_hook(lambda bias: bias.grad.mul_(2) is None or None)
+        model[0].bias.register_post_accumulate_grad_hook(double_gradient)
     x.requires_grad_().register_hook(lambda gradient: gradient * 2)
     plain_step(model, x, step)
     return x.grad
@@ -189,7 +193,7 @@ LOOPS = [
 
 @pytest.mark.parametrize(("make_model", "step"), LOOPS)
 def test_a_loop_gives_eagers_bits_with_its_model_replayed(make_model, step, device):
-    replays = assert_same_as_eager(make_model, step, device, steps=14)
+    replays = assert_same_as_eager(make_model, step, device, steps=16)
     assert replayed_modules(replays) == {""}, replays.explain()
     assert replays.replays >= 4, replays.explain()
 
