@@ -50,7 +50,7 @@ class PassCapturer(Capturer):
     def __init__(self, step: StepFunction) -> None:
         super().__init__(step)
         self.listener: RecordingListener | None = None  # Set it before each call.
-        self.unfinished_recordings = 0  # Those whose backward pass never came.
+        self.unfinished_recordings = 0  # Those in a row whose backward pass never came.
         self._is_unfinished = False
         self._reviewed: WeakSet[CodeTracer] = WeakSet()
         self._shape_changes: WeakKeyDictionary[CodeTracer, int] = WeakKeyDictionary()
@@ -201,6 +201,7 @@ class PassCapturer(Capturer):
 
         def on_done(call: RecordedCall, recording_s: float) -> None:
             self._interrupted, self._is_unfinished = None, False
+            self.unfinished_recordings = 0
             listener.on_progress(conclude(call, recording_s))
 
         recording = PassRecording(

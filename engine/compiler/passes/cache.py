@@ -303,7 +303,7 @@ class PassCache(ReplayCache):
         if self._calls_waited > _MAX_CALLS_WAITED:
             self._capturer.stop_waiting()
         if self._capturer.unfinished_recordings > unfinished:
-            self._next_recording_call = self.calls + unfinished + 1
+            self._next_recording_call = self.calls + unfinished
         return self._calls_waited > 0 or self.calls < self._next_recording_call
 
     def _probe(self, arguments: Arguments, history: _KindHistory, reason: str) -> Any:

@@ -193,7 +193,7 @@ LOOPS = [
 
 @pytest.mark.parametrize(("make_model", "step"), LOOPS)
 def test_a_loop_gives_eagers_bits_with_its_model_replayed(make_model, step, device):
-    replays = assert_same_as_eager(make_model, step, device, steps=16)
+    replays = assert_same_as_eager(make_model, step, device, steps=20 if step is skips_some_backward_passes else 14)
     assert replayed_modules(replays) == {""}, replays.explain()
     assert replays.replays >= 4, replays.explain()
 
