@@ -2,7 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -34,6 +35,31 @@ class _MadeTensor:
     attributes: Template | None = None  # They include `grad`, if the step left a gradient on the tensor.
 
 
+@dataclass
+class _PlaceholderValues:
+    """Gives each placeholder's tensor. A recursive closure would keep those alive until the next garbage collection."""
+
+    arguments: Arguments
+    tensor_for: Callable[[Key], Tensor]
+    clone_tensors: bool
+    made: Tensors = field(default_factory=dict)
+
+    def __call__(self, placeholder: _ArgumentTensor | _MadeTensor) -> Tensor:
+        if isinstance(placeholder, _ArgumentTensor):
+            return self.arguments.tensors[placeholder.index]
+        if placeholder.key not in self.made:
+            tensor = self.tensor_for(placeholder.key)
+            if self.clone_tensors:
+                tensor = tensor.detach().clone() if placeholder.is_copied else tensor.detach()
+            tensor = self.made[placeholder.key] = (
+                tensor.as_subclass(placeholder.subclass) if placeholder.subclass else tensor
+            )
+            if placeholder.attributes:
+                for name, value in placeholder.attributes.build(self).items():
+                    setattr(tensor, name, value)
+        return self.made[placeholder.key]
+
+
 @dataclass(frozen=True)
 class SideEffects:
     """A call's return value, its changes to its arguments and their gradients, and what it stores."""
@@ -42,26 +68,22 @@ class SideEffects:
     stored: tuple[StoredTensor, ...]
     places: tuple[Place, ...] = ()  # Those that a host call can read, and that the step changes after the last one.
 
+    @cached_property
+    def only_result(self) -> Key | None:
+        """The tape's output, if the call returns just that plain tensor and has no other side effect."""
+        placeholder = self.template.leaves[0] if self.template.leaves else None
+        if not isinstance(placeholder, _MadeTensor) or placeholder.subclass or placeholder.attributes:
+            return None
+        return placeholder.key if self.template.structure == tree_flatten((0, {}, {}, [], []))[1] else None
+
     def apply(self, arguments: Arguments, tensor_for: Callable[[Key], Tensor], *, clone_tensors: bool = True) -> Any:
         """Reproduce the side effects, and return the call's result.
 
         Unless the caller has seen to it, tensors are cloned, because the next replay writes to the same memory.
         """
-        clones: dict[Key, Tensor] = {}
-
-        def value_of(placeholder: _ArgumentTensor | _MadeTensor) -> Tensor:
-            if isinstance(placeholder, _ArgumentTensor):
-                return arguments.tensors[placeholder.index]
-            if placeholder.key not in clones:
-                clone = tensor_for(placeholder.key)
-                if clone_tensors:
-                    clone = clone.detach().clone() if placeholder.is_copied else clone.detach()
-                clones[placeholder.key] = clone.as_subclass(placeholder.subclass) if placeholder.subclass else clone
-                if placeholder.attributes:
-                    for name, value in placeholder.attributes.build(value_of).items():
-                        setattr(clones[placeholder.key], name, value)
-            return clones[placeholder.key]
-
+        if not clone_tensors and self.only_result:  # The usual case for a module, whose call may take microseconds.
+            return tensor_for(self.only_result)
+        value_of = _PlaceholderValues(arguments, tensor_for, clone_tensors)
         result, containers, gradients, stored_values, place_values = self.template.build(value_of)
         for index, (items, removed) in containers.items():
             set_items(arguments.containers[index], items, removed)
