@@ -35,7 +35,6 @@ _GC_THRESHOLD = 100_000
 _SUITES = (
     "peers, loops, kernels, tiles, branch, stock, fragments, accumulation, recorded, "
     "trust, setup-memory, shapes, techniques, puzzles, lessons, two-streams, simulator, planning, "
-    ""
     "predict-speed, default-run, pages, traces"
 )
 
