@@ -8,7 +8,7 @@ import math
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..device.hardware import MIB
 from ..planning.plan import Plan
@@ -48,8 +48,7 @@ def predict_peak_mib(tape: Tape, plan: Plan, workspace_bytes: Sequence[int], inp
     return sum(allocator.reserved_bytes for allocator in (outside_graph, *allocators.values())) / MIB
 
 
-@dataclass(frozen=True, order=True)
-class _Block:
+class _Block(NamedTuple):
     size: int
     address: int
     is_small: bool

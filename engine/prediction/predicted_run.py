@@ -3,7 +3,6 @@
 record without computing ─ rewrite ─ predict each operation's cost ─ plan ─ check for races ─ simulate
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime
 
@@ -21,7 +20,7 @@ from ..workloads.workload import Workload
 from .accuracy import held_out_accuracy
 from .recording import UncomputedStep, WorkloadLoader, record_without_gpu
 from .reference_gpu import H200, peaks_for
-from .schedules import PredictedSchedule, predict_schedule, recipe_on_gpu
+from .schedules import SchedulePredictor, recipe_on_gpu
 
 _UNFAMILIAR_NAMES_KEPT = 5
 
@@ -49,29 +48,26 @@ def predict_run(
 
     on_progress(0.0, "recording the step")
     step = _record(load, settings, points)
-    predicted = {}
+    predictor = SchedulePredictor(step)
+    results: list[ScheduleResult] = []
     for schedule in settings.schedules:
-        on_progress((1 + len(predicted)) / tasks, f"predicting {schedule}")
-        predicted[schedule] = predict_schedule(step, schedule, settings)
-    serial = predicted[BASELINE].result
+        on_progress((1 + len(results)) / tasks, f"predicting {schedule}")
+        results.append(predictor.predict(schedule, settings))
+    serial = results[settings.schedules.index(BASELINE)]
 
     def predict_point(over: str, value: int) -> SweepPoint:
-        at_point = at_value(settings, over, value)
-        own_step, own_serial = step, serial
-        if over not in shared:
-            own_step = _record((lambda _: knobs[over](value)) if over in knobs else load, at_point)
-            own_serial = predict_schedule(own_step, BASELINE, at_point).result
-        return _sweep_point(
-            value, predict_schedule(own_step, swept_setting(over).schedule, at_point).result, own_serial
-        )
+        at_point, schedule = at_value(settings, over, value), swept_setting(over).schedule
+        if over in shared:
+            return _sweep_point(value, predictor.predict(schedule, at_point), serial)
+        own = SchedulePredictor(_record((lambda _: knobs[over](value)) if over in knobs else load, at_point))
+        return _sweep_point(value, own.predict(schedule, at_point), own.predict(BASELINE, at_point))
 
     sweeps = []
     for index, over in enumerate(settings.over):
-        on_progress((1 + len(predicted) + index) / tasks, f"sweeping {over}")
+        on_progress((1 + len(results) + index) / tasks, f"sweeping {over}")
         swept = tuple(predict_point(over, value) for value in values_of(settings, over))
         sweeps.append(Sweep(over=over, schedule=swept_setting(over).schedule, points=swept))
 
-    results = [item.result for item in predicted.values()]
     return Run(
         network=settings.network,
         created=datetime.now(UTC).replace(microsecond=0),
@@ -80,7 +76,7 @@ def predict_run(
         device=H200,
         settings=settings,
         versions=versions(torch.device("cpu")),
-        predicted=_facts(predicted[BASELINE]),
+        predicted=_facts(serial, predictor.unfamiliar_us()),
         workload=step.workload,
         results=tuple(result.model_copy(update={"speedup": serial.step_ms / result.step_ms}) for result in results),
         sweeps=tuple(sweeps),
@@ -106,19 +102,16 @@ def _sweep_point(value: int, result: ScheduleResult, serial: ScheduleResult) -> 
     )
 
 
-def _facts(serial: PredictedSchedule) -> PredictionFacts:
-    unfamiliar_us: Counter[str] = Counter()
-    for node, cost in zip(serial.result.operations, serial.costs, strict=True):
-        if not cost.familiar:
-            unfamiliar_us[node.name] += cost.time_us  # type: ignore[assignment]
+def _facts(serial: ScheduleResult, unfamiliar_us: Mapping[str, float]) -> PredictionFacts:
+    costliest_first = sorted(unfamiliar_us, key=unfamiliar_us.__getitem__, reverse=True)
     accuracy = held_out_accuracy()
     return PredictionFacts(
         speedup_error=accuracy.speedup,
         step_time_error=accuracy.step_time,
         peak_memory_error=accuracy.peak_memory,
         held_out_networks=len(accuracy.held_out_networks),
-        unfamiliar_share=unfamiliar_us.total() / sum(cost.time_us for cost in serial.costs),
-        unfamiliar_operations=tuple(name for name, _ in unfamiliar_us.most_common(_UNFAMILIAR_NAMES_KEPT)),
+        unfamiliar_share=sum(unfamiliar_us.values()) / sum(node.cost_us for node in serial.operations),
+        unfamiliar_operations=tuple(costliest_first[:_UNFAMILIAR_NAMES_KEPT]),
     )
 
 

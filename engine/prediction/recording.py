@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from ..capture import recorder
 from ..capture.data_dependent_reads import classify_reads
-from ..capture.recorder import record_once
 from ..capture.replayable import unsupported_operations
 from ..capture.segment_step import Segment, StepContext
+from ..capture.source_lines import call_step
 from ..errors import InputError, TapeError, UnreplayableError
 from ..runs.run import WorkloadFacts
 from ..spec.settings import Settings
@@ -74,8 +75,12 @@ class _UncomputedTrainer(Trainer):
         super().__init__(workload, settings, torch.device("cpu"))
 
     def record(self, fragments: int) -> Segment:
-        with self.capturing(fragments):
-            recording = record_once(partial(self.run, fragments), self.model, self.inputs)
+        with (
+            self.capturing(fragments),
+            recorder.recording(self.model, self.inputs, locate_python_random=False) as finish,
+        ):
+            outputs = call_step(partial(self.run, fragments))
+        recording = finish(outputs)
         reads = classify_reads(recording.tape, recording.reads, recording.input_buffers, self.parameters.values())
         tape = reads.without_verified_checks(recording.tape)
         if graph_breaks := [*recording.graph_breaks, *unsupported_operations(tape), *reads.graph_breaks]:
@@ -83,8 +88,14 @@ class _UncomputedTrainer(Trainer):
         return Segment(replace(tape, device=GPU, drops_gradients=True), StepContext(self.model, self.precision))
 
     def _take_trial_step(self) -> Tensors:
+        """Create the optimizers' state, and whatever the network makes on its first call. One micro-batch will do."""
         self._forget_weights(self.model)  # Lazy layers have their weights by now.
-        return self.run()
+        micro_batches, self._micro_batches = self._micro_batches, 1
+        batch = self.inputs if micro_batches == 1 else [tensor.tensor_split(micro_batches)[0] for tensor in self.inputs]
+        self.train_step(*batch)
+        self.zero_grad()
+        self._micro_batches = micro_batches
+        return {}
 
     def _choose_loss_scale(self) -> None:
         pass

@@ -216,6 +216,11 @@ class Operation:
         return {}
 
     @cached_property
+    def known_work(self) -> dict[str, int]:
+        """The cache of `work.bytes_moved`. Most operations are on several schedules' tapes."""
+        return {}
+
+    @cached_property
     def _views(self) -> tuple[View, ...]:
         return tuple(leaves((self.args, tuple(self.kwargs.values())), View))
 

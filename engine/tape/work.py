@@ -41,6 +41,12 @@ def _convolution_flops(operation: Operation) -> int:
 
 def bytes_moved(operation: Operation) -> int:
     """Return the minimum memory traffic, with each input read once and each output written once."""
+    if "bytes" not in operation.known_work:
+        operation.known_work["bytes"] = _count_bytes_moved(operation)
+    return operation.known_work["bytes"]
+
+
+def _count_bytes_moved(operation: Operation) -> int:
     if operation.kind.startswith("empty"):
         return 0
     arguments = operation.named_arguments()

@@ -34,6 +34,7 @@ _NEEDED_BY_SOME = (
     "transformers.models.auto.modeling_auto",
     "timm",
 )
+_GC_THRESHOLD = 100_000  # New objects between collections. A prediction makes many, and little garbage.
 _NICENESS = 5  # Pages, and a run that is being timed, come first.
 
 
@@ -94,6 +95,7 @@ def _is_a_run_measuring() -> bool:
 
 def _predict(request: PredictionRequest, server_pid: int) -> NoReturn:
     try:
+        gc.set_threshold(_GC_THRESHOLD)
         gc.enable()
         sys.dont_write_bytecode = True  # Python would miss a second edit of an imported file within one second.
         threading.Thread(target=exit_with_parent, args=(server_pid,), daemon=True).start()
