@@ -46,7 +46,7 @@ def _step_times(run: Run) -> str:
     before, after = run.result(EAGER), replayed_result(run)
     if not has_replays(run):
         timed = after or before
-        return f"Step time, measured: {_timing(timed)}, with nothing replayed." if timed else "No step was timed."
+        return f"Step time, measured: {_timing(timed)}, with no module replayed." if timed else "No step was timed."
     if not (before and after):
         return NOT_TIMED_TWICE
     return (
@@ -59,7 +59,8 @@ def setup_cost(run: Run) -> str:
     assert run.training
     before, after, setup_s = run.result(EAGER), replayed_result(run), run.training.setup_s
     text = f"Set-up took {three_digits(setup_s)} s"
-    if before and after and (training_speedup(run) or 0.0) >= MIN_SCRIPT_SPEEDUP:
+    has_gained = (training_speedup(run) or 0.0) >= MIN_SCRIPT_SPEEDUP
+    if before and after and has_gained and len(before.rounds_ms) > 1:
         steps = max(round(setup_s * 1e3 / (before.step_ms - after.step_ms)), 1)
         return f"{text}, which is repaid in about {count(steps, 'step')}. The script took {run.training.steps:,}."
     return f"{text}."
@@ -90,7 +91,7 @@ def merged_siblings(parts: Sequence[ReplayedPart]) -> list[ReplayedPart]:
                 calls=sum(part.calls for part in group),
                 replays=sum(part.replays for part in group),
                 schedule=in_prose(dict.fromkeys(part.schedule for part in group if part.schedule)) or None,
-                eager_reasons=dict(sorted(reasons.items(), key=lambda item: -item[1])),
+                eager_reasons=reasons,
             )
         )
     return merged

@@ -187,8 +187,9 @@ def replayed_result(run: Run) -> ScheduleResult | None:
 
 
 def has_replays(run: Run) -> bool:
+    """Return whether `train` replayed enough for a change of the step time to be its doing."""
     facts = run.training
-    return bool(facts and (facts.replayed_passes or any(part.replays for part in facts.optimizers)))
+    return bool(facts and (facts.replayed_passes or any(2 * part.replays > part.calls for part in facts.optimizers)))
 
 
 def training_speedup(run: Run) -> float | None:
@@ -201,7 +202,7 @@ def _training_verdict(run: Run) -> str:
     before, after, speedup = run.result(EAGER), replayed_result(run), training_speedup(run)
     if not has_replays(run):
         timed = after or before
-        return f"Nothing was replayed: {three_digits(timed.step_ms)} ms per step." if timed else "Nothing was replayed."
+        return "No module was replayed" + (f": {three_digits(timed.step_ms)} ms per step." if timed else ".")
     if not (before and after and speedup):
         return NOT_TIMED_TWICE
     times = f"{three_digits(after.step_ms)} ms per step against its own {three_digits(before.step_ms)} ms"

@@ -410,7 +410,7 @@ class ReplayedPart(Record):
     calls: NonNegativeInt  # A module's forward passes that needed gradients, or an optimizer's steps.
     replays: NonNegativeInt
     schedule: str | None = None
-    eager_reasons: dict[str, NonNegativeInt] = {}  # How many calls ran eagerly "because" of each, the commonest first.
+    eager_reasons: dict[str, NonNegativeInt] = {}  # How many calls ran eagerly "because" of each.
 
 
 class TrainingFacts(Record):

@@ -40,7 +40,7 @@ from .entry import ActivationMemory, PassEntry, ReplayedCall, StartedPasses
 from .probe import Probe
 from .timings import CallTimings, PassTimes
 
-_BEING_WATCHED = "its eager calls were being watched and timed"
+BEING_WATCHED = "its eager calls were being watched and timed"
 _NO_BACKWARD = "no backward pass had followed such a call"
 _TOO_MANY_PENDING = "too many of its calls were waiting for their backward pass"
 _TOO_SMALL = "it has too few operations for a replay to be faster"
@@ -284,15 +284,15 @@ class PassCache(ReplayCache):
             return self._call_eagerly(arguments, BEING_CAPTURED)
         if not history.has_backward:
             if history.calls <= _PROBES_BEFORE_BACKOFF or history.calls % _PROBES_BEFORE_BACKOFF == 0:
-                return self._probe(arguments, history, _BEING_WATCHED if history.calls == 1 else _NO_BACKWARD)
+                return self._probe(arguments, history, BEING_WATCHED if history.calls == 1 else _NO_BACKWARD)
             return self._call_eagerly(arguments, _NO_BACKWARD)
         if not history.is_ready_to_capture:
             # Some shape must come back. Its first call is also slow, since libraries choose their kernels then.
             if history.shape_counts[shapes] == 1:
-                return self._call_eagerly(arguments, _BEING_WATCHED)
+                return self._call_eagerly(arguments, BEING_WATCHED)
             if self._must_pay and history.timed_calls < _EAGER_CALLS_TIMED:
                 history.timed_calls += 1
-                return self._probe(arguments, history, _BEING_WATCHED)
+                return self._probe(arguments, history, BEING_WATCHED)
             history.is_ready_to_capture = True
         return self._capture(arguments, history)
 

@@ -8,13 +8,15 @@ from datetime import UTC, datetime
 import torch
 
 from ...analysis.overlap import overlap_of
+from ...capture.capturer import BEING_CAPTURED
+from ...compiler.passes.cache import BEING_WATCHED
 from ...device.hardware import describe_device, peak_memory_mib, versions
 from ...errors import GraphBreak
 from ...experiment.measurement import reference_check
 from ...runs.run import Check, ReplayedPart, Run, ScheduleResult, Shape, TrainingFacts, WorkloadFacts
 from ...spec.schedules import EAGER
 from ...spec.settings import MAX_BATCH, MAX_STEPS, Settings
-from ..modules.module_call import ModuleReport
+from ..modules.module_call import PAUSED, ModuleReport
 from ..optimizer_replay import OptimizerStats
 from ..script.pace import Pace
 from ..script.quoting import lines_to_change
@@ -26,6 +28,8 @@ _COMPILED = (
     "the script compiles this itself, and a replay would round differently, so it ran as written. "
     "With --fuse, a fused replay stands in for torch.compile"
 )
+_ROUTINE_REASONS = (PAUSED, BEING_WATCHED, BEING_CAPTURED)
+_SETTING_UP = "it was being timed, recorded or checked"
 _NOTABLE_OUTLIER_SHARE = 0.1
 
 
@@ -145,7 +149,10 @@ def _optimizer_part(stats: OptimizerStats) -> ReplayedPart:
 
 
 def _by_count(reasons: Counter[str]) -> dict[str, int]:
-    return dict(reasons.most_common())
+    """Return the reasons, the commonest first. Those that every module has at its start are merged, and come last."""
+    routine = sum(reasons[reason] for reason in _ROUTINE_REASONS)
+    others = {reason: calls for reason, calls in reasons.most_common() if reason not in _ROUTINE_REASONS}
+    return others | ({_SETTING_UP: routine} if routine else {})
 
 
 def _findings(script: TrainedScript, after: Pace | None) -> Iterator[str]:
