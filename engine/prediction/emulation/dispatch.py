@@ -83,7 +83,8 @@ class UncomputedMode(EagerDispatchMode):
         values, written = self._values, call.written
         read = [] if _reads_only_layouts(call.operator) else tensors
         new_results = list(leaves(layout, NewResult))
-        is_small = all(item.numel() <= _MAX_COMPUTED_ELEMENTS for item in (*read, *new_results))
+        counts = *(tensor.numel() for tensor in read), *(result.view.count for result in new_results)
+        is_small = max(counts, default=0) <= _MAX_COMPUTED_ELEMENTS
         is_unknown = (
             any(map(values.is_unknown, read))
             or any(result.size_bytes > _MAX_DEFERRED_BYTES for result in new_results)

@@ -4,7 +4,7 @@ Operators such as `batch_norm` are composite: C++ code above autograd looks at t
 The functions here take that code's place for CPU tensors. Autograd's own formulas then give CUDA's backward pass.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn
@@ -24,7 +24,7 @@ _MAX_CUDNN_ELEMENTS = 2**31 - 1
 @contextmanager
 def cuda_kernel_choices() -> Iterator[None]:
     """Within the block, composite operators choose CUDA's implementations for CPU tensors, on every thread."""
-    composites = {
+    composites: dict[Operator, Callable[..., Any]] = {
         aten.batch_norm.default: _batch_norm,
         aten.group_norm.default: _group_norm,
         aten.dropout.default: _dropout,

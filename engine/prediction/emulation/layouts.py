@@ -30,9 +30,6 @@ class NewResult:
     view: View
     size_bytes: int
 
-    def numel(self) -> int:
-        return self.view.count
-
 
 @dataclass(frozen=True)
 class InputResult:

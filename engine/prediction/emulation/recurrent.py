@@ -87,7 +87,7 @@ class _CopyInto(torch.autograd.Function):
         return target.data.copy_(weight)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
 
 
