@@ -127,7 +127,7 @@ class Snapshot(AbstractContextManager["Snapshot"]):
         for parameter, gradient in self._gradients.items():
             parameter.grad = gradient
         for generator, state in self.generator_states.items():
-            generator.set_state(state)
+            set_generator_state(generator, state)
 
     def __enter__(self) -> Self:
         return self
@@ -146,6 +146,12 @@ class Snapshot(AbstractContextManager["Snapshot"]):
                 self.add_container(value)
             for item in value.values() if isinstance(value, dict) else value:
                 self._add_recursively(item)
+
+
+def set_generator_state(generator: torch.Generator, state: Tensor) -> None:
+    """Set a generator's state, and nothing else. On a GPU, `set_state` also reseeds the dropout of cuDNN's RNNs."""
+    alias = generator.graphsafe_get_state() if generator.device.type == "cuda" else generator
+    alias.set_state(state)
 
 
 def storage_bytes(tensor: Tensor) -> Tensor:

@@ -228,7 +228,8 @@ class CodeTracer:
                 self.unseeded = [GraphBreak(_UNSEEDED_MESSAGE, lines=current_source_lines(frame))]
         # When a function starts, its locals are its arguments. A generator is also "called" each time it resumes.
         elif info.is_step_code and not code.co_flags & CO_GENERATOR:
-            self.step_calls += 1
+            if code.co_filename != "<string>":  # Dataclasses and named tuples generate such code, for PyTorch too.
+                self.step_calls += 1
             self._note_arguments(frame)
 
     def _note_arguments(self, frame: FrameType) -> None:

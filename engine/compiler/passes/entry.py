@@ -30,7 +30,7 @@ from ...errors import GraphBreak
 from ...planning.races import check_races
 from ...runtime.cuda_graph import GraphPool
 from ...runtime.passes import PassExecutor
-from ...runtime.snapshot import Snapshot
+from ...runtime.snapshot import Snapshot, set_generator_state
 from ...runtime.step import default_generators
 from ...tape.effects import accesses, draws_random, persistent_writes, written_parameters
 from ...tape.passes import split_passes
@@ -209,7 +209,7 @@ class StartedPasses:
         states = self._state_before.generator_states
         current = Snapshot(generators=states)
         for generator, state in states.items():
-            generator.set_state(state)
+            set_generator_state(generator, state)
         return current
 
 
