@@ -7,6 +7,7 @@ from pathlib import Path
 from lanework.engine.errors import InputError, unknown_name
 
 from .baselines import run_baselines
+from .classroom import run_class
 from .default_run import print_default_run_times
 from .lessons import predict_lessons
 from .loops import run_loops
@@ -66,6 +67,7 @@ def run_bench(
         "predict-speed": print_prediction_times,
         "default-run": print_default_run_times,
         "pages": print_page_times,
+        "class": run_class,
         "traces": print_trace_costs,
     }
     if suite not in suites:

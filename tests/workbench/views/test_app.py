@@ -142,3 +142,23 @@ def test_with_a_gpu_one_click_runs_a_prediction_and_shows_the_two_side_by_side(f
     assert "A predicted step (ms)" in shown[-1] and not app.exception
     app.toggle(key="url beside").set_value(False).run()
     assert "Measured on" in shown[-1]
+
+
+def test_no_visitors_trace_evicts_anothers(monkeypatch):
+    def page():
+        from lanework.workbench.views import traces
+
+        traces.show()
+
+    def read_trace(content, name, limit):
+        names_read.append(name)
+        return small_trace
+
+    names_read, small_trace = [], Trace_PLACEHOLDER
+    monkeypatch.setattr(traces, "read_trace", read_trace)
+    tabs = [AppTest.from_function(page, default_timeout=60) for _ in range(4)]
+    for number, tab in enumerate(tabs):
+        tab.session_state["kept"] = {"trace file": Upload(f"id {number}", f"{number}.json", b"")}
+    for tab in tabs * 2:
+        assert not tab.run().exception
+    assert names_read == ["0.json", "1.json", "2.json", "3.json"]
