@@ -27,8 +27,9 @@ from .pages import chromium_path, running_server
 from .simulated_student import SimulatedStudent
 
 _STUDENTS = 30
-_ARRIVAL_INTERVAL_S = 2.5
-_WARM_UP_S = 8.0  # The lecturer starts the server a little before the class.
+_ARRIVAL_INTERVAL_S = 3.0  # Loading the scripts keeps a core busy for most of this time.
+_PUZZLE_INTERVAL_S = 0.5  # Once everyone has arrived, the students turn to the puzzle one after another.
+_IDLE_CORES = 0.1
 _VIEWPORT = {"width": 1024, "height": 768}
 _TOKENS = {"LANEWORK_TOKEN": "class", "LANEWORK_LECTURER_TOKEN": "lecturer"}
 # The browsers share the server's cores, as real students' do not. These flags spare work that no answer depends on.
@@ -62,10 +63,6 @@ async def _hold_class(browser: Any, count: int, environment: dict[str, str]) -> 
     async def new_browser() -> Any:
         return await browser.new_page(viewport=_VIEWPORT, reduced_motion="reduce")  # It has its own cookies and cache.
 
-    async def arrive(student: SimulatedStudent, delay_s: float) -> None:
-        await asyncio.sleep(delay_s)
-        await student.attend(f"{url}learn?token={_TOKENS['LANEWORK_TOKEN']}")
-
     with running_server(environment, "--host", "127.0.0.1") as link:
         url = urljoin(link, "/")
         server = next(child for child in psutil.Process().children() if "lanework.workbench" in child.cmdline())
@@ -73,10 +70,14 @@ async def _hold_class(browser: Any, count: int, environment: dict[str, str]) -> 
         await lecturer.goto(f"{url}class?token={_TOKENS['LANEWORK_LECTURER_TOKEN']}")
         await lecturer.wait_for_selector(".lw-students", timeout=120_000)
         students = [SimulatedStudent(number, await new_browser()) for number in range(1, count + 1)]
-        await asyncio.sleep(_WARM_UP_S)
+        await _wait_until_idle(server)  # A lecturer starts the server some time before the class.
 
         started_s, earlier_cpu_s = time.perf_counter(), _cpu_s(server)
-        await asyncio.gather(*(arrive(student, index * _ARRIVAL_INTERVAL_S) for index, student in enumerate(students)))
+        async with asyncio.TaskGroup() as tasks:
+            for index, student in enumerate(students):
+                arrival_s = index * _ARRIVAL_INTERVAL_S
+                puzzle_s = count * _ARRIVAL_INTERVAL_S + index * _PUZZLE_INTERVAL_S
+                tasks.create_task(student.attend(link.replace("/?", "/learn?"), arrival_s=arrival_s, puzzle_s=puzzle_s))
         _print_times(students, time.perf_counter() - started_s, _cpu_s(server) - earlier_cpu_s)
         for student in students:
             await student.page.close()
@@ -90,6 +91,17 @@ async def _hold_class(browser: Any, count: int, environment: dict[str, str]) -> 
     terminal.say(f"After a kill and a restart, the lecturer's download has {len(runs)} runs: {statuses}.")
     terminal.say("\n".join(losses) or "Nothing was lost.")
     return 1 if losses else 0
+
+
+async def _wait_until_idle(server: psutil.Process) -> None:
+    """Wait until the server has started its workers, and they and it have finished loading."""
+    cpu_s = 0.0
+    while True:
+        await asyncio.sleep(1.0)
+        workers = server.children()
+        earlier_cpu_s, cpu_s = cpu_s, sum(map(_cpu_s, [server, *workers]))
+        if workers and cpu_s - earlier_cpu_s < _IDLE_CORES:
+            return
 
 
 async def _downloaded_runs(lecturer: Any, url: str) -> list[dict[str, str]]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
-_THINKING_S = (4.0, 8.0)
+_THINKING_S = (3.0, 7.0)
 _MOVES = 3
 _MOVABLE_OPERATIONS = range(1, 18)
 _TIMEOUT_MS = 60_000
@@ -37,7 +37,7 @@ class PageAnswer:
 
 
 class SimulatedStudent:
-    """Joins, reads slides of two lessons, moves a puzzle's operations, queues the plan, and watches it wait."""
+    """Joins, reads slides of two lessons, moves a puzzle's operations, queues the plan, and opens the Class page."""
 
     def __init__(self, number: int, page: Any) -> None:
         self.name = f"Student {number}"
@@ -46,12 +46,16 @@ class SimulatedStudent:
         self.page = page
         self._random = random.Random(number)
 
-    async def attend(self, class_link: str) -> None:
+    async def attend(self, class_link: str, *, arrival_s: float, puzzle_s: float) -> None:
+        """Open the link `arrival_s` from now, and turn to the puzzle no sooner than `puzzle_s` from now."""
         from playwright.async_api import Error
 
+        puzzle_at_s = time.monotonic() + puzzle_s
+        await asyncio.sleep(arrival_s)
         try:
             await self._join(class_link)
             await self._read_lessons()
+            await asyncio.sleep(puzzle_at_s - time.monotonic())
             await self._work_on_puzzle()
         except Error as error:
             self.losses.append(f"{self.name} got no answer. {error.message.splitlines()[0]}")

@@ -8,7 +8,6 @@ import webbrowser
 import zlib
 from contextlib import suppress
 from functools import cache
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +36,7 @@ from .proxy import ProxySettings, behind_proxy
 from .puzzle_route import puzzle_answer
 from .roster import roster
 from .session import visitor
+from .warm_up import warm_up
 
 MAX_OWNER_UPLOAD_MB = 500
 # While a page is being built, each 64 KiB of a script that the browser fetches waits this long for the GIL.
@@ -113,7 +113,7 @@ def serve(
 
     streamlit_patches.apply()
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
-    threading.Thread(target=_import_pages, daemon=True).start()
+    threading.Thread(target=warm_up, daemon=True).start()
     if open_browser:
         threading.Thread(target=_open_browser, args=(own_link, port), daemon=True).start()
     config = uvicorn.Config(
@@ -153,11 +153,6 @@ def _open_browser(link: str, port: int) -> None:
         terminal.say(f"Cannot open a browser: {error.strerror}. Open the link above yourself.")
     else:
         webbrowser.open(page.resolve().as_uri())
-
-
-def _import_pages() -> None:
-    """Import the pages while the browser is still loading Streamlit's own scripts."""
-    import_module("lanework.workbench.views.frame")
 
 
 def _plotly(request: Request) -> Response:

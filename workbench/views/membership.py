@@ -2,6 +2,7 @@
 
 import streamlit as st
 
+from ..present import web
 from ..present.puzzles import PUZZLE_TEXTS
 from ..present.render import render
 from ..server.address import public_link
@@ -78,7 +79,10 @@ def show_work(student: Student) -> None:
 
 
 def show_link(token: str) -> None:
-    st.code(public_link(token=token), language=None, wrap_lines=True)
+    component = st.components.v2.component(
+        "lanework_link", js=web.component_script("link_component.js"), css=web.stylesheet(), isolate_styles=False
+    )
+    component(data=public_link(token=token))
 
 
 def rename_form(student: Student) -> None:
@@ -106,3 +110,4 @@ def _join_form(sign_in: str) -> None:
                 st.session_state[_JUST_JOINED] = True
                 st.rerun()
     st.caption("If you have joined before, open your private link instead, to get your work back.")
+    display.preload_scripts()  # While the student types.

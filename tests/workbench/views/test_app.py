@@ -13,9 +13,11 @@ from lanework.workbench import store
 from lanework.workbench.server.gpus import gpu_names
 from lanework.workbench.server.job_board import Board, board
 from lanework.workbench.server.tickets import Ticket
-from lanework.workbench.views import compare, display, new_run, progress
+from lanework.workbench.server.uploads import Upload
+from lanework.workbench.views import compare, display, new_run, progress, traces
 from tests.predicted import predicted
 from tests.run_kinds import changed
+from tests.traces import MIXED, trace_of
 from tests.waiting import until
 
 SCRIPT = str(files("lanework.workbench") / "views" / "app.py")
@@ -152,9 +154,9 @@ def test_no_visitors_trace_evicts_anothers(monkeypatch):
 
     def read_trace(content, name, limit):
         names_read.append(name)
-        return small_trace
+        return trace_of(*MIXED)
 
-    names_read, small_trace = [], Trace_PLACEHOLDER
+    names_read = []
     monkeypatch.setattr(traces, "read_trace", read_trace)
     tabs = [AppTest.from_function(page, default_timeout=60) for _ in range(4)]
     for number, tab in enumerate(tabs):
