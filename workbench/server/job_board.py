@@ -80,9 +80,7 @@ class Board:
 
     def register_prediction(self, path: Path, settings: Settings, visitor: Visitor) -> None:
         """Record that a predicted Run belongs to the visitor who asked for it."""
-        self._add(
-            Ticket(path=path, owner=visitor.id, settings=settings, state="complete", dismissed=True, predicted=True)
-        )
+        self._add(Ticket(path=path, owner=visitor.id, settings=settings, state="complete", predicted=True))
 
     def register_deletion(self, run_id: str, visitor: Visitor) -> None:
         """Record that a visitor has deleted a Run's file. If it was someone else's, they get a notice."""

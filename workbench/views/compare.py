@@ -32,7 +32,7 @@ from . import (
     network_text,
     new_run,
     picker,
-    predicting,
+    predict_button,
     profile_script,
     progress,
     rebuilding,
@@ -115,7 +115,7 @@ def _carry_out(action: Action, entry: Entry) -> None:
         case OpenRecordedRun():
             picker.open_run(picker.DEFAULT_RUN)
         case PredictRun():
-            predicting.start(rebuilding.settings_of(entry))
+            predict_button.start(rebuilding.settings_of(entry))
         case MeasurePrediction():
             progress.start(rebuilding.settings_of(entry), prediction_id=entry.id)
 

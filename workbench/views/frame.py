@@ -19,7 +19,7 @@ from . import (
     network,
     new_run,
     open_network,
-    predicting,
+    predict_button,
     profile_script,
     progress,
     puzzles,
@@ -44,6 +44,7 @@ _SPACING_CSS = """<style>
 [data-testid=stVerticalBlock]:has(> * > :is([class*=st-key-job-], [class*=st-key-outcome-])) {
   gap: .4rem;
 }
+.st-key-sandbox-status { min-height: 1.4rem; margin: -.5rem 0; }
 :has(> .st-key-notices):not(:has(p)) { position: absolute; }
 </style>"""
 _MENUS = {  # Grouped by what the visitor came to do.
@@ -118,9 +119,8 @@ def show_app() -> None:
         if page.title != "Class":
             membership.show_welcome()
         progress.show()
-        prediction_notice = st.empty()
+        predict_button.show_status()
         st.session_state["link notices"] = st.empty()  # Where a page says that its link names a missing run.
     with showing_errors():
         page.run()
     board().keep_a_worker_ready()
-    predicting.finish(prediction_notice)

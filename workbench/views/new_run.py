@@ -25,7 +25,7 @@ from ..present.controls import CONTROL_LABELS, naming_controls
 from ..server import hosting
 from ..server.gpus import default_steps, gpu_names
 from ..server.session import visitor
-from . import predicting, progress
+from . import predict_button, progress
 from .display import plain, showing_errors
 from .form_values import MAX_BUDGET_S, SM_SHARE_RANGE, form_values
 from .memory import keep, kept, recall
@@ -100,7 +100,7 @@ def start_buttons(
     """
     choices: list[tuple[str, str, Callable[[Settings], None]]] = [
         (run_label, run_key, partial(progress.start, go_and_watch=go_and_watch)),
-        (predict_label, f"predict-{run_key}", predicting.start),
+        (predict_label, f"predict-{run_key}", predict_button.start),
     ]
     if not gpu_names():
         choices.reverse()

@@ -30,6 +30,7 @@ from .predicting import PredictionError
 from .python_networks import NetworkCandidates, find_networks
 
 _DRAWING_LIMITS = Limits(seconds=120, memory_mib=2**30)
+_FIX_FIRST = "The prediction waits for that error to be fixed."
 _PYTHON_HINT = (
     "This file is your own code, so it runs only when you press a button, or turn on Follow my edits. "
     "If it imports other files from its folder, type its path in the sidebar instead, as in `model.py:Net`."
@@ -100,7 +101,7 @@ def _show_caffe(draft: Draft, areas: _PageAreas) -> None:
         messages.error(plain(str(error)))
         _show_editor(draft, areas, SourceProblem(str(error), line, word))
         _show_graph("caffe graph", draft, "The graph as it was before that error:")
-        sandbox.show(draft, st.empty(), is_current=False)
+        sandbox.show(draft, _FIX_FIRST)
         return
 
     def settings_at(path: Path) -> Settings:
@@ -118,13 +119,12 @@ def _show_caffe(draft: Draft, areas: _PageAreas) -> None:
     areas.notes.caption(plain(" ".join(net.notes)))
     st.session_state["caffe graph"] = _DrawnGraph(draft.editor_key, caffe_html(net, draft.name))
     _show_graph("caffe graph", draft, caption=None)
-    status = st.empty()
     try:
-        sandbox.predict(draft, settings_at(sandbox.scratch_path(draft)), status)
+        sandbox.predict(draft, settings_at(sandbox.scratch_path(draft)))
     except LaneworkError as error:
-        status.caption(plain(f"No prediction. {naming_controls(visible_text(str(error)))}"))
+        sandbox.show(draft, f"No prediction: {naming_controls(visible_text(str(error)))}")
     else:
-        sandbox.show(draft, status, is_current=True)
+        sandbox.show(draft)
 
 
 def _show_python(draft: Draft, areas: _PageAreas) -> None:
@@ -170,17 +170,15 @@ def _show_python(draft: Draft, areas: _PageAreas) -> None:
             st.caption(_PYTHON_HINT)
     _show_editor(draft, areas, problem)
 
-    graph_area, status = st.container(), st.empty()
     if is_followed and not syntax_problem:
-        attempt = _DrawAttempt(network, _follow(draft, settings_at, status))
-        st.session_state["draw attempt"] = attempt
-        if attempt.problem != problem:  # The editor above has been drawn with the old one.
+        _follow(draft, network, settings_at)
+        attempt = _attempt_at(network)
+        if attempt and attempt.problem != problem:  # The editor above has been drawn with the old one.
             st.rerun()
-    is_current = attempt is not None and not problem
-    with graph_area:
-        _show_graph("python graph", draft, None if is_current else "The graph as it was last drawn:")
+    is_current = (is_followed or attempt is not None) and not problem
+    _show_graph("python graph", draft, None if is_current else "The graph as it was last drawn:")
     if is_followed:
-        sandbox.show(draft, status, is_current=is_current)
+        sandbox.show(draft, _FIX_FIRST if problem else "")
 
 
 def _attempt_at(network: str) -> _DrawAttempt | None:
@@ -188,14 +186,17 @@ def _attempt_at(network: str) -> _DrawAttempt | None:
     return attempt if attempt and attempt.network == network else None
 
 
-def _follow(draft: Draft, settings_at: Callable[[Path], Settings], status: DeltaGenerator) -> SourceProblem | None:
-    """Predict a Python draft, and keep its graph in the session. Return what went wrong, if anything."""
+def _follow(draft: Draft, network: str, settings_at: Callable[[Path], Settings]) -> None:
+    """Predict a Python draft. Once that has ended, keep its graph or its error in the session."""
     try:
-        run = sandbox.predict(draft, settings_at(sandbox.scratch_path(draft)), status)
+        run = sandbox.predict(draft, settings_at(sandbox.scratch_path(draft)))
     except LaneworkError as error:
-        return SourceProblem(naming_controls(str(error)), error.line if isinstance(error, PredictionError) else None)
-    st.session_state["python graph"] = _DrawnGraph(draft.editor_key, outline_html(outline_of(run), draft.name))
-    return None
+        line = error.line if isinstance(error, PredictionError) else None
+        st.session_state["draw attempt"] = _DrawAttempt(network, SourceProblem(naming_controls(str(error)), line))
+        return
+    if run:
+        st.session_state["draw attempt"] = _DrawAttempt(network, problem=None)
+        st.session_state["python graph"] = _DrawnGraph(draft.editor_key, outline_html(outline_of(run), draft.name))
 
 
 def _parse_python(draft: Draft) -> tuple[NetworkCandidates, SourceProblem | None]:

@@ -169,7 +169,8 @@ def _outcome(ticket: Ticket) -> None:
         details = f":gray[{plain(_details(ticket))}]"
         name = plain(_name(ticket))
         if ticket.state == "complete":
-            st.success(f"Your run of **{name}** has finished. {details}", icon=":material/check_circle:")
+            kind = "prediction" if ticket.predicted else "run"
+            st.success(f"Your {kind} of **{name}** has finished. {details}", icon=":material/check_circle:")
         elif ticket.state == "failed":
             st.error(f"**{name} failed.** {details}  \n{_cause(ticket)}", icon=":material/error:")
         else:
@@ -188,7 +189,10 @@ def _details(ticket: Ticket) -> str:
     if submitted := folders.submission_time(ticket.path):
         parts.append(f"{submitted.astimezone():%Y-%m-%d %H:%M:%S}")
     if not _is_script(ticket):
-        parts += [f"batch {settings.batch}", wording.count(settings.steps, "step"), settings.precision]
+        parts.append(f"batch {settings.batch}")
+        if not ticket.predicted:
+            parts.append(wording.count(settings.steps, "step"))
+        parts.append(settings.precision)
     if settings.over:
         parts.append(f"swept over {', '.join(settings.over)}")
     return " · ".join(parts)
@@ -200,9 +204,13 @@ def _is_script(ticket: Ticket) -> bool:
 
 
 def _cause(ticket: Ticket) -> str:
-    """Return the ticket's message as Markdown. Its indented lines, which quote code or output, become a code block."""
-    message = visible_text(ticket.message)
-    if not _is_script(ticket):  # A script's flags are its own.
+    return as_markdown(ticket.message, is_script=_is_script(ticket))
+
+
+def as_markdown(message: str, *, is_script: bool = False) -> str:
+    """Return a job's message as Markdown. Its indented lines, which quote code or output, become a code block."""
+    message = visible_text(message)
+    if not is_script:  # A script's flags are its own.
         message = naming_controls(message)
     blocks = [
         indent(block.text, " " * 4) if block.is_quoted else plain(block.text) for block in message_blocks(message)

@@ -78,7 +78,7 @@ def _predict_instead(entry: Entry, status: DeltaGenerator) -> Run | None:
         settings = _settings(entry, schedules or [BRANCH_PARALLEL])
         if not _may_run_its_code(settings):
             return None
-        (prediction,) = predicting.preview([settings], status)
+        (prediction,) = predicting.predictions_of([settings], status)
         lack = "trained on a CPU" if run.device.type == "cpu" else "has no parallel schedule that can be simulated"
         st.caption(f"This run {lack}, so the page starts from a prediction of the same network.")
         return prediction
@@ -132,7 +132,7 @@ def _resize(
     requests = [_settings(entry, [schedule], **changes)]
     if not start.run.predicted:
         requests.append(_settings(entry, [schedule]))
-    resized, *own_size = (PlannedStep.of(run, schedule) for run in predicting.preview(requests, status))
+    resized, *own_size = (PlannedStep.of(run, schedule) for run in predicting.predictions_of(requests, status))
     return own_size[0] if own_size else start, resized
 
 

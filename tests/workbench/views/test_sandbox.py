@@ -53,6 +53,13 @@ def expect_predicted(page):
 def test_a_prediction_needs_no_turn_on_the_device_and_every_page_shows_it(page, url, server_home):
     visit(page, f"{url}?run=recorded-branchy-depth-1-branches-3-b512")
     expect(page.get_by_test_id("stSidebar").get_by_test_id("stBaseButton-primary").first).to_have_text("Predict")
+    page.get_by_label("Network", exact=True).fill("nonesuch")
+    page.keyboard.press("Enter")
+    press(page, "Predict")
+    expect(page.get_by_role("alert")).to_contain_text(re.compile("nonesuch cannot be predicted.*Unknown network", re.S))
+    page.get_by_label("Network", exact=True).fill("branchy")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("slider", name="Depth")).to_be_attached()
     page.get_by_text("Fuse kernels", exact=True).click()
     with FileLock(server_home / "device.lock"):
         press(page, "Predict")
@@ -110,7 +117,7 @@ def test_the_timeline_follows_the_editor(page, url, tmp_path):
     type_text(page, prototxt(branches=2))
     wait_for_bar(page, "b1")
     type_text(page, prototxt(branches=2) + "layer {")
-    expect(page.get_by_text("The last prediction, of an earlier text")).to_be_visible()
+    expect(page.get_by_text("This one is of an earlier text")).to_be_visible()
     type_text(page, prototxt(branches=3))
     wait_for_bar(page, "b2")
 

@@ -41,7 +41,7 @@ def test_each_tab_keeps_its_text_across_a_restart(page, home, forking):
     with running_server(environment, port=urlsplit(link).port) as link_after:
         assert link_after == link
         for tab in tabs.values():
-            expect(tab.get_by_label("Stages", exact=True)).to_be_enabled()  # The tab has reconnected.
+            expect(tab.get_by_label("Stages", exact=True).first).to_be_enabled()  # The tab has reconnected.
         until(lambda: is_saved(home, "# while down"))
         type_at_top(page, "# after")
         until(lambda: is_saved(home, "# after"))
