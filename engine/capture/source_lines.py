@@ -1,6 +1,7 @@
 """Tells whose code a frame is running, so that messages can point at the user's own line."""
 
 import dis
+import inspect
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable
@@ -83,6 +84,14 @@ def current_source_lines(frame: FrameType | None = None) -> tuple[SourceLine, ..
 def call_step(step: Callable[[], T]) -> T:
     """Call `step`. `current_source_lines` stops at this frame, since the frames outside it are no part of the step."""
     return step()
+
+
+def definition_of(function: Callable[..., object]) -> tuple[SourceLine, ...]:
+    """Return the first line of a function of the user's or a library's, and nothing for any other."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None or owner_of(code.co_filename) not in STEP_OWNERS:
+        return ()
+    return (SourceLine(code.co_filename, code.co_firstlineno),)
 
 
 def line_that_mentions(name: object, codes: Iterable[CodeType]) -> tuple[SourceLine, ...]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 from ...device.torch_private import next_autograd_number, storage_identity, tensor_hooks, tensor_version
 from ...errors import GraphBreak
@@ -72,7 +73,10 @@ class WatchedForward:
 
     def _causes(self, made: Iterable[Tensor], graph: InnerGraph) -> Iterator[str]:
         device = self._specialization.device
-        if any(tensor.device != device for tensor in self._passed.tensors):
+        is_packed = any(isinstance(container, PackedSequence) for container in self._passed.containers)
+        if is_packed or pack_padded_sequence.__code__ in self._specialization.tracer.scopes:
+            yield "it uses packed sequences, whose operations change with their lengths. Pad them, and mask the results"
+        elif any(tensor.device != device for tensor in self._passed.tensors):
             yield "an argument is on another device than its parameters"
         if self._describe_arguments() != self._arguments_before:
             yield "it changes an argument in place, or puts a hook on it"

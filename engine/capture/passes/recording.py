@@ -293,13 +293,11 @@ class PassRecording:
             backward_signature=BackwardSignature.of(output_gradients, specialization.device),
             backward_runs_python=runs_python,
         )
-        causes = self._backward_causes(call, output_gradients)
-        graph_breaks = (
-            *self._breaks_in(recorded, reads),
-            *map(GraphBreak, causes),
-            *note_written_state(call, self._arguments),
-        )
-        return replace(call, graph_breaks=graph_breaks)
+        graph_breaks = list(self._breaks_in(recorded, reads))
+        if not graph_breaks:  # Otherwise the tape may be incomplete.
+            graph_breaks += map(GraphBreak, self._backward_causes(call, output_gradients))
+            graph_breaks += note_written_state(call, self._arguments)
+        return replace(call, graph_breaks=tuple(graph_breaks))
 
     def _backward_causes(self, call: RecordedPasses, output_gradients: Gradients) -> Iterator[str]:
         tape = call.tape

@@ -23,11 +23,13 @@ from ...activity import logger
 from ...capture.arguments import Arguments, ModuleArguments
 from ...capture.capturer import BEING_CAPTURED, OTHER_VALUE, EagerCall, ObservedCall
 from ...capture.passes.capturer import PassCapturer, RecordingListener
+from ...capture.passes.recording import OTHER_BACKWARD
 from ...capture.recorded_call import RecordedCall
 from ...capture.recorder import own_failure
 from ...capture.segment_step import replay_modes
+from ...capture.source_lines import definition_of
 from ...capture.step_function import StepFunction
-from ...device.hardware import is_out_of_memory
+from ...device.hardware import is_out_of_memory, memory_limit_bytes
 from ...device.torch_private import is_profiling
 from ...errors import GraphBreak, LaneworkError, RunError, UnreplayableError, first_line
 from ...measure.stopwatch import Stopwatch
@@ -49,10 +51,14 @@ _UNMEASURED = nullcontext()
 
 _MIN_NODES = 6  # With fewer autograd nodes, launching a replay takes longer than launching the operations.
 _MAX_ENTRIES_RESTARTED = 3
+_LARGE_POOL_SHARE = 0.1  # Of the GPU's memory.
 _PROBES_BEFORE_BACKOFF = 8
 _MAX_CALLS_WAITED = 1000  # For the backward pass of a recorded call.
 _EAGER_CALLS_TIMED = 2
 _MAX_PENDING_CALLS = 64
+_MAX_CALLS_IN_VAIN = 30
+_MAX_RECOMPUTED_SHARE = 0.34
+_RECOMPUTATIONS_IGNORED = 4
 _MAX_MISSES_IN_A_ROW = 50
 _SHAPES_REMEMBERED = 4096
 
@@ -68,6 +74,9 @@ class _KindHistory:
     calls: int = 0
     shape_counts: Counter[Hashable] = field(default_factory=Counter)
     timed_calls: int = 0
+    replays: int = 0
+    recomputed: int = 0  # The replays whose backward pass was not the recorded one.
+    calls_in_vain: int = 0  # Those traced or recorded since a capture last gave an entry.
     misses_in_a_row: int = 0  # Of calls whose shapes have an entry.
 
 
@@ -113,6 +122,7 @@ class PassCache(ReplayCache):
         self._module = step.model
         self.graph_breaks: list[GraphBreak] = []
         self.why_never: str | None = None  # Set once no replay of the module, or of any part of it, can pay.
+        self.fills_gpu = False  # Whether to call `make_room_for_real_call` before an evaluation, which takes time.
         self.refusals_in_a_row = 0
         self.replays = 0
         self.miss_count = 0
@@ -198,7 +208,7 @@ class PassCache(ReplayCache):
             return self._call_eagerly(arguments, NO_MEMORY if memory is self._pool else _TOO_MANY_PENDING)
         times = self._times_to_take(history, arguments)
         around_backward = partial(self._measuring, "backward", times.backward if times else None)
-        replayed = ReplayedCall(started, memory, arguments, partial(self._refuse, history), around_backward)
+        replayed = ReplayedCall(started, memory, arguments, partial(self._on_recomputed, history), around_backward)
         try:
             with self._budget.replaying(), self._measuring("forward", times.forward if times else None, started_s):
                 result = started.forward(arguments, replayed)
@@ -206,6 +216,7 @@ class PassCache(ReplayCache):
             replayed.release()  # The module runs outside this block, so that its own errors do not mention this one.
         else:
             self.replays += 1
+            history.replays += 1
             entry.replays += 1
             entry.failed_speculations = max(entry.failed_speculations - 1, 0)
             entry.audit_clock.note_replay(self.calls)
@@ -334,6 +345,10 @@ class PassCache(ReplayCache):
             if history.misses_in_a_row > _MAX_MISSES_IN_A_ROW:
                 self._refuse(history, GraphBreak(f"{reason} from call to call. Keep what changes in a tensor"))
             return self._call_eagerly(arguments, reason)
+        history.calls_in_vain += 1
+        if history.calls_in_vain > _MAX_CALLS_IN_VAIN:
+            self._refuse(history, GraphBreak("its operations keep changing from one call to the next"))
+            return self._call_eagerly(arguments, BEING_CAPTURED)
         self._listen_for(history)
         with self._setting_up(), self._budget.capturing(begins=not is_under_way), self._postponing_collections():
             self.make_room_for_real_call()
@@ -359,6 +374,7 @@ class PassCache(ReplayCache):
         if progress.graph_breaks:
             self._refuse(history, *progress.graph_breaks)
         elif progress.observed:
+            history.calls_in_vain = 0
             self._observed.append((history, progress.observed))
 
     def _add_observed(self) -> None:
@@ -373,6 +389,11 @@ class PassCache(ReplayCache):
                     self.why_never = str(error).rstrip(".")
                 except Exception as error:  # noqa: BLE001 - the module runs eagerly instead.
                     self._refuse(history, own_failure(error))
+        self.fills_gpu = self._pool.size_bytes > 0 and self._pool.size_bytes > _LARGE_POOL_SHARE * memory_limit_bytes(
+            self._capturer.device
+        )
+        if self.fills_gpu and not self._has_room_for_bytes(2 * self._gradient_bytes()):
+            self.why_never = NO_MEMORY  # The optimizer's temporaries would not fit, as they did when it ran eagerly.
 
     def _can_audit(self) -> bool:
         is_idle = not self._capturer.awaits_backward() and all(memory.user() is None for memory in self._memories)
@@ -393,7 +414,19 @@ class PassCache(ReplayCache):
         """Leave this kind of call to the submodules from now on."""
         if not history.is_refused:
             history.is_refused = True
-            self.graph_breaks += UnreplayableError(graph_breaks).graph_breaks
+            lines = definition_of(type(self._module).forward)
+            located = (item if item.lines else replace(item, lines=lines) for item in graph_breaks)
+            self.graph_breaks += [
+                replace(item, subject=item.subject.replace("the step", "the module"))
+                for item in UnreplayableError(located).graph_breaks
+            ]
+
+    def _on_recomputed(self, history: _KindHistory, graph_break: GraphBreak) -> None:
+        """Go on replaying if only a few calls get other gradients, as the last step of an unrolled RNN does."""
+        history.recomputed += 1
+        is_rare = history.recomputed <= max(_MAX_RECOMPUTED_SHARE * history.replays, _RECOMPUTATIONS_IGNORED)
+        if not (graph_break is OTHER_BACKWARD and is_rare):
+            self._refuse(history, graph_break)
 
     def _on_failure(self, error: RunError) -> None:
         if is_out_of_memory(error.__cause__ or error):

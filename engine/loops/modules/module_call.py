@@ -107,7 +107,11 @@ class ModuleCall:
         return self._cache.entries if self._cache else []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_under_dynamo() or _thread.is_in_outer_module or not torch.is_grad_enabled():
+        if is_under_dynamo() or _thread.is_in_outer_module:
+            return self._call(*args, **kwargs)
+        if not torch.is_grad_enabled():
+            if self._cache and self._cache.fills_gpu:
+                self._cache.make_room_for_real_call()
             return self._call(*args, **kwargs)
         if running_backward_pass() is not None or not self._needs_gradient(args, kwargs):
             return self._call(*args, **kwargs)

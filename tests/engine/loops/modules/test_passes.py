@@ -241,9 +241,9 @@ def test_an_unusual_backward_pass_is_served_although_it_comes_late(unusual_step,
 
 def test_a_gradient_for_another_output_than_the_recorded_one_is_served(device):
     def step(model, x, number):
-        model(x).halves[number > 7].square().mean().backward()
+        model(x).halves[number == 7].square().mean().backward()
 
-    assert assert_same_as_eager(Encoder, step, device).replays
+    assert assert_same_as_eager(Encoder, step, device).replays == STEPS - 5
 
 
 def test_a_second_backward_pass_without_retain_graph_raises_as_in_eager(device):
