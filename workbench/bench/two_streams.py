@@ -26,7 +26,7 @@ from ..present.lessons.two_streams import (
 )
 from ..present.wording import number
 
-_TRIALS = 100
+_TRIALS = 20
 # A running sum over a few long rows uses few SMs, and lasts much longer than Python needs to launch it.
 _SHAPE = (16, 2**21)
 _LAYERS_IN_LAUNCH_ORDER = ("right", "right", "left", "add")
