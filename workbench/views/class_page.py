@@ -47,7 +47,9 @@ def show() -> None:
         starter_network.show_lecturers_menu()
         _links_menu()
         st.space("stretch")
-        membership.sign_out_button("To come back, open the lecturer's link, which the server printed when it started.")
+        membership.sign_out_button(
+            "To come back, you need the lecturer's link. It is under Links, and the server prints it when it starts."
+        )
     st.fragment(_queue_and_students, run_every=_POLL_S)()
     if student_id := st.session_state.pop(_PENDING_STUDENT, None):
         _student_details(student_id)
@@ -97,7 +99,7 @@ def _carry_out(verb: str, target_id: str) -> None:
 
 
 def _links_menu() -> None:
-    with st.popover("Replace a link", key="replace-links"), display.showing_errors():
+    with st.popover("Links", key="links"), display.showing_errors():
         hint = "The old one stops working. Students who have joined stay signed in."
         if _replace_button("Replace the class's link", TOKEN_VARIABLE, hint):
             roster().replace_class_token()
@@ -105,7 +107,8 @@ def _links_menu() -> None:
         hint = "The old one stops working, and your other browsers are signed out."
         if _replace_button("Replace the lecturer's link", LECTURER_VARIABLE, hint):
             roster().replace_lecturer_token(kept_sign_in_id=sign_in_id())
-            st.markdown("Your new link. Save it, and keep it to yourself.")
+            st.markdown("It is replaced. Save the new one.")
+        with st.expander("Show the lecturer's link"):
             membership.show_link(roster().lecturer_token)
 
 

@@ -98,7 +98,7 @@ def _carry_out(action: Action, entry: Entry) -> None:
         case FillForm(changes=changes) if run.network_text is not None and not visitor().is_owner:
             # Only the owner can name the text's file in the sidebar.
             settings = run.settings.model_copy(
-                update=changes | {"network": new_run.chosen_network(), "input_shape": None}
+                update={**changes, "network": new_run.chosen_network(), "input_shape": None}
             )
             new_run.fill(settings, message="The editor now has this run's text, and the sidebar its settings.")
             network_text.open_in_editor(run)

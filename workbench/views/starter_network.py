@@ -4,6 +4,7 @@ from pathlib import Path
 
 import streamlit as st
 
+from lanework.engine.errors import InputError
 from lanework.engine.runs import folders
 from lanework.engine.runs.input_files import decode
 from lanework.engine.spec.settings import Settings, parse_shape
@@ -31,6 +32,8 @@ def show_lecturers_menu() -> None:
             "and get a button that opens this one."
         )
         file = st.file_uploader("A Caffe .prototxt", max_upload_size=MAX_BYTES // 2**20)
+        if file and file.name.lower().endswith(".py"):
+            raise InputError(hosting.refusal("runs no Python files, so the starter network must be a Caffe file"))
         if file:
             name = f"{folders.slug(Path(file.name).stem)}.prototxt"
             draft = Draft(language=CAFFE, name=name, text=decode(file.getvalue()))
