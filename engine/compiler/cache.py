@@ -30,6 +30,7 @@ from ..device.hardware import has_room_for, is_out_of_memory
 from ..errors import RunError, UnreplayableError, first_line
 from ..runs.run import Check
 from ..runtime.cuda_graph import GraphPool
+from ..runtime.executor import has_room_beside
 from ..runtime.signals import run_trial
 from ..schedules.recipe import Options
 from ..spec.schedules import ScheduleSpec
@@ -137,6 +138,9 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         """Stop the executors if an eager call would not fit beside them. They start again when they are needed."""
         if not self._has_room_for_real_call():
             self._stop_replays()
+        for entry in self.entries:
+            if entry.is_borrowed and entry.executor and not has_room_beside([entry.executor], self._capturer.device):
+                entry.executor.release_memory()
 
     def clear(self) -> None:
         self._stop_replays()

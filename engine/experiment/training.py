@@ -17,7 +17,7 @@ from ..device import ranks
 from ..device.hardware import using_cores
 from ..errors import LaneworkError
 from ..runs.run import ScheduleResult
-from ..runtime.executor import Executor
+from ..runtime.executor import Executor, has_room_beside
 from ..spec.schedules import BASELINE, EAGER
 from ..spec.settings import Settings
 from ..tape.tape import LOSS_KEY
@@ -61,6 +61,8 @@ class Training:
             result = self._train(measured.result, take_step, progress)
         if name == EAGER:
             self._eager_losses = result.losses
+        if not has_room_beside([executor], self._trainer.device):  # The passes below run eagerly.
+            executor.release_memory()
         if divergence := self._find_divergence(result.losses):
             self._measurement.failures.append(f"{name}: {divergence} Try a lower learning rate.")
             return result

@@ -19,7 +19,7 @@ HOST = torch.device("cpu")
 _MIN_SHARED_BYTES = 2**18  # A smaller tensor is quicker to copy than to hash.
 _STAGING_WORDS = 2**23
 # Each piece waits for its slowest thread, so with all cores one busy program would slow a copy several times over.
-_COPYING_CORES = 8
+_MAX_COPYING_CORES = 8  # And at most half of them.
 
 _SAVED: WeakValueDictionary[tuple[int, Fingerprint], NDArray[np.int32]] = WeakValueDictionary()
 
@@ -90,7 +90,7 @@ def _transfer(target: Tensor, source: Tensor) -> None:
         target.copy_(source)
         return
     staging = torch.empty(_STAGING_WORDS, dtype=torch.int32, device=HOST, pin_memory=True)
-    with using_cores(min(torch.get_num_threads(), _COPYING_CORES)):
+    with using_cores(min(max(torch.get_num_threads() // 2, 1), _MAX_COPYING_CORES)):
         for target_part, source_part in zip(target.split(_STAGING_WORDS), source.split(_STAGING_WORDS), strict=True):
             if source.is_cpu:
                 target_part.copy_(source_part.pin_memory(), non_blocking=True)  # It travels while the next is staged.

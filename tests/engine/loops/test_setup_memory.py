@@ -2,12 +2,13 @@
 
 import copy
 import gc
+from contextlib import contextmanager
 
 import pytest
 import torch
 from torch import nn
 
-from lanework.engine import accelerate
+from lanework.engine import Settings, Workload, accelerate, run_experiment
 from lanework.engine.capture import recorder
 from lanework.engine.device.torch_private import StorageWeakRef
 from lanework.engine.runtime import host_copies
@@ -99,6 +100,33 @@ def test_the_check_finds_faults_of_a_recorded_update(device, bf16, fault, monkey
         assert not compiled.check(executor).passed
 
 
+@contextmanager
+def memory_cap(size_bytes):
+    gc.collect()
+    torch.cuda.empty_cache()
+    others_bytes = torch.cuda.memory_reserved()  # What earlier tests have left.
+    total_bytes = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction((size_bytes + others_bytes) / total_bytes)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.gpu
+def test_run_measures_a_network_that_uses_three_quarters_of_the_gpu():
+    def run(*schedules):
+        data = torch.randn(2**15, 1024), torch.randint(1024, (2**15,))
+        workload = Workload(mlp(1024, 24, "cpu"), data=data, held_out=data)
+        settings = Settings.parse(network="test", batch=2**14, steps=3, optimizer="adamw", schedules=schedules)
+        return run_experiment(workload, settings)
+
+    with memory_cap(run("eager").result("eager").peak_memory_mib * 2**20 / 0.75):
+        capped = run("eager", "serial", "branch-parallel")
+    assert capped.status == "complete", capped.error
+    assert all(result.timeline and result.accuracy is not None for result in capped.results)
+
+
 @pytest.mark.gpu
 def test_a_step_that_uses_three_quarters_of_the_gpu_replays():
     def train(wrap):
@@ -116,15 +144,8 @@ def test_a_step_that_uses_three_quarters_of_the_gpu_replays():
         return step, values, peaks_bytes[4]
 
     expected, plain_bytes = train(lambda step, optimizer: step)[1:]
-    gc.collect()
-    torch.cuda.empty_cache()
-    others_bytes = torch.cuda.memory_reserved()  # What earlier tests have left.
-    total_bytes = torch.cuda.get_device_properties(0).total_memory
-    torch.cuda.set_per_process_memory_fraction((plain_bytes / 0.75 + others_bytes) / total_bytes)
-    try:
+    with memory_cap(plain_bytes / 0.75):
         fast, values, peak_bytes = train(lambda step, optimizer: accelerate(step, optimizer=optimizer, budget_s=1))
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
     assert fast.schedule and not fast.explain().startswith("0 of"), fast.explain()
     assert values == pytest.approx(expected, rel=1e-3)
     assert peak_bytes <= 1.25 * plain_bytes
