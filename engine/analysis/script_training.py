@@ -8,7 +8,7 @@ from ..runs.run import ReplayedPart, Run, ScheduleResult, TrainingFacts
 from ..spec.schedules import EAGER
 from .figures import count, in_prose, three_digits
 from .script_gain import quoted_changes
-from .speedup import MIN_SCRIPT_SPEEDUP, NOT_TIMED_TWICE, has_replays, replayed_result, training_speedup
+from .speedup import MIN_SCRIPT_SPEEDUP, has_replays, replayed_result, training_speedup, why_no_training_speedup
 
 _MAX_PARTS_LISTED = 8
 _MAX_REASONS_LISTED = 2
@@ -43,24 +43,20 @@ def training_summary(run: Run) -> str:
 
 def _step_times(run: Run) -> str:
     """Return a sentence on the step time before and after, with how many steps each is the mean of."""
-    before, after = run.result(EAGER), replayed_result(run)
-    if not has_replays(run):
-        timed = after or before
-        return f"Step time, measured: {_timing(timed)}, with no module replayed." if timed else "No step was timed."
-    if not (before and after):
-        return NOT_TIMED_TWICE
-    return (
-        f"Step time, measured: {_timing(before)} before, and {_timing(after)} after: "
-        f"{before.step_ms / after.step_ms:.2f}× as fast."
-    )
+    before, after, speedup = run.result(EAGER), replayed_result(run), training_speedup(run)
+    if before and after and has_replays(run):
+        times = f"Step time, measured: {_timing(before)} before, and {_timing(after)} after"
+        return f"{times}: {speedup:.2f}× as fast." if speedup else f"{times}. {why_no_training_speedup(run)}."
+    timed = after or before
+    times = f"Step time, measured: {_timing(timed)}." if timed else "No step was timed."
+    return f"{times} {why_no_training_speedup(run)}."
 
 
 def setup_cost(run: Run) -> str:
     assert run.training
     before, after, setup_s = run.result(EAGER), replayed_result(run), run.training.setup_s
     text = f"Set-up took {three_digits(setup_s)} s"
-    has_gained = (training_speedup(run) or 0.0) >= MIN_SCRIPT_SPEEDUP
-    if before and after and has_gained and len(before.rounds_ms) > 1:
+    if before and after and (training_speedup(run) or 0.0) >= MIN_SCRIPT_SPEEDUP:
         steps = max(round(setup_s * 1e3 / (before.step_ms - after.step_ms)), 1)
         return f"{text}, which is repaid in about {count(steps, 'step')}. The script took {run.training.steps:,}."
     return f"{text}."

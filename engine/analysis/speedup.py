@@ -9,7 +9,7 @@ from .figures import three_digits
 from .overlap import overlap_of
 
 MIN_SCRIPT_SPEEDUP = 1.05  # A script's steps are not timed in paired rounds, so a smaller gain may be noise.
-NOT_TIMED_TWICE = "The script ended before its steps had been timed both without and with replays."
+_NOTABLE_WAIT_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -192,19 +192,34 @@ def has_replays(run: Run) -> bool:
     return bool(facts and (facts.replayed_passes or any(2 * part.replays > part.calls for part in facts.optimizers)))
 
 
-def training_speedup(run: Run) -> float | None:
-    """Return how much faster a script's steps were with `train`'s replays, if there were any."""
+def why_no_training_speedup(run: Run) -> str | None:
+    """Return a sentence on why the step times from before and after `train`'s replays cannot be compared."""
     before, after = run.result(EAGER), replayed_result(run)
-    return before.step_ms / after.step_ms if before and after and has_replays(run) else None
+    if not has_replays(run):
+        return "No module was replayed"
+    if not (before and after):
+        return "The script ended before it had been timed both without and with replays"
+    if len(before.rounds_ms) < 2:
+        return "Too few steps ran without replays to compare with"
+    # Workers that keep up with slow steps may not keep up with fast ones, but that would not make a step slower.
+    added_wait_ms = (after.data_wait_ms or 0.0) - (before.data_wait_ms or 0.0)
+    if after.step_ms > before.step_ms and added_wait_ms > _NOTABLE_WAIT_SHARE * after.step_ms:
+        return "The DataLoader had read ahead for the first steps, so those cannot be compared with the later ones"
+    return None
+
+
+def training_speedup(run: Run) -> float | None:
+    """Return how much faster a script's steps were with `train`'s replays, if that was measured."""
+    before, after = run.result(EAGER), replayed_result(run)
+    return before.step_ms / after.step_ms if before and after and not why_no_training_speedup(run) else None
 
 
 def _training_verdict(run: Run) -> str:
     before, after, speedup = run.result(EAGER), replayed_result(run), training_speedup(run)
-    if not has_replays(run):
-        timed = after or before
-        return "No module was replayed" + (f": {three_digits(timed.step_ms)} ms per step." if timed else ".")
     if not (before and after and speedup):
-        return NOT_TIMED_TWICE
+        timed = after or before
+        figure = f": {three_digits(timed.step_ms)} ms per step" if timed else ""
+        return f"{why_no_training_speedup(run)}{figure}."
     times = f"{three_digits(after.step_ms)} ms per step against its own {three_digits(before.step_ms)} ms"
     if speedup < MIN_SCRIPT_SPEEDUP:
         return f"The script trained no faster with replays: {times}."

@@ -43,6 +43,7 @@ TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 # The dictionaries in which an nn.Module keeps what looks like its attributes.
 MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
 
+_OVERRIDE_ATTRIBUTES = ("_compiled_call_impl", "__getstate__")
 _SOURCE_NODES_COMMENT = re.compile(r"# .*Source Nodes: \[(.*?)\]")
 _WRITTEN_ARGUMENT_PREFIXES = ("out_ptr", "in_out_ptr", "ws_ptr", "sem_ptr")  # In Inductor's Triton kernels.
 
@@ -344,10 +345,20 @@ def call_override_of(module: torch.nn.Module) -> Callable[..., Any] | None:
 
 
 def set_call_override(module: torch.nn.Module, call: Callable[..., Any] | None) -> None:
-    if call is None:
-        vars(module).pop("_compiled_call_impl", None)
-    else:
+    """Set what calling the module runs. Its copies and pickles do not have that."""
+    for name in _OVERRIDE_ATTRIBUTES:
+        vars(module).pop(name, None)
+    if call is not None:
         vars(module)["_compiled_call_impl"] = call
+        if type(module).__getstate__ is not torch.nn.Module.__getstate__:  # An LSTM's, for one, keeps the override.
+            vars(module)["__getstate__"] = partial(_state_without_override, module)
+
+
+def _state_without_override(module: torch.nn.Module) -> Any:
+    state = type(module).__getstate__(module)
+    if not isinstance(state, dict):
+        return state
+    return {name: value for name, value in state.items() if name not in _OVERRIDE_ATTRIBUTES}
 
 
 def has_final_buckets(module: torch.nn.parallel.DistributedDataParallel) -> bool:

@@ -9,7 +9,7 @@ slow every module down, so they are registered only while there may be something
 
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,11 +24,14 @@ from ...device.torch_private import after_every_module, is_compile_wrapper, runn
 from ...runs.run import Shape
 from ..script.tensors import shapes_in, tensors_in
 
+_MAX_CALLS_WITHOUT_PASS = 50_000
+
 
 @dataclass(eq=False)
 class _Sighting:
     module: ref[nn.Module]  # A module that lives for only one call, such as a slice of a Sequential, is not found.
     has_weights: bool
+    is_trainable: bool  # When it was first seen.
     runs_compiled_code: bool = False
     input_shapes: tuple[Shape, ...] = ()
     # How many of its calls needed gradients, by the modules that were running, outermost first.
@@ -52,16 +55,16 @@ class _RunningCalls(threading.local):
 
 
 class ModuleFinder:
-    def __init__(self) -> None:
+    def __init__(self, on_call: Callable[[], None]) -> None:
+        """While it watches, `on_call` is told of every call of a module."""
         self.is_watching = False
+        self.has_given_up = False  # The last watch ended by itself, in a long run of inference.
         self.trainable_calls = 0  # Of modules that have weights to train, with or without gradients.
+        self._on_call = on_call
+        self._calls_without_pass = 0
         self._hooks = ExitStack()
         self._sightings: dict[int, _Sighting] = {}  # By the module's id, as a module may define `__eq__`.
         self._running = _RunningCalls()
-
-    @property
-    def has_seen_pass(self) -> bool:
-        return any(sighting.passes for sighting in self._sightings.values())
 
     @property
     def is_inside_module(self) -> bool:
@@ -70,7 +73,8 @@ class ModuleFinder:
 
     def watch(self) -> None:
         if not self.is_watching:
-            self.is_watching = True
+            self.is_watching, self.has_given_up = True, False
+            self._calls_without_pass = 0
             self._register_hooks()
 
     def stop(self) -> list[FoundModule]:
@@ -109,10 +113,11 @@ class ModuleFinder:
         self._hooks.enter_context(after_every_module(internal_hook(self._leave)))
 
     def _enter(self, module: nn.Module, _: Any) -> None:
+        self._on_call()
         sighting = self._sightings.get(id(module))
         if sighting is None or sighting.module() is not module:
             has_weights = next(module.parameters(), None) is not None and not _is_wrapper(module)
-            sighting = self._sightings[id(module)] = _Sighting(ref(module), has_weights)
+            sighting = self._sightings[id(module)] = _Sighting(ref(module), has_weights, is_trainable(module))
         self._running.stack.append(sighting)
 
     def _leave(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
@@ -120,14 +125,22 @@ class ModuleFinder:
         if not stack or stack[-1].module() is not module:  # The call began before the hooks were registered.
             return
         sighting = stack.pop()
-        if not sighting.has_weights or running_autograd_number() is not None:  # Checkpointing calls layers again.
-            return
-        is_trainable = any(parameter.requires_grad for parameter in module.parameters())
-        self.trainable_calls += is_trainable
-        if torch.is_grad_enabled() and (is_trainable or any(tensor.requires_grad for tensor in tensors_in(output))):
+        self.trainable_calls += sighting.is_trainable
+        self._calls_without_pass += 1
+        # Activation checkpointing calls layers again in the backward pass.
+        may_be_pass = sighting.has_weights and torch.is_grad_enabled() and running_autograd_number() is None
+        if may_be_pass and (is_trainable(module) or any(tensor.requires_grad for tensor in tensors_in(output))):
             if not sighting.passes:
                 sighting.input_shapes = shapes_in((args, kwargs))
             sighting.passes[tuple(stack)] += 1
+            self._calls_without_pass = 0
+        elif self._calls_without_pass > _MAX_CALLS_WITHOUT_PASS and not stack:
+            self.is_watching, self.has_given_up = False, True
+            self._hooks.close()
+
+
+def is_trainable(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
 
 
 def _is_wrapper(module: nn.Module) -> bool:

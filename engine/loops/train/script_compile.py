@@ -20,7 +20,7 @@ from ...capture.source_lines import Owner, current_source_lines, owner_of
 from ...device.patches import intercept, intercepted_caller
 from ...device.torch_private import hide_from_dynamo, is_compile_wrapper, replace_compiler, wrapped_module
 from ...errors import SourceLine
-from .module_finder import ModuleFinder
+from .module_finder import ModuleFinder, is_trainable
 
 Function = Callable[..., Any]
 
@@ -59,7 +59,7 @@ class ScriptCompiles:
 
     def _on_compile_in_place(self, compile: Function, module: nn.Module, *args: Any, **options: Any) -> None:
         site = self._new_site()
-        if self._fuse and _is_trainable(module):
+        if self._fuse and is_trainable(module):
             site.was_replaced = True
             return
 
@@ -98,7 +98,7 @@ class ScriptCompiles:
         def call(*args: Any, **kwargs: Any) -> Any:
             nonlocal is_replaced
             if is_replaced is None and module is not None:
-                is_replaced = _is_trainable(module) or None  # It may be unfrozen later.
+                is_replaced = is_trainable(module) or None  # It may be unfrozen later.
             elif is_replaced is None:
                 finder.watch()
                 calls_before = finder.trainable_calls
@@ -111,7 +111,7 @@ class ScriptCompiles:
                 return original(*args, **kwargs)
             if torch.is_grad_enabled():
                 site.compiled_calls += 1
-                site.compiled_passes += module is not None and _is_trainable(module)
+                site.compiled_passes += module is not None and is_trainable(module)
             if not finder.is_watching:
                 return compiled(*args, **kwargs)
             with finder.around_compiled_code():
@@ -138,7 +138,3 @@ class _WrappingCompiler:
 
     def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
         return copy.copy, (self.compile,)
-
-
-def _is_trainable(module: nn.Module) -> bool:
-    return any(parameter.requires_grad for parameter in module.parameters())

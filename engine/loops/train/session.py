@@ -37,6 +37,7 @@ from .trained_run import TrainedScript, training_run
 
 _MAX_PASSES_BEFORE_UPDATE = 130  # Backward passes. A script with no update by then is replayed without being timed.
 _FIRST_ROUTINE_WATCH = 64  # In updates. It doubles each time, and finds modules that the script begins to call later.
+_MAX_TRACED_SLOWDOWN = 10
 _STEADY_STEPS_BEFORE_TRACE = 3
 _STEADY_STEPS_BEFORE_EAGER_TRACE = 24  # If nothing is being replayed.
 
@@ -48,9 +49,9 @@ class TrainingSession:
         self._arguments = tuple(arguments)
         self._installed = ExitStack()
         self._hooks = ScriptHooks(self._on_update, watch_closures=False)
-        self._finder = ModuleFinder()
-        self._compiles = ScriptCompiles(self._finder, fuse=settings.fuse)
         self._tracer = StepTracer()
+        self._finder = ModuleFinder(on_call=self._tracer.drop_if_overdue)
+        self._compiles = ScriptCompiles(self._finder, fuse=settings.fuse)
         self._loader = SpanTimer()
         self._replays = ScriptReplays(settings)
         self._replays.modules.paused = True
@@ -63,6 +64,7 @@ class TrainingSession:
         self._next_routine_watch = _FIRST_ROUTINE_WATCH
         self._earliest_watch = 0  # In updates. It backs off while new weights or optimizers bring no new module.
         self._steady_updates = 0  # In a row.
+        self._step_end_s = 0.0
         self._replays_before_trace = 0
         self._replays_at_collection = 0
         self._own_s = 0.0  # Spent on attaching and tracing.
@@ -174,7 +176,8 @@ class TrainingSession:
                     self._replays.add_optimizer(update.optimizer)
                 if not self._tracer.is_done:
                     self._trace_when_steady(self._times)
-            self._find_modules(self._times)
+            if not self._tracer.is_tracing:
+                self._find_modules(self._times)
 
     def _begin(self) -> None:
         devices = [parameter.device for parameter in self._hooks.parameters]
@@ -187,7 +190,9 @@ class TrainingSession:
 
     def _find_modules(self, times: StepTimes) -> None:
         if not self._finder.is_watching:
-            if self._update_count >= self._next_routine_watch:
+            if self._finder.has_given_up:
+                self._finder.watch()
+            elif self._update_count >= self._next_routine_watch:
                 self._next_routine_watch = 2 * self._update_count
                 self._finder.watch()
         elif not times.awaits_optimizers:
@@ -213,10 +218,11 @@ class TrainingSession:
         return id(module) not in self._attached
 
     def _trace_when_steady(self, times: StepTimes) -> None:
-        """Trace a whole step, once a few in a row have needed no set-up. One without a replay is traced again."""
+        """Trace a whole step, once a few in a row have needed no set-up. If it misses the replays, try another."""
         if self._update_count % times.updates_per_step:
             return
         started = time.perf_counter()
+        step_s, self._step_end_s = started - self._step_end_s, started
         replay_count = self._replays.modules.replays
         if self._tracer.is_tracing:
             self._tracer.stop(keep=not replay_count or replay_count > self._replays_before_trace)
@@ -224,5 +230,6 @@ class TrainingSession:
             steps = _STEADY_STEPS_BEFORE_TRACE if replay_count else _STEADY_STEPS_BEFORE_EAGER_TRACE
             if self._steady_updates >= steps * times.updates_per_step:
                 self._replays_before_trace = replay_count
-                self._tracer.start(times.device)
+                self._finder.watch()  # So that the tracer can end a step that turns out to hold an evaluation.
+                self._tracer.start(times.device, deadline_s=_MAX_TRACED_SLOWDOWN * step_s + 1)
         self._own_s += time.perf_counter() - started

@@ -2,6 +2,8 @@
 
 import os
 import tempfile
+import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -33,6 +35,7 @@ class StepTracer:
         self._content: bytes | None = None
         self._on_gpu = False
         self._attempts = 0
+        self._deadline = 0.0
         self._is_starting = False
 
     @property
@@ -44,9 +47,12 @@ class StepTracer:
         with intercept(torch.autograd.profiler.profile, "__init__", self._on_new_profiler, all_threads=True):
             yield
 
-    def start(self, device: torch.device) -> None:
+    def start(self, device: torch.device, *, deadline_s: float) -> None:
         if is_profiling():
             self.cancel("the script runs a profiler of its own")
+            return
+        if not _on_main_thread():
+            self.cancel("PyTorch's profiler starts only on the main thread")
             return
         self._on_gpu = device.type == "cuda"
         if self._on_gpu:
@@ -61,6 +67,7 @@ class StepTracer:
             finally:
                 self._is_starting = False
             self._profiler = profiler
+        self._deadline = time.perf_counter() + deadline_s
 
     def stop(self, *, keep: bool) -> None:
         """End the trace. Without `keep`, another may be taken in its place, up to a few times."""
@@ -74,6 +81,13 @@ class StepTracer:
                 path = Path(folder, "trace.json")
                 profiler.export_chrome_trace(str(path))
                 self._content = path.read_bytes()
+
+    def drop_if_overdue(self) -> None:
+        """End a trace that is taking much longer than a step. The profiler's memory grows with each operation."""
+        if self._profiler and time.perf_counter() > self._deadline and _on_main_thread():
+            self._attempts += 1
+            self.cancel("the steps that were traced took far longer than usual")
+            self.is_done = self._attempts >= _MAX_ATTEMPTS
 
     def cancel(self, note: str) -> None:
         """Drop a trace that is under way, and start no other."""
@@ -104,6 +118,10 @@ class StepTracer:
                 yield
         except (RuntimeError, OSError, InputError) as error:
             self.is_done, self.note = True, f"the profiler failed: {first_line(error)}"
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 @contextmanager

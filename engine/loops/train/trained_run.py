@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 import torch
@@ -55,7 +55,11 @@ def training_run(script: TrainedScript, settings: Settings) -> Run:
     device = times.device if times else torch.device("cpu")
     before, after = (times.before(), times.after()) if times else (None, None)
     steps = times.update_count // times.updates_per_step if times else 0
-    graph_breaks = [graph_break for report in script.modules for graph_break in report.graph_breaks]
+    graph_breaks = [
+        graph_break if graph_break.lines else replace(graph_break, subject=report.name)
+        for report in script.modules
+        for graph_break in report.graph_breaks
+    ]
     if not settings.fuse:
         graph_breaks += [
             GraphBreak(_COMPILED, lines=site.lines) for site in script.compile_sites if site.compiled_calls

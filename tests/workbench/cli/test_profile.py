@@ -32,7 +32,10 @@ def test_a_script_is_profiled_reported_and_ended_with_its_loader(lanework, tmp_p
     status, out, err = lanework("profile", "--out", "run.json", "train.py", "--out", "mine", "--help")
     assert status == 0, err
     assert all(words in out for words in ("waiting for data", "from overlap", "line 19: seen = loss.item()"))
+    assert "Predicted for lanework train" in out.splitlines()[-2]
+    assert out.splitlines()[-1].strip() == "lanework train train.py --out mine --help"
     run = load_run(tmp_path / "run.json")
+    assert run.script.train.trial_steps == 32
     assert [result.schedule for result in run.results] == ["eager", "serial", "branch-parallel"]
     assert not (tmp_path / "elsewhere/checkpoint").exists()
     loader = int((tmp_path / "elsewhere/loader").read_text())

@@ -137,6 +137,13 @@ def test_a_step_with_a_loss_scaler_is_repeated(profile, device):
     assert not graph_break_lines(run)
 
 
+@pytest.mark.parametrize("steps", [12, 40])
+def test_train_is_predicted_from_a_trial_if_the_script_lasts(profile, device, steps):
+    run = profile(LOOP.format(steps=steps, more=""), device, try_train=True)
+    assert run.error is None and run.baseline.check.passed
+    assert bool(run.script.train.trial_steps) == (steps == 40)
+
+
 def test_a_recording_that_misses_part_of_the_step_is_not_timed(profile):
     run = profile(LOOP.format(steps=12, more="model[0].weight.grad.numpy()[:] *= 2"))
     assert run.status == "failed" and "differs from the script's real step" in run.error

@@ -6,7 +6,9 @@ from textwrap import dedent
 import pytest
 import torch
 
+from lanework.engine.analysis.figures import three_digits
 from lanework.engine.analysis.script_training import training_summary
+from lanework.engine.loops.train import module_finder
 from lanework.engine.loops.train import session as session_module
 from lanework.engine.loops.train.session import TrainingSession
 from lanework.engine.spec.settings import Settings
@@ -99,6 +101,17 @@ SCRIPTS = {
         """,
         32,
     ),
+    "whole model saved": (
+        """
+        model = nn.LSTM(4, 4).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        fit(lambda x: model(x)[0], optimizer)
+        torch.save(model, file := io.BytesIO())
+        with torch.serialization.safe_globals([nn.LSTM]):
+            model = torch.load(io.BytesIO(file.getvalue()))
+        """,
+        16,
+    ),
     "resuming": (
         """
         fit(model, optimizer, steps=8)
@@ -183,7 +196,7 @@ def test_the_run_has_both_step_times_and_the_scripts_timeline(train, device):
     assert run.training.optimizers[0].replays > 20
     first_line, times, *_ = training_summary(run).splitlines()
     assert first_line.startswith(f"Replayed {run.training.replayed_passes} of 40 forward passes")
-    assert f"{before.step_ms / after.step_ms:.2f}× as fast" in times
+    assert f"{three_digits(before.step_ms)} ms (mean" in times and f"{three_digits(after.step_ms)} ms (mean" in times
 
 
 def test_a_graph_break_is_named_by_its_line_and_costs_only_its_module(train):
@@ -225,7 +238,7 @@ def test_fuse_leaves_compiled_what_no_replay_covers(train):
 
 
 def test_a_failure_of_lanework_leaves_the_script_running(train, monkeypatch):
-    monkeypatch.setattr(session_module.StepTracer, "start", lambda *_: 1 / 0)
+    monkeypatch.setattr(session_module.StepTracer, "start", lambda *_, **__: 1 / 0)
     run, *_ = train("fit(model, optimizer, steps=20)")
     assert "because Lanework failed with ZeroDivisionError" in training_summary(run)
 
@@ -248,6 +261,20 @@ def test_the_scripts_own_profiler_and_accelerate_come_first(train):
             step(batch())
     """)
     assert trained["step"].replays >= 4 and "calls Lanework's accelerate() itself" in training_summary(run)
+
+
+def test_hooks_and_the_profiler_do_not_stay_through_a_long_evaluation(train, monkeypatch):
+    monkeypatch.setattr(module_finder, "_MAX_CALLS_WITHOUT_PASS", 20)
+    monkeypatch.setattr(session_module, "_MAX_TRACED_SLOWDOWN", -1e9)
+    run, *_ = train("""
+        for _ in range(16):
+            with torch.no_grad():
+                for _ in range(5):
+                    model(batch())
+            assert not (torch.autograd.profiler._is_profiler_enabled or nn.modules.module._global_forward_hooks)
+            fit(model, optimizer, steps=2)
+    """)
+    assert run.training.replayed_passes > 20
 
 
 def test_a_model_that_the_script_drops_is_freed():
