@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -213,7 +213,8 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         while len(self.entries) >= self._max_entries:
             self._drop(self.entries[0])
         finish = cache(observed.finish)  # It can run only once, and a signal makes compiling start again.
-        error = self._compile(observed.call, lambda: self._builder.build(finish(), self.entries[::-1]))
+        build = partial(self._builder.build, entries=self.entries[::-1], shapes_vary=self._budget.shapes_vary)
+        error = self._compile(observed.call, lambda: build(finish()))
         if error and self.entries and is_out_of_memory(error):
             self._max_entries = len(self.entries)
         elif error:

@@ -53,6 +53,11 @@ class CaptureBudget:
         self._replayed: list[_ShapeHistory] = []
         self._unread: deque[tuple[Stopwatch, _ShapeHistory, bool]] = deque()  # With whether it timed a replay.
 
+    @property
+    def shapes_vary(self) -> bool:
+        """Whether the calls have had more shapes than a full batch and an epoch's last."""
+        return len(self._histories) > 2
+
     def begin_call(self, shapes: Hashable) -> None:
         """Count a call. The other methods refer to the shapes of the latest one."""
         history = self._histories.get(shapes)

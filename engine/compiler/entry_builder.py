@@ -16,6 +16,9 @@ from .compiler import Compiler
 from .reuse import compile_like
 from .shared_gradients import GradientMemory
 
+# A search times one shape. Its last few percent need not carry over to others, so it is kept short if there are many.
+_VARYING_SHAPES_BUDGET_S = 1.5
+
 
 class EntryBuilder:
     def __init__(
@@ -26,7 +29,9 @@ class EntryBuilder:
         self.gradient_memory = GradientMemory()
         self._options_for = options_for
 
-    def build(self, captured: CapturedCall, entries: Sequence[CacheEntry] = ()) -> CacheEntry:
+    def build(
+        self, captured: CapturedCall, entries: Sequence[CacheEntry] = (), *, shapes_vary: bool = False
+    ) -> CacheEntry:
         """Return an entry that has not been started. Raises RunError if its numerical check fails.
 
         The same step on other shapes gets the schedule that was chosen for the first. It is not fused, because Inductor
@@ -34,6 +39,8 @@ class EntryBuilder:
         """
         call, program = captured.call, captured.program
         spec, options = self.spec, self._options_for(program.device)
+        if shapes_vary and not (options.budget_s or options.fuse or FUSED in spec or OWN_KERNELS in spec):
+            options = replace(options, budget_s=_VARYING_SHAPES_BUDGET_S)
         shapes = tuple(tensor.shape for tensor in program.inputs)
         unfused_first = sorted(entries, key=lambda entry: entry.compiled.main.is_fused)
         alike = next((entry for entry in unfused_first if calls_are_alike(entry.captured.call, call)), None)

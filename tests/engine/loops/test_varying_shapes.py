@@ -56,6 +56,12 @@ def test_a_further_shape_takes_two_eager_calls_and_no_trial_steps(device, zero_f
     assert activities.count(Activity.PLANNING) == 1
 
 
+@pytest.mark.parametrize(("lengths", "budget_s"), [([5, 4, 5, 5], 5.0), ([5, 4, 6, 5, 5], 1.5)])
+def test_the_search_is_short_if_shapes_vary(lengths, budget_s):
+    _, step = train("cpu", lengths, wrapped=True, schedule="auto")
+    assert step._cache.entries[0].compiled.main.search.budget_s == budget_s
+
+
 def test_shapes_vary_from_the_first_call_while_gradients_accumulate(device):
     lengths = random.Random(0).choices([4, 6], k=90)
     assert assert_trains_as_eager(device, lengths, accumulate=3).replays > 55
