@@ -1,6 +1,7 @@
 """`lanework bench --suite pages`: measure how quickly the workbench responds, in a real browser."""
 
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -144,7 +145,7 @@ def _time_predictions(page: Any, url: str) -> Iterator[tuple[str, float]]:
 
 
 def _move_slider_ms(page: Any, name: str) -> float:
-    return _new_timeline_ms(page, partial(page.get_by_role("slider", name=name, exact=True).press, "ArrowLeft"))
+    return _new_timeline_ms(page, partial(page.get_by_role("slider", name=re.compile(f"^{name}")).press, "ArrowLeft"))
 
 
 def _new_timeline_ms(page: Any, act: Callable[[], object]) -> float:

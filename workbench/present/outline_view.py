@@ -1,5 +1,7 @@
 """Renders the layer graph of a network in the editor, and its predicted timeline."""
 
+from dataclasses import replace
+
 from lanework.engine.runs.outline import Outline
 from lanework.engine.runs.run import Run
 from lanework.engine.workloads.caffe.net import Net
@@ -7,6 +9,7 @@ from lanework.engine.workloads.caffe.net import Net
 from .charts.network import caffe_payload, outline_payload
 from .charts.timeline import result_panel, timeline_payload
 from .render import render
+from .wording import step_time
 
 
 def caffe_html(net: Net, name: str) -> str:
@@ -45,6 +48,9 @@ def outline_of(run: Run) -> Outline:
 
 def sandbox_html(run: Run) -> str:
     """Return the speedup and the timelines of one predicted schedule, small enough to sit beside the editor."""
-    panels = [result_panel(run, result) for result in reversed(run.results)]
+    panels = [
+        replace(result_panel(run, result), detail=f"{step_time(run, result.step_ms)} per step")
+        for result in reversed(run.results)
+    ]
     timeline = timeline_payload(panels, "sandbox", colour="lane")
     return render("sandbox", run=run, result=run.results[-1], timeline=timeline)
