@@ -1,11 +1,12 @@
 """Turn the profiler's trace of a script's real step into a timeline."""
 
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ..runs.run import BATCH, OPTIMIZER, Kernel, Phase
-from .traces.events import HostEvent, Trace
+from .traces.events import DeviceEvent, HostEvent, Trace
 
 NOT_REPLAYED = "(not replayed)"
 
@@ -30,29 +31,42 @@ def step_timeline(trace: Trace, *, on_gpu: bool) -> tuple[Kernel, ...]:
     """Return the GPU's kernels, or a CPU's operators. Lanes are numbered in the order of their first use."""
     ranges = _without_closures(list(_ranges(trace.activities)))
     starts_us = [item.start_us for item in ranges]
-    lanes: dict[str, int] = {}
 
-    def labels(launch_us: float | None, lane: str) -> dict[str, object]:
+    def labels(launch_us: float | None) -> dict[str, object]:
         begun = ranges[: bisect_right(starts_us, launch_us)] if launch_us is not None else []
         innermost = next((item for item in reversed(begun) if item.end_us >= (launch_us or 0.0)), None)
         layer, phase = (innermost.layer, innermost.phase) if innermost else (NOT_REPLAYED, "forward")
-        return {"layer": layer, "phase": phase, "lane": lanes.setdefault(lane, len(lanes))}
+        return {"layer": layer, "phase": phase}
 
     if on_gpu:
         return tuple(
-            event.as_kernel(trace.events[0].start_us, **labels(event.launch and event.launch.start_us, event.stream))
-            for event in trace.events
+            event.as_kernel(trace.events[0].start_us, lane=lane, **labels(event.launch and event.launch.start_us))
+            for event, lane in zip(trace.events, _lanes_of(trace.events), strict=True)
         )
+    threads: dict[str, int] = {}
     operators = list(_outermost_operators(trace.activities))
     return tuple(
         Kernel(
             name=operator.name.removeprefix("aten::"),
             start_us=round(operator.start_us - operators[0].start_us, 3),
             duration_us=round(operator.end_us - operator.start_us, 3),
-            **labels(operator.start_us, operator.thread),
+            lane=threads.setdefault(operator.thread, len(threads)),
+            **labels(operator.start_us),
         )
         for operator in operators
     )
+
+
+def _lanes_of(events: Sequence[DeviceEvent]) -> list[int]:
+    """Number each graph's streams from 0, as CUDA gives every graph others. The script's further streams come last."""
+    streams_by_graph: dict[int | None, dict[str, int]] = defaultdict(dict)
+    for event in events:
+        streams = streams_by_graph[event.correlation if event.in_graph else None]
+        streams.setdefault(event.stream, len(streams))
+    own_streams = streams_by_graph.pop(None, {})
+    graph_lanes = max(map(len, streams_by_graph.values()), default=1)
+    own_lanes = {stream: graph_lanes + lane - 1 if lane else 0 for stream, lane in own_streams.items()}
+    return [(streams_by_graph[item.correlation] if item.in_graph else own_lanes)[item.stream] for item in events]
 
 
 def _ranges(activities: Sequence[HostEvent]) -> Iterator[_Range]:

@@ -60,6 +60,11 @@ def capturing(graph: torch.cuda.CUDAGraph, device: torch.device, *, pool: Any = 
         graph.capture_end()
 
 
+def is_capturing() -> bool:
+    """Return whether this thread's current stream is being captured. It never initialises CUDA."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def _index_of(device: torch.device) -> int:
     return torch.cuda.current_device() if device.index is None else device.index
 

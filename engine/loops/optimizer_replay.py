@@ -7,6 +7,7 @@ So hooks, closures, schedulers and GradScaler all run as they are written. A gra
 therefore recorded only once its gradient has stayed at one address for a few steps, as a replayed module's do.
 """
 
+import math
 import os
 import time
 from collections import Counter
@@ -26,16 +27,21 @@ from ..capture.optimizers.persistent_views import PersistentViews
 from ..capture.optimizers.recorded import RecordedUpdate
 from ..capture.optimizers.support import SCALER_MAY_SKIP, why_unsupported_group, why_unsupported_optimizer
 from ..capture.segment_step import replay_modes
-from ..device.streams import capturing
+from ..device.patches import internal_hook
+from ..device.streams import capturing, is_capturing
 from ..device.torch_private import dispatch_modes, is_under_dynamo, select_stepped_parameters, unowned
 from ..errors import first_line
 from ..tape.tape import Tape
 
 _MAX_RECORDINGS = 4
 _MIN_STEPS_AT_ADDRESS = 2  # It doubles after every second attempt to record, so that attempts become rare.
+_NOTABLE_SHARE = 0.04
+_COMPILE_S = 2.0
+_UNFUSED_S_PER_ELEMENT = 2e-11
 _MOVING_GRADIENTS = "its gradients had not settled at fixed addresses"
 _ON_CPU = "a replay on the CPU is no faster"
-_TRACED = "its step was being compiled or traced"
+_TOO_CHEAP = "its step was too cheap to repay compiling a replay yet"
+_TRACED = "its step was being compiled, traced or captured"
 
 
 @dataclass
@@ -54,7 +60,7 @@ class OptimizerReplay:
     def __init__(
         self, optimizer: Optimizer, *, exact: bool, forced: bool = False, stats: OptimizerStats | None = None
     ) -> None:
-        """With `exact`, the replay must be bit-identical to PyTorch's update. With `forced`, a CPU replays too."""
+        """With `exact`, the replay must be bit-identical to PyTorch's update. With `forced`, it need not pay."""
         self.stats = stats or OptimizerStats(type(optimizer).__name__)
         self._optimizer = optimizer
         self._exact = exact
@@ -66,7 +72,10 @@ class OptimizerReplay:
         self._attempts = 0
         self._refusal: str | None = None  # Why the latest attempt to record left parameters out.
         self._has_failed = False
+        self._cost: _EagerCost | None = None  # Set until a replay would pay.
         if isinstance(optimizer, SUPPORTED_OPTIMIZERS):
+            if exact and not forced:  # Fusion loads Triton anyway.
+                self._cost = _EagerCost(optimizer)
             select_stepped_parameters(optimizer, self._left_to_pytorch)
         else:
             self.stats.is_supported = False
@@ -74,6 +83,8 @@ class OptimizerReplay:
     def remove(self) -> None:
         select_stepped_parameters(self._optimizer, None)
         self._recordings.clear()
+        if self._cost:
+            self._cost.close()
 
     def _left_to_pytorch(self, group: dict[str, Any]) -> list[Tensor]:
         """Return the parameters of a group that PyTorch must update. The first group's call replays for all."""
@@ -103,14 +114,22 @@ class OptimizerReplay:
         self.stats.replays += 1
 
     def _why_not_now(self) -> str | None:
-        if is_under_dynamo() or dispatch_modes():
+        groups = self._optimizer.param_groups
+        if is_under_dynamo() or dispatch_modes() or is_capturing():
             return _TRACED
         if self._has_failed:
             return self._refusal
+        if not self._forced and all(group["params"][0].is_cpu for group in groups if group["params"]):
+            return _ON_CPU
         if os.getpid() != self._pid:
             return "the process has forked"
         if getattr(self._optimizer, "found_inf", None) is not None:  # A fused optimizer decides that on the device.
             return SCALER_MAY_SKIP
+        if self._cost:
+            if not self._cost.begin_step():
+                return _TOO_CHEAP
+            self._cost.close()
+            self._cost = None
         return None
 
     def _choose_recording(self) -> "_UpdateRecording | None":
@@ -125,8 +144,6 @@ class OptimizerReplay:
             settled = self._settled_parameters()
             if len(settled) > (recording.considered if recording else 0):
                 recording = self._record(settled) or recording
-        if recording and recording.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return None  # The script is capturing a CUDA graph of its own.
         return recording
 
     def _settled_parameters(self) -> list[Tensor]:
@@ -144,11 +161,6 @@ class OptimizerReplay:
         self._attempts += 1
         self._streaks = {}
         device = settled[0].device
-        if device.type == "cpu" and not self._forced:
-            self._refusal = _ON_CPU
-            return None
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return None
         started = time.perf_counter()
         try:
             with replay_modes(device), torch.no_grad():
@@ -187,6 +199,36 @@ class OptimizerReplay:
             else:
                 recordable += members
         return recordable
+
+
+class _EagerCost:
+    """Times PyTorch's own updates, to decide when a replay will repay loading Triton and compiling its kernel."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        parameters = parameters_of(optimizer)
+        # The host's clock does not see the further passes over memory that an unfused update makes.
+        elements = 0 if optimizer.defaults.get("fused") else sum(parameter.numel() for parameter in parameters)
+        self._device_s = elements * _UNFUSED_S_PER_ELEMENT
+        self._host_s = math.inf  # The shortest so far.
+        self._began_s: float | None = None
+        self._steps = 0
+        self._hook = optimizer.register_step_post_hook(internal_hook(self._end_step))
+
+    def begin_step(self) -> bool:
+        """Return whether the update is a notable share of a step, or has by now taken as long as compiling would."""
+        previous_s, self._began_s = self._began_s, time.perf_counter()
+        self._steps += 1
+        if previous_s is None or self._host_s == math.inf:
+            return False
+        update_s = max(self._host_s, self._device_s)
+        return update_s > _NOTABLE_SHARE * (self._began_s - previous_s) or update_s * self._steps > _COMPILE_S
+
+    def close(self) -> None:
+        self._hook.remove()
+
+    def _end_step(self, *_: object) -> None:
+        if self._began_s is not None:
+            self._host_s = min(self._host_s, time.perf_counter() - self._began_s)
 
 
 class _UpdateRecording:

@@ -4,10 +4,11 @@ import time
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 
+import torch
 from torch import nn
 
 from ...capture.recorder import uncompiled
-from ...device.hardware import synchronize
+from ...device.hardware import has_room_for, synchronize
 from ...device.torch_private import is_compile_wrapper
 from ...runs.run import TrainEstimate
 from ...spec.schedules import AUTO
@@ -32,8 +33,11 @@ class TrainTrial:
 
     def run(self, modules: Sequence[nn.Module]) -> Generator[None, bool, None]:
         """Each `yield` lets the script take a step. `modules` are the outermost that it calls."""
+        if not _has_room_for_replays(self._hooks.device):
+            return
         replays = ScriptReplays(self._settings)
         with ExitStack() as stack:
+            stack.callback(torch.cuda.empty_cache)
             stack.callback(replays.remove)
             stack.enter_context(self._hooks.around_parts(self._loader.around_loader))
             if self._settings.fuse:
@@ -74,3 +78,8 @@ class TrainTrial:
         """Return the steady steps with the most replays. A long run captures the shapes that the others lacked."""
         most = max([0, *self._replay_counts])
         return [index for index, count in enumerate(self._replay_counts) if count == most]
+
+
+def _has_room_for_replays(device: torch.device) -> bool:
+    """Return whether the script's memory could double. If the script itself ran out, there would be no profile."""
+    return device.type != "cuda" or has_room_for(torch.cuda.max_memory_allocated(device), device)

@@ -102,8 +102,6 @@ class StepClock:
         now: Any
         if self._device.type != "cuda":
             now = time.perf_counter()
-        elif torch.cuda.is_current_stream_capturing():
-            return
         else:
             now = torch.cuda.Event(enable_timing=True)
             now.record(torch.cuda.current_stream(self._device))

@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 from ...activity import logger
 from ...device import ranks
 from ...device.patches import intercept
+from ...device.streams import is_capturing
 from ...device.torch_private import dispatch_modes
 from ...errors import first_line
 from ...runs.run import Run, Shape
@@ -159,14 +160,15 @@ class TrainingSession:
             self._finder.watch()
 
     def _on_update(self, update: Update) -> None:
-        if self._stop_reason or dispatch_modes():  # Such as the mode that is recording a module.
+        if self._stop_reason or dispatch_modes() or is_capturing():  # A recording or a capture is no real step.
             return
         with self._surviving():
             self._update_count += 1
             if self._times is None:
                 self._begin()
             assert self._times
-            is_steady = self._replays.was_steady() and not (self._finder.is_watching or self._tracer.is_tracing)
+            had_setup = not self._replays.was_steady()
+            is_steady = not (had_setup or self._finder.is_watching or self._tracer.is_tracing)
             was_timing_eager = self._times.is_timing_eager
             self._times.note_update(update, is_steady=is_steady, has_idle_optimizers=bool(self._hooks.idle_optimizers))
             self._steady_updates = self._steady_updates + 1 if is_steady and not was_timing_eager else 0
@@ -175,7 +177,7 @@ class TrainingSession:
                 if update.optimizer:
                     self._replays.add_optimizer(update.optimizer)
                 if not self._tracer.is_done:
-                    self._trace_when_steady(self._times)
+                    self._trace_when_steady(self._times, had_setup=had_setup)
             if not self._tracer.is_tracing:
                 self._find_modules(self._times)
 
@@ -217,15 +219,16 @@ class TrainingSession:
     def _is_new(self, module: nn.Module) -> bool:
         return id(module) not in self._attached
 
-    def _trace_when_steady(self, times: StepTimes) -> None:
-        """Trace a whole step, once a few in a row have needed no set-up. If it misses the replays, try another."""
+    def _trace_when_steady(self, times: StepTimes, *, had_setup: bool) -> None:
+        """Trace a whole step, once a few in a row have needed no set-up. If it is unusual, try another."""
         if self._update_count % times.updates_per_step:
             return
         started = time.perf_counter()
         step_s, self._step_end_s = started - self._step_end_s, started
         replay_count = self._replays.modules.replays
         if self._tracer.is_tracing:
-            self._tracer.stop(keep=not replay_count or replay_count > self._replays_before_trace)
+            missed_replays = 0 < replay_count == self._replays_before_trace
+            self._tracer.stop(keep=not (had_setup or missed_replays))
         else:
             steps = _STEADY_STEPS_BEFORE_TRACE if replay_count else _STEADY_STEPS_BEFORE_EAGER_TRACE
             if self._steady_updates >= steps * times.updates_per_step:

@@ -17,12 +17,12 @@ from ...analysis.script_timeline import step_timeline
 from ...analysis.traces.reader import read_trace
 from ...device.hardware import synchronize
 from ...device.patches import intercept
-from ...device.torch_private import is_profiling, profiling_all_threads
+from ...device.streams import is_capturing
+from ...device.torch_private import dispatch_modes, is_profiling, profiling_all_threads
 from ...errors import InputError, first_line
 from ...runs.run import Kernel
 
 _MAX_ATTEMPTS = 3
-_KINETO_LOG_LEVEL = "KINETO_LOG_LEVEL"
 
 
 class StepTracer:
@@ -33,7 +33,7 @@ class StepTracer:
         self.note = "the script ended before a steady step could be traced"  # Why there is no timeline.
         self._profiler: profile | None = None
         self._content: bytes | None = None
-        self._on_gpu = False
+        self._device = torch.device("cpu")
         self._attempts = 0
         self._deadline = 0.0
         self._is_starting = False
@@ -54,13 +54,13 @@ class StepTracer:
         if not _on_main_thread():
             self.cancel("PyTorch's profiler starts only on the main thread")
             return
-        self._on_gpu = device.type == "cuda"
-        if self._on_gpu:
+        self._device = device
+        if device.type == "cuda":
             profiler = profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA])
         else:
             profiler = profile(activities=[ProfilerActivity.CPU], experimental_config=profiling_all_threads())
         synchronize(device)
-        with self._noting_failure(), _without_kineto_log():
+        with self._noting_failure(), _default_variable("KINETO_LOG_LEVEL", "6"):  # Or it writes to standard error.
             self._is_starting = True
             try:
                 profiler.start()
@@ -74,20 +74,24 @@ class StepTracer:
         profiler, self._profiler = self._profiler, None
         assert profiler
         self._attempts += 1
-        self.is_done = keep or self._attempts == _MAX_ATTEMPTS
-        with self._noting_failure():
+        self.is_done = keep or self._attempts >= _MAX_ATTEMPTS
+        # Unless it is torn down, CUPTI stays attached, and slows every later launch. The next CUDA call does it.
+        with self._noting_failure(), _default_variable("TEARDOWN_CUPTI", "1" if self.is_done else "0"):
             profiler.stop()
             with tempfile.TemporaryDirectory(prefix="lanework-") as folder:
                 path = Path(folder, "trace.json")
                 profiler.export_chrome_trace(str(path))
                 self._content = path.read_bytes()
+            synchronize(self._device)
 
     def drop_if_overdue(self) -> None:
-        """End a trace that is taking much longer than a step. The profiler's memory grows with each operation."""
-        if self._profiler and time.perf_counter() > self._deadline and _on_main_thread():
-            self._attempts += 1
-            self.cancel("the steps that were traced took far longer than usual")
-            self.is_done = self._attempts >= _MAX_ATTEMPTS
+        """End a trace that has run into a long evaluation, since the profiler's memory grows with each operation."""
+        if self._profiler is None or time.perf_counter() < self._deadline:
+            return
+        if _on_main_thread() and not (torch.is_grad_enabled() or dispatch_modes() or is_capturing()):
+            self.stop(keep=False)
+            self._content = None
+            self.note = "the steps that were traced took far longer than usual"
 
     def cancel(self, note: str) -> None:
         """Drop a trace that is under way, and start no other."""
@@ -103,7 +107,8 @@ class StepTracer:
             return None
         self.note = "the profiler recorded nothing"
         with self._noting_failure():
-            return step_timeline(read_trace(self._content, "The profiler's trace"), on_gpu=self._on_gpu) or None
+            trace = read_trace(self._content, "The profiler's trace")
+            return step_timeline(trace, on_gpu=self._device.type == "cuda") or None
         return None
 
     def _on_new_profiler(self, initialize: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -125,13 +130,13 @@ def _on_main_thread() -> bool:
 
 
 @contextmanager
-def _without_kineto_log() -> Iterator[None]:
-    """Keep the profiler from writing to the script's standard error. It reads this variable when it first starts."""
-    if _KINETO_LOG_LEVEL in os.environ:
+def _default_variable(name: str, value: str) -> Iterator[None]:
+    """Set an environment variable in the block, unless the user has set it."""
+    if name in os.environ:
         yield
         return
-    os.environ[_KINETO_LOG_LEVEL] = "6"
+    os.environ[name] = value
     try:
         yield
     finally:
-        del os.environ[_KINETO_LOG_LEVEL]
+        del os.environ[name]

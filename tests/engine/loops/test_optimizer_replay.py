@@ -118,7 +118,7 @@ def test_a_replay_follows_what_the_loop_changes(name, event, device):
     assert stats.replays >= STEPS - 3, stats
 
 
-@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("fused", [None, True])
 def test_a_scaler_still_skips_a_step_that_overflows(device, fused):
     def train(replayed):
         torch.manual_seed(0)
@@ -135,6 +135,17 @@ def test_a_scaler_still_skips_a_step_that_overflows(device, fused):
     actual, replay = train(replayed=True)
     torch.testing.assert_close(actual, train(replayed=False)[0], rtol=0, atol=0)
     assert replay.stats.replays == (0 if fused else 6)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("share", "compile_s", "replayed"), [(2, 1e9, False), (0, 1e9, True), (2, 0, True)])
+def test_a_replay_waits_until_it_would_repay_compiling(monkeypatch, share, compile_s, replayed):
+    monkeypatch.setattr(optimizer_replay, "_NOTABLE_SHARE", share)
+    monkeypatch.setattr(optimizer_replay, "_COMPILE_S", compile_s)
+    training = Training(AdamW, "cuda")
+    replay = OptimizerReplay(training.optimizer, exact=True)
+    training.run(nothing)
+    assert bool(replay.stats.replays) == replayed
 
 
 def test_a_failure_leaves_the_step_to_pytorch(monkeypatch):

@@ -157,8 +157,9 @@ COMPILED = {
 
 
 @pytest.fixture
-def train(tmp_path):
+def train(tmp_path, monkeypatch):
     """Run a script as it is, and under a session. Their weights must be equal, and the Run is returned."""
+    monkeypatch.setenv("TEARDOWN_CUPTI", "0")  # Other tests in this process use the profiler.
 
     def call(body, device="cpu", schedule="branch-parallel", fuse=False, exact=True):
         (path := tmp_path / "train.py").write_text(START + BACKEND + dedent(body))
