@@ -23,7 +23,8 @@ _MAX_MEDIUM_BLOCK = 10 * MIB
 _MEDIUM_SEGMENT = 20 * MIB
 _SEGMENT_ROUNDING = 2 * MIB
 
-_CUBLAS_WORKSPACE = 32 * MIB
+_CUBLAS_WORKSPACE = 32 * MIB  # For each stream that multiplies matrices, and then for the default stream too.
+_CAPTURE_STATE = _SMALL_SEGMENT  # The generator's seed and offset, on the stream that captures the graph.
 
 
 def predict_peak_mib(tape: Tape, plan: Plan, workspace_bytes: Sequence[int], input_bytes: Sequence[int]) -> float:
@@ -45,7 +46,8 @@ def predict_peak_mib(tape: Tape, plan: Plan, workspace_bytes: Sequence[int], inp
             lanes_with_cublas.add(launch.lane)
             allocator.allocate(_CUBLAS_WORKSPACE)
         allocator.free(allocator.allocate(workspace_bytes[launch.operation]))
-    return sum(allocator.reserved_bytes for allocator in (outside_graph, *allocators.values())) / MIB
+    reserved_bytes = sum(allocator.reserved_bytes for allocator in (outside_graph, *allocators.values()))
+    return (reserved_bytes + _CAPTURE_STATE + (_CUBLAS_WORKSPACE if lanes_with_cublas else 0)) / MIB
 
 
 class _Block(NamedTuple):

@@ -16,7 +16,7 @@ from ..capture.source_lines import call_step
 from ..errors import InputError, TapeError, UnreplayableError
 from ..runs.run import WorkloadFacts
 from ..spec.settings import Settings
-from ..tape.tape import Tensors, leaves
+from ..tape.tape import Tape, Tensors, leaves
 from ..tape.triton_launches import intercepting_triton
 from ..workloads.trainer import Trainer
 from ..workloads.workload import Workload, detailed
@@ -26,6 +26,7 @@ from .emulation.values import ValueTracker
 
 GPU = torch.device("cuda", 0)  # Only a label, for the rewrites and the planner. Nothing may use it.
 
+_ASSIGNMENTS = ("fill_", "index_put_", "masked_fill_")
 _READS_WEIGHTS = (
     "Cannot predict the step: its Python reads a value that depends on the weights, and a prediction computes none. "
     "Keep the choice in tensors, as torch.where(mask, a, b) does. With a placeholder for that value, this happened:"
@@ -85,7 +86,8 @@ class _UncomputedTrainer(Trainer):
         tape = reads.without_verified_checks(recording.tape)
         if graph_breaks := [*recording.graph_breaks, *unsupported_operations(tape), *reads.graph_breaks]:
             raise UnreplayableError(graph_breaks)
-        return Segment(replace(tape, device=GPU, drops_gradients=True), StepContext(self.model, self.precision))
+        tape = replace(_without_assigned_numbers(tape), device=GPU, drops_gradients=True)
+        return Segment(tape, StepContext(self.model, self.precision))
 
     def _take_trial_step(self) -> Tensors:
         """Create the optimizers' state, and whatever the network makes on its first call. One micro-batch will do."""
@@ -102,3 +104,16 @@ class _UncomputedTrainer(Trainer):
 
     def _forget_weights(self, module: nn.Module) -> None:
         self._values.forget(weight for weight in module.parameters() if weight.requires_grad and not is_lazy(weight))
+
+
+def _without_assigned_numbers(tape: Tape) -> Tape:
+    """Drop the operation that makes a tensor of the number in `x[i] = 0`. On a GPU, that tensor stays on the host."""
+    assigned = {view.buffer for op in tape.operations if op.kind in _ASSIGNMENTS for view in list(op.views())[1:]}
+    operations, persistent = [], dict(tape.persistent)
+    for operation in tape.operations:
+        source = operation.args[0] if operation.kind == "clone" else None
+        if source and source.buffer in tape.constants and not source.sizes and operation.allocates[0] in assigned:
+            persistent[operation.allocates[0]] = persistent[source.buffer]
+        else:
+            operations.append(operation)
+    return replace(tape, operations=tuple(operations), persistent=persistent)

@@ -4,6 +4,7 @@ Each rule takes its operator's arguments as meta tensors, and returns meta tenso
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from ...device.torch_private import Operator, suggested_memory_format
 
 aten = torch.ops.aten
 RULES: dict[Operator, Callable[..., Any]] = {}
+
+_ACTIVATIONS = ("gelu", "hardsigmoid", "hardswish", "hardtanh", "mish", "silu", "softplus")
 
 
 def _rule(*operators: Operator) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -32,14 +35,24 @@ def _per_channel(images: Tensor) -> Tensor:
     return images.new_empty(images.shape[1], dtype=torch.promote_types(images.dtype, torch.float32))
 
 
+def _convolution_format(images: Tensor, weight: Tensor) -> torch.memory_format:
+    """cuDNN works channels-last if either tensor is."""
+    memory_format = suggested_memory_format(images)
+    return suggested_memory_format(weight) if memory_format == torch.contiguous_format else memory_format
+
+
+@_rule(aten.convolution.default)
+def _convolution(images: Tensor, weight: Tensor, *options: Any) -> Tensor:
+    output = aten.convolution.default(images, weight, *options)
+    return torch.empty_like(output, memory_format=_convolution_format(images, weight))
+
+
 @_rule(aten.convolution_backward.default)
 def _convolution_backward(
     gradient: Tensor, images: Tensor, weight: Tensor, bias_sizes: Sequence[int], *options: Any
 ) -> tuple[Tensor | None, ...]:
     needs_images, needs_weight, needs_bias = options[-1]
-    memory_format = suggested_memory_format(images)
-    if memory_format == torch.contiguous_format:
-        memory_format = suggested_memory_format(weight)
+    memory_format = _convolution_format(images, weight)
     return (
         torch.empty_like(images, memory_format=memory_format) if needs_images else None,
         torch.empty_like(weight, memory_format=memory_format) if needs_weight else None,
@@ -57,18 +70,35 @@ def _batch_norm_backward(gradient: Tensor, images: Tensor, weight: Tensor | None
     needs_images, *needs_parameters = options[-1]
     parameter = _per_channel(images) if weight is None else weight
     parameter_gradients = [torch.empty_like(parameter) if needed else None for needed in needs_parameters]
-    return _dense_like(images) if needs_images else None, *parameter_gradients
+    is_training = options[-3]
+    images_gradient = _dense_like(images) if is_training else images.new_empty(images.shape)
+    return images_gradient if needs_images else None, *parameter_gradients
 
 
 @_rule(aten.cudnn_batch_norm.default)
 def _cudnn_batch_norm(images: Tensor, *options: Any) -> tuple[Tensor, ...]:
-    reserve = images.new_empty(0, dtype=torch.uint8)
-    return _dense_like(images), _per_channel(images), _per_channel(images), reserve
+    training = options[4]
+    mean, rstd = (_per_channel(images) if training else images.new_empty(0, dtype=torch.float32) for _ in range(2))
+    return _dense_like(images), mean, rstd, images.new_empty(0, dtype=torch.uint8)
 
 
 @_rule(aten.cudnn_batch_norm_backward.default)
 def _cudnn_batch_norm_backward(images: Tensor, *_: Any) -> tuple[Tensor, ...]:
     return _dense_like(images), _per_channel(images), _per_channel(images)
+
+
+def _with_contiguous_results(operator: Operator, *arguments: Any) -> tuple[Tensor | None, ...]:
+    return tuple(None if tensor is None else tensor.contiguous() for tensor in operator(*arguments))
+
+
+for _norm in (aten.native_layer_norm, aten.native_layer_norm_backward, aten.native_group_norm_backward):
+    RULES[_norm.default] = partial(_with_contiguous_results, _norm.default)
+
+
+@_rule(*(getattr(aten, f"{name}_backward").default for name in _ACTIVATIONS))
+def _activation_backward(gradient: Tensor, values: Tensor, *_: Any, **__: Any) -> Tensor:
+    """These are one elementwise kernel, which follows the gradient's layout if the two differ."""
+    return gradient * values
 
 
 @_rule(aten._fused_rms_norm.default)
@@ -94,7 +124,7 @@ def _gru_cell_backward(gradient: Tensor, workspace: Tensor, has_bias: bool) -> t
 
 def _time_major(sequence: Tensor, width: int, *, batch_first: bool) -> Tensor:
     """Return a sequence of another width. cuDNN stores it time step by time step, whichever dimension comes first."""
-    if batch_first and sequence.dim() == 3:
+    if batch_first:
         return sequence.new_empty(sequence.shape[1], sequence.shape[0], width).transpose(0, 1)
     return sequence.new_empty(*sequence.shape[:-1], width)
 
@@ -121,7 +151,7 @@ def _cudnn_rnn(
     output = _time_major(sequence, directions * (proj_size or hidden_size), batch_first=batch_first)
     # For the backward pass, cuDNN keeps each layer's gates and state at every time step.
     states = sequence.shape[:-1].numel() * layers * directions * hidden_size
-    gates = len(weights[0]) // hidden_size
+    gates = weights[0].numel() // (hidden_size * sequence.shape[-1])
     reserve_bytes = states * (gates + 2) * sequence.element_size() if train else 0
     if flat_weights is None:
         flat_weights = sequence.new_empty(sum(weight.numel() for weight in weights))

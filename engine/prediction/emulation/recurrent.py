@@ -26,15 +26,6 @@ def flatten_weights(model: nn.Module) -> None:
                 weight.data = piece.view_as(weight)
 
 
-def _run_padded(mode: int, sequence: Tensor, state: Any, weights: Sequence[Tensor], *options: Any) -> Any:
-    *options, batch_first = options  # type: ignore[assignment]
-    return _run_cudnn(mode, sequence, state, weights, *options, batch_first=batch_first, batch_sizes=[])
-
-
-def _run_packed(mode: int, sequence: Tensor, batch_sizes: Tensor, state: Any, *options: Any) -> Any:
-    return _run_cudnn(mode, sequence, state, *options, batch_first=False, batch_sizes=batch_sizes.tolist())
-
-
 def _run_cudnn(
     mode: int,
     sequence: Tensor,
@@ -45,9 +36,7 @@ def _run_cudnn(
     dropout: float,
     train: bool,
     bidirectional: bool,
-    *,
     batch_first: bool,
-    batch_sizes: list[int],
 ) -> tuple[Tensor, ...]:
     hidden, cell = state if mode == _LSTM else (state, None)
     hidden_size = (hidden if cell is None else cell).shape[-1]
@@ -59,7 +48,7 @@ def _run_cudnn(
         hidden, sequence = hidden.half(), sequence.half()
     weights_per_layer = len(weights) // (layers * (2 if bidirectional else 1))
     sizes = mode, hidden_size, proj_size, layers
-    options = batch_first, dropout, train, bidirectional, batch_sizes, None
+    options = batch_first, dropout, train, bidirectional, [], None
     with without_autocast():
         results = aten._cudnn_rnn(sequence, weights, weights_per_layer, flat_weights, hidden, cell, *sizes, *options)
     return tuple(results[: 3 if mode == _LSTM else 2])
@@ -75,8 +64,8 @@ def _flat_view(weights: Sequence[Tensor]) -> Tensor | None:
 def _flat_fp16_copy(weights: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
     sizes = [weight.numel() for weight in weights]
     flat = torch.zeros(sum(sizes), dtype=torch.float16)
-    pieces = [piece.detach().view_as(weight) for piece, weight in zip(flat.split(sizes), weights, strict=True)]
-    return flat, [_CopyInto.apply(weight, piece) for weight, piece in zip(weights, pieces, strict=True)]
+    pairs = zip(weights, flat.split(sizes), strict=True)
+    return flat, [_CopyInto.apply(weight.view(-1, 1), piece.view(-1, 1)) for weight, piece in pairs]
 
 
 class _CopyInto(torch.autograd.Function):
@@ -104,6 +93,5 @@ _MODES = {aten.rnn_relu: _RELU, aten.rnn_tanh: _TANH, aten.lstm: _LSTM, aten.gru
 RECURRENT_KERNELS: dict[Operator, Callable[..., Any]] = {
     aten.lstm_cell.default: _lstm_cell,
     aten.gru_cell.default: _gru_cell,
-    **{operator.input: partial(_run_padded, mode) for operator, mode in _MODES.items()},
-    **{operator.data: partial(_run_packed, mode) for operator, mode in _MODES.items()},
+    **{operator.input: partial(_run_cudnn, mode) for operator, mode in _MODES.items()},
 }

@@ -54,7 +54,9 @@ def _cells(model, values):
 def _elementwise(model, values):
     logits = torch.einsum("btc,bsc->bts", values, values).softmax(-1)
     mixed = torch.cat([logits.cumsum(-1).log(), functional.softplus(values), values.pow(2)], -1)
-    return torch.addcmul(mixed, mixed, functional.normalize(mixed, dim=-1)) + values.sum(-1, keepdim=True).exp()
+    mixed[:, 0] = 0
+    mixed = mixed * functional.one_hot(values.argmax(-1), 74)
+    return torch.addcmul(mixed, mixed, mixed.norm(dim=-1, keepdim=True)) + values.sum(-1, keepdim=True).exp()
 
 
 def _resampling(model, images):
@@ -69,7 +71,7 @@ NETWORKS = {
     "batch norm": lambda: _on_images(nn.BatchNorm2d(16), nn.ReLU(inplace=True), nn.MaxPool2d(2), nn.Dropout(0.2)),
     "frozen batch norm": lambda: _on_images(nn.BatchNorm2d(16).eval(), nn.BatchNorm2d(16, affine=False)),
     "other norms": lambda: _on_images(
-        nn.GroupNorm(4, 16), nn.SiLU(), nn.Conv2d(16, 16, 1), nn.InstanceNorm2d(16, affine=True), nn.LayerNorm(12)
+        nn.GroupNorm(4, 16), nn.InstanceNorm2d(16, affine=True), nn.Conv2d(16, 16, 1), nn.LayerNorm(12)
     ),
     "convolutions": lambda: _on_images(
         nn.Conv2d(16, 16, 3, groups=16),
@@ -77,6 +79,9 @@ NETWORKS = {
         nn.PReLU(),
         nn.AvgPool2d(2),
         nn.Dropout2d(),
+    ),
+    "activations": lambda: _on_images(
+        nn.SiLU(), nn.Hardswish(), nn.GELU(), nn.ReLU6(), nn.LeakyReLU(), nn.ELU(), nn.Tanh()
     ),
     "resampling": lambda: (
         Net(_resampling, stem=nn.Conv2d(8, 8, 1), up=nn.ConvTranspose2d(8, 8, 2, 2), head=nn.LazyLinear(3)),
@@ -86,7 +91,7 @@ NETWORKS = {
         lambda model, values: model.body(values.transpose(1, 2)),
         body=nn.Sequential(nn.Conv1d(32, 16, 3), nn.BatchNorm1d(16), nn.MaxPool1d(2), nn.Flatten(), nn.BatchNorm1d(64)),
     ),
-    "rms norm": lambda: _on_sequences(lambda model, values: model.norm(values), norm=nn.RMSNorm(32)),
+    "rms norm": lambda: _on_sequences(lambda model, values: model.norm(values.float()), norm=nn.RMSNorm(32)),
     "elementwise": lambda: _on_sequences(_elementwise),
     "causal attention": lambda: _attention(is_causal=True, dropout_p=0.1),
     "masked attention": lambda: _attention(mask=lambda model, values: (values[:, None, None, :, 0] > 0).contiguous()),
@@ -102,7 +107,7 @@ NETWORKS = {
         body=nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.LayerNorm(32)),
     ),
     "lstm": lambda: _recurrent(nn.LSTM(32, 16, 2, batch_first=True, bidirectional=True)),
-    "gru": lambda: _recurrent(nn.GRU(32, 16, bias=False)),
+    "gru": lambda: _recurrent(nn.GRU(32, 16)),
     "cells": lambda: _on_sequences(_cells, lstm=nn.LSTMCell(32, 16), gru=nn.GRUCell(16, 16)),
 }
 
@@ -131,6 +136,8 @@ def describe(tape):
     """Return each operation as a line of text, with the dtypes, sizes and strides of its tensors."""
 
     def layout(view):
+        if view.dtype == torch.uint8:
+            return "reserve"  # Only cuDNN knows its size.
         strides = [stride if size > 1 else 0 for size, stride in zip(view.sizes, view.strides, strict=True)]
         return f"{str(view.dtype).removeprefix('torch.')}{list(view.sizes)}{strides}".replace(" ", "")
 
@@ -139,3 +146,12 @@ def describe(tape):
         for operation in tape.operations
         if operation.kind not in _LAUNCH_NOTHING
     ]
+
+
+def describe_all(record):
+    """Describe each network's tape in each precision. With `real_tape`, on an H200, this gives h200_tapes.json.gz."""
+    return {
+        f"{name}, {precision}": describe(record(settings_for(name, precision)))
+        for name in NETWORKS
+        for precision in ("fp32", "bf16", "fp16")
+    }
