@@ -487,6 +487,14 @@ def select_stepped_parameters(
     vars(optimizer)["_init_group"] = init_group
 
 
+def set_update_callback(optimizer: torch.optim.Optimizer, callback: Callable[[], None] | None) -> None:
+    """Have `step()` call this after its update. Unlike a hook, it may be set or removed while the hooks are running."""
+    if callback is None:
+        vars(optimizer).pop("_optimizer_step_code", None)
+    else:
+        vars(optimizer)["_optimizer_step_code"] = callback
+
+
 def is_under_dynamo() -> bool:
     """Return whether torch.compile is compiling the caller, or would compile the next function that it calls."""
     if torch.compiler.is_compiling() or torch._guards.CompileContext.try_get():

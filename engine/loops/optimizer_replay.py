@@ -27,9 +27,14 @@ from ..capture.optimizers.persistent_views import PersistentViews
 from ..capture.optimizers.recorded import RecordedUpdate
 from ..capture.optimizers.support import SCALER_MAY_SKIP, why_unsupported_group, why_unsupported_optimizer
 from ..capture.segment_step import replay_modes
-from ..device.patches import internal_hook
 from ..device.streams import capturing, is_capturing
-from ..device.torch_private import dispatch_modes, is_under_dynamo, select_stepped_parameters, unowned
+from ..device.torch_private import (
+    dispatch_modes,
+    is_under_dynamo,
+    select_stepped_parameters,
+    set_update_callback,
+    unowned,
+)
 from ..errors import first_line
 from ..tape.tape import Tape
 
@@ -212,7 +217,8 @@ class _EagerCost:
         self._host_s = math.inf  # The shortest so far.
         self._began_s: float | None = None
         self._steps = 0
-        self._hook = optimizer.register_step_post_hook(internal_hook(self._end_step))
+        self._optimizer = optimizer
+        set_update_callback(optimizer, self._end_step)
 
     def begin_step(self) -> bool:
         """Return whether the update is a notable share of a step, or has by now taken as long as compiling would."""
@@ -224,9 +230,9 @@ class _EagerCost:
         return update_s > _NOTABLE_SHARE * (self._began_s - previous_s) or update_s * self._steps > _COMPILE_S
 
     def close(self) -> None:
-        self._hook.remove()
+        set_update_callback(self._optimizer, None)
 
-    def _end_step(self, *_: object) -> None:
+    def _end_step(self) -> None:
         if self._began_s is not None:
             self._host_s = min(self._host_s, time.perf_counter() - self._began_s)
 

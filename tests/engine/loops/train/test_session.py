@@ -200,6 +200,17 @@ def test_the_run_has_both_step_times_and_the_scripts_timeline(train, device):
     assert f"{three_digits(before.step_ms)} ms (mean" in times and f"{three_digits(after.step_ms)} ms (mean" in times
 
 
+def test_auto_trains_the_same_weights_around_the_scripts_own_hooks(train, device):
+    body = """
+        fit(model, optimizer, steps=1)
+        optimizer.register_step_post_hook(lambda *_: model[0].weight.data.clamp_(-0.3, 0.3))
+        fit(model, optimizer, steps=30)
+    """
+    run, *_ = train(body, device, schedule="auto")
+    assert run.training.passes == 31 and "Lanework stopped" not in training_summary(run)
+    assert len(run.result("eager").rounds_ms) > 1
+
+
 def test_a_graph_break_is_named_by_its_line_and_costs_only_its_module(train):
     run, *_ = train("""
         class Net(nn.Sequential):
