@@ -34,7 +34,7 @@ from ...device.patches import SharedContext
 from ...device.torch_private import optimizer_step_hooks
 from ...errors import GraphBreak, SourceLine
 from ..origins import python_random_state
-from ..source_lines import STEP_OWNERS, Owner, current_source_lines, owner_of
+from ..source_lines import STEP_OWNERS, Owner, current_source_lines, owner_of, owner_of_module
 from .bytecode import is_passing_a_value, strings_in
 from .c_calls import display_name, is_console, is_pure, logs_only_to_console
 from .computed_names import reporting_names, set_listener
@@ -45,6 +45,7 @@ _SYSTEM_RANDOM_CODE = {getattr(random.SystemRandom, name).__code__ for name in (
 _UNSEEDED_MESSAGE = (
     "it draws from a generator that the system seeds, and a replay would repeat one draw. Use torch.rand on the device"
 )
+_GENERATED = "<string>"  # The file of the code that dataclasses and named tuples generate, for PyTorch too.
 _OUTPUT_MESSAGE = "it prints or logs, and a replay would not. Do that outside the module"
 _RANDOM_NAMES = frozenset({*random.__all__, *np.random.__all__})
 # Code that has one of these names may look an attribute, a key or a module up by a string in one of its variables.
@@ -95,6 +96,12 @@ class CodeTracer:
     def outside_calls(self) -> list[GraphBreak]:
         """The latest block's calls that may read or change state outside Python's objects, one for each line."""
         return list(self._outside_calls.values())
+
+    @property
+    def coverage(self) -> tuple[int, int]:
+        """Counts of the step's functions and computed names. Guards that were built before they grew may miss state."""
+        files = (code.co_filename for code in self.scopes)
+        return sum(name != _GENERATED and owner_of(name) in STEP_OWNERS for name in files), len(self.computed_names)
 
     def names(self, *owners: Owner) -> set[str]:
         """Return every attribute name and string key that the code may have used. `owners` limits it to their code."""
@@ -172,7 +179,7 @@ class CodeTracer:
             return
         self._ignore_depth += 1
         try:
-            info = info or self._describe(frame.f_code)
+            info = info or self._describe(frame)
             if event == "call":
                 self._note_call(frame, info)
             elif event == "c_call":
@@ -186,8 +193,12 @@ class CodeTracer:
         finally:
             self._ignore_depth -= 1
 
-    def _describe(self, code: CodeType) -> _CodeInfo:
+    def _describe(self, frame: FrameType) -> _CodeInfo:
+        code = frame.f_code
         owner = owner_of(code.co_filename)
+        if code.co_filename == _GENERATED and owner_of_module(frame.f_globals.get("__name__")) is Owner.LANEWORK:
+            owner = Owner.LANEWORK
+            self._settled.add(id(code))
         is_step_code = owner in STEP_OWNERS
         info = self._infos[id(code)] = _CodeInfo(
             code,
@@ -228,7 +239,7 @@ class CodeTracer:
                 self.unseeded = [GraphBreak(_UNSEEDED_MESSAGE, lines=current_source_lines(frame))]
         # When a function starts, its locals are its arguments. A generator is also "called" each time it resumes.
         elif info.is_step_code and not code.co_flags & CO_GENERATOR:
-            if code.co_filename != "<string>":  # Dataclasses and named tuples generate such code, for PyTorch too.
+            if code.co_filename != _GENERATED:
                 self.step_calls += 1
             self._note_arguments(frame)
 

@@ -30,7 +30,7 @@ from ..results import objects_in
 from ..specialization import Modes, Specialization
 from ..step_function import StepFunction
 from .forward import WatchedForward
-from .recording import PassRecording, RecordedPasses, static_inputs_of
+from .recording import NEW_CODE, PassRecording, RecordedPasses, static_inputs_of
 
 _MAX_TRACES_IN_A_ROW = 6
 _MAX_SHAPE_CHANGES = 8  # Within one capture.
@@ -200,9 +200,14 @@ class PassCapturer(Capturer):
         assert listener
 
         def on_done(call: RecordedCall, recording_s: float) -> None:
-            self._interrupted, self._is_unfinished = None, False
+            interrupted, self._interrupted, self._is_unfinished = self._interrupted, None, False
             self.unfinished_recordings = 0
-            listener.on_progress(conclude(call, recording_s))
+            if interrupted and call.graph_breaks == (NEW_CODE,):  # Guard that code too, and review it.
+                specialization.rebuild_guards(arguments)
+                self._reviewed.discard(specialization.tracer)
+                self._candidates.append(CaptureCandidate(specialization))
+            else:
+                listener.on_progress(conclude(call, recording_s))
 
         recording = PassRecording(
             specialization, arguments, earlier, on_done, listener.on_irregular, listener.around_backward, checks=checks

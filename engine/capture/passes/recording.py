@@ -36,7 +36,7 @@ from ..replayable import unsupported_operations
 from ..source_lines import call_step
 from ..specialization import Specialization
 from ..watchers import HiddenWriteDetector, Watcher
-from .autograd_graph import Gradients, behind_one_node
+from .autograd_graph import Gradients, InnerGraph, behind_one_node
 from .forward import ForwardOutcome, WatchedForward, empty_with_strides, sources_of
 from .observation import PassObservation
 from .output_copies import OutputCopier
@@ -46,6 +46,7 @@ DOUBLE_BACKWARD = GraphBreak("its gradients are differentiated again, with creat
 REPEATED_BACKWARD = GraphBreak("several backward passes go through one forward pass")
 OTHER_BACKWARD = GraphBreak("which of its outputs get a gradient changes from one call to the next")
 CHANGED_STATE = GraphBreak("its backward pass runs Python, and what that may read changes after the forward pass")
+NEW_CODE = GraphBreak("it runs other code than before")
 
 _MAX_EXTRA_GRADIENT_BYTES = 2**28
 
@@ -111,6 +112,7 @@ class PassRecording:
         """Run the forward pass, and return its result. Only the module's own errors are raised."""
         specialization, arguments = self._specialization, self._arguments
         started = time.perf_counter()
+        coverage = specialization.tracer.coverage
         try:
             copies, watched = self._prepare(arguments)
         except Exception as error:  # noqa: BLE001 - it becomes a graph break.
@@ -125,6 +127,8 @@ class PassRecording:
         try:
             outcome = watched.finish(result, advanced_iterators)
             graph_breaks = [*outcome.graph_breaks, *copies.graph_breaks]
+            if not graph_breaks and specialization.tracer.coverage != coverage:
+                graph_breaks = [NEW_CODE]  # It may have kept a tensor of the inner graph where no guard looks.
             if outcome.differentiable and not graph_breaks:
                 result = self._finish_forward(arguments, outcome)
                 self._recording_s = time.perf_counter() - started
@@ -160,8 +164,11 @@ class PassRecording:
         """Copy the arguments to new memory, since several calls may wait for their backward passes at once."""
         specialization, earlier = self._specialization, self._earlier
         device = specialization.device
-        self._leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in arguments.tensors]
-        self._inputs = [empty_with_strides(leaf).copy_(leaf) for leaf in self._leaves]
+        self._copied = arguments.tensors
+        history = InnerGraph([item for item in self._copied if item.grad_fn], sources_of(specialization, ()), 0)
+        if history.certain_edge_count:  # As in an RNN, differentiating by the parameters would go on into that history.
+            self._copied = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in self._copied]
+        self._inputs = [empty_with_strides(tensor).copy_(tensor) for tensor in self._copied]
         self._input_versions = list(map(tensor_version, self._inputs))
         self._example = arguments.with_tensors(static_inputs_of(specialization, arguments))
         passed = self._passed = arguments.with_tensors(self._inputs)
@@ -178,7 +185,7 @@ class PassRecording:
             device,
             generators=earlier.tape.generators if earlier else specialization.guards.generators,
             watchers=watchers,
-            code=None if earlier else specialization.tracer,
+            code=specialization.tracer,
         )
         copies = ArgumentCopies(specialization, arguments)
         copies.use(passed)
@@ -232,7 +239,7 @@ class PassRecording:
         with self._recorder.active(calls_layers=False), guards.watching_iterators() as advanced_iterators:
             gradients = call_step(partial(self._graph.differentiate, given, retain_graph=keeps_graph))
         try:
-            runs_python = self._earlier.backward_runs_python if self._earlier else tracer.step_calls > step_calls
+            runs_python = tracer.step_calls > step_calls
             call = self._describe(outcome, output_gradients, gradients, runs_python=runs_python)
             graph_breaks = [*call.graph_breaks, *self._graph.graph_breaks, *tracer.outside_calls]
             has_drawn = not all(torch.equal(generator.get_state(), state) for generator, state in states.items())
@@ -352,13 +359,13 @@ class PassRecording:
             gradient, leaf.grad = leaf.grad, None
             torch.autograd.backward(original, gradient, retain_graph=True)
 
-        for original, leaf, copy, version in zip(
-            arguments.tensors, self._leaves, self._inputs, self._input_versions, strict=True
+        for original, copied, copy, version in zip(
+            arguments.tensors, self._copied, self._inputs, self._input_versions, strict=True
         ):
             if tensor_version(copy) != version:
-                original.detach().copy_(copy.detach())
-            if leaf.requires_grad:
-                leaf.register_post_accumulate_grad_hook(partial(pass_on, original))
+                original.copy_(copy if copied is original else copy.detach())
+            if copied is not original and copied.requires_grad:
+                copied.register_post_accumulate_grad_hook(partial(pass_on, original))
 
     def _refuse(self, graph_breaks: Sequence[GraphBreak]) -> None:
         if self.is_wanted:
