@@ -222,7 +222,7 @@ class Recorder(EagerDispatchMode):
         finally:
             _active_recorder.reset(token)
 
-    def start_backward(self, results: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+    def start_backward(self, results: list[View], gradients: Sequence[Tensor]) -> None:
         """Resume after `finish`, with the boundary that reads a forward pass's results and makes their gradients."""
         self._paused = False
         self._python_random_state = python_random_state()
@@ -230,7 +230,7 @@ class Recorder(EagerDispatchMode):
         for watcher in self._watchers:
             watcher.begin_segment()
         allocates = tuple(map(self._add_buffer, gradients))
-        operation = boundary(list(map(self.view, results)), list(map(self.view, gradients)), allocates)
+        operation = boundary(results, list(map(self.view, gradients)), allocates)
         self._operations.append(operation)
         self._notify_after(operation, gradients, ())
 

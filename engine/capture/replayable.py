@@ -10,9 +10,13 @@ from ..tape.effects import draws_random
 from ..tape.tape import Operation, Tape, leaves
 
 
+def has_rnn_dropout(operation: Operation) -> bool:
+    return operation.kind == "_cudnn_rnn" and draws_random(operation)
+
+
 def unsupported_operations(tape: Tape) -> Iterator[GraphBreak]:
     for operation in tape.operations:
-        if operation.kind == "_cudnn_rnn" and draws_random(operation):
+        if has_rnn_dropout(operation):
             cause = "cuDNN hides the random state of an RNN's dropout, so the result cannot be checked"
             advice = "Set dropout=0 and put nn.Dropout between one-layer RNNs"
             yield GraphBreak(f"{cause}. {advice}", str(operation.origin), operation.lines)

@@ -168,6 +168,8 @@ def _starting_points(step: Step) -> Iterator[StartingPoint]:
         momentum.restore()
         step.load(batch)
         yield StartingPoint(step)
+        if batch is step.inputs and not step.has_update:  # A second step would only repeat the first.
+            return
 
 
 def _compare_strictly(step: Step, reference: StepRunner, expected: Digests, trial: _Trial) -> list[TensorError]:

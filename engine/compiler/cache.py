@@ -312,15 +312,12 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         With few activations it needs more: the gradients, and the optimizer's temporaries of the same size.
         """
         pool_bytes = self._pool.size_bytes
-        return not pool_bytes or self._has_room_for_bytes(max(pool_bytes, 2 * self._gradient_bytes()))
-
-    def _has_room_for_bytes(self, size_bytes: int) -> bool:
+        if not pool_bytes:
+            return True
         device = self._capturer.device
-        cached_bytes = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device) - self._pool.size_bytes
-        return has_room_for(size_bytes - max(cached_bytes, 0), device)
-
-    def _gradient_bytes(self) -> int:
-        return sum(buffer.storage.nbytes() for buffer in self._builder.gradient_memory.buffers.values())
+        cached_bytes = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device) - pool_bytes
+        gradient_bytes = sum(buffer.storage.nbytes() for buffer in self._builder.gradient_memory.buffers.values())
+        return has_room_for(max(pool_bytes, 2 * gradient_bytes) - max(cached_bytes, 0), device)
 
     def _stop_replays(self) -> None:
         for entry in self.entries:

@@ -129,7 +129,10 @@ class Compiler:
         if recipe.changes_rounding:  # Only such rewrites merge operations.
             require_same_passes(tape, segment.tape)
         limit = recipe.limit or (lambda graph: graph)
-        graph = limit(self._graph_with_costs(segment, tape, options))
+        if options.searches_briefly and recipe.place is one_lane:  # The plan needs no costs, and no Run shows them.
+            graph = operation_graph(tape)
+        else:
+            graph = limit(self._graph_with_costs(segment, tape, options))
         plan = replace(recipe.place(graph, switches=recipe.switches), sm_share=recipe.sm_share)
         algorithms = None
         if recipe.tune:

@@ -53,6 +53,10 @@ ALWAYS_ALLOWED_MIB = 512
 # In a user's own loop, no candidate may even try to reserve more than this multiple of the loop's peak so far.
 _MAX_MEMORY_OVER_LOOP = 1.22
 
+_BRIEF_LANES = 2
+_BRIEF_MIN_STEP_MS = 1.5
+_BRIEF_MAX_MEMORY_OVER_SERIAL = 1.15
+
 _LAUNCHES_PER_MEMORY_READING = 8
 _MIN_SPEEDUP = 1.005  # A smaller gain is within the noise of one timing.
 _CLEAR_SPEEDUP = 1.1
@@ -89,6 +93,8 @@ class Searcher:
 
     def choose(self) -> CompiledSegment:
         """Return the fastest schedule: the remembered one if this very step has been searched before."""
+        if self.options.searches_briefly:
+            return self._search_briefly()
         budget_s = self.options.budget_s or self._default_budget_s
         path = home() / "cache" / f"auto-{self._cache_key(budget_s)}.json"
         if ranks.world_size() == 1:  # Either all ranks search, or none.
@@ -102,6 +108,34 @@ class Searcher:
         with suppress(LaneworkError):  # A cache that cannot be written only costs time.
             write_atomically(path, search.model_dump_json().encode())
         return replace(compiled, search=search)
+
+    def _search_briefly(self) -> CompiledSegment:
+        """Time one lane, and then a few lanes if those could gain much for little more memory."""
+        started = time.perf_counter()
+        parallel = ScheduleSpec((BRANCH_PARALLEL, *self._kernel_modifiers[:1]))
+        first = (
+            _ScheduleCandidate(parallel, 1) if self._kernel_modifiers else _ScheduleCandidate(ScheduleSpec((BASELINE,)))
+        )
+        best = self._compile(first)
+        chosen = self._measure(first, best)
+        attempts = [chosen]
+        ceiling_mib = chosen.memory_mib and _BRIEF_MAX_MEMORY_OVER_SERIAL * chosen.memory_mib
+        # The host's own work hides most of a short graph, and each lane would cost a cuBLAS workspace.
+        is_long = not self._on_gpu or (chosen.step_ms or 0) >= _BRIEF_MIN_STEP_MS
+        if is_long or self.options.asked_lanes:
+            candidate = _ScheduleCandidate(parallel, self.options.asked_lanes or _BRIEF_LANES)
+            try:
+                compiled = self._compile(candidate)
+                attempts.append(self._measure(candidate, compiled, None if self.options.asked_lanes else ceiling_mib))
+            except (LaneworkError, torch.OutOfMemoryError) as error:
+                attempts.append(_ruled_out(candidate, error))
+            if (attempts[-1].step_ms or math.inf) * _MIN_SPEEDUP < (chosen.step_ms or math.inf):
+                best, chosen = compiled, attempts[-1]
+        took_s = time.perf_counter() - started
+        search = Search(
+            chosen=chosen.schedule, lanes=chosen.lanes, budget_s=took_s, took_s=took_s, attempts=tuple(attempts)
+        )
+        return replace(best, search=search)
 
     def _search(self, budget_s: float) -> tuple[CompiledSegment, Search]:
         started = time.perf_counter()
@@ -142,8 +176,7 @@ class Searcher:
                     raise UnavailableError("it would change the result")
                 attempt = self._measure(candidate, compiled, ceiling_mib)
             except (LaneworkError, torch.OutOfMemoryError) as error:
-                reason = str(error) if isinstance(error, LaneworkError) else "it ran out of memory"
-                attempts.append(Attempt(schedule=str(candidate.spec), lanes=candidate.lanes, ruled_out=reason))
+                attempts.append(_ruled_out(candidate, error))
                 is_too_large = isinstance(error, _OverMemoryCeiling | torch.OutOfMemoryError)
                 if is_too_large and leader_cost == math.inf and not self.options.asked_lanes and candidate.lanes != 1:
                     # Each lane keeps memory of its own.
@@ -281,6 +314,11 @@ class Searcher:
         memory_limit = memory_limit_bytes(device) if device.type == "cuda" else None
         key = operations, allowed, machine, memory_limit, self.options, budget_s
         return hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+
+
+def _ruled_out(candidate: _ScheduleCandidate, error: Exception) -> Attempt:
+    reason = str(error) if isinstance(error, LaneworkError) else "it ran out of memory"
+    return Attempt(schedule=str(candidate.spec), lanes=candidate.lanes, ruled_out=reason)
 
 
 def _unchanged(leader: _ScheduleCandidate) -> _ScheduleCandidate:

@@ -646,3 +646,25 @@ def running_source_nodes() -> list[str]:
 def storage_use_count(storage: torch.UntypedStorage) -> int:
     """Return how many tensors and storage objects refer to a storage."""
     return torch._C._storage_Use_Count(storage._cdata)
+
+
+class _ReseedingCounter:
+    """Counts the calls of torch.cuda's functions that seed a generator or set its state, from its first use on."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._patch: ExitStack | None = None
+
+    def __call__(self) -> int:
+        if self._patch is None:
+            self._patch = ExitStack()
+            self._patch.enter_context(intercept(torch.cuda.random, "_lazy_call", self._note, all_threads=True))
+        return self._count
+
+    def _note(self, lazy_call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._count += 1
+        return lazy_call(*args, **kwargs)
+
+
+# After each of those calls, the next cuDNN RNN with dropout gets a new buffer for its random state.
+count_cuda_reseedings = _ReseedingCounter()

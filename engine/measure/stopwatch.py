@@ -14,7 +14,7 @@ class Stopwatch(AbstractContextManager["Stopwatch"]):
         """With `started_s`, a reading of `time.perf_counter`, the host's time counts from then."""
         self._earlier_start_s = started_s
         self._device = device
-        self._host_s = 0.0
+        self.host_s = 0.0
         self._events: list[torch.cuda.Event] = []
 
     def __enter__(self) -> Self:
@@ -23,15 +23,15 @@ class Stopwatch(AbstractContextManager["Stopwatch"]):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._host_s = time.perf_counter() - self._started_s
+        self.host_s = time.perf_counter() - self._started_s
         self._record_event()
 
     def elapsed_s(self) -> float | None:
         """Return the time, or None while the GPU is still working on the block."""
         if not self._events:
-            return self._host_s
+            return self.host_s
         start, end = self._events
-        return max(self._host_s, start.elapsed_time(end) / 1e3) if end.query() else None
+        return max(self.host_s, start.elapsed_time(end) / 1e3) if end.query() else None
 
     def _record_event(self) -> None:
         if self._device.type == "cuda":

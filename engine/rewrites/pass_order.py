@@ -11,7 +11,10 @@ from ..tape.effects import accesses, draws_random
 from ..tape.passes import boundary_of, split_passes
 from ..tape.tape import Operation, Tape
 
-_MIXED = "its kernels mix the forward pass with the backward pass"
+
+class MixedPassesError(UnavailableError):
+    def __init__(self, how: str) -> None:
+        super().__init__(f"its kernels mix the two passes: {how}")
 
 
 def with_forward_first(fused: Tape, recorded: Tape) -> Tape:
@@ -31,8 +34,8 @@ def with_forward_first(fused: Tape, recorded: Tape) -> Tape:
     for position in reversed(range(len(operations))):
         if position in forward:
             forward.update(graph.pred[position])
-    if not forward.isdisjoint(nx.descendants(graph, boundary)):
-        raise UnavailableError(_MIXED)
+    if too_late := forward.intersection(nx.descendants(graph, boundary)):
+        raise MixedPassesError(f"{operations[max(too_late)].label} needs {operations[min(too_late)].label}")
     order = [*sorted(forward - {boundary}), boundary, *sorted(set(graph) - forward)]
     fused = replace(fused, operations=tuple(operations[position] for position in order))
     require_same_passes(fused, recorded)
@@ -48,13 +51,14 @@ def require_same_passes(rewritten: Tape, recorded: Tape) -> None:
     results = {view.buffer for key, view in rewritten.outputs.items() if key.kind != "gradient"}
     # Another call of the module may change its buffers before this call's backward pass.
     changing = _addresses(recorded, old_forward, writes=True) - _addresses(recorded, old_backward, writes=False)
-    if (
-        not results.isdisjoint(written_later)
-        or _addresses(rewritten, forward, writes=True) != _addresses(recorded, old_forward, writes=True)
-        or not changing.isdisjoint(_addresses(rewritten, backward, writes=False))
-        or any(map(draws_random, backward)) != any(map(draws_random, old_backward))
-    ):
-        raise UnavailableError(_MIXED)
+    if not results.isdisjoint(written_later):
+        raise MixedPassesError("the backward pass writes a result")
+    if _addresses(rewritten, forward, writes=True) != _addresses(recorded, old_forward, writes=True):
+        raise MixedPassesError("the forward pass changes other buffers")
+    if not changing.isdisjoint(_addresses(rewritten, backward, writes=False)):
+        raise MixedPassesError("the backward pass reads a buffer that the forward pass changes")
+    if any(map(draws_random, backward)) != any(map(draws_random, old_backward)):
+        raise MixedPassesError("the other pass draws the random numbers")
 
 
 def _results_of_forward(fused: Tape, recorded: Tape) -> set[int]:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, ClassVar
 from weakref import WeakSet
 
 import torch
@@ -28,10 +28,18 @@ _MAX_STREAMS = 32  # Of each priority. Further lanes share them, since each stre
 class GraphPool:
     """Working memory for CUDA graphs that never run at the same time. PyTorch ends a pool with its last graph."""
 
+    _all: ClassVar[WeakSet["GraphPool"]] = WeakSet()
+
     def __init__(self) -> None:
+        GraphPool._all.add(self)
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self._handle: Any = None
         self.size_bytes = 0  # Its graphs add what they reserve.
+
+    @classmethod
+    def total_bytes(cls) -> int:
+        """Return the memory that all of Lanework's graphs have reserved."""
+        return sum(pool.size_bytes for pool in cls._all if not pool.is_empty)
 
     @property
     def is_empty(self) -> bool:

@@ -40,6 +40,7 @@ class Options:
     in_flight: int = 2
     plan: str | None = None
     keep_gradients: bool = True  # If false, nothing reads the gradients after a step, so they need not be stored.
+    searches_briefly: bool = False  # For a script that must repay the search, and has little memory to spare.
     measures_peaks: bool = True  # The GPU's peak rates tell what bounds an operation, but take 600 MiB to measure.
     exclusive_device: bool = False  # No other CUDA graph is alive, so cuBLAS's workspaces may be freed.
 

@@ -17,12 +17,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...device.torch_private import backward_keeps_graph, tensor_version
+from ...device.torch_private import backward_keeps_graph, count_cuda_reseedings, tensor_version
 from ...errors import GraphBreak
 from ...runs.run import Check
 from ...runtime.passes import load_gradient
 from ...runtime.step import default_generators
-from ...tape.effects import accesses
+from ...tape.effects import accesses, persistent_writes
 from ...tape.passes import split_passes
 from ...tape.tape import Key, Tensors
 from ..argument_copies import ArgumentCopies
@@ -32,7 +32,7 @@ from ..data_dependent_reads import ClassifiedReads, classify_reads
 from ..random_draws import is_rewind
 from ..recorded_call import RecordedCall, note_written_state, recordings_differ, unrecorded_call
 from ..recorder import Recorder, Recording, own_failure
-from ..replayable import unsupported_operations
+from ..replayable import has_rnn_dropout, unsupported_operations
 from ..source_lines import call_step
 from ..specialization import Specialization
 from ..watchers import HiddenWriteDetector, Watcher
@@ -44,7 +44,7 @@ from .recomputation import RepeatableForward
 
 DOUBLE_BACKWARD = GraphBreak("its gradients are differentiated again, with create_graph=True")
 REPEATED_BACKWARD = GraphBreak("several backward passes go through one forward pass")
-OTHER_BACKWARD = GraphBreak("which of its outputs get a gradient changes from one call to the next")
+OTHER_BACKWARD = GraphBreak("which of its outputs get a gradient, or in what layout, changes from one call to the next")
 CHANGED_STATE = GraphBreak("its backward pass runs Python, and what that may read changes after the forward pass")
 NEW_CODE = GraphBreak("it runs other code than before")
 
@@ -79,6 +79,7 @@ class RecordedPasses(RecordedCall):
     edges: tuple[int, ...]  # For each edge of the node, its index in `sources_of`.
     gradient_keys: tuple[Key | None, ...]  # For each edge, the tape's output, or None if no gradient flows along it.
     backward_signature: BackwardSignature
+    reseedings: int | None  # `count_cuda_reseedings()`, if a cuDNN RNN's dropout makes the tape depend on that.
     backward_runs_python: bool  # As a checkpoint, a hook or a custom Function does. The guards then apply to it too.
 
 
@@ -198,8 +199,13 @@ class PassRecording:
         self._graph = outcome.graph
         with torch.no_grad():
             recorded = self._recorder.finish(outcome.made)
+            self._reseedings = count_cuda_reseedings() if any(map(has_rnn_dropout, recorded.tape.operations)) else None
             self._observation.end_forward(recorded.tape, outcome.made)
-            graph_breaks = [*self._breaks_in(recorded, self._reads_in(recorded)), *specialization.tracer.outside_calls]
+            reads = self._reads_in(recorded)
+            # The boundary reads all that must be complete when the forward pass ends, so that no rewrite delays it.
+            written = map(self._recorder.view, persistent_writes(recorded.tape))
+            self._results = list(dict.fromkeys((*recorded.tape.outputs.values(), *reads.speculations, *written)))
+            graph_breaks = [*self._breaks_in(recorded, reads), *specialization.tracer.outside_calls]
             if graph_breaks:
                 self._refuse(graph_breaks)
             elif not self._earlier and specialization.may_hide_writes:  # Other shapes keep the first one's guards.
@@ -232,7 +238,7 @@ class PassRecording:
             step_calls = tracer.step_calls
             generators = (*default_generators(specialization.device), *guards.generators)
             states = {generator: generator.get_state() for generator in generators}
-            self._recorder.start_backward(list(outcome.made.values()), [item for item in given if item is not None])
+            self._recorder.start_backward(self._results, [item for item in given if item is not None])
         except Exception as error:  # noqa: BLE001 - it becomes a graph break.
             self._refuse([own_failure(error)])
             return self._graph.differentiate(output_gradients, retain_graph=keeps_graph)
@@ -298,6 +304,7 @@ class PassRecording:
             edges=tuple(edges),
             gradient_keys=tuple(keys),
             backward_signature=BackwardSignature.of(output_gradients, specialization.device),
+            reseedings=self._reseedings,
             backward_runs_python=runs_python,
         )
         graph_breaks = list(self._breaks_in(recorded, reads))
@@ -343,7 +350,9 @@ class PassRecording:
         return classify_reads(recorded.tape, recorded.reads, recorded.input_buffers, trained)
 
     def _breaks_in(self, recorded: Recording, reads: ClassifiedReads) -> Iterator[GraphBreak]:
-        yield from (*recorded.graph_breaks, *unsupported_operations(recorded.tape), *reads.graph_breaks)
+        yield from (*recorded.graph_breaks, *reads.graph_breaks)
+        if any(map(is_rewind, recorded.tape.operations)):  # Only otherwise does `reseedings` cover an RNN's dropout.
+            yield from unsupported_operations(recorded.tape)
         if collectives_on(recorded.tape):
             yield GraphBreak("it communicates with other ranks")
         if self._hidden_writes:

@@ -26,10 +26,11 @@ from ...capture.passes.capturer import PassCapturer, RecordingListener
 from ...capture.passes.recording import OTHER_BACKWARD
 from ...capture.recorded_call import RecordedCall
 from ...capture.recorder import own_failure
+from ...capture.results import objects_in
 from ...capture.segment_step import replay_modes
 from ...capture.source_lines import definition_of
 from ...capture.step_function import StepFunction
-from ...device.hardware import is_out_of_memory, memory_limit_bytes
+from ...device.hardware import is_out_of_memory
 from ...device.torch_private import is_profiling
 from ...errors import GraphBreak, LaneworkError, RunError, UnreplayableError, first_line
 from ...measure.stopwatch import Stopwatch
@@ -39,6 +40,7 @@ from ..cache import MAX_FAILED_SPECULATIONS, NO_MEMORY, OTHER_PATH, ReplayCache
 from ..cache_entry import FailedSpeculation
 from .autocast_region import SHARES_CASTS, AutocastRegion
 from .entry import ActivationMemory, PassEntry, ReplayedCall, StartedPasses
+from .memory_room import MemoryRoom
 from .probe import Probe
 from .timings import CallTimings, PassTimes
 
@@ -47,11 +49,13 @@ _NO_BACKWARD = "no backward pass had followed such a call"
 _TOO_MANY_PENDING = "too many of its calls were waiting for their backward pass"
 _TOO_SMALL = "it has too few operations for a replay to be faster"
 _NO_FASTER = "its replay was no faster"
+_NO_ROOM = "its replay would leave the rest of the script too little GPU memory"
 _UNMEASURED = nullcontext()
 
-_MIN_NODES = 6  # With fewer autograd nodes, launching a replay takes longer than launching the operations.
+# Below both of these, the guards and the copies of a replay take as long as launching the module's own kernels.
+_MIN_LAUNCHES = 10
+_MIN_HOST_MS = 1.0
 _MAX_ENTRIES_RESTARTED = 3
-_LARGE_POOL_SHARE = 0.1  # Of the GPU's memory.
 _PROBES_BEFORE_BACKOFF = 8
 _MAX_CALLS_WAITED = 1000  # For the backward pass of a recorded call.
 _EAGER_CALLS_TIMED = 2
@@ -70,7 +74,9 @@ class _KindHistory:
     is_refused: bool = False
     has_backward: bool = False
     is_ready_to_capture: bool = False
-    most_nodes: int = 0  # In the autograd graph of one call.
+    most_launches: int = 0  # About how many kernels one of its backward passes runs.
+    has_calls_without_backward: bool = False
+    shapes_with_backward: set[Hashable] = field(default_factory=set)  # Of the calls that were probed.
     calls: int = 0
     shape_counts: Counter[Hashable] = field(default_factory=Counter)
     timed_calls: int = 0
@@ -122,7 +128,6 @@ class PassCache(ReplayCache):
         self._module = step.model
         self.graph_breaks: list[GraphBreak] = []
         self.why_never: str | None = None  # Set once no replay of the module, or of any part of it, can pay.
-        self.fills_gpu = False  # Whether to call `make_room_for_real_call` before an evaluation, which takes time.
         self.refusals_in_a_row = 0
         self.replays = 0
         self.miss_count = 0
@@ -134,12 +139,14 @@ class PassCache(ReplayCache):
         self._call_submodules = call_submodules
         self._must_pay = AUTO in spec
         self._memories = [ActivationMemory()]
+        self._max_pending_calls = _MAX_PENDING_CALLS
         self._pool = self._memories[0]
         self._histories: dict[Hashable, _KindHistory] = {}
         self._failing = _KindHistory()  # What a failure to compile counts against.
         self._observed: list[tuple[_KindHistory, ObservedCall]] = []
         self._calls_waited = 0
         self._next_recording_call = 0
+        self._room: MemoryRoom | None = None  # Set when the first capture begins.
         self._region = AutocastRegion()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -231,7 +238,7 @@ class PassCache(ReplayCache):
         for memory in self._memories if entry.can_overlap_calls else self._memories[:1]:
             if memory.user() is None:
                 return memory
-        if len(self._memories) == _MAX_PENDING_CALLS or not entry.can_overlap_calls:
+        if len(self._memories) >= self._max_pending_calls or not entry.can_overlap_calls:
             return None
         self._memories.append(ActivationMemory())
         return self._memories[-1]
@@ -246,6 +253,12 @@ class PassCache(ReplayCache):
         except Exception as error:  # noqa: BLE001 - the call runs eagerly instead.
             if not is_out_of_memory(error):
                 self._refuse(history, own_failure(error))
+        if memory is self._pool:
+            self._give_up_unless_room()
+        elif not self._has_room_for_real_call() and (started := entry.started.pop(memory, None)):
+            started.executor.__exit__()
+            self._max_pending_calls = self._memories.index(memory)
+            del self._memories[self._max_pending_calls :]
         return entry.started.get(memory)
 
     def _times_to_take(self, history: _KindHistory, arguments: Arguments) -> PassTimes | None:
@@ -271,6 +284,7 @@ class PassCache(ReplayCache):
 
     def _miss_safely(self, arguments: Arguments, history: _KindHistory) -> Any:
         """Handle a miss. If Lanework's own code fails on the way, the module still runs exactly once."""
+        self.make_room_for(arguments.args, arguments.kwargs)
         real_call = self._real_call
         results = real_call.results = []
         real_call.has_raised = False
@@ -291,11 +305,17 @@ class PassCache(ReplayCache):
         if len(history.shape_counts) > _SHAPES_REMEMBERED:
             history.shape_counts.clear()
         history.shape_counts[shapes] += 1
-        if self._is_waiting_for_backward():
+        if self._is_waiting_for_backward(history):
             return self._call_eagerly(arguments, BEING_CAPTURED)
         if not history.has_backward:
             if history.calls <= _PROBES_BEFORE_BACKOFF or history.calls % _PROBES_BEFORE_BACKOFF == 0:
                 return self._probe(arguments, history, BEING_WATCHED if history.calls == 1 else _NO_BACKWARD)
+            return self._call_eagerly(arguments, _NO_BACKWARD)
+        if history.has_calls_without_backward and shapes not in history.shapes_with_backward:
+            # An actor's rollouts need gradients too, but have another batch size than its training calls.
+            count = history.shape_counts[shapes]
+            if count & (count - 1) == 0:
+                return self._probe(arguments, history, _NO_BACKWARD)
             return self._call_eagerly(arguments, _NO_BACKWARD)
         if not history.is_ready_to_capture:
             # Some shape must come back. Its first call is also slow, since libraries choose their kernels then.
@@ -305,9 +325,21 @@ class PassCache(ReplayCache):
                 history.timed_calls += 1
                 return self._probe(arguments, history, BEING_WATCHED)
             history.is_ready_to_capture = True
+            self._begin_capturing(arguments, history)
+        if self.why_never:
+            return self._call_eagerly(arguments, self.why_never)
         return self._capture(arguments, history)
 
-    def _is_waiting_for_backward(self) -> bool:
+    def _begin_capturing(self, arguments: Arguments, history: _KindHistory) -> None:
+        """Give up before any costly work, if a replay could not pay."""
+        is_small = history.most_launches < _MIN_LAUNCHES and self.timings.eager_host_ms() < _MIN_HOST_MS
+        if self._must_pay and is_small and not self.entries:
+            self.why_never = _TOO_SMALL
+            return
+        self._room = self._room or MemoryRoom(next(self._module.parameters()).device)
+        self._room.note_batch(arguments.tensors)
+
+    def _is_waiting_for_backward(self, history: _KindHistory) -> bool:
         """Return whether to record nothing now. After each recording in vain the next comes later, at another call."""
         unfinished = self._capturer.unfinished_recordings
         self._calls_waited = self._calls_waited + 1 if self._capturer.awaits_backward() else 0
@@ -315,18 +347,17 @@ class PassCache(ReplayCache):
             self._capturer.stop_waiting()
         if self._capturer.unfinished_recordings > unfinished:
             self._next_recording_call = self.calls + unfinished
+            history.has_calls_without_backward = True
         return self._calls_waited > 0 or self.calls < self._next_recording_call
 
     def _probe(self, arguments: Arguments, history: _KindHistory, reason: str) -> Any:
-        times = PassTimes()
-        if history.has_backward:
-            times = self.timings.eager[history, arguments.shapes]
+        shapes = arguments.shapes
+        times = self.timings.eager[history, shapes] if history.shape_counts[shapes] > 1 else PassTimes()
 
         def on_backward() -> None:
             history.has_backward = True
-            history.most_nodes = max(history.most_nodes, probe.node_count)
-            if self._must_pay and all(item.most_nodes < _MIN_NODES for item in self._histories.values()):
-                self.why_never = _TOO_SMALL
+            history.shapes_with_backward.add(shapes)
+            history.most_launches = max(history.most_launches, probe.launch_count)
 
         self._note_miss(reason)
         self.setup_calls += 1
@@ -351,7 +382,6 @@ class PassCache(ReplayCache):
             return self._call_eagerly(arguments, BEING_CAPTURED)
         self._listen_for(history)
         with self._setting_up(), self._budget.capturing(begins=not is_under_way), self._postponing_collections():
-            self.make_room_for_real_call()
             call = self._capturer.call(arguments, captured)
         self._budget.device = self._capturer.device
         self._note_miss(call.reason)
@@ -389,11 +419,25 @@ class PassCache(ReplayCache):
                     self.why_never = str(error).rstrip(".")
                 except Exception as error:  # noqa: BLE001 - the module runs eagerly instead.
                     self._refuse(history, own_failure(error))
-        self.fills_gpu = self._pool.size_bytes > 0 and self._pool.size_bytes > _LARGE_POOL_SHARE * memory_limit_bytes(
-            self._capturer.device
-        )
-        if self.fills_gpu and not self._has_room_for_bytes(2 * self._gradient_bytes()):
-            self.why_never = NO_MEMORY  # The optimizer's temporaries would not fit, as they did when it ran eagerly.
+            self._give_up_unless_room()
+
+    def _give_up_unless_room(self) -> None:
+        if not self._has_room_for_real_call():
+            self._stop_replays()
+            self.why_never = _NO_ROOM
+
+    def _has_room_for_real_call(self) -> bool:
+        return self._room is None or self._room.fits_eager_call()
+
+    def make_room_for_real_call(self) -> None:
+        pass  # `make_room_for` has seen to it, and knows the batch.
+
+    def make_room_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Stop the executors if an eager call with these arguments might not fit beside them."""
+        if self._room and self._room.is_worth_checking and not self._pool.is_empty:
+            tensors = (value for value in objects_in((args, kwargs)) if isinstance(value, Tensor))
+            if not self._room.fits_eager_call(tensors):
+                self._stop_replays()
 
     def _can_audit(self) -> bool:
         is_idle = not self._capturer.awaits_backward() and all(memory.user() is None for memory in self._memories)
@@ -408,6 +452,7 @@ class PassCache(ReplayCache):
             if len(self.entries) <= _MAX_ENTRIES_RESTARTED:  # The real call then needs no memory beside theirs.
                 for other in self.entries:
                     other.stop()
+                torch.cuda.empty_cache()
             return self._capturer.audit(entry.call, arguments)
 
     def _refuse(self, history: _KindHistory, *graph_breaks: GraphBreak) -> None:
@@ -430,7 +475,7 @@ class PassCache(ReplayCache):
 
     def _on_failure(self, error: RunError) -> None:
         if is_out_of_memory(error.__cause__ or error):
-            self.why_never = NO_MEMORY
+            self.why_never = _NO_ROOM
         elif isinstance(error, UnreplayableError):
             self._refuse(self._failing, *error.graph_breaks)
         else:

@@ -25,7 +25,7 @@ from ...capture.passes.recording import (
     RecordedPasses,
 )
 from ...capture.random_draws import is_rewind
-from ...device.torch_private import backward_keeps_graph, storage_identity
+from ...device.torch_private import backward_keeps_graph, count_cuda_reseedings, storage_identity
 from ...errors import GraphBreak
 from ...planning.races import check_races
 from ...runtime.cuda_graph import GraphPool
@@ -42,6 +42,7 @@ from ..shared_gradients import GradientMemory
 from .gradient_delivery import GradientDelivery
 
 _RECORDINGS_PER_AUDIT = 4  # An audit also checks its recording, and starts the executors again.
+_MIN_AUDIT_S = 0.5
 _FREED = (
     "Trying to backward through the graph a second time. Saved intermediate values of the graph are freed when you "
     "call .backward() or autograd.grad(). Specify retain_graph=True if you need to backward through the graph a second "
@@ -85,8 +86,12 @@ class PassEntry(CacheEntry):
             self.generators = (default_generators(call.tape.device)[-1], *call.tape.generators)
         self.restart_audit_clock()
 
+    def guards_hold(self) -> bool:
+        reseedings = self.call.reseedings
+        return self.specialization.guards.hold() and (reseedings is None or reseedings == count_cuda_reseedings())
+
     def restart_audit_clock(self) -> None:
-        self.audit_clock = AuditClock(_RECORDINGS_PER_AUDIT * self.captured.recording_s)
+        self.audit_clock = AuditClock(max(_RECORDINGS_PER_AUDIT * self.captured.recording_s, _MIN_AUDIT_S))
 
     @property
     def is_ready(self) -> bool:

@@ -25,6 +25,7 @@ from ...errors import GraphBreak
 from ...measure.stopwatch import Stopwatch
 from .timings import PassTimes
 
+_VIEWS_AND_CASTS = ("View", "UnsafeView", "Reshape", "TBackward", "Transpose", "Permute", "Expand", "ToCopy")
 _INNER_GRADIENT = GraphBreak("the script takes the gradient of one of its outputs, from which another is computed")
 
 
@@ -38,7 +39,7 @@ class Probe:
         on_backward: Callable[[], None],
         on_irregular: Callable[[GraphBreak], None],
     ) -> None:
-        self.node_count = 0
+        self.launch_count = 0
         self.on_shared_cast: Callable[[], None] | None = None  # For when other code uses a cached cast of a weight too.
         self._device = device
         self._times = times
@@ -58,7 +59,8 @@ class Probe:
         if not outputs:
             return result
         graph = InnerGraph(outputs, (), first_number)
-        self.node_count = len(graph.nodes)
+        computing = [node for node in graph.nodes if not node.name().startswith(_VIEWS_AND_CASTS)]
+        self.launch_count = len(computing) + len(graph.other_leaves)
         self._feeding = [weakref.ref(outputs[index]) for index in graph.feeding_outputs()]
         for output in outputs:
             output.grad_fn.register_prehook(self._on_start)  # type: ignore[union-attr]

@@ -31,6 +31,12 @@ class CallTimings:
         self.replayed: dict[Hashable, PassTimes] = defaultdict(PassTimes)
         self.result: CallTimes | None = None
 
+    def eager_host_ms(self) -> float:
+        """Return the host's time for the two passes of the slowest kind of eager call."""
+        passes = [(times.forward, times.backward) for times in self.eager.values()]
+        fastest = ([min(item.host_s for item in stopwatches) for stopwatches in both if stopwatches] for both in passes)
+        return 1e3 * max(map(sum, fastest), default=0.0)
+
     def wants_replay(self, kind: Hashable) -> bool:
         """Return whether to time a replay of this kind. If there are enough, try to set `result` instead."""
         if self.result or kind not in self.eager:

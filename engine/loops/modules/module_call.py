@@ -39,9 +39,6 @@ from ...spec.settings import Precision, Settings
 from ..progress import showing_progress
 
 _MAX_REFUSALS_IN_A_ROW = 32
-# auto's search must be repaid by the script's own steps, so it is much shorter than that of `run`.
-_BUDGET_S = 0.05
-_FUSED_BUDGET_S = 3.0
 PAUSED = "the script's own speed was being measured"
 _HAS_GRAPH_BREAK = "it has a graph break"
 
@@ -93,7 +90,7 @@ class ModuleCall:
         self.owner: object = None  # It lives as long as the module does.
         self._call = plain_call_of(module)
         self._cache: PassCache | None = None
-        self._thread_id: int | None = None
+        self._thread: threading.Thread | None = None  # The one whose calls are replayed.
         self._trained: Tensor | None = None  # A parameter that needed a gradient in the last call.
         self._why_never: str | None = None
         self._leaves_calls_to_submodules = False
@@ -110,8 +107,8 @@ class ModuleCall:
         if is_under_dynamo() or _thread.is_in_outer_module:
             return self._call(*args, **kwargs)
         if not torch.is_grad_enabled():
-            if self._cache and self._cache.fills_gpu:
-                self._cache.make_room_for_real_call()
+            if self._cache:
+                self._cache.make_room_for(args, kwargs)
             return self._call(*args, **kwargs)
         if running_backward_pass() is not None or not self._needs_gradient(args, kwargs):
             return self._call(*args, **kwargs)
@@ -146,10 +143,10 @@ class ModuleCall:
             return "it ran inside an activation checkpoint, or under other saved-tensor hooks"
         if dispatch_modes() or is_being_transformed():
             return "it was being traced or transformed"
-        if self._thread_id != threading.get_ident():
-            if self._thread_id is not None:
+        if self._thread is not (thread := threading.current_thread()):
+            if self._thread and self._thread.is_alive():
                 return "another thread called it"
-            self._thread_id = threading.get_ident()
+            self._thread = thread
         if os.getpid() != self.shared.process_id:
             return "the process has forked"
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
@@ -231,6 +228,5 @@ class ModuleCall:
 
 
 def _options(settings: Settings, device: torch.device) -> Options:
-    budget_s = settings.budget or (_FUSED_BUDGET_S if settings.fuse else _BUDGET_S)
     needs_bounds = RESOURCE_AWARE in ScheduleSpec.parse(settings.schedules[-1])
-    return replace(Options.of(settings, device), budget_s=budget_s, measures_peaks=needs_bounds)
+    return replace(Options.of(settings, device), searches_briefly=settings.budget is None, measures_peaks=needs_bounds)

@@ -20,7 +20,7 @@ import torch
 
 from ...planning.graph import random_order
 from ...tape.effects import accesses, is_error_check, operation_graph, written_parameters
-from ...tape.passes import BOUNDARY
+from ...tape.passes import BOUNDARY, boundary_of
 from ...tape.tape import ExternKernel, Operation, Tape, View, leaves
 from .views import can_derive
 
@@ -45,11 +45,16 @@ class Stage:
         return Stage(self.operations[:middle], self.is_compiled), Stage(self.operations[middle:], self.is_compiled)
 
 
-def divide_into_stages(tape: Tape) -> list[Stage]:
-    """Return the stages in order. Those that Inductor may see alternate with the rest."""
+def divide_into_stages(tape: Tape, *, passes_apart: bool = False) -> list[Stage]:
+    """Return the stages in order. Those that Inductor may see alternate with the rest.
+
+    With `passes_apart`, a module's forward and backward passes are in different stages.
+    """
     graph = operation_graph(tape)
     graph.add_edges_from(random_order(graph))
     excluded = _excluded_from_inductor(tape)
+    if passes_apart and (boundary := boundary_of(tape)) is not None:
+        excluded[boundary] = True
     stage_numbers: list[int] = []
     groups: dict[int, list[Operation]] = defaultdict(list)
     earliest = 0

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from ...activity import logger
 from ...capture.origins import OriginTracker, attributed_by
 from ...capture.recorder import record_once, run_extern_kernel
 from ...device.hardware import is_out_of_memory
@@ -17,7 +18,7 @@ from ...kernels import availability, registry
 from ...kernels.flow import Flow
 from ...kernels.rule import apply_rules
 from ...tape.tape import ExternKernel, Origin, Tape
-from ..pass_order import with_forward_first
+from ..pass_order import MixedPassesError, with_forward_first
 from . import graph_rewrites
 from .allocations import allocate_late
 from .fx_graph import trace_graph
@@ -50,7 +51,11 @@ def fuse(tape: Tape, model: nn.Module) -> Tape:
     """Return the fused tape. The step really runs. Raises UnavailableError if this device or this torch cannot fuse."""
     _require_fusable_device(tape.device)
     try:
-        fused = _compile_and_record(tape, model)
+        try:
+            fused = _compile_and_record(tape, model)
+        except MixedPassesError as error:
+            logger.debug("Compiling each pass by itself, because %s.", error)
+            fused = _compile_and_record(tape, model, passes_apart=True)
     except UnavailableError:
         raise
     except Exception as error:  # Inductor and Triton fail in many ways, and none of them need end the run.
@@ -66,8 +71,8 @@ def _require_fusable_device(device: torch.device) -> None:
     availability.require_triton(device)
 
 
-def _compile_and_record(tape: Tape, model: nn.Module) -> Tape:
-    stages = Stages(tape)
+def _compile_and_record(tape: Tape, model: nn.Module, *, passes_apart: bool = False) -> Tape:
+    stages = Stages(tape, passes_apart=passes_apart)
     stages.compile(partial(_compile_stage, model, tape.device))
     stages.run()  # Each kernel tunes itself on its first launch.
     with intercepting_inductor(_record_launch):

@@ -41,7 +41,7 @@ class _StageCall:
 
 
 class Stages:
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, tape: Tape, *, passes_apart: bool = False) -> None:
         """Raises UnavailableError if no stage is worth compiling."""
         self._tape = tape
         self._allocated = allocated_views(tape)
@@ -49,7 +49,11 @@ class Stages:
         self._persistent = {
             view: tensor_over(tape.persistent[view.buffer], view) for view in views if view.buffer in tape.persistent
         }
-        self._stages = [part for stage in divide_into_stages(tape) for part in _without_foreign_seeds(stage)]
+        self._stages = [
+            part
+            for stage in divide_into_stages(tape, passes_apart=passes_apart)
+            for part in _without_foreign_seeds(stage)
+        ]
         if not any(stage.is_compiled for stage in self._stages):
             raise UnavailableError("the step has no forward or backward pass to compile")
         self._compiled: dict[Stage, _StageCall] = {}

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ from lanework.engine import Settings, Workload, accelerate, run_experiment
 from lanework.engine.capture import recorder
 from lanework.engine.device.torch_private import StorageWeakRef
 from lanework.engine.runtime import host_copies
+from tests.gpu_memory import memory_cap
 
 
 def make_step(model):
@@ -98,19 +98,6 @@ def test_the_check_finds_faults_of_a_recorded_update(device, bf16, fault, monkey
 
         monkeypatch.setattr(executor.main, "step", faulty_step)
         assert not compiled.check(executor).passed
-
-
-@contextmanager
-def memory_cap(size_bytes):
-    gc.collect()
-    torch.cuda.empty_cache()
-    others_bytes = torch.cuda.memory_reserved()  # What earlier tests have left.
-    total_bytes = torch.cuda.get_device_properties(0).total_memory
-    torch.cuda.set_per_process_memory_fraction((size_bytes + others_bytes) / total_bytes)
-    try:
-        yield
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 @pytest.mark.gpu

@@ -8,10 +8,11 @@ import pytest
 import torch
 from torch import nn
 
-from lanework.engine import replays_of
+from lanework.engine import accelerate_module, replays_of
 from lanework.engine.capture.passes import capturer, recording
 from lanework.engine.compiler import entry_builder
 from lanework.engine.compiler.passes import cache, entry, timings
+from tests.gpu_memory import memory_cap
 from tests.module_loops import WIDTH, assert_same_as_eager, block, mlp, plain_step, replayed_modules, train
 from tests.simulated_gpu import with_simulated_gpu
 
@@ -174,12 +175,13 @@ def test_the_modules_own_error_is_raised_at_every_stage_of_a_capture():
 def test_auto_keeps_only_a_replay_that_is_faster(replay_ms, keeps_replaying, monkeypatch):
     result = timings.CallTimes(eager_ms=1.0, replay_ms=replay_ms)
     monkeypatch.setattr(timings, "CallTimes", lambda *_: result)
-    replays = assert_same_as_eager(mlp, schedule="auto", steps=20)
+    replays = assert_same_as_eager(lambda: nn.Sequential(mlp(), block()), schedule="auto", steps=20)
     assert (replays.replays == 13) is keeps_replaying, replays.explain()
     assert ("no faster" in replays.explain()) is not keeps_replaying
 
 
-def test_auto_does_not_capture_a_single_layer():
+def test_auto_does_not_capture_a_single_layer(monkeypatch):
+    monkeypatch.setattr(cache, "_MIN_HOST_MS", 1000)  # However busy this machine is.
     assert "too few operations" in assert_same_as_eager(lambda: nn.Linear(WIDTH, 2), schedule="auto").explain()
 
 
@@ -223,11 +225,59 @@ def test_distributed_data_parallel_gets_every_gradient(device, tmp_path):
 
 @with_simulated_gpu
 def test_both_passes_fuse(device):
+    def normed(*channels):
+        return nn.Conv2d(*channels, 1, bias=False), nn.BatchNorm2d(channels[1]), nn.ReLU(True)
+
     def make_model():
-        return nn.Sequential(nn.Linear(WIDTH, WIDTH, bias=False), nn.BatchNorm1d(WIDTH), nn.ReLU(), Gated())
+        return nn.Sequential(nn.Unflatten(1, (2, 2, 2)), *normed(2, 4), *normed(4, 2), nn.Flatten(), Gated())
 
     def step(model, x, number):
         (model(x) * model(x + 1).tanh()).mean().backward()
 
     replays = assert_same_as_eager(make_model, step, device, exact=False, fuse=True, steps=6)
     assert replays.replays and replays.reports()[0].is_fused, replays.explain()
+
+
+def test_calls_of_another_size_that_get_no_backward_pass_do_not_hold_up_the_capture(device):
+    def step(model, x, number):
+        model(x[:2])
+        plain_step(model, x, number)
+
+    assert assert_same_as_eager(mlp, step, device, steps=12).replays >= 4
+
+
+@pytest.mark.gpu
+def test_the_dropout_of_a_cudnn_rnn_is_replayed_until_it_is_seeded_again():
+    def step(model, x, number):
+        if number == 8:
+            torch.manual_seed(1)
+        model(x[:, None])[0].square().mean().backward()
+
+    assert assert_same_as_eager(lambda: nn.LSTM(WIDTH, WIDTH, 2, dropout=0.3), step, "cuda", steps=16).replays >= 6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("optimizer_class", [torch.optim.AdamW, torch.optim.RMSprop])
+@pytest.mark.parametrize(("share", "replays"), [(0.8, False), (0.3, True)])
+def test_a_script_that_fits_the_gpu_still_fits(optimizer_class, share, replays):
+    def script(accelerated):
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(2048, 2048), nn.GELU()) for _ in range(8))).cuda()
+        optimizer = optimizer_class(model.parameters(), 1e-5)
+        if accelerated:
+            accelerate_module(model, optimizer, schedule="serial")
+        for _ in range(9):
+            optimizer.zero_grad()
+            model(torch.randn(4096, 2048, device="cuda")).square().mean().backward()
+            optimizer.step()
+        with torch.no_grad():
+            model(torch.randn(5 * 4096, 2048, device="cuda"))
+        return replays_of(model) if accelerated else None
+
+    with memory_cap(2**33):
+        torch.cuda.reset_peak_memory_stats()
+        others_bytes = torch.cuda.memory_reserved()
+        script(accelerated=False)
+    with memory_cap((torch.cuda.max_memory_reserved() - others_bytes) / share):
+        torch.cuda.reset_peak_memory_stats()
+        outcome = script(accelerated=True)
+    assert outcome.replays if replays else "too little GPU memory" in outcome.explain(), outcome.explain()
