@@ -25,12 +25,16 @@ _SEGMENT_ROUNDING = 2 * MIB
 
 _CUBLAS_WORKSPACE = 32 * MIB  # For each stream that multiplies matrices, and then for the default stream too.
 _CAPTURE_STATE = _SMALL_SEGMENT  # The generator's seed and offset, on the stream that captures the graph.
+# The first eager step cuts the optimizer's state out of its activations' segments, whose rest can then not be returned.
+# This is that rest as a share of the persistent memory: the median over the networks that the cost model was fitted on.
+_STRANDED_SHARE = 0.35
 
 
 def predict_peak_mib(tape: Tape, plan: Plan, workspace_bytes: Sequence[int], input_bytes: Sequence[int]) -> float:
     """Return the memory that PyTorch would reserve for the step. `workspace_bytes` has an entry for each operation."""
     outside_graph = _StreamAllocator()
-    for size in (*(tape.buffer_bytes[buffer] for buffer in tape.persistent), *input_bytes):
+    persistent_bytes = [tape.buffer_bytes[buffer] for buffer in tape.persistent]
+    for size in (*persistent_bytes, *input_bytes):
         outside_graph.allocate(size)
 
     allocators: dict[int, _StreamAllocator] = defaultdict(_StreamAllocator)
@@ -46,8 +50,11 @@ def predict_peak_mib(tape: Tape, plan: Plan, workspace_bytes: Sequence[int], inp
             lanes_with_cublas.add(launch.lane)
             allocator.allocate(_CUBLAS_WORKSPACE)
         allocator.free(allocator.allocate(workspace_bytes[launch.operation]))
-    reserved_bytes = sum(allocator.reserved_bytes for allocator in (outside_graph, *allocators.values()))
-    return (reserved_bytes + _CAPTURE_STATE + (_CUBLAS_WORKSPACE if lanes_with_cublas else 0)) / MIB
+    pool_bytes = sum(allocator.reserved_bytes for allocator in allocators.values())
+    activation_bytes = pool_bytes - sum(tape.buffer_bytes[buffer] for buffer in tape.kept if buffer in blocks)
+    stranded_bytes = min(_STRANDED_SHARE * sum(persistent_bytes), activation_bytes / 2)
+    fixed_bytes = _CAPTURE_STATE + (_CUBLAS_WORKSPACE if lanes_with_cublas else 0)
+    return round((outside_graph.reserved_bytes + stranded_bytes + pool_bytes + fixed_bytes) / MIB)
 
 
 class _Block(NamedTuple):

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..capture import recorder
-from ..capture.data_dependent_reads import classify_reads
+from ..capture.data_dependent_reads import ClassifiedReads, classify_reads
+from ..capture.recorder import recording
 from ..capture.replayable import unsupported_operations
 from ..capture.segment_step import Segment, StepContext
 from ..capture.source_lines import call_step
@@ -18,6 +19,7 @@ from ..runs.run import WorkloadFacts
 from ..spec.settings import Settings
 from ..tape.tape import Tape, Tensors, leaves
 from ..tape.triton_launches import intercepting_triton
+from ..workloads.data.samples import Batch
 from ..workloads.trainer import Trainer
 from ..workloads.workload import Workload, detailed
 from .emulation.emulated_gpu import emulated_gpu
@@ -26,6 +28,7 @@ from .emulation.values import ValueTracker
 
 GPU = torch.device("cuda", 0)  # Only a label, for the rewrites and the planner. Nothing may use it.
 
+_BATCHES_SURVEYED = 9  # Fewer than `run` surveys, since each may have to be computed on the CPU.
 _ASSIGNMENTS = ("fill_", "index_put_", "masked_fill_")
 _READS_WEIGHTS = (
     "Cannot predict the step: its Python reads a value that depends on the weights, and a prediction computes none. "
@@ -76,18 +79,32 @@ class _UncomputedTrainer(Trainer):
         super().__init__(workload, settings, torch.device("cpu"))
 
     def record(self, fragments: int) -> Segment:
-        with (
-            self.capturing(fragments),
-            recorder.recording(self.model, self.inputs, locate_python_random=False) as finish,
-        ):
-            outputs = call_step(partial(self.run, fragments))
-        recording = finish(outputs)
-        reads = classify_reads(recording.tape, recording.reads, recording.input_buffers, self.parameters.values())
-        tape = reads.without_verified_checks(recording.tape)
-        if graph_breaks := [*recording.graph_breaks, *unsupported_operations(tape), *reads.graph_breaks]:
-            raise UnreplayableError(graph_breaks)
+        """Record the step. If its Python reads the batch, record the path that most batches take, as `run` does."""
+        tape, reads = self._record_loaded_batch(fragments)
+        if reads.value_guards and (batch := self._batch_of_more_common_path(reads)):
+            self.load(batch)
+            tape, _ = self._record_loaded_batch(fragments)
         tape = replace(_without_assigned_numbers(tape), device=GPU, drops_gradients=True)
         return Segment(tape, StepContext(self.model, self.precision))
+
+    def _record_loaded_batch(self, fragments: int) -> tuple[Tape, ClassifiedReads]:
+        with self.capturing(fragments), recording(self.model, self.inputs, locate_python_random=False) as finish:
+            outputs = call_step(partial(self.run, fragments))
+        recorded = finish(outputs)
+        reads = classify_reads(recorded.tape, recorded.reads, recorded.input_buffers, self.parameters.values())
+        tape = reads.without_verified_checks(recorded.tape)
+        if graph_breaks := [*recorded.graph_breaks, *unsupported_operations(tape), *reads.graph_breaks]:
+            raise UnreplayableError(graph_breaks)
+        return tape, reads
+
+    def _batch_of_more_common_path(self, reads: ClassifiedReads) -> Batch | None:
+        """Return a batch of the commonest path through the step's Python, unless that is the recorded path."""
+        by_failed_guard: dict[object, list[Batch]] = {None: []}
+        for batch in islice(self.batches(), _BATCHES_SURVEYED):
+            self.load(batch)
+            by_failed_guard.setdefault(reads.first_failed_guard(), []).append(batch)
+        most_common = max(by_failed_guard.values(), key=len)
+        return None if most_common is by_failed_guard[None] else most_common[0]
 
     def _take_trial_step(self) -> Tensors:
         """Create the optimizers' state, and whatever the network makes on its first call. One micro-batch will do."""

@@ -91,7 +91,7 @@ def _with_contiguous_results(operator: Operator, *arguments: Any) -> tuple[Tenso
     return tuple(None if tensor is None else tensor.contiguous() for tensor in operator(*arguments))
 
 
-for _norm in (aten.native_layer_norm, aten.native_layer_norm_backward, aten.native_group_norm_backward):
+for _norm in (aten.native_layer_norm, aten.native_layer_norm_backward):
     RULES[_norm.default] = partial(_with_contiguous_results, _norm.default)
 
 

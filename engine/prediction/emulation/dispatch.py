@@ -25,6 +25,7 @@ from .values import ValueTracker
 _MAX_COMPUTED_ELEMENTS = 2**16  # An operator on larger tensors is deferred.
 _MAX_DEFERRED_BYTES = 2**30  # A larger result is unknown.
 _DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_16_BIT = (torch.float16, torch.bfloat16)
 _CPU = torch.device("cpu")
 
 
@@ -91,7 +92,12 @@ class UncomputedMode(EagerDispatchMode):
             or not self._layouts.runs_on_cpu(call.operator)
         )
         if not is_unknown and is_small and not any(map(values.is_deferred, read)):
-            return call.run()
+            try:
+                return call.run()
+            except RuntimeError:
+                if not any(tensor.dtype in _16_BIT for tensor in read):
+                    raise
+                is_unknown = True  # The CPU lacks some of CUDA's 16-bit kernels.
 
         made: list[Tensor] = []
 

@@ -75,8 +75,11 @@ def _batch_norm(
 
 
 def _group_norm(images: Tensor, *options: Any) -> Tensor:
-    """CUDA has no channels-last GroupNorm."""
-    return run_composite(aten.group_norm.default, images.contiguous(), *options)
+    """CUDA has no channels-last GroupNorm, so its input and its gradient are copied first."""
+    output = run_composite(aten.group_norm.default, images.contiguous(), *options)
+    if output.requires_grad:
+        output.register_hook(Tensor.contiguous)
+    return output
 
 
 def _dropout(values: Tensor, probability: float, train: bool) -> Tensor:

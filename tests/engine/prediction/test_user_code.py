@@ -7,6 +7,8 @@ from torch.nn import functional
 
 from lanework.engine import InputError, Settings, Workload
 from lanework.engine.errors import TapeError
+from lanework.engine.workloads.data.feed import Feed
+from lanework.engine.workloads.data.samples import Data, TensorSamples
 from tests.engine.prediction.networks import emulated_tape
 from tests.training import Net
 
@@ -101,3 +103,21 @@ doubled.register_fake(torch.empty_like)
 
 def test_an_operator_that_has_only_a_cuda_kernel_is_recorded():
     assert "doubled" in kinds_of(lambda model, images: model.conv(images + doubled(images[:1, :, :1])))
+
+
+def test_the_path_that_most_batches_take_is_predicted():
+    def load(_):
+        model = Net(lambda m, x: m.head(x.cos() if x.sum() > 0 else x.sin()), head=nn.Linear(1, 2))
+        first = next(Feed(Data("", TensorSamples([torch.arange(10)]), []), 1, 0, torch.device("cpu")).batches())[0]
+        values = torch.ones(10, 1).index_fill(0, first, -1)
+        return Workload(model, data=(data := (values, torch.zeros(10).long())), held_out=data)
+
+    kinds = {operation.kind for operation in emulated_tape(Settings(network="test", batch=1), load).operations}
+    assert "cos" in kinds and "sin" not in kinds
+
+
+def test_small_tensors_may_use_kernels_that_only_cuda_has():
+    def body(model, images):
+        return model.conv(images) * torch.ones(128, dtype=torch.float16).softmax(0)
+
+    assert "_softmax" in kinds_of(body, precision="fp16")
