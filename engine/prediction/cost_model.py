@@ -3,17 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
+import numpy as np
 
 from ..analysis.simulator import SimulatedStep
 from ..planning.plan import Plan
 from ..runs.run import OperationNode
-from ..tape.tape import Operation, Tape
-from ..tape.work import CONVOLUTIONS, bytes_moved, flops
+from ..tape.tape import Tape
+from .features import cost_inputs
+from .fitted_model import FittedCostModel, shipped_model
+from .library_calls import copied_bytes, library_calls
 from .reference_gpu import peaks_for
+from .signatures import OperationSignature
 
 _LAUNCH_US = 2.0
-_FULL_GPU_US = 5.0  # An operation with this much work fills the GPU.
+_FITTED_DTYPES = {"float32", "bfloat16", "float16", "int64", "int32", "int16", "int8", "uint8", "uint64", "bool"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +32,31 @@ class OperationCost:
 
 def predict_costs(tape: Tape) -> list[OperationCost]:
     """Return each operation's cost. Only the operations are read, so the tape needs no memory and no device."""
-    return [_roofline_cost(operation) for operation in tape.operations]
+    positions: dict[OperationSignature, int] = {}
+    indices = [positions.setdefault(OperationSignature.of(operation), len(positions)) for operation in tape.operations]
+    costs = signature_costs(list(positions), shipped_model())
+    return [costs[index] for index in indices]
+
+
+def signature_costs(signatures: Sequence[OperationSignature], model: FittedCostModel) -> list[OperationCost]:
+    """Return each signature's cost, as the sum over the library calls that it makes."""
+    calls = [[cost_inputs(call) for call in library_calls(signature)] for signature in signatures]
+    predicted = model.predict([inputs for own in calls for inputs in own])
+    costs = []
+    start = 0
+    for signature, own in zip(signatures, calls, strict=True):
+        rows = slice(start, start + len(own))
+        start = rows.stop
+        has_fitted_dtypes = all(layout.dtype in _FITTED_DTYPES for _, layout in signature.tensors)
+        cost = OperationCost(
+            time_us=float(predicted.time_us[rows].sum()),
+            fill=float(np.average(predicted.fill[rows], weights=predicted.time_us[rows])),
+            kernels=float(predicted.kernels[rows].sum()),
+            workspace_bytes=int(predicted.workspace_bytes[rows].max()) + copied_bytes(signature),
+            familiar=has_fitted_dtypes and all(inputs.classes[1] in model.header.classes for inputs in own),
+        )
+        costs.append(cost)
+    return costs
 
 
 def simulated_step(
@@ -50,12 +77,3 @@ def simulated_step(
         staged=staged,
         lead_us=sum(_LAUNCH_US + 2 * size / bytes_per_us for size in input_bytes),
     )
-
-
-def _roofline_cost(operation: Operation) -> OperationCost:
-    is_16_bit = any(view.dtype in (torch.bfloat16, torch.float16) for view in operation.views())
-    peaks = peaks_for("bf16" if is_16_bit else "fp32")
-    flops_per_us = peaks.convolution_flops_per_us if operation.kind in CONVOLUTIONS else peaks.product_flops_per_us
-    work_us = 2 * max(flops(operation) / flops_per_us, bytes_moved(operation) / peaks.bytes_per_us)
-    fill = min(work_us / _FULL_GPU_US, 1.0)
-    return OperationCost(time_us=_LAUNCH_US + work_us, fill=fill, kernels=1.0, workspace_bytes=0, familiar=True)

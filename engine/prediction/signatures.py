@@ -34,6 +34,49 @@ class TensorLayout(NamedTuple):
     def numel(self) -> int:
         return math.prod(self.sizes)
 
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.itemsize
+
+    @property
+    def extents(self) -> list[tuple[int, int]]:
+        """The stride and size of each dimension that has more than one element."""
+        return [(stride, size) for stride, size in zip(self.strides, self.sizes, strict=True) if size > 1]
+
+    @property
+    def contiguous_run(self) -> int:
+        """How many of the elements lie side by side before the first gap."""
+        run = 1
+        for stride, size in sorted(self.extents):
+            if stride != run:
+                break
+            run *= size
+        return run
+
+    @property
+    def is_dense(self) -> bool:
+        return self.contiguous_run >= self.numel
+
+    @property
+    def innermost_dimension(self) -> int:
+        varying = [at for at, size in enumerate(self.sizes) if size > 1 and self.strides[at]]
+        return min(varying, key=self.strides.__getitem__, default=len(self.sizes) - 1)
+
+    @property
+    def is_channels_last(self) -> bool:
+        return len(self.sizes) >= 4 and self.innermost_dimension == 1 and math.prod(self.sizes[2:]) > 1
+
+    def contiguous(self, *, channels_last: bool) -> "TensorLayout":
+        """Return the layout of a dense copy in one of PyTorch's memory formats."""
+        rank = len(self.sizes)
+        innermost_first = [1, *range(rank - 1, 1, -1), 0] if channels_last else range(rank - 1, -1, -1)
+        strides = [0] * rank
+        stride = 1
+        for dimension in innermost_first:
+            strides[dimension] = stride
+            stride *= self.sizes[dimension]
+        return self._replace(strides=tuple(strides), is_aligned=True)
+
 
 @dataclass(frozen=True)
 class OperationSignature:
@@ -69,6 +112,12 @@ class OperationSignature:
     def tensor(self, *names: str) -> TensorLayout | None:
         """Return the first tensor that was passed under one of these names."""
         return next((layout for name, layout in self.tensors if name in names), None)
+
+    def required(self, name: str) -> TensorLayout:
+        """Return a tensor that this operator always takes."""
+        tensor = self.tensor(name)
+        assert tensor, f"{self.kind} has no tensor named {name}."
+        return tensor
 
     def scalar(self, name: str, default: Any = None) -> Any:
         return next((value for other, value in self.scalars if other == name), default)

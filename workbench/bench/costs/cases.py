@@ -20,7 +20,16 @@ _THREE_SCHEDULES = (*_TWO_SCHEDULES, "pipelined")
 _PRECISIONS: tuple[Precision, ...] = ("bf16", "fp32", "bf16", "fp32", "fp16")
 _CASES_PER_SMALL_NETWORK = 2
 # The kinds of random layer that get more than one case in a round, as their libraries choose among many kernels.
-_CASES_PER_LAYER_KIND = {"convolution": 6, "linear": 4, "depthwise": 2, "attention": 2, "image-normalization": 2}
+_CASES_PER_LAYER_KIND = {
+    "convolution": 4,
+    "linear": 5,
+    "stem": 2,
+    "depthwise": 2,
+    "attention": 2,
+    "recurrent": 2,
+    "image-normalization": 2,
+    "token-normalization": 2,
+}
 
 
 class CostCase(Record):

@@ -208,8 +208,14 @@ def _summarize(
         repeats=len(repeats),
         names=tuple(dict.fromkeys(event.name[:_NAME_LENGTH] for event in events)),
         kernels=len(events),
-        time_us=round(median(sum(event.duration_us for event in group) for group in repeats), 2),
+        time_us=round(median(map(_busy_us, repeats)), 2),
         fill=round(filled_us / total_us, 3),
         active_sms=round(active_us / total_us, 3),
         workspace_bytes=workspace_bytes,
     )
+
+
+def _busy_us(events: list[DeviceEvent]) -> float:
+    """Return how long an operation's kernels take. cuDNN runs those of a recurrent layer on several streams at once."""
+    span_us = max(event.end_us for event in events) - events[0].start_us if events else 0.0
+    return min(sum(event.duration_us for event in events), span_us)

@@ -15,7 +15,7 @@ from lanework.engine.workloads.workload import Workload
 
 RANDOM_LAYERS_PREFIX = "layers:"
 
-_LAYERS_PER_NETWORK = 24
+_LAYERS_PER_NETWORK = 32
 _MAX_ELEMENTS = 2**26
 _MAX_WEIGHTS = 2**22  # Larger weights are slow to initialise.
 _MAX_MULTIPLY_ADDS = 1e11
@@ -122,7 +122,7 @@ def _recurrent(draw: ShapeSampler) -> RandomLayer:
     shape = draw.size(1, 512), draw.size(4, 128), draw.size(8, 512)
     kind = draw.choice([nn.LSTM, nn.LSTM, nn.GRU, nn.GRU, nn.RNN])
     layer = kind(
-        shape[2], draw.size(16, 1024), draw.choice([1, 2]), batch_first=True, bidirectional=draw.random() < 0.3
+        shape[2], draw.size(32, 1024), draw.choice([1, 1, 2, 2, 3]), batch_first=True, bidirectional=draw.random() < 0.3
     )
     return RandomLayer(layer, (shape,), shape[0] * shape[1] * sum(weight.numel() for weight in layer.parameters()))
 
@@ -174,6 +174,7 @@ LAYER_KINDS: dict[str, Callable[[ShapeSampler], RandomLayer]] = {
     "attention": _attention,
     "recurrent": _recurrent,
     "image-normalization": _image_normalization,
+    "instance-normalization": _one_of(ShapeSampler.images, functional.instance_norm),
     "token-normalization": _token_normalization,
     "pooling": _one_of(
         ShapeSampler.images,
@@ -186,6 +187,18 @@ LAYER_KINDS: dict[str, Callable[[ShapeSampler], RandomLayer]] = {
         nn.AdaptiveAvgPool2d(1),
         nn.AdaptiveAvgPool2d(3),
         nn.AdaptiveMaxPool2d(1),
+    ),
+    "sequences": _one_of(
+        partial(ShapeSampler.images, dimensions=1),
+        nn.AdaptiveMaxPool1d(1),
+        nn.AdaptiveAvgPool1d(1),
+        nn.MaxPool1d(2),
+        nn.AvgPool1d(4),
+        lambda x: x.sum((0, 2)),
+        lambda x: x.mT.contiguous(),
+        lambda x: functional.batch_norm(x, None, None, training=True),
+        lambda x: x[:, _indices(x, x.shape[1], x.shape[1])],
+        lambda x: x.index_select(1, _indices(x, x.shape[1], x.shape[1])),
     ),
     "volumes": _one_of(
         partial(ShapeSampler.images, dimensions=3),
@@ -256,6 +269,11 @@ LAYER_KINDS: dict[str, Callable[[ShapeSampler], RandomLayer]] = {
         lambda x: functional.mse_loss(x, torch.rand_like(x)),
         lambda x: x.softmax(1),
     ),
+    "vocabularies": _one_of(
+        lambda draw: (draw.size(32, 4096), draw.size(4000, 260_000)),
+        lambda x: functional.cross_entropy(x, _indices(x, x.shape[1], len(x))),
+        lambda x: functional.cross_entropy(x.float(), _indices(x, x.shape[1], len(x))),
+    ),
     "indexing": _one_of(
         _small_rows,
         lambda x: functional.embedding(_indices(x, len(x), 8 * x.shape[1]), x),
@@ -276,6 +294,35 @@ LAYER_KINDS: dict[str, Callable[[ShapeSampler], RandomLayer]] = {
         lambda x: x.cumsum(0),
         lambda x: x.cumsum(1),
         lambda x: x.argmax(1, keepdim=True) * x,
+    ),
+    "vectors": _one_of(
+        _small_rows,
+        lambda x: x @ x[0],
+        lambda x: x.flatten() @ x.flatten(),
+        lambda x: functional.cosine_similarity(x, x.roll(1, 0)),
+        lambda x: functional.glu(torch.stack([x, x]), 0),
+        lambda x: functional.kl_div(x.log_softmax(1), torch.rand_like(x), reduction="batchmean"),
+        lambda x: functional.huber_loss(x, torch.rand_like(x)),
+        lambda x: x.min(0).values,
+        lambda x: x.diagonal().clone(),
+        lambda x: x * x.gt(0).any(1, keepdim=True) * x.gt(0).all(0),
+        lambda x: x * torch.empty_like(x).uniform_() * torch.empty_like(x).exponential_(),
+        lambda x: x.scatter_reduce(0, _indices(x, len(x), *x.shape), x, "amax"),
+    ),
+    "distances": _one_of(
+        lambda draw: (draw.size(1, 32), draw.size(8, 256), draw.size(3, 128)),
+        lambda x: torch.cdist(x, x),
+        lambda x: torch.cdist(x, x, p=1),
+    ),
+    "warping": _one_of(
+        _small_images,
+        lambda x: functional.grid_sample(x, x[:, :2].permute(0, 2, 3, 1).tanh(), align_corners=False),
+        lambda x: functional.max_unpool2d(*functional.max_pool2d(x, 2, return_indices=True), 2),
+        lambda x: functional.interpolate(x.flatten(2), scale_factor=2),
+        lambda x: functional.interpolate(x.flatten(2), scale_factor=2, mode="linear"),
+        lambda x: functional.pad(x.flatten(2), (2, 2), "reflect"),
+        nn.ChannelShuffle(2),
+        nn.Dropout2d(),
     ),
     "fourier": _one_of(_small_rows, lambda x: torch.fft.irfft(torch.fft.rfft(x.float()))),
 }

@@ -21,7 +21,6 @@ from filelock import FileLock
 
 from lanework.engine.capture.segment_step import replay_modes
 from lanework.engine.device.hardware import describe_device, release_cached_memory, versions
-from lanework.engine.device.torch_private import spin
 from lanework.engine.kernels.workarounds import correct_pytorch_bugs
 
 from .cases import CostCase
@@ -158,10 +157,11 @@ def _measure(case: CostCase, pool: WorkerPool) -> CaseRecord:
 def _wait_until_idle(device: torch.device) -> None:
     """Wait until the work that the suspended workers had queued has ended."""
     deadline = time.perf_counter() + _MAX_WAIT_FOR_IDLE_S
+    probe = torch.empty(1, device=device)
     quick_probes = 0
     while quick_probes < _IDLE_PROBES and time.perf_counter() < deadline:
         time.sleep(_IDLE_PROBE_S)  # Another process's time slice can only begin while this one leaves the GPU idle.
         started = time.perf_counter()
-        spin(1)
+        probe.zero_()
         torch.cuda.synchronize(device)
         quick_probes = quick_probes + 1 if time.perf_counter() - started < _IDLE_PROBE_S else 0
