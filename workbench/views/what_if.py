@@ -8,6 +8,7 @@ from streamlit.delta_generator import DeltaGenerator
 
 from lanework.engine.analysis import calibration, simulator
 from lanework.engine.analysis.layers import module_costs_us
+from lanework.engine.analysis.speedup import title_of
 from lanework.engine.errors import InputError
 from lanework.engine.runs.run import Run, ScheduleResult
 from lanework.engine.spec.predictable import why_unpredictable
@@ -111,7 +112,7 @@ def _may_run_its_code(settings: Settings) -> bool:
 
 def _why_batch_is_fixed(entry: Entry, result: ScheduleResult) -> str | None:
     if result.fused or not _can_predict(str(result.effective_spec)):
-        return f"The cost model cannot predict {result.schedule} from shapes alone."
+        return f"The cost model cannot predict {title_of(result)}. Start from {BRANCH_PARALLEL} to change them."
     try:
         _settings(entry, [str(result.effective_spec)])
     except InputError as error:

@@ -123,6 +123,12 @@ def test_an_outcome_waits_for_its_owner_and_interrupts_nothing(new_page, url, se
     assert json.loads(run_file)["network_text"] == EXAMPLE_PROTOTXT.read_text()
     for seen in (tab.content(), tab.url, run_file.decode()):
         assert server_home.name not in seen and "two" in seen
+
+    with FileLock(server_home / "device.lock"):  # A student's prediction does not wait for the device.
+        press(tab, "Predict it for an H200")
+        expect(tab.locator(".lw-badge")).to_contain_text("Predicted for NVIDIA H200")
+    assert server_home.name not in tab.content()
+    tab.go_back()
     tab.keyboard.press("Escape")
     press(tab, "Run again with these settings")
     expect(tab.get_by_text("The editor now has this run's text")).to_be_visible()
@@ -143,7 +149,7 @@ def test_an_outcome_waits_for_its_owner_and_interrupts_nothing(new_page, url, se
 
     tab.close()
     ada.reload()
-    expect(ada.get_by_role("button", name="Delete")).to_have_count(1)
+    expect(ada.get_by_role("button", name="Delete")).to_have_count(2)  # Her run, and its prediction.
 
 
 def test_a_students_work_is_private_follows_their_link_and_reaches_the_lecturer(new_page, url, tmp_path):
