@@ -390,6 +390,23 @@ def after_every_module(hook: Callable[..., None]) -> Iterator[None]:
             modules._global_forward_hooks_with_kwargs.pop(handle.id)
 
 
+def backend_settings() -> tuple[object, ...]:
+    """Return the settings in `torch.backends` that choose kernels. Reading them there takes five times as long."""
+    core: Any = torch._C
+    return (
+        core._get_flash_sdp_enabled(),
+        core._get_mem_efficient_sdp_enabled(),
+        core._get_cudnn_sdp_enabled(),
+        core._get_math_sdp_enabled(),
+        core._get_fp32_precision_getter("cuda", "matmul"),
+        core._get_fp32_precision_getter("cuda", "conv"),
+        core._get_cudnn_enabled(),
+        core._get_cudnn_deterministic(),
+        core._get_cublas_allow_fp16_reduced_precision_reduction(),
+        core._get_cublas_allow_bf16_reduced_precision_reduction(),
+    )
+
+
 def saved_tensor_hooks() -> tuple[Any, ...]:
     """Return the pack and unpack functions of the innermost `saved_tensors_hooks` block, if there is one."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) or ()

@@ -5,21 +5,18 @@ from typing import Any
 
 import torch
 
-from ...device.torch_private import dispatch_modes, function_modes, global_hooks, saved_tensor_hooks
+from ...device.torch_private import backend_settings, dispatch_modes, function_modes, global_hooks, saved_tensor_hooks
 from ..source_lines import Owner, owner_of_module
 from .guard_set import PLAIN, cell_value
 
 
 def global_modes() -> tuple[object, ...]:
-    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
-    matmul = cuda.matmul
     return (
         [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu")],
+        torch.is_autocast_cache_enabled(),
         (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()),
         (torch.are_deterministic_algorithms_enabled(), torch.is_anomaly_enabled()),
-        (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled(), cuda.math_sdp_enabled()),
-        (matmul.fp32_precision, cudnn.conv.fp32_precision, cudnn.enabled, cudnn.deterministic),  # type: ignore[attr-defined]
-        (matmul.allow_fp16_reduced_precision_reduction, matmul.allow_bf16_reduced_precision_reduction),
+        backend_settings(),
         [tuple(hooks) for hooks in global_hooks()],
         [_describe(handler) for handler in active_handlers()],
     )

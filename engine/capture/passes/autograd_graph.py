@@ -66,6 +66,7 @@ class InnerGraph:
         self.reaches_earlier_nodes = False
         self.graph_breaks: list[GraphBreak] = []  # Those that a backward pass has shown.
         self._roots = list(map(get_gradient_edge, outputs))
+        self.output_count = len(outputs)
         self._first_number = first_number
         self._sums_uses = sums_uses
         self._parameters = [source for source in sources if source.is_leaf]

@@ -88,6 +88,11 @@ class WatchedForward:
                 yield "it returns or stores a view of an argument, a parameter or a buffer. Return a clone"
             elif tensor.requires_grad and (tensor.is_leaf or tensor.retains_grad or any(tensor_hooks(tensor))):
                 yield "it returns or stores a tensor that keeps its gradient or has a hook"
+        sources = sources_of(self._specialization, self._passed.tensors)
+        hooked = {index for index in graph.edges if tensor_hooks(sources[index])[0]}
+        # Autograd would call such a hook with None, if only the other outputs got a gradient.
+        if hooked and not all(hooked <= graph.sources_of([index]) for index in range(graph.output_count)):
+            yield "a tensor that has a hook is used for only some of its outputs"
         if graph.reaches_earlier_nodes or not set(map(id, self._state)).isdisjoint(map(id, graph.other_leaves)):
             yield "it uses a tensor with a gradient that is neither a parameter nor an argument. Pass it as an argument"
 

@@ -9,10 +9,10 @@ A capture ends in the backward pass, but its entry is compiled at the start of t
 """
 
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -39,13 +39,13 @@ from ...spec.schedules import AUTO, ScheduleSpec
 from ..cache import MAX_FAILED_SPECULATIONS, NO_MEMORY, OTHER_PATH, ReplayCache
 from ..cache_entry import FailedSpeculation
 from .autocast_region import SHARES_CASTS, AutocastRegion
+from .call_kind import CallKind
 from .entry import ActivationMemory, PassEntry, ReplayedCall, StartedPasses
 from .memory_room import MemoryRoom
 from .probe import Probe
+from .real_call import RealCall
 from .timings import CallTimings, PassTimes
 
-BEING_WATCHED = "its eager calls were being watched and timed"
-_NO_BACKWARD = "no backward pass had followed such a call"
 _TOO_MANY_PENDING = "too many of its calls were waiting for their backward pass"
 _TOO_SMALL = "it has too few operations for a replay to be faster"
 _NO_FASTER = "its replay was no faster"
@@ -56,51 +56,10 @@ _UNMEASURED = nullcontext()
 _MIN_LAUNCHES = 10
 _MIN_HOST_MS = 1.0
 _MAX_ENTRIES_RESTARTED = 3
-_PROBES_BEFORE_BACKOFF = 8
 _MAX_CALLS_WAITED = 1000  # For the backward pass of a recorded call.
-_EAGER_CALLS_TIMED = 2
 _MAX_PENDING_CALLS = 64
 _MAX_CALLS_IN_VAIN = 30
-_MAX_RECOMPUTED_SHARE = 0.34
-_RECOMPUTATIONS_IGNORED = 4
 _MAX_MISSES_IN_A_ROW = 50
-_SHAPES_REMEMBERED = 4096
-
-
-@dataclass(eq=False)
-class _KindHistory:
-    """What is known of the calls with the same mode, keywords and need for gradients, whatever their shapes."""
-
-    is_refused: bool = False
-    has_backward: bool = False
-    is_ready_to_capture: bool = False
-    most_launches: int = 0  # About how many kernels one of its backward passes runs.
-    has_calls_without_backward: bool = False
-    shapes_with_backward: set[Hashable] = field(default_factory=set)  # Of the calls that were probed.
-    calls: int = 0
-    shape_counts: Counter[Hashable] = field(default_factory=Counter)
-    timed_calls: int = 0
-    replays: int = 0
-    recomputed: int = 0  # The replays whose backward pass was not the recorded one.
-    calls_in_vain: int = 0  # Those traced or recorded since a capture last gave an entry.
-    misses_in_a_row: int = 0  # Of calls whose shapes have an entry.
-
-
-class _RealCall:
-    """Runs the module's own code, and notes how that ended."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.results: list[Any] | None = None  # While this is a list, the call's result is added to it.
-        self.has_raised = False
-        self._function = function
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self.has_raised = True
-        result = self._function(*args, **kwargs)
-        self.has_raised = False
-        if self.results is not None:
-            self.results.append(result)
-        return result
 
 
 class PassCache(ReplayCache):
@@ -121,7 +80,7 @@ class PassCache(ReplayCache):
         while_compiling: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         """`call_submodules` runs the module's forward pass with its submodules free to replay theirs."""
-        self._real_call = _RealCall(step.function)
+        self._real_call = RealCall(step.function)
         step = replace(step, function=self._real_call)
         super().__init__(step, spec, options_for, while_compiling=while_compiling, on_error=self._on_failure)
         assert step.model is not None
@@ -141,9 +100,9 @@ class PassCache(ReplayCache):
         self._memories = [ActivationMemory()]
         self._max_pending_calls = _MAX_PENDING_CALLS
         self._pool = self._memories[0]
-        self._histories: dict[Hashable, _KindHistory] = {}
-        self._failing = _KindHistory()  # What a failure to compile counts against.
-        self._observed: list[tuple[_KindHistory, ObservedCall]] = []
+        self._kinds: dict[Hashable, CallKind] = defaultdict(CallKind)
+        self._failing = CallKind()  # What a failure to compile counts against.
+        self._observed: list[tuple[CallKind, ObservedCall]] = []
         self._calls_waited = 0
         self._next_recording_call = 0
         self._room: MemoryRoom | None = None  # Set when the first capture begins.
@@ -165,57 +124,54 @@ class PassCache(ReplayCache):
         if self._observed:
             self._add_observed()
         started_s = time.perf_counter()
-        history = None
+        kind = None
         try:
             arguments = ModuleArguments(args, kwargs, self._step.state)
             needs_gradient = (tensor.requires_grad for tensor in arguments.tensors)
-            history = self._history_of((self._module.training, len(args), *kwargs, *needs_gradient))
-            entry = None if history.is_refused else self.find_entry(arguments)
+            kind = self._kinds[self._module.training, len(args), *kwargs, *needs_gradient]
+            entry = None if kind.is_refused else self.find_entry(arguments)
         except UnreplayableError as error:  # An argument cannot be followed.
-            history = history or self._history_of(None)
-            self._refuse(history, *error.graph_breaks)
+            kind = kind or self._kinds[None]
+            self._refuse(kind, *error.graph_breaks)
         except Exception as error:  # noqa: BLE001 - if a bad batch made a value guard fail, the module raises too.
             self._note_miss(f"a guard failed with {type(error).__name__}: {first_line(error).rstrip('.')}")
-            history = None
-        if history is None:
+            kind = None
+        if kind is None:
             return self._step.function(*args, **kwargs)
-        if history.is_refused:
+        if kind.is_refused:
             self.refusals_in_a_row += 1
             return self._call_submodules(*args, **kwargs)
         self.refusals_in_a_row = 0
         self._budget.begin_call(arguments.shapes)
         if isinstance(entry, PassEntry):
-            history.misses_in_a_row = 0
-            return self._hit(entry, arguments, history, started_s, may_audit=may_capture)
+            kind.misses_in_a_row = 0
+            return self._hit(entry, arguments, kind, started_s, may_audit=may_capture)
         if not may_capture:  # The recording would lack the casts.
             return self._call_eagerly(arguments, BEING_CAPTURED)
-        return self._miss_safely(arguments, history)
+        return self._real_call.within(
+            partial(self._capture_or_run, arguments, kind),
+            on_failure=partial(self._on_own_failure, kind),
+            instead=lambda: self._call_submodules(*args, **kwargs),
+        )
 
-    def _history_of(self, kind: Hashable) -> _KindHistory:
-        if kind not in self._histories:
-            self._histories[kind] = _KindHistory()
-        return self._histories[kind]
-
-    def _hit(
-        self, entry: PassEntry, arguments: Arguments, history: _KindHistory, started_s: float, *, may_audit: bool
-    ) -> Any:
+    def _hit(self, entry: PassEntry, arguments: Arguments, kind: CallKind, started_s: float, *, may_audit: bool) -> Any:
         if entry is not self.entries[-1]:
             self.entries.remove(entry)
             self.entries.append(entry)
         if self._is_due_for_fusion(entry):
-            self._failing = history
+            self._failing = kind
             with self._setting_up():
                 self._fuse(entry)
             return self._call_eagerly(arguments, "it was being fused")
         if may_audit and entry.audit_clock.is_due(len(self.entries)) and self._can_audit():
-            return self._audit_passes(entry, arguments, history)
+            return self._audit_passes(entry, arguments, kind)
         memory = self._free_memory(entry)
-        started = memory and (entry.started.get(memory) or self._start(entry, memory, history))
+        started = memory and (entry.started.get(memory) or self._start(entry, memory, kind))
         if not (memory and started):
             return self._call_eagerly(arguments, NO_MEMORY if memory is self._pool else _TOO_MANY_PENDING)
-        times = self._times_to_take(history, arguments)
+        times = self._times_to_take(kind, arguments)
         around_backward = partial(self._measuring, "backward", times.backward if times else None)
-        replayed = ReplayedCall(started, memory, arguments, partial(self._on_recomputed, history), around_backward)
+        replayed = ReplayedCall(started, memory, arguments, partial(self._on_recomputed, kind), around_backward)
         try:
             with self._budget.replaying(), self._measuring("forward", times.forward if times else None, started_s):
                 result = started.forward(arguments, replayed)
@@ -223,7 +179,7 @@ class PassCache(ReplayCache):
             replayed.release()  # The module runs outside this block, so that its own errors do not mention this one.
         else:
             self.replays += 1
-            history.replays += 1
+            kind.replays += 1
             entry.replays += 1
             entry.failed_speculations = max(entry.failed_speculations - 1, 0)
             entry.audit_clock.note_replay(self.calls)
@@ -243,7 +199,7 @@ class PassCache(ReplayCache):
         self._memories.append(ActivationMemory())
         return self._memories[-1]
 
-    def _start(self, entry: PassEntry, memory: ActivationMemory, history: _KindHistory) -> StartedPasses | None:
+    def _start(self, entry: PassEntry, memory: ActivationMemory, kind: CallKind) -> StartedPasses | None:
         """Start an executor of the entry in this memory, if that is affordable."""
         if not self._budget.allows_capture():
             return None
@@ -252,7 +208,7 @@ class PassCache(ReplayCache):
                 entry.start(memory)
         except Exception as error:  # noqa: BLE001 - the call runs eagerly instead.
             if not is_out_of_memory(error):
-                self._refuse(history, own_failure(error))
+                self._on_own_failure(kind, error)
         if memory is self._pool:
             self._give_up_unless_room()
         elif not self._has_room_for_real_call() and (started := entry.started.pop(memory, None)):
@@ -261,12 +217,12 @@ class PassCache(ReplayCache):
             del self._memories[self._max_pending_calls :]
         return entry.started.get(memory)
 
-    def _times_to_take(self, history: _KindHistory, arguments: Arguments) -> PassTimes | None:
+    def _times_to_take(self, kind: CallKind, arguments: Arguments) -> PassTimes | None:
         timings = self.timings
         if timings.result is not None:
             return None
-        if timings.wants_replay(kind := (history, arguments.shapes)):
-            return timings.replayed[kind]
+        if timings.wants_replay(key := (kind, arguments.shapes)):
+            return timings.replayed[key]
         if self._must_pay and timings.result and timings.result.replay_ms >= timings.result.eager_ms:
             self.why_never = _NO_FASTER
         return None
@@ -282,64 +238,26 @@ class PassCache(ReplayCache):
         stopwatches.append(Stopwatch(self._capturer.device, started_s))
         return stopwatches[-1]
 
-    def _miss_safely(self, arguments: Arguments, history: _KindHistory) -> Any:
-        """Handle a miss. If Lanework's own code fails on the way, the module still runs exactly once."""
+    def _capture_or_run(self, arguments: Arguments, kind: CallKind) -> Any:
         self.make_room_for(arguments.args, arguments.kwargs)
-        real_call = self._real_call
-        results = real_call.results = []
-        real_call.has_raised = False
-        try:
-            return self._capture_or_run(arguments, history)
-        except Exception as error:
-            if real_call.has_raised:
-                raise
-            logger.debug("Capturing %s failed.", self._name, exc_info=True)
-            self._refuse(history, own_failure(error))
-        finally:
-            real_call.results = None
-        return results[0] if results else self._call_submodules(*arguments.args, **arguments.kwargs)
-
-    def _capture_or_run(self, arguments: Arguments, history: _KindHistory) -> Any:
-        shapes = arguments.shapes
-        history.calls += 1
-        if len(history.shape_counts) > _SHAPES_REMEMBERED:
-            history.shape_counts.clear()
-        history.shape_counts[shapes] += 1
-        if self._is_waiting_for_backward(history):
+        kind.note_miss(arguments.shapes)
+        if self._is_waiting_for_backward(kind):
             return self._call_eagerly(arguments, BEING_CAPTURED)
-        if not history.has_backward:
-            if history.calls <= _PROBES_BEFORE_BACKOFF or history.calls % _PROBES_BEFORE_BACKOFF == 0:
-                return self._probe(arguments, history, BEING_WATCHED if history.calls == 1 else _NO_BACKWARD)
-            return self._call_eagerly(arguments, _NO_BACKWARD)
-        if history.has_calls_without_backward and shapes not in history.shapes_with_backward:
-            # An actor's rollouts need gradients too, but have another batch size than its training calls.
-            count = history.shape_counts[shapes]
-            if count & (count - 1) == 0:
-                return self._probe(arguments, history, _NO_BACKWARD)
-            return self._call_eagerly(arguments, _NO_BACKWARD)
-        if not history.is_ready_to_capture:
-            # Some shape must come back. Its first call is also slow, since libraries choose their kernels then.
-            if history.shape_counts[shapes] == 1:
-                return self._call_eagerly(arguments, BEING_WATCHED)
-            if self._must_pay and history.timed_calls < _EAGER_CALLS_TIMED:
-                history.timed_calls += 1
-                return self._probe(arguments, history, BEING_WATCHED)
-            history.is_ready_to_capture = True
-            self._begin_capturing(arguments, history)
-        if self.why_never:
-            return self._call_eagerly(arguments, self.why_never)
-        return self._capture(arguments, history)
+        if postponement := kind.postponement(arguments.shapes, needs_times=self._must_pay):
+            if postponement.is_probed:
+                return self._probe(arguments, kind, postponement.reason)
+            return self._call_eagerly(arguments, postponement.reason)
+        if not kind.is_being_captured:
+            is_small = kind.most_launches < _MIN_LAUNCHES and self.timings.eager_host_ms() < _MIN_HOST_MS
+            if self._must_pay and is_small and not self.entries:
+                self.why_never = _TOO_SMALL
+                return self._call_eagerly(arguments, _TOO_SMALL)
+            kind.is_being_captured = True
+            self._room = self._room or MemoryRoom(next(self._module.parameters()).device)
+            self._room.note_batch(arguments.tensors)
+        return self._capture(arguments, kind)
 
-    def _begin_capturing(self, arguments: Arguments, history: _KindHistory) -> None:
-        """Give up before any costly work, if a replay could not pay."""
-        is_small = history.most_launches < _MIN_LAUNCHES and self.timings.eager_host_ms() < _MIN_HOST_MS
-        if self._must_pay and is_small and not self.entries:
-            self.why_never = _TOO_SMALL
-            return
-        self._room = self._room or MemoryRoom(next(self._module.parameters()).device)
-        self._room.note_batch(arguments.tensors)
-
-    def _is_waiting_for_backward(self, history: _KindHistory) -> bool:
+    def _is_waiting_for_backward(self, kind: CallKind) -> bool:
         """Return whether to record nothing now. After each recording in vain the next comes later, at another call."""
         unfinished = self._capturer.unfinished_recordings
         self._calls_waited = self._calls_waited + 1 if self._capturer.awaits_backward() else 0
@@ -347,51 +265,49 @@ class PassCache(ReplayCache):
             self._capturer.stop_waiting()
         if self._capturer.unfinished_recordings > unfinished:
             self._next_recording_call = self.calls + unfinished
-            history.has_calls_without_backward = True
+            kind.has_calls_without_backward = True
         return self._calls_waited > 0 or self.calls < self._next_recording_call
 
-    def _probe(self, arguments: Arguments, history: _KindHistory, reason: str) -> Any:
+    def _probe(self, arguments: Arguments, kind: CallKind, reason: str) -> Any:
         shapes = arguments.shapes
-        times = self.timings.eager[history, shapes] if history.shape_counts[shapes] > 1 else PassTimes()
+        times = self.timings.eager[kind, shapes] if kind.has_come_back(shapes) else PassTimes()
 
         def on_backward() -> None:
-            history.has_backward = True
-            history.shapes_with_backward.add(shapes)
-            history.most_launches = max(history.most_launches, probe.launch_count)
+            kind.note_backward(shapes, probe.launch_count)
 
         self._note_miss(reason)
         self.setup_calls += 1
-        probe = Probe(next(self._module.parameters()).device, times, on_backward, partial(self._refuse, history))
+        probe = Probe(next(self._module.parameters()).device, times, on_backward, partial(self._refuse, kind))
         if self._step.exact_updates:
             probe.on_shared_cast = partial(setattr, self, "why_never", SHARES_CASTS)
         return probe.run(lambda: self._step.function(*arguments.args, **arguments.kwargs))
 
-    def _capture(self, arguments: Arguments, history: _KindHistory) -> Any:
+    def _capture(self, arguments: Arguments, kind: CallKind) -> Any:
         captured = [entry.captured for entry in self.entries]
         is_under_way = self._capturer.is_capturing(arguments, has_replays=bool(captured))
         if any(entry.shapes == arguments.shapes for entry in self.entries):
-            history.misses_in_a_row += 1
+            kind.misses_in_a_row += 1
         if not (is_under_way or self._budget.allows_capture()):
             reason = self._capturer.why_no_match(arguments, captured) or OTHER_PATH
-            if history.misses_in_a_row > _MAX_MISSES_IN_A_ROW:
-                self._refuse(history, GraphBreak(f"{reason} from call to call. Keep what changes in a tensor"))
+            if kind.misses_in_a_row > _MAX_MISSES_IN_A_ROW:
+                self._refuse(kind, GraphBreak(f"{reason} from call to call. Keep what changes in a tensor"))
             return self._call_eagerly(arguments, reason)
-        history.calls_in_vain += 1
-        if history.calls_in_vain > _MAX_CALLS_IN_VAIN:
-            self._refuse(history, GraphBreak("its operations keep changing from one call to the next"))
+        kind.calls_in_vain += 1
+        if kind.calls_in_vain > _MAX_CALLS_IN_VAIN:
+            self._refuse(kind, GraphBreak("its operations keep changing from one call to the next"))
             return self._call_eagerly(arguments, BEING_CAPTURED)
-        self._listen_for(history)
+        self._listen_for(kind)
         with self._setting_up(), self._budget.capturing(begins=not is_under_way), self._postponing_collections():
             call = self._capturer.call(arguments, captured)
         self._budget.device = self._capturer.device
         self._note_miss(call.reason)
-        self._on_progress(history, call)
+        self._on_progress(kind, call)
         return call.result
 
-    def _listen_for(self, history: _KindHistory) -> None:
+    def _listen_for(self, kind: CallKind) -> None:
         self._capturer.listener = RecordingListener(
-            on_progress=partial(self._on_progress, history),
-            on_irregular=partial(self._refuse, history),
+            on_progress=partial(self._on_progress, kind),
+            on_irregular=partial(self._refuse, kind),
             around_backward=self._recording_backward,
         )
 
@@ -400,25 +316,25 @@ class PassCache(ReplayCache):
         with self._setting_up(), self._budget.capturing(begins=False), self._postponing_collections():
             yield
 
-    def _on_progress(self, history: _KindHistory, progress: EagerCall) -> None:
+    def _on_progress(self, kind: CallKind, progress: EagerCall) -> None:
         if progress.graph_breaks:
-            self._refuse(history, *progress.graph_breaks)
+            self._refuse(kind, *progress.graph_breaks)
         elif progress.observed:
-            history.calls_in_vain = 0
-            self._observed.append((history, progress.observed))
+            kind.calls_in_vain = 0
+            self._observed.append((kind, progress.observed))
 
     def _add_observed(self) -> None:
         observed, self._observed = self._observed, []
-        for history, call in observed:
-            self._failing = history
+        for kind, call in observed:
+            self._failing = kind
             with self._setting_up(), self._budget.capturing(begins=False), self._postponing_collections():
                 try:
-                    if not history.is_refused:
+                    if not kind.is_refused:
                         self._add_entry(call)
                 except LaneworkError as error:  # The schedule does not run on this device.
                     self.why_never = str(error).rstrip(".")
                 except Exception as error:  # noqa: BLE001 - the module runs eagerly instead.
-                    self._refuse(history, own_failure(error))
+                    self._on_own_failure(kind, error)
             self._give_up_unless_room()
 
     def _give_up_unless_room(self) -> None:
@@ -443,11 +359,11 @@ class PassCache(ReplayCache):
         is_idle = not self._capturer.awaits_backward() and all(memory.user() is None for memory in self._memories)
         return is_idle and self._has_room_for_real_call()
 
-    def _audit_passes(self, entry: PassEntry, arguments: Arguments, history: _KindHistory) -> Any:
+    def _audit_passes(self, entry: PassEntry, arguments: Arguments, kind: CallKind) -> Any:
         """Record the call again, in case it has changed where no guard looks."""
         self._note_miss("it was being audited")
         entry.restart_audit_clock()
-        self._listen_for(history)
+        self._listen_for(kind)
         with self._setting_up():
             if len(self.entries) <= _MAX_ENTRIES_RESTARTED:  # The real call then needs no memory beside theirs.
                 for other in self.entries:
@@ -455,10 +371,10 @@ class PassCache(ReplayCache):
                 torch.cuda.empty_cache()
             return self._capturer.audit(entry.call, arguments)
 
-    def _refuse(self, history: _KindHistory, *graph_breaks: GraphBreak) -> None:
+    def _refuse(self, kind: CallKind, *graph_breaks: GraphBreak) -> None:
         """Leave this kind of call to the submodules from now on."""
-        if not history.is_refused:
-            history.is_refused = True
+        if not kind.is_refused:
+            kind.is_refused = True
             lines = definition_of(type(self._module).forward)
             located = (item if item.lines else replace(item, lines=lines) for item in graph_breaks)
             self.graph_breaks += [
@@ -466,12 +382,14 @@ class PassCache(ReplayCache):
                 for item in UnreplayableError(located).graph_breaks
             ]
 
-    def _on_recomputed(self, history: _KindHistory, graph_break: GraphBreak) -> None:
-        """Go on replaying if only a few calls get other gradients, as the last step of an unrolled RNN does."""
-        history.recomputed += 1
-        is_rare = history.recomputed <= max(_MAX_RECOMPUTED_SHARE * history.replays, _RECOMPUTATIONS_IGNORED)
-        if not (graph_break is OTHER_BACKWARD and is_rare):
-            self._refuse(history, graph_break)
+    def _on_own_failure(self, kind: CallKind, error: Exception) -> None:
+        logger.debug("Capturing %s failed.", self._name, exc_info=error)
+        self._refuse(kind, own_failure(error))
+
+    def _on_recomputed(self, kind: CallKind, graph_break: GraphBreak) -> None:
+        kind.recomputed += 1
+        if not (graph_break is OTHER_BACKWARD and kind.rarely_recomputes):
+            self._refuse(kind, graph_break)
 
     def _on_failure(self, error: RunError) -> None:
         if is_out_of_memory(error.__cause__ or error):

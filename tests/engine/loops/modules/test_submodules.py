@@ -123,12 +123,22 @@ def test_a_hook_that_logs_keeps_running(device):
     assert "1" in replayed_modules(replays)
 
 
-def test_the_gradient_of_an_output_that_feeds_another_is_complete(device):
-    class WithFeatures(nn.Sequential):
-        def forward(self, x):
-            features = self[0](x)
-            return features, self[1](features)
+class WithFeatures(nn.Sequential):
+    def forward(self, x):
+        features = self[0](x)
+        return features, self[1](features)
 
+
+def test_the_hook_of_a_parameter_without_a_gradient_is_not_called(device):
+    def step(model, x, number):
+        for parameter in model.parameters() if number == 0 else ():
+            parameter.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+        model(x)[0].square().mean().backward()
+
+    assert replayed_modules(assert_same_as_eager(lambda: WithFeatures(mlp(), block()), step, device)) == {"0"}
+
+
+def test_the_gradient_of_an_output_that_feeds_another_is_complete(device):
     def step(model, x, number):
         features, output = model(x)
         features.retain_grad()

@@ -1,0 +1,79 @@
+"""What is known of one kind of a module's calls, and what must be known before a capture of them begins.
+
+Calls are of one kind if they have the same mode, keywords and need for gradients, whatever their shapes. A graph
+break counts against a kind, so that a critic's gradient penalty does not cost the replay of its other calls.
+"""
+
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+BEING_WATCHED = "its eager calls were being watched and timed"
+
+_NO_BACKWARD = "no backward pass had followed such a call"
+_PROBES_BEFORE_BACKOFF = 8
+_EAGER_CALLS_TIMED = 2
+_SHAPES_REMEMBERED = 4096
+_MAX_RECOMPUTED_SHARE = 0.34
+_RECOMPUTATIONS_IGNORED = 4
+
+
+@dataclass(frozen=True)
+class Postponement:
+    """Why a call runs eagerly, and is not captured yet."""
+
+    reason: str
+    is_probed: bool
+
+
+@dataclass(eq=False)
+class CallKind:
+    is_refused: bool = False
+    is_being_captured: bool = False
+    has_calls_without_backward: bool = False  # Whether a recording has waited for one in vain.
+    most_launches: int = 0  # About how many kernels one of its backward passes runs.
+    replays: int = 0
+    recomputed: int = 0  # The replays whose backward pass was not the recorded one.
+    calls_in_vain: int = 0  # Those traced or recorded since a capture last gave an entry.
+    misses_in_a_row: int = 0  # Of calls whose shapes have an entry.
+    _misses: int = 0
+    _timed_calls: int = 0
+    _shape_counts: Counter[Hashable] = field(default_factory=Counter)
+    _shapes_with_backward: set[Hashable] = field(default_factory=set)  # Of the calls that were probed.
+
+    @property
+    def rarely_recomputes(self) -> bool:
+        """Whether only a few calls get other gradients than the recorded ones, as the last step of an RNN does."""
+        return self.recomputed <= max(_MAX_RECOMPUTED_SHARE * self.replays, _RECOMPUTATIONS_IGNORED)
+
+    def note_miss(self, shapes: Hashable) -> None:
+        self._misses += 1
+        if len(self._shape_counts) > _SHAPES_REMEMBERED:
+            self._shape_counts.clear()
+        self._shape_counts[shapes] += 1
+
+    def note_backward(self, shapes: Hashable, launch_count: int) -> None:
+        """Note that a probed call got an ordinary backward pass."""
+        self._shapes_with_backward.add(shapes)
+        self.most_launches = max(self.most_launches, launch_count)
+
+    def has_come_back(self, shapes: Hashable) -> bool:
+        """Return whether the shapes have come before. Their first call is slow, as libraries choose their kernels."""
+        return self._shape_counts[shapes] > 1
+
+    def postponement(self, shapes: Hashable, *, needs_times: bool) -> Postponement | None:
+        """Return why the latest miss should not be captured, or None if it may be."""
+        if not self._shapes_with_backward:
+            is_probed = self._misses <= _PROBES_BEFORE_BACKOFF or self._misses % _PROBES_BEFORE_BACKOFF == 0
+            return Postponement(BEING_WATCHED if self._misses == 1 else _NO_BACKWARD, is_probed)
+        if self.has_calls_without_backward and shapes not in self._shapes_with_backward:
+            # An actor's rollouts need gradients too, but have another batch size than its training calls.
+            return Postponement(_NO_BACKWARD, is_probed=self._shape_counts[shapes].bit_count() == 1)
+        if self.is_being_captured:
+            return None
+        if not self.has_come_back(shapes):
+            return Postponement(BEING_WATCHED, is_probed=False)
+        if needs_times and self._timed_calls < _EAGER_CALLS_TIMED:
+            self._timed_calls += 1
+            return Postponement(BEING_WATCHED, is_probed=True)
+        return None
