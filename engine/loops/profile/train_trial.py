@@ -18,6 +18,7 @@ from ..script.pace import MIN_TIMED_STEPS, SpanTimer, StepClock, pace_of
 from ..train.script_replays import ScriptReplays
 
 _STEADY_STEPS = 32
+_LATEST_STEPS = 16
 _MAX_STEPS = 200
 _TIMING_BUDGET_S = 10.0  # Of the steps that needed no set-up.
 
@@ -75,8 +76,11 @@ class TrainTrial:
         return TrainEstimate(step_ms=pace.step_ms, trial_steps=len(usual), setup_s=self._setup_s)
 
     def _usual_steps(self) -> list[int]:
-        """Return the steady steps with the most replays. A long run captures the shapes that the others lacked."""
-        most = max([0, *self._replay_counts])
+        """Return the steady steps with the most replays. A long run captures the shapes that the others lacked.
+
+        The latest steps say how many that is, since a replay that proves no faster is dropped.
+        """
+        most = max([0, *self._replay_counts[-_LATEST_STEPS:]])
         return [index for index, count in enumerate(self._replay_counts) if count == most]
 
 
