@@ -1,5 +1,6 @@
 """Turn the profiler's trace of a script's real step into a timeline."""
 
+import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from ..runs.run import BATCH, OPTIMIZER, Kernel, Phase
 from .traces.events import DeviceEvent, HostEvent, Trace
 
 NOT_REPLAYED = "(not replayed)"
+STEP_MARKER = "Lanework step"  # What was launched before it is left out.
 
 # Ranges that PyTorch, and Lanework's replays, add to a trace. The replays' are followed by the module's name.
 _REPLAY_RANGES: dict[str, Phase] = {"Lanework forward: ": "forward", "Lanework backward: ": "backward"}
@@ -29,7 +31,10 @@ class _Range:
 
 def step_timeline(trace: Trace, *, on_gpu: bool) -> tuple[Kernel, ...]:
     """Return the GPU's kernels, or a CPU's operators. Lanes are numbered in the order of their first use."""
-    ranges = _without_closures(list(_ranges(trace.activities)))
+    begin_us = next((item.start_us for item in trace.activities if item.name == STEP_MARKER), -math.inf)
+    activities = [item for item in trace.activities if item.start_us >= begin_us]
+    events = [event for event in trace.events if (event.launch or event).start_us >= begin_us]
+    ranges = _without_closures(list(_ranges(activities)))
     starts_us = [item.start_us for item in ranges]
 
     def labels(launch_us: float | None) -> dict[str, object]:
@@ -40,11 +45,11 @@ def step_timeline(trace: Trace, *, on_gpu: bool) -> tuple[Kernel, ...]:
 
     if on_gpu:
         return tuple(
-            event.as_kernel(trace.events[0].start_us, lane=lane, **labels(event.launch and event.launch.start_us))
-            for event, lane in zip(trace.events, _lanes_of(trace.events), strict=True)
+            event.as_kernel(events[0].start_us, lane=lane, **labels(event.launch and event.launch.start_us))
+            for event, lane in zip(events, _lanes_of(events), strict=True)
         )
     threads: dict[str, int] = {}
-    operators = list(_outermost_operators(trace.activities))
+    operators = list(_outermost_operators(activities))
     return tuple(
         Kernel(
             name=operator.name.removeprefix("aten::"),
@@ -95,8 +100,6 @@ def _without_closures(ranges: list[_Range]) -> list[_Range]:
 def _outermost_operators(activities: Sequence[HostEvent]) -> Iterator[HostEvent]:
     busy_until_us: dict[str, float] = {}
     for activity in activities:
-        if activity.name.startswith("aten::") and activity.start_us >= busy_until_us.get(
-            activity.thread, -float("inf")
-        ):
+        if activity.name.startswith("aten::") and activity.start_us >= busy_until_us.get(activity.thread, -math.inf):
             busy_until_us[activity.thread] = activity.end_us
             yield activity

@@ -58,7 +58,8 @@ def setup_cost(run: Run) -> str:
     text = f"Set-up took {three_digits(setup_s)} s"
     if before and after and (training_speedup(run) or 0.0) >= MIN_SCRIPT_SPEEDUP:
         steps = max(round(setup_s * 1e3 / (before.step_ms - after.step_ms)), 1)
-        return f"{text}, which is repaid in about {count(steps, 'step')}. The script took {run.training.steps:,}."
+        taken = count(run.training.steps, "step")
+        return f"{text}, which is repaid in about {count(steps, 'step')}. The script took {taken}."
     return f"{text}."
 
 

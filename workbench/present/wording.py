@@ -15,7 +15,7 @@ NOT_AVAILABLE = "not available"
 DASH = "–"
 ABLATE_HELP = "Also run branch-parallel without each of its four parts, to see what each adds."
 _TRAINING_METHOD = (
-    "The script ran to its end. A step is one turn of its cycle of optimizer updates, and includes loading data and "
+    "A step is one turn of the script's cycle of optimizer updates, and includes loading data and "
     "logging. The time without replays is the mean of a few of its first steps, and the time with them is the mean of "
     "its last ones, without any that had set-up. They were not timed in paired rounds, so the speedup has no interval.",
     "The timeline is one real step under PyTorch's profiler, which slows the host down. Each replay was checked "

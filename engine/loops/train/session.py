@@ -38,9 +38,9 @@ from .trained_run import TrainedScript, training_run
 
 _MAX_PASSES_BEFORE_UPDATE = 130  # Backward passes. A script with no update by then is replayed without being timed.
 _FIRST_ROUTINE_WATCH = 64  # In updates. It doubles each time, and finds modules that the script begins to call later.
-_MAX_TRACED_SLOWDOWN = 10
-_STEADY_STEPS_BEFORE_TRACE = 3
-_STEADY_STEPS_BEFORE_EAGER_TRACE = 24  # If nothing is being replayed.
+_MAX_TRACED_SLOWDOWN = 20
+_STEADY_STEPS_BEFORE_TRACE = 2
+_STEADY_STEPS_BEFORE_EAGER_TRACE = 12  # If nothing is being replayed.
 
 
 class TrainingSession:
@@ -226,13 +226,15 @@ class TrainingSession:
         started = time.perf_counter()
         step_s, self._step_end_s = started - self._step_end_s, started
         replay_count = self._replays.modules.replays
-        if self._tracer.is_tracing:
+        if self._tracer.is_warming_up:
+            self._replays_before_trace = replay_count
+            self._tracer.begin_step()
+        elif self._tracer.is_tracing:
             missed_replays = 0 < replay_count == self._replays_before_trace
             self._tracer.stop(keep=not (had_setup or missed_replays))
         else:
             steps = _STEADY_STEPS_BEFORE_TRACE if replay_count else _STEADY_STEPS_BEFORE_EAGER_TRACE
             if self._steady_updates >= steps * times.updates_per_step:
-                self._replays_before_trace = replay_count
                 self._finder.watch()  # So that the tracer can end a step that turns out to hold an evaluation.
                 self._tracer.start(times.device, deadline_s=_MAX_TRACED_SLOWDOWN * step_s + 1)
         self._own_s += time.perf_counter() - started

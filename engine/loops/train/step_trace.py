@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.profiler import ProfilerActivity, profile
+from torch.profiler import ProfilerActivity, profile, record_function
 
-from ...analysis.script_timeline import step_timeline
+from ...analysis.script_timeline import STEP_MARKER, step_timeline
 from ...analysis.traces.reader import read_trace
 from ...device.hardware import synchronize
 from ...device.patches import intercept
@@ -37,6 +37,12 @@ class StepTracer:
         self._attempts = 0
         self._deadline = 0.0
         self._is_starting = False
+        self._has_begun_step = False
+
+    @property
+    def is_warming_up(self) -> bool:
+        """The first step under the profiler is several times slower, so the timeline is that of the second."""
+        return self.is_tracing and not self._has_begun_step
 
     @property
     def is_tracing(self) -> bool:
@@ -54,7 +60,7 @@ class StepTracer:
         if not _on_main_thread():
             self.cancel("PyTorch's profiler starts only on the main thread")
             return
-        self._device = device
+        self._device, self._has_begun_step = device, False
         if device.type == "cuda":
             profiler = profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA])
         else:
@@ -68,6 +74,11 @@ class StepTracer:
                 self._is_starting = False
             self._profiler = profiler
         self._deadline = time.perf_counter() + deadline_s
+
+    def begin_step(self) -> None:
+        """Mark the end of the warm-up."""
+        with record_function(STEP_MARKER):
+            self._has_begun_step = True
 
     def stop(self, *, keep: bool) -> None:
         """End the trace. Without `keep`, another may be taken in its place, up to a few times."""
