@@ -187,7 +187,7 @@ def _predict(order: RunRequest, reporter: _Reporter) -> None:
 
 def hide_gpus() -> None:
     """Keep this process off every GPU, whatever the user's code asks for. PyTorch must not have used one yet."""
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # On Windows, an empty value would unset the variable.
 
 
 def _profile(order: RunRequest, journal_folder: Path, reporter: _Reporter) -> NoReturn:
