@@ -248,7 +248,8 @@ class _UpdateRecording:
         # For each group, the parameters that it leaves to PyTorch.
         self.others = [[item for item in group["params"] if item not in recorded] for group in optimizer.param_groups]
         self._layout = self._read_layout()
-        self._launch = self._capture(self._update.bound_to({item: unowned(item.grad) for item in parameters}))
+        gradients = dict(zip(parameters, map(unowned, _gradients(parameters)), strict=True))
+        self._launch = self._capture(self._update.bound_to(gradients))
 
     def fits(self) -> bool:
         return self._read_layout() == self._layout and self._update.fits_options_and_state()

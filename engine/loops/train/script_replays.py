@@ -27,7 +27,8 @@ class ScriptReplays:
 
     @property
     def setup_s(self) -> float:
-        return sum(part.setup_s for part in (*self.modules.reports(), *self.optimizer_stats.values()))
+        modules_s = sum(report.setup_s for report in self.modules.reports())
+        return modules_s + sum(stats.setup_s for stats in self.optimizer_stats.values())
 
     def add_module(self, module: nn.Module, *, earlier_passes: int) -> None:
         """Replay the module from its next call on. It is named by its class, with a number if that is taken."""

@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from typing import Any
 
 import torch
 
 from ...analysis.overlap import overlap_of
 from ...capture.capturer import BEING_CAPTURED
-from ...compiler.passes.cache import BEING_WATCHED
+from ...compiler.passes.call_kind import BEING_WATCHED
 from ...device.hardware import describe_device, peak_memory_mib, versions
 from ...errors import GraphBreak
 from ...experiment.measurement import reference_check
@@ -108,7 +109,7 @@ def training_run(script: TrainedScript, settings: Settings) -> Run:
     )
 
 
-def _result(schedule: str, pace: Pace, check: Check, **fields: object) -> ScheduleResult:
+def _result(schedule: str, pace: Pace, check: Check, **fields: Any) -> ScheduleResult:
     return ScheduleResult(
         schedule=schedule,
         step_ms=pace.step_ms,
