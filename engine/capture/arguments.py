@@ -105,7 +105,11 @@ class Arguments:
                 set_items(new, {key: rebuild(item) for key, item in items.items()})
             return new
 
-        return type(self)(rebuild(self.args), rebuild(self.kwargs), self._state)
+        copied = type(self)(rebuild(self.args), rebuild(self.kwargs), self._state)
+        # `rebuild` refers to itself, and so would keep the tensors until the next garbage collection.
+        replacements.clear()
+        rebuilt.clear()
+        return copied
 
     def share_memory(self) -> bool:
         """Return whether two of the tensors are views of the same storage."""

@@ -76,7 +76,8 @@ def as_pytree(result: Any, existing: Container[int]) -> Any:
             return _Constant(ByIdentity(value))
         if isinstance(value, Tensor):
             return value
-        leaves, structure = tree_flatten(value, lambda item: item is not value)
+        identity = id(value)  # The function outlives `tree_flatten` in a cycle, so it must not hold the value.
+        leaves, structure = tree_flatten(value, lambda item: id(item) != identity)
         if not structure.is_leaf():
             return _Flattened(list(map(convert, leaves)), structure)
         if id(value) in seen or not _is_plain_object(value):

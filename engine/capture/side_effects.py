@@ -97,6 +97,35 @@ class SideEffects:
         return result
 
 
+class _PlaceholderMaker:
+    """Gives each tensor in a call's side effects its placeholder, and collects those that the call made."""
+
+    def __init__(self, known: dict[int, object], result: Any, state_memory: set[int]) -> None:
+        self.made: Tensors = {}
+        self._placeholders = known  # By the tensor's id.
+        self._loss = loss_in(result)
+        self._returned = set(map(id, tree_flatten(result)[0]))
+        self._state_memory = state_memory
+
+    def __call__(self, tensor: Tensor) -> object:
+        placeholders = self._placeholders
+        if id(tensor) not in placeholders:
+            key = LOSS_KEY if tensor is self._loss else Key("result", str(len(self.made)))
+            placeholders[id(tensor)] = _MadeTensor(key)  # Until then, an attribute that leads back here finds this.
+            if isinstance(tensor, nn.Parameter) or not has_plain_memory(tensor):
+                self.made[key] = tensor
+            else:
+                self.made[key] = plain_tensor(tensor)
+                attributes = _attributes_left_on(tensor)
+                placeholders[id(tensor)] = _MadeTensor(
+                    key,
+                    is_copied=id(tensor) in self._returned or storage_identity(tensor) not in self._state_memory,
+                    subclass=None if type(tensor) is Tensor else type(tensor),
+                    attributes=Template.of(attributes, self) if attributes else None,
+                )
+        return placeholders[id(tensor)]
+
+
 class SideEffectTracker:
     """Finds a call's side effects, by comparing its arguments before and after it."""
 
@@ -123,29 +152,9 @@ class SideEffectTracker:
             for index, (passed, original) in enumerate(zip(self._passed.tensors, self._original.tensors, strict=True))
             if passed.device == original.device
         }
-        loss = loss_in(result)
-        returned = set(map(id, tree_flatten(result)[0]))
-        made: Tensors = {}
-
-        def placeholder_for(tensor: Tensor) -> object:
-            if id(tensor) not in placeholders:
-                key = LOSS_KEY if tensor is loss else Key("result", str(len(made)))
-                placeholders[id(tensor)] = _MadeTensor(key)  # Until then, an attribute that leads back here finds this.
-                if isinstance(tensor, nn.Parameter) or not has_plain_memory(tensor):
-                    made[key] = tensor
-                else:
-                    made[key] = plain_tensor(tensor)
-                    attributes = _attributes_left_on(tensor)
-                    placeholders[id(tensor)] = _MadeTensor(
-                        key,
-                        is_copied=id(tensor) in returned or storage_identity(tensor) not in self._state_memory,
-                        subclass=None if type(tensor) is Tensor else type(tensor),
-                        attributes=Template.of(attributes, placeholder_for) if attributes else None,
-                    )
-            return placeholders[id(tensor)]
-
-        template = Template.of((result, containers, gradients, stored_values, list(stores.values())), placeholder_for)
-        return SideEffects(template, tuple(stored), tuple(stores)), made
+        maker = _PlaceholderMaker(placeholders, result, self._state_memory)
+        template = Template.of((result, containers, gradients, stored_values, list(stores.values())), maker)
+        return SideEffects(template, tuple(stored), tuple(stores)), maker.made
 
     def _argument_gradients(self) -> dict[int, tuple[bool, Tensor | None]]:
         return {

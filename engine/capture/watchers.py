@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -88,7 +89,10 @@ class HiddenWriteDetector(Watcher):
         self._checksums = {storage_key(tensor): _Checksum(_checksum(tensor)) for tensor in self._persistent}
 
     def graph_breaks(self) -> list[GraphBreak]:
-        return [graph_break for changed, graph_break in self._comparisons if changed]
+        if not self._comparisons:
+            return []
+        flags, graph_breaks = zip(*self._comparisons, strict=True)
+        return list(compress(graph_breaks, torch.stack([flag.to(flags[0].device) for flag in flags]).tolist()))
 
     def _compare(self, tensor: Tensor, what: str, subject: str, lines: tuple[SourceLine, ...]) -> None:
         previous = self._checksums.get(storage_key(tensor))

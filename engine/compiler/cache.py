@@ -55,8 +55,8 @@ def _raise(error: RunError) -> None:
 class ReplayCache(AbstractContextManager["ReplayCache"]):
     """Calling it takes exactly one step. Leaving its `with` block closes the executors that it started."""
 
-    _capturer_class = Capturer
-    _entry_class = CacheEntry
+    _capturer_class: type[Capturer] = Capturer
+    _entry_class: type[CacheEntry] = CacheEntry
 
     def __init__(
         self,

@@ -112,7 +112,7 @@ class RecordedUpdate:
             distinct_steps = set(group_steps)  # Usually there is only one.
             step_sizes = {step: lr / (1 - beta1**step) for step in distinct_steps}
             correction_roots = {step: (1 - beta2**step) ** 0.5 for step in distinct_steps}
-            scalars = [*row, *map(step_sizes.get, group_steps), *map(correction_roots.get, group_steps)]
+            scalars = [*row, *map(step_sizes.__getitem__, group_steps), *map(correction_roots.__getitem__, group_steps)]
             values += scalars + [0.0] * (len(group.scalars) - len(scalars))
         # PyTorch keeps pinned memory alive until its copy has run, so the host may be many steps ahead.
         staged = torch.tensor(values, dtype=self._scalars.dtype, device="cpu")

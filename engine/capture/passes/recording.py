@@ -106,6 +106,8 @@ class PassRecording:
         self._on_done = on_done
         self._on_irregular = on_irregular
         self._around_backward = around_backward
+        self._repeatable: RepeatableForward | None = None
+        self._stored_count = len(specialization.stored)
         self._backward_passes = 0
         self._recording_s = 0.0
 
@@ -208,11 +210,11 @@ class PassRecording:
             graph_breaks = [*self._breaks_in(recorded, reads), *specialization.tracer.outside_calls]
             if graph_breaks:
                 self._refuse(graph_breaks)
-            elif not self._earlier and specialization.may_hide_writes:  # Other shapes keep the first one's guards.
+            elif len(specialization.stored) > self._stored_count:
                 self._rebuild_guards()
             outputs = OutputCopier(recorded.tape.outputs, recorded.tape.buffer_bytes)(outcome.made)
         device_type = specialization.device.type
-        self._repeatable: RepeatableForward | None = RepeatableForward(
+        self._repeatable = RepeatableForward(
             specialization,
             self._example,
             [tensor.detach() for tensor in self._inputs],
@@ -235,7 +237,7 @@ class PassRecording:
         try:
             given = [None if gradient is None else _copy_of(gradient) for gradient in output_gradients]
             guards_held = guards.hold()
-            step_calls = tracer.step_calls
+            step_calls, guarded = tracer.step_calls, (tracer.coverage, len(specialization.stored))
             generators = (*default_generators(specialization.device), *guards.generators)
             states = {generator: generator.get_state() for generator in generators}
             self._recorder.start_backward(self._results, [item for item in given if item is not None])
@@ -255,7 +257,7 @@ class PassRecording:
                 graph_breaks.append(CHANGED_STATE)
             elif runs_python:
                 graph_breaks += specialization.review_changes(advanced_iterators, modes_may_differ=True)
-                if not (graph_breaks or self._earlier) and specialization.may_hide_writes:
+                if not graph_breaks and (tracer.coverage, len(specialization.stored)) != guarded:
                     self._rebuild_guards()
             self._recording_s += time.perf_counter() - started
             specialization.load_inputs(self._passed)
