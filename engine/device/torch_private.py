@@ -519,12 +519,18 @@ def is_under_dynamo() -> bool:
     return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
 
 
-@cache
-def hide_from_dynamo(package: str) -> None:
+@contextmanager
+def hiding_from_dynamo(package: str) -> Iterator[None]:
     """Have torch.compile run a package's functions as they are, as it does the standard library's."""
     from torch._dynamo import trace_rules
 
     trace_rules.add(package)
+    folder = trace_rules.SKIP_DIRS[-1]
+    try:
+        yield
+    finally:
+        trace_rules.SKIP_DIRS.remove(folder)
+        trace_rules._recompile_re()
 
 
 def is_compile_wrapper(module: torch.nn.Module) -> bool:

@@ -113,6 +113,8 @@ class ModuleFinder:
         self._hooks.enter_context(after_every_module(internal_hook(self._leave)))
 
     def _enter(self, module: nn.Module, _: Any) -> None:
+        if torch.compiler.is_compiling():  # As under torch.export.
+            return
         self._on_call()
         sighting = self._sightings.get(id(module))
         if sighting is None or sighting.module() is not module:
@@ -121,6 +123,8 @@ class ModuleFinder:
         self._running.stack.append(sighting)
 
     def _leave(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
+        if torch.compiler.is_compiling():
+            return
         stack = self._running.stack
         if not stack or stack[-1].module() is not module:  # The call began before the hooks were registered.
             return

@@ -8,7 +8,7 @@ the module's fused replay stands in. The rest stays compiled, such as a frozen t
 import copy
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any
@@ -18,7 +18,7 @@ from torch import nn
 
 from ...capture.source_lines import Owner, current_source_lines, owner_of
 from ...device.patches import intercept, intercepted_caller
-from ...device.torch_private import hide_from_dynamo, is_compile_wrapper, replace_compiler, wrapped_module
+from ...device.torch_private import hiding_from_dynamo, is_compile_wrapper, replace_compiler, wrapped_module
 from ...errors import SourceLine
 from .module_finder import ModuleFinder, is_trainable
 
@@ -40,10 +40,12 @@ class ScriptCompiles:
         self.sites: dict[tuple[SourceLine, ...], CompileSite] = {}
         self._finder = finder
         self._fuse = fuse
+        self._installed = ExitStack()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         with (
+            self._installed,
             intercept(torch, "compile", self._on_compile, all_threads=True),
             intercept(nn.Module, "compile", self._on_compile_in_place, all_threads=True),
         ):
@@ -83,7 +85,8 @@ class ScriptCompiles:
         return compiled
 
     def _new_site(self) -> CompileSite:
-        hide_from_dynamo("lanework.engine")
+        if not self.sites:  # Not earlier, since importing Dynamo takes seconds.
+            self._installed.enter_context(hiding_from_dynamo("lanework.engine"))
         lines = current_source_lines()
         return self.sites.setdefault(lines, CompileSite(lines))
 

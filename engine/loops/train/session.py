@@ -22,7 +22,7 @@ from ...activity import logger
 from ...device import ranks
 from ...device.patches import intercept
 from ...device.streams import is_capturing
-from ...device.torch_private import dispatch_modes
+from ...device.torch_private import dispatch_modes, is_under_dynamo
 from ...errors import first_line
 from ...runs.run import Run, Shape
 from ...spec.settings import Settings
@@ -38,9 +38,6 @@ from .trained_run import TrainedScript, training_run
 
 _MAX_PASSES_BEFORE_UPDATE = 130  # Backward passes. A script with no update by then is replayed without being timed.
 _FIRST_ROUTINE_WATCH = 64  # In updates. It doubles each time, and finds modules that the script begins to call later.
-_MAX_TRACED_SLOWDOWN = 20
-_STEADY_STEPS_BEFORE_TRACE = 2
-_STEADY_STEPS_BEFORE_EAGER_TRACE = 12  # If nothing is being replayed.
 
 
 class TrainingSession:
@@ -65,8 +62,6 @@ class TrainingSession:
         self._next_routine_watch = _FIRST_ROUTINE_WATCH
         self._earliest_watch = 0  # In updates. It backs off while new weights or optimizers bring no new module.
         self._steady_updates = 0  # In a row.
-        self._step_end_s = 0.0
-        self._replays_before_trace = 0
         self._replays_at_collection = 0
         self._own_s = 0.0  # Spent on attaching and tracing.
         self._stop_reason: str | None = None
@@ -156,7 +151,7 @@ class TrainingSession:
         self._watch_for_new_modules()
 
     def _watch_for_new_modules(self) -> None:
-        if self._update_count >= self._earliest_watch and not self._stop_reason:
+        if self._update_count >= self._earliest_watch and not (self._stop_reason or is_under_dynamo()):
             self._finder.watch()
 
     def _on_update(self, update: Update) -> None:
@@ -220,21 +215,11 @@ class TrainingSession:
         return id(module) not in self._attached
 
     def _trace_when_steady(self, times: StepTimes, *, had_setup: bool) -> None:
-        """Trace a whole step, once a few in a row have needed no set-up. If it is unusual, try another."""
         if self._update_count % times.updates_per_step:
             return
         started = time.perf_counter()
-        step_s, self._step_end_s = started - self._step_end_s, started
-        replay_count = self._replays.modules.replays
-        if self._tracer.is_warming_up:
-            self._replays_before_trace = replay_count
-            self._tracer.begin_step()
-        elif self._tracer.is_tracing:
-            missed_replays = 0 < replay_count == self._replays_before_trace
-            self._tracer.stop(keep=not (had_setup or missed_replays))
-        else:
-            steps = _STEADY_STEPS_BEFORE_TRACE if replay_count else _STEADY_STEPS_BEFORE_EAGER_TRACE
-            if self._steady_updates >= steps * times.updates_per_step:
-                self._finder.watch()  # So that the tracer can end a step that turns out to hold an evaluation.
-                self._tracer.start(times.device, deadline_s=_MAX_TRACED_SLOWDOWN * step_s + 1)
+        steady_steps = self._steady_updates // times.updates_per_step
+        self._tracer.note_step_end(times.device, steady_steps, self._replays.modules.replays, had_setup=had_setup)
+        if self._tracer.is_tracing:
+            self._finder.watch()  # So that the tracer can end a step that turns out to hold an evaluation.
         self._own_s += time.perf_counter() - started

@@ -27,7 +27,7 @@ import os, sys
 assert "torch" not in sys.modules
 os.environ["OMP_NUM_THREADS"] = "3"
 import statistics
-import torch
+import torch._dynamo
 import secrets
 assert torch.get_num_threads() <= 3 and secrets.OWN and statistics.OWN
 os.chdir("..")

@@ -8,8 +8,7 @@ import torch
 
 from lanework.engine.analysis.figures import three_digits
 from lanework.engine.analysis.script_training import training_summary
-from lanework.engine.loops.train import module_finder
-from lanework.engine.loops.train import session as session_module
+from lanework.engine.loops.train import module_finder, step_trace
 from lanework.engine.loops.train.session import TrainingSession
 from lanework.engine.spec.settings import Settings
 
@@ -250,7 +249,7 @@ def test_fuse_leaves_compiled_what_no_replay_covers(train):
 
 
 def test_a_failure_of_lanework_leaves_the_script_running(train, monkeypatch):
-    monkeypatch.setattr(session_module.StepTracer, "start", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(step_trace.StepTracer, "_start", lambda *_, **__: 1 / 0)
     run, *_ = train("fit(model, optimizer, steps=20)")
     assert "because Lanework failed with ZeroDivisionError" in training_summary(run)
 
@@ -277,7 +276,7 @@ def test_the_scripts_own_profiler_and_accelerate_come_first(train):
 
 def test_hooks_and_the_profiler_do_not_stay_through_a_long_evaluation(train, monkeypatch):
     monkeypatch.setattr(module_finder, "_MAX_CALLS_WITHOUT_PASS", 20)
-    monkeypatch.setattr(session_module, "_MAX_TRACED_SLOWDOWN", -1e9)
+    monkeypatch.setattr(step_trace, "_MAX_SLOWDOWN", -1e9)
     run, *_ = train("""
         for _ in range(16):
             with torch.no_grad():
