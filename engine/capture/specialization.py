@@ -50,6 +50,7 @@ class Specialization:
     signature: InputSignature = field(default_factory=dict)
     guards: Guards = field(default_factory=Guards)
     steppers: list[Stepper] = field(default_factory=list)  # The optimizers, and all else that the traced call stepped.
+    shared_casts: list[Tensor] = field(default_factory=list)  # Weights; see `passes/autocast_region.py`.
     draws_python_random: bool = False  # Whether the traced call did. Finding the line slows a recording down.
     may_hide_writes: bool = True  # False if the same code has been seen to write only through the dispatcher.
 

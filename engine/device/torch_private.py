@@ -240,13 +240,14 @@ def autocast_depth() -> int:
 
 
 def cached_cast_of(weight: torch.Tensor) -> torch.Tensor:
-    """Return the 16-bit copy that autocast caches of a trainable fp32 vector on the CPU, making it if need be."""
-    was_enabled = torch.is_autocast_enabled("cpu")
-    torch.set_autocast_enabled("cpu", True)
-    try:
-        node: Any = torch.prelu(weight, weight).grad_fn
+    """Return the 16-bit copy that autocast caches of a trainable fp32 tensor, making it if need be."""
+    kind = weight.device.type
+    was_enabled = torch.is_autocast_enabled(kind)
+    torch.set_autocast_enabled(kind, True)
+    try:  # This operator casts a tensor of any shape, and saves the cast as it is.
+        node: Any = torch.prelu(weight, weight.new_empty(1, dtype=torch.get_autocast_dtype(kind))).grad_fn
     finally:
-        torch.set_autocast_enabled("cpu", was_enabled)
+        torch.set_autocast_enabled(kind, was_enabled)
     return node._saved_self
 
 

@@ -54,13 +54,26 @@ def behind_one_node(outputs: list[Tensor], edges: Sequence[Tensor], backward_pas
     return attached
 
 
+def is_cast(node: Node) -> bool:
+    return node.name() == "ToCopyBackward0"
+
+
 class InnerGraph:
     """The nodes between a call's outputs and its *sources*, which are its arguments and its parameters."""
 
     def __init__(
-        self, outputs: Sequence[Tensor], sources: Sequence[Tensor], first_number: int, *, sums_uses: bool = False
+        self,
+        outputs: Sequence[Tensor],
+        sources: Sequence[Tensor],
+        first_number: int,
+        *,
+        cast_weights: Sequence[Tensor] = (),
+        sums_uses: bool = False,
     ) -> None:
-        """The call's nodes have numbers from `first_number` on. With `sums_uses`, each source has only one edge."""
+        """The call's nodes have numbers from `first_number` on. With `sums_uses`, each source has only one edge.
+
+        All casts of each of the `cast_weights` count as one further source.
+        """
         self.edges: list[int] = []  # The index of each edge's source.
         self.other_leaves: list[Tensor] = []  # Leaves that are no sources, such as those that the call made.
         self.reaches_earlier_nodes = False
@@ -74,6 +87,8 @@ class InnerGraph:
             index: get_gradient_edge(source) for index, source in enumerate(sources) if source.requires_grad
         }
         self._source_of = {(edge.node, edge.output_nr): index for index, edge in self._source_edges.items()}
+        self._cast_of = {get_gradient_edge(item).node: index for index, item in enumerate(cast_weights, len(sources))}
+        self._casts: list[GradientEdge] = []
         self._uses: dict[Node, list[tuple[int, int]]] = {}  # The numbers of a node's edges, with their sources.
         self.nodes = self._walk(self._roots, self._uses, self.other_leaves)
         used = [source for uses in self._uses.values() for _, source in uses]
@@ -178,7 +193,8 @@ class InnerGraph:
             return tuple(remaining)
 
         used = dict.fromkeys(source for node_uses in uses.values() for _, source in node_uses)
-        inputs = [*map(get_gradient_edge, leaves), *(self._source_edges[source] for source in used)]
+        targets = (self._source_edges[source] for source in used if source in self._source_edges)
+        inputs = [*map(get_gradient_edge, leaves), *targets, *dict.fromkeys(self._casts)]
         if not inputs:
             return ()
         create_graph = torch.is_grad_enabled()
@@ -220,7 +236,12 @@ class InnerGraph:
         for number, (target, output_number) in enumerate(node.next_functions):
             if target is None:
                 continue
-            if (source := self._source_of.get((target, output_number))) is None:
+            source = self._source_of.get((target, output_number))
+            if source is None and self._cast_of and is_cast(target):
+                source = self._cast_of.get(target.next_functions[0][0])  # type: ignore[arg-type]
+                if source is not None:
+                    self._casts.append(GradientEdge(target, 0))
+            if source is None:
                 yield target
             else:
                 uses.setdefault(node, []).append((number, source))

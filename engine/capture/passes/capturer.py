@@ -29,6 +29,7 @@ from ..recorder import own_failure
 from ..results import objects_in
 from ..specialization import Modes, Specialization
 from ..step_function import StepFunction
+from .autocast_region import AutocastRegion, is_caching_casts
 from .forward import WatchedForward
 from .recording import NEW_CODE, PassRecording, RecordedPasses, static_inputs_of
 
@@ -51,6 +52,7 @@ class PassCapturer(Capturer):
         super().__init__(step)
         self.listener: RecordingListener | None = None  # Set it before each call.
         self.unfinished_recordings = 0  # Those in a row whose backward pass never came.
+        self.region = AutocastRegion()
         self._is_unfinished = False
         self._reviewed: WeakSet[CodeTracer] = WeakSet()
         self._shape_changes: WeakKeyDictionary[CodeTracer, int] = WeakKeyDictionary()
@@ -162,7 +164,10 @@ class PassCapturer(Capturer):
         with specialization.guards.watching_iterators() as advanced_iterators:
             result = self.step.function(*arguments.args, **arguments.kwargs)
         try:
-            graph_breaks = watched.finish(result, advanced_iterators).graph_breaks
+            graph_breaks = []
+            if self.region.is_shared and is_caching_casts(specialization.device):
+                graph_breaks += watched.find_shared_casts(result, self.region)
+            graph_breaks += watched.finish(result, advanced_iterators).graph_breaks
             if specialization.steppers:
                 graph_breaks.append(GraphBreak("it steps an optimizer or a scheduler"))
             if len(specialization.stored) > stored_count:
@@ -213,7 +218,7 @@ class PassCapturer(Capturer):
             specialization, arguments, earlier, on_done, listener.on_irregular, listener.around_backward, checks=checks
         )
         self._recording, self._is_unfinished = weakref.ref(recording), True
-        return recording.forward()
+        return recording.forward(self.region.casts_of(specialization.shared_casts))
 
     def _example_of(self, specialization: Specialization, arguments: Arguments) -> tuple[Arguments, Sequence[Tensor]]:
         """No batch is kept on the host, since a module's tape leaves its inputs as they are."""

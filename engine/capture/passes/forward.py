@@ -8,18 +8,23 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
-from ...device.torch_private import next_autograd_number, storage_identity, tensor_hooks, tensor_version
+from ...device.torch_private import cached_cast_of, next_autograd_number, storage_identity, tensor_hooks, tensor_version
 from ...errors import GraphBreak
 from ...tape.tape import Key, Tensors, View
 from ..arguments import Arguments
 from ..guards.guard_set import Guard
-from ..results import as_pytree
+from ..results import as_pytree, objects_in
 from ..side_effects import SideEffects, SideEffectTracker
 from ..specialization import Specialization
 from ..state_tensors import has_plain_memory
+from .autocast_region import AutocastRegion
 from .autograd_graph import InnerGraph
 
 _MAX_PADDING_BYTES = 2**26
+_SHARED_AND_DIRECT = (
+    "other code in its autocast region shares the cast of a weight that it also uses in another way. "
+    "Give each call a region of its own"
+)
 
 
 @dataclass(frozen=True)
@@ -53,11 +58,27 @@ class WatchedForward:
             [made[key] for key in differentiable],
             sources_of(specialization, self._passed.tensors),
             self._first_number,
+            cast_weights=specialization.shared_casts,
             sums_uses=not specialization.step.exact_updates,
         )
         causes = dict.fromkeys(self._causes(made.values(), graph))
         graph_breaks += [*self._tracker.graph_breaks, *map(GraphBreak, causes)]
         return ForwardOutcome(side_effects, made, differentiable, graph, graph_breaks)
+
+    def find_shared_casts(self, result: Any, region: AutocastRegion) -> list[GraphBreak]:
+        """After a call with autocast's cache on, and before `finish`, note which weights it used through that."""
+        specialization = self._specialization
+        weights = [
+            item for item in specialization.parameters.values() if item.requires_grad and item.dtype == torch.float32
+        ]
+        outputs = [value for value in objects_in(result) if isinstance(value, Tensor) and value.grad_fn]
+        # The arguments count as sources, so that the walk stops there.
+        sources = [*weights, *map(cached_cast_of, weights), *self._passed.tensors]
+        used = set(InnerGraph(outputs, sources, self._first_number).edges)
+        shared = [index for index in range(len(weights)) if index + len(weights) in used]
+        specialization.shared_casts = [weights[index] for index in shared]
+        region.casts_of(specialization.shared_casts)
+        return [] if used.isdisjoint(shared) else [GraphBreak(_SHARED_AND_DIRECT)]
 
     def _existing_objects(self) -> set[int]:
         """Return the ids of the objects that the call could reach without making them."""
@@ -89,6 +110,11 @@ class WatchedForward:
             elif tensor.requires_grad and (tensor.is_leaf or tensor.retains_grad or any(tensor_hooks(tensor))):
                 yield "it returns or stores a tensor that keeps its gradient or has a hook"
         sources = sources_of(self._specialization, self._passed.tensors)
+        shared = self._specialization.shared_casts
+        used_directly = {id(sources[index]) for index in graph.edges if index < len(sources)}
+        if not used_directly.isdisjoint(map(id, shared)):
+            yield _SHARED_AND_DIRECT
+        sources += shared
         hooked = {index for index in graph.edges if tensor_hooks(sources[index])[0]}
         # Autograd would call such a hook with None, if only the other outputs got a gradient.
         if hooked and not all(hooked <= graph.sources_of([index]) for index in range(graph.output_count)):

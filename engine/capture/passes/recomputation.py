@@ -15,6 +15,7 @@ from ...runtime.snapshot import Snapshot
 from ..arguments import Arguments
 from ..recorder import uncompiled
 from ..specialization import Specialization
+from .autocast_region import casting_anew
 from .autograd_graph import Gradients
 from .forward import WatchedForward, empty_with_strides
 
@@ -43,7 +44,7 @@ class RepeatableForward:
             autocast = torch.autocast(
                 specialization.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None
             )
-            with torch.enable_grad(), autocast, uncompiled():
+            with torch.enable_grad(), autocast, casting_anew(specialization.shared_casts), uncompiled():
                 watched = WatchedForward(specialization, passed, passed)
                 graph = watched.finish(specialization.step.function(*passed.args, **passed.kwargs), None).graph
             gradients = graph.differentiate(output_gradients, retain_graph=False)

@@ -36,6 +36,7 @@ from ..replayable import has_rnn_dropout, unsupported_operations
 from ..source_lines import call_step
 from ..specialization import Specialization
 from ..watchers import HiddenWriteDetector, Watcher
+from .autocast_region import casting_anew
 from .autograd_graph import Gradients, InnerGraph, behind_one_node
 from .forward import ForwardOutcome, WatchedForward, empty_with_strides, sources_of
 from .observation import PassObservation
@@ -111,8 +112,11 @@ class PassRecording:
         self._backward_passes = 0
         self._recording_s = 0.0
 
-    def forward(self) -> Any:
-        """Run the forward pass, and return its result. Only the module's own errors are raised."""
+    def forward(self, casts: Sequence[Tensor]) -> Any:
+        """Run the forward pass, and return its result. Only the module's own errors are raised.
+
+        `casts` are autocast's for the specialization's `shared_casts`.
+        """
         specialization, arguments = self._specialization, self._arguments
         started = time.perf_counter()
         coverage = specialization.tracer.coverage
@@ -122,6 +126,7 @@ class PassRecording:
             self._refuse([own_failure(error)])
             return specialization.step.function(*arguments.args, **arguments.kwargs)
         with (
+            casting_anew(specialization.shared_casts),
             self._recorder.active(locate_python_random=specialization.draws_python_random),
             specialization.guards.watching_iterators() as advanced_iterators,
         ):
@@ -133,7 +138,7 @@ class PassRecording:
             if not graph_breaks and specialization.tracer.coverage != coverage:
                 graph_breaks = [NEW_CODE]  # It may have kept a tensor of the inner graph where no guard looks.
             if outcome.differentiable and not graph_breaks:
-                result = self._finish_forward(arguments, outcome)
+                result = self._finish_forward(arguments, outcome, casts)
                 self._recording_s = time.perf_counter() - started
                 return result
         except Exception as error:  # noqa: BLE001 - it becomes a graph break.
@@ -194,7 +199,7 @@ class PassRecording:
         copies.use(passed)
         return copies, WatchedForward(specialization, passed, arguments)
 
-    def _finish_forward(self, arguments: Arguments, outcome: ForwardOutcome) -> Any:
+    def _finish_forward(self, arguments: Arguments, outcome: ForwardOutcome, casts: Sequence[Tensor]) -> Any:
         """Return the call's result behind one node."""
         specialization = self._specialization
         self._outcome: ForwardOutcome | None = outcome
@@ -223,7 +228,7 @@ class PassRecording:
             self._observation.before_forward.tensors,
             torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None,
         )
-        sources = sources_of(specialization, arguments.tensors)
+        sources = [*sources_of(specialization, arguments.tensors), *casts]
         edges = [sources[index] for index in outcome.graph.edges]
         attached = behind_one_node([outputs[key] for key in outcome.differentiable], edges, self)
         outputs |= zip(outcome.differentiable, attached, strict=True)
@@ -277,6 +282,8 @@ class PassRecording:
     ) -> RecordedPasses:
         specialization, graph = self._specialization, self._graph
         names = [*(f"argument {number}" for number in range(1, len(self._inputs) + 1)), *specialization.parameters]
+        name_of = {parameter: name for name, parameter in specialization.parameters.items()}
+        names += [f"{name_of[weight]} in 16 bits" for weight in specialization.shared_casts]
         uses: Counter[int] = Counter()
         edges, keys = [], []
         outputs: Tensors = dict(outcome.made)

@@ -38,7 +38,6 @@ from ...schedules.recipe import Options
 from ...spec.schedules import AUTO, ScheduleSpec
 from ..cache import MAX_FAILED_SPECULATIONS, NO_MEMORY, OTHER_PATH, ReplayCache
 from ..cache_entry import FailedSpeculation
-from .autocast_region import SHARES_CASTS, AutocastRegion
 from .call_kind import CallKind
 from .entry import ActivationMemory, PassEntry, ReplayedCall, StartedPasses
 from .memory_room import MemoryRoom
@@ -50,6 +49,7 @@ _TOO_MANY_PENDING = "too many of its calls were waiting for their backward pass"
 _TOO_SMALL = "it has too few operations for a replay to be faster"
 _NO_FASTER = "its replay was no faster"
 _NO_ROOM = "its replay would leave the rest of the script too little GPU memory"
+_STALE_CASTS = "it is called again in one autocast region after a backward pass, and may compute with old casts there"
 _UNMEASURED = nullcontext()
 
 # Below both of these, the guards and the copies of a replay take as long as launching the module's own kernels.
@@ -106,19 +106,30 @@ class PassCache(ReplayCache):
         self._calls_waited = 0
         self._next_recording_call = 0
         self._room: MemoryRoom | None = None  # Set when the first capture begins.
-        self._region = AutocastRegion()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.calls += 1
-        shares_casts = self._region.is_still_open
-        if shares_casts and self._step.exact_updates:
-            self.why_never = SHARES_CASTS
-            self._note_miss(SHARES_CASTS)
-            return self._step.function(*args, **kwargs)
-        result = self._call(args, kwargs, may_capture=not shares_casts)
+        region = self._capturer.region
+        is_later_call = region.is_still_open
+        if is_later_call and self._step.exact_updates:
+            self._share_casts()
+            if region.may_be_stale:
+                self.why_never = _STALE_CASTS
+                self._note_miss(_STALE_CASTS)
+                return self._step.function(*args, **kwargs)
+        result = self._call(args, kwargs, may_capture=region.is_shared or not is_later_call)
         if not self.refusals_in_a_row:
-            self._region.note()
+            region.note()
+            if region.is_shared and self.entries and region.is_still_open:  # An eager call's backward pass counts too.
+                region.casts_of(self.entries[-1].specialization.shared_casts[:1])
         return result
+
+    def _share_casts(self) -> None:
+        """Start again, with recordings that leave the sums of 16-bit gradients to autograd."""
+        if not self._capturer.region.is_shared:
+            self._capturer.region.is_shared = True
+            self._observed = []
+            self.clear()
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, may_capture: bool) -> Any:
         if self._observed:
@@ -174,7 +185,8 @@ class PassCache(ReplayCache):
         replayed = ReplayedCall(started, memory, arguments, partial(self._on_recomputed, kind), around_backward)
         try:
             with self._budget.replaying(), self._measuring("forward", times.forward if times else None, started_s):
-                result = started.forward(arguments, replayed)
+                casts = self._capturer.region.casts_of(entry.specialization.shared_casts)
+                result = started.forward(arguments, casts, replayed)
         except FailedSpeculation:
             replayed.release()  # The module runs outside this block, so that its own errors do not mention this one.
         else:
@@ -279,7 +291,7 @@ class PassCache(ReplayCache):
         self.setup_calls += 1
         probe = Probe(next(self._module.parameters()).device, times, on_backward, partial(self._refuse, kind))
         if self._step.exact_updates:
-            probe.on_shared_cast = partial(setattr, self, "why_never", SHARES_CASTS)
+            probe.on_shared_cast = self._share_casts
         return probe.run(lambda: self._step.function(*arguments.args, **arguments.kwargs))
 
     def _capture(self, arguments: Arguments, kind: CallKind) -> Any:

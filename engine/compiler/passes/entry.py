@@ -132,7 +132,9 @@ class StartedPasses:
         self._gradient_keys = [key and keys[key] for key in call.gradient_keys]
         sources = sources_of(entry.specialization, self.inputs)
         self._argument_edges = [source for source in call.edges if source < len(self.inputs)]
-        self._parameter_edges = [sources[source] for source in call.edges[len(self._argument_edges) :]]
+        self._parameter_edges = [sources[source] for source in call.edges if len(self.inputs) <= source < len(sources)]
+        self._cast_edges = [source - len(sources) for source in call.edges if source >= len(sources)]
+        sources += entry.specialization.shared_casts
         edges = list(zip(self._gradient_keys, call.edges, strict=True))
         parameters = {
             key: sources[source]
@@ -156,7 +158,7 @@ class StartedPasses:
         check_races(segment.graph, segment.plan)
         self.executor = PassExecutor(self._delivery.tape, segment.plan, pool if tape.device.type == "cuda" else None)
 
-    def forward(self, arguments: Arguments, replayed: "ReplayedCall") -> Any:
+    def forward(self, arguments: Arguments, casts: Sequence[Tensor], replayed: "ReplayedCall") -> Any:
         """Replay the forward pass, and return the call's result. Raises FailedSpeculation."""
         call = self.call
         for static, tensor in zip(self.inputs, arguments.tensors, strict=True):
@@ -167,6 +169,7 @@ class StartedPasses:
         keys = self._compiled_keys
         results = self._copy_results({key: outputs[keys[key]] for key in self._result_keys})
         edges = [*map(arguments.tensors.__getitem__, self._argument_edges), *self._parameter_edges]
+        edges += map(casts.__getitem__, self._cast_edges)
         attached = behind_one_node([results[key] for key in call.differentiable], edges, replayed)
         results.update(zip(call.differentiable, attached, strict=True))
         return call.side_effects.apply(arguments, results.__getitem__, clone_tensors=False)

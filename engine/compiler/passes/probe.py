@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from ...capture.passes.autograd_graph import Gradients, InnerGraph
+from ...capture.passes.autograd_graph import Gradients, InnerGraph, is_cast
 from ...capture.passes.recording import DOUBLE_BACKWARD, REPEATED_BACKWARD
 from ...capture.results import objects_in
 from ...device.torch_private import (
@@ -96,7 +96,7 @@ def _watch_casts(nodes: list[Node], on_shared: Callable[[], None]) -> None:
     uses: dict[Node, list[tuple[Node, int]]] = defaultdict(list)
     for node in nodes:
         for number, (target, _) in enumerate(node.next_functions):
-            if target and target.name() == "ToCopyBackward0" and hasattr(target.next_functions[0][0], "variable"):
+            if target and is_cast(target) and hasattr(target.next_functions[0][0], "variable"):
                 uses[target].append((node, number))
 
     def note(addresses: list[int], number: int, computed: Gradients, _: Gradients) -> None:

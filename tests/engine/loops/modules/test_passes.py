@@ -262,7 +262,7 @@ def test_a_failed_speculation_raises_the_modules_own_error(device):
 
 def in_one_region(model, x, step):
     with torch.autocast(x.device.type, torch.bfloat16):
-        loss = (model(x) * model(x + 1)).float().mean()
+        loss = (model(x).tanh() * model(x + 1).tanh() * model(-x).tanh()).float().mean()
     loss.backward()
 
 
@@ -272,9 +272,24 @@ def uses_a_weight_again(model, x, step):
     loss.backward()
 
 
-@pytest.mark.parametrize("step", [in_one_region, uses_a_weight_again])
-def test_weights_that_share_a_cached_cast_round_as_in_eager(step, device):
-    assert "same autocast region" in assert_same_as_eager(block, step, device).explain()
+def steps_within_the_region(model, x, step):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        model(x).float().square().mean().backward()
+        model[0].weight.data.mul_(0.9)
+        model(x + 1).float().square().mean().backward()
+
+
+@pytest.mark.parametrize(
+    ("make_model", "step"),
+    [(mlp, in_one_region), (Tied, in_one_region), (Checkpointed, in_one_region), (mlp, uses_a_weight_again)],
+)
+def test_weights_that_share_a_cached_cast_round_as_in_eager(make_model, step, device):
+    replays = assert_same_as_eager(make_model, step, device)
+    assert replayed_modules(replays) == {""} and replays.replays >= 4, replays.explain()
+
+
+def test_casts_that_an_update_has_made_stale_are_used_as_in_eager(device):
+    assert "old casts" in assert_same_as_eager(mlp, steps_within_the_region, device).explain()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
