@@ -241,6 +241,10 @@ def without_sizes(signature: InputSignature) -> InputSignature:
     return {path: general(entry) for path, entry in signature.items()}
 
 
+def tensor_entries(signature: InputSignature) -> list[object]:
+    return [entry for entry in signature.values() if isinstance(entry, _TensorDescription)]
+
+
 def items_of(value: Any) -> dict[Any, Any] | None:
     """Return a container's items by index, key or field name, or None if the value is not a container."""
     if isinstance(value, list | tuple | deque):

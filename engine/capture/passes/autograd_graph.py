@@ -8,6 +8,7 @@ and returns those gradients in eager's order:
     one node   x ◀─ three edges, and the residual        the same
 """
 
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -20,7 +21,12 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from ...device.patches import intercept
-from ...device.torch_private import allowing_reentrant_checkpoints, autograd_number_of, without_gradient_hooks
+from ...device.torch_private import (
+    allowing_reentrant_checkpoints,
+    autograd_number_of,
+    tensor_hooks,
+    without_gradient_hooks,
+)
 from ...errors import GraphBreak
 
 Gradients = Sequence[Tensor | None]
@@ -52,6 +58,12 @@ def behind_one_node(outputs: list[Tensor], edges: Sequence[Tensor], backward_pas
     """Return the outputs with one node as their history, which leads to the tensors in `edges`."""
     attached: Sequence[Tensor] = _ModuleCall.apply(backward_pass, outputs, *edges)
     return attached
+
+
+def wants_gradient(reference: "weakref.ref[Tensor]") -> bool:
+    """Return whether the tensor, if it is still alive, has a hook or retains its gradient."""
+    tensor = reference()
+    return tensor is not None and (tensor.retains_grad or any(tensor_hooks(tensor)))
 
 
 def is_cast(node: Node) -> bool:

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ...errors import GraphBreak
 from ...runs.run import Check
-from ..arguments import Arguments, without_sizes
+from ..arguments import Arguments, tensor_entries, without_sizes
 from ..capturer import BEING_CAPTURED, CaptureCandidate, CapturedCall, Capturer, Conclusion, EagerCall, ObservedCall
 from ..guards.code_tracer import CodeTracer
 from ..likeness import calls_are_alike
@@ -30,6 +30,7 @@ from ..results import objects_in
 from ..specialization import Modes, Specialization
 from ..step_function import StepFunction
 from .autocast_region import AutocastRegion, is_caching_casts
+from .autograd_graph import InnerGraph
 from .forward import WatchedForward
 from .recording import NEW_CODE, PassRecording, RecordedPasses, static_inputs_of
 
@@ -45,6 +46,7 @@ class RecordingListener:
     on_progress: Callable[[EagerCall], None]
     on_irregular: Callable[[GraphBreak], None]
     around_backward: Callable[[], AbstractContextManager[object]]
+    watch_backward: Callable[[list[Tensor], InnerGraph], None]  # For a call that stores tensors besides returning some.
 
 
 class PassCapturer(Capturer):
@@ -121,7 +123,7 @@ class PassCapturer(Capturer):
             if (
                 self._shape_changes.get(began.tracer, 0) < _MAX_SHAPE_CHANGES
                 and began.modes == modes
-                and began.signature != signature
+                and tensor_entries(began.signature) != tensor_entries(signature)
                 and without_sizes(began.signature) == without_sizes(signature)
                 and began.guards.hold()
             ):
@@ -167,7 +169,10 @@ class PassCapturer(Capturer):
             graph_breaks = []
             if self.region.is_shared and is_caching_casts(specialization.device):
                 graph_breaks += watched.find_shared_casts(result, self.region)
-            graph_breaks += watched.finish(result, advanced_iterators).graph_breaks
+            outcome = watched.finish(result, advanced_iterators)
+            graph_breaks += outcome.graph_breaks
+            if self.listener and specialization.stored and not graph_breaks:
+                self.listener.watch_backward([outcome.made[key] for key in outcome.differentiable], outcome.graph)
             if specialization.steppers:
                 graph_breaks.append(GraphBreak("it steps an optimizer or a scheduler"))
             if len(specialization.stored) > stored_count:

@@ -47,6 +47,7 @@ DOUBLE_BACKWARD = GraphBreak("its gradients are differentiated again, with creat
 REPEATED_BACKWARD = GraphBreak("several backward passes go through one forward pass")
 OTHER_BACKWARD = GraphBreak("which of its outputs get a gradient, or in what layout, changes from one call to the next")
 CHANGED_STATE = GraphBreak("its backward pass runs Python, and what that may read changes after the forward pass")
+INNER_GRADIENT = GraphBreak("the script takes the gradient of one of its outputs, from which another is computed")
 NEW_CODE = GraphBreak("it runs other code than before")
 
 _MAX_EXTRA_GRADIENT_BYTES = 2**28
@@ -77,6 +78,7 @@ class BackwardSignature:
 @dataclass(frozen=True, kw_only=True)
 class RecordedPasses(RecordedCall):
     differentiable: tuple[Key, ...]  # The outputs of the node.
+    feeding: tuple[int, ...]  # The indices of those from which another is computed.
     edges: tuple[int, ...]  # For each edge of the node, its index in `sources_of`.
     gradient_keys: tuple[Key | None, ...]  # For each edge, the tape's output, or None if no gradient flows along it.
     backward_signature: BackwardSignature
@@ -310,6 +312,7 @@ class PassRecording:
             without_gradient=[],
             static_gradients={},
             differentiable=outcome.differentiable,
+            feeding=tuple(graph.feeding_outputs()),
             edges=tuple(edges),
             gradient_keys=tuple(keys),
             backward_signature=BackwardSignature.of(output_gradients, specialization.device),

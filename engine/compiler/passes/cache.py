@@ -321,6 +321,7 @@ class PassCache(ReplayCache):
             on_progress=partial(self._on_progress, kind),
             on_irregular=partial(self._refuse, kind),
             around_backward=self._recording_backward,
+            watch_backward=Probe(self._capturer.device, PassTimes(), lambda: None, partial(self._refuse, kind)).watch,
         )
 
     @contextmanager

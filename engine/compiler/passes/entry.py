@@ -12,13 +12,14 @@ from torch import Tensor
 from ...capture.arguments import Arguments
 from ...capture.capturer import CapturedCall
 from ...capture.data_dependent_reads import exact_value
-from ...capture.passes.autograd_graph import Gradients, behind_one_node
+from ...capture.passes.autograd_graph import Gradients, behind_one_node, wants_gradient
 from ...capture.passes.forward import empty_with_strides, sources_of
 from ...capture.passes.output_copies import OutputCopier
 from ...capture.passes.recomputation import RepeatableForward
 from ...capture.passes.recording import (
     CHANGED_STATE,
     DOUBLE_BACKWARD,
+    INNER_GRADIENT,
     OTHER_BACKWARD,
     REPEATED_BACKWARD,
     BackwardSignature,
@@ -171,6 +172,7 @@ class StartedPasses:
         edges = [*map(arguments.tensors.__getitem__, self._argument_edges), *self._parameter_edges]
         edges += map(casts.__getitem__, self._cast_edges)
         attached = behind_one_node([results[key] for key in call.differentiable], edges, replayed)
+        replayed.feeding = [weakref.ref(attached[index]) for index in call.feeding]
         results.update(zip(call.differentiable, attached, strict=True))
         return call.side_effects.apply(arguments, results.__getitem__, clone_tensors=False)
 
@@ -233,6 +235,7 @@ class ReplayedCall:
         around_backward: Callable[[], AbstractContextManager[object]],
     ) -> None:
         self.started: StartedPasses | None = started
+        self.feeding: list[weakref.ref[Tensor]] = []  # The outputs from which another is computed.
         self._memory = memory
         self._originals = [tensor if tensor.requires_grad else None for tensor in arguments.tensors]
         self._on_irregular = on_irregular
@@ -244,6 +247,8 @@ class ReplayedCall:
         started = self.started
         if started is None:
             raise RuntimeError(_FREED)
+        if any(map(wants_gradient, self.feeding)):
+            self._on_irregular(INNER_GRADIENT)
         if graph_break := self._why_not_replayable(started.call, output_gradients):
             self._on_irregular(graph_break)
             gradients = started.recompute(output_gradients, self._originals)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from ...capture.passes.autograd_graph import Gradients, InnerGraph, is_cast
-from ...capture.passes.recording import DOUBLE_BACKWARD, REPEATED_BACKWARD
+from ...capture.passes.autograd_graph import Gradients, InnerGraph, is_cast, wants_gradient
+from ...capture.passes.recording import DOUBLE_BACKWARD, INNER_GRADIENT, REPEATED_BACKWARD
 from ...capture.results import objects_in
 from ...device.torch_private import (
     autocast_depth,
@@ -19,18 +19,16 @@ from ...device.torch_private import (
     backward_has_inputs,
     next_autograd_number,
     running_backward_pass,
-    tensor_hooks,
 )
 from ...errors import GraphBreak
 from ...measure.stopwatch import Stopwatch
 from .timings import PassTimes
 
 _VIEWS_AND_CASTS = ("View", "UnsafeView", "Reshape", "TBackward", "Transpose", "Permute", "Expand", "ToCopy")
-_INNER_GRADIENT = GraphBreak("the script takes the gradient of one of its outputs, from which another is computed")
 
 
 class Probe:
-    """Call `run` once. It only adds hooks to the call's own autograd nodes, which change no result."""
+    """Call `run` or `watch` once. It only adds hooks to the call's own autograd nodes, which change no result."""
 
     def __init__(
         self,
@@ -56,9 +54,13 @@ class Probe:
         self._times.forward.append(stopwatch)
         tensors = (value for value in objects_in(result) if isinstance(value, Tensor))
         outputs = [item for item in tensors if item.grad_fn and autograd_number_of(item.grad_fn) >= first_number]
+        self.watch(outputs, InnerGraph(outputs, (), first_number))
+        return result
+
+    def watch(self, outputs: list[Tensor], graph: InnerGraph) -> None:
+        """Watch the backward pass of a call that has just ended."""
         if not outputs:
-            return result
-        graph = InnerGraph(outputs, (), first_number)
+            return
         computing = [node for node in graph.nodes if not node.name().startswith(_VIEWS_AND_CASTS)]
         self.launch_count = len(computing) + len(graph.other_leaves)
         self._feeding = [weakref.ref(outputs[index]) for index in graph.feeding_outputs()]
@@ -67,7 +69,6 @@ class Probe:
         min(graph.nodes, key=autograd_number_of).register_hook(self._on_end)
         if self.on_shared_cast and autocast_depth():
             _watch_casts(graph.nodes, self.on_shared_cast)
-        return result
 
     def _on_start(self, _gradients: object) -> None:
         backward_pass = running_backward_pass()
@@ -77,8 +78,8 @@ class Probe:
             self._on_irregular(DOUBLE_BACKWARD)
         elif self._backward_pass is not None:
             self._on_irregular(REPEATED_BACKWARD)
-        elif self._feeding and (backward_has_inputs() or any(map(_wants_gradient, self._feeding))):
-            self._on_irregular(_INNER_GRADIENT)
+        elif self._feeding and (backward_has_inputs() or any(map(wants_gradient, self._feeding))):
+            self._on_irregular(INNER_GRADIENT)
         else:
             self._on_backward()
             self._running = Stopwatch(self._device).__enter__()
@@ -111,8 +112,3 @@ def _watch_casts(nodes: list[Node], on_shared: Callable[[], None]) -> None:
             addresses: list[int] = []
             node.register_hook(partial(note, addresses, number))
             cast.register_prehook(partial(compare, addresses))
-
-
-def _wants_gradient(reference: "weakref.ref[Tensor]") -> bool:
-    tensor = reference()
-    return tensor is not None and (tensor.retains_grad or any(tensor_hooks(tensor)))

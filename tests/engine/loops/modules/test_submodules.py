@@ -149,6 +149,18 @@ def test_the_gradient_of_an_output_that_feeds_another_is_complete(device):
     assert replayed_modules(replays) == {"0", "1"}
 
 
+def test_the_gradient_of_features_that_a_hook_stores_can_be_taken(device):
+    def make_model():
+        model = nn.Sequential(mlp(), block())
+        model[0].register_forward_hook(lambda module, _, output: setattr(module, "features", output))
+        return model
+
+    replays = assert_same_as_eager(
+        make_model, lambda model, x, _: torch.autograd.grad(model(x).sum(), model[0].features), device
+    )
+    assert "from which another is computed" in replays.explain()
+
+
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
