@@ -4,7 +4,7 @@ Besides nested containers, a module may return objects that it has made, such as
 of keys and values. A plain Python object is built again from its class and its attributes.
 """
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from ..device.torch_private import register_pytree_node, tree_flatten, tree_unflatten
-from .templates import VALUE_TYPES, ByIdentity
+from .arguments import is_mutable
+from .templates import VALUE_TYPES, ArgumentContainer, ByIdentity
 
 _NEVER_NEW = (type, ModuleType, BuiltinFunctionType, nn.Parameter)
 _HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE
@@ -62,14 +63,18 @@ class _Flattened:
 register_pytree_node(_Flattened, lambda item: (item.leaves, item.structure), tree_unflatten)
 
 
-def as_pytree(result: Any, existing: Container[int]) -> Any:
+def as_pytree(result: Any, existing: Container[int], containers: Sequence[object]) -> Any:
     """Return the result as a pytree whose leaves are tensors, and those objects that cannot be built again.
 
-    `existing` has the ids of the objects that the call did not make. They are returned as they are.
+    `existing` has the ids of the objects that the call did not make. They are returned as they are. `containers` are
+    those among the call's arguments.
     """
     seen: set[int] = set()
+    indices = {id(container): index for index, container in enumerate(containers) if is_mutable(container)}
 
     def convert(value: Any) -> Any:
+        if id(value) in indices:
+            return ArgumentContainer(indices[id(value)])
         if isinstance(value, (*VALUE_TYPES, torch.Size)):
             return _Constant(value)
         if isinstance(value, _NEVER_NEW) or id(value) in existing:

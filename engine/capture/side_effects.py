@@ -15,7 +15,7 @@ from .arguments import Arguments, is_mutable, items_of, set_items
 from .guards.builder import StoredTensor
 from .host_state import Place
 from .state_tensors import has_plain_memory
-from .templates import VALUE_TYPES, Template, plain_tensor
+from .templates import VALUE_TYPES, ArgumentContainer, Template, plain_tensor
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,9 @@ class _PlaceholderValues:
     clone_tensors: bool
     made: Tensors = field(default_factory=dict)
 
-    def __call__(self, placeholder: _ArgumentTensor | _MadeTensor) -> Tensor:
+    def __call__(self, placeholder: ArgumentContainer | _ArgumentTensor | _MadeTensor) -> Any:
+        if isinstance(placeholder, ArgumentContainer):
+            return self.arguments.containers[placeholder.index]
         if isinstance(placeholder, _ArgumentTensor):
             return self.arguments.tensors[placeholder.index]
         if placeholder.key not in self.made:
@@ -181,7 +183,8 @@ class SideEffectTracker:
         causes = []
         if self._layouts() != self._layouts_before:
             causes.append("it changes an argument's shape in place, as unsqueeze_ does. Make a new view")
-        unsupported = [leaf for leaf in tree_flatten(result)[0] if not isinstance(leaf, Tensor | int | str | None)]
+        supported = Tensor | ArgumentContainer | int | str | None
+        unsupported = [leaf for leaf in tree_flatten(result)[0] if not isinstance(leaf, supported)]
         if unsupported:
             causes.append(f"it returns a {type(unsupported[0]).__name__}, which a replay would freeze. Return tensors")
         if not all(isinstance(leaf, (Tensor, *VALUE_TYPES)) for leaf in tree_flatten(containers)[0]):

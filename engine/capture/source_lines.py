@@ -4,6 +4,7 @@ import dis
 import inspect
 import sys
 import sysconfig
+import traceback
 from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from functools import cache
@@ -79,6 +80,11 @@ def current_source_lines(frame: FrameType | None = None) -> tuple[SourceLine, ..
             library_line = (SourceLine(filename, frame.f_lineno),)
         frame = frame.f_back
     return library_line
+
+
+def call_stack() -> tuple[tuple[str, int], ...]:
+    """Return the file and the line of every frame on the stack."""
+    return tuple((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
 
 
 def call_step(step: Callable[[], T]) -> T:

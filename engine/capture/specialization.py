@@ -236,7 +236,7 @@ def _specialize(
     for tensor, guard in specialization.guards.tensors:
         if tensor.requires_grad and tensor.is_leaf and tensor.device == device:
             names.setdefault(tensor, f"{guard.label} {len(names)}")
-    specialization.parameters = {name: tensor for tensor, name in names.items()}
+    specialization.parameters = {name: tensor for tensor, name in names.items() if not nn.parameter.is_lazy(tensor)}
     return specialization, graph_breaks
 
 

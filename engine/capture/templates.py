@@ -30,6 +30,13 @@ class ByIdentity:
 
 
 @dataclass(frozen=True)
+class ArgumentContainer:
+    """A placeholder for one of the call's own containers, such as a batch that a module adds to and returns."""
+
+    index: int
+
+
+@dataclass(frozen=True)
 class Template:
     """Nested lists, tuples and dictionaries, with a placeholder for each tensor. Other objects are kept as they are."""
 
@@ -43,6 +50,8 @@ class Template:
         """`is_kept` picks the containers that are not to be built anew."""
 
         def convert(leaf: Any) -> object:
+            if isinstance(leaf, ArgumentContainer):
+                return leaf
             return placeholder_for(leaf) if isinstance(leaf, Tensor) else comparable(leaf)
 
         leaves, structure = tree_flatten(value, is_kept)

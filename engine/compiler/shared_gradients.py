@@ -27,14 +27,19 @@ from .compiled_program import CompiledProgram, ProgramExecutor
 class GradientBuffer:
     def __init__(self, storage: UntypedStorage) -> None:
         self.storage = storage
+        self._lend_anew()
+
+    def _lend_anew(self) -> None:
         # A slice is a second storage object for the same memory. Tapes never refer to it, so its references can be
         # counted: those that are not `_tensors` belong to a `.grad` or to the user.
-        self._lent_storage = storage[:]
+        self._lent_storage = self.storage[:]
         self._tensors: dict[View, Tensor] = {}
         self._own_references = storage_use_count(self._lent_storage)
 
     def tensor_to_lend(self, view: View) -> Tensor:
         """Return a tensor over the buffer, of which to lend a new `detach()` each time."""
+        if self._lent_storage.data_ptr() != self.storage.data_ptr():  # As after `share_memory_()` on a `.grad`.
+            self._lend_anew()
         view = replace(view, buffer=0)
         if view not in self._tensors:
             self._tensors[view] = tensor_over(self._lent_storage, view)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import fx
 from torch._ops import OpOverload
+from torch.jit._recursive import ignored_attributes as jit_ignored_attributes
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim.optimizer import (
     _global_optimizer_post_hooks,
@@ -205,6 +206,16 @@ def backward_has_inputs() -> bool:
     return not torch.autograd._is_checkpoint_valid()
 
 
+def is_batched(gradient: torch.Tensor) -> bool:
+    """Return whether a gradient stands for several, as under `is_grads_batched` or `vmap`."""
+    return torch._C._functorch.is_legacy_batchedtensor(gradient) or torch._C._functorch.is_batchedtensor(gradient)
+
+
+def outside_batched_backward() -> AbstractContextManager[object]:
+    """Return a context in which random operators run, although `is_grads_batched` forbids them."""
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C._dispatch_key_parse("VmapMode")))
+
+
 def allowing_reentrant_checkpoints() -> AbstractContextManager[None]:
     """Return a context in which a reentrant checkpoint does not refuse to run under `autograd.grad`."""
     return intercept(torch.autograd, "_is_checkpoint_valid", lambda _original: True)
@@ -289,6 +300,16 @@ def tensor_hooks(tensor: torch.Tensor) -> list[list[Callable[..., Any]]]:
     return [list((getattr(tensor, kind) or {}).values()) for kind in TENSOR_HOOKS]
 
 
+def live_gradient_hooks(tensor: torch.Tensor) -> Mapping[int, Callable[..., Any]]:
+    """Return the mapping that `register_hook` adds to. It stays valid after the tensor has been freed."""
+    tensor.register_hook(print).remove()
+    return tensor._backward_hooks  # type: ignore[return-value]
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
 def generator_identity(generator: torch.Generator) -> int:
     """Return the address of the C++ generator. The dispatcher wraps it in a new Python object for each call."""
     return generator._cdata  # type: ignore[attr-defined]
@@ -345,8 +366,16 @@ def call_override_of(module: torch.nn.Module) -> Callable[..., Any] | None:
     return vars(module).get("_compiled_call_impl")
 
 
+def module_being_called() -> torch.nn.Module | None:
+    """Return the module whose `__call__` called the caller, or None if something else did."""
+    frame = sys._getframe(2)
+    return frame.f_locals["self"] if frame.f_code is torch.nn.Module._wrapped_call_impl.__code__ else None
+
+
 def set_call_override(module: torch.nn.Module, call: Callable[..., Any] | None) -> None:
-    """Set what calling the module runs. Its copies and pickles do not have that."""
+    """Set what calling the module runs. Its copies, its pickles and its TorchScript do not have that."""
+    if "_compiled_call_impl" not in jit_ignored_attributes:
+        jit_ignored_attributes.append("_compiled_call_impl")
     for name in _OVERRIDE_ATTRIBUTES:
         vars(module).pop(name, None)
     if call is not None:

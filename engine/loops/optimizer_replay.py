@@ -210,7 +210,7 @@ class _EagerCost:
     """Times PyTorch's own updates, to decide when a replay will repay loading Triton and compiling its kernel."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        parameters = parameters_of(optimizer)
+        parameters = [parameter for parameter in parameters_of(optimizer) if not torch.nn.parameter.is_lazy(parameter)]
         # The host's clock does not see the further passes over memory that an unfused update makes.
         elements = 0 if optimizer.defaults.get("fused") else sum(parameter.numel() for parameter in parameters)
         self._device_s = elements * _UNFUSED_S_PER_ELEMENT

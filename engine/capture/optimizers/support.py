@@ -56,7 +56,7 @@ def why_unsupported_optimizer(optimizer: Optimizer) -> str | None:
     """Return why no part of the optimizer's step can be recorded, or None if that depends on its groups."""
     if type(optimizer) not in SUPPORTED_OPTIMIZERS or not _is_defined_by_pytorch(type(optimizer).step):
         return "only PyTorch's own SGD, Adam and AdamW are recorded"
-    parameters = parameters_of(optimizer)
+    parameters = [parameter for parameter in parameters_of(optimizer) if not torch.nn.parameter.is_lazy(parameter)]
     if len({parameter.data_ptr() for parameter in parameters}) < len(parameters):
         return "two of its parameters share their memory"
     return None

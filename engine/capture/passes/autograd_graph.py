@@ -8,7 +8,7 @@ and returns those gradients in eager's order:
     one node   x ◀─ three edges, and the residual        the same
 """
 
-import weakref
+import copy
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -24,12 +24,12 @@ from ...device.patches import intercept
 from ...device.torch_private import (
     allowing_reentrant_checkpoints,
     autograd_number_of,
-    tensor_hooks,
     without_gradient_hooks,
 )
 from ...errors import GraphBreak
 
 Gradients = Sequence[Tensor | None]
+OutputUses = tuple[tuple[int, tuple[int, ...]], ...]  # An output's index, and another's for each use that it makes.
 
 _NESTED_BACKWARD = "its backward pass starts another, whose gradients a replay would add up in another order"
 
@@ -45,7 +45,8 @@ class _ModuleCall(torch.autograd.Function):
         ctx.backward_pass = backward_pass
         ctx.edge_count = len(edges)
         ctx.set_materialize_grads(False)
-        return tuple(outputs)
+        # Two outputs may be one tensor, as copies of `y` and `y.detach()` are. Each needs a history of its own.
+        return tuple(output.detach() for output in outputs)
 
     @staticmethod
     def backward(ctx: Any, *output_gradients: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -58,12 +59,6 @@ def behind_one_node(outputs: list[Tensor], edges: Sequence[Tensor], backward_pas
     """Return the outputs with one node as their history, which leads to the tensors in `edges`."""
     attached: Sequence[Tensor] = _ModuleCall.apply(backward_pass, outputs, *edges)
     return attached
-
-
-def wants_gradient(reference: "weakref.ref[Tensor]") -> bool:
-    """Return whether the tensor, if it is still alive, has a hook or retains its gradient."""
-    tensor = reference()
-    return tensor is not None and (tensor.retains_grad or any(tensor_hooks(tensor)))
 
 
 def is_cast(node: Node) -> bool:
@@ -101,20 +96,46 @@ class InnerGraph:
         self._source_of = {(edge.node, edge.output_nr): index for index, edge in self._source_edges.items()}
         self._cast_of = {get_gradient_edge(item).node: index for index, item in enumerate(cast_weights, len(sources))}
         self._casts: list[GradientEdge] = []
+        self._leaf_sources = [index for index in self._source_edges if sources[index].is_leaf]
+        self._find_edges()
+
+    def cut_at_outputs(self) -> "InnerGraph":
+        """Return a copy in which an output is a source for the nodes that use it. Output `i` is source `-1 - i`."""
+        cut = copy.copy(self)
+        outputs = {-1 - index: root for index, root in enumerate(self._roots)}
+        cut._source_edges = self._source_edges | outputs
+        cut._source_of = self._source_of | {(root.node, root.output_nr): source for source, root in outputs.items()}
+        cut.other_leaves = []
+        cut._find_edges()
+        return cut
+
+    def output_uses(self) -> OutputUses:
+        """Return the outputs that are computed from others, the earliest first."""
+        if not self.feeding_outputs():
+            return ()
+        cut = self.cut_at_outputs()
+        order = sorted(range(self.output_count), key=lambda index: autograd_number_of(self._roots[index].node))
+        used = ((index, tuple(-1 - source for source in cut._uses_by([index]) if source < 0)) for index in order)
+        return tuple((index, others) for index, others in used if others)
+
+    def _find_edges(self) -> None:
         self._uses: dict[Node, list[tuple[int, int]]] = {}  # The numbers of a node's edges, with their sources.
         self.nodes = self._walk(self._roots, self._uses, self.other_leaves)
         used = [source for uses in self._uses.values() for _, source in uses]
-        self.edges = sorted(set(used) if sums_uses else used)
+        self.edges = sorted(set(used) if self._sums_uses else used)
         self.certain_edge_count = len(self.edges)
         # What a reentrant checkpoint uses shows only in the backward pass, so each parameter gets an edge for that.
         if any(isinstance(node, BackwardCFunction) and "Checkpoint" in node.name() for node in self.nodes):
-            self.edges += [index for index in self._source_edges if sources[index].is_leaf]
+            self.edges += self._leaf_sources
 
     def sources_of(self, outputs: Iterable[int]) -> set[int]:
         """Return the sources that the outputs with these indices depend on."""
+        return set(self._uses_by(outputs))
+
+    def _uses_by(self, outputs: Iterable[int]) -> list[int]:
         uses: dict[Node, list[tuple[int, int]]] = {}
         self._walk([self._roots[index] for index in outputs], uses, [])
-        return {source for node_uses in uses.values() for _, source in node_uses}
+        return [source for node_uses in uses.values() for _, source in node_uses]
 
     def feeding_outputs(self) -> list[int]:
         """Return the indices of the outputs from which another output is computed."""

@@ -49,6 +49,11 @@ class RecordingListener:
     watch_backward: Callable[[list[Tensor], InnerGraph], None]  # For a call that stores tensors besides returning some.
 
 
+def keeps_changing(reason: str) -> GraphBreak:
+    """Return the graph break for a guard that fails in every call. `reason` names what changes."""
+    return GraphBreak(f"{reason} from call to call. Keep it in a tensor, and update that in place, as copy_() does")
+
+
 class PassCapturer(Capturer):
     def __init__(self, step: StepFunction) -> None:
         super().__init__(step)
@@ -78,6 +83,12 @@ class PassCapturer(Capturer):
         if candidate.recorded is None:
             return self._record(specialization, arguments, may_refuse=not captured)
         return self._observe_other_shapes(candidate.recorded, specialization, arguments)
+
+    def fails_only_guards(self, arguments: Arguments) -> bool:
+        """Return whether captures of calls with this input signature have begun, and none of their guards hold."""
+        modes = self.read_modes()
+        matching = [specialization for specialization in self._known(()) if specialization.matches(arguments, modes)]
+        return bool(matching) and not any(specialization.guards.hold() for specialization in matching)
 
     def awaits_backward(self) -> bool:
         """Return whether a recorded forward pass may still get its backward pass."""
@@ -153,8 +164,7 @@ class PassCapturer(Capturer):
         self._traced_shapes.append(arguments.shapes)
         if self._traced_shapes.count(arguments.shapes) == _MAX_TRACES_IN_A_ROW:
             self._traced_shapes.clear()
-            cause = f"{reason} from call to call. Keep what changes in a tensor"
-            return EagerCall(self.step.function(*arguments.args, **arguments.kwargs), reason, [GraphBreak(cause)])
+            return EagerCall(self.step.function(*arguments.args, **arguments.kwargs), reason, [keeps_changing(reason)])
         return super()._trace(arguments, modes, reason)
 
     def _record(self, specialization: Specialization, arguments: Arguments, *, may_refuse: bool) -> EagerCall:

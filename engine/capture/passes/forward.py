@@ -52,7 +52,8 @@ class WatchedForward:
         """Without `advanced_iterators`, the call is known to change no Python state."""
         specialization = self._specialization
         graph_breaks = [] if advanced_iterators is None else specialization.review_changes(advanced_iterators)
-        side_effects, made = self._tracker.finish(as_pytree(result, self._existing_objects()), specialization.stored)
+        result = as_pytree(result, self._existing_objects(), self._passed.containers)
+        side_effects, made = self._tracker.finish(result, specialization.stored)
         differentiable = tuple(key for key, tensor in made.items() if tensor.requires_grad)
         graph = InnerGraph(
             [made[key] for key in differentiable],

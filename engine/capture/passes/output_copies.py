@@ -19,7 +19,8 @@ class OutputCopier:
         self._shared: list[dict[View, list[Key]]] = []
         for buffer, outputs in by_buffer.items():
             (view, keys), *others = outputs.items()
-            if not others and len(keys) == 1 and view.is_dense and view.byte_range == (0, buffer_bytes[buffer]):
+            fills_buffer = view.is_dense and view.byte_range == (0, buffer_bytes[buffer])
+            if not others and len(keys) == 1 and fills_buffer and not (view.conjugate or view.negative):
                 self._whole += keys
             else:
                 self._shared.append(outputs)

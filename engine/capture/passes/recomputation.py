@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ...device.torch_private import outside_batched_backward
 from ...runtime.snapshot import Snapshot
 from ..arguments import Arguments
 from ..recorder import uncompiled
@@ -32,10 +33,11 @@ class RepeatableForward:
     written: Sequence[Tensor]  # All persistent tensors that it changes.
     autocast_dtype: torch.dtype | None
 
-    def differentiate(self, output_gradients: Gradients, edges: Sequence[int]) -> Gradients:
-        """Return the gradient along each of the original call's edges. The state ends as it was."""
+    def differentiate(self, output_gradients: Gradients, edges: Sequence[int], *, cut: bool = False) -> Gradients:
+        """Return the gradient along each of these edges. The state ends as it was. For `cut`, see `cut_at_outputs`."""
         specialization = self.specialization
         with ExitStack() as stack:
+            stack.enter_context(outside_batched_backward())
             generators = self.state_before.generator_states
             stack.enter_context(Snapshot(self.written, generators, device=None))
             stack.enter_context(specialization.entries_as_recorded())
@@ -47,6 +49,8 @@ class RepeatableForward:
             with torch.enable_grad(), autocast, casting_anew(specialization.shared_casts), uncompiled():
                 watched = WatchedForward(specialization, passed, passed)
                 graph = watched.finish(specialization.step.function(*passed.args, **passed.kwargs), None).graph
+            if cut:
+                graph = graph.cut_at_outputs()
             gradients = graph.differentiate(output_gradients, retain_graph=False)
         by_source: dict[int, list[Tensor]] = {source: [] for source in (*edges, *graph.edges)}
         for source, gradient in zip(graph.edges, gradients, strict=True):

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...device.torch_private import backward_keeps_graph, count_cuda_reseedings, tensor_version
+from ...device.torch_private import backward_keeps_graph, count_cuda_reseedings, is_batched, tensor_version
 from ...errors import GraphBreak
 from ...runs.run import Check
 from ...runtime.passes import load_gradient
@@ -37,18 +37,25 @@ from ..source_lines import call_step
 from ..specialization import Specialization
 from ..watchers import HiddenWriteDetector, Watcher
 from .autocast_region import casting_anew
-from .autograd_graph import Gradients, InnerGraph, behind_one_node
+from .autograd_graph import Gradients, InnerGraph, OutputUses
 from .forward import ForwardOutcome, WatchedForward, empty_with_strides, sources_of
+from .linked_outputs import INNER_GRADIENT, with_history
 from .observation import PassObservation
 from .output_copies import OutputCopier
 from .recomputation import RepeatableForward
 
 DOUBLE_BACKWARD = GraphBreak("its gradients are differentiated again, with create_graph=True")
 REPEATED_BACKWARD = GraphBreak("several backward passes go through one forward pass")
+BATCHED_BACKWARD = GraphBreak("its backward pass is vectorized, as with is_grads_batched=True")
 OTHER_BACKWARD = GraphBreak("which of its outputs get a gradient, or in what layout, changes from one call to the next")
 CHANGED_STATE = GraphBreak("its backward pass runs Python, and what that may read changes after the forward pass")
-INNER_GRADIENT = GraphBreak("the script takes the gradient of one of its outputs, from which another is computed")
 NEW_CODE = GraphBreak("it runs other code than before")
+
+FREED_GRAPH = (
+    "Trying to backward through the graph a second time. Saved intermediate values of the graph are freed when you "
+    "call .backward() or autograd.grad(). Specify retain_graph=True if you need to backward through the graph a second "
+    "time."
+)
 
 _MAX_EXTRA_GRADIENT_BYTES = 2**28
 
@@ -78,7 +85,7 @@ class BackwardSignature:
 @dataclass(frozen=True, kw_only=True)
 class RecordedPasses(RecordedCall):
     differentiable: tuple[Key, ...]  # The outputs of the node.
-    feeding: tuple[int, ...]  # The indices of those from which another is computed.
+    output_uses: OutputUses
     edges: tuple[int, ...]  # For each edge of the node, its index in `sources_of`.
     gradient_keys: tuple[Key | None, ...]  # For each edge, the tape's output, or None if no gradient flows along it.
     backward_signature: BackwardSignature
@@ -160,6 +167,9 @@ class PassRecording:
             return self._repeatable.differentiate(output_gradients, self._graph.edges)
         if self._backward_passes > 1:
             self._on_irregular(REPEATED_BACKWARD)
+        elif are_batched(output_gradients):
+            self._on_irregular(BATCHED_BACKWARD)
+            self._release()
         try:
             if self.is_wanted:
                 with self._around_backward():
@@ -169,6 +179,13 @@ class PassRecording:
             self._release()
             if not keeps_graph:
                 self._repeatable = None
+
+    def backward_to_outputs(self, output_gradients: Gradients, edges: Sequence[int] | None) -> Gradients:
+        if self._repeatable is None:
+            raise RuntimeError(FREED_GRAPH)
+        self._on_irregular(INNER_GRADIENT)
+        self._release()
+        return self._repeatable.differentiate(output_gradients, edges or self._graph.edges, cut=True)
 
     def _prepare(self, arguments: Arguments) -> tuple[ArgumentCopies, WatchedForward]:
         """Copy the arguments to new memory, since several calls may wait for their backward passes at once."""
@@ -232,7 +249,8 @@ class PassRecording:
         )
         sources = [*sources_of(specialization, arguments.tensors), *casts]
         edges = [sources[index] for index in outcome.graph.edges]
-        attached = behind_one_node([outputs[key] for key in outcome.differentiable], edges, self)
+        self._output_uses = outcome.graph.output_uses()
+        attached = with_history([outputs[key] for key in outcome.differentiable], self._output_uses, edges, self)
         outputs |= zip(outcome.differentiable, attached, strict=True)
         return outcome.side_effects.apply(arguments, outputs.__getitem__, clone_tensors=False)
 
@@ -312,7 +330,7 @@ class PassRecording:
             without_gradient=[],
             static_gradients={},
             differentiable=outcome.differentiable,
-            feeding=tuple(graph.feeding_outputs()),
+            output_uses=self._output_uses,
             edges=tuple(edges),
             gradient_keys=tuple(keys),
             backward_signature=BackwardSignature.of(output_gradients, specialization.device),
@@ -397,6 +415,10 @@ class PassRecording:
         """Let go of the results, which only a recording of the backward pass needs."""
         self.is_wanted = False
         self._outcome = None
+
+
+def are_batched(gradients: Gradients) -> bool:
+    return any(gradient is not None and is_batched(gradient) for gradient in gradients)
 
 
 def static_inputs_of(specialization: Specialization, arguments: Arguments) -> list[Tensor]:

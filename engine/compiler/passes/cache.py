@@ -22,16 +22,16 @@ from torch import Tensor
 from ...activity import logger
 from ...capture.arguments import Arguments, ModuleArguments
 from ...capture.capturer import BEING_CAPTURED, OTHER_VALUE, EagerCall, ObservedCall
-from ...capture.passes.capturer import PassCapturer, RecordingListener
+from ...capture.passes.capturer import PassCapturer, RecordingListener, keeps_changing
 from ...capture.passes.recording import OTHER_BACKWARD
 from ...capture.recorded_call import RecordedCall
 from ...capture.recorder import own_failure
 from ...capture.results import objects_in
 from ...capture.segment_step import replay_modes
-from ...capture.source_lines import definition_of
+from ...capture.source_lines import call_stack, definition_of
 from ...capture.step_function import StepFunction
 from ...device.hardware import is_out_of_memory
-from ...device.torch_private import is_profiling
+from ...device.torch_private import is_profiling, next_autograd_number
 from ...errors import GraphBreak, LaneworkError, RunError, UnreplayableError, first_line
 from ...measure.stopwatch import Stopwatch
 from ...schedules.recipe import Options
@@ -252,7 +252,7 @@ class PassCache(ReplayCache):
 
     def _capture_or_run(self, arguments: Arguments, kind: CallKind) -> Any:
         self.make_room_for(arguments.args, arguments.kwargs)
-        kind.note_miss(arguments.shapes)
+        kind.note_miss(arguments.shapes, call_stack())
         if self._is_waiting_for_backward(kind):
             return self._call_eagerly(arguments, BEING_CAPTURED)
         if postponement := kind.postponement(arguments.shapes, needs_times=self._must_pay):
@@ -281,11 +281,11 @@ class PassCache(ReplayCache):
         return self._calls_waited > 0 or self.calls < self._next_recording_call
 
     def _probe(self, arguments: Arguments, kind: CallKind, reason: str) -> Any:
-        shapes = arguments.shapes
+        shapes, site = arguments.shapes, kind.latest_site
         times = self.timings.eager[kind, shapes] if kind.has_come_back(shapes) else PassTimes()
 
         def on_backward() -> None:
-            kind.note_backward(shapes, probe.launch_count)
+            kind.note_backward(site, probe.launch_count)
 
         self._note_miss(reason)
         self.setup_calls += 1
@@ -297,31 +297,38 @@ class PassCache(ReplayCache):
     def _capture(self, arguments: Arguments, kind: CallKind) -> Any:
         captured = [entry.captured for entry in self.entries]
         is_under_way = self._capturer.is_capturing(arguments, has_replays=bool(captured))
-        if any(entry.shapes == arguments.shapes for entry in self.entries):
+        has_entry = any(entry.shapes == arguments.shapes for entry in self.entries)
+        if has_entry or (not is_under_way and self._capturer.fails_only_guards(arguments)):
             kind.misses_in_a_row += 1
         if not (is_under_way or self._budget.allows_capture()):
             reason = self._capturer.why_no_match(arguments, captured) or OTHER_PATH
             if kind.misses_in_a_row > _MAX_MISSES_IN_A_ROW:
-                self._refuse(kind, GraphBreak(f"{reason} from call to call. Keep what changes in a tensor"))
+                self._refuse(kind, keeps_changing(reason))
             return self._call_eagerly(arguments, reason)
         kind.calls_in_vain += 1
         if kind.calls_in_vain > _MAX_CALLS_IN_VAIN:
             self._refuse(kind, GraphBreak("its operations keep changing from one call to the next"))
             return self._call_eagerly(arguments, BEING_CAPTURED)
         self._listen_for(kind)
+        first_number = next_autograd_number()
         with self._setting_up(), self._budget.capturing(begins=not is_under_way), self._postponing_collections():
             call = self._capturer.call(arguments, captured)
         self._budget.device = self._capturer.device
         self._note_miss(call.reason)
         self._on_progress(kind, call)
+        # Only some calls of a kind may be irregular, as MAML's inner ones are. That should show before a replay.
+        self._untimed_probe(kind).watch_result(call.result, first_number)
         return call.result
+
+    def _untimed_probe(self, kind: CallKind) -> Probe:
+        return Probe(self._capturer.device, PassTimes(), lambda: None, partial(self._refuse, kind))
 
     def _listen_for(self, kind: CallKind) -> None:
         self._capturer.listener = RecordingListener(
             on_progress=partial(self._on_progress, kind),
             on_irregular=partial(self._refuse, kind),
             around_backward=self._recording_backward,
-            watch_backward=Probe(self._capturer.device, PassTimes(), lambda: None, partial(self._refuse, kind)).watch,
+            watch_backward=self._untimed_probe(kind).watch,
         )
 
     @contextmanager

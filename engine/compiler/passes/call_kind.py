@@ -35,26 +35,30 @@ class CallKind:
     replays: int = 0
     recomputed: int = 0  # The replays whose backward pass was not the recorded one.
     calls_in_vain: int = 0  # Those traced or recorded since a capture last gave an entry.
-    misses_in_a_row: int = 0  # Of calls whose shapes have an entry.
+    misses_in_a_row: int = 0  # Of calls whose shapes have an entry, or whose capture a failed guard has ended.
+    latest_site: int = 0  # A hash of the latest miss's shapes and call stack.
     _misses: int = 0
     _timed_calls: int = 0
     _shape_counts: Counter[Hashable] = field(default_factory=Counter)
-    _shapes_with_backward: set[Hashable] = field(default_factory=set)  # Of the calls that were probed.
+    _site_counts: Counter[int] = field(default_factory=Counter)  # Of the misses whose backward pass was in doubt.
+    _sites_with_backward: set[int] = field(default_factory=set)  # Of the calls that were probed.
 
     @property
     def rarely_recomputes(self) -> bool:
         """Whether only a few calls get other gradients than the recorded ones, as the last step of an RNN does."""
         return self.recomputed <= max(_MAX_RECOMPUTED_SHARE * self.replays, _RECOMPUTATIONS_IGNORED)
 
-    def note_miss(self, shapes: Hashable) -> None:
+    def note_miss(self, shapes: Hashable, call_stack: Hashable) -> None:
+        self.latest_site = hash((shapes, call_stack))
         self._misses += 1
         if len(self._shape_counts) > _SHAPES_REMEMBERED:
             self._shape_counts.clear()
+            self._site_counts.clear()
         self._shape_counts[shapes] += 1
 
-    def note_backward(self, shapes: Hashable, launch_count: int) -> None:
+    def note_backward(self, site: int, launch_count: int) -> None:
         """Note that a probed call got an ordinary backward pass."""
-        self._shapes_with_backward.add(shapes)
+        self._sites_with_backward.add(site)
         self.most_launches = max(self.most_launches, launch_count)
 
     def has_come_back(self, shapes: Hashable) -> bool:
@@ -63,12 +67,13 @@ class CallKind:
 
     def postponement(self, shapes: Hashable, *, needs_times: bool) -> Postponement | None:
         """Return why the latest miss should not be captured, or None if it may be."""
-        if not self._shapes_with_backward:
+        if not self._sites_with_backward:
             is_probed = self._misses <= _PROBES_BEFORE_BACKOFF or self._misses % _PROBES_BEFORE_BACKOFF == 0
             return Postponement(BEING_WATCHED if self._misses == 1 else _NO_BACKWARD, is_probed)
-        if self.has_calls_without_backward and shapes not in self._shapes_with_backward:
-            # An actor's rollouts need gradients too, but have another batch size than its training calls.
-            return Postponement(_NO_BACKWARD, is_probed=self._shape_counts[shapes].bit_count() == 1)
+        if self.has_calls_without_backward and self.latest_site not in self._sites_with_backward:
+            # An actor's rollouts and a generator's detached samples need gradients too, but come from other lines.
+            self._site_counts[self.latest_site] += 1
+            return Postponement(_NO_BACKWARD, is_probed=self._site_counts[self.latest_site].bit_count() == 1)
         if self.is_being_captured:
             return None
         if not self.has_come_back(shapes):

@@ -12,18 +12,21 @@ from torch import Tensor
 from ...capture.arguments import Arguments
 from ...capture.capturer import CapturedCall
 from ...capture.data_dependent_reads import exact_value
-from ...capture.passes.autograd_graph import Gradients, behind_one_node, wants_gradient
+from ...capture.passes.autograd_graph import Gradients
 from ...capture.passes.forward import empty_with_strides, sources_of
+from ...capture.passes.linked_outputs import INNER_GRADIENT, with_history
 from ...capture.passes.output_copies import OutputCopier
 from ...capture.passes.recomputation import RepeatableForward
 from ...capture.passes.recording import (
+    BATCHED_BACKWARD,
     CHANGED_STATE,
     DOUBLE_BACKWARD,
-    INNER_GRADIENT,
+    FREED_GRAPH,
     OTHER_BACKWARD,
     REPEATED_BACKWARD,
     BackwardSignature,
     RecordedPasses,
+    are_batched,
 )
 from ...capture.random_draws import is_rewind
 from ...device.torch_private import backward_keeps_graph, count_cuda_reseedings, storage_identity
@@ -44,11 +47,6 @@ from .gradient_delivery import GradientDelivery
 
 _RECORDINGS_PER_AUDIT = 4  # An audit also checks its recording, and starts the executors again.
 _MIN_AUDIT_S = 0.5
-_FREED = (
-    "Trying to backward through the graph a second time. Saved intermediate values of the graph are freed when you "
-    "call .backward() or autograd.grad(). Specify retain_graph=True if you need to backward through the graph a second "
-    "time."
-)
 
 
 class ActivationMemory(GraphPool):
@@ -153,7 +151,9 @@ class StartedPasses:
         self._running_modes = program.running_modes
         self._example, self._autocast_dtype = entry.captured.example, entry.captured.autocast_dtype
         self._written = entry.written
-        saved = _forward_writes(call.tape) if self._speculations else _state_that_decides_results(call.tape)
+        # On a CPU, bad data makes an operator raise. The script may catch that, and go on from eager's state.
+        self._may_fail = bool(self._speculations) or tape.device.type == "cpu"
+        saved = _forward_writes(call.tape) if self._may_fail else _state_that_decides_results(call.tape)
         self._state_before = Snapshot(saved, entry.generators, device=None)
         self._save_state = self._state_before.refresher() if saved or entry.generators else None
         check_races(segment.graph, segment.plan)
@@ -171,8 +171,7 @@ class StartedPasses:
         results = self._copy_results({key: outputs[keys[key]] for key in self._result_keys})
         edges = [*map(arguments.tensors.__getitem__, self._argument_edges), *self._parameter_edges]
         edges += map(casts.__getitem__, self._cast_edges)
-        attached = behind_one_node([results[key] for key in call.differentiable], edges, replayed)
-        replayed.feeding = [weakref.ref(attached[index]) for index in call.feeding]
+        attached = with_history([results[key] for key in call.differentiable], call.output_uses, edges, replayed)
         results.update(zip(call.differentiable, attached, strict=True))
         return call.side_effects.apply(arguments, results.__getitem__, clone_tensors=False)
 
@@ -187,8 +186,8 @@ class StartedPasses:
         gradients |= self._copy_gradients(outputs)
         return [key and gradients[key] for key in self._gradient_keys]
 
-    def recompute(self, output_gradients: Gradients, originals: Sequence[Tensor | None]) -> Gradients:
-        repeatable = RepeatableForward(
+    def repeatable(self, originals: Sequence[Tensor | None]) -> RepeatableForward:
+        return RepeatableForward(
             self.call.specialization,
             self._example,
             self.inputs,
@@ -197,7 +196,6 @@ class StartedPasses:
             self._written,
             self._autocast_dtype,
         )
-        return repeatable.differentiate(output_gradients, self.call.edges)
 
     def _run_forward(self) -> Tensors:
         try:
@@ -206,7 +204,7 @@ class StartedPasses:
             if any(exact_value(outputs[key].item()) != value for key, value in self._speculations.items()):
                 raise FailedSpeculation
         except Exception as error:
-            if not self._speculations:
+            if not self._may_fail:
                 raise
             self._state_before.restore()  # A wrong speculation can also make an operator fail.
             raise FailedSpeculation from error
@@ -235,7 +233,6 @@ class ReplayedCall:
         around_backward: Callable[[], AbstractContextManager[object]],
     ) -> None:
         self.started: StartedPasses | None = started
-        self.feeding: list[weakref.ref[Tensor]] = []  # The outputs from which another is computed.
         self._memory = memory
         self._originals = [tensor if tensor.requires_grad else None for tensor in arguments.tensors]
         self._on_irregular = on_irregular
@@ -246,12 +243,10 @@ class ReplayedCall:
     def backward(self, output_gradients: Gradients) -> Gradients:
         started = self.started
         if started is None:
-            raise RuntimeError(_FREED)
-        if any(map(wants_gradient, self.feeding)):
-            self._on_irregular(INNER_GRADIENT)
+            raise RuntimeError(FREED_GRAPH)
         if graph_break := self._why_not_replayable(started.call, output_gradients):
             self._on_irregular(graph_break)
-            gradients = started.recompute(output_gradients, self._originals)
+            gradients = started.repeatable(self._originals).differentiate(output_gradients, started.call.edges)
         else:
             self._has_activations = False
             with self._around_backward():
@@ -259,6 +254,14 @@ class ReplayedCall:
         if not backward_keeps_graph():
             self.release()
         return gradients
+
+    def backward_to_outputs(self, output_gradients: Gradients, edges: Sequence[int] | None) -> Gradients:
+        started = self.started
+        if started is None:
+            raise RuntimeError(FREED_GRAPH)
+        self._on_irregular(INNER_GRADIENT)
+        repeatable = started.repeatable(self._originals)
+        return repeatable.differentiate(output_gradients, edges or started.call.edges, cut=True)
 
     def release(self) -> None:
         self.started = None
@@ -270,6 +273,8 @@ class ReplayedCall:
             return DOUBLE_BACKWARD
         if not self._has_activations:
             return REPEATED_BACKWARD
+        if are_batched(output_gradients):
+            return BATCHED_BACKWARD
         if not call.backward_signature.covers(BackwardSignature.of(output_gradients, call.tape.device)):
             return OTHER_BACKWARD
         if call.backward_runs_python and not call.specialization.guards.hold():

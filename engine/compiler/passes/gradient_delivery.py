@@ -48,6 +48,8 @@ class GradientDelivery:
 
     def around(self, backward: Callable[[], Tensors]) -> tuple[Tensors, Tensors]:
         """Run the backward pass. Return its outputs, and the tensors to give autograd for those in `keys`."""
+        if self.tape.device.type == "cpu":  # Only there can a storage move, and it then is no longer the buffer.
+            self._gradients = [replace(item, tensor=item.buffer.tensor_to_lend(item.view)) for item in self._gradients]
         in_use = [gradient for gradient in self._gradients if gradient.buffer.is_referenced]
         if in_use:
             in_use = self._move_accumulated(in_use)

@@ -1,7 +1,6 @@
 """Looks on at an ordinary eager call, to learn whether its backward pass can be replayed and how long it takes."""
 
-import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,25 +9,30 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from ...capture.passes.autograd_graph import Gradients, InnerGraph, is_cast, wants_gradient
-from ...capture.passes.recording import DOUBLE_BACKWARD, INNER_GRADIENT, REPEATED_BACKWARD
+from ...capture.passes.autograd_graph import Gradients, InnerGraph, is_cast
+from ...capture.passes.linked_outputs import INNER_GRADIENT, GradientRequests
+from ...capture.passes.recording import DOUBLE_BACKWARD, REPEATED_BACKWARD
 from ...capture.results import objects_in
+from ...capture.state_tensors import has_plain_memory
 from ...device.torch_private import (
     autocast_depth,
     autograd_number_of,
-    backward_has_inputs,
     next_autograd_number,
     running_backward_pass,
+    storage_identity,
+    tensor_version,
+    view_base,
 )
 from ...errors import GraphBreak
 from ...measure.stopwatch import Stopwatch
 from .timings import PassTimes
 
 _VIEWS_AND_CASTS = ("View", "UnsafeView", "Reshape", "TBackward", "Transpose", "Permute", "Expand", "ToCopy")
+_EDITED_VIEW = GraphBreak("the script changes one of its outputs in place, and another is a view of the same tensor")
 
 
 class Probe:
-    """Call `run` or `watch` once. It only adds hooks to the call's own autograd nodes, which change no result."""
+    """It looks on at one call, and only adds hooks to the call's own autograd nodes, which change no result."""
 
     def __init__(
         self,
@@ -45,17 +49,22 @@ class Probe:
         self._on_irregular = on_irregular
         self._backward_pass: int | None = None
         self._running: Stopwatch | None = None
-        self._feeding: list[weakref.ref[Tensor]] = []
+        self._requests = GradientRequests(())
+        self._versions: list[tuple[Tensor, int]] = []  # Of the outputs that share memory.
 
     def run(self, call: Callable[[], Any]) -> Any:
         first_number = next_autograd_number()
         with Stopwatch(self._device) as stopwatch:
             result = call()
         self._times.forward.append(stopwatch)
+        self.watch_result(result, first_number)
+        return result
+
+    def watch_result(self, result: Any, first_number: int) -> None:
+        """Look on at the backward pass of a call whose autograd nodes have numbers from `first_number` on."""
         tensors = (value for value in objects_in(result) if isinstance(value, Tensor))
         outputs = [item for item in tensors if item.grad_fn and autograd_number_of(item.grad_fn) >= first_number]
         self.watch(outputs, InnerGraph(outputs, (), first_number))
-        return result
 
     def watch(self, outputs: list[Tensor], graph: InnerGraph) -> None:
         """Watch the backward pass of a call that has just ended."""
@@ -63,8 +72,12 @@ class Probe:
             return
         computing = [node for node in graph.nodes if not node.name().startswith(_VIEWS_AND_CASTS)]
         self.launch_count = len(computing) + len(graph.other_leaves)
-        self._feeding = [weakref.ref(outputs[index]) for index in graph.feeding_outputs()]
-        for output in outputs:
+        self._requests = GradientRequests([outputs[index] for index in graph.feeding_outputs()])
+        shared = _sharing_memory(outputs)
+        self._versions = [(output.detach(), tensor_version(output)) for output in shared]
+        # Changing a view in place gives it a new node, which leads straight to that of its base.
+        bases = (view_base(output) for output in outputs)
+        for output in (*outputs, *(base for base in bases if base is not None and base.grad_fn in graph.nodes)):
             output.grad_fn.register_prehook(self._on_start)  # type: ignore[union-attr]
         min(graph.nodes, key=autograd_number_of).register_hook(self._on_end)
         if self.on_shared_cast and autocast_depth():
@@ -78,18 +91,27 @@ class Probe:
             self._on_irregular(DOUBLE_BACKWARD)
         elif self._backward_pass is not None:
             self._on_irregular(REPEATED_BACKWARD)
-        elif self._feeding and (backward_has_inputs() or any(map(wants_gradient, self._feeding))):
+        elif self._requests:
             self._on_irregular(INNER_GRADIENT)
+        elif any(tensor_version(tensor) != version for tensor, version in self._versions):
+            self._on_irregular(_EDITED_VIEW)
         else:
             self._on_backward()
             self._running = Stopwatch(self._device).__enter__()
         self._backward_pass = backward_pass
+        self._versions = []
 
     def _on_end(self, *_gradients: object) -> None:
         if self._running:
             self._running.__exit__()
             self._times.backward.append(self._running)
             self._running = None
+
+
+def _sharing_memory(tensors: list[Tensor]) -> list[Tensor]:
+    plain = list(filter(has_plain_memory, tensors))
+    counts = Counter(map(storage_identity, plain))
+    return [tensor for tensor in plain if counts[storage_identity(tensor)] > 1]
 
 
 def _watch_casts(nodes: list[Node], on_shared: Callable[[], None]) -> None:

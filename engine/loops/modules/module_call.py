@@ -27,9 +27,11 @@ from ...device.torch_private import (
     dispatch_modes,
     is_being_transformed,
     is_under_dynamo,
+    module_being_called,
     plain_call_of,
     running_backward_pass,
     saved_tensor_hooks,
+    set_call_override,
 )
 from ...errors import GraphBreak
 from ...runs.run import Check
@@ -104,7 +106,13 @@ class ModuleCall:
         return self._cache.entries if self._cache else []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_under_dynamo() or _thread.is_in_outer_module:
+        if is_under_dynamo():
+            return self._call(*args, **kwargs)
+        called = module_being_called()
+        if called is not None and called is not self.module:  # It has a copy of the `__dict__`, as MAML's clones do.
+            set_call_override(called, None)
+            return plain_call_of(called)(*args, **kwargs)
+        if _thread.is_in_outer_module:
             return self._call(*args, **kwargs)
         if not torch.is_grad_enabled():
             if self._cache:
@@ -141,6 +149,8 @@ class ModuleCall:
             return PAUSED
         if saved_tensor_hooks():
             return "it ran inside an activation checkpoint, or under other saved-tensor hooks"
+        if torch.is_anomaly_enabled():
+            return "anomaly detection was on, which must see each operation"
         if dispatch_modes() or is_being_transformed():
             return "it was being traced or transformed"
         if self._thread is not (thread := threading.current_thread()):

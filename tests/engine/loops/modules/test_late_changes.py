@@ -1,0 +1,168 @@
+"""What a script may begin to do with a module or its outputs at any step, also once the module is being replayed."""
+
+import pytest
+import torch
+from torch import nn
+
+from tests.module_loops import WIDTH, assert_same_as_eager, block, mlp, plain_step, replayed_modules, train
+
+
+class Returning(nn.Module):
+    """Returns what `outputs` makes of its features and its prediction."""
+
+    def __init__(self, outputs):
+        super().__init__()
+        self.body, self.head, self.outputs = mlp(), block(), outputs
+
+    def forward(self, x):
+        features = self.body(x)
+        return self.outputs(features, self.head(features) * features)
+
+
+def retains(features, loss):
+    features.retain_grad()
+    loss.backward()
+    return features.grad
+
+
+def hooks(features, loss):
+    features.register_hook(lambda gradient: gradient * 0.1)
+    (loss + features.mean()).backward()
+
+
+def differentiates(features, loss):
+    return torch.autograd.grad(loss, features)
+
+
+@pytest.mark.parametrize("first_step", [3, 4, 8])
+@pytest.mark.parametrize("ask", [retains, hooks, differentiates])
+def test_the_gradient_of_an_output_that_feeds_another_may_be_asked_for_late(ask, first_step, device):
+    def step(model, x, number):
+        features, _, loss = model(x)
+        return ask(features, loss) if number >= first_step else loss.backward()
+
+    assert_same_as_eager(lambda: Returning(lambda features, y: (features, y, y.square().mean())), step, device)
+
+
+def test_a_hook_counts_although_the_script_has_dropped_its_tensor(device):
+    def step(model, x, number):
+        y, loss = model(x)
+        if number > 6:
+            y.register_hook(lambda gradient: gradient * 2)
+        del y
+        loss.backward()
+
+    assert assert_same_as_eager(lambda: Returning(lambda _, y: (y, y.mean())), step, device).replays
+
+
+def test_a_detached_alias_of_an_output_has_no_history(device):
+    def step(model, x, number):
+        y, detached, view = model(x)
+        assert not detached.requires_grad and view is not y
+        (y * detached).mean().backward()
+
+    make_model = lambda: Returning(lambda _, y: (y, y.detach(), y.view_as(y)))  # noqa: E731
+    assert replayed_modules(assert_same_as_eager(make_model, step, device)) == {""}
+
+
+def test_a_conjugated_output_stays_lazy(device):
+    def step(model, x, number):
+        spectrum = model(x)
+        assert spectrum.is_conj()
+        spectrum.imag.mean().backward()
+
+    assert assert_same_as_eager(lambda: Returning(lambda _, y: torch.fft.fft(y).conj()), step, device).replays
+
+
+@pytest.mark.parametrize("outputs", [lambda _, y: (y, y[:, :2]), lambda _, y: (y[:, :4], y[:, 2:])])
+def test_an_edit_in_place_reaches_the_gradient_of_another_view(outputs, device):
+    def step(model, x, number):
+        edited, view = model(x)
+        (edited.mul_(2).mean() + view.square().mean()).backward()
+
+    assert replayed_modules(assert_same_as_eager(lambda: Returning(outputs), step, device)) == {"body", "head"}
+
+
+@pytest.mark.parametrize("first_step", [4, 8])
+def test_a_vectorized_backward_pass_is_served(first_step, device):
+    def step(model, x, number):
+        if number < first_step:
+            return plain_step(model, x, number)
+        output = model(x)
+        return torch.autograd.grad(output, model[0].weight, torch.stack([x, -x]), is_grads_batched=True)
+
+    assert_same_as_eager(block, step, device)
+
+
+def test_a_batch_that_is_returned_is_the_callers_own(device):
+    class Adding(nn.Sequential):
+        def forward(self, batch):
+            batch["y"] = self[0](batch["x"])
+            return batch
+
+    def step(model, x, number):
+        batch = {"x": x}
+        assert model(batch) is batch
+        batch["y"].square().mean().backward()
+
+    assert replayed_modules(assert_same_as_eager(lambda: Adding(mlp()), step, device)) == {""}
+
+
+def test_samples_that_are_detached_do_not_hold_up_the_capture(device):
+    def step(model, x, number):
+        for _ in range(2):
+            model(x).detach()
+        plain_step(model, x, number)
+
+    assert assert_same_as_eager(mlp, step, device, steps=14).replays >= 9
+
+
+def test_a_clone_that_copies_the_modules_dictionary_runs_its_own_weights(device):
+    def step(model, x, number):
+        if number > 6:
+            clone = nn.Linear.__new__(nn.Linear)
+            vars(clone).update(vars(model), _parameters={name: item * 2 for name, item in model.named_parameters()})
+            model = clone
+        plain_step(model, x, number)
+
+    assert_same_as_eager(lambda: nn.Linear(WIDTH, WIDTH), step, device)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_trained_module_can_be_scripted():
+    model, _ = train(mlp, accelerated=True)
+    x = torch.randn(6, WIDTH)
+    assert torch.equal(torch.jit.script(model.eval())(x), model(x))
+
+
+def test_gradients_stay_right_after_the_module_moves_to_shared_memory():
+    def step(model, x, number):
+        plain_step(model, x, number)
+        if number == 6:
+            model.share_memory()
+
+    assert assert_same_as_eager(mlp, step).replays >= 4
+
+
+def test_an_operators_error_that_the_script_catches_leaves_eagers_state():
+    class Lookup(nn.Sequential):
+        def forward(self, x, indices):
+            return self[1](self[0](x) + self[2](indices))
+
+    def step(model, x, number):
+        if number == 7:
+            with pytest.raises(IndexError):
+                model(x, torch.full((6,), 9))
+        model(x, torch.full((6,), 1)).square().mean().backward()
+
+    assert assert_same_as_eager(lambda: Lookup(mlp(), mlp(), nn.Embedding(3, WIDTH)), step).replays >= 4
+
+
+def test_weights_that_keep_moving_in_memory_become_a_graph_break(device):
+    def step(model, x, number):
+        for _ in range(2):
+            plain_step(model, x, number)
+        model[0][0].weight.data = model[0][0].weight.data.clone()
+
+    replays = assert_same_as_eager(lambda: nn.Sequential(block(), mlp()), step, device, steps=40)
+    assert "1" in replayed_modules(replays) and "update that in place" in replays.explain()
