@@ -1,5 +1,6 @@
 """The replays of all of a script's modules and optimizers."""
 
+import time
 from collections import Counter
 from dataclasses import replace
 from weakref import WeakSet
@@ -13,6 +14,8 @@ from ..modules.module_call import PAUSED, ModuleReport
 from ..modules.replays import ModuleReplays
 from ..optimizer_replay import OptimizerReplay, OptimizerStats
 
+_MAX_UNREPAID_SHARE = 0.05  # Of the script's time.
+
 
 class ScriptReplays:
     def __init__(self, settings: Settings) -> None:
@@ -24,11 +27,24 @@ class ScriptReplays:
         self._optimizers: WeakSet[Optimizer] = WeakSet()
         self._optimizer_replays: WeakSet[OptimizerReplay] = WeakSet()  # Each is kept alive by its optimizer.
         self._last_setup: object = None
+        self._started_s = time.perf_counter()
+        self._is_forced = AUTO not in settings.schedules[-1].split("+")
 
     @property
     def setup_s(self) -> float:
         modules_s = sum(report.setup_s for report in self.modules.reports())
         return modules_s + sum(stats.setup_s for stats in self.optimizer_stats.values())
+
+    def can_afford_setup(self) -> bool:
+        """Return whether the replays so far have about repaid their set-up, so that further modules may have some.
+
+        Federated learning and Reptile train each copy of a model for too few steps.
+        """
+        if self._is_forced:
+            return True
+        timed = ((report.replays, report.eager_ms, report.replay_ms) for report in self.modules.reports())
+        saved_ms = sum(count * (eager - replay) for count, eager, replay in timed if eager and replay)
+        return self.setup_s - saved_ms / 1e3 <= _MAX_UNREPAID_SHARE * (time.perf_counter() - self._started_s)
 
     def add_module(self, module: nn.Module, *, earlier_passes: int) -> None:
         """Replay the module from its next call on. It is named by its class, with a number if that is taken."""
@@ -55,8 +71,9 @@ class ScriptReplays:
         self._optimizers.add(optimizer)
         settings = self._settings
         stats = self.optimizer_stats.setdefault(type(optimizer), OptimizerStats(type(optimizer).__name__))
-        forced = AUTO not in settings.schedules[-1].split("+")
-        self._optimizer_replays.add(OptimizerReplay(optimizer, exact=not settings.fuse, forced=forced, stats=stats))
+        self._optimizer_replays.add(
+            OptimizerReplay(optimizer, exact=not settings.fuse, forced=self._is_forced, stats=stats)
+        )
 
     def was_steady(self) -> bool:
         """Return whether nothing has been traced, recorded or compiled since the last call."""

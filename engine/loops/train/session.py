@@ -16,6 +16,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from ...activity import logger
@@ -37,6 +38,7 @@ from .step_trace import StepTracer
 from .trained_run import TrainedScript, training_run
 
 _MAX_PASSES_BEFORE_UPDATE = 130  # Backward passes. A script with no update by then is replayed without being timed.
+_UPDATES_BETWEEN_BUDGET_CHECKS = 16
 _FIRST_ROUTINE_WATCH = 64  # In updates. It doubles each time, and finds modules that the script begins to call later.
 
 
@@ -61,6 +63,7 @@ class TrainingSession:
         self._update_count = 0
         self._next_routine_watch = _FIRST_ROUTINE_WATCH
         self._earliest_watch = 0  # In updates. It backs off while new weights or optimizers bring no new module.
+        self._is_watch_due = False  # Whether new weights or optimizers came while it was too early to watch.
         self._steady_updates = 0  # In a row.
         self._replays_at_collection = 0
         self._own_s = 0.0  # Spent on attaching and tracing.
@@ -77,7 +80,8 @@ class TrainingSession:
         stack.enter_context(self._compiles.installed())
         stack.enter_context(self._tracer.installed())
         stack.enter_context(register_module_parameter_registration_hook(self._on_new_parameter))
-        stack.enter_context(intercept(Optimizer, "__init__", self._on_new_optimizer, all_threads=True))
+        for name in ("__init__", "__setstate__"):  # The second is for a copy or a pickle.
+            stack.enter_context(intercept(Optimizer, name, self._on_new_optimizer, all_threads=True))
         stack.enter_context(intercept(AcceleratedStep, "__init__", self._on_accelerate, all_threads=True))
         self._finder.watch()
 
@@ -151,7 +155,18 @@ class TrainingSession:
         self._watch_for_new_modules()
 
     def _watch_for_new_modules(self) -> None:
-        if self._update_count >= self._earliest_watch and not (self._stop_reason or is_under_dynamo()):
+        if self._finder.is_watching or self._stop_reason or is_under_dynamo():
+            return
+        if self._update_count >= self._earliest_watch:
+            self._watch_if_affordable()
+        else:
+            self._is_watch_due = True
+
+    def _watch_if_affordable(self) -> None:
+        self._is_watch_due = not self._replays.can_afford_setup()
+        if self._is_watch_due:
+            self._earliest_watch = self._update_count + _UPDATES_BETWEEN_BUDGET_CHECKS
+        else:
             self._finder.watch()
 
     def _on_update(self, update: Update) -> None:
@@ -159,7 +174,8 @@ class TrainingSession:
             return
         with self._surviving():
             self._update_count += 1
-            if self._times is None:
+            # SAM and adversarial training move the weights between two backward passes, which looks like an update.
+            if self._times is None or (update.optimizer and self._times.awaits_first_optimizer):
                 self._begin()
             assert self._times
             had_setup = not self._replays.was_steady()
@@ -192,6 +208,8 @@ class TrainingSession:
             elif self._update_count >= self._next_routine_watch:
                 self._next_routine_watch = 2 * self._update_count
                 self._finder.watch()
+            elif self._is_watch_due and self._update_count >= self._earliest_watch:
+                self._watch_if_affordable()
         elif not times.awaits_optimizers:
             found_any = self._attach_found_modules()
             self._earliest_watch = self._update_count if found_any else self._update_count + self._update_count // 8
@@ -205,7 +223,9 @@ class TrainingSession:
         for item in found:
             self._input_shapes = self._input_shapes or item.input_shapes
             if self._is_new(item.module):
-                self._parameter_count += sum(parameter.numel() for parameter in item.module.parameters())
+                self._parameter_count += sum(
+                    weight.numel() for weight in item.module.parameters() if not is_lazy(weight)
+                )
             self._attached |= {id(module): module for module in item.module.modules()}
             self._replays.add_module(item.module, earlier_passes=item.passes)
         self._own_s += time.perf_counter() - started

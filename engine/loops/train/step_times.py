@@ -38,6 +38,11 @@ class StepTimes:
     def updates_per_step(self) -> int:
         return len(self._cycles.cycle) or 1
 
+    @property
+    def awaits_first_optimizer(self) -> bool:
+        """Whether eager steps are being timed, and all updates so far were made by hand."""
+        return self.is_timing_eager and self._optimizer_ids == {id(None)}
+
     def note_update(self, update: Update, *, is_steady: bool, has_idle_optimizers: bool) -> None:
         """`is_steady` says that Lanework has done no set-up, watching or tracing since the last update."""
         self.update_count += 1

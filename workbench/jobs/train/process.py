@@ -32,11 +32,17 @@ def start(request_json: str, *, is_first: bool) -> Callable[[], None]:
     process = _TrainedProcess(TrainRequest.model_validate_json(request_json), is_first=is_first)
     if "torch" in sys.modules:
         configure_logging()
+        logger.addFilter(_is_asked_for)
         process.start_session()
         if not logger.isEnabledFor(logging.DEBUG):
             _hide_own_frames()
         multiprocessing_util.register_after_fork(process, _TrainedProcess.after_fork)
     return process.finish
+
+
+def _is_asked_for(record: logging.LogRecord) -> bool:
+    """Keep Lanework's records out of the script's own log, although that gives the root logger a low level."""
+    return logger.level != logging.NOTSET or record.levelno >= logging.WARNING
 
 
 class _TrainedProcess:

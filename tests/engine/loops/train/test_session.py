@@ -9,6 +9,7 @@ import torch
 from lanework.engine.analysis.figures import three_digits
 from lanework.engine.analysis.script_training import training_summary
 from lanework.engine.loops.train import module_finder, step_trace
+from lanework.engine.loops.train.script_replays import ScriptReplays
 from lanework.engine.loops.train.session import TrainingSession
 from lanework.engine.spec.settings import Settings
 
@@ -91,6 +92,32 @@ SCRIPTS = {
                 pass
         """,
         16,
+    ),
+    "weights moved between two backward passes": (
+        """
+        for _ in range(12):
+            model(batch()).square().mean().backward()
+            model[0].weight.data.add_(0.01)
+            fit(model, optimizer, steps=1)
+        """,
+        24,
+    ),
+    "lazy layer that is never called": (
+        """
+        model[0].spare = nn.LazyLinear(2)
+        optimizer = torch.optim.AdamW(model.parameters())
+        fit(model, optimizer)
+        del model[0].spare
+        """,
+        16,
+    ),
+    "copy of a model with its optimizer": (
+        """
+        fit(model, optimizer)
+        model, optimizer = copy.deepcopy((model, optimizer))
+        fit(model, optimizer)
+        """,
+        32,
     ),
     "a second model": (
         """
@@ -286,6 +313,18 @@ def test_hooks_and_the_profiler_do_not_stay_through_a_long_evaluation(train, mon
             fit(model, optimizer, steps=2)
     """)
     assert run.training.replayed_passes > 20
+
+
+def test_short_lived_copies_of_a_model_get_no_more_set_up_than_replays_repay(train, monkeypatch):
+    monkeypatch.setattr(ScriptReplays, "setup_s", 100.0)
+    body = """
+        fit(model, optimizer, steps=12)
+        for _ in range(10):
+            model = copy.deepcopy(model)
+            fit(model, torch.optim.SGD(model.parameters(), 0.1), steps=4)
+    """
+    run, *_ = train(body, schedule="auto")
+    assert len(run.training.modules) <= 3
 
 
 def test_a_model_that_the_script_drops_is_freed():
