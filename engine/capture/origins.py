@@ -137,7 +137,7 @@ class OriginTracker:
         """Describe each of the model's modules, with the shape of its first output if it was called."""
         parameter_counts: Counter[str] = Counter()
         for name, parameter in self._model.named_parameters():  # A tied weight counts for its first module only.
-            parameter_counts[name.rpartition(".")[0]] += parameter.numel()
+            parameter_counts[name.rpartition(".")[0]] += 0 if nn.parameter.is_lazy(parameter) else parameter.numel()
         return tuple(
             Layer(
                 name=name or TOP_LEVEL,

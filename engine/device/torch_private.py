@@ -206,6 +206,11 @@ def backward_has_inputs() -> bool:
     return not torch.autograd._is_checkpoint_valid()
 
 
+def backward_reaches(node: Any) -> bool:
+    """Return whether the running backward pass will run this node."""
+    return torch._C._will_engine_execute_node(node)
+
+
 def is_batched(gradient: torch.Tensor) -> bool:
     """Return whether a gradient stands for several, as under `is_grads_batched` or `vmap`."""
     return torch._C._functorch.is_legacy_batchedtensor(gradient) or torch._C._functorch.is_batchedtensor(gradient)

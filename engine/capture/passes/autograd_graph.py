@@ -13,6 +13,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import combinations
 from typing import Any, Protocol
 
 import torch
@@ -83,7 +84,7 @@ class InnerGraph:
         """
         self.edges: list[int] = []  # The index of each edge's source.
         self.other_leaves: list[Tensor] = []  # Leaves that are no sources, such as those that the call made.
-        self.reaches_earlier_nodes = False
+        self.earlier_nodes: list[Node] = []  # Those from before the call that it leads to, other than sources.
         self.graph_breaks: list[GraphBreak] = []  # Those that a backward pass has shown.
         self._roots = list(map(get_gradient_edge, outputs))
         self.output_count = len(outputs)
@@ -105,9 +106,16 @@ class InnerGraph:
         outputs = {-1 - index: root for index, root in enumerate(self._roots)}
         cut._source_edges = self._source_edges | outputs
         cut._source_of = self._source_of | {(root.node, root.output_nr): source for source, root in outputs.items()}
-        cut.other_leaves = []
+        cut.other_leaves, cut.earlier_nodes = [], []
         cut._find_edges()
         return cut
+
+    def has_separate_outputs(self) -> bool:
+        """Return whether two outputs share no node, so that each may have a backward pass of its own."""
+        if self.output_count < 2:
+            return False
+        histories = [set(self._walk([root], {}, [])) for root in self._roots]
+        return any(first.isdisjoint(second) for first, second in combinations(histories, 2))
 
     def output_uses(self) -> OutputUses:
         """Return the outputs that are computed from others, the earliest first."""
@@ -259,7 +267,7 @@ class InnerGraph:
             if hasattr(node, "variable") and not isinstance(node, BackwardCFunction):
                 leaves.append(node.variable)
             elif not is_nested and autograd_number_of(node) < self._first_number:
-                self.reaches_earlier_nodes = True
+                self.earlier_nodes.append(node)
             else:
                 nodes.append(node)
                 waiting += self._follow(node, uses)

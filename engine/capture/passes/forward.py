@@ -120,7 +120,7 @@ class WatchedForward:
         # Autograd would call such a hook with None, if only the other outputs got a gradient.
         if hooked and not all(hooked <= graph.sources_of([index]) for index in range(graph.output_count)):
             yield "a tensor that has a hook is used for only some of its outputs"
-        if graph.reaches_earlier_nodes or not set(map(id, self._state)).isdisjoint(map(id, graph.other_leaves)):
+        if graph.earlier_nodes or not set(map(id, self._state)).isdisjoint(map(id, graph.other_leaves)):
             yield "it uses a tensor with a gradient that is neither a parameter nor an argument. Pass it as an argument"
 
 

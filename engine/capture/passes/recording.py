@@ -42,6 +42,7 @@ from .forward import ForwardOutcome, WatchedForward, empty_with_strides, sources
 from .linked_outputs import INNER_GRADIENT, with_history
 from .observation import PassObservation
 from .output_copies import OutputCopier
+from .python_stores import PythonStores
 from .recomputation import RepeatableForward
 
 DOUBLE_BACKWARD = GraphBreak("its gradients are differentiated again, with create_graph=True")
@@ -86,6 +87,7 @@ class BackwardSignature:
 class RecordedPasses(RecordedCall):
     differentiable: tuple[Key, ...]  # The outputs of the node.
     output_uses: OutputUses
+    has_separate_outputs: bool
     edges: tuple[int, ...]  # For each edge of the node, its index in `sources_of`.
     gradient_keys: tuple[Key | None, ...]  # For each edge, the tape's output, or None if no gradient flows along it.
     backward_signature: BackwardSignature
@@ -262,6 +264,7 @@ class PassRecording:
         try:
             given = [None if gradient is None else _copy_of(gradient) for gradient in output_gradients]
             guards_held = guards.hold()
+            stores = PythonStores(specialization)
             step_calls, guarded = tracer.step_calls, (tracer.coverage, len(specialization.stored))
             generators = (*default_generators(specialization.device), *guards.generators)
             states = {generator: generator.get_state() for generator in generators}
@@ -282,6 +285,7 @@ class PassRecording:
                 graph_breaks.append(CHANGED_STATE)
             elif runs_python:
                 graph_breaks += specialization.review_changes(advanced_iterators, modes_may_differ=True)
+                graph_breaks += stores.graph_breaks()
                 if not graph_breaks and (tracer.coverage, len(specialization.stored)) != guarded:
                     self._rebuild_guards()
             self._recording_s += time.perf_counter() - started
@@ -331,6 +335,7 @@ class PassRecording:
             static_gradients={},
             differentiable=outcome.differentiable,
             output_uses=self._output_uses,
+            has_separate_outputs=graph.has_separate_outputs(),
             edges=tuple(edges),
             gradient_keys=tuple(keys),
             backward_signature=BackwardSignature.of(output_gradients, specialization.device),

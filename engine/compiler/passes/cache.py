@@ -50,6 +50,9 @@ _TOO_SMALL = "it has too few operations for a replay to be faster"
 _NO_FASTER = "its replay was no faster"
 _NO_ROOM = "its replay would leave the rest of the script too little GPU memory"
 _STALE_CASTS = "it is called again in one autocast region after a backward pass, and may compute with old casts there"
+_HIDDEN_OUTPUTS = GraphBreak(
+    "no tensor with a gradient can be found in what it returns. Return such tensors in a tuple"
+)
 _UNMEASURED = nullcontext()
 
 # Below both of these, the guards and the copies of a replay take as long as launching the module's own kernels.
@@ -292,7 +295,10 @@ class PassCache(ReplayCache):
         probe = Probe(next(self._module.parameters()).device, times, on_backward, partial(self._refuse, kind))
         if self._step.exact_updates:
             probe.on_shared_cast = self._share_casts
-        return probe.run(lambda: self._step.function(*arguments.args, **arguments.kwargs))
+        result = probe.run(lambda: self._step.function(*arguments.args, **arguments.kwargs))
+        if probe.hides_outputs and kind.has_waited_for_backward:
+            self._refuse(kind, _HIDDEN_OUTPUTS)
+        return result
 
     def _capture(self, arguments: Arguments, kind: CallKind) -> Any:
         captured = [entry.captured for entry in self.entries]

@@ -48,6 +48,11 @@ class CallKind:
         """Whether only a few calls get other gradients than the recorded ones, as the last step of an RNN does."""
         return self.recomputed <= max(_MAX_RECOMPUTED_SHARE * self.replays, _RECOMPUTATIONS_IGNORED)
 
+    @property
+    def has_waited_for_backward(self) -> bool:
+        """Whether all of its first calls have been probed, and none was seen to get a backward pass."""
+        return not self._sites_with_backward and self._misses >= _PROBES_BEFORE_BACKOFF
+
     def note_miss(self, shapes: Hashable, call_stack: Hashable) -> None:
         self.latest_site = hash((shapes, call_stack))
         self._misses += 1

@@ -251,7 +251,8 @@ class ReplayedCall:
             self._has_activations = False
             with self._around_backward():
                 gradients = started.backward(output_gradients)
-        if not backward_keeps_graph():
+        may_get_another = started.call.has_separate_outputs and any(item is None for item in output_gradients)
+        if not (may_get_another or backward_keeps_graph()):
             self.release()
         return gradients
 

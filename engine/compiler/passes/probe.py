@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from ...capture.origins import python_random_state
 from ...capture.passes.autograd_graph import Gradients, InnerGraph, is_cast
 from ...capture.passes.linked_outputs import INNER_GRADIENT, GradientRequests
 from ...capture.passes.recording import DOUBLE_BACKWARD, REPEATED_BACKWARD
@@ -17,18 +18,24 @@ from ...capture.state_tensors import has_plain_memory
 from ...device.torch_private import (
     autocast_depth,
     autograd_number_of,
+    backward_has_inputs,
+    backward_reaches,
     next_autograd_number,
     running_backward_pass,
     storage_identity,
+    tensor_hooks,
     tensor_version,
     view_base,
 )
 from ...errors import GraphBreak
 from ...measure.stopwatch import Stopwatch
+from ...runtime.step import default_generators
 from .timings import PassTimes
 
 _VIEWS_AND_CASTS = ("View", "UnsafeView", "Reshape", "TBackward", "Transpose", "Permute", "Expand", "ToCopy")
 _EDITED_VIEW = GraphBreak("the script changes one of its outputs in place, and another is a view of the same tensor")
+_UNUSED_ARGUMENT = GraphBreak("an argument with a history reaches only outputs that get no gradient. Detach it")
+_RANDOM_HOOKS = GraphBreak("hooks on its parameters draw random numbers, and a replay would call them in another order")
 
 
 class Probe:
@@ -42,6 +49,7 @@ class Probe:
         on_irregular: Callable[[GraphBreak], None],
     ) -> None:
         self.launch_count = 0
+        self.hides_outputs = False  # Whether the call made autograd nodes, and its result shows no tensor that has one.
         self.on_shared_cast: Callable[[], None] | None = None  # For when other code uses a cached cast of a weight too.
         self._device = device
         self._times = times
@@ -51,6 +59,9 @@ class Probe:
         self._running: Stopwatch | None = None
         self._requests = GradientRequests(())
         self._versions: list[tuple[Tensor, int]] = []  # Of the outputs that share memory.
+        self._earlier_nodes: list[Node] = []
+        self._has_hooked_leaves = False
+        self._random_state: object = None  # When the backward pass began, if there are such hooks.
 
     def run(self, call: Callable[[], Any]) -> Any:
         first_number = next_autograd_number()
@@ -64,6 +75,7 @@ class Probe:
         """Look on at the backward pass of a call whose autograd nodes have numbers from `first_number` on."""
         tensors = (value for value in objects_in(result) if isinstance(value, Tensor))
         outputs = [item for item in tensors if item.grad_fn and autograd_number_of(item.grad_fn) >= first_number]
+        self.hides_outputs = not outputs and next_autograd_number() > first_number
         self.watch(outputs, InnerGraph(outputs, (), first_number))
 
     def watch(self, outputs: list[Tensor], graph: InnerGraph) -> None:
@@ -75,6 +87,8 @@ class Probe:
         self._requests = GradientRequests([outputs[index] for index in graph.feeding_outputs()])
         shared = _sharing_memory(outputs)
         self._versions = [(output.detach(), tensor_version(output)) for output in shared]
+        self._earlier_nodes = [node for node in graph.earlier_nodes if not _casts_weight(node)]
+        self._has_hooked_leaves = any(any(tensor_hooks(leaf)) for leaf in graph.other_leaves)
         # Changing a view in place gives it a new node, which leads straight to that of its base.
         bases = (view_base(output) for output in outputs)
         for output in (*outputs, *(base for base in bases if base is not None and base.grad_fn in graph.nodes)):
@@ -95,17 +109,30 @@ class Probe:
             self._on_irregular(INNER_GRADIENT)
         elif any(tensor_version(tensor) != version for tensor, version in self._versions):
             self._on_irregular(_EDITED_VIEW)
+        elif not (backward_has_inputs() or all(map(backward_reaches, self._earlier_nodes))):
+            self._on_irregular(_UNUSED_ARGUMENT)  # A replay's node would lead the backward pass into that history.
         else:
             self._on_backward()
+            self._random_state = _read_random_state(self._device) if self._has_hooked_leaves else None
             self._running = Stopwatch(self._device).__enter__()
         self._backward_pass = backward_pass
-        self._versions = []
+        self._versions, self._earlier_nodes = [], []
 
     def _on_end(self, *_gradients: object) -> None:
         if self._running:
             self._running.__exit__()
             self._times.backward.append(self._running)
             self._running = None
+            if self._random_state and self._random_state != _read_random_state(self._device):
+                self._on_irregular(_RANDOM_HOOKS)
+
+
+def _read_random_state(device: torch.device) -> object:
+    return python_random_state(), [generator.get_state().tolist() for generator in default_generators(device)]
+
+
+def _casts_weight(node: Node) -> bool:
+    return is_cast(node) and hasattr(node.next_functions[0][0], "variable")
 
 
 def _sharing_memory(tensors: list[Tensor]) -> list[Tensor]:
@@ -119,7 +146,7 @@ def _watch_casts(nodes: list[Node], on_shared: Callable[[], None]) -> None:
     uses: dict[Node, list[tuple[Node, int]]] = defaultdict(list)
     for node in nodes:
         for number, (target, _) in enumerate(node.next_functions):
-            if target and is_cast(target) and hasattr(target.next_functions[0][0], "variable"):
+            if target and _casts_weight(target):
                 uses[target].append((node, number))
 
     def note(addresses: list[int], number: int, computed: Gradients, _: Gradients) -> None:

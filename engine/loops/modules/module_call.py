@@ -151,6 +151,8 @@ class ModuleCall:
             return "it ran inside an activation checkpoint, or under other saved-tensor hooks"
         if torch.is_anomaly_enabled():
             return "anomaly detection was on, which must see each operation"
+        if torch.__future__.get_swap_module_params_on_conversion():
+            return "the script has PyTorch swap parameters, which needs them to have no other reference"
         if dispatch_modes() or is_being_transformed():
             return "it was being traced or transformed"
         if self._thread is not (thread := threading.current_thread()):

@@ -1,5 +1,7 @@
 """What a script may begin to do with a module or its outputs at any step, also once the module is being replayed."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -166,3 +168,80 @@ def test_weights_that_keep_moving_in_memory_become_a_graph_break(device):
 
     replays = assert_same_as_eager(lambda: nn.Sequential(block(), mlp()), step, device, steps=40)
     assert "1" in replayed_modules(replays) and "update that in place" in replays.explain()
+
+
+def test_a_hook_that_stores_a_gradient_keeps_running(device):
+    class GradCam(nn.Sequential):
+        def forward(self, x):
+            features = self[0](x)
+            features.register_hook(lambda gradient: setattr(self, "gradient", gradient))
+            return self[1](features)
+
+    replays = assert_same_as_eager(
+        lambda: GradCam(mlp(), block()), lambda *args: plain_step(*args) or args[0].gradient, device, steps=14
+    )
+    assert replayed_modules(replays) == {"0", "1"}
+
+
+def test_a_function_that_sets_a_gradient_itself_keeps_running(device):
+    class SetsGradient(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, layer):
+            ctx.layer = layer
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            ctx.layer.bias.grad = gradient.sum(0)
+            return gradient * 2, None
+
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return SetsGradient.apply(self[0](x), self[1])
+
+    assert_same_as_eager(lambda: Model(mlp(), nn.Linear(WIDTH, WIDTH)), device=device)
+
+
+@pytest.mark.parametrize("first_step", [0, 7])
+def test_hooks_that_add_noise_to_gradients_draw_in_eagers_order(first_step, device):
+    def step(model, x, number):
+        for parameter in model.parameters() if number == first_step else ():
+            parameter.register_hook(lambda gradient: gradient + 0.01 * torch.randn_like(gradient))
+        plain_step(model, x, number)
+
+    assert_same_as_eager(mlp, step, device, steps=20)
+
+
+def test_separate_outputs_may_begin_to_get_separate_backward_passes(device):
+    class Towers(nn.Sequential):
+        def forward(self, x):
+            return self[0](x).square().mean(), self[1](x).square().mean()
+
+    def step(model, x, number):
+        losses = model(x)
+        for loss in losses if number > 6 else [sum(losses)]:
+            loss.backward()
+
+    assert_same_as_eager(lambda: Towers(mlp(), block()), step, device)
+
+
+def test_an_argument_that_gets_no_gradient_may_have_a_freed_history(device):
+    class Gated(nn.Sequential):
+        def forward(self, x, gate):
+            y = self[0](x)
+            return y, y * gate
+
+    def step(model, x, number):
+        gate = model[1](x)
+        gate.square().mean().backward()
+        model(x, gate)[0].square().mean().backward()
+
+    assert replayed_modules(assert_same_as_eager(lambda: Gated(mlp(), block()), step, device)) == {"0", "1"}
+
+
+def test_submodules_take_over_if_the_result_hides_its_tensors(device):
+    def step(model, x, number):
+        model(x).y.square().mean().backward()
+
+    replays = assert_same_as_eager(lambda: Returning(lambda _, y: SimpleNamespace(y=y)), step, device, steps=16)
+    assert replayed_modules(replays) == {"body", "head"}

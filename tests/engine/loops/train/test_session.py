@@ -105,7 +105,7 @@ SCRIPTS = {
     "lazy layer that is never called": (
         """
         model[0].spare = nn.LazyLinear(2)
-        optimizer = torch.optim.AdamW(model.parameters())
+        optimizer.add_param_group({"params": model[0].spare.parameters()})
         fit(model, optimizer)
         del model[0].spare
         """,
