@@ -113,7 +113,7 @@ class ModuleFinder:
         self._hooks.enter_context(after_every_module(internal_hook(self._leave)))
 
     def _enter(self, module: nn.Module, _: Any) -> None:
-        if torch.compiler.is_compiling():  # As under torch.export.
+        if _is_being_traced():
             return
         self._on_call()
         sighting = self._sightings.get(id(module))
@@ -123,7 +123,7 @@ class ModuleFinder:
         self._running.stack.append(sighting)
 
     def _leave(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
-        if torch.compiler.is_compiling():
+        if _is_being_traced():
             return
         stack = self._running.stack
         if not stack or stack[-1].module() is not module:  # The call began before the hooks were registered.
@@ -145,6 +145,10 @@ class ModuleFinder:
 
 def is_trainable(module: nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in module.parameters())
+
+
+def _is_being_traced() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
 def _is_wrapper(module: nn.Module) -> bool:

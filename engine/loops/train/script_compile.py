@@ -48,8 +48,13 @@ class ScriptCompiles:
             self._installed,
             intercept(torch, "compile", self._on_compile, all_threads=True),
             intercept(nn.Module, "compile", self._on_compile_in_place, all_threads=True),
+            intercept(torch.export, "export", self._on_export, all_threads=True),
         ):
             yield
+
+    def _on_export(self, export: Function, *args: Any, **kwargs: Any) -> Any:
+        with self._finder.around_compiled_code():
+            return export(*args, **kwargs)
 
     def _on_compile(self, compile: Function, model: Any = None, **options: Any) -> Any:
         owner = owner_of(intercepted_caller().f_code.co_filename)

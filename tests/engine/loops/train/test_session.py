@@ -33,6 +33,14 @@ optimizer = torch.optim.AdamW(model.parameters())
 # Each script, with how many of its forward passes need gradients.
 SCRIPTS = {
     "plain": ("fit(model, optimizer)", 16),
+    "exported and traced first": (
+        """
+        torch.export.export(model, (batch(),), strict=True)
+        torch.jit.trace(model, batch(), check_trace=False)
+        fit(model, optimizer)
+        """,
+        16,
+    ),
     "forward called directly": ("fit(model.forward, optimizer)", 32),
     "slices": ("fit(lambda x: model[2:](model[:2](x)), optimizer)", 32),
     "loss module around the model": (
