@@ -64,6 +64,7 @@ class CompiledProgram:
             return segment.check(segment_executor)
 
         report(Activity.CHECKING, f"checking against {self.program.context.description}")
+        executor.outputs = {}  # Those of an earlier step would keep a released graph's memory reserved.
         # Segments that share a pool must be captured in order, or one could overwrite an earlier one's outputs.
         has_several = sum(segment is not None for segment in self.segments) > 1
         if has_several:

@@ -56,6 +56,7 @@ class Training:
             assert isinstance(executor, ProgramExecutor)
             stepping = self._replaying(measured.compiled, executor)
         else:
+            executor.release_memory()  # It holds the gradients of its last step.
             stepping = self._eagerly()
         with stepping as take_step, executor.limited_to_lane_cores():
             result = self._train(measured.result, take_step, progress)
