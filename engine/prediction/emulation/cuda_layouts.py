@@ -15,7 +15,7 @@ from ...device.torch_private import Operator, suggested_memory_format
 aten = torch.ops.aten
 RULES: dict[Operator, Callable[..., Any]] = {}
 
-_ACTIVATIONS = ("gelu", "hardsigmoid", "hardswish", "hardtanh", "mish", "silu", "softplus")
+_ACTIVATIONS = ("elu", "gelu", "hardsigmoid", "hardswish", "hardtanh", "mish", "silu", "softplus")
 
 
 def _rule(*operators: Operator) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

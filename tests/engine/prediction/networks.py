@@ -146,12 +146,3 @@ def describe(tape):
         for operation in tape.operations
         if operation.kind not in _LAUNCH_NOTHING
     ]
-
-
-def describe_all(record):
-    """Describe each network's tape in each precision. With `real_tape`, on an H200, this gives h200_tapes.json.gz."""
-    return {
-        f"{name}, {precision}": describe(record(settings_for(name, precision)))
-        for name in NETWORKS
-        for precision in ("fp32", "bf16", "fp16")
-    }
