@@ -12,8 +12,11 @@ from . import display, picker, progress
 _REDRAW_S = 0.83
 
 
-@st.fragment(run_every=_REDRAW_S)
 def show(ticket: Ticket) -> None:
+    progress.follow(ticket, _draw, _REDRAW_S)
+
+
+def _draw(ticket: Ticket) -> None:
     if not ticket.active:
         st.rerun()
     progress.skip_polls_while_waiting(ticket)

@@ -1,6 +1,7 @@
 """The status strip above every page: the visitor's runs in progress, how they ended, and a line about other runs."""
 
 import time
+from collections.abc import Callable
 from textwrap import indent
 
 import streamlit as st
@@ -11,6 +12,7 @@ from lanework.engine.spec.settings import Settings
 from ..present import wording
 from ..present.controls import naming_controls
 from ..present.notices import message_blocks
+from ..privacy import is_hosted
 from ..server import polls
 from ..server.job_board import board
 from ..server.roster import roster
@@ -21,7 +23,8 @@ from .display import plain, visible_text
 
 _BUSY_POLL_S = 0.5
 _IDLE_POLL_S = 2.0
-_OTHERS_RUNS_DELAY_S = 10.0
+_WAITING_POLL_S = 2.7  # Not the strip's period, because a poll that arrives during another is dropped.
+_OTHERS_RUNS_DELAY_S = 20.0
 
 
 def start(
@@ -45,8 +48,13 @@ def start(
 
 def show() -> None:
     """Draw the strip as a polling fragment. Rerunning the whole page would close dialogs and interrupt the visitor."""
-    is_busy = any(ticket.active for ticket in own_tickets())
+    is_busy = any(needs_quick_polls(ticket) for ticket in own_tickets())
     st.fragment(_strip, run_every=_BUSY_POLL_S if is_busy else _IDLE_POLL_S)()
+
+
+def needs_quick_polls(ticket: Ticket) -> bool:
+    """Return whether a page should follow a run closely. In a class, most runs wait for minutes."""
+    return ticket.state == "running" or (ticket.active and not is_hosted())
 
 
 def state_of(ticket: Ticket) -> str:
@@ -56,8 +64,13 @@ def state_of(ticket: Ticket) -> str:
     return _place_in_queue(ticket) or ticket.state
 
 
+def follow(ticket: Ticket, draw: Callable[[Ticket], None], period_s: float) -> None:
+    """Draw a polling fragment that follows a run: every `period_s`, or less often while it waits in a class."""
+    st.fragment(draw, run_every=period_s if needs_quick_polls(ticket) else _WAITING_POLL_S)(ticket)
+
+
 def skip_polls_while_waiting(ticket: Ticket) -> None:
-    """In a fragment that follows a run, skip the polls until the run starts or its wait changes. Call it first."""
+    """In a fragment that shows a run's wait, skip the polls until the run starts or its wait changes. Call it first."""
     if place := _place_in_queue(ticket):
         polls.skip_while(lambda: _place_in_queue(ticket) == place)
 

@@ -22,7 +22,7 @@ from ..present.puzzles import (
     puzzle_named,
 )
 from ..reports.puzzle_script import puzzle_script
-from ..server import solved_puzzles
+from ..server import polls, solved_puzzles
 from ..server.session import visitor
 from ..server.tickets import Ticket
 from ..store import CACHED_RUNS, Entry
@@ -62,7 +62,7 @@ def show() -> None:
         )
     _board(name, large=large)
     if active := [ticket for ticket in _own_runs(name) if ticket.active]:
-        _follow(active[0])
+        progress.follow(active[0], _follow, _POLL_S)
 
 
 @st.fragment
@@ -201,7 +201,6 @@ def _own_runs(name: str) -> list[Ticket]:
     return [ticket for ticket in progress.own_tickets() if puzzle_named(name).is_attempted_in(ticket.settings)]
 
 
-@st.fragment(run_every=_POLL_S)
 def _follow(ticket: Ticket) -> None:
     """Show a run's progress, and redraw the page when it ends."""
     if not ticket.active:
@@ -209,8 +208,11 @@ def _follow(ticket: Ticket) -> None:
             picker.mark_seen(ticket.id)
         st.session_state["just ended"] = ticket.id
         st.rerun()
-    progress.skip_polls_while_waiting(ticket)
-    st.caption(display.plain(f"Your plan is being run: {progress.state_of(ticket)}."))
+    if ticket.state == "waiting":
+        polls.skip_while(lambda: ticket.state == "waiting")
+        st.caption("Your plan is waiting for its turn. The top of the page says for how long.")
+    else:
+        st.caption(display.plain(f"Your plan is being run: {progress.state_of(ticket)}."))
 
 
 @lru_cache(maxsize=CACHED_RUNS)
