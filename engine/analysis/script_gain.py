@@ -64,6 +64,8 @@ def train_prediction(run: Run) -> str | None:
     speedup = predicted_train_speedup(run)
     if not (speedup and run.script and (estimate := run.script.train)):
         return None
+    if not estimate.has_replays:
+        return "Predicted for lanework train: no gain. In a trial, no replay was both possible and faster."
     text = f"Predicted for lanework train: {three_digits(estimate.step_ms)} ms per step, {speedup:.2f}× as fast"
     if not estimate.trial_steps:
         return f"{text}. That is rough, as a trial of the replays needs more steps or more memory."

@@ -390,6 +390,7 @@ class TrainEstimate(Record):
     step_ms: PositiveFloat
     trial_steps: NonNegativeInt  # The steps that it really took with replays. If none, the time is from a formula.
     setup_s: NonNegativeFloat | None = None  # That of the trial.
+    has_replays: bool = True  # If not, `step_ms` is the script's own.
 
 
 class ScriptFacts(Record):

@@ -90,7 +90,7 @@ def measure_script(
         lines_to_change=lines_to_change(graph_breaks, "The step"),
         findings=(*script.findings, *about_outliers(pace), *([_HELD_FIXED] if run.baseline else [])),
         output=output,
-        train=script.trial.estimate() or estimate_train(run, split),
+        train=script.trial.estimate(pace.step_ms) or estimate_train(run, split),
     )
     run = run.model_copy(update={"script": facts})
     return run.model_copy(update={"notes": (*run.notes, *script_notes(run))})

@@ -30,6 +30,7 @@ class TrainTrial:
         self._loader = SpanTimer()
         self._clock = StepClock(hooks.device, self._loader)
         self._replay_counts: list[int] = []  # Each step's replayed passes, or -1 if it had set-up or odd updates.
+        self._replays_optimizer = False
         self._setup_s = 0.0
 
     def run(self, modules: Sequence[nn.Module]) -> Generator[None, bool, None]:
@@ -56,6 +57,7 @@ class TrainTrial:
                 replays_before, started = replays.modules.replays, time.perf_counter()
                 is_regular = yield
                 self._clock.mark()
+                self._replays_optimizer = any(stats.replays for stats in replays.optimizer_stats.values())
                 if replays.was_steady() and is_regular:
                     self._replay_counts.append(replays.modules.replays - replays_before)
                     steady_s += time.perf_counter() - started
@@ -65,11 +67,13 @@ class TrainTrial:
                 if steady_s > _TIMING_BUDGET_S and len(self._usual_steps()) >= MIN_TIMED_STEPS:
                     break
 
-    def estimate(self) -> TrainEstimate | None:
+    def estimate(self, eager_ms: float) -> TrainEstimate | None:
         """Return the step time that `train` would settle at, or None if the script ended before that was seen."""
         usual = self._usual_steps()
         if len(usual) < MIN_TIMED_STEPS:
             return None
+        if not (self._replay_counts[usual[-1]] or self._replays_optimizer):  # Any difference in time would be noise.
+            return TrainEstimate(step_ms=eager_ms, trial_steps=len(usual), setup_s=self._setup_s, has_replays=False)
         synchronize(self._hooks.device)
         steps = self._clock.steps()
         pace = pace_of([steps[index] for index in usual])

@@ -144,6 +144,11 @@ def test_train_is_predicted_from_a_trial_if_the_script_lasts(profile, device, st
     assert bool(run.script.train.trial_steps) == (steps == 40)
 
 
+def test_no_gain_is_predicted_where_nothing_is_replayed(profile):
+    run = profile("model = model[0]\n" + LOOP.format(steps=40, more=""), try_train=True)
+    assert not run.script.train.has_replays and run.script.train.step_ms == run.result("eager").step_ms
+
+
 def test_a_recording_that_misses_part_of_the_step_is_not_timed(profile):
     run = profile(LOOP.format(steps=12, more="model[0].weight.grad.numpy()[:] *= 2"))
     assert run.status == "failed" and "differs from the script's real step" in run.error
