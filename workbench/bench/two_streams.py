@@ -26,7 +26,7 @@ from ..present.lessons.two_streams import (
 )
 from ..present.wording import number
 
-_TRIALS = 20
+_TRIALS = 5
 # A running sum over a few long rows uses few SMs, and lasts much longer than Python needs to launch it.
 _SHAPE = (16, 2**21)
 _LAYERS_IN_LAUNCH_ORDER = ("right", "right", "left", "add")
@@ -56,18 +56,18 @@ def record_two_streams(out: Path | None) -> None:
     terminal.print_table([recording.gpu, "ms", f"wrong of {recording.trials}", "with a repeated input"], rows)
 
 
-def record(trials: int = _TRIALS) -> TwoStreamsRecording:
+def record() -> TwoStreamsRecording:
     """Run the code on one stream, on two, and on two with its final wait deleted."""
     edited: dict[str, Any] = {}
     exec(module_source().replace(FINAL_WAIT, ""), edited)
 
     def variant(function: Callable[..., Tensor], side: torch.cuda.Stream) -> HandWrittenVariant:
-        return _record_variant(partial(function, left=_left, right=_right, side=side), trials)
+        return _record_variant(partial(function, left=_left, right=_right, side=side))
 
     return TwoStreamsRecording(
         gpu=torch.cuda.get_device_name(),
         created=date.today(),
-        trials=trials,
+        trials=_TRIALS,
         one_stream=variant(overlap, torch.cuda.current_stream()),
         two_streams=variant(overlap, torch.cuda.Stream()),
         without_wait=variant(edited["overlap"], torch.cuda.Stream()),
@@ -82,7 +82,7 @@ def _right(x: Tensor) -> Tensor:
     return x.cumsum(dim=1).cumsum(dim=1)
 
 
-def _record_variant(function: Branch, trials: int) -> HandWrittenVariant:
+def _record_variant(function: Branch) -> HandWrittenVariant:
     def is_wrong(x: Tensor) -> bool:
         expected = _left(x) + _right(x)
         result = function(x)
@@ -94,8 +94,8 @@ def _record_variant(function: Branch, trials: int) -> HandWrittenVariant:
     for _ in range(3):
         is_wrong(x)
     return HandWrittenVariant(
-        wrong_results_on_same_input=sum(is_wrong(x) for _ in range(trials)),
-        wrong_results=sum(is_wrong(torch.randn_like(x)) for _ in range(trials)),
+        wrong_results_on_same_input=sum(is_wrong(x) for _ in range(_TRIALS)),
+        wrong_results=sum(is_wrong(torch.randn_like(x)) for _ in range(_TRIALS)),
         kernels=_trace(partial(function, x)),
     )
 

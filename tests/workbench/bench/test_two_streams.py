@@ -5,9 +5,10 @@ import torch
 
 from lanework.engine.analysis.overlap import overlap_of
 from lanework.workbench.bench.two_streams import record
+from lanework.workbench.present.lessons.two_streams import shipped_recording
 
 
-@pytest.mark.parametrize("get_recording", [pytest.param(lambda: record(5), marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("get_recording", [shipped_recording, pytest.param(record, marks=pytest.mark.gpu)])
 def test_the_branches_overlap_and_deleting_the_wait_gives_wrong_results(get_recording):
     recording = get_recording()
     one, two, racing = recording.one_stream, recording.two_streams, recording.without_wait

@@ -15,6 +15,7 @@ from lanework.workbench.present.lessons import deck
 from lanework.workbench.present.lessons.diagrams import Diagram
 from lanework.workbench.present.lessons.knobs import KNOBS, KnobFigure, shipped_predictions
 from lanework.workbench.present.lessons.slides import Recap, RecordedTrace
+from lanework.workbench.present.lessons.two_streams import FINAL_WAIT, module_source
 from lanework.workbench.present.puzzles import PUZZLE_TEXTS
 from lanework.workbench.store import recorded_run
 
@@ -122,6 +123,7 @@ def test_a_lesson_shows_a_schematic_and_a_trace_before_its_question_and_ends_wit
     [
         ("How a GPU runs your code", "queue"),
         ("Streams and events", "slow each other"),
+        ("Streams by hand", r"\brace\b|wrong"),
         ("Launch overhead", "waiting for (Python|the next launch)|faster than Python"),
         ("Why a transformer gains", "weight gradient|gradients? of (its|the) weight"),
         ("The critical path", "ResNet-50.s critical path"),
@@ -172,6 +174,19 @@ def test_the_streams_lesson_matches_its_timelines():
     timed = [bar for bar in parallel.bars if bar.alone]
     assert lesson.says("add up to #×") == about(total_ms(timed) * 1e3 / sum(bar.alone for bar in timed))
     assert lesson.answer_is_about(serial.step_ms / parallel.step_ms)
+
+
+def test_the_hand_written_lesson_shows_the_code_that_was_run_and_its_race():
+    lesson = page("Streams by hand")
+    shown = next(slide.figure.code for slide in LESSONS["Streams by hand"].slides() if slide.question)
+    assert module_source().rstrip().endswith(shown) and len(shown.splitlines()) == 12 and shown.count(FINAL_WAIT) == 1
+    one, two = (max(bar["end"] for bar in panel["bars"]) for panel in lesson.diagrams[1]["panels"])
+    assert lesson.says("the call is #× as fast") == about(one / two) and one / two > 1.3
+    _, makes_b, left, add = lesson.diagrams[2]["panels"][1]["bars"]
+    assert left["end"] <= add["start"] < makes_b["end"]
+    assert lesson.charts == [{"With the wait": 0, "No wait, new inputs": 5, "No wait, same input": 0}]
+    waits = [each.parallel.waits for each in predictions("branchy-streams").values()]
+    assert waits[0] == 0 and min(waits[1:]) > 4
 
 
 def test_the_factors_of_launch_overhead_multiply_to_its_total():

@@ -22,6 +22,7 @@ from .topics import (
     launch_overhead,
     pipelines,
     streams,
+    streams_by_hand,
     transformer,
     utilization,
 )
@@ -42,6 +43,7 @@ class Lesson:
 _SLIDES_BY_TITLE = {
     "How a GPU runs your code": kernels.slides,
     "Streams and events": streams.slides,
+    "Streams by hand": streams_by_hand.slides,
     "Launch overhead": launch_overhead.slides,
     "Why a transformer gains": transformer.slides,
     "The critical path": critical_path.slides,
