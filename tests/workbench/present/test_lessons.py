@@ -309,6 +309,7 @@ def test_the_utilization_lesson_matches_its_chart():
     *utilization, activity_before, activity_after = lesson.charts[1].values()
     assert [lesson.says("shows #% GPU"), lesson.says("now reads #%")] == utilization and min(utilization) > 99
     assert activity_after > 3 * activity_before
+    assert lesson.says("the predictor says #×") == about(speedups("hrnet-streams")[len(lanes)])
     watts, joules = lesson.says("rose from # W to # W"), lesson.says("from # J to # J")
     assert watts[0] < watts[1] and joules[0] > joules[1]
     assert lesson.answer_is_about(serial.step_ms / parallel.step_ms)

@@ -115,6 +115,10 @@ class KnobPrediction(Record):
     serial: PredictedTimeline
     parallel: PredictedTimeline | None  # None if the knob's schedule is serial.
 
+    @property
+    def speedup(self) -> float:
+        return self.serial.step_ms / (self.parallel or self.serial).step_ms
+
 
 class LessonPredictions(Record):
     """The output of `lanework bench --suite lessons`."""
@@ -184,7 +188,7 @@ class KnobFigure:
             measured_text = number(measured, "ms")
             facts = count(serial.operations, "operation")
         else:
-            result = serial.step_ms / parallel.step_ms
+            result = prediction.speedup
             text = times(result)
             measured_text = times(measured)
             facts = f"{count(parallel.lanes, 'stream')} in use, {count(parallel.waits, 'wait')}"

@@ -6,7 +6,7 @@ from ....store import recorded_run
 from ...charts.style import BLUE, GREEN, GREY, ORANGE, PINK
 from ...wording import number, provenance, times
 from ..diagrams import Diagram, chain, on_sms, on_streams
-from ..knobs import KnobFigure
+from ..knobs import KnobFigure, shipped_predictions
 from ..slides import (
     BarChart,
     ChartRow,
@@ -33,6 +33,7 @@ def slides() -> list[Slide]:
     before = serial.nvml
     after = parallel.nvml
     streams = f"{parallel.lanes} streams"
+    predicted = shipped_predictions().knobs["hrnet-streams"][parallel.lanes]
     readings = [
         ("Utilization, one stream", before.utilization_percent, GREY),
         (f"Utilization, {streams}", after.utilization_percent, GREY),
@@ -105,8 +106,8 @@ def slides() -> list[Slide]:
         ),
         Slide(
             title="Add streams",
-            text="Some kernel is running nearly all the time, whichever number you choose. How many streams does HRNet "
-            "need for most of its gain?",
+            text="How many streams does HRNet need for most of its gain? Remember that these are predictions: for "
+            f"{streams} the predictor says {times(predicted.speedup)}, and the GPU gave {times(parallel.speedup)}.",
             figure=KnobFigure(name="hrnet-streams", start=2, measured={parallel.lanes: parallel.speedup}),
         ),
         recap(
