@@ -15,6 +15,7 @@ Some things bypass the dispatcher, and are caught elsewhere: `.tolist()` by `Fun
 nor does a failure of the recorder's own. The step runs to its end, and the Recording lists the graph breaks.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -129,7 +130,7 @@ def recording(
 
 def uncompiled() -> AbstractContextManager[None]:
     """Return a context in which code under torch.compile runs eagerly, so that its operators can be recorded."""
-    return _force_eager
+    return _force_eager if "torch._dynamo" in sys.modules else nullcontext()  # Importing that takes seconds.
 
 
 def run_extern_kernel(kernel: ExternKernel, args: tuple[Any, ...]) -> Any:

@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 
 _GPU_CHUNK_ELEMENTS = 2**22  # Enough to hide a launch.
+# A chunk's temporaries take some 25 bytes for each element, which would be much beside a small network.
+_SMALL_GPU_TENSOR_ELEMENTS = 2**23
+_SMALL_GPU_CHUNK_ELEMENTS = 2**20
 _CPU_CHUNK_ELEMENTS = 2**18  # The temporaries stay in the cache.
 
 
@@ -16,6 +19,8 @@ def chunk_elements(device: torch.device) -> int:
 def chunks_of(tensor: Tensor) -> Iterator[Tensor]:
     """Yield views that cover the tensor in logical order. The cuts depend on its shape and device, not its strides."""
     limit = chunk_elements(tensor.device)
+    if tensor.is_cuda and tensor.numel() <= _SMALL_GPU_TENSOR_ELEMENTS:
+        limit = _SMALL_GPU_CHUNK_ELEMENTS
     if tensor.numel() <= limit:
         yield tensor
         return

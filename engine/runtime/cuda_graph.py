@@ -132,7 +132,7 @@ class CudaGraphExecutor(Executor):
                 with capturing(graph, tape.device, pool=self._pool.join(graph)):
                     _issue_plan(tape, plan, buffers, streams, self._before_launch)
                 if replaces_memsets:
-                    replace_memsets(graph, _URGENT_PRIORITY if plan.urgent_lanes else _LANE_PRIORITY)
+                    replace_memsets(graph, _URGENT_PRIORITY if plan.urgent_lanes or plan.lanes == 1 else _LANE_PRIORITY)
                     graph.instantiate()
             self.memory_bytes = torch.cuda.memory_reserved() - reserved_bytes
             self._pool.size_bytes += self.memory_bytes
@@ -177,7 +177,8 @@ def _explaining_partition_errors(plan: Plan) -> Iterator[None]:
 def _stream_for_lane(device: torch.device, plan: Plan, lane: int) -> torch.cuda.Stream:
     if plan.sm_share:
         return partitioned_stream(device, plan.sm_share, lane)
-    priority = _URGENT_PRIORITY if lane in plan.urgent_lanes else _LANE_PRIORITY
+    # A single lane takes the critical path's stream, and so shares its cuBLAS workspace.
+    priority = _URGENT_PRIORITY if lane in plan.urgent_lanes or plan.lanes == 1 else _LANE_PRIORITY
     return work_stream(device, lane % _MAX_STREAMS, priority=priority)
 
 

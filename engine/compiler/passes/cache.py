@@ -256,6 +256,9 @@ class PassCache(ReplayCache):
     def _capture_or_run(self, arguments: Arguments, kind: CallKind) -> Any:
         self.make_room_for(arguments.args, arguments.kwargs)
         kind.note_miss(arguments.shapes, call_stack())
+        if any(isinstance(entry, PassEntry) and entry.was_reseeded for entry in self.entries):
+            self.clear()  # This call makes the new state, which cannot be recorded.
+            return self._call_eagerly(arguments, "the script had seeded the GPU's generator")
         if self._is_waiting_for_backward(kind):
             return self._call_eagerly(arguments, BEING_CAPTURED)
         if postponement := kind.postponement(arguments.shapes, needs_times=self._must_pay):
@@ -270,6 +273,9 @@ class PassCache(ReplayCache):
             kind.is_being_captured = True
             self._room = self._room or MemoryRoom(next(self._module.parameters()).device)
             self._room.note_batch(arguments.tensors)
+            if not (self.entries or self._room.could_hold_graphs()):
+                self.why_never = _NO_ROOM
+                return self._call_eagerly(arguments, _NO_ROOM)
         return self._capture(arguments, kind)
 
     def _is_waiting_for_backward(self, kind: CallKind) -> bool:

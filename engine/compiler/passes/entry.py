@@ -85,9 +85,13 @@ class PassEntry(CacheEntry):
             self.generators = (default_generators(call.tape.device)[-1], *call.tape.generators)
         self.restart_audit_clock()
 
+    @property
+    def was_reseeded(self) -> bool:
+        """Whether the dropout of a cuDNN RNN on its tape is to get a new random state, which the tape does not read."""
+        return self.call.reseedings is not None and self.call.reseedings != count_cuda_reseedings()
+
     def guards_hold(self) -> bool:
-        reseedings = self.call.reseedings
-        return self.specialization.guards.hold() and (reseedings is None or reseedings == count_cuda_reseedings())
+        return self.specialization.guards.hold() and not self.was_reseeded
 
     def restart_audit_clock(self) -> None:
         self.audit_clock = AuditClock(max(_RECORDINGS_PER_AUDIT * self.captured.recording_s, _MIN_AUDIT_S))

@@ -32,8 +32,16 @@ class MemoryRoom:
         """Note a batch whose needs the script's peak includes."""
         self._largest_batch = max(self._largest_batch, _elements(tensors))
 
+    def could_hold_graphs(self) -> bool:
+        """Return whether a capture is worth beginning. Its graphs will take about as much as an eager step does."""
+        return self._has_room_for_steps(2)
+
     def fits_eager_call(self, tensors: Iterable[Tensor] = ()) -> bool:
         """Return whether the script could take an eager step on this batch, beside all graphs."""
+        growth = max(_elements(tensors) / self._largest_batch, 1)  # Attention's activations are quadratic in it.
+        return self._has_room_for_steps(_FRAGMENTATION * growth ** (2 if torch.is_grad_enabled() else 1))
+
+    def _has_room_for_steps(self, count: float) -> bool:
         if self._device.type != "cuda":
             return True
         device = self._device
@@ -41,10 +49,8 @@ class MemoryRoom:
         needed_bytes: float = self._temporary_bytes
         if torch.backends.cudnn.benchmark:  # Trying algorithms takes what is free, so the peak says little.
             needed_bytes = min(needed_bytes, _MAX_NEED_OVER_GRAPHS * graph_bytes)
-        growth = max(_elements(tensors) / self._largest_batch, 1)
-        needed_bytes *= _FRAGMENTATION * growth ** (2 if torch.is_grad_enabled() else 1)  # Attention is quadratic.
         cached_bytes = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device) - graph_bytes
-        return has_room_for(int(needed_bytes) - max(cached_bytes, 0), device)
+        return has_room_for(int(count * needed_bytes) - max(cached_bytes, 0), device)
 
 
 def _elements(tensors: Iterable[Tensor]) -> int:

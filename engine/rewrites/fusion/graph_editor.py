@@ -5,7 +5,7 @@ import operator
 import torch
 from torch import fx
 
-from ...device.torch_private import Operator
+from ...device.torch_private import Operator, declared_writes
 from ...kernels.layouts import is_channel_slice
 from ...tape.tape import Operation, Origin, View, map_leaves
 from .graph_as_tape import is_inplace_view, is_view
@@ -48,6 +48,8 @@ class GraphEditor:
             return node
         if node in self._views and self._views[node] in self._new_nodes:
             return self._new_nodes[self._views[node]]
+        if isinstance(node.target, Operator) and "self" in declared_writes(node.target):
+            return self._current(node.all_input_nodes[0])  # A kernel has made this change already.
         return self._graph.node_copy(node, self._current)
 
     def _node_of(self, view: View) -> fx.Node:

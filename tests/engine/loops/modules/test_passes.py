@@ -357,3 +357,20 @@ def test_the_optimizer_is_replayed_too_and_detaching_leaves_nothing(device):
 def test_bad_input_is_refused(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+@pytest.mark.gpu
+def test_a_transformer_with_padded_batches_of_several_lengths_gives_eagers_bits():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.BertConfig(vocab_size=50, hidden_size=128, num_hidden_layers=2, num_attention_heads=2)
+
+    def step(model, x, number):
+        ids = torch.randint(1, 50, (4, 9 + number % 3), device="cuda")
+        ids[0, 5:] = 0
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(input_ids=ids, attention_mask=(ids > 0).long(), labels=ids[:, 0] % 2).loss
+        loss.backward()
+        return loss.detach()
+
+    replays = assert_same_as_eager(lambda: transformers.BertForSequenceClassification(config), step, "cuda", steps=20)
+    assert replayed_modules(replays) == {""} and len(replays.entries) == 3, replays.explain()

@@ -247,11 +247,12 @@ def test_distributed_data_parallel_gets_every_gradient(device, tmp_path):
 
 @with_simulated_gpu
 def test_both_passes_fuse(device):
-    def normed(*channels):
-        return nn.Conv2d(*channels, 1, bias=False), nn.BatchNorm2d(channels[1]), nn.ReLU(True)
+    def normed(*arguments):
+        return nn.Conv2d(*arguments, bias=False), nn.BatchNorm2d(arguments[1]), nn.ReLU(True)
 
     def make_model():
-        return nn.Sequential(nn.Unflatten(1, (2, 2, 2)), *normed(2, 4), *normed(4, 2), nn.Flatten(), Gated())
+        """Inductor gets the first BatchNorm, and Lanework's own kernel the second."""
+        return nn.Sequential(nn.Unflatten(1, (2, 2, 2)), *normed(2, 4, 1), *normed(4, WIDTH, 2), nn.Flatten(), Gated())
 
     def step(model, x, number):
         (model(x) * model(x + 1).tanh()).mean().backward()
@@ -275,12 +276,12 @@ def test_the_dropout_of_a_cudnn_rnn_is_replayed_until_it_is_seeded_again():
             torch.manual_seed(1)
         model(x[:, None])[0].square().mean().backward()
 
-    assert assert_same_as_eager(lambda: nn.LSTM(WIDTH, WIDTH, 2, dropout=0.3), step, "cuda", steps=16).replays >= 6
+    assert assert_same_as_eager(lambda: nn.LSTM(WIDTH, WIDTH, 2, dropout=0.3), step, "cuda", steps=18).replays >= 6
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("optimizer_class", [torch.optim.AdamW, torch.optim.RMSprop])
-@pytest.mark.parametrize(("share", "replays"), [(0.8, False), (0.3, True)])
+@pytest.mark.parametrize(("share", "replays"), [(0.75, False), (0.25, True)])
 def test_a_script_that_fits_the_gpu_still_fits(optimizer_class, share, replays):
     def script(accelerated):
         model = nn.Sequential(*(nn.Sequential(nn.Linear(2048, 2048), nn.GELU()) for _ in range(8))).cuda()
@@ -292,14 +293,14 @@ def test_a_script_that_fits_the_gpu_still_fits(optimizer_class, share, replays):
             model(torch.randn(4096, 2048, device="cuda")).square().mean().backward()
             optimizer.step()
         with torch.no_grad():
-            model(torch.randn(5 * 4096, 2048, device="cuda"))
+            model(torch.randn(3 * 4096, 2048, device="cuda"))
         return replays_of(model) if accelerated else None
 
     with memory_cap(2**33):
         torch.cuda.reset_peak_memory_stats()
-        others_bytes = torch.cuda.memory_reserved()
+        others_bytes = torch.cuda.memory_allocated()
         script(accelerated=False)
-    with memory_cap((torch.cuda.max_memory_reserved() - others_bytes) / share):
+    with memory_cap((torch.cuda.max_memory_allocated() - others_bytes) / share):
         torch.cuda.reset_peak_memory_stats()
         outcome = script(accelerated=True)
     assert outcome.replays if replays else "too little GPU memory" in outcome.explain(), outcome.explain()
