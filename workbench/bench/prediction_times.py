@@ -17,6 +17,8 @@ REPEATS = 3
 _IDLE_CPU_PERCENT = 5
 _IDLE_S = 3.0  # Longer than the worker's pause between its imports.
 _LARGE = {
+    "mini-inception, 8 micro-batches": {"network": "mini-inception", "accumulate": 8},
+    "branchy, 16 deep and 16 wide": {"network": "branchy:depth=16,branches=16"},
     "ResNet-50, batch 256": {"network": "torchvision:resnet50", "batch": 256},
     "ResNet-50, batch 256, bf16": {"network": "torchvision:resnet50", "batch": 256, "precision": "bf16"},
     "GPT-2 small, 8×1,024, bf16": {
@@ -30,7 +32,7 @@ _LARGE = {
 
 
 def print_prediction_times() -> None:
-    """Time each sample network, the example Caffe file and two large networks, under the default schedules."""
+    """Time each sample network, the example Caffe file and some large steps, under the default schedules."""
     cases = {name: {"network": name} for name in SAMPLES} | {EXAMPLE_PROTOTXT.name: {"network": str(EXAMPLE_PROTOTXT)}}
     cold_s, _ = _predict(Settings.parse(network=next(iter(SAMPLES)), schedules=PREDICTED_SCHEDULES))
     (worker,) = psutil.Process().children()
