@@ -2,6 +2,7 @@
 
 import time
 from statistics import median
+from typing import Any
 
 import psutil
 
@@ -16,7 +17,7 @@ from ..server.predictions import PredictionJob, predictor
 REPEATS = 3
 _IDLE_CPU_PERCENT = 5
 _IDLE_S = 3.0  # Longer than the worker's pause between its imports.
-_LARGE = {
+_LARGE: dict[str, dict[str, Any]] = {
     "mini-inception, 8 micro-batches": {"network": "mini-inception", "accumulate": 8},
     "branchy, 16 deep and 16 wide": {"network": "branchy:depth=16,branches=16"},
     "ResNet-50, batch 256": {"network": "torchvision:resnet50", "batch": 256},
@@ -33,7 +34,8 @@ _LARGE = {
 
 def print_prediction_times() -> None:
     """Time each sample network, the example Caffe file and some large steps, under the default schedules."""
-    cases = {name: {"network": name} for name in SAMPLES} | {EXAMPLE_PROTOTXT.name: {"network": str(EXAMPLE_PROTOTXT)}}
+    cases: dict[str, dict[str, Any]] = {name: {"network": name} for name in SAMPLES}
+    cases[EXAMPLE_PROTOTXT.name] = {"network": str(EXAMPLE_PROTOTXT)}
     cold_s, _ = _predict(Settings.parse(network=next(iter(SAMPLES)), schedules=PREDICTED_SCHEDULES))
     (worker,) = psutil.Process().children()
     while worker.cpu_percent(interval=_IDLE_S) > _IDLE_CPU_PERCENT:

@@ -48,7 +48,7 @@ def _run_cudnn(
         hidden, sequence = hidden.half(), sequence.half()
     weights_per_layer = len(weights) // (layers * (2 if bidirectional else 1))
     sizes = mode, hidden_size, proj_size, layers
-    options = batch_first, dropout, train, bidirectional, [], None
+    options = batch_first, dropout, train, bidirectional, (), None  # It is not packed, and has no dropout state.
     with without_autocast():
         results = aten._cudnn_rnn(sequence, weights, weights_per_layer, flat_weights, hidden, cell, *sizes, *options)
     return tuple(results[: 3 if mode == _LSTM else 2])
