@@ -201,6 +201,8 @@ def why_no_training_speedup(run: Run) -> str | None:
         return "The script ended before it had been timed both without and with replays"
     if len(before.rounds_ms) < 2:
         return "Too few steps ran without replays to compare with"
+    if len(after.rounds_ms) < 2:
+        return "Too few steady steps ran with replays to compare"
     # Workers that keep up with slow steps may not keep up with fast ones, but that would not make a step slower.
     added_wait_ms = (after.data_wait_ms or 0.0) - (before.data_wait_ms or 0.0)
     if after.step_ms > before.step_ms and added_wait_ms > _NOTABLE_WAIT_SHARE * after.step_ms:

@@ -67,7 +67,8 @@ def digest_of(tensor: Tensor) -> Digest:
 
 
 def _digest_whole(tensor: Tensor) -> Digest:
-    values = tensor.to(HOST).to(_wide_dtype(tensor)).numpy(force=True).ravel() + 0  # The sum turns -0 into 0.
+    copy = tensor.to(HOST).to(_wide_dtype(tensor), copy=True)  # A tensor cannot be resized after `.numpy()`.
+    values = copy.numpy(force=True).ravel() + 0  # The sum turns -0 into 0.
     sketch = values.astype(np.float64)
     non_finite = None
     if not (is_finite := np.isfinite(sketch)).all():

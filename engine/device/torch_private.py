@@ -396,6 +396,12 @@ def _state_without_override(module: torch.nn.Module) -> Any:
     return {name: value for name, value in state.items() if name not in _OVERRIDE_ATTRIBUTES}
 
 
+def is_sharded(module: torch.nn.Module) -> bool:
+    """Return whether FSDP or DeepSpeed's ZeRO-3 frees any of the module's parameters between its passes."""
+    is_under_fsdp = any("_is_fsdp_managed_module" in vars(submodule) for submodule in module.modules())
+    return is_under_fsdp or any(hasattr(parameter, "ds_id") for parameter in module.parameters())
+
+
 def has_final_buckets(module: torch.nn.parallel.DistributedDataParallel) -> bool:
     """Return whether DDP has rebuilt its gradient buckets, which it does once, after its first backward pass."""
     return bool(module._has_rebuilt_buckets)

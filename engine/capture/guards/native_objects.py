@@ -152,7 +152,8 @@ def array_fingerprint(array: np.ndarray[Any, Any]) -> object:
 
 
 def tensor_fingerprint(tensor: Tensor) -> object:
-    return array_fingerprint(tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy())
+    # After `.numpy()`, the script could never resize the tensor again.
+    return array_fingerprint(np.from_dlpack(tensor.detach().contiguous().reshape(-1).view(torch.uint8)))
 
 
 def table_fingerprint(table: Any) -> object:

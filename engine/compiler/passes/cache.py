@@ -301,10 +301,11 @@ class PassCache(ReplayCache):
         probe = Probe(next(self._module.parameters()).device, times, on_backward, partial(self._refuse, kind))
         if self._step.exact_updates:
             probe.on_shared_cast = self._share_casts
-        result = probe.run(lambda: self._step.function(*arguments.args, **arguments.kwargs))
-        if probe.hides_outputs and kind.has_waited_for_backward:
-            self._refuse(kind, _HIDDEN_OUTPUTS)
-        return result
+        try:
+            return probe.run(lambda: self._step.function(*arguments.args, **arguments.kwargs))
+        finally:  # A hook that has taken its features may end every call with an exception.
+            if probe.hides_outputs and kind.has_waited_for_backward:
+                self._refuse(kind, _HIDDEN_OUTPUTS)
 
     def _capture(self, arguments: Arguments, kind: CallKind) -> Any:
         captured = [entry.captured for entry in self.entries]
@@ -329,7 +330,11 @@ class PassCache(ReplayCache):
         self._note_miss(call.reason)
         self._on_progress(kind, call)
         # Only some calls of a kind may be irregular, as MAML's inner ones are. That should show before a replay.
-        self._untimed_probe(kind).watch_result(call.result, first_number)
+        probe = self._untimed_probe(kind)
+        probe.watch_result(call.result, first_number)
+        if not (is_under_way or self.entries):  # The call was only traced, and so ran on the script's own tensors.
+            outputs = (value for value in objects_in(call.result) if isinstance(value, Tensor) and value.grad_fn)
+            probe.watch_contents((*arguments.tensors, *outputs))
         return call.result
 
     def _untimed_probe(self, kind: CallKind) -> Probe:

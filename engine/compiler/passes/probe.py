@@ -1,7 +1,7 @@
 """Looks on at an ordinary eager call, to learn whether its backward pass can be replayed and how long it takes."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from ...capture.passes.linked_outputs import INNER_GRADIENT, GradientRequests
 from ...capture.passes.recording import DOUBLE_BACKWARD, REPEATED_BACKWARD
 from ...capture.results import objects_in
 from ...capture.state_tensors import has_plain_memory
+from ...checks.digests import digest_of
 from ...device.torch_private import (
     autocast_depth,
     autograd_number_of,
@@ -34,8 +35,21 @@ from .timings import PassTimes
 
 _VIEWS_AND_CASTS = ("View", "UnsafeView", "Reshape", "TBackward", "Transpose", "Permute", "Expand", "ToCopy")
 _EDITED_VIEW = GraphBreak("the script changes one of its outputs in place, and another is a view of the same tensor")
+_HIDDEN_EDIT = GraphBreak(
+    "the script changes an argument or an output behind autograd's back, before the backward pass"
+)
 _UNUSED_ARGUMENT = GraphBreak("an argument with a history reaches only outputs that get no gradient. Detach it")
 _RANDOM_HOOKS = GraphBreak("hooks on its parameters draw random numbers, and a replay would call them in another order")
+
+
+class _Contents:
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor.detach()
+        self._version = tensor_version(tensor)
+        self._digest = digest_of(tensor)
+
+    def has_hidden_change(self) -> bool:
+        return tensor_version(self._tensor) == self._version and digest_of(self._tensor).distance_to(self._digest) > 0
 
 
 class Probe:
@@ -49,7 +63,7 @@ class Probe:
         on_irregular: Callable[[GraphBreak], None],
     ) -> None:
         self.launch_count = 0
-        self.hides_outputs = False  # Whether the call made autograd nodes, and its result shows no tensor that has one.
+        self.hides_outputs = True  # Whether the call raised, or made autograd nodes that its result does not show.
         self.on_shared_cast: Callable[[], None] | None = None  # For when other code uses a cached cast of a weight too.
         self._device = device
         self._times = times
@@ -60,6 +74,7 @@ class Probe:
         self._requests = GradientRequests(())
         self._versions: list[tuple[Tensor, int]] = []  # Of the outputs that share memory.
         self._earlier_nodes: list[Node] = []
+        self._contents: list[_Contents] = []
         self._has_hooked_leaves = False
         self._random_state: object = None  # When the backward pass began, if there are such hooks.
 
@@ -77,6 +92,10 @@ class Probe:
         outputs = [item for item in tensors if item.grad_fn and autograd_number_of(item.grad_fn) >= first_number]
         self.hides_outputs = not outputs and next_autograd_number() > first_number
         self.watch(outputs, InnerGraph(outputs, (), first_number))
+
+    def watch_contents(self, tensors: Iterable[Tensor]) -> None:
+        """Also look for changes through `.data` or NumPy, which a replay would miss. This waits for the GPU."""
+        self._contents = [_Contents(tensor) for tensor in tensors if has_plain_memory(tensor)]
 
     def watch(self, outputs: list[Tensor], graph: InnerGraph) -> None:
         """Watch the backward pass of a call that has just ended."""
@@ -109,6 +128,8 @@ class Probe:
             self._on_irregular(INNER_GRADIENT)
         elif any(tensor_version(tensor) != version for tensor, version in self._versions):
             self._on_irregular(_EDITED_VIEW)
+        elif any(contents.has_hidden_change() for contents in self._contents):
+            self._on_irregular(_HIDDEN_EDIT)
         elif not (backward_has_inputs() or all(map(backward_reaches, self._earlier_nodes))):
             self._on_irregular(_UNUSED_ARGUMENT)  # A replay's node would lead the backward pass into that history.
         else:
@@ -116,7 +137,7 @@ class Probe:
             self._random_state = _read_random_state(self._device) if self._has_hooked_leaves else None
             self._running = Stopwatch(self._device).__enter__()
         self._backward_pass = backward_pass
-        self._versions, self._earlier_nodes = [], []
+        self._versions, self._earlier_nodes, self._contents = [], [], []
 
     def _on_end(self, *_gradients: object) -> None:
         if self._running:

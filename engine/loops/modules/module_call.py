@@ -26,6 +26,7 @@ from ...compiler.passes.cache import PassCache
 from ...device.torch_private import (
     dispatch_modes,
     is_being_transformed,
+    is_sharded,
     is_under_dynamo,
     module_being_called,
     plain_call_of,
@@ -163,7 +164,9 @@ class ModuleCall:
             return "the process has forked"
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             return "the script was capturing a CUDA graph of its own"
-        return None
+        if self._cache is None and is_sharded(self.module):
+            self._why_never = "its parameters are sharded, and so do not stay in memory between its passes"
+        return self._why_never
 
     def _call_cache(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         cache = self._cache = self._cache or self._new_cache()

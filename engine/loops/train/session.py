@@ -64,6 +64,7 @@ class TrainingSession:
         self._next_routine_watch = _FIRST_ROUTINE_WATCH
         self._earliest_watch = 0  # In updates. It backs off while new weights or optimizers bring no new module.
         self._is_watch_due = False  # Whether new weights or optimizers came while it was too early to watch.
+        self._has_skipped_models = False
         self._steady_updates = 0  # In a row.
         self._replays_at_collection = 0
         self._own_s = 0.0  # Spent on attaching and tracing.
@@ -117,6 +118,7 @@ class TrainingSession:
             tracer=self._tracer,
             setup_s=self._own_s + self._replays.setup_s,
             stop_reason=self._stop_reason,
+            has_skipped_models=self._has_skipped_models,
         )
         return training_run(script, self._settings)
 
@@ -165,6 +167,7 @@ class TrainingSession:
     def _watch_if_affordable(self) -> None:
         self._is_watch_due = not self._replays.can_afford_setup()
         if self._is_watch_due:
+            self._has_skipped_models = True
             self._earliest_watch = self._update_count + _UPDATES_BETWEEN_BUDGET_CHECKS
         else:
             self._finder.watch()
@@ -207,7 +210,8 @@ class TrainingSession:
                 self._finder.watch()
             elif self._update_count >= self._next_routine_watch:
                 self._next_routine_watch = 2 * self._update_count
-                self._finder.watch()
+                if self._replays.can_afford_setup() or not self._is_watch_due:
+                    self._finder.watch()
             elif self._is_watch_due and self._update_count >= self._earliest_watch:
                 self._watch_if_affordable()
         elif not times.awaits_optimizers:

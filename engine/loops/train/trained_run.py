@@ -49,6 +49,7 @@ class TrainedScript:
     tracer: StepTracer
     setup_s: float
     stop_reason: str | None
+    has_skipped_models: bool
 
 
 def training_run(script: TrainedScript, settings: Settings) -> Run:
@@ -163,6 +164,11 @@ def _by_count(reasons: Counter[str]) -> dict[str, int]:
 def _findings(script: TrainedScript, after: Pace | None) -> Iterator[str]:
     if script.stop_reason:
         yield f"Lanework stopped replaying and counting, because {script.stop_reason}."
+    if script.has_skipped_models:
+        yield (
+            "The script made new weights or optimizers before the replays had repaid their set-up. "
+            "Until they had, any new model ran eagerly and was not counted. Reuse one model, with load_state_dict."
+        )
     for site in script.compile_sites:
         if site.was_replaced:
             place = f" at line {site.lines[0].number} of {site.lines[0].path}" if site.lines else ""

@@ -5,8 +5,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
-from tests.module_loops import WIDTH, assert_same_as_eager, block, mlp, plain_step, replayed_modules, train
+from lanework.engine import replays_of
+from tests.module_loops import STEPS, WIDTH, assert_same_as_eager, block, mlp, plain_step, replayed_modules, train
 
 
 class Returning(nn.Module):
@@ -245,3 +248,34 @@ def test_submodules_take_over_if_the_result_hides_its_tensors(device):
 
     replays = assert_same_as_eager(lambda: Returning(lambda _, y: SimpleNamespace(y=y)), step, device, steps=16)
     assert replayed_modules(replays) == {"body", "head"}
+
+
+@pytest.mark.parametrize("edits_output", [False, True])
+def test_an_edit_through_data_reaches_the_backward_pass(edits_output, device):
+    def step(model, x, number):
+        y = model(x)
+        (y if edits_output else x).data.clamp_(0.4, 0.6)
+        y.square().mean().backward()
+
+    assert_same_as_eager(lambda: nn.Sequential(block(), block(), nn.Sigmoid()), step, device, steps=16)
+
+
+def test_the_modules_tensors_can_still_be_resized():
+    model, _ = train(mlp, accelerated=True)
+    for tensor in model.state_dict().values():
+        assert tensor.untyped_storage().resizable()
+
+
+def test_a_sharded_module_runs_eagerly(tmp_path):
+    def make_model():
+        model = nn.Sequential(block(), block())
+        for module in (model[0], model):
+            fully_shard(module, mesh=init_device_mesh("cpu", (1,)))
+        return model
+
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        model, _ = train(make_model, accelerated=True)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert f"{STEPS} ran eagerly, because its parameters are sharded" in replays_of(model).explain()

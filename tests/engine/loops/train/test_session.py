@@ -332,7 +332,7 @@ def test_short_lived_copies_of_a_model_get_no_more_set_up_than_replays_repay(tra
             fit(model, torch.optim.SGD(model.parameters(), 0.1), steps=4)
     """
     run, *_ = train(body, schedule="auto")
-    assert len(run.training.modules) <= 3
+    assert len(run.training.modules) <= 3 and "was not counted" in training_summary(run)
 
 
 def test_a_model_that_the_script_drops_is_freed():
