@@ -92,6 +92,7 @@ class Guards:
         self._tensors = [tensor for tensor, _ in self.tensors]
         self._strided_tensors = [tensor for tensor in self._tensors if tensor.dim() > 1]
         self._sizes_and_addresses = self._read_sizes_and_addresses()
+        self._tensor_hooks = self._read_tensor_hooks()
         self._hook_holders = [guard.holder for guard in self.empty_hooks]
         self._hook_names = [guard.name for guard in self.empty_hooks]
         self._hook_counter = RemovableHandle.next_id  # PyTorch increments it for every hook that is registered.
@@ -138,12 +139,14 @@ class Guards:
                 advanced.append(guard)
 
     def _hooks_hold(self) -> bool:
-        """After a hook was registered somewhere, as every recording does, check only the guards that it could fail."""
-        guards = (*(guard for _, guard in self.tensors), *self.empty_hooks)
-        if not all(same(unpatched(guard.read(), ABSENT), guard.value) for guard in guards):
+        """After a hook was registered somewhere, as every recording does, check that no tensor has got its first."""
+        if self._read_tensor_hooks() != self._tensor_hooks:
             return False
         self._hook_counter = RemovableHandle.next_id
         return True
+
+    def _read_tensor_hooks(self) -> list[list[bool]]:
+        return [list(map(bool, map(attrgetter(kind), self._tensors))) for kind in TENSOR_HOOKS]
 
     def _accept_equal_replacements(self) -> None:
         """Make the fast check pass again after objects were replaced with equal ones."""

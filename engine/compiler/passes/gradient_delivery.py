@@ -27,6 +27,10 @@ class _StaticGradient:
     buffer: GradientBuffer
     tensor: Tensor
 
+    @property
+    def has_moved(self) -> bool:
+        return self.tensor.data_ptr() != self.buffer.storage.data_ptr()
+
 
 class GradientDelivery:
     def __init__(self, tape: Tape, parameters: Mapping[Key, Tensor], memory: GradientMemory) -> None:
@@ -48,7 +52,8 @@ class GradientDelivery:
 
     def around(self, backward: Callable[[], Tensors]) -> tuple[Tensors, Tensors]:
         """Run the backward pass. Return its outputs, and the tensors to give autograd for those in `keys`."""
-        if self.tape.device.type == "cpu":  # Only there can a storage move, and it then is no longer the buffer.
+        # Only on a CPU can a storage move, and it then is no longer the buffer.
+        if self.tape.device.type == "cpu" and any(item.has_moved for item in self._gradients):
             self._gradients = [replace(item, tensor=item.buffer.tensor_to_lend(item.view)) for item in self._gradients]
         in_use = [gradient for gradient in self._gradients if gradient.buffer.is_referenced]
         if in_use:

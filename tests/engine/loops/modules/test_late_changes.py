@@ -167,7 +167,9 @@ def test_weights_that_keep_moving_in_memory_become_a_graph_break(device):
     def step(model, x, number):
         for _ in range(2):
             plain_step(model, x, number)
-        model[0][0].weight.data = model[0][0].weight.data.clone()
+        old = model[0][0].weight.data
+        model[0][0].weight.data = old.clone()
+        return old  # Keeping it stops the allocator from giving its address to a later one.
 
     replays = assert_same_as_eager(lambda: nn.Sequential(block(), mlp()), step, device, steps=40)
     assert "1" in replayed_modules(replays) and "update that in place" in replays.explain()
