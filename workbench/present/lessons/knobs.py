@@ -191,8 +191,9 @@ class KnobFigure:
             result = prediction.speedup
             text = times(result)
             measured_text = times(measured)
-            facts = f"{count(parallel.lanes, 'stream')} in use, {count(parallel.waits, 'wait')}"
-            panels.append(_panel(f"Overlapped: {number(parallel.step_ms, 'ms')}", parallel, lanes, colours))
+            facts = f"{count(parallel.waits, 'wait')} between streams"
+            title = f"Planned, on {count(parallel.lanes, 'stream')}: {number(parallel.step_ms, 'ms')}"
+            panels.append(_panel(title, parallel, lanes, colours))
         return {
             "value": value,
             "result": result,

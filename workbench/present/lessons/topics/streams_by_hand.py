@@ -44,7 +44,7 @@ def slides() -> list[Slide]:
         Slide(
             title="A dozen lines of PyTorch",
             text="The marked lines record the two events and wait for them. None of them stops Python: they put "
-            "markers and waits in the streams' queues.",
+            "markers and waits in the streams' queues. The whole file is Lanework's `sample_nets/two_streams.py`.",
             figure=Listing(code=code, marked=["_event("]),
         ),
         Slide(

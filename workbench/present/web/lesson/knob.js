@@ -94,8 +94,8 @@ export class KnobWidget extends Widget {
     this.#readout.replaceChildren(
       html("p", {}, quantity),
       html("p", { class: "lw-figure" }, html("b", {}, text), " predicted"),
-      html("p", { class: "lw-muted" }, facts),
-      html("p", { class: "lw-muted" }, measured ? `Measured on a GPU: ${measured}` : "\xa0"),
+      html("p", {}, facts),
+      html("p", {}, measured ? `Measured on a GPU: ${measured}` : "\xa0"),
     );
     const end = AXIS_SLACK * endOf(rescales ? panels : stops.flatMap((stop) => stop.panels));
     const limit = criticalPathUs === null ? null : { time: criticalPathUs, label: "critical path" };
