@@ -17,7 +17,7 @@ from ..server.session import sign_in_id, visitor
 from ..server.tickets import Ticket
 from . import display, membership, picker, progress, starter_network
 
-_POLL_S = 2.3  # Not the status strip's period, because a poll that arrives during another is dropped.
+_POLL_S = 3.1  # Not the status strip's period, because a poll that arrives during another is dropped.
 _RUNS_PER_ROW = 4
 _PENDING_STUDENT = "student dialog"
 

@@ -110,7 +110,7 @@ def _skip_polls_without_news() -> None:
         return time.monotonic() - drawn_at_s < delay_s or active_runs() == drawn_active_runs
 
     drawn_own_runs, drawn_active_runs, drawn_at_s = own_runs(), active_runs(), time.monotonic()
-    if not any(ticket.state == "running" and board().may_change(ticket.id, viewer) for ticket in board().tickets()):
+    if not any(ticket.state == "running" for ticket in own_tickets()):
         polls.skip_while(is_current)
 
 
@@ -133,7 +133,8 @@ def _strip() -> None:
         _folded_outcomes(old_failures)
     visitor_id = visitor().id
     others = [ticket for ticket in board().tickets() if ticket.active and ticket.owner != visitor_id]
-    if others:
+    is_on_queue_page = visitor().manages_all and st.session_state.get("page path") == "class"
+    if others and not is_on_queue_page:
         _other_visitors_runs(others)
 
 
