@@ -58,6 +58,8 @@ def capturing(graph: torch.cuda.CUDAGraph, device: torch.device, *, pool: Any = 
                 graph.capture_end()
             raise
         graph.capture_end()
+        # capture_begin zeroes the random offset of all graphs on this stream, which must not overtake a replay's own.
+        torch.cuda.synchronize(device)
 
 
 def is_capturing() -> bool:

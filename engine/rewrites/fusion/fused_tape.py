@@ -12,11 +12,13 @@ from ...activity import logger
 from ...capture.origins import OriginTracker, attributed_by
 from ...capture.recorder import record_once, run_extern_kernel
 from ...device.hardware import is_out_of_memory
+from ...device.patches import intercept
 from ...device.torch_private import Operator, TritonKernel, compile_graph, intercepting_inductor, running_source_nodes
 from ...errors import UnavailableError, first_line
 from ...kernels import availability, registry
 from ...kernels.flow import Flow
 from ...kernels.rule import apply_rules
+from ...runtime.snapshot import set_generator_state
 from ...tape.tape import ExternKernel, Origin, Tape
 from ..pass_order import MixedPassesError, with_forward_first
 from . import graph_rewrites
@@ -73,8 +75,9 @@ def _require_fusable_device(device: torch.device) -> None:
 
 def _compile_and_record(tape: Tape, model: nn.Module, *, passes_apart: bool = False) -> Tape:
     stages = Stages(tape, passes_apart=passes_apart)
-    stages.compile(partial(_compile_stage, model, tape.device))
-    stages.run()  # Each kernel tunes itself on its first launch.
+    with intercept(torch.cuda, "set_rng_state", _restore_without_reseeding):
+        stages.compile(partial(_compile_stage, model, tape.device))
+        stages.run()  # Each kernel tunes itself on its first launch.
     with intercepting_inductor(_record_launch):
         recording = record_once(stages.run, model, (), tape.device, generators=tape.generators)
         flow = Flow(unwrap_opaque_ops(recording.tape))
@@ -87,6 +90,11 @@ def _compile_and_record(tape: Tape, model: nn.Module, *, passes_apart: bool = Fa
         for stage, error in stages.failures
     )
     return replace(allocate_late(with_forward_first(flow.as_tape(), tape)), unfused_parts=failures)
+
+
+def _restore_without_reseeding(_original: object, state: Tensor) -> None:
+    """Inductor saves and restores the current GPU's generator, which would reseed the dropout of cuDNN's RNNs."""
+    set_generator_state(torch.cuda.default_generators[torch.cuda.current_device()], state)
 
 
 def _describe_failure(error: Exception) -> str:

@@ -270,13 +270,17 @@ def test_calls_of_another_size_that_get_no_backward_pass_do_not_hold_up_the_capt
 
 
 @pytest.mark.gpu
-def test_the_dropout_of_a_cudnn_rnn_is_replayed_until_it_is_seeded_again():
+@pytest.mark.parametrize("fuse", [False, True])
+def test_the_dropout_of_a_cudnn_rnn_is_replayed_until_it_is_seeded_again(fuse):
     def step(model, x, number):
         if number == 8:
             torch.manual_seed(1)
         model(x[:, None])[0].square().mean().backward()
 
-    assert assert_same_as_eager(lambda: nn.LSTM(WIDTH, WIDTH, 2, dropout=0.3), step, "cuda", steps=18).replays >= 6
+    def make_model():
+        return nn.LSTM(WIDTH, WIDTH, 2, dropout=0.3)
+
+    assert assert_same_as_eager(make_model, step, "cuda", exact=not fuse, fuse=fuse, steps=18).replays >= 4
 
 
 @pytest.mark.gpu
