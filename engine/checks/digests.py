@@ -16,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..device.streams import allocating_apart
 from ..runtime.chunks import chunk_elements, chunks_of
 from ..runtime.fingerprints import random_integers, row_hashes
 from ..runtime.host_copies import HOST
@@ -93,6 +94,7 @@ def _digest_in_chunks(tensor: Tensor, *, has_non_finite: bool = False) -> Digest
         norms.append(torch.linalg.vector_norm(values))
         offset = number % _SIGN_OFFSETS
         sketch += values.mul_(_signs(tensor.device)[offset : offset + len(values)]).view(-1, sums).sum(0)
+        del values  # Before the next chunk's temporaries are made.
     # One copy to the host, as each waits for the device.
     parts = [sketch, torch.stack(norms), *(part.view(torch.float64) for part in hashes)]
     host_sketch, host_norms, host_hashes = np.split(torch.cat(parts).numpy(force=True), [sums, sums + len(norms)])
@@ -121,8 +123,8 @@ def _wide_dtype(tensor: Tensor) -> torch.dtype:
 @cache
 def _signs(device: torch.device) -> Tensor:
     count = chunk_elements(device) + max(_SUM_COUNTS) + _SIGN_OFFSETS
-    random_bytes = random_integers(math.ceil(count / 8), device).view(torch.int8)
-    return (random_bytes | 1).sign()
+    with allocating_apart(device):
+        return random_integers(math.ceil(count / 8), device).view(torch.int8).bitwise_or_(1).sign_()
 
 
 def _norm(values: NDArray[np.float64]) -> float:

@@ -62,6 +62,22 @@ def capturing(graph: torch.cuda.CUDAGraph, device: torch.device, *, pool: Any = 
         torch.cuda.synchronize(device)
 
 
+@contextmanager
+def allocating_apart(device: torch.device) -> Iterator[None]:
+    """Keep the tensors that the block makes out of the memory that a step has left cached. Use it for long-lived ones.
+
+    The allocator caches memory for each stream. Otherwise a small tensor could land in a large segment that had held
+    activations, and keep all of that segment from a CUDA graph.
+    """
+    if device.type != "cuda":
+        yield
+        return
+    torch.cuda.synchronize(device)
+    with torch.cuda.stream(_cached_stream(_index_of(device), "long-lived", 0)):
+        yield
+    torch.cuda.synchronize(device)
+
+
 def is_capturing() -> bool:
     """Return whether this thread's current stream is being captured. It never initialises CUDA."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -18,7 +18,14 @@ from ..activity import Activity, observing, report
 from ..compiler.compiled_program import CompiledProgram, ProgramExecutor
 from ..compiler.compiler import Compiler
 from ..device import ranks
-from ..device.hardware import describe_device, peak_memory_mib, reset_memory_peak, synchronize, versions
+from ..device.hardware import (
+    describe_device,
+    peak_memory_mib,
+    release_cached_memory,
+    reset_memory_peak,
+    synchronize,
+    versions,
+)
 from ..errors import TapeError
 from ..kernels.registry import pytorch_bugs_in
 from ..measure import nvml
@@ -152,6 +159,8 @@ class Measurement:
         state, device = subject.state, self._device
         compiled = subject.compiled.get(name)
         if name != EAGER and compiled is None:
+            if subject.options.exclusive_device:
+                release_cached_memory(device)  # Eager's cuBLAS workspace may lie in a segment that a graph will need.
             report(Activity.PLANNING, "measuring the device's peak rates")
             measure_peaks(device, state.precision)  # Planning needs them, but they are no part of a schedule's set-up.
             with observing(lambda _, description: progress(0.0, description)):

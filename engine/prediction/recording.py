@@ -17,7 +17,7 @@ from ..capture.source_lines import call_step
 from ..errors import InputError, TapeError, UnreplayableError
 from ..runs.run import WorkloadFacts
 from ..spec.settings import Settings
-from ..tape.tape import Tape, Tensors, leaves
+from ..tape.tape import Key, Tape, leaves
 from ..tape.triton_launches import intercepting_triton
 from ..workloads.data.samples import Batch
 from ..workloads.trainer import Trainer
@@ -106,7 +106,7 @@ class _UncomputedTrainer(Trainer):
         most_common = max(by_failed_guard.values(), key=len)
         return None if most_common is by_failed_guard[None] else most_common[0]
 
-    def _take_trial_step(self) -> Tensors:
+    def _take_trial_step(self) -> set[Key]:
         """Create the optimizers' state, and whatever the network makes on its first call. One micro-batch will do."""
         self._forget_weights(self.model)  # Lazy layers have their weights by now.
         micro_batches, self._micro_batches = self._micro_batches, 1
@@ -114,7 +114,7 @@ class _UncomputedTrainer(Trainer):
         self.train_step(*batch)
         self.zero_grad()
         self._micro_batches = micro_batches
-        return {}
+        return set()
 
     def _choose_loss_scale(self) -> None:
         pass

@@ -23,6 +23,7 @@ from ..checks.digests import digests_of
 from ..checks.distances import whole_gradient_error
 from ..compiler.compiler import BatchSplitting, Compiler
 from ..device import ranks
+from ..device.streams import allocating_apart
 from ..device.torch_private import scaler_state
 from ..errors import InputError, TapeError
 from ..runs.run import WorkloadFacts
@@ -77,6 +78,7 @@ class Trainer(Step):
         self._other_state: list[Tensor] = []
         with as_input_error(self.prepared.failure_subject):
             gradients = self._take_trial_step()
+            self._zero_optimizer_state()
             if ranks.active():
                 self._make_data_parallel(gradients)
             if self._scaler.is_enabled():
@@ -238,8 +240,11 @@ class Trainer(Step):
                 named.setdefault(id(tensor), (name, tensor))
         return iter(named.values())
 
-    def _take_trial_step(self) -> Tensors:
-        """Take one step and undo it, to create the optimizers' state and to find what else a step changes."""
+    def _take_trial_step(self) -> set[Key]:
+        """Take one step and undo it, to create the optimizers' state and to find what else a step changes.
+
+        Return the keys of its outputs.
+        """
         self.zero_grad()
         undo_log = UndoLog(self.device)
         outputs: Tensors = {}
@@ -251,15 +256,18 @@ class Trainer(Step):
         with self.snapshot(), undo_log.snapshot:
             recording = record_once(run, self.model, self.inputs, self.device, watchers=[undo_log])
         self.generators = recording.tape.generators
-        state = self.state()
-        for key, tensor in state.items():
-            if key.kind == "optimizer state":
-                tensor.zero_()  # A first step would differ from later ones. Zeroed state acts as no state.
-        known = {tensor.untyped_storage().data_ptr() for tensor in (*state.values(), *self.inputs)}
+        known = {tensor.untyped_storage().data_ptr() for tensor in (*self.state().values(), *self.inputs)}
         self._other_state = [tensor for tensor in undo_log.snapshot.tensors if tensor.data_ptr() not in known]
-        return outputs
+        return set(outputs)
 
-    def _make_data_parallel(self, gradients: Tensors) -> None:
+    def _zero_optimizer_state(self) -> None:
+        """Replace the trial step's state by zeros, which act as no state. A first step would differ from later ones."""
+        with allocating_apart(self.device):
+            for turn in self.turns:
+                for state in turn.optimizer.state.values():
+                    state |= {name: torch.zeros_like(item) for name, item in state.items() if isinstance(item, Tensor)}
+
+    def _make_data_parallel(self, gradients: set[Key]) -> None:
         for tensor in self.state().values():
             dist.broadcast(tensor, 0)
         used = {id(parameter) for name, parameter in self.parameters.items() if Key("gradient", name) in gradients}
