@@ -24,14 +24,11 @@ from lanework.engine.errors import InputError
 
 from ..present import terminal
 from .pages import chromium_path, running_server
-from .simulated_student import SimulatedStudent, Timetable
+from .simulated_student import SimulatedStudent
 
 _STUDENTS = 30
-# The time between one student and the next, in each part of the class. The browsers need most of the CPU time: about
-# 4 s each to load and show the lessons, and 1 s for the puzzle.
-_ARRIVAL_INTERVAL_S = 2.8
-_PUZZLE_INTERVAL_S = 0.9
-_RUN_INTERVAL_S = 0.9
+_ARRIVAL_INTERVAL_S = 3.0  # Loading the scripts keeps a core busy for most of this time.
+_PUZZLE_INTERVAL_S = 0.5  # Once everyone has arrived, the students turn to the puzzle one after another.
 _IDLE_CORES = 0.1
 _VIEWPORT = {"width": 1024, "height": 768}
 _TOKENS = {"LANEWORK_TOKEN": "class", "LANEWORK_LECTURER_TOKEN": "lecturer"}
@@ -76,10 +73,11 @@ async def _hold_class(browser: Any, count: int, environment: dict[str, str]) -> 
         await _wait_until_idle(server)  # A lecturer starts the server some time before the class.
 
         started_s, earlier_cpu_s = time.perf_counter(), _cpu_s(server)
-        class_link = link.replace("/?", "/learn?")
-        await asyncio.gather(
-            *(each.attend(class_link, _timetable(index, count)) for index, each in enumerate(students))
-        )
+        async with asyncio.TaskGroup() as tasks:
+            for index, student in enumerate(students):
+                arrival_s = index * _ARRIVAL_INTERVAL_S
+                puzzle_s = count * _ARRIVAL_INTERVAL_S + index * _PUZZLE_INTERVAL_S
+                tasks.create_task(student.attend(link.replace("/?", "/learn?"), arrival_s=arrival_s, puzzle_s=puzzle_s))
         _print_times(students, time.perf_counter() - started_s, _cpu_s(server) - earlier_cpu_s)
         for student in students:
             await student.page.close()
@@ -93,17 +91,6 @@ async def _hold_class(browser: Any, count: int, environment: dict[str, str]) -> 
     terminal.say(f"After a kill and a restart, the lecturer's download has {len(runs)} runs: {statuses}.")
     terminal.say("\n".join(losses) or "Nothing was lost.")
     return 1 if losses else 0
-
-
-def _timetable(index: int, count: int) -> Timetable:
-    """Return a student's times. Each part of the class begins as the last student reaches the one before."""
-    puzzles_begin_s = (count - 1) * _ARRIVAL_INTERVAL_S
-    runs_begin_s = puzzles_begin_s + (count - 1) * _PUZZLE_INTERVAL_S
-    return Timetable(
-        arrival_s=index * _ARRIVAL_INTERVAL_S,
-        puzzle_s=puzzles_begin_s + index * _PUZZLE_INTERVAL_S,
-        run_s=runs_begin_s + index * _RUN_INTERVAL_S,
-    )
 
 
 async def _wait_until_idle(server: psutil.Process) -> None:

@@ -36,15 +36,6 @@ class PageAnswer:
     time_s: float
 
 
-@dataclass(frozen=True)
-class Timetable:
-    """The earliest times, from the start of the class, at which a student arrives, opens the puzzle, and runs it."""
-
-    arrival_s: float
-    puzzle_s: float
-    run_s: float
-
-
 class SimulatedStudent:
     """Joins, reads slides of two lessons, moves a puzzle's operations, queues the plan, and opens the Class page."""
 
@@ -54,20 +45,18 @@ class SimulatedStudent:
         self.losses: list[str] = []
         self.page = page
         self._random = random.Random(number)
-        self._moved = self._random.sample(_MOVABLE_OPERATIONS, _MOVES)
 
-    async def attend(self, class_link: str, timetable: Timetable) -> None:
+    async def attend(self, class_link: str, *, arrival_s: float, puzzle_s: float) -> None:
+        """Open the link `arrival_s` from now, and turn to the puzzle no sooner than `puzzle_s` from now."""
         from playwright.async_api import Error
 
-        started_s = time.monotonic()
-        await asyncio.sleep(timetable.arrival_s)
+        puzzle_at_s = time.monotonic() + puzzle_s
+        await asyncio.sleep(arrival_s)
         try:
             await self._join(class_link)
             await self._read_lessons()
-            await asyncio.sleep(started_s + timetable.puzzle_s - time.monotonic())
+            await asyncio.sleep(puzzle_at_s - time.monotonic())
             await self._work_on_puzzle()
-            await asyncio.sleep(started_s + timetable.run_s - time.monotonic())
-            await self._queue_run()
         except Error as error:
             self.losses.append(f"{self.name} got no answer. {error.message.splitlines()[0]}")
 
@@ -94,15 +83,14 @@ class SimulatedStudent:
         link = "a[href$=schedule-it-yourself]"
         await self._act("nav > :nth-child(5) [data-testid=stTopNavSection]", link)
         await self._timed("opening the puzzles", link, ".lw-board .lw-chip")
-        for operation in self._moved:
+        moved = self._random.sample(_MOVABLE_OPERATIONS, _MOVES)
+        for operation in moved:
             chip = f".lw-chip[data-operation='{operation}']"
             await self._timed("moving an operation", chip, ".lw-board[aria-busy=false]", key="ArrowDown")
-
-    async def _queue_run(self) -> None:
         await self._timed("queueing a run", ".st-key-run-it button", "[class*=st-key-job-]")
         plan = parse_qs(urlsplit(self.page.url).query).get("plan", ["_"])[0]
-        if set(plan.split("_")[1].split("-")) != set(map(str, self._moved)):
-            self.losses.append(f"{self.name} moved {self._moved} to stream 1, but the server has the plan {plan}.")
+        if set(plan.split("_")[1].split("-")) != set(map(str, moved)):
+            self.losses.append(f"{self.name} moved operations {moved} to stream 1, but the server has the plan {plan}.")
         await self._timed("opening one's own work", "a[href$=class]", ".lw-students button")
 
     async def _timed(self, action: str, target: str, awaited: str, key: str | None = None) -> None:
