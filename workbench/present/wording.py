@@ -17,7 +17,8 @@ ABLATE_HELP = "Also run branch-parallel without each of its four parts, to see w
 _TRAINING_METHOD = (
     "A step is one turn of the script's cycle of optimizer updates, and includes loading data and "
     "logging. The time without replays is the mean of a few of its first steps, and the time with them is the mean of "
-    "its last ones, without any that had set-up. They were not timed in paired rounds, so the speedup has no interval.",
+    "some later ones, without any that had set-up. They were not timed in paired rounds, so the speedup has no "
+    "interval.",
     "The timeline is one real step under PyTorch's profiler, which slows the host down. Each replay was checked "
     "against its module's own forward and backward pass before its first use.",
 )

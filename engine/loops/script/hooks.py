@@ -55,6 +55,7 @@ class ScriptHooks:
         self.loss: Tensor | None = None  # What the last backward pass started from.
         self.backward_count = 0
         self.update_count = 0
+        self.skipped_updates = 0  # During the latest sleep.
         self.batch_shapes: Counter[tuple[Shape, ...]] = Counter()  # Of the DataLoaders' batches that were trained on.
         self._on_update = on_update
         self._watch_closures = watch_closures
@@ -70,6 +71,7 @@ class ScriptHooks:
         self._backward_depth = 0  # Tensor.backward calls torch.autograd.backward, and checkpointing nests passes.
         self._fetched_shapes: tuple[Shape, ...] = ()
         self._paused = False
+        self._updates_to_skip: int | None = None  # Set while the hooks are asleep.
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -131,8 +133,15 @@ class ScriptHooks:
         finally:
             self._paused = False
 
+    def sleep(self, updates: int) -> None:
+        """Only count the next updates, which costs almost nothing. Call it between updates. A new optimizer ends it."""
+        self._updates_to_skip, self.skipped_updates = updates, 0
+
+    def wake(self) -> None:
+        self._updates_to_skip = None
+
     def _is_scripts_call(self) -> bool:
-        return os.getpid() == self._pid and not self._paused
+        return self._updates_to_skip is None and os.getpid() == self._pid and not self._paused
 
     def _call_as(self, part: StepPart, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._around(part):
@@ -182,6 +191,8 @@ class ScriptHooks:
         return iterator
 
     def _on_fetch(self, fetch: Callable[..., Any], iterator: Any) -> Any:
+        if self._updates_to_skip is not None:
+            return fetch(iterator)
         with self._around("loader"):
             batch = fetch(iterator)
             if self.backward_count < _MAX_BATCHES_COUNTED:
@@ -190,6 +201,12 @@ class ScriptHooks:
         return batch
 
     def _before_update(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._updates_to_skip is not None:
+            is_outermost = optimizer in self._stepped
+            if optimizer in self._hooked and self.skipped_updates + is_outermost <= self._updates_to_skip:
+                self.skipped_updates += is_outermost
+                return None
+            self.wake()
         if not self._is_scripts_call():
             return None
         if optimizer not in self._hooked:
@@ -216,7 +233,7 @@ class ScriptHooks:
         return (args[0], *map(wrap, args[1:])), {name: wrap(value) for name, value in kwargs.items()}
 
     def _after_update(self, optimizer: Optimizer, *_: object) -> None:
-        if not self._is_scripts_call():
+        if not (self._update_depth and self._is_scripts_call()):  # The hooks may have slept through its start.
             return
         self._update_depth -= 1
         if self._update_depth > 0:

@@ -1,9 +1,9 @@
 """Follows a script from its import of torch to its end, and replays what it trains.
 
     step 1              the next 1 to 10       the next few               all the rest
-    find its modules    time it as it is       record and compile them    replay and time; trace one step
+    find its modules    time it as it is       record and compile them    replay; now and then, time it
 
-Every step is a real one. A failure of the session's own ends its part, and the script goes on.
+Every step is a real one, the traced one too. A failure of the session's own ends its part, and the script goes on.
 """
 
 import gc
@@ -23,7 +23,7 @@ from ...activity import logger
 from ...device import ranks
 from ...device.patches import intercept
 from ...device.streams import is_capturing
-from ...device.torch_private import dispatch_modes, is_under_dynamo
+from ...device.torch_private import dispatch_modes, is_under_dynamo, running_optimizer_steps
 from ...errors import first_line
 from ...runs.run import Run, Shape
 from ...spec.settings import Settings
@@ -39,7 +39,8 @@ from .trained_run import TrainedScript, training_run
 
 _MAX_PASSES_BEFORE_UPDATE = 130  # Backward passes. A script with no update by then is replayed without being timed.
 _UPDATES_BETWEEN_BUDGET_CHECKS = 16
-_FIRST_ROUTINE_WATCH = 64  # In updates. It doubles each time, and finds modules that the script begins to call later.
+_FIRST_ROUTINE_WATCH = 64  # In updates. Such watches find modules that the script begins to call later.
+_STEPS_TIMED_IN_A_ROW = 24
 
 
 class TrainingSession:
@@ -50,7 +51,7 @@ class TrainingSession:
         self._installed = ExitStack()
         self._hooks = ScriptHooks(self._on_update, watch_closures=False)
         self._tracer = StepTracer()
-        self._finder = ModuleFinder(on_call=self._tracer.drop_if_overdue)
+        self._finder = ModuleFinder(on_call=self._on_watched_call)
         self._compiles = ScriptCompiles(self._finder, fuse=settings.fuse)
         self._loader = SpanTimer()
         self._replays = ScriptReplays(settings)
@@ -102,6 +103,7 @@ class TrainingSession:
     def finish(self) -> Run:
         """Return the Run, once the script has ended."""
         self._tracer.cancel(self._tracer.note)
+        self._count_skipped_updates()
         self._attach_found_modules()  # The last step's passes count too.
         replayed_passes, passes = self.counts()
         script = TrainedScript(
@@ -145,13 +147,18 @@ class TrainingSession:
                 self._replays.modules.paused = False
         return self._loader.around_loader(part)
 
+    def _on_watched_call(self) -> None:
+        self._hooks.wake()
+        self._tracer.drop_if_overdue()
+
     def _on_accelerate(self, initialize: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._stop("the script calls Lanework's accelerate() itself")
         initialize(*args, **kwargs)
 
     def _on_new_optimizer(self, initialize: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         initialize(*args, **kwargs)
-        self._watch_for_new_modules()
+        if not running_optimizer_steps():  # An optimizer's replay first tries its kernels on one of its own.
+            self._watch_for_new_modules()
 
     def _on_new_parameter(self, *_: object) -> None:
         self._watch_for_new_modules()
@@ -159,7 +166,8 @@ class TrainingSession:
     def _watch_for_new_modules(self) -> None:
         if self._finder.is_watching or self._stop_reason or is_under_dynamo():
             return
-        if self._update_count >= self._earliest_watch:
+        self._hooks.wake()
+        if self._update_count + self._hooks.skipped_updates >= self._earliest_watch:
             self._watch_if_affordable()
         else:
             self._is_watch_due = True
@@ -176,13 +184,14 @@ class TrainingSession:
         if self._stop_reason or dispatch_modes() or is_capturing():  # A recording or a capture is no real step.
             return
         with self._surviving():
+            skipped = self._count_skipped_updates()
             self._update_count += 1
             # SAM and adversarial training move the weights between two backward passes, which looks like an update.
             if self._times is None or (update.optimizer and self._times.awaits_first_optimizer):
                 self._begin()
             assert self._times
             had_setup = not self._replays.was_steady()
-            is_steady = not (had_setup or self._finder.is_watching or self._tracer.is_tracing)
+            is_steady = not (skipped or had_setup or self._finder.is_watching or self._tracer.is_tracing)
             was_timing_eager = self._times.is_timing_eager
             self._times.note_update(update, is_steady=is_steady, has_idle_optimizers=bool(self._hooks.idle_optimizers))
             self._steady_updates = self._steady_updates + 1 if is_steady and not was_timing_eager else 0
@@ -194,6 +203,20 @@ class TrainingSession:
                     self._trace_when_steady(self._times, had_setup=had_setup)
             if not self._tracer.is_tracing:
                 self._find_modules(self._times)
+            if update.optimizer and self._has_timed_enough(self._times):
+                self._hooks.sleep(self._next_routine_watch - self._update_count - 1)
+
+    def _has_timed_enough(self, times: StepTimes) -> bool:
+        """Return whether the hooks can sleep until the next watch. They would slow a step of a few ms noticeably."""
+        is_busy = self._finder.is_watching or self._is_watch_due or not self._tracer.is_done
+        return not is_busy and self._steady_updates >= _STEPS_TIMED_IN_A_ROW * times.updates_per_step
+
+    def _count_skipped_updates(self) -> int:
+        skipped, self._hooks.skipped_updates = self._hooks.skipped_updates, 0
+        self._update_count += skipped
+        if self._times:
+            self._times.update_count += skipped
+        return skipped
 
     def _begin(self) -> None:
         devices = [parameter.device for parameter in self._hooks.parameters]
@@ -209,7 +232,7 @@ class TrainingSession:
             if self._finder.has_given_up:
                 self._finder.watch()
             elif self._update_count >= self._next_routine_watch:
-                self._next_routine_watch = 2 * self._update_count
+                self._next_routine_watch = 4 * self._update_count
                 if self._replays.can_afford_setup() or not self._is_watch_due:
                     self._finder.watch()
             elif self._is_watch_due and self._update_count >= self._earliest_watch:

@@ -9,6 +9,7 @@ import torch
 from lanework.engine.analysis.figures import three_digits
 from lanework.engine.analysis.script_training import training_summary
 from lanework.engine.loops.train import module_finder, step_trace
+from lanework.engine.loops.train import session as session_module
 from lanework.engine.loops.train.script_replays import ScriptReplays
 from lanework.engine.loops.train.session import TrainingSession
 from lanework.engine.spec.settings import Settings
@@ -232,6 +233,21 @@ def test_the_run_has_both_step_times_and_the_scripts_timeline(train, device):
     first_line, times, *_ = training_summary(run).splitlines()
     assert first_line.startswith(f"Replayed {run.training.replayed_passes} of 40 forward passes")
     assert f"{three_digits(before.step_ms)} ms (mean" in times and f"{three_digits(after.step_ms)} ms (mean" in times
+
+
+def test_steps_and_models_are_still_counted_while_the_hooks_sleep(train, monkeypatch):
+    monkeypatch.setattr(session_module, "_STEPS_TIMED_IN_A_ROW", 3)
+    monkeypatch.setattr(session_module.ScriptReplays, "can_afford_setup", lambda _: True)
+    body = """
+        import time
+        fit(model, optimizer, steps=40)
+        time.sleep(0.2)
+        fit(model, optimizer, steps=40)
+        fit(mlp(), torch.optim.SGD(model.parameters()), steps=10)
+    """
+    run, *_ = train(body)
+    assert (run.training.steps, run.training.passes, len(run.training.modules)) == (90, 90, 2)
+    assert len(run.results[1].rounds_ms) < 10 and max(run.results[1].rounds_ms) < 200
 
 
 def test_auto_trains_the_same_weights_around_the_scripts_own_hooks(train, device):
