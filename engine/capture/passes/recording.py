@@ -199,7 +199,7 @@ class PassRecording:
             self._copied = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in self._copied]
         self._inputs = [empty_with_strides(tensor).copy_(tensor) for tensor in self._copied]
         self._input_versions = list(map(tensor_version, self._inputs))
-        self._example = arguments.with_tensors(static_inputs_of(specialization, arguments))
+        self._example = arguments.with_tensors([tensor.detach() for tensor in self._inputs])
         passed = self._passed = arguments.with_tensors(self._inputs)
         self._observation = PassObservation(device, will_check=self._checks)
         watchers: list[Watcher] = [self._observation]
@@ -243,7 +243,7 @@ class PassRecording:
         self._repeatable = RepeatableForward(
             specialization,
             self._example,
-            [tensor.detach() for tensor in self._inputs],
+            self._example.tensors,
             [tensor if tensor.requires_grad else None for tensor in arguments.tensors],
             self._observation.before_forward,
             self._observation.before_forward.tensors,
@@ -321,7 +321,7 @@ class PassRecording:
             if gradient is not None:
                 outputs[key] = gradient
         recorded = self._recorder.finish(outputs)
-        statics = (static.untyped_storage() for static in specialization.inputs)
+        statics = (static.untyped_storage() for static in static_inputs_of(specialization, self._example))
         persistent = {**recorded.tape.persistent, **dict(zip(sorted(recorded.input_buffers), statics, strict=True))}
         recorded = replace(recorded, tape=replace(recorded.tape, persistent=persistent))
         reads = self._reads_in(recorded)
