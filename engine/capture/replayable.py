@@ -14,9 +14,12 @@ def has_rnn_dropout(operation: Operation) -> bool:
     return operation.kind == "_cudnn_rnn" and draws_random(operation)
 
 
-def unsupported_operations(tape: Tape) -> Iterator[GraphBreak]:
+def unsupported_operations(tape: Tape, *, allows_rnn_dropout: bool = False) -> Iterator[GraphBreak]:
     for operation in tape.operations:
-        if has_rnn_dropout(operation):
+        if operation.kind == "_grouped_mm" and tape.device.type == "cuda" and operation.args[0].dtype == torch.float32:
+            cause = "in float32, grouped_mm copies its group sizes to the host. Keep the experts' weights in bfloat16"
+            yield GraphBreak(cause, str(operation.origin), operation.lines)
+        if has_rnn_dropout(operation) and not allows_rnn_dropout:
             cause = "cuDNN hides the random state of an RNN's dropout, so the result cannot be checked"
             advice = "Set dropout=0 and put nn.Dropout between one-layer RNNs"
             yield GraphBreak(f"{cause}. {advice}", str(operation.origin), operation.lines)

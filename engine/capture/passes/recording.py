@@ -386,8 +386,8 @@ class PassRecording:
 
     def _breaks_in(self, recorded: Recording, reads: ClassifiedReads) -> Iterator[GraphBreak]:
         yield from (*recorded.graph_breaks, *reads.graph_breaks)
-        if any(map(is_rewind, recorded.tape.operations)):  # Only otherwise does `reseedings` cover an RNN's dropout.
-            yield from unsupported_operations(recorded.tape)
+        rewinds = any(map(is_rewind, recorded.tape.operations))  # `reseedings` does not cover that.
+        yield from unsupported_operations(recorded.tape, allows_rnn_dropout=not rewinds)
         if collectives_on(recorded.tape):
             yield GraphBreak("it communicates with other ranks")
         if self._hidden_writes:

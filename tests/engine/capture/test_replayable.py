@@ -11,6 +11,7 @@ from torch import nn
 
 from lanework.engine import Settings, run_experiment
 from lanework.engine.capture.recorder import record_once
+from lanework.engine.capture.replayable import unsupported_operations
 from lanework.engine.errors import TapeError
 from lanework.engine.tape.tape import LOSS_KEY
 from tests.training import Net, conv, head, make_trainer, make_workload, tape_of
@@ -209,3 +210,11 @@ def test_cudnn_rnn_dropout_is_refused():
     trainer, _ = make_trainer(Net(lambda m, x: m.out(m.rnn(x[:, 0])[0][:, -1]), rnn=rnn, out=nn.Linear(8, 3)), "cuda")
     with pytest.raises(TapeError, match="layer 'rnn'"):
         tape_of(trainer)
+
+
+@pytest.mark.parametrize(("dtype", "is_refused"), [(torch.float32, True), (torch.bfloat16, False)])
+def test_a_grouped_product_is_refused_where_a_gpu_would_read_its_groups_on_the_host(dtype, is_refused):
+    tokens, experts, ends = torch.ones(8, 8, dtype=dtype), torch.ones(2, 8, 8, dtype=dtype), torch.tensor([3, 8]).int()
+    tape = record_once(lambda: {LOSS_KEY: torch._grouped_mm(tokens, experts, ends)}, nn.Module(), [tokens]).tape
+    assert not any(unsupported_operations(tape))
+    assert any(unsupported_operations(replace(tape, device=torch.device("cuda")))) == is_refused
