@@ -1,27 +1,11 @@
-"""Fit the simulator to some recorded runs, and test it on the others."""
+"""Compare the simulator with the step times of measured runs."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
 from statistics import median
 
 from ..runs.run import Run
-from .simulator import SharingModel, SimulatedStep, simulatable_results, simulate, step_of, with_lanes
-
-# The split is by network, so that the simulator is tested only on networks that the fit has not seen.
-FITTED_NETWORKS = (
-    "torchvision:inception_v3",
-    "torchvision:resnet18",
-    "torchvision:resnet50",
-    "branchy:depth=4,branches=4",
-    "cifar-quick",
-    "graph-conv",
-    "mini-inception",
-)
-# The grid that is searched, with one axis for each field of SharingModel.
-_INTERFERENCES = (0.6, 0.8, 1.0)
-_WAITS_US = (1.0, 2.0, 3.0, 4.0, 5.0)
-_KERNELS_US = (0.0, 0.2, 0.4, 0.6, 0.8)
+from .simulator import SimulatedStep, simulatable_results, simulate, step_of, with_lanes
 
 
 @dataclass(frozen=True)
@@ -35,11 +19,6 @@ class CalibrationCase:
     lanes: int
     replanned: bool  # A sweep measured this lane count, and the prediction starts from a plan for another.
     measured_ms: float
-
-    @property
-    def fitted(self) -> bool:
-        """Whether the fit uses this case."""
-        return self.network in FITTED_NETWORKS and not self.replanned
 
 
 @dataclass(frozen=True)
@@ -93,17 +72,3 @@ def compare(runs: Iterable[Run]) -> list[SimulatedCase]:
 def errors_of(comparisons: Sequence[SimulatedCase]) -> ErrorSummary:
     errors = [abs(comparison.error) for comparison in comparisons]
     return ErrorSummary(count=len(errors), median=median(errors), worst=comparisons[errors.index(max(errors))])
-
-
-def fit(runs: Iterable[Run]) -> SharingModel:
-    """Return the model on the grid with the least sum of relative errors to the fourth power.
-
-    The high power is used because it is the worst error that would mislead.
-    """
-    fitted_runs = [run for run in runs if run.network in FITTED_NETWORKS]
-    cases = [(case, step) for run in fitted_runs for case, step in cases_of(run) if case.fitted]
-
-    def loss(model: SharingModel) -> float:
-        return sum(SimulatedCase(case, simulate(step, model).step_ms).error ** 4 for case, step in cases)
-
-    return min((SharingModel(*values) for values in product(_INTERFERENCES, _WAITS_US, _KERNELS_US)), key=loss)

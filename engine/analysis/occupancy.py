@@ -48,6 +48,11 @@ class Footprint:
     def empty_sms(self) -> int:
         return max(self.sms - self.blocks, 0)
 
+    @property
+    def active_share(self) -> float:
+        """The share of its SMs that get at least one block."""
+        return 1 - self.empty_sms / self.sms
+
     def resident_shares(self) -> dict[str, float]:
         """Return the share of each resource that the kernel holds on the least loaded of the SMs that it uses."""
         resident_blocks = min(max(self.blocks // self.sms, 1), self.blocks_per_sm)

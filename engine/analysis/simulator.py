@@ -1,27 +1,45 @@
-"""Predict a step's time from the measured costs of its operations, on a GPU that they have to share.
+"""Predict a step's time from the costs of its operations, on a GPU that they have to share.
 
-Each operation has a *demand*: the share of the GPU that it needs, estimated from the number of its kernels and their
-launch configurations. Concurrent operations slow each other down in proportion to their demands. Even two that each
-fill the GPU gain a little from overlapping, as each uses the SMs that the other's stalls and last blocks leave idle.
-The only measurements used are of operations running alone.
+Each operation has a *demand*: the share of the GPU that it needs, estimated from its kernels' launch configurations,
+their number, and its memory traffic. Concurrent operations slow each other down in proportion to their demands. Even
+two that each fill the GPU gain a little from overlapping, as each uses the SMs that the other's stalls and last blocks
+leave idle. Every cost is that of an operation running alone, whether it was measured or predicted.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..planning.placement import around_critical_path, by_stage
 from ..planning.plan import Launch, Plan, Slot
-from ..runs.run import OperationNode, Run, ScheduleResult
+from ..runs.run import Device, Kernel, OperationNode, Run, ScheduleResult
 from .layers import is_within
-from .occupancy import fill
+from .occupancy import footprint
 from .paths import graph_of
 from .speedup import challengers
 
 SPEEDS = (0.25, 0.5, 0.8, 1.0, 1.25, 1.5, 2.0, 3.0, 4.0, 10.0, 100.0)  # The speed factors that a user can try.
 _Floats = NDArray[np.float64]
+
+
+class GpuUse(NamedTuple):
+    """How much of the GPU an operation uses when it runs alone. The shares are averages over its time."""
+
+    fill: float  # The share of the GPU that its blocks fill.
+    active_sms: float  # The share of the SMs that hold at least one of its blocks.
+    bandwidth: float  # The share of the memory's peak rate.
+    kernels_per_us: float
+
+    @classmethod
+    def of(cls, node: OperationNode, bytes_per_us: float | None) -> "GpuUse":
+        """Return the use of an operation whose node has its fill, active SMs and kernels."""
+        cost_us = node.cost_us or 1.0
+        bandwidth = min((node.bytes_moved or 0) / cost_us / bytes_per_us, 1.0) if bytes_per_us else 0.0
+        return cls(node.fill or 0.0, node.active_sms or 0.0, bandwidth, (node.kernels or 0.0) / cost_us)
 
 
 @dataclass(frozen=True)
@@ -31,14 +49,29 @@ class SharingModel:
     interference: float  # The slowdown per unit of other operations' demand. At 1, a full GPU gains nothing.
     wait_us: float  # From an operation's end until a waiting stream can continue.
     kernel_us: float  # Starting a kernel, however small, occupies the whole GPU for this long.
+    ramp_us: float = 0.0  # For this much of each kernel's time, its blocks have not started or have mostly ended.
+    active_sm_weight: float = 0.0  # The demand of the unfilled part of an SM that holds a block.
+    bandwidth_weight: float = (
+        0.0  # At 1, an operation at the memory's peak rate needs the whole GPU, whatever it fills.
+    )
+
+    def demands(self, uses: Sequence[GpuUse]) -> _Floats:
+        """Return the share of the GPU that each operation needs."""
+        fills, active_sms, bandwidths, kernels_per_us = np.array(uses).T
+        of_sms = fills + self.active_sm_weight * np.maximum(active_sms - fills, 0)
+        with_memory = of_sms + np.minimum(self.bandwidth_weight * bandwidths, 1) * (1 - of_sms)
+        working_shares = np.maximum(1 - self.ramp_us * kernels_per_us, 0)
+        return np.minimum(with_memory * working_shares + self.kernel_us * kernels_per_us, 1.0)
 
     def slowdowns(self, demands: _Floats) -> _Floats:
         """Return the slowdown in each time segment. `demands` has one row per lane and one column per segment."""
         return 1 + self.interference * (demands.sum(0) - demands.max(0))
 
 
-# `lanework bench --suite simulator` fits these to the recorded runs named in calibration.py.
-FITTED = SharingModel(interference=0.8, wait_us=2.0, kernel_us=0.6)
+# `lanework bench --suite costs` fits these to the steps that it times, and to the recorded runs of its networks.
+FITTED = SharingModel(
+    interference=0.85, wait_us=1.14, kernel_us=0.21, ramp_us=0.79, active_sm_weight=0.3, bandwidth_weight=1.99
+)
 
 
 @dataclass(frozen=True)
@@ -46,11 +79,10 @@ class SimulatedStep:
     """The simulator's input."""
 
     operations: tuple[OperationNode, ...]
-    fills: tuple[float, ...]  # The share of the GPU that each operation's kernels fill.
-    kernels_per_us: tuple[float, ...]
+    uses: tuple[GpuUse, ...]  # One for each operation.
     plan: Plan
     staged: bool = False  # Whether it is placed as a pipeline, rather than around the critical path.
-    lead_us: float = 0.0  # The time to copy the batch, before the first operation.
+    lead_us: float = 0.0  # The time to copy the batch and test value guards, before the first operation.
 
 
 @dataclass(frozen=True)
@@ -99,25 +131,33 @@ def can_replan(result: ScheduleResult) -> bool:
 
 def step_of(run: Run, result: ScheduleResult) -> SimulatedStep:
     """Build the simulator's input from a measured or a predicted result."""
-    filled_us: dict[int, float] = defaultdict(float)
+    kernels: dict[int | None, list[Kernel]] = defaultdict(list)
     for kernel in result.timeline or ():
-        if kernel.operation is not None and kernel.alone_us is not None:
-            filled_us[kernel.operation] += kernel.alone_us * (fill(kernel, run.device) or 0.0)
-    kernel_counts = Counter(kernel.operation for kernel in result.timeline or ())
+        kernels[kernel.operation].append(kernel)
+    nodes = [
+        _with_traced_use(node, kernels[index], run.device) if node.fill is None else node
+        for index, node in enumerate(result.operations)
+    ]
     launches = tuple(Launch(launch.operation, launch.lane, launch.waits) for launch in result.plan)
-    fills, kernels_per_us = [], []
-    for index, node in enumerate(result.operations):
-        cost_us = node.cost_us or 1.0
-        fills.append(min(filled_us[index] / cost_us, 1.0) if node.fill is None else node.fill)
-        kernels_per_us.append((kernel_counts[index] if node.kernels is None else node.kernels) / cost_us)
     return SimulatedStep(
         operations=result.operations,
-        fills=tuple(fills),
-        kernels_per_us=tuple(kernels_per_us),
+        uses=tuple(GpuUse.of(node, run.peaks.bytes_per_us if run.peaks else None) for node in nodes),
         plan=Plan(launches, max(launch.lane for launch in launches) + 1),
         staged=any(part.staged for part in result.effective_spec.base.parts[-1:]),
         lead_us=sum(kernel.duration_us for kernel in result.timeline or () if kernel.phase == "input"),
     )
+
+
+def _with_traced_use(node: OperationNode, kernels: Sequence[Kernel], device: Device) -> OperationNode:
+    """Return a measured operation with the fields that a predicted one has."""
+    filled_us = active_us = 0.0
+    for kernel in kernels:
+        if kernel.alone_us and (usage := footprint(kernel, device)):
+            filled_us += kernel.alone_us * min(usage.waves, 1.0)
+            active_us += kernel.alone_us * usage.active_share
+    cost_us = node.cost_us or 1.0
+    use = {"fill": min(filled_us / cost_us, 1.0), "active_sms": min(active_us / cost_us, 1.0), "kernels": len(kernels)}
+    return node.model_copy(update=use)
 
 
 def with_lanes(step: SimulatedStep, lanes: int) -> SimulatedStep:
@@ -154,7 +194,7 @@ def with_speed(step: SimulatedStep, module: str, times_faster: float, model: Sha
 
 def full_gpu_us(step: SimulatedStep) -> float:
     """Return how long the step would take if the GPU were full from start to end."""
-    return sum(node.cost_us * share for node, share in zip(step.operations, step.fills, strict=True))
+    return sum(node.cost_us * use.fill for node, use in zip(step.operations, step.uses, strict=True))
 
 
 def simulate(step: SimulatedStep, model: SharingModel = FITTED) -> Prediction:
@@ -181,7 +221,7 @@ def _moments_us(step: SimulatedStep, costs_us: _Floats, model: SharingModel) -> 
 
     boundaries_us = np.unique(ideal_moments_us)
     segment_ranges = np.searchsorted(boundaries_us, ideal_moments_us)
-    operation_demands = np.minimum(np.array(step.fills) + model.kernel_us * np.array(step.kernels_per_us), 1.0)
+    operation_demands = model.demands(step.uses)
     demands = np.zeros((step.plan.lanes, len(boundaries_us)))
     for launch, (first, last) in zip(launches, segment_ranges.tolist(), strict=True):
         demands[launch.lane, first:last] = operation_demands[launch.operation]

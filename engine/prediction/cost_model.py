@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..analysis.simulator import SimulatedStep
+from ..analysis.simulator import GpuUse, SimulatedStep
 from ..planning.plan import Plan
 from ..runs.run import OperationNode
 from ..tape.tape import Tape
@@ -15,7 +15,10 @@ from .library_calls import copied_bytes, library_calls
 from .reference_gpu import peaks_for
 from .signatures import OperationSignature
 
-_LAUNCH_US = 2.0
+# After a run's check and training, each kernel of a graph takes this much longer than in the benchmark's processes.
+_KERNEL_GAP_US = 0.18
+_COPY_LAUNCH_US = 2.0
+_VALUE_GUARD_US = 50.0  # The GPU is idle while the host computes a guard and reads its result.
 _FITTED_DTYPES = {"float32", "bfloat16", "float16", "int64", "int32", "int16", "int8", "uint8", "uint64", "bool"}
 
 
@@ -25,9 +28,15 @@ class OperationCost:
 
     time_us: float
     fill: float  # The share of the GPU that its kernels fill, averaged over its time.
+    active_sms: float  # Likewise, the share of the SMs that hold at least one block.
     kernels: float  # The expected number of kernels, which need not be whole.
     workspace_bytes: int  # Memory that it allocates and frees again, such as cuDNN's workspace.
     familiar: bool  # False if it is unlike any operation that the model was fitted on.
+
+    def describe(self, node: OperationNode) -> OperationNode:
+        """Return the operation's node, with the fields that a measured Run takes from its timeline."""
+        use = {"fill": round(self.fill, 3), "active_sms": round(self.active_sms, 3), "kernels": round(self.kernels, 2)}
+        return node.model_copy(update=use)
 
 
 def predict_costs(tape: Tape) -> list[OperationCost]:
@@ -48,10 +57,12 @@ def signature_costs(signatures: Sequence[OperationSignature], model: FittedCostM
         rows = slice(start, start + len(own))
         start = rows.stop
         has_fitted_dtypes = all(layout.dtype in _FITTED_DTYPES for _, layout in signature.tensors)
+        kernels = float(predicted.kernels[rows].sum())
         cost = OperationCost(
-            time_us=float(predicted.time_us[rows].sum()),
+            time_us=float(predicted.time_us[rows].sum()) + kernels * _KERNEL_GAP_US,
             fill=float(np.average(predicted.fill[rows], weights=predicted.time_us[rows])),
-            kernels=float(predicted.kernels[rows].sum()),
+            active_sms=float(np.average(predicted.active_sms[rows], weights=predicted.time_us[rows])),
+            kernels=kernels,
             workspace_bytes=int(predicted.workspace_bytes[rows].max()) + copied_bytes(signature),
             familiar=has_fitted_dtypes and all(inputs.classes[1] in model.header.classes for inputs in own),
         )
@@ -60,20 +71,15 @@ def signature_costs(signatures: Sequence[OperationSignature], model: FittedCostM
 
 
 def simulated_step(
-    nodes: Sequence[OperationNode],
-    costs: Sequence[OperationCost],
-    plan: Plan,
-    *,
-    staged: bool,
-    input_bytes: Sequence[int],
+    nodes: Sequence[OperationNode], plan: Plan, *, staged: bool, input_bytes: Sequence[int], value_guards: int
 ) -> SimulatedStep:
     """Return the simulator's input for a predicted step. `input_bytes` are the sizes of the batch's tensors."""
     bytes_per_us = peaks_for("fp32").bytes_per_us
+    copies_us = sum(_COPY_LAUNCH_US + 2 * size / bytes_per_us for size in input_bytes)
     return SimulatedStep(
         operations=tuple(nodes),
-        fills=tuple(cost.fill for cost in costs),
-        kernels_per_us=tuple(cost.kernels / cost.time_us for cost in costs),
+        uses=tuple(GpuUse.of(node, bytes_per_us) for node in nodes),
         plan=plan,
         staged=staged,
-        lead_us=sum(_LAUNCH_US + 2 * size / bytes_per_us for size in input_bytes),
+        lead_us=copies_us + value_guards * _VALUE_GUARD_US,
     )

@@ -26,16 +26,24 @@ _UNTAGGED_ELEMENTWISE = _ACTIVATIONS | _FILLS | _ZEROS | _RANDOM_FILLS | _OTHER_
 _CHUNK_ELEMENTS = 65_536
 _MAX_CHUNKS_PER_LAUNCH = 320
 _MAX_TENSORS_PER_LAUNCH = (110, 64, 48, 36, 30)  # By the number of lists.
+_L2_BYTES = 60 * 2**20
 _TILE = 128
+_MAX_UNSORTED_INDICES = 3072
+_MAX_PERSISTENT_HIDDEN_SIZE = 128  # Up to about this size, cuDNN runs all of a layer's time steps in one kernel.
+_MAX_UNSPLIT_DEPTH = 2048  # The libraries split a longer sum among several blocks.
 _SM_COUNT = H200.sm_count or 1
 _SCALAR = TensorLayout((), (), "float32", 4, is_aligned=True)
 
 
 class CostTerms(NamedTuple):
-    launch: float  # Always 1.
-    memory: float  # The microseconds that its bytes take at the peak rate.
+    """Each is scaled so that it is very roughly in microseconds."""
+
+    memory: float  # The time that its bytes take at the peak rate.
     compute: float  # Likewise for its arithmetic.
-    sequential: float  # Work that more SMs cannot speed up, such as a recurrent layer's time steps.
+    blocks: float = 0.0  # A fixed cost for each row or tile, however small.
+    sequential: float = 0.0  # Work that more SMs cannot speed up, such as one block's loop or an RNN's time steps.
+    reduction: float = 0.0  # A long sum that is split among blocks, and so grows with the root of its length.
+    launch: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,7 @@ class CostInputs:
     classes: tuple[str, str, str]
     terms: CostTerms
     features: tuple[float, ...]
+    floor_us: float = 0.0  # It cannot be faster than this, whatever the fit says of a size that it has not seen.
 
     @property
     def group(self) -> str:
@@ -58,9 +67,9 @@ def cost_inputs(signature: OperationSignature) -> CostInputs:
         return _convolution_inputs(signature)
     if signature.kind in _PRODUCTS:
         return _product_inputs(signature)
-    if "scaled_dot_product" in signature.kind:
+    if signature.kind.startswith("_scaled_dot_product"):
         return _attention_inputs(signature)
-    if signature.kind in FUSED_OPTIMIZERS or "_foreach_" in signature.kind:
+    if signature.kind in FUSED_OPTIMIZERS or signature.kind.startswith(("_foreach_", "_amp_foreach_")):
         return _multi_tensor_inputs(signature)
     if signature.kind in _RECURRENT:
         return _recurrent_inputs(signature)
@@ -126,7 +135,7 @@ def _convolution_inputs(signature: OperationSignature) -> CostInputs:
     )
     name = f"{style} {direction}, {8 * weight.itemsize}-bit"
     classes = "convolution", name, f"{name}, {'channels-last' if is_channels_last else 'channels-first'}"
-    return CostInputs(classes, CostTerms(1, memory_us, compute_us, math.sqrt(depth) / 30), features)
+    return CostInputs(classes, _tiled_terms(memory_us, compute_us, groups, rows, columns, depth), features)
 
 
 def _product_inputs(signature: OperationSignature) -> CostInputs:
@@ -137,8 +146,8 @@ def _product_inputs(signature: OperationSignature) -> CostInputs:
     alignments = [_alignment(max(operand.strides[-2:])) if operand.is_aligned else 1 for operand in (left, right)]
     alignment = min(*alignments, _alignment(columns))
     peaks = peaks_for("bf16" if left.itemsize == 2 else "fp32")
-    compute_us = 2 * batch * _round_up(rows, 32) * _round_up(columns, 32) * _round_up(depth, 8)
-    compute_us /= peaks.product_flops_per_us
+    padded_flops = 2 * batch * _round_up(rows, 32) * _round_up(columns, 32) * _round_up(depth, 8)
+    compute_us = padded_flops / peaks.product_flops_per_us
     features = (
         left.itemsize,
         batch,
@@ -155,13 +164,25 @@ def _product_inputs(signature: OperationSignature) -> CostInputs:
     )
     name = f"product, {8 * left.itemsize}-bit"
     classes = "product", name, f"{name}, {'unaligned' if alignment * left.itemsize < 16 else 'aligned'}"
-    terms = CostTerms(1, _memory_us(signature.bytes_moved), compute_us, math.sqrt(depth) / 30)
-    return CostInputs(classes, terms, features)
+    terms = _tiled_terms(_memory_us(signature.bytes_moved), compute_us, batch, rows, columns, depth)
+    return CostInputs(
+        classes, terms, features, floor_us=2 * batch * rows * columns * depth / peaks.product_flops_per_us
+    )
+
+
+def _tile_count(batch: int, rows: int, columns: int) -> int:
+    return max(batch * math.ceil(rows / _TILE) * math.ceil(columns / _TILE), 1)
+
+
+def _tiled_terms(memory_us: float, compute_us: float, batch: int, rows: int, columns: int, depth: int) -> CostTerms:
+    waves = _tile_count(batch, rows, columns) / _SM_COUNT
+    loop = math.ceil(waves) * min(depth, _MAX_UNSPLIT_DEPTH) / 1000
+    return CostTerms(memory_us, compute_us, blocks=waves, sequential=loop, reduction=math.sqrt(depth) / 30)
 
 
 def _tiling_features(batch: int, rows: int, columns: int, depth: int) -> tuple[float, ...]:
     """Describe how a matrix product divides into tiles, and the tiles into waves over the SMs."""
-    tiles = max(batch * math.ceil(rows / _TILE) * math.ceil(columns / _TILE), 1)
+    tiles = _tile_count(batch, rows, columns)
     used_share_of_tiles = batch * rows * columns / (tiles * _TILE**2)
     used_share_of_waves = tiles / _round_up(tiles, _SM_COUNT)
     return rows, columns, depth, tiles, depth / tiles, used_share_of_tiles, used_share_of_waves
@@ -189,7 +210,8 @@ def _attention_inputs(signature: OperationSignature) -> CostInputs:
         heads * math.ceil(queries / _TILE),
         len(signature.results),
     )
-    terms = CostTerms(1, _memory_us(signature.bytes_moved), compute_us, padded_keys * width / 64**2)
+    waves = _tile_count(heads, queries, 1) / _SM_COUNT
+    terms = CostTerms(_memory_us(signature.bytes_moved), compute_us, waves, sequential=padded_keys * width / 64**2)
     return CostInputs(("attention", signature.kind, f"{signature.kind}, {8 * query.itemsize}-bit"), terms, features)
 
 
@@ -198,6 +220,8 @@ def _recurrent_inputs(signature: OperationSignature) -> CostInputs:
     steps, batch = sequences.sizes[:2]
     if signature.scalar("batch_first"):
         steps, batch = batch, steps
+    if packed_batches := signature.scalar("batch_sizes"):
+        steps, batch = len(packed_batches), packed_batches[0]
     weights = sum(layout.numel for name, layout in signature.tensors if name == "weight")
     layers, directions = signature.scalar("num_layers"), 2 if signature.scalar("bidirectional") else 1
     hidden = signature.scalar("hidden_size")
@@ -211,12 +235,23 @@ def _recurrent_inputs(signature: OperationSignature) -> CostInputs:
         batch,
         hidden,
         batch * hidden,
+        signature.scalar("output_mask", (True,))[0],
         _alignment(hidden),
         layers,
         directions,
     )
-    terms = CostTerms(1, _memory_us(steps * weights * sequences.itemsize), compute_us, steps * layers * directions)
-    return CostInputs(("recurrent", signature.kind, f"{signature.kind}, {8 * sequences.itemsize}-bit"), terms, features)
+    # cuDNN overlaps directions, and the layers of one direction in a wavefront.
+    path_steps = steps * layers if directions == 2 else steps + layers - 1
+    terms = CostTerms(
+        memory=_memory_us(steps * weights * sequences.itemsize),
+        compute=compute_us,
+        blocks=steps * layers * directions,
+        sequential=path_steps * hidden / 256,
+        reduction=layers * directions,
+    )
+    style = "persistent" if hidden <= _MAX_PERSISTENT_HIDDEN_SIZE else "stepwise"
+    classes = "recurrent", signature.kind, f"{signature.kind}, {8 * sequences.itemsize}-bit, {style}"
+    return CostInputs(classes, terms, features)
 
 
 def _multi_tensor_inputs(signature: OperationSignature) -> CostInputs:
@@ -244,9 +279,10 @@ def _multi_tensor_inputs(signature: OperationSignature) -> CostInputs:
         len(launches),
         sum(map(len, launches)) / len(launches),
         sum(longest),
+        sum(sizes) / _CHUNK_ELEMENTS / _SM_COUNT,  # From 1 on, some SMs work on two chunks at once.
         signature.tensor("found_inf") is not None,
     )
-    terms = CostTerms(1, _memory_us(signature.bytes_moved), 10 * exposed, len(launches) - 1)
+    terms = CostTerms(_memory_us(signature.bytes_moved), sum(longest), blocks=len(launches), sequential=10 * exposed)
     classes = "multi-tensor", f"multi-tensor, {list_count} lists", f"{signature.kind}, {list_count} lists"
     return CostInputs(classes, terms, features)
 
@@ -258,11 +294,15 @@ def _general_inputs(signature: OperationSignature) -> CostInputs:
     result = signature.results[0] if signature.results else largest
     elements = max(largest.numel, 1)
     like_largest = [tensor for tensor in tensors if tensor.sizes == largest.sizes]
+    written_along = like_largest[-1].innermost_dimension  # Reading along it with a large stride is slow.
     dimensions = _dimensions_worked_along(signature, largest)
     row_length = math.prod(largest.sizes[dimension] for dimension in dimensions)
+    if signature.kind.startswith("native_group_norm"):
+        row_length *= largest.sizes[1] // signature.scalar("group")
     row_stride = min((largest.strides[at] for at in dimensions if largest.sizes[at] > 1), default=0)
     window = math.prod(signature.scalar("kernel_size") or ())
     index = signature.tensor("index", "indices", "target")
+    index_count = index.numel if index else 0
     # PyTorch vectorizes an elementwise kernel only if all its tensors are dense and laid out alike.
     is_vectorized = all(
         tensor.is_aligned and tensor.is_dense and tensor.extents == largest.extents for tensor in tensors
@@ -281,6 +321,8 @@ def _general_inputs(signature: OperationSignature) -> CostInputs:
         any(0 in tensor.strides for tensor in tensors),
         len({tensor.innermost_dimension for tensor in like_largest}),
         min(tensor.contiguous_run for tensor in like_largest),
+        max(tensor.strides[written_along] for tensor in like_largest) if largest.sizes else 0,
+        (*largest.sizes, 1)[written_along],
         largest.is_channels_last,
         len(largest.sizes),
         *(*largest.sizes, 1, 1)[:2],
@@ -290,9 +332,11 @@ def _general_inputs(signature: OperationSignature) -> CostInputs:
         row_length,
         elements / max(row_length, 1),
         row_stride,
+        _alignment(row_length),
         window,
         math.prod(signature.scalar("stride") or ()),
-        index.numel if index else 0,
+        index_count,
+        sorted(tensor.numel for tensor in tensors)[len(tensors) // 2] / elements,
         bool(signature.scalar("training", signature.scalar("train", signature.scalar("accumulate")))),
     )
     name = signature.kind.removesuffix("_")
@@ -301,10 +345,18 @@ def _general_inputs(signature: OperationSignature) -> CostInputs:
         classes = "elementwise", f"elementwise, {access}", f"{name}, {access}"
     else:
         classes = "general", name, f"{name}, {'channels-last' if largest.is_channels_last else 'channels-first'}"
-    work = sum(tensor.numel for tensor in inputs) if len(inputs) > 8 else elements
-    sequential = len(inputs) / 10 if row_length == 1 else math.sqrt(row_length) / 30
-    terms = CostTerms(1, _memory_us(signature.bytes_moved), work * math.sqrt(window) / 1e6, sequential)
-    return CostInputs(classes, terms, features)
+    # A short list of an embedding's indices is worked through in order, and a long one is sorted first.
+    looped = min(index_count, _MAX_UNSORTED_INDICES) * 100 if name == "embedding_dense_backward" else row_length
+    terms = CostTerms(
+        memory=_memory_us(signature.bytes_moved),
+        compute=elements * math.sqrt(window) / 1e6,
+        blocks=elements / row_length / 1e4 if row_length > 1 else len(inputs) / 10,
+        sequential=looped / 1e4,
+        reduction=math.sqrt(row_length) / 30,
+    )
+    reads_all_inputs = (signature.is_pointwise or name in _ACTIVATIONS) and not name.endswith("fill")
+    floor_us = _memory_us(signature.bytes_moved - _L2_BYTES) if reads_all_inputs else 0.0
+    return CostInputs(classes, terms, features, floor_us)
 
 
 def _dimensions_worked_along(signature: OperationSignature, tensor: TensorLayout) -> list[int]:

@@ -3,7 +3,7 @@
 import io
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cache
 from pathlib import Path
 
@@ -15,11 +15,12 @@ from .features import CostInputs
 from .trees import BoostedTrees
 
 MODEL_FILE = Path(__file__).parent / "fitted" / "cost_model.npz"
-TARGETS = ("time", "fill", "kernels", "workspace")
+TARGETS = ("time", "fill", "active", "kernels", "workspace")
 
 _TIME_OFFSET_US = 0.5  # It keeps the logarithm finite for an operation that launches no kernel.
 _MIN_TIME_US = 0.1
 _WORKSPACE_BYTES_PER_US = 2**20  # About a quarter of what an operation moves in that time.
+_WORKSPACE_NOISE = 0.2  # Most operations have no workspace, and the trees never predict exactly 0.
 
 _Floats = NDArray[np.float64]
 
@@ -51,6 +52,7 @@ class CostColumns:
 
     time_us: _Floats
     fill: _Floats
+    active_sms: _Floats
     kernels: _Floats
     workspace_bytes: _Floats
 
@@ -59,6 +61,7 @@ class CostColumns:
         return {
             "time": np.log((self.time_us + _TIME_OFFSET_US) / (estimates.time_us + _TIME_OFFSET_US)),
             "fill": self.fill,
+            "active": self.active_sms,
             "kernels": np.log1p(self.kernels),
             "workspace": np.log1p(self.workspace_bytes / estimates.workspace_bytes),
         }
@@ -70,8 +73,9 @@ class CostColumns:
         return cls(
             time_us=np.maximum(time_us, _MIN_TIME_US),
             fill=np.clip(targets["fill"], 0, 1),
+            active_sms=np.clip(targets["active"], 0, 1),
             kernels=np.maximum(np.expm1(targets["kernels"]), 0),
-            workspace_bytes=np.maximum(workspace_bytes, 0),
+            workspace_bytes=np.where(targets["workspace"] > _WORKSPACE_NOISE, workspace_bytes, 0),
         )
 
 
@@ -88,7 +92,8 @@ class FittedCostModel:
             estimates.time_us[members], estimates.workspace_bytes[members] = own.time_us, own.workspace_bytes
             for target, values in targets.items():
                 values[members] = self.trees[f"{group} {target}"].predict(rows)
-        return CostColumns.from_targets(targets, estimates)
+        costs = CostColumns.from_targets(targets, estimates)
+        return replace(costs, time_us=np.maximum(costs.time_us, [operation.floor_us for operation in operations]))
 
     def to_bytes(self) -> bytes:
         arrays = {f"{name}/{part}": array for name, trees in self.trees.items() for part, array in vars(trees).items()}
@@ -130,9 +135,9 @@ def tree_inputs(
     estimates_us = (terms * weights).sum(1)
     columns = [
         np.array([operation.features for operation in operations]),
-        terms[:, 1:],
+        terms,
         weights,  # With the kernels, these tell the trees which operator it is.
-        [fit.kernels for fit in fits],
+        np.array([fit.kernels for fit in fits]),
         terms * weights / estimates_us[:, None],
         estimates_us,
     ]

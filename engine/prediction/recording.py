@@ -43,6 +43,7 @@ class UncomputedStep:
     """A step that was recorded without a GPU. Its tapes can be rewritten and planned, but not run."""
 
     segments: dict[int, Segment]  # By the number of fragments that the batch is cut into.
+    value_guards: dict[int, int]  # How many each of those has.
     workload: WorkloadFacts
     input_bytes: tuple[int, ...]
     notes: tuple[str, ...]
@@ -65,13 +66,14 @@ def record_without_gpu(load: WorkloadLoader, settings: Settings, fragment_counts
             raise TapeError(f"{_READS_WEIGHTS}\n{error}") from error.__cause__
         facts = trainer.describe().model_copy(update={"layers": segments[min(segments)].tape.layers})
     input_bytes = tuple(tensor.nbytes for tensor in trainer.inputs)
-    return UncomputedStep(segments, facts, input_bytes, tuple(trainer.prepared.notes))
+    return UncomputedStep(segments, trainer.value_guards, facts, input_bytes, tuple(trainer.prepared.notes))
 
 
 class _UncomputedTrainer(Trainer):
     """A Trainer whose weights have no values. It has no state to restore, and no loss scale to choose."""
 
     def __init__(self, workload: Workload, settings: Settings, values: ValueTracker) -> None:
+        self.value_guards: dict[int, int] = {}  # How many each recording has, by its number of fragments.
         self._values = values
         for module in detailed(workload).modules().values():
             flatten_weights(module)
@@ -83,7 +85,8 @@ class _UncomputedTrainer(Trainer):
         tape, reads = self._record_loaded_batch(fragments)
         if reads.value_guards and (batch := self._batch_of_more_common_path(reads)):
             self.load(batch)
-            tape, _ = self._record_loaded_batch(fragments)
+            tape, reads = self._record_loaded_batch(fragments)
+        self.value_guards[fragments] = len(reads.value_guards)
         tape = replace(_without_assigned_numbers(tape), device=GPU, drops_gradients=True)
         return Segment(tape, StepContext(self.model, self.precision))
 

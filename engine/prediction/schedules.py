@@ -68,7 +68,8 @@ class SchedulePredictor:
         check_races(graph, plan)
 
         staged = ScheduleSpec.parse(schedule).base.parts[-1].staged
-        simulated = simulated_step(nodes, costed.costs, plan, staged=staged, input_bytes=input_bytes)
+        value_guards = self._step.value_guards[recipe.fragments]
+        simulated = simulated_step(nodes, plan, staged=staged, input_bytes=input_bytes, value_guards=value_guards)
         prediction = simulate(simulated)
         timeline = _timeline(prediction, nodes)
         on_one_lane = replace(simulated, plan=_in_recorded_order(graph))
@@ -105,10 +106,7 @@ class SchedulePredictor:
         ]
         graph = operation_graph(tape, [cost.time_us for cost in costs], bounds)
         unplaced = CompiledSegment(segment, tape, graph, _in_recorded_order(graph), Recipe())
-        nodes = tuple(
-            node.model_copy(update={"fill": round(cost.fill, 3), "kernels": round(cost.kernels, 2)})
-            for node, cost in zip(unplaced.nodes(), costs, strict=True)
-        )
+        nodes = tuple(cost.describe(node) for node, cost in zip(unplaced.nodes(), costs, strict=True))
         return _CostedTape(tape, costs, graph, nodes)
 
 

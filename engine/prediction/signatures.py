@@ -92,15 +92,17 @@ class OperationSignature:
 
     @classmethod
     def of(cls, operation: Operation) -> "OperationSignature":
+        # A custom operator may share a name or a parameter with one of PyTorch's, and mean something else by it.
+        is_custom = isinstance(operation.operator, ExternKernel) or operation.operator.namespace != "aten"
         tensors: list[tuple[str, TensorLayout]] = []
         scalars = []
         for name, value in _all_arguments(operation).items():
-            if _is_scalar(value):
+            if _is_scalar(value) and not is_custom:
                 scalars.append((name, tuple(value) if isinstance(value, list) else value))
             elif value is not None:
                 tensors += [(name, TensorLayout.of(view)) for view in leaves(value, View)]
         return cls(
-            kind=operation.kind,
+            kind=f"custom {operation.kind}" if is_custom else operation.kind,
             tensors=tuple(tensors),
             scalars=tuple(scalars),
             results=tuple(TensorLayout.of(view) for view in operation.results if view),

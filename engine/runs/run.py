@@ -131,8 +131,9 @@ class OperationNode(Record):
     flops: NonNegativeInt | None = None
     bytes_moved: NonNegativeInt | None = None
     bound: Bound | None = None
-    # The next two are set only in a predicted Run. In a measured one, they follow from the timeline's kernels.
+    # The next three are set only in a predicted Run. In a measured one, they follow from the timeline's kernels.
     fill: NonNegativeFloat | None = None  # The share of the GPU that it fills when it runs alone.
+    active_sms: NonNegativeFloat | None = None  # The share of the SMs that then hold at least one of its blocks.
     kernels: NonNegativeFloat | None = None  # The expected number of its kernels.
 
 

@@ -18,7 +18,7 @@ from .puzzles import record_puzzles
 from .scripts import run_scripts
 from .setup_memory import run_setup_memory
 from .shapes import run_shapes
-from .simulator import print_simulator_fit
+from .simulator import print_simulator_errors
 from .techniques import run_techniques
 from .traces import print_trace_costs
 from .training import SUITES, run_suite
@@ -48,6 +48,16 @@ def run_bench(
 
         record_two_streams(out)
 
+    def run_costs() -> None:
+        from .costs.suite import run_cost_suite
+
+        run_cost_suite(networks, device, out)
+
+    def run_predictions() -> None:
+        from .costs.evaluation import print_prediction_errors
+
+        print_prediction_errors(networks, out)
+
     suites: dict[str, Callable[[], int | None]] = {
         "peers": partial(run_baselines, networks, batch, device, out, schedules),
         "loops": partial(run_loops, networks, batch, device, data, out),
@@ -62,7 +72,9 @@ def run_bench(
         "puzzles": partial(record_puzzles, out),
         "lessons": partial(predict_lessons, out),
         "two-streams": run_two_streams,
-        "simulator": print_simulator_fit,
+        "simulator": print_simulator_errors,
+        "costs": run_costs,
+        "predictions": run_predictions,
         "planning": print_planning_times,
         "predict-speed": print_prediction_times,
         "default-run": print_default_run_times,

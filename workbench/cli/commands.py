@@ -35,7 +35,7 @@ _GC_THRESHOLD = 100_000
 _SUITES = (
     "peers, loops, kernels, tiles, branch, stock, fragments, accumulation, recorded, "
     "trust, setup-memory, shapes, techniques, puzzles, lessons, two-streams, simulator, planning, "
-    "predict-speed, default-run, pages, class, traces"
+    "costs, predictions, predict-speed, default-run, pages, class, traces"
 )
 
 NetworkArgument = Annotated[str, typer.Argument(metavar="NET", help=help_for("network"))]

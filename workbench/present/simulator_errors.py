@@ -9,7 +9,7 @@ from .wording import count, number, percent
 
 
 def error_sentences(comparisons: Sequence[SimulatedCase]) -> list[str]:
-    """Return the median and worst error: overall, on held-out runs, and on replanned ones."""
+    """Return the median and worst error: overall, and on the cases that were replanned."""
     overall = errors_of(comparisons)
     worst = overall.worst.case
     sentences = [
@@ -17,18 +17,12 @@ def error_sentences(comparisons: Sequence[SimulatedCase]) -> list[str]:
         f"{percent(overall.median, 1)}. The worst is {overall.worst.error:+.1%}, for {worst.network} under "
         f"{worst.schedule} on {count(worst.lanes, 'stream')}."
     ]
-    held_out = [comparison for comparison in comparisons if not comparison.case.fitted]
-    replanned = [comparison for comparison in comparisons if comparison.case.replanned]
-    for description, subset in (
-        ("were not used to fit the simulator", held_out),
-        ("come from a sweep, and were replanned for a different number of streams", replanned),
-    ):
-        if subset:
-            errors = errors_of(subset)
-            sentences.append(
-                f"{errors.count} of them {description}: median {percent(errors.median, 1)}, "
-                f"worst {errors.worst.error:+.1%}."
-            )
+    if replanned := [comparison for comparison in comparisons if comparison.case.replanned]:
+        errors = errors_of(replanned)
+        sentences.append(
+            f"{errors.count} of them come from a sweep, and were replanned for a different number of streams: "
+            f"median {percent(errors.median, 1)}, worst {errors.worst.error:+.1%}."
+        )
     return sentences
 
 
@@ -46,8 +40,7 @@ def error_table(comparisons: Sequence[SimulatedCase]) -> Table:
                 number(case.measured_ms),
                 number(comparison.predicted_ms),
                 f"{comparison.error:+.1%}",
-                "yes" if case.fitted else "no",
             ]
         )
-    headers = ["Network", "Schedule", "Batch", "Streams", "Measured (ms)", "Predicted (ms)", "Error", "Used to fit"]
+    headers = ["Network", "Schedule", "Batch", "Streams", "Measured (ms)", "Predicted (ms)", "Error"]
     return Table(headers, rows)

@@ -94,7 +94,7 @@ def summarize_errors(errors: Sequence[PredictionError]) -> HeldOutAccuracy:
     )
 
 
-def run_predictions(networks: Sequence[str], out: Path | None) -> None:
+def print_prediction_errors(networks: Sequence[str], out: Path | None) -> None:
     """Print the errors for the named held-out networks, or for all. `out` gets the file that predicted Runs quote."""
     cases = recorded_measurements()
     known = sorted({case.settings.network for case in cases})

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ from .records import CaseRecord, TracedOperation
 
 _Floats = NDArray[np.float64]
 
-_PRIOR_WEIGHTS = CostTerms(launch=2.0, memory=1.2, compute=1.0, sequential=1.0)
+_PRIOR_WEIGHTS = CostTerms(memory=1.2, compute=1.0, blocks=0.5, sequential=0.5, reduction=0.5, launch=2.0)
 _PRIOR_STRENGTH = 0.3  # How firmly a class's weights are held to those of the broader class.
 
 
@@ -41,8 +41,8 @@ class TreeBudget:
 
 
 _TIME_BUDGETS = {
-    "convolution": TreeBudget(trees=500, leaves=64, learning_rate=0.06),
-    "general": TreeBudget(trees=400, leaves=64, learning_rate=0.06),
+    "convolution": TreeBudget(trees=600, leaves=64, learning_rate=0.06),
+    "general": TreeBudget(trees=600, leaves=64, learning_rate=0.06),
 }
 _USUAL_TIME_BUDGET = TreeBudget(trees=300, leaves=32, learning_rate=0.06)
 _OTHER_BUDGET = TreeBudget(trees=60, leaves=48, learning_rate=0.2)
@@ -105,7 +105,10 @@ def _measured_columns(operations: Sequence[TimedOperation]) -> CostColumns:
         return np.array([getattr(operation.traced, field, np.nan) for operation in operations], dtype=float)
 
     times_us = np.array([operation.time_us for operation in operations])
-    return CostColumns(times_us, traced("fill"), traced("kernels"), traced("workspace_bytes"))
+    # cuBLAS's workspace belongs to a stream, whose first product allocates it. The model of the allocator counts it.
+    has_own_workspace = [operation.inputs.group != "product" for operation in operations]
+    workspace_bytes = np.where(has_own_workspace, traced("workspace_bytes"), 0)
+    return CostColumns(times_us, traced("fill"), traced("active_sms"), traced("kernels"), workspace_bytes)
 
 
 def _fit_classes(operations: Sequence[TimedOperation]) -> dict[str, ClassFit]:
@@ -131,8 +134,9 @@ def _fit_class(operations: Sequence[TimedOperation], broader: ClassFit) -> Class
         return np.concatenate([errors, _PRIOR_STRENGTH * (log_weights - prior)])
 
     weights = np.exp(least_squares(residuals, prior, loss="soft_l1", f_scale=0.5).x)
-    kernels = [operation.traced.kernels for operation in operations if operation.traced] or [broader.kernels]
-    return ClassFit(weights=tuple(float(f"{weight:.4g}") for weight in weights), kernels=round(np.mean(kernels), 2))
+    counts = [operation.traced.kernels for operation in operations if operation.traced]
+    kernels = round(fmean(counts), 2) if counts else broader.kernels
+    return ClassFit(weights=tuple(float(f"{weight:.4g}") for weight in weights), kernels=kernels)
 
 
 def _fit_trees(rows: NDArray[np.float32], values: _Floats, importance: _Floats, budget: TreeBudget) -> BoostedTrees:

@@ -28,7 +28,7 @@ from lanework.engine.runtime.snapshot import HOST, Snapshot
 from lanework.engine.schedules.recipe import Recipe, recipe_for
 from lanework.engine.spec.schedules import ScheduleSpec
 from lanework.engine.tape.effects import operation_graph
-from lanework.engine.tape.tape import LOSS_KEY, Tape, Tensors
+from lanework.engine.tape.tape import LOSS_KEY, Key, Tape, Tensors
 from lanework.engine.workloads.trainer import Trainer
 
 from .cases import CostCase
@@ -48,8 +48,8 @@ class UnrestoredTrainer(Trainer):
     def snapshot(self, device: torch.device | None = HOST) -> Snapshot:
         return Snapshot()
 
-    def _take_trial_step(self) -> Tensors:
-        return self.run()
+    def _take_trial_step(self) -> set[Key]:
+        return set(self.run())
 
     def record(self, fragments: int = 1, samples: int | None = None) -> Tape:
         """Record one step on the first samples of the batch, with no guards and no check."""
@@ -118,7 +118,7 @@ class CaseMeter:
             step = timed_step(source, executor)
             count = max(math.ceil(_BLOCK_MS * 1e3 / sum(costs_us)), 2)
             with self._reserve_gpu():
-                blocks_ms = [time_block_ms(step, count, self._device) for _ in range(_BLOCKS)]
+                blocks_ms = tuple(time_block_ms(step, count, self._device) for _ in range(_BLOCKS))
         self.schedules.append(
             TimedSchedule(
                 schedule=schedule,
@@ -128,9 +128,6 @@ class CaseMeter:
                 resting_memory_mib=resting_mib or 0.0,
                 signatures=self._signature_indices(tape),
                 costs_us=tuple(round(cost_us, 1) for cost_us in costs_us),
-                after=tuple(tuple(sorted(index - other for other in graph.pred[index])) for index in graph),
-                sites=tuple(operation.origin.site for operation in tape.operations),
-                fragments=tuple(operation.origin.fragment for operation in tape.operations),
                 order=tuple(launch.operation for launch in plan.launches),
                 lanes=tuple(launch.lane for launch in plan.launches),
                 waits=tuple(launch.waits for launch in plan.launches),
@@ -201,7 +198,7 @@ def _summarize(
     for event in events:
         if usage := footprint(event.as_kernel(0.0), described):
             filled_us += event.duration_us * min(usage.waves, 1.0)
-            active_us += event.duration_us * min(usage.blocks / usage.sms, 1.0)
+            active_us += event.duration_us * usage.active_share
     total_us = sum(event.duration_us for event in events) or 1.0
     return TracedOperation(
         signature=signature,

@@ -75,7 +75,7 @@ def _convolution(draw: ShapeSampler, dimensions: int = 2, *, style: str = "dense
         width, stride, dilation = 3, 1, draw.size(2, 32)
     elif style == "transposed":
         width, stride = draw.choice([2, 3, 4]), 2
-    kinds = [nn.Conv1d, nn.Conv2d, nn.Conv3d]
+    kinds: list[Callable[..., Any]] = [nn.Conv1d, nn.Conv2d, nn.Conv3d]
     if style == "transposed":
         kinds = [nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d]
     layer = kinds[dimensions - 1](
@@ -317,7 +317,9 @@ LAYER_KINDS: dict[str, Callable[[ShapeSampler], RandomLayer]] = {
     "warping": _one_of(
         _small_images,
         lambda x: functional.grid_sample(x, x[:, :2].permute(0, 2, 3, 1).tanh(), align_corners=False),
-        lambda x: functional.max_unpool2d(*functional.max_pool2d(x, 2, return_indices=True), 2),
+        lambda x: functional.max_unpool2d(
+            *functional.max_pool2d(x, 2, return_indices=True), (2, 2), output_size=x.shape
+        ),
         lambda x: functional.interpolate(x.flatten(2), scale_factor=2),
         lambda x: functional.interpolate(x.flatten(2), scale_factor=2, mode="linear"),
         lambda x: functional.pad(x.flatten(2), (2, 2), "reflect"),
@@ -366,6 +368,7 @@ def random_layers(name: str, seed: int) -> Workload:
         if not layer.is_too_large:
             layers.append(layer)
     model = IndependentLayers(layers)
+    module: Any
     for module in model.weighted.modules():
         if any(weight.is_meta for weight in module.parameters(recurse=False)):
             module.to_empty(device="cpu").reset_parameters()

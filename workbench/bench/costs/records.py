@@ -12,6 +12,10 @@ from .cases import CostCase
 
 SUFFIX = ".json.xz"
 
+_MAX_UNEXPLAINED_SHARE = 0.05
+_MAX_HOST_US = 10.0  # For copying the batch and launching the graph.
+_MAX_VALUE_GUARD_US = 100.0
+
 
 class TracedOperation(Record):
     """The kernels of one signature. Times are medians over the operations that share it."""
@@ -27,19 +31,16 @@ class TracedOperation(Record):
 
 
 class TimedSchedule(Record):
-    """One schedule's measurements, and all that the planner and the simulator need to repeat it."""
+    """One schedule's measurements, and the plan that the simulator needs to repeat it."""
 
     schedule: str
     value_guards: int  # The host waits for each of these before it launches a step.
     blocks_ms: tuple[float, ...]  # The step time in each timed block.
     peak_memory_mib: float
     resting_memory_mib: float  # Reserved before the CUDA graph was captured.
-    # The next five have an entry for each operation.
+    # The next two have an entry for each operation.
     signatures: tuple[int, ...]
     costs_us: tuple[float, ...]
-    after: tuple[tuple[int, ...], ...]  # How many places earlier each of its dependencies is.
-    sites: tuple[int | None, ...]
-    fragments: tuple[int | None, ...]
     # The next three have an entry for each launch.
     order: tuple[int, ...]
     lanes: tuple[int, ...]
@@ -60,6 +61,15 @@ class CaseRecord(Record):
     signatures: tuple[OperationSignature, ...] = ()
     traced: tuple[TracedOperation, ...] = ()
     schedules: tuple[TimedSchedule, ...] = ()
+
+    @property
+    def was_disturbed(self) -> bool:
+        """Whether serial's step took longer than its own operations explain, as it does on a busy GPU or host."""
+        if not self.schedules:
+            return False
+        serial = self.schedules[0]
+        explained_us = sum(serial.costs_us) + _MAX_HOST_US + serial.value_guards * _MAX_VALUE_GUARD_US
+        return serial.step_ms * 1e3 > explained_us * (1 + _MAX_UNEXPLAINED_SHARE)
 
     def save(self, folder: Path) -> None:
         write_atomically(folder / (self.case.name + SUFFIX), lzma.compress(self.model_dump_json().encode(), preset=4))
