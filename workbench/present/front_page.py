@@ -119,8 +119,9 @@ def _terms(run: Run) -> list[tuple[str, str]]:
 def _facts(run: Run) -> list[tuple[str, str]]:
     software = [f"{title} {run.versions[key]}" for key, title in _SOFTWARE.items() if key in run.versions]
     network = f"{wording.network_name(run.network)}, {count(run.workload.parameters, 'parameter')}"
+    hardware = wording.hardware(run)
     facts = [
-        ("Predicted for" if run.predicted else "Hardware", ", ".join([wording.hardware(run), *software])),
+        ("Predicted for", hardware) if run.predicted else ("Hardware", ", ".join([hardware, *software])),
         ("Script" if run.is_script else "Network", f"{network}; {wording.setup(run)}"),
     ]
     if run.baseline and run.baseline.rounds_ms:

@@ -71,10 +71,7 @@ def longest_kernels(result: ScheduleResult) -> list[tuple[str, Kernel]]:
 def predicted_fills_table(result: ScheduleResult) -> Table:
     """Return the longest operations of a predicted result, and how much of the GPU each fills."""
     longest = sorted(result.operations, key=lambda node: -node.cost_us)[:_MAX_KERNELS]
-    rows = [
-        [f"{node.layer}, {node.phase}", _truncated(node.name), number(node.cost_us), percent(node.fill)]
-        for node in longest
-    ]
+    rows = [[f"{node.layer}, {node.phase}", node.name, number(node.cost_us), percent(node.fill)] for node in longest]
     return Table(["Layer", "Operation", "Predicted time alone (µs)", "Fills"], rows)
 
 
