@@ -56,7 +56,7 @@ def signature_costs(signatures: Sequence[OperationSignature], model: FittedCostM
     for signature, own in zip(signatures, calls, strict=True):
         rows = slice(start, start + len(own))
         start = rows.stop
-        has_fitted_dtypes = all(layout.dtype in _FITTED_DTYPES for _, layout in signature.tensors)
+        has_fitted_dtypes = all(layout.dtype in _FITTED_DTYPES or layout.numel == 1 for _, layout in signature.tensors)
         kernels = float(predicted.kernels[rows].sum())
         cost = OperationCost(
             time_us=float(predicted.time_us[rows].sum()) + kernels * _KERNEL_GAP_US,

@@ -104,6 +104,7 @@ def test_empty_and_unusual_tensors_have_a_small_finite_cost(operator, args):
 def test_unknown_operators_and_data_types_are_unfamiliar():
     assert not cost_of(aten.linalg_inv_ex.default, meta(8, 64, 64)).familiar
     assert not cost_of(aten.mm.default, *[meta(64, 64, dtype=torch.float64)] * 2).familiar
+    assert cost_of(aten.reciprocal.default, meta(dtype=torch.float64)).familiar  # As in every fp16 step.
     relu = operation(aten.relu.default, meta(64))
     names = ("relu", "sum", "convolution", "_cudnn_rnn", "my_group_norm")  # Whatever its name, it is another kernel.
     own = [
