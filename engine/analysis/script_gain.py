@@ -69,9 +69,10 @@ def train_prediction(run: Run) -> str | None:
     text = f"Predicted for lanework train: {three_digits(estimate.step_ms)} ms per step, {speedup:.2f}× as fast"
     if not estimate.trial_steps:
         return f"{text}. That is rough, as a trial of the replays needs more steps or more memory."
+    busy = " The machine was busy, so do not rely on that." if run.disturbed else ""
     return (
-        f"{text}, from a trial of {count(estimate.trial_steps, 'step')}. "
-        f"Its set-up took {three_digits(estimate.setup_s or 0.0)} s."
+        f"{text}, as measured in a trial of {count(estimate.trial_steps, 'step')}. "
+        f"Its set-up took {three_digits(estimate.setup_s or 0.0)} s.{busy}"
     )
 
 

@@ -58,8 +58,12 @@ def setup_cost(run: Run) -> str:
     text = f"Set-up took {three_digits(setup_s)} s"
     if before and after and (training_speedup(run) or 0.0) >= MIN_SCRIPT_SPEEDUP:
         steps = max(round(setup_s * 1e3 / (before.step_ms - after.step_ms)), 1)
-        taken = count(run.training.steps, "step")
-        return f"{text}, which is repaid in about {count(steps, 'step')}. The script took {taken}."
+        taken = run.training.steps
+        if taken < steps:
+            return (
+                f"{text}. That is repaid after about {steps:,} steps, and the script took only {count(taken, 'step')}."
+            )
+        return f"{text}, which was repaid after about {steps:,} of the script's {count(taken, 'step')}."
     return f"{text}."
 
 

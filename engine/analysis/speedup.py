@@ -187,9 +187,8 @@ def replayed_result(run: Run) -> ScheduleResult | None:
 
 
 def has_replays(run: Run) -> bool:
-    """Return whether `train` replayed enough for a change of the step time to be its doing."""
-    facts = run.training
-    return bool(facts and (facts.replayed_passes or any(2 * part.replays > part.calls for part in facts.optimizers)))
+    """Return whether `train` replayed a module. What an optimizer's replay gains is within the noise of its timing."""
+    return bool(run.training and run.training.replayed_passes)
 
 
 def why_no_training_speedup(run: Run) -> str | None:
@@ -222,10 +221,13 @@ def _training_verdict(run: Run) -> str:
         timed = after or before
         figure = f": {three_digits(timed.step_ms)} ms per step" if timed else ""
         return f"{why_no_training_speedup(run)}{figure}."
-    times = f"{three_digits(after.step_ms)} ms per step against its own {three_digits(before.step_ms)} ms"
+    times = f"{three_digits(after.step_ms)} ms per step against the script's own {three_digits(before.step_ms)} ms"
     if speedup < MIN_SCRIPT_SPEEDUP:
-        return f"The script trained no faster with replays: {times}."
-    return f"The script trained {speedup:.2f}× as fast with replays: {times}."
+        return f"Steps ran no faster with replays: {times}."
+    assert run.training
+    lost_s = run.training.setup_s - run.training.steps * (before.step_ms - after.step_ms) / 1e3
+    overall = f", but set-up made this run about {three_digits(lost_s)} s slower overall" if lost_s > 0 else ""
+    return f"Steps ran {speedup:.2f}× as fast with replays{overall}: {times}."
 
 
 def samples_per_second(run: Run, result: ScheduleResult) -> float:

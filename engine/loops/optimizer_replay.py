@@ -25,6 +25,7 @@ from ..capture.host_calls import parameters_of
 from ..capture.optimizers.group_config import SUPPORTED_OPTIMIZERS
 from ..capture.optimizers.persistent_views import PersistentViews
 from ..capture.optimizers.recorded import RecordedUpdate
+from ..capture.optimizers.static_state import forget_static_buffers
 from ..capture.optimizers.support import SCALER_MAY_SKIP, why_unsupported_group, why_unsupported_optimizer
 from ..capture.segment_step import replay_modes
 from ..device.streams import capturing, is_capturing
@@ -42,10 +43,12 @@ _MAX_RECORDINGS = 4
 _MIN_STEPS_AT_ADDRESS = 2  # It doubles after every second attempt to record, so that attempts become rare.
 _NOTABLE_SHARE = 0.04
 _COMPILE_S = 2.0
+_REPLAYS_TIMED = 12
 _UNFUSED_S_PER_ELEMENT = 2e-11
 _MOVING_GRADIENTS = "its gradients had not settled at fixed addresses"
 _ON_CPU = "a replay on the CPU is no faster"
 _TOO_CHEAP = "its step was too cheap to repay compiling a replay yet"
+_NO_FASTER = "its replay was no faster"
 _TRACED = "its step was being compiled, traced or captured"
 
 
@@ -76,11 +79,11 @@ class OptimizerReplay:
         self._streaks: dict[tuple[int, int], int] = {}  # Steps in a row, by a parameter's id and gradient's address.
         self._attempts = 0
         self._refusal: str | None = None  # Why the latest attempt to record left parameters out.
-        self._has_failed = False
-        self._cost: _EagerCost | None = None  # Set until a replay would pay.
+        self._has_given_up = False
+        self._cost: _UpdateCost | None = None  # Set until a replay has proved faster.
         if isinstance(optimizer, SUPPORTED_OPTIMIZERS):
             if exact and not forced:  # Fusion loads Triton anyway.
-                self._cost = _EagerCost(optimizer)
+                self._cost = _UpdateCost(optimizer)
             select_stepped_parameters(optimizer, self._left_to_pytorch)
         else:
             self.stats.is_supported = False
@@ -108,12 +111,14 @@ class OptimizerReplay:
         except Exception as error:  # noqa: BLE001 - nothing has been updated yet, so PyTorch can take the step.
             logger.debug("Replaying %s failed.", self.stats.name, exc_info=True)
             self._refusal = f"setting up its replay failed with {type(error).__name__}: {first_line(error).rstrip('.')}"
-            self._has_failed = True
+            self._has_given_up = True
             self._recordings.clear()
             recording = None
         if recording is None:
             self.stats.miss_reasons[self._refusal or _MOVING_GRADIENTS] += 1
             return
+        if self._cost:
+            self._cost.is_replaying = True
         recording.replay()
         self._remaining = iter(recording.others)
         self.stats.replays += 1
@@ -122,7 +127,7 @@ class OptimizerReplay:
         groups = self._optimizer.param_groups
         if is_under_dynamo() or dispatch_modes() or is_capturing():
             return _TRACED
-        if self._has_failed:
+        if self._has_given_up:
             return self._refusal
         if not self._forced and all(group["params"][0].is_cpu for group in groups if group["params"]):
             return _ON_CPU
@@ -130,17 +135,23 @@ class OptimizerReplay:
             return "the process has forked"
         if getattr(self._optimizer, "found_inf", None) is not None:  # A fused optimizer decides that on the device.
             return SCALER_MAY_SKIP
-        if self._cost:
-            if not self._cost.begin_step():
-                return _TOO_CHEAP
+        if self._cost and self._cost.has_timed_replays:
+            if not self._cost.is_replay_faster:
+                self._refusal, self._has_given_up = _NO_FASTER, True
+                self._recordings.clear()
             self._cost.close()
             self._cost = None
+            return self._refusal if self._has_given_up else None
+        if self._cost and not self._cost.begin_step():
+            return _TOO_CHEAP
         return None
 
     def _choose_recording(self) -> "_UpdateRecording | None":
         """Return a recording that fits this step, making a new one if that would cover more parameters."""
         recording = next((recording for recording in self._recordings if recording.fits()), None)
-        if recording and recording is not self._recordings[0]:
+        if recording is None:  # One whose state has been replaced would keep the old tensors alive.
+            self._recordings = [other for other in self._recordings if not other.is_stale]
+        elif recording is not self._recordings[0]:
             self._recordings.remove(recording)
             self._recordings.insert(0, recording)
         if recording and not recording.leaves_gradients():
@@ -167,6 +178,7 @@ class OptimizerReplay:
         self._streaks = {}
         device = settled[0].device
         started = time.perf_counter()
+        forget_static_buffers(self._optimizer)  # The script may hold views of its state, old or new.
         try:
             with replay_modes(device), torch.no_grad():
                 recordable = self._recordable(settled, device)
@@ -206,8 +218,8 @@ class OptimizerReplay:
         return recordable
 
 
-class _EagerCost:
-    """Times PyTorch's own updates, to decide when a replay will repay loading Triton and compiling its kernel."""
+class _UpdateCost:
+    """Times updates, to decide when a replay will repay compiling its kernel, and then whether it is faster."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         parameters = [parameter for parameter in parameters_of(optimizer) if not torch.nn.parameter.is_lazy(parameter)]
@@ -215,26 +227,46 @@ class _EagerCost:
         elements = 0 if optimizer.defaults.get("fused") else sum(parameter.numel() for parameter in parameters)
         self._device_s = elements * _UNFUSED_S_PER_ELEMENT
         self._host_s = math.inf  # The shortest so far.
+        self._replays_s: list[float] = []
+        self._is_worth_compiling = False
+        self.is_replaying = False  # In the step that is running.
         self._began_s: float | None = None
         self._steps = 0
         self._optimizer = optimizer
         set_update_callback(optimizer, self._end_step)
 
+    @property
+    def has_timed_replays(self) -> bool:
+        return len(self._replays_s) >= _REPLAYS_TIMED
+
+    @property
+    def is_replay_faster(self) -> bool:
+        return min(self._replays_s) < max(self._host_s, self._device_s)
+
     def begin_step(self) -> bool:
         """Return whether the update is a notable share of a step, or has by now taken as long as compiling would."""
         previous_s, self._began_s = self._began_s, time.perf_counter()
         self._steps += 1
+        self.is_replaying = False
         if previous_s is None or self._host_s == math.inf:
             return False
         update_s = max(self._host_s, self._device_s)
-        return update_s > _NOTABLE_SHARE * (self._began_s - previous_s) or update_s * self._steps > _COMPILE_S
+        is_notable = update_s > _NOTABLE_SHARE * (self._began_s - previous_s)
+        self._is_worth_compiling |= is_notable or update_s * self._steps > _COMPILE_S
+        return self._is_worth_compiling
 
     def close(self) -> None:
         set_update_callback(self._optimizer, None)
 
     def _end_step(self) -> None:
-        if self._began_s is not None:
-            self._host_s = min(self._host_s, time.perf_counter() - self._began_s)
+        if self._began_s is None:
+            return
+        taken_s = time.perf_counter() - self._began_s
+        if self.is_replaying:
+            self._replays_s.append(taken_s)
+            self.is_replaying = False
+        else:
+            self._host_s = min(self._host_s, taken_s)
 
 
 class _UpdateRecording:
@@ -252,7 +284,11 @@ class _UpdateRecording:
         self._launch = self._capture(self._update.bound_to(gradients))
 
     def fits(self) -> bool:
-        return self._read_layout() == self._layout and self._update.fits_options_and_state()
+        return self._read_layout() == self._layout and self._update.is_unchanged()
+
+    @property
+    def is_stale(self) -> bool:
+        return not self._update.is_unchanged()
 
     def leaves_gradients(self) -> bool:
         """Return whether PyTorch has any parameter to update in this step."""

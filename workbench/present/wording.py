@@ -19,8 +19,7 @@ _TRAINING_METHOD = (
     "logging. The time without replays is the mean of a few of its first steps, and the time with them is the mean of "
     "some later ones, without any that had set-up. They were not timed in paired rounds, so the speedup has no "
     "interval.",
-    "The timeline is one real step under PyTorch's profiler, which slows the host down. Each replay was checked "
-    "against its module's own forward and backward pass before its first use.",
+    "Each replay was checked against its module's own forward and backward pass before its first use.",
 )
 
 
@@ -137,6 +136,8 @@ def timeline_guide(run: Run) -> str:
     guide = f"One {step}, from left to right. Each bar is {bar}, and each row is a {lane_noun(run)}."
     if any(result.lanes > 1 for result in run.results):
         guide += " Bars above one another overlap in time."
+    if run.training:
+        guide += " It is a real step under PyTorch's profiler, which slows Python, so the gaps are exaggerated."
     return guide
 
 

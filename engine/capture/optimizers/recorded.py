@@ -82,11 +82,7 @@ class RecordedUpdate:
 
     def fits(self) -> bool:
         """Return whether the optimizer's own step would still do what the recorded operations do."""
-        return not has_step_hooks(self.optimizer) and self.fits_options_and_state()
-
-    def fits_options_and_state(self) -> bool:
-        """Return whether the recorded operations would still do what the step does between its hooks."""
-        if self._read_configs() != self._configs:
+        if has_step_hooks(self.optimizer) or self._read_configs() != self._configs:
             return False
         if self._read_addresses() == self._addresses:
             return True
@@ -94,6 +90,10 @@ class RecordedUpdate:
         if any(static_buffer_for(self.optimizer, parameter, key) is None for parameter, key in self._state_entries):
             return False
         return self._read_addresses() == self._addresses
+
+    def is_unchanged(self) -> bool:
+        """Return whether the optimizer has the recorded options, and its state is still in the recorded memory."""
+        return self._read_configs() == self._configs and self._read_addresses() == self._addresses
 
     def load(self, groups: Sequence[ParamGroup] | None = None, *, counted: bool = False) -> None:
         """Copy the hyperparameters of `groups`, or of the optimizer, to the device. Call it before the operations run.

@@ -46,5 +46,10 @@ def static_buffer_for(optimizer: Optimizer, parameter: Tensor, key: str) -> Tens
     return entry.buffer
 
 
+def forget_static_buffers(optimizer: Optimizer) -> None:
+    """Let the optimizer's present tensors become the static buffers, so that no replacement is copied or moved."""
+    _STATIC_STATE.pop(optimizer, None)
+
+
 def _layout(tensor: Tensor) -> tuple[object, ...]:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device

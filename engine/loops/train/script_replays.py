@@ -1,5 +1,6 @@
 """The replays of all of a script's modules and optimizers."""
 
+import sys
 import time
 from collections import Counter
 from dataclasses import replace
@@ -23,7 +24,7 @@ class ScriptReplays:
         self.optimizer_stats: dict[type, OptimizerStats] = {}  # Optimizers of one class share theirs.
         self.earlier_passes: Counter[str] = Counter()  # Those from before each module was added, by its name.
         self._settings = settings
-        self._class_counts: Counter[str] = Counter()
+        self._name_counts: Counter[str] = Counter()
         self._optimizers: WeakSet[Optimizer] = WeakSet()
         self._optimizer_replays: WeakSet[OptimizerReplay] = WeakSet()  # Each is kept alive by its optimizer.
         self._last_setup: object = None
@@ -47,11 +48,13 @@ class ScriptReplays:
         return self.setup_s - saved_ms / 1e3 <= _MAX_UNREPAID_SHARE * (time.perf_counter() - self._started_s)
 
     def add_module(self, module: nn.Module, *, earlier_passes: int) -> None:
-        """Replay the module from its next call on. It is named by its class, with a number if that is taken."""
+        """Replay the module from its next call on. It is named by its class, unless that would not tell it apart."""
         name = type(module).__name__
-        self._class_counts[name] += 1
-        if self._class_counts[name] > 1:
-            name += f"#{self._class_counts[name]}"
+        if name in self._name_counts or type(module).__module__.startswith("torch."):
+            name = _global_name_of(module) or name
+        self._name_counts[name] += 1
+        if self._name_counts[name] > 1:
+            name += f"#{self._name_counts[name]}"
         self.earlier_passes[name] += earlier_passes
         self.modules.attach(module, name)
 
@@ -70,10 +73,17 @@ class ScriptReplays:
             return
         self._optimizers.add(optimizer)
         settings = self._settings
-        stats = self.optimizer_stats.setdefault(type(optimizer), OptimizerStats(type(optimizer).__name__))
+        stats = self._stats_of(optimizer)
         self._optimizer_replays.add(
             OptimizerReplay(optimizer, exact=not settings.fuse, forced=self._is_forced, stats=stats)
         )
+
+    def count_earlier_step(self, optimizer: Optimizer) -> None:
+        """Count a step that the optimizer has just taken, if it has not been added yet."""
+        if optimizer not in self._optimizers:
+            stats = self._stats_of(optimizer)
+            stats.steps += 1
+            stats.miss_reasons[PAUSED] += 1
 
     def was_steady(self) -> bool:
         """Return whether nothing has been traced, recorded or compiled since the last call."""
@@ -85,3 +95,16 @@ class ScriptReplays:
         self.modules.detach()
         for replay in list(self._optimizer_replays):
             replay.remove()
+
+    def _stats_of(self, optimizer: Optimizer) -> OptimizerStats:
+        return self.optimizer_stats.setdefault(type(optimizer), OptimizerStats(type(optimizer).__name__))
+
+
+def _global_name_of(module: nn.Module) -> str | None:
+    """Return the path to the module from one of the script's global variables, such as `agent.critic`."""
+    for variable, value in list(vars(sys.modules["__main__"]).items()):
+        if issubclass(type(value), nn.Module):  # `isinstance` would make a lazy object load itself.
+            for path, submodule in value.named_modules(prefix=variable):
+                if submodule is module:
+                    return path
+    return None

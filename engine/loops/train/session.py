@@ -195,6 +195,8 @@ class TrainingSession:
             was_timing_eager = self._times.is_timing_eager
             self._times.note_update(update, is_steady=is_steady, has_idle_optimizers=bool(self._hooks.idle_optimizers))
             self._steady_updates = self._steady_updates + 1 if is_steady and not was_timing_eager else 0
+            if update.optimizer:
+                self._replays.count_earlier_step(update.optimizer)
             if not self._times.is_timing_eager:
                 self._replays.modules.paused = False
                 if update.optimizer:

@@ -73,7 +73,7 @@ def training_run(script: TrainedScript, settings: Settings) -> Run:
         replayed_passes=script.replayed_passes,
         setup_s=script.setup_s,
         modules=tuple(_module_part(report) for report in script.modules if report.passes),
-        optimizers=tuple(_optimizer_part(stats) for stats in script.optimizers if stats.steps),
+        optimizers=tuple(_optimizer_part(stats) for stats in script.optimizers if stats.is_supported),
         lines_to_change=lines_to_change(graph_breaks, "The module"),
         findings=tuple(dict.fromkeys(_findings(script, after))),
     )
@@ -98,7 +98,7 @@ def training_run(script: TrainedScript, settings: Settings) -> Run:
         versions=versions(device),
         workload=WorkloadFacts(
             parameters=script.parameter_count,
-            input_shapes=tuple(shape[1:] for shape in script.input_shapes if len(shape) > 1),
+            input_shapes=(),
             data="the script's own",
             synthetic=False,
             held_out_samples=0,
@@ -180,7 +180,7 @@ def _findings(script: TrainedScript, after: Pace | None) -> Iterator[str]:
         yield from report.remarks
     if after and after.outliers_share > _NOTABLE_OUTLIER_SHARE:
         yield (
-            f"The step time leaves out unusual steps ({after.outliers} of {after.outliers + len(after.steps_ms)}), "
-            "such as those with an evaluation, a rollout or a rare shape. "
+            f"Of the {after.outliers + len(after.steps_ms)} later steps that were timed, the step time leaves out "
+            f"{after.outliers} as unusual, such as those with an evaluation, a rollout or a rare shape. "
             f"They took {after.outliers_share:.0%} of the time."
         )

@@ -1,6 +1,7 @@
 import pytest
 
 from lanework.engine.analysis.script_training import merged_siblings, training_summary
+from lanework.engine.analysis.speedup import verdict
 from lanework.engine.runs.run import ReplayedPart
 from tests.run_kinds import KINDS, changed
 
@@ -16,7 +17,14 @@ def test_the_summary_gives_the_count_the_speedup_and_when_the_set_up_is_repaid()
     count, times, setup, *_ = timed({"step_ms": 30.0}, {"step_ms": 10.0}).splitlines()
     assert count == "Replayed 891 of 900 forward passes (99%)."
     assert times.endswith("after: 3.00× as fast.")
-    assert setup.startswith("Set-up took 2.50 s, which is repaid in about 125 steps.")
+    assert setup.startswith("Set-up took 2.50 s, which was repaid after about 125 of the script's 900 steps.")
+
+
+def test_a_run_that_did_not_repay_its_set_up_is_not_called_faster():
+    before, after = changed(TRAINED.results[0], step_ms=3.0), changed(TRAINED.results[1], step_ms=2.0)
+    run = changed(TRAINED, results=(before, after))
+    assert "1.50× as fast with replays, but set-up made this run about 1.60 s slower overall" in verdict(run)
+    assert "repaid after about 2,500 steps, and the script took only 900 steps" in training_summary(run)
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,14 @@ def resuming(training, step):
         training.optimizer.load_state_dict(training.optimizer.state_dict() | {"state": copy.deepcopy(training.kept[0])})
 
 
+def state_with_views(training, step):
+    state = training.optimizer.state[training.weights[0]]
+    if step == 6:
+        key = "exp_avg" if "exp_avg" in state else "momentum_buffer"
+        training.kept += [state[key][0], state[key].new_zeros(2, 9, 5)]
+        state[key] = training.kept[1][0]
+
+
 def new_group(training, step):
     if step == 6:
         training.optimizer.add_param_group({"params": training.weights[3:]})
@@ -109,7 +117,17 @@ def test_a_replay_is_bit_identical_under_a_scheduler(name, device):
 
 @pytest.mark.parametrize("name", ["momentum", "adamw", "fused"])
 @pytest.mark.parametrize(
-    "event", [missing_gradient, moving_gradient, transposed_gradient, resuming, new_group, swapped_weight, hooks]
+    "event",
+    [
+        missing_gradient,
+        moving_gradient,
+        transposed_gradient,
+        resuming,
+        state_with_views,
+        new_group,
+        swapped_weight,
+        hooks,
+    ],
 )
 def test_a_replay_follows_what_the_loop_changes(name, event, device):
     if name == "fused" and event is transposed_gradient:
@@ -146,6 +164,17 @@ def test_a_replay_waits_until_it_would_repay_compiling(monkeypatch, share, compi
     replay = OptimizerReplay(training.optimizer, exact=True)
     training.run(nothing)
     assert bool(replay.stats.replays) == replayed
+
+
+@pytest.mark.gpu
+def test_a_replay_that_is_no_faster_is_dropped(monkeypatch):
+    monkeypatch.setattr(optimizer_replay, "_COMPILE_S", 0)
+    monkeypatch.setattr(optimizer_replay, "_REPLAYS_TIMED", 3)
+    monkeypatch.setattr(optimizer_replay._UpdateCost, "is_replay_faster", False)
+    training = Training(AdamW, "cuda")
+    replay = OptimizerReplay(training.optimizer, exact=True)
+    training.run(nothing)
+    assert replay.stats.replays == 3 and replay.stats.miss_reasons["its replay was no faster"]
 
 
 def test_a_failure_leaves_the_step_to_pytorch(monkeypatch):
