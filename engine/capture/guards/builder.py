@@ -56,7 +56,7 @@ from ...device.torch_private import (
 )
 from ..source_lines import STEP_OWNERS, Owner, owner_of, owner_of_module
 from ..state_tensors import has_plain_memory
-from . import native_objects
+from . import native_objects, output_collector
 from .bytecode import append_only_names, global_uses, strings_in
 from .c_calls import is_console, package_of_class
 from .code_tracer import CodeTracer
@@ -132,6 +132,7 @@ def build_guards(
         builder.walk_from(type(argument).__name__, argument, is_weak=True)
     builder.visit_unreached_closures()
     builder.guard_optimizer_settings()
+    builder.guard_output_collectors()
     # `replace` also runs Guards.__post_init__ again, now that the lists are full.
     return replace(builder.guards, rebuild=partial(build_guards, code, roots, device, stored_tensors))
 
@@ -169,6 +170,7 @@ class _GuardBuilder:
         self._namespaces: dict[frozenset[str], tuple[str, dict[str, Any]]] = {}  # The first with each set of names.
         self._kernel_labels: list[str] = []  # A Triton kernel's caches hold the driver's objects, which are no state.
         self._optimizers: list[tuple[str, Optimizer]] = []
+        self._output_collectors: list[tuple[str, object, contextvars.ContextVar[Any]]] = []
         self._queue: deque[tuple[str, object, Any]] = deque()  # Breadth first, which gives the shortest labels.
 
     def walk_from(self, label: str, root: Any, *, is_weak: bool = False) -> None:
@@ -226,6 +228,18 @@ class _GuardBuilder:
             for function in gc.get_referrers(*unreached):
                 if type(function) is FunctionType:
                     self.walk_from(function.__name__, function)
+
+    def guard_output_collectors(self) -> None:
+        """Guard that transformers' hooks stay idle. One that is active is a graph break."""
+        for label, name, variable in self._output_collectors:
+            keys = output_collector.hook_keys(self._traced_code, self._visited.values())
+            if keys is None:
+                self._guard_lookup(label, name, partial(_context_value, variable))
+                self.visit_queued()
+                continue
+            self._guard_computed(label, name, partial(output_collector.collects_any, variable, keys))
+            if output_collector.collects_any(variable, keys):
+                self.guards.unguarded.append(output_collector.active_collector(label))
 
     def guard_optimizer_settings(self) -> None:
         """Guard each optimizer's parameters, and only those settings and state that the step may read.
@@ -328,6 +342,8 @@ class _GuardBuilder:
                 self.guards.unguarded.append(Unguarded(label, f"{description}, whose state no guard can see"))
         elif cls is native_objects.CACHED_FUNCTION:
             self._visit_cached_function(label, name, value)
+        elif cls is contextvars.ContextVar and output_collector.is_collector(value):
+            self._output_collectors.append((label, name, value))
         elif cls is contextvars.ContextVar:
             self._guard_lookup(label, name, partial(_context_value, value))
         elif cls is CellType:

@@ -44,6 +44,7 @@ class Unguarded:
 
     label: str
     description: str  # What the object is, and why that is a problem.
+    advice: str = "Read it outside the step, and pass in what the step needs as a tensor"
 
 
 @dataclass

@@ -34,10 +34,7 @@ def changed_state_break(guard: Guard, codes: Collection[CodeType]) -> GraphBreak
 
 
 def unguarded_break(unguarded: Unguarded, codes: Collection[CodeType]) -> GraphBreak:
-    cause = (
-        f"it uses '{unguarded.label}', {unguarded.description}. "
-        "Read it outside the step, and pass in what the step needs as a tensor"
-    )
+    cause = f"it uses '{unguarded.label}', {unguarded.description}. {unguarded.advice}"
     return GraphBreak(cause, lines=_line_of(unguarded.label, codes))
 
 
