@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -19,6 +20,8 @@ from .templates import VALUE_TYPES, ByIdentity
 
 ArgumentPath = tuple[object, ...]  # The indices, keys and field names that lead from (args, kwargs) to a value.
 InputSignature = dict[ArgumentPath, object]
+
+PACKED_SEQUENCES = "it uses packed sequences, whose operations change with their lengths. Pad them and mask the results"
 
 _COMPARED_BY_IDENTITY = (nn.Module, nn.Parameter, Optimizer, LRScheduler, torch.Generator)
 _BUILT_IN_CONTAINERS = (tuple, list, dict)
@@ -207,6 +210,11 @@ class Arguments:
 
 class ModuleArguments(Arguments):
     """A module's arguments. Autograd delivers their gradients, so their history, hooks and `.grad` do not matter."""
+
+    def _visit_container(self, path: ArgumentPath, container: Any, items: dict[Any, Any]) -> None:
+        if isinstance(container, PackedSequence):  # Its shapes may never repeat, so no recording would find this.
+            raise UnreplayableError([GraphBreak(PACKED_SEQUENCES)])
+        super()._visit_container(path, container, items)
 
     def _require_copyable(self, tensor: Tensor) -> None:
         if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:

@@ -5,15 +5,15 @@ forward hook, which returns at once unless its own key is in that dictionary. Su
 of its key, and not on the lists that other layers fill.
 """
 
-import os
 from collections.abc import Collection, Iterable
 from contextvars import ContextVar
+from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
 from .guard_set import Unguarded, cell_value
 
-_FILE = os.path.join("transformers", "utils", "output_capturing.py")
+_FILE = str(Path("transformers", "utils", "output_capturing.py"))
 _HOOK = "output_capturing_hook"
 _MODEL_WRAPPER = "wrapper"  # It sets a collector of its own, and never reads the one around it.
 

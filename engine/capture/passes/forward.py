@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
+from torch.nn.utils.rnn import pack_padded_sequence
 
 from ...device.torch_private import cached_cast_of, next_autograd_number, storage_identity, tensor_hooks, tensor_version
 from ...errors import GraphBreak
 from ...tape.tape import Key, Tensors, View
-from ..arguments import Arguments
+from ..arguments import PACKED_SEQUENCES, Arguments
 from ..guards.guard_set import Guard
 from ..results import as_pytree, objects_in
 from ..side_effects import SideEffects, SideEffectTracker
@@ -95,9 +95,8 @@ class WatchedForward:
 
     def _causes(self, made: Iterable[Tensor], graph: InnerGraph) -> Iterator[str]:
         device = self._specialization.device
-        is_packed = any(isinstance(container, PackedSequence) for container in self._passed.containers)
-        if is_packed or pack_padded_sequence.__code__ in self._specialization.tracer.scopes:
-            yield "it uses packed sequences, whose operations change with their lengths. Pad them, and mask the results"
+        if pack_padded_sequence.__code__ in self._specialization.tracer.scopes:
+            yield PACKED_SEQUENCES
         elif any(tensor.device != device for tensor in self._passed.tensors):
             yield "an argument is on another device than its parameters"
         if self._describe_arguments() != self._arguments_before:

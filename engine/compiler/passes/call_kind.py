@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 BEING_WATCHED = "its eager calls were being watched and timed"
 
 _NO_BACKWARD = "no backward pass had followed such a call"
+_NEW_SHAPES = "its arguments had shapes that had not come before"
 _PROBES_BEFORE_BACKOFF = 8
 _EAGER_CALLS_TIMED = 2
 _SHAPES_REMEMBERED = 4096
@@ -82,7 +83,8 @@ class CallKind:
         if self.is_being_captured:
             return None
         if not self.has_come_back(shapes):
-            return Postponement(BEING_WATCHED, is_probed=False)
+            is_early = self._misses <= _PROBES_BEFORE_BACKOFF
+            return Postponement(BEING_WATCHED if is_early else _NEW_SHAPES, is_probed=False)
         if needs_times and self._timed_calls < _EAGER_CALLS_TIMED:
             self._timed_calls += 1
             return Postponement(BEING_WATCHED, is_probed=True)

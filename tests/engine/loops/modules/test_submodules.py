@@ -308,3 +308,20 @@ def test_a_script_that_fits_the_gpu_still_fits(optimizer_class, share, replays):
         torch.cuda.reset_peak_memory_stats()
         outcome = script(accelerated=True)
     assert outcome.replays if replays else "too little GPU memory" in outcome.explain(), outcome.explain()
+
+
+def test_packed_sequences_of_new_lengths_are_a_graph_break_at_once():
+    def step(model, x, number):
+        packed = nn.utils.rnn.pack_sequence([x.repeat(number + 1, 1), x])
+        model(packed)[0].data.sum().backward()
+
+    (report,) = assert_same_as_eager(lambda: nn.GRU(WIDTH, WIDTH), step, steps=3).reports()
+    assert report.eager_reasons == {"it has a graph break": 3}
+    assert "packed sequences" in report.graph_breaks[0].cause
+
+
+def test_shapes_that_never_repeat_are_named_as_the_reason():
+    def step(model, x, number):
+        model(x.repeat(number + 1, 1)).sum().backward()
+
+    assert "4 ran eagerly, because its arguments had shapes" in assert_same_as_eager(block, step, steps=12).explain()
