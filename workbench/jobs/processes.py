@@ -1,4 +1,4 @@
-"""Ends a worker together with the processes that it started. A worker leads its own process group."""
+"""Ends a worker and the processes that it started, or lowers their priority. A worker leads its own session."""
 
 import os
 import signal
@@ -6,10 +6,24 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
 _EXIT_TIMEOUT_S = 30.0
+_LOW_PRIORITY_NICE = 12  # About a fifteenth of a contended core. With less, a busy machine would starve a run.
+
+
+def lower_priority(pid: int) -> None:
+    """Make a worker yield the CPU to other programs, as far as the system allows. It still gets every idle core."""
+    with suppress(OSError, psutil.Error):
+        if sys.platform == "win32":
+            psutil.Process(pid).nice(psutil.BELOW_NORMAL_PRIORITY_CLASS)
+        else:
+            os.setpriority(os.PRIO_PGRP, pid, _LOW_PRIORITY_NICE)
+    # Linux's autogroups share the CPU equally among sessions, and a process's nice value counts only within its own.
+    with suppress(OSError):
+        Path(f"/proc/{pid}/autogroup").write_text(str(_LOW_PRIORITY_NICE))
 
 
 def kill_group(pid: int) -> None:

@@ -63,7 +63,7 @@ PUZZLE_TEXTS = {
             "Start over, with the waits added for you. Move 0, 2, 10, 14 and 16 to stream 1, and 1 and 15 to stream 2, "
             "in that order.",
         ),
-        takeaway="The join waits only for the longest branch, and the others run in the meantime.",
+        takeaway="The short branches end before the longest does, so waiting for them costs no time.",
     ),
     "weight-gradients": PuzzleText(
         title="Weight gradients",
@@ -162,7 +162,7 @@ def _puzzle_payload(name: str) -> Payload:
         "target": puzzle.target_us,
         "bound": puzzle.bound_us,
         "planner": puzzle.planner_us,
-        "plannerNote": f"{puzzle.planned.schedule}; it measured {number(puzzle.planned.step_ms * 1e3, 'µs')}",
+        "plannerNote": f"{puzzle.planned.schedule}, measured {number(puzzle.planned.step_ms * 1e3, 'µs')}",
         "start": _plan_payload(puzzle, puzzle.start),
         "planners": _plan_payload(puzzle, puzzle.planner_solution),
         "impossible": puzzle.is_impossible,
@@ -271,7 +271,7 @@ def _progress_message(name: str, outcome: Outcome, progress: PuzzleProgress) -> 
         waits = count(len(outcome.written.waits), "wait")
         return f"No races, with {waits}. {number(step_us - puzzle.target_us, 'µs')} to go."
     if is_planners:
-        return f"Solved, with the same plan that the planner found. {text.takeaway}"
+        return f"Solved. The planner chose this plan too, and there are other solutions. {text.takeaway}"
     if step_us < puzzle.planner_us - _MIN_LEAD_US:
         return f"Solved, and faster than the planner. {text.takeaway}"
     return f"Solved. {text.takeaway}"

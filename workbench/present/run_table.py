@@ -26,6 +26,7 @@ class RunRow:
     is_sound: bool  # Whether its figures can be taken at face value.
     is_readable: bool = True
     recorded: bool = False
+    uploaded: bool = False
     predicted: bool = False
     may_change: bool = False
     owner: str = ""  # Whose it is, on the lecturer's page.
@@ -68,11 +69,15 @@ def run_row(run_id: str, run: Run, *, recorded: bool) -> RunRow:
     elif speedup and run.is_script:
         speedup_note = "over the script"
     status_words = ["predicted", *problems] if run.predicted else problems
+    status = ", ".join(status_words) or "complete"
+    if run.disturbed and len(problems) == 1:
+        status = "finished, timing unreliable"
+        schedule_notes.append(problems[0])
     return RunRow(
         id=run_id,
         name=wording.name(run),
         details=_details(run),
-        status=", ".join(status_words) or "complete",
+        status=status,
         is_sound=not problems,
         recorded=recorded,
         predicted=run.predicted is not None,

@@ -15,6 +15,7 @@ from lanework.engine.spec.settings import Settings
 
 from ..jobs.job import Job, Worker, start_worker
 from ..jobs.messages import Limits, RunRequest
+from ..jobs.processes import lower_priority
 from ..privacy import is_hosted
 from . import class_settings, waiting_time
 from .access import Visitor
@@ -195,6 +196,7 @@ class Board:
             except OSError as error:
                 ticket.update(state="failed", message=f"Cannot start a worker: {error.strerror}.")
                 continue
+            _yield_cpu_to_class(worker, ticket.settings.device)
             order = RunRequest(settings=ticket.settings, path=ticket.path, script_arguments=ticket.script_arguments)
             job = Job([order], VISITOR_LIMITS if ticket.limited else None, worker=worker)
             self._jobs[ticket.id] = job
@@ -226,8 +228,18 @@ class Board:
             worth_doing_during_run = self.waiting() and runs_on_gpu and has_spare_cores
             if self._spare_worker is None and (not self._jobs or worth_doing_during_run):
                 self._spare_worker = start_worker(preload=True)
+                _yield_cpu_to_class(self._spare_worker)
             if not (self._jobs or gpu_names()):  # Predict is then the main button.
                 predictor().warm_up()
+
+
+def _yield_cpu_to_class(worker: Worker, device: str = "auto") -> None:
+    """On a class's server, let the pages go before a worker that trains on the CPU, which would take every core.
+
+    If that disturbs its timing, the Run says so. A GPU run has no such check, and needs only one core.
+    """
+    if is_hosted() and (device == "cpu" or not gpu_names()):
+        lower_priority(worker.pid)
 
 
 _creation_lock = threading.Lock()

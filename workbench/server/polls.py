@@ -7,21 +7,18 @@ them bring no news. `streamlit_patches.py` asks `is_needless` before it serves o
 from collections.abc import Callable
 
 import streamlit as st
-from streamlit.runtime.scriptrunner import get_script_run_ctx
+from streamlit.runtime.scriptrunner_utils.script_run_context import ThreadState
 from streamlit.runtime.state import SessionState
 
 _CHECKS = "poll checks"  # In a session's state: for each fragment's id, whether what it last drew is still current.
 
 
 def skip_while(is_current: Callable[[], bool]) -> None:
-    """Skip the calling fragment's next polls, until `is_current` returns False or the visitor does anything.
+    """Skip the calling fragment's next polls, until `is_current` returns False or `resume_all` is called.
 
     `is_current` is called outside any script, so it must be quick, and cannot use `st` or `visitor()`.
     """
-    context = get_script_run_ctx()
-    fragment_ids = context.fragment_ids_this_run if context else None
-    if fragment_ids and len(fragment_ids) == 1:  # In any other rerun, the caller's id is not known.
-        st.session_state.setdefault(_CHECKS, {})[fragment_ids[0]] = is_current
+    st.session_state.setdefault(_CHECKS, {})[ThreadState.get().fragment_id] = is_current
 
 
 def is_needless(state: SessionState, fragment_id: str) -> bool:
@@ -33,8 +30,9 @@ def is_needless(state: SessionState, fragment_id: str) -> bool:
     return False
 
 
-def resume_all(state: SessionState) -> None:
-    _checks_in(state).clear()
+def resume_all() -> None:
+    """Serve the next poll of each of this tab's fragments, because the page around them has changed."""
+    st.session_state.pop(_CHECKS, None)
 
 
 def _checks_in(state: SessionState) -> dict[str, Callable[[], bool]]:

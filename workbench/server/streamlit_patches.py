@@ -36,8 +36,6 @@ def _drop_stale_polls() -> None:
             if polls.is_needless(self.session_state, client_state.fragment_id):
                 return
             client_state.ClearField("widget_states")
-        else:
-            polls.resume_all(self.session_state)
         original(self, client_state)
 
     AppSession.request_rerun = request_rerun  # type: ignore[method-assign]

@@ -3,12 +3,14 @@
 import os
 from dataclasses import dataclass
 from datetime import date
+from urllib.parse import urlsplit
 
 import streamlit as st
 
 from ..present.puzzles import PUZZLE_TEXTS
 from ..present.render import render
 from ..server.access import LECTURER_VARIABLE, TOKEN_VARIABLE
+from ..server.address import is_loopback, public_link
 from ..server.class_archive import class_archive
 from ..server.class_work import work_of
 from ..server.job_board import board
@@ -20,6 +22,10 @@ from . import display, membership, picker, progress, starter_network
 _POLL_S = 3.1  # Not the status strip's period, because a poll that arrives during another is dropped.
 _RUNS_PER_ROW = 4
 _PENDING_STUDENT = "student dialog"
+_LOOPBACK_WARNING = (
+    "**This link works only on this computer.** For students on other computers, start the server with "
+    "`--host 0.0.0.0`, or give your proxy's address with `--public-url`."
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,8 @@ def show() -> None:
     _check_is_lecturer()
     display.introduce("The class's link.", "A student who opens it gives a name, and gets a private link of their own.")
     membership.show_link(roster().class_token)
+    if is_loopback(urlsplit(public_link()).netloc):
+        st.warning(_LOOPBACK_WARNING)
     with st.container(horizontal=True, vertical_alignment="center"):
         display.download_button(
             "Download everyone's work",

@@ -12,7 +12,7 @@ from lanework.engine.errors import LaneworkError
 from .. import privacy
 from ..present import web
 from ..present.controls import naming_controls
-from ..server import downloads
+from ..server import downloads, polls
 from ..server.session import visitor
 from . import memory
 
@@ -88,6 +88,7 @@ def remember(name: str, value: object, default: object = None, resets: Sequence[
         query[name] = str(value)
     if query != st.query_params.to_dict():
         st.query_params.from_dict(query)  # One change, so that the browser's Back undoes all of it.
+        polls.resume_all()  # The status strip depends on which run the page shows.
 
 
 def requested_value(name: str, *, persistent: bool) -> str | None:

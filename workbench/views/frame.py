@@ -9,6 +9,7 @@ from lanework.engine.runs.folders import slug
 
 from ..present import web
 from ..privacy import is_hosted
+from ..server import polls
 from ..server.job_board import board
 from ..server.session import visitor
 from . import (
@@ -82,6 +83,7 @@ _FORM_FIXES_JS = Path(__file__).with_name("form_fixes.js").read_text(encoding="u
 def show_app() -> None:
     """Draw the frame, and the page that the URL names."""
     st.set_page_config(page_title="Lanework", page_icon=_ICON, layout="wide", initial_sidebar_state=270)
+    polls.resume_all()
     st.logo(_LOGO)
     st.html(_SPACING_CSS)
     home = st.Page(compare.show, title="Compare", default=True)

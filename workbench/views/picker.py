@@ -51,6 +51,12 @@ def owner_name(run_id: str) -> str:
     return roster().name_of(ticket.owner) if ticket and visitor() == LECTURER else ""
 
 
+def is_uploaded(run_id: str) -> bool:
+    """Return whether a run's file was uploaded, and so was not measured by this server."""
+    ticket = board().find(run_id)
+    return ticket is not None and ticket.uploaded
+
+
 def choose(run_id: str) -> None:
     """Make a run the one that every page shows."""
     st.session_state["run"] = run_id
@@ -128,6 +134,8 @@ def label(entry: Entry, status: str | None = None) -> str:
     parts.append(f"recorded {run.created:%Y-%m-%d}" if entry.recorded else f"{run.created.astimezone():%Y-%m-%d %H:%M}")
     if status or run.status != "complete":
         parts.append(status or run.status)
+    if is_uploaded(entry.id):
+        parts.append("uploaded")
     if not entry.recorded and board().is_shared(entry.id):
         parts.append("shared")
     return " · ".join(parts)
@@ -241,4 +249,5 @@ def _label_in_progress(ticket: Ticket) -> str:
         parts.insert(0, owner)
     if ticket.script_arguments is None:  # A profiled script chooses its own batch size.
         parts.append(f"batch {ticket.settings.batch}")
-    return " · ".join([*parts, "in progress"])
+    # The box is not redrawn when a waiting run starts, so one label must hold for both states.
+    return " · ".join([*parts, "not finished yet"])

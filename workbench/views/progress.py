@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from itertools import takewhile
 from textwrap import indent
 
 import streamlit as st
@@ -75,6 +76,17 @@ def skip_polls_while_waiting(ticket: Ticket) -> None:
         polls.skip_while(lambda: _place_in_queue(ticket) == place)
 
 
+def skip_polls_without_progress(ticket: Ticket) -> None:
+    """In a fragment that shows `state_of` a running run, skip the polls until that changes. Call it first."""
+
+    def current() -> object:
+        job = board().job_of(ticket)
+        return ticket.state, job and job.status.message
+
+    drawn = current()
+    polls.skip_while(lambda: current() == drawn)
+
+
 def own_tickets() -> list[Ticket]:
     visitor_id = visitor().id
     return [ticket for ticket in board().tickets() if ticket.owner == visitor_id]
@@ -91,18 +103,22 @@ def _place_in_queue(ticket: Ticket) -> str | None:
 
 
 def _skip_polls_without_news() -> None:
-    """Skip the strip's polls while it would stay as it is. To a student, news of others' runs may come later."""
-    viewer, sign_in = visitor(), sign_in_id()
+    """Skip the strip's polls while it would stay as it is. To a student, estimates and others' runs may come later."""
+    viewer, sign_in, followed = visitor(), sign_in_id(), picker.followed()
     delay_s = 0.0 if viewer.manages_all else _OTHERS_RUNS_DELAY_S
 
+    def own() -> list[Ticket]:
+        return [ticket for ticket in board().tickets() if ticket.owner == viewer.id]
+
     def own_runs() -> list[object]:
-        own = (ticket for ticket in board().tickets() if ticket.owner == viewer.id)
         return [
-            (ticket.state, ticket.seen, ticket.dismissed, ticket.active and _place_in_queue(ticket)) for ticket in own
+            (ticket.state, ticket.seen, ticket.dismissed, ticket.active or ticket.id in followed, _progress_of(ticket))
+            for ticket in own()
         ]
 
     def active_runs() -> list[object]:
-        return [board().is_paused, *((ticket.id, ticket.state) for ticket in board().tickets() if ticket.active)]
+        states = [(ticket.id, ticket.state) for ticket in board().tickets() if ticket.active]
+        return [board().is_paused, states, [_place_in_queue(ticket) for ticket in own()]]
 
     def is_current() -> bool:
         if (sign_in and not roster().is_signed_in(sign_in)) or own_runs() != drawn_own_runs:
@@ -110,8 +126,16 @@ def _skip_polls_without_news() -> None:
         return time.monotonic() - drawn_at_s < delay_s or active_runs() == drawn_active_runs
 
     drawn_own_runs, drawn_active_runs, drawn_at_s = own_runs(), active_runs(), time.monotonic()
-    if not any(ticket.state == "running" for ticket in own_tickets()):
-        polls.skip_while(is_current)
+    polls.skip_while(is_current)
+
+
+def _progress_of(ticket: Ticket) -> object:
+    """Return a value that changes when a run makes progress that shows, in the queue or in training."""
+    if job := board().job_of(ticket):
+        return job.status.message, round(job.status.done, 2), wording.time_left(job.time_left_s())
+    if ticket.state == "waiting":
+        return board().is_paused, len(list(takewhile(lambda other: other is not ticket, board().waiting())))
+    return None
 
 
 def _strip() -> None:

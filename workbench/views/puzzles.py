@@ -22,7 +22,7 @@ from ..present.puzzles import (
     puzzle_named,
 )
 from ..reports.puzzle_script import puzzle_script
-from ..server import polls, solved_puzzles
+from ..server import solved_puzzles
 from ..server.session import visitor
 from ..server.tickets import Ticket
 from ..store import CACHED_RUNS, Entry
@@ -203,13 +203,13 @@ def _own_runs(name: str) -> list[Ticket]:
 
 def _follow(ticket: Ticket) -> None:
     """Show a run's progress, and redraw the page when it ends."""
+    progress.skip_polls_without_progress(ticket)
     if not ticket.active:
         if ticket.state == "complete":
             picker.mark_seen(ticket.id)
         st.session_state["just ended"] = ticket.id
         st.rerun()
     if ticket.state == "waiting":
-        polls.skip_while(lambda: ticket.state == "waiting")
         st.caption("Your plan is waiting for its turn. The top of the page says for how long.")
     else:
         st.caption(display.plain(f"Your plan is being run: {progress.state_of(ticket)}."))

@@ -81,7 +81,12 @@ def _row(entry: Entry) -> RunRow:
     row = _row_from_file(entry)
     if entry.recorded:
         return row
-    row = replace(row, owner=picker.owner_name(entry.id), is_shared=board().is_shared(entry.id))
+    row = replace(
+        row,
+        owner=picker.owner_name(entry.id),
+        is_shared=board().is_shared(entry.id),
+        uploaded=picker.is_uploaded(entry.id),
+    )
     if _in_progress(entry):
         return replace(row, status=IN_PROGRESS, is_sound=True)
     return replace(row, may_change=_may_change(entry), may_share=visitor() == LECTURER)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
@@ -15,6 +16,7 @@ from lanework.engine.runs import folders
 from lanework.workbench import store
 from lanework.workbench.jobs.job import Job, start_worker
 from lanework.workbench.jobs.messages import Limits, RunRequest
+from lanework.workbench.jobs.processes import lower_priority
 from tests.waiting import until
 
 # Once the first schedule has been saved, reading a sample triggers the fault.
@@ -135,6 +137,17 @@ def test_on_a_small_machine_openmp_spins_briefly_unless_the_user_chose(monkeypat
     with start_worker() as worker:
         assert psutil.Process(worker.pid).environ().get("GOMP_SPINCOUNT") == spins
         worker.kill()
+
+
+@pytest.mark.skipif(not Path("/proc/self/autogroup").exists(), reason="needs Linux's autogroups")
+def test_a_low_priority_covers_the_workers_session_and_spares_ours():
+    ours = Path("/proc/self/autogroup").read_text()
+    with start_worker() as worker:
+        lower_priority(worker.pid)
+        nice, autogroup = psutil.Process(worker.pid).nice(), Path(f"/proc/{worker.pid}/autogroup").read_text()
+        worker.kill()
+    assert nice >= 12 and autogroup.endswith("nice 12\n")
+    assert Path("/proc/self/autogroup").read_text() == ours
 
 
 def test_a_second_job_waits_for_the_device_and_can_be_cancelled(home):

@@ -21,7 +21,7 @@ from tests.run_kinds import KINDS, PARALLEL, SOUND, changed
         ("eager only", "eager", None, "failed"),
         ("failed at once", "", None, "failed"),
         ("cancelled", "", None, "cancelled"),
-        ("disturbed", "", None, "machine was busy"),
+        ("disturbed", "", None, "finished, timing unreliable"),
         ("check failed", "", None, "check failed"),
         ("accelerate", "branch-parallel", PARALLEL.speedup, "complete"),
         ("script", "branch-parallel", 2.0 / PARALLEL.step_ms, "complete"),

@@ -1,6 +1,7 @@
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -42,7 +43,8 @@ def started(monkeypatch):
             return self.status
 
     monkeypatch.setattr(job_board, "Job", HeldJob)
-    monkeypatch.setattr(job_board, "start_worker", lambda: None)
+    monkeypatch.setattr(job_board, "start_worker", lambda: SimpleNamespace(pid=None))
+    monkeypatch.setattr(job_board, "lower_priority", lambda pid: None)
     return jobs
 
 
@@ -58,6 +60,19 @@ def test_twenty_runs_are_served_in_order(started):
         until(lambda count=number: len(started) == count)
         started[-1].end()
     assert [job.batch for job in started] == list(range(1, 21))
+
+
+@pytest.mark.parametrize(
+    ("in_class", "gpus", "device", "yields"),
+    [(True, [], "auto", True), (True, ["T4"], "cpu", True), (True, ["T4"], "auto", False), (False, [], "auto", False)],
+)
+def test_only_a_classs_cpu_runs_yield_to_the_pages(started, monkeypatch, in_class, gpus, device, yields):
+    lowered = []
+    monkeypatch.setattr(job_board, "is_hosted", lambda: in_class)
+    monkeypatch.setattr(job_board, "gpu_names", lambda: gpus)
+    monkeypatch.setattr(job_board, "lower_priority", lowered.append)
+    Board().submit(Settings(network="lenet", device=device), ADA)
+    assert bool(lowered) == yields
 
 
 def test_a_double_click_is_one_run_and_a_visitor_may_have_two_waiting(started):

@@ -162,7 +162,9 @@ def test_a_students_work_is_private_follows_their_link_and_reaches_the_lecturer(
     private_link = join_class(student, f"{url}runs?token=class", name)
     upload(student, tmp_path / "run.json", hostile_run().model_dump_json().encode())
     run_id = run_rows(student).filter(has_text=MARKUP).get_attribute("data-run")
+    expect(run_rows(student).filter(has_text=MARKUP)).to_contain_text("uploaded")
 
+    expect(lecturer.get_by_role("alert")).to_contain_text("This link works only on this computer")
     lecturer.get_by_role("button", name="Starter network").click()
     starter = EXAMPLE_PROTOTXT.read_text() + "# For the class\n"
     upload(lecturer, tmp_path / "Week 1.prototxt", starter.encode())

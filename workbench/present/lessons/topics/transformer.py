@@ -4,7 +4,7 @@ from lanework.engine.analysis.overlap import overlap_of
 from lanework.engine.spec.schedules import BASELINE, BRANCH_PARALLEL
 
 from ....store import recorded_run
-from ...charts.style import ORANGE, PINK
+from ...charts.style import BROWN, ORANGE
 from ...wording import percent, provenance, times
 from ..diagrams import Diagram, SketchedKernel, chain, on_streams
 from ..knobs import PHASE_COLOURS, KnobFigure
@@ -13,9 +13,9 @@ from ..slides import BarChart, ChartRow, Question, Slide, milliseconds, puzzle, 
 _FORWARD = chain({"embed": 2, "attention 1": 3, "MLP 1": 2, "attention 2": 3, "MLP 2": 2, "classifier": 2.5})
 _BACKWARD = [
     *chain({"loss": 1.5, "input 3": 3, "input 2": 3, "input 1": 3}, colour=ORANGE),
-    SketchedKernel(name="weight 3", duration=3, after=["loss"], colour=PINK),
-    SketchedKernel(name="weight 2", duration=3, after=["input 3"], colour=PINK),
-    SketchedKernel(name="weight 1", duration=3, after=["input 2"], colour=PINK),
+    SketchedKernel(name="weight 3", duration=3, after=["loss"], colour=BROWN),
+    SketchedKernel(name="weight 2", duration=3, after=["input 3"], colour=BROWN),
+    SketchedKernel(name="weight 1", duration=3, after=["input 2"], colour=BROWN),
 ]
 
 
@@ -42,7 +42,7 @@ def slides() -> list[Slide]:
         )
         for phase, share in shares.items()
     ]
-    weights_on_stream_1 = {kernel.name: 1 for kernel in _BACKWARD if kernel.colour == PINK}
+    weights_on_stream_1 = {kernel.name: 1 for kernel in _BACKWARD if kernel.colour == BROWN}
     forked = on_streams("The backward pass of three layers", _BACKWARD, weights_on_stream_1)
     return [
         Slide(
@@ -80,7 +80,7 @@ def slides() -> list[Slide]:
             figure=Diagram(
                 graph=_BACKWARD,
                 panels=[forked],
-                legend={"gradient of a layer's input": ORANGE, "gradient of its weight": PINK},
+                legend={"gradient of a layer's input": ORANGE, "gradient of its weight": BROWN},
             ),
         ),
         Slide(

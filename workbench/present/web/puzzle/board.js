@@ -47,6 +47,8 @@ export class PuzzleBoard extends Widget {
   #hasEdited = false;
   /** What the inspector shows. It is redrawn only when this changes, or a wait that is being typed would be lost. */
   #inspected = "";
+  /** Measuring forces a layout, so a move reuses this. */
+  #chartSize = { scale: 1, width: 0 };
   #sendToPage;
   #latestMoveId = 0;
   /** @type {Plan[]} */
@@ -90,15 +92,17 @@ export class PuzzleBoard extends Widget {
     this.node.append(
       html("p", { class: "lw-origin" }, `${task} `, html("span", { class: "lw-badge" }, origin)),
       this.#score,
-      html("div", { class: "lw-dependencies" }, dependencyLegend(), this.#dependencies),
       this.#toolbar(),
       this.#link,
       this.#hints,
+      html("div", { class: "lw-dependencies" }, dependencyLegend(), this.#dependencies),
       this.#lanes.element,
       this.#inspector,
       this.#prediction,
       this.#verdict,
     );
+    this.#measure();
+    this.#drawDependencies();
     this.#drawPlan();
     this.#drawEvaluation();
   }
@@ -312,7 +316,7 @@ export class PuzzleBoard extends Widget {
     const moreHints = shown.length === 0 ? "Hint" : "Another hint";
     this.#hintButton.textContent = shown.length < hints.length ? moreHints : "Hide the hints";
     this.#score.replaceChildren(...scoreCards(this.#evaluation, this.#isAnswered));
-    this.#drawCharts();
+    this.#drawPrediction();
   }
 
   #drawPlan() {
@@ -333,10 +337,24 @@ export class PuzzleBoard extends Widget {
   }
 
   #drawCharts() {
+    this.#measure();
+    this.#drawDependencies();
+    this.#drawPrediction();
+  }
+
+  #measure() {
     const scale = textScale(this.node);
-    const width = this.node.clientWidth / scale;
-    const prediction = new PredictionChart(this.#evaluation, width, this.#isAnswered);
+    this.#chartSize = { scale, width: this.node.clientWidth / scale };
+  }
+
+  #drawDependencies() {
+    const { scale, width } = this.#chartSize;
     this.#dependencies.replaceChildren(enlarged(dependencyChart(this.puzzle.operations, width), scale));
+  }
+
+  #drawPrediction() {
+    const { scale, width } = this.#chartSize;
+    const prediction = new PredictionChart(this.#evaluation, width, this.#isAnswered);
     this.#prediction.replaceChildren(enlarged(prediction.draw(), scale));
     this.#markOperations();
   }

@@ -2,13 +2,14 @@
 
 /** @import { PuzzleOperation } from "./payload.js" */
 import { formatDuration } from "../core/format.js";
-import { BLUE, GREEN, GREY, ORANGE, PINK } from "../core/theme.js";
+import { BLUE, BROWN, GREEN, GREY, ORANGE, PINK } from "../core/theme.js";
 
+/** The phases have the colours that they have in the timelines. */
 export const KIND_COLOURS = new Map([
   ["forward", BLUE],
-  ["loss", GREY],
+  ["loss", PINK],
   ["backward", ORANGE],
-  ["weight gradient", PINK],
+  ["weight gradient", BROWN],
   ["update", GREEN],
 ]);
 

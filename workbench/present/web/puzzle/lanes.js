@@ -40,10 +40,11 @@ export class LaneEditor {
     for (const [index, chip] of this.chips.entries()) {
       const awaited = awaitedBy(plan, index);
       const waits = awaited.length > 0 ? `waits for ${awaited.join(", ")}` : "";
-      find(chip, "em").textContent = waits;
+      const label = find(chip, "em");
+      if (label.textContent !== waits) label.textContent = waits;
       chip.ariaLabel = joinParts([chip.title, laneName(laneOf(plan, index)), waits], ", ");
     }
-    focusedChip?.focus(); // Moving an element takes the focus from it.
+    if (focusedChip !== document.activeElement) focusedChip?.focus(); // Moving an element takes the focus from it.
   }
 
   /**

@@ -41,6 +41,7 @@ export class PredictionChart {
 
   draw() {
     const { plan, slots, races, predicted } = this.#evaluation;
+    const operations = Object.keys(slots).map(Number);
     const waitStyle = { class: "lw-wait", stroke: "currentColor", opacity: 0.7 };
     const raceStyle = { stroke: "var(--bad)", "stroke-width": 2, "stroke-dasharray": "4 2" };
     return svg(
@@ -48,10 +49,11 @@ export class PredictionChart {
       { width: this.#width, height: this.#bottom + AXIS_HEIGHT, role: "img", "aria-label": "The predicted timeline" },
       this.#frame(),
       this.#timeAxis(),
-      Object.keys(slots).map((index) => this.#bar(Number(index))),
+      operations.map((index) => this.#bar(index)),
       predicted === null ? this.#deadlockNotice() : this.#referenceLines(),
       plan.waits.map(([operation, awaited]) => this.#link(awaited, operation, waitStyle)),
       races.map(([first, second]) => this.#link(first, second, raceStyle)),
+      operations.map((index) => this.#label(index)), // Last, so that no outline or line covers a number.
     );
   }
 
@@ -94,24 +96,37 @@ export class PredictionChart {
   #bar(index) {
     const operation = this.#evaluation.puzzle.operations[index];
     const [startUs, endUs] = this.#evaluation.slots[index];
-    const length = Math.max(this.#x(endUs) - this.#x(startUs) - 1, 1);
     const prediction = `predicted ${formatDuration(endUs - startUs)}, from ${formatDuration(startUs)}`;
-    const fitsTitle = length > 24 + LETTER_WIDTH * operation.title.length;
-    const fitsNumber = length > LETTER_WIDTH * String(index).length;
-    const label = fitsTitle ? `${index} ${operation.title}` : String(index);
     return svg(
       "g",
       { "data-operation": index, transform: `translate(${this.#x(startUs)} ${this.#y(index)})` },
       svg("title", {}, `${describeOperation(operation, index)} alone; ${prediction}`),
       svg("rect", {
         y: 3 - ROW_HEIGHT / 2,
-        width: length,
+        width: this.#length(index),
         height: ROW_HEIGHT - 6,
         rx: 2,
         fill: operationColour(operation),
       }),
-      fitsNumber && svg("text", { x: length / 2, y: TEXT_MIDDLE, "text-anchor": "middle" }, label),
     );
+  }
+
+  /** @param {number} index */
+  #label(index) {
+    const { puzzle, slots, faulty } = this.#evaluation;
+    const { title } = puzzle.operations[index];
+    const length = this.#length(index);
+    const isFaulty = faulty.includes(index);
+    if (!isFaulty && length <= LETTER_WIDTH * String(index).length) return null;
+    const position = { x: this.#x(slots[index][0]) + length / 2, y: this.#y(index) + TEXT_MIDDLE };
+    const text = length > 24 + LETTER_WIDTH * title.length ? `${index} ${title}` : String(index);
+    return svg("text", { ...position, class: isFaulty ? "lw-bar-label lw-haloed" : "lw-bar-label" }, text);
+  }
+
+  /** @param {number} index */
+  #length(index) {
+    const [startUs, endUs] = this.#evaluation.slots[index];
+    return Math.max(this.#x(endUs) - this.#x(startUs) - 1, 1);
   }
 
   /** Lines at the critical path and at the time to beat. Their labels point apart, so that they cannot collide. */

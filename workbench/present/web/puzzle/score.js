@@ -26,13 +26,13 @@ export function scoreCards({ puzzle, predicted, state }, isAnswered) {
   const bound = isAnswered ? { us: puzzle.bound, note: "no plan can be faster" } : NOT_YET;
   return [
     planCard,
-    card({ title: "Time to beat", kind: "", us: puzzle.target, note: speedup(puzzle.target) }),
+    card({ title: "Time to beat", kind: "predicted", us: puzzle.target, note: speedup(puzzle.target) }),
     card({ title: "The planner", kind: "predicted", ...planner }),
     card({ title: "Critical path", kind: "bound", ...bound }),
   ];
 }
 
-/** @param {{ title: string, kind: "predicted" | "bound" | "", us: number | null, note: string }} contents */
+/** @param {{ title: string, kind: "predicted" | "bound", us: number | null, note: string }} contents */
 function card({ title, kind, us, note }) {
   return html(
     "div",

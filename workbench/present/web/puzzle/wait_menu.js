@@ -7,7 +7,6 @@
 
 /** @import { PuzzleBoard } from "./board.js" */
 import { html } from "../core/dom.js";
-import { describeOperation } from "./labels.js";
 import { awaitedBy, laneOf } from "./plan.js";
 
 const PROMPT = "Type a number or use the arrow keys, and press Enter.";
@@ -44,7 +43,7 @@ export class WaitMenu {
         onblur: () => this.#reset(),
       },
       html("option", { hidden: true, value: "" }, "Add a wait for…"),
-      this.#candidates.map((index) => html("option", { value: index }, describeOperation(operations[index], index))),
+      this.#candidates.map((index) => html("option", { value: index }, `${index}: ${operations[index].title}, ${operations[index].role}`)),
     );
   }
 
