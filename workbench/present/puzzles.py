@@ -227,9 +227,8 @@ def problems(puzzle: Puzzle, outcome: Outcome) -> list[str]:
     if outcome.deadlock:
         return [str(outcome.deadlock)]
     messages = [race_message(puzzle, race) for race in outcome.races[:_MAX_RACES_SHOWN]]
-    hidden = len(outcome.races) - _MAX_RACES_SHOWN
-    if hidden > 0:
-        messages.append(f"And {count(hidden, 'more race')}.")
+    if len(outcome.races) > _MAX_RACES_SHOWN:
+        messages.append(f"There are {len(outcome.races)} races in all.")
     return messages
 
 

@@ -23,7 +23,7 @@ _POLL_S = 3.1  # Not the status strip's period, because a poll that arrives duri
 _RUNS_PER_ROW = 4
 _PENDING_STUDENT = "student dialog"
 _LOOPBACK_WARNING = (
-    "**This link works only on this computer.** For students on other computers, start the server with "
+    "**This link works only on this computer.**  \nFor students on other computers, start the server with "
     "`--host 0.0.0.0`, or give your proxy's address with `--public-url`."
 )
 

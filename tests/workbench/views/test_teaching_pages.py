@@ -76,6 +76,7 @@ def test_a_student_follows_the_hints_with_several_operations_at_once_and_keeps_e
     press(page, "Hint")
     press(page, "Another hint")
     expect(hints).to_contain_text("Move 12 to 26 to stream 1")
+    expect(page.get_by_role("img", name="Dependencies between the operations")).to_be_in_viewport(ratio=1)
     chip(page, 12).click()
     chip(page, 24).click(modifiers=["Shift"])
     page.keyboard.press("Shift+ArrowRight")
@@ -112,6 +113,7 @@ def test_a_student_follows_the_hints_with_several_operations_at_once_and_keeps_e
     expect(verdict).to_contain_text("This is the planner's own plan")
     page.get_by_label("I place the waits").check()
     page.wait_for_url("**waits=mine*")
+    expect(verdict.get_by_text("Race:").first).to_be_in_viewport(ratio=1)
     expect(page.get_by_text("1. Fork and join ✓")).to_have_count(0)
     keys_and_waits = [
         ("w 1 4 Enter", "14"),
