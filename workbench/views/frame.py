@@ -47,6 +47,7 @@ _SPACING_CSS = """<style>
 }
 .st-key-sandbox-status { min-height: 1.4rem; margin: -.5rem 0; }
 :has(> .st-key-notices):not(:has(p)) { position: absolute; }
+@media (prefers-reduced-motion) { [data-testid=stStatusWidgetRunningIcon] { display: none; } }
 </style>"""
 _MENUS = {  # Grouped by what the visitor came to do.
     "Measure": {"Open a network": open_network, "Profile a script": profile_script, "Sweeps": sweeps, "Runs": runs},

@@ -43,7 +43,9 @@ export class WaitMenu {
         onblur: () => this.#reset(),
       },
       html("option", { hidden: true, value: "" }, "Add a wait for…"),
-      this.#candidates.map((index) => html("option", { value: index }, `${index}: ${operations[index].title}, ${operations[index].role}`)),
+      this.#candidates.map((index) =>
+        html("option", { value: index }, `${index}: ${operations[index].title}, ${operations[index].role}`),
+      ),
     );
   }
 
