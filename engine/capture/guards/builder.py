@@ -239,7 +239,7 @@ class _GuardBuilder:
                 continue
             self._guard_computed(label, name, partial(output_collector.collects_any, variable, keys))
             if output_collector.collects_any(variable, keys):
-                self.guards.unguarded.append(output_collector.active_collector(label))
+                self.guards.unguarded.append(output_collector.ACTIVE_COLLECTOR)
 
     def guard_optimizer_settings(self) -> None:
         """Guard each optimizer's parameters, and only those settings and state that the step may read.

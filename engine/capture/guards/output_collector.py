@@ -13,6 +13,13 @@ from typing import Any
 
 from .guard_set import Unguarded, cell_value
 
+_GLOBAL = "_active_collector"
+ACTIVE_COLLECTOR = Unguarded(
+    _GLOBAL,
+    "in which transformers collects its outputs",
+    advice="If the script does not need those, turn off output_hidden_states, output_attentions and the like",
+)
+
 _FILE = str(Path("transformers", "utils", "output_capturing.py"))
 _HOOK = "output_capturing_hook"
 _MODEL_WRAPPER = "wrapper"  # It sets a collector of its own, and never reads the one around it.
@@ -24,7 +31,7 @@ def is_collector(variable: ContextVar[Any]) -> bool:
 
 def hook_keys(traced: Iterable[CodeType], reached: Iterable[object]) -> frozenset[str] | None:
     """Return the keys of the `reached` hooks that ran, or None if other traced code may have read the collector."""
-    users = {code for code in traced if "_active_collector" in code.co_names}
+    users = {code for code in traced if _GLOBAL in code.co_names}
     if not users or not all(code.co_filename.endswith(_FILE) for code in users):
         return None
     readers = {code for code in users if code.co_name != _MODEL_WRAPPER}
@@ -37,11 +44,6 @@ def hook_keys(traced: Iterable[CodeType], reached: Iterable[object]) -> frozense
 def collects_any(variable: ContextVar[Any], keys: Collection[str]) -> bool:
     collected = variable.get(None)
     return collected is not None and any(key in collected for key in keys)
-
-
-def active_collector(label: str) -> Unguarded:
-    advice = "If the script does not need those, turn off output_hidden_states, output_attentions and the like"
-    return Unguarded(label, "in which transformers collects its outputs", advice)
 
 
 def _key_of(hook: FunctionType) -> Any:
