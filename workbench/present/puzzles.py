@@ -228,7 +228,7 @@ def problems(puzzle: Puzzle, outcome: Outcome) -> list[str]:
         return [str(outcome.deadlock)]
     messages = [race_message(puzzle, race) for race in outcome.races[:_MAX_RACES_SHOWN]]
     if len(outcome.races) > _MAX_RACES_SHOWN:
-        messages.append(f"There are {len(outcome.races)} races in all.")
+        messages.append(f"({len(outcome.races)} races in all.)")
     return messages
 
 

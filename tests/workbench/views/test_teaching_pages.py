@@ -270,7 +270,7 @@ def test_every_slide_fits_a_projector_in_the_workbench_and_in_large_type_offline
     visit(page, file.as_uri())
     page.get_by_label("Large type").check()
     assert faults_of_every_slide(page) == []
-    expect(slide(page).get_by_role("link", name="Open the sandbox")).to_have_attribute("href", f"{url}caffe")
+    expect(slide(page).get_by_role("link", name="Open a network")).to_have_attribute("href", f"{url}caffe")
 
     page.goto(f"{file.as_uri()}#lesson=large-batches&slide=6")
     readout, timelines = slide(page).locator(".lw-readout"), slide(page).locator(".lw-chart-box")

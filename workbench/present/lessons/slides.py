@@ -98,7 +98,7 @@ def puzzle(name: str, task: str, *, own_waits: bool = False) -> Exercise:
 
 
 def sandbox(task: str) -> Exercise:
-    return Exercise(title="Open the sandbox", task=task, address="caffe")
+    return Exercise(title="Open a network", task=task, address="caffe")
 
 
 def result_of(run: Run, schedule: str) -> ScheduleResult:
