@@ -137,6 +137,9 @@ class Capturer:
 
         Until there is a replay, each new value that Python reads continues it, as too many are a graph break.
         """
+        specializations = (item.specialization for item in self._candidates)
+        if not any(item.signature == arguments.signature(item.used_names) for item in specializations):
+            return False  # This spares most misses the cost of reading the modes.
         modes = self.read_modes()
         if candidate := self._find_candidate(arguments, modes):
             return not candidate.was_restarted

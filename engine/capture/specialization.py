@@ -34,6 +34,8 @@ from .templates import plain_tensor
 
 Modes = tuple[object, ...]
 
+OTHER_SIGNATURE = "an argument's shape or Python value changes"
+
 
 @dataclass(eq=False)
 class Specialization:
@@ -73,7 +75,7 @@ class Specialization:
     def why_no_match(self, arguments: Arguments, modes: Modes) -> str | None:
         """Return what differs between this and a call, or None if even the guards hold."""
         if self.signature != arguments.signature(self.used_names):
-            return "an argument's shape or Python value changes"
+            return OTHER_SIGNATURE
         if is_under_dispatch_mode():
             return "a TorchDispatchMode is active"
         if self.modes != modes:

@@ -25,12 +25,13 @@ from ..capture.capturer import BEING_CAPTURED, OTHER_VALUE, Capturer, ObservedCa
 from ..capture.gradients import gradients_on_host
 from ..capture.recorded_call import RecordedCall, record_call
 from ..capture.segment_step import replay_modes
+from ..capture.specialization import OTHER_SIGNATURE
 from ..capture.step_function import StepFunction
 from ..device.hardware import has_room_for, is_out_of_memory
 from ..errors import RunError, UnreplayableError, first_line
 from ..runs.run import Check
 from ..runtime.cuda_graph import GraphPool
-from ..runtime.executor import has_room_beside
+from ..runtime.executor import MIN_RELEASED_BYTES, has_room_beside
 from ..runtime.signals import run_trial
 from ..schedules.recipe import Options
 from ..spec.schedules import ScheduleSpec
@@ -124,9 +125,10 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         self.entries.append(entry)
 
     def find_entry(self, arguments: Arguments) -> CacheEntry | None:
-        modes, shapes = self._capturer.read_modes(), arguments.shapes
-        for entry in reversed(self.entries):
-            if entry.shapes == shapes and entry.accepts(arguments, modes):
+        same_shapes = self._entries_for(arguments.shapes)
+        modes = self._capturer.read_modes() if same_shapes else ()
+        for entry in reversed(same_shapes):
+            if entry.accepts(arguments, modes):
                 return entry
         arguments.signature(self._capturer.used_names)  # It raises for an unsupported argument.
         if logger.isEnabledFor(logging.DEBUG):
@@ -150,6 +152,9 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
     def __exit__(self, *_: object) -> None:
         self.clear()
 
+    def _entries_for(self, shapes: tuple[torch.Size, ...]) -> list[CacheEntry]:
+        return [entry for entry in self.entries if entry.shapes == shapes]
+
     def _replay(self, entry: CacheEntry, arguments: Arguments) -> Any:
         try:
             with self._budget.replaying():
@@ -168,6 +173,8 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
     def _miss(self, arguments: Arguments, *, is_under_way: bool) -> Any:
         captured = [entry.captured for entry in self.entries]
         if not (is_under_way or self._budget.allows_capture()):
+            if self._budget.shapes_vary and not self._entries_for(arguments.shapes):
+                return self._call_eagerly(arguments, OTHER_SIGNATURE)
             return self._call_eagerly(arguments, self._capturer.why_no_match(arguments, captured) or OTHER_PATH)
         with self._budget.capturing(begins=not is_under_way), self._postponing_collections():
             self.make_room_for_real_call()
@@ -312,7 +319,7 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         With few activations it needs more: the gradients, and the optimizer's temporaries of the same size.
         """
         pool_bytes = self._pool.size_bytes
-        if not pool_bytes:
+        if pool_bytes < MIN_RELEASED_BYTES:
             return True
         device = self._capturer.device
         cached_bytes = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device) - pool_bytes
