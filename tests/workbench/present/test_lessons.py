@@ -232,7 +232,9 @@ def test_the_highlighted_bars_are_the_critical_path():
     assert lesson.says("they take # ms") == about(total_ms(alone.bars))
     assert lesson.says("are the critical path: # ms") == about(total_ms(critical))
     assert lesson.says("by the critical path: #×") == about(limit) and lesson.answer_is_about(limit)
-    assert lesson.says("slows the path to # ms") == about(total_ms(bar for bar in parallel.bars if bar.critical))
+    assert lesson.says("the path's kernels to # ms") == about(total_ms(bar for bar in parallel.bars if bar.critical))
+    gain, serial_ms = lesson.says("gains #× over serial's # ms")
+    assert gain == about(serial_ms / parallel.step_ms)
     faint = [bar for bar in alone.bars if not bar.critical]
     named = [bar for bar in faint if "weight gradient" in bar.operation_name or "downsample" in bar.layer]
     assert total_ms(named) > total_ms(faint) / 2
@@ -310,6 +312,9 @@ def test_the_utilization_lesson_matches_its_chart():
     assert [lesson.says("shows #% GPU"), lesson.says("now reads #%")] == utilization and min(utilization) > 99
     assert activity_after > 3 * activity_before
     assert lesson.says("the predictor says #×") == about(speedups("hrnet-streams")[len(lanes)])
+    error = speedups("hrnet-streams")[len(lanes)] * parallel.step_ms / serial.step_ms - 1
+    assert lesson.says(f"is #% too {'low' if error < 0 else 'high'}") == pytest.approx(100 * abs(error), abs=1)
+    assert ("worse than the worst" in lesson.text) == (abs(error) > shipped_predictions().speedup_error.worst)
     watts, joules = lesson.says("rose from # W to # W"), lesson.says("from # J to # J")
     assert watts[0] < watts[1] and joules[0] > joules[1]
     assert lesson.answer_is_about(serial.step_ms / parallel.step_ms)

@@ -75,7 +75,8 @@ def measured_panel(run: Run, result: ScheduleResult, title: str | None = None, *
         facts.append(f"{wording.percent(1 - matched, 1)} unmatched")
     ratio = traced_over_untraced(result)
     if ratio and abs(ratio - 1) > _NOTABLE_PROFILER_EFFECT:
-        facts.append(f"traced step {abs(ratio - 1):.0%} {'longer' if ratio > 1 else 'shorter'}")
+        subject = "drawn from a profiler recording, which ran" if brief else "traced step"
+        facts.append(f"{subject} {abs(ratio - 1):.0%} {'longer' if ratio > 1 else 'shorter'}")
     return Panel(
         title=title or title_of(result),
         detail=" · ".join(facts),

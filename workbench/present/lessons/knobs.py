@@ -170,7 +170,7 @@ class KnobFigure:
         lanes = max((prediction.parallel or prediction.serial).lanes for prediction in predictions.values())
         return {
             "label": self.knob.label,
-            "quantity": "Speedup over one stream" if self._has_speedups else "Time per step",
+            "quantity": "Speedup over serial" if self._has_speedups else "Time per step",
             "start": list(predictions).index(self.start),
             "rescales": self.rescales,
             "legend": colours,
@@ -181,7 +181,7 @@ class KnobFigure:
         serial = prediction.serial
         parallel = prediction.parallel
         measured = self.measured.get(value)
-        panels = [_panel(f"One stream: {number(serial.step_ms, 'ms')}", serial, 1, colours)]
+        panels = [_panel(f"Serial, one stream: {number(serial.step_ms, 'ms')} predicted", serial, 1, colours)]
         if parallel is None:
             result = serial.step_ms
             text = number(result, "ms")
@@ -192,7 +192,9 @@ class KnobFigure:
             text = times(result)
             measured_text = times(measured)
             facts = f"{count(parallel.waits, 'wait')} between streams"
-            title = f"Planned, on {count(parallel.lanes, 'stream')}: {number(parallel.step_ms, 'ms')}"
+            if parallel.lanes == 1 and parallel.operations > serial.operations:
+                facts = f"{count(parallel.operations - serial.operations, 'more operation')} than serial"
+            title = f"Planned, {count(parallel.lanes, 'stream')}: {number(parallel.step_ms, 'ms')} predicted"
             panels.append(_panel(title, parallel, lanes, colours))
         return {
             "value": value,

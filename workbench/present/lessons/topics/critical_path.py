@@ -2,7 +2,7 @@
 
 from lanework.engine.analysis.paths import critical_path_of
 from lanework.engine.runs.run import ScheduleResult
-from lanework.engine.spec.schedules import BRANCH_PARALLEL
+from lanework.engine.spec.schedules import BASELINE, BRANCH_PARALLEL
 
 from ....store import recorded_run
 from ...charts.style import BLUE, GREY
@@ -81,8 +81,9 @@ def slides() -> list[Slide]:
         Slide(
             title="Most of the step is on the path",
             text=f"The bright bars are the critical path: {milliseconds(path.span_us / 1e3)}. The faint ones are "
-            "mostly weight gradients and shortcuts. On a real GPU, running beside them slows the path to "
-            f"{milliseconds(measured_path_us / 1e3)}, and the step gains {times(parallel.speedup)}.",
+            "mostly weight gradients and shortcuts. Running beside them slows the path's kernels to "
+            f"{milliseconds(measured_path_us / 1e3)}, plus the gaps between them. The step gains "
+            f"{times(parallel.speedup)} over serial's {milliseconds(result_of(run, BASELINE).step_ms)}.",
             figure=RecordedTrace(
                 run=run, result=parallel, panels=[end_to_end, trace_panel(run, parallel)], shows_critical_path=True
             ),

@@ -78,8 +78,8 @@ def slides() -> list[Slide]:
         ),
         Slide(
             title="Change the batch",
-            text="This is the image classifier again. A larger batch does not add operations, but gives their kernels "
-            "more to do. Does twice the batch take twice the time?",
+            text="Here the classifier is drawn as operations, such as a convolution. One operation can launch several "
+            "kernels. A larger batch adds no operations, only work. Does twice the batch take twice the time?",
             figure=KnobFigure(name="chain-batch", start=256, measured={run.settings.batch: serial.step_ms}),
         ),
         recap(

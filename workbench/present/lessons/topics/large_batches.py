@@ -76,7 +76,7 @@ def slides() -> list[Slide]:
             ),
         ),
         Slide(
-            title="Overlap is not always a speedup",
+            title="Much overlap, little speedup",
             text=f"At batch 128, kernels still run side by side {percent(results[128].overlap_share)} of the time, but "
             "they compete for the SMs, and so run slower. Click one in a crowded part to see by how much.",
             figure=trace(runs[128], BASELINE, BRANCH_PARALLEL),

@@ -79,7 +79,7 @@ def slides() -> list[Slide]:
         ),
         Slide(
             title="The GPU was waiting for Python",
-            text=f"In eager's traced step the GPU sat idle {percent(1 - eager_trace.busy_us / eager_trace.span_us)} of "
+            text=f"In eager's recording the GPU sat idle {percent(1 - eager_trace.busy_us / eager_trace.span_us)} of "
             "the time, waiting for the next launch. That is launch overhead. The graph runs the same "
             f"{len(serial.timeline or ()):,} kernels without those gaps.",
             figure=RecordedTrace(

@@ -49,8 +49,9 @@ def slides() -> list[Slide]:
         ),
         Slide(
             title="The same network on a real GPU",
-            text="A whole training step runs through the network forwards and then backwards. On one stream it takes "
-            f"{milliseconds(serial.step_ms)}. Press Play, and watch the branches take turns.",
+            text="Branches A, B and C are the layers `block1.0`, `block1.1` and `block1.2`. A training step runs "
+            f"forwards and then backwards, and takes {milliseconds(serial.step_ms)} on one stream. Press Play, and "
+            "watch the branches take turns.",
             figure=trace(run, BASELINE, colour_by="layer"),
         ),
         Slide(

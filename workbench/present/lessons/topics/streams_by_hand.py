@@ -38,18 +38,21 @@ def slides() -> list[Slide]:
         Slide(
             title="Two branches need two events",
             text="To compute `left(x) + right(x)` with overlap, move one branch to a side stream. It must not start "
-            "before `x` is ready, and the sum must not start before `b` is. Each arrow is an event.",
+            "before `x` is ready, and the sum must not start before `b` is. The two arrows between the streams "
+            "are the events.",
             figure=Diagram(graph=_NETWORK, panels=[plan]),
         ),
         Slide(
             title="A dozen lines of PyTorch",
-            text="The marked lines record the two events and wait for them. None of them stops Python: they put "
-            "markers and waits in the streams' queues. The whole file is Lanework's `sample_nets/two_streams.py`.",
+            text="The marked lines of `sample_nets/two_streams.py` record the events and wait for them, without "
+            "stopping Python. `record_stream` is not a wait: it stops PyTorch from reusing the memory of `b` too "
+            "early. `x` needs none, as its own stream, `main`, waits until `side` has finished with it.",
             figure=Listing(code=code, marked=["_event("]),
         ),
         Slide(
             title="That code on a real GPU",
-            text="Here `left` is one running sum over a few long rows, and `right` is two. On two streams the call is "
+            text="Here `left(x)` runs one slow kernel, a running sum, and `right(x)` runs two. On two streams the "
+            "call is "
             f"{times(_length_ms(recording.one_stream) / _length_ms(recording.two_streams))} as fast, and all "
             f"{trials} test calls gave the same result as plain PyTorch.",
             figure=Diagram(
@@ -67,16 +70,16 @@ def slides() -> list[Slide]:
         ),
         Slide(
             title="This is a race",
-            text="Without the wait, `a + b` runs as soon as `left` has finished. It reads the memory of `b` before "
-            "`right` has filled it, and adds whatever was left there.",
+            text="Without the wait, `a + b` runs as soon as `left(x)` has finished. It reads the memory of `b` "
+            "before `right(x)` has filled it, and so adds stale values.",
             figure=Diagram(
                 graph=_NETWORK, panels=[correct, _panel("Without the wait", racing, race)], recorded=recorded
             ),
         ),
         Slide(
             title="A test can miss it",
-            text="PyTorch reuses memory. If you repeat a call with the same input, what was left in `b` can be the "
-            "right answer from the call before. So test with new inputs, or prove that every wait is there.",
+            text="PyTorch reuses memory. If you repeat a call with the same input, the stale values in `b` can be "
+            "the correct ones from the call before. So test with new inputs, or prove that every wait is there.",
             figure=BarChart(
                 title="Calls with a wrong result",
                 rows=[
@@ -90,13 +93,14 @@ def slides() -> list[Slide]:
         ),
         Slide(
             title="Let a planner place the waits",
-            text="A training step has far more waits than two. Lanework places them, and checks that no race is left. "
+            text="A training step has far more waits than two. Lanework places them, and checks that there is no race. "
             "Add streams to a network with four branches, and watch the number of waits.",
             figure=KnobFigure(name="branchy-streams", start=2),
         ),
         recap(
             "`with torch.cuda.stream(side)` launches kernels into another stream.",
             "A tensor that crosses from one stream to another needs a wait.",
+            "`record_stream` is not a wait. It stops PyTorch from reusing a tensor's memory too early.",
             "A missing wait raises no error. It can give wrong numbers, and still pass a test.",
             picture=plan,
             exercise=puzzle(

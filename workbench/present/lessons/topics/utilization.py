@@ -1,10 +1,11 @@
 """A GPU at 100% utilization can have most of its SMs idle."""
 
+from lanework.engine.runs.run import ScheduleResult
 from lanework.engine.spec.schedules import BASELINE, BRANCH_PARALLEL
 
 from ....store import recorded_run
 from ...charts.style import BLUE, GREEN, GREY, ORANGE, PINK
-from ...wording import number, provenance, times
+from ...wording import number, percent, provenance, times
 from ..diagrams import Diagram, chain, on_sms, on_streams
 from ..knobs import KnobFigure, shipped_predictions
 from ..slides import (
@@ -33,7 +34,6 @@ def slides() -> list[Slide]:
     before = serial.nvml
     after = parallel.nvml
     streams = f"{parallel.lanes} streams"
-    predicted = shipped_predictions().knobs["hrnet-streams"][parallel.lanes]
     readings = [
         ("Utilization, one stream", before.utilization_percent, GREY),
         (f"Utilization, {streams}", after.utilization_percent, GREY),
@@ -106,8 +106,7 @@ def slides() -> list[Slide]:
         ),
         Slide(
             title="Add streams",
-            text="How many streams does HRNet need for most of its gain? Remember that these are predictions: for "
-            f"{streams} the predictor says {times(predicted.speedup)}, and the GPU gave {times(parallel.speedup)}.",
+            text=_compare_with_prediction(parallel),
             figure=KnobFigure(name="hrnet-streams", start=2, measured={parallel.lanes: parallel.speedup}),
         ),
         recap(
@@ -118,3 +117,18 @@ def slides() -> list[Slide]:
             exercise=sandbox("Give a network more branches, and see how much room it has."),
         ),
     ]
+
+
+def _compare_with_prediction(measured: ScheduleResult) -> str:
+    """Return the slider's text, which says how far its prediction is from the measurement."""
+    assert measured.speedup
+    predictions = shipped_predictions()
+    predicted = predictions.knobs["hrnet-streams"][measured.lanes].speedup
+    error = predicted / measured.speedup - 1
+    comparison = (
+        f"For {measured.lanes} streams the predictor says {times(predicted)}, and the GPU gave "
+        f"{times(measured.speedup)}. The prediction is {percent(abs(error))} too {'low' if error < 0 else 'high'}"
+    )
+    if abs(error) > predictions.speedup_error.worst:
+        return f"{comparison}, worse than the worst error below. Only measuring can tell how many streams HRNet needs."
+    return f"{comparison}. How many streams does it expect HRNet to need for most of its gain?"

@@ -22,7 +22,7 @@ const SHORTCUTS = [
 
 export class TimelineToolbar {
   #timeline;
-  #highlightStatus = html("span", { class: "lw-muted", role: "status" });
+  #highlightStatus = html("span", { class: "lw-muted lw-highlight-count", role: "status" });
   #legend = html("div", { class: "lw-legend" });
 
   /** @param {TimelineWidget} timeline */
