@@ -181,7 +181,7 @@ class KnobFigure:
         serial = prediction.serial
         parallel = prediction.parallel
         measured = self.measured.get(value)
-        panels = [_panel(f"Serial, one stream: {number(serial.step_ms, 'ms')} predicted", serial, 1, colours)]
+        panels = [_panel(f"Serial: {number(serial.step_ms, 'ms')} predicted", serial, 1, colours)]
         if parallel is None:
             result = serial.step_ms
             text = number(result, "ms")
@@ -194,7 +194,7 @@ class KnobFigure:
             facts = f"{count(parallel.waits, 'wait')} between streams"
             if parallel.lanes == 1 and parallel.operations > serial.operations:
                 facts = f"{count(parallel.operations - serial.operations, 'more operation')} than serial"
-            title = f"Planned, {count(parallel.lanes, 'stream')}: {number(parallel.step_ms, 'ms')} predicted"
+            title = f"Plan, {count(parallel.lanes, 'stream')}: {number(parallel.step_ms, 'ms')} predicted"
             panels.append(_panel(title, parallel, lanes, colours))
         return {
             "value": value,
