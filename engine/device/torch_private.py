@@ -712,6 +712,11 @@ def storage_use_count(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata)
 
 
+def has_views(tensor: torch.Tensor) -> bool:
+    """Return whether a view of the tensor is alive. Each holds a reference to its base."""
+    return tensor._use_count() > 1
+
+
 class _ReseedingCounter:
     """Counts the calls of torch.cuda's functions that seed a generator or set its state, from its first use on."""
 

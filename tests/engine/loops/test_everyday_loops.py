@@ -191,3 +191,29 @@ def test_distributed_data_parallel(device, tmp_path):
     world = 1 if device == "cuda" else 2
     processes = [start_call(rank_trains, rank, world, str(tmp_path / "store"), device) for rank in range(world)]
     assert [process.wait(300) for process in processes] == [0] * world
+
+
+@pytest.mark.parametrize("viewed", ["old", "new"])
+def test_a_view_of_replaced_optimizer_state_is_as_under_eager(viewed):
+    def view_after_training(wrap):
+        torch.manual_seed(0)
+        model = nn.Linear(4, 3)
+        optimizer = torch.optim.Adam(model.parameters())
+
+        def step(x):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+
+        step = wrap(step, optimizer)
+        for number in range(14):
+            if number == 6:
+                state = optimizer.state[model.weight]
+                old, state["exp_avg"] = state["exp_avg"], torch.zeros(3, 4)
+                view = (old if viewed == "old" else state["exp_avg"])[0]
+            step(torch.randn(2, 4))
+        return view, step
+
+    actual, step = view_after_training(lambda step, optimizer: accelerate(step, optimizer=optimizer, schedule="serial"))
+    torch.testing.assert_close(actual, view_after_training(lambda step, _: step)[0], rtol=0, atol=0)
+    assert step.replays >= 8, step.explain()
