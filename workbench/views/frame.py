@@ -122,6 +122,9 @@ def show_app() -> None:
         if page.title != "Class":
             membership.show_welcome()
         progress.show()
+        if page.title not in _PAGES_WITH_FORM:
+            # The browser keeps the last page's emptied sidebar until one more script ends, so one poll must be served.
+            polls.resume_all()
         predict_button.show_status()
         st.session_state["link notices"] = st.empty()  # Where a page says that its link names a missing run.
     with showing_errors():
