@@ -182,7 +182,7 @@ def test_every_download_works(page, url, tmp_path):
 
     page.context.set_offline(True)
     visit(page, report.as_uri())
-    expect(page.locator("pre:not(.lw-code)")).to_have_text(run.settings.command())
+    expect(page.locator("pre:not(.lw-code)")).to_have_text(["lanework train train.py", run.settings.command()])
     before = x_range(page)
     press(page, "Zoom in")
     assert x_range(page)[1] < before[1]

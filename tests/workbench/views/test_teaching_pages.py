@@ -136,8 +136,10 @@ def test_what_if_forgets_its_changes_with_the_run_and_says_what_it_cannot_predic
     expect(page.locator(".lw h1")).to_have_text("Move a control to ask what if.")
     assert "speed" not in page.url and "layer" not in page.url
     page.goto(f"{url}what-if?run=recorded-batch-parallel-lenet-cpu")
-    expect(page.get_by_text("No prediction for batch-parallel: this run is on CPU threads")).to_be_visible()
-    press(page, "Open a recorded GPU run")
+    expect(page.get_by_text("This run trained on a CPU, so the page starts from a prediction")).to_be_visible()
+    expect(page.locator(".lw-plot")).to_contain_text("PREDICTED · batch-parallel")
+    expect(page.get_by_text("the simulator cannot reproduce how batch-parallel places its operations")).to_be_visible()
+    expect(page.get_by_role("slider", name="Streams")).to_be_disabled()
     expect(page.locator(".lw h1")).to_have_text("Move a control to ask what if.")
 
 
@@ -159,11 +161,11 @@ def test_no_change_is_lost_on_a_slow_link_and_back_undoes_one_change_at_a_time(p
     page.go_forward()
     expect(heading).to_have_text("Move a control to ask what if.")
     with slow_link(page) as wait_for_message:
-        for slider in page.get_by_test_id("stMain").get_by_role("slider").all():
-            slider.press("ArrowLeft")
+        for label in ("Streams", "Batch", "Its speed"):
+            page.get_by_role("slider", name=re.compile(f"^{label}")).press("ArrowLeft")
             wait_for_message()
-    expect(page.locator(".lw-plot")).to_contain_text(re.compile("PREDICTED · 5 streams.* its speed"))
-    assert page.url.startswith(f"{second}&lanes=5&speed=")
+    expect(page.locator(".lw-plot")).to_contain_text(re.compile("PREDICTED · batch 16, 5 streams.* its speed"))
+    assert page.url.startswith(f"{second}&lanes=5&batch=16&speed=")
 
 
 def test_the_graph_and_the_timeline_keep_one_selection(page, url):
