@@ -28,6 +28,7 @@ _MAX_CHUNKS_PER_LAUNCH = 320
 _MAX_TENSORS_PER_LAUNCH = (110, 64, 48, 36, 30)  # By the number of lists.
 _L2_BYTES = 60 * 2**20
 _TILE = 128
+_VECTOR_BYTES = 16  # The widest load, which the fast kernels of cuBLAS and cuDNN need.
 _MAX_UNSORTED_INDICES = 3072
 _MAX_PERSISTENT_HIDDEN_SIZE = 128  # Up to about this size, cuDNN runs all of a layer's time steps in one kernel.
 _MAX_UNSPLIT_DEPTH = 2048  # The libraries split a longer sum among several blocks.
@@ -132,10 +133,23 @@ def _convolution_inputs(signature: OperationSignature) -> CostInputs:
         weight.numel,
         images.nbytes / max(output.nbytes, 1),
         *_tiling_features(groups, rows, columns, depth),
+        *_channel_features(inputs_per_group, outputs_per_group, weight.itemsize),
+        output_positions * weight.numel,  # Direct kernels pad nothing, so their time follows the true arithmetic.
+        output_positions / max(weight.numel, 1),
     )
     name = f"{style} {direction}, {8 * weight.itemsize}-bit"
-    classes = "convolution", name, f"{name}, {'channels-last' if is_channels_last else 'channels-first'}"
+    variant = "channels-last" if is_channels_last else "channels-first"
+    if _alignment(images.sizes[1], output.sizes[1]) * weight.itemsize < _VECTOR_BYTES:
+        variant += ", unaligned"
+    classes = "convolution", name, f"{name}, {variant}"
     return CostInputs(classes, _tiled_terms(memory_us, compute_us, groups, rows, columns, depth), features)
+
+
+def _channel_features(inputs: int, outputs: int, itemsize: int) -> tuple[float, ...]:
+    """Describe how channel counts fit vector loads and tiles, by which cuDNN chooses its kernel and its padding."""
+    load_bytes = [min(_alignment(count) * itemsize, _VECTOR_BYTES) for count in (inputs, outputs)]
+    used_shares = [count / _round_up(max(count, 1), block) for count in (inputs, outputs) for block in (8, 32, 64)]
+    return *load_bytes, min(load_bytes), max(load_bytes), *used_shares, min(inputs, outputs), max(inputs, outputs)
 
 
 def _product_inputs(signature: OperationSignature) -> CostInputs:
@@ -163,7 +177,7 @@ def _product_inputs(signature: OperationSignature) -> CostInputs:
         *_tiling_features(batch, rows, columns, depth),
     )
     name = f"product, {8 * left.itemsize}-bit"
-    classes = "product", name, f"{name}, {'unaligned' if alignment * left.itemsize < 16 else 'aligned'}"
+    classes = "product", name, f"{name}, {'unaligned' if alignment * left.itemsize < _VECTOR_BYTES else 'aligned'}"
     terms = _tiled_terms(_memory_us(signature.bytes_moved), compute_us, batch, rows, columns, depth)
     return CostInputs(
         classes, terms, features, floor_us=2 * batch * rows * columns * depth / peaks.product_flops_per_us

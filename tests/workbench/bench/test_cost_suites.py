@@ -12,6 +12,7 @@ from lanework.workbench.bench.costs.cases import CostCase, fitted_cases, held_ou
 from lanework.workbench.bench.costs.evaluation import prediction_errors, recorded_measurements
 from lanework.workbench.bench.costs.fit import fit_model, timed_operations
 from lanework.workbench.bench.costs.networks import FITTED, HELD_OUT
+from lanework.workbench.bench.costs.random_layers import IndependentLayers, RandomLayer
 from lanework.workbench.bench.costs.records import CaseRecord, TracedOperation, read_records
 from lanework.workbench.bench.costs.workers import collect
 
@@ -19,6 +20,46 @@ from lanework.workbench.bench.costs.workers import collect
 def relu(elements):
     layout = TensorLayout((elements,), (1,), "float32", 4, is_aligned=True)
     return OperationSignature("relu", (("self", layout),), (), (layout,), 0, 8 * elements, is_pointwise=True)
+
+
+def convolution(batch, channels):
+    images = TensorLayout((batch, channels, 8, 8), (64 * channels, 64, 8, 1), "float32", 4, is_aligned=True)
+    weight = TensorLayout((channels, channels, 1, 1), (channels, 1, 1, 1), "float32", 4, is_aligned=True)
+    scalars = ("stride", (1, 1)), ("dilation", (1, 1)), ("transposed", False), ("groups", 1)
+    return OperationSignature("convolution", (("input", images), ("weight", weight)), scalars, (images,), 0, 0, False)
+
+
+def traced_record(network, signatures, times_us):
+    use = {"repeats": 1, "names": (), "kernels": 1, "fill": 0.5, "active_sms": 1, "workspace_bytes": 0}
+    return CaseRecord(
+        case=CostCase(purpose="kernels", settings=Settings(network=network)),
+        device="test",
+        versions={},
+        took_s=0,
+        signatures=tuple(signatures),
+        traced=[TracedOperation(signature=index, time_us=time_us, **use) for index, time_us in enumerate(times_us)],
+    )
+
+
+def test_a_random_convolution_of_a_held_out_shape_is_not_fitted_at_any_batch():
+    layers = traced_record("layers:unaligned-convolution", [convolution(4, 6), convolution(4, 7), relu(8)], [1, 2, 3])
+    held_out = traced_record("own:vae", [convolution(32, 6), relu(8)], [4, 5])
+    assert [operation.time_us for operation in timed_operations([layers], [held_out])] == [2]
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_random_layers_gradient_has_the_layout_of_its_output(channels_last):
+    """Otherwise its backward pass includes a copy, and the fit cannot use its time."""
+    memory_format = torch.channels_last if channels_last else torch.contiguous_format
+    gradients = []
+
+    def layer(noise):
+        output = noise.contiguous(memory_format=memory_format)
+        output.register_hook(gradients.append)
+        return output
+
+    IndependentLayers([RandomLayer(layer, ((2, 3, 4, 4),))])(torch.zeros(2)).backward()
+    assert gradients[0].is_contiguous(memory_format=memory_format)
 
 
 def test_no_held_out_network_is_fitted():
@@ -50,15 +91,7 @@ def test_the_fit_learns_a_planted_law_and_extrapolates_it(tmp_path):
         return (3 + elements / 1e5) * (2 if 1e5 < elements < 1e6 else 1)  # Only the trees can learn the step.
 
     sizes = np.geomspace(1e2, 1e8, 300).astype(int).tolist()
-    use = {"repeats": 1, "names": (), "kernels": 1, "fill": 0.5, "active_sms": 1, "workspace_bytes": 0}
-    CaseRecord(
-        case=CostCase(purpose="kernels", settings=Settings(network="lenet")),
-        device="test",
-        versions={},
-        took_s=0,
-        signatures=tuple(map(relu, sizes)),
-        traced=[TracedOperation(signature=index, time_us=true_us(size), **use) for index, size in enumerate(sizes)],
-    ).save(tmp_path)
+    traced_record("lenet", map(relu, sizes), map(true_us, sizes)).save(tmp_path)
     model = FittedCostModel.from_bytes(fit_model(timed_operations(read_records(tmp_path)), ["lenet"]).to_bytes())
     unseen = [30_000, 400_000, 10**10]
     costs = signature_costs([relu(size) for size in unseen], model)

@@ -9,7 +9,7 @@ from lanework.engine.runs.run import Record
 from lanework.engine.spec.settings import Precision, Settings
 
 from .networks import FITTED, HELD_OUT, BenchmarkNetwork
-from .random_layers import LAYER_KINDS, RANDOM_LAYERS_PREFIX
+from .random_layers import LAYER_KINDS, RANDOM_LAYERS_PREFIX, UNALIGNED_CONVOLUTIONS
 
 # kernels: each operation's kernels, from the profiler. steps: each schedule's step time and peak memory.
 # run: like steps, but captured exactly as `run` does, which takes several times as long.
@@ -22,6 +22,7 @@ _CASES_PER_SMALL_NETWORK = 2
 # The kinds of random layer that get more than one case in a round, as their libraries choose among many kernels.
 _CASES_PER_LAYER_KIND = {
     "convolution": 4,
+    UNALIGNED_CONVOLUTIONS: 60,
     "linear": 5,
     "stem": 2,
     "depthwise": 2,

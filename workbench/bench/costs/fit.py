@@ -23,8 +23,10 @@ from lanework.engine.prediction.fitted_model import (
 from lanework.engine.prediction.library_calls import library_calls
 from lanework.engine.prediction.signatures import OperationSignature
 from lanework.engine.prediction.trees import BoostedTrees
+from lanework.engine.tape.work import CONVOLUTIONS
 
 from .networks import FITTED
+from .random_layers import RANDOM_LAYERS_PREFIX, UNALIGNED_CONVOLUTIONS
 from .records import CaseRecord, TracedOperation
 
 _Floats = NDArray[np.float64]
@@ -58,9 +60,15 @@ class TimedOperation:
     repeats: int  # How often it occurs in the networks. The random layers do not count.
 
 
-def timed_operations(records: Iterable[CaseRecord]) -> list[TimedOperation]:
-    """Merge the records' measurements by signature."""
+def timed_operations(records: Iterable[CaseRecord], held_out: Iterable[CaseRecord] = ()) -> list[TimedOperation]:
+    """Merge the records' measurements by signature. Leave out random convolutions of a held-out network's shapes."""
     names = {network.name for network in FITTED}
+    held_out_shapes = {
+        _convolution_shape(signature)
+        for record in held_out
+        for signature in record.signatures
+        if signature.kind in CONVOLUTIONS
+    }
     times_us: dict[OperationSignature, list[float]] = defaultdict(list)
     traced: dict[OperationSignature, TracedOperation] = {}
     repeats: dict[OperationSignature, int] = defaultdict(int)
@@ -68,6 +76,11 @@ def timed_operations(records: Iterable[CaseRecord]) -> list[TimedOperation]:
         is_network = record.case.settings.network in names
         for operation in record.traced:
             signature = record.signatures[operation.signature]
+            if signature.kind in CONVOLUTIONS:
+                if not is_network and _convolution_shape(signature) in held_out_shapes:
+                    continue
+            elif record.case.settings.network == RANDOM_LAYERS_PREFIX + UNALIGNED_CONVOLUTIONS:
+                continue  # The noise and losses of so many layers would outnumber the networks' own operations.
             times_us[signature].append(operation.time_us)
             traced[signature] = operation
             repeats[signature] += operation.repeats if is_network else 0
@@ -80,6 +93,11 @@ def timed_operations(records: Iterable[CaseRecord]) -> list[TimedOperation]:
         for signature, times in times_us.items()
         if len(library_calls(signature)) == 1
     ]
+
+
+def _convolution_shape(convolution: OperationSignature) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return the sizes of the weight, and of one sample of the input."""
+    return convolution.required("weight").sizes, convolution.required("input").sizes[1:]
 
 
 def fit_model(operations: Sequence[TimedOperation], networks: Sequence[str]) -> FittedCostModel:

@@ -14,11 +14,13 @@ from torch.nn import functional
 from lanework.engine.workloads.workload import Workload
 
 RANDOM_LAYERS_PREFIX = "layers:"
+UNALIGNED_CONVOLUTIONS = "unaligned-convolution"
 
 _LAYERS_PER_NETWORK = 32
 _MAX_ELEMENTS = 2**26
 _MAX_WEIGHTS = 2**22  # Larger weights are slow to initialise.
 _MAX_MULTIPLY_ADDS = 1e11
+_MAX_UNALIGNED_ELEMENTS = 2**24  # There are thousands of these layers, and their kernels are slow.
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,11 @@ class ShapeSampler(random.Random):
 
     def channels(self, high: int) -> int:
         return 8 * self.size(1, high // 8) if self.random() < 0.8 else self.size(2, high // 2)
+
+    def unaligned_channels(self, high: int) -> int:
+        """Return an odd multiple of 1, 2 or 4."""
+        alignment = self.choice([1, 2, 2, 4])
+        return alignment * (round(math.exp(self.uniform(math.log(4), math.log(high))) / alignment) | 1)
 
     def images(self, dimensions: int = 2) -> tuple[int, ...]:
         side = self.size(4, {1: 8192, 2: 256, 3: 48}[dimensions])
@@ -91,6 +98,48 @@ def _convolution(draw: ShapeSampler, dimensions: int = 2, *, style: str = "dense
     positions = batch * math.prod(sides)
     output_elements = positions * outputs * (stride**dimensions if style == "transposed" else 1)
     multiply_adds = math.inf if output_elements > _MAX_ELEMENTS else positions * layer.weight.numel()
+    return RandomLayer(layer, ((batch, inputs, *sides),), multiply_adds)
+
+
+class FixedLayoutConv2d(nn.Conv2d):
+    """Runs in one memory format, whichever the precision would give it."""
+
+    memory_format = torch.contiguous_format
+
+    def forward(self, input: Tensor) -> Tensor:
+        images, weight = (tensor.contiguous(memory_format=self.memory_format) for tensor in (input, self.weight))
+        return functional.conv2d(images, weight, None, self.stride, self.padding, self.dilation, self.groups)
+
+
+def _unaligned_convolution(draw: ShapeSampler) -> RandomLayer:
+    """Return a convolution with a channel count that is no multiple of 8. cuDNN pads it, or picks a slow kernel."""
+    unaligned = draw.unaligned_channels(400)
+    nearby = draw.choice([2 * unaligned, draw.unaligned_channels(4 * unaligned)])
+    other = draw.choice([unaligned, unaligned, nearby, draw.unaligned_channels(400), 8 * draw.size(1, 64)])
+    inputs, outputs = draw.sample([unaligned, other], 2)
+    width, stride = draw.choice([1, 1, 3, 3, 3, 3, 3, 5, 7]), draw.choice([1, 1, 1, 2])
+    batch, side = draw.size(2, 512), draw.choice([draw.size(4, 256), draw.randint(4, 128)])
+    sides, groups = [side, side], 1
+    kind: Callable[..., Any] = nn.Conv2d
+    styles = {"dense": 65, "fixed layout": 18, "depthwise": 4, "grouped": 4, "transposed": 5, "1d": 4}
+    (style,) = draw.choices(list(styles), list(styles.values()))
+    if style == "fixed layout":
+        kind = FixedLayoutConv2d
+    elif style == "depthwise":
+        inputs = outputs = groups = unaligned
+    elif style == "grouped":
+        groups = draw.size(2, 16)
+        inputs = outputs = groups * draw.unaligned_channels(48)
+    elif style == "transposed":
+        kind, width, stride = nn.ConvTranspose2d, draw.choice([2, 3, 4]), 2
+    elif style == "1d":
+        kind, sides = nn.Conv1d, [draw.size(16, 8192)]
+    layer = kind(inputs, outputs, width, stride, width // 2, groups=groups, bias=False)
+    if style == "fixed layout":
+        layer.memory_format = draw.choice([torch.contiguous_format, torch.channels_last])
+    positions = batch * math.prod(sides)
+    elements = positions * max(inputs, outputs * (4 if style == "transposed" else 1))
+    multiply_adds = math.inf if elements > _MAX_UNALIGNED_ELEMENTS else positions * layer.weight.numel()
     return RandomLayer(layer, ((batch, inputs, *sides),), multiply_adds)
 
 
@@ -162,6 +211,7 @@ def _small_images(draw: ShapeSampler) -> tuple[int, ...]:
 
 LAYER_KINDS: dict[str, Callable[[ShapeSampler], RandomLayer]] = {
     "convolution": _convolution,
+    UNALIGNED_CONVOLUTIONS: _unaligned_convolution,
     "stem": partial(_convolution, style="stem"),
     "depthwise": partial(_convolution, style="depthwise"),
     "grouped": partial(_convolution, style="grouped"),
@@ -344,6 +394,8 @@ class IndependentLayers(nn.Module):
         for layer in self.layers:
             output = layer.function(*map(self._noise, layer.shapes))
             output = output[0] if isinstance(output, tuple) else output
+            if output.ndim == 4 and output.is_contiguous(memory_format=torch.channels_last):
+                output = output.permute(0, 2, 3, 1)  # Its gradient is then channels-last too, as in a network.
             losses.append((output * output).mean().float())
         return torch.stack(losses).mean()
 

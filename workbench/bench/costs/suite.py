@@ -66,7 +66,8 @@ def _fit(folder: Path) -> None:
         raise InputError(f"{folder} holds no measurements to fit. Run this suite on a GPU first.")
 
     measured_names = {record.case.settings.network for record in fitted if record.signatures}
-    model = fit_model(timed_operations(fitted), [network.name for network in FITTED if network.name in measured_names])
+    operations = timed_operations(fitted, held_out)
+    model = fit_model(operations, [network.name for network in FITTED if network.name in measured_names])
     write_atomically(folder / MODEL_FILE.name, model.to_bytes())
     write_atomically(folder / MEASUREMENTS_FILE.name, measurements_as_json(held_out))
     terminal.say(
