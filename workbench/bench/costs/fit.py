@@ -43,7 +43,7 @@ class TreeBudget:
 
 
 _TIME_BUDGETS = {
-    "convolution": TreeBudget(trees=600, leaves=64, learning_rate=0.06),
+    "convolution": TreeBudget(trees=1000, leaves=96, learning_rate=0.06),
     "general": TreeBudget(trees=600, leaves=64, learning_rate=0.06),
 }
 _USUAL_TIME_BUDGET = TreeBudget(trees=300, leaves=32, learning_rate=0.06)
