@@ -22,7 +22,7 @@ _CASES_PER_SMALL_NETWORK = 2
 # The kinds of random layer that get more than one case in a round, as their libraries choose among many kernels.
 _CASES_PER_LAYER_KIND = {
     "convolution": 4,
-    UNALIGNED_CONVOLUTIONS: 60,
+    UNALIGNED_CONVOLUTIONS: 8,
     "linear": 5,
     "stem": 2,
     "depthwise": 2,
