@@ -37,7 +37,7 @@ def step_timeline(trace: Trace, *, on_gpu: bool) -> tuple[Kernel, ...]:
     ranges = _without_closures(list(_ranges(activities)))
     starts_us = [item.start_us for item in ranges]
 
-    def labels(launch_us: float | None) -> dict[str, object]:
+    def labels(launch_us: float | None) -> dict[str, Any]:
         begun = ranges[: bisect_right(starts_us, launch_us)] if launch_us is not None else []
         innermost = next((item for item in reversed(begun) if item.end_us >= (launch_us or 0.0)), None)
         layer, phase = (innermost.layer, innermost.phase) if innermost else (NOT_REPLAYED, "forward")
@@ -45,7 +45,7 @@ def step_timeline(trace: Trace, *, on_gpu: bool) -> tuple[Kernel, ...]:
 
     if on_gpu:
         return tuple(
-            event.as_kernel(events[0].start_us, lane=lane, **labels(event.launch and event.launch.start_us))
+            event.as_kernel(events[0].start_us, lane=lane, **labels(event.launch.start_us if event.launch else None))
             for event, lane in zip(events, _lanes_of(events), strict=True)
         )
     threads: dict[str, int] = {}

@@ -714,7 +714,7 @@ def storage_use_count(storage: torch.UntypedStorage) -> int:
 
 def has_views(tensor: torch.Tensor) -> bool:
     """Return whether a view of the tensor is alive. Each holds a reference to its base."""
-    return tensor._use_count() > 1
+    return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
 
 
 class _ReseedingCounter:

@@ -86,7 +86,7 @@ def time_scripts(
     on_gpu = choose_device(device).type == "cuda"
     # A script's methods stay in one group, so that they are timed within seconds of each other.
     group_size = max(max_parallel_jobs(device, _MIB_PER_PROCESS, 1 / _MAX_PROCESSES_PER_CORE) // len(methods), 1)
-    results = []
+    results: list[ScriptResult] = []
     for start in range(0, len(scripts), group_size):
         with ExitStack() as stack:
             homes = Path(stack.enter_context(TemporaryDirectory()))  # So that no search is remembered.
