@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ..runs.run import BATCH, OPTIMIZER, Kernel, Phase
 from .traces.events import DeviceEvent, HostEvent, Trace
