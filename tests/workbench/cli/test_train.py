@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -89,8 +90,9 @@ def test_the_script_sees_what_it_would_under_python(tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_the_script_as_it_would_under_python(tmp_path, number):
     (tmp_path / "train.py").write_text(WAITING)
+    enable_interrupts = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell's background job ignores them.
     with subprocess.Popen(
-        [*TRAIN, "train.py"], cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        [*TRAIN, "train.py"], cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=enable_interrupts
     ) as process:
         process.stdout.readline()
         process.send_signal(number)

@@ -54,7 +54,7 @@ class Encoder(nn.Module):
         self.code = self.net(x)
         mean, spread = self.code.chunk(2, 1)
         extras = {"scale": self.scale, "input": x, "best": mean.argmax(1), "rate": 0.5, "nothing": None}
-        return Encoding(torch.distributions.Normal(mean, spread.exp()), (mean, spread), extras)
+        return Encoding(torch.distributions.Normal(mean, spread.exp(), validate_args=True), (mean, spread), extras)
 
 
 def two_views(model, x, step):
