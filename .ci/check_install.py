@@ -10,7 +10,13 @@ from playwright.sync_api import expect, sync_playwright
 
 from lanework.workbench.bench.pages import chromium_path, running_server
 
-EXPECTED_TEXT_BY_PATH = {"/": "Recorded on", "/sweeps": "Predicted", "/learn": "Schematic", "/caffe": "parameters"}
+# For each page, a text in each of its drawn parts. Open a network has the graph, and then its predicted timeline.
+EXPECTED_TEXTS_BY_PATH = {
+    "/": ["Recorded on"],
+    "/sweeps": ["Predicted"],
+    "/learn": ["Schematic"],
+    "/caffe": ["parameters", "H200"],
+}
 
 
 def main(folder: Path) -> None:
@@ -21,9 +27,9 @@ def main(folder: Path) -> None:
     with running_server({}, python=str(folder / "venv/bin/python")) as link, sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium_path()).new_page()
         page.goto(link)
-        for path, expected_text in EXPECTED_TEXT_BY_PATH.items():
+        for path, expected_texts in EXPECTED_TEXTS_BY_PATH.items():
             page.goto(urljoin(link, path))
-            expect(page.locator(".lw:has([data-drawn])")).to_contain_text(expected_text, timeout=60_000)
+            expect(page.locator(".lw:has([data-drawn])")).to_contain_text(expected_texts, timeout=60_000)
     print("The installed wheel trains, reports, and opens with its recorded runs.")
 
 
