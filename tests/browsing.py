@@ -84,8 +84,8 @@ def click_bar(page, words):
 
 
 def editor_of(page):
-    # While a rerun replaces the editor, the page also has the old one, which is marked as stale.
-    return page.frame_locator("[data-stale=false] iframe").locator(".ace_editor")
+    # While a rerun replaces the editor, the page also has the old one for a moment.
+    return page.locator("iframe").first.content_frame.locator(".ace_editor")
 
 
 def text_in_editor(page):
