@@ -84,8 +84,7 @@ def click_bar(page, words):
 
 
 def editor_of(page):
-    # While a rerun replaces the editor, the page also has the old one for a moment.
-    return page.locator("iframe").first.content_frame.locator(".ace_editor")
+    return page.frame_locator("iframe").locator(".ace_editor")
 
 
 def text_in_editor(page):

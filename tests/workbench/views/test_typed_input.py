@@ -78,7 +78,8 @@ def test_uploads_and_undo_lose_no_edit_and_carry_no_shape_over(page, url, tmp_pa
 
     page.get_by_role("button", name="Earlier texts").click()
     page.get_by_role("button", name=EXAMPLE_PROTOTXT.name).first.click()
-    expect(editor_of(page)).to_contain_text("# before")
+    # While the rerun replaces the editor, the page also has the old one, which is marked as stale.
+    expect(page.frame_locator("[data-stale=false] iframe").locator(".ace_editor")).to_contain_text("# before")
 
 
 def test_the_sidebar_runs_what_it_shows(page, url, server_home):
