@@ -23,6 +23,7 @@ from .paths import graph_of
 from .speedup import challengers
 
 SPEEDS = (0.25, 0.5, 0.8, 1.0, 1.25, 1.5, 2.0, 3.0, 4.0, 10.0, 100.0)  # The speed factors that a user can try.
+_HALF_FILL_US = 15.0  # An operation this long typically needs half of the GPU. Fitted to the recorded runs.
 _Floats = NDArray[np.float64]
 
 
@@ -200,6 +201,13 @@ def full_gpu_us(step: SimulatedStep) -> float:
 def simulate(step: SimulatedStep, model: SharingModel = FITTED) -> Prediction:
     """Predict when each of the step's operations runs."""
     return Prediction(step, _moments_us(step, np.array([node.cost_us for node in step.operations]), model))
+
+
+def rough_step_ms(operations: Sequence[OperationNode], plan: Plan) -> float:
+    """Predict the step time of a plan whose kernels have not been traced, by taking longer operations to fill more."""
+    fills = [node.cost_us / (node.cost_us + _HALF_FILL_US) for node in operations]
+    uses = tuple(GpuUse(fill, active_sms=fill, bandwidth=0.0, kernels_per_us=0.0) for fill in fills)
+    return simulate(SimulatedStep(tuple(operations), uses, plan)).step_ms
 
 
 def _moments_us(step: SimulatedStep, costs_us: _Floats, model: SharingModel) -> _Floats:

@@ -82,6 +82,8 @@ class CompiledProgram:
         ]
         tapes = [segment.tape for segment in self.segments if segment]
         remarks += [f"Part of the step runs unfused: {part}." for tape in tapes for part in tape.unfused_parts]
+        if self.main.search and self.main.search.memory_note:
+            remarks.append(self.main.search.memory_note)
         return [*remarks, self.fusion_remark] if self.fusion_remark else remarks
 
     @property

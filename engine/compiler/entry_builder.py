@@ -39,7 +39,7 @@ class EntryBuilder:
         """
         call, program = captured.call, captured.program
         spec, options = self.spec, self._options_for(program.device)
-        if shapes_vary and not (options.budget_s or options.fuse or FUSED in spec or OWN_KERNELS in spec):
+        if shapes_vary and not (options.budget_s or _replaces_kernels(spec, options)):
             options = replace(options, budget_s=_VARYING_SHAPES_BUDGET_S)
         shapes = tuple(tensor.shape for tensor in program.inputs)
         unfused_first = sorted(entries, key=lambda entry: entry.compiled.main.is_fused)
@@ -66,6 +66,10 @@ class EntryBuilder:
         return entry
 
 
+def _replaces_kernels(spec: ScheduleSpec, options: Options) -> bool:
+    return options.fuse or FUSED in spec or OWN_KERNELS in spec
+
+
 def _compile_and_check(captured: CapturedCall, spec: ScheduleSpec, options: Options) -> CompiledProgram:
     """Compile and check a program without the other ranks, which may be doing anything else meanwhile.
 
@@ -78,7 +82,7 @@ def _compile_and_check(captured: CapturedCall, spec: ScheduleSpec, options: Opti
             check = compiled.check(executor)
     if check.passed:
         return compiled
-    if not (options.fuse or FUSED in spec or OWN_KERNELS in spec):
+    if not _replaces_kernels(spec, options):
         raise RunError(f"The numerical check of {spec} failed. {check.message}")
     compiled = _compile_and_check(captured, spec.without(FUSED).without(OWN_KERNELS), replace(options, fuse=False))
     note = f"the fused kernels failed their check. {check.message.rstrip('.')}"

@@ -8,27 +8,26 @@ starts with those kernels, and since the rounding differs anyway, convolutions m
 """
 
 import hashlib
-import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.util import find_spec
 
 import torch
 from pydantic import ValidationError
 
+from ..analysis.simulator import rough_step_ms
 from ..device import ranks
-from ..device.hardware import MIB, describe_device, memory_limit_bytes, release_cached_memory, versions
+from ..device.hardware import describe_device, memory_limit_bytes, release_cached_memory, versions
 from ..errors import LaneworkError, UnavailableError
 from ..measure.timing import speedup_interval, steps_in, time_block_ms, time_rounds
-from ..planning.plan import Launch
 from ..runs.folders import home
 from ..runs.output_files import write_atomically
 from ..runs.run import Attempt, Search
-from ..runtime.executor import Executor, LaunchHook
+from ..runtime.executor import Executor
 from ..schedules.recipe import Options, Recipe, recipe_for
 from ..spec.schedules import (
     BASELINE,
@@ -43,23 +42,28 @@ from ..spec.schedules import (
 from ..tape.tape import Tape
 from ..tape.work import CONVOLUTIONS
 from .compiled_segment import CompiledSegment
+from .memory_limits import (
+    ALWAYS_ALLOWED_MIB,
+    MemoryLimits,
+    OverMemoryCeiling,
+    available_memory_mib,
+    describe_memory_choice,
+    memory_watch,
+    needs_more_than,
+    reserved_memory_mib,
+)
 
 BUDGET_S = 5.0
 OWN_KERNELS_BUDGET_S = 10.0
 FUSED_BUDGET_S = 15.0
-# A candidate may use this multiple of serial's memory, or this many MiB if that is more.
-MAX_MEMORY_OVER_SERIAL = 1.25
-ALWAYS_ALLOWED_MIB = 512
-# In a user's own loop, no candidate may even try to reserve more than this multiple of the loop's peak so far.
-_MAX_MEMORY_OVER_LOOP = 1.22
 
 _BRIEF_LANES = 2
 _BRIEF_MIN_STEP_MS = 1.5
 _BRIEF_MAX_MEMORY_OVER_SERIAL = 1.15
 
-_LAUNCHES_PER_MEMORY_READING = 8
 _MIN_SPEEDUP = 1.005  # A smaller gain is within the noise of one timing.
 _CLEAR_SPEEDUP = 1.1
+_PREDICTED_SPEEDUP_ABOVE_CEILING = 1.2  # Well above the usual error of the prediction.
 _TIMED_BLOCK_MS = 12.0
 _ALGORITHM_CHOICE_S = 0.04  # What choosing an algorithm costs, for one pass of one convolution.
 _GPU_LANE_COUNTS = (4, 3, 8, 2)
@@ -78,8 +82,28 @@ class _ScheduleCandidate:
 _Change = Callable[[_ScheduleCandidate], _ScheduleCandidate]
 
 
-class _OverMemoryCeiling(UnavailableError):
-    """A candidate's capture was abandoned, because it took too much memory."""
+@dataclass(frozen=True)
+class _TimedCandidate:
+    compiled: CompiledSegment
+    attempt: Attempt
+
+
+@dataclass
+class _Standings:
+    """What a search has found so far."""
+
+    limits: MemoryLimits
+    best: _TimedCandidate
+    attempts: list[Attempt]
+    abandoned: list[tuple[_ScheduleCandidate, CompiledSegment]] = field(default_factory=list)  # At the ceiling.
+
+    def add(self, timed: _TimedCandidate) -> None:
+        attempt, limits = timed.attempt, self.limits
+        if not limits.allows(attempt):
+            attempt = attempt.model_copy(update={"ruled_out": needs_more_than(limits.max_mib), "exceeded_memory": True})
+        elif limits.cost(attempt) * _MIN_SPEEDUP < limits.cost(self.best.attempt):
+            self.best = timed
+        self.attempts.append(attempt)
 
 
 @dataclass(frozen=True)
@@ -102,7 +126,7 @@ class Searcher:
                 search = Search.model_validate_json(path.read_bytes())
                 compiled = self._compile(_ScheduleCandidate(ScheduleSpec.parse(search.chosen).checked(), search.lanes))
                 # The key holds only operators and shapes, and a step with the same ones may now mix its samples.
-                if not _changes_result(compiled):
+                if not _changes_result(compiled) and self._still_fits(search):
                     return replace(compiled, search=search.model_copy(update={"cached": True}))
         compiled, search = self._search(budget_s)
         with suppress(LaneworkError):  # A cache that cannot be written only costs time.
@@ -133,7 +157,12 @@ class Searcher:
                 best, chosen = compiled, attempts[-1]
         took_s = time.perf_counter() - started
         search = Search(
-            chosen=chosen.schedule, lanes=chosen.lanes, budget_s=took_s, took_s=took_s, attempts=tuple(attempts)
+            chosen=chosen.schedule,
+            lanes=chosen.lanes,
+            budget_s=took_s,
+            took_s=took_s,
+            attempts=tuple(attempts),
+            memory_note=describe_memory_choice(chosen, attempts, usual_mib=math.inf),
         )
         return replace(best, search=search)
 
@@ -144,25 +173,35 @@ class Searcher:
             return budget_s - ranks.max_over_ranks(time.perf_counter() - started)
 
         baseline = _ScheduleCandidate(ScheduleSpec((BASELINE,)))
-        serial = self._compile(baseline)
-        attempts = [self._measure(baseline, serial)]
-        in_flight = min(self.options.in_flight, self.options.accumulate)
-        limit_mib = max(MAX_MEMORY_OVER_SERIAL * in_flight * (attempts[0].memory_mib or 0), ALWAYS_ALLOWED_MIB)
+        compiled = self._compile(baseline)
+        serial = _TimedCandidate(compiled, self._measure(baseline, compiled))
+        limits = self._memory_limits(serial.attempt)
+        standings = _Standings(limits, best=serial, attempts=[serial.attempt])
+        self._try_changes(standings, remaining_s)
+        self._try_above_ceiling(standings)
+        best = standings.best
+        if best is not serial and not self._wins_again(best, serial):
+            best = serial
+        search = Search(
+            chosen=best.attempt.schedule,
+            lanes=best.attempt.lanes,
+            budget_s=budget_s,
+            took_s=time.perf_counter() - started,
+            attempts=tuple(standings.attempts),
+            memory_note=describe_memory_choice(best.attempt, standings.attempts, limits.usual_mib),
+        )
+        return best.compiled, search
 
-        def cost(attempt: Attempt) -> float:
-            """Count too much memory as slowness, so that the search can find its way back under the limit."""
-            return (attempt.step_ms or math.inf) * max((attempt.memory_mib or 0) / limit_mib, 1.0) ** 4
-
+    def _try_changes(self, standings: _Standings, remaining_s: Callable[[], float]) -> None:
+        """Change the leader in one way after another, and keep each change that helps."""
         first_spec = ScheduleSpec((BRANCH_PARALLEL, *self._kernel_modifiers[:1]))
         leader = _ScheduleCandidate(first_spec, self.options.asked_lanes)
         leader_cost = math.inf
-        best, best_attempt = serial, attempts[0]
         seen: set[object] = set()
-        ceiling_mib = self._ceiling_mib(serial_mib=attempts[0].memory_mib or 0)
         changes = self._changes(remaining_s)
         retry: _Change | None = None
         while change := retry or next(changes, None):
-            if not retry and len(attempts) > 1 and remaining_s() <= 0:
+            if not retry and len(standings.attempts) > 1 and remaining_s() <= 0:
                 break
             retry = None
             candidate = change(leader)
@@ -174,32 +213,38 @@ class Searcher:
                 seen.add(fingerprint)
                 if _changes_result(compiled):
                     raise UnavailableError("it would change the result")
-                attempt = self._measure(candidate, compiled, ceiling_mib)
+                attempt = self._measure(candidate, compiled, standings.limits.ceiling_mib)
             except (LaneworkError, torch.OutOfMemoryError) as error:
-                attempts.append(_ruled_out(candidate, error))
-                is_too_large = isinstance(error, _OverMemoryCeiling | torch.OutOfMemoryError)
-                if is_too_large and leader_cost == math.inf and not self.options.asked_lanes and candidate.lanes != 1:
+                standings.attempts.append(attempt := _ruled_out(candidate, error))
+                if isinstance(error, OverMemoryCeiling):
+                    standings.abandoned.append((candidate, compiled))
+                can_narrow = not self.options.asked_lanes and candidate.lanes != 1
+                if attempt.exceeded_memory and leader_cost == math.inf and can_narrow:
                     # Each lane keeps memory of its own.
                     leader = replace(candidate, lanes=1 if candidate.lanes == 2 else 2)
                     retry = _unchanged
                 continue
-            if cost(attempt) * _MIN_SPEEDUP < leader_cost:
-                leader, leader_cost = candidate, cost(attempt)
-            if (attempt.memory_mib or 0) > limit_mib:
-                attempt = attempt.model_copy(update={"ruled_out": f"it needs more than {limit_mib:,.0f} MiB"})
-            elif cost(attempt) * _MIN_SPEEDUP < cost(best_attempt):
-                best, best_attempt = compiled, attempt
-            attempts.append(attempt)
-        if best is not serial and not self._wins_again(best, best_attempt, serial, attempts[0]):
-            best, best_attempt = serial, attempts[0]
-        search = Search(
-            chosen=best_attempt.schedule,
-            lanes=best_attempt.lanes,
-            budget_s=budget_s,
-            took_s=time.perf_counter() - started,
-            attempts=tuple(attempts),
-        )
-        return best, search
+            standings.add(_TimedCandidate(compiled, attempt))
+            if (cost := standings.limits.cost(attempt)) * _MIN_SPEEDUP < leader_cost:
+                leader, leader_cost = candidate, cost
+
+    def _try_above_ceiling(self, standings: _Standings) -> None:
+        """Where the GPU has ample room, time the most promising abandoned candidate, if it should be much faster.
+
+        Even an attempt raises the peak memory, so this goes by a prediction.
+        """
+        limits = standings.limits
+        if not standings.abandoned or limits.ample_mib <= (limits.ceiling_mib or math.inf):
+            return
+        candidate, compiled = min(standings.abandoned, key=lambda pair: _predicted_ms(pair[1]))
+        if _predicted_ms(compiled) * _PREDICTED_SPEEDUP_ABOVE_CEILING > _predicted_ms(standings.best.compiled):
+            return
+        name = str(candidate.spec), candidate.lanes
+        standings.attempts = [attempt for attempt in standings.attempts if (attempt.schedule, attempt.lanes) != name]
+        try:
+            standings.add(_TimedCandidate(compiled, self._measure(candidate, compiled, limits.ample_mib)))
+        except (LaneworkError, torch.OutOfMemoryError) as error:
+            standings.attempts.append(_ruled_out(candidate, error))
 
     def _changes(self, remaining_s: Callable[[], float]) -> Iterator[_Change]:
         """Yield the changes to try on the leader, the likeliest gains first."""
@@ -249,19 +294,29 @@ class Searcher:
     def _compile(self, candidate: _ScheduleCandidate) -> CompiledSegment:
         return self.follow(recipe_for(candidate.spec, replace(self.options, asked_lanes=candidate.lanes)))
 
-    def _ceiling_mib(self, serial_mib: float) -> float | None:
-        if self.loop_peak_mib is None or self.options.exclusive_device:
-            return None
-        return max(_MAX_MEMORY_OVER_LOOP * self.loop_peak_mib, serial_mib, ALWAYS_ALLOWED_MIB)
+    def _memory_limits(self, serial: Attempt) -> MemoryLimits:
+        options = self.options
+        return MemoryLimits.of(
+            serial_mib=serial.memory_mib or 0,
+            available_mib=available_memory_mib(self.recorded.device),
+            in_flight=min(options.in_flight, options.accumulate),
+            loop_peak_mib=None if options.exclusive_device else self.loop_peak_mib,
+        )
+
+    def _still_fits(self, search: Search) -> bool:
+        """Return whether a remembered choice is within the limits now, when other programs may be using the GPU."""
+        name = search.chosen, search.lanes
+        chosen = [attempt for attempt in search.attempts if (attempt.schedule, attempt.lanes) == name]
+        return bool(chosen) and self._memory_limits(search.attempts[0]).allows(chosen[-1])
 
     def _measure(
         self, candidate: _ScheduleCandidate, compiled: CompiledSegment, ceiling_mib: float | None = None
     ) -> Attempt:
         device = self.recorded.device
         self._empty_caches()
-        with compiled.start(_memory_watch(ceiling_mib, device) if ceiling_mib else None) as executor:
+        with compiled.start(memory_watch(ceiling_mib, device) if ceiling_mib else None) as executor:
             step_ms = self._step_ms(executor)
-            memory_mib = _memory_mib(device)
+            memory_mib = reserved_memory_mib(device)
         return Attempt(
             schedule=str(candidate.spec),
             lanes=candidate.lanes,
@@ -275,22 +330,20 @@ class Searcher:
         count = steps_in(_TIMED_BLOCK_MS, executor.step, device)
         return ranks.max_over_ranks(min(time_block_ms(executor.step, count, device) for _ in range(2)))
 
-    def _wins_again(
-        self, best: CompiledSegment, best_attempt: Attempt, serial: CompiledSegment, serial_attempt: Attempt
-    ) -> bool:
+    def _wins_again(self, best: _TimedCandidate, serial: _TimedCandidate) -> bool:
         """Time the winner against serial in paired rounds, since the best of many timings flatters it.
 
         Where a second graph would add much to the GPU's peak memory, a new timing must beat serial's first. Another
         program can disturb that one timing, so it is left out for a gain that is too large to be luck.
         """
         self._empty_caches()
-        if self._on_gpu and (serial_attempt.memory_mib or 0) > ALWAYS_ALLOWED_MIB:
-            serial_ms = serial_attempt.step_ms or math.inf
-            if (best_attempt.step_ms or math.inf) * _CLEAR_SPEEDUP < serial_ms:
+        if self._on_gpu and (serial.attempt.memory_mib or 0) > ALWAYS_ALLOWED_MIB:
+            serial_ms = serial.attempt.step_ms or math.inf
+            if (best.attempt.step_ms or math.inf) * _CLEAR_SPEEDUP < serial_ms:
                 return True
-            with best.start() as executor:
+            with best.compiled.start() as executor:
                 return self._step_ms(executor) * _MIN_SPEEDUP < serial_ms
-        with serial.start() as baseline, best.start() as executor:
+        with serial.compiled.start() as baseline, best.compiled.start() as executor:
             steps = {"serial": baseline.step, "best": executor.step}
             rounds_ms = time_rounds(steps, self.recorded.device, brief=True)
         lowest_speedup, _ = speedup_interval(rounds_ms["serial"], rounds_ms["best"])
@@ -318,30 +371,19 @@ class Searcher:
 
 def _ruled_out(candidate: _ScheduleCandidate, error: Exception) -> Attempt:
     reason = str(error) if isinstance(error, LaneworkError) else "it ran out of memory"
-    return Attempt(schedule=str(candidate.spec), lanes=candidate.lanes, ruled_out=reason)
+    exceeded_memory = isinstance(error, OverMemoryCeiling | torch.OutOfMemoryError)
+    return Attempt(
+        schedule=str(candidate.spec), lanes=candidate.lanes, ruled_out=reason, exceeded_memory=exceeded_memory
+    )
+
+
+def _predicted_ms(compiled: CompiledSegment) -> float:
+    return rough_step_ms(compiled.nodes(), compiled.plan)
 
 
 def _unchanged(leader: _ScheduleCandidate) -> _ScheduleCandidate:
     return leader
 
 
-def _memory_watch(ceiling_mib: float, device: torch.device) -> LaunchHook:
-    """Return a hook that abandons a capture once the process has reserved more than the ceiling."""
-    launches = itertools.count(1)
-
-    def before_launch(_: Launch) -> None:
-        if (
-            next(launches) % _LAUNCHES_PER_MEMORY_READING == 0
-            and torch.cuda.memory_reserved(device) > ceiling_mib * MIB
-        ):
-            raise _OverMemoryCeiling(f"it needs more than {ceiling_mib:,.0f} MiB")
-
-    return before_launch
-
-
 def _changes_result(compiled: CompiledSegment) -> bool:
     return compiled.fragments > 1 and compiled.result_note is not None
-
-
-def _memory_mib(device: torch.device) -> float | None:
-    return ranks.max_over_ranks(torch.cuda.memory_reserved(device) / MIB) if device.type == "cuda" else None

@@ -130,11 +130,15 @@ def has_room_for(size_bytes: int, device: torch.device) -> bool:
     return size_bytes <= min(free_bytes, memory_limit_bytes(device) - torch.cuda.memory_reserved(device))
 
 
+def available_bytes(device: torch.device) -> int:
+    """Return the GPU memory that PyTorch may use, including what it has already reserved."""
+    free_bytes, _ = torch.cuda.mem_get_info(device)
+    return min(free_bytes + torch.cuda.memory_reserved(device), memory_limit_bytes(device))
+
+
 def unallocated_bytes(device: torch.device) -> int:
     """Return the GPU memory that PyTorch may use and that no tensor holds. It includes the idle memory of graphs."""
-    free_bytes, _ = torch.cuda.mem_get_info(device)
-    usable_bytes = min(free_bytes + torch.cuda.memory_reserved(device), memory_limit_bytes(device))
-    return usable_bytes - torch.cuda.memory_allocated(device)
+    return available_bytes(device) - torch.cuda.memory_allocated(device)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -266,6 +266,7 @@ class Attempt(Record):
     step_ms: PositiveFloat | None = None
     memory_mib: float | None = None
     ruled_out: str | None = None
+    exceeded_memory: bool = False  # Whether that is why it was ruled out.
 
 
 class Search(Record):
@@ -277,6 +278,7 @@ class Search(Record):
     took_s: float
     cached: bool = False  # The attempts were made by an earlier run.
     attempts: tuple[Attempt, ...] = ()
+    memory_note: str | None = None  # Set if memory decided the choice.
 
 
 class ScheduleResult(CheckedTiming):

@@ -1,4 +1,5 @@
 from itertools import pairwise
+from statistics import median
 
 import pytest
 
@@ -116,3 +117,9 @@ def test_the_constants_predict_every_recorded_run(runs):
         len(simulator.simulatable_results(r)) for r in runs.values()
     )
     assert {comparison.case.lanes for comparison in comparisons if comparison.case.replanned} >= {1, 2, 3, 4, 12}
+
+
+def test_without_traced_kernels_the_typical_error_is_small_beside_the_gain_that_auto_asks_for(runs):
+    cases = [case for run in runs.values() for case in calibration.cases_of(run)]
+    errors = [abs(simulator.rough_step_ms(step.operations, step.plan) / case.measured_ms - 1) for case, step in cases]
+    assert len(errors) > 30 and median(errors) < 0.07

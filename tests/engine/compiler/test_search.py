@@ -9,6 +9,7 @@ from torch import nn
 
 from lanework.engine.compiler import search
 from lanework.engine.compiler.compiled_segment import CompiledSegment
+from lanework.engine.compiler.memory_limits import MemoryLimits, OverMemoryCeiling
 from lanework.engine.measure import timing
 from lanework.engine.schedules import resource_aware
 from lanework.engine.schedules.recipe import Options
@@ -16,8 +17,11 @@ from lanework.engine.spec.schedules import SCHEDULES, ScheduleComponent, Schedul
 from tests.training import Net, assert_trains_like_eager, compile_for, conv, head, make_trainer, tape_of, two_branches
 
 
-def choose(monkeypatch, model, gains, *, memory=(), again_ms=None, **changes):
-    """A step takes 10 ms, less the gain of each word in its name. `again_ms` gives the winner's later rounds."""
+def choose(monkeypatch, model, gains, *, memory=(), card_mib=2500, again_ms=None, **changes):
+    """A step takes 10 ms, less the gain of each word in its name. `again_ms` gives the winner's later rounds.
+
+    It needs 1,000 MiB, or 2,000 if a word of its name is in `memory`.
+    """
     specs, started, blocks = {}, [], count()
     compile_candidate, start = search.Searcher._compile, CompiledSegment.start
 
@@ -45,7 +49,8 @@ def choose(monkeypatch, model, gains, *, memory=(), again_ms=None, **changes):
         patch.setattr(CompiledSegment, "start", starting)
         patch.setattr(search, "time_block_ms", first_ms)
         patch.setattr(timing, "time_block_ms", later_ms)
-        patch.setattr(search, "_memory_mib", lambda _: 2000 if any(word in started[-1] for word in memory) else 1000)
+        patch.setattr(search, "reserved_memory_mib", lambda _: 2000 if set(started[-1].words) & set(memory) else 1000)
+        patch.setattr(search, "available_memory_mib", lambda _: card_mib)
         trainer, settings = make_trainer(model, "cpu", **{"budget": 60} | changes)
         return compile_for(trainer, "auto", settings).search
 
@@ -75,6 +80,68 @@ def test_too_much_memory_rules_a_schedule_out(monkeypatch):
     gains = {"branch-parallel": 1, "resource-aware": 5}
     found = choose(monkeypatch, two_branches(), gains, memory=["resource-aware"])
     assert found.chosen == "branch-parallel" and any("1,250 MiB" in (one.ruled_out or "") for one in found.attempts)
+    assert "resource-aware" in found.memory_note and "needs 2,000 MiB in place of 1,000" in found.memory_note
+
+
+@pytest.mark.parametrize(
+    ("gain_ms", "chosen", "note"),
+    [(5, "resource-aware", "the GPU has ample room"), (1.3, "branch-parallel", "Memory decided auto's choice")],
+)
+def test_on_an_ample_gpu_only_a_clear_gain_may_cost_more_memory(monkeypatch, gain_ms, chosen, note):
+    gains = {"branch-parallel": 1, "resource-aware": gain_ms}
+    found = choose(monkeypatch, two_branches(), gains, memory=["resource-aware"], card_mib=80_000)
+    assert found.chosen == chosen and note in found.memory_note
+
+
+def test_it_says_nothing_of_memory_that_made_no_difference(monkeypatch):
+    found = choose(monkeypatch, two_branches(), {"branch-parallel": 2}, memory=["resource-aware"])
+    assert found.chosen == "branch-parallel" and found.memory_note is None
+
+
+def test_a_remembered_choice_must_still_fit_beside_other_programs(monkeypatch):
+    def on_card(card_mib):
+        gains = {"branch-parallel": 5}
+        found = choose(monkeypatch, two_branches(), gains, memory=["branch-parallel"], card_mib=card_mib, budget=0.001)
+        return found.chosen, found.cached
+
+    found = [on_card(80_000), on_card(70_000), on_card(3000)]
+    assert found == [("branch-parallel", False), ("branch-parallel", True), ("serial", False)]
+
+
+@pytest.mark.parametrize(
+    ("loop_mib", "card_mib", "ceiling_mib"),
+    [(800, 80_000, 1312), (800, 1100, 976), (20_000, 80_000, 24_400), (100, 80_000, 612)],
+)
+def test_a_small_loop_on_an_ample_gpu_may_try_a_few_hundred_mib_more(loop_mib, card_mib, ceiling_mib):
+    limits = MemoryLimits.of(serial_mib=loop_mib, available_mib=card_mib, loop_peak_mib=loop_mib)
+    assert limits.ceiling_mib == pytest.approx(ceiling_mib)
+
+
+@pytest.mark.parametrize(
+    ("card_mib", "predicted_ms", "chosen", "passed_ceiling"),
+    [(80_000, 2, "branch-parallel", True), (80_000, 9, "serial", False), (2500, 2, "serial", False)],
+    ids=["much faster", "hardly faster", "no room"],
+)
+def test_in_a_users_loop_it_passes_the_ceiling_only_for_a_large_predicted_gain(
+    monkeypatch, card_mib, predicted_ms, chosen, passed_ceiling
+):
+    measure, ceilings_mib = search.Searcher._measure, []
+
+    def measure_under_ceiling(searcher, candidate, compiled, ceiling_mib=None):
+        if ceiling_mib:
+            ceilings_mib.append(ceiling_mib)
+            if ceiling_mib < 2000:
+                raise OverMemoryCeiling(f"it needs more than {ceiling_mib:,.0f} MiB")
+        return measure(searcher, candidate, compiled)
+
+    monkeypatch.setattr(search.Searcher, "_measure", measure_under_ceiling)
+    limits = MemoryLimits.of(serial_mib=1000, available_mib=card_mib, loop_peak_mib=1000)
+    monkeypatch.setattr(search.Searcher, "_memory_limits", lambda *_: limits)
+    monkeypatch.setattr(search, "rough_step_ms", lambda _, plan: predicted_ms if plan.lanes > 1 else 10)
+    gains = {"branch-parallel": 8}
+    found = choose(monkeypatch, two_branches(), gains, memory=["branch-parallel"], card_mib=card_mib, budget=0.001)
+    assert found.chosen == chosen and (max(ceilings_mib) > 2000) == passed_ceiling
+    assert ("ample room" if passed_ceiling else "could not time branch-parallel") in found.memory_note
 
 
 @pytest.mark.parametrize(
