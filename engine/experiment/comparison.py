@@ -4,9 +4,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import cycle, islice
 
 import torch
+from torch import Tensor
 
 from ..activity import Activity, report
 from ..analysis.overlap import overlap_of
@@ -62,13 +64,18 @@ def start_executor_for(runs: CompiledProgram | Step) -> Executor:
     return runs.start() if isinstance(runs, CompiledProgram) else EagerExecutor(runs)
 
 
-def timed_step(state: StepState, executor: Executor) -> Work:
+def timing_batches(state: StepState) -> list[Sequence[Tensor]]:
+    """Return the batches that a timed step takes in turn."""
+    return list(islice(state.batches(), 2))
+
+
+def timed_step(state: StepState, executor: Executor, batches: Sequence[Sequence[Tensor]] = ()) -> Work:
     """Return a step as it is timed: copy a batch that is already on the device, and train on it."""
-    batches = cycle(list(islice(state.batches(), 2)))
+    upcoming = cycle(batches or timing_batches(state))
 
     def work() -> None:
         with executor.limited_to_lane_cores():
-            state.load(next(batches))
+            state.load(next(upcoming))
             executor.step()
 
     return work
@@ -91,6 +98,8 @@ class Comparison(ExitStack):
         self._executors: dict[str, Executor] = {}
         self._started: list[Executor] = []
         self._take_turns = False  # The GPU has no room for all executors at once.
+        self._batches_of = cache(timing_batches)  # Shared, since a pair for each executor can fill what room is left.
+        self.callback(self._batches_of.cache_clear)
 
     def time(self, baselines: Mapping[str, StartedBaseline], progress: Progress) -> None:
         """Time the schedules, each also on one lane, and the baselines, in interleaved rounds."""
@@ -147,7 +156,7 @@ class Comparison(ExitStack):
 
     def _in_turn(self, state: StepState, executor: Executor) -> Work:
         """Return the executor's timed step. A timed block begins with an untimed step, in which the turn changes."""
-        step = timed_step(state, executor)
+        step = timed_step(state, executor, self._batches_of(state))
 
         def work() -> None:
             self._release_all_but(executor)
@@ -211,7 +220,7 @@ class Comparison(ExitStack):
         if guide is None:
             assert isinstance(measured.runs, Step)
             return eager_gpu_timeline(measured.runs)
-        main, work = guide.main, timed_step(state, executor)
+        main, work = guide.main, timed_step(state, executor, self._batches_of(state))
         if isinstance(executor, ThreadExecutor | ProcessExecutor):
             return cpu_timeline.planned_timeline(work, executor, main.tape, main.graph, main.plan)
         # A replay is held back until all of it is queued. Eager really is limited by its launches, so it is not.

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import weakref
 
 import pytest
 import torch
@@ -9,7 +10,10 @@ from torch import nn
 
 from lanework.engine import Settings, Workload, accelerate, run_experiment
 from lanework.engine.capture import recorder
+from lanework.engine.capture.program import Program
 from lanework.engine.device.torch_private import StorageWeakRef
+from lanework.engine.experiment import comparison
+from lanework.engine.measure import timing
 from lanework.engine.runtime import host_copies
 from tests.gpu_memory import memory_cap
 
@@ -98,6 +102,30 @@ def test_the_check_finds_faults_of_a_recorded_update(device, bf16, fault, monkey
 
         monkeypatch.setattr(executor.main, "step", faulty_step)
         assert not compiled.check(executor).passed
+
+
+def test_the_timed_schedules_share_their_batches(monkeypatch):
+    host_batches, batches, alive = Program.batches, [], []
+
+    def copied_as_to_a_gpu(program):
+        for batch in host_batches(program):
+            copy = [tensor.clone() for tensor in batch]
+            batches.append(weakref.ref(copy[0]))
+            yield copy
+
+    def count_and_time(*args, **kwargs):
+        gc.collect()
+        alive.append(sum(batch() is not None for batch in batches))
+        return timing.time_rounds(*args, **kwargs)
+
+    monkeypatch.setattr(Program, "batches", copied_as_to_a_gpu)
+    monkeypatch.setattr(comparison, "time_rounds", count_and_time)
+    for schedules in (("serial",), ("eager", "serial", "branch-parallel")):
+        batches.clear()
+        data = torch.randn(16, 8), torch.randint(8, (16,))
+        settings = Settings.parse(network="test", device="cpu", batch=4, steps=1, schedules=schedules, profile=False)
+        assert run_experiment(Workload(mlp(8, 1, "cpu"), data=data), settings).status == "complete"
+    assert alive[0] == alive[1] >= 2
 
 
 @pytest.mark.gpu
