@@ -87,6 +87,17 @@ def editor_of(page):
     return page.frame_locator("iframe").locator(".ace_editor")
 
 
+def expect_in_editor(page, text):
+    """Wait until the only editor has `text`. While a rerun replaces the editor, the page has the old one too."""
+    page.wait_for_function(
+        """(text) => { const frames = document.querySelectorAll("iframe");
+          const editor = frames.length === 1 && frames[0].contentDocument?.querySelector(".ace_editor")?.env?.editor;
+          return editor && editor.getValue().includes(text); }""",
+        arg=text,
+        polling=50,
+    )
+
+
 def text_in_editor(page):
     return editor_of(page).evaluate("(node) => node.env.editor.getValue()")
 

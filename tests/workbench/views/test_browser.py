@@ -22,6 +22,7 @@ from tests.browsing import (
     drawn,
     editor_of,
     expect,
+    expect_in_editor,
     faint_bars,
     open_page,
     point_at,
@@ -413,7 +414,7 @@ def test_a_python_file_is_drawn_and_its_error_is_marked(page, url, tmp_path):
     open_page(page, "Measure", "Open a network")
     expect(editor_of(page)).to_be_visible()
     upload(page, tmp_path / "hangs.py", (hangs + code).encode())
-    expect(editor_of(page)).to_contain_text("time.sleep")
+    expect_in_editor(page, "time.sleep")
     press(page, "Draw its graph")
     until(lambda: pid.exists() and pid.read_text())
     open_page(page, "Explain", "Traces")

@@ -8,7 +8,7 @@ from filelock import FileLock
 
 from lanework.sample_nets import EXAMPLE_PROTOTXT
 from lanework.workbench.bench.pages import running_server
-from tests.browsing import editor_of, expect, press, text_in_editor, upload, visit
+from tests.browsing import editor_of, expect, expect_in_editor, press, text_in_editor, upload, visit
 from tests.waiting import until
 
 pytestmark = pytest.mark.browser
@@ -61,14 +61,14 @@ def test_uploads_and_undo_lose_no_edit_and_carry_no_shape_over(page, url, tmp_pa
     shape.fill("3,16,16")
     type_at_top(page, "# before")
     upload(page, tmp_path / "first.prototxt", b"# first\n" + example)
-    expect(editor_of(page)).to_contain_text("# first")
+    expect_in_editor(page, "# first")
     expect(shape).to_have_value("")
     type_at_top(page, "# after")
     press(page, "Undo the upload")
-    expect(editor_of(page)).to_contain_text("# before")
+    expect_in_editor(page, "# before")
     expect(shape).to_have_value("3,16,16")
     press(page, "Redo the upload")
-    expect(editor_of(page)).to_contain_text("# after")
+    expect_in_editor(page, "# after")
 
     script = f"def main():\n    open({str(tmp_path / 'ran')!r}, 'w')\n"
     upload(page, tmp_path / "train.py", script.encode())
@@ -78,8 +78,7 @@ def test_uploads_and_undo_lose_no_edit_and_carry_no_shape_over(page, url, tmp_pa
 
     page.get_by_role("button", name="Earlier texts").click()
     page.get_by_role("button", name=EXAMPLE_PROTOTXT.name).first.click()
-    # While the rerun replaces the editor, the page also has the old one, which is marked as stale.
-    expect(page.frame_locator("[data-stale=false] iframe").locator(".ace_editor")).to_contain_text("# before")
+    expect_in_editor(page, "# before")
 
 
 def test_the_sidebar_runs_what_it_shows(page, url, server_home):
