@@ -181,7 +181,7 @@ class KnobFigure:
         serial = prediction.serial
         parallel = prediction.parallel
         measured = self.measured.get(value)
-        panels = [_panel(f"Serial: {number(serial.step_ms, 'ms')} predicted", serial, 1, colours)]
+        panels = [_panel(f"Serial, 1 stream: {number(serial.step_ms, 'ms')} predicted", serial, 1, colours)]
         if parallel is None:
             result = serial.step_ms
             text = number(result, "ms")
