@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -300,6 +301,27 @@ def tensor_version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def versions_of(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """Return `tensor_version` for many tensors at once. None of them may be an inference tensor."""
+    return list(map(attrgetter("_version"), tensors))
+
+
+def set_versions(tensors: Iterable[torch.Tensor], versions: Iterable[int]) -> None:
+    torch._C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(versions))
+
+
+def needed_edges() -> list[bool]:
+    """Return, for each edge of the autograd node that is running, whether the backward pass needs its gradient."""
+
+    def is_needed(node: Any) -> bool:
+        try:
+            return node is not None and backward_reaches(node)
+        except RuntimeError:  # PyTorch refuses to answer for a leaf whose gradient `autograd.grad` returns.
+            return True
+
+    return [is_needed(node) for node, _ in torch._C._current_autograd_node().next_functions]
+
+
 def tensor_hooks(tensor: torch.Tensor) -> list[list[Callable[..., Any]]]:
     """Return the tensor's hooks, in one list for each of TENSOR_HOOKS."""
     return [list((getattr(tensor, kind) or {}).values()) for kind in TENSOR_HOOKS]
@@ -313,6 +335,15 @@ def live_gradient_hooks(tensor: torch.Tensor) -> Mapping[int, Callable[..., Any]
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
+
+
+def view_kind(view: torch.Tensor) -> Any:
+    """Return how autograd saw the view being made. That decides whether it allows a change in place."""
+    return torch._C._autograd._get_creation_meta(view)
+
+
+def set_view_kind(view: torch.Tensor, kind: Any) -> None:
+    torch._C._autograd._set_creation_meta(view, kind)
 
 
 def generator_identity(generator: torch.Generator) -> int:
