@@ -10,7 +10,7 @@ and returns those gradients in eager's order:
 
 import copy
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import combinations
@@ -25,6 +25,8 @@ from ...device.patches import intercept
 from ...device.torch_private import (
     allowing_reentrant_checkpoints,
     autograd_number_of,
+    backward_has_inputs,
+    needed_edges,
     without_gradient_hooks,
 )
 from ...errors import GraphBreak
@@ -62,6 +64,13 @@ def behind_one_node(outputs: list[Tensor], edges: Sequence[Tensor], backward_pas
     return attached
 
 
+def needed_sources(edges: Sequence[int]) -> set[int] | None:
+    """Of the sources of the running node's last edges, return those that the backward pass needs, or None for all."""
+    if not backward_has_inputs():
+        return None
+    return {source for source, is_needed in zip(edges[::-1], needed_edges()[::-1], strict=False) if is_needed}
+
+
 def is_cast(node: Node) -> bool:
     return node.name() == "ToCopyBackward0"
 
@@ -96,7 +105,7 @@ class InnerGraph:
         }
         self._source_of = {(edge.node, edge.output_nr): index for index, edge in self._source_edges.items()}
         self._cast_of = {get_gradient_edge(item).node: index for index, item in enumerate(cast_weights, len(sources))}
-        self._casts: list[GradientEdge] = []
+        self._casts: dict[GradientEdge, int] = {}  # With their sources.
         self._leaf_sources = [index for index in self._source_edges if sources[index].is_leaf]
         self._find_edges()
 
@@ -152,10 +161,13 @@ class InnerGraph:
         inner_edges = {edge for node in self.nodes for edge in node.next_functions}
         return [index for index, root in enumerate(self._roots) if (root.node, root.output_nr) in inner_edges]
 
-    def differentiate(self, output_gradients: Gradients, *, retain_graph: bool) -> list[Tensor | None]:
+    def differentiate(
+        self, output_gradients: Gradients, *, retain_graph: bool, needed: Container[int] | None = None
+    ) -> list[Tensor | None]:
         """Run the backward pass, and return the gradient along each edge. No `.grad` and no hook of a source is used.
 
-        In gradient mode, the gradients are differentiable themselves.
+        In gradient mode, the gradients are differentiable themselves. If only some sources are `needed`, only the nodes
+        that lead to those run.
         """
         gradients: list[Tensor | None] = [None] * len(self.edges)
         positions: dict[int, deque[int]] = defaultdict(deque)
@@ -195,7 +207,8 @@ class InnerGraph:
             intercept(torch.autograd, "backward", intercepted),
         ):
             roots, given = zip(*pairs, strict=True)
-            self._run(roots, given, self._uses, self.other_leaves, collect, retain_graph=retain_graph)
+            leaves = self.other_leaves if needed is None else []
+            self._run(roots, given, self._uses, leaves, collect, retain_graph=retain_graph, needed=needed)
         return gradients
 
     def _run_nested(self, tensors: Any, given: Any, sums: dict[int, Tensor]) -> None:
@@ -222,6 +235,7 @@ class InnerGraph:
         collect: Callable[[int, Tensor], None],
         *,
         retain_graph: bool,
+        needed: Container[int] | None = None,
     ) -> Gradients:
         """Differentiate, pass each source's gradients to `collect`, and return those of `leaves`."""
 
@@ -234,8 +248,9 @@ class InnerGraph:
             return tuple(remaining)
 
         used = dict.fromkeys(source for node_uses in uses.values() for _, source in node_uses)
-        targets = (self._source_edges[source] for source in used if source in self._source_edges)
-        inputs = [*map(get_gradient_edge, leaves), *targets, *dict.fromkeys(self._casts)]
+        targets = {self._source_edges[source]: source for source in used if source in self._source_edges} | self._casts
+        inputs = list(map(get_gradient_edge, leaves))
+        inputs += [edge for edge, source in targets.items() if needed is None or source in needed]
         if not inputs:
             return ()
         create_graph = torch.is_grad_enabled()
@@ -281,7 +296,7 @@ class InnerGraph:
             if source is None and self._cast_of and is_cast(target):
                 source = self._cast_of.get(target.next_functions[0][0])  # type: ignore[arg-type]
                 if source is not None:
-                    self._casts.append(GradientEdge(target, 0))
+                    self._casts[GradientEdge(target, 0)] = source
             if source is None:
                 yield target
             else:

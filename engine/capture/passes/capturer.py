@@ -31,8 +31,10 @@ from ..specialization import Modes, Specialization
 from ..step_function import StepFunction
 from .autocast_region import AutocastRegion, is_caching_casts
 from .autograd_graph import InnerGraph
-from .forward import WatchedForward
-from .recording import NEW_CODE, PassRecording, RecordedPasses, static_inputs_of
+from .forward import WatchedForward, sources_of
+from .hook_order import HookOrder
+from .recorded_passes import NEW_CODE, RecordedPasses
+from .recording import PassRecording, static_inputs_of
 
 _MAX_TRACES_IN_A_ROW = 6
 _MAX_SHAPE_CHANGES = 8  # Within one capture.
@@ -62,6 +64,8 @@ class PassCapturer(Capturer):
         self.region = AutocastRegion()
         self._is_unfinished = False
         self._reviewed: WeakSet[CodeTracer] = WeakSet()
+        self._hook_orders: WeakKeyDictionary[CodeTracer, HookOrder] = WeakKeyDictionary()  # Of the reviewed calls.
+        self._latest_order = HookOrder(())
         self._shape_changes: WeakKeyDictionary[CodeTracer, int] = WeakKeyDictionary()
         self._recording: Callable[[], PassRecording | None] = lambda: None
         self._interrupted: CaptureCandidate | None = None  # What to go on with if that recording never ends.
@@ -91,10 +95,11 @@ class PassCapturer(Capturer):
         return bool(matching) and not any(specialization.guards.hold() for specialization in matching)
 
     def awaits_backward(self) -> bool:
-        """Return whether a recorded forward pass may still get its backward pass."""
+        """Return whether a recorded forward pass may still get its backward pass, or hooks have yet to run."""
         recording = self._recording()
-        if recording and recording.is_wanted:
+        if (recording and recording.is_wanted) or self._latest_order.is_awaited:
             return True
+        self._latest_order.finish()
         if self._is_unfinished:
             self._is_unfinished = False
             self.unfinished_recordings += 1
@@ -123,6 +128,7 @@ class PassCapturer(Capturer):
     def forget_candidates(self) -> None:
         super().forget_candidates()
         self.stop_waiting()
+        self._latest_order.finish()
         self._interrupted = None
 
     def _find_other_shapes(self, arguments: Arguments) -> CaptureCandidate | None:
@@ -168,6 +174,9 @@ class PassCapturer(Capturer):
         return super()._trace(arguments, modes, reason)
 
     def _record(self, specialization: Specialization, arguments: Arguments, *, may_refuse: bool) -> EagerCall:
+        # The quick check passes for a new CPU storage at an old one's address, and the module must not get the blame.
+        if changed := next(specialization.guards.changed(), None):
+            return self._trace(arguments, specialization.modes, f"'{changed.label}' changes")
         self._traced_shapes.clear()
         if specialization.tracer in self._reviewed:
             return super()._record(specialization, arguments, may_refuse=may_refuse)
@@ -191,6 +200,8 @@ class PassCapturer(Capturer):
             graph_breaks = [own_failure(error)]
         if not graph_breaks:
             self._reviewed.add(specialization.tracer)
+            self._latest_order = HookOrder(sources_of(specialization, arguments.tensors))
+            self._hook_orders[specialization.tracer] = self._latest_order
             self._candidates.append(CaptureCandidate(specialization))
         return EagerCall(result, BEING_CAPTURED, graph_breaks)
 
@@ -233,7 +244,7 @@ class PassCapturer(Capturer):
             specialization, arguments, earlier, on_done, listener.on_irregular, listener.around_backward, checks=checks
         )
         self._recording, self._is_unfinished = weakref.ref(recording), True
-        return recording.forward(self.region.casts_of(specialization.shared_casts))
+        return recording.forward(self.region, self._hook_orders[specialization.tracer].finish())
 
     def _example_of(self, specialization: Specialization, arguments: Arguments) -> tuple[Arguments, Sequence[Tensor]]:
         """No batch is kept on the host, since a module's tape leaves its inputs as they are."""

@@ -1,6 +1,7 @@
 """Watches one real forward pass, and describes what it returned, what it stored and what it is differentiable by."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from ...device.torch_private import cached_cast_of, next_autograd_number, storage_identity, tensor_hooks, tensor_version
 from ...errors import GraphBreak
 from ...tape.tape import Key, Tensors, View
-from ..arguments import PACKED_SEQUENCES, Arguments
+from ..arguments import Arguments
 from ..guards.guard_set import Guard
 from ..results import as_pytree, objects_in
 from ..side_effects import SideEffects, SideEffectTracker
@@ -19,6 +20,8 @@ from ..specialization import Specialization
 from ..state_tensors import has_plain_memory
 from .autocast_region import AutocastRegion
 from .autograd_graph import InnerGraph
+from .linked_outputs import views_among
+from .module_arguments import PACKED_SEQUENCES
 
 _MAX_PADDING_BYTES = 2**26
 _SHARED_AND_DIRECT = (
@@ -93,7 +96,7 @@ class WatchedForward:
             for tensor in self._passed.tensors
         ]
 
-    def _causes(self, made: Iterable[Tensor], graph: InnerGraph) -> Iterator[str]:
+    def _causes(self, made: Collection[Tensor], graph: InnerGraph) -> Iterator[str]:
         device = self._specialization.device
         if pack_padded_sequence.__code__ in self._specialization.tracer.scopes:
             yield PACKED_SEQUENCES
@@ -109,6 +112,11 @@ class WatchedForward:
                 yield "it returns or stores a view of an argument, a parameter or a buffer. Return a clone"
             elif tensor.requires_grad and (tensor.is_leaf or tensor.retains_grad or any(tensor_hooks(tensor))):
                 yield "it returns or stores a tensor that keeps its gradient or has a hook"
+        outputs = [tensor for tensor in made if tensor.requires_grad and has_plain_memory(tensor)]
+        views = views_among(outputs)
+        if _any_overlap(tensor for index, tensor in enumerate(outputs) if index not in views):
+            # The script may change one in place at any step, and autograd would then need their base.
+            yield "two tensors that it returns or stores are views of the same elements. Return a clone"
         sources = sources_of(self._specialization, self._passed.tensors)
         shared = self._specialization.shared_casts
         used_directly = {id(sources[index]) for index in graph.edges if index < len(sources)}
@@ -126,6 +134,25 @@ class WatchedForward:
 class _ModuleEffectTracker(SideEffectTracker):
     def _argument_gradients(self) -> dict[int, tuple[bool, Tensor | None]]:
         return {}  # Autograd delivers them.
+
+
+def _any_overlap(tensors: Iterable[Tensor]) -> bool:
+    """Return whether two of the tensors have an element in common. The halves from `chunk` have none."""
+    by_storage: dict[int, list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        by_storage[storage_identity(tensor)].append(tensor)
+    for first, *others in by_storage.values():
+        if not others:
+            continue
+        if any(other.itemsize != first.itemsize for other in others):
+            return True
+        is_taken = torch.zeros(first.untyped_storage().nbytes() // first.itemsize, dtype=torch.bool, device="cpu")
+        for tensor in (first, *others):
+            elements = is_taken.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            if elements.any():
+                return True
+            elements.fill_(True)
+    return False
 
 
 def sources_of(specialization: Specialization, arguments: Sequence[Tensor]) -> list[Tensor]:

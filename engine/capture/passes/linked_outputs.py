@@ -7,20 +7,42 @@
 A link usually passes its gradient to the one node, and nothing to the logits. But the script may ask for the logits'
 own gradient at any step, with a hook, `retain_grad` or `autograd.grad`. The forward pass is then computed again, and
 the link and the node each differentiate their part of it.
+
+If an output is a view of another, its link returns a real view. So autograd itself handles a change in place to either.
 """
 
 import weakref
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from ...device.torch_private import backward_has_inputs, live_gradient_hooks
+from ...device.torch_private import backward_has_inputs, live_gradient_hooks, set_view_kind, view_base, view_kind
 from ...errors import GraphBreak
 from .autograd_graph import BackwardPass, Gradients, OutputUses, behind_one_node
 
 INNER_GRADIENT = GraphBreak("the script takes the gradient of one of its outputs, from which another is computed")
+
+
+class OutputView(NamedTuple):
+    base: int  # The index of the output that it is a view of.
+    kind: Any
+
+
+def views_among(outputs: Sequence[Tensor]) -> dict[int, OutputView]:
+    """Return, by their indices, the outputs that are views of another, with the same type of elements."""
+    indices = {id(output): index for index, output in enumerate(outputs)}
+    views = {}
+    for index, output in enumerate(outputs):
+        base = view_base(output)
+        if id(base) in indices and _element_type(outputs[indices[id(base)]]) == _element_type(output):
+            views[index] = OutputView(indices[id(base)], view_kind(output))
+    return views
+
+
+def _element_type(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
 class CuttableBackwardPass(BackwardPass, Protocol):
@@ -65,19 +87,26 @@ class _LinkedCall:
 
 class _OutputLink(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, link: tuple[_LinkedCall, int, Sequence[int]], output: Tensor, *_used: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, link: tuple[_LinkedCall, int, Sequence[int]], bases: list[Tensor], output: Tensor, *_used: Tensor
+    ) -> Tensor:
+        """`bases` holds the output's base, if that is an output too."""
         ctx.link = link
         ctx.set_materialize_grads(False)
-        return output.detach()
+        return bases[0].as_strided(output.shape, output.stride(), output.storage_offset()) if bases else output.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         call, index, used = ctx.link
-        return None, gradient, *call.gradients_of_uses(index, gradient, used)
+        return None, None, gradient, *call.gradients_of_uses(index, gradient, used)
 
 
 def with_history(
-    outputs: list[Tensor], uses: OutputUses, edges: Sequence[Tensor], backward_pass: CuttableBackwardPass
+    outputs: list[Tensor],
+    uses: OutputUses,
+    views: Mapping[int, OutputView],
+    edges: Sequence[Tensor],
+    backward_pass: CuttableBackwardPass,
 ) -> Sequence[Tensor]:
     """Return the outputs with a history that leads to the tensors in `edges`, and to each other as `uses` says."""
     if not uses:
@@ -85,6 +114,10 @@ def with_history(
     call = _LinkedCall(backward_pass, len(outputs))
     attached = list(behind_one_node(outputs, edges, call))
     for index, used in uses:
-        attached[index] = _OutputLink.apply((call, index, used), attached[index], *(attached[other] for other in used))
+        bases = [attached[views[index].base]] if index in views else []
+        inputs = attached[index], *(attached[other] for other in used)
+        attached[index] = _OutputLink.apply((call, index, used), bases, *inputs)
+        if bases:
+            set_view_kind(attached[index], views[index].kind)
     call.requests = GradientRequests([attached[index] for index in {other for _, used in uses for other in used}])
     return attached

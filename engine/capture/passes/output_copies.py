@@ -9,7 +9,7 @@ from ...tape.tape import Key, Tensors, View, bytes_over, tensor_over
 
 
 class OutputCopier:
-    """The copies have the outputs' strides and offsets, and share memory wherever those do."""
+    """The copies have the outputs' strides and offsets, and share memory and a version wherever those share memory."""
 
     def __init__(self, views: Mapping[Key, View], buffer_bytes: Mapping[int, int]) -> None:
         by_buffer: dict[int, dict[View, list[Key]]] = defaultdict(lambda: defaultdict(list))
@@ -29,7 +29,9 @@ class OutputCopier:
         copies = {key: outputs[key].clone() for key in self._whole}
         for views in self._shared:
             any_key = next(iter(views.values()))[0]
-            storage = bytes_over(outputs[any_key].untyped_storage()).clone().untyped_storage()
+            memory = bytes_over(outputs[any_key].untyped_storage()).clone()
             for view, keys in views.items():
-                copies |= dict.fromkeys(keys, tensor_over(storage, view))
+                copy = memory.detach()
+                copy.data = tensor_over(memory.untyped_storage(), view)
+                copies |= dict.fromkeys(keys, copy)
         return copies

@@ -9,20 +9,26 @@ So each pass runs exactly once, and the script gets eager's results whatever com
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...device.torch_private import backward_keeps_graph, count_cuda_reseedings, is_batched, tensor_version
+from ...device.torch_private import (
+    backward_has_inputs,
+    backward_keeps_graph,
+    count_cuda_reseedings,
+    tensor_version,
+    versions_of,
+)
 from ...errors import GraphBreak
 from ...runs.run import Check
 from ...runtime.passes import load_gradient
 from ...runtime.step import default_generators
-from ...tape.effects import accesses, persistent_writes
+from ...tape.effects import persistent_writes
 from ...tape.passes import split_passes
 from ...tape.tape import Key, Tensors
 from ..argument_copies import ArgumentCopies
@@ -30,69 +36,39 @@ from ..arguments import Arguments
 from ..collectives import collectives_on
 from ..data_dependent_reads import ClassifiedReads, classify_reads
 from ..random_draws import is_rewind
-from ..recorded_call import RecordedCall, note_written_state, recordings_differ, unrecorded_call
+from ..recorded_call import RecordedCall, note_written_state, unrecorded_call
 from ..recorder import Recorder, Recording, own_failure
 from ..replayable import has_rnn_dropout, unsupported_operations
 from ..source_lines import call_step
 from ..specialization import Specialization
+from ..state_tensors import watching_for_changes
 from ..watchers import HiddenWriteDetector, Watcher
-from .autocast_region import casting_anew
-from .autograd_graph import Gradients, InnerGraph, OutputUses
+from .autocast_region import AutocastRegion, casting_anew
+from .autograd_graph import Gradients, InnerGraph, needed_sources
 from .forward import ForwardOutcome, WatchedForward, empty_with_strides, sources_of
-from .linked_outputs import INNER_GRADIENT, with_history
+from .hook_order import EdgeTargets
+from .linked_outputs import INNER_GRADIENT, views_among, with_history
 from .observation import PassObservation
 from .output_copies import OutputCopier
 from .python_stores import PythonStores
 from .recomputation import RepeatableForward
-
-DOUBLE_BACKWARD = GraphBreak("its gradients are differentiated again, with create_graph=True")
-REPEATED_BACKWARD = GraphBreak("several backward passes go through one forward pass")
-BATCHED_BACKWARD = GraphBreak("its backward pass is vectorized, as with is_grads_batched=True")
-OTHER_BACKWARD = GraphBreak("which of its outputs get a gradient, or in what layout, changes from one call to the next")
-CHANGED_STATE = GraphBreak("its backward pass runs Python, and what that may read changes after the forward pass")
-NEW_CODE = GraphBreak("it runs other code than before")
-
-FREED_GRAPH = (
-    "Trying to backward through the graph a second time. Saved intermediate values of the graph are freed when you "
-    "call .backward() or autograd.grad(). Specify retain_graph=True if you need to backward through the graph a second "
-    "time."
+from .recorded_passes import (
+    BATCHED_BACKWARD,
+    CHANGED_STATE,
+    DOUBLE_BACKWARD,
+    EDITED_WEIGHTS,
+    FREED_GRAPH,
+    NEW_CODE,
+    REPEATED_BACKWARD,
+    REPLACED_DATA,
+    BackwardSignature,
+    RecordedPasses,
+    are_batched,
+    backward_causes,
+    flowing_edges,
+    passes_differ,
 )
-
-_MAX_EXTRA_GRADIENT_BYTES = 2**28
-
-
-@dataclass(frozen=True)
-class BackwardSignature:
-    """What a backward pass must be like for its recording to hold."""
-
-    strides: tuple[tuple[int, ...] | None, ...]  # Of each output's gradient, or None for an output that has none.
-    is_under_autocast: bool
-
-    @classmethod
-    def of(cls, output_gradients: Gradients, device: torch.device) -> "BackwardSignature":
-        strides = tuple(None if gradient is None else gradient.stride() for gradient in output_gradients)
-        return cls(strides, torch.is_autocast_enabled(device.type))
-
-    def covers(self, other: "BackwardSignature") -> bool:
-        """Return whether a replay can take the other's gradients, if need be by copying them to its own layout."""
-        if self == other:
-            return True
-        for own, given in zip(self.strides, other.strides, strict=True):
-            if own != given and (own is None or given is None or 0 in own):
-                return False
-        return self.is_under_autocast == other.is_under_autocast
-
-
-@dataclass(frozen=True, kw_only=True)
-class RecordedPasses(RecordedCall):
-    differentiable: tuple[Key, ...]  # The outputs of the node.
-    output_uses: OutputUses
-    has_separate_outputs: bool
-    edges: tuple[int, ...]  # For each edge of the node, its index in `sources_of`.
-    gradient_keys: tuple[Key | None, ...]  # For each edge, the tape's output, or None if no gradient flows along it.
-    backward_signature: BackwardSignature
-    reseedings: int | None  # `count_cuda_reseedings()`, if a cuDNN RNN's dropout makes the tape depend on that.
-    backward_runs_python: bool  # As a checkpoint, a hook or a custom Function does. The guards then apply to it too.
+from .script_edits import ModuleState, ScriptTensors, versioned
 
 
 class PassRecording:
@@ -123,12 +99,10 @@ class PassRecording:
         self._backward_passes = 0
         self._recording_s = 0.0
 
-    def forward(self, casts: Sequence[Tensor]) -> Any:
-        """Run the forward pass, and return its result. Only the module's own errors are raised.
-
-        `casts` are autocast's for the specialization's `shared_casts`.
-        """
+    def forward(self, region: AutocastRegion, hook_order: tuple[int, ...]) -> Any:
+        """Run the forward pass, and return its result. Only the module's own errors are raised."""
         specialization, arguments = self._specialization, self._arguments
+        self._hook_order = hook_order
         started = time.perf_counter()
         coverage = specialization.tracer.coverage
         try:
@@ -137,6 +111,7 @@ class PassRecording:
             self._refuse([own_failure(error)])
             return specialization.step.function(*arguments.args, **arguments.kwargs)
         with (
+            watching_for_changes(self._inputs) as changed_inputs,
             casting_anew(specialization.shared_casts),
             self._recorder.active(locate_python_random=specialization.draws_python_random),
             specialization.guards.watching_iterators() as advanced_iterators,
@@ -146,16 +121,18 @@ class PassRecording:
         try:
             outcome = watched.finish(result, advanced_iterators)
             graph_breaks = [*outcome.graph_breaks, *copies.graph_breaks]
+            if changed_inputs and not graph_breaks:
+                graph_breaks = [GraphBreak("it changes an argument in place")]
             if not graph_breaks and specialization.tracer.coverage != coverage:
                 graph_breaks = [NEW_CODE]  # It may have kept a tensor of the inner graph where no guard looks.
             if outcome.differentiable and not graph_breaks:
-                result = self._finish_forward(arguments, outcome, casts)
+                result = self._finish_forward(arguments, outcome, region)
                 self._recording_s = time.perf_counter() - started
                 return result
         except Exception as error:  # noqa: BLE001 - it becomes a graph break.
             graph_breaks = [own_failure(error)]
         self._refuse(graph_breaks or [GraphBreak("it returns nothing that has a gradient")])
-        self._reconnect(arguments)
+        self._reconnect(arguments, changed_inputs)
         return (
             outcome.side_effects.apply(arguments, outcome.made.__getitem__, clone_tensors=False) if outcome else result
         )
@@ -166,28 +143,46 @@ class PassRecording:
         if torch.is_grad_enabled() and self._repeatable:
             self._on_irregular(DOUBLE_BACKWARD)
             self._release()
-            return self._repeatable.differentiate(output_gradients, self._graph.edges)
+            return self._repeatable.repeat().differentiate(output_gradients, self._graph.edges)
         if self._backward_passes > 1:
             self._on_irregular(REPEATED_BACKWARD)
         elif are_batched(output_gradients):
             self._on_irregular(BATCHED_BACKWARD)
             self._release()
+        elif self._repeatable:
+            self._review_edits(self._repeatable.script)
         try:
             if self.is_wanted:
                 with self._around_backward():
                     return self._record_backward(output_gradients, keeps_graph=keeps_graph)
-            return self._graph.differentiate(output_gradients, retain_graph=keeps_graph)
+            with self._with_scripts_edits():
+                needed = needed_sources(self._graph.edges)
+                return self._graph.differentiate(output_gradients, retain_graph=keeps_graph, needed=needed)
         finally:
             self._release()
             if not keeps_graph:
-                self._repeatable = None
+                self._repeatable, self._made = None, {}
 
     def backward_to_outputs(self, output_gradients: Gradients, edges: Sequence[int] | None) -> Gradients:
         if self._repeatable is None:
             raise RuntimeError(FREED_GRAPH)
         self._on_irregular(INNER_GRADIENT)
         self._release()
-        return self._repeatable.differentiate(output_gradients, edges or self._graph.edges, cut=True)
+        return self._repeatable.repeat(cut=True).differentiate(output_gradients, edges or self._graph.edges)
+
+    def _review_edits(self, script: ScriptTensors) -> None:
+        self._edits = script.edits()
+        if script.have_moved():
+            self._refuse([REPLACED_DATA])
+        elif self._edits & script.state.read_only:
+            self._refuse([EDITED_WEIGHTS])
+        elif self._edits and backward_has_inputs() and needed_sources(self._graph.edges) != set(self._graph.edges):
+            self._release()  # A recording differentiates by all sources, which may be an error where eager's is not.
+
+    def _with_scripts_edits(self) -> AbstractContextManager[None]:
+        if self._repeatable is None:
+            return nullcontext()
+        return self._repeatable.script.edits_applied_to(self._inputs, self._made)
 
     def _prepare(self, arguments: Arguments) -> tuple[ArgumentCopies, WatchedForward]:
         """Copy the arguments to new memory, since several calls may wait for their backward passes at once."""
@@ -201,6 +196,8 @@ class PassRecording:
         self._input_versions = list(map(tensor_version, self._inputs))
         self._example = arguments.with_tensors([tensor.detach() for tensor in self._inputs])
         passed = self._passed = arguments.with_tensors(self._inputs)
+        self._reachable = versioned(tensor for tensor, _ in specialization.guards.tensors)
+        self._versions_before = versions_of(self._reachable)
         self._observation = PassObservation(device, will_check=self._checks)
         watchers: list[Watcher] = [self._observation]
         self._hidden_writes = None
@@ -220,15 +217,16 @@ class PassRecording:
         copies.use(passed)
         return copies, WatchedForward(specialization, passed, arguments)
 
-    def _finish_forward(self, arguments: Arguments, outcome: ForwardOutcome, casts: Sequence[Tensor]) -> Any:
+    def _finish_forward(self, arguments: Arguments, outcome: ForwardOutcome, region: AutocastRegion) -> Any:
         """Return the call's result behind one node."""
         specialization = self._specialization
         self._outcome: ForwardOutcome | None = outcome
-        self._graph = outcome.graph
+        self._graph, self._made = outcome.graph, outcome.made
         with torch.no_grad():
             recorded = self._recorder.finish(outcome.made)
             self._reseedings = count_cuda_reseedings() if any(map(has_rnn_dropout, recorded.tape.operations)) else None
             self._observation.end_forward(recorded.tape, outcome.made)
+            self._state = ModuleState(self._reachable, self._versions_before, recorded.tape)
             reads = self._reads_in(recorded)
             # The boundary reads all that must be complete when the forward pass ends, so that no rewrite delays it.
             written = map(self._recorder.view, persistent_writes(recorded.tape))
@@ -239,21 +237,22 @@ class PassRecording:
             elif len(specialization.stored) > self._stored_count:
                 self._rebuild_guards()
             outputs = OutputCopier(recorded.tape.outputs, recorded.tape.buffer_bytes)(outcome.made)
+        edges = EdgeTargets(specialization, outcome.graph.edges, self._hook_order)(arguments.tensors, region)
+        self._output_uses = outcome.graph.output_uses()
+        self._output_views = views_among([outcome.made[key] for key in outcome.differentiable])
+        differentiable = [outputs[key] for key in outcome.differentiable]
+        attached = with_history(differentiable, self._output_uses, self._output_views, edges, self)
+        outputs |= zip(outcome.differentiable, attached, strict=True)
         device_type = specialization.device.type
         self._repeatable = RepeatableForward(
             specialization,
             self._example,
             self._example.tensors,
-            [tensor if tensor.requires_grad else None for tensor in arguments.tensors],
+            ScriptTensors(self._state, arguments.tensors, outputs, kept=outputs),
             self._observation.before_forward,
             self._observation.before_forward.tensors,
             torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None,
         )
-        sources = [*sources_of(specialization, arguments.tensors), *casts]
-        edges = [sources[index] for index in outcome.graph.edges]
-        self._output_uses = outcome.graph.output_uses()
-        attached = with_history([outputs[key] for key in outcome.differentiable], self._output_uses, edges, self)
-        outputs |= zip(outcome.differentiable, attached, strict=True)
         return outcome.side_effects.apply(arguments, outputs.__getitem__, clone_tensors=False)
 
     def _record_backward(self, output_gradients: Gradients, *, keeps_graph: bool) -> Gradients:
@@ -271,8 +270,13 @@ class PassRecording:
             self._recorder.start_backward(self._results, [item for item in given if item is not None])
         except Exception as error:  # noqa: BLE001 - it becomes a graph break.
             self._refuse([own_failure(error)])
-            return self._graph.differentiate(output_gradients, retain_graph=keeps_graph)
-        with self._recorder.active(calls_layers=False), guards.watching_iterators() as advanced_iterators:
+            with self._with_scripts_edits():
+                return self._graph.differentiate(output_gradients, retain_graph=keeps_graph)
+        with (
+            self._with_scripts_edits(),
+            self._recorder.active(calls_layers=False),
+            guards.watching_iterators() as advanced_iterators,
+        ):
             gradients = call_step(partial(self._graph.differentiate, given, retain_graph=keeps_graph))
         try:
             runs_python = tracer.step_calls > step_calls
@@ -291,7 +295,7 @@ class PassRecording:
             self._recording_s += time.perf_counter() - started
             specialization.load_inputs(self._passed)
             if self._earlier and not graph_breaks and self._earlier.reads.values == call.reads.values:
-                graph_breaks += _differences(self._earlier, call)
+                graph_breaks += passes_differ(self._earlier, call)
             call = replace(call, graph_breaks=tuple(graph_breaks))
             if self._checks and not graph_breaks:
                 call = replace(call, observation=self._check(call, output_gradients, gradients))
@@ -335,48 +339,27 @@ class PassRecording:
             static_gradients={},
             differentiable=outcome.differentiable,
             output_uses=self._output_uses,
+            output_views=self._output_views,
             has_separate_outputs=graph.has_separate_outputs(),
             edges=tuple(edges),
             gradient_keys=tuple(keys),
             backward_signature=BackwardSignature.of(output_gradients, specialization.device),
             reseedings=self._reseedings,
             backward_runs_python=runs_python,
+            keeps_graph=backward_keeps_graph(),
+            state=self._state,
+            harmless_edits=self._edits,
+            hook_order=self._hook_order,
         )
         graph_breaks = list(self._breaks_in(recorded, reads))
         if not graph_breaks:  # Otherwise the tape may be incomplete.
-            graph_breaks += map(GraphBreak, self._backward_causes(call, output_gradients))
+            graph_breaks += map(GraphBreak, backward_causes(call, graph, output_gradients))
             graph_breaks += note_written_state(call, self._arguments)
         return replace(call, graph_breaks=tuple(graph_breaks))
 
-    def _backward_causes(self, call: RecordedPasses, output_gradients: Gradients) -> Iterator[str]:
-        tape = call.tape
-        _, backward = split_passes(tape)
-        written = {access.buffer for operation in backward for access in accesses(operation, tape) if access.writes}
-        if not backward or not any(call.gradient_keys):
-            yield "its backward pass computes nothing"
-        if not written.isdisjoint(view.buffer for view in call.reads.speculations):
-            yield "its backward pass reads a tensor's value in Python"
-        if call.changed_inputs:
-            yield "it changes an argument in place"
-        if not tape.kept.isdisjoint(tape.persistent):
-            yield "an output or a gradient is a view of a tensor that it did not make"
-        has_gradient = {source for source, key in zip(call.edges, call.gradient_keys, strict=True) if key}
-        for index, gradient in enumerate(output_gradients):
-            if gradient is None and (sources := self._graph.sources_of([index])) and sources.isdisjoint(has_gradient):
-                yield "it has independent outputs, and one backward pass goes through only some of them"
-        sizes_bytes = [
-            (source, tape.outputs[key].count * tape.outputs[key].dtype.itemsize) for source, key in _flowing(call)
-        ]
-        extra_bytes = sum(size for _, size in sizes_bytes) - sum(dict(sizes_bytes).values())
-        if extra_bytes > max(_MAX_EXTRA_GRADIENT_BYTES, sum(dict(sizes_bytes).values())):
-            yield (
-                "it uses its parameters so many times that their gradients would need too much memory to be added up "
-                "in eager's order. Allow another order, with fusion"
-            )
-
     def _check(self, call: RecordedPasses, output_gradients: Gradients, gradients: Gradients) -> Check:
         computed = (gradient for gradient in gradients if gradient is not None)
-        by_key = dict(zip((key for _, key in _flowing(call)), computed, strict=True))
+        by_key = dict(zip((key for _, key in flowing_edges(call)), computed, strict=True))
         given = [gradient for gradient in output_gradients if gradient is not None]
         return self._observation.check(call.tape, given, by_key, self._specialization.step.description)
 
@@ -396,7 +379,7 @@ class PassRecording:
     def _rebuild_guards(self) -> None:
         self._specialization.rebuild_guards(self._arguments, self._passed)
 
-    def _reconnect(self, arguments: Arguments) -> None:
+    def _reconnect(self, arguments: Arguments, changed_inputs: Sequence[Tensor]) -> None:
         """Have the script's own backward pass go through the inner graph, and from there to the real arguments."""
 
         def pass_on(original: Tensor, leaf: Tensor) -> None:
@@ -408,6 +391,8 @@ class PassRecording:
         ):
             if tensor_version(copy) != version:
                 original.copy_(copy if copied is original else copy.detach())
+            elif any(changed is copy for changed in changed_inputs):
+                original.data.copy_(copy.data)
             if copied is not original and copied.requires_grad:
                 copied.register_post_accumulate_grad_hook(partial(pass_on, original))
 
@@ -422,27 +407,11 @@ class PassRecording:
         self._outcome = None
 
 
-def are_batched(gradients: Gradients) -> bool:
-    return any(gradient is not None and is_batched(gradient) for gradient in gradients)
-
-
 def static_inputs_of(specialization: Specialization, arguments: Arguments) -> list[Tensor]:
     """Return the buffers from which the specialization's tapes read their arguments, making them if need be."""
     if not specialization.inputs:
         specialization.inputs = [empty_with_strides(tensor.detach()) for tensor in arguments.tensors]
     return specialization.inputs
-
-
-def _differences(first: RecordedPasses, second: RecordedPasses) -> Iterator[GraphBreak]:
-    if (first.edges, first.backward_signature) == (second.edges, second.backward_signature):
-        yield from recordings_differ(first, second)
-    else:
-        yield OTHER_BACKWARD
-
-
-def _flowing(call: RecordedPasses) -> list[tuple[int, Key]]:
-    """Return the source and the output of each edge along which a gradient flows."""
-    return [(source, key) for source, key in zip(call.edges, call.gradient_keys, strict=True) if key]
 
 
 def _copy_of(gradient: Tensor) -> Tensor:

@@ -20,10 +20,11 @@ import torch
 from torch import Tensor
 
 from ...activity import logger
-from ...capture.arguments import Arguments, ModuleArguments
+from ...capture.arguments import Arguments
 from ...capture.capturer import BEING_CAPTURED, OTHER_VALUE, EagerCall, ObservedCall
 from ...capture.passes.capturer import PassCapturer, RecordingListener, keeps_changing
-from ...capture.passes.recording import OTHER_BACKWARD
+from ...capture.passes.module_arguments import ModuleArguments
+from ...capture.passes.recorded_passes import OTHER_BACKWARD
 from ...capture.recorded_call import RecordedCall
 from ...capture.recorder import own_failure
 from ...capture.results import objects_in
@@ -39,10 +40,11 @@ from ...spec.schedules import AUTO, ScheduleSpec
 from ..cache import MAX_FAILED_SPECULATIONS, NO_MEMORY, OTHER_PATH, ReplayCache
 from ..cache_entry import FailedSpeculation
 from .call_kind import CallKind
-from .entry import ActivationMemory, PassEntry, ReplayedCall, StartedPasses
+from .entry import PassEntry, StartedPasses
 from .memory_room import MemoryRoom
 from .probe import Probe
 from .real_call import RealCall
+from .replayed_call import ActivationMemory, ReplayedCall
 from .timings import CallTimings, PassTimes
 
 _TOO_MANY_PENDING = "too many of its calls were waiting for their backward pass"
@@ -185,11 +187,10 @@ class PassCache(ReplayCache):
             return self._call_eagerly(arguments, NO_MEMORY if memory is self._pool else _TOO_MANY_PENDING)
         times = self._times_to_take(kind, arguments)
         around_backward = partial(self._measuring, "backward", times.backward if times else None)
-        replayed = ReplayedCall(started, memory, arguments, partial(self._on_recomputed, kind), around_backward)
+        replayed = ReplayedCall(started, memory, partial(self._on_recomputed, kind), around_backward)
         try:
             with self._budget.replaying(), self._measuring("forward", times.forward if times else None, started_s):
-                casts = self._capturer.region.casts_of(entry.specialization.shared_casts)
-                result = started.forward(arguments, casts, replayed)
+                result = started.forward(arguments, self._capturer.region, replayed)
         except FailedSpeculation:
             replayed.release()  # The module runs outside this block, so that its own errors do not mention this one.
         else:

@@ -1,9 +1,9 @@
 """A module's cache entry. It has one executor for each of its calls that wait for a backward pass at the same time."""
 
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,25 +12,19 @@ from torch import Tensor
 from ...capture.arguments import Arguments
 from ...capture.capturer import CapturedCall
 from ...capture.data_dependent_reads import exact_value
+from ...capture.passes.autocast_region import AutocastRegion
 from ...capture.passes.autograd_graph import Gradients
 from ...capture.passes.forward import empty_with_strides, sources_of
-from ...capture.passes.linked_outputs import INNER_GRADIENT, with_history
+from ...capture.passes.hook_order import EdgeTargets
+from ...capture.passes.linked_outputs import with_history
 from ...capture.passes.output_copies import OutputCopier
 from ...capture.passes.recomputation import RepeatableForward
-from ...capture.passes.recording import (
-    BATCHED_BACKWARD,
-    CHANGED_STATE,
-    DOUBLE_BACKWARD,
-    FREED_GRAPH,
-    OTHER_BACKWARD,
-    REPEATED_BACKWARD,
-    BackwardSignature,
-    RecordedPasses,
-    are_batched,
-)
+from ...capture.passes.recorded_passes import RecordedPasses
+from ...capture.passes.script_edits import ScriptTensors
 from ...capture.random_draws import is_rewind
-from ...device.torch_private import backward_keeps_graph, count_cuda_reseedings, storage_identity
-from ...errors import GraphBreak
+from ...checks.agreement import check_against_outcome
+from ...checks.digests import Digests, digests_of
+from ...device.torch_private import count_cuda_reseedings, storage_identity
 from ...planning.races import check_races
 from ...runtime.cuda_graph import GraphPool
 from ...runtime.passes import PassExecutor
@@ -44,17 +38,10 @@ from ..cache_entry import CacheEntry, FailedSpeculation
 from ..compiled_program import CompiledProgram
 from ..shared_gradients import GradientMemory
 from .gradient_delivery import GradientDelivery
+from .replayed_call import ActivationMemory, BackwardFacts, ReplayedCall
 
 _RECORDINGS_PER_AUDIT = 4  # An audit also checks its recording, and starts the executors again.
 _MIN_AUDIT_S = 0.5
-
-
-class ActivationMemory(GraphPool):
-    """Memory for the activations of one call at a time, whatever its cache entry."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.user: Callable[[], ReplayedCall | None] = _nobody  # A weak reference.
 
 
 class PassEntry(CacheEntry):
@@ -80,6 +67,21 @@ class PassEntry(CacheEntry):
         self.written = persistent_writes(call.tape)
         forward, backward = split_passes(call.tape)
         self.rewinds_in_backward = any(map(is_rewind, backward))
+        # What the backward pass reads of the script's tensors is copied again, in case it was changed through `.data`.
+        read = _read_in_backward(call.tape)
+        read_storages = _storages(call.tape, read)
+        inputs = enumerate(self.specialization.inputs)
+        self.inputs_read = [index for index, static in inputs if storage_identity(static) in read_storages]
+        outputs = call.tape.outputs.items()
+        self.results_read = {key for key, view in outputs if key.kind != "gradient" and view.buffer in read}
+        recomputed = _storages(compiled.main.tape, _read_in_backward(compiled.main.tape)) - read_storages
+        self.backward_facts = BackwardFacts(
+            harmless_edits=call.harmless_edits,
+            recomputes_from=frozenset(
+                index for index, tensor in enumerate(call.state.tensors) if storage_identity(tensor) in recomputed
+            ),
+            has_kept_graph=call.keeps_graph,
+        )
         self.generators: Sequence[torch.Generator] = ()
         if any(map(draws_random, forward)):
             self.generators = (default_generators(call.tape.device)[-1], *call.tape.generators)
@@ -123,6 +125,7 @@ class StartedPasses:
     def __init__(self, entry: PassEntry, pool: GraphPool) -> None:
         call, segment, program = entry.call, entry.compiled.main, entry.captured.program
         self.call = call
+        self.backward_facts = entry.backward_facts
         self.inputs = [empty_with_strides(static) for static in entry.specialization.inputs]
         pairs = zip(entry.specialization.inputs, self.inputs, strict=True)
         moved = {storage_identity(static): own.untyped_storage() for static, own in pairs}
@@ -131,12 +134,10 @@ class StartedPasses:
             for buffer, storage in segment.tape.persistent.items()
         }
         tape = replace(segment.tape, persistent=persistent)
-        self._compiled_keys = keys = entry.compiled_keys
+        keys = entry.compiled_keys
         self._gradient_keys = [key and keys[key] for key in call.gradient_keys]
         sources = sources_of(entry.specialization, self.inputs)
-        self._argument_edges = [source for source in call.edges if source < len(self.inputs)]
-        self._parameter_edges = [sources[source] for source in call.edges if len(self.inputs) <= source < len(sources)]
-        self._cast_edges = [source - len(sources) for source in call.edges if source >= len(sources)]
+        self._edge_targets = EdgeTargets(entry.specialization, call.edges, call.hook_order)
         sources += entry.specialization.shared_casts
         edges = list(zip(self._gradient_keys, call.edges, strict=True))
         parameters = {
@@ -147,14 +148,15 @@ class StartedPasses:
         self._delivery = GradientDelivery(tape, parameters, entry.gradient_memory)
         results = {key: tape.outputs[keys[key]] for key in call.tape.outputs if key.kind != "gradient"}
         others = {key: tape.outputs[key] for key in self._gradient_keys if key and key not in self._delivery.keys}
-        self._result_keys = list(results)
+        self._result_keys = {key: keys[key] for key in results}
+        self._inputs_read, self._results_read = entry.inputs_read, entry.results_read
         self._copy_results = OutputCopier(results, tape.buffer_bytes)
         self._copy_gradients = OutputCopier(others, tape.buffer_bytes)
         self._speculations = entry.speculations
         self._rewinds_in_backward = entry.rewinds_in_backward
         self._running_modes = program.running_modes
         self._example, self._autocast_dtype = entry.captured.example, entry.captured.autocast_dtype
-        self._written = entry.written
+        self._written, self._precision = entry.written, program.precision
         # On a CPU, bad data makes an operator raise. The script may catch that, and go on from eager's state.
         self._may_fail = bool(self._speculations) or tape.device.type == "cpu"
         saved = _forward_writes(call.tape) if self._may_fail else _state_that_decides_results(call.tape)
@@ -163,7 +165,7 @@ class StartedPasses:
         check_races(segment.graph, segment.plan)
         self.executor = PassExecutor(self._delivery.tape, segment.plan, pool if tape.device.type == "cuda" else None)
 
-    def forward(self, arguments: Arguments, casts: Sequence[Tensor], replayed: "ReplayedCall") -> Any:
+    def forward(self, arguments: Arguments, region: AutocastRegion, replayed: ReplayedCall) -> Any:
         """Replay the forward pass, and return the call's result. Raises FailedSpeculation."""
         call = self.call
         for static, tensor in zip(self.inputs, arguments.tensors, strict=True):
@@ -171,12 +173,17 @@ class StartedPasses:
         if self._save_state:
             self._save_state()
         outputs = self._run_forward()
-        keys = self._compiled_keys
-        results = self._copy_results({key: outputs[keys[key]] for key in self._result_keys})
-        edges = [*map(arguments.tensors.__getitem__, self._argument_edges), *self._parameter_edges]
-        edges += map(casts.__getitem__, self._cast_edges)
-        attached = with_history([results[key] for key in call.differentiable], call.output_uses, edges, replayed)
+        call.state.note_replay()
+        statics = {key: outputs[compiled_key] for key, compiled_key in self._result_keys.items()}
+        results = self._copy_results(statics)
+        edges = self._edge_targets(arguments.tensors, region)
+        differentiable = [results[key] for key in call.differentiable]
+        attached = with_history(differentiable, call.output_uses, call.output_views, edges, replayed)
         results.update(zip(call.differentiable, attached, strict=True))
+        script = replayed.script = ScriptTensors(call.state, arguments.tensors, results, self._results_read)
+        replayed.results = statics
+        replayed.reloads = [(self.inputs[index], script.argument_values[index]) for index in self._inputs_read]
+        replayed.reloads += [(statics[key], value) for key, value in script.output_values.items()]
         return call.side_effects.apply(arguments, results.__getitem__, clone_tensors=False)
 
     def backward(self, output_gradients: Gradients) -> Gradients:
@@ -190,16 +197,29 @@ class StartedPasses:
         gradients |= self._copy_gradients(outputs)
         return [key and gradients[key] for key in self._gradient_keys]
 
-    def repeatable(self, originals: Sequence[Tensor | None]) -> RepeatableForward:
+    def repeatable(self, script: ScriptTensors, results: Tensors) -> RepeatableForward:
+        """`results` are the replayed forward pass's own, which the script cannot have changed."""
         return RepeatableForward(
             self.call.specialization,
             self._example,
             self.inputs,
-            originals,
+            script,
             self._state_before,
             self._written,
             self._autocast_dtype,
+            partial(self._gives_other_results, results),
         )
+
+    def _gives_other_results(self, results: Tensors) -> bool:
+        """Replay the forward pass again, and compare. That leaves the same activations, but changes the state."""
+
+        def replay() -> Digests:
+            self._state_before.restore()
+            with self._running_modes():
+                outputs = self.executor.forward()
+            return digests_of({key: outputs[compiled_key] for key, compiled_key in self._result_keys.items()})
+
+        return not check_against_outcome(digests_of(results), replay, self._precision, "the first replay").passed
 
     def _run_forward(self) -> Tensors:
         try:
@@ -225,75 +245,9 @@ class StartedPasses:
         return current
 
 
-class ReplayedCall:
-    """One replayed forward pass. It keeps its memory until its backward pass has run, or its graph is dropped."""
-
-    def __init__(
-        self,
-        started: StartedPasses,
-        memory: ActivationMemory,
-        arguments: Arguments,
-        on_irregular: Callable[[GraphBreak], None],
-        around_backward: Callable[[], AbstractContextManager[object]],
-    ) -> None:
-        self.started: StartedPasses | None = started
-        self._memory = memory
-        self._originals = [tensor if tensor.requires_grad else None for tensor in arguments.tensors]
-        self._on_irregular = on_irregular
-        self._around_backward = around_backward
-        self._has_activations = True
-        memory.user = weakref.ref(self)
-
-    def backward(self, output_gradients: Gradients) -> Gradients:
-        started = self.started
-        if started is None:
-            raise RuntimeError(FREED_GRAPH)
-        if graph_break := self._why_not_replayable(started.call, output_gradients):
-            self._on_irregular(graph_break)
-            gradients = started.repeatable(self._originals).differentiate(output_gradients, started.call.edges)
-        else:
-            self._has_activations = False
-            with self._around_backward():
-                gradients = started.backward(output_gradients)
-        may_get_another = started.call.has_separate_outputs and any(item is None for item in output_gradients)
-        if not (may_get_another or backward_keeps_graph()):
-            self.release()
-        return gradients
-
-    def backward_to_outputs(self, output_gradients: Gradients, edges: Sequence[int] | None) -> Gradients:
-        started = self.started
-        if started is None:
-            raise RuntimeError(FREED_GRAPH)
-        self._on_irregular(INNER_GRADIENT)
-        repeatable = started.repeatable(self._originals)
-        return repeatable.differentiate(output_gradients, edges or started.call.edges, cut=True)
-
-    def release(self) -> None:
-        self.started = None
-        self._originals = []
-        self._memory.user = _nobody
-
-    def _why_not_replayable(self, call: RecordedPasses, output_gradients: Gradients) -> GraphBreak | None:
-        if torch.is_grad_enabled():
-            return DOUBLE_BACKWARD
-        if not self._has_activations:
-            return REPEATED_BACKWARD
-        if are_batched(output_gradients):
-            return BATCHED_BACKWARD
-        if not call.backward_signature.covers(BackwardSignature.of(output_gradients, call.tape.device)):
-            return OTHER_BACKWARD
-        if call.backward_runs_python and not call.specialization.guards.hold():
-            return CHANGED_STATE
-        return None
-
-
 def _forward_writes(tape: Tape) -> list[Tensor]:
     """Return the persistent tensors that the forward pass changes."""
     return persistent_writes(replace(tape, operations=tuple(split_passes(tape)[0])))
-
-
-def _nobody() -> None:
-    return None
 
 
 def _state_that_decides_results(tape: Tape) -> list[Tensor]:
@@ -309,3 +263,13 @@ def _state_that_decides_results(tape: Tape) -> list[Tensor]:
             continue
         used |= {access.buffer for access in touched if written != {access.buffer}}
     return [bytes_over(tape.persistent[buffer]) for buffer in changed & used & tape.persistent.keys()]
+
+
+def _read_in_backward(tape: Tape) -> set[int]:
+    """Return the buffers that the backward pass uses."""
+    return {access.buffer for operation in split_passes(tape)[1] for access in accesses(operation, tape)}
+
+
+def _storages(tape: Tape, buffers: Iterable[int]) -> set[int]:
+    """Return the identities of the persistent ones among these buffers."""
+    return {storage_identity(bytes_over(tape.persistent[buffer])) for buffer in buffers if buffer in tape.persistent}

@@ -1,6 +1,6 @@
 """Looks on at an ordinary eager call, to learn whether its backward pass can be replayed and how long it takes."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from ...capture.origins import python_random_state
 from ...capture.passes.autograd_graph import Gradients, InnerGraph, is_cast
 from ...capture.passes.linked_outputs import INNER_GRADIENT, GradientRequests
-from ...capture.passes.recording import DOUBLE_BACKWARD, REPEATED_BACKWARD
+from ...capture.passes.recorded_passes import DOUBLE_BACKWARD, REPEATED_BACKWARD
 from ...capture.results import objects_in
 from ...capture.state_tensors import has_plain_memory
 from ...checks.digests import digest_of
@@ -23,23 +22,18 @@ from ...device.torch_private import (
     backward_reaches,
     next_autograd_number,
     running_backward_pass,
-    storage_identity,
-    tensor_hooks,
     tensor_version,
     view_base,
 )
 from ...errors import GraphBreak
 from ...measure.stopwatch import Stopwatch
-from ...runtime.step import default_generators
 from .timings import PassTimes
 
 _VIEWS_AND_CASTS = ("View", "UnsafeView", "Reshape", "TBackward", "Transpose", "Permute", "Expand", "ToCopy")
-_EDITED_VIEW = GraphBreak("the script changes one of its outputs in place, and another is a view of the same tensor")
 _HIDDEN_EDIT = GraphBreak(
     "the script changes an argument or an output behind autograd's back, before the backward pass"
 )
 _UNUSED_ARGUMENT = GraphBreak("an argument with a history reaches only outputs that get no gradient. Detach it")
-_RANDOM_HOOKS = GraphBreak("hooks on its parameters draw random numbers, and a replay would call them in another order")
 
 
 class _Contents:
@@ -72,11 +66,8 @@ class Probe:
         self._backward_pass: int | None = None
         self._running: Stopwatch | None = None
         self._requests = GradientRequests(())
-        self._versions: list[tuple[Tensor, int]] = []  # Of the outputs that share memory.
         self._earlier_nodes: list[Node] = []
         self._contents: list[_Contents] = []
-        self._has_hooked_leaves = False
-        self._random_state: object = None  # When the backward pass began, if there are such hooks.
 
     def run(self, call: Callable[[], Any]) -> Any:
         first_number = next_autograd_number()
@@ -104,10 +95,7 @@ class Probe:
         computing = [node for node in graph.nodes if not node.name().startswith(_VIEWS_AND_CASTS)]
         self.launch_count = len(computing) + len(graph.other_leaves)
         self._requests = GradientRequests([outputs[index] for index in graph.feeding_outputs()])
-        shared = _sharing_memory(outputs)
-        self._versions = [(output.detach(), tensor_version(output)) for output in shared]
         self._earlier_nodes = [node for node in graph.earlier_nodes if not _casts_weight(node)]
-        self._has_hooked_leaves = any(any(tensor_hooks(leaf)) for leaf in graph.other_leaves)
         # Changing a view in place gives it a new node, which leads straight to that of its base.
         bases = (view_base(output) for output in outputs)
         for output in (*outputs, *(base for base in bases if base is not None and base.grad_fn in graph.nodes)):
@@ -126,40 +114,25 @@ class Probe:
             self._on_irregular(REPEATED_BACKWARD)
         elif self._requests:
             self._on_irregular(INNER_GRADIENT)
-        elif any(tensor_version(tensor) != version for tensor, version in self._versions):
-            self._on_irregular(_EDITED_VIEW)
         elif any(contents.has_hidden_change() for contents in self._contents):
             self._on_irregular(_HIDDEN_EDIT)
         elif not (backward_has_inputs() or all(map(backward_reaches, self._earlier_nodes))):
             self._on_irregular(_UNUSED_ARGUMENT)  # A replay's node would lead the backward pass into that history.
         else:
             self._on_backward()
-            self._random_state = _read_random_state(self._device) if self._has_hooked_leaves else None
             self._running = Stopwatch(self._device).__enter__()
         self._backward_pass = backward_pass
-        self._versions, self._earlier_nodes, self._contents = [], [], []
+        self._earlier_nodes, self._contents = [], []
 
     def _on_end(self, *_gradients: object) -> None:
         if self._running:
             self._running.__exit__()
             self._times.backward.append(self._running)
             self._running = None
-            if self._random_state and self._random_state != _read_random_state(self._device):
-                self._on_irregular(_RANDOM_HOOKS)
-
-
-def _read_random_state(device: torch.device) -> object:
-    return python_random_state(), [generator.get_state().tolist() for generator in default_generators(device)]
 
 
 def _casts_weight(node: Node) -> bool:
     return is_cast(node) and hasattr(node.next_functions[0][0], "variable")
-
-
-def _sharing_memory(tensors: list[Tensor]) -> list[Tensor]:
-    plain = list(filter(has_plain_memory, tensors))
-    counts = Counter(map(storage_identity, plain))
-    return [tensor for tensor in plain if counts[storage_identity(tensor)] > 1]
 
 
 def _watch_casts(nodes: list[Node], on_shared: Callable[[], None]) -> None:

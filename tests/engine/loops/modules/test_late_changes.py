@@ -79,13 +79,32 @@ def test_a_conjugated_output_stays_lazy(device):
     assert assert_same_as_eager(lambda: Returning(lambda _, y: torch.fft.fft(y).conj()), step, device).replays
 
 
-@pytest.mark.parametrize("outputs", [lambda _, y: (y, y[:, :2]), lambda _, y: (y[:, :4], y[:, 2:])])
-def test_an_edit_in_place_reaches_the_gradient_of_another_view(outputs, device):
+@pytest.mark.parametrize("first_step", [0, 8])
+@pytest.mark.parametrize(
+    ("outputs", "replayed"),
+    [
+        (lambda _, y: (y, y[:, :2]), {""}),
+        (lambda _, y: (y[:, :2], y), {""}),
+        (lambda _, y: (y[:, :4], y[:, 2:]), {"body", "head"}),
+        (lambda _, y: (y, y.view_as(y)), {""}),
+        (lambda _, y: (y[:, :4], y[:, 4:]), {""}),
+    ],
+)
+def test_an_edit_in_place_reaches_the_gradient_of_another_view(outputs, replayed, first_step, device):
     def step(model, x, number):
         edited, view = model(x)
-        (edited.mul_(2).mean() + view.square().mean()).backward()
+        assert view is not edited
+        ((edited.mul_(2) if number >= first_step else edited).mean() + view.square().mean()).backward()
 
-    assert replayed_modules(assert_same_as_eager(lambda: Returning(outputs), step, device)) == {"body", "head"}
+    assert replayed_modules(assert_same_as_eager(lambda: Returning(outputs), step, device)) == replayed
+
+
+def test_an_edit_in_place_of_a_chunk_is_refused_as_in_eager():
+    make_model = lambda: Returning(lambda _, y: (y, *y.chunk(2, 1)))  # noqa: E731
+    model, _ = train(make_model, lambda model, x, _: model(x)[1].mean().backward(), accelerated=True)
+    with pytest.raises(RuntimeError, match="function that returns multiple views"):
+        model(torch.randn(6, WIDTH))[1].mul_(2)
+    assert replays_of(model).reports()[0].replays == STEPS - 4
 
 
 @pytest.mark.parametrize("first_step", [4, 8])
@@ -214,7 +233,34 @@ def test_hooks_that_add_noise_to_gradients_draw_in_eagers_order(first_step, devi
             parameter.register_hook(lambda gradient: gradient + 0.01 * torch.randn_like(gradient))
         plain_step(model, x, number)
 
-    assert_same_as_eager(mlp, step, device, steps=20)
+    assert replayed_modules(assert_same_as_eager(mlp, step, device, steps=20)) == {""}
+
+
+def in_one_region(model, x):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        (model(x) * model(-x)).float().mean().backward()
+
+
+@pytest.mark.parametrize(
+    ("make_model", "run", "register"),
+    [
+        (mlp, lambda model, x: model(x).mean().backward(), "register_post_accumulate_grad_hook"),
+        (mlp, lambda model, x: torch.autograd.grad(model(x).mean(), [x, *model.parameters()]), "register_hook"),
+        (mlp, in_one_region, "register_hook"),
+        (lambda: nn.LSTM(WIDTH, WIDTH, 2), lambda model, x: (model(x)[0] * x.sin()).mean().backward(), "register_hook"),
+    ],
+)
+def test_hooks_run_in_eagers_order(make_model, run, register, device):
+    order = []
+
+    def step(model, x, number):
+        for index, leaf in enumerate([x.requires_grad_(), *(model.parameters() if number == 0 else ())]):
+            getattr(leaf, register)(lambda _, index=index: order.append(index))
+        order.clear()
+        run(model, x)
+        return list(order)
+
+    assert assert_same_as_eager(make_model, step, device).replays >= 3
 
 
 def test_separate_outputs_may_begin_to_get_separate_backward_passes(device):
