@@ -3,10 +3,9 @@
 The recorder is a TorchDispatchMode. That sits below autograd and autocast, so it sees the ATen operators of the forward
 pass, the backward pass and the optimizer alike. For each one it:
 
-1. Describes every tensor argument as a View of a numbered buffer. A buffer is one storage. One that no recorded
-   operator allocated must have existed before the step, as weights and the batch do, and is called persistent.
+1. Describes every tensor argument as a View of a numbered buffer (`buffer_table.py`).
 2. Runs the operator.
-3. Notes a data-dependent read if Python can see values through the result, as with `.item()`.
+3. Notes a data-dependent read if Python can see values through the result, as with `.item()` (`operator_reads.py`).
 4. Appends an Operation if the operator allocated or wrote memory. View operators do neither and are left out, since
    the Views of later arguments already hold their effect. `error_checks.py` deals with the others that do neither.
 
@@ -29,7 +28,6 @@ from ..device.patches import SharedContext
 from ..device.torch_private import (
     EagerDispatchMode,
     Operator,
-    StorageWeakRef,
     disable_dispatch_modes,
     disable_function_modes,
     has_own_dispatch,
@@ -54,19 +52,20 @@ from ..tape.tape import (
     map_leaves,
 )
 from ..tape.triton_launches import intercepting_triton
+from .buffer_table import BufferTable
 from .collectives import collective_kernel
 from .data_dependent_reads import CHECKS_FOR_ERRORS, DataDependentRead, exact_value, whole_tensor_read
 from .error_checks import CONDITIONS, can_stay_on_tape, is_known_to_be_pure, may_raise_into_handler
 from .function_watcher import FunctionWatcher
 from .guards.code_tracer import CodeTracer
+from .operator_call import OperatorCall
+from .operator_reads import COPY_OPERATORS, buffers_read_by_python, describe_read
 from .origins import OriginTracker, python_random_state
 from .random_draws import RandomDraws
 from .segments import HOST_CALL
 from .source_lines import call_step, current_source_lines
 from .watchers import Watcher
 
-_COPY_OPERATORS = {"_to_copy", "copy_"}
-_INDEXING_OPERATORS = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _CAUGHT_ERROR = "it catches the error that {} raises for some values, and a replay would not. Test them with an if"
 _SPARSE_TENSOR = "it uses a sparse or nested tensor. Use a dense one"
 _SPARSE_GRADIENT = "it computes a sparse gradient. Make the embedding with sparse=False, and use a dense optimizer"
@@ -196,13 +195,7 @@ class Recorder(EagerDispatchMode):
         self._graph_breaks: list[GraphBreak] = []
         self._omissions: list[GraphBreak] = []
         self._draws = RandomDraws(device, generators, self._operations)
-        self._buffers: dict[int, int] = {}  # By the storage's identity.
-        # Weak references let activations be freed on time, yet a new storage cannot take an old one's identity.
-        # Holding the tensors would also make autograd copy each gradient that it could otherwise have kept.
-        self._storages: list[StorageWeakRef] = []
-        self._buffer_bytes: dict[int, int] = {}
-        self._persistent: dict[int, torch.UntypedStorage] = {}
-        self._constants: dict[int, Tensor] = {}
+        self._buffers = BufferTable()
         self._numpy_buffers: set[int] = set()  # Those that share their memory with an array.
         self.input_buffers = frozenset(self.view(tensor).buffer for tensor in inputs)
 
@@ -230,7 +223,7 @@ class Recorder(EagerDispatchMode):
         self._draws.resume()
         for watcher in self._watchers:
             watcher.begin_segment()
-        allocates = tuple(map(self._add_buffer, gradients))
+        allocates = tuple(map(self._buffers.add, gradients))
         operation = boundary(results, list(map(self.view, gradients)), allocates)
         self._operations.append(operation)
         self._notify_after(operation, gradients, ())
@@ -251,7 +244,7 @@ class Recorder(EagerDispatchMode):
                 f"it calls torch.distributed's {operator_name(func)}. "
                 "Only all_reduce and broadcast can be recorded, and on a GPU only over NCCL"
             )
-        call = _OperatorCall(func, args, kwargs)
+        call = OperatorCall(func, args, kwargs)
         self._set_hidden(True)  # As `_hidden_from_recording` does, but before the tracer sees any further call.
         try:
             with disable_function_modes():  # In a backward pass they are still on, and would see the recorder's calls.
@@ -270,7 +263,7 @@ class Recorder(EagerDispatchMode):
         notes: dict[str, Any] | None = None,
     ) -> Any:
         """Run and record a kernel that works in place on its arguments. The operation keeps `notes` as keywords."""
-        call = _OperatorCall(kernel, args, {})
+        call = OperatorCall(kernel, args, {})
         with self._hidden_from_recording(call), disable_dispatch_modes():
             if kernel is HOST_CALL:
                 self._draws.end_segment()
@@ -323,26 +316,11 @@ class Recorder(EagerDispatchMode):
                 self._add_read(read, whole_tensor_read(view, origin), tensor)
 
     def is_state(self, tensor: Tensor) -> bool:
-        buffer = self._buffers.get(storage_identity(tensor))
-        return buffer is None or (buffer in self._persistent and buffer not in self.input_buffers)
+        buffer = self._buffers.number_of(tensor)
+        return buffer is None or (buffer in self._buffers.persistent and buffer not in self.input_buffers)
 
     def view(self, tensor: Tensor) -> View:
-        """Describe a tensor as a View. A storage that has not been seen before becomes a persistent buffer."""
-        storage = tensor.untyped_storage()
-        buffer = self._buffers.get(storage_identity(tensor))
-        if buffer is None:
-            buffer = self._add_buffer(tensor)
-            self._persistent[buffer] = storage
-        self._buffer_bytes[buffer] = max(self._buffer_bytes[buffer], storage.nbytes())  # It may have been resized.
-        return View(
-            buffer,
-            offset=int(tensor.storage_offset()),
-            sizes=tuple(tensor.shape),
-            strides=tensor.stride(),
-            dtype=tensor.dtype,
-            conjugate=tensor.is_conj(),
-            negative=tensor.is_neg(),
-        )
+        return self._buffers.view(tensor)
 
     def finish(self, outputs: Tensors) -> Recording:
         """End the last segment, and return all that was recorded."""
@@ -352,9 +330,9 @@ class Recorder(EagerDispatchMode):
         tape = Tape(
             device=self._device,
             operations=_without_unused_allocations(self._draws.with_rewinds(), views.values()),
-            buffer_bytes=self._buffer_bytes,
-            persistent=self._persistent,
-            constants=self._constants,
+            buffer_bytes=self._buffers.sizes_bytes,
+            persistent=self._buffers.persistent,
+            constants=self._buffers.constants,
             outputs=views,
             layers=self._tracker.layers(),
             generators=tuple(self._draws.other_generators),
@@ -363,7 +341,7 @@ class Recorder(EagerDispatchMode):
         return Recording(tape, tuple(self._reads), self.input_buffers, graph_breaks, tuple(self._omissions))
 
     @contextmanager
-    def _hidden_from_recording(self, call: "_OperatorCall | None" = None) -> Iterator[None]:
+    def _hidden_from_recording(self, call: OperatorCall | None = None) -> Iterator[None]:
         self._set_hidden(True)
         try:
             yield
@@ -378,7 +356,7 @@ class Recorder(EagerDispatchMode):
         if self._code:
             self._code.ignore(hidden)
 
-    def _on_error(self, error: Exception, call: "_OperatorCall | None") -> None:
+    def _on_error(self, error: Exception, call: OperatorCall | None) -> None:
         """Raise the operator's own error. Any other ends the recording with a graph break, and the step goes on."""
         if call and call.has_raised:
             if isinstance(error, IndexError) and not getattr(call.operator, "is_view", False):
@@ -387,7 +365,7 @@ class Recorder(EagerDispatchMode):
         self._failed = True
         self._graph_breaks.append(replace(own_failure(error), lines=current_source_lines()))
 
-    def _run_operator(self, call: "_OperatorCall") -> None:
+    def _run_operator(self, call: OperatorCall) -> None:
         """Run and record one operator."""
         func, args, kwargs = call.operator, call.args, call.kwargs
         assert isinstance(func, Operator)
@@ -425,13 +403,13 @@ class Recorder(EagerDispatchMode):
         base = storage_identity(inputs[0])
         return all(storage_identity(tensor) == base for tensor in outputs)
 
-    def _run_check(self, call: "_OperatorCall", check: Operation, tensor: Tensor) -> None:
+    def _run_check(self, call: OperatorCall, check: Operation, tensor: Tensor) -> None:
         """Record an error check, and a read of whether it passes. A GPU's own assert needs none, and must not wait."""
         needs_read = not (check.kind == ASSERTION and self._device.type == "cuda")
         if needs_read:
-            condition = _OperatorCall(CONDITIONS[check.kind], (tensor,), {})
+            condition = OperatorCall(CONDITIONS[check.kind], (tensor,), {})
             self._run_operator(condition)
-            self._run_operator(_OperatorCall(_READ_SCALAR, (condition.outcome(),), {}))
+            self._run_operator(OperatorCall(_READ_SCALAR, (condition.outcome(),), {}))
             self._reads[-1] = replace(self._reads[-1], how=CHECKS_FOR_ERRORS)
         call.outcome()
         if can_stay_on_tape(check, self._device):
@@ -443,11 +421,11 @@ class Recorder(EagerDispatchMode):
         """Return the call as an Operation that has no results yet."""
 
         def describe_tensor(tensor: Tensor) -> View:
-            if tensor.device == self._device or self._has_buffer(tensor):
+            if tensor.device == self._device or tensor in self._buffers:
                 return self.view(tensor)
             # A CUDA graph cannot copy from the host, but it can take a host scalar as a kernel argument.
-            needs_moving = tensor.dim() > 0 or operator_name(func) in _COPY_OPERATORS
-            return self._add_constant(tensor.to(self._device) if needs_moving else tensor)
+            needs_moving = tensor.dim() > 0 or operator_name(func) in COPY_OPERATORS
+            return self._buffers.add_constant(tensor.to(self._device) if needs_moving else tensor)
 
         described = map_leaves((tuple(args), tuple(kwargs.values())), Tensor, describe_tensor)
         if "generator" in parameter_names(func) or func.namespace != "aten":
@@ -470,10 +448,10 @@ class Recorder(EagerDispatchMode):
         outputs = [tensor for tensor in returned if tensor is not None]
         if not self._check_recordable(outputs):
             return
-        if how := self._describe_read(operation, result, outputs):
-            buffers = _buffers_read_by_python(operation)
+        if how := describe_read(operation, result, outputs, self._device):
+            buffers = buffers_read_by_python(operation)
             read = DataDependentRead(buffers, operation.origin, how, operation.lines, self._last_operation())
-            if operation.kind in _COPY_OPERATORS:
+            if operation.kind in COPY_OPERATORS:
                 source = inputs[-1]
                 self._add_read(read, whole_tensor_read(self.view(source), operation.origin), source)
             elif outputs:  # The values decided a tensor's shape, so there is no one value to remember.
@@ -482,9 +460,9 @@ class Recorder(EagerDispatchMode):
                 self._add_read(read, operation, result)
             if any(tensor.device != self._device for tensor in outputs):
                 return
-        new_tensors = [tensor for tensor in outputs if not self._has_buffer(tensor)]
+        new_tensors = [tensor for tensor in outputs if tensor not in self._buffers]
         # Checked again one by one, because several new tensors may share a storage.
-        allocates = tuple(self._add_buffer(tensor) for tensor in new_tensors if not self._has_buffer(tensor))
+        allocates = tuple(self._buffers.add(tensor) for tensor in new_tensors if tensor not in self._buffers)
         # Operators such as `t_` count as writes, but change only the sizes and strides.
         is_inplace_view = torch.Tag.inplace_view in operation.tags and not operation.kind.startswith("resize")
         writes = bool(written_parameters(operation))
@@ -502,10 +480,10 @@ class Recorder(EagerDispatchMode):
         """Record `torch.tensor(...)` as a clone of a constant, because the step may go on to change it in place."""
         if tensor.device != self._device:
             return tensor
-        constant = self._add_constant(tensor)
-        is_new = not self._has_buffer(tensor) and tensor.storage_offset() == 0
+        constant = self._buffers.add_constant(tensor)
+        is_new = tensor not in self._buffers and tensor.storage_offset() == 0
         clone = tensor if is_new and tensor.stride() == constant.strides else tensor.clone()
-        buffer = self._add_buffer(clone)
+        buffer = self._buffers.add(clone)
         if not tensor.untyped_storage().resizable():
             self._numpy_buffers.add(buffer)
         operation = Operation(
@@ -527,7 +505,7 @@ class Recorder(EagerDispatchMode):
         # All arguments are searched, since a custom operator may take its device by position, and no tensor at all.
         return next(leaves(arguments, torch.device), torch.device("cpu")).type == self._device.type
 
-    def _run_on_host(self, call: "_OperatorCall", func: Operator) -> None:
+    def _run_on_host(self, call: OperatorCall, func: Operator) -> None:
         """Run a CPU operator of a GPU step without recording it. Whatever reaches the GPU becomes a constant."""
         if torch.Tag.nondeterministic_seeded not in func.tags:
             call.outcome()
@@ -558,19 +536,6 @@ class Recorder(EagerDispatchMode):
         for watcher in self._watchers:
             watcher.after(operation, new_tensors, written)
 
-    def _describe_read(self, operation: Operation, result: Any, outputs: list[Tensor]) -> str | None:
-        """Return how the operation shows a tensor's values to Python, or None if it does not."""
-        tags = operation.tags
-        if torch.Tag.data_dependent_output in tags:
-            return "reads a tensor's value in Python (if, bool(), float() or .item())"
-        if isinstance(result, int | float | complex) and not is_known_to_be_pure(operation, returns_tensors=False):
-            return f"gets a number from {operation.name}"
-        if operation.kind in _COPY_OPERATORS and outputs[0].device != self._device:
-            return "copies a tensor to the CPU"
-        if torch.Tag.dynamic_output_shape in tags and _buffers_read_by_python(operation):
-            return f"makes a tensor whose shape depends on values ({operation.name})"
-        return None
-
     def _add_read(self, read: DataDependentRead, operation: Operation, value: Any) -> None:
         """Add a read, with the value that Python saw and the operation that gives it, for a value guard to repeat."""
         with disable_dispatch_modes():
@@ -579,24 +544,6 @@ class Recorder(EagerDispatchMode):
     def _last_operation(self) -> Operation | None:
         """Return the latest operation that is sure to stay on the tape. An unused `empty` is dropped at the end."""
         return next((operation for operation in reversed(self._operations) if operation.kind != "empty"), None)
-
-    def _has_buffer(self, tensor: Tensor) -> bool:
-        return storage_identity(tensor) in self._buffers
-
-    def _add_buffer(self, tensor: Tensor) -> int:
-        storage = tensor.untyped_storage()
-        buffer = len(self._storages)
-        self._buffers[storage_identity(tensor)] = buffer
-        self._storages.append(StorageWeakRef(storage))
-        self._buffer_bytes[buffer] = storage.nbytes()
-        return buffer
-
-    def _add_constant(self, tensor: Tensor) -> View:
-        """Keep a copy of the tensor's current values in a persistent buffer."""
-        copy = tensor.detach().clone()
-        view = self.view(copy)
-        self._constants[view.buffer] = copy
-        return view
 
     def _check_recordable(self, tensors: Iterable[Tensor]) -> bool:
         """Return whether Views can describe all these tensors. If not, add a graph break."""
@@ -641,36 +588,6 @@ class Recorder(EagerDispatchMode):
         if self._code:
             graph_breaks += self._code.unseeded
         return graph_breaks
-
-
-class _OperatorCall:
-    """A call that the step makes. It runs exactly once, even if recording fails before or after it."""
-
-    def __init__(self, operator: Operator | ExternKernel, args: Any, kwargs: dict[str, Any]) -> None:
-        self.operator = operator
-        self.args = args
-        self.kwargs = kwargs
-        self.result: Any = None
-        self.has_raised = False
-        self._has_run = False
-
-    def outcome(self) -> Any:
-        """Return the result, running the operator if it has not run yet."""
-        if not self._has_run:
-            self._has_run = self.has_raised = True
-            self.result = self.operator(*self.args, **self.kwargs)
-            self.has_raised = False
-        return self.result
-
-
-def _buffers_read_by_python(operation: Operation) -> tuple[int, ...]:
-    """Return the buffers whose values decide the result, or the result's shape, of a data-dependent operation."""
-    if operation.kind in _INDEXING_OPERATORS:  # Only a mask decides a shape; integer indices do not.
-        indices = leaves(operation.argument("indices"), View)
-        return tuple(view.buffer for view in indices if view.dtype in (torch.bool, torch.uint8))
-    if operation.argument("output_size") is not None:  # The caller gave the shape, as repeat_interleave allows.
-        return ()
-    return tuple(view.buffer for view in operation.views())
 
 
 def _without_unused_allocations(operations: list[Operation], outputs: Iterable[View]) -> tuple[Operation, ...]:
