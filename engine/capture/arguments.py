@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ..device.torch_private import has_own_dispatch, storage_identity, tensor_hooks, tree_flatten, tree_unflatten
 from ..errors import GraphBreak, UnreplayableError
+from .draws.host_draws import CallDraws
 from .state_tensors import StateTensors
 from .templates import VALUE_TYPES, ByIdentity
 
@@ -47,6 +48,7 @@ class Arguments:
         self.tensors: list[Tensor] = []  # Each tensor that is copied, once, followed by its `.grad` if it has one.
         self.containers: list[Any] = []  # They include the dictionaries of attributes, such as a tensor's.
         self.objects: dict[str, Any] = {}  # What is passed as it is, by label. Guards follow these.
+        self.draws = CallDraws()  # What guards have found out about the call's random numbers.
         self._state = state
         self._signature: InputSignature = {}
         self._unsupported: dict[ArgumentPath, object] = {}

@@ -129,6 +129,11 @@ class Capturer:
         self.used_names |= specialization.used_names
         self._ddp_modules += [module for module in specialization.ddp_modules if module not in self._ddp_modules]
 
+    @property
+    def latest_recording(self) -> RecordedCall | None:
+        """That of the capture which advanced last, if it awaits its second."""
+        return self._candidates[-1].recorded if self._candidates else None
+
     def forget_candidates(self) -> None:
         self._candidates.clear()
 

@@ -1,15 +1,16 @@
 """Values that a step's Python reads from tensors. A tape holds the path that Python took for those values.
 
-if mask.all(): …         follows from the batch: a value guard, computed before each replay
-if loss.isfinite(): …    a yes or no in mid-step: a speculation, verified before any optimizer steps
-x / x.max().item()       anything else that can change: a graph break
+if torch.rand([]) < p: …   follows from draws on the host: a guard of those (`draws/`)
+if mask.all(): …           follows from the batch: a value guard, computed before each replay
+if loss.isfinite(): …      a yes or no in mid-step: a speculation, verified before any optimizer steps
+x / x.max().item()         anything else that can change: a graph break
 """
 
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -20,6 +21,9 @@ from ..tape.effects import accesses, draws_random
 from ..tape.tape import Operation, Origin, Tape, View, map_leaves
 from .collectives import collectives_on
 from .segments import HOST_CALL
+
+if TYPE_CHECKING:
+    from .draws.host_draws import HostDraws
 
 ExactValue = str | bytes
 
@@ -87,6 +91,7 @@ class ClassifiedReads:
     speculations: dict[View, ExactValue] = field(default_factory=dict)  # Scalar tensors, and their recorded values.
     graph_breaks: tuple[GraphBreak, ...] = ()
     verified_checks: tuple[Operation, ...] = ()  # Error checks that the value guards and speculations stand in for.
+    draws: "HostDraws | None" = None  # They run first, with guards of their own.
 
     def without_verified_checks(self, tape: Tape) -> Tape:
         """Return the tape without those checks. A batch that fails one runs eagerly, and raises there."""
@@ -96,7 +101,12 @@ class ClassifiedReads:
     @property
     def values(self) -> tuple[ExactValue, ...]:
         """The recorded values, which tell one path through the step's Python from another."""
-        return *(guard.expected for guard in self.value_guards), *self.speculations.values()
+        return *self.drawn_path, *(guard.expected for guard in self.value_guards), *self.speculations.values()
+
+    @property
+    def drawn_path(self) -> tuple[ExactValue, ...]:
+        """Those of the values that come from draws on the host."""
+        return tuple(guard.expected for guard in self.draws.guards) if self.draws else ()
 
     def first_failed_guard(self) -> tuple[ValueGuard, ExactValue] | None:
         """Return the first value guard that the loaded batch fails, with its actual value.
@@ -111,12 +121,16 @@ class ClassifiedReads:
 
 
 def classify_reads(
-    tape: Tape, reads: Sequence[DataDependentRead], input_buffers: Collection[int], trained: Collection[Tensor]
+    tape: Tape,
+    reads: Sequence[DataDependentRead],
+    input_buffers: Collection[int],
+    trained: Collection[Tensor],
+    draws: "HostDraws | None" = None,
 ) -> ClassifiedReads:
     """Make each read a value guard, a speculation or a graph break. A read of constants needs none of them."""
     if not reads:
-        return ClassifiedReads()
-    flow = _DataFlow(tape, input_buffers, trained)
+        return ClassifiedReads(draws=draws)
+    flow = _DataFlow(tape, {*input_buffers, *(draws.static_buffers if draws else ())}, trained)
     value_guards = []
     speculations = {}
     graph_breaks = []
@@ -135,7 +149,7 @@ def classify_reads(
             graph_breaks.append(_graph_break(read))
         if read.check:
             verified_checks.append(read.check)
-    return ClassifiedReads(tuple(value_guards), speculations, tuple(graph_breaks), tuple(verified_checks))
+    return ClassifiedReads(tuple(value_guards), speculations, tuple(graph_breaks), tuple(verified_checks), draws)
 
 
 def _graph_break(read: DataDependentRead) -> GraphBreak:

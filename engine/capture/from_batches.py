@@ -24,8 +24,8 @@ _MAX_CALLS = 64
 def capture_on_batches(step: StepFunction, batches: Callable[[], Iterator[SampleBatch]]) -> CapturedCall:
     """Capture the step. It really trains, so call this within a snapshot. All ranks must call this together.
 
-    If the step has value guards, the path that most of the first batches take is the one captured.
-    Raises UnreplayableError.
+    If the step has value guards, the path that most of the first batches take is the one captured. Of random branches,
+    it is likewise the likeliest combination. Raises UnreplayableError.
     """
     report(Activity.CAPTURING, "capturing the step")
     captured = _capture(step, batches())
@@ -55,6 +55,8 @@ def _capture(step: StepFunction, batches: Iterable[SampleBatch]) -> CapturedCall
                 raise UnreplayableError(call.graph_breaks)
             captured = call.observed.finish() if call.observed else None
             reason = call.reason
+            if (recorded := capturer.latest_recording) and (draws := recorded.reads.draws) and draws.guards:
+                draws.start_likeliest_path()
         if not ranks.max_over_ranks(captured is None):
             assert captured
             return captured

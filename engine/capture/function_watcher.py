@@ -12,11 +12,14 @@ from contextlib import contextmanager
 from types import CellType, FrameType, FunctionType
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from ..device.torch_private import during_backward
 from ..tape.tape import leaves
+from .draws.compared_number import ComparedNumber
+from .draws.comparisons import is_only_compared
 from .source_lines import STEP_OWNERS, Owner, owner_of
 
 _READS_ALL_VALUES = {"tolist", "numpy", "__array__", "__dlpack__", "__reduce_ex__", "apply_", "map_", "map2_"}
@@ -35,6 +38,9 @@ _TAKES_SIZES = {
 class ReadListener(Protocol):
     in_instance_norm: bool  # The dispatcher sees an InstanceNorm only as a BatchNorm.
     operators_seen: int
+
+    @property
+    def is_recording(self) -> bool: ...
 
     def note_python_read(self, tensor: Tensor, how: str) -> None: ...
 
@@ -58,6 +64,8 @@ class FunctionWatcher(TorchFunctionMode):
             name = func.__name__
         except AttributeError:
             name = ""
+        if name == "item" and listener.is_recording and _is_compared_number(args[0], sys._getframe(1)):
+            return ComparedNumber(args[0])
         if name in _READS_ALL_VALUES:
             listener.note_python_read(args[0], "reads a tensor's values in Python (.tolist() or .numpy())")
         elif name == "__repr__" and not _is_being_printed(sys._getframe(1)):
@@ -81,6 +89,17 @@ class FunctionWatcher(TorchFunctionMode):
         if name in _READS_ONE_VALUE and listener.operators_seen == operators_before:
             listener.note_python_read(args[0], "reads a tensor's value in Python")
         return result
+
+
+def _is_compared_number(tensor: Tensor, caller: FrameType) -> bool:
+    """Return whether the step's code calls `tensor.item()` only to compare the number that it gives."""
+    return (
+        type(tensor) is Tensor
+        and (tensor.is_floating_point() or tensor.dtype in (torch.int32, torch.int64))
+        and tensor.numel() == 1
+        and owner_of(caller.f_code.co_filename) in STEP_OWNERS
+        and is_only_compared(caller, "item")
+    )
 
 
 def _with_lengths_as_lists(args: Sequence[Any]) -> Sequence[Any]:

@@ -28,6 +28,8 @@ from ..runtime.snapshot import Snapshot, storage_bytes
 from ..runtime.step import default_generators
 from ..tape.tape import ExternKernel, Key, Operation, Tape, Tensors, View, tensor_over
 from .collectives import is_collective
+from .draws.host_draws import HostDraws
+from .random_draws import cpu_generators_of
 from .segment_step import Segment, StepContext
 from .segments import HOST_CALL, SegmentTape, persistent_outputs, split_at_host_calls
 from .watchers import UndoLog, storage_key
@@ -116,7 +118,7 @@ class Observation(UndoLog):
         self.snapshot = self._phases[-1]
         self._phases, self._host_calls, self._collectives = [], [], []
 
-    def check(self, tape: Tape, context: StepContext) -> Check:
+    def check(self, tape: Tape, context: StepContext, draws: HostDraws | None) -> Check:
         """Replay a tape of this step, or of an identical one, and compare. The state ends as it was."""
         if self._last_check and not self._phases:
             return self._last_check
@@ -127,9 +129,15 @@ class Observation(UndoLog):
         def replay() -> Digests:
             outcome: Digests = {}
             tensors = persistent_outputs(tape)
+            if draws:
+                self._state_at(0).restore()
+                draws.draw()
+            drawn = Snapshot(generators=draws.generators if draws else ())
             for index, (piece, segment) in enumerate(zip(pieces, segments, strict=True)):
                 if piece.tape.operations:
                     self._state_at(2 * index).restore()
+                    if index == 0:  # A later segment draws from none of these generators, or from their real state.
+                        drawn.restore()
                     tensors |= {piece.call_views[key]: tensor for key, tensor in segment.run().items()}
                     outcome |= self._changes_in(index, segment, end=None)
                 if index < len(self._host_calls):
@@ -173,8 +181,9 @@ class Observation(UndoLog):
             is_update = key.kind == "optimizer state" or (key.kind == "parameter" and segment.has_update)
             change = digest_of(after.to(tensor.device)).change_since(digest_of(before.to(tensor.device)))
             changes[Key("update" if is_update else "buffer", key.name + suffix)] = change
+        drawn_on_cpu = cpu_generators_of(segment.tape)
         for number, generator in enumerate(self._phases[2 * index].generator_states):
-            if generator.device.type == self._device.type:  # What a GPU step draws on the host is not replayed.
+            if generator.device.type != "cpu" or generator in drawn_on_cpu:  # Any other is for HostDraws to advance.
                 state = generator.get_state() if end is None else end.generator_states[generator]
                 changes[Key("random state", f"generator {number}{suffix}")] = digest_of(state)
         return changes

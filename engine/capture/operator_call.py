@@ -1,15 +1,13 @@
 """One operator call of a step that is being recorded."""
 
+from collections.abc import Callable
 from typing import Any
-
-from ..device.torch_private import Operator
-from ..tape.tape import ExternKernel
 
 
 class OperatorCall:
     """A call that the step makes. It runs exactly once, even if recording fails before or after it."""
 
-    def __init__(self, operator: Operator | ExternKernel, args: Any, kwargs: dict[str, Any]) -> None:
+    def __init__(self, operator: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
         self.operator = operator
         self.args = args
         self.kwargs = kwargs

@@ -8,8 +8,6 @@ layer boundary, and looks the running node's number up among those:
     backward   node 10 is running, and 9 <= 10 < 11, so this is fc's backward
 """
 
-import pickle
-import random
 import warnings
 from bisect import bisect_right
 from collections import Counter
@@ -18,7 +16,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
@@ -70,7 +67,7 @@ class OriginTracker:
     """Follows the calls of one model's layers. Within `following()`, `current()` gives the running origin."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.python_random_in: Origin | None = None  # The first draw from Python's or NumPy's global generator.
+        self.python_random_in: Origin | None = None  # The first unrecorded draw from Python or NumPy.
         self.find_origin: Callable[[bool], Origin | None] | None = None  # See `attributed_by`.
         self._model = model
         self._layer_names = {id(module): name or TOP_LEVEL for name, module in model.named_modules()}
@@ -85,12 +82,12 @@ class OriginTracker:
         # For each site: the number of the first autograd node created there, and the origin there.
         self._first_node_numbers: list[int] = []
         self._forward_origins: list[Origin] = []
-        self._random_state: object = None  # Set only while looking for the first draw.
+        self._has_drawn: Callable[[], bool] | None = None  # Set only while looking for the first draw.
 
     @contextmanager
-    def following(self, *, watch_python_random: bool = False) -> Iterator[None]:
-        """Follow the layers and optimizers that this thread calls. `watch_python_random` sets `python_random_in`."""
-        self._random_state = python_random_state() if watch_python_random else None
+    def following(self, has_drawn: Callable[[], bool] | None = None) -> Iterator[None]:
+        """Follow the layers and optimizers that this thread calls. `has_drawn` sets `python_random_in`."""
+        self._has_drawn = has_drawn
         with (
             torch.autograd.set_multithreading_enabled(False),  # Autograd's GPU thread numbers its nodes separately.
             _without_global_hook_warning,
@@ -167,9 +164,9 @@ class OriginTracker:
 
     def _start_site(self) -> None:
         """Note a boundary, at which a layer, a pass or an update starts or ends, and set the origin after it."""
-        if self._random_state is not None and self._random_state != python_random_state():
+        if self._has_drawn and self._has_drawn():
             self.python_random_in = self._origin
-            self._random_state = None
+            self._has_drawn = None
         self._site += 1
         if self._updating:
             self._origin = _UPDATE
@@ -179,14 +176,6 @@ class OriginTracker:
             self._origin = Origin(LOSS, "loss", self._fragment, self._site)
         self._first_node_numbers.append(next_autograd_number())
         self._forward_origins.append(self._origin)
-
-
-def python_random_state() -> object:
-    """Return a comparable copy of the state of Python's and NumPy's global generators.
-
-    NumPy's whole state is pickled, because it caches every second normal number and may use any bit generator.
-    """
-    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
 
 
 @contextmanager

@@ -50,7 +50,7 @@ class Program(StepState):
         self.reads = reads
         self.context = context
         self.device = tape.device
-        self.generators = tape.generators
+        self.generators = (*tape.generators, *(reads.draws.generators if reads.draws else ()))
         self.model = context.model
         self.precision = context.precision
         self.inputs = context.inputs
@@ -66,7 +66,7 @@ class Program(StepState):
                 self.recording_check = observation
             else:
                 with gradients_on_host(context.parameters.values(), tape):
-                    self.recording_check = observation.check(self.tape, context)
+                    self.recording_check = observation.check(self.tape, context, reads.draws)
             if not self.recording_check.passed:
                 cause = "it does something that the recording cannot see, such as an extension that uses data_ptr()"
                 raise UnreplayableError([GraphBreak(f"{cause}. {self.recording_check.message.rstrip('.')}")])

@@ -17,8 +17,10 @@ import torch
 
 from ..device.torch_private import generator_identity
 from ..errors import GraphBreak
+from ..runtime.generators import RandomGenerator
 from ..runtime.step import default_generators
-from ..tape.tape import ExternKernel, Operation
+from ..tape.effects import draws_random
+from ..tape.tape import ExternKernel, Operation, Tape
 
 _SEEDING_MESSAGE = "it seeds a random generator, and a replay would not. Seed it outside the step"
 
@@ -51,6 +53,7 @@ class _Rewind:
 @dataclass
 class _GeneratorHistory:
     generator: torch.Generator
+    first_state: torch.Tensor
     last_state: bytes = b""
     positions: dict[bytes, int] = field(default_factory=dict)  # For each state, the tape's length when first seen.
 
@@ -65,6 +68,7 @@ class RandomDraws:
         """`known` are generators to follow from the start. `operations` is the recorder's list, which keeps growing."""
         self.graph_breaks: list[GraphBreak] = []
         self.other_generators: list[torch.Generator] = []  # Those besides the default ones.
+        self.used_by_host_calls: set[torch.Generator] = set()
         self._defaults = default_generators(device)
         self._operations = operations
         self._histories: dict[int, _GeneratorHistory] = {}
@@ -72,14 +76,18 @@ class RandomDraws:
         for generator in (*self._defaults, *known):
             self._history_of(generator)
 
+    @property
+    def first_states(self) -> dict[RandomGenerator, torch.Tensor]:
+        return {history.generator: history.first_state for history in self._histories.values()}
+
     def canonical(self, generator: torch.Generator) -> torch.Generator:
         """Return the Python object first seen for this generator. The dispatcher makes a new one for each call."""
         return self._history_of(generator).generator
 
     @contextmanager
-    def drawing(self, operation: Operation) -> Iterator[None]:
+    def drawing(self, operation: Operation, *, on_host: bool) -> Iterator[None]:
         """Wrap the code that runs a random operation and adds it to the tape."""
-        history = self._history_of(operation.argument("generator") or self._defaults[-1])
+        history = self._history_of(operation.argument("generator") or self._defaults[0 if on_host else -1])
         self._check_for_jump(history, GraphBreak(_SEEDING_MESSAGE, str(operation.origin), operation.lines))
         yield
         self._note_state(history)
@@ -92,6 +100,8 @@ class RandomDraws:
     def begin_segment(self) -> None:
         """Start afresh from the current states. A host call may have drawn, and it will in every replay too."""
         for history in self._histories.values():
+            if history.read_state() != history.last_state:
+                self.used_by_host_calls.add(history.generator)
             history.positions.clear()
             self._note_state(history)
 
@@ -126,7 +136,7 @@ class RandomDraws:
     def _history_of(self, generator: torch.Generator) -> _GeneratorHistory:
         key = generator_identity(generator)
         if key not in self._histories:
-            self._histories[key] = _GeneratorHistory(generator)
+            self._histories[key] = _GeneratorHistory(generator, generator.get_state())
             if generator not in self._defaults:
                 self.other_generators.append(generator)
             self._note_state(self._histories[key])
@@ -147,6 +157,23 @@ class RandomDraws:
         else:
             self.graph_breaks.append(if_seeded)
         self._note_state(history)
+
+
+def generator_of(operation: Operation) -> RandomGenerator:
+    """Return the generator that a random operation on the CPU uses, or whose state an operation saves or rewinds."""
+    transfer = getattr(operation.operator, "run", None)
+    if isinstance(transfer, _StateTransfer):
+        return transfer.generator
+    return operation.argument("generator") or torch.default_generator
+
+
+def cpu_generators_of(tape: Tape) -> set[RandomGenerator]:
+    """Return the generators that a CPU tape draws from. A GPU tape draws from none on the CPU."""
+    return set(map(generator_of, filter(draws_random, tape.operations))) if tape.device.type == "cpu" else set()
+
+
+def is_state_transfer(operation: Operation) -> bool:
+    return isinstance(getattr(operation.operator, "run", None), _StateTransfer)
 
 
 def is_rewind(operation: Operation) -> bool:

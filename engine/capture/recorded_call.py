@@ -19,7 +19,7 @@ from .data_dependent_reads import ClassifiedReads, classify_reads
 from .gradients import EarlierGradients
 from .host_calls import HostCallRecorder, Stepper
 from .observation import Observation
-from .recorder import own_failure, recording, set_paused
+from .recorder import has_begun_backward, own_failure, recording, set_paused
 from .replayable import differences_between, unsupported_operations
 from .side_effects import SideEffects
 from .specialization import Specialization
@@ -27,6 +27,7 @@ from .templates import ByIdentity, Template, plain_tensor
 from .watchers import HiddenWriteDetector, Watcher
 
 _OUTSIDE_ANY_LAYER = str(Origin(LOSS, "loss"))
+_DRAWS_FROM_GRADIENT = GraphBreak("it decides a random branch by an earlier call's gradient. Use torch.where")
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class RecordedCall:
     steppers: tuple[Stepper, ...]  # One for each host call on the tape.
     side_effects: SideEffects
     reads: ClassifiedReads
-    without_gradient: list[Tensor]  # The parameters that had no gradient when the call began.
+    without_gradient: list[Tensor]  # The parameters that had no gradient when the call began, and must have none.
     static_gradients: dict[Tensor, Tensor]  # By parameter, the earlier gradients that the tape uses.
     graph_breaks: tuple[GraphBreak, ...] = ()
     observation: Observation | Check | None = None  # Of an observed call: what to check against, or the check itself.
@@ -55,6 +56,12 @@ class RecordedCall:
         written = {StorageWeakRef(self.tape.persistent[buffer]).cdata for buffer in self.written_buffers}
         return [index for index, static in enumerate(self.specialization.inputs) if storage_identity(static) in written]
 
+    @property
+    def torch_generators(self) -> list[torch.Generator]:
+        """Those that it draws from, for a later recording to follow from its start."""
+        generators = (*self.tape.generators, *(self.reads.draws.generators if self.reads.draws else ()))
+        return [generator for generator in generators if isinstance(generator, torch.Generator)]
+
     def gradients_match(self) -> bool:
         """Return whether each gradient that the call added to exists, and each one that it created does not."""
         if any(parameter.grad is not None for parameter in self.without_gradient):
@@ -62,9 +69,14 @@ class RecordedCall:
         return all(parameter.grad is not None for parameter in self.static_gradients)
 
     def value_guards_hold(self, arguments: Arguments) -> bool:
-        """If there are value guards, load the arguments into the static inputs and compute the guards."""
+        """Attempt the call's draws. If there are value guards too, load the static inputs and compute the guards."""
+        draws = self.reads.draws
+        if draws and not draws.hold(arguments.draws):
+            return False
         if not self.reads.value_guards:
             return True
+        if draws:
+            draws.upload(arguments.draws.outcomes[draws])
         self.specialization.load_inputs(arguments)
         return self.reads.first_failed_guard() is None
 
@@ -156,13 +168,15 @@ def _record_on_copies(
         specialization.model,
         specialization.inputs,
         device,
-        generators=earlier.tape.generators if earlier else specialization.guards.generators,
+        generators=earlier.torch_generators if earlier else specialization.guards.generators,
         watchers=watchers,
         code=None if earlier else tracer,
+        drawn_buffers=specialization.drawn_buffers,
         locate_python_random=specialization.draws_python_random,
     ) as finish_recording:
         with (
             specialization.guards.watching_iterators() as advanced_iterators,
+            earlier_gradients.watching(has_begun_backward),
             host_calls.intercepting(step.optimizers, inline_fused=step.constant_hyperparameters),
         ):
             result = copies.call_step()
@@ -178,7 +192,7 @@ def _record_on_copies(
     trained = [parameter for parameter in specialization.parameters.values() if parameter.requires_grad]
     # Earlier gradients reach their buffers only after the value guards have run, so those must not read them.
     trained += earlier_gradients.used_by(recorded.tape).values()
-    reads = classify_reads(recorded.tape, recorded.reads, recorded.input_buffers, trained)
+    reads = classify_reads(recorded.tape, recorded.reads, recorded.input_buffers, trained, recorded.draws)
     tape = reads.without_verified_checks(recorded.tape)
     call = RecordedCall(
         specialization,
@@ -186,7 +200,7 @@ def _record_on_copies(
         tuple(host_calls.steppers),
         side_effects,
         reads,
-        without_gradient=earlier_gradients.parameters_without,
+        without_gradient=earlier_gradients.required_absent(tape, has_random_branches=bool(reads.drawn_path)),
         static_gradients=earlier_gradients.used_by(tape),
     )
     call.write_back_inputs(arguments)
@@ -196,6 +210,7 @@ def _record_on_copies(
         *recorded.graph_breaks,
         *unsupported_operations(tape),
         *call.reads.graph_breaks,
+        *([_DRAWS_FROM_GRADIENT] if reads.draws and earlier_gradients.used_by(reads.draws.tape) else ()),
         *(hidden_writes.graph_breaks() if hidden_writes else ()),
         *tracker.graph_breaks,
         *host_calls.graph_breaks,
@@ -258,12 +273,15 @@ def _lines_that_write(call: RecordedCall, tensors: Iterable[Tensor]) -> tuple[So
 
 
 def recordings_differ(first: RecordedCall, second: RecordedCall) -> Iterator[GraphBreak]:
+    draws, second_draws = first.reads.draws, second.reads.draws
+    if draws and second_draws:
+        yield from differences_between(draws.tape, second_draws.tape)
     yield from differences_between(first.tape, second.tape)
 
     def visible_behaviour(call: RecordedCall) -> tuple[object, ...]:
         persistent = call.tape.persistent
         output_addresses = [persistent[buffer].data_ptr() for buffer in sorted(call.tape.kept) if buffer in persistent]
-        return call.steppers, call.side_effects, call.tape.outputs, output_addresses
+        return call.reads.draws is None, call.steppers, call.side_effects, call.tape.outputs, output_addresses
 
     if visible_behaviour(first) != visible_behaviour(second):
         yield GraphBreak("what it returns or stores, or which optimizers it steps, changes from one call to the next")

@@ -10,8 +10,11 @@ pass, the backward pass and the optimizer alike. For each one it:
    the Views of later arguments already hold their effect. `error_checks.py` deals with the others that do neither.
 
 Some things bypass the dispatcher, and are caught elsewhere: `.tolist()` by `FunctionWatcher`, Triton launches by
-`intercepting_triton`, and changes to a generator's state by `RandomDraws`. What cannot be recorded raises no error, and
-nor does a failure of the recorder's own. The step runs to its end, and the Recording lists the graph breaks.
+`intercepting_triton`, changes to a generator's state by `RandomDraws`, and Python's random numbers by `PythonDraws`.
+Draws on the host are recorded like all else, and `draws/hoisting.py` takes them off the tape at the end.
+
+What cannot be recorded raises no error, and nor does a failure of the recorder's own. The step runs to its end, and the
+Recording lists the graph breaks.
 """
 
 import sys
@@ -37,6 +40,8 @@ from ..device.torch_private import (
 )
 from ..errors import GraphBreak, first_line
 from ..runs.run import ALL_REDUCE
+from ..runtime.generators import GLOBAL_GENERATORS, GlobalGenerator
+from ..runtime.snapshot import HOST
 from ..tape.effects import ASSERTION, accesses, written_parameters
 from ..tape.passes import boundary
 from ..tape.tape import (
@@ -55,12 +60,16 @@ from ..tape.triton_launches import intercepting_triton
 from .buffer_table import BufferTable
 from .collectives import collective_kernel
 from .data_dependent_reads import CHECKS_FOR_ERRORS, DataDependentRead, exact_value, whole_tensor_read
+from .draws.hoisting import RecordedDraws, hoist_draws
+from .draws.host_draws import DrawnBuffers, HostDraws
+from .draws.host_tensors import HostTensors
+from .draws.python_draws import PYTHON_DRAW, UNRECORDED_DRAW, PythonDraws
 from .error_checks import CONDITIONS, can_stay_on_tape, is_known_to_be_pure, may_raise_into_handler
 from .function_watcher import FunctionWatcher
 from .guards.code_tracer import CodeTracer
 from .operator_call import OperatorCall
 from .operator_reads import COPY_OPERATORS, buffers_read_by_python, describe_read
-from .origins import OriginTracker, python_random_state
+from .origins import OriginTracker
 from .random_draws import RandomDraws
 from .segments import HOST_CALL
 from .source_lines import call_step, current_source_lines
@@ -84,6 +93,7 @@ class Recording:
     input_buffers: frozenset[int]  # The buffers that hold the batch.
     graph_breaks: tuple[GraphBreak, ...]  # Those that showed while the step ran. `replayable.py` finds the rest.
     omissions: tuple[GraphBreak, ...] = ()  # Those of the graph breaks that left some of the step's work off the tape.
+    draws: HostDraws | None = None  # What must be drawn on the host before the tape runs.
 
 
 def record_once(
@@ -115,14 +125,17 @@ def recording(
     generators: Iterable[torch.Generator] = (),
     watchers: Sequence[Watcher] = (),
     code: CodeTracer | None = None,
+    drawn_buffers: DrawnBuffers | None = None,
     locate_python_random: bool = True,
 ) -> Iterator[Callable[[Tensors], Recording]]:
     """Record the block, as `record_once` records a function.
 
     Yields a function to call after the block, which takes the tape's outputs and returns the Recording. A draw from
-    Python's or NumPy's generator is always found, but its line only with `locate_python_random`, which is slow.
+    Python or NumPy that cannot be recorded is always found, but its line only with the slow `locate_python_random`.
     """
-    recorder = Recorder(model, inputs, device, generators=generators, watchers=watchers, code=code)
+    recorder = Recorder(
+        model, inputs, device, generators=generators, watchers=watchers, code=code, drawn_buffers=drawn_buffers
+    )
     with recorder.active(locate_python_random=locate_python_random):
         yield recorder.finish
 
@@ -153,6 +166,12 @@ def is_state(tensor: Tensor) -> bool:
     return bool(recorder and recorder.is_state(tensor))
 
 
+def has_begun_backward() -> bool:
+    """Return whether the step that is being recorded has begun a backward pass or an update."""
+    recorder = _active_recorder.get()
+    return recorder is None or recorder.has_begun_backward()
+
+
 def own_failure(error: Exception) -> GraphBreak:
     """Return the graph break for an error in Lanework's own code, such as running out of memory for a copy."""
     return GraphBreak(f"recording it failed with {type(error).__name__}: {first_line(error).rstrip('.')}")
@@ -176,8 +195,9 @@ class Recorder(EagerDispatchMode):
         generators: Iterable[torch.Generator] = (),
         watchers: Sequence[Watcher] = (),
         code: CodeTracer | None = None,
+        drawn_buffers: DrawnBuffers | None = None,
     ) -> None:
-        """The arguments are those of `record_once`."""
+        """The arguments are those of `record_once`. `drawn_buffers` are shared with the step's other recordings."""
         super().__init__()
         device = device or inputs[0].device
         self.in_instance_norm = False  # Set by `FunctionWatcher`.
@@ -186,16 +206,19 @@ class Recorder(EagerDispatchMode):
         self._tracker = OriginTracker(model)
         self._watchers = watchers
         self._code = code
+        self._drawn_buffers = drawn_buffers or DrawnBuffers()
         self._paused = False
         self._failed = False
         self._inside_operation = False
-        self._python_random_state = python_random_state()
+        self._python_draws = PythonDraws(self)
+        self._global_states = {generator: generator.get_state() for generator in GLOBAL_GENERATORS}
         self._operations: list[Operation] = []
         self._reads: list[DataDependentRead] = []
         self._graph_breaks: list[GraphBreak] = []
         self._omissions: list[GraphBreak] = []
         self._draws = RandomDraws(device, generators, self._operations)
         self._buffers = BufferTable()
+        self._host_tensors = HostTensors(self._buffers)
         self._numpy_buffers: set[int] = set()  # Those that share their memory with an array.
         self.input_buffers = frozenset(self.view(tensor).buffer for tensor in inputs)
 
@@ -203,14 +226,16 @@ class Recorder(EagerDispatchMode):
     def active(self, *, locate_python_random: bool = False, calls_layers: bool = True) -> Iterator[None]:
         """Record the block. One that only runs the backward pass of an earlier block needs no `calls_layers`."""
         token = _active_recorder.set(self)
+        has_drawn = self._python_draws.has_missed_draw if locate_python_random else None
         try:
             with (
-                self._tracker.following(watch_python_random=locate_python_random) if calls_layers else nullcontext(),
+                self._tracker.following(has_drawn) if calls_layers else nullcontext(),
                 intercepting_triton(run_extern_kernel),
+                self._python_draws.intercepting(find_imported_names=locate_python_random),
                 uncompiled(),
                 FunctionWatcher(self).watching(),
                 self,
-                self._code.watching(find_python_random=locate_python_random) if self._code else nullcontext(),
+                self._code.watching(has_drawn) if self._code else nullcontext(),
             ):
                 yield
         finally:
@@ -219,7 +244,7 @@ class Recorder(EagerDispatchMode):
     def start_backward(self, results: list[View], gradients: Sequence[Tensor]) -> None:
         """Resume after `finish`, with the boundary that reads a forward pass's results and makes their gradients."""
         self._paused = False
-        self._python_random_state = python_random_state()
+        self._python_draws.resume()
         self._draws.resume()
         for watcher in self._watchers:
             watcher.begin_segment()
@@ -287,6 +312,19 @@ class Recorder(EagerDispatchMode):
             self._notify_after(operation, (), written)
         return call.outcome()
 
+    def record_python_draw(
+        self, arguments: tuple[GlobalGenerator, object], draw: Callable[[], Tensor | None]
+    ) -> Tensor | None:
+        """Call `draw`. If it returns a tensor, record that as the result of PYTHON_DRAW, and return it."""
+        call = OperatorCall(draw, (), {})
+        with self._hidden_from_recording(call), disable_dispatch_modes(), disable_function_modes():
+            origin = self._tracker.current()
+            operation = Operation(PYTHON_DRAW, arguments, {}, (), (), origin, lines=current_source_lines())
+            self._notify_before(operation, (), {})
+            if (tensor := call.outcome()) is not None:
+                self._record_result(operation, tensor, [], [], on_host=self._device != HOST)
+        return call.outcome()
+
     def set_paused(self, paused: bool) -> None:
         """Pausing ends a segment of the tape, and resuming begins the next."""
         if paused == self._paused or self._failed:
@@ -305,7 +343,7 @@ class Recorder(EagerDispatchMode):
         if not self.is_recording:
             return
         with self._hidden_from_recording(), disable_dispatch_modes():
-            if tensor.device != self._device or not self._check_recordable([tensor]):
+            if not self._is_followed(tensor) or not self._check_recordable([tensor]):
                 return
             view = self.view(tensor)
             origin = self._tracker.current()
@@ -314,6 +352,9 @@ class Recorder(EagerDispatchMode):
                 self._add_read(read, Operation(_READ_SCALAR, (view,), {}, (), (), origin), tensor.item())
             else:
                 self._add_read(read, whole_tensor_read(view, origin), tensor)
+
+    def has_begun_backward(self) -> bool:
+        return any(op.operator is HOST_CALL or op.origin.phase in ("backward", "update") for op in self._operations)
 
     def is_state(self, tensor: Tensor) -> bool:
         buffer = self._buffers.number_of(tensor)
@@ -337,8 +378,14 @@ class Recorder(EagerDispatchMode):
             layers=self._tracker.layers(),
             generators=tuple(self._draws.other_generators),
         )
-        graph_breaks = (*self._graph_breaks, *self._draws.graph_breaks, *self._numpy_writes(tape))
-        return Recording(tape, tuple(self._reads), self.input_buffers, graph_breaks, tuple(self._omissions))
+        start_states = {**self._draws.first_states, **self._global_states}
+        recorded = RecordedDraws(
+            self._host_tensors.buffers, start_states, self._draws.used_by_host_calls, self._drawn_buffers
+        )
+        rest = hoist_draws(tape, self._reads, self.input_buffers, recorded)
+        graph_breaks = (*self._graph_breaks, *self._draws.graph_breaks, *self._numpy_writes(tape), *rest.graph_breaks)
+        omissions = tuple(self._omissions)
+        return Recording(rest.tape, tuple(rest.reads), self.input_buffers, graph_breaks, omissions, rest.draws)
 
     @contextmanager
     def _hidden_from_recording(self, call: OperatorCall | None = None) -> Iterator[None]:
@@ -379,7 +426,7 @@ class Recorder(EagerDispatchMode):
         elif func.is_view and self._are_views_of(call.outcome(), tensors):
             pass  # This is half of all calls. In inference mode, `reshape` and `to` arrive here too, and may copy.
         elif not self._runs_on_device(tensors, arguments):
-            self._run_on_host(call, func)
+            self._run_on_host(call, func, tensors)
         elif name in CONDITIONS:
             self._run_check(call, self._describe_call(func, args, kwargs), tensors[0])
         else:
@@ -389,12 +436,16 @@ class Recorder(EagerDispatchMode):
                     self.view(bytes_over(storage))
             if self._device.type == "cpu" and may_raise_into_handler(name):
                 self._add_graph_break(_CAUGHT_ERROR.format(name))
-            operation = self._describe_call(func, args, kwargs)  # Step 1.
-            is_random = torch.Tag.nondeterministic_seeded in func.tags
-            with self._draws.drawing(operation) if is_random else nullcontext():
-                written = self._notify_before(operation, args, kwargs)
-                result = call.outcome()  # Step 2.
-                self._record_result(operation, result, tensors, written)  # Steps 3 and 4.
+            self._run_and_record(call, self._describe_call(func, args, kwargs), tensors)  # Step 1.
+
+    def _run_and_record(
+        self, call: OperatorCall, operation: Operation, inputs: list[Tensor], *, on_host: bool = False
+    ) -> None:
+        is_random = torch.Tag.nondeterministic_seeded in operation.tags
+        with self._draws.drawing(operation, on_host=on_host) if is_random else nullcontext():
+            written = self._notify_before(operation, call.args, call.kwargs)
+            result = call.outcome()  # Step 2.
+            self._record_result(operation, result, inputs, written, on_host=on_host)  # Steps 3 and 4.
 
     def _are_views_of(self, result: Any, inputs: list[Tensor]) -> bool:
         outputs = list(leaves(result, Tensor))
@@ -405,22 +456,24 @@ class Recorder(EagerDispatchMode):
 
     def _run_check(self, call: OperatorCall, check: Operation, tensor: Tensor) -> None:
         """Record an error check, and a read of whether it passes. A GPU's own assert needs none, and must not wait."""
-        needs_read = not (check.kind == ASSERTION and self._device.type == "cuda")
+        needs_read = not (check.kind == ASSERTION and tensor.is_cuda)
         if needs_read:
             condition = OperatorCall(CONDITIONS[check.kind], (tensor,), {})
             self._run_operator(condition)
             self._run_operator(OperatorCall(_READ_SCALAR, (condition.outcome(),), {}))
             self._reads[-1] = replace(self._reads[-1], how=CHECKS_FOR_ERRORS)
         call.outcome()
-        if can_stay_on_tape(check, self._device):
+        if tensor not in self._host_tensors and can_stay_on_tape(check, self._device):
             self._operations.append(check)
             if needs_read:
                 self._reads[-1] = replace(self._reads[-1], check=check)
 
-    def _describe_call(self, func: Operator, args: Any, kwargs: dict[str, Any]) -> Operation:
+    def _describe_call(self, func: Operator, args: Any, kwargs: dict[str, Any], *, on_host: bool = False) -> Operation:
         """Return the call as an Operation that has no results yet."""
 
         def describe_tensor(tensor: Tensor) -> View:
+            if on_host:
+                return self._host_tensors.view(tensor)
             if tensor.device == self._device or tensor in self._buffers:
                 return self.view(tensor)
             # A CUDA graph cannot copy from the host, but it can take a host scalar as a kernel argument.
@@ -442,13 +495,16 @@ class Recorder(EagerDispatchMode):
             lines=current_source_lines(),
         )
 
-    def _record_result(self, operation: Operation, result: Any, inputs: list[Tensor], written: list[Tensor]) -> None:
+    def _record_result(
+        self, operation: Operation, result: Any, inputs: list[Tensor], written: list[Tensor], *, on_host: bool
+    ) -> None:
         """Note what the operation showed to Python, and add it to the tape if it allocated or wrote memory."""
         returned = flatten_results(result)
         outputs = [tensor for tensor in returned if tensor is not None]
         if not self._check_recordable(outputs):
             return
-        if how := describe_read(operation, result, outputs, self._device):
+        device = HOST if on_host else self._device
+        if how := describe_read(operation, result, outputs, device):
             buffers = buffers_read_by_python(operation)
             read = DataDependentRead(buffers, operation.origin, how, operation.lines, self._last_operation())
             if operation.kind in COPY_OPERATORS:
@@ -458,11 +514,13 @@ class Recorder(EagerDispatchMode):
                 self._reads.append(read)
             else:
                 self._add_read(read, operation, result)
-            if any(tensor.device != self._device for tensor in outputs):
+            if any(tensor.device != device and tensor not in self._host_tensors for tensor in outputs):
                 return
         new_tensors = [tensor for tensor in outputs if tensor not in self._buffers]
         # Checked again one by one, because several new tensors may share a storage.
         allocates = tuple(self._buffers.add(tensor) for tensor in new_tensors if tensor not in self._buffers)
+        if on_host:
+            self._host_tensors.buffers.update(allocates)
         # Operators such as `t_` count as writes, but change only the sizes and strides.
         is_inplace_view = torch.Tag.inplace_view in operation.tags and not operation.kind.startswith("resize")
         writes = bool(written_parameters(operation))
@@ -505,28 +563,27 @@ class Recorder(EagerDispatchMode):
         # All arguments are searched, since a custom operator may take its device by position, and no tensor at all.
         return next(leaves(arguments, torch.device), torch.device("cpu")).type == self._device.type
 
-    def _run_on_host(self, call: OperatorCall, func: Operator) -> None:
-        """Run a CPU operator of a GPU step without recording it. Whatever reaches the GPU becomes a constant."""
-        if torch.Tag.nondeterministic_seeded not in func.tags:
-            call.outcome()
+    def _is_followed(self, tensor: Tensor) -> bool:
+        return tensor.device == self._device or tensor in self._host_tensors
+
+    def _run_on_host(self, call: OperatorCall, func: Operator, tensors: list[Tensor]) -> None:
+        """Run a CPU operator of a GPU step. It is recorded only if its result depends on random numbers."""
+        if torch.Tag.nondeterministic_seeded not in func.tags and not any(map(self._is_followed, tensors)):
+            call.outcome()  # Whatever reaches the GPU becomes a constant.
             return
-        self._add_graph_break(
-            "it draws random numbers on the CPU, and a replay would repeat the same ones. "
-            "Draw them on the GPU, with device=x.device"
-        )
-        try:
-            call.outcome()
-        finally:
-            self._draws.begin_segment()  # Otherwise the generator's new state would be reported as a seeding too.
+        with_tensors = Operation(func, call.args, call.kwargs, (), (), self._tracker.current())
+        self._operations += self._host_tensors.adopt(with_tensors.kind, _written_by(with_tensors), with_tensors.origin)
+        operation = self._describe_call(func, call.args, call.kwargs, on_host=True)
+        if operation.kind in CONDITIONS:
+            self._run_check(call, operation, tensors[0])
+        else:
+            self._run_and_record(call, operation, tensors, on_host=True)
 
     def _notify_before(self, operation: Operation, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
         """Tell the watchers that the operation is about to run, and return the tensors that it will write."""
         if not self._watchers:
             return []
-        written: list[Tensor] = []
-        if names := written_parameters(operation):
-            arguments = replace(operation, args=args, kwargs=kwargs).named_arguments()
-            written += leaves([arguments.get(name) for name in names], Tensor)
+        written = _written_by(replace(operation, args=args, kwargs=kwargs)) if written_parameters(operation) else []
         touched = list(leaves((args, tuple(kwargs.values())), Tensor))
         for watcher in self._watchers:
             watcher.before(operation, touched, written)
@@ -578,16 +635,18 @@ class Recorder(EagerDispatchMode):
         """Return the graph breaks for random numbers that did not come from PyTorch."""
         graph_breaks = []
         origin = self._tracker.python_random_in
-        if origin or self._python_random_state != python_random_state():
-            cause = (
-                "it draws from Python's or NumPy's random numbers, and a replay would repeat one draw for ever. "
-                "Use torch.rand on the device"
-            )
-            lines = self._code.python_random_at if self._code else ()
-            graph_breaks.append(GraphBreak(cause, str(origin or "the step"), lines))
+        if self._python_draws.has_missed_draw():
+            lines = self._python_draws.missed_at or (self._code.python_random_at if self._code else ())
+            graph_breaks.append(GraphBreak(UNRECORDED_DRAW, str(origin or "the step"), lines))
         if self._code:
             graph_breaks += self._code.unseeded
         return graph_breaks
+
+
+def _written_by(call: Operation) -> list[Tensor]:
+    """Return the tensors that a call changes. Its arguments are real tensors, and not Views."""
+    arguments = call.named_arguments()
+    return list(leaves([arguments.get(name) for name in written_parameters(call)], Tensor))
 
 
 def _without_unused_allocations(operations: list[Operation], outputs: Iterable[View]) -> tuple[Operation, ...]:

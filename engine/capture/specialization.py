@@ -14,9 +14,11 @@ from torch.nn.parallel import DistributedDataParallel
 from ..device.patches import only_on_this_thread
 from ..device.torch_private import has_final_buckets, storage_identity
 from ..errors import GraphBreak
+from ..runtime.generators import python_random_state
 from ..runtime.snapshot import Snapshot
 from .arguments import Arguments, InputSignature, stand_in_for
 from .data_parallel import ddp_graph_breaks, ddp_modes, ddp_side_effects
+from .draws.host_draws import DrawnBuffers
 from .guards.builder import StoredTensor, build_guards
 from .guards.code_tracer import CodeTracer
 from .guards.guard_set import ABSENT, Guard, Guards
@@ -24,7 +26,6 @@ from .guards.modes import global_modes, is_under_dispatch_mode
 from .guards.python_state import changed_state_break, holds_new_tensors, unguarded_break
 from .host_calls import HostCallRecorder, Stepper, hyperparameters_of, parameters_of
 from .host_state import Reach
-from .origins import python_random_state
 from .recorder import own_failure, uncompiled
 from .results import objects_in
 from .source_lines import STEP_OWNERS, call_step
@@ -53,6 +54,7 @@ class Specialization:
     guards: Guards = field(default_factory=Guards)
     steppers: list[Stepper] = field(default_factory=list)  # The optimizers, and all else that the traced call stepped.
     shared_casts: list[Tensor] = field(default_factory=list)  # Weights; see `passes/autocast_region.py`.
+    drawn_buffers: DrawnBuffers = field(default_factory=DrawnBuffers)  # Its copies share them.
     draws_python_random: bool = False  # Whether the traced call did. Finding the line slows a recording down.
     may_hide_writes: bool = True  # False if the same code has been seen to write only through the dispatcher.
 

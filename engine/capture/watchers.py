@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..device.torch_private import StorageWeakRef
 from ..errors import GraphBreak, SourceLine
+from ..runtime.generators import RandomGenerator
 from ..runtime.snapshot import Snapshot, storage_bytes
 from ..runtime.step import default_generators
 from ..tape.tape import Operation
@@ -47,7 +48,7 @@ class UndoLog(Watcher):
             if storage_key(tensor) not in self._allocated:
                 self.snapshot.add_tensor(storage_bytes(tensor))
         generator = operation.argument("generator")
-        if isinstance(generator, torch.Generator):
+        if isinstance(generator, RandomGenerator):
             self.snapshot.add_generator(generator)
 
     def after(self, operation: Operation, made: Sequence[Tensor], written: Sequence[Tensor]) -> None:

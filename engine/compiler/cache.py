@@ -46,6 +46,11 @@ _MISSES_BEFORE_WARNING = 20
 # Fusion saves about a third of a step, so it repays its compile time in three times as much replaying.
 _REPLAY_TIME_PER_FUSION_TIME = 3
 OTHER_PATH = "a value that Python reads, or the set of gradients, changes"
+OTHER_DRAWS = "its random numbers took branches that are new, or too rare to repay a replay"
+_HOST_CALL_DREW = (
+    "In call {}, an optimizer or a scheduler drew random numbers, as it had not when the step was recorded. The replay "
+    "had drawn ahead from the same generator, so the numbers came in another order. Give it its own torch.Generator."
+)
 NO_MEMORY = "the GPU has no room for a replay beside the eager calls"
 
 
@@ -103,7 +108,7 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
             self._note_miss(failure)
             self.make_room_for_real_call()
             return self._step.function(*args, **kwargs)
-        self._budget.begin_call(arguments.shapes)
+        self._budget.begin_call(arguments.shapes, entry.drawn_path if entry else arguments.draws.path)
         if entry is None:
             return self._miss(arguments, is_under_way=is_under_way)
         self.entries.remove(entry)
@@ -130,6 +135,8 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         for entry in reversed(same_shapes):
             if entry.accepts(arguments, modes):
                 return entry
+        if self.entries and not same_shapes and (draws := self.entries[-1].captured.call.reads.draws):
+            draws.hold(arguments.draws)  # This tells the budget which random branches the call will probably take.
         arguments.signature(self._capturer.used_names)  # It raises for an unsupported argument.
         if logger.isEnabledFor(logging.DEBUG):
             for number, entry in enumerate(self.entries, 1):
@@ -164,6 +171,9 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         else:
             self._misses_in_a_row = 0
             entry.audit_clock.note_replay(self.calls)
+            if entry.host_call_has_drawn(arguments):
+                self._drop(entry)
+                self._on_error(RunError(_HOST_CALL_DREW.format(self.calls)))
             return result
         # The other value may be the usual one, as it is after a GradScaler's first overflows.
         if entry.failed_speculations > MAX_FAILED_SPECULATIONS:
@@ -173,6 +183,8 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
     def _miss(self, arguments: Arguments, *, is_under_way: bool) -> Any:
         captured = [entry.captured for entry in self.entries]
         if not (is_under_way or self._budget.allows_capture()):
+            if arguments.draws.fits_none:
+                return self._call_eagerly(arguments, OTHER_DRAWS)
             if self._budget.shapes_vary and not self._entries_for(arguments.shapes):
                 return self._call_eagerly(arguments, OTHER_SIGNATURE)
             return self._call_eagerly(arguments, self._capturer.why_no_match(arguments, captured) or OTHER_PATH)
@@ -247,6 +259,8 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
             with self._without_eager_gradients(call) as destinations:
                 try:
                     with replay_modes(device):
+                        if call.reads.draws:
+                            call.reads.draws.load_recorded()
                         entry = build()
                         destinations |= entry.start(self._pool)
                 except Exception as error:  # noqa: BLE001  The caller reports it.
@@ -337,7 +351,11 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         self._misses_in_a_row += 1
         if self._misses_in_a_row >= _MISSES_BEFORE_WARNING and reason not in (BEING_CAPTURED, *self._warned_of):
             self._warned_of.add(reason)
-            advice = "" if reason == NO_MEMORY else " from call to call. Pass what changes as a tensor of one shape"
+            advice = (
+                ""
+                if reason in (NO_MEMORY, OTHER_DRAWS)
+                else " from call to call. Pass what changes as a tensor of one shape"
+            )
             self._on_warning(f"The step runs as it is, without a replay, because {reason}{advice}.")
 
     def _drop(self, entry: CacheEntry) -> None:

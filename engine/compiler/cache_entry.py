@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 
 from torch import Tensor
 
 from ..capture.arguments import Arguments
 from ..capture.capturer import CapturedCall
 from ..capture.data_dependent_reads import exact_value
+from ..capture.draws.host_draws import have_states
 from ..capture.specialization import Modes
 from ..runtime.cuda_graph import GraphPool
 from ..runtime.signals import postponing_signals
@@ -45,6 +47,7 @@ class CacheEntry:
         self.is_borrowed = executor is not None
         self.specialization = captured.call.specialization
         self.shapes = tuple(tensor.shape for tensor in self.specialization.inputs)
+        self.drawn_path = captured.call.reads.drawn_path
         self.audit_clock = AuditClock(captured.recording_s)
         self.replays = 0
         self.failed_speculations = 0  # Less one for each replay that succeeded, but never below zero.
@@ -84,6 +87,10 @@ class CacheEntry:
     def accepts(self, arguments: Arguments, modes: Modes) -> bool:
         """Return whether `replay` would do what this call would."""
         call = self._call
+        draws = call.reads.draws
+        # Entries that differ only in their random branches are many, so their draws come before their other guards.
+        if draws and not draws.hold(arguments.draws):
+            return False
         if not (self.specialization.matches(arguments, modes) and self.guards_hold() and call.gradients_match()):
             return False
         if call.changed_inputs and arguments.share_memory():
@@ -104,12 +111,13 @@ class CacheEntry:
             return "other parameters have a gradient at the start of the call"
         if self._call.changed_inputs and arguments.share_memory():
             return "two arguments share memory"
-        return "a value guard failed"
+        return "a value guard failed, or its random numbers take another branch"
 
     def replay(self, arguments: Arguments) -> object:
         """Take the step, right after `accepts` has returned True, and return its result. Raises FailedSpeculation."""
         call, executor, gradients = self._call, self.executor, self._gradients
         assert executor
+        draws = call.reads.draws
         already_loaded = bool(call.reads.value_guards)
         if not already_loaded:
             self.specialization.load_inputs(arguments)
@@ -119,12 +127,15 @@ class CacheEntry:
             if self._rollback:
                 self._save_for_rollback()
                 self._is_verified = False
+            if draws:
+                draws.commit(arguments.draws.outcomes[draws])
             try:
                 outputs = executor.replay(
                     self._verify_speculations, first_update_loaded=already_loaded, lending=gradients.lending
                 )
             except Exception as error:
-                if self._rollback and not self._is_verified:  # A wrong speculation can also make an operator fail.
+                # A wrong speculation can also make an operator fail.
+                if self._rollback and not (self._is_verified or executor.has_begun_update):
                     self._rollback.restore()
                     self.failed_speculations += 1
                     raise FailedSpeculation from error
@@ -137,11 +148,20 @@ class CacheEntry:
             gradients.hand_over(outputs)
             return call.side_effects.apply(arguments, lambda key: outputs[call.tape.outputs[key]])
 
+    def host_call_has_drawn(self, arguments: Arguments) -> bool:
+        """After a replay, return whether a host call used a generator from which the replay had drawn ahead of it."""
+        draws = self._call.reads.draws
+        if not (draws and draws.crosses_host_call and self._program.host_calls):
+            return False
+        return not have_states(arguments.draws.outcomes[draws].states)
+
     def _prepare_rollback(self, tape: Tape) -> None:
         program = self._program
-        if program.reads.speculations:
+        # On a CPU, bad data makes an operator raise. Eager would not have drawn the rest of the step's numbers by then.
+        if program.reads.speculations or (program.reads.draws and program.device.type == "cpu"):
+            passes = tuple(operation for operation in tape.operations if operation.origin.phase != "update")
             generators = (*default_generators(program.device), *program.generators)
-            self._rollback = Snapshot(persistent_writes(tape), generators, device=None)
+            self._rollback = Snapshot(persistent_writes(replace(tape, operations=passes)), generators, device=None)
             self._save_for_rollback = self._rollback.refresher()
 
     def _verify_speculations(self, outputs: Mapping[View, Tensor]) -> None:

@@ -6,6 +6,9 @@ Capturing costs as much as ten to a hundred eager calls. The first few captures 
    seen in a single run of calls, as a bucket of sorted lengths is, is expected to last as long again.
 2. Credit. All captures together may cost what replays have saved, plus a small share of the loop's time. This bounds
    the loss whenever the expectation is wrong. Shapes that come back get a few dozen captures in advance.
+
+Each combination of random branches, as LayerDrop takes them, counts as a shape of its own. Most of those that come
+back do so by chance, so they get no captures in advance.
 """
 
 import math
@@ -31,6 +34,7 @@ _SHAPES_REMEMBERED = 4096
 
 @dataclass
 class _ShapeHistory:
+    is_random_branch: bool = False
     calls: int = 0
     runs: int = 0  # Of consecutive calls.
     replays: int = 0
@@ -42,6 +46,8 @@ class CaptureBudget:
     def __init__(self) -> None:
         self.device = torch.device("cpu")
         self._histories: dict[Hashable, _ShapeHistory] = {}
+        self._shapes: set[Hashable] = set()  # The first few.
+        self._first_path: Hashable = ()  # At a rate of 0 it is the only one.
         self._current = _ShapeHistory()
         self._calls = 0
         self._captures = 0
@@ -56,13 +62,17 @@ class CaptureBudget:
     @property
     def shapes_vary(self) -> bool:
         """Whether the calls have had more shapes than a full batch and an epoch's last."""
-        return len(self._histories) > 2
+        return len(self._shapes) > 2
 
-    def begin_call(self, shapes: Hashable) -> None:
-        """Count a call. The other methods refer to the shapes of the latest one."""
-        history = self._histories.get(shapes)
+    def begin_call(self, shapes: Hashable, drawn_path: Hashable = ()) -> None:
+        """Count a call. The other methods refer to the shapes and the random branches of the latest one."""
+        if not self.shapes_vary:
+            self._shapes.add(shapes)
+        self._first_path = self._first_path or drawn_path
+        branch = () if drawn_path == self._first_path else drawn_path
+        history = self._histories.get((shapes, branch))
         if history is None:
-            history = self._histories[shapes] = _ShapeHistory()
+            history = self._histories[shapes, branch] = _ShapeHistory(is_random_branch=bool(branch))
             if len(self._histories) > _SHAPES_REMEMBERED:
                 del self._histories[next(iter(self._histories))]
         if history is not self._current:
@@ -79,15 +89,22 @@ class CaptureBudget:
             return False
         comes_back = history.runs > 1
         may_be_bucket = not comes_back and history.calls < self._calls
-        if self._captures < (_FREE_CAPTURES_OF_BUCKETS if may_be_bucket else _FREE_CAPTURES):
+        if self._captures < (
+            _FREE_CAPTURES_OF_BUCKETS if may_be_bucket or history.is_random_branch else _FREE_CAPTURES
+        ):
             return True
         self._read_stopwatches()
         expected_calls: float = history.calls - 1
+        if history.is_random_branch:  # Among many rare ones, some always come twice.
+            expected_calls -= 1
         if comes_back:
             expected_calls *= max(_MIN_CALLS_AHEAD / self._calls, 1)
+        if expected_calls == 0:
+            return False
         if self._replayed and expected_calls * self._saving_s(history) < median(self._capture_costs_s):
             return False
-        return (comes_back and self._captures < _ADVANCE_CAPTURES) or self._credit_s() > 0
+        is_advanced = comes_back and not history.is_random_branch and self._captures < _ADVANCE_CAPTURES
+        return is_advanced or self._credit_s() > 0
 
     def replay_time_s(self) -> float:
         """Return about how long all replays of these shapes have taken."""

@@ -64,6 +64,8 @@ class CompiledProgram:
             return segment.check(segment_executor)
 
         report(Activity.CHECKING, f"checking against {self.program.context.description}")
+        if self.program.reads.draws:
+            self.program.reads.draws.load_recorded()
         executor.outputs = {}  # Those of an earlier step would keep a released graph's memory reserved.
         # Segments that share a pool must be captured in order, or one could overwrite an earlier one's outputs.
         has_several = sum(segment is not None for segment in self.segments) > 1
@@ -117,6 +119,8 @@ class ProgramExecutor(Executor):
     def step(self) -> None:
         """Take a step for measurement, with all the host work of a replay but for its learning-rate schedulers."""
         reads = self._program.reads
+        if reads.draws:
+            reads.draws.load_recorded()  # The same numbers every time, since others may need another program.
         if reads.value_guards:
             with self.limited_to_lane_cores():
                 if reads.first_failed_guard():

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from ..device.torch_private import StorageWeakRef, copy_all
 from ..tape.tape import bytes_over
+from .generators import RandomGenerator
 from .host_copies import HOST, HostCopy
 
 
@@ -24,7 +25,7 @@ class Snapshot(AbstractContextManager["Snapshot"]):
     def __init__(
         self,
         tensors: Iterable[Tensor] = (),
-        generators: Iterable[torch.Generator] = (),
+        generators: Iterable[RandomGenerator] = (),
         *,
         device: torch.device | None = HOST,
     ) -> None:
@@ -34,7 +35,7 @@ class Snapshot(AbstractContextManager["Snapshot"]):
         self._containers: dict[int, tuple[Any, Any]] = {}
         self._entries: dict[tuple[int, object], tuple[dict[Any, Any], Any]] = {}
         self._gradients: dict[Tensor, Tensor | None] = {}
-        self.generator_states: dict[torch.Generator, Tensor] = {}
+        self.generator_states: dict[RandomGenerator, Tensor] = {}
         for tensor in tensors:
             self.add_tensor(tensor)
         for generator in generators:
@@ -62,7 +63,7 @@ class Snapshot(AbstractContextManager["Snapshot"]):
         if key not in self._tensors:
             self._tensors[key] = tensor, HostCopy(tensor) if self._device else tensor.detach().clone()
 
-    def add_generator(self, generator: torch.Generator) -> None:
+    def add_generator(self, generator: RandomGenerator) -> None:
         if generator not in self.generator_states:
             self.generator_states[generator] = generator.get_state()
 
@@ -148,10 +149,11 @@ class Snapshot(AbstractContextManager["Snapshot"]):
                 self._add_recursively(item)
 
 
-def set_generator_state(generator: torch.Generator, state: Tensor) -> None:
+def set_generator_state(generator: RandomGenerator, state: Tensor) -> None:
     """Set a generator's state, and nothing else. On a GPU, `set_state` also reseeds the dropout of cuDNN's RNNs."""
-    alias = generator.graphsafe_get_state() if generator.device.type == "cuda" else generator
-    alias.set_state(state)
+    if isinstance(generator, torch.Generator) and generator.device.type == "cuda":
+        generator = generator.graphsafe_get_state()
+    generator.set_state(state)
 
 
 def storage_bytes(tensor: Tensor) -> Tensor:

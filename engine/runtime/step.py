@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..spec.settings import Precision
 from ..tape.tape import Tensors
+from .generators import RandomGenerator
 from .snapshot import HOST, Snapshot
 
 
@@ -23,7 +24,7 @@ class StepState(ABC):
     precision: Precision
     model: nn.Module  # Its submodules give the layers their names.
     inputs: Sequence[Tensor] = ()  # The static buffers from which the step reads its batch.
-    generators: Sequence[torch.Generator] = ()  # Those that it draws from, besides PyTorch's default ones.
+    generators: Sequence[RandomGenerator] = ()  # Those that it draws from, besides PyTorch's default ones.
 
     @abstractmethod
     def state(self) -> Tensors:

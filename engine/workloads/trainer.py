@@ -27,6 +27,7 @@ from ..device.streams import allocating_apart
 from ..device.torch_private import scaler_state
 from ..errors import InputError, TapeError
 from ..runs.run import WorkloadFacts
+from ..runtime.generators import GLOBAL_GENERATORS
 from ..runtime.snapshot import HOST, Snapshot
 from ..runtime.step import Step
 from ..schedules.recipe import Options
@@ -255,10 +256,23 @@ class Trainer(Step):
 
         with self.snapshot(), undo_log.snapshot:
             recording = record_once(run, self.model, self.inputs, self.device, watchers=[undo_log])
+            draws = recording.draws
+            if draws and draws.guards:
+                self._update_every_parameter()
         self.generators = recording.tape.generators
+        if draws:  # Another random branch may draw from Python or NumPy.
+            self.generators = (*self.generators, *draws.generators, *GLOBAL_GENERATORS)
         known = {tensor.untyped_storage().data_ptr() for tensor in (*self.state().values(), *self.inputs)}
         self._other_state = [tensor for tensor in undo_log.snapshot.tensors if tensor.data_ptr() not in known]
         return set(outputs)
+
+    def _update_every_parameter(self) -> None:
+        """Create the optimizers' state for the layers too that a random branch has skipped."""
+        for turn in self.turns:
+            for parameter in turn.parameters:
+                parameter.grad = None if turn.optimizer.state.get(parameter) else torch.zeros_like(parameter)
+            turn.optimizer.step()
+        self.zero_grad()
 
     def _zero_optimizer_state(self) -> None:
         """Replace the trial step's state by zeros, which act as no state. A first step would differ from later ones."""

@@ -33,7 +33,6 @@ from torch import Tensor, nn
 from ...device.patches import SharedContext
 from ...device.torch_private import optimizer_step_hooks
 from ...errors import GraphBreak, SourceLine
-from ..origins import python_random_state
 from ..source_lines import STEP_OWNERS, Owner, current_source_lines, owner_of, owner_of_module
 from .bytecode import is_passing_a_value, strings_in
 from .c_calls import display_name, is_console, is_pure, logs_only_to_console
@@ -43,7 +42,7 @@ from .profile_events import ProfileEvents
 # NumPy also calls these when it is given no seed.
 _SYSTEM_RANDOM_CODE = {getattr(random.SystemRandom, name).__code__ for name in ("random", "getrandbits", "randbytes")}
 _UNSEEDED_MESSAGE = (
-    "it draws from a generator that the system seeds, and a replay would repeat one draw. Use torch.rand on the device"
+    "it draws from a generator that the system seeds, and a replay would repeat one draw. Use torch.rand"
 )
 _GENERATED = "<string>"  # The file of the code that dataclasses and named tuples generate, for PyTorch too.
 _OUTPUT_MESSAGE = "it prints or logs, and a replay would not. Do that outside the module"
@@ -78,7 +77,7 @@ class CodeTracer:
         self.may_skip_output = may_skip_output
         self.step_calls = 0  # Counts the calls of the user's and libraries' functions.
         self.scopes: dict[CodeType, dict[str, Any]] = {}  # Each code object that ran, with its globals.
-        self.python_random_at: tuple[SourceLine, ...] = ()  # The first draw from Python's or NumPy's global generator.
+        self.python_random_at: tuple[SourceLine, ...] = ()  # The first unrecorded draw from Python or NumPy.
         self.unseeded: list[GraphBreak] = []  # The latest block's first draw from a system-seeded generator, if any.
         self.computed_names: set[str] = set()  # Those given to getattr and the like, or returned by vars.
         self._outside_calls: dict[tuple[SourceLine, ...], GraphBreak] = {}
@@ -87,7 +86,7 @@ class CodeTracer:
         self._names: dict[Owner, set[str]] = {owner: set() for owner in Owner}
         self._strings: set[str] = set()
         self._arguments: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._random_state: object = None  # Set only while looking for the first draw.
+        self._has_drawn: Callable[[], bool] | None = None  # Set only while looking for the first draw.
         self._ignore_depth = 0
         self._ignored_frame: FrameType | None = None  # Everything is ignored until this frame returns.
         self._events: ProfileEvents | None = None  # Set while watching.
@@ -121,10 +120,10 @@ class CodeTracer:
             self._arguments.pop(id(value), None)
 
     @contextmanager
-    def watching(self, *, find_python_random: bool = False) -> Iterator[None]:
-        """Trace the block, except for optimizer steps. `find_python_random` is slow, and sets `python_random_at`."""
+    def watching(self, has_drawn: Callable[[], bool] | None = None) -> Iterator[None]:
+        """Trace the block, except for optimizer steps. `python_random_at` is where `has_drawn` turns true."""
         self._ignore_depth = 0
-        self._random_state = python_random_state() if find_python_random else None
+        self._has_drawn = has_drawn
         self.unseeded = []
         self._outside_calls = {}
         with (
@@ -175,7 +174,7 @@ class CodeTracer:
             return
         info = self._infos.get(id(frame.f_code))
         is_end = event not in ("call", "c_call")
-        if (is_end and info and not info.looks_up_by_string and not self._random_state) or _garbage_collector.running:
+        if (is_end and info and not info.looks_up_by_string and not self._has_drawn) or _garbage_collector.running:
             return
         self._ignore_depth += 1
         try:
@@ -186,10 +185,10 @@ class CodeTracer:
                 self._note_c_call(frame, argument)
             elif event == "return" and info.looks_up_by_string:
                 self.computed_names.update(value for value in frame.f_locals.values() if type(value) is str)
-            if self._random_state and _may_follow_a_draw(info, event) and self._random_state != python_random_state():
+            if self._has_drawn and _may_follow_a_draw(info, event) and self._has_drawn():
                 # If a function is only starting, it was its caller that drew.
                 self.python_random_at = current_source_lines(frame.f_back if event == "call" else frame)
-                self._random_state = None
+                self._has_drawn = None
         finally:
             self._ignore_depth -= 1
 

@@ -26,7 +26,7 @@ def holds_new_tensors(guard: Guard, device: torch.device) -> bool:
 
 def changed_state_break(guard: Guard, codes: Collection[CodeType]) -> GraphBreak:
     if guard.is_random:
-        cause = f"it draws from '{guard.label}', and a replay would repeat one draw. Use torch.rand on the device"
+        cause = f"it draws from '{guard.label}', and a replay would repeat one draw. Use a torch.Generator"
     else:
         advice = "Change that outside the step, or keep it in a tensor that is changed in place"
         cause = f"it changes '{guard.label}' in Python, and a replay would not. {advice}"

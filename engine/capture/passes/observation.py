@@ -15,6 +15,7 @@ from ...runtime.snapshot import Snapshot
 from ...runtime.step import default_generators
 from ...tape.effects import operation_graph, persistent_writes
 from ...tape.tape import Key, Tape, Tensors
+from ..draws.host_draws import HostDraws
 from ..segment_step import precision_of, replay_modes
 from ..watchers import UndoLog
 
@@ -41,12 +42,21 @@ class PassObservation(UndoLog):
         for generator in default_generators(self._device):
             self.snapshot.add_generator(generator)
 
-    def check(self, tape: Tape, output_gradients: Sequence[Tensor], gradients: Tensors, description: str) -> Check:
+    def check(
+        self,
+        tape: Tape,
+        draws: HostDraws | None,
+        output_gradients: Sequence[Tensor],
+        gradients: Tensors,
+        description: str,
+    ) -> Check:
         """Replay the tape on the batch in its inputs, and compare with the real passes. The state ends as it was."""
         real = self._real | digests_of(gradients)
 
         def replay() -> Digests:
             self.before_forward.restore()
+            if draws:
+                draws.draw()
             outcome = self._forward_outcome(executor.forward())
             self.snapshot.restore()
             return outcome | digests_of(executor.backward(output_gradients))

@@ -35,6 +35,7 @@ from ..argument_copies import ArgumentCopies
 from ..arguments import Arguments
 from ..collectives import collectives_on
 from ..data_dependent_reads import ClassifiedReads, classify_reads
+from ..draws.host_draws import have_states
 from ..random_draws import is_rewind
 from ..recorded_call import RecordedCall, note_written_state, unrecorded_call
 from ..recorder import Recorder, Recording, own_failure
@@ -209,9 +210,10 @@ class PassRecording:
             specialization.model,
             self._inputs,
             device,
-            generators=earlier.tape.generators if earlier else specialization.guards.generators,
+            generators=earlier.torch_generators if earlier else specialization.guards.generators,
             watchers=watchers,
             code=specialization.tracer,
+            drawn_buffers=specialization.drawn_buffers,
         )
         copies = ArgumentCopies(specialization, arguments)
         copies.use(passed)
@@ -225,6 +227,7 @@ class PassRecording:
         with torch.no_grad():
             recorded = self._recorder.finish(outcome.made)
             self._reseedings = count_cuda_reseedings() if any(map(has_rnn_dropout, recorded.tape.operations)) else None
+            self._host_generators = recorded.draws.generators if recorded.draws else ()
             self._observation.end_forward(recorded.tape, outcome.made)
             self._state = ModuleState(self._reachable, self._versions_before, recorded.tape)
             reads = self._reads_in(recorded)
@@ -265,7 +268,7 @@ class PassRecording:
             guards_held = guards.hold()
             stores = PythonStores(specialization)
             step_calls, guarded = tracer.step_calls, (tracer.coverage, len(specialization.stored))
-            generators = (*default_generators(specialization.device), *guards.generators)
+            generators = (*default_generators(specialization.device), *guards.generators, *self._host_generators)
             states = {generator: generator.get_state() for generator in generators}
             self._recorder.start_backward(self._results, [item for item in given if item is not None])
         except Exception as error:  # noqa: BLE001 - it becomes a graph break.
@@ -282,8 +285,11 @@ class PassRecording:
             runs_python = tracer.step_calls > step_calls
             call = self._describe(outcome, output_gradients, gradients, runs_python=runs_python)
             graph_breaks = [*call.graph_breaks, *self._graph.graph_breaks, *tracer.outside_calls]
-            has_drawn = not all(torch.equal(generator.get_state(), state) for generator, state in states.items())
-            if has_drawn and any(map(is_rewind, split_passes(call.tape)[1])):
+            draws = call.reads.draws
+            has_drawn = not have_states(states)
+            if draws and draws.runs_in_backward and (has_drawn or set(draws.generators).difference(states)):
+                graph_breaks.append(GraphBreak("its backward pass draws random numbers on the CPU"))
+            elif has_drawn and any(map(is_rewind, split_passes(call.tape)[1])):
                 graph_breaks.append(GraphBreak("its backward pass both repeats random numbers and draws new ones"))
             if runs_python and not guards_held:
                 graph_breaks.append(CHANGED_STATE)
@@ -361,11 +367,13 @@ class PassRecording:
         computed = (gradient for gradient in gradients if gradient is not None)
         by_key = dict(zip((key for _, key in flowing_edges(call)), computed, strict=True))
         given = [gradient for gradient in output_gradients if gradient is not None]
-        return self._observation.check(call.tape, given, by_key, self._specialization.step.description)
+        return self._observation.check(
+            call.tape, call.reads.draws, given, by_key, self._specialization.step.description
+        )
 
     def _reads_in(self, recorded: Recording) -> ClassifiedReads:
         trained = [parameter for parameter in self._specialization.parameters.values() if parameter.requires_grad]
-        return classify_reads(recorded.tape, recorded.reads, recorded.input_buffers, trained)
+        return classify_reads(recorded.tape, recorded.reads, recorded.input_buffers, trained, recorded.draws)
 
     def _breaks_in(self, recorded: Recording, reads: ClassifiedReads) -> Iterator[GraphBreak]:
         yield from (*recorded.graph_breaks, *reads.graph_breaks)

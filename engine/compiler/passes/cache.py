@@ -37,7 +37,7 @@ from ...errors import GraphBreak, LaneworkError, RunError, UnreplayableError, fi
 from ...measure.stopwatch import Stopwatch
 from ...schedules.recipe import Options
 from ...spec.schedules import AUTO, ScheduleSpec
-from ..cache import MAX_FAILED_SPECULATIONS, NO_MEMORY, OTHER_PATH, ReplayCache
+from ..cache import MAX_FAILED_SPECULATIONS, NO_MEMORY, OTHER_DRAWS, OTHER_PATH, ReplayCache
 from ..cache_entry import FailedSpeculation
 from .call_kind import CallKind
 from .entry import PassEntry, StartedPasses
@@ -55,6 +55,7 @@ _STALE_CASTS = "it is called again in one autocast region after a backward pass,
 _HIDDEN_OUTPUTS = GraphBreak(
     "no tensor with a gradient can be found in what it returns. Return such tensors in a tuple"
 )
+_MANY_DRAWN_PATHS = GraphBreak("its random branches, such as LayerDrop's, come in too many combinations")
 _UNMEASURED = nullcontext()
 
 # Below both of these, the guards and the copies of a replay take as long as launching the module's own kernels.
@@ -65,6 +66,7 @@ _MAX_CALLS_WAITED = 1000  # For the backward pass of a recorded call.
 _MAX_PENDING_CALLS = 64
 _MAX_CALLS_IN_VAIN = 30
 _MAX_MISSES_IN_A_ROW = 50
+_MAX_DRAWN_PATHS = 5  # With more, the layers that a branch skips are better replayed one by one.
 
 
 class PassCache(ReplayCache):
@@ -158,7 +160,7 @@ class PassCache(ReplayCache):
             self.refusals_in_a_row += 1
             return self._call_submodules(*args, **kwargs)
         self.refusals_in_a_row = 0
-        self._budget.begin_call(arguments.shapes)
+        self._budget.begin_call(arguments.shapes, entry.drawn_path if entry else arguments.draws.path)
         if isinstance(entry, PassEntry):
             kind.misses_in_a_row = 0
             return self._hit(entry, arguments, kind, started_s, may_audit=may_capture)
@@ -311,6 +313,10 @@ class PassCache(ReplayCache):
     def _capture(self, arguments: Arguments, kind: CallKind) -> Any:
         captured = [entry.captured for entry in self.entries]
         is_under_way = self._capturer.is_capturing(arguments, has_replays=bool(captured))
+        kind.drawn_paths.add(arguments.draws.path)
+        if len(kind.drawn_paths) > _MAX_DRAWN_PATHS and self.replays < self.miss_count:
+            self._refuse(kind, _MANY_DRAWN_PATHS)
+            return self._call_eagerly(arguments, OTHER_DRAWS)
         has_entry = any(entry.shapes == arguments.shapes for entry in self.entries)
         if has_entry or (not is_under_way and self._capturer.fails_only_guards(arguments)):
             kind.misses_in_a_row += 1

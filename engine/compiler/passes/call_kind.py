@@ -38,6 +38,7 @@ class CallKind:
     calls_in_vain: int = 0  # Those traced or recorded since a capture last gave an entry.
     misses_in_a_row: int = 0  # Of calls whose shapes have an entry, or whose capture a failed guard has ended.
     latest_site: int = 0  # A hash of the latest miss's shapes and call stack.
+    drawn_paths: set[Hashable] = field(default_factory=set)  # The random branches that its misses have taken.
     _misses: int = 0
     _timed_calls: int = 0
     _shape_counts: Counter[Hashable] = field(default_factory=Counter)

@@ -27,6 +27,7 @@ from ...checks.digests import Digests, digests_of
 from ...device.torch_private import count_cuda_reseedings, storage_identity
 from ...planning.races import check_races
 from ...runtime.cuda_graph import GraphPool
+from ...runtime.generators import RandomGenerator
 from ...runtime.passes import PassExecutor
 from ...runtime.snapshot import Snapshot, set_generator_state
 from ...runtime.step import default_generators
@@ -82,9 +83,9 @@ class PassEntry(CacheEntry):
             ),
             has_kept_graph=call.keeps_graph,
         )
-        self.generators: Sequence[torch.Generator] = ()
+        self.generators: Sequence[RandomGenerator] = call.reads.draws.generators if call.reads.draws else ()
         if any(map(draws_random, forward)):
-            self.generators = (default_generators(call.tape.device)[-1], *call.tape.generators)
+            self.generators = (default_generators(call.tape.device)[-1], *call.tape.generators, *self.generators)
         self.restart_audit_clock()
 
     @property
@@ -127,7 +128,9 @@ class StartedPasses:
         self.call = call
         self.backward_facts = entry.backward_facts
         self.inputs = [empty_with_strides(static) for static in entry.specialization.inputs]
-        pairs = zip(entry.specialization.inputs, self.inputs, strict=True)
+        drawn = list(call.reads.draws.static_buffers.values()) if call.reads.draws else []
+        self._drawn = [static.clone() for static in drawn]
+        pairs = zip([*entry.specialization.inputs, *drawn], [*self.inputs, *self._drawn], strict=True)
         moved = {storage_identity(static): own.untyped_storage() for static, own in pairs}
         persistent = {
             buffer: moved.get(storage_identity(bytes_over(storage)), storage) if moved else storage
@@ -172,6 +175,8 @@ class StartedPasses:
             static.copy_(tensor.detach() if tensor.requires_grad else tensor)
         if self._save_state:
             self._save_state()
+        if draws := call.reads.draws:
+            draws.commit(arguments.draws.outcomes[draws], self._drawn)
         outputs = self._run_forward()
         call.state.note_replay()
         statics = {key: outputs[compiled_key] for key, compiled_key in self._result_keys.items()}

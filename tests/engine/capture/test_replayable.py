@@ -68,8 +68,8 @@ def reads_a_counting_buffer(m, x):
         (lambda m, x: x if x.flatten().tolist()[0] < 1e9 else -x, "tolist|to the CPU"),
         (lambda m, x: x if x.detach().cpu().numpy().sum() < 1e9 else -x, "numpy|to the CPU"),
         (lambda m, x: x + x[x > 0].sum(), "shape depends on values"),
-        (lambda m, x: x if random.random() < 2 else -x, "random"),
-        (lambda m, x: x if torch.rand(()) < 2 else -x, "random|reads a tensor's value"),
+        (lambda m, x: x * random.random(), "random"),
+        (lambda m, x: x * torch.rand(()).item(), "reads a random number"),
         (rebinds_an_attribute, "is replaced"),
         (reads_a_counting_buffer, "reads a tensor's value"),
     ],
@@ -126,9 +126,9 @@ def numpy_s_generator(request):
     np.random.set_bit_generator(usual)
 
 
-def test_any_draw_from_numpy_is_refused(numpy_s_generator):
+def test_a_number_from_numpy_that_the_step_computes_with_is_refused(numpy_s_generator):
     """Normal numbers come in pairs. Taking the second, or drawing from another kind of generator, must show too."""
-    net = Net(lambda m, x: m.stem(x) * (1 if np.random.randn() < 9 else 2), stem=nn.Linear(2, 2))
+    net = Net(lambda m, x: m.stem(x) * np.random.randn(), stem=nn.Linear(2, 2))
     x = torch.ones(1, 2)
     for _ in range(2):
         (graph_break,) = record_once(lambda: {LOSS_KEY: net(x).sum()}, net, [x]).graph_breaks

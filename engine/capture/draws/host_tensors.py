@@ -1,0 +1,46 @@
+"""Follows the CPU tensors of a GPU step that come from random numbers. The step's other CPU tensors are constants."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ...runtime.snapshot import HOST, storage_bytes
+from ...tape.tape import Operation, Origin, View
+from ..buffer_table import BufferTable
+
+# These overwrite their first argument without reading it.
+_FILLING_DRAWS = {
+    f"{name}_"
+    for name in ("bernoulli", "cauchy", "exponential", "geometric", "log_normal", "normal", "random", "uniform")
+}
+
+
+class HostTensors:
+    def __init__(self, table: BufferTable) -> None:
+        self.buffers: set[int] = set()
+        self._table = table
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return bool(self.buffers) and self._table.number_of(tensor) in self.buffers
+
+    def view(self, tensor: Tensor) -> View:
+        """Describe an argument of a CPU operator that draws, or that computes from draws."""
+        return self._table.view(tensor) if tensor in self else self._table.add_constant(tensor)
+
+    def adopt(self, kind: str, written: Iterable[Tensor], origin: Origin) -> Iterator[Operation]:
+        """Follow the tensors that such an operator is about to change. Yield operations that make them as they are."""
+        for tensor in written:
+            if tensor in self:
+                continue
+            memory = storage_bytes(tensor)
+            if kind in _FILLING_DRAWS and View.of(tensor).is_dense and tensor.nbytes == memory.nbytes:
+                layout = {"dtype": torch.uint8, "device": HOST}
+                operation = Operation(torch.ops.aten.empty.memory_format, (memory.shape,), layout, (), (), origin)
+            else:
+                constant = self._table.add_constant(memory)
+                operation = Operation(torch.ops.aten.clone.default, (constant,), {}, (), (), origin)
+            buffer = self._table.add(tensor)
+            self.buffers.add(buffer)
+            yield replace(operation, results=(self._table.view(memory),), allocates=(buffer,))
