@@ -71,6 +71,9 @@ class RecordedUpdate:
             for index, scalars in zip(members, self._scalars.split(sizes), strict=True)
         ]
 
+        # PyTorch's fused optimizers leave the weights' versions as they are.
+        self._versioned = [weight for group in self._groups if not group.config.fused for weight in group.parameters]
+
         self._state_entries: list[tuple[Tensor, str]] = []
         for group in self._groups:
             for key in group.config.state_keys:
@@ -124,7 +127,7 @@ class RecordedUpdate:
         for group in self._groups:
             for step in group.host_steps:
                 step[()] = step.item() + 1
-        torch.autograd.graph.increment_version(self.stepped)
+        torch.autograd.graph.increment_version(self._versioned)
         note_stepped(self.optimizer)
 
     def put(self, tape: Tape, position: int, gradients: Mapping[Tensor, View]) -> Tape:
