@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -21,8 +20,6 @@ from .templates import VALUE_TYPES, ByIdentity
 
 ArgumentPath = tuple[object, ...]  # The indices, keys and field names that lead from (args, kwargs) to a value.
 InputSignature = dict[ArgumentPath, object]
-
-PACKED_SEQUENCES = "it uses packed sequences, whose operations change with their lengths. Pad them and mask the results"
 
 _COMPARED_BY_IDENTITY = (nn.Module, nn.Parameter, Optimizer, LRScheduler, torch.Generator)
 _BUILT_IN_CONTAINERS = (tuple, list, dict)
@@ -208,22 +205,6 @@ class Arguments:
 
     def _follow_class(self, value: object) -> None:
         self.objects[f"class {type(value).__name__}"] = type(value)
-
-
-class ModuleArguments(Arguments):
-    """A module's arguments. Autograd delivers their gradients, so their history, hooks and `.grad` do not matter."""
-
-    def _visit_container(self, path: ArgumentPath, container: Any, items: dict[Any, Any]) -> None:
-        if isinstance(container, PackedSequence):  # Its shapes may never repeat, so no recording would find this.
-            raise UnreplayableError([GraphBreak(PACKED_SEQUENCES)])
-        super()._visit_container(path, container, items)
-
-    def _require_copyable(self, tensor: Tensor) -> None:
-        if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
-            raise UnreplayableError([GraphBreak("an argument is sparse, or of a tensor subclass. Pass a plain tensor")])
-
-    def _visit_gradient(self, path: ArgumentPath, tensor: Tensor) -> None:
-        pass
 
 
 def stand_in_for(tensor: Tensor, static: Tensor) -> Tensor:

@@ -132,7 +132,7 @@ class HostDraws:
 
     def commit(self, outcome: DrawOutcome, targets: Sequence[Tensor] | None = None) -> None:
         self.upload(outcome, targets)
-        _set_states(outcome.states)
+        set_states(outcome.states)
 
     def draw(self) -> bool:
         """Attempt and commit. Return False, with nothing changed, if a guard fails."""
@@ -144,11 +144,11 @@ class HostDraws:
     def load_recorded(self) -> bool:
         """Fill the static buffers as the recorded call did, for a trial. Return False if that call is not repeated."""
         states = self.read_states()
-        _set_states(self._recorded_states)
+        set_states(self._recorded_states)
         try:
             return self.draw()
         finally:
-            _set_states(states)
+            set_states(states)
 
     def start_likeliest_path(self) -> None:
         """Put the generators in a state from which the step takes the commoner way at each random branch.
@@ -164,7 +164,7 @@ class HostDraws:
             if counts := Counter(values[index] for values, _ in samples if len(values) > index):
                 commonest = [max(counts, key=counts.__getitem__)]
                 samples = [(values, states) for values, states in samples if values[index : index + 1] == commonest]
-        _set_states(samples[0][1])
+        set_states(samples[0][1])
 
     def read_states(self) -> GeneratorStates:
         return {generator: generator.get_state() for generator in self.generators}
@@ -179,7 +179,7 @@ class HostDraws:
             return values, None
         finally:
             self._buffers.drop_temporaries()
-            _set_states(states)
+            set_states(states)
 
     def _run(self, values: list[ExactValue]) -> DrawOutcome | None:
         buffers, operations = self._buffers, self.tape.operations
@@ -203,6 +203,6 @@ def have_states(states: GeneratorStates) -> bool:
     return all(torch.equal(generator.get_state(), state) for generator, state in states.items())
 
 
-def _set_states(states: GeneratorStates) -> None:
+def set_states(states: GeneratorStates) -> None:
     for generator, state in states.items():
         generator.set_state(state)

@@ -6,12 +6,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...capture.arguments import Arguments
 from ...capture.capturer import CapturedCall
 from ...capture.data_dependent_reads import exact_value
+from ...capture.draws.host_draws import GeneratorStates, set_states
 from ...capture.passes.autocast_region import AutocastRegion
 from ...capture.passes.autograd_graph import Gradients
 from ...capture.passes.forward import empty_with_strides, sources_of
@@ -129,6 +129,7 @@ class StartedPasses:
         self.backward_facts = entry.backward_facts
         self.inputs = [empty_with_strides(static) for static in entry.specialization.inputs]
         drawn = list(call.reads.draws.static_buffers.values()) if call.reads.draws else []
+        self._states_after_draws: GeneratorStates = {}
         self._drawn = [static.clone() for static in drawn]
         pairs = zip([*entry.specialization.inputs, *drawn], [*self.inputs, *self._drawn], strict=True)
         moved = {storage_identity(static): own.untyped_storage() for static, own in pairs}
@@ -176,7 +177,9 @@ class StartedPasses:
         if self._save_state:
             self._save_state()
         if draws := call.reads.draws:
-            draws.commit(arguments.draws.outcomes[draws], self._drawn)
+            outcome = arguments.draws.outcomes[draws]
+            draws.commit(outcome, self._drawn)
+            self._states_after_draws = outcome.states
         outputs = self._run_forward()
         call.state.note_replay()
         statics = {key: outputs[compiled_key] for key, compiled_key in self._result_keys.items()}
@@ -220,6 +223,7 @@ class StartedPasses:
 
         def replay() -> Digests:
             self._state_before.restore()
+            set_states(self._states_after_draws)
             with self._running_modes():
                 outputs = self.executor.forward()
             return digests_of({key: outputs[compiled_key] for key, compiled_key in self._result_keys.items()})
