@@ -1,19 +1,55 @@
 """Derive from a kernel's name what kind of work it does, and a name that is short enough to read."""
 
 import re
+from enum import StrEnum
 from functools import lru_cache
 
 _KIND_PATTERNS = {  # The first match wins.
     "optimizer": r"fused_?(sgd|adam)|multi_tensor|foreach",
-    "copy or layout": r"memcpy|memset|copy|nhwcto|nchwto|addpadding|transpose|converttensor|^cat$|^clone$",
-    "normalisation": r"norm|bn_fw|bn_bw|\blrn",
-    "pooling": r"pool",
+    "copy or layout": r"mem(cpy|set)|copy|nhwcto|nchwto|addpadding|transpose|tensortransform"
+    r"|converttensor|^(cat|clone)$",
+    "normalisation": r"norm(?!al_|al\b)|bn_fw|bn_bw|gammabeta|rowwisemoments|fusedparams|internalgradients|\blrn",
+    "pooling": r"pool(?!ed)|adaptive_average",
     "convolution": r"conv|fprop|dgrad|wgrad|winograd|cudnn|fft|implicit_gemm",
-    "matrix product": r"gemm|gemv|nvjet|cutlass|cublas|cijk|attention|flash|fmha|^(add|b|badd)?b?mm$",
+    "matrix product": r"(?<!fb)gemm|gemv|nvjet|cutlass|cublas|cijk|attention|flash|fmha|^(add|b|badd)?b?mm$",
     "reduction": r"reduce|softmax|nll_loss|^(sum|mean)\b",
 }
 OTHER = "elementwise or other"
 _MAX_SHORT_NAME = 80
+
+
+class KernelKind(StrEnum):
+    """The kinds by which two implementations of a step are compared. They are finer than those of `kind_of`."""
+
+    MATRIX_PRODUCT = "matrix products"
+    CONVOLUTION = "convolutions"
+    ATTENTION = "attention"
+    RECURRENT = "recurrent layers"
+    NORMALISATION = "normalisation"
+    POOLING = "pooling"
+    SOFTMAX = "softmax and losses"
+    OPTIMIZER = "optimizer"
+    COPY = "copies and casts"
+    UNFUSED_ELEMENTWISE = "unfused elementwise"
+    OTHER_PYTORCH = "other PyTorch kernels"
+    GENERATED = "other generated kernels"
+    COMMUNICATION = "communication"
+    OTHER = "other kernels"  # Mostly Lanework's own sums and activations.
+
+
+_FINER_KINDS = {
+    "optimizer": KernelKind.OPTIMIZER,
+    "copy or layout": KernelKind.COPY,
+    "normalisation": KernelKind.NORMALISATION,
+    "pooling": KernelKind.POOLING,
+    "convolution": KernelKind.CONVOLUTION,
+    "matrix product": KernelKind.MATRIX_PRODUCT,
+    "communication": KernelKind.COMMUNICATION,
+}
+_ATTENTION = re.compile(r"sdpa|flash|fmha|attention|compute_dot_do_o|convert_dq")
+_RECURRENT = re.compile(r"(?<![a-z])(rnn|lstm|gru)|elementwise_[fb]p\d")
+_SOFTMAX = re.compile(r"softmax|nll_?loss|nllcriterion|cross_entropy|losses")
+_PYTORCH = re.compile(r"at::native|at::cuda|at_cuda_detail|cub::|softmax_warp")
 
 # The next two patterns are matched against the words of a function's name, as `_words_of` returns them.
 _COMMUNICATION = re.compile(
@@ -56,6 +92,47 @@ def kind_of(name: str) -> str:
         # Inductor also names such a kernel after neighbouring operators, which run in kernels of their own.
         lowered = re.sub(r"convolution|attention|to_copy", "", lowered).replace("triton_red_", "reduce_")
     return next((kind for kind, pattern in _KIND_PATTERNS.items() if re.search(pattern, lowered)), OTHER)
+
+
+@lru_cache(maxsize=4096)
+def detailed_kind_of(name: str) -> KernelKind:
+    """Return a GPU kernel's kind. A generated one that includes a normalisation, pooling or softmax counts as that."""
+    lowered = demangled(name).lower()
+    if re.match("triton_(?!tem_)", lowered):
+        return _kind_of_generated(lowered)
+    if _PYTORCH.search(_without_return_type(name).partition("<")[0]):
+        return _kind_of_pytorch_kernel(name, lowered)
+    if _ATTENTION.search(lowered):
+        return KernelKind.ATTENTION
+    if _RECURRENT.search(lowered):
+        return KernelKind.RECURRENT
+    if "cutlass::device_kernel" in lowered and "conv::" not in lowered:  # Its template arguments name copies too.
+        return KernelKind.MATRIX_PRODUCT
+    return _FINER_KINDS.get(kind_of(name), KernelKind.SOFTMAX if _SOFTMAX.search(lowered) else KernelKind.OTHER)
+
+
+def _kind_of_generated(lowered: str) -> KernelKind:
+    if re.search(r"_norm(_|$)", lowered):
+        return KernelKind.NORMALISATION
+    if "pool" in lowered:
+        return KernelKind.POOLING
+    return KernelKind.SOFTMAX if _SOFTMAX.search(lowered) else KernelKind.GENERATED
+
+
+def _kind_of_pytorch_kernel(name: str, lowered: str) -> KernelKind:
+    """PyTorch's template arguments hold words such as `convert` and `normal`, so most tests see only the short name."""
+    short = short_name(name).lower()
+    if re.match(r"(vectorized_|unrolled_)?elementwise_kernel(?!_for_multi)", short):
+        return KernelKind.COPY if "copy_kernel" in lowered else KernelKind.UNFUSED_ELEMENTWISE
+    if "multi_tensor_apply" in short:
+        return KernelKind.COPY if re.search(r"copy(functor|<)", lowered) else KernelKind.OPTIMIZER
+    if _RECURRENT.search(short):
+        return KernelKind.RECURRENT
+    if _SOFTMAX.search(short):
+        return KernelKind.SOFTMAX
+    if "batch_norm" in lowered:
+        return KernelKind.NORMALISATION
+    return _FINER_KINDS.get(kind_of(short), KernelKind.OTHER_PYTORCH)
 
 
 @lru_cache(maxsize=4096)

@@ -23,6 +23,7 @@ from .techniques import run_techniques
 from .traces import print_trace_costs
 from .training import SUITES, run_suite
 from .trust import run_trust
+from .zoo.suite import report_zoo, run_zoo
 
 
 def run_bench(
@@ -33,10 +34,15 @@ def run_bench(
     data: Sequence[str],
     out: Path | None,
     schedules: str | None = None,
+    budget_s: float | None = None,
 ) -> int:
     """Run a suite, and return the exit status."""
-    if schedules and suite != "peers":
-        raise InputError("--schedules is for the peers suite. The other suites have fixed schedules.")
+    if schedules and suite not in ("peers", "zoo", "zoo-report"):
+        raise InputError("--schedules is for the peers and zoo suites. The other suites have fixed schedules.")
+    if budget_s is not None and suite != "zoo":
+        raise InputError("--budget is for the zoo suite.")
+    if batch and suite in ("zoo", "zoo-report"):
+        raise InputError("The zoo's batch sizes are fixed, so that its figures can be compared. Leave out --batch.")
 
     def run_kernels() -> int:
         from .kernels import run_kernel_suite  # It imports torch, which most suites leave to their workers.
@@ -61,6 +67,8 @@ def run_bench(
     suites: dict[str, Callable[[], int | None]] = {
         "peers": partial(run_baselines, networks, batch, device, out, schedules),
         "loops": partial(run_loops, networks, batch, device, data, out),
+        "zoo": partial(run_zoo, networks, device, out, schedules, budget_s),
+        "zoo-report": partial(report_zoo, networks, out, schedules),
         "kernels": run_kernels,
         "tiles": run_kernels,
         **{name: partial(run_suite, name, networks, batch, device, out) for name in SUITES},

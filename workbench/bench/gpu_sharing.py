@@ -2,10 +2,15 @@
 
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from lanework.engine.activity import Activity
+from lanework.engine.activity import Activity, observing
 from lanework.engine.runs.run import Run, ScheduleResult
+
+if TYPE_CHECKING:
+    import torch
 
 # With True, lets other workers use the GPU. With False, waits until they have stopped.
 ShareGpu = Callable[[bool], None]
@@ -14,6 +19,30 @@ ShareGpu = Callable[[bool], None]
 EXCLUSIVE_ACTIVITIES = frozenset(
     {Activity.PLANNING, Activity.SEARCHING, Activity.CHOOSING_ALGORITHMS, Activity.TIMING, Activity.TRACING}
 )
+_IDLE_PROBE_S = 4e-4  # A kernel that returns sooner than this did not wait for another process's time slice.
+_IDLE_PROBES = 3
+_MAX_WAIT_FOR_IDLE_S = 0.5
+
+
+def sharing_unless_timing(share: ShareGpu) -> AbstractContextManager[None]:
+    """Return a context in which `accelerate` has the GPU to itself whenever it measures time."""
+    return observing(lambda activity, _: share(activity not in EXCLUSIVE_ACTIVITIES))
+
+
+def wait_until_idle(device: "torch.device") -> bool:
+    """Wait briefly for the work that suspended processes had queued, and return whether it has ended."""
+    import torch
+
+    deadline = time.perf_counter() + _MAX_WAIT_FOR_IDLE_S
+    probe = torch.empty(1, device=device)
+    quick_probes = 0
+    while quick_probes < _IDLE_PROBES and time.perf_counter() < deadline:
+        time.sleep(_IDLE_PROBE_S)  # Another process's time slice can only begin while this one leaves the GPU idle.
+        started = time.perf_counter()
+        probe.zero_()
+        torch.cuda.synchronize(device)
+        quick_probes = quick_probes + 1 if time.perf_counter() - started < _IDLE_PROBE_S else 0
+    return quick_probes == _IDLE_PROBES
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ Each method of training each network has its own process. All of them go through
 import json
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean
 from tempfile import TemporaryDirectory
 
 from lanework.engine.errors import InputError, UnavailableError
@@ -35,9 +35,6 @@ METHODS = (PLAIN, COMPILED, RUN, ACCELERATED)
 STEPS = 300
 
 _LOSS_WINDOW = 25  # Losses are averaged over so many steps, since torch.compile draws different dropout masks.
-_TIMING_ROUNDS = 5
-_ROUND_S = 0.15
-_WARM_UP_CALLS = 4
 _TEXT_LEARNING_RATE = 1e-4
 _MIB_PER_NETWORK = 35_000  # For all its methods together, as are the cores.
 _CORES_PER_NETWORK = 4
@@ -146,12 +143,13 @@ def measure_loop(settings: Settings, method: str, file: Path, phases: Phases) ->
     """Train and time one method in a worker process, write its LoopResult to `file`, and return the exit status."""
     import torch
 
-    from lanework.engine.device.hardware import choose_device, synchronize
+    from lanework.engine.device.hardware import choose_device
     from lanework.engine.kernels.workarounds import correct_pytorch_bugs
     from lanework.engine.workloads.trainer import Trainer
 
     from ..jobs.networks import load_workload
     from . import user_loops
+    from .user_steps import time_on_host_ms
 
     label = f"{settings.network}, {method}"
     started = time.perf_counter()
@@ -175,24 +173,8 @@ def measure_loop(settings: Settings, method: str, file: Path, phases: Phases) ->
     with correct_pytorch_bugs(device):
         loop = start_loop(Trainer(load_workload(settings), settings, device), settings, share)
         share(False)
-        call_ms = _time_on_host_ms(loop.next_step, partial(synchronize, device))
+        call_ms = time_on_host_ms(loop.next_step, device)
     write_atomically(file, json.dumps(asdict(LoopResult(settings.network, method, call_ms, loop.losses))).encode())
     last_loss = f", and a last loss of {_window_means(loop.losses)[-1]:.4f}" if loop.losses else ""
     terminal.say(f"{label}: {call_ms:.3g} ms per call{last_loss}", stderr=True)
     return 0
-
-
-def _time_on_host_ms(call: Callable[[], object], synchronize: Callable[[], None]) -> float:
-    """Return the time per call, as the median of a few rounds."""
-
-    def mean_ms(count: int) -> float:
-        synchronize()
-        started = time.perf_counter()
-        for _ in range(count):
-            call()
-        synchronize()
-        return (time.perf_counter() - started) * 1e3 / count
-
-    mean_ms(_WARM_UP_CALLS)  # An audit that fell due while other workers were being timed happens here.
-    calls_per_round = math.ceil(_ROUND_S * 1e3 / mean_ms(_WARM_UP_CALLS))
-    return median(mean_ms(calls_per_round) for _ in range(_TIMING_ROUNDS))

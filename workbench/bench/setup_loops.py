@@ -12,6 +12,8 @@ from torch.nn import functional
 
 from lanework.engine.workloads.hf_configs import CONFIGS
 
+from .zoo.networks.language import QWEN3_SMALL
+
 _LORA_RANK = 16
 _SAMPLING_INTERVAL_S = 0.002
 _LANGUAGE_MODELS = {
@@ -24,16 +26,7 @@ _LANGUAGE_MODELS = {
         "num_attention_heads": 32,
         "num_key_value_heads": 4,
     },
-    "qwen-lora": {  # Qwen3-0.6B's shape.
-        "model_type": "qwen3",
-        "vocab_size": 151_936,
-        "hidden_size": 1024,
-        "intermediate_size": 3072,
-        "num_hidden_layers": 28,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 8,
-        "tie_word_embeddings": True,
-    },
+    "qwen-lora": QWEN3_SMALL,
 }
 
 

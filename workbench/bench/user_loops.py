@@ -6,31 +6,26 @@ in step with one another.
 
 import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle, islice
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, AdamW, Optimizer
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from lanework.engine import accelerate
-from lanework.engine.activity import observing
-from lanework.engine.device.streams import capturing, work_stream
 from lanework.engine.device.torch_private import note_stepped
 from lanework.engine.errors import RunError
-from lanework.engine.experiment.baselines import cudnn_flags
 from lanework.engine.experiment.comparison import timed_step
 from lanework.engine.measure.timing import Work
 from lanework.engine.spec.schedules import FUSED, ScheduleSpec
-from lanework.engine.spec.settings import DTYPE_NAMES, Settings
+from lanework.engine.spec.settings import Settings
 from lanework.engine.workloads.trainer import Trainer
-from lanework.engine.workloads.turns import MOMENTUM
 
-from .gpu_sharing import EXCLUSIVE_ACTIVITIES, ShareGpu
+from .gpu_sharing import ShareGpu, sharing_unless_timing
+from .user_steps import capture_whole_step, make_optimizer, make_step
 
 _LR_WARM_UP_STEPS = 30
 _LR_DECAY_STEPS = 1000
@@ -57,7 +52,7 @@ def start_accelerated(trainer: Trainer, settings: Settings, share: ShareGpu) -> 
     optimizer = _make_optimizer(trainer, settings)
     plain_step = _make_step(trainer, optimizer, trainer.turns[0].loss)
     step = accelerate(plain_step, optimizer=optimizer, schedule=settings.schedules[-1], fuse=settings.fuse)
-    with _sharing_unless_timing(share):
+    with sharing_unless_timing(share):
         loop = _train(trainer, settings, step, optimizer)
     if not step.schedule or (settings.fuse and FUSED not in ScheduleSpec.parse(step.schedule)):
         raise RunError(step.explain())
@@ -67,7 +62,7 @@ def start_accelerated(trainer: Trainer, settings: Settings, share: ShareGpu) -> 
 def start_like_run(trainer: Trainer, settings: Settings, share: ShareGpu) -> StartedLoop:
     """Start the step that `lanework run` times. It has no scheduler, and is not trained first."""
     spec = ScheduleSpec.parse(settings.schedules[-1])
-    with _sharing_unless_timing(share):
+    with sharing_unless_timing(share):
         compiled = trainer.compiler().compile(spec, trainer.compile_options(settings))
     share(True)
     if compiled.fusion_remark:
@@ -80,39 +75,17 @@ def start_compiled(trainer: Trainer, settings: Settings, share: ShareGpu) -> Sta
 
     The optimizer is fused, and its learning rate is a tensor, so that the graph follows the scheduler.
     """
-    device = trainer.device
-    options = {} if settings.optimizer == "sgd" else {"capturable": True}
-    optimizer = _make_optimizer(trainer, settings, fused=True, **options)
-    optimizer.param_groups[0]["lr"] = torch.tensor(settings.learning_rate, device=device)
+    optimizer = _make_optimizer(trainer, settings, fused=True)
+    optimizer.param_groups[0]["lr"] = torch.tensor(settings.learning_rate, device=trainer.device)
     step = _make_step(trainer, optimizer, torch.compile(trainer.turns[0].loss, dynamic=False))
-    graph = torch.cuda.CUDAGraph()
-
-    def warm_up() -> None:
-        torch.cuda.synchronize(device)
-        with torch.cuda.stream(work_stream(device)), torch.autograd.set_multithreading_enabled(False):
-            for _ in range(2):
-                step(*trainer.inputs)
-        torch.cuda.synchronize(device)
-
-    def choose_algorithms_and_capture() -> Tensor:
-        with torch.cuda.device(device), cudnn_flags(benchmark=True):
-            warm_up()
-            optimizer.zero_grad()
-            torch.cuda.empty_cache()
-            with capturing(graph, device), torch.autograd.set_multithreading_enabled(False):
-                return step(*trainer.inputs)
+    with trainer.snapshot():
+        graph, static_loss = capture_whole_step(partial(step, *trainer.inputs), optimizer, trainer.device, share)
 
     def replay(*batch: Tensor) -> Tensor:
         trainer.load(batch)
         graph.replay()
         return static_loss.clone()
 
-    # Each thread remembers the algorithm that it first chose for a convolution, so choosing again needs a new thread.
-    with trainer.snapshot(), ThreadPoolExecutor(1) as new_thread:
-        warm_up()
-        share(False)
-        static_loss = new_thread.submit(choose_algorithms_and_capture).result()
-        share(True)
     for state in optimizer.state.values():  # Undo the warm-up. Zeroed state acts as no state.
         for tensor in state.values():
             tensor.zero_()
@@ -120,32 +93,12 @@ def start_compiled(trainer: Trainer, settings: Settings, share: ShareGpu) -> Sta
     return _train(trainer, settings, replay, optimizer)
 
 
-def _sharing_unless_timing(share: ShareGpu) -> AbstractContextManager[None]:
-    return observing(lambda activity, _: share(activity not in EXCLUSIVE_ACTIVITIES))
-
-
-def _make_optimizer(trainer: Trainer, settings: Settings, **options: Any) -> Optimizer:
-    """Return an optimizer with PyTorch's defaults, as most users make it, but for `options`."""
-    parameters = trainer.parameters.values()
-    if settings.optimizer == "sgd":
-        return SGD(parameters, lr=settings.learning_rate, momentum=MOMENTUM, **options)
-    return AdamW(parameters, lr=settings.learning_rate, **options)
+def _make_optimizer(trainer: Trainer, settings: Settings, *, fused: bool = False) -> Optimizer:
+    return make_optimizer(settings.optimizer, trainer.parameters.values(), settings.learning_rate, fused=fused)
 
 
 def _make_step(trainer: Trainer, optimizer: Optimizer, compute_loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    device_type = trainer.device.type
-    is_mixed = trainer.precision != "fp32"
-    dtype = getattr(torch, DTYPE_NAMES[trainer.precision]) if is_mixed else None
-
-    def step(*batch: Tensor) -> Tensor:
-        optimizer.zero_grad()
-        with torch.autocast(device_type, dtype, enabled=is_mixed):
-            loss = compute_loss(*batch)
-        loss.backward()
-        optimizer.step()
-        return loss.detach()
-
-    return step
+    return make_step(compute_loss, optimizer, trainer.device, trainer.precision)
 
 
 def _train(trainer: Trainer, settings: Settings, step: Callable[..., Tensor], optimizer: Optimizer) -> StartedLoop:

@@ -33,7 +33,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 # New objects between garbage collections. At the default of 700, importing Streamlit triggers hundreds of them.
 _GC_THRESHOLD = 100_000
 _SUITES = (
-    "peers, loops, kernels, tiles, branch, stock, fragments, accumulation, recorded, "
+    "peers, loops, zoo, zoo-report, kernels, tiles, branch, stock, fragments, accumulation, recorded, "
     "trust, setup-memory, shapes, techniques, puzzles, lessons, two-streams, simulator, planning, "
     "costs, predictions, predict-speed, default-run, pages, class, traces"
 )
@@ -301,7 +301,10 @@ def bench(
     ] = None,
     out: Annotated[Path | None, typer.Option(help="Also write each Run into this folder.")] = None,
     schedules: Annotated[
-        str | None, typer.Option(help="For --suite peers: run only serial and these, comma-separated.")
+        str | None, typer.Option(help="For --suite peers or zoo: the schedules to time, comma-separated.")
+    ] = None,
+    budget: Annotated[
+        float | None, typer.Option(min=0.1, help="For --suite zoo: the seconds that auto may search. Default: 5.")
     ] = None,
 ) -> None:
     """Measure the schedules on a fixed set of networks."""
@@ -309,7 +312,7 @@ def bench(
 
     if out:
         check_bench_output(out, networks or (), data or ())
-    raise typer.Exit(run_bench(suite, networks or (), batch, device, data or (), out, schedules))
+    raise typer.Exit(run_bench(suite, networks or (), batch, device, data or (), out, schedules, budget))
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ from lanework.engine.spec.files import (
 )
 from lanework.engine.spec.settings import Settings
 
-_BENCH_FILE_PATTERNS = (f"*{SUFFIX}", "tiles.csv", "loops.json")
+_BENCH_FILE_PATTERNS = (f"*{SUFFIX}", "tiles.csv", "loops.json", "zoo.json")
 
 
 def check_output(out: Path, inputs: Sequence[NamedPath]) -> None:

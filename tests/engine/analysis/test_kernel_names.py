@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from lanework.engine.analysis.kernel_names import demangled, kind_of, short_name
+from lanework.engine.analysis.kernel_names import KernelKind, demangled, detailed_kind_of, kind_of, short_name
 from lanework.workbench.store import recorded_run
 
 
@@ -89,3 +89,48 @@ def test_communication_kernels(name):
 )
 def test_similar_names_that_are_not_communication(name):
     assert kind_of(name) != "communication"
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("nvjet_sm90_tst_128x192_64x5_2x1_v_bz_coopB_TNN", "MATRIX_PRODUCT"),
+        ("Cijk_Ailk_Bjlk_SB_Bias_AS_SAV_UserArgs_MT64x64x16", "MATRIX_PRODUCT"),
+        (
+            "void cutlass::device_kernel<at::cuda::detail::enable_3x<GemmUniversal<cute::Copy_Atom>>>(P)",
+            "MATRIX_PRODUCT",
+        ),
+        ("sm90_xmma_wgrad_implicit_gemm_indexed_bf16bf16_bf16f32_f32_nhwckrsc_nhwc", "CONVOLUTION"),
+        ("void at::native::(anonymous namespace)::conv_depthwise2d_forward_kernel<3, float>(int)", "CONVOLUTION"),
+        ("cudnn_generated_fort_native_sdpa_sm90_flash_bprop_wgmma_f16_knob_26", "ATTENTION"),
+        ("void cudnn::fusion::convert_dq_to_16bits<true>(void const*, void*)", "ATTENTION"),
+        ("void LSTM_elementWise_bp1<float, float, float>(int, cudnnRNNClipMode_t)", "RECURRENT"),
+        ("void at::native::(anonymous namespace)::GammaBetaBackwardCUDAKernelTemplate<float>(long)", "NORMALISATION"),
+        ("triton_red_fused__native_batch_norm_legit_functional_copy__3", "NORMALISATION"),
+        ("batch_norm_backward", "NORMALISATION"),
+        ("triton_poi_fused_add_max_pool_backward_4", "POOLING"),
+        ("softmax_less_target", "SOFTMAX"),
+        (
+            "void at::native::(anonymous namespace)::multi_tensor_apply_kernel<FusedAdamMathFunctor<float>>()",
+            "OPTIMIZER",
+        ),
+        ("void at::native::(anonymous namespace)::multi_tensor_apply_kernel<CopyFunctor<float>>()", "COPY"),
+        ("void at::native::elementwise_kernel<128, 4, gpu_kernel_impl_nocast<direct_copy_kernel_cuda()>>()", "COPY"),
+        ("void at::native::vectorized_elementwise_kernel<4, CUDAFunctor_add<float>>(int)", "UNFUSED_ELEMENTWISE"),
+        (
+            "void at::native::distribution_elementwise_grid_stride_kernel<normal_and_transform<float>>()",
+            "OTHER_PYTORCH",
+        ),
+        ("triton_poi_fused__scaled_dot_product_flash_attention_convolution_transpose_view_2", "GENERATED"),
+        ("void fbgemm_gpu::permute_pooled_embs_kernel<float>(float const*)", "OTHER"),
+    ],
+)
+def test_detailed_kinds(name, kind):
+    assert detailed_kind_of(name) is KernelKind[kind]
+
+
+@pytest.mark.parametrize("run_name", ["googlenet-b32", "inception-v3-b32", "unet-b32", "hf-gpt2-small-b4"])
+def test_nearly_all_recorded_kernel_time_has_a_known_kind(run_name):
+    for result in recorded_run(run_name).results:
+        unknown = [kernel for kernel in result.timeline if detailed_kind_of(kernel.name) is KernelKind.OTHER]
+        assert sum(kernel.duration_us for kernel in unknown) <= 0.1 * sum(k.duration_us for k in result.timeline)

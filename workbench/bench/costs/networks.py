@@ -10,7 +10,7 @@ from lanework.engine.spec.settings import Settings
 from lanework.engine.workloads.workload import Workload
 
 from ...jobs.networks import load_workload
-from .own_networks import OWN_NETWORKS
+from ..own_networks import OWN_NETWORKS
 from .random_layers import RANDOM_LAYERS_PREFIX, random_layers
 
 

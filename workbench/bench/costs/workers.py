@@ -23,14 +23,12 @@ from lanework.engine.capture.segment_step import replay_modes
 from lanework.engine.device.hardware import describe_device, release_cached_memory, versions
 from lanework.engine.kernels.workarounds import correct_pytorch_bugs
 
+from ..gpu_sharing import wait_until_idle
 from .cases import CostCase
 from .measurement import CaseMeter
 from .records import CaseRecord
 
 _TRACING_SHARE = 0.45  # Of the workers. The profiler slows a process's later launches, so these never time a step.
-_IDLE_PROBE_S = 4e-4  # A kernel that returns sooner than this did not wait for another process's time slice.
-_IDLE_PROBES = 3
-_MAX_WAIT_FOR_IDLE_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,7 @@ class WorkerPool:
                 for process in self.other_workers():
                     with suppress(psutil.NoSuchProcess):
                         process.suspend()
-                _wait_until_idle(self.device)
+                wait_until_idle(self.device)
                 yield
             finally:
                 self.resume_others()
@@ -152,16 +150,3 @@ def _measure(case: CostCase, pool: WorkerPool) -> CaseRecord:
         traced=tuple(meter.traced),
         schedules=tuple(meter.schedules),
     )
-
-
-def _wait_until_idle(device: torch.device) -> None:
-    """Wait until the work that the suspended workers had queued has ended."""
-    deadline = time.perf_counter() + _MAX_WAIT_FOR_IDLE_S
-    probe = torch.empty(1, device=device)
-    quick_probes = 0
-    while quick_probes < _IDLE_PROBES and time.perf_counter() < deadline:
-        time.sleep(_IDLE_PROBE_S)  # Another process's time slice can only begin while this one leaves the GPU idle.
-        started = time.perf_counter()
-        probe.zero_()
-        torch.cuda.synchronize(device)
-        quick_probes = quick_probes + 1 if time.perf_counter() - started < _IDLE_PROBE_S else 0

@@ -1,4 +1,4 @@
-"""Networks of kinds that the model libraries lack, each with random data."""
+"""Networks of kinds that the model libraries lack, each with random data. The zoo uses some of them too."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -10,11 +10,11 @@ from torch.nn import functional
 from lanework.engine.workloads.workload import Workload
 
 _SAMPLES = 64
-_CLASSES = 10
+CLASSES = 10
 _VOCABULARY = 8000
 
 
-def _mlp(*widths: int, between: Callable[[int], nn.Module] = lambda width: nn.ReLU()) -> nn.Sequential:
+def mlp(*widths: int, between: Callable[[int], nn.Module] = lambda width: nn.ReLU()) -> nn.Sequential:
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise(widths):
         layers += [nn.Linear(inputs, outputs), between(outputs)]
@@ -28,8 +28,8 @@ def _normalized_with_dropout(width: int) -> nn.Module:
 class MlpTowers(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.towers = nn.ModuleList(_mlp(100, width, width, 32) for width in (64, 128, 256, 512))
-        self.head = nn.Linear(4 * 32, _CLASSES)
+        self.towers = nn.ModuleList(mlp(100, width, width, 32) for width in (64, 128, 256, 512))
+        self.head = nn.Linear(4 * 32, CLASSES)
 
     def forward(self, features: Tensor) -> Tensor:
         return self.head(torch.cat([tower(features).tanh() for tower in self.towers], 1))
@@ -38,10 +38,10 @@ class MlpTowers(nn.Module):
 class VariationalAutoencoder(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.encoder = _mlp(784, 400, 400)
+        self.encoder = mlp(784, 400, 400)
         self.mean = nn.Linear(400, 20)
         self.log_variance = nn.Linear(400, 20)
-        self.decoder = _mlp(20, 400, 400, 784)
+        self.decoder = mlp(20, 400, 400, 784)
 
     def forward(self, pixels: Tensor) -> Tensor:
         hidden = self.encoder(pixels).relu()
@@ -54,9 +54,9 @@ class VariationalAutoencoder(nn.Module):
 class RecurrentTagger(nn.Module):
     """Gives each token a class."""
 
-    def __init__(self, recurrent: nn.RNNBase, classes: int) -> None:
+    def __init__(self, recurrent: nn.RNNBase, classes: int, vocabulary: int = _VOCABULARY) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(_VOCABULARY, recurrent.input_size)
+        self.embedding = nn.Embedding(vocabulary, recurrent.input_size)
         self.recurrent = recurrent
         self.head = nn.Linear(recurrent.hidden_size * (2 if recurrent.bidirectional else 1), classes)
 
@@ -69,7 +69,7 @@ class UnrolledCell(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.cell = nn.LSTMCell(32, 128)
-        self.head = nn.Linear(128, _CLASSES)
+        self.head = nn.Linear(128, CLASSES)
 
     def forward(self, sequence: Tensor) -> Tensor:
         state = self.cell(sequence[:, 0])
@@ -83,7 +83,7 @@ class TextCnn(nn.Module):
         super().__init__()
         self.embedding = nn.Embedding(_VOCABULARY, 300)
         self.convolutions = nn.ModuleList(nn.Conv1d(300, 100, width) for width in (3, 4, 5))
-        self.head = nn.Sequential(nn.Dropout(), nn.Linear(300, _CLASSES))
+        self.head = nn.Sequential(nn.Dropout(), nn.Linear(300, CLASSES))
 
     def forward(self, tokens: Tensor) -> Tensor:
         embedded = self.embedding(tokens).mT
@@ -108,7 +108,7 @@ class LargeUnet(nn.Module):
         super().__init__()
         self.down = nn.ModuleList(self._block(inputs, outputs) for inputs, outputs in pairwise((3, *widths)))
         self.up = nn.ModuleList(self._block(coarse + fine, fine) for coarse, fine in pairwise(widths[::-1]))
-        self.head = nn.Conv2d(widths[0], _CLASSES, 1)
+        self.head = nn.Conv2d(widths[0], CLASSES, 1)
 
     @staticmethod
     def _block(inputs: int, outputs: int) -> nn.Module:
@@ -130,12 +130,12 @@ class LargeUnet(nn.Module):
 class GatedDilatedStack(nn.Module):
     """WaveNet's residual layers, as a classifier."""
 
-    def __init__(self) -> None:
+    def __init__(self, width: int = 64, depth: int = 6) -> None:
         super().__init__()
-        self.stem = nn.Conv1d(1, 64, 7, stride=2)
-        self.dilated = nn.ModuleList(nn.Conv1d(64, 128, 3, dilation=2**n, padding=2**n) for n in range(6))
-        self.mixers = nn.ModuleList(nn.Conv1d(64, 64, 1) for _ in self.dilated)
-        self.head = nn.Linear(64, _CLASSES)
+        self.stem = nn.Conv1d(1, width, 7, stride=2)
+        self.dilated = nn.ModuleList(nn.Conv1d(width, 2 * width, 3, dilation=2**n, padding=2**n) for n in range(depth))
+        self.mixers = nn.ModuleList(nn.Conv1d(width, width, 1) for _ in self.dilated)
+        self.head = nn.Linear(width, CLASSES)
 
     def forward(self, samples: Tensor) -> Tensor:
         features = self.stem(samples)
@@ -150,12 +150,12 @@ class MessagePassing(nn.Module):
 
     edges: Tensor
 
-    def __init__(self, nodes: int) -> None:
+    def __init__(self, nodes: int, width: int = 96, depth: int = 3) -> None:
         super().__init__()
         self.register_buffer("edges", torch.randint(nodes, (2, 6 * nodes)))
-        self.stem = nn.Linear(16, 96)
-        self.messages = nn.ModuleList(_mlp(2 * 96, 96, 96) for _ in range(3))
-        self.head = nn.Sequential(nn.LayerNorm(96), nn.Linear(96, _CLASSES))
+        self.stem = nn.Linear(16, width)
+        self.messages = nn.ModuleList(mlp(2 * width, width, width) for _ in range(depth))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, CLASSES))
 
     def forward(self, features: Tensor) -> Tensor:
         sources, targets = self.edges
@@ -172,8 +172,8 @@ class DotProductRecommender(nn.Module):
     def __init__(self, tables: int) -> None:
         super().__init__()
         self.tables = nn.ModuleList(nn.Embedding(_VOCABULARY, 32) for _ in range(tables))
-        self.bottom = _mlp(13, 256, 32)
-        self.top = _mlp((tables + 1) ** 2, 512, 128, _CLASSES)
+        self.bottom = mlp(13, 256, 32)
+        self.top = mlp((tables + 1) ** 2, 512, 128, CLASSES)
 
     def forward(self, dense: Tensor, categories: Tensor) -> Tensor:
         embedded = [table(column) for table, column in zip(self.tables, categories.unbind(1), strict=True)]
@@ -185,7 +185,7 @@ def _point_net() -> nn.Module:
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise((3, 64, 128, 1024)):
         layers += [nn.Conv1d(inputs, outputs, 1), nn.BatchNorm1d(outputs), nn.ReLU()]
-    return nn.Sequential(*layers, nn.AdaptiveMaxPool1d(1), nn.Flatten(), _mlp(1024, 512, 256, _CLASSES))
+    return nn.Sequential(*layers, nn.AdaptiveMaxPool1d(1), nn.Flatten(), mlp(1024, 512, 256, CLASSES))
 
 
 def _convolutional_autoencoder() -> Workload:
@@ -208,7 +208,7 @@ def _integers(limit: int, *shape: int) -> Tensor:
 
 
 def _classifier(model: nn.Module, *inputs: Tensor) -> Workload:
-    return Workload(model, data=(*inputs, _integers(_CLASSES)))
+    return Workload(model, data=(*inputs, _integers(CLASSES)))
 
 
 def _tagger(recurrent: nn.RNNBase, classes: int, length: int) -> Workload:
@@ -217,19 +217,19 @@ def _tagger(recurrent: nn.RNNBase, classes: int, length: int) -> Workload:
 
 
 OWN_NETWORKS: dict[str, Callable[[], Workload]] = {
-    "own:tiny-mlp": lambda: _classifier(_mlp(64, 128, 64, _CLASSES), _values(64)),
-    "own:wide-mlp": lambda: _classifier(_mlp(784, 2048, 2048, 1024, _CLASSES), _values(784)),
+    "own:tiny-mlp": lambda: _classifier(mlp(64, 128, 64, CLASSES), _values(64)),
+    "own:wide-mlp": lambda: _classifier(mlp(784, 2048, 2048, 1024, CLASSES), _values(784)),
     "own:tabular-mlp": lambda: _classifier(
-        _mlp(54, 300, 300, 300, 150, _CLASSES, between=_normalized_with_dropout), _values(54)
+        mlp(54, 300, 300, 300, 150, CLASSES, between=_normalized_with_dropout), _values(54)
     ),
     "own:mlp-towers": lambda: _classifier(MlpTowers(), _values(100)),
     "own:vae": lambda: Workload(VariationalAutoencoder(), data=_values(784)),
-    "own:gru-tagger": lambda: _tagger(nn.GRU(128, 256, 2, batch_first=True, bidirectional=True), _CLASSES, length=40),
+    "own:gru-tagger": lambda: _tagger(nn.GRU(128, 256, 2, batch_first=True, bidirectional=True), CLASSES, length=40),
     "own:lstm-language-model": lambda: _tagger(nn.LSTM(650, 650, 2, batch_first=True), _VOCABULARY, length=35),
     "own:unrolled-cell": lambda: _classifier(UnrolledCell(), _values(12, 32)),
     "own:text-cnn": lambda: _classifier(TextCnn(), _integers(_VOCABULARY, 60)),
     "own:translator": lambda: Workload(Translator(), data=tuple(_integers(_VOCABULARY, 48) for _ in range(3))),
-    "own:large-unet": lambda: Workload(LargeUnet(), data=(_values(3, 128, 128), _integers(_CLASSES, 128, 128))),
+    "own:large-unet": lambda: Workload(LargeUnet(), data=(_values(3, 128, 128), _integers(CLASSES, 128, 128))),
     "own:wavenet": lambda: _classifier(GatedDilatedStack(), _values(1, 4000)),
     "own:conv-autoencoder": _convolutional_autoencoder,
     "own:message-passing": lambda: _classifier(MessagePassing(nodes=100), _values(100, 16)),

@@ -1,0 +1,1 @@
+"""`lanework bench --suite zoo`: `accelerate` against torch.compile, on networks of many families."""
