@@ -23,13 +23,12 @@ from .collectives import collectives_on
 from .segments import HOST_CALL
 
 if TYPE_CHECKING:
-    from .draws.host_draws import HostDraws
+    from .draws.host_draws import DrawGuard, HostDraws
 
 ExactValue = str | bytes
 
 CHECKS_FOR_ERRORS = "raises an error for some values of a tensor"
 
-_BOOLEANS = ("True", "False")
 _INFINITY_CHECK = "_amp_foreach_non_finite_check_and_unscale_"  # GradScaler reads its result as 0.0 or 1.0.
 
 
@@ -60,6 +59,10 @@ def exact_value(value: Any) -> ExactValue:
     return torch.empty(values.shape, dtype=values.dtype).copy_(values).view(torch.uint8).numpy().tobytes()
 
 
+def is_boolean(value: ExactValue) -> bool:
+    return value in ("True", "False")
+
+
 class ValueGuard:
     """A value that Python read, and that can be computed before the step. A replay is right only if it is the same."""
 
@@ -70,10 +73,6 @@ class ValueGuard:
         self.lines = read.lines
         self._operations = computation.operations
         self._buffers = Buffers(computation)
-
-    @property
-    def is_boolean(self) -> bool:
-        return self.expected in _BOOLEANS
 
     def compute(self) -> ExactValue:
         """Return the value for the batch that is now in the static inputs. This waits for the GPU."""
@@ -101,11 +100,15 @@ class ClassifiedReads:
     @property
     def values(self) -> tuple[ExactValue, ...]:
         """The recorded values, which tell one path through the step's Python from another."""
-        return *self.drawn_path, *(guard.expected for guard in self.value_guards), *self.speculations.values()
+        return *(guard.expected for guard in self.guards), *self.speculations.values()
+
+    @property
+    def guards(self) -> "tuple[DrawGuard | ValueGuard, ...]":
+        return *(self.draws.guards if self.draws else ()), *self.value_guards
 
     @property
     def drawn_path(self) -> tuple[ExactValue, ...]:
-        """Those of the values that come from draws on the host."""
+        """Those of the recorded values that come from draws on the host."""
         return tuple(guard.expected for guard in self.draws.guards) if self.draws else ()
 
     def first_failed_guard(self) -> tuple[ValueGuard, ExactValue] | None:
@@ -218,7 +221,7 @@ class _DataFlow:
         if any(position >= self._position for position in writers):
             return False
         operations = self._tape.operations
-        return read.value in _BOOLEANS or any(operations[position].kind == _INFINITY_CHECK for position in writers)
+        return is_boolean(read.value) or any(operations[position].kind == _INFINITY_CHECK for position in writers)
 
     def computation_of(self, read: Operation) -> Tape:
         """Return a tape of just the operations that lead to the read, and then the read."""

@@ -69,6 +69,7 @@ class RandomDraws:
         self.graph_breaks: list[GraphBreak] = []
         self.other_generators: list[torch.Generator] = []  # Those besides the default ones.
         self.used_by_host_calls: set[torch.Generator] = set()
+        self.idle_draws: set[int] = set()  # The ids of fused draws that left the generator alone, as emulated ones do.
         self._defaults = default_generators(device)
         self._operations = operations
         self._histories: dict[int, _GeneratorHistory] = {}
@@ -89,8 +90,11 @@ class RandomDraws:
         """Wrap the code that runs a random operation and adds it to the tape."""
         history = self._history_of(operation.argument("generator") or self._defaults[0 if on_host else -1])
         self._check_for_jump(history, GraphBreak(_SEEDING_MESSAGE, str(operation.origin), operation.lines))
+        state = history.last_state
         yield
         self._note_state(history)
+        if history.last_state == state and is_fused_draw(operation.kind) and self._operations:
+            self.idle_draws.add(id(self._operations[-1]))
 
     def end_segment(self) -> None:
         """Look for a rewind or a seeding since the last draw. Call this before a host call's marker is on the tape."""
@@ -157,6 +161,11 @@ class RandomDraws:
         else:
             self.graph_breaks.append(if_seeded)
         self._note_state(history)
+
+
+def is_fused_draw(kind: str) -> bool:
+    """Return whether this is one of the operators that do dropout on a GPU. Their shapes decide how much they draw."""
+    return kind in ("native_dropout", "_cudnn_rnn") or kind.startswith("_scaled_dot_product")
 
 
 def generator_of(operation: Operation) -> RandomGenerator:

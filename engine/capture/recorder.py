@@ -380,7 +380,11 @@ class Recorder(EagerDispatchMode):
         )
         start_states = {**self._draws.first_states, **self._global_states}
         recorded = RecordedDraws(
-            self._host_tensors.buffers, start_states, self._draws.used_by_host_calls, self._drawn_buffers
+            self._host_tensors.buffers,
+            start_states,
+            self._draws.used_by_host_calls,
+            self._draws.idle_draws,
+            self._drawn_buffers,
         )
         rest = hoist_draws(tape, self._reads, self.input_buffers, recorded)
         graph_breaks = (*self._graph_breaks, *self._draws.graph_breaks, *self._numpy_writes(tape), *rest.graph_breaks)

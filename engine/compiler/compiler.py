@@ -97,7 +97,7 @@ class Compiler:
             if AUTO in spec:
                 report(Activity.SEARCHING, "searching for the fastest schedule")
                 # Fragments would each read values of their own, and would have their own host calls.
-                can_split = len(program.segments) == 1 and not program.reads.value_guards
+                can_split = len(program.segments) == 1 and not (program.reads.value_guards or program.reads.draws)
                 searcher = Searcher(
                     segment.tape,
                     follow,
@@ -191,6 +191,8 @@ class Compiler:
             return []
         piece = "fragment" if fragments > 1 else "rank's share"
         reasons = effects_of_splitting(segment.tape, piece)
+        if not reasons and self.program_for(fragments).reads.draws:
+            reasons.append(f"each {piece} draws random numbers of its own on the host")
         if not reasons and fragments > 1 and self._split_error:
             error = self._split_error(fragments)
             if error > _MAX_SPLIT_ERROR[segment.precision]:

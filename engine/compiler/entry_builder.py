@@ -34,8 +34,8 @@ class EntryBuilder:
     ) -> CacheEntry:
         """Return an entry that has not been started. Raises RunError if its numerical check fails.
 
-        The same step on other shapes gets the schedule that was chosen for the first. It is not fused, because Inductor
-        would take as long again: `fusion_cost_s` tells the cache when that has become worth it.
+        The same step on other shapes, or on other random branches, gets the schedule that was chosen for the first. It
+        is not fused, because Inductor would take as long again: `fusion_cost_s` tells the cache when that is worth it.
         """
         call, program = captured.call, captured.program
         spec, options = self.spec, self._options_for(program.device)
@@ -45,7 +45,10 @@ class EntryBuilder:
         unfused_first = sorted(entries, key=lambda entry: entry.compiled.main.is_fused)
         alike = next((entry for entry in unfused_first if calls_are_alike(entry.captured.call, call)), None)
         related = (
-            entry for entry in entries if entry.shapes != shapes and entry.captured.call.steppers == call.steppers
+            entry
+            for entry in entries
+            if (entry.shapes, entry.drawn_path) != (shapes, call.reads.drawn_path)
+            and entry.captured.call.steppers == call.steppers
         )
         compiled = compile_like(alike.compiled, program) if alike else None
         fusion_cost_s = None

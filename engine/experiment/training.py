@@ -121,10 +121,15 @@ class Training:
         report(Activity.TRAINING, "training")
 
     def _note_cache_misses(self, cache: ReplayCache, timed: CacheEntry) -> None:
-        guards = timed.compiled.program.reads.value_guards
-        cause = f"Python reads the batch in {guards[0].origin}, and each value needs a replay of its own"
-        if not guards:
-            cause = f"Some steps failed the guards, because {next(iter(cache.miss_reasons), 'the step changed')}"
+        reads = timed.compiled.program.reads
+        cause = f"Some steps failed the guards, because {next(iter(cache.miss_reasons), 'the step changed')}"
+        if reads.value_guards:
+            cause = (
+                f"Python reads the batch in {reads.value_guards[0].origin}, and each value needs a replay of its own"
+            )
+        elif reads.draws and reads.draws.guards:
+            origin = reads.draws.guards[0].origin
+            cause = f"Random numbers decide branches in {origin}, and each combination needs a replay of its own"
         fragments = timed.compiled.main.fragments
         steps = f"{cache.calls} steps in {fragments} fragments" if fragments > 1 else f"{cache.calls} steps"
         eager_steps = cache.miss_reasons.total()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..capture.data_dependent_reads import ClassifiedReads, classify_reads
+from ..capture.draws.host_draws import CallDraws
 from ..capture.recorder import recording
 from ..capture.replayable import unsupported_operations
 from ..capture.segment_step import Segment, StepContext
@@ -81,20 +82,30 @@ class _UncomputedTrainer(Trainer):
         super().__init__(workload, settings, torch.device("cpu"))
 
     def record(self, fragments: int) -> Segment:
-        """Record the step. If its Python reads the batch, record the path that most batches take, as `run` does."""
-        tape, reads = self._record_loaded_batch(fragments)
+        """Record the step. If its Python reads the batch or random numbers, record the usual path, as `run` does."""
+        tape, reads = self._record_likeliest_branches(fragments)
         if reads.value_guards and (batch := self._batch_of_more_common_path(reads)):
             self.load(batch)
-            tape, reads = self._record_loaded_batch(fragments)
+            tape, reads = self._record_likeliest_branches(fragments)
         self.value_guards[fragments] = len(reads.value_guards)
         tape = replace(_without_assigned_numbers(tape), device=GPU, drops_gradients=True)
         return Segment(tape, StepContext(self.model, self.precision))
+
+    def _record_likeliest_branches(self, fragments: int) -> tuple[Tape, ClassifiedReads]:
+        tape, reads = self._record_loaded_batch(fragments)
+        if reads.draws and reads.draws.guards:
+            reads.draws.start_likeliest_path()
+            if not reads.draws.hold(CallDraws()):
+                return self._record_loaded_batch(fragments)
+        return tape, reads
 
     def _record_loaded_batch(self, fragments: int) -> tuple[Tape, ClassifiedReads]:
         with self.capturing(fragments), recording(self.model, self.inputs, locate_python_random=False) as finish:
             outputs = call_step(partial(self.run, fragments))
         recorded = finish(outputs)
-        reads = classify_reads(recorded.tape, recorded.reads, recorded.input_buffers, self.parameters.values())
+        reads = classify_reads(
+            recorded.tape, recorded.reads, recorded.input_buffers, self.parameters.values(), recorded.draws
+        )
         tape = reads.without_verified_checks(recorded.tape)
         if graph_breaks := [*recorded.graph_breaks, *unsupported_operations(tape), *reads.graph_breaks]:
             raise UnreplayableError(graph_breaks)
@@ -115,7 +126,7 @@ class _UncomputedTrainer(Trainer):
         micro_batches, self._micro_batches = self._micro_batches, 1
         batch = self.inputs if micro_batches == 1 else [tensor.tensor_split(micro_batches)[0] for tensor in self.inputs]
         self.train_step(*batch)
-        self.zero_grad()
+        self._update_every_parameter()
         self._micro_batches = micro_batches
         return set()
 

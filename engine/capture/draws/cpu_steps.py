@@ -31,16 +31,20 @@ _NEEDS_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output
 
 
 def early_operations(
-    tape: Tape, reads: ReadsByPosition, input_buffers: Collection[int], used_by_host_calls: Collection[RandomGenerator]
+    tape: Tape,
+    reads: ReadsByPosition,
+    input_buffers: Collection[int],
+    used_by_host_calls: Collection[RandomGenerator],
+    idle_draws: Collection[int],
 ) -> set[int]:
-    """Return the positions of the operations to hoist."""
+    """Return the positions of the operations to hoist. For the last two arguments, see `RecordedDraws`."""
     draws = [operation for operation in tape.operations if draws_random(operation)]
     if not (draws and reads):
         return set()
     rewound = {generator_of(operation) for operation in draws if is_rewind(operation)}
     excluded: set[RandomGenerator] = set()
     while True:
-        flow = _EarlyFlow(tape, input_buffers, rewound, excluded, used_by_host_calls)
+        flow = _EarlyFlow(tape, input_buffers, rewound, excluded, used_by_host_calls, idle_draws)
         flow.walk(reads)
         # The tape could not rewind to a hoisted state, nor would a later segment begin in the state that it had.
         split = (flow.blocked - excluded) & (rewound | flow.drawn_after_host_call)
@@ -65,11 +69,13 @@ class _EarlyFlow:
         rewound: Collection[RandomGenerator],
         excluded: Collection[RandomGenerator],
         used_by_host_calls: Collection[RandomGenerator],
+        idle_draws: Collection[int],
     ) -> None:
         self.blocked = set(excluded)  # The generators with a draw that must stay on the tape.
         self.drawn_after_host_call: set[RandomGenerator] = set()
         self._tape = tape
         self._rewound = rewound
+        self._idle_draws = idle_draws
         self._used_by_host_calls = used_by_host_calls
         self._after_host_call = self._in_backward = False
         self._writers: dict[int, list[int]] = defaultdict(list)
@@ -119,7 +125,9 @@ class _EarlyFlow:
                 self._sources.pop(buffer, None)
         written = {access.buffer for access in accesses(operation, self._tape) if access.writes}
         sources = self._sources_of(_buffers_used(operation)) if _can_run_early(operation) else None
-        if draws_random(operation):
+        if id(operation) in self._idle_draws:
+            sources = None
+        elif draws_random(operation):
             generator = generator_of(operation)
             if sources is None or not self._can_draw_early(generator):
                 self.blocked.add(generator)

@@ -21,7 +21,7 @@ from ...runtime.snapshot import HOST
 from ...tape.effects import accesses, draws_random
 from ...tape.passes import BOUNDARY
 from ...tape.tape import Key, Operation, Origin, Tape, View, map_leaves
-from ..data_dependent_reads import DataDependentRead, exact_value
+from ..data_dependent_reads import DataDependentRead, exact_value, is_boolean
 from ..random_draws import generator_of, is_state_transfer
 from ..segments import HOST_CALL
 from .cpu_steps import ReadsByPosition, early_operations, layout_argument
@@ -49,6 +49,7 @@ class RecordedDraws:
     host_buffers: Collection[int]  # In a GPU step, those of the CPU tensors that come from draws.
     start_states: GeneratorStates
     used_by_host_calls: Collection[RandomGenerator]
+    idle_draws: Collection[int]  # The ids of operations that leave the CPU's generator alone, despite their tag.
     static_buffers: DrawnBuffers
 
 
@@ -69,7 +70,7 @@ def hoist_draws(
     for read in reads:
         reads_at[positions[id(read.previous)] if read.previous else 0].append(read)
     if tape.device.type == "cpu":
-        hoisted = early_operations(tape, reads_at, input_buffers, recorded.used_by_host_calls)
+        hoisted = early_operations(tape, reads_at, input_buffers, recorded.used_by_host_calls, recorded.idle_draws)
     else:
         hoisted = set(_host_operations(tape, recorded.host_buffers))
         tape = replace(tape, generators=tuple(item for item in tape.generators if item.device.type != "cpu"))
@@ -77,7 +78,7 @@ def hoist_draws(
 
 
 def _host_operations(tape: Tape, host_buffers: Collection[int]) -> Iterator[int]:
-    on_host = {*host_buffers, *(buffer for buffer, tensor in tape.constants.items() if tensor.is_cpu)}
+    on_host = {*host_buffers, *(buffer for buffer, storage in tape.persistent.items() if storage.device.type == "cpu")}
     for position, operation in enumerate(tape.operations if host_buffers else ()):
         if is_state_transfer(operation):
             if generator_of(operation).device.type == "cpu":
@@ -315,7 +316,7 @@ def _clone(source: View, result: View, origin: Origin) -> Operation:
 def _is_continuous(read: DataDependentRead, operation: Operation) -> bool:
     """Return whether Python read a fraction, which will hardly come again."""
     view = next(operation.views())
-    if not view.dtype.is_floating_point or read.value in ("True", "False", b""):
+    if not view.dtype.is_floating_point or is_boolean(read.value) or not read.value:
         return False
     if isinstance(read.value, str):
         return not float(read.value).is_integer()

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from ...runtime.snapshot import HOST, storage_bytes
-from ...tape.tape import Operation, Origin, View
+from ...tape.tape import Operation, Origin, View, tensor_over
 from ..buffer_table import BufferTable
 
+_MAX_COPIED_BYTES = 64 * 2**20  # A larger tensor, such as a whole data set, is used where it is.
 # These overwrite their first argument without reading it.
 _FILLING_DRAWS = {
     f"{name}_"
@@ -27,7 +28,13 @@ class HostTensors:
 
     def view(self, tensor: Tensor) -> View:
         """Describe an argument of a CPU operator that draws, or that computes from draws."""
-        return self._table.view(tensor) if tensor in self else self._table.add_constant(tensor)
+        if tensor in self:
+            return self._table.view(tensor)
+        if tensor.nbytes <= _MAX_COPIED_BYTES:
+            return self._table.add_constant(tensor)
+        # It gets a storage object of its own, so that a slice of it which goes to the GPU still becomes a constant.
+        storage = tensor.untyped_storage()
+        return self._table.view(tensor_over(storage[0 : storage.nbytes()], View.of(tensor)))
 
     def adopt(self, kind: str, written: Iterable[Tensor], origin: Origin) -> Iterator[Operation]:
         """Follow the tensors that such an operator is about to change. Yield operations that make them as they are."""

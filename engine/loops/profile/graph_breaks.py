@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ...capture.data_dependent_reads import is_boolean
 from ...errors import GraphBreak
 from ...tape.effects import accesses
 from ...tape.tape import Operation, Tape, View, map_leaves
@@ -11,6 +12,8 @@ from .script_step import ScriptStep
 def graph_breaks_of(step: ScriptStep, other: ScriptStep, *, repeats: bool) -> list[GraphBreak]:
     """Return the step's graph breaks. `repeats` says that the `other` step ran the same operators."""
     found = [*step.graph_breaks, *_manual_update(step), *_changing_values(step, other)]
+    if step.reads.drawn_path != other.reads.drawn_path:  # Each random branch gets a replay of its own.
+        return found
     if repeats:
         found += _changing_numbers(step.tape, other.tape)
     elif not found:  # Any other graph break is the likelier cause.
@@ -39,9 +42,9 @@ def _changing_operators(tape: Tape, other: Tape) -> Iterator[GraphBreak]:
 
 def _changing_values(step: ScriptStep, earlier: ScriptStep) -> Iterator[GraphBreak]:
     """Yield the value guards that would fail on nearly every call, such as that of a loss which is logged."""
-    earlier_values = {(guard.lines, guard.expected) for guard in earlier.reads.value_guards}
-    for guard in step.reads.value_guards:
-        if not guard.is_boolean and (guard.lines, guard.expected) not in earlier_values:
+    earlier_values = {(guard.lines, guard.expected) for guard in earlier.reads.guards}
+    for guard in step.reads.guards:
+        if not is_boolean(guard.expected) and (guard.lines, guard.expected) not in earlier_values:
             cause = "it reads a tensor's value in Python, and that value changes from step to step"
             advice = "Return the tensor, and read it outside the function"
             yield GraphBreak(f"{cause}. {advice}", str(guard.origin), guard.lines)

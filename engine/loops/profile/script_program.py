@@ -45,7 +45,7 @@ def _prepare(step: ScriptStep, exact_updates: bool) -> PreparedReplay:
             step.start.restore()
             exchanges = host_exchanges(tape)
         step.start.restore()
-        reads = ClassifiedReads(speculations=step.reads.speculations)
+        reads = ClassifiedReads(speculations=step.reads.speculations, draws=step.reads.draws)
         program = Program(tape, step.steppers, reads, step.context, step.observation, exact_updates=exact_updates)
     step.observation.drop_log()
     return PreparedReplay(program, exchanges)

@@ -87,7 +87,7 @@ def record_step(
         start = values_at_start(tape, observation, frozen)
     reads = [read for read in recorded.reads if read.origin.phase != "update"]
     # A batch that came from NumPy or from the host is a constant on this tape, but would be an input under accelerate.
-    classified = classify_reads(tape, reads, input_buffers=tape.constants, trained=hooks.parameters)
+    classified = classify_reads(tape, reads, tape.constants, hooks.parameters, recorded.draws)
     graph_breaks = [
         *parts.graph_breaks,
         *recorded.graph_breaks,

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...capture.random_draws import is_fused_draw
 from ...device.torch_private import (
     EagerDispatchMode,
     Operator,
@@ -93,7 +94,9 @@ class UncomputedMode(EagerDispatchMode):
         )
         if not is_unknown and is_small and not any(map(values.is_deferred, read)):
             try:
-                return call.run()
+                # A GPU's dropout has a generator of its own, and does not change which layers LayerDrop skips.
+                with torch.random.fork_rng(devices=(), enabled=is_fused_draw(operator_name(call.operator))):
+                    return call.run()
             except RuntimeError:
                 if not any(tensor.dtype in _16_BIT for tensor in read):
                     raise
