@@ -9,6 +9,7 @@ import logging
 import operator
 import pickle
 import random
+import sys
 import types
 import warnings
 import weakref
@@ -28,6 +29,7 @@ from .guard_set import ABSENT
 NUMPY_GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, np.random.SeedSequence)
 CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 CACHED_FUNCTION: type = type(cache(len))
+_REFERENCES_FROM_KEY = 2  # The key's own, and that of getrefcount's argument.
 _CALLABLE_ITERATOR = type(iter(int, 1))
 # Each of these only refers to other objects, which the garbage collector can list.
 _VIEWS: tuple[type, ...] = (
@@ -97,11 +99,20 @@ def cache_contents(function: Any) -> tuple[dict[Any, Any], list[Any]]:
     """Return the dictionary in which a function under `functools.lru_cache` looks up calls, and the results."""
     referents = [item for item in gc.get_referents(function) if item is not vars(function)]
     table = [item for item in referents if type(item) is dict][-1]
+    if all(map(_holds_dead_tensor, table)):  # The step misses the cache in each call, as DETR's does.
+        return {}, []
     if function.cache_parameters()["maxsize"] is None:
         return table, list(table.values())
     # The table of a bounded cache holds the links of a list. The function itself refers to each key and result.
     keys = set(map(id, table))
     return table, [result for key, result in itertools.pairwise(referents) if id(key) in keys]
+
+
+def _holds_dead_tensor(key: object) -> bool:
+    """Return whether a cache's key has a tensor that nothing else refers to. No later call can have that key."""
+    return type(key) is tuple and any(
+        type(key[index]) is Tensor and sys.getrefcount(key[index]) == _REFERENCES_FROM_KEY for index in range(len(key))
+    )
 
 
 def unknown_state(value: Any, used_names: Set[str]) -> str | None:
