@@ -189,6 +189,8 @@ class Capturer:
 
     def _find_candidate(self, arguments: Arguments, modes: Modes) -> CaptureCandidate | None:
         for candidate in reversed(self._candidates):
+            if candidate.recorded and not candidate.recorded.draws_hold(arguments):  # The cheapest way to tell most.
+                continue
             if _is_valid(candidate.specialization, arguments, modes) and candidate.accepts(arguments):
                 return candidate
         return None

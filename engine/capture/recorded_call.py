@@ -68,14 +68,17 @@ class RecordedCall:
             return False
         return all(parameter.grad is not None for parameter in self.static_gradients)
 
+    def draws_hold(self, arguments: Arguments) -> bool:
+        """Return whether the call's random numbers would take the recorded branches."""
+        return self.reads.draws is None or self.reads.draws.hold(arguments.draws)
+
     def value_guards_hold(self, arguments: Arguments) -> bool:
         """Attempt the call's draws. If there are value guards too, load the static inputs and compute the guards."""
-        draws = self.reads.draws
-        if draws and not draws.hold(arguments.draws):
+        if not self.draws_hold(arguments):
             return False
         if not self.reads.value_guards:
             return True
-        if draws:
+        if draws := self.reads.draws:
             draws.upload(arguments.draws.outcomes[draws])
         self.specialization.load_inputs(arguments)
         return self.reads.first_failed_guard() is None

@@ -43,6 +43,9 @@ from .entry_builder import EntryBuilder
 _MAX_ENTRIES = 256  # Fewer once one has run out of memory.
 MAX_FAILED_SPECULATIONS = 3
 _MISSES_BEFORE_WARNING = 20
+# Once random branches have missed the cache so often in a row, only one call in so many draws ahead to look.
+_RARE_PATHS_BEFORE_BACKOFF = 50
+_BACKOFF_CALLS = 8
 # Fusion saves about a third of a step, so it repays its compile time in three times as much replaying.
 _REPLAY_TIME_PER_FUSION_TIME = 3
 OTHER_PATH = "a value that Python reads, or the set of gradients, changes"
@@ -91,9 +94,12 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         self._max_entries = _MAX_ENTRIES
         self._warned_of: set[str] = set()
         self._misses_in_a_row = 0
+        self._rare_paths_in_a_row = 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.calls += 1
+        if self._rare_paths_in_a_row >= _RARE_PATHS_BEFORE_BACKOFF and self.calls % _BACKOFF_CALLS:
+            return self._call_without_lookup(args, kwargs, OTHER_DRAWS)
         failure = None
         try:
             arguments = Arguments(args, kwargs, self._step.state)
@@ -105,12 +111,11 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         except Exception as error:  # noqa: BLE001  If a bad batch made a value guard fail, the step will raise too.
             failure = f"a guard failed with {type(error).__name__}: {first_line(error).rstrip('.')}"
         if failure:
-            self._note_miss(failure)
-            self.make_room_for_real_call()
-            return self._step.function(*args, **kwargs)
+            return self._call_without_lookup(args, kwargs, failure)
         self._budget.begin_call(arguments.shapes, entry.drawn_path if entry else arguments.draws.path)
         if entry is None:
             return self._miss(arguments, is_under_way=is_under_way)
+        self._rare_paths_in_a_row = 0
         self.entries.remove(entry)
         self.entries.append(entry)
         if self._is_due_for_fusion(entry):
@@ -184,6 +189,7 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
         captured = [entry.captured for entry in self.entries]
         if not (is_under_way or self._budget.allows_capture()):
             if arguments.draws.fits_none:
+                self._rare_paths_in_a_row += 1
                 return self._call_eagerly(arguments, OTHER_DRAWS)
             if self._budget.shapes_vary and not self._entries_for(arguments.shapes):
                 return self._call_eagerly(arguments, OTHER_SIGNATURE)
@@ -215,6 +221,11 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
             yield
         finally:
             gc.enable()
+
+    def _call_without_lookup(self, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Any:
+        self._note_miss(reason)
+        self.make_room_for_real_call()
+        return self._step.function(*args, **kwargs)
 
     def _call_eagerly(self, arguments: Arguments, reason: str) -> Any:
         self._note_miss(reason)

@@ -87,9 +87,8 @@ class CacheEntry:
     def accepts(self, arguments: Arguments, modes: Modes) -> bool:
         """Return whether `replay` would do what this call would."""
         call = self._call
-        draws = call.reads.draws
         # Entries that differ only in their random branches are many, so their draws come before their other guards.
-        if draws and not draws.hold(arguments.draws):
+        if not call.draws_hold(arguments):
             return False
         if not (self.specialization.matches(arguments, modes) and self.guards_hold() and call.gradients_match()):
             return False

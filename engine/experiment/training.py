@@ -130,6 +130,7 @@ class Training:
         elif reads.draws and reads.draws.guards:
             origin = reads.draws.guards[0].origin
             cause = f"Random numbers decide branches in {origin}, and each combination needs a replay of its own"
+            cause += ". The replays are timed on the likeliest one, and eager on all as they come"
         fragments = timed.compiled.main.fragments
         steps = f"{cache.calls} steps in {fragments} fragments" if fragments > 1 else f"{cache.calls} steps"
         eager_steps = cache.miss_reasons.total()
