@@ -121,3 +121,15 @@ def test_small_tensors_may_use_kernels_that_only_cuda_has():
         return model.conv(images) * torch.ones(128, dtype=torch.float16).softmax(0)
 
     assert "_softmax" in kinds_of(body, precision="fp16")
+
+
+def test_layer_drop_is_predicted_with_its_likeliest_branches():
+    def body(model, images):
+        features = model.conv(images) * functional.dropout(torch.ones(4, 1, 1, 1), 0.5)
+        for _ in range(4):
+            if torch.rand([]) > 0.3:
+                features = functional.dropout(features.sin(), 0.1)
+        return features
+
+    kinds = kinds_of(body)
+    assert (kinds.count("sin"), kinds.count("native_dropout"), kinds.count("rand")) == (4, 5, 0)

@@ -207,3 +207,10 @@ def test_the_verdict_compares_with_the_script(profile):
     faster = verdict(with_times(6.0, 2.0))
     assert faster == "serial runs the step 3.00× as fast: 2.00 ms per step against the script's 6.00 ms."
     assert verdict(with_times(2.0, 6.0)).startswith("No schedule is clearly faster")
+
+
+def test_random_branches_are_no_graph_break(profile, device):
+    run = profile(
+        loop("loss = (y.sin() if torch.rand([]) < 0.5 else y + torch.randn(y.shape).to(device)).mean()"), device
+    )
+    assert run.error is None and run.baseline.check.passed and not graph_break_lines(run)
