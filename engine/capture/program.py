@@ -13,6 +13,7 @@ from ..activity import Activity, report
 from ..device.torch_private import has_step_hooks
 from ..errors import GraphBreak, UnreplayableError
 from ..runs.run import Check
+from ..runtime.generators import GLOBAL_GENERATORS
 from ..runtime.snapshot import HOST, Snapshot
 from ..runtime.step import StepState
 from ..tape.tape import Key, Operation, Tape, Tensors
@@ -100,6 +101,8 @@ class Program(StepState):
 
     def snapshot(self, device: torch.device | None = HOST) -> Snapshot:
         snapshot = super().snapshot(device)
+        for generator in GLOBAL_GENERATORS if self.reads.draws else ():  # Another random branch may use them.
+            snapshot.add_generator(generator)
         for stepper in (*self.context.optimizers, *self.host_calls):
             if isinstance(stepper, Optimizer):
                 snapshot.add_optimizer(stepper)

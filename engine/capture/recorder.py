@@ -62,7 +62,7 @@ from .collectives import collective_kernel
 from .data_dependent_reads import CHECKS_FOR_ERRORS, DataDependentRead, exact_value, whole_tensor_read
 from .draws.hoisting import RecordedDraws, hoist_draws
 from .draws.host_draws import DrawnBuffers, HostDraws
-from .draws.host_tensors import HostTensors
+from .draws.host_tensors import CHANGES_HOST_STATE, HostTensors
 from .draws.python_draws import PYTHON_DRAW, UNRECORDED_DRAW, PythonDraws
 from .error_checks import CONDITIONS, can_stay_on_tape, is_known_to_be_pure, may_raise_into_handler
 from .function_watcher import FunctionWatcher
@@ -378,7 +378,7 @@ class Recorder(EagerDispatchMode):
             layers=self._tracker.layers(),
             generators=tuple(self._draws.other_generators),
         )
-        start_states = {**self._draws.first_states, **self._global_states}
+        start_states = self._draws.first_states | self._global_states
         recorded = RecordedDraws(
             self._host_tensors.buffers,
             start_states,
@@ -541,6 +541,7 @@ class Recorder(EagerDispatchMode):
     def _record_literal(self, tensor: Tensor) -> Tensor:
         """Record `torch.tensor(...)` as a clone of a constant, because the step may go on to change it in place."""
         if tensor.device != self._device:
+            self._host_tensors.note_made([tensor])
             return tensor
         constant = self._buffers.add_constant(tensor)
         is_new = tensor not in self._buffers and tensor.storage_offset() == 0
@@ -573,10 +574,13 @@ class Recorder(EagerDispatchMode):
     def _run_on_host(self, call: OperatorCall, func: Operator, tensors: list[Tensor]) -> None:
         """Run a CPU operator of a GPU step. It is recorded only if its result depends on random numbers."""
         if torch.Tag.nondeterministic_seeded not in func.tags and not any(map(self._is_followed, tensors)):
-            call.outcome()  # Whatever reaches the GPU becomes a constant.
+            self._host_tensors.note_made(leaves(call.outcome(), Tensor), tensors)  # On the GPU they become constants.
             return
         with_tensors = Operation(func, call.args, call.kwargs, (), (), self._tracker.current())
-        self._operations += self._host_tensors.adopt(with_tensors.kind, _written_by(with_tensors), with_tensors.origin)
+        written = _written_by(with_tensors)
+        if any(map(self._host_tensors.is_state, written)):
+            self._add_graph_break(CHANGES_HOST_STATE)
+        self._operations += self._host_tensors.adopt(with_tensors.kind, written, with_tensors.origin)
         operation = self._describe_call(func, call.args, call.kwargs, on_host=True)
         if operation.kind in CONDITIONS:
             self._run_check(call, operation, tensors[0])

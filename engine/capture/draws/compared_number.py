@@ -36,6 +36,6 @@ class ComparedNumber:
     __le__ = partialmethod(_compare, operator.le)
     __gt__ = partialmethod(_compare, operator.gt)
     __ge__ = partialmethod(_compare, operator.ge)
-    __eq__ = partialmethod(_compare, operator.eq)  # type: ignore[assignment]
-    __ne__ = partialmethod(_compare, operator.ne)  # type: ignore[assignment]
+    __eq__ = partialmethod(_compare, operator.eq)
+    __ne__ = partialmethod(_compare, operator.ne)
     __hash__ = None  # type: ignore[assignment]

@@ -15,6 +15,7 @@ from lanework.engine.runtime.buffers import Buffers
 from lanework.engine.tape.tape import LOSS_KEY
 
 CPU = torch.device("cpu")
+COUNT = torch.zeros(())
 
 
 def record_on(device, function):
@@ -53,9 +54,9 @@ def mixes(x):
 
 
 def changes_its_tensors(x):
-    mask = torch.zeros(4, 3)
+    mask = torch.tensor([[0.0] * 3] * 4)
     mask[torch.randint(4, (2,))] = 1
-    noise = torch.empty(3).uniform_()
+    noise = torch.FloatTensor(3).uniform_()
     x = x * mask.to(x.device) + noise.to(x.device, copy=True)
     return x * noise.mul_(2).to(x.device)
 
@@ -90,6 +91,7 @@ def test_the_two_tapes_give_eager_s_result_and_random_state(function):
         (lambda x: x / torch.rand([]), "gives div a scalar that it drew on the CPU"),
         (lambda x: x * len(torch.rand(4).nonzero()), "shape depends on values"),
         (lambda x: x * torch.rand(3).numpy().sum(), "reads a random number in Python"),
+        (lambda x: x * COUNT.add_(torch.rand([]) < 0), "changes a CPU tensor that it did not make"),
         (lambda x: torch.rand(3), "returns a tensor that it drew on the CPU"),
         (lambda x: x * torch.rand([], generator=torch.manual_seed(12345)), "seeds a random generator"),
     ],

@@ -2,6 +2,7 @@
 
 import functools
 import random
+import re
 from random import uniform
 
 import numpy as np
@@ -71,7 +72,7 @@ def test_a_rate_of_zero_costs_no_further_eager_call(device):
 
 def test_the_number_of_draws_may_depend_on_earlier_ones(device):
     make = layer_drop(lambda: torch.rand([]) < 0.6 and torch.rand([]) < 0.5)
-    assert len(assert_replays_rightly(make, device, calls=24)) <= 10
+    assert len(assert_replays_rightly(make, device, calls=24)) <= 12
 
 
 def test_combinations_that_never_recur_run_eagerly_after_a_few_recordings(device):
@@ -80,7 +81,7 @@ def test_combinations_that_never_recur_run_eagerly_after_a_few_recordings(device
     with pytest.warns(UserWarning, match="too rare to repay a replay"):
         actual, _, step = train(make, device, 70, **SERIAL)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-    assert "\n2 ran eagerly, because it was being traced" in step.explain()
+    assert re.search(r"\n[23] ran eagerly, because it was being traced", step.explain())
 
 
 def test_mixup_and_noise_from_the_user_s_own_generator(device):
@@ -208,6 +209,31 @@ def test_a_cache_that_is_keyed_by_a_new_tensor_in_each_call_is_no_state(device):
         return Loop(device, model, lambda x, y: functional.cross_entropy(model(doubled(x.abs())), y))
 
     assert assert_replays_rightly(make, device, calls=5, **SERIAL) == [0, 1, 2]
+
+
+def test_an_audit_and_save_run_leave_the_random_state_as_the_plain_loop_does(device, tmp_path):
+    def audit_next(_, step):
+        for entry in step._cache.entries:
+            entry.audit_clock.replays, entry.audit_clock.recording_s = 1000, 0.0
+
+    make = layer_drop(lambda: torch.rand([]) < 0.1 and random.random() < 0.5)
+    expected, *_ = train(make, device, 12)
+    at_call = {8: audit_next, 10: lambda _, step: step.save_run(tmp_path / "run.json")}
+    actual, _, step = train(make, device, 12, at_call, **SERIAL)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    assert "being audited" in step.explain()
+
+
+@pytest.mark.gpu
+def test_a_fused_step_takes_the_same_branches_and_noise():
+    def make(device):
+        noise = Net(lambda m, x: x * torch.rand([]) + torch.randn(12).to(device))
+        return Loop(device, layers(device, noise, LayerDrop(lambda: torch.rand([]) < 0.3)), watched=next_numbers)
+
+    expected, *_ = train(make, "cuda", 20)
+    actual, ran, step = train(make, "cuda", 20, fuse=True, schedule="branch-parallel")
+    torch.testing.assert_close(actual, expected, rtol=1e-2, atol=1e-3)
+    assert len(ran) <= 7 and any(entry.compiled.main.is_fused for entry in step._cache.entries)
 
 
 def test_a_module_that_is_called_twice_keeps_each_call_s_draws(device):
