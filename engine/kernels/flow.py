@@ -8,7 +8,7 @@ import torch
 
 from ..planning.graph import Access
 from ..tape.effects import accesses
-from ..tape.tape import ExternKernel, Operation, Tape, View
+from ..tape.tape import ExternKernel, Operation, Tape, View, map_leaves
 
 # (7,) is the tape's operation 7. Two operations that replace it are (7, 0) and (7, 1), so sorting keeps the order.
 Position = tuple[int, ...]
@@ -141,6 +141,19 @@ class Flow:
         self._operations.pop(position, None)
         for access in self._accesses.pop(position, ()):
             self._users[access.buffer].pop(position, None)
+
+    def redirect(self, old: View, buffer: int, after: Position) -> None:
+        """Make the later users of a view's buffer use another buffer, without any check."""
+
+        def redirected(view: View) -> View:
+            return replace(view, buffer=buffer) if view.buffer == old.buffer else view
+
+        for position in self.users(old):
+            if position > after:
+                user = self[position]
+                args, results = map_leaves((user.args, user.results), View, redirected)
+                kwargs = {name: map_leaves(value, View, redirected) for name, value in user.kwargs.items()}
+                self.put(position, replace(user, args=args, kwargs=kwargs, results=results))
 
     def can_move(self, members: Collection[Position], to: Position) -> bool:
         """Return whether no operation on the way uses what the members write, or writes what they read."""

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..tape.tape import Tape
+from .chains import repeated_casts
+from .chains.launch import fused_chain
 from .channelwise import batch_norm, biases, concatenation, sums
 from .convolution import depthwise, patches, stem
 from .optimizers import casts, fused_optimizers, updates
@@ -19,6 +21,9 @@ BATCH_NORM = (batch_norm.BACKWARD_RULE, batch_norm.FORWARD_RULE)
 TRANSFORMER = (layer_norm.RULE, *gelu.RULES, cross_entropy.RULE)
 CONVOLUTIONS = (*stem.RULES, *patches.RULES, *depthwise.RULES)  # These match only once the bias has been split off.
 LAYERS = (*POOLING, *BATCH_NORM, *TRANSFORMER, *biases.RULES, *CONVOLUTIONS, sums.RULE, concatenation.RULE)
+# Without Inductor, kernels are generated for chains of small operations, between these two sets.
+BEFORE_CHAINS = (cross_entropy.RULE_AFTER_CAST, repeated_casts.RULE)
+AFTER_CHAINS = (biases.SUM_RULE,)  # A chain sums a bias gradient itself if it computes the terms.
 UPDATES = (fused_optimizers.RULE, casts.RULE)
 # For the FX graph that Inductor compiles. Biases are left out, as Inductor fuses each into whatever follows it.
 BEFORE_INDUCTOR = (*POOLING, *BATCH_NORM, *TRANSFORMER, sums.RULE_BEFORE_INDUCTOR)
@@ -27,7 +32,7 @@ AFTER_INDUCTOR = (*CONVOLUTIONS, concatenation.RULE)  # For the tape of the comp
 
 @dataclass(frozen=True)
 class TunableKernel:
-    """An operator that `lanework bench` times, and the key of its tilings."""
+    """An operator that `lanework bench` times, and the key of its tilings. A chain's kernel may have another."""
 
     operator: Callable[..., object]
     tiling_key: TilingKey
@@ -53,6 +58,7 @@ TUNABLE_KERNELS = {
     "layer_norm_backward": TunableKernel(layer_norm.layer_norm_backward, "layer norm backward"),
     "cross_entropy": TunableKernel(cross_entropy.cross_entropy, "cross-entropy"),
     "cross_entropy_backward": TunableKernel(cross_entropy.cross_entropy_backward, "cross-entropy"),
+    "fused_chain": TunableKernel(fused_chain, "chain"),
     "sgd_update": TunableKernel(updates.sgd_update, "update"),
     "adam_update": TunableKernel(updates.adam_update, "update"),
     "cast_all": TunableKernel(casts.cast_all, "cast"),

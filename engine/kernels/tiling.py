@@ -25,6 +25,10 @@ TilingKey = Literal[
     "gelu backward",
     "layer norm backward",
     "cross-entropy",
+    "chain",
+    "chain sums",
+    "chain rows",
+    "chain rows and sums",
     "update",
     "cast",
 ]
@@ -65,7 +69,7 @@ class Tiling:
 # Each tiling serves sizes up to its key; every further entry is more to compile. Those of BatchNorm, LayerNorm with
 # short rows, GELU, cross-entropy and depthwise convolution won a sweep on an H200. The rest follow from each kernel's
 # register use: its programs should all fit on the SMs at once, or be so many that the last wave is short. With long
-# rows, LayerNorm's prefetch stages would not fit in shared memory.
+# rows, LayerNorm's prefetch stages would not fit in shared memory. A chain's tile is widened to hold its whole rows.
 _TILINGS: dict[TilingKey, dict[float, Tiling]] = {
     "norm": {
         2**21: Tiling(elements=2048, warps=8, channels=32, reduce_per_sm=1, apply_per_sm=1, launches=2),
@@ -100,6 +104,10 @@ _TILINGS: dict[TilingKey, dict[float, Tiling]] = {
         math.inf: Tiling(elements=2048, warps=4, reduce_per_sm=3),
     },
     "cross-entropy": {math.inf: Tiling(elements=2048, warps=4)},
+    "chain": {math.inf: Tiling(elements=1024, warps=4, channels=32)},
+    "chain sums": {math.inf: Tiling(elements=1024, warps=4, channels=64, reduce_per_sm=8)},
+    "chain rows": {math.inf: Tiling(elements=1024, warps=4)},
+    "chain rows and sums": {math.inf: Tiling(elements=2048, warps=8, reduce_per_sm=3)},
     "update": {math.inf: Tiling(elements=1024, warps=4)},
     "cast": {math.inf: Tiling(elements=4096, warps=4)},
 }
@@ -126,6 +134,10 @@ def candidates(key: TilingKey, size: int) -> list[Tiling]:
     """Return the tilings that are worth timing. A thread should have at least 8 elements, to load 16 bytes at once."""
     if key in ("update", "cast", "cross-entropy"):
         return _tiles((1024, 4), (2048, 4), (2048, 8), (4096, 4), (4096, 8))
+    if key.startswith("chain"):
+        shapes_and_warps = (512, 2), (1024, 2), (1024, 4), (2048, 4), (2048, 8), (4096, 8)
+        tiles = _tiles(*shapes_and_warps, channels=tiling_for(key).channels)
+        return _with_programs_per_sm(tiles, (2, 3, 4, 6, 8)) if key.endswith("sums") else tiles
     if key in ("stem", "stem backward"):
         return _with_programs_per_sm(_tiles((16384, 4), (16384, 8), (32768, 8)), (1, 2, 3, 4))
     if key in ("depthwise", "depthwise backward", "depthwise weight gradient"):

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from ..device.streams import capturing
+from ..kernels.chains import launch as chains
+from ..kernels.chains.source import ChainKernel
 from ..kernels.channelwise import biases
 from ..kernels.convolution.depthwise import DepthwiseWindow
 from ..kernels.registry import TUNABLE_KERNELS
@@ -60,6 +62,8 @@ class KernelCall:
 
     @property
     def tiling_key(self) -> TilingKey:
+        if chain := next(leaves(self.args, ChainKernel), None):
+            return chains.tiling_key_of(chain)
         return TUNABLE_KERNELS[self.kind].tiling_key
 
     @property
@@ -101,6 +105,8 @@ class KernelCall:
 
     def _partial_sums_shape(self, args: tuple[Any, ...]) -> tuple[int, int] | None:
         """Return the shape of the kernel's last argument if that holds partial sums, as it depends on the tiling."""
+        if (chain := next(leaves(args, ChainKernel), None)) and chain.sum_count:
+            return chains.partial_sums_shape(chain, args[-1].device)
         if self.tiling_key == "bias gradient":
             return biases.partial_sums_shape(self.sizes, args[-1].device)
         if self.tiling_key == "gelu backward":
@@ -114,7 +120,7 @@ class KernelCall:
 
 def _describe_variant(operation: Operation) -> str:
     named = operation.named_arguments()
-    words = []
+    words = [operation.role] if operation.operator is chains.fused_chain and operation.role else []
     if activation := named.get("activation"):
         words.append(activation)
     words += [word for name, word in _VARIANT_WORDS.items() if named.get(name)]

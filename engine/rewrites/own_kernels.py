@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ..kernels import availability, registry
+from ..kernels.chains.grouping import fuse_chains
 from ..kernels.flow import Flow
 from ..kernels.optimizers.gradient_copies import without_fp32_gradient_copies
 from ..kernels.rule import KernelRule, apply_rules
@@ -20,13 +21,16 @@ def use_own_pooling(tape: Tape) -> Tape:
 
 @rewrite(changes_rounding=True)
 def use_own_kernels(tape: Tape) -> Tape:
-    """Replace every supported layer.
+    """Replace every supported layer, and generate kernels for the chains of small operations that are left.
 
     A PyTorch bug is corrected in all of its calls or in none, so that there is an eager step to check against.
     """
     rewritten = _with_rules(registry.LAYERS, tape, correct_bugs=True)
     if registry.pytorch_bugs_in(rewritten):
         rewritten = _with_rules(registry.LAYERS, tape, correct_bugs=False)
+    if availability.supports_device(tape.device):
+        rewritten = fuse_chains(_with_rules(registry.BEFORE_CHAINS, rewritten, correct_bugs=False))
+        rewritten = _with_rules(registry.AFTER_CHAINS, rewritten, correct_bugs=False)
     return allocate_late.function(rewritten)
 
 

@@ -111,8 +111,8 @@ def compile_in_parallel(calls: Sequence[KernelCall], device: torch.device) -> No
     """Compile every candidate tiling of these calls into Triton's cache, with a process for each core."""
 
     def specialisation(call: KernelCall, tiling: Tiling) -> tuple[object, ...]:
-        """Return what the compiled code depends on. Only the stem's depends on all sizes and the program count."""
-        if call.tiling_key in ("stem", "stem backward"):
+        """Return what the compiled code depends on. Only the stem's and a chain's depend on all sizes."""
+        if call.tiling_key.startswith(("stem", "chain")):
             return call, tiling
         if tiling.pixels:  # The strip's length follows from the image's width.
             return call.kind, call.variant, call.sizes[-1], replace(tiling, reduce_per_sm=0)

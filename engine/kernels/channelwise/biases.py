@@ -117,6 +117,11 @@ def _replace_sum(flow: Flow, position: Position) -> None:
         _replace_bias_gradient(flow, position, gradient, flow.result(position), remaining=[])
 
 
+def _replace_sum_after_activation(flow: Flow, position: Position) -> None:
+    if match_activation_backward(flow, flow[position].args[0], position):
+        _replace_sum(flow, position)
+
+
 def _replace_bias_gradient(
     flow: Flow, position: Position, gradient: View, result: View, remaining: list[Operation]
 ) -> None:
@@ -146,5 +151,6 @@ def _replace_bias_gradient(
 RULES = (
     KernelRule({"convolution"}, _split_off_bias),
     KernelRule({"convolution_backward"}, _split_off_bias_gradient),
-    KernelRule({"sum"}, _replace_sum),
+    KernelRule({"sum"}, _replace_sum_after_activation),
 )
+SUM_RULE = KernelRule({"sum"}, _replace_sum)

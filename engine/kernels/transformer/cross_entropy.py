@@ -4,12 +4,16 @@ When the classes are a vocabulary, PyTorch's four fp32 tensors of the logits' si
 """
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ...tape.tape import Operation, View
 from ..flow import Flow, Position
+from ..layouts import is_downcast, is_upcast
 from ..rule import KernelRule, call, kernel
 from ..tiling import tiling_for
 from .matrices import are_matrices, find_downcast_of, find_upcast_into
@@ -17,8 +21,6 @@ from .matrices import are_matrices, find_downcast_of, find_upcast_into
 # PyTorch's codes for these reductions.
 _MEAN = 1
 _SUM = 2
-# The users of the log-probabilities, in order.
-_PATTERN = ["_log_softmax", "nll_loss_forward", "nll_loss_backward", "_log_softmax_backward_data"]
 
 
 @kernel("logsumexp", "loss", "count")
@@ -86,35 +88,72 @@ def cross_entropy_backward(
     )
 
 
-def _is_supported(flow: Flow, position: Position) -> bool:
-    """Return whether the log-softmax here is used only by an unweighted, reduced NLL loss and its backward."""
+@dataclass(frozen=True)
+class _Loss:
+    """The operations of a cross-entropy after its log-softmax."""
+
+    nll: Position
+    nll_backward: Position
+    softmax_backward: Position
+    upcast: Position | None = None  # Of the log-probabilities.
+    downcast: Position | None = None  # Of their gradient.
+
+
+def _find_loss(flow: Flow, position: Position) -> _Loss | None:
+    """Match a log-softmax that is used only by an NLL loss and its backward."""
+    users = _only_users(flow, position, "nll_loss_forward", "nll_loss_backward", "_log_softmax_backward_data")
+    return _Loss(*users) if users else None
+
+
+def _find_loss_after_cast(flow: Flow, position: Position) -> _Loss | None:
+    """Match what CUDA's autocast makes of 16-bit logits: only the NLL loss runs in fp32."""
+    users = _only_users(flow, position, "_to_copy", "_log_softmax_backward_data")
+    if not users or not is_upcast(flow[users[0]]) or flow[users[0]].args[0] != flow.result(position):
+        return None
+    upcast, softmax_backward = users
+    if not (nll_passes := _only_users(flow, upcast, "nll_loss_forward", "nll_loss_backward")):
+        return None
+    nll, nll_backward = nll_passes
+    casts = _only_users(flow, nll_backward, "_to_copy")
+    if not casts or not is_downcast(flow[casts[0]]) or flow[casts[0]].args[0] != flow.result(nll_backward):
+        return None
+    return _Loss(nll, nll_backward, softmax_backward, upcast, casts[0])
+
+
+def _only_users(flow: Flow, position: Position, *kinds: str) -> list[Position]:
+    """Return the users of the operation's result if they are of exactly these kinds, and otherwise none."""
+    result = flow.result(position)
+    users = flow.users(result)[1:]
+    return users if tuple(map(flow.kind, users)) == kinds and not flow.outlives_step(result) else []
+
+
+def _is_supported(flow: Flow, position: Position, found: _Loss) -> bool:
+    """Return whether the loss is over the rows of a matrix, unweighted, and reduced."""
     log_probs = flow.result(position)
-    users = flow.users(log_probs)
-    if [flow.kind(user) for user in users] != _PATTERN or flow.outlives_step(log_probs):
-        return False
-    softmax, nll, nll_backward, softmax_backward = (flow[user] for user in users)
-    logits, dim = softmax.args[:2]
+    nll, nll_backward = flow[found.nll], flow[found.nll_backward]
+    logits, dim = flow[position].args[:2]
     nll_input, targets, class_weights, reduction, _ = nll.args
     return (
         len(log_probs.sizes) == 2
         and dim % 2 == 1
-        and are_matrices(flow, log_probs, logits, nll_input, flow.result(users[-1]))
+        and are_matrices(flow, log_probs, logits, nll_input, flow.result(found.softmax_backward))
         and nll_backward.args[1:] == (*nll.args, nll.results[1])
-        and softmax_backward.args[0] == nll_backward.results[0]
+        and flow[found.softmax_backward].args[0] == flow.result(found.downcast or found.nll_backward)
         and class_weights is None
         and reduction in (_MEAN, _SUM)
         and targets.dtype == torch.int64
         and targets.is_dense
         and flow.is_on_device(nll_backward.args[0])
-        and flow.unchanged(targets, position, users[-1])
+        and flow.unchanged(targets, position, found.softmax_backward)
     )
 
 
-def _replace_cross_entropy(flow: Flow, position: Position) -> None:
+def _replace_cross_entropy(find: Callable[[Flow, Position], _Loss | None], flow: Flow, position: Position) -> None:
     """Replace the loss, then its backward, then remove what is left dead. The tape is valid after each edit."""
-    if not _is_supported(flow, position):
+    found = find(flow, position)
+    if not found or not _is_supported(flow, position, found):
         return
-    _, nll, nll_backward, softmax_backward = flow.users(flow.result(position))
+    nll, nll_backward, softmax_backward = found.nll, found.nll_backward, found.softmax_backward
     logits = flow[position].args[0]
     if upcast := find_upcast_into(flow, logits, position):
         logits = flow[upcast].args[0]
@@ -152,16 +191,16 @@ def _replace_cross_entropy(flow: Flow, position: Position) -> None:
             result=result,
         )
 
-    members = [nll_backward, softmax_backward]
+    members = list(filter(None, (nll_backward, found.downcast, softmax_backward)))
     logits_gradient = flow.result(softmax_backward)
     downcast = find_downcast_of(flow, logits_gradient, softmax_backward)
     if not (downcast and flow.merge([*members, downcast], softmax_backward, backward_into(flow.result(downcast)))):
         flow.merge(members, softmax_backward, backward_into(logits_gradient))
 
     # Merging an operation into nothing removes it, unless its result is still needed.
-    flow.merge([position], position)
-    if upcast:
-        flow.merge([upcast], upcast)
+    for unused in filter(None, (found.upcast, position, upcast)):
+        flow.merge([unused], unused)
 
 
-RULE = KernelRule({"_log_softmax"}, _replace_cross_entropy)
+RULE = KernelRule({"_log_softmax"}, partial(_replace_cross_entropy, _find_loss))
+RULE_AFTER_CAST = KernelRule({"_log_softmax"}, partial(_replace_cross_entropy, _find_loss_after_cast))

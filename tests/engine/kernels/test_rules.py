@@ -73,7 +73,7 @@ def test_batch_norm_absorbs_its_add_its_activation_and_the_sum_of_its_gradients(
         "swish.1": (1, "silu", 0, 0),
     }
     assert not {"add", "add_", "relu", "clone", "_fused_sgd_"} & set(count_kinds(tape))
-    assert count_kinds(tape)["_to_copy"] == 2  # The loss's own. Those of the weights and gradients are in buckets.
+    assert "_to_copy" not in count_kinds(tape)  # The loss's are in chains, and the others in buckets.
 
 
 def test_branches_write_into_a_concatenation_without_waiting_for_each_other():
@@ -96,7 +96,8 @@ def test_transformer_kernels_absorb_casts_adds_and_bias_sums():
     sums = {"entry_norm": (3,), "before": (2,), "after": (3,), "up": (1,), "key": (1,)}
     assert sums.items() <= calls(tape, "sum_partial", "results").items()
     kinds = count_kinds(tape)
-    assert (kinds["fast_gelu"], kinds["fast_gelu_backward"], kinds["cross_entropy_backward"]) == (2, 2, 1)
+    assert (kinds["fast_gelu"], kinds["fast_gelu_backward"], kinds["cross_entropy_backward"]) == (1, 2, 1)
+    assert any("fast_gelu, mul" in operation.name for operation in tape.operations)  # The gated one is in a chain.
     assert not any("softmax" in kind or "nll" in kind for kind in kinds)
 
 
@@ -311,7 +312,8 @@ def test_the_variance_is_stable_and_the_results_are_deterministic(rows):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("size", "stride", "bias"), [(7, 2, False), (3, 2, True), ((3, 5), 1, True), (4, 4, False)])
-def test_the_first_convolution_matches_pytorch_within_rounding(size, stride, bias):
+def test_the_first_convolution_matches_pytorch_within_rounding(size, stride, bias, monkeypatch):
+    monkeypatch.setattr("lanework.engine.kernels.convolution.stem._needs_timing", lambda device: False)
     step = TinyStep(partial(stem, size, stride, bias), "cuda", dtype=torch.float16, size=(9, 3, 63, 70), momentum=0.9)
     tape = step.rewritten(own_kernels.use_own_kernels)
     assert (
