@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...device.readiness import compute_capability
 from ...tape.tape import Operation, View
 from ...tape.work import flops
 from .. import launching
@@ -20,6 +21,7 @@ from ..channelwise.sums import add_up
 from ..flow import Flow, Position
 from ..layouts import MAX_ELEMENTS, is_channels_last_16_bit
 from ..rule import KernelRule, call, kernel
+from ..speed_trial import is_faster
 from ..tiling import Tiling, tiling_for
 
 _aten = torch.ops.aten
@@ -28,7 +30,7 @@ _MAX_WINDOW = 8
 _MAX_FILTERS = 128
 _MAX_PADDED_WEIGHTS = 2**14  # A program holds all the weights, or all their gradients.
 _PAD_BLOCK_SIZE = 512
-REQUIRED_SHARED_BYTES = 200 * 2**10  # On a GPU that allows a block less, the convolution stays with cuDNN.
+_MEASURED_CAPABILITY = (9, 0)  # The H100 and H200. On any other GPU, a timing against cuDNN decides.
 
 Pair = tuple[int, int]  # Height and width.
 
@@ -158,13 +160,13 @@ def stem_weight_gradient(padded: Tensor, gradient: Tensor, geometry: StemGeometr
     )
 
 
-def _supported_geometry(flow: Flow, operation: Operation, output: View) -> StemGeometry | None:
-    """Return the convolution's geometry, or None if the kernels do not support it on this GPU."""
+def _supported_geometry(operation: Operation, output: View) -> StemGeometry | None:
+    """Return the convolution's geometry, or None if the kernels do not support it."""
     named = operation.named_arguments()
     images, weight = named["input"], named["weight"]
     if len(images.sizes) != 4 or named["transposed"] or named["groups"] != 1 or set(named["dilation"]) != {1}:
         return None
-    if not is_channels_last_16_bit(output) or not _has_enough_shared_memory(flow.device):
+    if not is_channels_last_16_bit(output):
         return None
     geometry = StemGeometry(
         window=weight.sizes[2:],
@@ -184,11 +186,14 @@ def _supported_geometry(flow: Flow, operation: Operation, output: View) -> StemG
     return geometry if supported else None
 
 
-def _has_enough_shared_memory(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return True
-    properties = torch.cuda.get_device_properties(device)
-    return getattr(properties, "shared_memory_per_block_optin", 0) >= REQUIRED_SHARED_BYTES
+def _needs_timing(device: torch.device) -> bool:
+    return device.type == "cuda" and compute_capability(device) != _MEASURED_CAPABILITY
+
+
+def _merge_if_faster(flow: Flow, members: list[Position], replacements: list[Operation]) -> None:
+    originals = [flow[member] for member in members]
+    if not _needs_timing(flow.device) or is_faster(replacements, originals, flow.device):
+        flow.merge(members, members[0], *replacements)
 
 
 def _get_padded_images(flow: Flow, position: Position, geometry: StemGeometry) -> tuple[View, list[Operation]]:
@@ -211,7 +216,7 @@ def _replace_forward(flow: Flow, position: Position) -> None:
     if convolution.operator != _aten.convolution.default or convolution.argument("bias"):
         return
     result = flow.result(position)
-    geometry = _supported_geometry(flow, convolution, result)
+    geometry = _supported_geometry(convolution, result)
     if not geometry:
         return
     members = [position]
@@ -233,7 +238,7 @@ def _replace_forward(flow: Flow, position: Position) -> None:
         geometry=geometry,
         result=result,
     )
-    flow.merge(members, position, *padding, replacement)
+    _merge_if_faster(flow, members, [*padding, replacement])
 
 
 def _replace_weight_gradient(flow: Flow, position: Position) -> None:
@@ -242,7 +247,7 @@ def _replace_weight_gradient(flow: Flow, position: Position) -> None:
         return
     gradient, result = backward.args[0], backward.results[1]
     needs_weight_only = list(backward.argument("output_mask")) == [False, True, False]
-    if not needs_weight_only or not result or not (geometry := _supported_geometry(flow, backward, gradient)):
+    if not needs_weight_only or not result or not (geometry := _supported_geometry(backward, gradient)):
         return
     padded, padding = _get_padded_images(flow, position, geometry)
     replacement = call(
@@ -254,7 +259,7 @@ def _replace_weight_gradient(flow: Flow, position: Position) -> None:
         geometry=geometry,
         result=result,
     )
-    flow.merge([position], position, *padding, replacement)
+    _merge_if_faster(flow, [position], [*padding, replacement])
 
 
 RULES = (KernelRule({"convolution"}, _replace_forward), KernelRule({"convolution_backward"}, _replace_weight_gradient))

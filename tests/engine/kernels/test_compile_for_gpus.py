@@ -8,11 +8,13 @@ import torch
 
 from lanework.engine import kernels
 from lanework.engine.kernels import launching
+from lanework.engine.kernels.chains.definitions import MAX_ROW_LENGTH
 from lanework.engine.kernels.channelwise import batch_norm, biases, sums
 from lanework.engine.kernels.convolution import depthwise, stem
 from lanework.engine.kernels.optimizers import casts, updates
 from lanework.engine.kernels.pooling import operators as pooling
 from lanework.engine.kernels.transformer import cross_entropy, gelu, layer_norm
+from tests.engine.kernels.chain_steps import FunctionStep, rotary, tanh_gelu, written_out_rms_norm
 
 triton = pytest.importorskip("triton")
 
@@ -81,14 +83,23 @@ def launch_optimizers():
     casts.cast_all(weights, gradients)
 
 
-def launch_stem():
-    """These are the most weights, and the most filters, that the rule accepts."""
+def launch_chains():
+    """Generate and load the kernels of both passes: reductions of the longest rows, and copies in pieces."""
+    shapes = [(9, MAX_ROW_LENGTH), (9, MAX_ROW_LENGTH), (MAX_ROW_LENGTH,)]
+    FunctionStep(lambda *args: tanh_gelu(written_out_rms_norm(*args), 1), shapes, torch.half, sliced=False).rewritten()
+    FunctionStep(rotary, [(2, 16, 3, 64), (16, 32), (16, 32)], torch.bfloat16, sliced=False).rewritten()
+
+
+def launch_stem(*, only_largest):
+    """These are the most weights, and the most filters, that the rule accepts. Each needs the most in one pass."""
     for window, filters in ((7, 64), (3, 128)):
         geometry = stem.StemGeometry((window, window), (2, 2), (window // 2, window // 2), (112, 112), filters)
         padded, output = bf16(2, *geometry.padded_images, 4), images(2, filters, 112, 112)
         weight = images(filters, 3, window, window)
-        stem.stem_convolution(padded, weight, bf16(filters), "relu", geometry, output)
-        stem.stem_weight_gradient(padded, output, geometry, weight)
+        if window == 7 or not only_largest:
+            stem.stem_convolution(padded, weight, bf16(filters), "relu", geometry, output)
+        if filters == 128 or not only_largest:
+            stem.stem_weight_gradient(padded, output, geometry, weight)
 
 
 def all_kernel_names():
@@ -110,20 +121,18 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(name, monkeypatch, tmp_
     # Optimising takes long and changes no shared memory. A cache of their own keeps such kernels out of real runs.
     monkeypatch.setenv("DISABLE_PTXAS_OPT", "1")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    uses_stem = gpu.shared_kib * 1024 >= stem.REQUIRED_SHARED_BYTES
     with compiling_for(gpu) as driver:
         launch_channelwise()
         launch_pooling()
         launch_depthwise()
         launch_transformer()
         launch_optimizers()
-        if uses_stem:
-            launch_stem()
+        launch_chains()
+        launch_stem(only_largest=gpu.capability not in (90, 100))
 
-    expected = all_kernel_names() if uses_stem else all_kernel_names() - STEM_KERNELS
-    assert {kernel.name for kernel in driver.loaded} == expected
-    # The other rules assume only what the smallest supported GPU has.
-    smallest = min(other.shared_kib for other in GPUS.values()) * 1024
+    assert {kernel.name for kernel in driver.loaded} == all_kernel_names() | {"chain_pointwise", "chain_reduce"}
+    # The stem's tiles take more where Triton feeds the tensor cores from shared memory.
+    smallest = min(other.shared_kib for other in GPUS.values())
     for kernel in driver.loaded:
         assert kernel.target.arch == gpu.capability
-        assert kernel.shared <= (stem.REQUIRED_SHARED_BYTES if kernel.name in STEM_KERNELS else smallest), kernel.name
+        assert kernel.shared <= 1024 * (gpu.shared_kib if kernel.name in STEM_KERNELS else smallest), kernel.name

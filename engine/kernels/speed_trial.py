@@ -1,0 +1,72 @@
+"""Find out by trial whether Lanework's kernels are faster on this GPU than the operations that they would replace."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..device import ranks
+from ..device.torch_private import spin
+from ..tape.tape import Operation, View, map_leaves, tensor_over
+from .loading import load_kernels
+
+_log = logging.getLogger(__name__)
+
+_MAX_TIME_RATIO = 0.95  # In a near tie PyTorch's kernels stay, so that noise seldom decides.
+_CALLS_PER_TIMING = 4
+_TIMINGS = 3
+_HEAD_START_CYCLES = 10**7  # About 5 ms, in which the host queues all the calls. Its own speed then does not count.
+
+_known_times_us: dict[tuple[object, ...], float] = {}
+
+
+def is_faster(replacements: Sequence[Operation], originals: Sequence[Operation], device: torch.device) -> bool:
+    """Return whether the replacements fit the GPU and take less time. All ranks get the same answer."""
+    ratio = math.inf
+    if not load_kernels(replacements, device):
+        ratio = _cached_time_us(replacements, device) / _cached_time_us(originals, device)
+    ratio = ranks.max_over_ranks(ratio)
+    _log.info("%s takes %.2f times as long as %s.", replacements[-1].label, ratio, originals[0].name)
+    return ratio <= _MAX_TIME_RATIO
+
+
+def _cached_time_us(operations: Sequence[Operation], device: torch.device) -> float:
+    def signature(operation: Operation) -> str:
+        return repr((operation.kind, map_leaves(operation.args, View, lambda view: replace(view, buffer=0))))
+
+    key = device, *map(signature, operations)
+    if key not in _known_times_us:
+        _known_times_us[key] = _time_us(operations, device)
+    return _known_times_us[key]
+
+
+@torch.no_grad()
+def _time_us(operations: Sequence[Operation], device: torch.device) -> float:
+    """Return the GPU's time for the operations, one after the other, on random operands."""
+    generator = torch.Generator(device).manual_seed(0)
+
+    def random_like(view: View) -> Tensor:
+        values = torch.empty(view.byte_range[1] // view.dtype.itemsize, dtype=view.dtype, device=device)
+        return tensor_over(values.normal_(generator=generator).untyped_storage(), view)
+
+    arguments = [map_leaves(operation.args, View, random_like) for operation in operations]
+
+    def run() -> None:
+        for operation, args in zip(operations, arguments, strict=True):
+            operation.operator(*args, **operation.kwargs)
+
+    run()  # cuDNN chooses its engine.
+    times_ms = []
+    for _ in range(_TIMINGS):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        spin(_HEAD_START_CYCLES)
+        start.record()
+        for _ in range(_CALLS_PER_TIMING):
+            run()
+        end.record()
+        end.synchronize()
+        times_ms.append(start.elapsed_time(end))
+    return min(times_ms) * 1e3 / _CALLS_PER_TIMING
