@@ -1,8 +1,10 @@
 """Compile and load Triton kernels ahead of their first launch, in parallel. Triton itself would do one at a time."""
 
+import gc
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -27,7 +29,7 @@ def load_kernels(operations: Sequence[Operation], device: torch.device) -> list[
         launches[-1].append(launch.run(*args, warmup=True))
 
     with ThreadPoolExecutor(initializer=torch.get_device_module(device).set_device, initargs=(device,)) as threads:
-        with AsyncCompileMode(threads), intercepting_triton(compile_only):
+        with _parsing_safely(), AsyncCompileMode(threads), intercepting_triton(compile_only):
             for operation in operations:
                 launches.append([])
                 operation.operator(*_scratch_arguments(operation, device), **operation.kwargs)
@@ -49,6 +51,19 @@ def is_out_of_resources(error: BaseException) -> bool:
 def _compiles_for(device: torch.device) -> bool:
     """On a CPU only Triton's interpreter can run the kernels, and it compiles nothing."""
     return device.type == "cuda"
+
+
+@contextmanager
+def _parsing_safely() -> Iterator[None]:
+    """Let threads parse at once. On Python 3.11, a garbage collection makes that fail (CPython gh-106905)."""
+    must_pause = sys.version_info < (3, 12) and gc.isenabled()
+    if must_pause:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if must_pause:
+            gc.enable()
 
 
 def _finished(kernel: Any) -> Any:

@@ -110,11 +110,11 @@ def _define_add_up(operation: Operation) -> list[Definition]:
 def _reduced_dims(operation: Operation) -> list[int]:
     """Return the dimensions of the first argument that the operation reduces, apart from those of size 1."""
     sizes = operation.args[0].sizes
-    if shape := operation.argument("normalized_shape"):
-        dims = range(-len(shape), 0)
-    else:
-        dims = operation.argument("dim")
-        dims = [dims] if isinstance(dims, int) else dims or range(len(sizes))
+    dims = operation.argument("dim")
+    if isinstance(dims, int):
+        dims = [dims]
+    elif not dims:
+        dims = range(-len(operation.argument("normalized_shape") or sizes), 0)
     return [dim for dim, size in enumerate(sizes) if size > 1 and (dim in dims or dim - len(sizes) in dims)]
 
 

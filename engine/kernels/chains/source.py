@@ -16,7 +16,7 @@ from .indexing import GridAxis, address_of
 
 _MIN_TRANSPOSED_RUN = 8  # A load whose contiguous runs are shorter is not worth a square tile.
 _HEAD = """\
-def {name}({parameters}, Partial_ptr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr):
+def {name}({parameters}, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr):
     COL_TILES: tl.constexpr = ({columns} + BLOCK_COLS - 1) // BLOCK_COLS
     part = tl.program_id(0) // COL_TILES
     col = (tl.program_id(0) % COL_TILES * BLOCK_COLS + tl.arange(0, BLOCK_COLS))[None, :]
@@ -94,7 +94,7 @@ class _KernelWriter:
     def finish(self) -> GeneratedChain:
         name = "chain_reduce" if self._holds_whole_rows or self._totals else "chain_pointwise"
         parameters = [*self._pointers.values(), *(f"Y{number}_ptr" for number in range(len(self._outputs)))]
-        head = _HEAD.format(name=name, parameters=", ".join(parameters), columns=self._space.columns)
+        head = _HEAD.format(name=name, parameters=", ".join([*parameters, "Partial_ptr"]), columns=self._space.columns)
         source = head + indent("\n".join(self._body()), "    ") + "\n"
         moved = (*(_footprint(load.view) for load in self.loads), *self._outputs)
         return GeneratedChain(
