@@ -60,7 +60,8 @@ class _ModuleCall(torch.autograd.Function):
 
 def behind_one_node(outputs: list[Tensor], edges: Sequence[Tensor], backward_pass: BackwardPass) -> Sequence[Tensor]:
     """Return the outputs with one node as their history, which leads to the tensors in `edges`."""
-    attached: Sequence[Tensor] = _ModuleCall.apply(backward_pass, outputs, *edges)
+    # `Function.apply` would first look through all the edges in Python, for functorch, under which nothing is replayed.
+    attached: Sequence[Tensor] = super(torch.autograd.Function, _ModuleCall).apply(backward_pass, outputs, *edges)
     return attached
 
 

@@ -33,6 +33,7 @@ from .autocast_region import AutocastRegion, is_caching_casts
 from .autograd_graph import InnerGraph
 from .forward import WatchedForward, sources_of
 from .hook_order import HookOrder
+from .masks import MaskHistory
 from .recorded_passes import NEW_CODE, RecordedPasses
 from .recording import PassRecording, static_inputs_of
 
@@ -66,6 +67,7 @@ class PassCapturer(Capturer):
         self._reviewed: WeakSet[CodeTracer] = WeakSet()
         self._hook_orders: WeakKeyDictionary[CodeTracer, HookOrder] = WeakKeyDictionary()  # Of the reviewed calls.
         self._latest_order = HookOrder(())
+        self._masks = MaskHistory()
         self._shape_changes: WeakKeyDictionary[CodeTracer, int] = WeakKeyDictionary()
         self._recording: Callable[[], PassRecording | None] = lambda: None
         self._interrupted: CaptureCandidate | None = None  # What to go on with if that recording never ends.
@@ -227,13 +229,15 @@ class PassCapturer(Capturer):
         *,
         checks: bool,
     ) -> Any:
-        listener = self.listener
+        listener, shapes = self.listener, arguments.shapes
         assert listener
 
         def on_done(call: RecordedCall, recording_s: float) -> None:
             interrupted, self._interrupted, self._is_unfinished = self._interrupted, None, False
             self.unfinished_recordings = 0
-            if interrupted and call.graph_breaks == (NEW_CODE,):  # Guard that code too, and review it.
+            if isinstance(call, RecordedPasses) and (varying := self._masks.graph_breaks(shapes, call.mask_counts)):
+                listener.on_progress(EagerCall(None, BEING_CAPTURED, varying))
+            elif interrupted and call.graph_breaks == (NEW_CODE,):  # Guard that code too, and review it.
                 specialization.rebuild_guards(arguments)
                 self._reviewed.discard(specialization.tracer)
                 self._candidates.append(CaptureCandidate(specialization))

@@ -9,12 +9,21 @@ from torch.nn.utils.rnn import PackedSequence
 from ...device.torch_private import tensor_hooks
 from ...errors import GraphBreak, UnreplayableError
 from ..arguments import ArgumentPath, Arguments
+from ..state_tensors import StateTensors
 
 PACKED_SEQUENCES = "it uses packed sequences, whose operations change with their lengths. Pad them and mask the results"
 
 
 class ModuleArguments(Arguments):
     """Autograd delivers their gradients, so their history and their `.grad` do not matter."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], state: StateTensors | None = None) -> None:
+        super().__init__(args, kwargs, state)
+        self._shapes = super().shapes  # Every call needs them several times.
+
+    @property
+    def shapes(self) -> tuple[torch.Size, ...]:
+        return self._shapes
 
     def _visit_container(self, path: ArgumentPath, container: Any, items: dict[Any, Any]) -> None:
         if isinstance(container, PackedSequence):  # Its shapes may never repeat, so no recording would find this.

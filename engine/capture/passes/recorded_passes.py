@@ -10,6 +10,7 @@ from ...errors import GraphBreak
 from ...tape.effects import accesses, draws_random
 from ...tape.passes import split_passes
 from ...tape.tape import Key
+from ..data_dependent_reads import DataDependentRead
 from ..random_draws import is_rewind
 from ..recorded_call import RecordedCall, recordings_differ
 from .autograd_graph import Gradients, InnerGraph, OutputUses
@@ -39,21 +40,23 @@ class BackwardSignature:
     """What a backward pass must be like for its recording to hold."""
 
     strides: tuple[tuple[int, ...] | None, ...]  # Of each output's gradient, or None for an output that has none.
+    device_type: str
     is_under_autocast: bool
 
     @classmethod
     def of(cls, output_gradients: Gradients, device: torch.device) -> "BackwardSignature":
         strides = tuple(None if gradient is None else gradient.stride() for gradient in output_gradients)
-        return cls(strides, torch.is_autocast_enabled(device.type))
+        return cls(strides, device.type, torch.is_autocast_enabled(device.type))
 
-    def covers(self, other: "BackwardSignature") -> bool:
-        """Return whether a replay can take the other's gradients, if need be by copying them to its own layout."""
-        if self == other:
-            return True
-        for own, given in zip(self.strides, other.strides, strict=True):
-            if own != given and (own is None or given is None or 0 in own):
+    def covers(self, output_gradients: Gradients) -> bool:
+        """Return whether a replay can take these gradients now, if need be by copying them to its own layout."""
+        for own, given in zip(self.strides, output_gradients, strict=True):
+            if own is None or given is None:
+                if own is not given:
+                    return False
+            elif 0 in own and own != given.stride():
                 return False
-        return self.is_under_autocast == other.is_under_autocast
+        return self.is_under_autocast == torch.is_autocast_enabled(self.device_type)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +73,7 @@ class RecordedPasses(RecordedCall):
     keeps_graph: bool  # Whether the backward pass had `retain_graph`.
     state: ModuleState
     harmless_edits: Edits  # What the script changed in place between the passes, without an error from autograd.
+    mask_counts: tuple[DataDependentRead, ...]
     hook_order: tuple[int, ...]  # See `HookOrder`.
 
 

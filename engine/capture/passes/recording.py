@@ -38,7 +38,7 @@ from ..data_dependent_reads import ClassifiedReads, classify_reads
 from ..draws.host_draws import have_states
 from ..random_draws import is_rewind
 from ..recorded_call import RecordedCall, note_written_state, unrecorded_call
-from ..recorder import Recorder, Recording, own_failure
+from ..recorder import Recording, own_failure
 from ..replayable import has_rnn_dropout, unsupported_operations
 from ..source_lines import call_step
 from ..specialization import Specialization
@@ -49,6 +49,7 @@ from .autograd_graph import Gradients, InnerGraph, needed_sources
 from .forward import ForwardOutcome, WatchedForward, empty_with_strides, sources_of
 from .hook_order import EdgeTargets
 from .linked_outputs import INNER_GRADIENT, views_among, with_history
+from .masks import MaskRecorder, classify_with_masks, mask_counts
 from .observation import PassObservation
 from .output_copies import OutputCopier
 from .python_stores import PythonStores
@@ -206,7 +207,7 @@ class PassRecording:
             state = (tensor for tensor, _ in specialization.guards.tensors if tensor.device == device)
             self._hidden_writes = HiddenWriteDetector(state)
             watchers.append(self._hidden_writes)
-        self._recorder = Recorder(
+        self._recorder = MaskRecorder(
             specialization.model,
             self._inputs,
             device,
@@ -355,6 +356,7 @@ class PassRecording:
             keeps_graph=backward_keeps_graph(),
             state=self._state,
             harmless_edits=self._edits,
+            mask_counts=mask_counts(recorded.reads),
             hook_order=self._hook_order,
         )
         graph_breaks = list(self._breaks_in(recorded, reads))
@@ -373,7 +375,8 @@ class PassRecording:
 
     def _reads_in(self, recorded: Recording) -> ClassifiedReads:
         trained = [parameter for parameter in self._specialization.parameters.values() if parameter.requires_grad]
-        return classify_reads(recorded.tape, recorded.reads, recorded.input_buffers, trained, recorded.draws)
+        tape, inputs, draws = recorded.tape, recorded.input_buffers, recorded.draws
+        return classify_with_masks(recorded.reads, lambda reads: classify_reads(tape, reads, inputs, trained, draws))
 
     def _breaks_in(self, recorded: Recording, reads: ClassifiedReads) -> Iterator[GraphBreak]:
         yield from (*recorded.graph_breaks, *reads.graph_breaks)

@@ -11,6 +11,7 @@ place. A recorded or replayed pass has copies of the arguments and the outputs, 
 import weakref
 from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -18,13 +19,15 @@ from torch import Tensor
 from ...device.torch_private import set_versions, storage_identity, tensor_version, versions_of
 from ...runtime.passes import load_gradient
 from ...tape.effects import persistent_writes
-from ...tape.tape import Key, Tape, bytes_over
+from ...tape.tape import Key, Tape, Tensors, bytes_over
 from ..state_tensors import has_plain_memory
 
 # A tensor of the module's state by its index, an argument as ("argument", index), or an output by its key.
 Edits = frozenset[Hashable]
 
 _NO_EDITS: Edits = frozenset()
+_MAX_KEPT_BYTES = 2**16
+_REQUIRES_GRAD = attrgetter("requires_grad")
 
 
 def versioned(tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -88,15 +91,19 @@ class ScriptTensors:
         self.state = state
         self.state_versions = versions_of(state.tensors)
         self.arguments = arguments
-        self.need_gradients = [tensor.requires_grad for tensor in arguments]
+        self.need_gradients = list(map(_REQUIRES_GRAD, arguments))
         self.argument_values = list(map(Tensor.detach, arguments))
-        self.output_values = {key: tensor.detach() for key, tensor in outputs.items() if key in kept}
-        self._outputs = {key: weakref.ref(outputs[key]) for key in self.output_values}  # Their nodes hold this object.
+        self.output_values: Tensors = {}
+        self._outputs: dict[Key, weakref.ref[Tensor]] = {}  # Their nodes hold this object.
         self._output_keys = list(outputs)
-        self._counters = [
-            *self.argument_values,
-            *(self.output_values[key] if key in kept else _without_memory(item) for key, item in outputs.items()),
-        ]
+        self._counters = self.argument_values.copy()  # Each shares its version with an argument or an output.
+        for key, output in outputs.items():
+            alias = output.detach()
+            if key in kept:
+                self.output_values[key], self._outputs[key] = alias, weakref.ref(output)
+            elif output.nbytes > _MAX_KEPT_BYTES:
+                alias.data = output.new_empty(0)
+            self._counters.append(alias)
         self._versions = list(map(tensor_version, self._counters))
 
     def edits(self) -> Edits:
@@ -122,10 +129,8 @@ class ScriptTensors:
         """In the block, a real graph's inputs and results are as the script has left its own tensors."""
         own = [*inputs, *map(made.__getitem__, self._output_keys)]
         values = [*self.argument_values, *map(self.output_values.get, self._output_keys)]
-        current = [
-            *self.arguments,
-            *(self._outputs[key]() if key in self._outputs else None for key in self._output_keys),
-        ]
+        outputs = {key: reference() for key, reference in self._outputs.items()}
+        current = [*self.arguments, *map(outputs.get, self._output_keys)]
         own_versions = versions_of(own)
         counts = [tensor_version(item) - before for item, before in zip(self._counters, self._versions, strict=True)]
         with ExitStack() as undo:
@@ -146,15 +151,3 @@ class ScriptTensors:
 
     def _names(self) -> list[Hashable]:
         return [*(("argument", index) for index in range(len(self.arguments))), *self._output_keys]
-
-
-_EMPTY: dict[torch.device, Tensor] = {}
-
-
-def _without_memory(tensor: Tensor) -> Tensor:
-    """Return an empty tensor that shares this one's version."""
-    alias = tensor.detach()
-    if (device := tensor.device) not in _EMPTY:
-        _EMPTY[device] = torch.empty(0, device=device)
-    alias.data = _EMPTY[device]
-    return alias

@@ -33,7 +33,7 @@ from ...runtime.snapshot import Snapshot, set_generator_state
 from ...runtime.step import default_generators
 from ...tape.effects import accesses, draws_random, persistent_writes, written_parameters
 from ...tape.passes import split_passes
-from ...tape.tape import Tape, Tensors, bytes_over
+from ...tape.tape import Key, Tape, Tensors, bytes_over
 from ..audit import AuditClock
 from ..cache_entry import CacheEntry, FailedSpeculation
 from ..compiled_program import CompiledProgram
@@ -139,19 +139,23 @@ class StartedPasses:
         }
         tape = replace(segment.tape, persistent=persistent)
         keys = entry.compiled_keys
-        self._gradient_keys = [key and keys[key] for key in call.gradient_keys]
+        gradient_keys = [key and keys[key] for key in call.gradient_keys]
         sources = sources_of(entry.specialization, self.inputs)
         self._edge_targets = EdgeTargets(entry.specialization, call.edges, call.hook_order)
         sources += entry.specialization.shared_casts
-        edges = list(zip(self._gradient_keys, call.edges, strict=True))
+        edges = list(zip(gradient_keys, call.edges, strict=True))
         parameters = {
             key: sources[source]
             for key, source in edges
-            if key and source >= len(self.inputs) and self._gradient_keys.count(key) == 1
+            if key and source >= len(self.inputs) and gradient_keys.count(key) == 1
         }
         self._delivery = GradientDelivery(tape, parameters, entry.gradient_memory)
         results = {key: tape.outputs[keys[key]] for key in call.tape.outputs if key.kind != "gradient"}
-        others = {key: tape.outputs[key] for key in self._gradient_keys if key and key not in self._delivery.keys}
+        positions: dict[Key | None, int] = {key: position for position, key in enumerate(self._delivery.keys)}
+        others = {key: tape.outputs[key] for key in gradient_keys if key and key not in positions}
+        self._copied_keys = list(others)
+        positions |= {key: position for position, key in enumerate([*others, None], len(positions))}
+        self._gradient_positions = list(map(positions.__getitem__, gradient_keys))
         self._result_keys = {key: keys[key] for key in results}
         self._inputs_read, self._results_read = entry.inputs_read, entry.results_read
         self._copy_results = OutputCopier(results, tape.buffer_bytes)
@@ -201,9 +205,10 @@ class StartedPasses:
             with self._running_modes(), self._generators_as_before_forward():
                 return self.executor.backward(given)
 
-        outputs, gradients = self._delivery.around(run)
-        gradients |= self._copy_gradients(outputs)
-        return [key and gradients[key] for key in self._gradient_keys]
+        outputs, delivered = self._delivery.around(run)
+        copies = self._copy_gradients(outputs) if self._copied_keys else {}
+        gradients = [*delivered, *map(copies.__getitem__, self._copied_keys), None]
+        return list(map(gradients.__getitem__, self._gradient_positions))
 
     def repeatable(self, script: ScriptTensors, results: Tensors) -> RepeatableForward:
         """`results` are the replayed forward pass's own, which the script cannot have changed."""

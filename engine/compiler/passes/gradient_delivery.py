@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor, UntypedStorage
 
-from ...device.torch_private import copy_all
+from ...device.torch_private import copy_all, storage_use_count
 from ...tape.passes import split_passes
 from ...tape.tape import Key, Tape, Tensors, View
 from ..shared_gradients import GradientBuffer, GradientMemory
@@ -26,10 +26,6 @@ class _StaticGradient:
     view: View
     buffer: GradientBuffer
     tensor: Tensor
-
-    @property
-    def has_moved(self) -> bool:
-        return self.tensor.data_ptr() != self.buffer.storage.data_ptr()
 
 
 class GradientDelivery:
@@ -48,16 +44,25 @@ class GradientDelivery:
                 persistent[view.buffer] = buffer.storage
                 self._gradients.append(_StaticGradient(key, parameter, view, buffer, buffer.tensor_to_lend(view)))
         self.tape = replace(tape, persistent=persistent)  # It writes those gradients to their buffers.
-        self.keys = {gradient.key for gradient in self._gradients}
+        self.keys = [gradient.key for gradient in self._gradients]
+        self._can_move = tape.device.type == "cpu"  # A storage that has moved to shared memory is no longer the buffer.
+        self._buffer_storages = [gradient.buffer.storage for gradient in self._gradients]
+        self._note_tensors()
 
-    def around(self, backward: Callable[[], Tensors]) -> tuple[Tensors, Tensors]:
-        """Run the backward pass. Return its outputs, and the tensors to give autograd for those in `keys`."""
-        # Only on a CPU can a storage move, and it then is no longer the buffer.
-        if self.tape.device.type == "cpu" and any(item.has_moved for item in self._gradients):
+    def around(self, backward: Callable[[], Tensors]) -> tuple[Tensors, list[Tensor]]:
+        """Run the backward pass. Return its outputs, and the tensor to give autograd for each of `keys`."""
+        # A large model has hundreds of gradients, so in the usual case `map` does all the loops.
+        if self._can_move and _addresses(self._lent_storages) != _addresses(self._buffer_storages):
             self._gradients = [replace(item, tensor=item.buffer.tensor_to_lend(item.view)) for item in self._gradients]
+            self._note_tensors()
+        use_counts = list(map(storage_use_count, self._lent_storages))
+        if use_counts == self._use_counts_when_free:
+            return backward(), list(map(Tensor.detach, self._tensors))
         in_use = [gradient for gradient in self._gradients if gradient.buffer.is_referenced]
         if in_use:
             in_use = self._move_accumulated(in_use)
+        else:
+            self._use_counts_when_free = use_counts
         saved = _copies_of(in_use)
         try:
             outputs = backward()
@@ -67,7 +72,12 @@ class GradientDelivery:
                 copy_all([gradient.tensor for gradient in in_use], saved)
         delivered = {gradient.key: gradient.tensor.detach() for gradient in self._gradients}
         delivered.update(zip((gradient.key for gradient in in_use), copies, strict=True))
-        return outputs, delivered
+        return outputs, list(delivered.values())
+
+    def _note_tensors(self) -> None:
+        self._tensors = [gradient.tensor for gradient in self._gradients]
+        self._lent_storages = list(map(Tensor.untyped_storage, self._tensors))
+        self._use_counts_when_free: list[int] | None = None
 
     def _move_accumulated(self, in_use: list[_StaticGradient]) -> list[_StaticGradient]:
         """Move each `.grad` that is a buffer's only user, and return the gradients whose buffers are still in use."""
@@ -92,6 +102,10 @@ class GradientDelivery:
         if layout not in self._memory.buffers:
             self._memory.buffers[layout] = GradientBuffer(UntypedStorage(view.byte_range[1], device=parameter.device))
         return self._memory.buffers[layout]
+
+
+def _addresses(storages: list[UntypedStorage]) -> list[int]:
+    return list(map(UntypedStorage.data_ptr, storages))
 
 
 def _copies_of(gradients: list[_StaticGradient]) -> list[Tensor]:

@@ -21,7 +21,6 @@ from ...capture.passes.recorded_passes import (
     OTHER_BACKWARD,
     REPEATED_BACKWARD,
     REPLACED_DATA,
-    BackwardSignature,
     RecordedPasses,
     are_batched,
 )
@@ -163,7 +162,7 @@ class ReplayedCall:
             return REPEATED_BACKWARD
         if are_batched(output_gradients):
             return BATCHED_BACKWARD
-        if not call.backward_signature.covers(BackwardSignature.of(output_gradients, call.tape.device)):
+        if not call.backward_signature.covers(output_gradients):
             return OTHER_BACKWARD
         if script.have_moved():
             return REPLACED_DATA

@@ -48,6 +48,8 @@ _HAS_GRAPH_BREAK = "it has a graph break"
 
 class _ThreadState(threading.local):
     is_in_outer_module = False
+    # While a module leaves its call to its submodules, those of them that could only do the same.
+    unreplayable: "list[ModuleCall] | None" = None
 
 
 _thread = _ThreadState()
@@ -209,12 +211,19 @@ class ModuleCall:
             )
 
     def _call_submodules(self, *args: Any, **kwargs: Any) -> Any:
-        """Run the module's own code, and leave each submodule to replay. If none counts a pass, this one does."""
-        passes = self.shared.passes
+        """Run the module's own code, and leave each submodule to replay. If none tries to, this is a single pass."""
+        passes, outer = self.shared.passes, _thread.unreplayable
+        inner = _thread.unreplayable = []
         _thread.is_in_outer_module = False
-        result = self._call(*args, **kwargs)
-        if self.shared.passes == passes:
-            self._count_eager(_HAS_GRAPH_BREAK)
+        try:
+            result = self._call(*args, **kwargs)
+        finally:
+            _thread.unreplayable = outer
+        if self.shared.passes == passes and outer is not None:
+            outer.append(self)
+            return result
+        for call in inner if self.shared.passes > passes else [self]:
+            call._count_eager(_HAS_GRAPH_BREAK)
         return result
 
     def _count_eager(self, reason: str) -> None:

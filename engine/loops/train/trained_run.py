@@ -57,11 +57,7 @@ def training_run(script: TrainedScript, settings: Settings) -> Run:
     device = times.device if times else torch.device("cpu")
     before, after = (times.before(), times.after()) if times else (None, None)
     steps = times.update_count // times.updates_per_step if times else 0
-    graph_breaks = [
-        graph_break if graph_break.lines else replace(graph_break, subject=report.name)
-        for report in script.modules
-        for graph_break in report.graph_breaks
-    ]
+    graph_breaks = list(_graph_breaks(script.modules))
     if not settings.fuse:
         graph_breaks += [
             GraphBreak(_COMPILED, lines=site.lines) for site in script.compile_sites if site.compiled_calls
@@ -108,6 +104,18 @@ def training_run(script: TrainedScript, settings: Settings) -> Run:
         wrapped=True,
         training=training,
     )
+
+
+def _graph_breaks(reports: Sequence[ModuleReport]) -> Iterator[GraphBreak]:
+    """Yield each module's graph breaks. One that has no line is left out if a module around it has the same cause."""
+    for report in reports:
+        around = (other for other in reports if report.name.startswith(f"{other.name}."))
+        known = {item.cause for other in around for item in other.graph_breaks}
+        for graph_break in report.graph_breaks:
+            if graph_break.lines:
+                yield graph_break
+            elif graph_break.cause not in known:
+                yield replace(graph_break, subject=report.name)
 
 
 def _result(schedule: str, pace: Pace, check: Check, **fields: Any) -> ScheduleResult:

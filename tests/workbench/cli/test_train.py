@@ -48,6 +48,7 @@ work()
 model(torch.randn(4, 4)).backward()
 """
 DATA_PARALLEL = """
+from lanework.engine import accelerate  # It imports torch, and so starts Lanework's part.
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F

@@ -165,7 +165,7 @@ def test_the_gradient_of_features_that_a_hook_stores_can_be_taken(device):
     ("owner", "name"),
     [
         (capturer, "WatchedForward"),
-        (recording, "Recorder"),
+        (recording, "MaskRecorder"),
         (recording, "classify_reads"),
         (recording, "note_written_state"),
         (entry_builder, "_compile_and_check"),
@@ -325,3 +325,30 @@ def test_shapes_that_never_repeat_are_named_as_the_reason():
         model(x.repeat(number + 1, 1)).sum().backward()
 
     assert "4 ran eagerly, because its arguments had shapes" in assert_same_as_eager(block, step, steps=12).explain()
+
+
+class Masked(nn.Sequential):
+    def forward(self, x, ids):
+        hidden = self[0](x)
+        return self[1](hidden[ids[:, 0] > 0]).sum() + hidden[ids > 0].square().mean() + hidden[:, ids[0] > 0].mean()
+
+
+def test_a_mask_that_keeps_its_count_is_replayed_with_its_current_positions(device):
+    def step(model, x, number):
+        ids = torch.ones(6, WIDTH, device=device)
+        ids[1 + number % 5, 0] = ids[0, 1 + number % 7] = 0
+        model(x, ids).backward()
+
+    assert replayed_modules(assert_same_as_eager(lambda: Masked(mlp(), block()), step, device)) == {""}
+
+
+@pytest.mark.parametrize("first_step", [0, 8])
+def test_a_mask_whose_count_varies_soon_becomes_a_graph_break(first_step, device):
+    def step(model, x, number):
+        ids = torch.ones(6, WIDTH, device=device)
+        ids[1, 1 : 1 + max(number - first_step, 0) % 7] = 0
+        model(x, ids).backward()
+
+    replays = assert_same_as_eager(lambda: Masked(mlp(), block()), step, device, steps=first_step + 12)
+    assert {"0", "1"} <= replayed_modules(replays)
+    assert "Keep the shape fixed" in replays.reports()[0].graph_breaks[0].cause

@@ -265,12 +265,22 @@ def test_a_graph_break_is_named_by_its_line_and_costs_only_its_module(train):
     run, *_ = train("""
         class Net(nn.Sequential):
             def forward(self, x):
-                return self[0](x[x[:, 0] < 100])
+                return self[0](x[self[0](x)[:, 0] < 100])
         model = Net(model)
         fit(model, optimizer, steps=16)
     """)
-    assert "return self[0](x[x[:, 0] < 100])" in training_summary(run)
+    assert "return self[0](x[self[0](x)[:, 0] < 100])" in training_summary(run)
     assert any(part.replays for part in run.training.modules)
+
+
+def test_a_call_of_which_no_part_can_be_replayed_is_one_pass_with_one_cause(train):
+    run, *_ = train("""
+        def penalty(x):
+            return torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)[0]
+        fit(penalty, optimizer, steps=30)
+    """)
+    assert 30 <= run.training.passes <= 32  # Each layer is watched once.
+    assert training_summary(run).count("\nIn ") == 1
 
 
 @pytest.mark.parametrize("form", COMPILED)

@@ -51,8 +51,15 @@ class _ScriptProcess:
         self._is_first = os.environ.pop("LANEWORK_TRAIN_FIRST_PROCESS", None) is not None
         self._request = os.environ["LANEWORK_TRAIN_REQUEST"]
         self._finish: Callable[[], None] | None = None
+        self._has_started = False
+
+    def import_torch(self) -> None:
+        """Start now. If one of Lanework's own modules imported torch, it would be half imported at the start."""
+        if not self._has_started:
+            import_module("torch")
 
     def start(self) -> None:
+        self._has_started = True
         try:
             with _without_scripts_modules():
                 process = import_module("lanework.workbench.jobs.train.process")
@@ -118,3 +125,4 @@ if __name__ == "sitecustomize":
             _process.start()
         else:
             sys.meta_path.insert(0, _AfterImport("torch", _process.start))
+            sys.meta_path.insert(0, _AfterImport("lanework.engine", _process.import_torch))
