@@ -191,6 +191,11 @@ def autograd_number_of(node: torch.autograd.graph.Node) -> int:
     return node._sequence_nr()
 
 
+def set_autograd_number(node: Any, number: int) -> None:
+    """Of the nodes that are ready, a backward pass runs the one with the highest number first."""
+    node._set_sequence_nr(number)
+
+
 def running_backward_pass() -> int | None:
     """Return a number that identifies the backward pass that this thread is running, or None if there is none."""
     number = torch._C._current_graph_task_id()

@@ -96,6 +96,7 @@ class InnerGraph:
         self.other_leaves: list[Tensor] = []  # Leaves that are no sources, such as those that the call made.
         self.earlier_nodes: list[Node] = []  # Those from before the call that it leads to, other than sources.
         self.graph_breaks: list[GraphBreak] = []  # Those that a backward pass has shown.
+        self.arrival_order: list[int] = []  # Each gradient's source, in the order that the latest pass computed them.
         self._roots = list(map(get_gradient_edge, outputs))
         self.output_count = len(outputs)
         self._first_number = first_number
@@ -171,6 +172,7 @@ class InnerGraph:
         that lead to those run.
         """
         gradients: list[Tensor | None] = [None] * len(self.edges)
+        self.arrival_order = []
         positions: dict[int, deque[int]] = defaultdict(deque)
         for position, source in enumerate(self.edges[: self.certain_edge_count]):
             positions[source].append(position)
@@ -181,6 +183,7 @@ class InnerGraph:
             gradients[position] = gradient if earlier is None else earlier + gradient
 
         def collect(source: int, gradient: Tensor) -> None:
+            self.arrival_order.append(source)
             add(positions[source][0] if self._sums_uses else positions[source].popleft(), gradient)
 
         def run_nested(backward: Callable[..., None], tensors: Any, grad_tensors: Any = None, **options: Any) -> None:
@@ -194,6 +197,7 @@ class InnerGraph:
                 is_shared = source in positions or gradients[nested_positions[source]] is not None
                 if is_shared and not self._sums_uses:
                     self.graph_breaks.append(GraphBreak(_NESTED_BACKWARD))
+                self.arrival_order.append(source)
                 add(nested_positions[source], gradient)
 
         def intercepted(backward: Callable[..., None], tensors: Any, *args: Any, **options: Any) -> None:

@@ -13,11 +13,14 @@ from functools import partial
 
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
+from torch.utils.hooks import RemovableHandle
 
-from ...device.torch_private import tensor_hooks
+from ...device.torch_private import set_autograd_number, tensor_hooks
 from ..specialization import Specialization
 from .autocast_region import AutocastRegion
 from .forward import sources_of
+
+_LEAF_NUMBER = 2**64 - 1  # What autograd gives every leaf's node, so that it runs as soon as it can.
 
 
 class HookOrder:
@@ -79,3 +82,24 @@ class EdgeTargets:
             elif target.is_leaf:
                 targets[position] = target[...]
         return targets
+
+
+class LateHooks:
+    """Orders hooks that the script registers between the passes, when it is too late for aliases."""
+
+    def __init__(self, specialization: Specialization, arguments: Sequence[Tensor]) -> None:
+        """Make it when the forward pass ends."""
+        self._specialization = specialization
+        self._arguments = arguments
+        self._hook_counter = RemovableHandle.next_id  # PyTorch increments it for every hook that is registered.
+
+    def put_in_order(self, hook_order: Sequence[int], arrival_order: Sequence[int]) -> None:
+        """Call it in the backward pass. Unless there are aliases, it numbers the leaves' own nodes in this order."""
+        if hook_order or self._hook_counter == RemovableHandle.next_id:
+            return
+        sources = sources_of(self._specialization, self._arguments)
+        ranks = {index: rank for rank, index in enumerate(arrival_order) if index < len(sources)}  # The last counts.
+        leaves = {index: sources[index] for index in ranks if sources[index].is_leaf and sources[index].requires_grad}
+        if any(any(tensor_hooks(leaf)) for leaf in leaves.values()):
+            for index, leaf in leaves.items():
+                set_autograd_number(get_gradient_edge(leaf).node, _LEAF_NUMBER - ranks[index])

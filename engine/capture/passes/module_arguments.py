@@ -37,3 +37,5 @@ class ModuleArguments(Arguments):
     def _visit_gradient(self, path: ArgumentPath, tensor: Tensor) -> None:
         if tensor.requires_grad and tensor.is_leaf and any(tensor_hooks(tensor)):  # See `HookOrder`.
             self._signature[(*path, "has hooks")] = True
+        elif tensor.is_inference():  # Autograd may refuse to save it, but not its copy.
+            self._signature[(*path, "is for inference")] = True

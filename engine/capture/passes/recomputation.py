@@ -4,9 +4,11 @@ That is needed for a second pass after `retain_graph`, for `create_graph`, and f
 recorded. The forward pass can be repeated, because it has no graph break.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -21,6 +23,7 @@ from ..specialization import Specialization
 from .autocast_region import casting_anew
 from .autograd_graph import Gradients, InnerGraph, needed_sources
 from .forward import WatchedForward, empty_with_strides
+from .forward_modes import ForwardModes
 from .script_edits import ScriptTensors
 
 LOST_WEIGHTS = (
@@ -39,7 +42,7 @@ class RepeatableForward:
     script: ScriptTensors
     state_before: Snapshot  # The generators, and the tensors that the pass changes and depends on.
     written: Sequence[Tensor]  # All persistent tensors that it changes.
-    autocast_dtype: torch.dtype | None
+    modes: ForwardModes
     # Whether the pass would by now. That shows weights changed without a new version, as by a fused optimizer.
     gives_other_results: Callable[[], bool] = lambda: False
 
@@ -59,10 +62,7 @@ class RepeatableForward:
             stack.enter_context(specialization.entries_as_recorded())
             self.state_before.restore()
             passed = self.example.with_tensors(self._copies())
-            autocast = torch.autocast(
-                specialization.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None
-            )
-            with torch.enable_grad(), autocast, casting_anew(specialization.shared_casts), uncompiled():
+            with torch.enable_grad(), self.modes.restored(), casting_anew(specialization.shared_casts), uncompiled():
                 watched = WatchedForward(specialization, passed, passed)
                 outcome = watched.finish(specialization.step.function(*passed.args, **passed.kwargs), None)
         graph = outcome.graph.cut_at_outputs() if cut else outcome.graph
@@ -117,4 +117,7 @@ class RepeatedForward:
         for source, gradient in zip(self.graph.edges, gradients, strict=True):
             if gradient is not None:
                 by_source[source].append(gradient)
+        for source, edge_count in Counter(edges).items():  # Without autocast's cache, a weight has a cast for each use.
+            if len(uses := by_source[source]) > edge_count:
+                uses[edge_count - 1 :] = [reduce(torch.add, uses[edge_count - 1 :])]
         return [by_source[source].pop(0) if by_source[source] else None for source in edges]

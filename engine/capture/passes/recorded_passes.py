@@ -1,9 +1,10 @@
 """The recording of a module's two passes, and what a later backward pass must be like for that to hold."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from ...device.torch_private import is_batched
 from ...errors import GraphBreak
@@ -14,6 +15,7 @@ from ..data_dependent_reads import DataDependentRead
 from ..random_draws import is_rewind
 from ..recorded_call import RecordedCall, recordings_differ
 from .autograd_graph import Gradients, InnerGraph, OutputUses
+from .forward_modes import ForwardModes
 from .linked_outputs import OutputView
 from .script_edits import Edits, ModuleState
 
@@ -48,13 +50,13 @@ class BackwardSignature:
         strides = tuple(None if gradient is None else gradient.stride() for gradient in output_gradients)
         return cls(strides, device.type, torch.is_autocast_enabled(device.type))
 
-    def covers(self, output_gradients: Gradients) -> bool:
-        """Return whether a replay can take these gradients now, if need be by copying them to its own layout."""
+    def covers(self, output_gradients: Gradients, *, exact: bool) -> bool:
+        """Return whether a replay can take these gradients now. In another layout, they may round differently."""
         for own, given in zip(self.strides, output_gradients, strict=True):
             if own is None or given is None:
                 if own is not given:
                     return False
-            elif 0 in own and own != given.stride():
+            elif own != given.stride() and (exact or 0 in own) and not _has_layout(given, own):
                 return False
         return self.is_under_autocast == torch.is_autocast_enabled(self.device_type)
 
@@ -72,9 +74,11 @@ class RecordedPasses(RecordedCall):
     backward_runs_python: bool  # As a checkpoint, a hook or a custom Function does. The guards then apply to it too.
     keeps_graph: bool  # Whether the backward pass had `retain_graph`.
     state: ModuleState
+    forward_modes: ForwardModes
     harmless_edits: Edits  # What the script changed in place between the passes, without an error from autograd.
     mask_counts: tuple[DataDependentRead, ...]
     hook_order: tuple[int, ...]  # See `HookOrder`.
+    arrival_order: Sequence[int]  # See `InnerGraph`.
 
 
 def are_batched(gradients: Gradients) -> bool:
@@ -121,3 +125,10 @@ def passes_differ(first: RecordedPasses, second: RecordedPasses) -> Iterator[Gra
 def flowing_edges(call: RecordedPasses) -> list[tuple[int, Key]]:
     """Return the source and the output of each edge along which a gradient flows."""
     return [(source, key) for source, key in zip(call.edges, call.gradient_keys, strict=True) if key]
+
+
+def _has_layout(tensor: Tensor, strides: tuple[int, ...]) -> bool:
+    """Return whether the tensor has these strides, but for dimensions of size 1."""
+    return all(
+        size == 1 or own == other for size, own, other in zip(tensor.shape, tensor.stride(), strides, strict=True)
+    )

@@ -47,7 +47,8 @@ from ..watchers import HiddenWriteDetector, Watcher
 from .autocast_region import AutocastRegion, casting_anew
 from .autograd_graph import Gradients, InnerGraph, needed_sources
 from .forward import ForwardOutcome, WatchedForward, empty_with_strides, sources_of
-from .hook_order import EdgeTargets
+from .forward_modes import ForwardModes
+from .hook_order import EdgeTargets, LateHooks
 from .linked_outputs import INNER_GRADIENT, views_among, with_history
 from .masks import MaskRecorder, classify_with_masks, mask_counts
 from .observation import PassObservation
@@ -161,6 +162,7 @@ class PassRecording:
                 needed = needed_sources(self._graph.edges)
                 return self._graph.differentiate(output_gradients, retain_graph=keeps_graph, needed=needed)
         finally:
+            self._late_hooks.put_in_order(self._hook_order, self._graph.arrival_order)
             self._release()
             if not keeps_graph:
                 self._repeatable, self._made = None, {}
@@ -247,7 +249,8 @@ class PassRecording:
         differentiable = [outputs[key] for key in outcome.differentiable]
         attached = with_history(differentiable, self._output_uses, self._output_views, edges, self)
         outputs |= zip(outcome.differentiable, attached, strict=True)
-        device_type = specialization.device.type
+        self._late_hooks = LateHooks(specialization, arguments.tensors)
+        self._modes = ForwardModes.current(specialization.device.type)
         self._repeatable = RepeatableForward(
             specialization,
             self._example,
@@ -255,7 +258,7 @@ class PassRecording:
             ScriptTensors(self._state, arguments.tensors, outputs, kept=outputs),
             self._observation.before_forward,
             self._observation.before_forward.tensors,
-            torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None,
+            self._modes,
         )
         return outcome.side_effects.apply(arguments, outputs.__getitem__, clone_tensors=False)
 
@@ -355,6 +358,8 @@ class PassRecording:
             backward_runs_python=runs_python,
             keeps_graph=backward_keeps_graph(),
             state=self._state,
+            forward_modes=self._modes,
+            arrival_order=graph.arrival_order,
             harmless_edits=self._edits,
             mask_counts=mask_counts(recorded.reads),
             hook_order=self._hook_order,

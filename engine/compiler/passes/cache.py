@@ -56,6 +56,7 @@ _HIDDEN_OUTPUTS = GraphBreak(
     "no tensor with a gradient can be found in what it returns. Return such tensors in a tuple"
 )
 _MANY_DRAWN_PATHS = GraphBreak("its random branches, such as LayerDrop's, come in too many combinations")
+_CHANGING_OPERATIONS = GraphBreak("its operations keep changing from one call to the next")
 _UNMEASURED = nullcontext()
 
 # Below both of these, the guards and the copies of a replay take as long as launching the module's own kernels.
@@ -327,7 +328,7 @@ class PassCache(ReplayCache):
             return self._call_eagerly(arguments, reason)
         kind.calls_in_vain += 1
         if kind.calls_in_vain > _MAX_CALLS_IN_VAIN:
-            self._refuse(kind, GraphBreak("its operations keep changing from one call to the next"))
+            self._refuse(kind, keeps_changing(kind.latest_change) if kind.latest_change else _CHANGING_OPERATIONS)
             return self._call_eagerly(arguments, BEING_CAPTURED)
         self._listen_for(kind)
         first_number = next_autograd_number()
@@ -335,6 +336,8 @@ class PassCache(ReplayCache):
             call = self._capturer.call(arguments, captured)
         self._budget.device = self._capturer.device
         self._note_miss(call.reason)
+        if call.reason not in (BEING_CAPTURED, OTHER_VALUE, OTHER_DRAWS):
+            kind.latest_change = call.reason
         self._on_progress(kind, call)
         # Only some calls of a kind may be irregular, as MAML's inner ones are. That should show before a replay.
         probe = self._untimed_probe(kind)
@@ -364,7 +367,7 @@ class PassCache(ReplayCache):
         if progress.graph_breaks:
             self._refuse(kind, *progress.graph_breaks)
         elif progress.observed:
-            kind.calls_in_vain = 0
+            kind.calls_in_vain, kind.latest_change = 0, None
             self._observed.append((kind, progress.observed))
 
     def _add_observed(self) -> None:

@@ -36,6 +36,7 @@ class CallKind:
     replays: int = 0
     recomputed: int = 0  # The replays whose backward pass was not the recorded one.
     calls_in_vain: int = 0  # Those traced or recorded since a capture last gave an entry.
+    latest_change: str | None = None  # Why the latest of those began a capture anew.
     misses_in_a_row: int = 0  # Of calls whose shapes have an entry, or whose capture a failed guard has ended.
     latest_site: int = 0  # A hash of the latest miss's shapes and call stack.
     drawn_paths: set[Hashable] = field(default_factory=set)  # The random branches that its misses have taken.

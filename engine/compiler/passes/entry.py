@@ -15,7 +15,7 @@ from ...capture.draws.host_draws import GeneratorStates, set_states
 from ...capture.passes.autocast_region import AutocastRegion
 from ...capture.passes.autograd_graph import Gradients
 from ...capture.passes.forward import empty_with_strides, sources_of
-from ...capture.passes.hook_order import EdgeTargets
+from ...capture.passes.hook_order import EdgeTargets, LateHooks
 from ...capture.passes.linked_outputs import with_history
 from ...capture.passes.output_copies import OutputCopier
 from ...capture.passes.recomputation import RepeatableForward
@@ -163,7 +163,7 @@ class StartedPasses:
         self._speculations = entry.speculations
         self._rewinds_in_backward = entry.rewinds_in_backward
         self._running_modes = program.running_modes
-        self._example, self._autocast_dtype = entry.captured.example, entry.captured.autocast_dtype
+        self._example = entry.captured.example
         self._written, self._precision = entry.written, program.precision
         # On a CPU, bad data makes an operator raise. The script may catch that, and go on from eager's state.
         self._may_fail = bool(self._speculations) or tape.device.type == "cpu"
@@ -193,7 +193,7 @@ class StartedPasses:
         attached = with_history(differentiable, call.output_uses, call.output_views, edges, replayed)
         results.update(zip(call.differentiable, attached, strict=True))
         script = replayed.script = ScriptTensors(call.state, arguments.tensors, results, self._results_read)
-        replayed.results = statics
+        replayed.results, replayed.late_hooks = statics, LateHooks(call.specialization, arguments.tensors)
         replayed.reloads = [(self.inputs[index], script.argument_values[index]) for index in self._inputs_read]
         replayed.reloads += [(statics[key], value) for key, value in script.output_values.items()]
         return call.side_effects.apply(arguments, results.__getitem__, clone_tensors=False)
@@ -219,7 +219,7 @@ class StartedPasses:
             script,
             self._state_before,
             self._written,
-            self._autocast_dtype,
+            self.call.forward_modes,
             partial(self._gives_other_results, results),
         )
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...capture.passes.autograd_graph import Gradients
+from ...capture.passes.hook_order import LateHooks
 from ...capture.passes.linked_outputs import INNER_GRADIENT
 from ...capture.passes.recomputation import LOST_WEIGHTS, RepeatableForward, RepeatedForward
 from ...capture.passes.recorded_passes import (
@@ -69,7 +70,8 @@ class ReplayedCall:
         around_backward: Callable[[], AbstractContextManager[object]],
     ) -> None:
         self.started: ReplayablePasses | None = started
-        # The forward pass sets these three.
+        # The forward pass sets these four.
+        self.late_hooks: LateHooks | None = None
         self.results: Tensors = {}  # In the replay's own memory.
         self.script: ScriptTensors | None = None
         self.reloads: Sequence[tuple[Tensor, Tensor]] = ()  # A static buffer, and the script's tensor that it copies.
@@ -105,6 +107,8 @@ class ReplayedCall:
                 for static, value in self.reloads:
                     load_gradient(static, value)
                 gradients = started.backward(output_gradients)
+        if self.late_hooks:
+            self.late_hooks.put_in_order(started.call.hook_order, started.call.arrival_order)
         if not has_more_passes:
             self.release()
         return gradients
@@ -121,7 +125,7 @@ class ReplayedCall:
         )
 
     def release(self) -> None:
-        self.started = self.script = self._kept_graph = None
+        self.started = self.script = self.late_hooks = self._kept_graph = None
         self.results, self.reloads = {}, ()
         self._memory.user = _nobody
 
@@ -162,7 +166,7 @@ class ReplayedCall:
             return REPEATED_BACKWARD
         if are_batched(output_gradients):
             return BATCHED_BACKWARD
-        if not call.backward_signature.covers(output_gradients):
+        if not call.backward_signature.covers(output_gradients, exact=call.specialization.step.exact_updates):
             return OTHER_BACKWARD
         if script.have_moved():
             return REPLACED_DATA

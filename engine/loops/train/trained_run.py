@@ -32,6 +32,7 @@ _COMPILED = (
 _ROUTINE_REASONS = (PAUSED, BEING_WATCHED, BEING_CAPTURED)
 _SETTING_UP = "it was being timed, recorded or checked"
 _NOTABLE_OUTLIER_SHARE = 0.1
+_MAX_CAUSES_PER_LINE = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,9 +112,12 @@ def _graph_breaks(reports: Sequence[ModuleReport]) -> Iterator[GraphBreak]:
     for report in reports:
         around = (other for other in reports if report.name.startswith(f"{other.name}."))
         known = {item.cause for other in around for item in other.graph_breaks}
+        causes_at: Counter[object] = Counter()
         for graph_break in report.graph_breaks:
             if graph_break.lines:
-                yield graph_break
+                causes_at[graph_break.lines] += 1
+                if causes_at[graph_break.lines] <= _MAX_CAUSES_PER_LINE:  # One loop may change every weight.
+                    yield graph_break
             elif graph_break.cause not in known:
                 yield replace(graph_break, subject=report.name)
 

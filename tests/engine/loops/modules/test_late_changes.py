@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lanework.engine import replays_of
 from tests.module_loops import STEPS, WIDTH, assert_same_as_eager, block, mlp, plain_step, replayed_modules, train
@@ -327,3 +328,47 @@ def test_a_sharded_module_runs_eagerly(tmp_path):
     finally:
         torch.distributed.destroy_process_group()
     assert f"{STEPS} ran eagerly, because its parameters are sharded" in replays_of(model).explain()
+
+
+def test_hooks_that_are_registered_between_the_passes_run_in_eagers_order(device):
+    def step(model, x, number):
+        loss, order = model(x).square().mean(), []
+        hooks = [item.register_hook(lambda _, n=n: order.append(n)) for n, item in enumerate(model.parameters())]
+        loss.backward()
+        for hook in hooks:
+            hook.remove()
+        return order
+
+    assert assert_same_as_eager(mlp, step, device).replays == STEPS - 5
+
+
+def test_a_forward_pass_is_repeated_under_the_modes_that_it_first_had(device):
+    class Attending(nn.Sequential):
+        def forward(self, x):
+            y = self[0](self[0](x))[None, None]
+            return nn.functional.scaled_dot_product_attention(y, y, y)
+
+    def step(model, x, number):
+        with torch.autocast(x.device.type, torch.bfloat16), sdpa_kernel(SDPBackend.MATH):
+            loss = model(x).float().square().mean()
+        for _ in range(2 if number == 7 else 0):
+            loss.backward(retain_graph=True)
+        loss.backward()
+
+    assert assert_same_as_eager(lambda: Attending(block()), step, device, steps=8).replays == 3
+
+
+def test_a_gradient_in_another_layout_rounds_as_in_eager(device):
+    def step(model, x, number):
+        y = model(torch.randn(64, WIDTH, device=device))
+        ((y if number < 7 else y.t().contiguous()) * torch.randn(64, 64, device=device)).sum().backward()
+
+    assert assert_same_as_eager(lambda: nn.Linear(WIDTH, 64), step, device).replays == STEPS - 5
+
+
+def test_an_argument_from_inference_mode_is_refused_as_in_eager():
+    model, _ = train(mlp, accelerated=True)
+    with torch.inference_mode():
+        x = torch.randn(6, WIDTH)
+    with pytest.raises(RuntimeError, match="Inference tensors cannot be saved"):
+        model(x)
