@@ -94,6 +94,9 @@ def start_baseline(training: ZooTraining, method: str, share: ShareGpu) -> ZooLo
     """Compile the forward pass and the loss with torch.compile, and train with a fused optimizer."""
     task = training.task
     notes = ("The baseline leaves out LayerDrop's draws, as its rate is 0.",) if _skip_layer_drop(task.model) else ()
+    _hide_recurrent_layers(task.model)
+    with torch.no_grad():  # transformers installs some hooks in a model's first call, which would break the graph.
+        task.compute_loss(*task.batch)
     mode = "reduce-overhead" if method == REDUCE_OVERHEAD else None
     step, optimizer = training.make_step(torch.compile(task.compute_loss, mode=mode, dynamic=False), fused=True)
     static_batch = [item.clone() for item in task.batch]
@@ -123,6 +126,24 @@ def start_baseline(training: ZooTraining, method: str, share: ShareGpu) -> ZooLo
     losses += [step_without_graph() for _ in range(_COMPILED_WARM_UP_CALLS)]
     share(True)
     return ZooLoop(step_without_graph, losses[0], notes=notes)
+
+
+class _Uncompiled(nn.Module):
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    @torch.compiler.disable
+    def forward(self, *inputs: Tensor) -> Any:
+        return self.layer(*inputs)
+
+
+def _hide_recurrent_layers(model: nn.Module) -> None:
+    """Keep cuDNN's RNNs out of torch.compile's sight. Otherwise it gives up on the whole function that calls one."""
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if isinstance(child, nn.RNNBase):
+                setattr(parent, name, _Uncompiled(child))
 
 
 def _skip_layer_drop(model: nn.Module) -> bool:
