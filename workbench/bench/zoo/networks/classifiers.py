@@ -141,7 +141,7 @@ def mobilevit_s(batch: int, tiny: bool) -> Task:
     if not tiny:
         return _timm("mobilevit_s", batch, 256)
     transformer = {"transformer_dim": 16, "transformer_depth": 1, "patch_size": 2}
-    inverted_residual = ByoBlockCfg(type="bottle", d=1, c=8, gs=1, br=2.0, s=1)
+    inverted_residual = ByoBlockCfg(type="bottle", d=1, c=8, gs=1, br=2.0, s=2)
     blocks = inverted_residual, ByoBlockCfg(type="mobilevit", d=1, c=8, s=1, block_kwargs=transformer)
     config = ByoModelCfg(blocks=blocks, stem_chs=8, stem_type="3x3", stem_pool="", act_layer="silu")
     return _classifier(ByobNet(config, num_classes=CLASSES), batch, 8)

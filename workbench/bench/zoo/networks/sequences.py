@@ -114,7 +114,7 @@ def s4(batch: int, tiny: bool) -> Task:
 
 
 def lstm_language_model(batch: int, tiny: bool) -> Task:
-    vocabulary, width, layers, length = (TINY_VOCABULARY, 8, 1, 2) if tiny else (10_000, 1024, 2, 70)
+    vocabulary, width, layers, length = (TINY_VOCABULARY, 8, 1, 1) if tiny else (10_000, 1024, 2, 70)
     model = RecurrentTagger(nn.LSTM(width, width, layers, batch_first=True), classes=vocabulary, vocabulary=vocabulary)
     return Task(model, random_tokens(vocabulary, batch, length, length), token_loss)
 

@@ -82,6 +82,6 @@ def conformer(batch: int, tiny: bool) -> Task:
 
 
 def wavenet(batch: int, tiny: bool) -> Task:
-    width, depth, samples = (8, 2, 37) if tiny else (128, 10, _SAMPLE_RATE)
+    width, depth, samples = (8, 1, 37) if tiny else (128, 10, _SAMPLE_RATE)
     data = torch.randn(batch, 1, samples), torch.randint(own_networks.CLASSES, (batch,))
     return Task(own_networks.GatedDilatedStack(width, depth), data)
