@@ -116,19 +116,19 @@ def _run_simulated(module, name, arguments):
 
 @contextmanager
 def _avoiding_cpu_only_operators():
-    """CUDA has no oneDNN LSTM, and no LayerNorm of mixed dtypes: its autocast casts the input to fp32."""
-    layer_norm = nn.functional.layer_norm
+    """CUDA has no oneDNN LSTM, and no LayerNorm or GroupNorm of mixed dtypes: its autocast casts their input."""
     lstm = nn.LSTM.forward
 
-    def layer_norm_in_fp32(values, *args, **kwargs):
-        return layer_norm(values.float() if torch.is_autocast_enabled("cpu") else values, *args, **kwargs)
+    def in_fp32(norm, values, *args, **kwargs):
+        return norm(values.float() if torch.is_autocast_enabled("cpu") else values, *args, **kwargs)
 
     def lstm_without_onednn(*args, **kwargs):
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
             return lstm(*args, **kwargs)
 
     with (
-        patch.object(nn.functional, "layer_norm", layer_norm_in_fp32),
+        patch.object(nn.functional, "layer_norm", partial(in_fp32, nn.functional.layer_norm)),
+        patch.object(nn.functional, "group_norm", partial(in_fp32, nn.functional.group_norm)),
         patch.object(nn.LSTM, "forward", lstm_without_onednn),
     ):
         yield
@@ -173,6 +173,8 @@ def _compile_for_cuda(module, inputs, options):
             source = source.replace(for_cuda, for_cpu)
         return type(wrapper)(source, wrapper.line_map), kernels
 
+    with FakeTensorMode():  # Where there is no GPU, this turns CUDA's device guard into one that needs no driver.
+        pass
     calls_on_cuda = {name: (call, _CUDA) for name, (call, _) in opaque_ops._CALLS.items()}
     with (
         _a_gpu_is_present(),
@@ -180,8 +182,16 @@ def _compile_for_cuda(module, inputs, options):
         patch.object(GraphLowering, "codegen", generate_for_cpu),
     ):
         with FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True):
-            fakes = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=_CUDA) for x in inputs]
+            fakes = list(map(_like_on_cuda, inputs))
         return torch_private.compile_graph(module, fakes, options)
+
+
+def _like_on_cuda(tensor):
+    """The offset tells Inductor whether the input is aligned."""
+    if not tensor.storage_offset():
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_CUDA)
+    memory = torch.empty(tensor.untyped_storage().nbytes() // tensor.itemsize, dtype=tensor.dtype, device=_CUDA)
+    return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
 
 
 @contextmanager

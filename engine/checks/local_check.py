@@ -15,11 +15,13 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from ..device import ranks
+from ..kernels.layouts import DTYPES_16_BIT
 from ..kernels.rule import OwnKernel
 from ..planning.placement import one_lane
 from ..runs.run import Check
@@ -57,7 +59,11 @@ _CONVOLUTION = torch.ops.aten.convolution.default
 _RESULT_KINDS = ("loss", "result", "gradient", "buffer")
 
 _OnProbe = Callable[[Key, Tensor, View, int], None]  # Gets the probe's key, tensor, view and position on the tape.
-_Perturb = Callable[[Tensor, Tensor], None]  # Gets a result, and its value before it was rounded.
+
+
+class _Perturb(Protocol):
+    def __call__(self, result: Tensor, unrounded: Tensor, magnitude: Tensor | None = None) -> None:
+        """Set a result to its value before rounding, plus one rounding error of `magnitude` or of that value."""
 
 
 @dataclass(frozen=True)
@@ -165,21 +171,26 @@ class LocalCheck:
 
     def _measure_noise(self, matched_probes: Collection[Key], run_number: int) -> dict[Key, float]:  # ④
         """Run eager's tape with perturbed results, and return the error at each probe and result."""
-        errors = {}
+        errors: dict[Key, float] = {}
+        errors_by_buffer: dict[int, float] = {}
         # Each perturbation is tried with both signs, so that a ReLU at its threshold flips in one of them.
         generator = torch.Generator(self._step.device).manual_seed(run_number // 2)
         sign = (-1) ** run_number
 
-        def compare(key: Key, tensor: Tensor, *_: object) -> None:
+        def compare(key: Key, tensor: Tensor, view: View, _: int) -> None:
             if key in matched_probes:
                 value = self._probes[key].copy.to(tensor.device)
-                errors[key] = self._probes[key].error_of(tensor, value)
+                # An earlier probe may have reset this memory, as when two products read a matrix and its transpose.
+                # The tape under test may have a copy for each, which then has the same error.
+                errors[key] = self._probes[key].error_of(tensor, value) or errors_by_buffer.get(view.buffer, 0.0)
+                errors_by_buffer[view.buffer] = errors[key]
                 tensor.copy_(value)
 
-        def perturb(tensor: Tensor, unrounded: Tensor) -> None:
-            for chunk, exact in zip(chunks_of(tensor), chunks_of(unrounded), strict=True):
-                noise = torch.rand(chunk.shape, device=tensor.device, generator=generator)
-                perturbed = exact * (1 + sign * self._rounding_of(tensor) * (2 * noise - 1))
+        def perturb(result: Tensor, unrounded: Tensor, magnitude: Tensor | None = None) -> None:
+            tensors = result, unrounded, unrounded if magnitude is None else magnitude
+            for chunk, exact, scale in zip(*map(chunks_of, tensors), strict=True):
+                noise = torch.rand(chunk.shape, device=result.device, generator=generator)
+                perturbed = exact + scale * (sign * self._rounding_of(result) * (2 * noise - 1))
                 # Rounding never takes a value past ±1, and binary_cross_entropy asserts that its inputs are not.
                 chunk.copy_(torch.where(exact.abs() <= 1, perturbed.clamp(-1, 1), perturbed))
 
@@ -219,7 +230,8 @@ def _run_with_probes(tape: Tape, on_probe: _OnProbe, perturb: _Perturb | None) -
                 if operation.operator is _CONVOLUTION and view.dtype == torch.float32:
                     perturb(buffers.tensor(view), _with_perturbed_weight(operation, buffers, perturb))
                 else:
-                    perturb(buffers.tensor(view), _unrounded(operation, buffers, buffers.tensor(view)))
+                    result = buffers.tensor(view)
+                    perturb(result, _unrounded(operation, buffers, result), _size_of_sum(operation, view, buffers))
     return buffers.take_outputs()
 
 
@@ -246,6 +258,24 @@ def _unrounded(operation: Operation, buffers: Buffers, result: Tensor) -> Tensor
     terms = map_leaves(operation.args, View, lambda view: buffers.tensor(view).float())
     total: Tensor = operation.operator(*terms, **operation.kwargs)
     return total
+
+
+def _size_of_sum(operation: Operation, result: View, buffers: Buffers) -> Tensor | None:
+    """For a sum of 16-bit terms, such as a bias gradient, return the norm of the terms and the sum together.
+
+    A fused kernel adds the terms before they are rounded, and before a probe resets them. Where they cancel, their
+    rounding errors are far larger than the sum's own.
+    """
+    if operation.operator == torch.ops.aten.sum.dim_IntList:
+        dims = operation.argument("dim") or None
+    elif operation.kind == "convolution_backward" and result == operation.results[2]:
+        dims = [0, *range(2, len(operation.args[0].sizes))]
+    else:
+        return None
+    if result.dtype not in DTYPES_16_BIT or result.dtype != operation.args[0].dtype:
+        return None
+    norm = torch.linalg.vector_norm(buffers.tensor(operation.args[0]), dim=dims, dtype=torch.float32)
+    return torch.hypot(norm.reshape(result.sizes), buffers.tensor(result).float())
 
 
 def _probed_inputs(operation: Operation) -> list[View]:

@@ -668,9 +668,21 @@ def release_blas_workspaces() -> None:
 
 def capture_fx_graph(work: Callable[[], Any]) -> fx.GraphModule:
     """Run `work`, and return its ATen operators as an FX graph."""
-    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+    from torch.fx.experimental import proxy_tensor
 
-    return make_fx(work)()
+    fake_mode = FakeTensorMode(allow_fallback_kernels=True)
+
+    def describe(original: Callable[..., Any], value: Any, *args: Any, **kwargs: Any) -> Any:
+        """PyTorch makes a new mode for each node's value, which takes half of the time to trace."""
+        if type(value) is not torch.Tensor or value.layout != torch.strided:
+            return original(value, *args, **kwargs)
+        with disable_dispatch_modes():
+            layout = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+            return FakeTensor(fake_mode, layout, value.device)
+
+    with intercept(proxy_tensor, "extract_val", describe):
+        return proxy_tensor.make_fx(work)()
 
 
 def fx_graph_so_far() -> fx.Graph:

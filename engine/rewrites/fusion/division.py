@@ -19,13 +19,17 @@ from functools import cached_property
 import torch
 
 from ...planning.graph import random_order
-from ...tape.effects import accesses, is_error_check, operation_graph, written_parameters
+from ...tape.effects import accesses, draws_random, is_error_check, operation_graph, written_parameters
 from ...tape.passes import BOUNDARY, boundary_of
 from ...tape.tape import ExternKernel, Operation, Tape, View, leaves
 from .views import can_derive
 
 _UNCOMPILED_PHASES = ("merge", "update")
-_MULTI_TENSOR_PREFIXES = ("_foreach_", "_amp_")
+_UNCOMPILED_PREFIXES = (
+    *("_foreach_", "_amp_"),  # Multi-tensor calls.
+    "_cudnn_rnn",  # Its meta functions are wrong or missing, and its schemas do not say what it writes.
+    "_linalg_",  # Some factorise the transpose of a contiguous matrix, and the recorded backward pass counts on that.
+)
 # A stage is worth compiling if it has this share of the operations that Inductor may see, or this many.
 _MIN_COMPILED_SHARE = 0.05
 _MIN_COMPILED_OPERATIONS = 32
@@ -100,11 +104,13 @@ def _excluded_from_inductor(tape: Tape) -> list[bool]:
             sent_at.setdefault(view.buffer, 0 if view.buffer in tape.persistent else position)
 
     def is_excluded(position: int, operation: Operation) -> bool:
-        if operation.origin.phase in _UNCOMPILED_PHASES or operation.kind.startswith(_MULTI_TENSOR_PREFIXES):
+        if operation.origin.phase in _UNCOMPILED_PHASES or operation.kind.startswith(_UNCOMPILED_PREFIXES):
             return True
         if isinstance(operation.operator, ExternKernel) and operation.operator is not BOUNDARY:
             return True
         if is_error_check(operation):  # Inductor may drop it, since nothing uses its result.
+            return True
+        if draws_random(operation) and operation.declared_writes - {"self"}:  # As RReLU does. It cannot be pinned.
             return True
         if any(leaves((operation.args, tuple(operation.kwargs.values())), torch.Generator)):
             return True

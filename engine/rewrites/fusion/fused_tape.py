@@ -12,33 +12,26 @@ from ...activity import logger
 from ...capture.origins import OriginTracker, attributed_by
 from ...capture.recorder import record_once, run_extern_kernel
 from ...device.hardware import is_out_of_memory
-from ...device.patches import intercept
 from ...device.torch_private import Operator, TritonKernel, compile_graph, intercepting_inductor, running_source_nodes
 from ...errors import UnavailableError, first_line
 from ...kernels import availability, registry
 from ...kernels.flow import Flow
 from ...kernels.rule import apply_rules
-from ...runtime.snapshot import set_generator_state
 from ...tape.tape import ExternKernel, Origin, Tape
 from ..pass_order import MixedPassesError, with_forward_first
 from . import graph_rewrites
 from .allocations import allocate_late
+from .convolution_layouts import choose_convolution_layouts
 from .fx_graph import trace_graph
 from .graph_kernels import use_own_kernels
+from .group_norm import decompose_group_norm_backward
+from .inductor_options import options_for
 from .opaque_ops import unwrap_opaque_ops
+from .process_state import compiling
 from .random_order import pin_draws
 from .recorded_layouts import pin_layouts
 from .stages import CompiledStage, Stages
 
-_INDUCTOR_OPTIONS = {
-    # A buffer that Inductor used twice would add a dependency between unrelated operations.
-    "allow_buffer_reuse": False,
-    "inplace_buffers": False,
-    # Only the Python wrapper launches its kernels where they can be recorded.
-    "cpp_wrapper": False,
-    "fx_wrapper": False,
-    "fallback_random": True,  # Dropout's masks stay the same as eager's.
-}
 # A fused kernel is attributed to its node that matches the earliest of these patterns.
 _NAMING_PRIORITY = [
     re.compile("norm|softmax"),
@@ -75,9 +68,8 @@ def _require_fusable_device(device: torch.device) -> None:
 
 def _compile_and_record(tape: Tape, model: nn.Module, *, passes_apart: bool = False) -> Tape:
     stages = Stages(tape, passes_apart=passes_apart)
-    with intercept(torch.cuda, "set_rng_state", _restore_without_reseeding):
-        stages.compile(partial(_compile_stage, model, tape.device))
-        stages.run()  # Each kernel tunes itself on its first launch.
+    with compiling():
+        stages.compile_and_run(partial(_compile_stage, model, tape.device))
     with intercepting_inductor(_record_launch):
         recording = record_once(stages.run, model, (), tape.device, generators=tape.generators)
         flow = Flow(unwrap_opaque_ops(recording.tape))
@@ -92,11 +84,6 @@ def _compile_and_record(tape: Tape, model: nn.Module, *, passes_apart: bool = Fa
     return replace(allocate_late(with_forward_first(flow.as_tape(), tape)), unfused_parts=failures)
 
 
-def _restore_without_reseeding(_original: object, state: Tensor) -> None:
-    """Inductor saves and restores the current GPU's generator, which would reseed the dropout of cuDNN's RNNs."""
-    set_generator_state(torch.cuda.default_generators[torch.cuda.current_device()], state)
-
-
 def _describe_failure(error: Exception) -> str:
     return f"Inductor failed with {type(error).__name__}: {first_line(error).rstrip('.')}"
 
@@ -106,6 +93,8 @@ def _compile_stage(model: nn.Module, device: torch.device, function: Callable[[]
     with tracker.following():
         traced = trace_graph(function, tracker, device)
     graph = traced.module.graph
+    choose_convolution_layouts(graph, traced.origins, device)
+    decompose_group_norm_backward(graph)
     if availability.supports_device(device):
         use_own_kernels(graph, traced.origins, device)
     graph_rewrites.read_back_from_concatenations(graph)
@@ -117,7 +106,7 @@ def _compile_stage(model: nn.Module, device: torch.device, function: Callable[[]
     traced.module.recompile()
     unfusable = {node.name for node in graph.nodes if _is_view_or_own_kernel(node.target)}
     with torch.no_grad():
-        compiled = compile_graph(traced.module, traced.inputs, _INDUCTOR_OPTIONS)
+        compiled = compile_graph(traced.module, traced.inputs, options_for(graph))
 
     find_origin = partial(_running_origin, traced.origins, unfusable)
 

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from ...kernels import registry
 from ...kernels.channelwise.concatenation import can_be_written_in_place
 from ...kernels.flow import Flow, Position
-from ...kernels.layouts import is_upcast
+from ...kernels.layouts import are_channel_rows, is_upcast
 from ...kernels.optimizers.casts import is_weight_cast
 from ...kernels.rule import apply_rules
 from ...tape.tape import Operation, Origin, View, leaves
@@ -17,6 +17,7 @@ from .graph_as_tape import GraphAsTape
 from .graph_editor import GraphEditor
 
 _MAX_ROTARY_TABLE_ELEMENTS = 2**20
+_MAX_STEPS_TO_BROADCAST = 4  # A table may first be scaled, cast and repeated.
 
 
 def use_own_kernels(graph: fx.Graph, origins: dict[str, Origin], device: torch.device) -> None:
@@ -46,13 +47,39 @@ def _to_hide_from_inductor(flow: Flow) -> Iterator[Position]:
         operation = flow[position]
         if is_weight_cast(flow, operation) or _is_cast_for_update(flow, position):
             yield position
-        elif flow.kind(position) in ("sin", "cos") and operation.args[0].count <= _MAX_ROTARY_TABLE_ELEMENTS:
+        elif flow.kind(position) in ("sin", "cos") and _is_rotary_table(flow, position):
             yield position  # Inductor would recompute a table of rotary positions for each head of each layer.
-        elif operation.operator == torch.ops.aten.cat.default and any(
+        elif _joins_channel_rows(operation) and any(
             view in hidden_cats or can_be_written_in_place(flow, view, position) for view in operation.args[0]
         ):
             hidden_cats.add(flow.result(position))
             yield position
+
+
+def _is_rotary_table(flow: Flow, position: Position) -> bool:
+    """Return whether the operation's result is small, and is broadcast. That of a sine activation is not."""
+    table = flow.result(position)
+    if table.count > _MAX_ROTARY_TABLE_ELEMENTS or not table.laid_out_like(flow[position].args[0]):
+        return False
+    return _is_broadcast(flow, position, _MAX_STEPS_TO_BROADCAST)
+
+
+def _is_broadcast(flow: Flow, position: Position, max_steps: int) -> bool:
+    """Return whether elementwise operations take this operation's result into a larger tensor."""
+    table = flow.result(position)
+    for reader in flow.readers(table, position) if max_steps else ():
+        is_elementwise = torch.Tag.pointwise in flow[reader].tags or flow.kind(reader) in ("_to_copy", "cat")
+        if is_elementwise and (flow.result(reader).count > table.count or _is_broadcast(flow, reader, max_steps - 1)):
+            return True
+    return False
+
+
+def _joins_channel_rows(operation: Operation) -> bool:
+    """Return whether this is a concatenation that the rule can replace. Any other would stay PyTorch's kernel."""
+    if operation.operator != torch.ops.aten.cat.default or not (result := operation.results[0]):
+        return False
+    are_rows = all(are_channel_rows(view) and view.dtype == result.dtype for view in (*operation.args[0], result))
+    return are_rows and operation.argument("dim") % len(result.sizes) == 1
 
 
 def _is_cast_for_update(flow: Flow, position: Position) -> bool:

@@ -48,7 +48,7 @@ def sum_into_small_tables(graph: fx.Graph, origins: dict[str, Origin]) -> None:
         gradient, indices, rows, padding_index, scale_by_frequency = node.args
         if rows > _MAX_SMALL_TABLE_ROWS or padding_index >= 0 or scale_by_frequency:
             continue
-        insert = partial(_insert_before, graph, origins, node)
+        insert = partial(insert_before, graph, origins, node)
         table = node.meta["val"]
         values = insert(_aten.reshape.default, gradient, [-1, 1, table.shape[1]])
         chosen_rows = insert(_aten.reshape.default, indices, [-1, 1, 1])
@@ -81,7 +81,7 @@ def scatter_into_sums(graph: fx.Graph, origins: dict[str, Origin]) -> None:
         ):
             continue
         origins[add.name] = origins[node.name]
-        insert = partial(_insert_before, graph, origins, add)
+        insert = partial(insert_before, graph, origins, add)
         if padding_index >= 0:
             is_counted = insert(_aten.unsqueeze.default, insert(_aten.ne.Scalar, indices, padding_index), -1)
             gradient = insert(_aten.where.ScalarOther, is_counted, gradient, 0)
@@ -105,7 +105,7 @@ def cast_once(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
-def _insert_before(
+def insert_before(
     graph: fx.Graph, origins: dict[str, Origin], before: fx.Node, target: Operator, *args: Any, **kwargs: Any
 ) -> fx.Node:
     """Insert a call before a node, with that node's origin."""

@@ -16,6 +16,9 @@ from torch import Tensor, fx
 from ...device.torch_private import Operator, declared_writes
 from ...tape.tape import Origin
 
+_aten = torch.ops.aten
+_READERS = (_aten.view.default, _aten.convolution.default, _aten.convolution_backward.default)
+
 torch.library.define("lanework::with_strides", "(Tensor(a) tensor, int[] strides) -> Tensor(a)")
 
 
@@ -29,12 +32,14 @@ def _with_strides(tensor: Tensor, strides: list[int]) -> Tensor:
     if all(size == 1 or actual == wanted for size, actual, wanted in dimensions):
         return tensor
     order = sorted(range(len(strides)), key=lambda dimension: -strides[dimension])
+    if order == [0, 2, 3, 1]:  # Inductor stores a permuted copy in any layout, and then copies that.
+        return tensor.contiguous(memory_format=torch.channels_last)
     return tensor.permute(order).contiguous().permute([order.index(dimension) for dimension in range(len(order))])
 
 
 def pin_layouts(graph: fx.Graph, origins: dict[str, Origin]) -> None:
-    """Restore the strides of each tensor that a `view` or one of Lanework's operators reads."""
-    readers = [node for node in graph.nodes if node.target == torch.ops.aten.view.default or _is_own(node)]
+    """Restore the strides of each tensor that is an output, or that a `view`, a convolution or Lanework reads."""
+    readers = [node for node in graph.nodes if node.op == "output" or node.target in _READERS or _is_own(node)]
     for node in dict.fromkeys(_allocating_node(source) for reader in readers for source in reader.all_input_nodes):
         value = node.meta.get("val")
         if node.op != "call_function" or not isinstance(value, Tensor) or value.dim() < 2:

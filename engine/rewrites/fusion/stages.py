@@ -1,5 +1,6 @@
 """Compiles a tape's stages, and runs them in turn. A part that Inductor fails on runs as it was recorded."""
 
+import math
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -13,6 +14,7 @@ from torch import Tensor
 from ...capture.origins import attributed_by
 from ...capture.recorder import run_extern_kernel
 from ...device.hardware import is_out_of_memory
+from ...device.torch_private import with_lazy_bits
 from ...errors import UnavailableError
 from ...tape.passes import BOUNDARY
 from ...tape.tape import ExternKernel, Operation, Tape, Tensors, View, flatten_results, map_leaves, tensor_over
@@ -31,6 +33,9 @@ _LiveTensors = dict[int, dict[View, Tensor]]
 class CompiledStage:
     run: Callable[[Sequence[Tensor]], Sequence[Tensor]]
     traced_inputs: Sequence[Tensor]  # What the stage read while it was traced, in the order that `run` takes.
+
+
+_StageCompiler = Callable[[Callable[[], list[Tensor]]], CompiledStage]
 
 
 @dataclass(frozen=True)
@@ -57,39 +62,47 @@ class Stages:
         if not any(stage.is_compiled for stage in self._stages):
             raise UnavailableError("the step has no forward or backward pass to compile")
         self._compiled: dict[Stage, _StageCall] = {}
+        self._running = self._stages[0]
+        self._errors: list[Exception] = []
         self.failures: list[tuple[Stage, Exception]] = []  # The parts that stay as recorded, though they were not to.
 
-    def compile(self, compile_stage: Callable[[Callable[[], list[Tensor]]], CompiledStage]) -> None:
+    def compile(self, compile_stage: _StageCompiler) -> None:
         """Compile each stage from a function that runs it, and returns what later stages need from it.
 
         A stage that fails is halved, until the part at fault is small. If nothing compiles, the first error is raised.
         """
-        errors: list[Exception] = []
         index = 0
         while index < len(self._stages):
             stage = self._stages[index]
             try:
-                if stage.is_compiled:
+                if stage.is_compiled and stage not in self._compiled:
                     self._compile(index, compile_stage)
                 index += 1
-            except Exception as error:  # Inductor and Triton fail in many ways.
-                if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
-                    raise
-                traceback.clear_frames(error.__traceback__)
-                errors.append(error)
-                if len(stage.operations) > _MAX_FAILING_OPERATIONS and len(errors) <= _MAX_HALVINGS:
-                    parts = [part for half in stage.halves() for part in _without_foreign_seeds(half)]
-                else:
-                    parts = [Stage(stage.operations, is_compiled=False)]
-                    self.failures.append((stage, error))
-                self._stages[index : index + 1] = parts
+            except Exception as error:  # noqa: BLE001 - Inductor and Triton fail in many ways.
+                self._halve_or_give_up(stage, error)
         if not self._compiled:
-            raise errors[0]
+            raise self._errors[0]
+
+    def compile_and_run(self, compile_stage: _StageCompiler) -> None:
+        """Compile, and take the step once, in which each kernel tunes itself.
+
+        Compiled code may fail only now, as when an operator's result has other strides than its meta function says.
+        """
+        while True:
+            self.compile(compile_stage)
+            try:
+                self.run()
+                return
+            except Exception as error:
+                if not self._compiled.pop(self._running, None):
+                    raise
+                self._halve_or_give_up(self._running, error)
 
     def run(self) -> Tensors:
         """Take the whole step, after `compile`. Return the tape's outputs."""
         live: _LiveTensors = defaultdict(dict)
         for index, stage in enumerate(self._stages):
+            self._running = stage
             needed_later = self._needed_after(index)
             if call := self._compiled.get(stage):
                 inputs = [live[item.buffer][item] if isinstance(item, View) else item for item in call.inputs]
@@ -102,7 +115,20 @@ class Stages:
                 del live[buffer]
         return {key: self._tensor(view, live) for key, view in self._tape.outputs.items()}
 
-    def _compile(self, index: int, compile_stage: Callable[[Callable[[], list[Tensor]]], CompiledStage]) -> None:
+    def _halve_or_give_up(self, stage: Stage, error: Exception) -> None:
+        if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
+            raise error
+        traceback.clear_frames(error.__traceback__)
+        self._errors.append(error)
+        if len(stage.operations) > _MAX_FAILING_OPERATIONS and len(self._errors) <= _MAX_HALVINGS:
+            parts = [part for half in stage.halves() for part in _without_foreign_seeds(half)]
+        else:
+            parts = [Stage(stage.operations, is_compiled=False)]
+            self.failures.append((stage, error))
+        index = self._stages.index(stage)
+        self._stages[index : index + 1] = parts
+
+    def _compile(self, index: int, compile_stage: _StageCompiler) -> None:
         stage = self._stages[index]
         allocated_here = dict.fromkeys(buffer for operation in stage.operations for buffer in operation.allocates)
         used = dict.fromkeys(view.buffer for view in views_in(stage.operations) if view.buffer not in allocated_here)
@@ -179,7 +205,14 @@ def _as_strided(view: View, bases: Mapping[View, Tensor]) -> Tensor:
     if len(starts) > 1:
         raise UnavailableError("the step reads several results of one operator as one tensor")
     base, tensor = next(iter(bases.items()))
-    return tensor.as_strided(view.sizes, view.strides, tensor.storage_offset() + view.offset - base.offset)
+    start_bytes = (int(tensor.storage_offset()) - base.offset) * base.dtype.itemsize + view.offset * view.dtype.itemsize
+    memory = with_lazy_bits(tensor, conjugate=base.conjugate, negative=base.negative)  # This clears them.
+    if view.dtype != base.dtype:
+        stop_bytes = start_bytes + view.byte_range[1] - view.byte_range[0]
+        memory = memory.as_strided([math.ceil(stop_bytes / base.dtype.itemsize)], [1], 0)
+        memory = memory.view(torch.uint8)[:stop_bytes].view(view.dtype)
+    memory = memory.as_strided(view.sizes, view.strides, start_bytes // view.dtype.itemsize)
+    return with_lazy_bits(memory, conjugate=view.conjugate, negative=view.negative)
 
 
 def _attributed_to(operation: Operation) -> AbstractContextManager[None]:

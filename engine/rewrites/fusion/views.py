@@ -5,12 +5,12 @@ It must never see `as_strided`, which addresses memory, since it lays memory out
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
+import torch
 from torch import Tensor
 
-from ...errors import UnavailableError
 from ...tape.tape import View
 
 
@@ -30,6 +30,8 @@ def can_derive(known: View, wanted: View, *, writable: bool) -> bool:
     """
     if known == wanted or not wanted.count:
         return True
+    if _is_reinterpreted(known, wanted):
+        return not writable and _can_reinterpret(known, wanted)
     return _lies_within(known, wanted) and not (writable and _as_slice(known, wanted) is None)
 
 
@@ -45,10 +47,10 @@ def derive_view(tensor: Tensor, known: View, wanted: View) -> Tensor | None:
 
     A diagonal or overlapping windows have no such shape. For those, `unfold` takes the place of ② and ③.
     """
-    if known.dtype != wanted.dtype or wanted.conjugate or wanted.negative or known.conjugate or known.negative:
-        raise UnavailableError("the step reads a tensor's memory as another type, or as its conjugate")
     if not wanted.count:
-        return tensor.new_empty(wanted.sizes)
+        return tensor.new_empty(wanted.sizes, dtype=wanted.dtype)
+    if _is_reinterpreted(known, wanted):
+        return _reinterpret(tensor, known, wanted) if _can_reinterpret(known, wanted) else None
     if not _lies_within(known, wanted):
         return None
     order = _dimensions_by_stride(wanted)  # ①
@@ -68,6 +70,39 @@ def derive_view(tensor: Tensor, known: View, wanted: View) -> Tensor | None:
     tensor = _permute(_reshape(tensor, [wanted.sizes[dimension] for dimension in order]), inverse_order)  # ④
     tensor = _reshape(tensor, [size if dimension in order else 1 for dimension, size in enumerate(wanted.sizes)])
     return tensor.expand(wanted.sizes) if math.prod(tensor.shape) < wanted.count else tensor
+
+
+def _is_reinterpreted(known: View, wanted: View) -> bool:
+    """Return whether the same bytes would mean other numbers."""
+    return known.dtype != wanted.dtype or known.conjugate or known.negative or wanted.conjugate or wanted.negative
+
+
+def _can_reinterpret(known: View, wanted: View) -> bool:
+    """Return whether `_reinterpret` gives `wanted`. Inductor's code ignores lazy conjugation and negation."""
+    if known.conjugate or known.negative or wanted.conjugate or wanted.negative:
+        return False
+    real_known, real_wanted = _as_real(known), _as_real(wanted)
+    if real_known.dtype.itemsize != real_wanted.dtype.itemsize or torch.bool in (known.dtype, wanted.dtype):
+        return False
+    return _lies_within(real_known, real_wanted) and _as_slice(real_known, real_wanted) is not None
+
+
+def _reinterpret(tensor: Tensor, known: View, wanted: View) -> Tensor:
+    """Return a view in another dtype: complex numbers as pairs, pairs as complex numbers, or a number's bits."""
+    real_known, real_wanted = _as_real(known), _as_real(wanted)
+    real = torch.view_as_real(tensor) if known.dtype.is_complex else tensor
+    derived = derive_view(real, real_known, replace(real_wanted, dtype=real_known.dtype))
+    assert derived is not None
+    derived = derived if derived.dtype == real_wanted.dtype else derived.view(real_wanted.dtype)
+    return torch.view_as_complex(derived) if wanted.dtype.is_complex else derived
+
+
+def _as_real(view: View) -> View:
+    """Return a complex view as `torch.view_as_real` does, and any other as it is."""
+    if not view.dtype.is_complex:
+        return view
+    strides = (*(2 * stride for stride in view.strides), 1)
+    return replace(view, offset=2 * view.offset, sizes=(*view.sizes, 2), strides=strides, dtype=view.dtype.to_real())
 
 
 def _lies_within(known: View, wanted: View) -> bool:

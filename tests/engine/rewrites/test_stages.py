@@ -1,7 +1,10 @@
 """A user's step, fused by `accelerate`, and the views that its stages rebuild."""
 
+import gc
+import os
 import re
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -12,11 +15,18 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from lanework.engine import load_run
-from lanework.engine.rewrites.fusion import fused_tape
+from lanework.engine.capture.origins import OriginTracker
+from lanework.engine.capture.recorder import record_once
+from lanework.engine.prediction.emulation.emulated_gpu import emulated_gpu
+from lanework.engine.rewrites.fusion import fused_tape, stages
+from lanework.engine.rewrites.fusion.division import divide_into_stages
+from lanework.engine.rewrites.fusion.fx_graph import trace_graph
+from lanework.engine.rewrites.fusion.process_state import compiling
 from lanework.engine.rewrites.fusion.views import can_derive, derive_view
 from lanework.engine.tape.tape import View
 from tests.loops import Loop, layers, train
 from tests.simulated_gpu import with_simulated_gpu
+from tests.training import Net, conv, head, make_trainer, tape_of
 
 pytestmark = pytest.mark.usefixtures("without_tf32")
 
@@ -286,3 +296,89 @@ def test_a_near_tie_in_a_router_is_no_false_alarm(device):
 
     *_, step = train(make, device, 4, **OPTIONS)
     assert step.schedule == "branch-parallel+fused", step.explain()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "take", "is_derived"),
+    [
+        (torch.float32, lambda x: torch.view_as_complex(x[1:]), True),
+        (torch.float32, lambda x: x.view(torch.int32)[:, 1], True),
+        (torch.complex64, lambda x: x.imag.mT, True),
+        (torch.complex64, torch.view_as_real, True),
+        (torch.complex64, lambda x: x[1].conj(), False),
+        (torch.complex64, lambda x: x.conj().imag, False),
+        (torch.float32, lambda x: x[1:].view(torch.int16)[..., 1], False),
+    ],
+)
+def test_memory_is_read_as_another_type_or_as_its_conjugate(dtype, take, is_derived):
+    base = torch.randn(3, 4, 2, dtype=dtype)
+    wanted = take(base)
+    known, view = view_of(base), replace(view_of(wanted), conjugate=wanted.is_conj(), negative=wanted.is_neg())
+    assert can_derive(known, view, writable=False) == is_derived
+    found = [stages._as_strided(view, {known: base}), *([derive_view(base, known, view)] if is_derived else [])]
+    assert all(torch.equal(tensor, wanted) and tensor.data_ptr() == wanted.data_ptr() for tensor in found)
+
+
+@with_simulated_gpu
+def test_a_step_with_complex_numbers_is_fused(device):
+    def make(device):
+        model = layers(device)
+
+        def loss(x, y):
+            spectrum = torch.fft.fft(model[1](model[0](x)))
+            return functional.cross_entropy(model[2]((spectrum * spectrum.conj()).real.tanh()), y)
+
+        return Loop(device, model, loss)
+
+    actual, _, step = train(make, device, 5, **OPTIONS)
+    torch.testing.assert_close(actual, train(make, device, 5)[0], rtol=1e-4, atol=1e-5)
+    assert step.schedule == "branch-parallel+fused", step.explain()
+
+
+@pytest.mark.parametrize(
+    ("layer", "kinds"),
+    [
+        (nn.LSTM(6, 6, batch_first=True), {"_cudnn_rnn", "_cudnn_rnn_backward"}),
+        (nn.RReLU(), {"rrelu_with_noise"}),
+        (Net(lambda m, x: torch.linalg.slogdet(x)[::-1]), {"_linalg_slogdet"}),
+    ],
+    ids=["cuDNN's RNN", "RReLU", "a factorisation"],
+)
+def test_operators_that_inductor_gets_wrong_stay_as_recorded(layer, kinds):
+    def step():
+        layer(images * 2)[0].sum().backward()
+        return {}
+
+    with emulated_gpu():
+        images = torch.randn(2, 6, 6, requires_grad=True)
+        tape = record_once(step, layer, [images]).tape
+    uncompiled = [stage for stage in divide_into_stages(tape) if not stage.is_compiled]
+    assert kinds <= {operation.kind for stage in uncompiled for operation in stage.operations}
+
+
+def test_a_stage_that_fails_on_its_first_run_is_halved_too():
+    def compile_stage(function):
+        traced = trace_graph(function, OriginTracker(trainer.model), trainer.device)
+
+        def run(inputs):
+            assert "softplus_backward" not in traced.module.code, "wrong strides"
+            return traced.module(*inputs)
+
+        return stages.CompiledStage(run, traced.inputs)
+
+    trainer, _ = make_trainer(nn.Sequential(conv(2), nn.Softplus(), conv(), nn.Tanh(), head()), "cpu")
+    divided = stages.Stages(tape_of(trainer))
+    divided.compile_and_run(compile_stage)
+    ((stage, error),) = divided.failures
+    assert "softplus_backward" in {operation.kind for operation in stage.operations}
+    assert len(stage.operations) <= 8 and "wrong strides" in str(error)
+
+
+def test_compiling_leaves_the_environment_as_it_was(monkeypatch):
+    """transformers reads environment variables in each step, so a change would discard the fused replay."""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "cache")
+    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
+    before = dict(os.environ), gc.get_threshold()
+    with compiling():
+        os.environ.update(TORCHINDUCTOR_CACHE_DIR="/cache", TRITON_CACHE_DIR="/cache/triton")
+    assert (dict(os.environ), gc.get_threshold()) == before
