@@ -30,7 +30,7 @@ from ..runtime.chunks import chunks_of
 from ..runtime.host_copies import HostCopy
 from ..runtime.step import Step
 from ..tape.effects import accesses, operation_graph
-from ..tape.tape import Key, Operation, Tape, Tensors, View, map_leaves
+from ..tape.tape import LOSS_KEY, Key, Operation, Tape, Tensors, View, map_leaves
 from ..tape.work import CONVOLUTIONS, MATRIX_PRODUCTS
 from .digests import Digest, Digests, digest_of
 from .distances import distances_between, exact_distance, of_kinds, scales_of
@@ -117,7 +117,7 @@ class LocalCheck:
             message = f"Given eager's inputs, its kernels agree within rounding at {len(readings):,} tensors."
             return check.model_copy(update={"message": message}) if check.passed else check
         first, suspects = find_suspects(tape, wrong, [reading for reading in readings if reading not in wrong])
-        subject = f"the {first.key.kind} of {first.key.name}"
+        subject = "the loss" if first.key == LOSS_KEY else f"the {first.key.kind} of {first.key.name}"
         if first.key in self._probes:
             subject = f"an input of {tape.operations[first.position].label}"
         message = (

@@ -127,10 +127,68 @@ def test_a_kernel_that_keeps_a_term_which_eager_rounds_away_passes():
     net = Net(forward, head=nn.Sequential(nn.AvgPool2d(32), head(8)), **layers)
     net.register_buffer("texture", torch.randn(192, 192))
     net.register_buffer("signs", torch.randn(192, 192))
+    exact, local = local_check_in_bf16(net)
+    products = {operation.results[0]: operation for operation in exact.operations if operation.kind == "mul"}
+    check = local.check(replace(exact, operations=tuple(map(in_one_kernel, exact.operations))))
+    assert check.passed and not check.bit_identical, check.message
+
+
+def local_check_in_bf16(net):
     trainer, _ = make_trainer(net, "cpu", precision="bf16")
     exact = tape_of(trainer)
-    products = {operation.results[0]: operation for operation in exact.operations if operation.kind == "mul"}
-    check = LocalCheck(trainer.capture().program.segments[0], exact).check(
-        replace(exact, operations=tuple(map(in_one_kernel, exact.operations)))
-    )
+    return exact, LocalCheck(trainer.capture().program.segments[0], exact)
+
+
+@pytest.mark.parametrize("terms_cancel", [True, False])
+def test_a_bias_gradient_may_sum_its_terms_unrounded_but_may_not_be_five_percent_off(terms_cancel):
+    def forward(m, x):
+        rows = m.linear(x.reshape(-1, 6)).view(len(x), -1, 32)
+        return m.out((rows * m.factors).mean(1))
+
+    torch.manual_seed(0)
+    net = Net(forward, linear=nn.Linear(6, 32), out=nn.Linear(32, 3))
+    factors = torch.randn(12, 32)
+    net.register_buffer("factors", (factors - 0.99 * terms_cancel * factors.mean(0)).bfloat16())
+    exact, local = local_check_in_bf16(net)
+    product = next(op for op in exact.operations if op.kind == "mul" and op.origin.phase == "backward")
+    position = max(index for index, op in enumerate(exact.operations) if op.kind == "sum")
+
+    def sum_of_products(gradient, factors):
+        return (gradient.float() * factors).sum((0, 1)).bfloat16().view(1, 32)
+
+    operations = list(exact.operations)
+    fused = ExternKernel("fused", sum_of_products, ("gradient", "factors"))
+    operations[position] = replace(operations[position], operator=fused, args=product.args, kwargs={})
+    tape = replace(exact, operations=tuple(operations))
+    check = local.check(tape)
+    assert check.passed and not check.bit_identical, check.message
+    if not terms_cancel:
+        assert not local.check(with_error(tape, position, 0.05)).passed
+
+
+def test_two_copies_of_a_matrix_may_each_have_the_error_of_the_matrix():
+    """Eager's two products read one buffer, which the first probe resets. Inductor may store it once for each."""
+
+    def forward(m, x):
+        matrix = (m.entry(x.flatten(1)) + 16) - 16  # This magnifies the rounding error.
+        spare = matrix.clone()
+        return m.out(m.by_rows(matrix) + m.by_columns(matrix.t()) + spare.mean())
+
+    torch.manual_seed(0)
+    layers = {"by_rows": nn.Linear(8, 8), "by_columns": nn.Linear(8, 8), "out": nn.Linear(8, 3)}
+    exact, local = local_check_in_bf16(Net(forward, entry=nn.Linear(72, 8), **layers))
+    position = [operation.kind for operation in exact.operations].index("sub")
+    add, subtract, clone = exact.operations[position - 1 : position + 2]
+
+    def rewritten(operation):
+        if operation is subtract:
+            return replace(operation, operator=ExternKernel("fused", torch.clone, ("x",)), args=add.args[:1])
+        if operation.kind == "addmm" and operation.origin.layer == "by_columns":
+            bias, transposed, weight = operation.args
+            return replace(operation, args=(bias, replace(transposed, buffer=clone.results[0].buffer), weight))
+        return operation
+
+    tape = replace(exact, operations=tuple(map(rewritten, exact.operations)))
+    assert sum(old is not new for old, new in zip(exact.operations, tape.operations, strict=True)) == 2
+    check = local.check(tape)
     assert check.passed and not check.bit_identical, check.message
