@@ -115,7 +115,7 @@ def test_each_value_read_from_the_batch_gets_a_replay(device):
 
 def logs_inside(device):
     model = layers(device)
-    return Loop(device, model, lambda x, y: (loss := entropy(model(x), y)) * (loss.item() > 0))
+    return Loop(device, model, lambda x, y: (loss := entropy(model(x), y)) * loss.item())
 
 
 def test_a_fallback_warns_once_trains_plainly_and_explains():

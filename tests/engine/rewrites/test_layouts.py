@@ -12,6 +12,7 @@ from lanework.engine.rewrites.fusion.fx_graph import trace_graph
 from lanework.engine.rewrites.fusion.graph_kernels import use_own_kernels
 from lanework.engine.rewrites.fusion.group_norm import decompose_group_norm_backward
 from lanework.engine.rewrites.fusion.inductor_options import options_for
+from lanework.engine.rewrites.fusion.random_order import pin_draws
 from lanework.engine.rewrites.fusion.recorded_layouts import pin_layouts
 from lanework.engine.tape.tape import tensor_over
 from lanework.engine.tape.work import CONVOLUTIONS
@@ -69,6 +70,7 @@ def test_convolutions_get_channels_last_tensors_and_the_results_stay(between, me
         model.first.register_forward_hook(lambda *hooked: hooked[-1].contiguous())
     passes, traced = traced_passes(model, torch.randn(2, 2, 6, 6))
     choose_convolution_layouts(traced.module.graph, traced.origins, torch.device("cpu"))
+    pin_draws(traced.module.graph)
     pin_layouts(traced.module.graph, traced.origins)
     traced.module.recompile()
 
@@ -77,7 +79,9 @@ def test_convolutions_get_channels_last_tensors_and_the_results_stay(between, me
     torch.manual_seed(1)
     actual = []
     with torch.no_grad():
-        tape = record_once(lambda: actual.extend(traced.module(*traced.inputs)) or {}, model, []).tape
+        tape = record_once(
+            lambda: actual.extend(traced.module(*traced.inputs)) or {}, model, [], torch.device("cpu")
+        ).tape
     torch.testing.assert_close(actual, expected)
     assert not arguments_to_copy(tape, torch.channels_last)
 

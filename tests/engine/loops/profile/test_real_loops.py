@@ -110,8 +110,7 @@ def test_packed_sequences_are_measured_or_refused_with_their_line(profile, devic
     body = """
 rnn = nn.GRU(8, 3).to(device)
 optimizer = torch.optim.SGD(rnn.parameters(), 0.1)
-for step in range(14):
-    lengths = torch.randint(2, 6, (3,))
+for lengths in [torch.randint(2, 6, (3,)) for _ in range(14)]:
     packed = nn.utils.rnn.pack_padded_sequence(torch.randn(5, 3, 8, device=device), lengths, enforce_sorted=False)
     rnn(packed)[1].sum().backward()
     optimizer.step()
