@@ -27,17 +27,37 @@ _CORES = max(torch.get_num_threads() // 2, 1)
 torch.set_num_threads(_CORES)
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(_CORES)
 
+# Page faults are slow in a virtual machine. With this, glibc asks for huge pages, and keeps more of what is freed.
+os.environ.setdefault(
+    "GLIBC_TUNABLES", f"glibc.malloc.hugetlb=1:glibc.malloc.top_pad={2**26}:glibc.malloc.mmap_threshold={2**25}"
+)
+
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each process that a test starts would compile Lanework again.
 
-# These files start first, so that both processes end together.
+# Chromium and Triton's interpreter are slow to warm up, so the tests of each stay in one process.
+_INTERPRETER_FILES = {
+    "test_chains", "test_layouts", "test_networks", "test_optimizers", "test_pooling", "test_recorder", "test_rules",
+    "test_stages", "test_submodules", "test_unavailable", "test_zoo_fusion",
+}  # fmt: skip
+# These groups start first, so that both processes end together.
 _LONGEST = [
-    "test_browser", "test_classroom", "test_teaching_pages", "test_experiment", "test_cli", "test_jobs", "test_ranks",
-    "test_app", "test_pooling",
+    "browser", "interpreter", "test_compile_for_gpus", "test_agree_with_eager", "test_experiment", "test_ranks",
+    "test_jobs", "test_cli", "test_train", "test_public_files", "test_app",
 ]  # fmt: skip
 
 
+def _group_of(item):
+    if item.get_closest_marker("browser"):
+        return "browser"
+    return "interpreter" if item.path.stem in _INTERPRETER_FILES else item.path.stem
+
+
+@pytest.hookimpl(tryfirst=True)  # xdist reads the groups in the same hook.
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: _LONGEST.index(item.path.stem) if item.path.stem in _LONGEST else len(_LONGEST))
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(_group_of(item)))
+    places = {group: place for place, group in enumerate(_LONGEST)}
+    items.sort(key=lambda item: places.get(_group_of(item), len(places)))
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -12,6 +12,7 @@ import threading
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -108,11 +109,11 @@ def _compute_like_a_gpu():
     InterpreterBuilder.cast_impl = cast
     InterpreterBuilder.binary_op = binary_op
     InterpreterBuilder.create_dot = dot
-    InterpreterBuilder.create_fma = fma_with_one_rounding
+    InterpreterBuilder.create_fma = _fma_with_one_rounding
     InterpreterBuilder.get_bf16 = lambda builder, value: to_bf16([value])
 
 
-def fma_with_one_rounding(builder, x, y, z):
+def _fma_with_one_rounding(builder, x, y, z):
     """Triton's interpreter rounds the product too, which a GPU does not."""
     from triton.runtime.interpreter import TensorHandle
 
@@ -160,3 +161,6 @@ def _speed_up():
 
     interpreter._patch_lang = patch_once
     interpreter.ReduceOps.generic_reduce = reduce_by_halves
+    # It would also test every integer operation for overflow, and then drop the answer, as it is not in debug mode.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)

@@ -1,6 +1,5 @@
-"""For what cannot run in the tests' own process: a rank, or Triton's interpreter, which is chosen at import."""
+"""Runs a test's function in a process of its own, as each rank needs."""
 
-import os
 import subprocess
 import sys
 
@@ -16,10 +15,6 @@ function(*{arguments!r})
 """
 
 
-def start_call(function, *arguments, **environment):
+def start_call(function, *arguments):
     program = _PROGRAM.format(file=function.__code__.co_filename, name=function.__name__, arguments=arguments)
-    return subprocess.Popen([sys.executable, "-c", program], env=os.environ | environment)
-
-
-def passes_in_interpreter(function, *arguments):
-    return start_call(function, *arguments, TRITON_INTERPRET="1").wait() == 0
+    return subprocess.Popen([sys.executable, "-c", program])

@@ -45,6 +45,7 @@ _FUNCTIONS: list[tuple[object, GlobalGenerator, torch.dtype, tuple[str, ...]]] =
     (np.random, NUMPY_GENERATOR, _INTEGERS, ("randint", "choice", "binomial")),
     (np.random, NUMPY_GENERATOR, _FLOATS, ("random", "random_sample", "rand", "randn", "uniform", "normal", "beta")),
 ]
+_FUNCTION_NAMES = {name for *_, names in _FUNCTIONS for name in names}
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class PythonDraws:
     @contextmanager
     def intercepting(self, *, find_imported_names: bool) -> Iterator[None]:
         """Record the block's draws. Those after `from random import random` need the slow `find_imported_names`."""
-        modules = [module for name, module in list(sys.modules.items()) if find_imported_names and _is_step_code(name)]
+        modules = _possible_importers() if find_imported_names else []
         with ExitStack() as stack:
             for owner, generator, dtype, names in _FUNCTIONS:
                 for name in names:
@@ -140,8 +141,13 @@ class PythonDraws:
         return values[0]
 
 
-def _is_step_code(module_name: str) -> bool:
-    return type(sys.modules[module_name]) is ModuleType and owner_of_module(module_name) in STEP_OWNERS
+def _possible_importers() -> list[ModuleType]:
+    """Return the modules, of those whose code a step may run, that have a global with a random function's name."""
+    return [
+        module
+        for name, module in list(sys.modules.items())
+        if type(module) is ModuleType and vars(module).keys() & _FUNCTION_NAMES and owner_of_module(name) in STEP_OWNERS
+    ]
 
 
 def _is_constant(value: object) -> bool:

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lanework.engine import Settings, run_experiment
 from lanework.engine.errors import UnreplayableError
-from tests.processes import passes_in_interpreter
+from tests.interpreter import in_interpreter
 from tests.training import Net, assert_trains_like_eager, compile_for, conv, head, make_trainer, make_workload
 
 pytestmark = pytest.mark.usefixtures("repeatable_kernels")
@@ -86,7 +86,7 @@ def test_a_triton_kernel_that_is_launched_directly(device):
     pytest.importorskip("triton")
     if device == "cuda":
         return assert_a_triton_kernel_replays(device)
-    assert passes_in_interpreter(assert_a_triton_kernel_replays, device)
+    in_interpreter(assert_a_triton_kernel_replays, device)
 
 
 def test_a_write_through_data_ptr_is_refused_as_that():

@@ -15,8 +15,7 @@ from lanework.engine.kernels.optimizers import fused_optimizers
 from lanework.engine.kernels.optimizers.trial import TrialOutcome
 from lanework.engine.rewrites.own_kernels import use_own_updates
 from tests.engine.kernels.own_steps import TinyStep, count_kinds, kernels_enabled, residual
-from tests.interpreter import fma_with_one_rounding
-from tests.processes import passes_in_interpreter
+from tests.interpreter import in_interpreter
 
 triton = pytest.importorskip("triton")
 CPU = torch.device("cpu")
@@ -49,27 +48,30 @@ def weights_after_steps(make_optimizer, *, recorded):
 def check_trials_in_interpreter():
     from triton.runtime.interpreter import InterpreterBuilder
 
+    def multiply_then_add(builder, x, y, z):
+        return builder.create_fadd(builder.create_fmul(x, y), z)
+
     sgd = partial(SGD, momentum=0.9, weight_decay=0.1, nesterov=True)
     with kernels_enabled():
         # The kernel needs a fused multiply-add to round as PyTorch does, and the trial can tell.
-        assert trial_outcome(sgd) is TrialOutcome.ROUNDS_DIFFERENTLY
-        with patch.object(InterpreterBuilder, "create_fma", fma_with_one_rounding):
-            assert trial_outcome(sgd) is TrialOutcome.BIT_IDENTICAL
-            actual, expected = (weights_after_steps(sgd, recorded=recorded) for recorded in (True, False))
-            torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+        with patch.object(InterpreterBuilder, "create_fma", multiply_then_add):
+            assert trial_outcome(sgd) is TrialOutcome.ROUNDS_DIFFERENTLY
+        assert trial_outcome(sgd) is TrialOutcome.BIT_IDENTICAL
+        actual, expected = (weights_after_steps(sgd, recorded=recorded) for recorded in (True, False))
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
-            # The kernels follow CUDA's Adam, which multiplies in another order than the CPU's.
-            for adam in (AdamW, partial(AdamW, fused=True)):
-                actual, expected = (weights_after_steps(adam, recorded=recorded) for recorded in (True, False))
-                torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-5)
-            assert trial_outcome(AdamW) is TrialOutcome.ROUNDS_DIFFERENTLY
-            tape = TinyStep(residual, optimizer=AdamW).rewritten(use_own_updates)
-            assert count_kinds(tape)["_fused_adamw_"] == 1
+        # The kernels follow CUDA's Adam, which multiplies in another order than the CPU's.
+        for adam in (AdamW, partial(AdamW, fused=True)):
+            actual, expected = (weights_after_steps(adam, recorded=recorded) for recorded in (True, False))
+            torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-5)
+        assert trial_outcome(AdamW) is TrialOutcome.ROUNDS_DIFFERENTLY
+        tape = TinyStep(residual, optimizer=AdamW).rewritten(use_own_updates)
+        assert count_kinds(tape)["_fused_adamw_"] == 1
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() == "NO AVX", reason="needs a CPU with fused multiply-add")
 def test_the_trial_compares_the_kernels_with_pytorch_in_the_interpreter():
-    assert passes_in_interpreter(check_trials_in_interpreter)
+    in_interpreter(check_trials_in_interpreter)
 
 
 @pytest.mark.parametrize(("behaviour", "replaced"), [("identical", True), ("one bit off", False), ("too large", False)])

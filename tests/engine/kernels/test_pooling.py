@@ -8,7 +8,7 @@ from lanework.engine.kernels.pooling import operators as pooling
 from lanework.engine.kernels.pooling.rules import supported_window
 from lanework.engine.kernels.registry import pytorch_bugs_in
 from lanework.engine.kernels.workarounds import correct_pytorch_bugs
-from tests.processes import passes_in_interpreter
+from tests.interpreter import in_interpreter
 from tests.training import Net, assert_trains_like_eager, conv, head, two_branches
 
 POOLS = [
@@ -43,8 +43,7 @@ def assert_pools_like_pytorch(device, dtype=torch.float32):
 
 
 def test_the_pooling_kernels_match_pytorch_in_the_interpreter():
-    pytest.importorskip("triton")
-    assert passes_in_interpreter(assert_pools_like_pytorch, "cpu")
+    in_interpreter(assert_pools_like_pytorch, "cpu")
 
 
 @pytest.mark.gpu

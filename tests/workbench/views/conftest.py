@@ -1,7 +1,8 @@
-"""Fixtures for browser tests. Each test file gets its own server and its own Chromium."""
+"""Fixtures for browser tests. Each test file gets its own server, and all share one Chromium."""
 
 import os
 import shutil
+import socket
 from pathlib import Path
 from urllib.parse import urljoin, urlsplit
 
@@ -19,7 +20,7 @@ FLAGS = [
 ]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def chromium():
     playwright = pytest.importorskip("playwright.sync_api")
     with playwright.sync_playwright() as driver:
@@ -28,7 +29,7 @@ def chromium():
         yield driver.chromium
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def browser(chromium):
     """Chromium's headless shell if it is installed, which is faster because it draws no window."""
     return chromium.launch(executable_path=shutil.which("chromium-headless-shell") or chromium_path(), args=FLAGS)
@@ -46,9 +47,17 @@ def server_home(tmp_path_factory):
     return tmp_path_factory.mktemp("home")
 
 
+@pytest.fixture(scope="package")
+def server_port():
+    """Each file's server takes the same port in turn, because the browser keeps its compiled scripts by address."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 @pytest.fixture(scope="module")
-def owner_link(server_home, forking):
-    with running_server({"LANEWORK_HOME": str(server_home), "CUDA_VISIBLE_DEVICES": "", **forking}) as link:
+def owner_link(server_home, server_port, forking):
+    environment = {"LANEWORK_HOME": str(server_home), "CUDA_VISIBLE_DEVICES": "", **forking}
+    with running_server(environment, port=server_port) as link:
         yield link
 
 
@@ -58,7 +67,7 @@ def url(owner_link):
     return urljoin(owner_link, "/")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def idle_pages(browser):
     """A new page takes seconds to compile Streamlit and Plotly, so tests reuse pages, with their cookies cleared."""
     return []

@@ -29,7 +29,9 @@ def browser(chromium):
     """A browser in which every name under .test is this machine, and which blocks third-party cookies."""
     flags = [flag.replace("=MAP *", "=MAP *.test 127.0.0.1, MAP *") for flag in FLAGS]
     flags += ["--ignore-certificate-errors", "--test-third-party-cookie-phaseout"]
-    return chromium.launch(executable_path=shutil.which("chromium-headless-shell") or chromium_path(), args=flags)
+    executable = shutil.which("chromium-headless-shell") or chromium_path()
+    with chromium.launch(executable_path=executable, args=flags) as browser:
+        yield browser
 
 
 @pytest.fixture

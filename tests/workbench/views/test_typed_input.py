@@ -20,8 +20,9 @@ def type_at_top(page, text):
     page.keyboard.insert_text(f"{text}\n")
 
 
-def is_saved(home, text):
-    return any(text in path.read_text() for path in home.glob("drafts/*/*.json"))
+def drafts_with(home, text):
+    """Return the ids of the saved drafts that contain `text`."""
+    return [path.stem for path in home.glob("drafts/*/*.json") if text in path.read_text()]
 
 
 def test_each_tab_keeps_its_text_across_a_restart(page, home, forking):
@@ -32,8 +33,8 @@ def test_each_tab_keeps_its_text_across_a_restart(page, home, forking):
         for text, tab in tabs.items():
             visit(tab, urljoin(link, "/caffe"))
             type_at_top(tab, text)
-            until(lambda text=text: is_saved(home, text))
-        page.wait_for_url("**draft=*")
+            until(lambda text=text: drafts_with(home, text))
+            tab.wait_for_url(f"**draft={drafts_with(home, text)[0]}")  # That is how a new server knows the tab's draft.
     for tab in tabs.values():
         expect(tab.get_by_label("Stages", exact=True)).to_be_disabled()  # The tab has noticed that the server is gone.
     tabs["# second tab"].keyboard.insert_text("# while down\n")
@@ -42,9 +43,9 @@ def test_each_tab_keeps_its_text_across_a_restart(page, home, forking):
         assert link_after == link
         for tab in tabs.values():
             expect(tab.get_by_label("Stages", exact=True).first).to_be_enabled()  # The tab has reconnected.
-        until(lambda: is_saved(home, "# while down"))
+        until(lambda: drafts_with(home, "# while down"))
         type_at_top(page, "# after")
-        until(lambda: is_saved(home, "# after"))
+        until(lambda: drafts_with(home, "# after"))
         expected[0] = "# after\n" + expected[0]
         assert [text_in_editor(tab) for tab in tabs.values()] == expected
         page.reload()
