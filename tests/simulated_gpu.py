@@ -98,6 +98,8 @@ def assert_fuses(model, device, schedule="branch-parallel", *, replay=True, **se
 def _run_simulated(module, name, arguments):
     from torch._inductor.runtime import triton_helpers
 
+    from lanework.engine.kernels.optimizers import updates_triton
+
     test = getattr(importlib.import_module(module), name).__wrapped__
     with (
         pretending_a_gpu(),
@@ -110,6 +112,8 @@ def _run_simulated(module, name, arguments):
         patch.object(fused_tape, "intercepting_inductor", _intercepting_on_cpu),
         patch.object(torch.cuda, "current_stream", lambda: SimpleNamespace(cuda_stream=0)),
         patch.multiple(triton_helpers, set_driver_to_gpu=lambda: None, libdevice=_Libdevice()),
+        # The interpreter can index a tuple. The chain of selections that a GPU needs is in the kernels' own tests.
+        patch.object(updates_triton, "_picked", lambda values, slot: values[slot.handle.data.item()]),
     ):
         test(**arguments)
 

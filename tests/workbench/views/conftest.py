@@ -1,8 +1,7 @@
-"""Fixtures for browser tests. Each test file gets its own server, and all share one Chromium."""
+"""Fixtures for browser tests. They share one Chromium and one local server."""
 
 import os
 import shutil
-import socket
 from pathlib import Path
 from urllib.parse import urljoin, urlsplit
 
@@ -42,28 +41,26 @@ def whole_browser(chromium):
         yield browser
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def server_home(tmp_path_factory):
     return tmp_path_factory.mktemp("home")
 
 
 @pytest.fixture(scope="package")
-def server_port():
-    """Each file's server takes the same port in turn, because the browser keeps its compiled scripts by address."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-@pytest.fixture(scope="module")
-def owner_link(server_home, server_port, forking):
-    environment = {"LANEWORK_HOME": str(server_home), "CUDA_VISIBLE_DEVICES": "", **forking}
-    with running_server(environment, port=server_port) as link:
+def owner_link(server_home, forking):
+    with running_server({"LANEWORK_HOME": str(server_home), "CUDA_VISIBLE_DEVICES": "", **forking}) as link:
         yield link
 
 
 @pytest.fixture(scope="module")
-def url(owner_link):
-    """The local server's address, with no token. Pages from `new_page` have already opened the owner's link."""
+def url(owner_link, server_home):
+    """The local server's address, with no token. Pages from `new_page` have already opened the owner's link.
+
+    Each test file starts with none of the files that an earlier one saved.
+    """
+    for folder in ("runs", "drafts", "tickets"):
+        for path in (server_home / folder).rglob("*.json*"):
+            path.unlink()
     return urljoin(owner_link, "/")
 
 

@@ -21,10 +21,15 @@ SMALL = "recorded-branchy-depth-1-branches-3-b512"
 
 
 @pytest.fixture(scope="module")
-def url(server_home, server_port, forking):
+def server_home(tmp_path_factory):
+    return tmp_path_factory.mktemp("class")
+
+
+@pytest.fixture(scope="module")
+def url(server_home, forking):
     tokens = {"LANEWORK_TOKEN": "class", "LANEWORK_LECTURER_TOKEN": "lecturer"}
     environment = {"LANEWORK_HOME": str(server_home), "CUDA_VISIBLE_DEVICES": "", **tokens, **forking}
-    with running_server(environment, "--host", "127.0.0.1", port=server_port) as link:
+    with running_server(environment, "--host", "127.0.0.1") as link:
         yield link.partition("?")[0]
 
 
