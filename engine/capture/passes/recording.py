@@ -98,6 +98,8 @@ class PassRecording:
         self._on_irregular = on_irregular
         self._around_backward = around_backward
         self._repeatable: RepeatableForward | None = None
+        self._made: Tensors = {}
+        self._late_hooks: LateHooks  # The forward pass sets it.
         self._stored_count = len(specialization.stored)
         self._backward_passes = 0
         self._recording_s = 0.0

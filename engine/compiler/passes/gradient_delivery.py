@@ -47,6 +47,7 @@ class GradientDelivery:
         self.keys = [gradient.key for gradient in self._gradients]
         self._can_move = tape.device.type == "cpu"  # A storage that has moved to shared memory is no longer the buffer.
         self._buffer_storages = [gradient.buffer.storage for gradient in self._gradients]
+        self._use_counts_when_free: list[int] | None = None
         self._note_tensors()
 
     def around(self, backward: Callable[[], Tensors]) -> tuple[Tensors, list[Tensor]]:
@@ -77,7 +78,7 @@ class GradientDelivery:
     def _note_tensors(self) -> None:
         self._tensors = [gradient.tensor for gradient in self._gradients]
         self._lent_storages = list(map(Tensor.untyped_storage, self._tensors))
-        self._use_counts_when_free: list[int] | None = None
+        self._use_counts_when_free = None
 
     def _move_accumulated(self, in_use: list[_StaticGradient]) -> list[_StaticGradient]:
         """Move each `.grad` that is a buffer's only user, and return the gradients whose buffers are still in use."""
