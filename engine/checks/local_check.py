@@ -1,7 +1,7 @@
 """The local check, for kernels that round differently from eager PyTorch's.
 
 End to end, a deep network magnifies one rounding error until any gradient would pass. So the tape runs with a probe on
-each input of a convolution, a matrix product, attention or a top-k selection:
+each input of a convolution, a matrix product, attention or a selection such as top-k:
 
     eager's tape    conv ─ norm ─ add ─ ReLU ─●─ conv ─ ···     ① keep the value at each probe
                                               │
@@ -30,6 +30,7 @@ from ..runtime.chunks import chunks_of
 from ..runtime.host_copies import HostCopy
 from ..runtime.step import Step
 from ..tape.effects import accesses, operation_graph
+from ..tape.selections import selected_from
 from ..tape.tape import LOSS_KEY, Key, Operation, Tape, Tensors, View, map_leaves
 from ..tape.work import CONVOLUTIONS, MATRIX_PRODUCTS
 from .digests import Digest, Digests, digest_of
@@ -213,6 +214,7 @@ class LocalCheck:
 def _run_with_probes(tape: Tape, on_probe: _OnProbe, perturb: _Perturb | None) -> Tensors:
     buffers = Buffers(tape)
     probed: dict[int, set[View]] = defaultdict(set)  # By buffer, the views probed since it was last written.
+    exact_buffers = _exact_buffers(tape) if perturb else set()
     for launch in one_lane(operation_graph(tape)).launches:
         operation = tape.operations[launch.operation]
         buffers.free(launch.frees)
@@ -226,13 +228,24 @@ def _run_with_probes(tape: Tape, on_probe: _OnProbe, perturb: _Perturb | None) -
             if access.writes:
                 probed.pop(access.buffer, None)
         for view in filter(None, operation.results):
-            if perturb and view.buffer in operation.allocates and _can_overwrite(view):
+            if perturb and view.buffer in set(operation.allocates) - exact_buffers and _can_overwrite(view):
                 if operation.operator is _CONVOLUTION and view.dtype == torch.float32:
                     perturb(buffers.tensor(view), _with_perturbed_weight(operation, buffers, perturb))
                 else:
                     result = buffers.tensor(view)
                     perturb(result, _unrounded(operation, buffers, result), _size_of_sum(operation, view, buffers))
     return buffers.take_outputs()
+
+
+def _exact_buffers(tape: Tape) -> set[int]:
+    """Return the buffers that must not be perturbed, or a maximum's backward pass would find no input equal to it."""
+    compared = {view.buffer for operation in tape.operations if operation.kind == "eq" for view in operation.views()}
+    return {
+        buffer
+        for operation in tape.operations
+        for buffer in operation.allocates
+        if selected_from(operation) or (operation.origin.phase == "backward" and buffer in compared)
+    }
 
 
 def _with_perturbed_weight(convolution: Operation, buffers: Buffers, perturb: _Perturb) -> Tensor:
@@ -289,12 +302,10 @@ def _probed_inputs(operation: Operation) -> list[View]:
         inputs = operation.argument("gradient"), operation.argument("source")
     elif "scaled_dot_product" in operation.kind:
         inputs = tuple(map(operation.argument, _ATTENTION_INPUTS))
-    elif operation.kind == "topk":  # In a near tie, one rounding error would send a token to another expert.
-        inputs = operation.args[:1]
     elif operation.kind == "_grouped_mm":
         inputs = operation.args[:2]
-    else:
-        return []
+    else:  # In a near tie, one rounding error would send a token to another expert, or a gradient to another pixel.
+        inputs = tuple(selected_from(operation))
     return [view for view in inputs if isinstance(view, View) and _can_overwrite(view)]
 
 

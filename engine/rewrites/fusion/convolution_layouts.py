@@ -28,6 +28,7 @@ from ...tape.tape import Operation, Origin, View
 from ...tape.work import CONVOLUTIONS
 from .graph_as_tape import GraphAsTape, is_inplace_view, is_view
 from .graph_rewrites import insert_before
+from .selections import KEEP_UNFUSED
 
 _aten = torch.ops.aten
 # With the pointwise operators, the parts of the names of those that work on images in either layout.
@@ -88,7 +89,11 @@ def _connected_to_convolutions(described: GraphAsTape, flow: Flow, aliases: dict
     candidates: dict[int, View] = {}
     for buffer, nodes in aliases.items():
         whole = described.views[nodes[0]]
-        if _has_two_formats(whole) and _meta(whole).is_contiguous() and not flow.outlives_step(whole):
+        # An operator that stays PyTorch's gives the recorded layout only if its inputs have theirs.
+        is_fixed = flow.outlives_step(whole) or any(
+            described.nodes[user[0]].meta.get(KEEP_UNFUSED) for user in flow.users(whole)
+        )
+        if _has_two_formats(whole) and _meta(whole).is_contiguous() and not is_fixed:
             candidates[buffer] = whole
 
     links: nx.Graph[int] = nx.Graph()

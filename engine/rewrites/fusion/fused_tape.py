@@ -23,13 +23,14 @@ from . import graph_rewrites
 from .allocations import allocate_late
 from .convolution_layouts import choose_convolution_layouts
 from .fx_graph import trace_graph
-from .graph_kernels import use_own_kernels
+from .graph_kernels import hide_marked_nodes, use_own_kernels
 from .group_norm import decompose_group_norm_backward
 from .inductor_options import options_for
 from .opaque_ops import unwrap_opaque_ops
 from .process_state import compiling
 from .random_order import pin_draws
 from .recorded_layouts import pin_layouts
+from .selections import protect_selections
 from .stages import CompiledStage, Stages
 
 # A fused kernel is attributed to its node that matches the earliest of these patterns.
@@ -93,10 +94,13 @@ def _compile_stage(model: nn.Module, device: torch.device, function: Callable[[]
     with tracker.following():
         traced = trace_graph(function, tracker, device)
     graph = traced.module.graph
+    protect_selections(graph, traced.origins, device)
     choose_convolution_layouts(graph, traced.origins, device)
     decompose_group_norm_backward(graph)
     if availability.supports_device(device):
         use_own_kernels(graph, traced.origins, device)
+    else:
+        hide_marked_nodes(graph, traced.origins, device)
     graph_rewrites.read_back_from_concatenations(graph)
     graph_rewrites.sum_into_small_tables(graph, traced.origins)
     graph_rewrites.scatter_into_sums(graph, traced.origins)

@@ -54,8 +54,9 @@ class GraphAsTape:
             return args[0][args[1]]  # type: ignore[index]
         value = node.meta.get("val")
         if isinstance(node.target, Operator):
-            if is_view(node) or is_inplace_view(node):
-                return node.target(args[0].detach(), *args[1:], **kwargs)  # type: ignore[union-attr]
+            # The conjugate of a Python number is a view of no tensor.
+            if (is_view(node) or is_inplace_view(node)) and isinstance(args[0], Tensor):
+                return node.target(args[0].detach(), *args[1:], **kwargs)
             written = declared_writes(node.target) & {"self", "out"}
             if written and isinstance(value, Tensor):
                 named = dict(zip(parameter_names(node.target), args, strict=False)) | kwargs

@@ -15,6 +15,7 @@ from ...kernels.rule import apply_rules
 from ...tape.tape import Operation, Origin, View, leaves
 from .graph_as_tape import GraphAsTape
 from .graph_editor import GraphEditor
+from .selections import KEEP_UNFUSED
 
 _MAX_ROTARY_TABLE_ELEMENTS = 2**20
 _MAX_STEPS_TO_BROADCAST = 4  # A table may first be scaled, cast and repeated.
@@ -25,19 +26,32 @@ def use_own_kernels(graph: fx.Graph, origins: dict[str, Origin], device: torch.d
     described = GraphAsTape(graph, origins, device)
     flow = Flow(described.tape)
     apply_rules(registry.BEFORE_INDUCTOR, flow, correct_bugs=True)
+    _copy_edits(graph, origins, described, flow, hidden=set(_to_hide_from_inductor(flow)))
 
-    hidden = set(_to_hide_from_inductor(flow))
+
+def hide_marked_nodes(graph: fx.Graph, origins: dict[str, Origin], device: torch.device) -> None:
+    """Make opaque ops of the nodes that must stay unfused. `use_own_kernels` does that too."""
+    if any(node.meta.get(KEEP_UNFUSED) for node in graph.nodes):
+        described = GraphAsTape(graph, origins, device)
+        _copy_edits(graph, origins, described, Flow(described.tape), hidden=set())
+
+
+def _copy_edits(
+    graph: fx.Graph, origins: dict[str, Origin], described: GraphAsTape, flow: Flow, hidden: set[Position]
+) -> None:
+    """Edit the graph as `flow` was edited, and make opaque ops of the `hidden` operations and the marked nodes."""
     unchanged: set[int] = set()
     replacements: dict[int, list[Operation]] = defaultdict(list)
     for position in flow.positions():
         index = position[0]
-        must_hide = position in hidden and _is_on_device(described.nodes[index], device)
+        node = described.nodes[index]
+        must_hide = (position in hidden or node.meta.get(KEEP_UNFUSED)) and _is_on_device(node, flow.device)
         if flow[position] is described.tape.operations[index] and not must_hide:
             unchanged.add(index)
         else:
             replacements[index].append(flow[position])
     edits = {node: replacements[index] for index, node in enumerate(described.nodes) if index not in unchanged}
-    GraphEditor(graph, described.views, origins, device).apply(edits)
+    GraphEditor(graph, described.views, origins, flow.device).apply(edits)
 
 
 def _to_hide_from_inductor(flow: Flow) -> Iterator[Position]:

@@ -325,14 +325,14 @@ def test_a_step_with_complex_numbers_is_fused(device):
         model = layers(device)
 
         def loss(x, y):
-            spectrum = torch.fft.fft(model[1](model[0](x)))
+            spectrum = torch.fft.fft(model[1](model[0](x))) * 0.5j
             return functional.cross_entropy(model[2]((spectrum * spectrum.conj()).real.tanh()), y)
 
         return Loop(device, model, loss)
 
     actual, _, step = train(make, device, 5, **OPTIONS)
     torch.testing.assert_close(actual, train(make, device, 5)[0], rtol=1e-4, atol=1e-5)
-    assert step.schedule == "branch-parallel+fused", step.explain()
+    assert step.schedule == "branch-parallel+fused" and "unfused" not in step.explain(), step.explain()
 
 
 @pytest.mark.parametrize(
