@@ -121,17 +121,23 @@ def _fma_with_one_rounding(builder, x, y, z):
 
 
 def _launch_one_at_a_time():
-    """The interpreter keeps the running program's id in a global, so two lanes must not be inside it at once."""
-    from triton.runtime.interpreter import GridExecutor
+    """The interpreter keeps the running program's id in a global, so two lanes must not be inside it at once.
 
-    launch = GridExecutor.__call__
-    lock = threading.Lock()
+    It parses a kernel before the first launch, and Python 3.11 can fail if two threads parse at once.
+    """
+    from triton.runtime.interpreter import GridExecutor, InterpretedFunction
 
-    def locked_launch(*args, **kwargs):
-        with lock, without_profiler():
-            return launch(*args, **kwargs)
+    lock = threading.RLock()
 
-    GridExecutor.__call__ = locked_launch
+    def locked(method):
+        def call(*args, **kwargs):
+            with lock, without_profiler():
+                return method(*args, **kwargs)
+
+        return call
+
+    GridExecutor.__call__ = locked(GridExecutor.__call__)
+    InterpretedFunction.rewrite = locked(InterpretedFunction.rewrite)
 
 
 def _speed_up():
