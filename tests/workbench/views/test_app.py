@@ -7,7 +7,7 @@ from importlib.resources import files
 import pytest
 from streamlit.testing.v1 import AppTest
 
-from lanework.engine import Settings, save_run
+from lanework.engine import Settings, load_run, save_run
 from lanework.engine.runs import folders
 from lanework.workbench import store
 from lanework.workbench.server.gpus import gpu_names
@@ -124,10 +124,13 @@ def test_failures_can_be_told_apart_and_fold_away_after_a_success(monkeypatch):
     assert ["batch 32" in error.value for error in app.error] == [True]
 
 
-def test_with_a_gpu_one_click_runs_a_prediction_and_shows_the_two_side_by_side(forked, monkeypatch, tmp_path):
+def test_with_a_gpu_one_click_runs_a_prediction_and_shows_the_two_side_by_side(device, forked, monkeypatch, tmp_path):
     monkeypatch.setattr(Board, "keep_a_worker_ready", lambda board: None)
-    for module in (compare, new_run):
-        monkeypatch.setattr(module, "gpu_names", lambda: ["NVIDIA H200"])
+    gpu_names.cache_clear()
+    if device == "cpu":
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        for module in (compare, new_run):
+            monkeypatch.setattr(module, "gpu_names", lambda: ["NVIDIA H200"])
     pressed, shown = ["next"], []  # AppTest can neither read a view nor press its buttons.
     monkeypatch.setattr(display, "show", lambda html, **_: shown.append(html) or (pressed.pop() if pressed else None))
     run = predicted("lenet", ("branch-parallel",), batch=4, steps=2)
@@ -140,6 +143,7 @@ def test_with_a_gpu_one_click_runs_a_prediction_and_shows_the_two_side_by_side(f
     ticket = board().find(app.session_state["watched"])
     assert ticket.settings == run.settings
     until(lambda: not ticket.active)
+    assert load_run(ticket.path).device.type == device
     app.run()
     assert "A predicted step (ms)" in shown[-1] and not app.exception
     app.toggle(key="url beside").set_value(False).run()
