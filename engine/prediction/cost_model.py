@@ -32,6 +32,7 @@ class OperationCost:
     kernels: float  # The expected number of kernels, which need not be whole.
     workspace_bytes: int  # Memory that it allocates and frees again, such as cuDNN's workspace.
     familiar: bool  # False if it is unlike any operation that the model was fitted on.
+    is_erratic: bool  # True for a 16-bit convolution whose channel counts are not multiples of 8.
 
     def describe(self, node: OperationNode) -> OperationNode:
         """Return the operation's node, with the fields that a measured Run takes from its timeline."""
@@ -65,6 +66,7 @@ def signature_costs(signatures: Sequence[OperationSignature], model: FittedCostM
             kernels=kernels,
             workspace_bytes=int(predicted.workspace_bytes[rows].max()) + copied_bytes(signature),
             familiar=has_fitted_dtypes and all(inputs.classes[1] in model.header.classes for inputs in own),
+            is_erratic=any(inputs.is_erratic for inputs in own),
         )
         costs.append(cost)
     return costs

@@ -29,6 +29,7 @@ _MAX_TENSORS_PER_LAUNCH = (110, 64, 48, 36, 30)  # By the number of lists.
 _L2_BYTES = 60 * 2**20
 _TILE = 128
 _VECTOR_BYTES = 16  # The widest load, which the fast kernels of cuBLAS and cuDNN need.
+_MAX_IMAGE_CHANNELS = 4  # Every fitted CNN has such a convolution, and cuDNN has kernels for them.
 _MAX_UNSORTED_INDICES = 3072
 _MAX_PERSISTENT_HIDDEN_SIZE = 128  # Up to about this size, cuDNN runs all of a layer's time steps in one kernel.
 _MAX_UNSPLIT_DEPTH = 2048  # The libraries split a longer sum among several blocks.
@@ -55,6 +56,7 @@ class CostInputs:
     terms: CostTerms
     features: tuple[float, ...]
     floor_us: float = 0.0  # It cannot be faster than this, whatever the fit says of a size that it has not seen.
+    is_erratic: bool = False  # The library is several times slower for scattered shapes among its like.
 
     @property
     def group(self) -> str:
@@ -139,10 +141,14 @@ def _convolution_inputs(signature: OperationSignature) -> CostInputs:
     )
     name = f"{style} {direction}, {8 * weight.itemsize}-bit"
     variant = "channels-last" if is_channels_last else "channels-first"
-    if _alignment(images.sizes[1], output.sizes[1]) * weight.itemsize < _VECTOR_BYTES:
+    channels = images.sizes[1], output.sizes[1]
+    is_unaligned = _alignment(*channels) * weight.itemsize < _VECTOR_BYTES
+    if is_unaligned:
         variant += ", unaligned"
     classes = "convolution", name, f"{name}, {variant}"
-    return CostInputs(classes, _tiled_terms(memory_us, compute_us, groups, rows, columns, depth), features)
+    terms = _tiled_terms(memory_us, compute_us, groups, rows, columns, depth)
+    is_erratic = is_unaligned and weight.itemsize == 2 and style != "depthwise" and min(channels) > _MAX_IMAGE_CHANNELS
+    return CostInputs(classes, terms, features, is_erratic=is_erratic)
 
 
 def _channel_features(inputs: int, outputs: int, itemsize: int) -> tuple[float, ...]:

@@ -48,12 +48,14 @@ class SchedulePredictor:
         self._costed_tape = cache(self._rewrite_and_cost)
 
     def unfamiliar_us(self) -> dict[str, float]:
-        """Return serial's time in operations unlike any that the cost model was fitted on, by their name."""
+        """Return serial's time in operations that the cost model cannot predict well, by their name."""
         serial = self._costed_tape(1, ())
         times_us: dict[str, float] = defaultdict(float)
         for node, cost in zip(serial.nodes, serial.costs, strict=True):
             if not cost.familiar:
                 times_us[node.name] += node.cost_us
+            elif cost.is_erratic:
+                times_us["16-bit convolutions whose channel counts are not multiples of 8"] += node.cost_us
         return times_us
 
     def predict(self, schedule: str, settings: Settings) -> ScheduleResult:

@@ -445,7 +445,7 @@ class PredictionFacts(Record):
     step_time_error: ErrorRange
     peak_memory_error: ErrorRange
     held_out_networks: NonNegativeInt
-    unfamiliar_share: NonNegativeFloat  # Of serial's time, in operations unlike any that the cost model was fitted on.
+    unfamiliar_share: NonNegativeFloat  # Of serial's time, in operations that the cost model cannot predict well.
     unfamiliar_operations: tuple[str, ...] = ()  # Their names, the costliest first.
 
 

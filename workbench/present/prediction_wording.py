@@ -34,8 +34,8 @@ def unfamiliar_warning(run: RunHeader) -> str:
     names = in_prose(facts.unfamiliar_operations[:_MAX_OPERATIONS_NAMED])
     examples = f", such as {names}" if names else ""
     return (
-        f"{facts.unfamiliar_share:.0%} of the predicted time is in operations unlike any that the cost model has "
-        f"seen{examples}. The error may be much larger than usual."
+        f"{facts.unfamiliar_share:.0%} of the predicted time is in operations that the cost model cannot predict "
+        f"well{examples}. The error may be much larger than usual."
     )
 
 

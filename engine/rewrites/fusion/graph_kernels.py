@@ -26,26 +26,26 @@ def use_own_kernels(graph: fx.Graph, origins: dict[str, Origin], device: torch.d
     described = GraphAsTape(graph, origins, device)
     flow = Flow(described.tape)
     apply_rules(registry.BEFORE_INDUCTOR, flow, correct_bugs=True)
-    _copy_edits(graph, origins, described, flow, hidden=set(_to_hide_from_inductor(flow)))
+    for position in _to_hide_from_inductor(flow):
+        described.nodes[position[0]].meta[KEEP_UNFUSED] = True
+    _copy_edits(graph, origins, described, flow)
 
 
 def hide_marked_nodes(graph: fx.Graph, origins: dict[str, Origin], device: torch.device) -> None:
     """Make opaque ops of the nodes that must stay unfused. `use_own_kernels` does that too."""
     if any(node.meta.get(KEEP_UNFUSED) for node in graph.nodes):
         described = GraphAsTape(graph, origins, device)
-        _copy_edits(graph, origins, described, Flow(described.tape), hidden=set())
+        _copy_edits(graph, origins, described, Flow(described.tape))
 
 
-def _copy_edits(
-    graph: fx.Graph, origins: dict[str, Origin], described: GraphAsTape, flow: Flow, hidden: set[Position]
-) -> None:
-    """Edit the graph as `flow` was edited, and make opaque ops of the `hidden` operations and the marked nodes."""
+def _copy_edits(graph: fx.Graph, origins: dict[str, Origin], described: GraphAsTape, flow: Flow) -> None:
+    """Edit the graph as `flow` was edited, and make opaque ops of the marked nodes."""
     unchanged: set[int] = set()
     replacements: dict[int, list[Operation]] = defaultdict(list)
     for position in flow.positions():
         index = position[0]
         node = described.nodes[index]
-        must_hide = (position in hidden or node.meta.get(KEEP_UNFUSED)) and _is_on_device(node, flow.device)
+        must_hide = node.meta.get(KEEP_UNFUSED) and _is_on_device(node, flow.device)
         if flow[position] is described.tape.operations[index] and not must_hide:
             unchanged.add(index)
         else:

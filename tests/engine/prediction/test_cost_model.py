@@ -113,6 +113,23 @@ def test_unknown_operators_and_data_types_are_unfamiliar():
     assert [cost.familiar for cost in predict_costs(tape_of(relu, *own))] == [True] + [False] * len(names)
 
 
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "groups", "dtype", "is_erratic"),
+    [
+        (18, 18, 1, torch.bfloat16, True),
+        (64, 36, 1, torch.float16, True),
+        (16, 24, 1, torch.bfloat16, False),
+        (3, 64, 1, torch.bfloat16, False),
+        (18, 18, 18, torch.bfloat16, False),
+        (18, 18, 1, torch.float32, False),
+    ],
+)
+def test_16_bit_convolutions_with_unaligned_channels_are_erratic(inputs, outputs, groups, dtype, is_erratic):
+    images, weight = meta(8, inputs, 32, 32, dtype=dtype), meta(outputs, inputs // groups, 3, 3, dtype=dtype)
+    cost = cost_of(aten.convolution.default, images, weight, None, [1, 1], [1, 1], [1, 1], False, [0, 0], groups)
+    assert cost.is_erratic == is_erratic
+
+
 def test_a_whole_backward_pass_costs_as_much_as_its_split_parts():
     whole = tape_of(convolution_backward(input_is_channels_last=True))
     parts = predict_costs(split_weight_gradients(whole))

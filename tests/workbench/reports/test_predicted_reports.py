@@ -63,13 +63,13 @@ def test_every_report_is_labelled_and_claims_no_measurement(shape, capsys):
         assert not re.findall(
             r".{0,40}(?:[Mm]easure[dm]|95%. interval|within rounding|Last loss|NVML saw).{0,40}", text
         )
-        assert '"predicted":false' not in text and "unlike any" not in text, name
+        assert '"predicted":false' not in text and "cannot predict" not in text, name
 
 
 def test_every_report_warns_of_unfamiliar_operations(capsys):
     facts = changed(FACTS, unfamiliar_share=0.43, unfamiliar_operations=("fft", "sort"))
     for name, text in texts_of(changed(predicted(), predicted=facts), capsys).items():
-        assert "43% of the predicted time is in operations unlike any" in text and "fft and sort" in text, name
+        assert "43% of the predicted time is in operations that the cost" in text and "fft and sort" in text, name
 
 
 def test_tables_and_file_names_tell_a_prediction_from_a_measurement():
