@@ -158,7 +158,7 @@ class RandomDraws:
         if state in history.positions:
             saved_position = history.positions[state]
             self._rewinds.append(_Rewind(history.generator, len(self._operations), saved_position))
-        else:
+        elif if_seeded.lines or not self.graph_breaks:  # `torch.manual_seed` seeds the unused generators too.
             self.graph_breaks.append(if_seeded)
         self._note_state(history)
 

@@ -9,6 +9,7 @@ The last kind shows because the generators have moved between two recorded draws
 
 import random
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
@@ -73,7 +74,7 @@ class DrawRecorder(Protocol):
 
 class PythonDraws:
     def __init__(self, recorder: DrawRecorder) -> None:
-        self._recorder = recorder
+        self._recorder = weakref.proxy(recorder)  # A cycle would keep the recorded call's tensors alive.
         self.missed_at: tuple[SourceLine, ...] = ()  # Of the first draw that was not recorded, if it was intercepted.
         self._has_missed = False
         self.resume()

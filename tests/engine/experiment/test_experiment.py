@@ -135,8 +135,8 @@ def test_running_out_of_memory_keeps_the_other_schedules(device, monkeypatch):
 
 
 def test_mini_inception_learns_the_digits_under_each_schedule(device):
-    shape = (3, 8, 8) if device == "cpu" else None  # The digits' own size keeps CI short.
-    settings = Settings.parse(network="mini-inception", steps=150, input_shape=shape, device=device, profile=False)
+    shape, steps = ((3, 8, 8), 150) if device == "cpu" else (None, 300)  # The digits' own size keeps CI short.
+    settings = Settings.parse(network="mini-inception", steps=steps, input_shape=shape, device=device, profile=False)
     run = run_experiment(load_workload(settings), settings)
     assert run.status == "complete", run.error
     assert len(run.results) == 4 and min(result.accuracy for result in run.results) >= 0.95

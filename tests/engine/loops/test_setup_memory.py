@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from lanework.engine import Settings, Workload, accelerate, run_experiment
+from lanework.engine import Settings, Workload, accelerate, accelerate_module, run_experiment
 from lanework.engine.capture import recorder
 from lanework.engine.capture.program import Program
 from lanework.engine.device.torch_private import StorageWeakRef
@@ -61,6 +61,28 @@ def test_zero_grad_frees_the_last_gradients_in_a_recorded_call(device, monkeypat
         last = StorageWeakRef(model[0].weight.grad.untyped_storage())
         fast(x)
     assert freed == [True, True]
+
+
+@pytest.mark.parametrize("whole_step", [True, False])
+def test_setting_up_leaves_no_tensor_for_the_garbage_collector(device, whole_step):
+    model = mlp(8, 2, device)
+    step, optimizer = make_step(model)
+    if whole_step:
+        step = accelerate(step, optimizer=optimizer, schedule="serial")
+    else:
+        accelerate_module(model, optimizer, schedule="serial")
+    step(x := torch.randn(4, 8, device=device))  # The first call imports libraries, which make garbage too.
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        for _ in range(8):
+            step(x)
+        gc.collect()
+        kinds = set(map(type, gc.garbage))
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert not kinds & {torch.Tensor, torch.UntypedStorage}
 
 
 def test_the_call_that_sets_up_leaves_its_own_gradients(device, without_tf32):
