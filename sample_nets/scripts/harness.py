@@ -3,6 +3,8 @@
 With `--paced`, a script stops at the end of each stage until it gets a line on standard input:
 
     build ─▶ stop ─▶ warm-up steps ─▶ stop ─▶ timed blocks of steps ─▶ report
+
+It then takes at least `--steps` steps.
 """
 
 import argparse
@@ -40,6 +42,7 @@ class Harness:
         self.on_gpu = torch.cuda.is_available()
         self.device = "cuda" if self.on_gpu else "cpu"
         self._is_paced: bool = flags.paced
+        self._min_paced_steps: int = flags.steps
         self._warm_up_steps = warm_up_steps
         self._block_steps = block_steps
         self._steps_begun = 0
@@ -76,7 +79,8 @@ class Harness:
             self._end_stage(steps=taken, total_s=self._lap_s())
         elif taken > self._warm_up_steps and (taken - self._warm_up_steps) % self._block_steps == 0:
             self._blocks_s.append(self._lap_s())
-            if len(self._blocks_s) >= _MIN_BLOCKS and sum(self._blocks_s) >= _MIN_TIMED_S:
+            is_long_enough = taken >= self._min_paced_steps
+            if len(self._blocks_s) >= _MIN_BLOCKS and sum(self._blocks_s) >= _MIN_TIMED_S and is_long_enough:
                 self._end_stage(
                     step_ms=1e3 * float(np.median(self._blocks_s)) / self._block_steps,
                     allocated_bytes=torch.cuda.max_memory_allocated(),

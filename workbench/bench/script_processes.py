@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
@@ -15,9 +16,11 @@ SCRIPTS_FOLDER = Path(str(files("lanework.sample_nets"))) / "scripts"
 AS_WRITTEN = "python"
 TRAIN = "train"
 TRAIN_FUSED = "train --fuse"
+PROFILE = "profile"
 COMPILE_MODES = ("default", "reduce-overhead")
 
 _STAGE_MARK = "@stage"
+_PROFILED_STEPS = 400  # More than `profile` ever takes.
 
 
 class PacedScript:
@@ -27,6 +30,7 @@ class PacedScript:
         self.script = script
         self.method = method
         self.log = log
+        self.run_file = log.with_suffix(".json.gz")  # Where `profile` writes its Run.
         self.figures: dict[str, float] = {}
         command = [str(SCRIPTS_FOLDER / f"{script}.py"), "--paced"]
         environment = {**os.environ, **environment}
@@ -36,6 +40,9 @@ class PacedScript:
             environment["CUDA_VISIBLE_DEVICES"] = ""
         if method in COMPILE_MODES:
             command += ["--compile", method]
+        elif method == PROFILE:
+            flags = ["--schedules", "serial", "--out", str(self.run_file)]
+            command = ["-m", "lanework.workbench", PROFILE, *flags, *command, "--steps", str(_PROFILED_STEPS)]
         elif method != AS_WRITTEN:
             command = ["-m", "lanework.workbench", *method.split(), *command]
         pipe = subprocess.PIPE
@@ -59,10 +66,24 @@ class PacedScript:
             os.write(self._process.stdin.fileno(), b"\n")
         self.wait_for_stage()
 
+    def suspend_at_first_step(self) -> None:
+        """`profile` gives a script no standard input, so there it does not wait by itself."""
+        self.wait_for_stage()
+        self._signal_children(psutil.Process.suspend)
+
+    def resume_to_end(self) -> None:
+        self._signal_children(psutil.Process.resume)
+        assert self._process.stdout
+        with self.log.open("a", encoding="utf-8") as log:
+            log.writelines(self._process.stdout)
+
     def kill(self) -> None:
         """End the script and the processes that it started, if they are still running."""
-        with suppress(psutil.NoSuchProcess):
-            for child in psutil.Process(self._process.pid).children(recursive=True):
-                child.kill()
+        self._signal_children(psutil.Process.kill)
         self._process.kill()
         self._process.wait()
+
+    def _signal_children(self, send: Callable[[psutil.Process], None]) -> None:
+        with suppress(psutil.NoSuchProcess):
+            for child in psutil.Process(self._process.pid).children(recursive=True):
+                send(child)

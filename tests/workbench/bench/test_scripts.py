@@ -21,10 +21,12 @@ def test_set_up_is_repaid_when_the_total_times_meet(warm_up_s, step_ms, steps):
 
 def test_fusion_is_compared_with_the_better_mode_of_torch_compile(capsys):
     times_ms = {"train": 4.0, "train --fuse": 2.0, "default": 6.0, "reduce-overhead": 3.0}
-    print_script_results([PLAIN, *(replace(PLAIN, method=name, step_ms=value) for name, value in times_ms.items())])
+    others = [replace(PLAIN, method=name, step_ms=value, allocated_bytes=110) for name, value in times_ms.items()]
+    print_script_results([PLAIN, *others], predicted_ms={"vae": 3.0})
     printed = capsys.readouterr().out
     assert "train over python: geometric mean 2.50×" in printed
     assert "train --fuse over torch.compile: geometric mean 1.50×" in printed
+    assert "memory: geometric mean 1.10×" in printed and "median error 25%" in printed
 
 
 def test_a_script_is_timed_by_its_own_clock_and_a_missing_one_is_reported(tmp_path, capsys):
