@@ -5,7 +5,7 @@ Capturing costs as much as ten to a hundred eager calls. The first few captures 
 1. Expected savings. A shape that keeps coming back is expected to keep its share of the calls. One that has only been
    seen in a single run of calls, as a bucket of sorted lengths is, is expected to last as long again.
 2. Credit. All captures together may cost what replays have saved, plus a small share of the loop's time. This bounds
-   the loss whenever the expectation is wrong. Shapes that come back get a few dozen captures in advance.
+   the loss whenever the expectation is wrong. Common shapes, which repay soon, get a few dozen captures in advance.
 
 Each combination of random branches, as LayerDrop takes them, counts as a shape of its own. Most of those that come
 back do so by chance, so they get no captures in advance.
@@ -24,9 +24,11 @@ import torch
 from ..measure.stopwatch import Stopwatch
 
 _FREE_CAPTURES = 12
-_FREE_CAPTURES_OF_BUCKETS = 4
+_FREE_CAPTURES_OF_RARE_SHAPES = 4
+_RARE_SHARE = 0.005  # Of the calls.
 _ADVANCE_CAPTURES = 40
-_TIME_SHARE = 0.03
+_ADVANCE_CALLS = 1500  # Such a capture must be expected to repay within so many calls.
+_TIME_SHARE = 0.05
 _MIN_CALLS_AHEAD = 3000  # A loop is assumed to go on for so many calls, or for as many as it has made.
 _TIMED_REPLAYS = (2, 3, 4)  # The first launch of a CUDA graph is slow.
 _SHAPES_REMEMBERED = 4096
@@ -54,7 +56,7 @@ class CaptureBudget:
         self._capture_costs_s: deque[float] = deque(maxlen=9)
         self._started_s = time.perf_counter()
         self._spent_s = 0.0
-        self._free_s = 0.0  # What the first few captures cost. It is not charged.
+        self._shapes_seen_once = 0
         self._fastest_eager_s = math.inf
         self._replayed: list[_ShapeHistory] = []
         self._unread: deque[tuple[Stopwatch, _ShapeHistory, bool]] = deque()  # With whether it timed a replay.
@@ -78,6 +80,7 @@ class CaptureBudget:
         if history is not self._current:
             history.runs += 1
         history.calls += 1
+        self._shapes_seen_once += {1: 1, 2: -1}.get(history.calls, 0)
         self._current = history
         self._calls += 1
 
@@ -88,23 +91,21 @@ class CaptureBudget:
         if history.calls == 1:
             return False
         comes_back = history.runs > 1
+        # Among many rare random branches, some always come twice.
+        repeats = history.calls - (2 if history.is_random_branch else 1)
+        # Shapes that have come once stand for the calls that will go to new ones (the Good-Turing estimate).
+        share = repeats / self._calls * (1 - self._shapes_seen_once / self._calls)
         may_be_bucket = not comes_back and history.calls < self._calls
-        if self._captures < (
-            _FREE_CAPTURES_OF_BUCKETS if may_be_bucket or history.is_random_branch else _FREE_CAPTURES
-        ):
+        is_rare = may_be_bucket or history.is_random_branch or share < _RARE_SHARE
+        if self._captures < (_FREE_CAPTURES_OF_RARE_SHAPES if is_rare else _FREE_CAPTURES):
             return True
         self._read_stopwatches()
-        expected_calls: float = history.calls - 1
-        if history.is_random_branch:  # Among many rare ones, some always come twice.
-            expected_calls -= 1
-        if comes_back:
-            expected_calls *= max(_MIN_CALLS_AHEAD / self._calls, 1)
-        if expected_calls == 0:
-            return False
-        if self._replayed and expected_calls * self._saving_s(history) < median(self._capture_costs_s):
-            return False
-        is_advanced = comes_back and not history.is_random_branch and self._captures < _ADVANCE_CAPTURES
-        return is_advanced or self._credit_s() > 0
+        if not comes_back:
+            return self._would_repay(repeats) and self._credit_s() > 0
+        may_advance = not history.is_random_branch and self._captures < _ADVANCE_CAPTURES
+        if may_advance and self._would_repay(share * _ADVANCE_CALLS):
+            return True
+        return self._would_repay(share * max(_MIN_CALLS_AHEAD, self._calls)) and self._credit_s() > 0
 
     def replay_time_s(self) -> float:
         """Return about how long all replays of these shapes have taken."""
@@ -126,8 +127,6 @@ class CaptureBudget:
             self._spent_s += cost_s
             if self._capture_costs_s:
                 self._capture_costs_s[-1] += cost_s
-            if self._captures <= _FREE_CAPTURES_OF_BUCKETS:
-                self._free_s += cost_s
 
     @contextmanager
     def running_eagerly(self) -> Iterator[None]:
@@ -162,6 +161,10 @@ class CaptureBudget:
                 self._replayed.append(history)
             history.replay_s = min(history.replay_s, elapsed_s)
 
+    def _would_repay(self, replays: float) -> bool:
+        """Return whether so many replays of the current shapes would save what a capture costs."""
+        return replays > 0 and replays * self._saving_s(self._current) >= median(self._capture_costs_s)
+
     def _saving_s(self, history: _ShapeHistory) -> float:
         """Return what one replay saves. A time that was not measured for these shapes is taken from others."""
         if math.isinf(self._fastest_eager_s):
@@ -169,10 +172,10 @@ class CaptureBudget:
         eager_s = history.eager_s if math.isfinite(history.eager_s) else self._fastest_eager_s
         replay_s = history.replay_s
         if math.isinf(replay_s):
-            replay_s = median(other.replay_s for other in self._replayed)
+            replay_s = median(other.replay_s for other in self._replayed) if self._replayed else 0.0
         return max(eager_s - replay_s, 0.0)
 
     def _credit_s(self) -> float:
         saved_s = sum(history.replays * self._saving_s(history) for history in self._replayed)
         loop_s = time.perf_counter() - self._started_s - self._spent_s
-        return saved_s + _TIME_SHARE * loop_s - (self._spent_s - self._free_s)
+        return saved_s + _TIME_SHARE * loop_s - self._spent_s

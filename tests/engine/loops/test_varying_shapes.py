@@ -124,9 +124,10 @@ def test_further_shapes_share_their_gradients_and_working_memory():
 class Simulation:
     """Drives a CaptureBudget with a clock that advances by given costs."""
 
-    def __init__(self, monkeypatch, eager_s, replay_s, capture_s):
+    def __init__(self, monkeypatch, eager_s, replay_s, capture_s, first_capture_s=0.0):
         self.now = 0.0
         self.costs = eager_s, replay_s, capture_s
+        self.first_capture_s = first_capture_s or capture_s
         clock = type("Clock", (), {"perf_counter": staticmethod(lambda: self.now)})
         monkeypatch.setattr(capture_budget, "time", clock)
         monkeypatch.setattr(stopwatch, "time", clock)
@@ -141,8 +142,8 @@ class Simulation:
                 replayed += 1
                 block, cost_s = budget.replaying(), replay_s
             elif budget.allows_capture():
+                block, cost_s = budget.capturing(begins=True), capture_s if captured else self.first_capture_s
                 captured.add(shape)
-                block, cost_s = budget.capturing(begins=True), capture_s
             else:
                 block, cost_s = budget.running_eagerly(), eager_s
             with block:
@@ -176,3 +177,9 @@ PATTERNS = {
 def test_no_pattern_of_shapes_makes_a_long_loop_much_slower(monkeypatch, pattern, replay_s):
     _, relative_time = Simulation(monkeypatch, 0.035, replay_s, 0.6).run(PATTERNS[pattern]())
     assert relative_time < 1.06
+
+
+@pytest.mark.parametrize("shapes", [padded_lengths(2000, 1), random.Random(0).choices(range(1000), k=2000)])
+def test_rare_shapes_get_no_captures_in_advance(monkeypatch, shapes):
+    _, relative_time = Simulation(monkeypatch, 0.05, 0.006, 0.65, first_capture_s=7).run(shapes)
+    assert relative_time < 1.1
