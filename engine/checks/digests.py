@@ -9,7 +9,6 @@ whether the error is in one element, in a row or a column, or everywhere.
 
 import math
 from dataclasses import dataclass, replace
-from functools import cache
 
 import numpy as np
 import torch
@@ -17,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..device.streams import allocating_apart
-from ..runtime.chunks import chunk_elements, chunks_of
+from ..runtime.chunks import chunks_of
 from ..runtime.fingerprints import random_integers, row_hashes
 from ..runtime.host_copies import HOST
 from ..tape.tape import Key, Tensors
@@ -26,6 +25,8 @@ _MAX_KEPT_WHOLE = 2**14
 _SUM_COUNTS = (2039, 2053, 2063, 2069)  # Primes. One that divides no dimension spreads each column over all sums.
 _SIGN_OFFSETS = 2**16  # Each chunk takes its signs from another offset in one table.
 _MIN_RELATIVE_DISTANCE = 1e-17  # Tensors whose bits differ get at least this, even if the sketches round it away.
+
+_SIGNS: dict[torch.device, Tensor] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +94,7 @@ def _digest_in_chunks(tensor: Tensor, *, has_non_finite: bool = False) -> Digest
         values = values.double()
         norms.append(torch.linalg.vector_norm(values))
         offset = number % _SIGN_OFFSETS
-        sketch += values.mul_(_signs(tensor.device)[offset : offset + len(values)]).view(-1, sums).sum(0)
+        sketch += values.mul_(_signs(offset, len(values), tensor.device)).view(-1, sums).sum(0)
         del values  # Before the next chunk's temporaries are made.
     # One copy to the host, as each waits for the device.
     parts = [sketch, torch.stack(norms), *(part.view(torch.float64) for part in hashes)]
@@ -120,11 +121,13 @@ def _wide_dtype(tensor: Tensor) -> torch.dtype:
     return torch.float64 if tensor.dtype == torch.float64 else torch.float32
 
 
-@cache
-def _signs(device: torch.device) -> Tensor:
-    count = chunk_elements(device) + max(_SUM_COUNTS) + _SIGN_OFFSETS
-    with allocating_apart(device):
-        return random_integers(math.ceil(count / 8), device).view(torch.int8).bitwise_or_(1).sign_()
+def _signs(offset: int, count: int, device: torch.device) -> Tensor:
+    """Return part of one fixed sequence of 1 and -1. Only as much of it is kept as the largest chunk has needed."""
+    if len(_SIGNS.get(device, ())) < offset + count:
+        with allocating_apart(device):
+            words = random_integers(math.ceil((count + _SIGN_OFFSETS) / 8), device)
+            _SIGNS[device] = words.view(torch.int8).bitwise_or_(1).sign_()
+    return _SIGNS[device][offset : offset + count]
 
 
 def _norm(values: NDArray[np.float64]) -> float:

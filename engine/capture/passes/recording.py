@@ -287,6 +287,7 @@ class PassRecording:
             guards.watching_iterators() as advanced_iterators,
         ):
             gradients = call_step(partial(self._graph.differentiate, given, retain_graph=keeps_graph))
+        del given  # The check would otherwise hold a language model's largest tensor once more.
         try:
             runs_python = tracer.step_calls > step_calls
             call = self._describe(outcome, output_gradients, gradients, runs_python=runs_python)
