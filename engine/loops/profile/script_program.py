@@ -9,6 +9,7 @@ from ...capture.replayable import unsupported_operations
 from ...capture.segment_step import replay_modes
 from ...errors import GraphBreak, UnreplayableError
 from ...experiment.failures import MEASUREMENT_ERRORS, explain
+from ...runs.run import LOSS
 from .script_step import ScriptStep
 from .trial_replay import host_exchanges, with_fixed_shapes
 
@@ -45,7 +46,10 @@ def _prepare(step: ScriptStep, exact_updates: bool) -> PreparedReplay:
             step.start.restore()
             exchanges = host_exchanges(tape)
         step.start.restore()
-        reads = ClassifiedReads(speculations=step.reads.speculations, draws=step.reads.draws)
+        draws = step.reads.draws
+        if draws and all(operation.origin.layer == LOSS for operation in draws.tape.operations):
+            draws = None  # Outside the network they sample or augment the batch, and the batch is held fixed.
+        reads = ClassifiedReads(speculations=step.reads.speculations, draws=draws)
         program = Program(tape, step.steppers, reads, step.context, step.observation, exact_updates=exact_updates)
     step.observation.drop_log()
     return PreparedReplay(program, exchanges)

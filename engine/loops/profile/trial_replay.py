@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ...capture.optimizers.persistent_views import PersistentViews
+from ...capture.passes.module_arguments import PACKED_SEQUENCES
 from ...capture.segments import HOST_CALL
 from ...device.hardware import is_out_of_memory
 from ...errors import GraphBreak, TapeError, UnreplayableError, first_line
@@ -87,6 +88,8 @@ def _run(operation: Operation, buffers: Buffers) -> None:
         if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
             raise
         cause = f'it calls {operation.name}, which fails in a replay with "{first_line(error).rstrip(".")}"'
+        if operation.kind == "_pack_padded_sequence":  # It needs its lengths on the host.
+            cause = PACKED_SEQUENCES
         raise UnreplayableError([GraphBreak(cause, str(operation.origin), operation.lines)]) from error
     for view in filter(None, operation.results) if _has_dynamic_shape(operation) else ():
         if tuple(buffers.tensor(view).shape) != view.sizes:

@@ -3,6 +3,7 @@
 import pytest
 
 from lanework.engine.analysis.speedup import verdict
+from lanework.engine.capture.program import Program
 from lanework.engine.errors import InputError
 from tests.profiling import graph_break_lines
 
@@ -106,6 +107,25 @@ def test_shapes_that_depend_on_values_are_held_fixed(profile, device, loss):
     assert loss in graph_break_lines(run)
 
 
+def test_augmentation_on_the_host_is_not_timed_as_the_devices_work(profile, device, monkeypatch):
+    body = """
+model.eval()  # On a CPU, dropout's masks are drawn together with the augmentation.
+for step in range(16):
+    images = torch.ones(4, 8) + torch.randn(4, 8)
+    if torch.rand([]) < 2:
+        images = images.flip(1)
+    optimizer.zero_grad()
+    model(images.to(device)).square().mean().backward()
+    optimizer.step()
+"""
+    programs = []
+    initialise = Program.__init__
+    monkeypatch.setattr(Program, "__init__", lambda *args, **kw: programs.append(args[0]) or initialise(*args, **kw))
+    run = profile(body, device)
+    assert run.error is None and run.baseline.check.passed
+    assert programs and not any(program.reads.draws for program in programs)
+
+
 def test_packed_sequences_are_measured_or_refused_with_their_line(profile, device):
     body = """
 rnn = nn.GRU(8, 3).to(device)
@@ -117,6 +137,7 @@ for lengths in [torch.randint(2, 6, (3,)) for _ in range(14)]:
 """
     run = profile(body, device)
     assert run.error is None if device == "cpu" else "pack_padded_sequence(" in run.error
+    assert "should be a 1D CPU" not in (run.error or "")
     assert any("pack_padded_sequence" in line for line in graph_break_lines(run))
 
 
