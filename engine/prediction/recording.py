@@ -103,9 +103,9 @@ class _UncomputedTrainer(Trainer):
         with self.capturing(fragments), recording(self.model, self.inputs, locate_python_random=False) as finish:
             outputs = call_step(partial(self.run, fragments))
         recorded = finish(outputs)
-        reads = classify_reads(
-            recorded.tape, recorded.reads, recorded.input_buffers, self.parameters.values(), recorded.draws
-        )
+        # An unfused AdamW reads its step counts. `run` would call it from the host, so that is no graph break.
+        made = [read for read in recorded.reads if read.origin.phase != "update"]
+        reads = classify_reads(recorded.tape, made, recorded.input_buffers, self.parameters.values(), recorded.draws)
         tape = reads.without_verified_checks(recorded.tape)
         if graph_breaks := [*recorded.graph_breaks, *unsupported_operations(tape), *reads.graph_breaks]:
             raise UnreplayableError(graph_breaks)

@@ -54,6 +54,11 @@ def _make_optimizer(
         by_learning_rate.setdefault(learning_rate, []).append(parameter)
     decay = {} if settings.weight_decay is None else {"weight_decay": settings.weight_decay}
     groups = [{"params": members, "lr": learning_rate, **decay} for learning_rate, members in by_learning_rate.items()]
+    is_real = not any(parameter.is_complex() for parameter in parameters)  # Only such weights have a fused update.
+    if settings.precision == "fp16" and not is_real:
+        raise InputError(
+            "The network has complex weights, whose gradients GradScaler cannot unscale. Use bf16 or fp32."
+        )
     if settings.optimizer == "sgd":
-        return torch.optim.SGD(groups, momentum=MOMENTUM, fused=True)
-    return torch.optim.AdamW(groups, fused=True, capturable=parameters[0].is_cuda)
+        return torch.optim.SGD(groups, momentum=MOMENTUM, fused=is_real or None)
+    return torch.optim.AdamW(groups, fused=is_real or None, capturable=is_real and parameters[0].is_cuda)

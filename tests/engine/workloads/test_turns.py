@@ -5,8 +5,10 @@ from itertools import islice
 
 import pytest
 import torch
+from torch import nn
 
-from lanework.engine import InputError, Workload
+from lanework.engine import InputError, Settings, Workload, run_experiment
+from lanework.engine.prediction.predicted_run import predict_run
 from lanework.sample_nets.gan import gan
 from tests.training import compile_for, delays, make_trainer
 
@@ -40,3 +42,27 @@ def test_two_turns_may_not_train_the_same_parameters():
     turns = [(model, model.critic_loss), (model.generator, model.generator_loss)]
     with pytest.raises(InputError, match="no other turn"):
         make_trainer(Workload(model, input_shape=(1, 16, 16), turns=turns), "cpu")
+
+
+class FourierLayer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(5, dtype=torch.cfloat))
+
+    def forward(self, signal):
+        return torch.fft.irfft(torch.fft.rfft(signal) * self.weight)
+
+
+def fourier_workload(_settings=None):
+    return Workload(FourierLayer(), data=(torch.randn(16, 8), torch.randint(8, (16,))))
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_complex_weights_are_trained_and_predicted(device, optimizer):
+    options = {"network": "fourier", "batch": 4, "steps": 2, "optimizer": optimizer, "schedules": ("serial",)}
+    run = run_experiment(fourier_workload(), Settings.parse(**options, device=device, profile=False))
+    assert run.status == "complete" and run.baseline.check.passed
+    prediction = predict_run(fourier_workload, Settings.parse(**options))
+    assert {node.phase for node in prediction.baseline.operations} >= {"forward", "backward", "update"}
+    with pytest.raises(InputError, match="complex weights"):
+        predict_run(fourier_workload, Settings.parse(**options, precision="fp16"))
