@@ -156,6 +156,9 @@ def classify_reads(
 
 
 def _graph_break(read: DataDependentRead) -> GraphBreak:
+    if read.previous and read.previous.kind == "_is_all_true":
+        cause = "torch.distributions reads its arguments' values to validate them. Pass validate_args=False"
+        return GraphBreak(cause, str(read.origin), read.lines)
     advice = "Keep the shape fixed, and multiply by a mask"
     if read.operation:
         advice = (

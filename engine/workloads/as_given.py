@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
@@ -40,5 +41,6 @@ def add_weights(snapshot: Snapshot, models: Iterable[nn.Module]) -> Snapshot:
             if not is_lazy(tensor):
                 snapshot.add_tensor(tensor)
         for module in model.modules():
-            snapshot.add_container(vars(module)["_buffers"])
+            if not isinstance(module, torch.jit.ScriptModule):  # That keeps its buffers in C++.
+                snapshot.add_container(vars(module)["_buffers"])
     return snapshot

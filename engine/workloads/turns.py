@@ -26,6 +26,9 @@ def make_turns(workload: DetailedWorkload, settings: Settings, losses: Sequence[
     """Return a Turn for each of `losses`. If a loss is a module, its own parameters train in its turn."""
     if workload.turns and workload.loss:
         raise InputError("A Workload takes either a loss or turns, not both.")
+    for name, layer in workload.model.named_modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse and layer.weight.requires_grad:
+            raise InputError(f"Layer '{name}' has a sparse gradient, which cannot be replayed. Pass sparse=False.")
     unclaimed = {id(parameter) for parameter in workload.model.parameters()}
     known = set(unclaimed)
     turns = []

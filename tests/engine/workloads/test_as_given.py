@@ -132,3 +132,28 @@ def test_the_weights_are_put_back_after_a_failure(failing_call, error, tmp_path)
         raise InputError(run(make_workload(model), steps=8, weights=str(tmp_path / "other.pt")).error.strip())
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert model.training and not model[1].training
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_torchscript_submodule_is_replayed_and_given_back():
+    model = nn.Sequential(torch.jit.script(normed()[:2]), head())
+    before = copy.deepcopy(model.state_dict())
+    result = run(make_workload(model), schedules=("eager", "serial"))
+    assert result.status == "complete", result.error
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_sparse_gradient_is_refused_with_its_layer():
+    model = nn.Sequential(nn.EmbeddingBag(5, 3, sparse=True))
+    data = torch.randint(5, (16, 2)), torch.randint(3, (16,))
+    with pytest.raises(InputError, match=r"Layer '0' has a sparse gradient.*sparse=False"):
+        run(Workload(model, data=data))
+
+
+@pytest.mark.parametrize("validates", [True, False])
+def test_a_distribution_that_validates_its_arguments_is_refused_with_the_remedy(validates):
+    def forward(net, x):
+        return torch.distributions.Normal(net.mean(x), 1.0, validate_args=validates).rsample()
+
+    result = run(make_workload(Net(forward, mean=normed())), schedules=("eager", "serial"))
+    assert "Pass validate_args=False" in result.error if validates else result.status == "complete"
