@@ -340,7 +340,7 @@ def test_a_step_with_complex_numbers_is_fused(device):
     [
         (nn.LSTM(6, 6, batch_first=True), {"_cudnn_rnn", "_cudnn_rnn_backward"}),
         (nn.RReLU(), {"rrelu_with_noise"}),
-        (Net(lambda m, x: torch.linalg.slogdet(x)[::-1]), {"_linalg_slogdet"}),
+        (Net(lambda m, x: torch.linalg.slogdet(x)[::-1]), {"_linalg_slogdet", "linalg_lu_solve"}),
     ],
     ids=["cuDNN's RNN", "RReLU", "a factorisation"],
 )
