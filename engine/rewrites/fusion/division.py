@@ -29,7 +29,7 @@ _UNCOMPILED_PREFIXES = (
     *("_foreach_", "_amp_"),  # Multi-tensor calls.
     "_cudnn_rnn",  # Its meta functions are wrong or missing, and its schemas do not say what it writes.
     "_linalg_",  # Some factorise the transpose of a contiguous matrix, and the recorded backward pass counts on that.
-    *("linalg_lu_solve", "linalg_ldl_solve", "lu_unpack"),  # A stage is traced on zeros, which are no valid pivots.
+    *("linalg_lu_solve", "linalg_ldl_solve", "lu_unpack"),  # A stage is traced on placeholders, not on pivots.
 )
 # A stage is worth compiling if it has this share of the operations that Inductor may see, or this many.
 _MIN_COMPILED_SHARE = 0.05

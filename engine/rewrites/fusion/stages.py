@@ -24,6 +24,7 @@ from .views import derive_view
 
 _MAX_FAILING_OPERATIONS = 8  # A stage that fails and has no more than this is not halved again.
 _MAX_HALVINGS = 16  # For a whole tape, since each costs a compilation.
+_PLACEHOLDER_RANGE = (0.01, 0.02)
 
 # By buffer: first the tensors that operations allocated in it, and then the views taken of those.
 _LiveTensors = dict[int, dict[View, Tensor]]
@@ -49,6 +50,7 @@ class Stages:
     def __init__(self, tape: Tape, *, passes_apart: bool = False) -> None:
         """Raises UnavailableError if no stage is worth compiling."""
         self._tape = tape
+        self._generator = torch.Generator(tape.device)
         self._allocated = allocated_views(tape)
         views = {*views_in(tape.operations), *tape.outputs.values()}
         self._persistent = {
@@ -132,7 +134,7 @@ class Stages:
         stage = self._stages[index]
         allocated_here = dict.fromkeys(buffer for operation in stage.operations for buffer in operation.allocates)
         used = dict.fromkeys(view.buffer for view in views_in(stage.operations) if view.buffer not in allocated_here)
-        placeholders = {view: self._empty(view).zero_() for buffer in used for view in self._allocated.get(buffer, ())}
+        placeholders = {view: self._placeholder(view) for buffer in used for view in self._allocated.get(buffer, ())}
         needed_later = self._needed_after(index)
         outputs = [view for buffer in allocated_here if buffer in needed_later for view in self._allocated[buffer]]
 
@@ -194,6 +196,16 @@ class Stages:
         if not view.count or view.laid_out_like(replace(view, strides=tensor.stride())):
             return tensor
         return self._empty(view).copy_(tensor)
+
+    def _placeholder(self, view: View) -> Tensor:
+        """Return a stand-in for an earlier stage's result, on which a stage can really run while it is traced.
+
+        Zero is a valid index. But normalising zeros gives NaN, on which a GPU's binary_cross_entropy ends the process.
+        """
+        tensor = self._empty(view)
+        if view.dtype.is_floating_point and view.dtype.itemsize > 1 and view.is_dense:
+            return tensor.uniform_(*_PLACEHOLDER_RANGE, generator=self._generator)
+        return tensor.zero_()
 
     def _empty(self, view: View) -> Tensor:
         return torch.empty_strided(view.sizes, view.strides, dtype=view.dtype, device=self._tape.device)

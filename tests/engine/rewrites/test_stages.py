@@ -23,7 +23,7 @@ from lanework.engine.rewrites.fusion.division import divide_into_stages
 from lanework.engine.rewrites.fusion.fx_graph import trace_graph
 from lanework.engine.rewrites.fusion.process_state import compiling
 from lanework.engine.rewrites.fusion.views import can_derive, derive_view
-from lanework.engine.tape.tape import View
+from lanework.engine.tape.tape import LOSS_KEY, View
 from tests.loops import Loop, layers, train
 from tests.simulated_gpu import with_simulated_gpu
 from tests.training import Net, conv, head, make_trainer, tape_of
@@ -372,6 +372,26 @@ def test_a_stage_that_fails_on_its_first_run_is_halved_too():
     ((stage, error),) = divided.failures
     assert "softplus_backward" in {operation.kind for operation in stage.operations}
     assert len(stage.operations) <= 8 and "wrong strides" in str(error)
+
+
+def test_a_later_stage_is_traced_on_values_that_it_can_normalise():
+    """On zeros, the cosine is NaN. binary_cross_entropy then raises on a CPU, and ends the process on a GPU."""
+
+    def step():
+        features = functional.rrelu(layer(torch.ones(4, 8)), training=True)  # It runs as recorded, between two stages.
+        cosine = features[0] @ features[1] / (features[0].norm() * features[1].norm())
+        loss = functional.binary_cross_entropy(cosine.sigmoid(), torch.ones(()))
+        loss.backward()
+        return {LOSS_KEY: loss.detach()}
+
+    def compile_stage(function):
+        traced = trace_graph(function, OriginTracker(layer), torch.device("cpu"))
+        return stages.CompiledStage(lambda inputs: traced.module(*inputs), traced.inputs)
+
+    layer = nn.Linear(8, 8)
+    divided = stages.Stages(record_once(step, layer, [], torch.device("cpu")).tape)
+    divided.compile_and_run(compile_stage)
+    assert not divided.failures
 
 
 def test_compiling_leaves_the_environment_as_it_was(monkeypatch):
