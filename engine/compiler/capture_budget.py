@@ -80,7 +80,10 @@ class CaptureBudget:
         if history is not self._current:
             history.runs += 1
         history.calls += 1
-        self._shapes_seen_once += {1: 1, 2: -1}.get(history.calls, 0)
+        if history.calls == 1:
+            self._shapes_seen_once += 1
+        elif history.calls == 2:
+            self._shapes_seen_once -= 1
         self._current = history
         self._calls += 1
 

@@ -4,7 +4,7 @@ With `--paced`, a script stops at the end of each stage until it gets a line on 
 
     build ─▶ stop ─▶ warm-up steps ─▶ stop ─▶ timed blocks of steps ─▶ report
 
-It then takes at least `--steps` steps.
+A paced script takes at least `--steps` steps.
 """
 
 import argparse
