@@ -228,7 +228,8 @@ def _run_with_probes(tape: Tape, on_probe: _OnProbe, perturb: _Perturb | None) -
             if access.writes:
                 probed.pop(access.buffer, None)
         for view in filter(None, operation.results):
-            if perturb and view.buffer in set(operation.allocates) - exact_buffers and _can_overwrite(view):
+            may_perturb = view.buffer in operation.allocates and view.buffer not in exact_buffers
+            if perturb and may_perturb and _can_overwrite(view):
                 if operation.operator is _CONVOLUTION and view.dtype == torch.float32:
                     perturb(buffers.tensor(view), _with_perturbed_weight(operation, buffers, perturb))
                 else:

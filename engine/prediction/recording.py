@@ -104,8 +104,10 @@ class _UncomputedTrainer(Trainer):
             outputs = call_step(partial(self.run, fragments))
         recorded = finish(outputs)
         # An unfused AdamW reads its step counts. `run` would call it from the host, so that is no graph break.
-        made = [read for read in recorded.reads if read.origin.phase != "update"]
-        reads = classify_reads(recorded.tape, made, recorded.input_buffers, self.parameters.values(), recorded.draws)
+        pass_reads = [read for read in recorded.reads if read.origin.phase != "update"]
+        reads = classify_reads(
+            recorded.tape, pass_reads, recorded.input_buffers, self.parameters.values(), recorded.draws
+        )
         tape = reads.without_verified_checks(recorded.tape)
         if graph_breaks := [*recorded.graph_breaks, *unsupported_operations(tape), *reads.graph_breaks]:
             raise UnreplayableError(graph_breaks)

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from .process_signals import signal_each
+
 SCRIPTS_FOLDER = Path(str(files("lanework.sample_nets"))) / "scripts"
 
 AS_WRITTEN = "python"
@@ -85,5 +87,4 @@ class PacedScript:
 
     def _signal_children(self, send: Callable[[psutil.Process], None]) -> None:
         with suppress(psutil.NoSuchProcess):
-            for child in psutil.Process(self._process.pid).children(recursive=True):
-                send(child)
+            signal_each(send, psutil.Process(self._process.pid).children(recursive=True))

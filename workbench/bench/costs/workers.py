@@ -24,6 +24,7 @@ from lanework.engine.device.hardware import describe_device, release_cached_memo
 from lanework.engine.kernels.workarounds import correct_pytorch_bugs
 
 from ..gpu_sharing import wait_until_idle
+from ..process_signals import signal_each
 from .cases import CostCase
 from .measurement import CaseMeter
 from .records import CaseRecord
@@ -56,9 +57,7 @@ class WorkerPool:
                 yield psutil.Process(pid)
 
     def resume_others(self) -> None:
-        for process in self.other_workers():
-            with suppress(psutil.NoSuchProcess):
-                process.resume()
+        signal_each(psutil.Process.resume, self.other_workers())
 
     def lock(self) -> FileLock:
         return FileLock(self.scratch / "gpu.lock")
@@ -68,9 +67,7 @@ class WorkerPool:
         torch.cuda.synchronize(self.device)
         with self.lock().acquire(poll_interval=0.002):
             try:
-                for process in self.other_workers():
-                    with suppress(psutil.NoSuchProcess):
-                        process.suspend()
+                signal_each(psutil.Process.suspend, self.other_workers())
                 wait_until_idle(self.device)
                 yield
             finally:

@@ -28,6 +28,8 @@ from typing import Generic, TypeVar
 
 import psutil
 
+from ..process_signals import signal_each
+
 Result = TypeVar("Result")
 
 _START_METHOD = "spawn"  # A forked process cannot use CUDA.
@@ -109,12 +111,12 @@ class _Worker(Generic[Result]):
             tree.append(psutil.Process(self.process.pid))
             tree[0].suspend()
             tree += tree[0].children(recursive=True)
-        _apply(psutil.Process.suspend, tree[1:])
+        signal_each(psutil.Process.suspend, tree[1:])
         return tree
 
     def kill(self) -> None:
         if self.process.is_alive():
-            _apply(psutil.Process.kill, self.suspend())
+            signal_each(psutil.Process.kill, self.suspend())
         self.process.join()
         self.connection.close()
 
@@ -228,13 +230,7 @@ def _suspending(workers: Sequence[_Worker[Result]]) -> Iterator[None]:
     finally:
         for worker in workers:
             worker.suspended_s.value += time.perf_counter() - started_s
-        _apply(psutil.Process.resume, processes)
-
-
-def _apply(action: Callable[[psutil.Process], None], processes: Sequence[psutil.Process]) -> None:
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            action(process)
+        signal_each(psutil.Process.resume, processes)
 
 
 def _describe_exit(exit_code: int | None) -> str:
