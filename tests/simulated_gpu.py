@@ -166,7 +166,7 @@ def _compile_for_cuda(module, inputs, options):
 
     for node in module.graph.nodes:
         node.args, node.kwargs = fx.node.map_aggregate((node.args, dict(node.kwargs)), on_cuda)
-        node.meta.pop("val", None)
+        node.meta["val"] = None  # Inductor's comments name no node whose `meta` is empty.
     module.recompile()
     generate = GraphLowering.codegen
 

@@ -25,8 +25,10 @@ from ..spec.settings import Precision
 from ..tape.tape import Key, Tape, Tensors
 from .digests import Digests, digests_of
 from .distances import distances_between, of_kinds, scales_of, whole_gradient_error, whole_gradient_norm
-from .local_check import ROUNDING_ERROR, LocalCheck
+from .local_check import LocalCheck
 from .outcome import StartingPoint, StepRunner
+from .perturbation import ROUNDING_ERROR, ResultPerturbation
+from .probes import run_with_probes
 from .verdict import TensorError, verdict
 from .zero_gradients import zero_gradients
 
@@ -108,7 +110,7 @@ def check_other_kernels(step: Step, executor: Executor, without_overlap: Executo
     without_overlap.make_room()
     for start in _starting_points(step):
         trial = _Trial(step, executor, start)
-        errors, gradient_error = _compare_within_rounding(step, trial)
+        errors, gradient_error = _compare_within_rounding(step, trial, exact)
         # A running mean, or a gradient that is truly zero, can be all rounding. Only the local check can judge those.
         rounding_errors += [e for e in errors if not (exact and (e.key.kind == "buffer" or e.key in true_zeros))]
         gradient_errors.append(gradient_error)
@@ -181,7 +183,7 @@ def _compare_strictly(step: Step, reference: StepRunner, expected: Digests, tria
     return errors + _compare_updates(trial.actual, expected)
 
 
-def _compare_within_rounding(step: Step, trial: _Trial) -> tuple[list[TensorError], _GradientError]:
+def _compare_within_rounding(step: Step, trial: _Trial, exact: Tape | None) -> tuple[list[TensorError], _GradientError]:
     tolerance = TOLERANCE[step.precision]
     perturbation = ROUNDING_ERROR[_DTYPES[step.precision], step.device.type]
     start, actual = trial.start, trial.actual
@@ -208,13 +210,21 @@ def _compare_within_rounding(step: Step, trial: _Trial) -> tuple[list[TensorErro
 
     outcomes = perturbed_outcomes()
     first_pair = list(islice(outcomes, 2))  # The whole gradient's limit needs these, even if no tensor does.
-    errors = _compare_passes(actual, expected, chain(first_pair, outcomes), tolerance, max_noise=math.inf)
+    repeats = chain(first_pair, outcomes, _with_perturbed_results(step, exact, start) if exact else ())
+    errors = _compare_passes(actual, expected, repeats, tolerance, max_noise=math.inf)
     whole = _GradientError(
         whole_gradient_error(actual, expected), max(filter(math.isfinite, gradient_shifts), default=0.0)
     )
     allowed = tolerance + _WHOLE_GRADIENT_FACTOR * whole.from_rounding
     errors.append(TensorError(Key("gradient", "all weights together"), whole.error, allowed))
     return errors + _compare_updates(actual, trial.expected_updates()), whole
+
+
+def _with_perturbed_results(step: Step, exact: Tape, start: StartingPoint) -> Iterator[Digests]:
+    """Yield outcomes with the rounding that perturbed weights do not show, as after a last layer that is zero."""
+    for run_number in range(_NOISE_REPEATS):
+        perturbation = ResultPerturbation(step, exact, run_number)
+        yield start.outcome_of(partial(run_with_probes, exact, None, perturbation.apply), with_updates=False)
 
 
 def _max_noise(outcome: Digests) -> float:

@@ -13,58 +13,34 @@ allowed is measured too: ④ eager's tape runs in the same way, with every resul
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from ..device import ranks
-from ..kernels.layouts import DTYPES_16_BIT
-from ..kernels.rule import OwnKernel
-from ..planning.placement import one_lane
 from ..runs.run import Check
 from ..runtime.buffers import Buffers
-from ..runtime.chunks import chunks_of
 from ..runtime.host_copies import HostCopy
 from ..runtime.step import Step
-from ..tape.effects import accesses, operation_graph
-from ..tape.selections import selected_from
-from ..tape.tape import LOSS_KEY, Key, Operation, Tape, Tensors, View, map_leaves
-from ..tape.work import CONVOLUTIONS, MATRIX_PRODUCTS
+from ..tape.effects import accesses
+from ..tape.tape import LOSS_KEY, Key, Operation, Tape, View
 from .digests import Digest, Digests, digest_of
 from .distances import distances_between, exact_distance, of_kinds, scales_of
 from .outcome import StartingPoint
+from .perturbation import ResultPerturbation, rounding_error
+from .probes import AfterOperation, OnProbe, probed_inputs, run_with_probes
 from .suspects import Reading, find_suspects
 from .verdict import TensorError, verdict
 from .zero_gradients import zero_gradients
 
-# About one relative rounding error, by data type and device type.
-ROUNDING_ERROR = {
-    (torch.bfloat16, "cpu"): 2**-8,
-    (torch.bfloat16, "cuda"): 2**-8,
-    (torch.float16, "cpu"): 2**-11,
-    (torch.float16, "cuda"): 2**-11,
-    (torch.float32, "cpu"): 2**-20,  # A long sum collects a few.
-    (torch.float32, "cuda"): 2**-11,  # A GPU may multiply fp32 as TF32.
-}
 _MIN_ALLOWED = 1e-4
 _NOISE_FACTOR = 2.0
 _MIN_PERTURBED_RUNS = 2
 _MAX_PERTURBED_RUNS = 6
 # A tensor that is this far from all of eager's has no counterpart there. If it is wrong, later tensors show that.
 _UNRELATED = 0.5
-_ATTENTION_INPUTS = ("query", "key", "value", "grad_out", "grad_out_")
-_CONVOLUTION = torch.ops.aten.convolution.default
 _RESULT_KINDS = ("loss", "result", "gradient", "buffer")
-
-_OnProbe = Callable[[Key, Tensor, View, int], None]  # Gets the probe's key, tensor, view and position on the tape.
-
-
-class _Perturb(Protocol):
-    def __call__(self, result: Tensor, unrounded: Tensor, magnitude: Tensor | None = None) -> None:
-        """Set a result to its value before rounding, plus one rounding error of `magnitude` or of that value."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +71,8 @@ class LocalCheck:
         self._expected = self._run(exact, self._keep_probe)  # ①
         self._scales = scales_of(self._expected)
         self._true_zeros = zero_gradients(step, exact)
-        self._rounding = max((self._rounding_of(probe.copy.values) for probe in self._probes.values()), default=0.0)
+        dtypes = {probe.copy.values.dtype for probe in self._probes.values()}
+        self._rounding = max((rounding_error(dtype, step) for dtype in dtypes), default=0.0)
 
     def check(self, tape: Tape) -> Check:
         readings, matched_probes = self._take_readings(tape)
@@ -173,143 +150,54 @@ class LocalCheck:
     def _measure_noise(self, matched_probes: Collection[Key], run_number: int) -> dict[Key, float]:  # ④
         """Run eager's tape with perturbed results, and return the error at each probe and result."""
         errors: dict[Key, float] = {}
-        errors_by_buffer: dict[int, float] = {}
-        # Each perturbation is tried with both signs, so that a ReLU at its threshold flips in one of them.
-        generator = torch.Generator(self._step.device).manual_seed(run_number // 2)
-        sign = (-1) ** run_number
+        perturbation = ResultPerturbation(self._step, self._exact, run_number)
+        inherited = _InheritedErrors(self._exact)
 
         def compare(key: Key, tensor: Tensor, view: View, _: int) -> None:
             if key in matched_probes:
                 value = self._probes[key].copy.to(tensor.device)
-                # An earlier probe may have reset this memory, as when two products read a matrix and its transpose.
-                # The tape under test may have a copy for each, which then has the same error.
-                errors[key] = self._probes[key].error_of(tensor, value) or errors_by_buffer.get(view.buffer, 0.0)
-                errors_by_buffer[view.buffer] = errors[key]
+                errors[key] = inherited.reset(view, self._probes[key].error_of(tensor, value))
                 tensor.copy_(value)
 
-        def perturb(result: Tensor, unrounded: Tensor, magnitude: Tensor | None = None) -> None:
-            tensors = result, unrounded, unrounded if magnitude is None else magnitude
-            for chunk, exact, scale in zip(*map(chunks_of, tensors), strict=True):
-                noise = torch.rand(chunk.shape, device=result.device, generator=generator)
-                perturbed = exact + scale * (sign * self._rounding_of(result) * (2 * noise - 1))
-                # Rounding never takes a value past ±1, and binary_cross_entropy asserts that its inputs are not.
-                chunk.copy_(torch.where(exact.abs() <= 1, perturbed.clamp(-1, 1), perturbed))
+        def after_operation(operation: Operation, buffers: Buffers) -> None:
+            perturbation.apply(operation, buffers)
+            inherited.follow(operation)
 
-        return self._result_errors(self._run(self._exact, compare, perturb)) | errors
-
-    def _rounding_of(self, tensor: Tensor) -> float:
-        # If the products are in 16 bits, nothing runs as TF32.
-        may_be_tf32 = self._step.precision == "fp32" and self._step.device.type == "cuda"
-        return ROUNDING_ERROR.get((tensor.dtype, "cuda" if may_be_tf32 else "cpu"), 0.0)
+        return self._result_errors(self._run(self._exact, compare, after_operation)) | errors
 
     def _result_errors(self, outcome: Digests) -> dict[Key, float]:
         distances = distances_between(outcome, self._expected)
         return {key: distance / self._scales.get(key, 1.0) for key, distance in distances.items()}
 
-    def _run(self, tape: Tape, on_probe: _OnProbe, perturb: _Perturb | None = None) -> Digests:
-        outcome = self._start.outcome_of(lambda: _run_with_probes(tape, on_probe, perturb), with_updates=False)
+    def _run(self, tape: Tape, on_probe: OnProbe, after_operation: AfterOperation | None = None) -> Digests:
+        outcome = self._start.outcome_of(lambda: run_with_probes(tape, on_probe, after_operation), with_updates=False)
         return of_kinds(outcome, *_RESULT_KINDS)
 
 
-def _run_with_probes(tape: Tape, on_probe: _OnProbe, perturb: _Perturb | None) -> Tensors:
-    buffers = Buffers(tape)
-    probed: dict[int, set[View]] = defaultdict(set)  # By buffer, the views probed since it was last written.
-    exact_buffers = _exact_buffers(tape) if perturb else set()
-    for launch in one_lane(operation_graph(tape)).launches:
-        operation = tape.operations[launch.operation]
-        buffers.free(launch.frees)
-        for number, view in enumerate(_probed_inputs(operation)):
-            if view.buffer not in tape.persistent and view not in probed[view.buffer]:
-                probed[view.buffer].add(view)
-                key = Key("result", f"input {number} of operation {launch.operation}, {operation.label}")
-                on_probe(key, buffers.tensor(view), view, launch.operation)
-        buffers.run(operation)
-        for access in accesses(operation, tape):
-            if access.writes:
-                probed.pop(access.buffer, None)
-        for view in filter(None, operation.results):
-            may_perturb = view.buffer in operation.allocates and view.buffer not in exact_buffers
-            if perturb and may_perturb and _can_overwrite(view):
-                if operation.operator is _CONVOLUTION and view.dtype == torch.float32:
-                    perturb(buffers.tensor(view), _with_perturbed_weight(operation, buffers, perturb))
-                else:
-                    result = buffers.tensor(view)
-                    perturb(result, _unrounded(operation, buffers, result), _size_of_sum(operation, view, buffers))
-    return buffers.take_outputs()
+class _InheritedErrors:
+    """The errors that resets have hidden from tensors that are computed from reset ones alone.
 
-
-def _exact_buffers(tape: Tape) -> set[int]:
-    """Return the buffers that must not be perturbed, or a maximum's backward pass would find no input equal to it."""
-    compared = {view.buffer for operation in tape.operations if operation.kind == "eq" for view in operation.views()}
-    return {
-        buffer
-        for operation in tape.operations
-        for buffer in operation.allocates
-        if selected_from(operation) or (operation.origin.phase == "backward" and buffer in compared)
-    }
-
-
-def _with_perturbed_weight(convolution: Operation, buffers: Buffers, perturb: _Perturb) -> Tensor:
-    """Return an fp32 convolution's result with its weight rounded too, as TF32 rounds it.
-
-    That error is the same at every position, so unlike the result's own it does not average out in a BatchNorm's mean.
+    Examples are a transpose, and LoRA's fp32 copy of a layer's input. They have next to no error in a perturbed run.
+    But a fused kernel may write one together with its source, before any reset, and it then has its source's error.
     """
-    images, weight, *rest = map_leaves(convolution.args, View, buffers.tensor)
-    perturbed = torch.empty_like(weight)
-    perturb(perturbed, weight)
-    result: Tensor = convolution.operator(images, perturbed, *rest, **convolution.kwargs)
-    return result
 
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+        self._errors: dict[int, float] = defaultdict(float)  # By buffer.
+        self._downstream_of_product: set[int] = set()  # With no reset since, so they show an error of their own.
 
-def _unrounded(operation: Operation, buffers: Buffers, result: Tensor) -> Tensor:
-    """Return a 16-bit sum in fp32, and any other result as it is.
+    def reset(self, view: View, error: float) -> float:
+        """Note that a probe measured this error and removed it. Return the error, or the inherited one if greater."""
+        if view.buffer not in self._downstream_of_product:
+            error = max(error, self._errors[view.buffer])
+        self._downstream_of_product.discard(view.buffer)
+        self._errors[view.buffer] = error
+        return error
 
-    Rounding a sum is not always noise: a term that is far smaller than the other, such as a pooled gradient, is lost at
-    every position alike. A kernel that keeps the term then differs from eager by more than chance would explain.
-    """
-    if operation.operator != torch.ops.aten.add.Tensor or result.dtype.itemsize > 2:
-        return result
-    terms = map_leaves(operation.args, View, lambda view: buffers.tensor(view).float())
-    total: Tensor = operation.operator(*terms, **operation.kwargs)
-    return total
-
-
-def _size_of_sum(operation: Operation, result: View, buffers: Buffers) -> Tensor | None:
-    """For a sum of 16-bit terms, such as a bias gradient, return the norm of the terms and the sum together.
-
-    A fused kernel adds the terms before they are rounded, and before a probe resets them. Where they cancel, their
-    rounding errors are far larger than the sum's own.
-    """
-    if operation.operator == torch.ops.aten.sum.dim_IntList:
-        dims = operation.argument("dim") or None
-    elif operation.kind == "convolution_backward" and result == operation.results[2]:
-        dims = [0, *range(2, len(operation.args[0].sizes))]
-    else:
-        return None
-    if result.dtype not in DTYPES_16_BIT or result.dtype != operation.args[0].dtype:
-        return None
-    norm = torch.linalg.vector_norm(buffers.tensor(operation.args[0]), dim=dims, dtype=torch.float32)
-    return torch.hypot(norm.reshape(result.sizes), buffers.tensor(result).float())
-
-
-def _probed_inputs(operation: Operation) -> list[View]:
-    """Return the inputs that get a probe. A bias gets none, as Inductor may move it into or out of the product."""
-    if operation.kind in MATRIX_PRODUCTS:
-        inputs = operation.args[-2:]
-    elif operation.kind in CONVOLUTIONS:
-        is_backward = "output_mask" in operation.named_arguments()
-        inputs = operation.args[: 3 if is_backward else 2]
-    elif isinstance(operation.operator, OwnKernel) and operation.operator.flops:  # One of Lanework's convolutions.
-        inputs = operation.argument("gradient"), operation.argument("source")
-    elif "scaled_dot_product" in operation.kind:
-        inputs = tuple(map(operation.argument, _ATTENTION_INPUTS))
-    elif operation.kind == "_grouped_mm":
-        inputs = operation.args[:2]
-    else:  # In a near tie, one rounding error would send a token to another expert, or a gradient to another pixel.
-        inputs = tuple(selected_from(operation))
-    return [view for view in inputs if isinstance(view, View) and _can_overwrite(view)]
-
-
-def _can_overwrite(view: View) -> bool:
-    is_expanded = any(stride == 0 and size > 1 for size, stride in zip(view.sizes, view.strides, strict=True))
-    return view.dtype.is_floating_point and view.count > 0 and not is_expanded
+    def follow(self, operation: Operation) -> None:
+        inputs = {view.buffer for view in operation.views()}
+        written = {access.buffer for access in accesses(operation, self._tape) if access.writes}
+        if probed_inputs(operation) or inputs & self._downstream_of_product:
+            self._downstream_of_product |= written
+        else:
+            self._errors |= dict.fromkeys(written, max((self._errors[buffer] for buffer in inputs), default=0.0))

@@ -24,10 +24,13 @@ def without_repeats(tensor: Tensor, like: Tensor | None = None) -> Tensor:
 
 
 def _make_up_gradients(results: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
-    """Fill each gradient with a fixed pattern whose norm is near 1. A constant would vanish in a softmax."""
+    """Fill each gradient with a fixed pattern whose norm is near 1.
+
+    The pattern is chaotic, since a constant would vanish in a softmax, and a wave would cancel in a bias gradient.
+    """
     for gradient in map(without_repeats, gradients):
         count = gradient.numel()
-        pattern = torch.arange(count, dtype=torch.float32, device=gradient.device).mul_(1.7).cos_()
+        pattern = torch.arange(count, dtype=torch.float32, device=gradient.device).mul_(1.7).cos_().mul_(1000).sin_()
         gradient.copy_(pattern.mul_(max(count, 1) ** -0.5).view(gradient.shape))
 
 

@@ -6,13 +6,15 @@ import pytest
 import torch
 from torch import nn
 
-from lanework.engine.checks.local_check import ROUNDING_ERROR, LocalCheck
+from lanework.engine import Workload
+from lanework.engine.checks.local_check import LocalCheck
+from lanework.engine.checks.perturbation import ROUNDING_ERROR
 from lanework.engine.checks.planted_errors import replaced_kernels, with_error
 from lanework.engine.planning.placement import one_lane
 from lanework.engine.rewrites.rewrite import rewrite
 from lanework.engine.tape.effects import operation_graph
 from lanework.engine.tape.tape import ExternKernel
-from tests.training import Net, compile_for, conv, head, make_trainer, tape_of
+from tests.training import SHAPE, Net, compile_for, conv, head, make_trainer, tape_of
 
 
 @rewrite(changes_rounding=True)
@@ -191,4 +193,57 @@ def test_two_copies_of_a_matrix_may_each_have_the_error_of_the_matrix():
     tape = replace(exact, operations=tuple(map(rewritten, exact.operations)))
     assert sum(old is not new for old, new in zip(exact.operations, tape.operations, strict=True)) == 2
     check = local.check(tape)
+    assert check.passed and not check.bit_identical, check.message
+
+
+def test_an_fp32_copy_of_a_probed_input_may_have_that_input_s_error():
+    """LoRA's adapters read such a copy. Inductor writes it in the kernel that writes the input, and unrounded."""
+
+    def forward(m, x):
+        hidden = (m.entry(x.flatten(1)) + 16) - 16  # This magnifies the rounding error.
+        base = m.base(hidden)
+        with torch.autocast("cpu", enabled=False):
+            adapted = m.adapter(nn.functional.dropout(hidden.float(), 0.1))
+        return base + adapted
+
+    torch.manual_seed(0)
+    layers = {"entry": nn.Linear(72, 64), "base": nn.Linear(64, 3), "adapter": nn.Linear(64, 3)}
+    exact, local = local_check_in_bf16(Net(forward, **layers))
+    position = [operation.kind for operation in exact.operations].index("sub")
+    add, subtract = exact.operations[position - 1 : position + 1]
+    copy = next(op for op in exact.operations if op.kind == "_to_copy" and op.args[0] == subtract.results[0])
+    operations = list(exact.operations)
+    unrounded = ExternKernel("fused", lambda x: x.float(), ("x",))
+    operations[exact.operations.index(copy)] = replace(copy, operator=unrounded, args=add.args[:1], kwargs={})
+    tape = replace(exact, operations=tuple(operations))
+    check = local.check(tape)
+    assert check.passed and not check.bit_identical, check.message
+    assert not local.check(with_error(tape, exact.operations.index(copy), 0.5)).passed
+
+
+def test_a_more_exact_loss_passes_although_the_last_layer_is_zero():
+    """No perturbed weight moves the logits, so the end-to-end check must perturb results too."""
+
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Flatten(), nn.Linear(72, 8), nn.Linear(8, 10), nn.LogSoftmax(1))
+    nn.init.zeros_(net[2].weight)
+    nn.init.zeros_(net[2].bias)
+    labels = torch.arange(11) % 10  # Nearly even, so that the gradient's terms cancel.
+    workload = Workload(net, data=(torch.randn(11, *SHAPE), labels), loss=nn.functional.nll_loss)
+    trainer, settings = make_trainer(workload, "cpu", precision="bf16", batch=11, lr=1e-9)
+    serial = compile_for(trainer, "serial", settings)
+
+    def from_logits(gradient, logits):
+        return (gradient.float() - logits.float().softmax(1) * gradient.float().sum(1, keepdim=True)).bfloat16()
+
+    logits = next(op.args[0] for op in serial.tape.operations if op.kind == "_log_softmax")
+    fused = ExternKernel("fused", from_logits, ("gradient", "logits"))
+    operations = tuple(
+        replace(op, operator=fused, args=(op.args[0], logits)) if op.kind == "_log_softmax_backward_data" else op
+        for op in serial.tape.operations
+    )
+    tape = replace(serial.tape, operations=operations, exact=serial.tape)
+    compiled = with_tape(replace(serial, changes_rounding=True), tape)
+    with compiled.start() as executor:
+        check = compiled.check(executor)
     assert check.passed and not check.bit_identical, check.message

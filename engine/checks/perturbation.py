@@ -1,0 +1,120 @@
+"""Perturbs each result of a tape by about one rounding error, to measure how far rounding alone can move a tensor."""
+
+import torch
+from torch import Tensor
+
+from ..kernels.layouts import DTYPES_16_BIT
+from ..runtime.buffers import Buffers
+from ..runtime.chunks import chunks_of
+from ..runtime.step import Step
+from ..tape.selections import selected_from
+from ..tape.tape import Operation, Tape, View, map_leaves
+
+# About one relative rounding error, by data type and device type.
+ROUNDING_ERROR = {
+    (torch.bfloat16, "cpu"): 2**-8,
+    (torch.bfloat16, "cuda"): 2**-8,
+    (torch.float16, "cpu"): 2**-11,
+    (torch.float16, "cuda"): 2**-11,
+    (torch.float32, "cpu"): 2**-20,  # A long sum collects a few.
+    (torch.float32, "cuda"): 2**-11,  # A GPU may multiply fp32 as TF32.
+}
+_CONVOLUTION = torch.ops.aten.convolution.default
+
+
+def rounding_error(dtype: torch.dtype, step: Step) -> float:
+    # If the products are in 16 bits, nothing runs as TF32.
+    may_be_tf32 = step.precision == "fp32" and step.device.type == "cuda"
+    return ROUNDING_ERROR.get((dtype, "cuda" if may_be_tf32 else "cpu"), 0.0)
+
+
+def can_overwrite(view: View) -> bool:
+    is_expanded = any(stride == 0 and size > 1 for size, stride in zip(view.sizes, view.strides, strict=True))
+    return view.dtype.is_floating_point and view.count > 0 and not is_expanded
+
+
+class ResultPerturbation:
+    """The noise of one run. Runs 2n and 2n + 1 have opposite signs, so that a ReLU at its threshold flips in one."""
+
+    def __init__(self, step: Step, tape: Tape, run_number: int) -> None:
+        self._step = step
+        self._generator = torch.Generator(step.device).manual_seed(run_number // 2)
+        self._sign = (-1) ** run_number
+        self._exact_buffers = _exact_buffers(tape)
+
+    def apply(self, operation: Operation, buffers: Buffers) -> None:
+        """Perturb the results of an operation that has just run."""
+        for view in filter(None, operation.results):
+            if view.buffer not in operation.allocates or view.buffer in self._exact_buffers or not can_overwrite(view):
+                continue
+            result = buffers.tensor(view)
+            if operation.operator is _CONVOLUTION and view.dtype == torch.float32:
+                self._perturb(result, self._with_perturbed_weight(operation, buffers))
+            else:
+                self._perturb(result, _unrounded(operation, buffers, result), _size_of_sum(operation, view, buffers))
+
+    def _perturb(self, result: Tensor, unrounded: Tensor, magnitude: Tensor | None = None) -> None:
+        """Set a result to its value before rounding, plus one rounding error of `magnitude` or of that value."""
+        error = self._sign * rounding_error(result.dtype, self._step)
+        tensors = result, unrounded, unrounded if magnitude is None else magnitude
+        for chunk, exact, scale in zip(*map(chunks_of, tensors), strict=True):
+            if result.dtype == torch.float16:
+                # Small gradients are subnormal, and those have the absolute error of the smallest normal number.
+                scale = scale.float().abs().clamp_min_(torch.finfo(torch.float16).smallest_normal) * scale.sign()
+            noise = torch.rand(chunk.shape, device=result.device, generator=self._generator)
+            perturbed = exact + scale * (error * (2 * noise - 1))
+            # Rounding never takes a value past ±1, and binary_cross_entropy asserts that its inputs are not.
+            chunk.copy_(torch.where(exact.abs() <= 1, perturbed.clamp(-1, 1), perturbed))
+
+    def _with_perturbed_weight(self, convolution: Operation, buffers: Buffers) -> Tensor:
+        """Return an fp32 convolution's result with its weight rounded too, as TF32 rounds it.
+
+        That error is the same at every position, so unlike the result's own it does not average out in a mean.
+        """
+        images, weight, *rest = map_leaves(convolution.args, View, buffers.tensor)
+        perturbed = torch.empty_like(weight)
+        self._perturb(perturbed, weight)
+        result: Tensor = convolution.operator(images, perturbed, *rest, **convolution.kwargs)
+        return result
+
+
+def _exact_buffers(tape: Tape) -> set[int]:
+    """Return the buffers that must not be perturbed, or a maximum's backward pass would find no input equal to it."""
+    compared = {view.buffer for operation in tape.operations if operation.kind == "eq" for view in operation.views()}
+    return {
+        buffer
+        for operation in tape.operations
+        for buffer in operation.allocates
+        if selected_from(operation) or (operation.origin.phase == "backward" and buffer in compared)
+    }
+
+
+def _unrounded(operation: Operation, buffers: Buffers, result: Tensor) -> Tensor:
+    """Return a 16-bit sum in fp32, and any other result as it is.
+
+    Rounding a sum is not always noise: a term that is far smaller than the other, such as a pooled gradient, is lost at
+    every position alike. A kernel that keeps the term then differs from eager by more than chance would explain.
+    """
+    if operation.operator != torch.ops.aten.add.Tensor or result.dtype.itemsize > 2:
+        return result
+    terms = map_leaves(operation.args, View, lambda view: buffers.tensor(view).float())
+    total: Tensor = operation.operator(*terms, **operation.kwargs)
+    return total
+
+
+def _size_of_sum(operation: Operation, result: View, buffers: Buffers) -> Tensor | None:
+    """For a sum of 16-bit terms, such as a bias gradient, return the norm of the terms and the sum together.
+
+    A fused kernel adds the terms before they are rounded, and before a probe resets them. Where they cancel, their
+    rounding errors are far larger than the sum's own.
+    """
+    if operation.operator == torch.ops.aten.sum.dim_IntList:
+        dims = operation.argument("dim") or None
+    elif operation.kind == "convolution_backward" and result == operation.results[2]:
+        dims = [0, *range(2, len(operation.args[0].sizes))]
+    else:
+        return None
+    if result.dtype not in DTYPES_16_BIT or result.dtype != operation.args[0].dtype:
+        return None
+    norm = torch.linalg.vector_norm(buffers.tensor(operation.args[0]), dim=dims, dtype=torch.float32)
+    return torch.hypot(norm.reshape(result.sizes), buffers.tensor(result).float())

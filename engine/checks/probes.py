@@ -1,0 +1,58 @@
+"""Runs a tape one operation at a time, and shows each input of a product, attention or selection to a callback."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from torch import Tensor
+
+from ..kernels.rule import OwnKernel
+from ..planning.placement import one_lane
+from ..runtime.buffers import Buffers
+from ..tape.effects import accesses, operation_graph
+from ..tape.selections import selected_from
+from ..tape.tape import Key, Operation, Tape, Tensors, View
+from ..tape.work import CONVOLUTIONS, MATRIX_PRODUCTS
+from .perturbation import can_overwrite
+
+_ATTENTION_INPUTS = ("query", "key", "value", "grad_out", "grad_out_")
+
+OnProbe = Callable[[Key, Tensor, View, int], None]  # Gets the probe's key, tensor, view and position on the tape.
+AfterOperation = Callable[[Operation, Buffers], None]
+
+
+def run_with_probes(tape: Tape, on_probe: OnProbe | None, after_operation: AfterOperation | None = None) -> Tensors:
+    buffers = Buffers(tape)
+    probed: dict[int, set[View]] = defaultdict(set)  # By buffer, the views probed since it was last written.
+    for launch in one_lane(operation_graph(tape)).launches:
+        operation = tape.operations[launch.operation]
+        buffers.free(launch.frees)
+        for number, view in enumerate(probed_inputs(operation)):
+            if on_probe and view.buffer not in tape.persistent and view not in probed[view.buffer]:
+                probed[view.buffer].add(view)
+                key = Key("result", f"input {number} of operation {launch.operation}, {operation.label}")
+                on_probe(key, buffers.tensor(view), view, launch.operation)
+        buffers.run(operation)
+        for access in accesses(operation, tape):
+            if access.writes:
+                probed.pop(access.buffer, None)
+        if after_operation:
+            after_operation(operation, buffers)
+    return buffers.take_outputs()
+
+
+def probed_inputs(operation: Operation) -> list[View]:
+    """Return the inputs that get a probe. A bias gets none, as Inductor may move it into or out of the product."""
+    if operation.kind in MATRIX_PRODUCTS:
+        inputs = operation.args[-2:]
+    elif operation.kind in CONVOLUTIONS:
+        is_backward = "output_mask" in operation.named_arguments()
+        inputs = operation.args[: 3 if is_backward else 2]
+    elif isinstance(operation.operator, OwnKernel) and operation.operator.flops:  # One of Lanework's convolutions.
+        inputs = operation.argument("gradient"), operation.argument("source")
+    elif "scaled_dot_product" in operation.kind:
+        inputs = tuple(map(operation.argument, _ATTENTION_INPUTS))
+    elif operation.kind == "_grouped_mm":
+        inputs = operation.args[:2]
+    else:  # In a near tie, one rounding error would send a token to another expert, or a gradient to another pixel.
+        inputs = tuple(selected_from(operation))
+    return [view for view in inputs if isinstance(view, View) and can_overwrite(view)]
