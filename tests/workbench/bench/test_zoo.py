@@ -152,7 +152,7 @@ def measure(method, device):
     """Run a real trial in this process. Return its outcome, and how many turns it took."""
     messages = []
     turns = Turns(SimpleNamespace(send=messages.append, recv=lambda: None), SimpleNamespace(value=0.0))
-    return measure_trial(Trial(NETWORKS["unet"], method, 0.1), device, turns), len(messages) // 2
+    return measure_trial(Trial(NETWORKS["unet"], method, 0.1), device, turns, 2), len(messages) // 2
 
 
 def test_a_trial_plans_and_is_timed_in_turns_of_its_own(monkeypatch):

@@ -40,7 +40,7 @@ from .summary import print_summary
 _DEFAULT_BUDGET_S = 5.0
 _LIBRARIES = ("triton", "torchvision", "timm", "transformers", "peft", "nvidia-cudnn-frontend")
 _PROCESSES_PER_CORE = 0.875  # Each has Triton's compilers beside it.
-_HOST_GIB_PER_PROCESS = 7
+_HOST_GIB_PER_PROCESS = 5
 _SHARE_OF_GPU_MEMORY = 0.85  # On a full card, auto would choose otherwise than it does for a user.
 _CANCELLED = 130
 
@@ -61,7 +61,7 @@ class TrialJob:
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(self.compile_threads))
         from .worker import measure_trial
 
-        return measure_trial(self.trial, self.device, turns)
+        return measure_trial(self.trial, self.device, turns, self.compile_threads)
 
 
 def run_zoo(names: Sequence[str], device: str, out: Path | None, schedules: str | None, budget_s: float | None) -> int:

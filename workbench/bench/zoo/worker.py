@@ -42,9 +42,11 @@ class _DeviceTurns:
             self.was_idle = wait_until_idle(self._device)
 
 
-def measure_trial(trial: Trial, device_name: str, turns: Turns) -> TrialFigures | TrialFailure:
-    """Return the trial's figures, or why it has none."""
+def measure_trial(trial: Trial, device_name: str, turns: Turns, host_threads: int) -> TrialFigures | TrialFailure:
+    """Return the trial's figures, or why it has none. `host_threads` is its share of the cores beside a GPU."""
     try:
+        if device_name != "cpu":  # Idle OpenMP threads spin, and would take cores from the other trials' compilers.
+            torch.set_num_threads(host_threads)
         return _measure(trial, choose_device(device_name, "fp32" if device_name == "cpu" else "bf16"), turns)
     except Exception as error:  # noqa: BLE001  A network can fail in any way, and its result keeps the traceback.
         return _failure(error)
