@@ -68,7 +68,7 @@ class GroupConfig:
             dampening=self.dampening,
             nesterov=self.nesterov,
             coupled_decay=not self.decoupled_weight_decay,
-            foreach_arithmetic=self.counts_steps_on_host,
+            foreach_arithmetic=not (self.fused or self.capturable),
         )
 
     def hyperparameter_row(self, group: ParamGroup) -> list[float]:

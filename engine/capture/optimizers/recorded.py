@@ -37,7 +37,7 @@ UPDATE_ORIGIN = Origin(OPTIMIZER, "update")
 
 @dataclass(frozen=True)
 class _RecordedGroup:
-    """The parameters of one group that have a gradient."""
+    """The parameters of one group that have a gradient and share a dtype, as those of one launch must."""
 
     index: int  # In `param_groups`.
     config: GroupConfig
@@ -60,15 +60,15 @@ class RecordedUpdate:
         self._uses_triton = availability.supports_device(self._device)
         self._configs = self._read_configs()
 
-        members = _members_by_group(optimizer, stepped)
+        members = _members_by_group_and_dtype(optimizer, stepped)
         # Each group's scalars are padded to whole rows, so that all rows are aligned.
-        sizes = [ROW_LENGTH * (1 + math.ceil(2 * len(parameters) / ROW_LENGTH)) for parameters in members.values()]
+        sizes = [ROW_LENGTH * (1 + math.ceil(2 * len(parameters) / ROW_LENGTH)) for _, parameters in members]
         dtype = torch.float32 if self._uses_triton else torch.float64
         self._scalars = torch.zeros(sum(sizes), dtype=dtype, device=self._device)
         self._last_loaded: object = None
         self._groups = [
-            self._record_group(index, members[index], scalars)
-            for index, scalars in zip(members, self._scalars.split(sizes), strict=True)
+            self._record_group(index, parameters, scalars)
+            for (index, parameters), scalars in zip(members, self._scalars.split(sizes), strict=True)
         ]
 
         # PyTorch's fused optimizers leave the weights' versions as they are.
@@ -222,11 +222,13 @@ class RecordedUpdate:
             return None
 
 
-def _members_by_group(optimizer: Optimizer, stepped: Sequence[Tensor]) -> dict[int, list[Tensor]]:
-    """Return the stepped parameters of each group that has any, in the order of `stepped`, by the group's index."""
+def _members_by_group_and_dtype(optimizer: Optimizer, stepped: Sequence[Tensor]) -> list[tuple[int, list[Tensor]]]:
+    """Return a group's index and its stepped parameters, in the order of `stepped`, for each dtype in each group."""
     rank = {parameter: index for index, parameter in enumerate(stepped)}
-    members = {}
+    members = []
     for index, group in enumerate(optimizer.param_groups):
-        if parameters := [parameter for parameter in group["params"] if parameter in rank]:
-            members[index] = sorted(parameters, key=rank.__getitem__)
+        by_dtype: dict[torch.dtype, list[Tensor]] = {}
+        for parameter in sorted(filter(rank.__contains__, group["params"]), key=rank.__getitem__):
+            by_dtype.setdefault(parameter.dtype, []).append(parameter)
+        members += [(index, parameters) for parameters in by_dtype.values()]
     return members

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from ...errors import UnavailableError
 from ...kernels import availability
 from ...kernels.flow import Flow
+from ...kernels.layouts import DTYPES_16_BIT
 from ...kernels.optimizers.trial import TrialOutcome, compare_updates
 from ...tape.tape import Key, Operation, Tape, View
 from ..host_calls import parameters_of
@@ -37,7 +38,7 @@ _TRIAL_STEPS = (
 def why_host_call(optimizer: Optimizer, tape: Tape, host_call: Operation, *, exact: bool) -> str | None:
     """Return why the optimizer's step must stay a host call, or None if it can be recorded.
 
-    With `exact`, the recorded step must be bit-identical to the optimizer's own.
+    With `exact`, and always for 16-bit parameters, the recorded step must be bit-identical to the optimizer's own.
     """
     if reason := why_unsupported_optimizer(optimizer):
         return reason
@@ -75,11 +76,7 @@ def why_unsupported_group(
     if not _has_supported_tensors(optimizer, config, stepped, gradients, tape):
         return "a parameter, its gradient or its state has an unusual type, layout or device"
     if availability.supports_device(tape.device):
-        outcome = _try_kernels(config, tape.device)
-        if outcome is TrialOutcome.OUT_OF_RESOURCES:
-            return _NO_KERNELS
-        if exact and outcome is TrialOutcome.ROUNDS_DIFFERENTLY:
-            return "its results would differ in the last bits, which fuse=True allows"
+        return _why_trial_fails(config, {parameter.dtype for parameter in stepped}, tape.device, exact=exact)
     return None
 
 
@@ -148,11 +145,24 @@ def _has_supported_tensors(
     return all(update_tensors.is_supported(flow, index) for index in range(len(parameters)))
 
 
+def _why_trial_fails(config: GroupConfig, dtypes: set[torch.dtype], device: torch.device, *, exact: bool) -> str | None:
+    """Return why the trial rules out the kernels for parameters of these dtypes, or None if it does not."""
+    outcomes = {dtype: _try_kernels(config, device, dtype) for dtype in dtypes}
+    if TrialOutcome.OUT_OF_RESOURCES in outcomes.values():
+        return _NO_KERNELS
+    inexact = {dtype for dtype, outcome in outcomes.items() if outcome is TrialOutcome.ROUNDS_DIFFERENTLY}
+    if inexact.intersection(DTYPES_16_BIT):  # One bit of such a weight is more than the step's check allows.
+        return "its 16-bit parameters would be rounded differently"
+    if exact and inexact:
+        return "its results would differ in the last bits, which fuse=True allows"
+    return None
+
+
 @cache
-def _try_kernels(config: GroupConfig, device: torch.device) -> TrialOutcome:
-    return compare_updates(
-        partial(_train_on_samples, config, recorded=False), partial(_train_on_samples, config, recorded=True), device
-    )
+def _try_kernels(config: GroupConfig, device: torch.device, dtype: torch.dtype) -> TrialOutcome:
+    with_pytorch = partial(_train_on_samples, config, recorded=False)
+    with_kernels = partial(_train_on_samples, config, recorded=True)
+    return compare_updates(with_pytorch, with_kernels, device, dtype)
 
 
 def _train_on_samples(config: GroupConfig, samples: Tensor, *, recorded: bool) -> list[Tensor]:

@@ -8,7 +8,7 @@ import torch
 from ...tape.buckets import split_into_buckets
 from ...tape.tape import Operation, View
 from ..flow import Flow, Position
-from ..layouts import MAX_ELEMENTS, is_upcast
+from ..layouts import DTYPES, MAX_ELEMENTS, is_upcast
 from ..rule import call
 from .multi_tensor import SLOTS
 from .updates import UpdateSettings, adam_update, sgd_update
@@ -31,7 +31,7 @@ class UpdateTensors:
         return replace(self, **lists)
 
     def is_supported(self, flow: Flow, index: int) -> bool:
-        """Return whether the kernels can update this weight: all must be fp32, on the device, and laid out alike."""
+        """Return whether the kernels can update this weight. Its gradient and state need its dtype and layout."""
         weight = self.weights[index]
         state = (self.momentum_buffers, self.exp_avgs, self.exp_avg_sqs)
         elementwise = [views[index] for views in (self.weights, self.gradients, *state) if views]
@@ -39,9 +39,10 @@ class UpdateTensors:
         return (
             weight.is_dense
             and 0 < weight.count <= MAX_ELEMENTS
-            and all(view.laid_out_like(weight) for view in elementwise)
-            and all(not step.sizes for step in steps)
-            and all(view.dtype == torch.float32 and flow.is_on_device(view) for view in (*elementwise, *steps))
+            and weight.dtype in DTYPES
+            and all(view.dtype == weight.dtype and view.laid_out_like(weight) for view in elementwise)
+            and all(step.dtype == torch.float32 and not step.sizes for step in steps)
+            and all(flow.is_on_device(view) for view in (*elementwise, *steps))
         )
 
 
@@ -61,8 +62,8 @@ def build_bucketed_update(
 ) -> list[Operation]:
     """Return the Triton updates that replace the operation at `position`, whose second argument lists the gradients.
 
-    `tensors` start with the weight whose gradient is ready last. `corrections` is as in `adam_update`, and None for
-    SGD. The gradients' casts to fp32 that the updates absorb are removed from the flow.
+    The weights in `tensors` have one dtype, and start with the one whose gradient is ready last. `corrections` is as in
+    `adam_update`, and None for SGD. The gradients' casts to fp32 that the updates absorb are removed from the flow.
     """
     origin = flow[position].origin
     casts = _absorbable_casts(flow, position, tensors.gradients)

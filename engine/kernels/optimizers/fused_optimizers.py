@@ -27,13 +27,16 @@ def _replace_fused_optimizer(flow: Flow, position: Position) -> None:
     if not tensors or not _has_supported_options(flow, fused):
         return
     indices = range(len(tensors.weights))
-    supported = [index for index in indices if tensors.is_supported(flow, index)]
+    dtype = tensors.weights[0].dtype  # PyTorch's optimizers make a separate call for each dtype.
+    supported = [i for i in indices if tensors.weights[i].dtype == dtype and tensors.is_supported(flow, i)]
+    if not supported:
+        return
     unsupported = sorted(set(indices).difference(supported))
     lr = fused.argument("lr")
     names = [setting.name for setting in fields(UpdateSettings)]
     settings = UpdateSettings(**{name: fused.kwargs[name] for name in names if name in fused.kwargs})
     trial_lr = _TRIAL_LR if isinstance(lr, View) else lr
-    if not supported or _try_kernels(fused.kind, trial_lr, settings, flow.device) is not TrialOutcome.BIT_IDENTICAL:
+    if _try_kernels(fused.kind, trial_lr, settings, flow.device, dtype) is not TrialOutcome.BIT_IDENTICAL:
         return
 
     supported.sort(key=lambda index: flow.last_writer(tensors.gradients[index], position) or (), reverse=True)
@@ -73,11 +76,13 @@ def _has_supported_options(flow: Flow, fused: Operation) -> bool:
 
 
 @cache
-def _try_kernels(kind: str, lr: float, settings: UpdateSettings, device: torch.device) -> TrialOutcome:
+def _try_kernels(
+    kind: str, lr: float, settings: UpdateSettings, device: torch.device, dtype: torch.dtype
+) -> TrialOutcome:
     operator = getattr(torch.ops.aten, kind).default
-    return compare_updates(
-        partial(_step_with_pytorch, operator, lr, settings), partial(_step_with_kernels, operator, lr, settings), device
-    )
+    with_pytorch = partial(_step_with_pytorch, operator, lr, settings)
+    with_kernels = partial(_step_with_kernels, operator, lr, settings)
+    return compare_updates(with_pytorch, with_kernels, device, dtype)
 
 
 def _step_with_pytorch(operator: Operator, lr: float, settings: UpdateSettings, samples: Tensor) -> list[Tensor]:
@@ -97,7 +102,7 @@ def _step_with_kernels(operator: Operator, lr: float, settings: UpdateSettings, 
     if operator == torch.ops.aten._fused_sgd_.default:
         sgd_update(weights, gradients, no_copies, first_moments, lr, settings)
     else:
-        powers = samples.new_empty(2, len(steps))
+        powers = samples.new_empty(2, len(steps), dtype=torch.float32)
         adam_powers(steps, settings, powers)
         adam_update(weights, gradients, no_copies, first_moments, second_moments, powers, lr, settings)
     return [*weights, *first_moments, *second_moments]
@@ -105,7 +110,7 @@ def _step_with_kernels(operator: Operator, lr: float, settings: UpdateSettings, 
 
 def _trial_tensors(samples: Tensor) -> tuple[list[Tensor], ...]:
     """Return weights, gradients, first moments, second moments and step counts."""
-    steps = [samples.new_full((), step) for step in _TRIAL_STEPS]
+    steps = [samples.new_full((), step, dtype=torch.float32) for step in _TRIAL_STEPS]
     return list(samples[0]), list(samples[1]), list(samples[2]), list(samples[3].square()), steps
 
 

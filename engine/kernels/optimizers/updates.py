@@ -1,4 +1,7 @@
-"""The operators that apply SGD or Adam to one bucket of tensors, and cast 16-bit gradients as they read them."""
+"""The operators that apply SGD or Adam to one bucket of tensors, and cast 16-bit gradients as they read them.
+
+A bucket's weights and state all have one dtype. If that is a 16-bit one, the gradients have it too.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -31,7 +34,7 @@ class UpdateSettings:
     beta2: float = 0.0
     eps: float = 0.0
     coupled_decay: bool = False  # Adam's weight decay, which is added to the gradient, and not AdamW's.
-    foreach_arithmetic: bool = False  # Round as PyTorch's default Adam does, and not as its fused one.
+    foreach_arithmetic: bool = False  # Round as PyTorch's default optimizers do, and not as its fused ones.
     # `lr` is a whole row of hyperparameters (see updates_triton.py), which may change between replays. Of the numbers
     # above, only `dampening` then counts, and whether `weight_decay` is zero.
     dynamic: bool = False
@@ -57,6 +60,7 @@ def sgd_update(
         dampening=float(settings.dampening),
         HAS_MOMENTUM=bool(momentum_buffers),
         NESTEROV=settings.nesterov,
+        FOREACH=settings.foreach_arithmetic,
     )
 
 
@@ -119,7 +123,7 @@ def _shared_arguments(
     """Return the number of programs, and the keyword arguments that both Triton kernels take.
 
     Each slot has a pointer to an fp32 gradient and one to a 16-bit gradient. Those that it does not use point to any
-    tensor of the right dtype.
+    tensor of the right dtype. With 16-bit weights, the kernels ignore the fp32 pointers and the modes.
     """
     unused_16_bit = next((gradient for gradient in gradients if gradient.dtype in DTYPES_16_BIT), None)
     if unused_16_bit is None:

@@ -4,6 +4,9 @@ The tensors come as tuples with a slot for each, so their addresses are launch a
 table in memory. Integers in tuples are multiplied by 16 (see `times_16`). The arithmetic rounds exactly as PyTorch's
 fused optimizers do or, with FOREACH, as its default ones do.
 
+The weights and state of one launch share a dtype, and the arithmetic is always in fp32. With 16-bit weights, a fused
+optimizer rounds only what it stores, whereas a default one rounds the result of each of its `_foreach_*` operations.
+
 If Hyper_ptr is not None, it points to the learning rate. With DYNAMIC it points to a row of hyperparameters, which may
 change between a graph's replays:
 
@@ -35,20 +38,35 @@ def _locate(first_blocks: tl.tuple, numels: tl.tuple, BLOCK_SIZE: tl.constexpr) 
 
 
 @triton.jit
-def _gradient(
-    Grad32_ptr: tl.tensor, Grad16_ptr: tl.tensor, grad_mode: tl.tensor, offsets: tl.tensor, mask: tl.tensor
-) -> tl.tensor:
-    """Load a block of the gradient as fp32. `grad_mode` is 0 for fp32, 1 for 16 bits, and 2 to store an fp32 copy too.
+def _rounded(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Round an fp32 value to DTYPE, and return it as fp32. This generates no code if DTYPE is fp32."""
+    return value.to(DTYPE).to(tl.float32)
 
-    One of the two loads is masked off. A branch would keep the other from starting together with the weights' load.
+
+@triton.jit
+def _gradient(
+    W_ptr: tl.tensor,
+    Grad32_ptr: tl.tensor,
+    Grad16_ptr: tl.tensor,
+    grad_mode: tl.tensor,
+    offsets: tl.tensor,
+    mask: tl.tensor,
+) -> tl.tensor:
+    """Load a block of the gradient as fp32. A 16-bit weight always has a 16-bit gradient.
+
+    For an fp32 weight, `grad_mode` is 0 for an fp32 gradient, 1 for 16 bits, and 2 to store an fp32 copy too. One of
+    the two loads is masked off. A branch would keep the other from starting together with the weights' load.
     """
-    is_16_bit = grad_mode > 0
-    # With eight elements to a thread, and not four as for fp32, threads would have to exchange what they loaded.
-    grad16_ptrs = tl.max_contiguous(Grad16_ptr + offsets, 4)
-    grad32 = tl.load(Grad32_ptr + offsets, mask & ~is_16_bit)
-    grad16 = tl.load(grad16_ptrs, mask & is_16_bit)
-    grad = tl.where(is_16_bit, grad16.to(tl.float32), grad32)
-    tl.store(Grad32_ptr + offsets, grad, mask & (grad_mode > 1))
+    if W_ptr.dtype.element_ty == tl.float32:
+        is_16_bit = grad_mode > 0
+        # With eight elements to a thread, and not four as for fp32, threads would have to exchange what they loaded.
+        grad16_ptrs = tl.max_contiguous(Grad16_ptr + offsets, 4)
+        grad32 = tl.load(Grad32_ptr + offsets, mask & ~is_16_bit)
+        grad16 = tl.load(grad16_ptrs, mask & is_16_bit)
+        grad = tl.where(is_16_bit, grad16.to(tl.float32), grad32)
+        tl.store(Grad32_ptr + offsets, grad, mask & (grad_mode > 1))
+    else:
+        grad = tl.load(Grad16_ptr + offsets, mask).to(tl.float32)
     return grad
 
 
@@ -62,19 +80,22 @@ def _sgd(
     HAS_DECAY: tl.constexpr,
     HAS_MOMENTUM: tl.constexpr,
     NESTEROV: tl.constexpr,
+    FOREACH: tl.constexpr,
 ) -> None:
     W_ptr, Grad32_ptr, Grad16_ptr, Momentum_ptr = ptrs
     lr, weight_decay, momentum, dampening = scalars
-    weight = tl.load(W_ptr + offsets, mask)
+    OP_DTYPE: tl.constexpr = W_ptr.dtype.element_ty if FOREACH else tl.float32  # Of each intermediate result.
+    weight = tl.load(W_ptr + offsets, mask).to(tl.float32)
     if HAS_MOMENTUM:
-        momentum_buffer = tl.load(Momentum_ptr + offsets, mask)
-    grad = _gradient(Grad32_ptr, Grad16_ptr, grad_mode, offsets, mask)
+        momentum_buffer = tl.load(Momentum_ptr + offsets, mask).to(tl.float32)
+    grad = _gradient(W_ptr, Grad32_ptr, Grad16_ptr, grad_mode, offsets, mask)
     if HAS_DECAY:
-        grad = tl.fma(weight, weight_decay, grad)
+        grad = _rounded(tl.fma(weight, weight_decay, grad), OP_DTYPE)
     step = grad
     if HAS_MOMENTUM:
-        momentum_buffer = tl.fma(grad, 1 - dampening, momentum * momentum_buffer)
-        step = tl.fma(momentum_buffer, momentum, grad) if NESTEROV else momentum_buffer
+        momentum_buffer = tl.fma(grad, 1 - dampening, _rounded(momentum * momentum_buffer, OP_DTYPE))
+        momentum_buffer = _rounded(momentum_buffer, OP_DTYPE)
+        step = _rounded(tl.fma(momentum_buffer, momentum, grad), OP_DTYPE) if NESTEROV else momentum_buffer
         tl.store(Momentum_ptr + offsets, momentum_buffer, mask)
     tl.store(W_ptr + offsets, tl.fma(-lr, step, weight), mask)
 
@@ -96,6 +117,7 @@ def multi_tensor_sgd(
     HAS_DECAY: tl.constexpr,
     HAS_MOMENTUM: tl.constexpr,
     NESTEROV: tl.constexpr,
+    FOREACH: tl.constexpr,
     DYNAMIC: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
@@ -115,9 +137,9 @@ def multi_tensor_sgd(
     grad_mode = _picked(grad_modes, slot) // 16
     index = tl.arange(0, BLOCK_SIZE)
     if remaining >= BLOCK_SIZE:  # Triton moves 16 bytes at once only under a mask that is the same throughout.
-        _sgd(ptrs, start + index, index >= 0, grad_mode, scalars, HAS_DECAY, HAS_MOMENTUM, NESTEROV)
+        _sgd(ptrs, start + index, index >= 0, grad_mode, scalars, HAS_DECAY, HAS_MOMENTUM, NESTEROV, FOREACH)
     else:
-        _sgd(ptrs, start + index, index < remaining, grad_mode, scalars, HAS_DECAY, HAS_MOMENTUM, NESTEROV)
+        _sgd(ptrs, start + index, index < remaining, grad_mode, scalars, HAS_DECAY, HAS_MOMENTUM, NESTEROV, FOREACH)
 
 
 @triton.jit
@@ -134,23 +156,30 @@ def _adam(
 ) -> None:
     W_ptr, Grad32_ptr, Grad16_ptr, ExpAvg_ptr, ExpAvgSq_ptr = ptrs
     lr, weight_decay, beta1, beta2, eps, correction1, correction2 = scalars
-    weight = tl.load(W_ptr + offsets, mask)
-    exp_avg = tl.load(ExpAvg_ptr + offsets, mask)
-    exp_avg_sq = tl.load(ExpAvgSq_ptr + offsets, mask)
-    grad = _gradient(Grad32_ptr, Grad16_ptr, grad_mode, offsets, mask)
+    OP_DTYPE: tl.constexpr = W_ptr.dtype.element_ty if FOREACH else tl.float32  # Of each intermediate result.
+    weight = tl.load(W_ptr + offsets, mask).to(tl.float32)
+    exp_avg = tl.load(ExpAvg_ptr + offsets, mask).to(tl.float32)
+    exp_avg_sq = tl.load(ExpAvgSq_ptr + offsets, mask).to(tl.float32)
+    grad = _gradient(W_ptr, Grad32_ptr, Grad16_ptr, grad_mode, offsets, mask)
     if HAS_DECAY:
         if COUPLED_DECAY:
-            grad = tl.fma(weight, weight_decay, grad)
+            grad = _rounded(tl.fma(weight, weight_decay, grad), OP_DTYPE)
         elif FOREACH:
-            weight = weight * tl.load(Hyper_ptr + 5)
+            weight = _rounded(weight * tl.load(Hyper_ptr + 5), OP_DTYPE)
         else:
             weight = tl.fma(-(lr * weight_decay), weight, weight)
     if FOREACH:  # The corrections are lr / (1 - beta1 ** step) and √(1 - beta2 ** step), computed on the host.
         rate = tl.load(Hyper_ptr + 6)
         gap = grad - exp_avg
         exp_avg = tl.where(rate < 0.5, tl.fma(rate, gap, exp_avg), tl.fma(rate - 1, gap, grad))  # As in torch.lerp.
-        exp_avg_sq = tl.fma(tl.load(Hyper_ptr + 7), grad * grad, exp_avg_sq * beta2)
-        weight = tl.fma(-correction1, tl.div_rn(exp_avg, tl.div_rn(tl.sqrt_rn(exp_avg_sq), correction2) + eps), weight)
+        exp_avg = _rounded(exp_avg, OP_DTYPE)
+        exp_avg_sq = tl.fma(tl.load(Hyper_ptr + 7), grad * grad, _rounded(exp_avg_sq * beta2, OP_DTYPE))
+        exp_avg_sq = _rounded(exp_avg_sq, OP_DTYPE)
+        step_size = -correction1
+        denominator = _rounded(tl.sqrt_rn(exp_avg_sq), OP_DTYPE)
+        denominator = _rounded(tl.div_rn(denominator, correction2), OP_DTYPE)
+        denominator = _rounded(denominator + eps, OP_DTYPE)
+        weight = tl.fma(step_size, tl.div_rn(exp_avg, denominator), weight)
     else:  # The corrections are beta1 ** step and beta2 ** step.
         exp_avg = tl.fma(beta1, exp_avg, tl.fma(-beta1, grad, grad))
         exp_avg_sq = tl.fma(beta2, exp_avg_sq, tl.fma(-beta2, grad * grad, grad * grad))

@@ -1,6 +1,7 @@
 """Compile every Triton kernel for each supported GPU architecture, and check its shared memory. No GPU is needed."""
 
 import ast
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -81,6 +82,11 @@ def launch_optimizers():
     updates.sgd_update(weights, gradients, weights, weights, 0.1, settings)
     updates.adam_update(weights, gradients, weights, weights, weights, torch.empty(2, 1), torch.empty(()), settings)
     casts.cast_all(weights, gradients)
+    # With 16-bit weights, the default optimizers' arithmetic has the most conversions.
+    settings, row = replace(settings, foreach_arithmetic=True, dynamic=True), torch.empty(8)
+    in_bf16, in_fp16 = gradients, [torch.empty(4096, dtype=torch.float16)]
+    updates.sgd_update(in_fp16, in_fp16, [None], in_fp16, row, settings)
+    updates.adam_update(in_bf16, in_bf16, [None], in_bf16, in_bf16, torch.empty(2, 1), row, settings)
 
 
 def launch_chains():

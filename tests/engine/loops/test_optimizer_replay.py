@@ -24,9 +24,10 @@ OPTIMIZERS = {
 class Training:
     """Gradients stay at one address, as those of a replayed module do, unless an event changes that."""
 
-    def __init__(self, make_optimizer, device):
+    def __init__(self, make_optimizer, device, matrix_dtype=torch.float32):
         torch.manual_seed(0)
-        self.weights = [nn.Parameter(torch.randn(shape, device=device)) for shape in ((9, 5), (5,), (3, 1100), (2,))]
+        values = [torch.randn(shape, device=device) for shape in ((9, 5), (5,), (3, 1100), (2,))]
+        self.weights = [nn.Parameter(value.to(matrix_dtype) if value.ndim == 2 else value) for value in values]
         self.gradients = [torch.empty_like(weight) for weight in self.weights]
         self.optimizer = make_optimizer(
             [{"params": self.weights[:2]}, {"params": self.weights[2:3], "weight_decay": 0}]
@@ -101,9 +102,9 @@ def hooks(training, step):
         training.optimizer.register_step_post_hook(lambda *_: training.weights[2].data.clamp_(-1, 1))
 
 
-def compare(name, event, device):
-    expected = Training(OPTIMIZERS[name], device).run(event)
-    training = Training(OPTIMIZERS[name], device)
+def compare(name, event, device, **options):
+    expected = Training(OPTIMIZERS[name], device, **options).run(event)
+    training = Training(OPTIMIZERS[name], device, **options)
     replay = OptimizerReplay(training.optimizer, exact=True, forced=True)
     torch.testing.assert_close(training.run(event), expected, rtol=0, atol=0)
     assert replay.stats.steps == STEPS == replay.stats.replays + replay.stats.miss_reasons.total()
@@ -113,6 +114,11 @@ def compare(name, event, device):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_replay_is_bit_identical_under_a_scheduler(name, device):
     assert compare(name, nothing, device).replays == STEPS - 1
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_replay_of_16_bit_weights_beside_fp32_ones_is_bit_identical(name, device):
+    assert compare(name, nothing, device, matrix_dtype=torch.bfloat16).replays == STEPS - 1
 
 
 @pytest.mark.parametrize("name", ["momentum", "adamw", "fused"])

@@ -15,6 +15,7 @@ from lanework.engine import RunError, load_run
 from lanework.engine.capture import program
 from lanework.engine.capture.optimizers import support as choice
 from lanework.engine.compiler import compiled_program
+from lanework.engine.kernels.optimizers.trial import TrialOutcome
 from lanework.engine.planning.graph import ancestor_bits
 from tests.loops import Loop, assert_replays_rightly, layers, train
 
@@ -60,6 +61,22 @@ def loop_with(make_optimizer, changes=lambda loop: {}, **more):
     return make
 
 
+def loop_in_16_bits(make_optimizer, dtype=torch.bfloat16, head_dtype=torch.float32):
+    """One group, whose 16-bit parameters span two buckets."""
+
+    def make(device):
+        model = layers(device, nn.Tanh(), nn.Linear(12, 12)).to(dtype)
+        body, head = model[:-1], model[-1].to(head_dtype)
+        optimizer = make_optimizer(model.parameters())
+
+        def loss(x, y):
+            return nn.functional.cross_entropy(head(body(x.to(dtype)).to(head_dtype)).float(), y)
+
+        return Loop(device, model, loss, optimizer=optimizer, watched=lambda: optimizer.state_dict()["state"])
+
+    return make
+
+
 @pytest.fixture
 def host_calls():
     with patch.object(compiled_program, "call_host", wraps=compiled_program.call_host) as spy:
@@ -81,6 +98,25 @@ def test_every_setting_may_change_between_replays(device, name, host_calls):
     with torch.autocast(device, torch.bfloat16, enabled=device == "cuda", cache_enabled=False):
         assert assert_replays_rightly(loop_with(RECORDED[name], changes), device, calls=9) == [0, 1, 2]
     assert not host_calls.called
+
+
+@pytest.mark.parametrize(
+    ("make_optimizer", "dtype", "head_dtype"),
+    [
+        pytest.param(AdamW, torch.bfloat16, torch.bfloat16, id="adamw in bf16"),
+        pytest.param(RECORDED["fused adamw"], torch.bfloat16, torch.float32, id="fused adamw in bf16 and fp32"),
+        pytest.param(partial(SGD, lr=0.1, momentum=0.9), torch.float16, torch.float32, id="sgd in fp16 and fp32"),
+    ],
+)
+def test_an_optimizer_of_16_bit_parameters_is_recorded(device, make_optimizer, dtype, head_dtype, host_calls):
+    assert assert_replays_rightly(loop_in_16_bits(make_optimizer, dtype, head_dtype), device, calls=7) == [0, 1, 2]
+    assert not host_calls.called
+
+
+@pytest.mark.gpu
+def test_an_optimizer_of_16_bit_parameters_is_recorded_in_a_fused_step(host_calls):
+    _, ran, step = train(loop_in_16_bits(AdamW), "cuda", 6, schedule="serial", fuse=True)
+    assert ran == [0, 1, 2] and not host_calls.called, step.explain()
 
 
 def test_two_states_can_take_turns_without_being_copied(device):
@@ -146,6 +182,17 @@ def test_an_update_that_rounds_differently_stays_a_host_call_unless_fused(monkey
     assert "last bits, which fuse=True allows" in train(loop_with(AdamW), "cpu", 4, schedule="serial")[-1].explain()
     with pytest.raises(RunError, match="ZeroDivisionError"):
         train(loop_with(AdamW), "cpu", 4, schedule="serial", fuse=True)
+
+
+def test_a_16_bit_update_that_rounds_differently_stays_a_host_call_even_if_inexact_is_allowed(monkeypatch):
+    def try_kernels(config, device, dtype):
+        return TrialOutcome.BIT_IDENTICAL if dtype == torch.float32 else TrialOutcome.ROUNDS_DIFFERENTLY
+
+    monkeypatch.setattr(choice.availability, "supports_device", lambda device: True)
+    monkeypatch.setattr(choice, "_try_kernels", try_kernels)
+    monkeypatch.setattr(program, "why_host_call", lambda *args, exact: choice.why_host_call(*args, exact=False))
+    step = train(loop_in_16_bits(AdamW), "cpu", 4, schedule="serial")[-1]
+    assert "its 16-bit parameters would be rounded differently" in step.explain()
 
 
 @pytest.mark.gpu
