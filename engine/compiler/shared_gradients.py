@@ -40,11 +40,13 @@ class GradientBuffer:
         """Return a tensor over the buffer, of which to lend a new `detach()` each time."""
         if self._lent_storage.data_ptr() != self.storage.data_ptr():  # As after `share_memory_()` on a `.grad`.
             self._lend_anew()
-        view = replace(view, buffer=0)
-        if view not in self._tensors:
-            self._tensors[view] = tensor_over(self._lent_storage, view)
+        if view.buffer != 0:  # `replace` takes longer than all the rest.
+            view = replace(view, buffer=0)
+        tensor = self._tensors.get(view)
+        if tensor is None:
+            tensor = self._tensors[view] = tensor_over(self._lent_storage, view)
             self._own_references += 1
-        return self._tensors[view]
+        return tensor
 
     @property
     def references(self) -> int:

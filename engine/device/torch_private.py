@@ -5,6 +5,7 @@ import re
 import sys
 import traceback
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
@@ -334,8 +335,12 @@ def tensor_hooks(tensor: torch.Tensor) -> list[list[Callable[..., Any]]]:
 
 def live_gradient_hooks(tensor: torch.Tensor) -> Mapping[int, Callable[..., Any]]:
     """Return the mapping that `register_hook` adds to. It stays valid after the tensor has been freed."""
-    tensor.register_hook(print).remove()
-    return tensor._backward_hooks  # type: ignore[return-value]
+    # Registering a hook would make the mapping too, but after any new hook the guards look at every parameter's.
+    if tensor._backward_hooks is None:
+        tensor._backward_hooks = OrderedDict()
+        if tensor.grad_fn is not None:
+            tensor.grad_fn._register_hook_dict(tensor)
+    return tensor._backward_hooks
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -758,6 +763,11 @@ def running_source_nodes() -> list[str]:
 def storage_use_count(storage: torch.UntypedStorage) -> int:
     """Return how many tensors and storage objects refer to a storage."""
     return torch._C._storage_Use_Count(storage._cdata)
+
+
+def storage_use_counts(storages: Iterable[torch.UntypedStorage]) -> list[int]:
+    """Return `storage_use_count` for many storages at once."""
+    return list(map(torch._C._storage_Use_Count, map(attrgetter("_cdata"), storages)))
 
 
 def has_views(tensor: torch.Tensor) -> bool:

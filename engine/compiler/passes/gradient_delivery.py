@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor, UntypedStorage
 
-from ...device.torch_private import copy_all, storage_use_count
+from ...device.torch_private import copy_all, storage_use_counts
 from ...tape.passes import split_passes
 from ...tape.tape import Key, Tape, Tensors, View
 from ..shared_gradients import GradientBuffer, GradientMemory
@@ -23,7 +23,7 @@ from ..shared_gradients import GradientBuffer, GradientMemory
 class _StaticGradient:
     key: Key
     parameter: Tensor
-    view: View
+    view: View  # With 0 as its buffer, since that number differs between tapes.
     buffer: GradientBuffer
     tensor: Tensor
 
@@ -33,6 +33,7 @@ class GradientDelivery:
         """`parameters` has the parameter for each of the tape's outputs that is a parameter's gradient."""
         self._memory = memory
         self._gradients: list[_StaticGradient] = []
+        self._spares: dict[Key, GradientBuffer] = {}  # The second buffers, for the gradients that have accumulated.
         made_in_backward = {buffer for operation in split_passes(tape)[1] for buffer in operation.allocates}
         output_counts = Counter(view.buffer for view in tape.outputs.values())
         persistent = dict(tape.persistent)
@@ -40,9 +41,10 @@ class GradientDelivery:
             view = tape.outputs[key]
             fills_buffer = view.count and view.is_dense and view.byte_range == (0, tape.buffer_bytes[view.buffer])
             if view.buffer in made_in_backward and output_counts[view.buffer] == 1 and fills_buffer:
-                buffer = self._buffer_for(key, parameter, view)
+                layout = replace(view, buffer=0)
+                buffer = self._buffer_for(key, parameter, layout)
                 persistent[view.buffer] = buffer.storage
-                self._gradients.append(_StaticGradient(key, parameter, view, buffer, buffer.tensor_to_lend(view)))
+                self._gradients.append(_StaticGradient(key, parameter, layout, buffer, buffer.tensor_to_lend(layout)))
         self.tape = replace(tape, persistent=persistent)  # It writes those gradients to their buffers.
         self.keys = [gradient.key for gradient in self._gradients]
         self._can_move = tape.device.type == "cpu"  # A storage that has moved to shared memory is no longer the buffer.
@@ -56,7 +58,7 @@ class GradientDelivery:
         if self._can_move and _addresses(self._lent_storages) != _addresses(self._buffer_storages):
             self._gradients = [replace(item, tensor=item.buffer.tensor_to_lend(item.view)) for item in self._gradients]
             self._note_tensors()
-        use_counts = list(map(storage_use_count, self._lent_storages))
+        use_counts = storage_use_counts(self._lent_storages)
         if use_counts == self._use_counts_when_free:
             return backward(), list(map(Tensor.detach, self._tensors))
         in_use = [gradient for gradient in self._gradients if gradient.buffer.is_referenced]
@@ -88,7 +90,10 @@ class GradientDelivery:
             if current is None or gradient.buffer.references > 1 or not current.is_set_to(gradient.tensor):
                 remaining.append(gradient)
                 continue
-            spare = self._buffer_for((gradient.key, "accumulated"), gradient.parameter, gradient.view)
+            spare = self._spares.get(gradient.key)
+            if spare is None:
+                role = gradient.key, "accumulated"
+                spare = self._spares[gradient.key] = self._buffer_for(role, gradient.parameter, gradient.view)
             target = spare.tensor_to_lend(gradient.view)
             moved.append(current)
             targets.append(target.new_empty_strided(target.shape, target.stride()) if spare.is_referenced else target)
@@ -99,7 +104,7 @@ class GradientDelivery:
         return remaining
 
     def _buffer_for(self, role: Hashable, parameter: Tensor, view: View) -> GradientBuffer:
-        layout = role, id(parameter), parameter.device, replace(view, buffer=0)
+        layout = role, id(parameter), parameter.device, view
         if layout not in self._memory.buffers:
             self._memory.buffers[layout] = GradientBuffer(UntypedStorage(view.byte_range[1], device=parameter.device))
         return self._memory.buffers[layout]

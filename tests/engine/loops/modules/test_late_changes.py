@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.hooks import RemovableHandle
 
 from lanework.engine import replays_of
 from tests.module_loops import STEPS, WIDTH, assert_same_as_eager, block, mlp, plain_step, replayed_modules, train
@@ -48,6 +49,17 @@ def test_the_gradient_of_an_output_that_feeds_another_may_be_asked_for_late(ask,
         return ask(features, loss) if number >= first_step else loss.backward()
 
     assert_same_as_eager(lambda: Returning(lambda features, y: (features, y, y.square().mean())), step, device)
+
+
+def test_a_replay_registers_no_hook_that_would_slow_the_next_check_of_its_guards(device):
+    hook_counters = []
+
+    def step(model, x, number):
+        model(x)[1].backward()
+        hook_counters.append(RemovableHandle.next_id)
+
+    assert_same_as_eager(lambda: Returning(lambda features, y: (y, y.square().mean())), step, device)
+    assert hook_counters[-1] == hook_counters[-2]
 
 
 def test_a_hook_counts_although_the_script_has_dropped_its_tensor(device):
