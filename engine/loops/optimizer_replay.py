@@ -13,7 +13,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
+from operator import attrgetter, eq
 from typing import Any
 
 import torch
@@ -41,6 +41,7 @@ from ..tape.tape import Tape
 
 _MAX_RECORDINGS = 4
 _MIN_STEPS_AT_ADDRESS = 2  # It doubles after every second attempt to record, so that attempts become rare.
+_MISSES_BETWEEN_STALE_CHECKS = 16
 _NOTABLE_SHARE = 0.04
 _COMPILE_S = 2.0
 _REPLAYS_TIMED = 12
@@ -78,6 +79,7 @@ class OptimizerReplay:
         self._remaining: Iterator[list[Tensor]] = iter(())  # What the running step's replay left of each group.
         self._streaks: dict[tuple[int, int], int] = {}  # Steps in a row, by a parameter's id and gradient's address.
         self._attempts = 0
+        self._misses_in_a_row = 0  # The steps that no recording has fitted.
         self._refusal: str | None = None  # Why the latest attempt to record left parameters out.
         self._has_given_up = False
         self._cost: _UpdateCost | None = None  # Set until a replay has proved faster.
@@ -149,9 +151,11 @@ class OptimizerReplay:
     def _choose_recording(self) -> "_UpdateRecording | None":
         """Return a recording that fits this step, making a new one if that would cover more parameters."""
         recording = next((recording for recording in self._recordings if recording.fits()), None)
-        if recording is None:  # One whose state has been replaced would keep the old tensors alive.
+        self._misses_in_a_row = 0 if recording else self._misses_in_a_row + 1
+        if self._misses_in_a_row % _MISSES_BETWEEN_STALE_CHECKS == 1:
+            # One whose state has been replaced never fits, but would keep the old tensors alive.
             self._recordings = [other for other in self._recordings if not other.is_stale]
-        elif recording is not self._recordings[0]:
+        if recording and recording is not self._recordings[0]:
             self._recordings.remove(recording)
             self._recordings.insert(0, recording)
         if recording and not recording.leaves_gradients():
@@ -188,6 +192,7 @@ class OptimizerReplay:
         finally:
             self.stats.setup_s += time.perf_counter() - started
         self._recordings = [recording, *self._recordings[: _MAX_RECORDINGS - 1]]
+        self._misses_in_a_row = 0
         return recording
 
     def _recordable(self, settled: Sequence[Tensor], device: torch.device) -> list[Tensor]:
@@ -279,12 +284,16 @@ class _UpdateRecording:
         recorded = set(parameters)
         # For each group, the parameters that it leaves to PyTorch.
         self.others = [[item for item in group["params"] if item not in recorded] for group in optimizer.param_groups]
-        self._layout = self._read_layout()
+        self._layout = list(self._read_layout())
         gradients = dict(zip(parameters, map(unowned, _gradients(parameters)), strict=True))
         self._launch = self._capture(self._update.bound_to(gradients))
 
     def fits(self) -> bool:
-        return self._read_layout() == self._layout and self._update.is_unchanged()
+        try:
+            has_layout = all(map(eq, self._read_layout(), self._layout))
+        except (TypeError, RuntimeError):  # A gradient is None, or sparse.
+            return False
+        return has_layout and self._update.is_unchanged()
 
     @property
     def is_stale(self) -> bool:
@@ -308,19 +317,14 @@ class _UpdateRecording:
             run()
         return graph.replay
 
-    def _read_layout(self) -> tuple[list[Any], ...] | None:
-        """Return each group's members, and where the tensors are. This runs in every step, so `map` does the loops."""
+    def _read_layout(self) -> Iterator[list[Any]]:
+        """Yield where the tensors are, and each group's members. What is most likely to have changed comes first."""
         parameters = self._update.stepped
         gradients = _gradients(parameters)
-        try:
-            return (
-                [list(map(id, group["params"])) for group in self._update.optimizer.param_groups],
-                list(map(Tensor.data_ptr, parameters)),
-                list(map(Tensor.data_ptr, gradients)),
-                list(map(Tensor.stride, gradients)),
-            )
-        except (TypeError, RuntimeError):  # A gradient is None, or sparse.
-            return None
+        yield list(map(Tensor.data_ptr, gradients))
+        yield list(map(Tensor.stride, gradients))
+        yield list(map(Tensor.data_ptr, parameters))
+        yield [list(map(id, group["params"])) for group in self._update.optimizer.param_groups]
 
 
 def _gradients(parameters: Sequence[Tensor]) -> list[Tensor]:

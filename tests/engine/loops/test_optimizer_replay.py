@@ -183,6 +183,22 @@ def test_a_replay_that_is_no_faster_is_dropped(monkeypatch):
     assert replay.stats.replays == 3 and replay.stats.miss_reasons["its replay was no faster"]
 
 
+def test_replaced_state_is_freed_although_no_step_is_replayed_any_more(monkeypatch):
+    def event(training, step):
+        if step >= 4:
+            for weight in training.weights:
+                weight.grad = weight.grad.clone()
+                training.kept.append(weight.grad)
+        if step == 6:
+            training.optimizer.load_state_dict(copy.deepcopy(training.optimizer.state_dict()))
+
+    monkeypatch.setattr(optimizer_replay, "_MISSES_BETWEEN_STALE_CHECKS", 4)
+    training = Training(AdamW, "cpu")
+    replay = OptimizerReplay(training.optimizer, exact=True, forced=True)
+    training.run(event)
+    assert replay.stats.replays == 3 and not replay._recordings
+
+
 def test_a_failure_leaves_the_step_to_pytorch(monkeypatch):
     monkeypatch.setattr(optimizer_replay.RecordedUpdate, "bound_to", lambda *_: 1 / 0)
     stats = compare("adamw", nothing, "cpu")
