@@ -117,6 +117,23 @@ class Segment(Step):
         with ThreadExecutor(*self._passes) as executor:
             return executor.run()
 
+    def passes_of(self, tape: Tape) -> Tape:
+        """Leave out the updates, but keep the casts of gradients to fp32 that those do."""
+        if not self.updates_come_last:
+            return tape
+        operations = []
+        for operation in tape.operations:
+            if operation.origin is not UPDATE_ORIGIN:
+                operations.append(operation)
+                continue
+            pairs = zip(operation.argument("cast") or (), operation.argument("gradients") or (), strict=False)
+            operations += [
+                Operation(_COPY, (fp32, source), {}, (), (fp32.buffer,), operation.origin, creates=(fp32,))
+                for fp32, source in pairs
+                if fp32
+            ]
+        return replace(tape, operations=tuple(operations))
+
     def update_with(self, gradients: Tensors) -> bool:
         if not (self.has_update and self._updates_depend_only_on_gradients):
             return False
@@ -189,19 +206,7 @@ class Segment(Step):
 
     @cached_property
     def _passes(self) -> tuple[Tape, Plan]:
-        """The tape without its updates, but with the casts of gradients to fp32 that those do."""
-        operations = []
-        for operation in self.tape.operations:
-            if operation.origin is not UPDATE_ORIGIN:
-                operations.append(operation)
-                continue
-            pairs = zip(operation.argument("cast") or (), operation.argument("gradients") or (), strict=False)
-            operations += [
-                Operation(_COPY, (fp32, source), {}, (), (fp32.buffer,), operation.origin, creates=(fp32,))
-                for fp32, source in pairs
-                if fp32
-            ]
-        tape = replace(self.tape, operations=tuple(operations))
+        tape = self.passes_of(self.tape)
         return tape, one_lane(operation_graph(tape))
 
     @cached_property

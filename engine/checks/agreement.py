@@ -8,7 +8,7 @@ outcome is kept as digests, and an executor releases its memory before another r
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -103,16 +103,16 @@ def check_other_kernels(step: Step, executor: Executor, without_overlap: Executo
     short run of them also gets the local check.
     """
     exact = tape.exact if tape else None
-    true_zeros = zero_gradients(step, exact) if exact else set()
+    # A running mean, or a gradient that is truly zero, can be all rounding. Only the local check can judge those.
+    left_to_local_check = zero_gradients(step, exact).union(of_kinds(step.state(), "buffer")) if exact else set()
     overlap_errors = []
     rounding_errors = []
     gradient_errors = []
     without_overlap.make_room()
     for start in _starting_points(step):
         trial = _Trial(step, executor, start)
-        errors, gradient_error = _compare_within_rounding(step, trial, exact)
-        # A running mean, or a gradient that is truly zero, can be all rounding. Only the local check can judge those.
-        rounding_errors += [e for e in errors if not (exact and (e.key.kind == "buffer" or e.key in true_zeros))]
+        errors, gradient_error = _compare_within_rounding(step, trial, exact, left_to_local_check)
+        rounding_errors += errors
         gradient_errors.append(gradient_error)
         overlap_errors += _compare_strictly(step, without_overlap.run, start.outcome_of(without_overlap.run), trial)
         without_overlap.make_room()
@@ -183,7 +183,9 @@ def _compare_strictly(step: Step, reference: StepRunner, expected: Digests, tria
     return errors + _compare_updates(trial.actual, expected)
 
 
-def _compare_within_rounding(step: Step, trial: _Trial, exact: Tape | None) -> tuple[list[TensorError], _GradientError]:
+def _compare_within_rounding(
+    step: Step, trial: _Trial, exact: Tape | None, skipped: Container[Key]
+) -> tuple[list[TensorError], _GradientError]:
     tolerance = TOLERANCE[step.precision]
     perturbation = ROUNDING_ERROR[_DTYPES[step.precision], step.device.type]
     start, actual = trial.start, trial.actual
@@ -209,12 +211,17 @@ def _compare_within_rounding(step: Step, trial: _Trial, exact: Tape | None) -> t
             yield outcome
 
     outcomes = perturbed_outcomes()
-    first_pair = list(islice(outcomes, 2))  # The whole gradient's limit needs these, even if no tensor does.
-    repeats = chain(first_pair, outcomes, _with_perturbed_results(step, exact, start) if exact else ())
-    errors = _compare_passes(actual, expected, repeats, tolerance, max_noise=math.inf)
-    whole = _GradientError(
-        whole_gradient_error(actual, expected), max(filter(math.isfinite, gradient_shifts), default=0.0)
-    )
+    taken = list(islice(outcomes, 2))  # The whole gradient's limit needs these, even if no tensor does.
+    whole_error = whole_gradient_error(actual, expected)
+
+    def from_rounding() -> float:
+        return max(filter(math.isfinite, gradient_shifts), default=0.0)
+
+    if ranks.max_over_ranks(whole_error > tolerance + _WHOLE_GRADIENT_FACTOR * from_rounding()):
+        taken += outcomes
+    repeats = chain(taken, outcomes, _with_perturbed_results(step, exact, start) if exact else ())
+    errors = _compare_passes(actual, expected, repeats, tolerance, max_noise=math.inf, skipped=skipped)
+    whole = _GradientError(whole_error, from_rounding())
     allowed = tolerance + _WHOLE_GRADIENT_FACTOR * whole.from_rounding
     errors.append(TensorError(Key("gradient", "all weights together"), whole.error, allowed))
     return errors + _compare_updates(actual, trial.expected_updates()), whole
@@ -222,9 +229,10 @@ def _compare_within_rounding(step: Step, trial: _Trial, exact: Tape | None) -> t
 
 def _with_perturbed_results(step: Step, exact: Tape, start: StartingPoint) -> Iterator[Digests]:
     """Yield outcomes with the rounding that perturbed weights do not show, as after a last layer that is zero."""
+    passes = step.passes_of(exact)
     for run_number in range(_NOISE_REPEATS):
-        perturbation = ResultPerturbation(step, exact, run_number)
-        yield start.outcome_of(partial(run_with_probes, exact, None, perturbation.apply), with_updates=False)
+        perturbation = ResultPerturbation(step, passes, run_number)
+        yield start.outcome_of(partial(run_with_probes, passes, None, perturbation.apply), with_updates=False)
 
 
 def _max_noise(outcome: Digests) -> float:
@@ -232,12 +240,18 @@ def _max_noise(outcome: Digests) -> float:
 
 
 def _compare_passes(
-    actual: Digests, expected: Digests, repeats: Iterable[Digests], tolerance: float, max_noise: float
+    actual: Digests,
+    expected: Digests,
+    repeats: Iterable[Digests],
+    tolerance: float,
+    max_noise: float,
+    skipped: Container[Key] = (),
 ) -> list[TensorError]:
     """Compare all but the updates. `repeats` of the reference are consumed only while some tensor needs more room."""
     expected = of_kinds(expected, *_PASS_KINDS)
     scales = scales_of(expected)
     distances = distances_between(of_kinds(actual, *_PASS_KINDS), expected)
+    distances = {key: distance for key, distance in distances.items() if key not in skipped}
     noise = dict.fromkeys(distances, 0.0)
 
     def error_of(key: Key) -> TensorError:

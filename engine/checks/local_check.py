@@ -62,13 +62,13 @@ class LocalCheck:
 
     def __init__(self, step: Step, exact: Tape) -> None:
         self._step = step
-        self._exact = exact
+        self._exact = step.passes_of(exact)
         self._start = StartingPoint(step)
         self._probes: dict[Key, _Probe] = {}
         self._probes_by_shape: dict[tuple[int, ...], list[Key]] = defaultdict(list)
         # The errors of the perturbed runs, by the set of probes at which they were reset to eager's values.
         self._noise_runs: dict[frozenset[Key], list[dict[Key, float]]] = defaultdict(list)
-        self._expected = self._run(exact, self._keep_probe)  # ①
+        self._expected = self._run(self._exact, self._keep_probe)  # ①
         self._scales = scales_of(self._expected)
         self._true_zeros = zero_gradients(step, exact)
         dtypes = {probe.copy.values.dtype for probe in self._probes.values()}

@@ -1,8 +1,9 @@
 """Runs a tape one operation at a time, and shows each input of a product, attention or selection to a callback."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
+import torch
 from torch import Tensor
 
 from ..kernels.rule import OwnKernel
@@ -21,23 +22,43 @@ AfterOperation = Callable[[Operation, Buffers], None]
 
 
 def run_with_probes(tape: Tape, on_probe: OnProbe | None, after_operation: AfterOperation | None = None) -> Tensors:
+    """Run the tape and return its outputs. `on_probe` may overwrite its tensor, and exact copies of that follow it."""
     buffers = Buffers(tape)
     probed: dict[int, set[View]] = defaultdict(set)  # By buffer, the views probed since it was last written.
+    writers: dict[int, Operation] = {}  # By buffer, of those that exist.
     for launch in one_lane(operation_graph(tape)).launches:
         operation = tape.operations[launch.operation]
         buffers.free(launch.frees)
+        for buffer in launch.frees:
+            writers.pop(buffer, None)
         for number, view in enumerate(probed_inputs(operation)):
             if on_probe and view.buffer not in tape.persistent and view not in probed[view.buffer]:
                 probed[view.buffer].add(view)
                 key = Key("result", f"input {number} of operation {launch.operation}, {operation.label}")
-                on_probe(key, buffers.tensor(view), view, launch.operation)
+                tensor = buffers.tensor(view)
+                twins = [twin for twin in map(buffers.tensor, _siblings(view, writers)) if torch.equal(twin, tensor)]
+                on_probe(key, tensor, view, launch.operation)
+                for twin in twins:  # Or a ReLU's backward could read a copy that was not reset, and flip a few masks.
+                    twin.copy_(tensor)
         buffers.run(operation)
         for access in accesses(operation, tape):
-            if access.writes:
+            if access.writes and access.buffer not in tape.persistent:
                 probed.pop(access.buffer, None)
+                writers[access.buffer] = operation
         if after_operation:
             after_operation(operation, buffers)
     return buffers.take_outputs()
+
+
+def _siblings(view: View, writers: Mapping[int, Operation]) -> list[View]:
+    """Return the tensors that may hold the same values in another layout: those of the kernel that wrote this one."""
+    writer = writers[view.buffer]
+    return [
+        other
+        for other in dict.fromkeys(filter(None, (*writer.views(), *writer.results)))
+        if other.buffer != view.buffer and other.buffer in writers
+        if (other.sizes, other.dtype) == (view.sizes, view.dtype) and can_overwrite(other)
+    ]
 
 
 def probed_inputs(operation: Operation) -> list[View]:

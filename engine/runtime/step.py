@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..spec.settings import Precision
-from ..tape.tape import Tensors
+from ..tape.tape import Tape, Tensors
 from .generators import RandomGenerator
 from .snapshot import HOST, Snapshot
 
@@ -60,6 +60,10 @@ class Step(StepState):
     def run_passes(self) -> Tensors:
         """Like `run`, but without the updates if they come last. That leaves less state to restore."""
         return self.run()
+
+    def passes_of(self, tape: Tape) -> Tape:
+        """Return the part of one of this step's tapes that `run_passes` would run."""
+        return tape
 
     def update_with(self, gradients: Tensors) -> bool:
         """Apply the step's optimizers to these gradients. Return False, with nothing done, if that is impossible."""

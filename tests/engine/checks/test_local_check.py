@@ -247,3 +247,36 @@ def test_a_more_exact_loss_passes_although_the_last_layer_is_zero():
     with compiled.start() as executor:
         check = compiled.check(executor)
     assert check.passed and not check.bit_identical, check.message
+
+
+def test_a_relu_s_backward_may_read_a_copy_of_its_probed_result():
+    """Between two stages, Inductor stores the result once for the next layer, and once in the recorded layout."""
+
+    def forward(m, x):
+        rows = x.reshape(-1, 6)
+        return m.out((m.left(rows) * 1.1 + m.right(rows)).relu()).view(len(x), -1, 3).sum(1)
+
+    torch.manual_seed(0)
+    exact, local = local_check_in_bf16(
+        Net(forward, left=nn.Linear(6, 512), right=nn.Linear(6, 512), out=nn.Linear(512, 3))
+    )
+    multiply, add, relu, mask = (
+        next(op for op in exact.operations if op.kind == kind) for kind in ("mul", "add", "relu", "threshold_backward")
+    )
+
+    def unrounded(left, right):
+        result = (left.float() * 1.1 + right).relu().bfloat16()
+        return result, result.clone()
+
+    copy = add.results[0]  # Nothing else uses this buffer any more.
+    fused = replace(
+        relu,
+        operator=ExternKernel("fused", unrounded, ("left", "right")),
+        args=(multiply.args[0], add.args[1]),
+        results=(*relu.results, copy),
+        allocates=(*relu.allocates, copy.buffer),
+    )
+    edits = {id(relu): fused, id(mask): replace(mask, args=(mask.args[0], copy, 0))}
+    operations = tuple(edits.get(id(op), op) for op in exact.operations if op is not add)
+    check = local.check(replace(exact, operations=operations))
+    assert check.passed and not check.bit_identical, check.message
