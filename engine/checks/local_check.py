@@ -125,7 +125,7 @@ class LocalCheck:
         matched_probes: set[Key] = set()
 
         def compare(_: Key, tensor: Tensor, view: View, position: int) -> None:
-            keys = self._probes_by_shape.get(view.sizes)
+            keys = self._probes_by_shape.get(tuple(tensor.shape))
             if not keys:
                 return
             digest = digest_of(tensor)

@@ -17,7 +17,9 @@ from .perturbation import can_overwrite
 
 _ATTENTION_INPUTS = ("query", "key", "value", "grad_out", "grad_out_")
 
-OnProbe = Callable[[Key, Tensor, View, int], None]  # Gets the probe's key, tensor, view and position on the tape.
+# It gets the probe's key, tensor, view and position on the tape. The tensor has no dimensions of size 1, so that a
+# 1-D convolution's input matches that of the 2-D one that replaces it.
+OnProbe = Callable[[Key, Tensor, View, int], None]
 AfterOperation = Callable[[Operation, Buffers], None]
 
 
@@ -37,7 +39,7 @@ def run_with_probes(tape: Tape, on_probe: OnProbe | None, after_operation: After
                 key = Key("result", f"input {number} of operation {launch.operation}, {operation.label}")
                 tensor = buffers.tensor(view)
                 twins = [twin for twin in map(buffers.tensor, _siblings(view, writers)) if torch.equal(twin, tensor)]
-                on_probe(key, tensor, view, launch.operation)
+                on_probe(key, tensor.squeeze(), view, launch.operation)
                 for twin in twins:  # Or a ReLU's backward could read a copy that was not reset, and flip a few masks.
                     twin.copy_(tensor)
         buffers.run(operation)

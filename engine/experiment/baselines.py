@@ -15,6 +15,7 @@ from typing import TypeVar
 import torch
 
 from ..activity import Activity, report
+from ..device.cudnn_flags import cudnn_flags
 from ..device.hardware import MIB, release_cached_memory
 from ..device.streams import capturing, work_stream
 from ..device.tf32 import convolution_tf32_flipped
@@ -148,14 +149,4 @@ def _choosing_algorithms_again(trainer: Trainer) -> Iterator[None]:
         yield
         return
     with cudnn_flags(benchmark=True), convolution_tf32_flipped():
-        yield
-
-
-@contextmanager
-def cudnn_flags(**flags: bool) -> Iterator[None]:
-    """Set these flags of `torch.backends.cudnn` in the block. PyTorch's own context also resets all the others."""
-    with ExitStack() as stack:
-        for name, value in flags.items():
-            stack.callback(setattr, torch.backends.cudnn, name, getattr(torch.backends.cudnn, name))
-            setattr(torch.backends.cudnn, name, value)
         yield

@@ -8,6 +8,7 @@ import torch
 from ..activity import Activity, observing, report
 from ..capture.segment_step import replay_modes
 from ..device import ranks
+from ..device.cudnn_flags import cudnn_flags
 from ..device.hardware import choose_device, device_notes
 from ..errors import InputError, RunError
 from ..kernels.workarounds import correct_pytorch_bugs
@@ -20,7 +21,7 @@ from ..workloads.as_given import add_weights
 from ..workloads.trainer import Trainer
 from ..workloads.weights import require_savable
 from ..workloads.workload import Workload, detailed
-from .baselines import cudnn_flags, start_baselines
+from .baselines import start_baselines
 from .failures import explain
 from .listener import Listener, Progress, part_of
 from .measurement import Measurement, Subject

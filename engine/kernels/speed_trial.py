@@ -1,4 +1,4 @@
-"""Find out by trial whether Lanework's kernels are faster on this GPU than the operations that they would replace."""
+"""Find out by trial whether other kernels are faster on this GPU than the operations that they would replace."""
 
 import logging
 import math
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..device import ranks
 from ..device.torch_private import spin
-from ..tape.tape import Operation, View, map_leaves, tensor_over
+from ..tape.tape import ExternKernel, Operation, View, map_leaves, tensor_over
 from .loading import load_kernels
 
 _log = logging.getLogger(__name__)
@@ -18,7 +18,8 @@ _log = logging.getLogger(__name__)
 _MAX_TIME_RATIO = 0.95  # In a near tie PyTorch's kernels stay, so that noise seldom decides.
 _CALLS_PER_TIMING = 4
 _TIMINGS = 3
-_HEAD_START_CYCLES = 10**7  # About 5 ms, in which the host queues all the calls. Its own speed then does not count.
+# About 1.5 ms for each operation, in which the host queues all its calls. The host's speed then does not count.
+_HEAD_START_CYCLES = 3 * 10**6
 
 _known_times_us: dict[tuple[object, ...], float] = {}
 
@@ -27,25 +28,29 @@ def is_faster(replacements: Sequence[Operation], originals: Sequence[Operation],
     """Return whether the replacements fit the GPU and take less time. All ranks get the same answer."""
     ratio = math.inf
     if not load_kernels(replacements, device):
-        ratio = _cached_time_us(replacements, device) / _cached_time_us(originals, device)
+        ratio = time_us(replacements, device) / time_us(originals, device)
     ratio = ranks.max_over_ranks(ratio)
     _log.info("%s takes %.2f times as long as %s.", replacements[-1].label, ratio, originals[0].name)
     return ratio <= _MAX_TIME_RATIO
 
 
-def _cached_time_us(operations: Sequence[Operation], device: torch.device) -> float:
-    def signature(operation: Operation) -> str:
-        return repr((operation.kind, map_leaves(operation.args, View, lambda view: replace(view, buffer=0))))
+def signature_of(operation: Operation) -> str:
+    """Return a text that is the same for operations that run the same kernels on the same shapes."""
+    arguments = map_leaves(operation.args, View, lambda view: replace(view, buffer=0))
+    return repr((operation.kind, isinstance(operation.operator, ExternKernel), arguments))
 
-    key = device, *map(signature, operations)
+
+def time_us(operations: Sequence[Operation], device: torch.device) -> float:
+    """Return the GPU's time for the operations, one after the other. It is measured once for each set of shapes."""
+    key = device, *map(signature_of, operations)
     if key not in _known_times_us:
-        _known_times_us[key] = _time_us(operations, device)
+        _known_times_us[key] = _measure_us(operations, device)
     return _known_times_us[key]
 
 
 @torch.no_grad()
-def _time_us(operations: Sequence[Operation], device: torch.device) -> float:
-    """Return the GPU's time for the operations, one after the other, on random operands."""
+def _measure_us(operations: Sequence[Operation], device: torch.device) -> float:
+    """Time the operations on random operands."""
     generator = torch.Generator(device).manual_seed(0)
 
     def random_like(view: View) -> Tensor:
@@ -62,7 +67,7 @@ def _time_us(operations: Sequence[Operation], device: torch.device) -> float:
     times_ms = []
     for _ in range(_TIMINGS):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        spin(_HEAD_START_CYCLES)
+        spin(_HEAD_START_CYCLES * len(operations))
         start.record()
         for _ in range(_CALLS_PER_TIMING):
             run()

@@ -8,6 +8,7 @@ from ..planning.by_hand import as_written
 from ..rewrites.bucketed_casts import bucket_casts
 from ..rewrites.early_updates import update_early
 from ..rewrites.own_kernels import use_own_kernels, use_own_memsets, use_own_pooling, use_own_updates
+from ..rewrites.slow_convolutions import benchmark_slow_convolutions
 from ..rewrites.split_gradients import split_weight_gradients
 from ..spec.hand_plan import HandPlan
 from ..spec.settings import MAX_LANES
@@ -36,7 +37,7 @@ def late_updates(recipe: Recipe, options: Options) -> Recipe:
 
 def fused(recipe: Recipe, options: Options) -> Recipe:
     """Compile the step with Inductor."""
-    return _with_own_updates(replace(recipe, fused=True).rewriting(use_own_memsets))
+    return _with_own_updates(replace(recipe, fused=True).rewriting(use_own_memsets, benchmark_slow_convolutions))
 
 
 def own_pooling(recipe: Recipe, options: Options) -> Recipe:
@@ -47,7 +48,7 @@ def own_pooling(recipe: Recipe, options: Options) -> Recipe:
 def own_kernels(recipe: Recipe, options: Options) -> Recipe:
     """Use Lanework's kernels. Their rewrite goes first, because its patterns match the step as it was recorded."""
     kernels_first = replace(recipe, rewrites=(use_own_kernels, use_own_memsets))
-    return _with_own_updates(kernels_first.rewriting(*recipe.rewrites))
+    return _with_own_updates(kernels_first.rewriting(*recipe.rewrites, benchmark_slow_convolutions))
 
 
 def _with_own_updates(recipe: Recipe) -> Recipe:

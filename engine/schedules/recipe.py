@@ -13,6 +13,7 @@ from ..planning.in_flight import limit_in_flight
 from ..planning.placement import ALL_ON, Placement, Switches, one_lane
 from ..planning.plan import Plan
 from ..rewrites.rewrite import Rewrite
+from ..rewrites.slow_convolutions import benchmark_slow_convolutions
 from ..runs.run import Algorithms
 from ..spec.schedules import ScheduleSpec
 from ..spec.settings import MAX_WORKERS, Settings
@@ -102,6 +103,8 @@ def recipe_for(spec: ScheduleSpec, options: Options) -> Recipe:
     for part in spec.parts:
         module, _, function = (part.source or "").partition(":")
         recipe = getattr(import_module(f".{module}", __package__), function or "extend")(recipe, options)
+    if recipe.tune or recipe.sm_share:  # Those choose algorithms themselves, or run on fewer SMs than were timed.
+        recipe = recipe.without(benchmark_slow_convolutions)
     if options.accumulate == 1 or recipe.place is one_lane:
         return recipe
     # The step is in micro-batches already. They are the fragments, or the shards that the workers take in turn.

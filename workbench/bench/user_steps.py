@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, AdamW, Optimizer
 
+from lanework.engine.device.cudnn_flags import cudnn_flags
 from lanework.engine.device.hardware import is_out_of_memory, synchronize
 from lanework.engine.device.streams import capturing, work_stream
 from lanework.engine.errors import RunError, first_line
-from lanework.engine.experiment.baselines import cudnn_flags
 from lanework.engine.spec.settings import DTYPE_NAMES, Precision
 from lanework.engine.workloads.turns import MOMENTUM
 

@@ -46,13 +46,20 @@ def choose_convolution_layouts(graph: fx.Graph, origins: dict[str, Origin], devi
     _copy_other_arguments(graph, origins, described)
 
 
+def uses_tensor_cores(dtype: torch.dtype) -> bool:
+    return dtype in DTYPES_16_BIT or (dtype == torch.float32 and convolution_uses_tf32())
+
+
 def _memory_format(convolution: Operation) -> torch.memory_format:
     """Return the format to run a convolution in. Unless channels-last is faster, it is the one that PyTorch chooses."""
     images, weight = convolution.argument("input"), convolution.argument("weight")
     if len(weight.sizes) == 3:  # PyTorch makes a 1-D convolution's input contiguous.
         return torch.contiguous_format
-    uses_tensor_cores = images.dtype in DTYPES_16_BIT or (images.dtype == torch.float32 and convolution_uses_tf32())
-    if uses_tensor_cores and (_has_two_formats(images) or _has_two_formats(weight)):
+    if len(images.sizes) == 4 and images.sizes[2:] == (1, 1):
+        # cuDNN lays out the weight's gradient like these images, where Inductor expects the weight's layout.
+        is_backward = convolution.kind == "convolution_backward"
+        return torch.contiguous_format if is_backward else suggested_memory_format(_meta(weight))
+    if uses_tensor_cores(images.dtype) and (_has_two_formats(images) or _has_two_formats(weight)):
         return torch.channels_last
     images_format = suggested_memory_format(_meta(images))
     return suggested_memory_format(_meta(weight)) if images_format == torch.contiguous_format else images_format

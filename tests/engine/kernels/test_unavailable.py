@@ -57,7 +57,7 @@ def test_on_an_unmeasured_gpu_a_timing_decides_each_pass_of_the_stem(
     own_us = {"stem_convolution": forward_us, "stem_weight_gradient": backward_us}
     monkeypatch.setattr(stem_rules, "_needs_timing", lambda device: True)
     monkeypatch.setattr(speed_trial, "_known_times_us", {})
-    monkeypatch.setattr(speed_trial, "_time_us", lambda operations, _: own_us.get(operations[-1].kind, 100))
+    monkeypatch.setattr(speed_trial, "_measure_us", lambda operations, _: own_us.get(operations[-1].kind, 100))
     monkeypatch.setattr(ranks, "max_over_ranks", lambda ratio: max(ratio, other_ranks_ratio))
     with pretending_a_gpu():
         kinds = count_kinds(

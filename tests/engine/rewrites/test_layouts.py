@@ -8,6 +8,7 @@ from torch.nn import functional
 from lanework.engine.capture.origins import OriginTracker
 from lanework.engine.capture.recorder import record_once
 from lanework.engine.rewrites.fusion.convolution_layouts import choose_convolution_layouts
+from lanework.engine.rewrites.fusion.convolutions_1d import rewrite_1d_convolutions
 from lanework.engine.rewrites.fusion.fx_graph import trace_graph
 from lanework.engine.rewrites.fusion.graph_kernels import use_own_kernels
 from lanework.engine.rewrites.fusion.group_norm import decompose_group_norm_backward
@@ -84,6 +85,78 @@ def test_convolutions_get_channels_last_tensors_and_the_results_stay(between, me
         ).tape
     torch.testing.assert_close(actual, expected)
     assert not arguments_to_copy(tape, torch.channels_last)
+
+
+CONVOLUTIONS_1D = {
+    "dilated": lambda: nn.Conv1d(4, 4, 3, dilation=2, padding=2),
+    "strided": lambda: nn.Conv1d(4, 4, 4, stride=3, bias=False),
+    "transposed": lambda: nn.ConvTranspose1d(4, 4, 3, stride=2, output_padding=1),
+    "to one position": lambda: nn.Conv1d(4, 4, 9),
+    "causal depthwise": lambda: nn.Conv1d(4, 4, 4, padding=3, groups=4),
+    "dilated depthwise": lambda: nn.Conv1d(4, 4, 3, dilation=2, groups=4, bias=False),
+    "depthwise with much padding": lambda: nn.Conv1d(4, 4, 2, padding=3, groups=4),
+    "depthwise with one tap": lambda: nn.Conv1d(4, 4, 1, groups=4),
+}
+
+
+@pytest.mark.parametrize("kind", CONVOLUTIONS_1D)
+def test_1d_convolutions_become_channels_last_or_elementwise_and_the_results_stay(kind):
+    def forward(m, x):
+        y = m.middle(functional.dropout(m.first(x.mT).relu_(), 0.3))
+        return m.last(y * y.view(len(y), -1).flip(1).view(y.shape))
+
+    torch.manual_seed(0)
+    model = Net(forward, first=nn.Conv1d(2, 4, 1), middle=CONVOLUTIONS_1D[kind](), last=nn.Conv1d(4, 3, 1))
+    passes, traced = traced_passes(model, torch.randn(2, 9, 2))
+    graph = traced.module.graph
+    rewrite_1d_convolutions(graph, traced.origins)
+    choose_convolution_layouts(graph, traced.origins, torch.device("cpu"))
+    pin_draws(graph)
+    pin_layouts(graph, traced.origins)
+    traced.module.recompile()
+
+    torch.manual_seed(1)
+    expected = passes()
+    torch.manual_seed(1)
+    actual = []
+    with torch.no_grad():
+        tape = record_once(
+            lambda: actual.extend(traced.module(*traced.inputs)) or {}, model, [], torch.device("cpu")
+        ).tape
+    torch.testing.assert_close(actual, expected)
+    assert count_kinds(tape)["convolution"] == (2 if "depthwise" in kind else 3)
+    assert not arguments_to_copy(tape, torch.channels_last)
+
+
+@with_simulated_gpu
+def test_1d_convolutions_are_fused_and_pass_the_check(device):
+    def forward(m, x):
+        signal, gate = m.dilated(m.causal(m.entry(x.flatten(2)))[..., :36]).chunk(2, 1)
+        return m.out(signal.tanh() * gate.sigmoid()).mean(2)
+
+    torch.manual_seed(0)
+    layers = {"entry": nn.Conv1d(2, 8, 1), "causal": nn.Conv1d(8, 8, 3, padding=2, groups=8)}
+    model = Net(forward, dilated=nn.Conv1d(8, 16, 3, dilation=2), out=nn.Conv1d(8, 3, 3), **layers)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
+        tape = assert_fuses(model, device).tape
+    assert count_kinds(tape)["convolution"] == 3 and not arguments_to_copy(tape, torch.channels_last)
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_the_backward_pass_of_a_convolution_of_single_pixels_gets_a_channels_first_weight(memory_format):
+    model = nn.Sequential(nn.ConvTranspose2d(2, 4, 3), conv(), nn.AdaptiveAvgPool2d(1), conv())
+    _, traced = traced_passes(model.to(memory_format=memory_format), torch.randn(2, 2, 1, 1))
+    choose_convolution_layouts(traced.module.graph, traced.origins, torch.device("cpu"))
+    backward = traced.module.graph.find_nodes(op="call_function", target=torch.ops.aten.convolution_backward.default)
+    assert [node.args[2].meta["val"].is_contiguous() for node in backward] == [True, False, True]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_convolutions_of_single_pixels_are_fused_whole(memory_format):
+    layers = [nn.AdaptiveAvgPool2d(1), conv(2, 8), nn.BatchNorm2d(8), nn.ReLU(), conv(8, 8), nn.Tanh()]
+    model = nn.Sequential(*layers, nn.ConvTranspose2d(8, 8, 6), conv(8, 8), head(8)).to(memory_format=memory_format)
+    assert not assert_fuses(model, "cuda", precision="bf16", batch=16).tape.unfused_parts
 
 
 def test_without_tensor_cores_convolutions_stay_channels_first(without_tf32):
