@@ -103,10 +103,10 @@ def _unrounded(operation: Operation, buffers: Buffers, result: Tensor) -> Tensor
 
 
 def _size_of_sum(operation: Operation, result: View, buffers: Buffers) -> Tensor | None:
-    """For a sum of 16-bit terms, such as a bias gradient, return the norm of the terms and the sum together.
+    """For a sum, such as a bias gradient, return the norm of the terms and the sum together.
 
-    A fused kernel adds the terms before they are rounded, and before a probe resets them. Where they cancel, their
-    rounding errors are far larger than the sum's own.
+    A fused kernel adds the terms in another order, unrounded, and before a probe resets them. Where they cancel,
+    their rounding errors are far larger than the sum's own.
     """
     if operation.operator == torch.ops.aten.sum.dim_IntList:
         dims = operation.argument("dim") or None
@@ -114,7 +114,7 @@ def _size_of_sum(operation: Operation, result: View, buffers: Buffers) -> Tensor
         dims = [0, *range(2, len(operation.args[0].sizes))]
     else:
         return None
-    if result.dtype not in DTYPES_16_BIT or result.dtype != operation.args[0].dtype:
+    if result.dtype not in (*DTYPES_16_BIT, torch.float32) or result.dtype != operation.args[0].dtype:
         return None
     norm = torch.linalg.vector_norm(buffers.tensor(operation.args[0]), dim=dims, dtype=torch.float32)
     return torch.hypot(norm.reshape(result.sizes), buffers.tensor(result).float())

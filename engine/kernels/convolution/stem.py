@@ -178,6 +178,7 @@ def _supported_geometry(operation: Operation, output: View) -> StemGeometry | No
     padded_elements = images.sizes[0] * math.prod(geometry.padded_images) * _PADDED_CHANNELS
     supported = (
         images.sizes[1] <= _PADDED_CHANNELS
+        and images.sizes[2] > 1  # The tilings are for images, and not for a 1-D convolution's single row.
         and 1 < max(geometry.window) <= _MAX_WINDOW
         and geometry.filters <= _MAX_FILTERS
         and geometry.block_k * geometry.block_n <= _MAX_PADDED_WEIGHTS

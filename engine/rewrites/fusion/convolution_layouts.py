@@ -84,7 +84,7 @@ def _move_to_channels_last(graph: fx.Graph, origins: dict[str, Origin], describe
         )
         if not can_read_copies or any(map(is_inplace_view, nodes)):
             continue
-        _describe_as_channels_last(nodes[0])
+        describe_as_channels_last(nodes[0])
         for reader, source in bound_readers:
             _read_copy(graph, origins, reader, source, torch.contiguous_format)
         has_moved = True
@@ -143,7 +143,7 @@ def _readers_bound_to_layout(aliases: list[fx.Node], described: GraphAsTape) -> 
     return bound
 
 
-def _describe_as_channels_last(node: fx.Node) -> None:
+def describe_as_channels_last(node: fx.Node) -> None:
     value = node.meta["val"] = _empty_like(node.meta["val"], torch.channels_last)
     if node.target == operator.getitem:
         producer, index = node.args

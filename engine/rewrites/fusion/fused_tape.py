@@ -22,7 +22,7 @@ from ..pass_order import MixedPassesError, with_forward_first
 from . import graph_rewrites
 from .allocations import allocate_late
 from .convolution_layouts import choose_convolution_layouts
-from .convolutions_1d import rewrite_1d_convolutions
+from .convolutions_1d import keep_channels_last, rewrite_1d_convolutions
 from .fx_graph import trace_graph
 from .graph_kernels import hide_marked_nodes, use_own_kernels
 from .group_norm import decompose_group_norm_backward
@@ -95,9 +95,10 @@ def _compile_stage(model: nn.Module, device: torch.device, function: Callable[[]
     with tracker.following():
         traced = trace_graph(function, tracker, device)
     graph = traced.module.graph
-    rewrite_1d_convolutions(graph, traced.origins)
+    made_2d = rewrite_1d_convolutions(graph, traced.origins)
     protect_selections(graph, traced.origins, device)
     choose_convolution_layouts(graph, traced.origins, device)
+    keep_channels_last(graph, traced.origins, made_2d)
     decompose_group_norm_backward(graph)
     if availability.supports_device(device):
         use_own_kernels(graph, traced.origins, device)

@@ -8,11 +8,12 @@ from torch.nn import functional
 from lanework.engine.capture.origins import OriginTracker
 from lanework.engine.capture.recorder import record_once
 from lanework.engine.rewrites.fusion.convolution_layouts import choose_convolution_layouts
-from lanework.engine.rewrites.fusion.convolutions_1d import rewrite_1d_convolutions
+from lanework.engine.rewrites.fusion.convolutions_1d import keep_channels_last, rewrite_1d_convolutions
 from lanework.engine.rewrites.fusion.fx_graph import trace_graph
-from lanework.engine.rewrites.fusion.graph_kernels import use_own_kernels
+from lanework.engine.rewrites.fusion.graph_kernels import hide_marked_nodes, use_own_kernels
 from lanework.engine.rewrites.fusion.group_norm import decompose_group_norm_backward
 from lanework.engine.rewrites.fusion.inductor_options import options_for
+from lanework.engine.rewrites.fusion.opaque_ops import unwrap_opaque_ops
 from lanework.engine.rewrites.fusion.random_order import pin_draws
 from lanework.engine.rewrites.fusion.recorded_layouts import pin_layouts
 from lanework.engine.tape.tape import tensor_over
@@ -91,7 +92,6 @@ CONVOLUTIONS_1D = {
     "dilated": lambda: nn.Conv1d(4, 4, 3, dilation=2, padding=2),
     "strided": lambda: nn.Conv1d(4, 4, 4, stride=3, bias=False),
     "transposed": lambda: nn.ConvTranspose1d(4, 4, 3, stride=2, output_padding=1),
-    "to one position": lambda: nn.Conv1d(4, 4, 9),
     "causal depthwise": lambda: nn.Conv1d(4, 4, 4, padding=3, groups=4),
     "dilated depthwise": lambda: nn.Conv1d(4, 4, 3, dilation=2, groups=4, bias=False),
     "depthwise with much padding": lambda: nn.Conv1d(4, 4, 2, padding=3, groups=4),
@@ -109,8 +109,10 @@ def test_1d_convolutions_become_channels_last_or_elementwise_and_the_results_sta
     model = Net(forward, first=nn.Conv1d(2, 4, 1), middle=CONVOLUTIONS_1D[kind](), last=nn.Conv1d(4, 3, 1))
     passes, traced = traced_passes(model, torch.randn(2, 9, 2))
     graph = traced.module.graph
-    rewrite_1d_convolutions(graph, traced.origins)
+    made_2d = rewrite_1d_convolutions(graph, traced.origins)
     choose_convolution_layouts(graph, traced.origins, torch.device("cpu"))
+    keep_channels_last(graph, traced.origins, made_2d)
+    hide_marked_nodes(graph, traced.origins, torch.device("cpu"))
     pin_draws(graph)
     pin_layouts(graph, traced.origins)
     traced.module.recompile()
@@ -124,22 +126,27 @@ def test_1d_convolutions_become_channels_last_or_elementwise_and_the_results_sta
             lambda: actual.extend(traced.module(*traced.inputs)) or {}, model, [], torch.device("cpu")
         ).tape
     torch.testing.assert_close(actual, expected)
-    assert count_kinds(tape)["convolution"] == (2 if "depthwise" in kind else 3)
-    assert not arguments_to_copy(tape, torch.channels_last)
+    convolutions = [operation for operation in unwrap_opaque_ops(tape).operations if operation.kind in CONVOLUTIONS]
+    assert len(convolutions) == (4 if "depthwise" in kind else 6)
+    assert all(view.strides[1] == 1 for op in convolutions for view in (*op.views(), *filter(None, op.results)))
 
 
 @with_simulated_gpu
 def test_1d_convolutions_are_fused_and_pass_the_check(device):
     def forward(m, x):
         signal, gate = m.dilated(m.causal(m.entry(x.flatten(2)))[..., :36]).chunk(2, 1)
-        return m.out(signal.tanh() * gate.sigmoid()).mean(2)
+        return m.out(m.by_position((signal.tanh() * gate.sigmoid()).mT).mT).mean(2)
 
     torch.manual_seed(0)
     layers = {"entry": nn.Conv1d(2, 8, 1), "causal": nn.Conv1d(8, 8, 3, padding=2, groups=8)}
-    model = Net(forward, dilated=nn.Conv1d(8, 16, 3, dilation=2), out=nn.Conv1d(8, 3, 3), **layers)
+    model = Net(
+        forward, dilated=nn.Conv1d(8, 16, 3, dilation=2), by_position=nn.Linear(8, 8), out=nn.Conv1d(8, 3, 3), **layers
+    )
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
         tape = assert_fuses(model, device).tape
-    assert count_kinds(tape)["convolution"] == 3 and not arguments_to_copy(tape, torch.channels_last)
+    assert count_kinds(tape)["convolution"] == 3 and not tape.unfused_parts
+    images = [op.argument("input") for op in tape.operations if op.kind in CONVOLUTIONS]
+    assert all(view.strides[1:] == (1, view.sizes[1] * view.sizes[3], view.sizes[1]) for view in images)
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
