@@ -56,6 +56,7 @@ class ResultPerturbation:
     def _perturb(self, result: Tensor, unrounded: Tensor, magnitude: Tensor | None = None) -> None:
         """Set a result to its value before rounding, plus one rounding error of `magnitude` or of that value."""
         error = self._sign * rounding_error(result.dtype, self._step)
+        largest = torch.finfo(result.dtype).max
         tensors = result, unrounded, unrounded if magnitude is None else magnitude
         for chunk, exact, scale in zip(*map(chunks_of, tensors), strict=True):
             if result.dtype == torch.float16:
@@ -64,7 +65,8 @@ class ResultPerturbation:
             noise = torch.rand(chunk.shape, device=result.device, generator=self._generator)
             perturbed = exact + scale * (error * (2 * noise - 1))
             # Rounding never takes a value past ±1, and binary_cross_entropy asserts that its inputs are not.
-            chunk.copy_(torch.where(exact.abs() <= 1, perturbed.clamp(-1, 1), perturbed))
+            perturbed = torch.where(exact.abs() <= 1, perturbed.clamp(-1, 1), perturbed.clamp(-largest, largest))
+            chunk.copy_(torch.where(exact.isfinite(), perturbed, exact))  # A mask's -inf must not become NaN.
 
     def _with_perturbed_weight(self, convolution: Operation, buffers: Buffers) -> Tensor:
         """Return an fp32 convolution's result with its weight rounded too, as TF32 rounds it.

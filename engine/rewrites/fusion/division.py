@@ -20,8 +20,9 @@ import torch
 
 from ...planning.graph import random_order
 from ...tape.effects import accesses, draws_random, is_error_check, operation_graph, written_parameters
-from ...tape.passes import BOUNDARY, boundary_of
+from ...tape.passes import boundary_of
 from ...tape.tape import ExternKernel, Operation, Tape, View, leaves
+from .stand_ins import is_compiled_as_opaque
 from .views import can_derive
 
 _UNCOMPILED_PHASES = ("merge", "update")
@@ -107,8 +108,8 @@ def _excluded_from_inductor(tape: Tape) -> list[bool]:
     def is_excluded(position: int, operation: Operation) -> bool:
         if operation.origin.phase in _UNCOMPILED_PHASES or operation.kind.startswith(_UNCOMPILED_PREFIXES):
             return True
-        if isinstance(operation.operator, ExternKernel) and operation.operator is not BOUNDARY:
-            return True
+        if isinstance(operation.operator, ExternKernel):
+            return not is_compiled_as_opaque(operation)
         if is_error_check(operation):  # Inductor may drop it, since nothing uses its result.
             return True
         if draws_random(operation) and operation.declared_writes - {"self"}:  # As RReLU does. It cannot be pinned.

@@ -18,9 +18,10 @@ from ...kernels import availability, registry
 from ...kernels.flow import Flow
 from ...kernels.rule import apply_rules
 from ...tape.tape import ExternKernel, Origin, Tape
-from ..pass_order import MixedPassesError, with_forward_first
+from ..pass_order import MixedPassesError, require_same_passes, with_forward_first
 from . import graph_rewrites
 from .allocations import allocate_late
+from .block_templates import fuse_by_blocks
 from .convolution_layouts import choose_convolution_layouts
 from .convolutions_1d import keep_channels_last, rewrite_1d_convolutions
 from .fx_graph import trace_graph
@@ -48,11 +49,7 @@ def fuse(tape: Tape, model: nn.Module) -> Tape:
     """Return the fused tape. The step really runs. Raises UnavailableError if this device or this torch cannot fuse."""
     _require_fusable_device(tape.device)
     try:
-        try:
-            fused = _compile_and_record(tape, model)
-        except MixedPassesError as error:
-            logger.debug("Compiling each pass by itself, because %s.", error)
-            fused = _compile_and_record(tape, model, passes_apart=True)
+        fused = _fuse_repeated_blocks(tape, model) or _fuse_whole(tape, model)
     except UnavailableError:
         raise
     except Exception as error:  # Inductor and Triton fail in many ways, and none of them need end the run.
@@ -66,6 +63,24 @@ def _require_fusable_device(device: torch.device) -> None:
     if device.type != "cuda":
         raise UnavailableError("on a CPU, Inductor's C++ kernels cannot be recorded")
     availability.require_triton(device)
+
+
+def _fuse_repeated_blocks(tape: Tape, model: nn.Module) -> Tape | None:
+    try:
+        if fused := fuse_by_blocks(tape, partial(_fuse_whole, model=model)):
+            require_same_passes(fused, tape)
+    except UnavailableError as error:
+        logger.debug("Compiling every block, because %s.", error)
+        return None
+    return fused
+
+
+def _fuse_whole(tape: Tape, model: nn.Module) -> Tape:
+    try:
+        return _compile_and_record(tape, model)
+    except MixedPassesError as error:
+        logger.debug("Compiling each pass by itself, because %s.", error)
+        return _compile_and_record(tape, model, passes_apart=True)
 
 
 def _compile_and_record(tape: Tape, model: nn.Module, *, passes_apart: bool = False) -> Tape:

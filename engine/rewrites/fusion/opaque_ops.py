@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...device.torch_private import Operator
 from ...tape.effects import written_parameters
-from ...tape.tape import Operation, Tape, View, flatten_results, leaves, map_leaves
+from ...tape.tape import ExternKernel, Operation, Tape, View, flatten_results, leaves, map_leaves
 
 _TAGS = [torch.Tag.needs_exact_strides]
 
@@ -31,6 +31,8 @@ class OpaqueCall:
     def operator(self) -> Operator:
         if self.mutated:
             return torch.ops.lanework.opaque_mutating.default
+        if isinstance(self.operation.operator, ExternKernel) and self.operation.operator.draws_random:
+            return RANDOM_OPAQUE_OP
         return torch.ops.lanework.opaque.default
 
 
@@ -79,6 +81,15 @@ def _mutating_opaque_op(name: str, read: list[Tensor], mutated: list[Tensor]) ->
     return first, second, third
 
 
+@torch.library.custom_op("lanework::opaque_random", mutates_args=(), tags=[*_TAGS, torch.Tag.nondeterministic_seeded])
+def _random_opaque_op(name: str, read: list[Tensor], after: Tensor | None = None) -> list[Tensor]:
+    """`pin_draws` passes the previous draw as `after`."""
+    return _run(name, read)
+
+
+RANDOM_OPAQUE_OP: Operator = torch.ops.lanework.opaque_random.default
+
+_random_opaque_op.register_fake(_empty_results)
 _opaque_op.register_fake(_empty_results)
 _mutating_opaque_op.register_fake(lambda name, read, mutated: tuple(_empty_results(name)))
 
@@ -89,7 +100,7 @@ def unwrap_opaque_ops(tape: Tape) -> Tape:
 
 
 def _unwrap(recorded: Operation) -> Operation:
-    if recorded.kind not in ("opaque", "opaque_mutating"):
+    if recorded.kind not in ("opaque", "opaque_mutating", "opaque_random"):
         return recorded
     call, _ = _CALLS[recorded.argument("name")]
     recorded_views = (*recorded.argument("read"), *(recorded.argument("mutated") or ()), *recorded.results)

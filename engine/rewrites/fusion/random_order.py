@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from ...device.torch_private import Operator, declared_writes
+from .opaque_ops import RANDOM_OPAQUE_OP
 
 _TAGS = [torch.Tag.nondeterministic_seeded, torch.Tag.needs_exact_strides]
 _aten = torch.ops.aten
@@ -60,6 +61,10 @@ def pin_draws(graph: fx.Graph) -> None:
             node.args = (*node.args[:2], previous)
             with graph.inserting_after(node):
                 previous = graph.call_function(operator.getitem, (node, 1))
+        elif node.target == RANDOM_OPAQUE_OP:
+            node.args = (*node.args[:2], previous)
+            with graph.inserting_after(node):
+                previous = graph.call_function(operator.getitem, (node, 0))
         elif _draws_one_tensor(node):
             previous = _pin(node, previous)
 

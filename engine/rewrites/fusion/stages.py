@@ -16,15 +16,14 @@ from ...capture.recorder import run_extern_kernel
 from ...device.hardware import is_out_of_memory
 from ...device.torch_private import with_lazy_bits
 from ...errors import UnavailableError
-from ...tape.passes import BOUNDARY
 from ...tape.tape import ExternKernel, Operation, Tape, Tensors, View, flatten_results, map_leaves, tensor_over
 from .division import Stage, allocated_views, divide_into_stages, views_in
 from .opaque_ops import make_opaque
+from .stand_ins import fill_with_placeholder_values, is_compiled_as_opaque
 from .views import derive_view
 
 _MAX_FAILING_OPERATIONS = 8  # A stage that fails and has no more than this is not halved again.
 _MAX_HALVINGS = 16  # For a whole tape, since each costs a compilation.
-_PLACEHOLDER_RANGE = (0.01, 0.02)
 
 # By buffer: first the tensors that operations allocated in it, and then the views taken of those.
 _LiveTensors = dict[int, dict[View, Tensor]]
@@ -50,7 +49,6 @@ class Stages:
     def __init__(self, tape: Tape, *, passes_apart: bool = False) -> None:
         """Raises UnavailableError if no stage is worth compiling."""
         self._tape = tape
-        self._generator = torch.Generator(tape.device)
         self._allocated = allocated_views(tape)
         views = {*views_in(tape.operations), *tape.outputs.values()}
         self._persistent = {
@@ -134,7 +132,8 @@ class Stages:
         stage = self._stages[index]
         allocated_here = dict.fromkeys(buffer for operation in stage.operations for buffer in operation.allocates)
         used = dict.fromkeys(view.buffer for view in views_in(stage.operations) if view.buffer not in allocated_here)
-        placeholders = {view: self._placeholder(view) for buffer in used for view in self._allocated.get(buffer, ())}
+        earlier_results = [view for buffer in used for view in self._allocated.get(buffer, ())]
+        placeholders = {view: fill_with_placeholder_values(self._empty(view), view) for view in earlier_results}
         needed_later = self._needed_after(index)
         outputs = [view for buffer in allocated_here if buffer in needed_later for view in self._allocated[buffer]]
 
@@ -163,10 +162,10 @@ class Stages:
                     live.pop(view.buffer, None)
 
     def _run_operation(self, operation: Operation, live: _LiveTensors) -> None:
-        if operation.operator is BOUNDARY:  # As an opaque op, it lets Inductor compile both passes together.
+        if is_compiled_as_opaque(operation):
             name, call = make_opaque(operation, self._tape.device)
-            gradients = call.operator(name, [self._tensor(view, live) for view in call.read])
-            live |= {view.buffer: {view: tensor} for view, tensor in zip(call.results, gradients, strict=True)}
+            results = call.operator(name, [self._tensor(view, live) for view in call.read])
+            live |= {view.buffer: {view: tensor} for view, tensor in zip(call.results, results, strict=True)}
             return
         for view in operation.creates:
             live[view.buffer] = {view: self._empty(view)}
@@ -196,16 +195,6 @@ class Stages:
         if not view.count or view.laid_out_like(replace(view, strides=tensor.stride())):
             return tensor
         return self._empty(view).copy_(tensor)
-
-    def _placeholder(self, view: View) -> Tensor:
-        """Return a stand-in for an earlier stage's result, on which a stage can really run while it is traced.
-
-        Zero is a valid index. But normalising zeros gives NaN, on which a GPU's binary_cross_entropy ends the process.
-        """
-        tensor = self._empty(view)
-        if view.dtype.is_floating_point and view.dtype.itemsize > 1 and view.is_dense:
-            return tensor.uniform_(*_PLACEHOLDER_RANGE, generator=self._generator)
-        return tensor.zero_()
 
     def _empty(self, view: View) -> Tensor:
         return torch.empty_strided(view.sizes, view.strides, dtype=view.dtype, device=self._tape.device)
