@@ -6,7 +6,7 @@ recorded   embed ─ F1 ─ F2 ─ loss ─ B2 ─ B1 ─ ···
 ③ both are fused, and each stand-in of the outer tape gets a copy of the template's kernels, with its own buffers
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
@@ -44,15 +44,16 @@ def fuse_by_blocks(tape: Tape, fuse: Callable[[Tape], Tape]) -> Tape | None:
     Raises UnavailableError if a template's kernels cannot be used in a block's place.
     """
     # Checkpointing rewinds the generator to a state that another block saved. A part by itself must not really do that.
-    inert = {op.operator: _without_effect(op.operator) for op in tape.operations if is_state_transfer(op)}
-    tape = _with_operators(tape, inert)
+    transfers = [operation.operator for operation in tape.operations if is_state_transfer(operation)]
+    inert = list(map(_without_effect, transfers))
+    tape = replace(tape, operations=_with_operators(tape.operations, transfers, inert))
     if not (groups := find_repeated_blocks(tape)):
         return None
     blocks = [block for group in groups for block in group]
     templates = [_FusedTemplate(group[0], fuse(_template_of(group[0], tape)), tape) for group in groups]
     splicer = _Splicer(fuse(_with_stand_ins(tape, blocks)), tape)
     fused = splicer.expand(blocks, [template for template, group in zip(templates, groups, strict=True) for _ in group])
-    fused = _with_operators(fused, {substitute: kernel for kernel, substitute in inert.items()})
+    fused = replace(fused, operations=_with_operators(fused.operations, inert, transfers))
     unfused_parts = [part for template in templates for part in template.tape.unfused_parts]
     return replace(fused, unfused_parts=(*fused.unfused_parts, *unfused_parts))
 
@@ -61,9 +62,14 @@ def _without_effect(kernel: Any) -> Any:
     return replace(kernel, run=lambda: None)
 
 
-def _with_operators(tape: Tape, new: Mapping[Any, Any]) -> Tape:
-    operations = (replace(op, operator=new[op.operator]) if op.operator in new else op for op in tape.operations)
-    return replace(tape, operations=tuple(operations))
+def _with_operators(operations: Iterable[Operation], old: Sequence[Any], new: Sequence[Any]) -> tuple[Operation, ...]:
+    by_identity = dict(zip(map(id, old), new, strict=True))  # Not every extern kernel can be hashed.
+    return tuple(
+        replace(operation, operator=by_identity[id(operation.operator)])
+        if id(operation.operator) in by_identity
+        else operation
+        for operation in operations
+    )
 
 
 def _with_stand_ins(tape: Tape, blocks: Sequence[RepeatedBlock]) -> Tape:  # ①
@@ -192,19 +198,15 @@ class _Splicer:  # ③
 
 def _copies_for(
     block: RepeatedBlock, model: RepeatedBlock, kernels: Sequence[Operation], places: Mapping[int, _Place]
-) -> list[Operation]:
+) -> tuple[Operation, ...]:
     """Return kernels that were compiled for `model`, with the buffers, origins and extern kernels of `block`."""
-    pairs = list(zip(model.operations, block.operations, strict=True))
-    origins = {one.origin: other.origin for one, other in pairs}
-    operators = {one.operator: other.operator for one, other in pairs}
-    return [
-        replace(
-            _moved_operation(kernel, places),
-            operator=operators.get(kernel.operator, kernel.operator),
-            origin=origins.get(kernel.origin, kernel.origin),
-        )
+    origins = {one.origin: other.origin for one, other in zip(model.operations, block.operations, strict=True)}
+    copies = (
+        replace(_moved_operation(kernel, places), origin=origins.get(kernel.origin, kernel.origin))
         for kernel in kernels
-    ]
+    )
+    old, new = ([operation.operator for operation in source.operations] for source in (model, block))
+    return _with_operators(copies, old, new)
 
 
 def _moved_view(view: View, places: Mapping[int, _Place]) -> View:

@@ -136,13 +136,13 @@ class _BlockFinder:
         def renumbered(value: object) -> object:
             return map_leaves(value, View, lambda view: replace(view, buffer=numbers[view.buffer]))
 
-        kernel_numbers: dict[ExternKernel, int] = {}
+        kernel_numbers: dict[int, int] = {}
 
         def described(operator: Operator | ExternKernel) -> object:
             """An extern kernel is not compiled, so each block may have its own, as for checkpointing's rewinds."""
             if not isinstance(operator, ExternKernel):
                 return operator
-            number = kernel_numbers.setdefault(operator, len(kernel_numbers))
+            number = kernel_numbers.setdefault(id(operator), len(kernel_numbers))
             return number, operator.name, operator.parameters, sorted(operator.writes), operator.draws_random
 
         calls = [
