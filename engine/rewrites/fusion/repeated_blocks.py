@@ -112,8 +112,10 @@ class _BlockFinder:
                 continue
             if is_inside(writers[0]) and buffer not in kept and all(map(is_inside, self._users[buffer])):
                 continue
-            whole, *others = self._allocated.get(buffer) or [None]
-            if whole is None or others or whole.offset or not whole.is_dense or whole.conjugate or whole.negative:
+            if len(self._allocated.get(buffer, ())) != 1:
+                return None
+            (whole,) = self._allocated[buffer]
+            if whole.offset or not whole.is_dense or whole.conjugate or whole.negative:
                 return None
             # Fused kernels may read a tensor later than eager's did, so nothing may change it in the meantime.
             if writers[0] < forward.start:
