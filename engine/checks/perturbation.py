@@ -1,5 +1,7 @@
 """Perturbs each result of a tape by about one rounding error, to measure how far rounding alone can move a tensor."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -19,6 +21,8 @@ ROUNDING_ERROR = {
     (torch.float32, "cpu"): 2**-20,  # A long sum collects a few.
     (torch.float32, "cuda"): 2**-11,  # A GPU may multiply fp32 as TF32.
 }
+# Small fp16 gradients are subnormal. Their spacing is constant, and is one rounding error of a value of this size.
+_FP16_SUBNORMAL_SCALE = 2**-13
 _CONVOLUTION = torch.ops.aten.convolution.default
 
 
@@ -60,8 +64,7 @@ class ResultPerturbation:
         tensors = result, unrounded, unrounded if magnitude is None else magnitude
         for chunk, exact, scale in zip(*map(chunks_of, tensors), strict=True):
             if result.dtype == torch.float16:
-                # Small gradients are subnormal, and those have the absolute error of the smallest normal number.
-                scale = scale.float().abs().clamp_min_(torch.finfo(torch.float16).smallest_normal) * scale.sign()
+                scale = scale.float().abs().clamp_min_(_FP16_SUBNORMAL_SCALE) * scale.sign()
             noise = torch.rand(chunk.shape, device=result.device, generator=self._generator)
             perturbed = exact + scale * (error * (2 * noise - 1))
             # Rounding never takes a value past ±1, and binary_cross_entropy asserts that its inputs are not.
@@ -118,5 +121,8 @@ def _size_of_sum(operation: Operation, result: View, buffers: Buffers) -> Tensor
         return None
     if result.dtype not in (*DTYPES_16_BIT, torch.float32) or result.dtype != operation.args[0].dtype:
         return None
-    norm = torch.linalg.vector_norm(buffers.tensor(operation.args[0]), dim=dims, dtype=torch.float32)
+    terms = buffers.tensor(operation.args[0])
+    norm = torch.linalg.vector_norm(terms, dim=dims, dtype=torch.float32)
+    if terms.dtype == torch.float16:
+        norm.clamp_min_(_FP16_SUBNORMAL_SCALE * math.sqrt(terms.numel() / result.count))
     return torch.hypot(norm.reshape(result.sizes), buffers.tensor(result).float())
