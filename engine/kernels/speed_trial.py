@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,16 +49,20 @@ def time_us(operations: Sequence[Operation], device: torch.device) -> float:
     return _known_times_us[key]
 
 
-@torch.no_grad()
-def _measure_us(operations: Sequence[Operation], device: torch.device) -> float:
-    """Time the operations on random operands."""
+def random_arguments(operation: Operation, device: torch.device) -> Any:
+    """Return arguments for the operation, with random tensors that are the same on every call."""
     generator = torch.Generator(device).manual_seed(0)
 
     def random_like(view: View) -> Tensor:
         values = torch.empty(view.byte_range[1] // view.dtype.itemsize, dtype=view.dtype, device=device)
         return tensor_over(values.normal_(generator=generator).untyped_storage(), view)
 
-    arguments = [map_leaves(operation.args, View, random_like) for operation in operations]
+    return map_leaves(operation.args, View, random_like)
+
+
+@torch.no_grad()
+def _measure_us(operations: Sequence[Operation], device: torch.device) -> float:
+    arguments = [random_arguments(operation, device) for operation in operations]
 
     def run() -> None:
         for operation, args in zip(operations, arguments, strict=True):

@@ -12,11 +12,12 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..device.cudnn_flags import cudnn_flags
 from ..kernels.launching import sm_count
-from ..kernels.speed_trial import signature_of, time_us
-from ..tape.tape import ExternKernel, Operation, Tape
+from ..kernels.speed_trial import random_arguments, signature_of, time_us
+from ..tape.tape import ExternKernel, Operation, Tape, leaves
 from ..tape.work import CONVOLUTIONS, bytes_moved, flops
 from .rewrite import rewrite
 
@@ -29,6 +30,7 @@ _LATENCY_US = 8.0
 _SLOW_FACTOR = 2.5
 _MAX_BENCHMARKED = 24  # Each takes a tenth of a second or more.
 _MAX_TIME_RATIO = 0.9
+_TF32_ERROR = 2**-11
 
 
 @rewrite(changes_rounding=True)
@@ -66,10 +68,22 @@ def _usual_us(convolution: Operation, device: torch.device) -> float:
 
 def _is_faster_benchmarked(convolution: Operation, device: torch.device) -> bool:
     heuristic_us = time_us([convolution], device)
+    benchmarked = _on_own_thread(convolution, device)
     with cudnn_flags(benchmark=True):
-        benchmarked_us = time_us([_on_own_thread(convolution, device)], device)
+        benchmarked_us = time_us([benchmarked], device)
     _log.info("%s takes %.0f µs, and %.0f µs benchmarked.", convolution.label, heuristic_us, benchmarked_us)
-    return benchmarked_us <= _MAX_TIME_RATIO * heuristic_us
+    return benchmarked_us <= _MAX_TIME_RATIO * heuristic_us and _agree(convolution, benchmarked, device)
+
+
+@torch.no_grad()
+def _agree(convolution: Operation, benchmarked: Operation, device: torch.device) -> bool:
+    """Return whether the results are within one rounding error. A fast algorithm may be coarser, and fail the check."""
+    arguments = random_arguments(benchmarked, device)
+    expected, actual = (leaves(operation.operator(*arguments), Tensor) for operation in (convolution, benchmarked))
+    return all(
+        (one.float() - other).norm() <= max(torch.finfo(one.dtype).eps / 2, _TF32_ERROR) * one.float().norm()
+        for one, other in zip(expected, actual, strict=True)
+    )
 
 
 def _on_own_thread(convolution: Operation, device: torch.device) -> Operation:

@@ -53,10 +53,14 @@ def fuse(tape: Tape, model: nn.Module) -> Tape:
     except UnavailableError:
         raise
     except Exception as error:  # Inductor and Triton fail in many ways, and none of them need end the run.
-        if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
+        if _ends_the_run(error):
             raise
         raise UnavailableError(_describe_failure(error)) from error
     return replace(fused, layers=tape.layers, unfused=tape, exact=tape, rewrites=("fuse",))
+
+
+def _ends_the_run(error: Exception) -> bool:
+    return is_out_of_memory(error) or isinstance(error, torch.AcceleratorError)
 
 
 def _require_fusable_device(device: torch.device) -> None:
@@ -69,7 +73,9 @@ def _fuse_repeated_blocks(tape: Tape, model: nn.Module) -> Tape | None:
     try:
         if fused := fuse_by_blocks(tape, partial(_fuse_whole, model=model)):
             require_same_passes(fused, tape)
-    except UnavailableError as error:
+    except Exception as error:  # Whatever went wrong, the whole tape may still compile.
+        if _ends_the_run(error):
+            raise
         logger.debug("Compiling every block, because %s.", error)
         return None
     return fused

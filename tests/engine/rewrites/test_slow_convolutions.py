@@ -10,7 +10,7 @@ from torch import nn
 from lanework.engine.kernels import speed_trial
 from lanework.engine.rewrites import slow_convolutions
 from lanework.engine.rewrites.slow_convolutions import benchmark_slow_convolutions
-from lanework.engine.tape.tape import ExternKernel
+from lanework.engine.tape.tape import ExternKernel, map_leaves
 from lanework.engine.tape.work import CONVOLUTIONS, flops
 from tests.training import compile_for, conv, head, make_trainer
 
@@ -48,6 +48,22 @@ def test_only_a_slow_convolution_that_gains_is_replaced_and_the_step_passes_its_
         check = after.check(executor)
     assert check.passed, check.message
     assert any(thread.name.startswith("lanework-cudnn") for thread in threading.enumerate())
+
+
+def test_a_coarser_algorithm_is_not_taken(monkeypatch):
+    on_own_thread = slow_convolutions._on_own_thread
+
+    def coarser(convolution, device):
+        operation = on_own_thread(convolution, device)
+
+        def run(*args):
+            return map_leaves(operation.operator(*args), torch.Tensor, lambda result: 1.002 * result)
+
+        return replace(operation, operator=replace(operation.operator, run=run))
+
+    monkeypatch.setattr(slow_convolutions, "_on_own_thread", coarser)
+    before, after = compiled_with_times("cpu", monkeypatch, lambda layer, benchmarked: 50 if benchmarked else 1000)
+    assert after.tape.operations == before.tape.operations
 
 
 @pytest.mark.parametrize("flag", ["benchmark", "deterministic"])
