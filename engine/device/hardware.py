@@ -146,6 +146,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
 
+def is_device_failure(error: BaseException) -> bool:
+    """Return whether the device ran out of memory or reported an error. Callers must not blame that on their input."""
+    return is_out_of_memory(error) or isinstance(error, torch.AcceleratorError)
+
+
 def _processor_name() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     if cpuinfo.exists():

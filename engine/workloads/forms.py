@@ -16,7 +16,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from ..device.hardware import is_out_of_memory
+from ..device.hardware import is_device_failure
 from ..errors import InputError
 from ..runtime.snapshot import Snapshot
 from .as_given import add_weights, evaluating
@@ -264,7 +264,7 @@ def _gives_loss(objective: Objective, model: nn.Module, batch: Batch) -> bool:
         try:
             output = objective.output(batch)
         except Exception as error:  # If no convention works, the first one is run again, and its error is shown.
-            if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
+            if is_device_failure(error):
                 raise
             return False
     logits = find_logits(output, objective.call(batch).target)

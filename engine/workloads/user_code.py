@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ..device.hardware import is_out_of_memory
+from ..device.hardware import is_device_failure
 from ..errors import InputError, LaneworkError, first_line, unknown_name
 from ..runs.input_files import decode, read_bytes
 
@@ -38,7 +38,7 @@ def as_input_error(message: str) -> Iterator[None]:
     except (LaneworkError, MemoryError):
         raise
     except (Exception, SystemExit) as error:
-        if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
+        if is_device_failure(error):
             raise
         raise InputError(f"{message}: {describe(error)}") from error
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from ...capture.optimizers.persistent_views import PersistentViews
 from ...capture.passes.module_arguments import PACKED_SEQUENCES
 from ...capture.segments import HOST_CALL
-from ...device.hardware import is_out_of_memory
+from ...device.hardware import is_device_failure
 from ...errors import GraphBreak, TapeError, UnreplayableError, first_line
 from ...planning.placement import one_lane
 from ...runtime.buffers import Buffers
@@ -85,7 +85,7 @@ def _run(operation: Operation, buffers: Buffers) -> None:
     try:
         buffers.run(operation)
     except (RuntimeError, TapeError, IndexError, ValueError) as error:
-        if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
+        if is_device_failure(error):
             raise
         cause = f'it calls {operation.name}, which fails in a replay with "{first_line(error).rstrip(".")}"'
         if operation.kind == "_pack_padded_sequence":  # It needs its lengths on the host.

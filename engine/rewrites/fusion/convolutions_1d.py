@@ -14,7 +14,7 @@ from torch.nn import functional
 from ...device.torch_private import Operator
 from ...tape.tape import Origin
 from .convolution_layouts import describe_as_channels_last, uses_tensor_cores
-from .graph_rewrites import insert_before
+from .graph_rewrites import insert_before, named_arguments
 from .selections import KEEP_UNFUSED
 
 _aten = torch.ops.aten
@@ -22,10 +22,7 @@ _MAX_DECOMPOSED_TAPS = 4  # The weight gradient takes a reduction for each.
 _HEIGHT = 2  # The dimension that a 2-D convolution adds.
 _PARAMETERS_WITH_HEIGHT = ("grad_output", "input", "weight")
 _ADDED_GEOMETRY = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
-_GEOMETRY = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
-_FORWARD_PARAMETERS = ("input", "weight", "bias", *_GEOMETRY)
-_BACKWARD_PARAMETERS = ("grad_output", "input", "weight", "bias_sizes", *_GEOMETRY, "output_mask")
-_PARAMETERS = {_aten.convolution.default: _FORWARD_PARAMETERS, _aten.convolution_backward.default: _BACKWARD_PARAMETERS}
+_CONVOLUTIONS = (_aten.convolution.default, _aten.convolution_backward.default)
 
 torch.library.define(
     "lanework_decomposed::depthwise_1d",
@@ -40,8 +37,8 @@ torch.library.define(
 def rewrite_1d_convolutions(graph: fx.Graph, origins: dict[str, Origin]) -> list[fx.Node]:
     """Edit the graph as the module's docstring shows, and return the convolutions that have become 2-D."""
     made_2d = []
-    for node in [node for node in graph.nodes if node.target in _PARAMETERS]:
-        named = _named_arguments(node)
+    for node in [node for node in graph.nodes if node.target in _CONVOLUTIONS]:
+        named = named_arguments(node)
         signal, weight = named["input"].meta["val"], named["weight"].meta["val"]
         if weight.dim() != 3 or not signal.numel() or not signal.is_floating_point():
             continue
@@ -68,10 +65,6 @@ def keep_channels_last(graph: fx.Graph, origins: dict[str, Origin], convolutions
             if not result.meta["val"].is_contiguous(memory_format=torch.channels_last):
                 _insert_after(graph, origins, result, _aten.clone.default, memory_format=torch.contiguous_format)
                 describe_as_channels_last(result)
-
-
-def _named_arguments(node: fx.Node) -> dict[str, Any]:
-    return dict(zip(_PARAMETERS[node.target], node.args, strict=True))  # type: ignore[index]
 
 
 def _results(backward: fx.Node, *indices: int) -> list[fx.Node]:
@@ -106,22 +99,23 @@ def _decompose(node: fx.Node, named: dict[str, Any]) -> None:
 
 def _split_off_bias(graph: fx.Graph, origins: dict[str, Origin], node: fx.Node) -> None:
     """Add the bias, or sum its gradient, in a node of its own, which Inductor can fuse."""
-    named = _named_arguments(node)
+    named = named_arguments(node)
     if bias := named.get("bias"):
         column = insert_before(graph, origins, node, _aten.unsqueeze.default, bias, 1)
         column.meta["val"] = bias.meta["val"].unsqueeze(1)
         _insert_after(graph, origins, node, _aten.add.Tensor, column)
-        node.update_arg(_FORWARD_PARAMETERS.index("bias"), None)
+        named["bias"] = None
     elif mask := named.get("output_mask"):
         for gradient in _results(node, 2):
             gradient.target = _aten.sum.dim_IntList
             gradient.args = (named["grad_output"], [0, 2])
-        node.update_arg(_BACKWARD_PARAMETERS.index("output_mask"), [*mask[:2], False])
+        named["output_mask"] = [*mask[:2], False]
         node.meta["val"] = [*node.meta["val"][:2], None]
+    node.args = tuple(named.values())
 
 
 def _make_2d(graph: fx.Graph, origins: dict[str, Origin], node: fx.Node) -> None:
-    named = _named_arguments(node)
+    named = named_arguments(node)
     for name in _PARAMETERS_WITH_HEIGHT:
         if source := named.get(name):
             named[name] = insert_before(graph, origins, node, _aten.unsqueeze.default, source, _HEIGHT)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ...activity import logger
 from ...capture.origins import OriginTracker, attributed_by
 from ...capture.recorder import record_once, run_extern_kernel
-from ...device.hardware import is_out_of_memory
+from ...device.hardware import is_device_failure
 from ...device.torch_private import Operator, TritonKernel, compile_graph, intercepting_inductor, running_source_nodes
 from ...errors import UnavailableError, first_line
 from ...kernels import availability, registry
@@ -53,14 +53,10 @@ def fuse(tape: Tape, model: nn.Module) -> Tape:
     except UnavailableError:
         raise
     except Exception as error:  # Inductor and Triton fail in many ways, and none of them need end the run.
-        if _ends_the_run(error):
+        if is_device_failure(error):
             raise
         raise UnavailableError(_describe_failure(error)) from error
     return replace(fused, layers=tape.layers, unfused=tape, exact=tape, rewrites=("fuse",))
-
-
-def _ends_the_run(error: Exception) -> bool:
-    return is_out_of_memory(error) or isinstance(error, torch.AcceleratorError)
 
 
 def _require_fusable_device(device: torch.device) -> None:
@@ -74,7 +70,7 @@ def _fuse_repeated_blocks(tape: Tape, model: nn.Module) -> Tape | None:
         if fused := fuse_by_blocks(tape, partial(_fuse_whole, model=model)):
             require_same_passes(fused, tape)
     except Exception as error:  # Whatever went wrong, the whole tape may still compile.
-        if _ends_the_run(error):
+        if is_device_failure(error):
             raise
         logger.debug("Compiling every block, because %s.", error)
         return None

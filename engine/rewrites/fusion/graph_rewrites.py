@@ -22,8 +22,8 @@ def read_back_from_concatenations(graph: fx.Graph) -> None:
     position = {node: index for index, node in enumerate(graph.nodes)}
     last_write = _last_writes(graph)
     for cat in graph.find_nodes(op="call_function", target=_aten.cat.default):
-        branches = _named_arguments(cat)["tensors"]
-        dim = _named_arguments(cat).get("dim", 0)
+        branches = named_arguments(cat)["tensors"]
+        dim = named_arguments(cat).get("dim", 0)
         whole = cat.meta["val"]
         values = [branch.meta["val"] for branch in branches]
         if any(value.dim() != whole.dim() or value.dtype != whole.dtype for value in values):
@@ -121,12 +121,12 @@ def _last_writes(graph: fx.Graph) -> dict[fx.Node, int]:
     for position, node in enumerate(graph.nodes):
         if isinstance(node.target, Operator):
             for name in declared_writes(node.target):
-                for written in leaves(_named_arguments(node).get(name), fx.Node):
+                for written in leaves(named_arguments(node).get(name), fx.Node):
                     last_writes[_base(written)] = position
     return last_writes
 
 
-def _named_arguments(node: fx.Node) -> dict[str, Any]:
+def named_arguments(node: fx.Node) -> dict[str, Any]:
     assert isinstance(node.target, Operator)
     return {**dict(zip(parameter_names(node.target), node.args, strict=False)), **node.kwargs}
 

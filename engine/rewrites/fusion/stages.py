@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...capture.origins import attributed_by
 from ...capture.recorder import run_extern_kernel
-from ...device.hardware import is_out_of_memory
+from ...device.hardware import is_device_failure
 from ...device.torch_private import with_lazy_bits
 from ...errors import UnavailableError
 from ...tape.tape import ExternKernel, Operation, Tape, Tensors, View, flatten_results, map_leaves, tensor_over
@@ -116,7 +116,7 @@ class Stages:
         return {key: self._tensor(view, live) for key, view in self._tape.outputs.items()}
 
     def _halve_or_give_up(self, stage: Stage, error: Exception) -> None:
-        if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
+        if is_device_failure(error):
             raise error
         traceback.clear_frames(error.__traceback__)
         self._errors.append(error)

@@ -32,6 +32,24 @@ def traced_passes(model, images):
         return passes, trace_graph(passes, tracker, images.device)
 
 
+def assert_same_results(model, passes, traced):
+    """Pin the edited graph's draws and layouts, compare its results with eager's, and return its tape."""
+    pin_draws(traced.module.graph)
+    pin_layouts(traced.module.graph, traced.origins)
+    traced.module.recompile()
+
+    torch.manual_seed(1)
+    expected = passes()
+    torch.manual_seed(1)
+    actual = []
+    with torch.no_grad():
+        tape = record_once(
+            lambda: actual.extend(traced.module(*traced.inputs)) or {}, model, [], torch.device("cpu")
+        ).tape
+    torch.testing.assert_close(actual, expected)
+    return tape
+
+
 def arguments_to_copy(tape, memory_format):
     """Return the convolutions' tensors that PyTorch would copy into this format, inside the operator."""
 
@@ -72,19 +90,7 @@ def test_convolutions_get_channels_last_tensors_and_the_results_stay(between, me
         model.first.register_forward_hook(lambda *hooked: hooked[-1].contiguous())
     passes, traced = traced_passes(model, torch.randn(2, 2, 6, 6))
     choose_convolution_layouts(traced.module.graph, traced.origins, torch.device("cpu"))
-    pin_draws(traced.module.graph)
-    pin_layouts(traced.module.graph, traced.origins)
-    traced.module.recompile()
-
-    torch.manual_seed(1)
-    expected = passes()
-    torch.manual_seed(1)
-    actual = []
-    with torch.no_grad():
-        tape = record_once(
-            lambda: actual.extend(traced.module(*traced.inputs)) or {}, model, [], torch.device("cpu")
-        ).tape
-    torch.testing.assert_close(actual, expected)
+    tape = assert_same_results(model, passes, traced)
     assert not arguments_to_copy(tape, torch.channels_last)
 
 
@@ -113,19 +119,7 @@ def test_1d_convolutions_become_channels_last_or_elementwise_and_the_results_sta
     choose_convolution_layouts(graph, traced.origins, torch.device("cpu"))
     keep_channels_last(graph, traced.origins, made_2d)
     hide_marked_nodes(graph, traced.origins, torch.device("cpu"))
-    pin_draws(graph)
-    pin_layouts(graph, traced.origins)
-    traced.module.recompile()
-
-    torch.manual_seed(1)
-    expected = passes()
-    torch.manual_seed(1)
-    actual = []
-    with torch.no_grad():
-        tape = record_once(
-            lambda: actual.extend(traced.module(*traced.inputs)) or {}, model, [], torch.device("cpu")
-        ).tape
-    torch.testing.assert_close(actual, expected)
+    tape = assert_same_results(model, passes, traced)
     convolutions = [operation for operation in unwrap_opaque_ops(tape).operations if operation.kind in CONVOLUTIONS]
     assert len(convolutions) == (4 if "depthwise" in kind else 6)
     assert all(view.strides[1] == 1 for op in convolutions for view in (*op.views(), *filter(None, op.results)))
