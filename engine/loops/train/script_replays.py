@@ -67,10 +67,11 @@ class ScriptReplays:
             reports[name] = replace(report, passes=report.passes + passes, eager_reasons=reasons)
         return list(reports.values())
 
+    def has_optimizer(self, optimizer: Optimizer) -> bool:
+        return optimizer in self._optimizers
+
     def add_optimizer(self, optimizer: Optimizer) -> None:
-        """Replay the optimizer from its next step on, unless it is replayed already."""
-        if optimizer in self._optimizers:
-            return
+        """Replay the optimizer from its next step on."""
         self._optimizers.add(optimizer)
         settings = self._settings
         stats = self._stats_of(optimizer)

@@ -20,6 +20,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from ...activity import logger
+from ...capture.host_calls import parameters_of
 from ...device import ranks
 from ...device.patches import intercept
 from ...device.streams import is_capturing
@@ -36,10 +37,9 @@ from .script_replays import ScriptReplays
 from .step_times import StepTimes
 from .step_trace import StepTracer
 from .trained_run import TrainedScript, training_run
+from .watch_schedule import WatchSchedule
 
 _MAX_PASSES_BEFORE_UPDATE = 130  # Backward passes. A script with no update by then is replayed without being timed.
-_UPDATES_BETWEEN_BUDGET_CHECKS = 16
-_FIRST_ROUTINE_WATCH = 64  # In updates. Such watches find modules that the script begins to call later.
 _STEPS_TIMED_IN_A_ROW = 24
 
 
@@ -62,10 +62,7 @@ class TrainingSession:
         self._input_shapes: tuple[Shape, ...] = ()
         self._ranks: int | None = None
         self._update_count = 0
-        self._next_routine_watch = _FIRST_ROUTINE_WATCH
-        self._earliest_watch = 0  # In updates. It backs off while new weights or optimizers bring no new module.
-        self._is_watch_due = False  # Whether new weights or optimizers came while it was too early to watch.
-        self._has_skipped_models = False
+        self._watches = WatchSchedule(self._replays.can_afford_setup)
         self._steady_updates = 0  # In a row.
         self._replays_at_collection = 0
         self._own_s = 0.0  # Spent on attaching and tracing.
@@ -120,7 +117,7 @@ class TrainingSession:
             tracer=self._tracer,
             setup_s=self._own_s + self._replays.setup_s,
             stop_reason=self._stop_reason,
-            has_skipped_models=self._has_skipped_models,
+            has_skipped_models=self._watches.has_skipped_models,
         )
         return training_run(script, self._settings)
 
@@ -167,17 +164,7 @@ class TrainingSession:
         if self._finder.is_watching or self._stop_reason or is_under_dynamo():
             return
         self._hooks.wake()
-        if self._update_count + self._hooks.skipped_updates >= self._earliest_watch:
-            self._watch_if_affordable()
-        else:
-            self._is_watch_due = True
-
-    def _watch_if_affordable(self) -> None:
-        self._is_watch_due = not self._replays.can_afford_setup()
-        if self._is_watch_due:
-            self._has_skipped_models = True
-            self._earliest_watch = self._update_count + _UPDATES_BETWEEN_BUDGET_CHECKS
-        else:
+        if self._watches.note_new_weights(self._update_count + self._hooks.skipped_updates):
             self._finder.watch()
 
     def _on_update(self, update: Update) -> None:
@@ -199,18 +186,25 @@ class TrainingSession:
                 self._replays.count_earlier_step(update.optimizer)
             if not self._times.is_timing_eager:
                 self._replays.modules.paused = False
-                if update.optimizer:
-                    self._replays.add_optimizer(update.optimizer)
+                if update.optimizer and not self._replays.has_optimizer(update.optimizer):
+                    self._add_optimizer(update.optimizer)
                 if not self._tracer.is_done:
                     self._trace_when_steady(self._times, had_setup=had_setup)
             if not self._tracer.is_tracing:
                 self._find_modules(self._times)
             if update.optimizer and self._has_timed_enough(self._times):
-                self._hooks.sleep(self._next_routine_watch - self._update_count - 1)
+                self._hooks.sleep(self._watches.next_routine_watch - self._update_count - 1)
+
+    def _add_optimizer(self, optimizer: Optimizer) -> None:
+        self._replays.add_optimizer(optimizer)
+        # A GAN's discriminator may be made at the start, and only join the training thousands of steps later.
+        known = {weight for module in list(self._attached.values()) for weight in module.parameters(recurse=False)}
+        if not (self._finder.is_watching or known.issuperset(parameters_of(optimizer))):
+            self._watches.next_routine_watch = self._update_count
 
     def _has_timed_enough(self, times: StepTimes) -> bool:
         """Return whether the hooks can sleep until the next watch. They would slow a step of a few ms noticeably."""
-        is_busy = self._finder.is_watching or self._is_watch_due or not self._tracer.is_done
+        is_busy = self._finder.is_watching or self._watches.is_postponed or not self._tracer.is_done
         return not is_busy and self._steady_updates >= _STEPS_TIMED_IN_A_ROW * times.updates_per_step
 
     def _count_skipped_updates(self) -> int:
@@ -231,17 +225,10 @@ class TrainingSession:
 
     def _find_modules(self, times: StepTimes) -> None:
         if not self._finder.is_watching:
-            if self._finder.has_given_up:
+            if self._finder.has_given_up or self._watches.is_time_to_watch(self._update_count):
                 self._finder.watch()
-            elif self._update_count >= self._next_routine_watch:
-                self._next_routine_watch = 4 * self._update_count
-                if self._replays.can_afford_setup() or not self._is_watch_due:
-                    self._finder.watch()
-            elif self._is_watch_due and self._update_count >= self._earliest_watch:
-                self._watch_if_affordable()
         elif not times.awaits_optimizers:
-            found_any = self._attach_found_modules()
-            self._earliest_watch = self._update_count if found_any else self._update_count + self._update_count // 8
+            self._watches.note_watch_end(self._update_count, found_any=self._attach_found_modules())
 
     def _attach_found_modules(self) -> bool:
         started = time.perf_counter()

@@ -178,8 +178,8 @@ def _findings(script: TrainedScript, after: Pace | None) -> Iterator[str]:
         yield f"Lanework stopped replaying and counting, because {script.stop_reason}."
     if script.has_skipped_models:
         yield (
-            "The script made new weights or optimizers before the replays had repaid their set-up. "
-            "Until they had, any new model ran eagerly and was not counted. Reuse one model, with load_state_dict."
+            "The script made new weights or optimizers very often, or before the replays had repaid their set-up. "
+            "So for a while, any new model ran eagerly and was not counted. Reuse one model, with load_state_dict."
         )
     for site in script.compile_sites:
         if site.was_replaced:

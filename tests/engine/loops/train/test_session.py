@@ -222,6 +222,39 @@ def test_a_script_trains_the_same_weights_with_its_modules_replayed(train, name)
     assert run.training.replayed_passes >= passes / 2, training_summary(run)
 
 
+@pytest.mark.parametrize("steps", [9, 12, 13, 14, 16, 65, 70])
+def test_a_new_model_is_found_at_once_after_a_trace_or_a_routine_watch(train, steps):
+    run, *_ = train(f"""
+        fit(model, optimizer, steps={steps})
+        model, optimizer = copy.deepcopy((model, optimizer))
+        fit(model, optimizer, steps=10)
+    """)
+    assert run.training.passes == steps + 10 and not run.training.findings
+
+
+def test_a_model_that_joins_late_is_found_after_its_optimizers_first_step(train):
+    run, *_ = train("""
+        critic = mlp()
+        critic_optimizer = torch.optim.Adam(critic.parameters())
+        fit(model, optimizer, steps=80)
+        fit(critic, critic_optimizer, steps=20)
+    """)
+    assert [part.calls for part in run.training.modules] == [80, 19] and run.training.modules[1].replays > 10
+
+
+def test_weights_made_in_every_step_are_watched_ever_more_rarely(train, monkeypatch):
+    watches = []
+    stop = module_finder.ModuleFinder.stop
+    monkeypatch.setattr(module_finder.ModuleFinder, "stop", lambda finder: watches.append(1) or stop(finder))
+    run, *_ = train("""
+        for _ in range(120):
+            nn.Linear(1, 1)
+            fit(model, optimizer, steps=1)
+        fit(model := mlp(), torch.optim.Adam(model.parameters()), steps=30)
+    """)
+    assert len(watches) < 45 and run.training.modules[1].replays and "was not counted" in training_summary(run)
+
+
 def test_the_run_has_both_step_times_and_the_scripts_timeline(train, device):
     run, *_ = train("fit(model, optimizer, steps=40)", device)
     before, after = run.results
