@@ -9,12 +9,15 @@ each input of a convolution, a matrix product, attention or a selection such as 
 
 The kernels between two probes then start from eager's inputs, so their error is their own. The error that they are
 allowed is measured too: ④ eager's tape runs in the same way, with every result perturbed by about one rounding error.
+
+A kernel may bypass ③: it recomputes a ReLU's mask, or sums a bias's gradient before the probe. ⑤ What it writes is then
+compared with an eager run that continues from this tape's own value at that probe.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -23,13 +26,13 @@ from ..runs.run import Check
 from ..runtime.buffers import Buffers
 from ..runtime.host_copies import HostCopy
 from ..runtime.step import Step
-from ..tape.effects import accesses
 from ..tape.tape import LOSS_KEY, Key, Operation, Tape, View
 from .digests import Digest, Digests, digest_of
 from .distances import distances_between, exact_distance, of_kinds, scales_of
+from .inherited_errors import InheritedErrors
 from .outcome import StartingPoint
 from .perturbation import ResultPerturbation, rounding_error
-from .probes import AfterOperation, OnProbe, probed_inputs, run_with_probes
+from .probes import AfterOperation, OnProbe, last_unprobed_reads, run_with_probes
 from .suspects import Reading, find_suspects
 from .verdict import TensorError, verdict
 from .zero_gradients import zero_gradients
@@ -47,6 +50,8 @@ _RESULT_KINDS = ("loss", "result", "gradient", "buffer")
 class _Probe:
     copy: HostCopy  # All probes together are larger than the step's activations, so they stay off the GPU.
     digest: Digest
+    is_in_backward: bool
+    is_read_again: bool  # Whether the backward pass also reads it other than through a probe.
 
     def estimated_error(self, digest: Digest) -> float:
         return digest.distance_to(self.digest) / (self.digest.norm or 1e-30)
@@ -68,6 +73,7 @@ class LocalCheck:
         self._probes_by_shape: dict[tuple[int, ...], list[Key]] = defaultdict(list)
         # The errors of the perturbed runs, by the set of probes at which they were reset to eager's values.
         self._noise_runs: dict[frozenset[Key], list[dict[Key, float]]] = defaultdict(list)
+        self._unprobed_reads = last_unprobed_reads(self._exact)
         self._expected = self._run(self._exact, self._keep_probe)  # ①
         self._scales = scales_of(self._expected)
         self._true_zeros = zero_gradients(step, exact)
@@ -75,22 +81,26 @@ class LocalCheck:
         self._rounding = max((rounding_error(dtype, step) for dtype in dtypes), default=0.0)
 
     def check(self, tape: Tape) -> Check:
-        readings, matched_probes = self._take_readings(tape)
+        readings, matched_probes, _ = self._take_readings(tape)
         noise_runs = self._noise_runs[matched_probes]
 
         def error_of(reading: Reading) -> TensorError:
             return TensorError(reading.key, reading.error, self._allowed_error(reading, noise_runs))
 
-        def needs_more_noise() -> bool:
-            if len(noise_runs) < _MIN_PERTURBED_RUNS:
-                return True
-            too_far = any(error_of(reading).excess > 1 for reading in readings)
-            return len(noise_runs) < _MAX_PERTURBED_RUNS and bool(ranks.max_over_ranks(too_far))
+        def is_wrong(reading: Reading) -> bool:
+            return error_of(reading).excess > 1
 
-        while needs_more_noise():
+        def is_any_wrong() -> bool:
+            return bool(ranks.max_over_ranks(any(map(is_wrong, readings))))
+
+        while len(noise_runs) < _MIN_PERTURBED_RUNS:
+            noise_runs.append(self._measure_noise(matched_probes, run_number=len(noise_runs)))
+        if is_any_wrong():
+            readings = self._readings_past_bypasses(tape, is_wrong)
+        while len(noise_runs) < _MAX_PERTURBED_RUNS and is_any_wrong():
             noise_runs.append(self._measure_noise(matched_probes, run_number=len(noise_runs)))
         check = verdict([error_of(reading) for reading in readings], self._step.description)
-        wrong = [reading for reading in readings if error_of(reading).excess > 1]
+        wrong = list(filter(is_wrong, readings))
         if not wrong:
             message = f"Given eager's inputs, its kernels agree within rounding at {len(readings):,} tensors."
             return check.model_copy(update={"message": message}) if check.passed else check
@@ -112,12 +122,19 @@ class LocalCheck:
         factor = _NOISE_FACTOR + 8 / math.sqrt(reading.value_count or 1)
         return _MIN_ALLOWED + self._rounding + factor * noise
 
-    def _keep_probe(self, key: Key, tensor: Tensor, *_: object) -> None:
-        self._probes[key] = _Probe(HostCopy(tensor), digest_of(tensor))
+    def _keep_probe(self, key: Key, tensor: Tensor, view: View, position: int) -> None:
+        self._probes[key] = _Probe(
+            HostCopy(tensor),
+            digest_of(tensor),
+            is_in_backward=self._exact.operations[position].origin.phase == "backward",
+            is_read_again=self._unprobed_reads.get(view.buffer, -1) >= position,
+        )
         self._probes_by_shape[tuple(tensor.shape)].append(key)
 
-    def _take_readings(self, tape: Tape) -> tuple[list[Reading], frozenset[Key]]:
-        """Run the tape under test. Return its readings, and the probes of eager's that they were matched with.
+    def _take_readings(
+        self, tape: Tape, on_reading: Callable[[Reading, Tensor], None] | None = None
+    ) -> tuple[list[Reading], frozenset[Key], Digests]:
+        """Run the tape under test. Return its readings, the probes of eager's that they matched, and its outcome.
 
         Inductor's tape shares no buffer with eager's, so a tensor's counterpart is the nearest probe of its shape.
         """
@@ -135,6 +152,8 @@ class LocalCheck:
             error = self._probes[nearest].error_of(tensor, value)
             if error < _UNRELATED:
                 readings.append(Reading(nearest, error, view.count, view.buffer, position))  # ②
+                if on_reading:
+                    on_reading(readings[-1], tensor)
                 matched_probes.update(key for key, estimate in estimates.items() if estimate == estimates[nearest])
                 tensor.copy_(value)  # ③
 
@@ -142,16 +161,70 @@ class LocalCheck:
         by_address = {storage.data_ptr(): buffer for buffer, storage in tape.persistent.items()}
         buffers = {key: by_address.get(value.untyped_storage().data_ptr()) for key, value in self._step.state().items()}
         buffers |= {key: view.buffer for key, view in tape.outputs.items()}
-        for key, error in self._result_errors(outcome).items():
+        for key, error in self._result_errors(outcome, self._expected).items():
             value_count = outcome[key].shape.numel() if key in outcome else 1
             readings.append(Reading(key, error, value_count, buffers.get(key), len(tape.operations)))
-        return readings, frozenset(matched_probes)
+        return readings, frozenset(matched_probes), outcome
+
+    def _readings_past_bypasses(self, tape: Tape, is_wrong: Callable[[Reading], bool]) -> list[Reading]:  # ⑤
+        """Take the readings again. Each gets its least distance from eager, with or without the bypassed values."""
+        unprobed_reads = last_unprobed_reads(tape)
+        bypassed: dict[Key, HostCopy] = {}
+        doubted: dict[Key, HostCopy] = {}
+        doubted_readings: set[Reading] = set()
+
+        def keep(reading: Reading, tensor: Tensor) -> None:
+            assert reading.buffer is not None
+            probe = self._probes[reading.key]
+            # A mask that is read after ③ is eager's. A gradient that is read after it may also have been summed before.
+            may_bypass = probe.is_in_backward or unprobed_reads.get(reading.buffer, -1) < reading.position
+            if reading.error and probe.is_read_again and may_bypass:
+                bypassed[reading.key] = HostCopy(tensor)
+            if is_wrong(reading) and reading.key not in doubted:
+                doubted[reading.key] = HostCopy(tensor)
+                doubted_readings.add(reading)
+
+        readings, matched_probes, outcome = self._take_readings(tape, keep)
+        runs = []
+        # One pass at a time, since a gradient that is put in for its sum also changes the products that read it.
+        for in_backward in (False, True):
+            own = {key: copy for key, copy in bypassed.items() if self._probes[key].is_in_backward == in_backward}
+            if ranks.max_over_ranks(bool(own)):
+                runs.append(self._errors_given(own, matched_probes, doubted, outcome))
+        return [
+            replace(reading, error=min([reading.error, *(run.get(reading.key, math.inf) for run in runs)]))
+            if reading in doubted_readings or reading.key not in self._probes
+            else reading
+            for reading in readings
+        ]
+
+    def _errors_given(
+        self,
+        own_values: Mapping[Key, HostCopy],
+        matched_probes: Collection[Key],
+        doubted: Mapping[Key, HostCopy],
+        outcome: Digests,
+    ) -> dict[Key, float]:
+        """Run eager's tape from these values. Return how far the doubted tensors and the outcome are from that run."""
+        errors: dict[Key, float] = {}
+        replaced_buffers: set[int] = set()  # A probe of another view of one must not put eager's values back.
+
+        def compare(key: Key, tensor: Tensor, view: View, _: int) -> None:
+            if key in doubted:
+                errors[key] = self._probes[key].error_of(tensor, doubted[key].to(tensor.device))
+            if key in own_values:
+                replaced_buffers.add(view.buffer)
+                tensor.copy_(own_values[key].to(tensor.device))
+            elif key in matched_probes and view.buffer not in replaced_buffers:
+                tensor.copy_(self._probes[key].copy.to(tensor.device))
+
+        return self._result_errors(outcome, self._run(self._exact, compare)) | errors
 
     def _measure_noise(self, matched_probes: Collection[Key], run_number: int) -> dict[Key, float]:  # ④
         """Run eager's tape with perturbed results, and return the error at each probe and result."""
         errors: dict[Key, float] = {}
         perturbation = ResultPerturbation(self._step, self._exact, run_number)
-        inherited = _InheritedErrors(self._exact)
+        inherited = InheritedErrors(self._exact)
 
         def compare(key: Key, tensor: Tensor, view: View, _: int) -> None:
             if key in matched_probes:
@@ -163,41 +236,12 @@ class LocalCheck:
             perturbation.apply(operation, buffers)
             inherited.follow(operation)
 
-        return self._result_errors(self._run(self._exact, compare, after_operation)) | errors
+        return self._result_errors(self._run(self._exact, compare, after_operation), self._expected) | errors
 
-    def _result_errors(self, outcome: Digests) -> dict[Key, float]:
-        distances = distances_between(outcome, self._expected)
+    def _result_errors(self, outcome: Digests, expected: Digests) -> dict[Key, float]:
+        distances = distances_between(outcome, expected)
         return {key: distance / self._scales.get(key, 1.0) for key, distance in distances.items()}
 
     def _run(self, tape: Tape, on_probe: OnProbe, after_operation: AfterOperation | None = None) -> Digests:
         outcome = self._start.outcome_of(lambda: run_with_probes(tape, on_probe, after_operation), with_updates=False)
         return of_kinds(outcome, *_RESULT_KINDS)
-
-
-class _InheritedErrors:
-    """The errors that resets have hidden from tensors that are computed from reset ones alone.
-
-    Examples are a transpose, and LoRA's fp32 copy of a layer's input. They have next to no error in a perturbed run.
-    But a fused kernel may write one together with its source, before any reset, and it then has its source's error.
-    """
-
-    def __init__(self, tape: Tape) -> None:
-        self._tape = tape
-        self._errors: dict[int, float] = defaultdict(float)  # By buffer.
-        self._downstream_of_product: set[int] = set()  # With no reset since, so they show an error of their own.
-
-    def reset(self, view: View, error: float) -> float:
-        """Note that a probe measured this error and removed it. Return the error, or the inherited one if greater."""
-        if view.buffer not in self._downstream_of_product:
-            error = max(error, self._errors[view.buffer])
-        self._downstream_of_product.discard(view.buffer)
-        self._errors[view.buffer] = error
-        return error
-
-    def follow(self, operation: Operation) -> None:
-        inputs = {view.buffer for view in operation.views()}
-        written = {access.buffer for access in accesses(operation, self._tape) if access.writes}
-        if probed_inputs(operation) or inputs & self._downstream_of_product:
-            self._downstream_of_product |= written
-        else:
-            self._errors |= dict.fromkeys(written, max((self._errors[buffer] for buffer in inputs), default=0.0))

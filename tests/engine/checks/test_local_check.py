@@ -280,3 +280,52 @@ def test_a_relu_s_backward_may_read_a_copy_of_its_probed_result():
     operations = tuple(edits.get(id(op), op) for op in exact.operations if op is not add)
     check = local.check(replace(exact, operations=operations))
     assert check.passed and not check.bit_identical, check.message
+
+
+def bypassing_tape(activation, rewritten_kinds):
+    """Return a network's check, and its tape in which a sum stays unrounded and these operations recompute it."""
+
+    def forward(m, x):
+        rows = x.reshape(-1, 6)
+        return m.out(activation(m.left(rows) * 1.1 + m.right(rows))).view(len(x), -1, 3).sum(1)
+
+    torch.manual_seed(0)
+    exact, local = local_check_in_bf16(
+        Net(forward, left=nn.Linear(6, 512), right=nn.Linear(6, 512), out=nn.Linear(512, 3))
+    )
+    multiply, add = (next(op for op in exact.operations if op.kind == kind) for kind in ("mul", "add"))
+    terms = multiply.args[0], add.args[1]
+
+    def recomputing(operation):
+        at = 1 if "backward" in operation.kind else 0
+
+        def run(left, right, *gradient):
+            args = *gradient, (left.float() * 1.1 + right).bfloat16(), *operation.args[at + 1 :]
+            return operation.operator(*args)
+
+        kernel = ExternKernel("fused", run, ("left", "right", "gradient")[: 2 + at])
+        return replace(operation, operator=kernel, args=(*terms, *operation.args[:at]))
+
+    operations = [recomputing(op) if op.kind in rewritten_kinds else op for op in exact.operations]
+    return local, replace(exact, operations=tuple(operations))
+
+
+@pytest.mark.parametrize("kinds", [{"relu"}, {"relu", "threshold_backward"}])
+def test_a_relu_s_backward_may_recompute_its_mask_but_may_not_be_three_percent_off(kinds):
+    local, tape = bypassing_tape(torch.relu, kinds)
+    check = local.check(tape)
+    assert check.passed and not check.bit_identical, check.message
+    position = [operation.origin.phase for operation in tape.operations].index("backward")
+    position = next(i for i, op in enumerate(tape.operations) if i > position and op.results[0].sizes[-1:] == (512,))
+    assert not local.check(with_error(tape, position, 0.03)).passed
+
+
+def test_a_bias_gradient_may_be_summed_before_a_probe_resets_its_terms():
+    local, tape = bypassing_tape(nn.LeakyReLU(-1.0), {"leaky_relu", "leaky_relu_backward"})
+    operations = list(tape.operations)
+    mask = next(op for op in operations if op.origin.phase == "backward" and op.kind == "fused")
+    total = next(op for op in operations if op.kind == "sum" and op.args[0] == mask.results[0])
+    operations.remove(total)
+    operations.insert(operations.index(mask) + 1, total)
+    check = local.check(replace(tape, operations=tuple(operations)))
+    assert check.passed and not check.bit_identical, check.message
