@@ -132,3 +132,12 @@ def trace_passes(trainer):
     (passes,) = functions
     with (tracker := OriginTracker(trainer.model)).following():
         return passes, trace_graph(passes, tracker, trainer.device)
+
+
+def traced_passes(model, images):
+    def passes():
+        loss = model(images).sin().mean()
+        return [loss.detach(), *torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)]
+
+    with (tracker := OriginTracker(model)).following():
+        return passes, trace_graph(passes, tracker, images.device)

@@ -28,6 +28,7 @@ from .fx_graph import trace_graph
 from .graph_kernels import hide_marked_nodes, use_own_kernels
 from .group_norm import decompose_group_norm_backward
 from .inductor_options import options_for
+from .normalised_biases import drop_normalised_biases
 from .opaque_ops import unwrap_opaque_ops
 from .process_state import compiling
 from .random_order import pin_draws
@@ -118,6 +119,7 @@ def _compile_stage(model: nn.Module, device: torch.device, function: Callable[[]
     keep_channels_last(graph, traced.origins, made_2d)
     decompose_group_norm_backward(graph)
     if availability.supports_device(device):
+        drop_normalised_biases(graph, traced.origins)
         use_own_kernels(graph, traced.origins, device)
     else:
         hide_marked_nodes(graph, traced.origins, device)

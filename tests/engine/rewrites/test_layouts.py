@@ -5,11 +5,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from lanework.engine.capture.origins import OriginTracker
 from lanework.engine.capture.recorder import record_once
 from lanework.engine.rewrites.fusion.convolution_layouts import choose_convolution_layouts
 from lanework.engine.rewrites.fusion.convolutions_1d import keep_channels_last, rewrite_1d_convolutions
-from lanework.engine.rewrites.fusion.fx_graph import trace_graph
 from lanework.engine.rewrites.fusion.graph_kernels import hide_marked_nodes, use_own_kernels
 from lanework.engine.rewrites.fusion.group_norm import decompose_group_norm_backward
 from lanework.engine.rewrites.fusion.inductor_options import options_for
@@ -20,16 +18,7 @@ from lanework.engine.tape.tape import tensor_over
 from lanework.engine.tape.work import CONVOLUTIONS
 from tests.engine.kernels.own_steps import count_kinds
 from tests.simulated_gpu import assert_fuses, with_simulated_gpu
-from tests.training import Net, conv, head
-
-
-def traced_passes(model, images):
-    def passes():
-        loss = model(images).sin().mean()
-        return [loss.detach(), *torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)]
-
-    with (tracker := OriginTracker(model)).following():
-        return passes, trace_graph(passes, tracker, images.device)
+from tests.training import Net, conv, head, traced_passes
 
 
 def assert_same_results(model, passes, traced):
