@@ -122,7 +122,7 @@ def _describe_variant(operation: Operation) -> str:
     named = operation.named_arguments()
     words = [operation.role] if operation.operator is chains.fused_chain and operation.role else []
     if activation := named.get("activation"):
-        words.append(activation)
+        words.append(activation if isinstance(activation, str) else "leaky relu")
     words += [word for name, word in _VARIANT_WORDS.items() if named.get(name)]
     tensor_count = len(named.get("terms") or named.get("gradients") or ())
     if tensor_count > 1:

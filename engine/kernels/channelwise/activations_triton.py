@@ -41,32 +41,53 @@ def _tanh_gate(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """Return activation(x), or x if ACTIVATION is None."""
+    """Return activation(x), or x if ACTIVATION is None. A number stands for a leaky ReLU with that slope."""
     if ACTIVATION == "relu":
         x = tl.where(x < 0, 0.0, x)  # NaN stays NaN.
-    if ACTIVATION == "silu":
+    elif ACTIVATION == "relu6":
+        x = tl.where(x < 0, 0.0, tl.where(x > 6, 6.0, x))
+    elif ACTIVATION == "hardswish":
+        x *= tl.minimum(tl.maximum(x * (1 / 6) + 0.5, 0.0), 1.0)
+    elif ACTIVATION == "silu":
         x *= _sigmoid(x)
-    if ACTIVATION == "gelu":
+    elif ACTIVATION == "gelu":
         x *= _normal(x)[0]
-    if ACTIVATION == "gelu tanh":
+    elif ACTIVATION == "gelu tanh":
         x *= _tanh_gate(x)
+    elif ACTIVATION is not None:
+        x = tl.where(x < 0, x * ACTIVATION, x)
     return x
 
 
 @triton.jit
+def _derivative(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "silu":
+        gate = _sigmoid(x)
+        derivative = gate + gate * x * (1 - gate)
+    elif ACTIVATION == "gelu":
+        gate, pdf = _normal(x)
+        derivative = gate + x * pdf
+    elif ACTIVATION == "gelu tanh":
+        gate = _tanh_gate(x)
+        derivative = gate + gate * (1 - gate) * x * (_GELU_SCALE + 3 * _GELU_SCALE * _GELU_CUBIC * x * x)
+    else:
+        derivative = tl.where(x > 0, 1.0, ACTIVATION)
+    return derivative
+
+
+@triton.jit
 def through_activation(grad: tl.tensor, x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """Return grad * activation'(x). For a ReLU, x may be its output instead of its input."""
+    """Return grad * activation'(x). For a ReLU or a leaky one, x may be its output instead of its input.
+
+    Where the derivative jumps at 6 or ±3, x is first rounded as PyTorch stores it, so that it falls on the same side.
+    """
     if ACTIVATION == "relu":
         grad = tl.where(x <= 0, tl.zeros_like(grad), grad)
+    elif ACTIVATION == "relu6":
+        grad = tl.where((x <= 0) | (x.to(grad.dtype).to(tl.float32) >= 6), tl.zeros_like(grad), grad)
+    elif ACTIVATION == "hardswish":
+        x = x.to(grad.dtype).to(tl.float32)
+        grad = tl.where(x <= -3, 0.0, grad.to(tl.float32) * tl.where(x < 3, x * (1 / 3) + 0.5, 1.0))
     elif ACTIVATION is not None:
-        if ACTIVATION == "silu":
-            gate = _sigmoid(x)
-            derivative = gate + gate * x * (1 - gate)
-        elif ACTIVATION == "gelu":
-            gate, pdf = _normal(x)
-            derivative = gate + x * pdf
-        else:
-            gate = _tanh_gate(x)
-            derivative = gate + gate * (1 - gate) * x * (_GELU_SCALE + 3 * _GELU_SCALE * _GELU_CUBIC * x * x)
-        grad = grad.to(tl.float32) * derivative
+        grad = grad.to(tl.float32) * _derivative(x, ACTIVATION)
     return grad

@@ -16,7 +16,7 @@ from ..flow import Flow, Position
 from ..layouts import are_channel_rows, is_per_channel
 from ..rule import KernelRule, call, kernel
 from ..tiling import FINALIZE_TILING, Tiling
-from .activations import ActivationBackward, ActivationName, match_activation, match_activation_backward
+from .activations import Activation, ActivationBackward, match_activation, match_activation_backward
 from .grid import ChannelGrid
 from .sums import addends_of
 
@@ -59,7 +59,7 @@ def batch_norm(
     num_batches_tracked: Tensor | None,
     momentum: float,
     eps: float,
-    activation: ActivationName | None,
+    activation: Activation | None,
     result: Tensor,
     mean: Tensor,
     rstd: Tensor,
@@ -106,7 +106,7 @@ def batch_norm_backward(
     bias: Tensor | None,
     mean: Tensor,
     rstd: Tensor,
-    activation: ActivationName | None,
+    activation: Activation | None,
     preactivation_gradient: Tensor | None,
     result: Tensor,
     weight_gradient: Tensor,
@@ -164,7 +164,7 @@ class _ForwardPattern:
     members: tuple[Position, ...]
     result: View
     residual: View | None = None
-    activation: ActivationName | None = None
+    activation: Activation | None = None
 
 
 def _replace_forward(flow: Flow, position: Position) -> None:
@@ -215,7 +215,7 @@ def _extensions(flow: Flow, pattern: _ForwardPattern) -> list[_ForwardPattern]:
         dead_clones, reader = _only_reader(flow, pattern.result, reader)
     if reader and (activation := match_activation(flow, reader, pattern.result)):
         members = (*pattern.members, *dead_clones, reader)
-        patterns.append(_ForwardPattern(members, activation.result, pattern.residual, activation.name))
+        patterns.append(_ForwardPattern(members, activation.result, pattern.residual, activation.function))
     return patterns
 
 
@@ -243,7 +243,7 @@ def _batch_count_increment(flow: Flow, position: Position) -> Position | None:
 def _only_reader(flow: Flow, value: View, after: Position) -> tuple[list[Position], Position | None]:
     """Return the clones of `value` that nothing reads, and its one other reader if that comes after them.
 
-    Autograd makes such a clone for an in-place SiLU, and it is dead once the backward pass has been replaced.
+    Autograd makes such a clone for an in-place activation. It is dead once the backward pass has been replaced.
     """
     dead_clones = []
     readers = []
@@ -294,7 +294,7 @@ def _replace_backward(flow: Flow, position: Position) -> None:
             gradients=[activation.grad_output],
             saved=None if bias else activation.saved,
             bias=bias,
-            activation=activation.name,
+            activation=activation.function,
             preactivation_gradient=stored,
         )
         if flow.merge(members, activation.position, fused):
@@ -307,8 +307,7 @@ def _bias_for_recomputation(
 ) -> View | None:
     """Return the bias if the activation's input was this BatchNorm's output. Recomputing that saves reading it."""
     value, reader = activation.saved, activation.position
-    saving_kinds = {"clone"} if activation.name == "silu" else {"relu", "relu_"}
-    if saver := flow.producer(value, reader, saving_kinds):
+    if saver := flow.producer(value, reader, activation.stand_in_kinds):
         value, reader = flow[saver].args[0], saver
     source, weight, bias = flow[forward].args[:3]
     if (source, weight) != (backward.argument("input"), backward.argument("weight")):

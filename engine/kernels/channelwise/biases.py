@@ -15,7 +15,7 @@ from ...tape.tape import Operation, View
 from ..flow import Flow, Position
 from ..layouts import are_channel_rows, is_per_channel
 from ..rule import KernelRule, call, kernel
-from .activations import ActivationName, match_activation, match_activation_backward
+from .activations import Activation, match_activation, match_activation_backward
 from .grid import ChannelGrid
 from .sums import add_up
 
@@ -27,7 +27,7 @@ _REDUCE_BLOCK_COLS = 16
 def sum_rows(
     gradients: Sequence[Tensor],
     saved: Tensor | None,
-    activation: ActivationName | None,
+    activation: Activation | None,
     preactivation_gradient: Tensor | None,
     partial_sums: Tensor,
 ) -> None:
@@ -77,13 +77,13 @@ def _split_off_bias(flow: Flow, position: Position) -> None:
     args = (*convolution.args[:2], None, *convolution.args[3:])
     without_bias = replace(convolution, args=args, results=(unbiased,), allocates=(unbiased.buffer,))
 
-    def add_bias(result: View, activation: ActivationName | None) -> Operation:
+    def add_bias(result: View, activation: Activation | None) -> Operation:
         origin = convolution.origin
         return call(add_up, origin, creates=[result], terms=[unbiased], bias=bias, activation=activation, result=result)
 
     reader = next(flow.readers(output, position), None)
     if reader and (activation := match_activation(flow, reader, output)):
-        fused = add_bias(activation.result, activation.name)
+        fused = add_bias(activation.result, activation.function)
         if flow.merge([position, reader], position, without_bias, fused):
             return
     flow.merge([position], position, without_bias, add_bias(output, None))
@@ -138,7 +138,7 @@ def _replace_bias_gradient(
             creates=[gradient, partial_sums],
             gradients=[activation.grad_output],
             saved=activation.saved,
-            activation=activation.name,
+            activation=activation.function,
             preactivation_gradient=gradient,
             partial_sums=partial_sums,
         )

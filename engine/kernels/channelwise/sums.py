@@ -10,7 +10,7 @@ from ...tape.tape import Operation, View
 from ..flow import Flow, Position
 from ..layouts import are_channel_rows, is_channel_slice
 from ..rule import KernelRule, OwnKernel, call, kernel
-from .activations import ActivationName
+from .activations import Activation
 from .grid import ChannelGrid
 
 _MAX_TERMS = 4
@@ -18,7 +18,7 @@ _ADDS = (torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor)
 
 
 @kernel("result", sums_first_argument=True)
-def add_up(terms: Sequence[Tensor], bias: Tensor | None, activation: ActivationName | None, result: Tensor) -> None:
+def add_up(terms: Sequence[Tensor], bias: Tensor | None, activation: Activation | None, result: Tensor) -> None:
     """Compute result = activation(sum(terms) + bias), adding from left to right. With only one term, it is a copy."""
     from . import channels_triton
 

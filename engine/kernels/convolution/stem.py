@@ -16,7 +16,7 @@ from ...device.readiness import compute_capability
 from ...tape.tape import Operation, View
 from ...tape.work import flops
 from .. import launching
-from ..channelwise.activations import ActivationName
+from ..channelwise.activations import Activation
 from ..channelwise.sums import add_up
 from ..flow import Flow, Position
 from ..layouts import MAX_ELEMENTS, is_channels_last_16_bit
@@ -113,7 +113,7 @@ def stem_convolution(
     padded: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    activation: ActivationName | None,
+    activation: Activation | None,
     geometry: StemGeometry,
     result: Tensor,
 ) -> None:
