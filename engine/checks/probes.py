@@ -79,19 +79,3 @@ def probed_inputs(operation: Operation) -> list[View]:
     else:  # In a near tie, one rounding error would send a token to another expert, or a gradient to another pixel.
         inputs = tuple(selected_from(operation))
     return [view for view in inputs if isinstance(view, View) and can_overwrite(view)]
-
-
-def last_unprobed_reads(tape: Tape) -> dict[int, int]:
-    """Return, by buffer, the last position at which the backward pass reads it other than as a probed input.
-
-    A ReLU's mask and a bias's gradient are made by such reads.
-    """
-    positions = {}
-    for position, operation in enumerate(tape.operations):
-        if operation.origin.phase != "backward":
-            continue
-        if not probed_inputs(operation):
-            positions |= {access.buffer: position for access in accesses(operation, tape) if not access.writes}
-        elif operation.kind == "convolution_backward" and operation.argument("output_mask")[2]:
-            positions[operation.args[0].buffer] = position
-    return positions

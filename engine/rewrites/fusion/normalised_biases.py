@@ -17,7 +17,7 @@ from ...tape.tape import Origin
 from .graph_rewrites import insert_before, named_arguments
 
 _aten = torch.ops.aten
-_BACKWARD_OF = {
+_BACKWARD_OF: dict[object, object] = {
     _aten.native_batch_norm.default: _aten.native_batch_norm_backward.default,
     _aten.cudnn_batch_norm.default: _aten.cudnn_batch_norm_backward.default,
 }

@@ -329,3 +329,28 @@ def test_a_bias_gradient_may_be_summed_before_a_probe_resets_its_terms():
     operations.insert(operations.index(mask) + 1, total)
     check = local.check(replace(tape, operations=tuple(operations)))
     assert check.passed and not check.bit_identical, check.message
+
+
+@pytest.mark.parametrize("activation", [nn.LeakyReLU(0.1), nn.ReLU6(), nn.ReLU6(inplace=True)], ids=str)
+def test_a_mask_from_an_activation_s_input_may_flip_where_no_perturbed_run_flipped_it(activation):
+    def forward(m, x):
+        return m.out(activation(m.entry(x.flatten(1)) - m.near_threshold))
+
+    torch.manual_seed(0)
+    net = Net(forward, entry=nn.Linear(72, 8), out=nn.Linear(8, 3))
+    net.register_buffer("near_threshold", torch.zeros(8))
+    with torch.no_grad():
+        net.entry.weight[0], net.entry.bias[0] = 0, 1e-7
+    trainer, _ = make_trainer(net, "cpu")
+    exact = tape_of(trainer)
+    local = LocalCheck(trainer.capture().program.segments[0], exact)
+    shifted = ExternKernel("fused", lambda values, threshold: values - threshold - 2e-7, ("values", "threshold"))
+    tape = replace(
+        exact, operations=tuple(replace(op, operator=shifted) if op.kind == "sub" else op for op in exact.operations)
+    )
+    check = local.check(tape)
+    assert check.passed and not check.bit_identical, check.message
+    mask = next(
+        index for index, op in enumerate(tape.operations) if op.kind in ("leaky_relu_backward", "hardtanh_backward")
+    )
+    assert not local.check(with_error(tape, mask, 0.01)).passed

@@ -1,0 +1,108 @@
+"""Eager's value at each probe of a step, and the readings of another tape against them: ① to ③ of the local check."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..runtime.host_copies import HostCopy
+from ..runtime.step import Step
+from ..tape.tape import Key, Tape, View
+from .digests import Digest, Digests, digest_of
+from .distances import distances_between, exact_distance, of_kinds, scales_of
+from .outcome import StartingPoint
+from .probes import AfterOperation, OnProbe, run_with_probes
+from .suspects import Reading
+
+# A tensor that is this far from all of eager's has no counterpart there. If it is wrong, later tensors show that.
+_UNRELATED = 0.5
+_RESULT_KINDS = ("loss", "result", "gradient", "buffer")
+
+
+@dataclass(frozen=True)
+class EagerProbe:
+    copy: HostCopy  # All probes together are larger than the step's activations, so they stay off the GPU.
+    digest: Digest
+    buffer: int
+    position: int
+
+    def estimated_error(self, digest: Digest) -> float:
+        return digest.distance_to(self.digest) / (self.digest.norm or 1e-30)
+
+    def error_of(self, tensor: Tensor, value: Tensor) -> float:
+        """Return a tensor's distance from `value`, which is on the same device, relative to the probe's norm."""
+        error = exact_distance(tensor, value) / (self.digest.norm or 1e-30)
+        return error if math.isfinite(error) else math.inf
+
+
+@dataclass(frozen=True)
+class ProbedRun:
+    """One run of a tape under test."""
+
+    readings: list[Reading]
+    matched_probes: frozenset[Key]
+    outcome: Digests
+
+
+class ProbedReference:
+    """Every run starts from the step's state and batch as they were when this was made. It changes the state."""
+
+    def __init__(self, step: Step, exact: Tape) -> None:
+        self.tape = step.passes_of(exact)
+        self.probes: dict[Key, EagerProbe] = {}
+        self._step = step
+        self._start = StartingPoint(step)
+        self._probes_by_shape: dict[tuple[int, ...], list[Key]] = defaultdict(list)
+        self.outcome = self.rerun(self._keep_probe)  # ①
+        self._scales = scales_of(self.outcome)
+
+    def rerun(self, on_probe: OnProbe, after_operation: AfterOperation | None = None) -> Digests:
+        """Run eager's tape."""
+        return self._run(self.tape, on_probe, after_operation)
+
+    def take_readings(self, tape: Tape, on_reading: Callable[[Reading, Tensor], None] | None = None) -> ProbedRun:
+        """Run the tape under test. `on_reading` sees each probed tensor before it is reset.
+
+        Inductor's tape shares no buffer with eager's, so a tensor's counterpart is the nearest probe of its shape.
+        """
+        readings = []
+        matched_probes: set[Key] = set()
+
+        def compare(_: Key, tensor: Tensor, view: View, position: int) -> None:
+            keys = self._probes_by_shape.get(tuple(tensor.shape))
+            if not keys:
+                return
+            digest = digest_of(tensor)
+            estimates = {key: self.probes[key].estimated_error(digest) for key in keys}
+            nearest = min(estimates, key=estimates.__getitem__)
+            value = self.probes[nearest].copy.to(tensor.device)
+            error = self.probes[nearest].error_of(tensor, value)
+            if error < _UNRELATED:
+                readings.append(Reading(nearest, error, view.count, view.buffer, position))  # ②
+                if on_reading:
+                    on_reading(readings[-1], tensor)
+                matched_probes.update(key for key, estimate in estimates.items() if estimate == estimates[nearest])
+                tensor.copy_(value)  # ③
+
+        outcome = self._run(tape, compare)
+        by_address = {storage.data_ptr(): buffer for buffer, storage in tape.persistent.items()}
+        buffers = {key: by_address.get(value.untyped_storage().data_ptr()) for key, value in self._step.state().items()}
+        buffers |= {key: view.buffer for key, view in tape.outputs.items()}
+        for key, error in self.result_errors(outcome, self.outcome).items():
+            value_count = outcome[key].shape.numel() if key in outcome else 1
+            readings.append(Reading(key, error, value_count, buffers.get(key), len(tape.operations)))
+        return ProbedRun(readings, frozenset(matched_probes), outcome)
+
+    def result_errors(self, outcome: Digests, expected: Digests) -> dict[Key, float]:
+        distances = distances_between(outcome, expected)
+        return {key: distance / self._scales.get(key, 1.0) for key, distance in distances.items()}
+
+    def _keep_probe(self, key: Key, tensor: Tensor, view: View, position: int) -> None:
+        self.probes[key] = EagerProbe(HostCopy(tensor), digest_of(tensor), view.buffer, position)
+        self._probes_by_shape[tuple(tensor.shape)].append(key)
+
+    def _run(self, tape: Tape, on_probe: OnProbe, after_operation: AfterOperation | None = None) -> Digests:
+        outcome = self._start.outcome_of(lambda: run_with_probes(tape, on_probe, after_operation), with_updates=False)
+        return of_kinds(outcome, *_RESULT_KINDS)
