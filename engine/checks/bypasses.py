@@ -26,17 +26,19 @@ from .probed_reference import ProbedReference, ProbedRun
 from .probes import probed_inputs
 from .suspects import Reading
 
-_JUMP_AT_ZERO = {"leaky_relu", "hardtanh", "elu", "_prelu_kernel"}
+# The activations whose derivative jumps at 0, by the tensor that their backward pass reads.
+_SAVING_RESULT = {"relu", "relu_", "leaky_relu_", "elu_"}
+_SAVING_INPUT = {"leaky_relu", "hardtanh", "hardtanh_", "elu", "_prelu_kernel"}
 
 
-class _SavedInput(NamedTuple):
-    """An activation whose backward pass takes its mask from its input, where a probe sees only its result."""
+class _MaskSource(NamedTuple):
+    """The tensor from which an activation's backward pass takes its mask, and the result that a probe may see."""
 
     saved: View
     result: View
 
     def follow_result(self, buffers: Buffers) -> None:
-        """Move the saved input across 0 wherever the result, which has been replaced, is on the other side."""
+        """Move the saved tensor across 0 wherever the result, which has been replaced, is on the other side."""
         saved, result = buffers.tensor(self.saved), buffers.tensor(self.result)
         saved.copy_(torch.where((saved > 0) == (result > 0), saved, result))
 
@@ -45,7 +47,7 @@ class _SavedInput(NamedTuple):
 class _Bypass:
     own_value: HostCopy
     is_in_backward: bool
-    saved_input: _SavedInput | None
+    mask_source: _MaskSource | None
 
 
 def readings_past_bypasses(
@@ -53,22 +55,22 @@ def readings_past_bypasses(
 ) -> list[Reading]:
     """Take the tape's readings. A wrong one gets its least distance from eager, with or without the bypassed values."""
     eager_reads, own_reads = _last_unprobed_reads(reference.tape), _last_unprobed_reads(tape)
-    saved_inputs = _saved_inputs(reference.tape)
+    mask_sources = _mask_sources(reference.tape)
     bypasses: dict[Key, _Bypass] = {}
     doubted: dict[Key, tuple[Reading, HostCopy]] = {}
 
     def keep(reading: Reading, tensor: Tensor) -> None:
         assert reading.buffer is not None
         probe = reference.probes[reading.key]
-        saved_input = saved_inputs.get(probe.buffer)
-        if saved_input and eager_reads.get(saved_input.saved.buffer, -1) < probe.position:
-            saved_input = None
-        is_read_again = saved_input or eager_reads.get(probe.buffer, -1) >= probe.position
+        mask_source = mask_sources.get(probe.buffer)
+        if mask_source and eager_reads.get(mask_source.saved.buffer, -1) < probe.position:
+            mask_source = None
+        is_read_again = mask_source or eager_reads.get(probe.buffer, -1) >= probe.position
         is_in_backward = reference.tape.operations[probe.position].origin.phase == "backward"
         # A mask that is read after the reset is eager's. A gradient that is may also have been summed before it.
         may_bypass = is_in_backward or own_reads.get(reading.buffer, -1) < reading.position
         if reading.error and is_read_again and may_bypass:
-            bypasses[reading.key] = _Bypass(HostCopy(tensor), is_in_backward, saved_input)
+            bypasses[reading.key] = _Bypass(HostCopy(tensor), is_in_backward, mask_source)
         if is_wrong(reading) and reading.key not in doubted:
             doubted[reading.key] = reading, HostCopy(tensor)
 
@@ -96,7 +98,7 @@ def _errors_given(
     """Run eager's tape from the bypassed values, and return how far the doubted tensors and the results are from it."""
     errors: dict[Key, float] = {}
     replaced_buffers: set[int] = set()  # A probe of another view of one must not put eager's values back.
-    to_follow: list[_SavedInput] = []
+    to_follow: list[_MaskSource] = []
 
     def compare(key: Key, tensor: Tensor, view: View, _: int) -> None:
         probe = reference.probes[key]
@@ -105,8 +107,8 @@ def _errors_given(
         if bypass := bypasses.get(key):
             bypass.own_value.copy_to(tensor)
             replaced_buffers.add(view.buffer)
-            if bypass.saved_input:
-                to_follow.append(bypass.saved_input)
+            if bypass.mask_source:
+                to_follow.append(bypass.mask_source)
         elif key in run.matched_probes and view.buffer not in replaced_buffers:
             probe.copy.copy_to(tensor)
 
@@ -130,15 +132,23 @@ def _last_unprobed_reads(tape: Tape) -> dict[int, int]:
     return positions
 
 
-def _saved_inputs(tape: Tape) -> dict[int, _SavedInput]:
-    """Return them by the buffer of the activation's result."""
-    clones: dict[View, View | None] = {}  # Autograd saves one before an activation that works in place.
-    found = {}
+def _mask_sources(tape: Tape) -> dict[int, _MaskSource]:
+    """Return them by the buffer of the activation's result, and of each cast or copy of that."""
+    clones: dict[View, View] = {}  # Autograd saves one before a ReLU6 that works in place.
+    found: dict[int, _MaskSource] = {}
     for operation in tape.operations:
-        if operation.kind == "clone":
-            clones[operation.args[0]] = operation.results[0]
-        elif operation.kind.removesuffix("_") in _JUMP_AT_ZERO and (result := operation.results[0]):
-            saved = operation.args[0] if operation.allocates else clones.get(result)
-            if saved and saved.buffer not in tape.persistent and can_overwrite(saved):
-                found[result.buffer] = _SavedInput(saved, result)
+        source, result = next(operation.views(), None), next(iter(operation.results), None)
+        if source is None or result is None:
+            continue
+        saved = None
+        if operation.kind in _SAVING_RESULT:
+            saved = result
+        elif operation.kind in _SAVING_INPUT:
+            saved = source if operation.allocates else clones.get(source)
+        elif operation.kind in ("clone", "_to_copy"):
+            clones[source] = result
+            if source.buffer in found and found[source.buffer].result == source:
+                saved = found[source.buffer].saved
+        if saved and saved.buffer not in tape.persistent and can_overwrite(saved):
+            found[result.buffer] = _MaskSource(saved, result)
     return found

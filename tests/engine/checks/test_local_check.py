@@ -16,6 +16,8 @@ from lanework.engine.tape.effects import operation_graph
 from lanework.engine.tape.tape import ExternKernel
 from tests.training import SHAPE, Net, compile_for, conv, head, make_trainer, tape_of
 
+MASKS = ("threshold_backward", "leaky_relu_backward", "hardtanh_backward")
+
 
 @rewrite(changes_rounding=True)
 def norms_of_its_own(tape):
@@ -331,8 +333,12 @@ def test_a_bias_gradient_may_be_summed_before_a_probe_resets_its_terms():
     assert check.passed and not check.bit_identical, check.message
 
 
-@pytest.mark.parametrize("activation", [nn.LeakyReLU(0.1), nn.ReLU6(), nn.ReLU6(inplace=True)], ids=str)
-def test_a_mask_from_an_activation_s_input_may_flip_where_no_perturbed_run_flipped_it(activation):
+@pytest.mark.parametrize(
+    "activation",
+    [nn.LeakyReLU(0.1), nn.ReLU6(), nn.ReLU6(inplace=True), pytest.param(lambda x: x.relu().clone(), id="copied ReLU")],
+    ids=str,
+)
+def test_a_mask_that_no_probe_resets_may_flip_where_no_perturbed_run_flipped_it(activation):
     def forward(m, x):
         return m.out(activation(m.entry(x.flatten(1)) - m.near_threshold))
 
@@ -350,7 +356,5 @@ def test_a_mask_from_an_activation_s_input_may_flip_where_no_perturbed_run_flipp
     )
     check = local.check(tape)
     assert check.passed and not check.bit_identical, check.message
-    mask = next(
-        index for index, op in enumerate(tape.operations) if op.kind in ("leaky_relu_backward", "hardtanh_backward")
-    )
+    mask = next(index for index, op in enumerate(tape.operations) if op.kind in MASKS)
     assert not local.check(with_error(tape, mask, 0.01)).passed
