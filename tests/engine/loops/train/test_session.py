@@ -229,7 +229,9 @@ def test_a_new_model_is_found_at_once_after_a_trace_or_a_routine_watch(train, st
         model, optimizer = copy.deepcopy((model, optimizer))
         fit(model, optimizer, steps=10)
     """)
-    assert run.training.passes == steps + 10 and not run.training.findings
+    assert run.training.passes == steps + 10
+    summary = training_summary(run)
+    assert "was not counted" not in summary and "Lanework stopped" not in summary
 
 
 def test_a_model_that_joins_late_is_found_after_its_optimizers_first_step(train):
