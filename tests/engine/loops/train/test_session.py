@@ -230,8 +230,8 @@ def test_a_new_model_is_found_at_once_after_a_trace_or_a_routine_watch(train, st
         fit(model, optimizer, steps=10)
     """)
     assert run.training.passes == steps + 10
-    summary = training_summary(run)
-    assert "was not counted" not in summary and "Lanework stopped" not in summary
+    # A busy machine can make any step unusually slow. No other finding is allowed.
+    assert [finding for finding in run.training.findings if "the step time leaves out" not in finding] == []
 
 
 def test_a_model_that_joins_late_is_found_after_its_optimizers_first_step(train):
