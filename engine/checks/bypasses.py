@@ -11,60 +11,37 @@ runs again from the tested tape's own value at each bypassed probe. That value i
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..device import ranks
 from ..runtime.buffers import Buffers
 from ..runtime.host_copies import HostCopy
-from ..tape.effects import accesses
 from ..tape.tape import Key, Operation, Tape, View
-from .perturbation import can_overwrite
+from .masks import MaskSource, last_unprobed_reads
 from .probed_reference import ProbedReference, ProbedRun
-from .probes import probed_inputs
 from .suspects import Reading
-
-# The activations whose derivative jumps at 0, by the tensor that their backward pass reads.
-_SAVING_RESULT = {"relu", "relu_", "leaky_relu_", "elu_"}
-_SAVING_INPUT = {"leaky_relu", "hardtanh", "hardtanh_", "elu", "_prelu_kernel"}
-
-
-class _MaskSource(NamedTuple):
-    """The tensor from which an activation's backward pass takes its mask, and the result that a probe may see."""
-
-    saved: View
-    result: View
-
-    def follow_result(self, buffers: Buffers) -> None:
-        """Move the saved tensor across 0 wherever the result, which has been replaced, is on the other side."""
-        saved, result = buffers.tensor(self.saved), buffers.tensor(self.result)
-        saved.copy_(torch.where((saved > 0) == (result > 0), saved, result))
 
 
 @dataclass(frozen=True)
 class _Bypass:
     own_value: HostCopy
     is_in_backward: bool
-    mask_source: _MaskSource | None
+    mask_source: MaskSource | None
 
 
 def readings_past_bypasses(
     reference: ProbedReference, tape: Tape, is_wrong: Callable[[Reading], bool]
 ) -> list[Reading]:
     """Take the tape's readings. A wrong one gets its least distance from eager, with or without the bypassed values."""
-    eager_reads, own_reads = _last_unprobed_reads(reference.tape), _last_unprobed_reads(tape)
-    mask_sources = _mask_sources(reference.tape)
+    eager_reads, own_reads = last_unprobed_reads(reference.tape), last_unprobed_reads(tape)
     bypasses: dict[Key, _Bypass] = {}
     doubted: dict[Key, tuple[Reading, HostCopy]] = {}
 
     def keep(reading: Reading, tensor: Tensor) -> None:
         assert reading.buffer is not None
         probe = reference.probes[reading.key]
-        mask_source = mask_sources.get(probe.buffer)
-        if mask_source and eager_reads.get(mask_source.saved.buffer, -1) < probe.position:
-            mask_source = None
+        mask_source = reference.mask_sources.get(reading.key)
         is_read_again = mask_source or eager_reads.get(probe.buffer, -1) >= probe.position
         is_in_backward = reference.tape.operations[probe.position].origin.phase == "backward"
         # A mask that is read after the reset is eager's. A gradient that is may also have been summed before it.
@@ -98,7 +75,7 @@ def _errors_given(
     """Run eager's tape from the bypassed values, and return how far the doubted tensors and the results are from it."""
     errors: dict[Key, float] = {}
     replaced_buffers: set[int] = set()  # A probe of another view of one must not put eager's values back.
-    to_follow: list[_MaskSource] = []
+    to_follow: list[MaskSource] = []
 
     def compare(key: Key, tensor: Tensor, view: View, _: int) -> None:
         probe = reference.probes[key]
@@ -117,38 +94,3 @@ def _errors_given(
             to_follow.pop().follow_result(buffers)
 
     return reference.result_errors(run.outcome, reference.rerun(compare, after_operation)) | errors
-
-
-def _last_unprobed_reads(tape: Tape) -> dict[int, int]:
-    """Return, by buffer, the last position at which the backward pass reads it other than as a probed input."""
-    positions: dict[int, int] = {}
-    for position, operation in enumerate(tape.operations):
-        if operation.origin.phase != "backward":
-            continue
-        if not probed_inputs(operation):
-            positions |= {access.buffer: position for access in accesses(operation, tape) if not access.writes}
-        elif operation.kind == "convolution_backward" and operation.argument("output_mask")[2]:  # It sums its gradient.
-            positions[operation.args[0].buffer] = position
-    return positions
-
-
-def _mask_sources(tape: Tape) -> dict[int, _MaskSource]:
-    """Return them by the buffer of the activation's result, and of each cast or copy of that."""
-    clones: dict[View, View] = {}  # Autograd saves one before a ReLU6 that works in place.
-    found: dict[int, _MaskSource] = {}
-    for operation in tape.operations:
-        source, result = next(operation.views(), None), next(iter(operation.results), None)
-        if source is None or result is None:
-            continue
-        saved = None
-        if operation.kind in _SAVING_RESULT:
-            saved = result
-        elif operation.kind in _SAVING_INPUT:
-            saved = source if operation.allocates else clones.get(source)
-        elif operation.kind in ("clone", "_to_copy"):
-            clones[source] = result
-            if source.buffer in found and found[source.buffer].result == source:
-                saved = found[source.buffer].saved
-        if saved and saved.buffer not in tape.persistent and can_overwrite(saved):
-            found[result.buffer] = _MaskSource(saved, result)
-    return found

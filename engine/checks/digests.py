@@ -8,6 +8,7 @@ whether the error is in one element, in a row or a column, or everywhere.
 """
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -36,11 +37,16 @@ class Digest:
     norm: float  # Like the sketch, over the finite values: the -inf of a mask says nothing about its size.
     sketch: NDArray[np.float64]
     fingerprint: object  # Equal for equal values, even of another data type or layout.
-    non_finite: object = None  # Equal if the same elements are NaN, inf and -inf. None if there are none.
+    non_finite: Hashable = None  # Equal if the same elements are NaN, inf and -inf. None if there are none.
+
+    @property
+    def kind(self) -> Hashable:
+        """Only digests of the same kind are a finite distance apart."""
+        return self.shape, self.sketch.shape, self.non_finite
 
     def distance_to(self, other: "Digest") -> float:
         """Return the norm of the difference. It is infinite unless the shapes, NaNs and infinities are the same."""
-        if (self.shape, self.sketch.shape, self.non_finite) != (other.shape, other.sketch.shape, other.non_finite):
+        if self.kind != other.kind:
             return math.inf
         if self.fingerprint == other.fingerprint:
             return 0.0
@@ -102,7 +108,7 @@ def _digest_in_chunks(tensor: Tensor, *, has_non_finite: bool = False) -> Digest
     norm = math.hypot(*host_norms)
     if not (math.isfinite(norm) or has_non_finite):
         return _digest_in_chunks(tensor, has_non_finite=True)
-    non_finite = torch.cat(non_finite_hashes).tolist() if has_non_finite else None
+    non_finite = tuple(torch.cat(non_finite_hashes).tolist()) if has_non_finite else None
     return Digest(tensor.shape, tensor.is_floating_point(), norm, host_sketch, host_hashes.tobytes(), non_finite)
 
 

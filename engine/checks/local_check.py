@@ -25,6 +25,7 @@ from ..runtime.step import Step
 from ..tape.tape import LOSS_KEY, Key, Operation, Tape, View
 from .bypasses import readings_past_bypasses
 from .inherited_errors import InheritedErrors
+from .masks import MaskSource
 from .perturbation import ResultPerturbation, rounding_error
 from .probed_reference import ProbedReference
 from .suspects import Reading, find_suspects
@@ -98,14 +99,19 @@ class LocalCheck:
         errors: dict[Key, float] = {}
         perturbation = ResultPerturbation(self._step, reference.tape, run_number)
         inherited = InheritedErrors(reference.tape)
+        to_follow: list[MaskSource] = []
 
         def compare(key: Key, tensor: Tensor, view: View, _: int) -> None:
             if key in matched_probes:
                 value = reference.probes[key].copy.to(tensor.device)
                 errors[key] = inherited.reset(view, reference.probes[key].error_of(tensor, value))
                 tensor.copy_(value)
+                if key in reference.mask_sources:  # Flipped masks would widen the tolerance. Step ⑤ allows for them.
+                    to_follow.append(reference.mask_sources[key])
 
         def after_operation(operation: Operation, buffers: Buffers) -> None:
+            while to_follow:
+                to_follow.pop().follow_result(buffers)
             perturbation.apply(operation, buffers)
             inherited.follow(operation)
 

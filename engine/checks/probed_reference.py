@@ -1,7 +1,6 @@
 """Eager's value at each probe of a step, and the readings of another tape against them: ① to ③ of the local check."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -12,6 +11,8 @@ from ..runtime.step import Step
 from ..tape.tape import Key, Tape, View
 from .digests import Digest, Digests, digest_of
 from .distances import distances_between, exact_distance, of_kinds, scales_of
+from .masks import MaskSource, find_mask_sources, last_unprobed_reads
+from .nearest_digests import NearestDigests
 from .outcome import StartingPoint
 from .probes import AfterOperation, OnProbe, run_with_probes
 from .suspects import Reading
@@ -27,9 +28,6 @@ class EagerProbe:
     digest: Digest
     buffer: int
     position: int
-
-    def estimated_error(self, digest: Digest) -> float:
-        return digest.distance_to(self.digest) / (self.digest.norm or 1e-30)
 
     def error_of(self, tensor: Tensor, value: Tensor) -> float:
         """Return a tensor's distance from `value`, which is on the same device, relative to the probe's norm."""
@@ -54,9 +52,10 @@ class ProbedReference:
         self.probes: dict[Key, EagerProbe] = {}
         self._step = step
         self._start = StartingPoint(step)
-        self._probes_by_shape: dict[tuple[int, ...], list[Key]] = defaultdict(list)
         self.outcome = self.rerun(self._keep_probe)  # ①
         self._scales = scales_of(self.outcome)
+        self._nearest = NearestDigests({key: probe.digest for key, probe in self.probes.items()})
+        self.mask_sources = self._mask_sources_by_probe()
 
     def rerun(self, on_probe: OnProbe, after_operation: AfterOperation | None = None) -> Digests:
         """Run eager's tape."""
@@ -71,19 +70,17 @@ class ProbedReference:
         matched_probes: set[Key] = set()
 
         def compare(_: Key, tensor: Tensor, view: View, position: int) -> None:
-            keys = self._probes_by_shape.get(tuple(tensor.shape))
+            keys = self._nearest.find(digest_of(tensor))
             if not keys:
                 return
-            digest = digest_of(tensor)
-            estimates = {key: self.probes[key].estimated_error(digest) for key in keys}
-            nearest = min(estimates, key=estimates.__getitem__)
+            nearest = keys[0]
             value = self.probes[nearest].copy.to(tensor.device)
             error = self.probes[nearest].error_of(tensor, value)
             if error < _UNRELATED:
                 readings.append(Reading(nearest, error, view.count, view.buffer, position))  # ②
                 if on_reading:
                     on_reading(readings[-1], tensor)
-                matched_probes.update(key for key, estimate in estimates.items() if estimate == estimates[nearest])
+                matched_probes.update(keys)
                 tensor.copy_(value)  # ③
 
         outcome = self._run(tape, compare)
@@ -99,9 +96,17 @@ class ProbedReference:
         distances = distances_between(outcome, expected)
         return {key: distance / self._scales.get(key, 1.0) for key, distance in distances.items()}
 
+    def _mask_sources_by_probe(self) -> dict[Key, MaskSource]:
+        """Return the mask source of each probed activation whose backward pass is still to come."""
+        by_buffer, last_reads = find_mask_sources(self.tape), last_unprobed_reads(self.tape)
+        return {
+            key: source
+            for key, probe in self.probes.items()
+            if (source := by_buffer.get(probe.buffer)) and last_reads.get(source.saved.buffer, -1) >= probe.position
+        }
+
     def _keep_probe(self, key: Key, tensor: Tensor, view: View, position: int) -> None:
         self.probes[key] = EagerProbe(HostCopy(tensor), digest_of(tensor), view.buffer, position)
-        self._probes_by_shape[tuple(tensor.shape)].append(key)
 
     def _run(self, tape: Tape, on_probe: OnProbe, after_operation: AfterOperation | None = None) -> Digests:
         outcome = self._start.outcome_of(lambda: run_with_probes(tape, on_probe, after_operation), with_updates=False)

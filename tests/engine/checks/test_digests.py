@@ -7,6 +7,8 @@ import torch
 
 from lanework.engine.checks.digests import digest_of
 from lanework.engine.checks.distances import exact_distance
+from lanework.engine.checks.nearest_digests import NearestDigests
+from lanework.engine.tape.tape import Key
 
 SHAPES = {"kept whole": (60, 70), "one chunk": (100, 2039), "many chunks": (1024, 600)}
 
@@ -81,3 +83,19 @@ def test_other_types_are_compared_too(tensor, dtype):
     other = ones.clone()
     other[1, 2] = 0
     assert (distance(ones.clone(), ones), distance(other, ones)) == (0, 1)
+
+
+@pytest.mark.parametrize("size", [50, 20_000])
+def test_the_nearest_digests_are_those_that_comparing_one_by_one_finds(size):
+    torch.manual_seed(0)
+    first, second = torch.randn(2, size, dtype=torch.float64)
+    masked = first.masked_fill(second > 0, -math.inf)
+    tensors = [second, first, first + 1e-10 * second, first.clone(), 1e-20 * first, 1e20 * first, 0 * first, masked]
+    digests = {Key("result", str(number)): digest_of(tensor) for number, tensor in enumerate(tensors)}
+    nearest = NearestDigests(digests)
+    for tensor in (*tensors, *(1.01 * tensor for tensor in tensors)):
+        digest = digest_of(tensor)
+        errors = {key: digest.distance_to(other) / (other.norm or 1e-30) for key, other in digests.items()}
+        assert nearest.find(digest) == [key for key, error in errors.items() if error == min(errors.values())]
+    assert [key.name for key in nearest.find(digest_of(first))] == ["1", "3"]
+    assert nearest.find(digest_of(first[1:])) == []

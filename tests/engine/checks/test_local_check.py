@@ -35,17 +35,21 @@ def norms_of_its_own(tape):
     return replace(tape, operations=tuple(instead(op) if "batch_norm" in op.kind else op for op in tape.operations))
 
 
-@pytest.fixture(scope="module")
-def compiled(device):
+def residual_network(device, seed):
     def block():
         body = nn.Sequential(conv(8, 8), nn.BatchNorm2d(8), nn.ReLU(inplace=True), conv(8, 8, 1), nn.BatchNorm2d(8))
         return Net(lambda m, x: (x + m.body(x)).relu(), body=body)
 
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     net = nn.Sequential(conv(2, 8), *(block() for _ in range(4)), head(8))
     trainer, settings = make_trainer(net, device, precision="bf16")
     serial = compile_for(trainer, "serial", settings)
     return with_tape(replace(serial, changes_rounding=True), norms_of_its_own(serial.tape))
+
+
+@pytest.fixture(scope="module")
+def compiled(device):
+    return residual_network(device, seed=0)
 
 
 def with_tape(compiled, tape):
@@ -94,7 +98,10 @@ def test_a_rounded_weight_may_move_a_running_mean_that_has_settled(monkeypatch):
     assert check.passed, check.message
 
 
-def test_five_percent_in_any_one_kernel_fails_and_names_its_layer(compiled):
+@pytest.mark.parametrize("seed", [0, 2])
+def test_five_percent_in_any_one_kernel_fails_and_names_its_layer(device, seed):
+    """Only a copy of the last ReLU's result is probed. Its flipped masks must not count as rounding noise."""
+    compiled = residual_network(device, seed)
     tape = compiled.tape
     with compiled.segment.snapshot():
         local = LocalCheck(compiled.segment, tape.exact)

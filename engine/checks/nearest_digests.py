@@ -1,0 +1,46 @@
+"""Finds the nearest of many digests. A deep network has thousands of one shape, too many to compare one by one."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+
+import numpy as np
+
+from ..tape.tape import Key
+from .digests import Digest, Digests
+
+_MIN_NORM = 1e-30
+_SLACK = 1e-12  # Far more than the rounding error of a squared relative distance in float64.
+
+
+class NearestDigests:
+    def __init__(self, digests: Digests) -> None:
+        by_kind: dict[Hashable, Digests] = defaultdict(dict)
+        for key, digest in digests.items():
+            by_kind[digest.kind][key] = digest
+        self._groups = {kind: _Group(members) for kind, members in by_kind.items()}
+
+    def find(self, digest: Digest) -> list[Key]:
+        """Return the keys of the digests from which this one is least far, relative to their norms, in order."""
+        group = self._groups.get(digest.kind)
+        return group.find(digest) if group else []
+
+
+class _Group:
+    """Digests of one kind."""
+
+    def __init__(self, digests: Digests) -> None:
+        self._items = list(digests.items())
+        self._sketches = np.stack([digest.sketch for digest in digests.values()])
+        self._squared_sketches = np.einsum("ij,ij->i", self._sketches, self._sketches)
+        self._squared_norms = np.square([digest.norm or _MIN_NORM for digest in digests.values()])
+
+    def find(self, digest: Digest) -> list[Key]:
+        # Expanding |a - b|² takes one product for all, but it cancels. So it only makes a shortlist.
+        with np.errstate(all="ignore"):
+            sizes = (self._squared_sketches + np.square(digest.sketch).sum()) / self._squared_norms
+            rough = sizes - 2 * np.einsum("ij,j->i", self._sketches, digest.sketch) / self._squared_norms
+            is_too_far = rough - _SLACK * sizes > np.min(rough + _SLACK * sizes)
+        shortlist = (self._items[index] for index in np.flatnonzero(~is_too_far))
+        errors = {key: digest.distance_to(other) / (other.norm or _MIN_NORM) for key, other in shortlist}
+        least = min(errors.values())
+        return [key for key, error in errors.items() if error == least]
