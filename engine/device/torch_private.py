@@ -712,6 +712,35 @@ def compile_graph(
     return compiled
 
 
+@contextmanager
+def watching_host_only_compiles(set_host_only: Callable[[bool], bool]) -> Iterator[None]:
+    """Report when torch.compile begins and ends work that needs no GPU. The callback returns its previous setting."""
+    from torch._dynamo.callback import CallbackArgs, CallbackTrigger, callback_handler
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    def on_start(args: CallbackArgs) -> None:
+        set_host_only(args.callback_trigger in (CallbackTrigger.DYNAMO, CallbackTrigger.LAZY_BACKWARD))
+
+    def on_end(_: CallbackArgs) -> None:
+        set_host_only(False)
+
+    def benchmark(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        previous = set_host_only(False)  # Inductor times matrix products to decide whether to pad them.
+        try:
+            return original(*args, **kwargs)
+        finally:
+            set_host_only(previous)
+
+    callback_handler.register_start_callback(on_start)
+    callback_handler.register_end_callback(on_end)
+    try:
+        with intercept(type(benchmarker), "benchmark_gpu", benchmark, all_threads=True):
+            yield
+    finally:
+        callback_handler.remove_start_callback(on_start)
+        callback_handler.remove_end_callback(on_end)
+
+
 class TritonKernel(NamedTuple):
     """A kernel that Inductor generated."""
 

@@ -66,6 +66,32 @@ def test_a_turn_suspends_the_other_jobs_with_their_children_and_their_clocks(tmp
     assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
 
 
+@pytest.mark.parametrize("gpu_only", [True, False])
+def test_host_only_work_goes_on_in_a_turn_for_the_gpu_but_cannot_end_in_it(tmp_path, gpu_only):
+    def compiler(turns):
+        turns.set_host_only(True)
+        (tmp_path / "compiling").touch()
+        wait_for(tmp_path / "turn")
+        (tmp_path / "compiled").touch()
+        turns.set_host_only(False)
+        (tmp_path / "on GPU").touch()
+        return True
+
+    def searcher(turns):
+        wait_for(tmp_path / "compiling")
+        turns.share(False, gpu_only=gpu_only)
+        time.sleep(0.05)  # A signal takes a moment to arrive.
+        (tmp_path / "turn").touch()
+        if gpu_only:
+            wait_for(tmp_path / "compiled")
+        time.sleep(0.1)
+        seen = [(tmp_path / name).exists() for name in ("compiled", "on GPU")]
+        turns.share(True)
+        return seen
+
+    assert [ended.outcome for ended in run([compiler, searcher])] == [True, [gpu_only, False]]
+
+
 def test_a_job_that_dies_or_hangs_in_its_turn_takes_no_other_with_it():
     def in_turn(action, turns):
         turns.share(False)

@@ -11,13 +11,15 @@ import torch
 
 from lanework.engine import InputError
 from lanework.engine.analysis.kernel_times import totals_by_name
+from lanework.engine.device.torch_private import watching_host_only_compiles
 from lanework.engine.runs.run import COMPILED_IN_GRAPH, REDUCE_OVERHEAD
 from lanework.workbench.bench import run_bench
 from lanework.workbench.bench.zoo import results, suite
 from lanework.workbench.bench.zoo.catalogue import GROUPS, NETWORKS, TINY_MEMBERS, Family, Group, select_networks
 from lanework.workbench.bench.zoo.networks.sequences import linear_scan
-from lanework.workbench.bench.zoo.process_pool import Death, EndedJob, PoolLimits, Turns
+from lanework.workbench.bench.zoo.process_pool import Death, EndedJob, PoolLimits
 from lanework.workbench.bench.zoo.results import COMPILED, FailureKind, Machine, Trial, TrialFailure, TrialFigures
+from lanework.workbench.bench.zoo.turns import JobState, Turns
 from lanework.workbench.bench.zoo.worker import measure_trial
 from lanework.workbench.store import recorded_run
 
@@ -151,7 +153,7 @@ def test_bad_input_is_refused(zoo, tmp_path):
 def measure(method, device):
     """Run a real trial in this process. Return its outcome, and how many turns it took."""
     messages = []
-    turns = Turns(SimpleNamespace(send=messages.append, recv=lambda: None), SimpleNamespace(value=0.0))
+    turns = Turns(SimpleNamespace(send=messages.append, recv=lambda: None), JobState())
     return measure_trial(Trial(NETWORKS["unet"], method, 0.1), device, turns, 2), len(messages) // 2
 
 
@@ -163,6 +165,24 @@ def test_a_trial_plans_and_is_timed_in_turns_of_its_own(monkeypatch):
     assert 0 < outcome.setup_s_by_activity["planning"] < outcome.setup_s < time.perf_counter() - started
     failure, _ = measure("pipelined", "cpu")
     assert "whole batch" in failure.message and "Traceback" in failure.details
+
+
+def test_compiling_counts_as_host_only_but_for_inductor_s_benchmarks(monkeypatch):
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    turns = Turns(None, state := JobState())
+    seen = []
+    monkeypatch.setattr(type(benchmarker), "benchmark_gpu", lambda *_: seen.append(state.is_host_only))
+
+    def backend(graph, _):
+        seen.append(state.is_host_only)
+        benchmarker.benchmark_gpu(None)
+        seen.append(state.is_host_only)
+        return graph
+
+    with watching_host_only_compiles(turns.set_host_only):
+        torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
+    assert seen == [True, False, True] and not state.is_host_only
 
 
 @pytest.mark.gpu

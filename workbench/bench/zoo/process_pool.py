@@ -4,6 +4,7 @@
     job 2   ── compile ──········──────┤ turn ├········── check ──
     job 3                                                ── compile ──
 
+A turn that needs only the GPU, such as a search, leaves running the jobs that are importing or compiling.
 Unlike in `phases`, no job waits for another's compiling, and a job that crashes or hangs takes no other with it.
 """
 
@@ -15,9 +16,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from ctypes import c_double
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from multiprocessing import util
 from multiprocessing.connection import Connection, wait
 from multiprocessing.context import SpawnContext
@@ -29,40 +28,13 @@ from typing import Generic, TypeVar
 import psutil
 
 from ..process_signals import signal_each
+from .turns import JobState, TurnMessage, Turns
 
 Result = TypeVar("Result")
 
 _START_METHOD = "spawn"  # A forked process cannot use CUDA.
 _POLL_S = 0.25
 _LOG_TAIL_CHARACTERS = 3000
-
-
-class _Message(Enum):
-    WANTS_TURN = auto()
-    HAS_TURN = auto()
-    ENDS_TURN = auto()
-
-
-class Turns:
-    """A job's link to the pool."""
-
-    def __init__(self, connection: Connection, suspended_s: c_double) -> None:
-        self._connection = connection
-        self._suspended_s = suspended_s
-        self.has_turn = False
-
-    def share(self, sharing: bool) -> None:
-        """Let the other jobs run, or wait until they are suspended."""
-        if sharing and self.has_turn:
-            self._connection.send(_Message.ENDS_TURN)
-        elif not (sharing or self.has_turn):
-            self._connection.send(_Message.WANTS_TURN)
-            self._connection.recv()
-        self.has_turn = not sharing
-
-    def clock_s(self) -> float:
-        """Read a clock that stands still while this job is suspended."""
-        return time.perf_counter() - self._suspended_s.value
 
 
 @dataclass(frozen=True)
@@ -99,7 +71,7 @@ class _Worker(Generic[Result]):
     job: PoolJob[Result]
     process: BaseProcess
     connection: Connection
-    suspended_s: c_double
+    state: JobState
     log: Path
     started_s: float = field(default_factory=time.perf_counter)
     most_neighbours: int = 0
@@ -160,31 +132,32 @@ class ProcessPool(Generic[Result]):
 
     def _serve(self, worker: _Worker[Result]) -> Result | Death | None:
         """Answer a worker. If it has ended, remove it and return its outcome."""
-        running_s = time.perf_counter() - worker.started_s - worker.suspended_s.value
+        running_s = time.perf_counter() - worker.started_s - worker.state.suspended_s
         if not worker.connection.poll() and worker.process.is_alive() and running_s < self._limits.job_s:
             return None
         message = self._receive(worker, 0.0, f"it had not ended after {self._limits.job_s:.0f} s")
-        if message is _Message.WANTS_TURN:
-            with _suspending([other for other in self._workers if other is not worker]):
+        if message in (TurnMessage.WANTS_MACHINE, TurnMessage.WANTS_GPU):
+            others = [other for other in self._workers if other is not worker]
+            with _suspending(others, gpu_only=message is TurnMessage.WANTS_GPU):
                 with suppress(OSError):  # If it has died, the next line finds out.
-                    worker.connection.send(_Message.HAS_TURN)
+                    worker.connection.send(TurnMessage.HAS_TURN)
                 limit_s = self._limits.turn_s
                 message = self._receive(worker, limit_s, f"it kept the device to itself for over {limit_s:.0f} s")
-        return None if isinstance(message, _Message) else message
+        return None if isinstance(message, TurnMessage) else message
 
-    def _receive(self, worker: _Worker[Result], timeout_s: float, if_late: str) -> _Message | Result | Death:
+    def _receive(self, worker: _Worker[Result], timeout_s: float, if_late: str) -> TurnMessage | Result | Death:
         """Return the worker's next message. Unless that is about a turn, the worker has been removed."""
         deadline_s = time.perf_counter() + timeout_s
         while not worker.connection.poll(_POLL_S) and worker.process.is_alive() and time.perf_counter() < deadline_s:
             pass  # Its own children may hold the connection open after it has died.
-        message: _Message | Result | None = None
+        message: TurnMessage | Result | None = None
         is_late = not worker.connection.poll() and worker.process.is_alive()
         if worker.connection.poll():
             try:
                 message = worker.connection.recv()
             except (EOFError, OSError):
                 worker.process.join(1.0)  # It is exiting, and its own exit code says why.
-        if isinstance(message, _Message):
+        if isinstance(message, TurnMessage):
             return message
         worker.kill()
         self._workers.remove(worker)
@@ -198,21 +171,21 @@ class ProcessPool(Generic[Result]):
 def _start(job: PoolJob[Result], folder: Path) -> _Worker[Result]:
     context: SpawnContext = multiprocessing.get_context(_START_METHOD)  # type: ignore[assignment]
     ours, theirs = context.Pipe()
-    suspended_s = context.RawValue(c_double)  # It has no lock, which a suspended process could hold.
+    state = context.RawValue(JobState)
     log = folder / f"{time.perf_counter_ns()}.log"
     log.touch()
-    process = context.Process(target=_work, args=(job.function, theirs, suspended_s, log))
+    process = context.Process(target=_work, args=(job.function, theirs, state, log))
     process.start()
     theirs.close()
-    return _Worker(job, process, ours, suspended_s, log)
+    return _Worker(job, process, ours, state, log)
 
 
-def _work(function: Callable[[Turns], object], connection: Connection, suspended_s: c_double, log: Path) -> None:
+def _work(function: Callable[[Turns], object], connection: Connection, state: JobState, log: Path) -> None:
     with log.open("a") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
     faulthandler.enable(2)
-    result = function(Turns(connection, suspended_s))
+    result = function(Turns(connection, state))
     util._run_finalizers()  # type: ignore[attr-defined]  # Or Python would warn that libraries' locks had leaked.
     connection.send(result)
     with suppress(EOFError):
@@ -220,16 +193,21 @@ def _work(function: Callable[[Turns], object], connection: Connection, suspended
 
 
 @contextmanager
-def _suspending(workers: Sequence[_Worker[Result]]) -> Iterator[None]:
+def _suspending(workers: Sequence[_Worker[Result]], *, gpu_only: bool) -> Iterator[None]:
     started_s = time.perf_counter()
+    for worker in workers:
+        worker.state.is_gpu_taken = True
+    suspended = [worker for worker in workers if not (gpu_only and worker.state.is_host_only)]
     processes: list[psutil.Process] = []
     try:
-        for worker in workers:
+        for worker in suspended:
             processes += worker.suspend()
         yield
     finally:
+        for worker in suspended:
+            worker.state.suspended_s += time.perf_counter() - started_s
         for worker in workers:
-            worker.suspended_s.value += time.perf_counter() - started_s
+            worker.state.is_gpu_taken = False
         signal_each(psutil.Process.resume, processes)
 
 

@@ -23,7 +23,7 @@ from ..baseline_tables import AUTO_FUSED
 from .catalogue import GROUPS, NETWORKS, TINY_MEMBERS, Group, ZooNetwork, select_networks
 from .comparison import ZooComparison, compare
 from .kernel_report import print_kernel_report
-from .process_pool import Death, EndedJob, PoolJob, PoolLimits, ProcessPool, Turns
+from .process_pool import Death, EndedJob, PoolJob, PoolLimits, ProcessPool
 from .results import (
     BASELINES,
     COMPILED,
@@ -36,6 +36,7 @@ from .results import (
     TrialResult,
 )
 from .summary import print_summary
+from .turns import Turns
 
 _DEFAULT_BUDGET_S = 5.0
 _LIBRARIES = ("triton", "torchvision", "timm", "transformers", "peft", "nvidia-cudnn-frontend")
@@ -59,6 +60,7 @@ class TrialJob:
     def __call__(self, turns: Turns) -> TrialOutcome:
         os.environ["LANEWORK_HOME"] = str(self.home)
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(self.compile_threads))
+        turns.set_host_only(True)  # Until it has imported its libraries.
         from .worker import measure_trial
 
         return measure_trial(self.trial, self.device, turns, self.compile_threads)

@@ -53,13 +53,18 @@ class ZooTraining:
         return make_step(compute_loss, optimizer, self.device, self.precision), optimizer
 
 
+def import_builder(network: ZooNetwork) -> Callable[[int, bool], Task]:
+    module, _, function = network.builder.partition(":")
+    build: Callable[[int, bool], Task] = getattr(import_module(f".networks.{module}", __package__), function)
+    return build
+
+
 def build_training(network: ZooNetwork, device: torch.device, precision: Precision, *, tiny: bool) -> ZooTraining:
     """Build a network from a fixed seed. Its images and convolutions' weights are channels-last."""
-    module, _, function = network.builder.partition(":")
-    build = getattr(import_module(f".networks.{module}", __package__), function)
+    build = import_builder(network)
     torch.manual_seed(0)
     with device:
-        task: Task = build(_TINY_BATCH if tiny else network.batch, tiny)
+        task = build(_TINY_BATCH if tiny else network.batch, tiny)
     task.model.to(device).train().to(memory_format=torch.channels_last)
     batch = tuple(
         item.contiguous(memory_format=torch.channels_last) if item.dim() == 4 else item for item in task.batch

@@ -11,15 +11,15 @@ import torch
 from lanework.engine.activity import observing
 from lanework.engine.analysis.kernel_times import KernelTotal, totals_by_name
 from lanework.engine.device.hardware import choose_device, is_out_of_memory, peak_memory_mib, synchronize
-from lanework.engine.device.torch_private import spin
+from lanework.engine.device.torch_private import spin, watching_host_only_compiles
 from lanework.engine.errors import LaneworkError, RunError, UnavailableError, first_line
 from lanework.engine.measure.cuda_timeline import cut_at_markers, trace_events
 
 from ..gpu_sharing import wait_until_idle
 from ..user_steps import UncapturableStepError, time_on_host_ms
-from .process_pool import Turns
 from .results import BASELINES, FailureKind, Trial, TrialFailure, TrialFigures
-from .training_loops import build_training, start_accelerated, start_baseline
+from .training_loops import build_training, import_builder, start_accelerated, start_baseline
+from .turns import Turns
 
 _TRACED_STEPS = 4
 _MAX_AUDITS_WHILE_TIMED = 2
@@ -33,11 +33,14 @@ class _DeviceTurns:
         self._device = device
         self.was_idle = True  # When the latest turn began.
 
-    def share(self, sharing: bool) -> None:
+    def share_gpu(self, sharing: bool) -> None:
+        self.share(sharing, gpu_only=self._device.type == "cuda")
+
+    def share(self, sharing: bool, *, gpu_only: bool = False) -> None:
         if sharing != self._turns.has_turn:
             return
         synchronize(self._device)
-        self._turns.share(sharing)
+        self._turns.share(sharing, gpu_only=gpu_only)
         if not sharing and self._device.type == "cuda":
             self.was_idle = wait_until_idle(self._device)
 
@@ -47,6 +50,8 @@ def measure_trial(trial: Trial, device_name: str, turns: Turns, host_threads: in
     try:
         if device_name != "cpu":  # Idle OpenMP threads spin, and would take cores from the other trials' compilers.
             torch.set_num_threads(host_threads)
+        import_builder(trial.network)
+        turns.set_host_only(False)
         return _measure(trial, choose_device(device_name, "fp32" if device_name == "cpu" else "bf16"), turns)
     except Exception as error:  # noqa: BLE001  A network can fail in any way, and its result keeps the traceback.
         return _failure(error)
@@ -58,9 +63,10 @@ def _measure(trial: Trial, device: torch.device, turns: Turns) -> TrialFigures:
     training = build_training(trial.network, device, "bf16" if on_gpu else "fp32", tiny=not on_gpu)
     with _timing_activities(turns.clock_s) as seconds:
         if trial.method in BASELINES:
-            loop = start_baseline(training, trial.method, device_turns.share)
+            with watching_host_only_compiles(turns.set_host_only):
+                loop = start_baseline(training, trial.method, device_turns.share_gpu)
         else:
-            loop = start_accelerated(training, trial.method, trial.budget_s, device_turns.share)
+            loop = start_accelerated(training, trial.method, trial.budget_s, device_turns.share_gpu)
     notes = list(loop.notes)
     eager_calls = loop.eager_calls()
     device_turns.share(False)
