@@ -29,7 +29,7 @@ def run_trust(networks: Sequence[str], device_name: str, schedule: str = "branch
 def print_planted_errors(network: str, device_name: str, schedule: str) -> None:
     """Plant an error in each of some randomly chosen kernels, and print whether the local check finds and names it."""
     from lanework.engine.checks.local_check import LocalCheck
-    from lanework.engine.checks.planted_errors import replaced_kernels, with_error
+    from lanework.engine.checks.planted_errors import largest_outputs, replaced_kernels, with_error
     from lanework.engine.device.hardware import choose_device
     from lanework.engine.spec.schedules import ScheduleSpec
     from lanework.engine.workloads.trainer import Trainer
@@ -48,11 +48,13 @@ def print_planted_errors(network: str, device_name: str, schedule: str) -> None:
     terminal.say(f"\n{network}, {schedule}, with no error planted: {wording.check_word(check)}. {check.message}")
 
     segment.load(next(segment.batches()))
+    with segment.snapshot():
+        largest = largest_outputs(tape, replaced_kernels(tape))
+    kernels = [position for position, value in largest.items() if value]
     local_check = LocalCheck(segment, tape.exact)
-    kernels = replaced_kernels(tape)
     rows = []
     named_count = 0
-    for position in sorted(random.Random(0).sample(kernels, min(_ERRORS_PLANTED, len(kernels)))):
+    for position in sorted(random.Random(0).sample(sorted(kernels), min(_ERRORS_PLANTED, len(kernels)))):
         check = local_check.check(with_error(tape, position, _RELATIVE_ERROR))
         origin = tape.operations[position].origin
         if check.passed:
@@ -62,6 +64,6 @@ def print_planted_errors(network: str, device_name: str, schedule: str) -> None:
             named_count += 1
         else:
             finding = "found, not named"
-        rows.append([str(position), origin.layer, origin.phase, finding])
-    terminal.print_table(["kernel", "layer", "phase", f"an error of {_RELATIVE_ERROR:.0%}"], rows)
+        rows.append([str(position), origin.layer, origin.phase, f"{largest[position]:.0e}", finding])
+    terminal.print_table(["kernel", "layer", "phase", "largest result", f"an error of {_RELATIVE_ERROR:.0%}"], rows)
     terminal.say(f"Found and named: {named_count} of {len(rows)}.", style="bold")
