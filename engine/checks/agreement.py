@@ -16,6 +16,7 @@ from itertools import chain, islice
 import torch
 
 from ..device import ranks
+from ..device.cublas_flags import summing_products_in_fp32
 from ..runs.run import Check
 from ..runtime.executor import Executor
 from ..runtime.host_copies import HOST
@@ -205,7 +206,7 @@ def _compare_within_rounding(
         for index in range(_NOISE_REPEATS):
             # Each perturbation is tried with both signs, so that a ReLU at its threshold flips in one of them.
             run = partial(run_perturbed, perturbation * (-1) ** index, seed=index // 2)
-            with unperturbed:
+            with unperturbed, summing_products_in_fp32():  # What eager's 16-bit sums lose is rounding too.
                 outcome = start.outcome_of(run, with_updates=False)
             gradient_shifts.append(whole_gradient_error(outcome, expected))
             yield outcome

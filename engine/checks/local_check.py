@@ -28,7 +28,7 @@ from .inherited_errors import InheritedErrors
 from .masks import MaskSource
 from .perturbation import ResultPerturbation, rounding_error
 from .probed_reference import ProbedReference
-from .suspects import Reading, find_suspects
+from .suspects import LAYERS_NAMED, FailedLocalCheck, Reading, find_suspects
 from .verdict import TensorError, verdict
 from .zero_gradients import zero_gradients
 
@@ -76,14 +76,17 @@ class LocalCheck:
             message = f"Given eager's inputs, its kernels agree within rounding at {len(readings):,} tensors."
             return check.model_copy(update={"message": message}) if check.passed else check
         first, suspects = find_suspects(tape, wrong, [reading for reading in readings if reading not in wrong])
+        named = " or ".join(map(str, suspects[:LAYERS_NAMED])) or "the step"
         subject = "the loss" if first.key == LOSS_KEY else f"the {first.key.kind} of {first.key.name}"
         if first.key in self._reference.probes:
             subject = f"an input of {tape.operations[first.position].label}"
         message = (
-            f"A kernel of {' or '.join(suspects) or 'the step'} is wrong. Given eager's inputs, {subject} differs from "
-            f"{self._step.description} by {first.error:.2g} of its norm; {error_of(first).allowed:.2g} is allowed."
+            f"A kernel of {named} is wrong. Given eager's inputs, {subject} differs "
+            f"from {self._step.description} by {first.error:.2g} of its norm; {error_of(first).allowed:.2g} is allowed."
         )
-        return check.model_copy(update={"message": message})
+        return FailedLocalCheck(
+            **dict(check, message=message), suspect_layers=tuple(origin.layer for origin in suspects)
+        )
 
     def _allowed_error(self, reading: Reading, noise_runs: list[dict[Key, float]]) -> float:
         noise = max(filter(math.isfinite, (run.get(reading.key, 0.0) for run in noise_runs)), default=0.0)

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
+from ..device.cublas_flags import summing_products_in_fp32
 from ..runtime.host_copies import HostCopy
 from ..runtime.step import Step
 from ..tape.tape import Key, Tape, View
@@ -109,5 +111,8 @@ class ProbedReference:
         self.probes[key] = EagerProbe(HostCopy(tensor), digest_of(tensor), view.buffer, position)
 
     def _run(self, tape: Tape, on_probe: OnProbe, after_operation: AfterOperation | None = None) -> Digests:
-        outcome = self._start.outcome_of(lambda: run_with_probes(tape, on_probe, after_operation), with_updates=False)
+        with summing_products_in_fp32():  # Or a product that fusion has padded could be far more exact than eager's.
+            outcome = self._start.outcome_of(
+                partial(run_with_probes, tape, on_probe, after_operation), with_updates=False
+            )
         return of_kinds(outcome, *_RESULT_KINDS)

@@ -3,11 +3,13 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
+from ..runs.run import Check
 from ..tape.effects import accesses, operation_graph
-from ..tape.tape import Key, Tape
+from ..tape.tape import Key, Origin, Tape
 
-_LAYERS_NAMED = 4
+LAYERS_NAMED = 4
 _WRONG_READINGS_TRACED = 20
 
 
@@ -22,8 +24,17 @@ class Reading:
     position: int  # Of the operation that reads it. For a result of the step, the length of the tape.
 
 
-def find_suspects(tape: Tape, wrong: Sequence[Reading], right: Sequence[Reading]) -> tuple[Reading, list[str]]:
-    """Return the wrong tensor that was written first, and the layers behind it, the most suspect first."""
+class FailedLocalCheck(Check):
+    """A failure that could be traced to some layers. A Run stores only what any Check has."""
+
+    suspect_layers: tuple[str, ...]
+
+
+def find_suspects(tape: Tape, wrong: Sequence[Reading], right: Sequence[Reading]) -> tuple[Reading, list[Origin]]:
+    """Return the wrong tensor that was written first, and a few layers for each separate error.
+
+    The first tensor's layers come first, and of those the most suspect.
+    """
     graph = operation_graph(tape)
     writers: dict[int | None, list[int]] = defaultdict(list)
     for position, operation in enumerate(tape.operations):
@@ -48,7 +59,6 @@ def find_suspects(tape: Tape, wrong: Sequence[Reading], right: Sequence[Reading]
                 waiting += [earlier for earlier in graph.pred[position] if earlier not in reset_to_eager]
         return found
 
-    first = min(wrong, key=lambda reading: max(writers_of(reading), default=len(tape.operations)))
     behind_right = operations_behind(right)
     behind_each_wrong = [operations_behind([reading]) for reading in wrong[:_WRONG_READINGS_TRACED]]
 
@@ -56,5 +66,11 @@ def find_suspects(tape: Tape, wrong: Sequence[Reading], right: Sequence[Reading]
         wrong_readings_fed = sum(position in behind for behind in behind_each_wrong)
         return position in behind_right, -wrong_readings_fed, -position
 
-    layers = (str(tape.operations[position].origin) for position in sorted(operations_behind([first]), key=innocence))
-    return first, list(dict.fromkeys(layers))[:_LAYERS_NAMED]
+    in_order = sorted(wrong, key=lambda reading: max(writers_of(reading), default=len(tape.operations)))
+    suspects: dict[str, Origin] = {}  # By layer.
+    for reading in in_order:
+        origins = (tape.operations[position].origin for position in sorted(operations_behind([reading]), key=innocence))
+        by_layer = {origin.layer: origin for origin in origins}
+        if suspects.keys().isdisjoint(by_layer):  # Otherwise an earlier error may have spread to it.
+            suspects |= islice(by_layer.items(), LAYERS_NAMED)
+    return in_order[0], list(suspects.values())

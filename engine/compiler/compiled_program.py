@@ -26,6 +26,7 @@ class CompiledProgram:
     requested: ScheduleSpec
     segments: Sequence[CompiledSegment | None]  # None for a segment without operations.
     compile_s: float
+    failed_kernels_remark: str | None = None  # Which layers got PyTorch's kernels back, and why.
 
     @property
     def main(self) -> CompiledSegment:
@@ -91,7 +92,7 @@ class CompiledProgram:
     @property
     def fusion_remark(self) -> str | None:
         reason = self.main.fusion_note
-        return reason and f"Fusion is not available, so the step ran unfused: {reason}."
+        return f"Fusion is not available, so the step ran unfused: {reason}." if reason else self.failed_kernels_remark
 
 
 class ProgramExecutor(Executor):

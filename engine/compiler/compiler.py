@@ -26,6 +26,7 @@ from ..planning.placement import one_lane
 from ..rewrites.fusion.fused_tape import fuse
 from ..rewrites.pass_order import require_same_passes
 from ..rewrites.rewrite import Rewrite
+from ..rewrites.suspect_layers import keep_pytorch_kernels
 from ..schedules.recipe import Options, Recipe, recipe_for
 from ..spec.schedules import AUTO, BASELINE, FUSED, OWN_KERNELS, ScheduleSpec
 from ..tape.effects import effects_of_splitting, operation_graph
@@ -92,7 +93,7 @@ class Compiler:
             segment.load(next(segment.batches()))
             fusion_note = None
             use_fusion = FUSED in spec or (options.fuse and BASELINE not in spec)
-            if use_fusion and isinstance(fused := self._fuse(segment), str):
+            if use_fusion and isinstance(fused := self._fuse(segment, options), str):
                 use_fusion, fusion_note = False, fused
             if AUTO in spec:
                 report(Activity.SEARCHING, "searching for the fastest schedule")
@@ -114,18 +115,18 @@ class Compiler:
             idle = tuple(name for name in modifiers if _is_idle(name, spec, options, compiled, follow))
             return replace(compiled, fusion_note=fusion_note, idle_modifiers=idle)
 
-    def _fuse(self, segment: Segment) -> Tape | str:
+    def _fuse(self, segment: Segment, options: Options) -> Tape | str:
         if segment not in self._fused:
             report(Activity.FUSING, "compiling with Inductor, which can take a minute or two the first time")
             try:
-                self._fused[segment] = fuse(segment.tape, segment.model)
+                self._fused[segment] = fuse(keep_pytorch_kernels(segment.tape, options.unfused_layers), segment.model)
             except UnavailableError as error:
                 self._fused[segment] = str(error)
         return self._fused[segment]
 
     def _follow(self, options: Options, index: int, recipe: Recipe) -> CompiledSegment:
         segment = self.program_for(recipe.fragments).segments[index]
-        tape = self._rewrite(segment, recipe, options.keep_gradients)
+        tape = self._rewrite(segment, recipe, options)
         if recipe.changes_rounding:  # Only such rewrites merge operations.
             require_same_passes(tape, segment.tape)
         limit = recipe.limit or (lambda graph: graph)
@@ -153,14 +154,14 @@ class Compiler:
             algorithms=algorithms,
         )
 
-    def _rewrite(self, segment: Segment, recipe: Recipe, keep_gradients: bool) -> Tape:
+    def _rewrite(self, segment: Segment, recipe: Recipe, options: Options) -> Tape:
         """Apply the recipe's rewrites. Each intermediate tape is kept, since auto's candidates share most of them."""
-        tape = self._fused[segment] if recipe.fused else segment.tape
+        tape = self._fused[segment] if recipe.fused else keep_pytorch_kernels(segment.tape, options.unfused_layers)
         assert isinstance(tape, Tape)
-        tape = replace(tape, drops_gradients=not keep_gradients)
+        tape = replace(tape, drops_gradients=not options.keep_gradients)
         _log_tape(tape)
         for count, rewrite in enumerate(recipe.rewrites, 1):
-            key = (segment, recipe.fused, keep_gradients, recipe.rewrites[:count])
+            key = (segment, recipe.fused, options.keep_gradients, recipe.rewrites[:count])
             if key not in self._rewritten:
                 self._rewritten[key] = rewrite(tape)
                 _log_tape(self._rewritten[key])

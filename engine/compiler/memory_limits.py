@@ -110,5 +110,7 @@ def available_memory_mib(device: torch.device) -> float:
 
 
 def _name(attempt: Attempt) -> str:
-    lanes = attempt.lanes_used or 1
-    return f"{attempt.schedule} on {lanes} streams" if lanes > 1 else attempt.schedule
+    lanes = attempt.lanes_used or attempt.lanes
+    if lanes is None and attempt.step_ms is None:
+        return f"{attempt.schedule} on all its streams"
+    return f"{attempt.schedule} on {lanes} streams" if lanes and lanes > 1 else attempt.schedule

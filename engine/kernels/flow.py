@@ -40,8 +40,13 @@ class Flow:
         return position in self._operations
 
     def kind(self, position: Position) -> str | None:
-        """Return the ATen operator's name. Any other gives None, since a user's kernel may have the same name."""
+        """Return the ATen operator's name. Any other gives None, since a user's kernel may have the same name.
+
+        So does an operation that must keep its kernel, which hides it from the rules.
+        """
         operation = self[position]
+        if operation.origin.keeps_kernel:
+            return None
         if isinstance(operation.operator, ExternKernel) or operation.operator.namespace != "aten":
             return None
         return operation.kind

@@ -40,7 +40,8 @@ def benchmark_slow_convolutions(tape: Tape) -> Tape:
         return tape
     positions: dict[str, list[int]] = defaultdict(list)  # Of the convolutions that have the same shapes.
     for position, operation in enumerate(tape.operations):
-        if operation.kind in CONVOLUTIONS and not isinstance(operation.operator, ExternKernel):
+        is_fixed = isinstance(operation.operator, ExternKernel) or operation.origin.keeps_kernel
+        if operation.kind in CONVOLUTIONS and not is_fixed:
             positions[signature_of(operation)].append(position)
 
     def lost_us(alike: list[int]) -> float:

@@ -44,6 +44,7 @@ class Options:
     searches_briefly: bool = False  # For a script that must repay the search, and has little memory to spare.
     measures_peaks: bool = True  # The GPU's peak rates tell what bounds an operation, but take 600 MiB to measure.
     exclusive_device: bool = False  # No other CUDA graph is alive, so cuBLAS's workspaces may be freed.
+    unfused_layers: tuple[str, ...] = ()  # They keep PyTorch's kernels. One Compiler must always get the same.
 
     @classmethod
     def of(cls, settings: Settings, device: torch.device) -> "Options":

@@ -126,6 +126,7 @@ class Origin:
     phase: Phase
     fragment: int | None = None  # The micro-batch.
     site: int | None = None  # The layer call's place in the forward pass. That call's backward has the same site.
+    keeps_kernel: bool = False  # No rewrite may replace PyTorch's kernel, as a replacement has failed the check.
 
     def __str__(self) -> str:
         if self.layer == TOP_LEVEL:

@@ -30,7 +30,7 @@ def definitions_of(flow: Flow, position: Position) -> list[Definition]:
     """Return a definition of each result that the step needs, or none if a chain cannot hold the operation."""
     operation = flow[position]
     define = _DEFINERS.get(operation.operator)
-    if not define or operation.origin.phase == "update":
+    if not define or operation.origin.phase == "update" or operation.origin.keeps_kernel:
         return []
     needed = [view for view in operation.results if view and flow.is_needed(view, ignoring=[position])]
     if not all(view.buffer in operation.allocates and flow.fills_buffer(view) for view in needed):

@@ -108,6 +108,8 @@ def _excluded_from_inductor(tape: Tape) -> list[bool]:
     def is_excluded(position: int, operation: Operation) -> bool:
         if operation.origin.phase in _UNCOMPILED_PHASES or operation.kind.startswith(_UNCOMPILED_PREFIXES):
             return True
+        if operation.origin.keeps_kernel:
+            return True
         if isinstance(operation.operator, ExternKernel):
             return not is_compiled_as_opaque(operation)
         if is_error_check(operation):  # Inductor may drop it, since nothing uses its result.

@@ -166,5 +166,5 @@ class _BlockFinder:
 def _can_be_in_block(operation: Operation) -> bool:
     """A convolution cannot, because its layout and BatchNorm's kernels reach into the neighbouring blocks."""
     has_tensor = any(True for _ in leaves((operation.args, tuple(operation.kwargs.values())), Tensor))
-    is_in_layer = operation.origin.phase in ("forward", "backward")
+    is_in_layer = operation.origin.phase in ("forward", "backward") and not operation.origin.keeps_kernel
     return is_in_layer and not has_tensor and operation.kind not in CONVOLUTIONS

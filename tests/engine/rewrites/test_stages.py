@@ -168,16 +168,32 @@ def test_a_fused_step_follows_the_plain_one(device, make, passes):
     assert not any("as_strided" in graph.code or "foreach" in graph.code for graph in graphs)
 
 
-@with_simulated_gpu
-def test_a_wrong_kernel_gives_way_to_pytorchs(device):
-    def spoil(graph):
-        (node,) = graph.find_nodes(op="call_function", target=torch.ops.aten.tanh_backward.default)
+def spoil_tanh(graph):
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.tanh_backward.default):
         node.target = torch.ops.aten.sigmoid_backward.default
 
+
+@with_simulated_gpu
+def test_only_the_layers_around_a_wrong_kernel_run_unfused(device):
+    def make(device):
+        return Loop(device, layers(device, *(layer for _ in range(4) for layer in (nn.Linear(12, 12), nn.SiLU()))))
+
+    with planting(spoil_tanh):
+        actual, ran, step = train(make, device, 6, **OPTIONS)
+    torch.testing.assert_close(actual, train(make, device, 6)[0], rtol=1e-4, atol=1e-5)
+    assert ran == [0, 1, 2] and step.schedule == "branch-parallel+fused", step.explain()
+    assert "Some layers run unfused" in step.explain() and "layer '9'" in step.explain()
+    operations = step._cache.entries[-1].compiled.main.tape.operations
+    kinds = {operation.kind for operation in operations}
+    assert "tanh_backward" in kinds and "silu_backward" not in kinds
+
+
+@with_simulated_gpu
+def test_a_wrong_kernel_gives_way_to_pytorchs(device):
     def make(device):
         return Loop(device, layers(device))
 
-    with planting(spoil):
+    with planting(spoil_tanh):
         actual, ran, step = train(make, device, 6, **OPTIONS)
     torch.testing.assert_close(actual, train(make, device, 6)[0], rtol=1e-6, atol=1e-7)
     assert ran == [0, 1, 2] and step.schedule == "branch-parallel"
