@@ -48,13 +48,13 @@ def print_planted_errors(network: str, device_name: str, schedule: str) -> None:
     terminal.say(f"\n{network}, {schedule}, with no error planted: {wording.check_word(check)}. {check.message}")
 
     segment.load(next(segment.batches()))
+    kernels = replaced_kernels(tape)
     with segment.snapshot():
-        largest = largest_outputs(tape, replaced_kernels(tape))
-    kernels = [position for position, value in largest.items() if value]
+        largest = largest_outputs(tape, kernels)
     local_check = LocalCheck(segment, tape.exact)
     rows = []
     named_count = 0
-    for position in sorted(random.Random(0).sample(sorted(kernels), min(_ERRORS_PLANTED, len(kernels)))):
+    for position in sorted(random.Random(0).sample(kernels, min(_ERRORS_PLANTED, len(kernels)))):
         check = local_check.check(with_error(tape, position, _RELATIVE_ERROR))
         origin = tape.operations[position].origin
         if check.passed:
