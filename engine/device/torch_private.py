@@ -703,11 +703,21 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """Compile an FX graph with Inductor."""
     import torch._inductor
+    from torch._inductor import ir
     from torch._inductor.exc import OperatorIssue
+
+    def view_of_frozen_layout(create: Callable[..., Any], cls: type, source: Any, sizes: Any) -> Any:
+        """Torch 2.11 takes a view's strides from a padded buffer, and may then store the buffer in another order."""
+        if ir.is_storage_and_layout(source) and not ir.is_contiguous_storage_and_layout(source):
+            ir.as_storage_and_layout(source, freeze=True)
+        return create(cls, source, sizes)
 
     # For an operator that has no lowering, torch 2.11 formats a log message even if logging is off. The message spells
     # out every path to each argument, which takes exponential time in a network with dozens of branches.
-    with intercept(OperatorIssue, "operator_str", lambda _original, target, *_: str(target)):
+    with (
+        intercept(OperatorIssue, "operator_str", lambda _original, target, *_: str(target)),
+        intercept(ir.View, "create", view_of_frozen_layout),
+    ):
         compiled: Any = torch._inductor.compile(module, list(inputs), options)
     return compiled
 

@@ -132,6 +132,21 @@ def test_1d_convolutions_are_fused_and_pass_the_check(device):
     assert all(view.strides[1:] == (1, view.sizes[1] * view.sizes[3], view.sizes[1]) for view in images)
 
 
+@with_simulated_gpu
+def test_a_view_of_a_padded_buffer_reads_it_as_it_is_stored(device):
+    """Inductor pads long rows of odd length. Torch 2.11 stored this sum channels-last, and read it channels-first."""
+
+    def forward(m, x):
+        features = m.stem(nn.functional.interpolate(x.flatten(2), 1027)[:, :1])
+        for layer in m.layers:
+            features = features + layer(features)
+        return features.mean(2)
+
+    torch.manual_seed(0)
+    layers = nn.ModuleList(nn.Conv1d(4, 4, 3, padding=1) for _ in range(3))
+    assert_fuses(Net(forward, stem=nn.Conv1d(1, 4, 1), layers=layers), device, precision="bf16")
+
+
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_the_backward_pass_of_a_convolution_of_single_pixels_gets_a_channels_first_weight(memory_format):
     model = nn.Sequential(nn.ConvTranspose2d(2, 4, 3), conv(), nn.AdaptiveAvgPool2d(1), conv())

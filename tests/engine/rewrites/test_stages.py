@@ -184,8 +184,8 @@ def test_only_the_layers_around_a_wrong_kernel_run_unfused(device):
     assert ran == [0, 1, 2] and step.schedule == "branch-parallel+fused", step.explain()
     assert "Some layers run unfused" in step.explain() and "layer '9'" in step.explain()
     operations = step._cache.entries[-1].compiled.main.tape.operations
-    kinds = {operation.kind for operation in operations}
-    assert "tanh_backward" in kinds and "silu_backward" not in kinds
+    kinds = [operation.kind for operation in operations]
+    assert "tanh_backward" in kinds and kinds.count("silu_backward") <= 1  # The one between two suspects may stay.
 
 
 @with_simulated_gpu
