@@ -50,6 +50,10 @@ _PASS_KINDS = ("loss", "result", "gradient", "buffer", "random state")
 _UPDATE_KINDS = ("update", "optimizer state")
 
 
+class FailedOverlapCheck(Check):
+    """The kernels gave another result on several lanes than on one. That is a race, or atomic adds in another order."""
+
+
 @dataclass(frozen=True, order=True)
 class _GradientError:
     """For all gradients as one vector, relative to its norm."""
@@ -120,7 +124,7 @@ def check_other_kernels(step: Step, executor: Executor, without_overlap: Executo
     overlap_check = verdict(overlap_errors, "the same kernels run one at a time")
     check = verdict(rounding_errors, step.description)
     if not overlap_check.passed:
-        return overlap_check
+        return FailedOverlapCheck(**dict(overlap_check))
 
     messages = [overlap_check.message]
     if tape and exact and not check.bit_identical:

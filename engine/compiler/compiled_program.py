@@ -26,7 +26,7 @@ class CompiledProgram:
     requested: ScheduleSpec
     segments: Sequence[CompiledSegment | None]  # None for a segment without operations.
     compile_s: float
-    failed_kernels_remark: str | None = None  # Which layers got PyTorch's kernels back, and why.
+    failed_check_remarks: tuple[str, ...] = ()  # What it gave up to pass the check, and why.
 
     @property
     def main(self) -> CompiledSegment:
@@ -92,7 +92,9 @@ class CompiledProgram:
     @property
     def fusion_remark(self) -> str | None:
         reason = self.main.fusion_note
-        return f"Fusion is not available, so the step ran unfused: {reason}." if reason else self.failed_kernels_remark
+        if reason:
+            return f"Fusion is not available, so the step ran unfused: {reason}."
+        return " ".join(self.failed_check_remarks) or None
 
 
 class ProgramExecutor(Executor):

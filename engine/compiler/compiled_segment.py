@@ -44,7 +44,8 @@ class CompiledSegment:
         return start_executor(self.tape, self.graph, self.plan, before_launch, pool)
 
     def on_one_lane(self) -> "CompiledSegment":
-        return replace(self, plan=one_lane(self.graph))
+        search = self.search and self.search.model_copy(update={"lanes": 1})
+        return replace(self, plan=one_lane(self.graph), search=search)
 
     def without_overlap(self) -> "CompiledSegment":
         """Return the same kernels, one at a time. SM partitions stay, since their size may decide the kernels."""

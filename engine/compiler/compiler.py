@@ -16,8 +16,8 @@ from ..analysis.roofline import peak_shares
 from ..capture.program import Program
 from ..capture.segment_step import Segment, replay_modes
 from ..device import ranks
-from ..device.hardware import peak_memory_mib
-from ..errors import UnavailableError
+from ..device.hardware import is_device_failure, peak_memory_mib
+from ..errors import LaneworkError, UnavailableError, first_line
 from ..kernels.registry import pytorch_bugs_in
 from ..measure.costs import measure_costs_us
 from ..measure.peaks import measure_peaks
@@ -163,7 +163,7 @@ class Compiler:
         for count, rewrite in enumerate(recipe.rewrites, 1):
             key = (segment, recipe.fused, options.keep_gradients, recipe.rewrites[:count])
             if key not in self._rewritten:
-                self._rewritten[key] = rewrite(tape)
+                self._rewritten[key] = _apply(rewrite, tape)
                 _log_tape(self._rewritten[key])
             tape = self._rewritten[key]
         return tape
@@ -199,6 +199,17 @@ class Compiler:
             if error > _MAX_SPLIT_ERROR[segment.precision]:
                 reasons.append(f"cutting the batch moves the gradient by {error:.0%}, so the step mixes its samples")
         return reasons
+
+
+def _apply(rewrite: Rewrite, tape: Tape) -> Tape:
+    """Raise UnavailableError if a rewrite that only replaces kernels fails, so that auto goes on without it."""
+    try:
+        return rewrite(tape)
+    except Exception as error:
+        if not rewrite.changes_rounding or isinstance(error, LaneworkError) or is_device_failure(error):
+            raise
+        cause = f"{type(error).__name__}: {first_line(error).rstrip('.')}"
+        raise UnavailableError(f"Lanework's {rewrite.function.__name__} failed with {cause}") from error
 
 
 def _is_idle(

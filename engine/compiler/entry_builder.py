@@ -1,26 +1,21 @@
 """Compiles captured calls into cache entries, reusing what it can of the entries that exist."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
 
 from ..capture.capturer import CapturedCall
 from ..capture.likeness import calls_are_alike
-from ..capture.program import Program
-from ..checks.suspects import FailedLocalCheck
-from ..errors import RunError
 from ..schedules.recipe import Options
-from ..spec.schedules import FUSED, OWN_KERNELS, ScheduleSpec
+from ..spec.schedules import FUSED, ScheduleSpec
 from .cache_entry import CacheEntry
-from .compiled_program import CompiledProgram
-from .compiler import Compiler
+from .checked_compile import compile_and_check, replaces_kernels
 from .reuse import compile_like
 from .shared_gradients import GradientMemory
 
 # A search times one shape. Its last few percent need not carry over to others, so it is kept short if there are many.
 _VARYING_SHAPES_BUDGET_S = 1.5
-_MAX_UNFUSED_SHARE = 0.5
 
 
 class EntryBuilder:
@@ -42,7 +37,7 @@ class EntryBuilder:
         """
         call, program = captured.call, captured.program
         spec, options = self.spec, self._options_for(program.device)
-        if shapes_vary and not (options.budget_s or _replaces_kernels(spec, options)):
+        if shapes_vary and not (options.budget_s or replaces_kernels(spec, options)):
             options = replace(options, budget_s=_VARYING_SHAPES_BUDGET_S)
         shapes = tuple(tensor.shape for tensor in program.inputs)
         unfused_first = sorted(entries, key=lambda entry: entry.compiled.main.is_fused)
@@ -64,45 +59,9 @@ class EntryBuilder:
             options = replace(options, fuse=False, asked_lanes=lanes)
         entry = self._entry_class(
             captured,
-            compiled or _compile_and_check(captured, spec, options),
+            compiled or compile_and_check(program, spec, options),
             keep_gradients=options.keep_gradients,
             gradient_memory=self.gradient_memory,
         )
         entry.fusion_cost_s = fusion_cost_s
         return entry
-
-
-def _replaces_kernels(spec: ScheduleSpec, options: Options) -> bool:
-    return options.fuse or FUSED in spec or OWN_KERNELS in spec
-
-
-def _are_few(layers: Collection[str], program: Program) -> bool:
-    """Return whether there are such layers, and enough is left without them to be worth compiling again."""
-    operations = [operation for operation in program.tape.operations if operation.origin.phase != "update"]
-    count = sum(operation.origin.layer in layers for operation in operations)
-    return 0 < count <= _MAX_UNFUSED_SHARE * len(operations)
-
-
-def _compile_and_check(captured: CapturedCall, spec: ScheduleSpec, options: Options) -> CompiledProgram:
-    """Compile and check a program without the other ranks, which may be doing anything else meanwhile.
-
-    If Lanework's or Inductor's kernels fail the check, PyTorch's take their place: first in the suspect layers, and if
-    that does not help, everywhere.
-    """
-    program = captured.program
-    with program.alone(), program.sharing_snapshots():
-        compiled = Compiler.for_program(program).compile(spec, options)
-        with compiled.start() as executor:
-            check = compiled.check(executor)
-    if check.passed:
-        return compiled
-    del compiled, executor  # They hold memory that the next attempt needs.
-    if not _replaces_kernels(spec, options):
-        raise RunError(f"The numerical check of {spec} failed. {check.message}")
-    if isinstance(check, FailedLocalCheck) and not options.unfused_layers and _are_few(check.suspect_layers, program):
-        compiled = _compile_and_check(captured, spec, replace(options, unfused_layers=check.suspect_layers))
-        remark = f"Some layers run unfused, because their fused kernels failed the check. {check.message}"
-        return replace(compiled, failed_kernels_remark=remark)
-    compiled = _compile_and_check(captured, spec.without(FUSED).without(OWN_KERNELS), replace(options, fuse=False))
-    note = f"the fused kernels failed their check. {check.message.rstrip('.')}"
-    return replace(compiled, segments=[part and replace(part, fusion_note=note) for part in compiled.segments])

@@ -121,6 +121,8 @@ def _can_inline(
     readers = flow.users(result)[1:]
     if not all(reader in supported for reader in readers):
         return False
+    if not all(any(view.buffer == result.buffer for view in inputs_of(flow[reader])) for reader in readers):
+        return False  # One takes only an empty slice. It would not join the chain, and still needs the buffer.
     if any(view.dtype != result.dtype for _, view in _reads_of(flow, result)):
         return False
     # A script may change a weight or a buffer between a module's two passes.

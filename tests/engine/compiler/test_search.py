@@ -11,6 +11,7 @@ from lanework.engine.compiler import search
 from lanework.engine.compiler.compiled_segment import CompiledSegment
 from lanework.engine.compiler.memory_limits import MemoryLimits, OverMemoryCeiling
 from lanework.engine.measure import timing
+from lanework.engine.rewrites.rewrite import rewrite
 from lanework.engine.schedules import resource_aware
 from lanework.engine.schedules.recipe import Options
 from lanework.engine.spec.schedules import SCHEDULES, ScheduleComponent, ScheduleSpec
@@ -163,6 +164,21 @@ def test_a_new_schedule_is_one_module_and_one_line(monkeypatch):
     monkeypatch.setitem(SCHEDULES, "novel", ScheduleComponent("novel", "A schedule that only this test knows."))
     assert choose(monkeypatch, two_branches(), {"novel": 3}).chosen == "novel"
     assert_trains_like_eager(two_branches(), "cpu", "novel+barriers")
+
+
+def test_a_rewrite_of_kernels_that_crashes_is_ruled_out_with_its_cause(monkeypatch):
+    @rewrite(changes_rounding=True)
+    def use_broken_kernels(tape):
+        raise ValueError("no reader")
+
+    module = SimpleNamespace(extend=lambda recipe, options: recipe.rewriting(use_broken_kernels))
+    monkeypatch.setitem(sys.modules, "lanework.engine.schedules.novel", module)
+    monkeypatch.setitem(SCHEDULES, "novel", ScheduleComponent("novel", "A schedule that only this test knows."))
+    found = choose(monkeypatch, two_branches(), {"branch-parallel": 2, "novel": 3})
+    assert found.chosen == "branch-parallel"
+    assert "Lanework's use_broken_kernels failed with ValueError: no reader" in {
+        one.ruled_out for one in found.attempts
+    }
 
 
 def test_the_budget_ends_the_search(monkeypatch):

@@ -91,6 +91,12 @@ def in_place(x, y):
     return (x * 2).add_(y).relu_() * 3
 
 
+def empty_slices(x):
+    """The last level of a parallel scan shifts a sequence of one element."""
+    unread, read = x.exp()[:, :1], x[:, :1].sigmoid()
+    return torch.cat([x, unread[:, :-1], read[:, :-1]], 1) * read
+
+
 def odds_and_ends(x, y):
     z = torch.where(x > y, x.sigmoid().log(), 1 - y.exp().reciprocal()) + x.relu().square() * y.erf()
     return torch.addcmul(z, x.sin().clamp(-0.5, 0.7), y.cos(), value=2)[:, -1] / (x.abs() + 1).pow(1.5)[:, 0]
@@ -113,6 +119,7 @@ CASES = {
     "shifted windows": (shifted_windows, [(2, 5, 4, 3)], 2),
     "bias and residual": (convolution_and_residual, [(2, 5, 3, 4), (5, 5, 1, 1), (5,)], 6),
     "in place": (in_place, [(5, 7), (5, 7)], 2),
+    "empty slices": (empty_slices, [(3, 2, 7)], 12),
     "odds and ends": (odds_and_ends, [(5, 3, 7), (5, 3, 7)], 4),
 }
 

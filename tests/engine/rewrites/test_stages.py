@@ -17,12 +17,16 @@ from torch.utils.checkpoint import checkpoint
 from lanework.engine import load_run
 from lanework.engine.capture.origins import OriginTracker
 from lanework.engine.capture.recorder import record_once
+from lanework.engine.checks.planted_errors import replaced_kernels, with_error
+from lanework.engine.compiler.compiled_segment import CompiledSegment
+from lanework.engine.planning.placement import one_lane
 from lanework.engine.prediction.emulation.emulated_gpu import emulated_gpu
 from lanework.engine.rewrites.fusion import fused_tape, stages
 from lanework.engine.rewrites.fusion.division import divide_into_stages
 from lanework.engine.rewrites.fusion.fx_graph import trace_graph
 from lanework.engine.rewrites.fusion.process_state import compiling
 from lanework.engine.rewrites.fusion.views import can_derive, derive_view
+from lanework.engine.tape.effects import operation_graph
 from lanework.engine.tape.tape import LOSS_KEY, View
 from tests.loops import Loop, layers, train
 from tests.simulated_gpu import with_simulated_gpu
@@ -186,6 +190,24 @@ def test_only_the_layers_around_a_wrong_kernel_run_unfused(device):
     operations = step._cache.entries[-1].compiled.main.tape.operations
     kinds = [operation.kind for operation in operations]
     assert "tanh_backward" in kinds and kinds.count("silu_backward") <= 1  # The one between two suspects may stay.
+
+
+@with_simulated_gpu
+def test_fused_kernels_that_differ_only_when_they_overlap_run_on_one_lane(device):
+    start = CompiledSegment.start
+
+    def start_with_a_race(compiled, *args):
+        if compiled.plan.lanes > 1 and compiled.is_fused:
+            tape = with_error(compiled.tape, replaced_kernels(compiled.tape)[0], 0.05)
+            graph = operation_graph(tape)
+            compiled = replace(compiled, tape=tape, graph=graph, plan=one_lane(graph))
+        return start(compiled, *args)
+
+    with patch.object(CompiledSegment, "start", start_with_a_race):
+        actual, ran, step = train(deep, device, 6, **OPTIONS)
+    torch.testing.assert_close(actual, train(deep, device, 6)[0], rtol=1e-4, atol=1e-5)
+    assert ran == [0, 1, 2] and step.schedule == "branch-parallel+fused", step.explain()
+    assert "runs without overlap" in step.explain() and step._cache.entries[-1].compiled.main.plan.lanes == 1
 
 
 @with_simulated_gpu

@@ -168,7 +168,7 @@ def test_the_gradient_of_features_that_a_hook_stores_can_be_taken(device):
         (recording, "MaskRecorder"),
         (recording, "classify_reads"),
         (recording, "note_written_state"),
-        (entry_builder, "_compile_and_check"),
+        (entry_builder, "compile_and_check"),
         (entry, "PassExecutor"),
         (cache, "Probe"),
     ],
