@@ -1,8 +1,8 @@
-"""Compiles a user's step and checks it. If other kernels than eager's fail the check, as few as possible are given up.
+"""Compiles a user's step and checks it. If the check fails, as little speed as possible is given up.
 
-they differ on several lanes from one   ─▶  the same kernels on one lane
-a few layers differ from eager          ─▶  PyTorch's kernels in those layers
-anything else, or a second failure      ─▶  PyTorch's kernels everywhere
+the kernels differ on several lanes from one   ─▶  the same kernels on one lane
+a few layers' new kernels differ from eager    ─▶  PyTorch's kernels in those layers
+any other failure of new kernels               ─▶  PyTorch's kernels everywhere
 """
 
 from collections.abc import Collection
@@ -14,7 +14,7 @@ from ..checks.suspects import FailedLocalCheck
 from ..errors import RunError
 from ..runs.run import Check
 from ..schedules.recipe import Options
-from ..spec.schedules import FUSED, OWN_KERNELS, ScheduleSpec
+from ..spec.schedules import AUTO, FUSED, OWN_KERNELS, ScheduleSpec
 from .compiled_program import CompiledProgram
 from .compiler import Compiler
 
@@ -30,7 +30,7 @@ def compile_and_check(program: Program, spec: ScheduleSpec, options: Options) ->
     with program.alone(), program.sharing_snapshots():
         compiled = Compiler.for_program(program).compile(spec, options)
         check = _check(compiled)
-        if isinstance(check, FailedOverlapCheck) and replaces_kernels(spec, options):
+        if _may_be_due_to_overlap(check, compiled) and (AUTO in spec or replaces_kernels(spec, options)):
             remark = f"The step runs without overlap, because it gave other results with it. {check.message}"
             compiled = replace(compiled.on_one_lane(), failed_check_remarks=(remark,))
             check = _check(compiled)
@@ -51,6 +51,14 @@ def compile_and_check(program: Program, spec: ScheduleSpec, options: Options) ->
 def _check(compiled: CompiledProgram) -> Check:
     with compiled.start() as executor:
         return compiled.check(executor)
+
+
+def _may_be_due_to_overlap(check: Check, compiled: CompiledProgram) -> bool:
+    """Some kernels add in the order in which their blocks start. That may be the same in every run on one lane."""
+    segments = list(filter(None, compiled.segments))
+    if check.passed or all(segment.plan.lanes == 1 for segment in segments):
+        return False
+    return isinstance(check, FailedOverlapCheck) or not any(segment.changes_rounding for segment in segments)
 
 
 def _are_few(layers: Collection[str], program: Program) -> bool:

@@ -18,6 +18,7 @@ from lanework.engine import load_run
 from lanework.engine.capture.origins import OriginTracker
 from lanework.engine.capture.recorder import record_once
 from lanework.engine.checks.planted_errors import replaced_kernels, with_error
+from lanework.engine.compiler import search
 from lanework.engine.compiler.compiled_segment import CompiledSegment
 from lanework.engine.planning.placement import one_lane
 from lanework.engine.prediction.emulation.emulated_gpu import emulated_gpu
@@ -26,6 +27,7 @@ from lanework.engine.rewrites.fusion.division import divide_into_stages
 from lanework.engine.rewrites.fusion.fx_graph import trace_graph
 from lanework.engine.rewrites.fusion.process_state import compiling
 from lanework.engine.rewrites.fusion.views import can_derive, derive_view
+from lanework.engine.spec.schedules import ScheduleSpec
 from lanework.engine.tape.effects import operation_graph
 from lanework.engine.tape.tape import LOSS_KEY, View
 from tests.loops import Loop, layers, train
@@ -208,6 +210,28 @@ def test_fused_kernels_that_differ_only_when_they_overlap_run_on_one_lane(device
     torch.testing.assert_close(actual, train(deep, device, 6)[0], rtol=1e-4, atol=1e-5)
     assert ran == [0, 1, 2] and step.schedule == "branch-parallel+fused", step.explain()
     assert "runs without overlap" in step.explain() and step._cache.entries[-1].compiled.main.plan.lanes == 1
+
+
+def test_auto_gives_up_an_overlap_that_changes_the_result(device):
+    def on_two_lanes(searcher):
+        return searcher._compile(search._ScheduleCandidate(ScheduleSpec.parse("branch-parallel"), 2))
+
+    def start_with_a_race(compiled, *args):
+        if compiled.plan.lanes > 1:
+            position = next(at for at, operation in enumerate(compiled.tape.operations) if operation.kind == "tanh")
+            tape = with_error(compiled.tape, position, 0.05)
+            graph = operation_graph(tape)
+            compiled = replace(compiled, tape=tape, graph=graph, plan=one_lane(graph))
+        return start(compiled, *args)
+
+    start = CompiledSegment.start
+    with (
+        patch.object(CompiledSegment, "start", start_with_a_race),
+        patch.object(search.Searcher, "choose", on_two_lanes),
+    ):
+        actual, ran, step = train(deep, device, 6, schedule="auto")
+    torch.testing.assert_close(actual, train(deep, device, 6)[0], rtol=0, atol=0)
+    assert ran == [0, 1, 2] and "runs without overlap" in step.explain()
 
 
 @with_simulated_gpu
