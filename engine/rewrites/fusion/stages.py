@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby
 
 import torch
@@ -24,6 +25,7 @@ from .views import derive_view
 
 _MAX_FAILING_OPERATIONS = 8  # A stage that fails and has no more than this is not halved again.
 _MAX_HALVINGS = 16  # For a whole tape, since each costs a compilation.
+_INDEX_DTYPES = (torch.int32, torch.int64)
 
 # By buffer: first the tensors that operations allocated in it, and then the views taken of those.
 _LiveTensors = dict[int, dict[View, Tensor]]
@@ -133,7 +135,7 @@ class Stages:
         allocated_here = dict.fromkeys(buffer for operation in stage.operations for buffer in operation.allocates)
         used = dict.fromkeys(view.buffer for view in views_in(stage.operations) if view.buffer not in allocated_here)
         earlier_results = [view for buffer in used for view in self._allocated.get(buffer, ())]
-        placeholders = {view: fill_with_placeholder_values(self._empty(view), view) for view in earlier_results}
+        placeholders = {view: self._placeholder(view) for view in earlier_results}
         needed_later = self._needed_after(index)
         outputs = [view for buffer in allocated_here if buffer in needed_later for view in self._allocated[buffer]]
 
@@ -148,6 +150,23 @@ class Stages:
         by_address = {placeholder.data_ptr(): view for view, placeholder in placeholders.items() if view.count}
         inputs = [by_address.get(tensor.data_ptr(), tensor) for tensor in compiled.traced_inputs]
         self._compiled[stage] = _StageCall(compiled.run, inputs, outputs)
+
+    def _placeholder(self, view: View) -> Tensor:
+        if view.dtype in _INDEX_DTYPES and view.is_dense and view in self._real_indices:
+            return self._empty(view).copy_(self._real_indices[view])
+        return fill_with_placeholder_values(self._empty(view), view)
+
+    @cached_property
+    def _real_indices(self) -> dict[View, Tensor]:
+        """Take the recorded step, and return its integer results, on the host.
+
+        Zeros are no permutation, so a stage could compute an index from them that is out of bounds. On a GPU that
+        would end the process.
+        """
+        views = [view for views in self._allocated.values() for view in views if view.dtype in _INDEX_DTYPES]
+        live: _LiveTensors = defaultdict(dict)
+        self._run_operations(list(self._tape.operations), live, kept={view.buffer for view in views})
+        return {view: live[view.buffer][view].cpu() for view in views if view in live[view.buffer]}
 
     def _needed_after(self, index: int) -> set[int]:
         return self._tape.kept.union(*(stage.buffers for stage in self._stages[index + 1 :]))

@@ -265,6 +265,25 @@ def test_only_the_part_that_inductor_fails_on_runs_unfused(device):
     assert int(count) <= 8
 
 
+@with_simulated_gpu
+def test_a_stage_is_traced_with_real_indices_from_an_earlier_one(device):
+    """On a GPU, an index that is out of bounds would end the process."""
+
+    def make(device):
+        model = deep(device).model
+
+        def loss(x, y):
+            logits = model(x)
+            (order,) = torch._foreach_add([logits.detach().sum(1).argsort()], 100)  # Inductor does not get this.
+            return functional.cross_entropy(logits[order - 100].tanh(), y)
+
+        return Loop(device, model, loss)
+
+    actual, _, step = train(make, device, 4, **OPTIONS)
+    torch.testing.assert_close(actual, train(make, device, 4)[0], rtol=1e-4, atol=1e-5)
+    assert step.schedule == "branch-parallel+fused" and "unfused" not in step.explain(), step.explain()
+
+
 def checkpointed(device):
     blocks = [nn.Sequential(nn.Linear(6, 6), nn.Dropout(0.3), nn.GELU()) for _ in range(2)]
     model = nn.ModuleList([*blocks, layers(device)]).to(device)
