@@ -85,7 +85,8 @@ class LocalCheck:
             f"from {self._step.description} by {first.error:.2g} of its norm; {error_of(first).allowed:.2g} is allowed."
         )
         return FailedLocalCheck(
-            **dict(check, message=message), suspect_layers=tuple(origin.layer for origin in suspects)
+            **dict(check.model_copy(update={"message": message})),
+            suspect_layers=tuple(origin.layer for origin in suspects),
         )
 
     def _allowed_error(self, reading: Reading, noise_runs: list[dict[Key, float]]) -> float:
