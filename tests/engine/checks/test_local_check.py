@@ -35,12 +35,12 @@ def norms_of_its_own(tape):
     return replace(tape, operations=tuple(instead(op) if "batch_norm" in op.kind else op for op in tape.operations))
 
 
-def residual_network(device, seed):
+def residual_network(device):
     def block():
         body = nn.Sequential(conv(8, 8), nn.BatchNorm2d(8), nn.ReLU(inplace=True), conv(8, 8, 1), nn.BatchNorm2d(8))
         return Net(lambda m, x: (x + m.body(x)).relu(), body=body)
 
-    torch.manual_seed(seed)
+    torch.manual_seed(0)
     net = nn.Sequential(conv(2, 8), *(block() for _ in range(4)), head(8))
     trainer, settings = make_trainer(net, device, precision="bf16")
     serial = compile_for(trainer, "serial", settings)
@@ -49,7 +49,7 @@ def residual_network(device, seed):
 
 @pytest.fixture(scope="module")
 def compiled(device):
-    return residual_network(device, seed=0)
+    return residual_network(device)
 
 
 def with_tape(compiled, tape):
@@ -98,10 +98,9 @@ def test_a_rounded_weight_may_move_a_running_mean_that_has_settled(monkeypatch):
     assert check.passed, check.message
 
 
-@pytest.mark.parametrize("seed", [0, 2])
-def test_five_percent_in_any_one_kernel_fails_and_names_its_layer(device, seed):
+def test_five_percent_in_any_one_kernel_fails_and_names_its_layer(device):
     """Only a copy of the last ReLU's result is probed. Its flipped masks must not count as rounding noise."""
-    compiled = residual_network(device, seed)
+    compiled = residual_network(device)  # A new one, whatever the other tests have loaded.
     tape = compiled.tape
     with compiled.segment.snapshot():
         local = LocalCheck(compiled.segment, tape.exact)

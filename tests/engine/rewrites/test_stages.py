@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from lanework.engine import load_run
 from lanework.engine.capture.origins import OriginTracker
 from lanework.engine.capture.recorder import record_once
-from lanework.engine.checks.planted_errors import replaced_kernels, with_error
+from lanework.engine.checks.planted_errors import with_error
 from lanework.engine.compiler import search
 from lanework.engine.compiler.compiled_segment import CompiledSegment
 from lanework.engine.planning.placement import one_lane
@@ -194,18 +194,24 @@ def test_only_the_layers_around_a_wrong_kernel_run_unfused(device):
     assert "tanh_backward" in kinds and kinds.count("silu_backward") <= 1  # The one between two suspects may stay.
 
 
-@with_simulated_gpu
-def test_fused_kernels_that_differ_only_when_they_overlap_run_on_one_lane(device):
+def racing(kind):
+    """Make the first operation of this kind wrong, in any plan with several lanes."""
     start = CompiledSegment.start
 
     def start_with_a_race(compiled, *args):
-        if compiled.plan.lanes > 1 and compiled.is_fused:
-            tape = with_error(compiled.tape, replaced_kernels(compiled.tape)[0], 0.05)
+        kinds = [operation.kind for operation in compiled.tape.operations]
+        if compiled.plan.lanes > 1 and kind in kinds:
+            tape = with_error(compiled.tape, kinds.index(kind), 0.05)
             graph = operation_graph(tape)
             compiled = replace(compiled, tape=tape, graph=graph, plan=one_lane(graph))
         return start(compiled, *args)
 
-    with patch.object(CompiledSegment, "start", start_with_a_race):
+    return patch.object(CompiledSegment, "start", start_with_a_race)
+
+
+@with_simulated_gpu
+def test_fused_kernels_that_differ_only_when_they_overlap_run_on_one_lane(device):
+    with racing("fused"):
         actual, ran, step = train(deep, device, 6, **OPTIONS)
     torch.testing.assert_close(actual, train(deep, device, 6)[0], rtol=1e-4, atol=1e-5)
     assert ran == [0, 1, 2] and step.schedule == "branch-parallel+fused", step.explain()
@@ -216,19 +222,7 @@ def test_auto_gives_up_an_overlap_that_changes_the_result(device):
     def on_two_lanes(searcher):
         return searcher._compile(search._ScheduleCandidate(ScheduleSpec.parse("branch-parallel"), 2))
 
-    def start_with_a_race(compiled, *args):
-        if compiled.plan.lanes > 1:
-            position = next(at for at, operation in enumerate(compiled.tape.operations) if operation.kind == "tanh")
-            tape = with_error(compiled.tape, position, 0.05)
-            graph = operation_graph(tape)
-            compiled = replace(compiled, tape=tape, graph=graph, plan=one_lane(graph))
-        return start(compiled, *args)
-
-    start = CompiledSegment.start
-    with (
-        patch.object(CompiledSegment, "start", start_with_a_race),
-        patch.object(search.Searcher, "choose", on_two_lanes),
-    ):
+    with racing("tanh"), patch.object(search.Searcher, "choose", on_two_lanes):
         actual, ran, step = train(deep, device, 6, schedule="auto")
     torch.testing.assert_close(actual, train(deep, device, 6)[0], rtol=0, atol=0)
     assert ran == [0, 1, 2] and "runs without overlap" in step.explain()
