@@ -44,8 +44,9 @@ class CompiledSegment:
         return start_executor(self.tape, self.graph, self.plan, before_launch, pool)
 
     def on_one_lane(self) -> "CompiledSegment":
+        """The recipe and the search's choice change too, since further shapes are compiled from those."""
         search = self.search and self.search.model_copy(update={"lanes": 1})
-        return replace(self, plan=one_lane(self.graph), search=search)
+        return replace(self, plan=one_lane(self.graph), recipe=replace(self.recipe, place=one_lane), search=search)
 
     def without_overlap(self) -> "CompiledSegment":
         """Return the same kernels, one at a time. SM partitions stay, since their size may decide the kernels."""

@@ -226,6 +226,8 @@ def test_auto_gives_up_an_overlap_that_changes_the_result(device):
         actual, ran, step = train(deep, device, 6, schedule="auto")
     torch.testing.assert_close(actual, train(deep, device, 6)[0], rtol=0, atol=0)
     assert ran == [0, 1, 2] and "runs without overlap" in step.explain()
+    main = step._cache.entries[-1].compiled.main
+    assert main.recipe.place(main.graph, switches=main.recipe.switches).lanes == 1  # As another shape is planned.
 
 
 @with_simulated_gpu
