@@ -100,3 +100,8 @@ def first_line(error: BaseException) -> str:
     """Return the first line of an error's message. PyTorch gives the cause there, and then many lines of advice."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def type_and_message(error: BaseException) -> str:
+    """Return text such as "ValueError: no reader", to follow "failed with" within a sentence."""
+    return f"{type(error).__name__}: {first_line(error).rstrip('.')}"

@@ -38,7 +38,7 @@ from ..device.torch_private import (
     parameter_names,
     storage_identity,
 )
-from ..errors import GraphBreak, first_line
+from ..errors import GraphBreak, type_and_message
 from ..runs.run import ALL_REDUCE
 from ..runtime.generators import GLOBAL_GENERATORS, GlobalGenerator
 from ..runtime.snapshot import HOST
@@ -174,7 +174,7 @@ def has_begun_backward() -> bool:
 
 def own_failure(error: Exception) -> GraphBreak:
     """Return the graph break for an error in Lanework's own code, such as running out of memory for a copy."""
-    return GraphBreak(f"recording it failed with {type(error).__name__}: {first_line(error).rstrip('.')}")
+    return GraphBreak(f"recording it failed with {type_and_message(error)}")
 
 
 def set_paused(paused: bool) -> None:

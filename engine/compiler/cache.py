@@ -28,7 +28,7 @@ from ..capture.segment_step import replay_modes
 from ..capture.specialization import OTHER_SIGNATURE
 from ..capture.step_function import StepFunction
 from ..device.hardware import has_room_for, is_out_of_memory
-from ..errors import RunError, UnreplayableError, first_line
+from ..errors import RunError, UnreplayableError, first_line, type_and_message
 from ..runs.run import Check
 from ..runtime.cuda_graph import GraphPool
 from ..runtime.executor import MIN_RELEASED_BYTES, has_room_beside
@@ -109,7 +109,7 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
             self._on_error(error)
             failure = "the step cannot be replayed"
         except Exception as error:  # noqa: BLE001  If a bad batch made a value guard fail, the step will raise too.
-            failure = f"a guard failed with {type(error).__name__}: {first_line(error).rstrip('.')}"
+            failure = f"a guard failed with {type_and_message(error)}"
         if failure:
             return self._call_without_lookup(args, kwargs, failure)
         self._budget.begin_call(arguments.shapes, entry.drawn_path if entry else arguments.draws.path)
@@ -285,8 +285,8 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
             return outcome
         self.entries.append(outcome)
         self._misses_in_a_row = 0
-        if outcome.compiled.fusion_remark and device.type == "cuda":
-            self._on_warning(outcome.compiled.fusion_remark)
+        if outcome.compiled.fallback_remark and device.type == "cuda":
+            self._on_warning(outcome.compiled.fallback_remark)
         return None
 
     def _restart(self, entry: CacheEntry) -> bool:

@@ -87,10 +87,11 @@ class CompiledProgram:
         remarks += [f"Part of the step runs unfused: {part}." for tape in tapes for part in tape.unfused_parts]
         if self.main.search and self.main.search.memory_note:
             remarks.append(self.main.search.memory_note)
-        return [*remarks, self.fusion_remark] if self.fusion_remark else remarks
+        return [*remarks, self.fallback_remark] if self.fallback_remark else remarks
 
     @property
-    def fusion_remark(self) -> str | None:
+    def fallback_remark(self) -> str | None:
+        """Why it has less fusion or overlap than was asked for, if it has."""
         reason = self.main.fusion_note
         if reason:
             return f"Fusion is not available, so the step ran unfused: {reason}."

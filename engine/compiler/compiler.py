@@ -17,7 +17,7 @@ from ..capture.program import Program
 from ..capture.segment_step import Segment, replay_modes
 from ..device import ranks
 from ..device.hardware import is_device_failure, peak_memory_mib
-from ..errors import LaneworkError, UnavailableError, first_line
+from ..errors import LaneworkError, UnavailableError, type_and_message
 from ..kernels.registry import pytorch_bugs_in
 from ..measure.costs import measure_costs_us
 from ..measure.peaks import measure_peaks
@@ -208,7 +208,7 @@ def _apply(rewrite: Rewrite, tape: Tape) -> Tape:
     except Exception as error:
         if not rewrite.changes_rounding or isinstance(error, LaneworkError) or is_device_failure(error):
             raise
-        cause = f"{type(error).__name__}: {first_line(error).rstrip('.')}"
+        cause = type_and_message(error)
         raise UnavailableError(f"Lanework's {rewrite.function.__name__} failed with {cause}") from error
 
 

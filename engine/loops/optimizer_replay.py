@@ -36,7 +36,7 @@ from ..device.torch_private import (
     set_update_callback,
     unowned,
 )
-from ..errors import first_line
+from ..errors import type_and_message
 from ..tape.tape import Tape
 
 _MAX_RECORDINGS = 4
@@ -112,7 +112,7 @@ class OptimizerReplay:
             recording = self._choose_recording()
         except Exception as error:  # noqa: BLE001 - nothing has been updated yet, so PyTorch can take the step.
             logger.debug("Replaying %s failed.", self.stats.name, exc_info=True)
-            self._refusal = f"setting up its replay failed with {type(error).__name__}: {first_line(error).rstrip('.')}"
+            self._refusal = f"setting up its replay failed with {type_and_message(error)}"
             self._has_given_up = True
             self._recordings.clear()
             recording = None

@@ -65,8 +65,8 @@ def start_like_run(trainer: Trainer, settings: Settings, share: ShareGpu) -> Sta
     with sharing_unless_timing(share):
         compiled = trainer.compiler().compile(spec, trainer.compile_options(settings))
     share(True)
-    if compiled.fusion_remark:
-        raise RunError(compiled.fusion_remark)
+    if compiled.fallback_remark:
+        raise RunError(compiled.fallback_remark)
     return StartedLoop(timed_step(compiled.program, compiled.start()), losses=[])
 
 

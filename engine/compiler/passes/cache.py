@@ -33,7 +33,7 @@ from ...capture.source_lines import call_stack, definition_of
 from ...capture.step_function import StepFunction
 from ...device.hardware import is_out_of_memory
 from ...device.torch_private import is_profiling, next_autograd_number
-from ...errors import GraphBreak, LaneworkError, RunError, UnreplayableError, first_line
+from ...errors import GraphBreak, LaneworkError, RunError, UnreplayableError, type_and_message
 from ...measure.stopwatch import Stopwatch
 from ...schedules.recipe import Options
 from ...spec.schedules import AUTO, ScheduleSpec
@@ -153,7 +153,7 @@ class PassCache(ReplayCache):
             kind = kind or self._kinds[None]
             self._refuse(kind, *error.graph_breaks)
         except Exception as error:  # noqa: BLE001 - if a bad batch made a value guard fail, the module raises too.
-            self._note_miss(f"a guard failed with {type(error).__name__}: {first_line(error).rstrip('.')}")
+            self._note_miss(f"a guard failed with {type_and_message(error)}")
             kind = None
         if kind is None:
             return self._step.function(*args, **kwargs)

@@ -25,7 +25,7 @@ from ...device import ranks
 from ...device.patches import intercept
 from ...device.streams import is_capturing
 from ...device.torch_private import dispatch_modes, is_under_dynamo, running_optimizer_steps
-from ...errors import first_line
+from ...errors import type_and_message
 from ...runs.run import Run, Shape
 from ...spec.settings import Settings
 from ..accelerated import AcceleratedStep
@@ -134,7 +134,7 @@ class TrainingSession:
             yield
         except Exception as error:  # noqa: BLE001 - Lanework never stops the script.
             logger.debug("Following the script failed.", exc_info=True)
-            self._stop(f"Lanework failed with {type(error).__name__}: {first_line(error).rstrip('.')}")
+            self._stop(f"Lanework failed with {type_and_message(error)}")
 
     def _around(self, part: StepPart) -> AbstractContextManager[object]:
         is_due = part == "backward" and self._hooks.backward_count == _MAX_PASSES_BEFORE_UPDATE

@@ -13,7 +13,7 @@ from ...capture.origins import OriginTracker, attributed_by
 from ...capture.recorder import record_once, run_extern_kernel
 from ...device.hardware import is_device_failure
 from ...device.torch_private import Operator, TritonKernel, compile_graph, intercepting_inductor, running_source_nodes
-from ...errors import UnavailableError, first_line
+from ...errors import UnavailableError, type_and_message
 from ...kernels import availability, registry
 from ...kernels.flow import Flow
 from ...kernels.rule import apply_rules
@@ -105,7 +105,7 @@ def _compile_and_record(tape: Tape, model: nn.Module, *, passes_apart: bool = Fa
 
 
 def _describe_failure(error: Exception) -> str:
-    return f"Inductor failed with {type(error).__name__}: {first_line(error).rstrip('.')}"
+    return f"Inductor failed with {type_and_message(error)}"
 
 
 def _compile_stage(model: nn.Module, device: torch.device, function: Callable[[], list[Tensor]]) -> CompiledStage:
