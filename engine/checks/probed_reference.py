@@ -21,6 +21,7 @@ from .suspects import Reading
 
 # A tensor that is this far from all of eager's has no counterpart there. If it is wrong, later tensors show that.
 _UNRELATED = 0.5
+_CLEARLY_UNRELATED = 0.75  # Allows for a digest's error.
 _RESULT_KINDS = ("loss", "result", "gradient", "buffer")
 
 
@@ -30,6 +31,10 @@ class EagerProbe:
     digest: Digest
     buffer: int
     position: int
+
+    def is_clearly_unrelated_to(self, digest: Digest) -> bool:
+        """Return whether the digests alone rule out a match, which saves copying the probe to the GPU."""
+        return digest.distance_to(self.digest) > _CLEARLY_UNRELATED * self.digest.norm
 
     def error_of(self, tensor: Tensor, value: Tensor) -> float:
         """Return a tensor's distance from `value`, which is on the same device, relative to the probe's norm."""
@@ -57,6 +62,7 @@ class ProbedReference:
         self.outcome = self.rerun(self._keep_probe)  # ①
         self._scales = scales_of(self.outcome)
         self._nearest = NearestDigests({key: probe.digest for key, probe in self.probes.items()})
+        self._matrix_shapes = {probe.digest.shape for probe in self.probes.values() if len(probe.digest.shape) == 2}
         self.mask_sources = self._mask_sources_by_probe()
 
     def rerun(self, on_probe: OnProbe, after_operation: AfterOperation | None = None) -> Digests:
@@ -71,19 +77,27 @@ class ProbedReference:
         readings = []
         matched_probes: set[Key] = set()
 
-        def compare(_: Key, tensor: Tensor, view: View, position: int) -> None:
-            keys = self._nearest.find(digest_of(tensor))
-            if not keys:
-                return
+        def compare_whole(tensor: Tensor, buffer: int, position: int) -> bool:
+            digest = digest_of(tensor)
+            keys = self._nearest.find(digest)
+            if not keys or self.probes[keys[0]].is_clearly_unrelated_to(digest):
+                return False
             nearest = keys[0]
             value = self.probes[nearest].copy.to(tensor.device)
             error = self.probes[nearest].error_of(tensor, value)
-            if error < _UNRELATED:
-                readings.append(Reading(nearest, error, view.count, view.buffer, position))  # ②
-                if on_reading:
-                    on_reading(readings[-1], tensor)
-                matched_probes.update(keys)
-                tensor.copy_(value)  # ③
+            if error >= _UNRELATED:
+                return False
+            readings.append(Reading(nearest, error, tensor.numel(), buffer, position))  # ②
+            if on_reading:
+                on_reading(readings[-1], tensor)
+            matched_probes.update(keys)
+            tensor.copy_(value)  # ③
+            return True
+
+        def compare(_: Key, tensor: Tensor, view: View, position: int) -> None:
+            compare_part = partial(compare_whole, buffer=view.buffer, position=position)
+            if not compare_part(tensor) and tensor.dim() == 2:
+                self._compare_parts(tensor, compare_part)
 
         outcome = self._run(tape, compare)
         by_address = {storage.data_ptr(): buffer for buffer, storage in tape.persistent.items()}
@@ -93,6 +107,21 @@ class ProbedReference:
             value_count = outcome[key].shape.numel() if key in outcome else 1
             readings.append(Reading(key, error, value_count, buffers.get(key), len(tape.operations)))
         return ProbedRun(readings, frozenset(matched_probes), outcome)
+
+    def _compare_parts(self, matrix: Tensor, compare: Callable[[Tensor], bool]) -> None:
+        """Compare the matrices of eager's that this one holds side by side. Merged layers and padding make those."""
+        for dim in (0, 1):
+            lengths = sorted({shape[dim] for shape in self._matrix_shapes if shape[1 - dim] == matrix.shape[1 - dim]})
+            start = 0
+            while True:
+                remaining = matrix.shape[dim] - start
+                fitting = (length for length in lengths if length <= remaining and length < matrix.shape[dim])
+                found = next((length for length in fitting if compare(matrix.narrow(dim, start, length))), None)
+                if not found:
+                    break
+                start += found
+            if start:
+                return
 
     def result_errors(self, outcome: Digests, expected: Digests) -> dict[Key, float]:
         distances = distances_between(outcome, expected)

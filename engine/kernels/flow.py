@@ -1,7 +1,7 @@
 """An editable tape with its data flow: which operation wrote a value, which ones read it, and what may be merged."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -149,9 +149,13 @@ class Flow:
 
     def redirect(self, old: View, buffer: int, after: Position) -> None:
         """Make the later users of a view's buffer use another buffer, without any check."""
+        self.remap(old, lambda view: replace(view, buffer=buffer), after)
+
+    def remap(self, old: View, convert: Callable[[View], View], after: Position) -> None:
+        """Convert each view of this buffer that its later users have, without any check."""
 
         def redirected(view: View) -> View:
-            return replace(view, buffer=buffer) if view.buffer == old.buffer else view
+            return convert(view) if view.buffer == old.buffer else view
 
         for position in self.users(old):
             if position > after:

@@ -7,7 +7,8 @@ from ..tape.tape import Tape
 from .chains import repeated_casts
 from .chains.launch import fused_chain
 from .channelwise import batch_norm, biases, concatenation, sums
-from .convolution import depthwise, patches, stem
+from .convolution import depthwise, patches, pointwise, slices, stem
+from .matmul import padding, siblings
 from .optimizers import casts, fused_optimizers, updates
 from .pooling import operators as pooling
 from .pooling import rules as pooling_rules
@@ -15,19 +16,31 @@ from .rule import PyTorchBug
 from .tiling import TilingKey
 from .transformer import cross_entropy, gelu, layer_norm
 
+# For the recorded tape, before Inductor or any other rule. Siblings have the same input only once it is cast once.
+MATRIX_PRODUCTS = (repeated_casts.RULE, siblings.RULE, padding.RULE)
 POOLING = pooling_rules.RULES  # These are bit-identical to PyTorch.
 # The backward rule comes first: once the backward pass needs no saved copy, the forward pass need not make one.
 BATCH_NORM = (batch_norm.BACKWARD_RULE, batch_norm.FORWARD_RULE)
 TRANSFORMER = (layer_norm.RULE, *gelu.RULES, cross_entropy.RULE)
 CONVOLUTIONS = (*stem.RULES, *patches.RULES, *depthwise.RULES)  # These match only once the bias has been split off.
-LAYERS = (*POOLING, *BATCH_NORM, *TRANSFORMER, *biases.RULES, *CONVOLUTIONS, sums.RULE, concatenation.RULE)
+LAYERS = (
+    *POOLING,
+    *BATCH_NORM,
+    *TRANSFORMER,
+    *biases.RULES,
+    slices.RULE,
+    *CONVOLUTIONS,
+    sums.RULE,
+    concatenation.RULE,
+    *pointwise.RULES,
+)
 # Without Inductor, kernels are generated for chains of small operations, between these two sets.
-BEFORE_CHAINS = (cross_entropy.RULE_AFTER_CAST, repeated_casts.RULE)
+BEFORE_CHAINS = (cross_entropy.RULE_AFTER_CAST,)
 AFTER_CHAINS = (biases.SUM_RULE,)  # A chain sums a bias gradient itself if it computes the terms.
-UPDATES = (fused_optimizers.RULE, casts.RULE)
+UPDATES = (fused_optimizers.RULE, *casts.RULES)
 # For the FX graph that Inductor compiles. Biases are left out, as Inductor fuses each into whatever follows it.
 BEFORE_INDUCTOR = (*POOLING, *BATCH_NORM, *TRANSFORMER, sums.RULE_BEFORE_INDUCTOR)
-AFTER_INDUCTOR = (*CONVOLUTIONS, concatenation.RULE)  # For the tape of the compiled code.
+AFTER_INDUCTOR = (*CONVOLUTIONS, concatenation.RULE, *pointwise.RULES)  # For the tape of the compiled code.
 
 
 @dataclass(frozen=True)
@@ -50,6 +63,8 @@ TUNABLE_KERNELS = {
     "average_pool_backward": TunableKernel(pooling.average_pool_backward, "pooling backward"),
     "stem_convolution": TunableKernel(stem.stem_convolution, "stem"),
     "stem_weight_gradient": TunableKernel(stem.stem_weight_gradient, "stem backward"),
+    "pointwise_convolution": TunableKernel(pointwise.pointwise_convolution, "pointwise"),
+    "pointwise_input_gradient": TunableKernel(pointwise.pointwise_input_gradient, "pointwise backward"),
     "depthwise_convolution": TunableKernel(depthwise.depthwise_convolution, "depthwise"),
     "depthwise_input_gradient": TunableKernel(depthwise.depthwise_input_gradient, "depthwise backward"),
     "depthwise_weight_gradient": TunableKernel(depthwise.depthwise_weight_gradient, "depthwise weight gradient"),

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..device import ranks
+from ..device.readiness import compute_capability
 from ..device.torch_private import spin
 from ..tape.tape import ExternKernel, Operation, View, map_leaves, tensor_over
 from .loading import load_kernels
@@ -17,12 +18,18 @@ from .loading import load_kernels
 _log = logging.getLogger(__name__)
 
 _MAX_TIME_RATIO = 0.95  # In a near tie PyTorch's kernels stay, so that noise seldom decides.
+_MEASURED_CAPABILITY = (9, 0)  # H100 and H200.
 _CALLS_PER_TIMING = 4
 _TIMINGS = 3
 # About 1.5 ms for each operation, in which the host queues all its calls. The host's speed then does not count.
 _HEAD_START_CYCLES = 3 * 10**6
 
 _known_times_us: dict[tuple[object, ...], float] = {}
+
+
+def needs_trial(device: torch.device) -> bool:
+    """Return whether the GPU is of another architecture than the one that the rules' conditions were measured on."""
+    return device.type == "cuda" and compute_capability(device) != _MEASURED_CAPABILITY
 
 
 def is_faster(replacements: Sequence[Operation], originals: Sequence[Operation], device: torch.device) -> bool:
@@ -55,7 +62,8 @@ def random_arguments(operation: Operation, device: torch.device) -> Any:
 
     def random_like(view: View) -> Tensor:
         values = torch.empty(view.byte_range[1] // view.dtype.itemsize, dtype=view.dtype, device=device)
-        return tensor_over(values.normal_(generator=generator).untyped_storage(), view)
+        values = values.normal_(generator=generator) if values.is_floating_point() else values.zero_()
+        return tensor_over(values.untyped_storage(), view)
 
     return map_leaves(operation.args, View, random_like)
 

@@ -18,6 +18,8 @@ TilingKey = Literal[
     "pooling backward",
     "stem",
     "stem backward",
+    "pointwise",
+    "pointwise backward",
     "depthwise",
     "depthwise backward",
     "depthwise weight gradient",
@@ -32,6 +34,7 @@ TilingKey = Literal[
     "update",
     "cast",
 ]
+POINTWISE_KEYS = ("pointwise", "pointwise backward")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,9 +70,10 @@ class Tiling:
 
 
 # Each tiling serves sizes up to its key; every further entry is more to compile. Those of BatchNorm, LayerNorm with
-# short rows, GELU, cross-entropy and depthwise convolution won a sweep on an H200. The rest follow from each kernel's
-# register use: its programs should all fit on the SMs at once, or be so many that the last wave is short. With long
-# rows, LayerNorm's prefetch stages would not fit in shared memory. A chain's tile is widened to hold its whole rows.
+# short rows, GELU, cross-entropy and depthwise convolution won a sweep on an H200, and the pointwise convolution's on
+# an H100. The rest follow from each kernel's register use: its programs should all fit on the SMs at once, or be so
+# many that the last wave is short. With long rows, LayerNorm's prefetch stages would not fit in shared memory. A
+# chain's tile is widened to hold its whole rows.
 _TILINGS: dict[TilingKey, dict[float, Tiling]] = {
     "norm": {
         2**21: Tiling(elements=2048, warps=8, channels=32, reduce_per_sm=1, apply_per_sm=1, launches=2),
@@ -83,6 +87,8 @@ _TILINGS: dict[TilingKey, dict[float, Tiling]] = {
     },
     "stem": {math.inf: Tiling(elements=16384, warps=4, apply_per_sm=2)},
     "stem backward": {math.inf: Tiling(elements=16384, warps=4, reduce_per_sm=2)},
+    "pointwise": {math.inf: Tiling(elements=8192, warps=4, channels=64, reduce_per_sm=2, stages=3)},
+    "pointwise backward": {math.inf: Tiling(elements=4096, warps=4, channels=64, reduce_per_sm=3, stages=3)},
     "sum": {math.inf: Tiling(elements=2048, warps=4, channels=32, apply_per_sm=16)},
     "bias gradient": {math.inf: Tiling(elements=2048, warps=4, channels=32, reduce_per_sm=4)},
     "pooling": {math.inf: Tiling(elements=1024, warps=4, channels=64)},
@@ -140,6 +146,9 @@ def candidates(key: TilingKey, size: int) -> list[Tiling]:
         return _with_programs_per_sm(tiles, (2, 3, 4, 6, 8)) if key.endswith("sums") else tiles
     if key in ("stem", "stem backward"):
         return _with_programs_per_sm(_tiles((16384, 4), (16384, 8), (32768, 8)), (1, 2, 3, 4))
+    if key in POINTWISE_KEYS:
+        tiles = _tiles((2048, 4), (4096, 4), (8192, 4), channels=64) + _tiles((8192, 8), channels=128)
+        return _with_programs_per_sm([replace(tile, stages=3) for tile in tiles], (2, 3, 4))
     if key in ("depthwise", "depthwise backward", "depthwise weight gradient"):
         return _depthwise_candidates(key, size)
     if key == "layer norm backward":

@@ -13,9 +13,10 @@ from ..device.streams import capturing
 from ..kernels.chains import launch as chains
 from ..kernels.chains.source import ChainKernel
 from ..kernels.channelwise import biases
+from ..kernels.convolution import pointwise
 from ..kernels.convolution.depthwise import DepthwiseWindow
 from ..kernels.registry import TUNABLE_KERNELS
-from ..kernels.tiling import Tiling, TilingKey, force_tiling
+from ..kernels.tiling import POINTWISE_KEYS, Tiling, TilingKey, force_tiling
 from ..kernels.transformer import gelu, layer_norm
 from ..tape.tape import Operation, View, leaves, map_leaves, tensor_over
 from ..tape.work import bytes_moved
@@ -109,6 +110,8 @@ class KernelCall:
             return chains.partial_sums_shape(chain, args[-1].device)
         if self.tiling_key == "bias gradient":
             return biases.partial_sums_shape(self.sizes, args[-1].device)
+        if self.tiling_key in POINTWISE_KEYS:
+            return pointwise.partial_sums_shape(self.tiling_key, args[-2].shape, args[-1].device)
         if self.tiling_key == "gelu backward":
             return gelu.partial_sums_shape(self.sizes, args[-1].device)
         if self.tiling_key == "layer norm backward":

@@ -37,6 +37,6 @@ def _buckets(gradients: list[View], last_write: dict[int, int]) -> list[list[int
 
     latest_first = sorted(range(len(gradients)), key=lambda index: -last_write.get(gradients[index].buffer, 0))
     buckets = split_into_buckets(
-        latest_first, max_items=_MAX_BUCKET_TENSORS, max_bytes=_MAX_BUCKET_BYTES, bytes_of=bytes_of
+        latest_first, max_items=_MAX_BUCKET_TENSORS, max_size=_MAX_BUCKET_BYTES, size_of=bytes_of
     )
     return buckets[::-1]

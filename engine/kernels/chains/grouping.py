@@ -13,14 +13,16 @@ An operation that ends up alone keeps its own kernel.
 """
 
 import logging
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from ...tape.passes import boundary_of
 from ...tape.tape import Operation, Tape, View
 from ..channelwise.biases import sum_partial
 from ..flow import Flow, Position
+from ..layouts import is_upcast
 from ..loading import load_kernels
+from ..optimizers.casts import stacked_weight_casts
 from ..rule import call
 from .definitions import definitions_of, distinct_elements, inputs_of, uses_per_element
 from .expressions import Definition, UnfusableError
@@ -65,7 +67,7 @@ class _Chain:
 def fuse_chains(tape: Tape) -> Tape:
     """Replace each chain of several operations with a generated kernel, unless that is too large for the GPU."""
     boundary = boundary_of(tape)
-    excluded: set[Position] = set()
+    excluded = set(_left_to_bucketed_kernels(Flow(tape)))
     while True:
         flow = Flow(tape)
         out_of_place = {at for at in flow.positions() if at not in excluded and make_out_of_place(flow, at)}
@@ -81,6 +83,16 @@ def fuse_chains(tape: Tape) -> Tape:
             if operation in too_large:
                 _log.info("%s needs more resources than this GPU has, so it is left out.", operation.label)
                 excluded.update(positions)
+
+
+def _left_to_bucketed_kernels(flow: Flow) -> Iterator[Position]:
+    """Yield the casts of stacked weights and of their gradients. Bucketed casts and updates do those for less."""
+    for position in flow.positions():
+        if casts := stacked_weight_casts(flow, position):
+            yield from (*casts, position)
+        casts_a_part = is_upcast(flow[position]) and not flow.fills_buffer(flow[position].args[0])
+        if casts_a_part and flow.outlives_step(flow.result(position)):
+            yield position
 
 
 def _inline(flow: Flow, excluded: Collection[Position], boundary: int | None) -> dict[Position, _Chain]:  # ①

@@ -21,6 +21,9 @@ from .grid import ChannelGrid
 from .sums import addends_of
 
 _FORWARD_KINDS = {"native_batch_norm", "cudnn_batch_norm"}
+_MAX_PARTS_FOR_EACH_PROGRAM = 128  # More partial sums are added up once, in a launch of their own.
+MOMENTS_PER_PART = 3  # The mean, the sum of squared deviations from it, and the count.
+SUMS_PER_PART = 2
 
 
 @dataclass(frozen=True)
@@ -37,15 +40,16 @@ class _NormLaunch:
     applies: bool = False
 
 
-def _launches(grid: ChannelGrid) -> Iterator[_NormLaunch]:
+def _launches(grid: ChannelGrid, given_parts: int | None) -> Iterator[_NormLaunch]:
+    """`given_parts` is the number of partial sums that a convolution has left, in which case nothing is reduced."""
     tiling = grid.tiling
-    if tiling.launches > 1:
+    finalizes_apart = tiling.launches > 2 or (given_parts or 0) > _MAX_PARTS_FOR_EACH_PROGRAM
+    if tiling.launches > 1 and not given_parts:
         yield _NormLaunch(grid.reduce_parts, tiling, reduces=True)
-    if tiling.launches > 2:
+    if finalizes_apart:
         yield _NormLaunch(1, FINALIZE_TILING, finalizes=True)
-    yield _NormLaunch(
-        grid.apply_parts, tiling, reduces=tiling.launches == 1, finalizes=tiling.launches < 3, applies=True
-    )
+    reduces = tiling.launches == 1 and not given_parts
+    yield _NormLaunch(grid.apply_parts, tiling, reduces=reduces, finalizes=not finalizes_apart, applies=True)
 
 
 @kernel("result", "mean", "rstd", "running_mean", "running_var", "num_batches_tracked")
@@ -63,13 +67,18 @@ def batch_norm(
     result: Tensor,
     mean: Tensor,
     rstd: Tensor,
+    moments: Tensor | None = None,
 ) -> None:
-    """Compute result = activation(batch_norm(source) + residual), and update the running statistics."""
+    """Compute result = activation(batch_norm(source) + residual), and update the running statistics.
+
+    `moments` are the partial statistics of `source`, if the kernel that wrote it has computed them.
+    """
     from . import channels_triton
 
     grid = ChannelGrid("norm", source.shape, source.device)
-    partial_sums = mean.new_empty(2, grid.reduce_parts, grid.channels)
-    for launch in _launches(grid):
+    given_parts = None if moments is None else len(moments) // MOMENTS_PER_PART
+    partial_sums = mean.new_empty(SUMS_PER_PART, grid.reduce_parts, grid.channels) if moments is None else moments
+    for launch in _launches(grid, given_parts):
         grid.launch(
             channels_triton.batch_norm,
             parts=launch.parts,
@@ -87,12 +96,13 @@ def batch_norm(
             Mean_ptr=mean,
             Rstd_ptr=rstd,
             Partial_ptr=partial_sums,
-            n_parts=grid.reduce_parts,
+            n_parts=given_parts or grid.reduce_parts,
             momentum=float(momentum),
             eps=float(eps),
             REDUCE=launch.reduces,
             FINALIZE=launch.finalizes,
             APPLY=launch.applies,
+            MOMENTS=moments is not None and launch.finalizes,
             ACTIVATION=activation if launch.applies else None,
         )
 
@@ -111,19 +121,23 @@ def batch_norm_backward(
     result: Tensor,
     weight_gradient: Tensor,
     bias_gradient: Tensor,
+    partial_sums: Tensor | None = None,
 ) -> None:
     """Backpropagate the sum of `gradients` through the activation and the BatchNorm, into `result`.
 
     The activation needs either `saved`, which autograd saved for it, or `bias`, to recompute its input.
+    If `partial_sums` are given, they are those of the one gradient, which has passed the activation already.
     """
     from . import channels_triton
 
     grid = ChannelGrid("norm backward", source.shape, source.device)
-    partial_sums = mean.new_empty(2, grid.reduce_parts, grid.channels)
+    given_parts = None if partial_sums is None else len(partial_sums) // SUMS_PER_PART
+    if partial_sums is None:
+        partial_sums = mean.new_empty(SUMS_PER_PART, grid.reduce_parts, grid.channels)
     stored = preactivation_gradient
     if stored is None and (len(gradients) > 1 or saved is not None):
         stored = result  # As scratch: writing this gradient once costs less than reading all its inputs twice.
-    for launch in _launches(grid):
+    for launch in _launches(grid, given_parts):
         uses_activation = launch.reduces or (launch.applies and stored is None)
         if uses_activation:
             incoming = gradients
@@ -149,7 +163,7 @@ def batch_norm_backward(
             dW_ptr=weight_gradient,
             dB_ptr=bias_gradient,
             Partial_ptr=partial_sums,
-            n_parts=grid.reduce_parts,
+            n_parts=given_parts or grid.reduce_parts,
             REDUCE=launch.reduces,
             FINALIZE=launch.finalizes,
             APPLY=launch.applies,

@@ -1,7 +1,4 @@
-"""BatchNorm, biases and sums, over matrices of n_rows × n_cols, with a column for each channel.
-
-An argument such as X is a matrix: a pair of a pointer and 16 times its row stride (see `times_16`). One such as W_ptr
-points to a vector with a value for each column. Axis 0 of the grid divides the columns, and axis 1 the rows.
+"""BatchNorm, biases and sums, over matrices of n_rows × n_cols, with the conventions of tiles_triton.py.
 
 BatchNorm has three stages, of which a launch runs one or several (see tiling.py):
 
@@ -11,84 +8,27 @@ BatchNorm has three stages, of which a launch runs one or several (see tiling.py
 
 No sum is atomic and there is no counter to reset, so the results are deterministic. REDUCE goes from the last row to
 the first and APPLY from the first to the last, so that each starts with the rows that are still in L2.
-
-With PDL (programmatic dependent launch), a kernel may start while the previous one ends, so it first waits for that
-one's results. A sum of gradients is rounded after each term, as it is by PyTorch's separate kernels.
 """
 
 import triton
 import triton.language as tl
-from triton.language.extra import cuda
 
 from .activations_triton import activated, through_activation
+from .tiles_triton import (
+    let_next_start,
+    load_sum,
+    load_tile,
+    normalised,
+    program_channels,
+    row_stride_of,
+    store_partial,
+    store_tile,
+    tile_at,
+    wait_for_previous,
+)
 
 # Triton does not specialise on these, so that one compiled kernel serves every layer.
 _SIZES = ["n_rows", "n_cols", "n_parts"]
-
-
-@triton.jit
-def _wait(PDL: tl.constexpr) -> None:
-    if PDL:
-        cuda.gdc_wait()
-
-
-@triton.jit
-def _let_next_start(PDL: tl.constexpr) -> None:
-    if PDL:
-        cuda.gdc_launch_dependents()
-
-
-@triton.jit
-def _channels(n_cols: tl.tensor, BLOCK_COLS: tl.constexpr, VECTOR: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Return this program's columns, and their mask."""
-    cols = tl.program_id(0) * BLOCK_COLS + tl.arange(0, BLOCK_COLS)
-    return cols, cols < n_cols // VECTOR * VECTOR  # Shown a multiple of VECTOR, Triton vectorises the loads.
-
-
-@triton.jit
-def _tile(
-    index: tl.tensor, n_rows: tl.tensor, cols: tl.tensor, col_mask: tl.tensor, BLOCK_ROWS: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """Return a tile: its rows, its columns and its mask."""
-    rows = index * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    return rows[:, None], cols[None, :], (rows < n_rows)[:, None] & col_mask[None, :]
-
-
-@triton.jit
-def _pitch(matrix: tl.tuple, VECTOR: tl.constexpr) -> tl.tensor:
-    """Return a matrix's row stride, in a form that shows Triton that it is a multiple of VECTOR."""
-    return (matrix[1] // (16 * VECTOR) * VECTOR).to(tl.int32)
-
-
-@triton.jit
-def _addresses(matrix: tl.tuple, tile: tl.tuple, VECTOR: tl.constexpr) -> tl.tensor:
-    return matrix[0] + (tile[0] * _pitch(matrix, VECTOR) + tile[1])
-
-
-@triton.jit
-def _load(matrix: tl.tuple, tile: tl.tuple, VECTOR: tl.constexpr) -> tl.tensor:
-    return tl.load(_addresses(matrix, tile, VECTOR), tile[2], 0.0)
-
-
-@triton.jit
-def _store(matrix: tl.tuple, tile: tl.tuple, value: tl.tensor, VECTOR: tl.constexpr) -> None:
-    tl.store(_addresses(matrix, tile, VECTOR), value.to(matrix[0].dtype.element_ty), tile[2])
-
-
-@triton.jit
-def _load_sum(matrices: tl.tuple, tile: tl.tuple, VECTOR: tl.constexpr) -> tl.tensor:
-    total = _load(matrices[0], tile, VECTOR)
-    for index in tl.static_range(1, len(matrices)):
-        total = (total.to(tl.float32) + _load(matrices[index], tile, VECTOR).to(tl.float32)).to(total.dtype)
-    return total
-
-
-@triton.jit
-def _store_partial(
-    Partial_ptr: tl.tensor, value: tl.tensor, cols: tl.tensor, col_mask: tl.tensor, n_cols: tl.tensor
-) -> None:
-    """Store this program's row of partial sums."""
-    tl.store(Partial_ptr + tl.program_id(1) * n_cols + cols, value, col_mask)
 
 
 @triton.jit
@@ -107,7 +47,7 @@ def _totals(
     second = tl.zeros((BLOCK_ROWS, cols.shape[0]), tl.float32)
     row_stride = n_cols // VECTOR * VECTOR
     for index in range(tl.cdiv(n_parts, BLOCK_ROWS)):
-        tile_rows, tile_cols, mask = _tile(index, n_parts, cols, col_mask, BLOCK_ROWS)
+        tile_rows, tile_cols, mask = tile_at(index, n_parts, cols, col_mask, BLOCK_ROWS)
         first += tl.load(Partial_ptr + tile_rows * row_stride + tile_cols, mask, 0.0)
         if TWO_SUMS:
             second += tl.load(Partial_ptr + (n_parts + tile_rows) * row_stride + tile_cols, mask, 0.0)
@@ -115,16 +55,36 @@ def _totals(
 
 
 @triton.jit
-def _normalised(centred: tl.tensor, weight: tl.tensor, rstd: tl.tensor, bias: tl.tensor) -> tl.tensor:
-    """Return centred * weight * rstd + bias. Both passes use this, so they agree on the sign that a ReLU sees."""
-    return tl.fma(centred * weight[None, :], rstd[None, :], bias[None, :])
+def _totals_from_moments(
+    Partial_ptr: tl.tensor,
+    n_parts: tl.tensor,
+    shift: tl.tensor,
+    cols: tl.tensor,
+    col_mask: tl.tensor,
+    n_cols: tl.tensor,
+    BLOCK_ROWS: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Return Σ (X - shift) and Σ (X - shift)², from n_parts rows each of means, of Σ (X - mean)², and of counts."""
+    first = tl.zeros((BLOCK_ROWS, cols.shape[0]), tl.float32)
+    second = tl.zeros((BLOCK_ROWS, cols.shape[0]), tl.float32)
+    row_stride = n_cols // VECTOR * VECTOR
+    for index in range(tl.cdiv(n_parts, BLOCK_ROWS)):
+        tile_rows, tile_cols, mask = tile_at(index, n_parts, cols, col_mask, BLOCK_ROWS)
+        mean_ptrs = Partial_ptr + tile_rows * row_stride + tile_cols
+        shifted_mean = tl.load(mean_ptrs, mask, 0.0) - shift[None, :]
+        squares = tl.load(mean_ptrs + n_parts * row_stride, mask, 0.0)
+        count = tl.load(mean_ptrs + 2 * n_parts * row_stride, mask, 0.0)
+        first += count * shifted_mean
+        second += squares + count * shifted_mean * shifted_mean
+    return tl.sum(first, 0), tl.sum(second, 0)
 
 
 @triton.jit
 def _typical(X: tl.tuple, n_rows: tl.tensor, cols: tl.tensor, col_mask: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
     """Return the median of three rows. Subtracting it first keeps a large mean from swamping the variance."""
     spacing = n_rows * 0.29
-    row_stride = _pitch(X, VECTOR)
+    row_stride = row_stride_of(X, VECTOR)
     a = tl.load(X[0] + spacing.to(tl.int32) * row_stride + cols, col_mask, 0.0).to(tl.float32)
     b = tl.load(X[0] + (2 * spacing).to(tl.int32) * row_stride + cols, col_mask, 0.0).to(tl.float32)
     c = tl.load(X[0] + (3 * spacing).to(tl.int32) * row_stride + cols, col_mask, 0.0).to(tl.float32)
@@ -152,6 +112,7 @@ def batch_norm(
     REDUCE: tl.constexpr,
     FINALIZE: tl.constexpr,
     APPLY: tl.constexpr,
+    MOMENTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
@@ -161,9 +122,10 @@ def batch_norm(
     """Compute Y = activation((X - mean) * rstd * W + B + Residual), where rstd = 1 / √(variance + eps).
 
     The mean and the variance are over the rows. FINALIZE also updates the running statistics and the batch count.
+    With MOMENTS, Partial comes from `pointwise_convolution`, and not from REDUCE.
     """
-    _wait(PDL)
-    cols, col_mask = _channels(n_cols, BLOCK_COLS, VECTOR)
+    wait_for_previous(PDL)
+    cols, col_mask = program_channels(n_cols, BLOCK_COLS, VECTOR)
     part = tl.program_id(1)
     n_programs = tl.num_programs(1)
     n_tiles = tl.cdiv(n_rows, BLOCK_ROWS)
@@ -179,27 +141,31 @@ def batch_norm(
     if REDUCE:
         sums = tl.zeros((BLOCK_ROWS, BLOCK_COLS), tl.float32)
         sums_sq = tl.zeros((BLOCK_ROWS, BLOCK_COLS), tl.float32)
-        next_x = _load(X, _tile(n_tiles - 1 - part, n_rows, cols, col_mask, BLOCK_ROWS), VECTOR)
+        next_x = load_tile(X, tile_at(n_tiles - 1 - part, n_rows, cols, col_mask, BLOCK_ROWS), VECTOR)
         for index in range(part, n_tiles, n_programs):
             x = next_x
             next_index = tl.where(index + n_programs < n_tiles, n_tiles - 1 - index - n_programs, n_tiles)
-            next_x = _load(X, _tile(next_index, n_rows, cols, col_mask, BLOCK_ROWS), VECTOR)
-            mask = _tile(n_tiles - 1 - index, n_rows, cols, col_mask, BLOCK_ROWS)[2]
+            next_x = load_tile(X, tile_at(next_index, n_rows, cols, col_mask, BLOCK_ROWS), VECTOR)
+            mask = tile_at(n_tiles - 1 - index, n_rows, cols, col_mask, BLOCK_ROWS)[2]
             shifted = tl.where(mask, x.to(tl.float32) - shift[None, :], 0.0)
             sums += shifted
             sums_sq += shifted * shifted
-        _let_next_start(PDL and not APPLY)
+        let_next_start(PDL and not APPLY)
         total = tl.sum(sums, 0)
         total_sq = tl.sum(sums_sq, 0)
         if not FINALIZE:
-            _store_partial(Partial_ptr, total, cols, col_mask, n_cols)
-            _store_partial(Partial_ptr + n_parts * n_cols, total_sq, cols, col_mask, n_cols)
+            store_partial(Partial_ptr, total, cols, col_mask, n_cols)
+            store_partial(Partial_ptr + n_parts * n_cols, total_sq, cols, col_mask, n_cols)
     if APPLY:  # The first tile is prefetched while the statistics are finalised.
-        next_x = _load(X, _tile(part, n_rows, cols, col_mask, BLOCK_ROWS), VECTOR)
+        next_x = load_tile(X, tile_at(part, n_rows, cols, col_mask, BLOCK_ROWS), VECTOR)
 
     if FINALIZE:
-        _let_next_start(PDL and not APPLY)
-        if not REDUCE:
+        let_next_start(PDL and not APPLY)
+        if MOMENTS:
+            total, total_sq = _totals_from_moments(
+                Partial_ptr, n_parts, shift, cols, col_mask, n_cols, BLOCK_ROWS // 2, VECTOR
+            )
+        elif not REDUCE:
             total, total_sq = _totals(Partial_ptr, n_parts, cols, col_mask, n_cols, True, BLOCK_ROWS // 2, VECTOR)
         inv_n_rows = 1 / n_rows.to(tl.float32)
         shifted_mean = total * inv_n_rows
@@ -224,12 +190,12 @@ def batch_norm(
     if APPLY:
         for index in range(part, n_tiles, n_programs):
             x = next_x
-            tile = _tile(index, n_rows, cols, col_mask, BLOCK_ROWS)
-            next_x = _load(X, _tile(index + n_programs, n_rows, cols, col_mask, BLOCK_ROWS), VECTOR)
-            y = _normalised(x.to(tl.float32) - mean[None, :], weight, rstd, bias)
+            tile = tile_at(index, n_rows, cols, col_mask, BLOCK_ROWS)
+            next_x = load_tile(X, tile_at(index + n_programs, n_rows, cols, col_mask, BLOCK_ROWS), VECTOR)
+            y = normalised(x.to(tl.float32) - mean[None, :], weight, rstd, bias)
             if Residual is not None:
-                y += _load(Residual, tile, VECTOR).to(tl.float32)
-            _store(Y, tile, activated(y, ACTIVATION), VECTOR)
+                y += load_tile(Residual, tile, VECTOR).to(tl.float32)
+            store_tile(Y, tile, activated(y, ACTIVATION), VECTOR)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -267,8 +233,8 @@ def batch_norm_backward(
 
     Z is read from Saved, or recomputed from X if that is None. dZ is stored unless it is None.
     """
-    _wait(PDL)
-    cols, col_mask = _channels(n_cols, BLOCK_COLS, VECTOR)
+    wait_for_previous(PDL)
+    cols, col_mask = program_channels(n_cols, BLOCK_COLS, VECTOR)
     part = tl.program_id(1)
     n_programs = tl.num_programs(1)
     n_tiles = tl.cdiv(n_rows, BLOCK_ROWS)
@@ -281,33 +247,33 @@ def batch_norm_backward(
         sums = tl.zeros((BLOCK_ROWS, BLOCK_COLS), tl.float32)
         products = tl.zeros((BLOCK_ROWS, BLOCK_COLS), tl.float32)
         for index in range(part, n_tiles, n_programs):
-            tile = _tile(n_tiles - 1 - index, n_rows, cols, col_mask, BLOCK_ROWS)
-            centred = _load(X, tile, VECTOR).to(tl.float32) - mean[None, :]
+            tile = tile_at(n_tiles - 1 - index, n_rows, cols, col_mask, BLOCK_ROWS)
+            centred = load_tile(X, tile, VECTOR).to(tl.float32) - mean[None, :]
             if Saved is None:
-                saved = _normalised(centred, weight, rstd, bias)
+                saved = normalised(centred, weight, rstd, bias)
             else:
-                saved = _load(Saved, tile, VECTOR).to(tl.float32)
-            dz = through_activation(_load_sum(dYs, tile, VECTOR), saved, ACTIVATION)
+                saved = load_tile(Saved, tile, VECTOR).to(tl.float32)
+            dz = through_activation(load_sum(dYs, tile, VECTOR), saved, ACTIVATION)
             if dZ is not None:
-                _store(dZ, tile, dz, VECTOR)
+                store_tile(dZ, tile, dz, VECTOR)
             sums += dz.to(tl.float32)
             products += dz.to(tl.float32) * centred
-        _let_next_start(PDL and not APPLY)
+        let_next_start(PDL and not APPLY)
         db = tl.sum(sums, 0)
         total_product = tl.sum(products, 0)
         if not FINALIZE:
-            _store_partial(Partial_ptr, db, cols, col_mask, n_cols)
-            _store_partial(Partial_ptr + n_parts * n_cols, total_product, cols, col_mask, n_cols)
+            store_partial(Partial_ptr, db, cols, col_mask, n_cols)
+            store_partial(Partial_ptr + n_parts * n_cols, total_product, cols, col_mask, n_cols)
     if APPLY:  # The first tiles are prefetched while the sums are finalised.
         if REDUCE:
             tl.debug_barrier()
         Grad = dYs[0] if dZ is None else dZ
-        first_tile = _tile(part, n_rows, cols, col_mask, BLOCK_ROWS)
-        next_x = _load(X, first_tile, VECTOR)
-        next_grad = _load(Grad, first_tile, VECTOR)
+        first_tile = tile_at(part, n_rows, cols, col_mask, BLOCK_ROWS)
+        next_x = load_tile(X, first_tile, VECTOR)
+        next_grad = load_tile(Grad, first_tile, VECTOR)
 
     if FINALIZE:
-        _let_next_start(PDL and not APPLY)
+        let_next_start(PDL and not APPLY)
         if not REDUCE:
             db, total_product = _totals(Partial_ptr, n_parts, cols, col_mask, n_cols, True, BLOCK_ROWS // 2, VECTOR)
         dw = total_product * rstd
@@ -326,14 +292,14 @@ def batch_norm_backward(
         for index in range(part, n_tiles, n_programs):
             centred = next_x.to(tl.float32) - mean[None, :]
             dz = next_grad
-            next_tile = _tile(index + n_programs, n_rows, cols, col_mask, BLOCK_ROWS)
-            next_x = _load(X, next_tile, VECTOR)
-            next_grad = _load(Grad, next_tile, VECTOR)
+            next_tile = tile_at(index + n_programs, n_rows, cols, col_mask, BLOCK_ROWS)
+            next_x = load_tile(X, next_tile, VECTOR)
+            next_grad = load_tile(Grad, next_tile, VECTOR)
             if dZ is None:
-                z = _normalised(centred, weight, rstd, bias)
+                z = normalised(centred, weight, rstd, bias)
                 dz = through_activation(dz, z, ACTIVATION)
             dx = (dz.to(tl.float32) - mean_dz[None, :] - centred * projection[None, :]) * scale[None, :]
-            _store(dX, _tile(index, n_rows, cols, col_mask, BLOCK_ROWS), dx, VECTOR)
+            store_tile(dX, tile_at(index, n_rows, cols, col_mask, BLOCK_ROWS), dx, VECTOR)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -350,16 +316,16 @@ def elementwise_sum(
     PDL: tl.constexpr,
 ) -> None:
     """Compute Y = activation(sum(Xs) + B)."""
-    _wait(PDL)
-    cols, col_mask = _channels(n_cols, BLOCK_COLS, VECTOR)
+    wait_for_previous(PDL)
+    cols, col_mask = program_channels(n_cols, BLOCK_COLS, VECTOR)
     if B_ptr is not None:
         bias = tl.load(B_ptr + cols, col_mask).to(tl.float32)
     for index in range(tl.program_id(1), tl.cdiv(n_rows, BLOCK_ROWS), tl.num_programs(1)):
-        tile = _tile(index, n_rows, cols, col_mask, BLOCK_ROWS)
-        y = _load_sum(Xs, tile, VECTOR).to(tl.float32)
+        tile = tile_at(index, n_rows, cols, col_mask, BLOCK_ROWS)
+        y = load_sum(Xs, tile, VECTOR).to(tl.float32)
         if B_ptr is not None:
             y += bias[None, :]
-        _store(Y, tile, activated(y, ACTIVATION), VECTOR)
+        store_tile(Y, tile, activated(y, ACTIVATION), VECTOR)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -380,17 +346,17 @@ def reduce_rows(
 
     If Saved is None, there is no activation and dZ is not stored.
     """
-    _wait(PDL)
-    cols, col_mask = _channels(n_cols, BLOCK_COLS, VECTOR)
+    wait_for_previous(PDL)
+    cols, col_mask = program_channels(n_cols, BLOCK_COLS, VECTOR)
     sums = tl.zeros((BLOCK_ROWS, BLOCK_COLS), tl.float32)
     for index in range(tl.program_id(1), tl.cdiv(n_rows, BLOCK_ROWS), tl.num_programs(1)):
-        tile = _tile(index, n_rows, cols, col_mask, BLOCK_ROWS)
-        grad = _load_sum(dYs, tile, VECTOR)
+        tile = tile_at(index, n_rows, cols, col_mask, BLOCK_ROWS)
+        grad = load_sum(dYs, tile, VECTOR)
         if Saved is not None:
-            grad = through_activation(grad, _load(Saved, tile, VECTOR).to(tl.float32), ACTIVATION)
-            _store(dZ, tile, grad, VECTOR)
+            grad = through_activation(grad, load_tile(Saved, tile, VECTOR).to(tl.float32), ACTIVATION)
+            store_tile(dZ, tile, grad, VECTOR)
         sums += grad.to(tl.float32)
-    _store_partial(Partial_ptr, tl.sum(sums, 0), cols, col_mask, n_cols)
+    store_partial(Partial_ptr, tl.sum(sums, 0), cols, col_mask, n_cols)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -398,7 +364,7 @@ def reduce_partial(
     Partial_ptr: tl.tensor, Out_ptrs: tl.tuple, n_parts: tl.tensor, n_cols: tl.tensor, BLOCK_COLS: tl.constexpr
 ) -> None:
     """Compute Out[i] = the sum of the i-th block of n_parts rows of Partial. Axis 1 of the grid is i."""
-    cols, col_mask = _channels(n_cols, BLOCK_COLS, VECTOR=1)
+    cols, col_mask = program_channels(n_cols, BLOCK_COLS, VECTOR=1)
     block_ptr = Partial_ptr + tl.program_id(1) * n_parts * n_cols
     total, _ = _totals(block_ptr, n_parts, cols, col_mask, n_cols, TWO_SUMS=False, BLOCK_ROWS=256, VECTOR=1)
     for index in tl.static_range(len(Out_ptrs)):

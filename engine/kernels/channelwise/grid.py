@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import launching
 from ..layouts import row_stride_of
-from ..tiling import Tiling, TilingKey, tiling_for
+from ..tiling import POINTWISE_KEYS, Tiling, TilingKey, tiling_for
 
 _MAX_GRID_Y = 65_535  # CUDA's limit.
 _FALLBACK_TILE_WIDTH = 32
@@ -25,7 +25,8 @@ class ChannelGrid:
         self.channels = sizes[1]
         self.rows = math.prod(sizes) // self.channels
         self.tiling = tiling_for(key, math.prod(sizes))
-        if self.channels % self.tiling.channels:  # A wide tile would be partly empty.
+        # A wide tile would be partly empty. But in a matrix product, each column of tiles reads the whole input.
+        if self.channels % self.tiling.channels and key not in POINTWISE_KEYS:
             self.tiling = replace(self.tiling, channels=min(self.tiling.channels, _FALLBACK_TILE_WIDTH))
         self._device = device
 

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...device.readiness import compute_capability
 from ...tape.tape import Operation, View
 from ...tape.work import flops
 from .. import launching
@@ -21,7 +20,7 @@ from ..channelwise.sums import add_up
 from ..flow import Flow, Position
 from ..layouts import MAX_ELEMENTS, is_channels_last_16_bit
 from ..rule import KernelRule, call, kernel
-from ..speed_trial import is_faster
+from ..speed_trial import is_faster, needs_trial
 from ..tiling import Tiling, tiling_for
 
 _aten = torch.ops.aten
@@ -30,7 +29,6 @@ _MAX_WINDOW = 8
 _MAX_FILTERS = 128
 _MAX_PADDED_WEIGHTS = 2**14  # A program holds all the weights, or all their gradients.
 _PAD_BLOCK_SIZE = 512
-_MEASURED_CAPABILITY = (9, 0)  # The H100 and H200. On any other GPU, a timing against cuDNN decides.
 
 Pair = tuple[int, int]  # Height and width.
 
@@ -187,13 +185,9 @@ def _supported_geometry(operation: Operation, output: View) -> StemGeometry | No
     return geometry if supported else None
 
 
-def _needs_timing(device: torch.device) -> bool:
-    return device.type == "cuda" and compute_capability(device) != _MEASURED_CAPABILITY
-
-
 def _merge_if_faster(flow: Flow, members: list[Position], replacements: list[Operation]) -> None:
     originals = [flow[member] for member in members]
-    if not _needs_timing(flow.device) or is_faster(replacements, originals, flow.device):
+    if not needs_trial(flow.device) or is_faster(replacements, originals, flow.device):
         flow.merge(members, members[0], *replacements)
 
 

@@ -21,7 +21,7 @@ def without_fp32_gradient_copies(tape: Tape) -> Tape:
         weights, gradients, copies, *other_args = update.args
         for gradient, copy in zip(gradients, copies, strict=True):
             is_unread = copy and flow.users(copy) == [position]
-            if is_unread and flow.fills_buffer(gradient) and flow.writers(gradient)[-1] < position:
+            if is_unread and gradient.is_dense and flow.writers(gradient)[-1] < position:
                 substitutes[copy.buffer] = gradient
         copies = [None if copy and copy.buffer in substitutes else copy for copy in copies]
         kept = tuple(view for view in update.creates if view.buffer not in substitutes)
@@ -32,5 +32,7 @@ def without_fp32_gradient_copies(tape: Tape) -> Tape:
     outputs = dict(tape.outputs)
     for key, view in tape.outputs.items():
         if substitute := substitutes.get(view.buffer):
-            outputs[key] = replace(view, buffer=substitute.buffer, dtype=substitute.dtype)
+            outputs[key] = replace(
+                view, buffer=substitute.buffer, offset=substitute.offset + view.offset, dtype=substitute.dtype
+            )
     return replace(flow.as_tape(), outputs=outputs)

@@ -16,7 +16,7 @@ from ..flow import Flow, Position
 from ..layouts import is_downcast, is_upcast
 from ..rule import KernelRule, call, kernel
 from ..tiling import tiling_for
-from .matrices import are_matrices, find_downcast_of, find_upcast_into
+from .matrices import are_matrices, find_downcast_of, find_padding_of, find_unpadding_into, find_upcast_into
 
 # PyTorch's codes for these reductions.
 _MEAN = 1
@@ -25,13 +25,23 @@ _SUM = 2
 
 @kernel("logsumexp", "loss", "count")
 def cross_entropy(
-    logits: Tensor, targets: Tensor, ignore_index: int, mean: bool, logsumexp: Tensor, loss: Tensor, count: Tensor
+    logits: Tensor,
+    classes: int,
+    targets: Tensor,
+    ignore_index: int,
+    mean: bool,
+    logsumexp: Tensor,
+    loss: Tensor,
+    count: Tensor,
 ) -> None:
-    """Compute the mean or summed loss, and count the targets that are not ignored. A target out of range gives NaN."""
+    """Compute the mean or summed loss, and count the targets that are not ignored. A target out of range gives NaN.
+
+    A row of `logits` may have padding after its `classes` columns.
+    """
     from . import cross_entropy_triton
 
     rows = len(targets)
-    classes = logits.numel() // rows
+    row_length = logits.numel() // rows
     losses = logsumexp.new_empty(rows)
     tiling = tiling_for("cross-entropy")
     cross_entropy_triton.log_softmax_rows[(rows,)](
@@ -40,9 +50,10 @@ def cross_entropy(
         Logsumexp_ptr=logsumexp,
         Losses_ptr=losses,
         n_cols=classes,
+        row_length=row_length,
         ignore_index=ignore_index,
         BLOCK_SIZE=tiling.elements,
-        VECTOR=math.gcd(8, classes),
+        VECTOR=math.gcd(8, row_length),
         num_warps=tiling.warps,
     )
     cross_entropy_triton.reduce_losses[(1,)](
@@ -60,6 +71,7 @@ def cross_entropy(
 @kernel("result")
 def cross_entropy_backward(
     logits: Tensor,
+    classes: int,
     targets: Tensor,
     ignore_index: int,
     logsumexp: Tensor,
@@ -67,13 +79,13 @@ def cross_entropy_backward(
     count: Tensor | None,
     result: Tensor,
 ) -> None:
-    """Compute the gradient of the logits. `count` is None if the losses were summed."""
+    """Compute the gradient of the logits, with zeros in any padding. `count` is None if the losses were summed."""
     from . import cross_entropy_triton
 
     rows = len(targets)
-    classes = logits.numel() // rows
+    row_length, result_row_length = logits.numel() // rows, result.numel() // rows
     tiling = tiling_for("cross-entropy")
-    cross_entropy_triton.softmax_less_target[(rows * math.ceil(classes / tiling.elements),)](
+    cross_entropy_triton.softmax_less_target[(rows * math.ceil(result_row_length / tiling.elements),)](
         Logits_ptr=logits,
         Targets_ptr=targets,
         Logsumexp_ptr=logsumexp,
@@ -81,9 +93,12 @@ def cross_entropy_backward(
         Count_ptr=count,
         dLogits_ptr=result,
         n_cols=classes,
+        row_length=row_length,
+        result_row_length=result_row_length,
         ignore_index=ignore_index,
         BLOCK_SIZE=tiling.elements,
-        VECTOR=math.gcd(8, classes),
+        VECTOR=math.gcd(8, row_length),
+        RESULT_VECTOR=math.gcd(8, result_row_length),
         num_warps=tiling.warps,
     )
 
@@ -157,17 +172,22 @@ def _replace_cross_entropy(find: Callable[[Flow, Position], _Loss | None], flow:
     logits = flow[position].args[0]
     if upcast := find_upcast_into(flow, logits, position):
         logits = flow[upcast].args[0]
+    rows, classes = flow.result(position).sizes
+    unpadding = find_unpadding_into(flow, logits, classes, upcast or position)
+    if unpadding:
+        logits = flow.result(flow.writers(flow[unpadding].args[0])[0])
     if not flow.unchanged(logits, position, softmax_backward):
         return
 
     _, targets, _, reduction, ignore_index = flow[nll].args
     loss, count = flow[nll].results
-    logsumexp = flow.new_matrix(targets.count, 2)
+    logsumexp = flow.new_matrix(rows, 2)
     forward = call(
         cross_entropy,
         flow[nll].origin,
         creates=[logsumexp, loss, count],
         logits=logits,
+        classes=classes,
         targets=targets,
         ignore_index=ignore_index,
         mean=reduction == _MEAN,
@@ -177,16 +197,19 @@ def _replace_cross_entropy(find: Callable[[Flow, Position], _Loss | None], flow:
     )
     flow.put(nll, forward)
 
+    loss_gradient = flow[nll_backward].args[0]
+
     def backward_into(result: View) -> Operation:
         return call(
             cross_entropy_backward,
             flow[softmax_backward].origin,
             creates=[result],
             logits=logits,
+            classes=classes,
             targets=targets,
             ignore_index=ignore_index,
             logsumexp=logsumexp,
-            gradient=flow[nll_backward].args[0],
+            gradient=loss_gradient,
             count=count if reduction == _MEAN else None,
             result=result,
         )
@@ -196,9 +219,11 @@ def _replace_cross_entropy(find: Callable[[Flow, Position], _Loss | None], flow:
     downcast = find_downcast_of(flow, logits_gradient, softmax_backward)
     if not (downcast and flow.merge([*members, downcast], softmax_backward, backward_into(flow.result(downcast)))):
         flow.merge(members, softmax_backward, backward_into(logits_gradient))
+    if padding := find_padding_of(flow, flow.result(softmax_backward), classes, softmax_backward):
+        flow.merge([softmax_backward, padding], softmax_backward, backward_into(flow.result(padding)))
 
     # Merging an operation into nothing removes it, unless its result is still needed.
-    for unused in filter(None, (found.upcast, position, upcast)):
+    for unused in filter(None, (found.upcast, position, upcast, unpadding)):
         flow.merge([unused], unused)
 
 

@@ -1,5 +1,7 @@
 """Cross-entropy over a row-major matrix of logits, with a row for each sample and n_cols classes.
 
+A row is row_length elements long. If that is more than n_cols, the rest is padding.
+
 Each row's logsumexp is stored as two numbers, max(logits) and log Σ exp(logits - max(logits)). Their sum would lose
 the smaller one's last digits.
 """
@@ -11,13 +13,14 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 _FP32_MIN = tl.constexpr(-3.4028234e38)  # Finite, so that subtracting it from a logit of -inf gives no NaN.
 
 
-@triton.jit(do_not_specialize=["n_cols", "ignore_index"])
+@triton.jit(do_not_specialize=["n_cols", "row_length", "ignore_index"])
 def log_softmax_rows(
     Logits_ptr: tl.tensor,
     Targets_ptr: tl.tensor,
     Logsumexp_ptr: tl.tensor,
     Losses_ptr: tl.tensor,
     n_cols: tl.tensor,
+    row_length: tl.tensor,
     ignore_index: tl.tensor,
     BLOCK_SIZE: tl.constexpr,
     VECTOR: tl.constexpr,
@@ -27,15 +30,15 @@ def log_softmax_rows(
     This is online softmax: each group of eight columns keeps a running maximum, and a sum of exponentials below it.
     """
     row = tl.program_id(0)
-    n_cols = n_cols // VECTOR * VECTOR  # Shown a multiple of VECTOR, Triton vectorises the loads.
-    Logits_ptr += row * n_cols
+    row_length = row_length // VECTOR * VECTOR  # Shown a multiple of VECTOR, Triton vectorises the loads.
+    Logits_ptr += row * row_length
     cols = tl.arange(0, BLOCK_SIZE // 8)[:, None] * 8 + tl.arange(0, 8)[None, :]
     running_max = tl.full((BLOCK_SIZE // 8,), _FP32_MIN, tl.float32)
     sum_exp = tl.zeros((BLOCK_SIZE // 8,), tl.float32)
-    next_logits = tl.load(Logits_ptr + cols, cols < n_cols, float("-inf"))
+    next_logits = tl.load(Logits_ptr + cols, cols < row_length, float("-inf"))
     for start in range(BLOCK_SIZE, n_cols + BLOCK_SIZE, BLOCK_SIZE):
-        logits = next_logits.to(tl.float32)
-        next_logits = tl.load(Logits_ptr + start + cols, start + cols < n_cols, float("-inf"))
+        logits = tl.where(start - BLOCK_SIZE + cols < n_cols, next_logits.to(tl.float32), float("-inf"))
+        next_logits = tl.load(Logits_ptr + start + cols, start + cols < row_length, float("-inf"))
         new_max = tl.maximum(running_max, tl.max(logits, 1))
         rescaled = sum_exp * tl.exp2((running_max - new_max) * _LOG2_E)
         sum_exp = rescaled + tl.sum(tl.exp2((logits - new_max[:, None]) * _LOG2_E), 1)
@@ -74,7 +77,7 @@ def reduce_losses(
     tl.store(Count_ptr, count.to(Count_ptr.dtype.element_ty))
 
 
-@triton.jit(do_not_specialize=["n_cols", "ignore_index"])
+@triton.jit(do_not_specialize=["n_cols", "row_length", "result_row_length", "ignore_index"])
 def softmax_less_target(
     Logits_ptr: tl.tensor,
     Targets_ptr: tl.tensor,
@@ -83,20 +86,24 @@ def softmax_less_target(
     Count_ptr: tl.tensor,
     dLogits_ptr: tl.tensor,
     n_cols: tl.tensor,
+    row_length: tl.tensor,
+    result_row_length: tl.tensor,
     ignore_index: tl.tensor,
     BLOCK_SIZE: tl.constexpr,
     VECTOR: tl.constexpr,
+    RESULT_VECTOR: tl.constexpr,
 ) -> None:
-    """Compute dLogits = (softmax(Logits) - one_hot(Targets)) * dLoss / Count, or 0 in an ignored row.
+    """Compute dLogits = (softmax(Logits) - one_hot(Targets)) * dLoss / Count, or 0 in an ignored row and in padding.
 
     The last rows come first, since the forward pass has just left them in L2.
     """
-    n_cols = n_cols // VECTOR * VECTOR
+    row_length = row_length // VECTOR * VECTOR
+    result_row_length = result_row_length // RESULT_VECTOR * RESULT_VECTOR
     program = tl.num_programs(0) - 1 - tl.program_id(0)
-    blocks_per_row = tl.cdiv(n_cols, BLOCK_SIZE)
+    blocks_per_row = tl.cdiv(result_row_length, BLOCK_SIZE)
     row = program // blocks_per_row
     cols = program % blocks_per_row * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
-    logits = tl.load(Logits_ptr + row * n_cols + cols, cols < n_cols).to(tl.float32)
+    logits = tl.load(Logits_ptr + row * row_length + cols, cols < row_length).to(tl.float32)
     target = tl.load(Targets_ptr + row)
     scale = tl.load(dLoss_ptr).to(tl.float32)
     if Count_ptr is not None:
@@ -105,5 +112,6 @@ def softmax_less_target(
     log_sum = tl.load(Logsumexp_ptr + 2 * row + 1)
     softmax = tl.exp2((logits - row_max) * _LOG2_E - log_sum * _LOG2_E)
     unscaled = tl.where(cols == target.to(tl.int32), softmax - 1, softmax)
-    dlogits = unscaled * tl.where(target == ignore_index, 0.0, scale)
-    tl.store(dLogits_ptr + row * n_cols + cols, dlogits.to(dLogits_ptr.dtype.element_ty), cols < n_cols)
+    dlogits = tl.where(cols < n_cols, unscaled * tl.where(target == ignore_index, 0.0, scale), 0.0)
+    dlogits_ptrs = dLogits_ptr + row * result_row_length + cols
+    tl.store(dlogits_ptrs, dlogits.to(dLogits_ptr.dtype.element_ty), cols < result_row_length)

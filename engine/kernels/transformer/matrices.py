@@ -45,6 +45,36 @@ def find_downcast_of(flow: Flow, view: View, after: Position) -> Position | None
     return None
 
 
+def find_unpadding_into(flow: Flow, view: View, width: int, before: Position) -> Position | None:
+    """Find the copy that filled this buffer from the first columns of a wider matrix, which never changes."""
+    writer = flow.last_writer(view, before)
+    if not writer or flow.kind(writer) != "clone" or not are_matrices(flow, flow.result(writer)):
+        return None
+    source = flow[writer].args[0]
+    producers = flow.writers(source)
+    if len(producers) != 1 or flow.kind(producers[0]) not in ("mm", "addmm"):
+        return None
+    whole = flow.result(producers[0])
+    return writer if are_matrices(flow, whole) and source == whole.narrow(1, 0, width) else None
+
+
+def find_padding_of(flow: Flow, view: View, width: int, after: Position) -> Position | None:
+    """Find the operation that appends columns of zeros to this buffer, as a matrix of this width."""
+    for reader in flow.readers(view, after):
+        if flow.kind(reader) != "constant_pad_nd" or flow[reader].argument("value") != 0:
+            continue
+        source, amounts = flow[reader].args[:2]
+        is_whole = are_matrices(flow, source) and source.sizes[1:] == (width,)
+        if (
+            is_whole
+            and amounts[1] > 0
+            and not any((amounts[0], *amounts[2:]))
+            and are_matrices(flow, flow.result(reader))
+        ):
+            return reader
+    return None
+
+
 def find_row_sum_of(flow: Flow, view: View, width: int, after: Position) -> Position | None:
     """Find the operation that sums all the rows of this buffer, as a linear layer does for its bias gradient."""
     for reader in flow.readers(view, after):

@@ -18,6 +18,7 @@ from ...kernels import availability, registry
 from ...kernels.flow import Flow
 from ...kernels.rule import apply_rules
 from ...tape.tape import ExternKernel, Origin, Tape
+from ..own_kernels import with_faster_products
 from ..pass_order import MixedPassesError, require_same_passes, with_forward_first
 from . import graph_rewrites
 from .allocations import allocate_late
@@ -87,7 +88,7 @@ def _fuse_whole(tape: Tape, model: nn.Module) -> Tape:
 
 
 def _compile_and_record(tape: Tape, model: nn.Module, *, passes_apart: bool = False) -> Tape:
-    stages = Stages(tape, passes_apart=passes_apart)
+    stages = Stages(with_faster_products(tape), passes_apart=passes_apart)
     with compiling():
         stages.compile_and_run(partial(_compile_stage, model, tape.device))
     with intercepting_inductor(_record_launch):
@@ -114,6 +115,7 @@ def _compile_stage(model: nn.Module, device: torch.device, function: Callable[[]
         traced = trace_graph(function, tracker, device)
     graph = traced.module.graph
     made_2d = rewrite_1d_convolutions(graph, traced.origins)
+    graph_rewrites.attend_without_copies(graph, traced.origins, device)
     protect_selections(graph, traced.origins, device)
     choose_convolution_layouts(graph, traced.origins, device)
     keep_channels_last(graph, traced.origins, made_2d)
@@ -126,6 +128,7 @@ def _compile_stage(model: nn.Module, device: torch.device, function: Callable[[]
     graph_rewrites.read_back_from_concatenations(graph)
     graph_rewrites.sum_into_small_tables(graph, traced.origins)
     graph_rewrites.scatter_into_sums(graph, traced.origins)
+    graph_rewrites.scatter_in_fp32(graph, traced.origins)
     graph_rewrites.cast_once(graph)
     pin_draws(graph)
     pin_layouts(graph, traced.origins)

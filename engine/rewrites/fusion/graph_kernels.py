@@ -10,7 +10,7 @@ from ...kernels import registry
 from ...kernels.channelwise.concatenation import can_be_written_in_place
 from ...kernels.flow import Flow, Position
 from ...kernels.layouts import are_channel_rows, is_upcast
-from ...kernels.optimizers.casts import is_weight_cast
+from ...kernels.optimizers.casts import is_weight_cast, stacked_weight_casts
 from ...kernels.rule import apply_rules
 from ...tape.tape import Operation, Origin, View, leaves
 from .graph_as_tape import GraphAsTape
@@ -59,7 +59,11 @@ def _to_hide_from_inductor(flow: Flow) -> Iterator[Position]:
     hidden_cats: set[View] = set()
     for position in flow.positions():
         operation = flow[position]
-        if is_weight_cast(flow, operation) or _is_cast_for_update(flow, position):
+        if (
+            is_weight_cast(flow, operation)
+            or stacked_weight_casts(flow, position)
+            or _is_cast_for_update(flow, position)
+        ):
             yield position
         elif flow.kind(position) in ("sin", "cos") and _is_rotary_table(flow, position):
             yield position  # Inductor would recompute a table of rotary positions for each head of each layer.
@@ -102,9 +106,10 @@ def _is_cast_for_update(flow: Flow, position: Position) -> bool:
         return False
     gradient = flow.result(position)
     # A bias gradient that Inductor sums is not stored in 16 bits, because Inductor fuses the cast into the sum.
-    writer = flow.last_writer(flow[position].args[0], position)
-    is_stored = len(gradient.sizes) > 1 or (writer is not None and flow.kind(writer) is None)
-    return is_stored and flow.outlives_step(gradient) and flow.users(gradient) == [position]
+    source = flow[position].args[0]
+    writer = flow.last_writer(source, position)
+    is_fused = len(gradient.sizes) == 1 and flow.fills_buffer(source) and (writer is None or flow.kind(writer))
+    return not is_fused and flow.outlives_step(gradient) and flow.users(gradient) == [position]
 
 
 def _is_on_device(node: fx.Node, device: torch.device) -> bool:

@@ -1,4 +1,4 @@
-"""Edits of the traced graph that let Inductor generate less memory traffic. None of them changes the result."""
+"""Edits of the traced graph that let Inductor generate less memory traffic. They change at most the rounding."""
 
 import operator
 from functools import partial
@@ -7,11 +7,21 @@ from typing import Any
 import torch
 from torch import fx
 
-from ...device.torch_private import Operator, declared_writes, parameter_names
+from ...device.torch_private import Operator, declared_writes, operator_name, parameter_names
+from ...kernels.layouts import DTYPES_16_BIT
+from ...kernels.matmul.operations import ALIGNMENT
 from ...tape.tape import Origin, leaves
+from .graph_as_tape import GraphAsTape
 
 _aten = torch.ops.aten
 _MAX_SMALL_TABLE_ROWS = 4
+_SCATTERED_SUMS = {  # Each with its out-of-place form.
+    _aten.index_add.default: _aten.index_add.default,
+    _aten.index_add_.default: _aten.index_add.default,
+    _aten.scatter_add.default: _aten.scatter_add.default,
+    _aten.scatter_add_.default: _aten.scatter_add.default,
+}
+_MAX_MEAN_TERMS = 64  # A longer sum in 16 bits drifts so far from the one in fp32 that the check would reject that.
 
 
 def read_back_from_concatenations(graph: fx.Graph) -> None:
@@ -89,6 +99,59 @@ def scatter_into_sums(graph: fx.Graph, origins: dict[str, Origin]) -> None:
         add.target = _aten.index_put.default
         add.args = (other, [indices], gradient, accumulate)
         graph.erase_node(node)
+
+
+def scatter_in_fp32(graph: fx.Graph, origins: dict[str, Origin]) -> None:
+    """Add up a 16-bit `index_add` or `scatter_add` in fp32. Inductor leaves it to a slow kernel of PyTorch's otherwise.
+
+    That is not worth casting a table that is larger than what is added to it.
+    """
+    for target, out_of_place in _SCATTERED_SUMS.items():
+        for node in graph.find_nodes(op="call_function", target=target):
+            table, dim, index, terms = node.args
+            value, term_count = table.meta["val"], terms.meta["val"].numel()
+            if (
+                value.dtype not in DTYPES_16_BIT
+                or not 0 < value.numel() <= term_count <= _MAX_MEAN_TERMS * value.numel()
+            ):
+                continue
+            insert = partial(insert_before, graph, origins, node)
+            table_fp32, terms_fp32 = (
+                insert(_aten._to_copy.default, item, dtype=torch.float32) for item in (table, terms)
+            )
+            total = insert(out_of_place, table_fp32, dim, index, terms_fp32, **node.kwargs)
+            if target == out_of_place:
+                node.target, node.args, node.kwargs = _aten._to_copy.default, (total,), {"dtype": value.dtype}
+            else:
+                node.target, node.args, node.kwargs = _aten.copy_.default, (table, total), {}
+
+
+def attend_without_copies(graph: fx.Graph, origins: dict[str, Origin], device: torch.device) -> None:
+    """Remove the `contiguous` calls before attention, whose kernels take any order of batch, heads and positions.
+
+    Attention's results follow its inputs' layout, so the copies that turn them back vanish too.
+    """
+    mutated = _last_writes(graph)
+    copies = [
+        node
+        for node in graph.find_nodes(op="call_function", target=_aten.clone.default)
+        if node.users and all(_is_attention_input(node, user) for user in node.users)
+        if node not in mutated and _base(node.args[0]) not in mutated
+    ]
+    views = GraphAsTape(graph, origins, device).views if copies else {}
+    for node in copies:
+        source = node.all_input_nodes[0]
+        *outer_strides, inner_stride = views[source].strides
+        is_aligned = all(number % ALIGNMENT == 0 for number in (*outer_strides, views[source].offset))
+        if is_aligned and inner_stride == 1 and all(outer_strides):
+            node.replace_all_uses_with(source)
+            graph.erase_node(node)
+
+
+def _is_attention_input(node: fx.Node, user: fx.Node) -> bool:
+    if not isinstance(user.target, Operator) or "scaled_dot_product" not in operator_name(user.target):
+        return False
+    return {name for name, value in named_arguments(user).items() if value is node} <= {"query", "key", "value"}
 
 
 def cast_once(graph: fx.Graph) -> None:

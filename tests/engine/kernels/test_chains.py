@@ -18,7 +18,7 @@ from lanework.engine.kernels.chains.indexing import Index, address_of, divide
 from lanework.engine.kernels.tiling import Tiling, force_tiling
 from lanework.engine.measure.kernel_calls import KernelCall
 from lanework.engine.prediction.emulation.autocast import cuda_autocast_policies
-from lanework.engine.rewrites.own_kernels import use_own_kernels
+from lanework.engine.rewrites.own_kernels import use_own_kernels, use_own_updates
 from lanework.engine.tape.passes import boundary, split_passes
 from tests.engine.kernels.chain_steps import (
     CASES,
@@ -29,7 +29,7 @@ from tests.engine.kernels.chain_steps import (
     tanh_gelu,
     written_out_rms_norm,
 )
-from tests.engine.kernels.own_steps import count_kinds, kernels_enabled
+from tests.engine.kernels.own_steps import count_kinds, kernels_enabled, pretending_a_gpu
 from tests.training import Net, make_trainer
 
 pytest.importorskip("triton")
@@ -165,9 +165,11 @@ def captured_decoder(device, layers):
 
 def test_a_decoder_has_no_unfused_chain_and_its_layers_share_kernels():
     _, tape = captured_decoder("cpu", layers=4)
-    assert not {"mul", "pow", "mean", "neg", "cat", "tanh", "_log_softmax"} & set(count_kinds(tape))
-    inputs = {op.origin.layer: op.args[0] for op in tape.operations if (op.kind, op.origin.phase) == ("mm", "forward")}
-    assert inputs["blocks.0.q"] == inputs["blocks.0.k"] == inputs["blocks.0.v"]  # It is cast once.
+    with pretending_a_gpu():
+        kinds = count_kinds(use_own_updates(tape))
+    assert not {"mul", "pow", "mean", "neg", "cat", "tanh", "_log_softmax"} & set(kinds)
+    layers = {op.origin.layer for op in tape.operations if (op.kind, op.origin.phase) == ("mm", "forward")}
+    assert layers & {"blocks.0.q", "blocks.0.k", "blocks.0.v"} == {"blocks.0.q"}  # They are merged.
     chains = [operation for operation in tape.operations if operation.kind == "fused_chain"]
     second, third = ({op.argument("generated") for op in chains if f"blocks.{n}" in op.origin.layer} for n in (1, 2))
     assert second == third and len(second) <= 8

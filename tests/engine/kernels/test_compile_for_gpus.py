@@ -11,7 +11,7 @@ from lanework.engine import kernels
 from lanework.engine.kernels import launching
 from lanework.engine.kernels.chains.definitions import MAX_ROW_LENGTH
 from lanework.engine.kernels.channelwise import batch_norm, biases, sums
-from lanework.engine.kernels.convolution import depthwise, stem
+from lanework.engine.kernels.convolution import depthwise, pointwise, stem
 from lanework.engine.kernels.optimizers import casts, updates
 from lanework.engine.kernels.pooling import operators as pooling
 from lanework.engine.kernels.transformer import cross_entropy, gelu, layer_norm
@@ -62,13 +62,20 @@ def launch_depthwise():
     depthwise.depthwise_weight_gradient(x, x, window, bf16(96, 1, 3, 3))
 
 
+def launch_pointwise():
+    x, deep, weight, vector = images(8, 64, 4, 4), images(8, 256, 4, 4), bf16(256, 64, 1, 1), torch.empty(64)
+    partial_sums = torch.empty(6, 64)
+    pointwise.pointwise_convolution(deep, weight, x, partial_sums)
+    pointwise.pointwise_input_gradient(deep, weight, [x], x, x, vector, None, vector, vector, "relu", x, partial_sums)
+
+
 def launch_transformer():
     hidden = bf16(512, 1024)
     gelu.fast_gelu_backward(hidden, hidden, "gelu", hidden, torch.empty(16, 1024))
-    logits, targets = bf16(8, 50257), torch.empty(8, dtype=torch.int64)
+    logits, targets = bf16(8, 50264), torch.empty(8, dtype=torch.int64)
     logsumexp, scalar = torch.empty(8, 2), torch.empty(())
-    cross_entropy.cross_entropy(logits, targets, -100, True, logsumexp, scalar, scalar)
-    cross_entropy.cross_entropy_backward(logits, targets, -100, logsumexp, scalar, scalar, logits)
+    cross_entropy.cross_entropy(logits, 50257, targets, -100, True, logsumexp, scalar, scalar)
+    cross_entropy.cross_entropy_backward(logits, 50257, targets, -100, logsumexp, scalar, scalar, logits)
     # Shared memory peaks with the most fp32 inputs, at the longest rows that are prefetched, or the longest of all.
     for row_length in (1024, layer_norm.MAX_ROW_LENGTH):
         x, per_row, weight = torch.empty(512, row_length), torch.empty(512), torch.empty(row_length)
@@ -131,6 +138,7 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(name, monkeypatch, tmp_
         launch_channelwise()
         launch_pooling()
         launch_depthwise()
+        launch_pointwise()
         launch_transformer()
         launch_optimizers()
         launch_chains()

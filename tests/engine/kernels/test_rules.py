@@ -313,7 +313,7 @@ def test_the_variance_is_stable_and_the_results_are_deterministic(rows):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("size", "stride", "bias"), [(7, 2, False), (3, 2, True), ((3, 5), 1, True), (4, 4, False)])
 def test_the_first_convolution_matches_pytorch_within_rounding(size, stride, bias, monkeypatch):
-    monkeypatch.setattr("lanework.engine.kernels.convolution.stem._needs_timing", lambda device: False)
+    monkeypatch.setattr("lanework.engine.kernels.convolution.stem.needs_trial", lambda device: False)
     step = TinyStep(partial(stem, size, stride, bias), "cuda", dtype=torch.float16, size=(9, 3, 63, 70), momentum=0.9)
     tape = step.rewritten(own_kernels.use_own_kernels)
     assert (
@@ -365,9 +365,9 @@ def test_cross_entropy_takes_masked_and_large_logits_and_gives_nan_for_a_target_
     logits, targets = 1e4 + torch.randn(3, 5000, device="cuda"), torch.tensor([4999, -100, 3000], device="cuda")
     logits[:, :2500] = -torch.inf
     loss, count = torch.empty(2, device="cuda")
-    own_cross_entropy(logits, targets, -100, True, logits.new_empty(3, 2), loss, count)
+    own_cross_entropy(logits, logits.shape[1], targets, -100, True, logits.new_empty(3, 2), loss, count)
     torch.testing.assert_close((loss, count.item()), (cross_entropy(logits, targets), 2.0))
-    own_cross_entropy(logits, targets + 1, -99, True, logits.new_empty(3, 2), loss, count)
+    own_cross_entropy(logits, logits.shape[1], targets + 1, -99, True, logits.new_empty(3, 2), loss, count)
     assert loss.isnan()
 
 

@@ -55,7 +55,7 @@ def test_on_an_unmeasured_gpu_a_timing_decides_each_pass_of_the_stem(
     forward_us, backward_us, other_ranks_ratio, chosen, monkeypatch
 ):
     own_us = {"stem_convolution": forward_us, "stem_weight_gradient": backward_us}
-    monkeypatch.setattr(stem_rules, "_needs_timing", lambda device: True)
+    monkeypatch.setattr(stem_rules, "needs_trial", lambda device: True)
     monkeypatch.setattr(speed_trial, "_known_times_us", {})
     monkeypatch.setattr(speed_trial, "_measure_us", lambda operations, _: own_us.get(operations[-1].kind, 100))
     monkeypatch.setattr(ranks, "max_over_ranks", lambda ratio: max(ratio, other_ranks_ratio))
@@ -87,7 +87,7 @@ def check_speed_trial(device):
             stack.enter_context(pretending_a_gpu())
             stack.enter_context(patch.object(torch.cuda, "Event", HostEvent))
             stack.enter_context(patch.multiple(speed_trial, spin=lambda _: None, _TIMINGS=1, _CALLS_PER_TIMING=1))
-        stack.enter_context(patch.object(stem_rules, "_needs_timing", lambda device: True))
+        stack.enter_context(patch.object(stem_rules, "needs_trial", lambda device: True))
         times_us = stack.enter_context(patch.object(speed_trial, "_known_times_us", {}))
         step.assert_replays(step.rewritten(use_own_kernels), steps=1, rtol=1e-2, atol=1e-3)
     assert len(times_us) == 4 and min(times_us.values()) > 0 and torch.equal(random_state, torch.get_rng_state())

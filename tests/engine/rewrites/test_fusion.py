@@ -155,7 +155,7 @@ def test_views_of_an_own_kernel_s_result_survive_in_the_graph(monkeypatch):
         kernel, source, residual, weight, bias, mean, variance, counter, momentum, eps, activation, *results
     ):
         computed = torch.native_batch_norm(source, weight, bias, mean, variance, True, momentum, eps)
-        for result, value in zip(results, (computed[0].relu(), *computed[1:]), strict=True):
+        for result, value in zip(results[:3], (computed[0].relu(), *computed[1:]), strict=True):
             result.copy_(value)
 
     def work():

@@ -14,5 +14,5 @@ def test_buckets_grow_up_to_their_limit_and_keep_the_order(count, max_items, len
 
 
 def test_a_bucket_ends_at_its_byte_limit_and_a_larger_item_gets_its_own():
-    buckets = split_into_buckets([20, 4, 6, 1, 20, 1], max_items=32, max_bytes=10, bytes_of=lambda size: size)
+    buckets = split_into_buckets([20, 4, 6, 1, 20, 1], max_items=32, max_size=10, size_of=lambda size: size)
     assert buckets == [[20], [4, 6], [1], [20], [1]]

@@ -1,0 +1,1 @@
+"""Rules that give cuBLAS larger and better aligned matrix products. They put in only ATen operations."""
