@@ -9,7 +9,7 @@ outcome is kept as digests, and an executor releases its memory before another r
 
 import math
 from collections.abc import Callable, Container, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 
@@ -18,12 +18,13 @@ import torch
 from ..device import ranks
 from ..device.cublas_flags import summing_products_in_fp32
 from ..runs.run import Check
+from ..runtime.buffers import Buffers
 from ..runtime.executor import Executor
 from ..runtime.host_copies import HOST
 from ..runtime.snapshot import Snapshot
 from ..runtime.step import Step
 from ..spec.settings import Precision
-from ..tape.tape import Key, Tape, Tensors
+from ..tape.tape import Key, Operation, Tape, Tensors
 from .digests import Digests, digests_of
 from .distances import distances_between, of_kinds, scales_of, whole_gradient_error, whole_gradient_norm
 from .local_check import LocalCheck
@@ -40,6 +41,7 @@ UPDATE_TOLERANCE = 1e-5
 # itself over several repeats, up to a share of the whole gradient's norm.
 _NOISE_FACTOR = 4.0
 _NOISE_REPEATS = 6
+_REORDERED_RUNS = 2
 _MAX_NOISE_SHARE = 0.1
 # Different kernels round differently, and a deep network magnifies that. So the whole gradient may differ by a multiple
 # of how far it moves when each weight is perturbed by about one rounding error.
@@ -90,13 +92,13 @@ class _Trial:
         return self._expected_updates
 
 
-def check_same_kernels(step: Step, executor: Executor) -> Check:
-    """Check an executor that runs the reference's own kernels, in whatever order. This changes the state."""
+def check_same_kernels(step: Step, executor: Executor, tape: Tape | None = None) -> Check:
+    """Check an executor that runs the reference's own kernels, on `tape`, in whatever order. This changes the state."""
     executor.make_room()
     errors = []
     for start in _starting_points(step):
         expected = start.outcome_of(step.run_passes, with_updates=not step.updates_come_last)
-        errors += _compare_strictly(step, step.run_passes, expected, _Trial(step, executor, start))
+        errors += _compare_strictly(step, step.run_passes, expected, _Trial(step, executor, start), tape)
     return verdict(errors, step.description)
 
 
@@ -119,7 +121,8 @@ def check_other_kernels(step: Step, executor: Executor, without_overlap: Executo
         errors, gradient_error = _compare_within_rounding(step, trial, exact, left_to_local_check)
         rounding_errors += errors
         gradient_errors.append(gradient_error)
-        overlap_errors += _compare_strictly(step, without_overlap.run, start.outcome_of(without_overlap.run), trial)
+        expected = start.outcome_of(without_overlap.run)
+        overlap_errors += _compare_strictly(step, without_overlap.run, expected, trial, tape)
         without_overlap.make_room()
     overlap_check = verdict(overlap_errors, "the same kernels run one at a time")
     check = verdict(rounding_errors, step.description)
@@ -179,9 +182,12 @@ def _starting_points(step: Step) -> Iterator[StartingPoint]:
             return
 
 
-def _compare_strictly(step: Step, reference: StepRunner, expected: Digests, trial: _Trial) -> list[TensorError]:
-    """`expected` is the reference's outcome, with or without its updates."""
-    repeats = (trial.start.outcome_of(reference, with_updates=False) for _ in range(_NOISE_REPEATS))
+def _compare_strictly(
+    step: Step, reference: StepRunner, expected: Digests, trial: _Trial, tape: Tape | None
+) -> list[TensorError]:
+    """`expected` is the reference's outcome, with or without its updates. `tape` has the reference's kernels."""
+    reruns = (trial.start.outcome_of(reference, with_updates=False) for _ in range(_NOISE_REPEATS))
+    repeats = chain(reruns, _with_attention_reordered(step, tape, trial.start) if tape else ())
     errors = _compare_passes(trial.actual, expected, repeats, TOLERANCE[step.precision], _max_noise(expected))
     if any(error.error != 0 for error in errors) or not of_kinds(expected, *_UPDATE_KINDS):
         expected = trial.expected_updates()
@@ -238,6 +244,29 @@ def _with_perturbed_results(step: Step, exact: Tape, start: StartingPoint) -> It
     for run_number in range(_NOISE_REPEATS):
         perturbation = ResultPerturbation(step, passes, run_number)
         yield start.outcome_of(partial(run_with_probes, passes, None, perturbation.apply), with_updates=False)
+
+
+def _with_attention_reordered(step: Step, tape: Tape, start: StartingPoint) -> Iterator[Digests]:
+    """Yield outcomes in which attention's query gradients are rounded differently.
+
+    Its backward pass adds those up in the order in which its blocks finish. With nothing else on the GPU that order
+    may be the same in every run, so repeats of the reference do not show what overlap does to it.
+    """
+    if step.precision == "fp32" or not any(map(_adds_in_any_order, tape.operations)):
+        return  # In fp32 the tolerance covers it.
+    tape = step.passes_of(tape)
+    for run_number in range(_REORDERED_RUNS):
+        perturbation = ResultPerturbation(step, tape, run_number)
+
+        def reorder(operation: Operation, buffers: Buffers, perturbation: ResultPerturbation = perturbation) -> None:
+            if _adds_in_any_order(operation):
+                perturbation.apply(replace(operation, results=operation.results[:1]), buffers)
+
+        yield start.outcome_of(partial(run_with_probes, tape, None, reorder), with_updates=False)
+
+
+def _adds_in_any_order(operation: Operation) -> bool:
+    return "scaled_dot_product" in operation.kind and "backward" in operation.kind and "cpu" not in operation.kind
 
 
 def _max_noise(outcome: Digests) -> float:

@@ -58,7 +58,7 @@ class CompiledSegment:
             for bug in self.fixed_bugs:
                 stack.enter_context(bug.corrected())
             if not self.changes_rounding:
-                return check_same_kernels(self.segment, executor)
+                return check_same_kernels(self.segment, executor, self.tape)
             executor.make_room()
             without_overlap = stack.enter_context(self.without_overlap().start())
             return check_other_kernels(self.segment, executor, without_overlap, self.tape)

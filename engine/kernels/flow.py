@@ -152,11 +152,15 @@ class Flow:
         self.remap(old, lambda view: replace(view, buffer=buffer), after)
 
     def remap(self, old: View, convert: Callable[[View], View], after: Position) -> None:
-        """Convert each view of this buffer that its later users have, without any check."""
+        """Convert each view of this buffer that its later users or the tape's outputs have, without any check."""
 
         def redirected(view: View) -> View:
             return convert(view) if view.buffer == old.buffer else view
 
+        if self.outlives_step(old):
+            outputs = {key: redirected(view) for key, view in self._tape.outputs.items()}
+            self._tape = replace(self._tape, outputs=outputs)
+            self._outliving_buffers = self._tape.kept.union(self._tape.persistent)
         for position in self.users(old):
             if position > after:
                 user = self[position]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..tape.tape import Tape
+from . import sorting
 from .chains import repeated_casts
 from .chains.launch import fused_chain
 from .channelwise import batch_norm, biases, concatenation, sums
@@ -17,7 +18,7 @@ from .tiling import TilingKey
 from .transformer import cross_entropy, gelu, layer_norm
 
 # For the recorded tape, before Inductor or any other rule. Siblings have the same input only once it is cast once.
-MATRIX_PRODUCTS = (repeated_casts.RULE, siblings.RULE, padding.RULE)
+LIBRARY_CALLS = (repeated_casts.RULE, siblings.RULE, padding.RULE, sorting.RULE)
 POOLING = pooling_rules.RULES  # These are bit-identical to PyTorch.
 # The backward rule comes first: once the backward pass needs no saved copy, the forward pass need not make one.
 BATCH_NORM = (batch_norm.BACKWARD_RULE, batch_norm.FORWARD_RULE)

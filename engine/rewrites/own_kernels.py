@@ -25,7 +25,7 @@ def use_own_kernels(tape: Tape) -> Tape:
 
     A PyTorch bug is corrected in all of its calls or in none, so that there is an eager step to check against.
     """
-    tape = with_faster_products(tape)
+    tape = with_faster_library_calls(tape)
     rewritten = _with_rules(registry.LAYERS, tape, correct_bugs=True)
     if registry.pytorch_bugs_in(rewritten):
         rewritten = _with_rules(registry.LAYERS, tape, correct_bugs=False)
@@ -48,9 +48,9 @@ def use_own_memsets(tape: Tape) -> Tape:
     return replace(tape, own_memsets=availability.supports_device(tape.device))
 
 
-def with_faster_products(tape: Tape) -> Tape:
-    """Return the tape with sibling linear layers merged, and with large unaligned matrix products padded."""
-    return _with_rules(registry.MATRIX_PRODUCTS, tape, correct_bugs=False)
+def with_faster_library_calls(tape: Tape) -> Tape:
+    """Return the tape with sibling linear layers merged, unaligned matrix products padded, and sort keys narrowed."""
+    return _with_rules(registry.LIBRARY_CALLS, tape, correct_bugs=False)
 
 
 def _with_rules(rules: Iterable[KernelRule], tape: Tape, *, correct_bugs: bool) -> Tape:

@@ -224,28 +224,29 @@ def _merge_backward(flow: Flow, layers: Sequence[_Linear], starts: Sequence[int]
 
 
 def _find_parameter_gradient(flow: Flow, matches: Callable[[Position, View], bool], gradient: View) -> Position | None:
-    """Find the first matching user of `gradient`, if its result is only cast to fp32."""
+    """Find the first matching user of `gradient`, if its result never changes."""
     found = next((user for user in flow.users(gradient) if matches(user, gradient)), None)
-    if not found or flow.outlives_step(flow.result(found)):
-        return None
-    _, *readers = flow.users(flow.result(found))
-    return found if len(readers) == 1 and is_upcast(flow[readers[0]]) else None
+    return found if found and flow.writers(flow.result(found)) == [found] else None
 
 
 def _absorb_gradients(flow: Flow, merged: Operation, offsets: dict[Position, int], to: Position) -> list[Operation]:
-    """Remove the operations whose results lie at these offsets in `merged`'s, and return what takes their place.
+    """Remove the operations whose results lie at these offsets in `merged`'s, and return what goes at `to` instead.
 
-    That is `merged` and their casts, or nothing if a cast's reader cannot wait until position `to`.
+    That is `merged`, and the casts to fp32 that came before `to`. It is nothing if any other reader did.
     """
-    casts = {position: flow.users(flow.result(position))[1] for position in offsets}
-    if len(offsets) < 2 or not flow.can_move([*offsets, *casts.values()], to):
+    readers = (reader for position in offsets for reader in flow.readers(flow.result(position), position))
+    early = sorted(reader for reader in readers if reader < to)
+    if len(offsets) < 2 or not all(is_upcast(flow[reader]) for reader in early):
         return []
-    operations = [merged]
+    if not flow.can_move([*offsets, *early], to):
+        return []
     for position, offset in offsets.items():
-        cast = flow[casts[position]]
-        operations.append(replace(cast, args=(_moved(cast.args[0], buffer=merged.allocates[0], offset=offset),)))
+        result = flow.result(position)
         flow.remove(position)
-        flow.remove(casts[position])
+        flow.remap(result, partial(_moved, buffer=merged.allocates[0], offset=offset), after=position)
+    operations = [merged, *(flow[cast] for cast in early)]
+    for cast in early:
+        flow.remove(cast)
     return operations
 
 

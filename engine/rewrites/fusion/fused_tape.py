@@ -18,7 +18,7 @@ from ...kernels import availability, registry
 from ...kernels.flow import Flow
 from ...kernels.rule import apply_rules
 from ...tape.tape import ExternKernel, Origin, Tape
-from ..own_kernels import with_faster_products
+from ..own_kernels import with_faster_library_calls
 from ..pass_order import MixedPassesError, require_same_passes, with_forward_first
 from . import graph_rewrites
 from .allocations import allocate_late
@@ -88,7 +88,7 @@ def _fuse_whole(tape: Tape, model: nn.Module) -> Tape:
 
 
 def _compile_and_record(tape: Tape, model: nn.Module, *, passes_apart: bool = False) -> Tape:
-    stages = Stages(with_faster_products(tape), passes_apart=passes_apart)
+    stages = Stages(with_faster_library_calls(tape), passes_apart=passes_apart)
     with compiling():
         stages.compile_and_run(partial(_compile_stage, model, tape.device))
     with intercepting_inductor(_record_launch):

@@ -6,11 +6,12 @@ import pytest
 import torch
 from torch import nn
 
+from lanework.engine.checks import agreement
 from lanework.engine.checks.agreement import check_other_kernels, check_same_kernels
 from lanework.engine.planning.placement import one_lane
 from lanework.engine.runtime.launcher import start_executor
 from lanework.engine.tape.effects import operation_graph
-from lanework.engine.tape.tape import Key
+from lanework.engine.tape.tape import ExternKernel, Key, Operation
 from tests.training import Net, compile_for, conv, head, make_trainer, two_branches
 
 
@@ -83,6 +84,38 @@ def test_one_wrong_element_of_a_large_tensor_fails(device, kind):
         result = check_same_kernels(compiled.segment, executor)
     assert not result.passed and result.worst[0].name.startswith("1.weight")
     assert kind in {deviation.kind for deviation in result.worst}
+
+
+@pytest.mark.parametrize(("error", "passes"), [(2**-8, True), (0.2, False)], ids=["rounding", "a fault"])
+def test_attention_may_round_its_query_gradient_differently_beside_other_kernels(error, passes, monkeypatch):
+    """The gradient of `shift` nearly cancels over the tokens, which magnifies that rounding."""
+
+    def forward(m, x):
+        tokens = m.embed(x.reshape(len(x), 1, -1, 2))
+        query = tokens - tokens.mean(2, keepdim=True) + m.shift(torch.ones(1))
+        query = query - 0.999 * query.mean(2, keepdim=True).float()
+        return m.out(nn.functional.scaled_dot_product_attention(query, tokens, tokens).flatten(1))
+
+    def is_attention_backward(operation):
+        return "scaled_dot_product" in operation.kind and "backward" in operation.kind
+
+    def disturb(gradient):
+        noise = torch.rand(gradient.shape, generator=torch.Generator().manual_seed(5)) * 2 - 1
+        gradient.copy_(gradient * (1 + error * noise))
+
+    torch.manual_seed(0)
+    net = Net(forward, embed=nn.Linear(2, 8), shift=nn.Linear(1, 8, bias=False), out=nn.Linear(36 * 8, 3))
+    trainer, settings = make_trainer(net, "cpu", precision="bf16")
+    compiled = compile_for(trainer, "serial", settings)
+    operations = list(compiled.tape.operations)
+    at, backward = next(item for item in enumerate(operations) if is_attention_backward(item[1]))
+    kernel = ExternKernel("another order", disturb, ("gradient",), frozenset({"gradient"}))
+    operations.insert(at + 1, Operation(kernel, backward.results[:1], {}, (), (), backward.origin))
+    tape = replace(compiled.tape, operations=tuple(operations))
+    with start_executor(tape, operation_graph(tape), one_lane(operation_graph(tape))) as executor:
+        assert not check_same_kernels(compiled.segment, executor, compiled.tape).passed  # The CPU's has a fixed order.
+        monkeypatch.setattr(agreement, "_adds_in_any_order", is_attention_backward)
+        assert check_same_kernels(compiled.segment, executor, compiled.tape).passed == passes
 
 
 def test_a_lost_fragment_fails(device, precision):

@@ -9,8 +9,11 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from lanework.engine.kernels import registry
 from lanework.engine.kernels.matmul import padding
+from lanework.engine.kernels.optimizers import fused_optimizers
 from lanework.engine.rewrites import own_kernels
+from lanework.engine.tape.tape import Key
 from tests.engine.kernels.own_steps import TinyStep, count_kinds, kernels_enabled, pretending_a_gpu
 from tests.interpreter import in_interpreter
 from tests.simulated_gpu import assert_fuses, with_simulated_gpu
@@ -63,7 +66,7 @@ def products_of(tape, phase):
 def restructured(build, **options):
     step = TinyStep(build, dtype=torch.float16, size=SIZE, **options)
     with kernels_enabled(), at_any_size():
-        return step, step.rewritten(own_kernels.with_faster_products)
+        return step, step.rewritten(own_kernels.with_faster_library_calls)
 
 
 # The counts include `entry`, which has one product in each pass.
@@ -91,6 +94,19 @@ def test_siblings_are_merged_as_far_as_the_result_stays_the_same(options, forwar
     assert (products_of(tape, "forward"), products_of(tape, "backward")) == (forward, backward)
 
 
+@pytest.mark.parametrize("drops_gradients", [False, True])
+def test_weight_gradients_are_merged_when_the_update_reads_them_in_16_bits(drops_gradients):
+    """`accelerate` captures the update as Lanework's kernel, before any other rewrite."""
+    step = TinyStep(with_siblings, dtype=torch.float16, size=SIZE, momentum=0.9)
+    with pretending_a_gpu(inexact_updates=True), patch.object(registry, "UPDATES", [fused_optimizers.RULE]):
+        tape = step.rewritten(
+            own_kernels.use_own_updates, own_kernels.with_faster_library_calls, drops_gradients=drops_gradients
+        )
+    assert products_of(tape, "backward") == 3
+    gradients = [tape.outputs[Key("gradient", f"{name}.weight")] for name in "qkv"]
+    assert [view.offset for view in gradients] == ([0, 256, 512] if drops_gradients else [0, 0, 0])
+
+
 def language_model(width=16, classes=21, bias=True, after=lambda logits: logits):
     def forward(m, images):
         logits = after(m.head(m.entry(tokens_of(images)).tanh())).float().flatten(0, 1)
@@ -115,7 +131,7 @@ def test_every_padded_product_is_aligned_and_gives_the_same_result(options):
 def test_a_small_product_is_not_padded():
     step = TinyStep(language_model, dtype=torch.float16, size=SIZE)
     with kernels_enabled():
-        assert "constant_pad_nd" not in count_kinds(step.rewritten(own_kernels.with_faster_products))
+        assert "constant_pad_nd" not in count_kinds(step.rewritten(own_kernels.with_faster_library_calls))
 
 
 def assert_no_copies_are_left(device):

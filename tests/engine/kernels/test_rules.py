@@ -1,5 +1,6 @@
 """Which patterns the kernel rules match, and whether their kernels agree with PyTorch's."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -190,6 +191,28 @@ def test_other_schedules_rewrite_and_place_own_kernels_without_a_race(schedule):
     check_races(graph, recipe.place(graph, switches=recipe.switches))
     assert count_kinds(tape)["batch_norm"] == 8 * recipe.fragments and any(map(normalises_over_batch, tape.operations))
     assert ("adam_update" in count_kinds(tape)) == (schedule != "batch-parallel")
+
+
+@pytest.mark.parametrize(
+    ("experts", "shift", "dtype"), [(256, 0, torch.uint8), (257, 0, torch.int16), (256, 300, torch.int64)]
+)
+def test_a_router_s_choices_are_sorted_in_a_dtype_that_holds_them(experts, shift, dtype, device):
+    def forward(m, x):
+        scores, chosen = (m.router(x.flatten(2).mT) + m.preference).topk(2)
+        chosen = chosen.clone().add_(shift) if shift else chosen
+        in_order, tokens = chosen.flatten().sort()
+        return scores.flatten()[tokens] * in_order / experts
+
+    def build():
+        net = Net(forward, router=nn.Linear(4, experts))
+        net.register_buffer("preference", torch.linspace(0, 9, experts))  # The last experts get tokens.
+        return net
+
+    step = TinyStep(build, device)
+    with pretending_a_gpu() if device == "cpu" else nullcontext():
+        tape = step.rewritten(own_kernels.with_faster_library_calls)
+    assert [operation.args[0].dtype for operation in tape.operations if operation.kind == "sort"] == [dtype]
+    step.assert_replays(tape, steps=1)
 
 
 def test_an_unsupported_device_keeps_its_tape():
