@@ -47,7 +47,7 @@ _FINER_KINDS = {
     "communication": KernelKind.COMMUNICATION,
 }
 _ATTENTION = re.compile(r"sdpa|flash|fmha|attention|compute_dot_do_o|convert_dq")
-_RECURRENT = re.compile(r"(?<![a-z])(rnn|lstm|gru)|elementwise_[fb]p\d")
+_RECURRENT = re.compile(r"(?<![a-z])(rnn|lstm|gru)|rnncell|elementwise_[fb]p\d")
 _SOFTMAX = re.compile(r"softmax|nll_?loss|nllcriterion|cross_entropy|losses")
 _PYTORCH = re.compile(r"at::native|at::cuda|at_cuda_detail|cub::|softmax_warp")
 

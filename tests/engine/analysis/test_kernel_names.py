@@ -105,6 +105,7 @@ def test_similar_names_that_are_not_communication(name):
         ("cudnn_generated_fort_native_sdpa_sm90_flash_bprop_wgmma_f16_knob_26", "ATTENTION"),
         ("void cudnn::fusion::convert_dq_to_16bits<true>(void const*, void*)", "ATTENTION"),
         ("void LSTM_elementWise_bp1<float, float, float>(int, cudnnRNNClipMode_t)", "RECURRENT"),
+        ("void elemWiseRNNcell<__half, __half, float, (cudnnRNNMode_t)2>(int, int)", "RECURRENT"),
         ("void at::native::(anonymous namespace)::GammaBetaBackwardCUDAKernelTemplate<float>(long)", "NORMALISATION"),
         ("triton_red_fused__native_batch_norm_legit_functional_copy__3", "NORMALISATION"),
         ("batch_norm_backward", "NORMALISATION"),

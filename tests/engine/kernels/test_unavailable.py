@@ -13,6 +13,7 @@ from lanework.engine.device import ranks
 from lanework.engine.errors import UnavailableError
 from lanework.engine.kernels import availability, rule, speed_trial
 from lanework.engine.kernels.chains import grouping
+from lanework.engine.kernels.convolution import pointwise
 from lanework.engine.kernels.convolution import stem as stem_rules
 from lanework.engine.rewrites.own_kernels import use_own_kernels
 from tests.engine.kernels.chain_steps import on
@@ -24,6 +25,7 @@ from tests.engine.kernels.own_steps import (
     residual,
     stem,
     transformer,
+    unit,
 )
 
 pytest.importorskip("triton")
@@ -67,7 +69,7 @@ def test_on_an_unmeasured_gpu_a_timing_decides_each_pass_of_the_stem(
     assert kinds["pad_images"] == any(kind.startswith("stem") for kind in chosen)
 
 
-def check_speed_trial(device):
+def check_speed_trial(device, network):
     """On a CPU, the host's clock stands in for CUDA's events."""
 
     class HostEvent:
@@ -80,7 +82,10 @@ def check_speed_trial(device):
         def elapsed_time(self, end):
             return end.time_ms - self.time_ms
 
-    step = TinyStep(lambda: stem(3, 2, True), device, dtype=torch.half, size=(1, 3, 5, 5))
+    if network == "stem":
+        step = TinyStep(lambda: stem(3, 2, True), device, dtype=torch.half, size=(1, 3, 5, 5))
+    else:  # The two forward passes have the same shapes, so they are timed once.
+        step = TinyStep(lambda: unit(8) + unit(8), device, dtype=torch.half, size=(2, 8, 3, 3))
     random_state = torch.get_rng_state()
     with ExitStack() as stack:
         if device == "cpu":
@@ -88,13 +93,16 @@ def check_speed_trial(device):
             stack.enter_context(patch.object(torch.cuda, "Event", HostEvent))
             stack.enter_context(patch.multiple(speed_trial, spin=lambda _: None, _TIMINGS=1, _CALLS_PER_TIMING=1))
         stack.enter_context(patch.object(stem_rules, "needs_trial", lambda device: True))
+        at_any_size = {"_MIN_ELEMENTS": 0, "_MIN_BACKWARD_CHANNELS": 0}
+        stack.enter_context(patch.multiple(pointwise, needs_trial=lambda device: True, **at_any_size))
         times_us = stack.enter_context(patch.object(speed_trial, "_known_times_us", {}))
         step.assert_replays(step.rewritten(use_own_kernels), steps=1, rtol=1e-2, atol=1e-3)
     assert len(times_us) == 4 and min(times_us.values()) > 0 and torch.equal(random_state, torch.get_rng_state())
 
 
-def test_the_timing_runs_both_sides_and_leaves_a_correct_step(device):
-    on(device, check_speed_trial)
+@pytest.mark.parametrize("network", ["stem", "pointwise"])
+def test_the_timing_runs_both_sides_and_leaves_a_correct_step(device, network):
+    on(device, check_speed_trial, network)
 
 
 @pytest.mark.parametrize("build", [residual, branching, transformer])

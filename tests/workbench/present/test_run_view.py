@@ -48,7 +48,7 @@ def profiled(step_ms, data_ms, python_ms, lines=()):
     ("name", "sources", "cause"),
     [
         ("mini-inception-b32-f2", ["removing launch overhead", "overlap"], "32% of the GPU's SMs busy"),
-        ("hf-gpt2-small-b4", ["fusion", "overlap"], "2.35×, comes from fusion"),
+        ("hf-gpt2-small-b4", ["fusion", "overlap"], "2.42×, comes from fusion"),
         ("squeezenet1-1-b64-f8", ["splitting the batch", "overlap"], "wins back only 2.43×"),
         ("techniques/batch-parallel-cifar-quick-cpu", ["splitting the batch", "overlap"], "each of 16 processes"),
     ],
