@@ -87,6 +87,16 @@ def test_branches_write_into_a_concatenation_without_waiting_for_each_other():
     assert not graph.has_edge(norms["left.1"], norms["right.1"])
 
 
+def test_a_convolution_reads_a_dense_copy_of_its_slice_of_a_concatenation_s_gradient():
+    def forward(m, x):
+        return m.last(torch.cat([m.up(x), m.skip(x)], 1))
+
+    layers = {"up": nn.ConvTranspose2d(4, 6, 1), "skip": nn.Conv2d(4, 2, 1), "last": nn.Conv2d(8, 8, 1)}
+    tape = rewritten(lambda: Net(forward, **layers))
+    gradients = {op.origin.layer: op.args[0] for op in tape.operations if op.kind == "convolution_backward"}
+    assert (gradients["up"].strides, gradients["skip"].strides) == ((90, 1, 18, 6), (30, 1, 6, 2))
+
+
 def test_transformer_kernels_absorb_casts_adds_and_bias_sums():
     tape = rewritten(transformer, dtype=torch.float16)
     assert calls(tape, "layer_norm_backward", "gradients", "residual", "result", "result_16_bit") == {
