@@ -238,12 +238,18 @@ def _compare_within_rounding(
     return errors + _compare_updates(actual, trial.expected_updates()), whole
 
 
-def _with_perturbed_results(step: Step, exact: Tape, start: StartingPoint) -> Iterator[Digests]:
+def _with_perturbed_results(
+    step: Step,
+    tape: Tape,
+    start: StartingPoint,
+    runs: int = _NOISE_REPEATS,
+    perturb: Callable[[ResultPerturbation, Operation, Buffers], None] = ResultPerturbation.apply,
+) -> Iterator[Digests]:
     """Yield outcomes with the rounding that perturbed weights do not show, as after a last layer that is zero."""
-    passes = step.passes_of(exact)
-    for run_number in range(_NOISE_REPEATS):
-        perturbation = ResultPerturbation(step, passes, run_number)
-        yield start.outcome_of(partial(run_with_probes, passes, None, perturbation.apply), with_updates=False)
+    passes = step.passes_of(tape)
+    for run_number in range(runs):
+        after_operation = partial(perturb, ResultPerturbation(step, passes, run_number))
+        yield start.outcome_of(partial(run_with_probes, passes, None, after_operation), with_updates=False)
 
 
 def _with_attention_reordered(step: Step, tape: Tape, start: StartingPoint) -> Iterator[Digests]:
@@ -254,15 +260,12 @@ def _with_attention_reordered(step: Step, tape: Tape, start: StartingPoint) -> I
     """
     if step.precision == "fp32" or not any(map(_adds_in_any_order, tape.operations)):
         return  # In fp32 the tolerance covers it.
-    tape = step.passes_of(tape)
-    for run_number in range(_REORDERED_RUNS):
-        perturbation = ResultPerturbation(step, tape, run_number)
+    yield from _with_perturbed_results(step, tape, start, _REORDERED_RUNS, _perturb_query_gradient)
 
-        def reorder(operation: Operation, buffers: Buffers, perturbation: ResultPerturbation = perturbation) -> None:
-            if _adds_in_any_order(operation):
-                perturbation.apply(replace(operation, results=operation.results[:1]), buffers)
 
-        yield start.outcome_of(partial(run_with_probes, tape, None, reorder), with_updates=False)
+def _perturb_query_gradient(perturbation: ResultPerturbation, operation: Operation, buffers: Buffers) -> None:
+    if _adds_in_any_order(operation):
+        perturbation.apply(replace(operation, results=operation.results[:1]), buffers)
 
 
 def _adds_in_any_order(operation: Operation) -> bool:

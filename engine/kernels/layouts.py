@@ -13,6 +13,7 @@ from ..tape.tape import Operation, View
 
 DTYPES_16_BIT = (torch.bfloat16, torch.float16)
 DTYPES = (torch.float32, *DTYPES_16_BIT)
+ALIGNMENT = 8  # 16 bytes of 16-bit elements. Fast kernels need rows whose length is a multiple of it.
 MAX_ELEMENTS = 2**30  # Offsets are 32-bit, and the last tile may reach past the end.
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..device.torch_private import Operator
 from ..tape.tape import ExternKernel, Operation, Origin, View
 from .flow import Flow, Position
 from .loading import load_kernels
@@ -110,3 +111,8 @@ def call(operator: OwnKernel, origin: Origin, creates: Sequence[View | None], **
     results = tuple(filter(None, creates))
     args = tuple(arguments.get(name) for name in operator.parameters)
     return Operation(operator, args, {}, results, tuple(view.buffer for view in results), origin, creates=results)
+
+
+def aten_call(operator: Operator, args: Sequence[Any], result: View, origin: Origin, **kwargs: Any) -> Operation:
+    """Return a call of an ATen operator that allocates its one result."""
+    return Operation(operator, tuple(args), kwargs, (result,), (result.buffer,), origin)

@@ -8,8 +8,7 @@ from dataclasses import replace
 import torch
 
 from .flow import Flow, Position
-from .matmul.operations import aten_call
-from .rule import KernelRule
+from .rule import KernelRule, aten_call
 
 _aten = torch.ops.aten
 _NARROW_DTYPES = (torch.uint8, torch.int16)

@@ -8,11 +8,9 @@ from dataclasses import replace
 
 import torch
 
+from ..kernels.convolution.gradients import BIAS, INPUT, WEIGHT, with_only_gradients
 from ..tape.tape import Operation, Tape
 from .rewrite import rewrite
-
-# The order of convolution_backward's results, and of its `output_mask`.
-_INPUT, _WEIGHT, _BIAS = range(3)
 
 
 @rewrite(changes_rounding=False)
@@ -31,18 +29,15 @@ def _split_backward(whole: Operation, device: torch.device) -> Iterator[Operatio
     *arguments, output_mask = whole.args
 
     def computing_only(role: str, *outputs: int) -> Iterator[Operation]:
-        mask = [bool(needed) and index in outputs for index, needed in enumerate(output_mask)]
-        if any(mask):
-            results = tuple(view if needed else None for view, needed in zip(whole.results, mask, strict=True))
-            allocates = tuple(view.buffer for view in results if view)
-            yield replace(whole, args=(*arguments, mask), results=results, allocates=allocates, role=role)
+        if any(output_mask[index] for index in outputs):
+            yield replace(with_only_gradients(whole, *outputs), role=role)
 
-    yield from computing_only("input gradient", _INPUT)
+    yield from computing_only("input gradient", INPUT)
     if device.type != "cuda":  # oneDNN computes the bias gradient in the same pass as the weight gradient.
-        yield from computing_only("weight gradient", _WEIGHT, _BIAS)
+        yield from computing_only("weight gradient", WEIGHT, BIAS)
         return
-    yield from computing_only("weight gradient", _WEIGHT)
-    if output_mask[_BIAS] and (bias := whole.results[_BIAS]):
+    yield from computing_only("weight gradient", WEIGHT)
+    if output_mask[BIAS] and (bias := whole.results[BIAS]):
         gradient = arguments[0]
         dims = [0, *range(2, len(gradient.sizes))]
         operator = torch.ops.aten.sum.dim_IntList  # What convolution_backward itself calls on CUDA.

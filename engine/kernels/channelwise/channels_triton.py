@@ -16,6 +16,7 @@ import triton.language as tl
 from .activations_triton import activated, through_activation
 from .tiles_triton import (
     let_next_start,
+    load_norm_vectors,
     load_sum,
     load_tile,
     normalised,
@@ -238,10 +239,7 @@ def batch_norm_backward(
     part = tl.program_id(1)
     n_programs = tl.num_programs(1)
     n_tiles = tl.cdiv(n_rows, BLOCK_ROWS)
-    mean = tl.load(Mean_ptr + cols, col_mask, 0.0)
-    rstd = tl.load(Rstd_ptr + cols, col_mask, 0.0)
-    weight = tl.load(W_ptr + cols, col_mask, 0.0)
-    bias = weight if B_ptr is None else tl.load(B_ptr + cols, col_mask, 0.0)  # A placeholder without B.
+    mean, rstd, weight, bias = load_norm_vectors(Mean_ptr, Rstd_ptr, W_ptr, B_ptr, cols, col_mask)
 
     if REDUCE:
         sums = tl.zeros((BLOCK_ROWS, BLOCK_COLS), tl.float32)

@@ -78,6 +78,18 @@ def store_partial(
 
 
 @triton.jit
+def load_norm_vectors(
+    Mean_ptr: tl.tensor, Rstd_ptr: tl.tensor, W_ptr: tl.tensor, B_ptr: tl.tensor, cols: tl.tensor, col_mask: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """Return a BatchNorm's mean, rstd, weight and bias at these columns, for its backward pass."""
+    mean = tl.load(Mean_ptr + cols, col_mask, 0.0)
+    rstd = tl.load(Rstd_ptr + cols, col_mask, 0.0)
+    weight = tl.load(W_ptr + cols, col_mask, 0.0)
+    bias = weight if B_ptr is None else tl.load(B_ptr + cols, col_mask, 0.0)  # A placeholder without B.
+    return mean, rstd, weight, bias
+
+
+@triton.jit
 def normalised(centred: tl.tensor, weight: tl.tensor, rstd: tl.tensor, bias: tl.tensor) -> tl.tensor:
     """Return centred * weight * rstd + bias. Both passes use this, so they agree on the sign that a ReLU sees."""
     return tl.fma(centred * weight[None, :], rstd[None, :], bias[None, :])

@@ -11,6 +11,7 @@ from torch import Tensor
 from ...tape.tape import Operation, Origin, View
 from ..flow import Flow, Position
 from ..layouts import is_channels_last_16_bit
+from ..matmul.operations import product_call, transposed
 from ..rule import KernelRule, call, kernel
 
 _aten = torch.ops.aten
@@ -53,13 +54,8 @@ def _as_matrix(view: View, columns: int) -> View:
     return replace(view, sizes=(view.count // columns, columns), strides=(columns, 1))
 
 
-def _transposed(matrix: View) -> View:
-    return replace(matrix, sizes=matrix.sizes[::-1], strides=matrix.strides[::-1])
-
-
 def _matmul(left: View, right: View, result: View, origin: Origin) -> Operation:
-    results = (_as_matrix(result, right.sizes[1]),)
-    return Operation(_aten.mm.default, (left, right), {}, results, (result.buffer,), origin)
+    return product_call(None, left, right, _as_matrix(result, right.sizes[1]), origin)
 
 
 def _replace_forward(flow: Flow, position: Position) -> None:
@@ -69,7 +65,7 @@ def _replace_forward(flow: Flow, position: Position) -> None:
     result, weight = flow.result(position), convolution.argument("weight")
     if _is_patch_embedding(convolution, result, weight):
         patches, copying = _get_patches(flow, position, result)
-        filters = _transposed(_as_matrix(weight, patches.sizes[1]))
+        filters = transposed(_as_matrix(weight, patches.sizes[1]))
         flow.merge([position], position, *copying, _matmul(patches, filters, result, convolution.origin))
 
 
@@ -81,7 +77,7 @@ def _replace_weight_gradient(flow: Flow, position: Position) -> None:
     needs_weight_only = list(backward.argument("output_mask")) == [False, True, False]
     if needs_weight_only and result and _is_patch_embedding(backward, gradient, result):
         patches, copying = _get_patches(flow, position, gradient)
-        by_filter = _transposed(_as_matrix(gradient, gradient.sizes[1]))
+        by_filter = transposed(_as_matrix(gradient, gradient.sizes[1]))
         flow.merge([position], position, *copying, _matmul(by_filter, patches, result, backward.origin))
 
 

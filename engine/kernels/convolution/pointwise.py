@@ -19,13 +19,13 @@ from ..channelwise.activations import Activation
 from ..channelwise.batch_norm import MOMENTS_PER_PART, SUMS_PER_PART, batch_norm, batch_norm_backward
 from ..channelwise.grid import ChannelGrid
 from ..flow import Flow, Position
-from ..layouts import is_channels_last_16_bit
+from ..layouts import ALIGNMENT, is_channels_last_16_bit
 from ..rule import KernelRule, OwnKernel, call, kernel
 from ..speed_trial import is_faster, needs_trial
 from ..tiling import TilingKey
+from .gradients import BIAS, INPUT, WEIGHT, with_only_gradients
 
 _aten = torch.ops.aten
-_CHANNEL_MULTIPLE = 8
 # Where the kernels beat cuDNN and a separate pass on an H100.
 _MAX_DEPTH = 256
 _MIN_ELEMENTS = 2**20
@@ -104,7 +104,7 @@ def _is_supported(convolution: Operation, left: View, result: View) -> bool:
     if set(weight.sizes[2:]) != {1} or weight.strides[:2] != (weight.sizes[1], 1):
         return False
     return (
-        all(is_channels_last_16_bit(view) and view.sizes[1] % _CHANNEL_MULTIPLE == 0 for view in (left, result))
+        all(is_channels_last_16_bit(view) and view.sizes[1] % ALIGNMENT == 0 for view in (left, result))
         and left.sizes[1] <= _MAX_DEPTH
         and result.count >= _MIN_ELEMENTS
     )
@@ -170,7 +170,7 @@ def _replace_input_gradient(flow: Flow, position: Position) -> None:
 
     result = stored or term
     partial_sums = flow.new_matrix(*partial_sums_shape("pointwise backward", term.sizes, flow.device))
-    input_gradient = _with_gradients(backward, of_input=True)
+    input_gradient = with_only_gradients(backward, INPUT)
     product = call(
         replace(pointwise_input_gradient, flops=flops(input_gradient)),
         backward.origin,
@@ -193,18 +193,9 @@ def _replace_input_gradient(flow: Flow, position: Position) -> None:
         **named | absorbed | {"gradients": [result], "partial_sums": partial_sums},
     )
     if not needs_trial(flow.device) or is_faster([product, shorter_norm], [input_gradient, norm], flow.device):
-        rest = _with_gradients(backward, of_input=False)
+        rest = with_only_gradients(backward, WEIGHT, BIAS)
         flow.put(position, *([rest] if rest.allocates else []))
         flow.put(at, product, shorter_norm)
-
-
-def _with_gradients(backward: Operation, *, of_input: bool) -> Operation:
-    """Return a convolution's backward with only the input's gradient, or with only the others."""
-    *args, output_mask = backward.args
-    mask = [needed and (index == 0) == of_input for index, needed in enumerate(output_mask)]
-    results = tuple(view if needed else None for view, needed in zip(backward.results, mask, strict=True))
-    allocates = tuple(view.buffer for view in results if view)
-    return replace(backward, args=(*args, mask), results=results, allocates=allocates)
 
 
 RULES = (

@@ -11,6 +11,7 @@ import triton.language as tl
 from ..channelwise.activations_triton import through_activation
 from ..channelwise.tiles_triton import (
     let_next_start,
+    load_norm_vectors,
     load_sum,
     load_tile,
     normalised,
@@ -117,10 +118,7 @@ def pointwise_dgrad(
     cols, col_mask = program_channels(n_cols, BLOCK_COLS, VECTOR)
     n_programs = tl.num_programs(1)
     n_tiles = tl.cdiv(n_rows, BLOCK_ROWS)
-    mean = tl.load(Mean_ptr + cols, col_mask, 0.0)
-    rstd = tl.load(Rstd_ptr + cols, col_mask, 0.0)
-    weight = tl.load(W_ptr + cols, col_mask, 0.0)
-    bias = weight if B_ptr is None else tl.load(B_ptr + cols, col_mask, 0.0)  # A placeholder without B.
+    mean, rstd, weight, bias = load_norm_vectors(Mean_ptr, Rstd_ptr, W_ptr, B_ptr, cols, col_mask)
     sums = tl.zeros((BLOCK_COLS,), tl.float32)
     products = tl.zeros((BLOCK_COLS,), tl.float32)
     for index in range(tl.program_id(1), n_tiles, n_programs):

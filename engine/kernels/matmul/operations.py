@@ -1,24 +1,16 @@
-"""Build ATen operations on row-major tensors."""
+"""Match and build plain matrix products."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
-from ...device.torch_private import Operator
 from ...tape.tape import Operation, Origin, View
 from ..flow import Flow, Position
 from ..layouts import DTYPES_16_BIT
-
-ALIGNMENT = 8  # 16 bytes of 16-bit elements. cuBLAS's fast kernels need rows whose length is a multiple of it.
+from ..rule import aten_call
 
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
-
-
-def aten_call(operator: Operator, args: Sequence[Any], result: View, origin: Origin, **kwargs: Any) -> Operation:
-    """Return an operation that allocates its one result."""
-    return Operation(operator, tuple(args), kwargs, (result,), (result.buffer,), origin)
 
 
 def product_call(bias: View | None, left: View, right: View, result: View, origin: Origin) -> Operation:

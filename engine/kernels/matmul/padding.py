@@ -18,8 +18,9 @@ import torch
 from ...tape.tape import Operation, View
 from ...tape.work import flops
 from ..flow import Flow, Position
-from ..rule import KernelRule
-from .operations import ALIGNMENT, aten_call, is_row_major, new_row_major, product_call, product_operands, transposed
+from ..layouts import ALIGNMENT
+from ..rule import KernelRule, aten_call
+from .operations import is_row_major, new_row_major, product_call, product_operands, transposed
 
 _aten = torch.ops.aten
 _MIN_FLOPS = 2 * 10**9  # A smaller product gains less than the copies' launches cost.

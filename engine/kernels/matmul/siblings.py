@@ -18,10 +18,10 @@ import torch
 from ...tape.tape import Operation, View
 from ...tape.work import flops
 from ..flow import Flow, Position
-from ..layouts import is_upcast
+from ..layouts import ALIGNMENT, is_upcast
 from ..optimizers.casts import is_weight_cast
-from ..rule import KernelRule
-from .operations import ALIGNMENT, aten_call, is_row_major, new_row_major, product_call, product_operands, transposed
+from ..rule import KernelRule, aten_call
+from .operations import is_row_major, new_row_major, product_call, product_operands, transposed
 from .summed_terms import are_summed, drop_term
 
 _aten = torch.ops.aten

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 
 from ..flow import Flow, Position
+from ..rule import aten_call
 from ..transformer.matrices import are_matrices
-from .operations import aten_call
 
 _aten = torch.ops.aten
 

@@ -8,8 +8,7 @@ import torch
 from torch import fx
 
 from ...device.torch_private import Operator, declared_writes, operator_name, parameter_names
-from ...kernels.layouts import DTYPES_16_BIT
-from ...kernels.matmul.operations import ALIGNMENT
+from ...kernels.layouts import ALIGNMENT, DTYPES_16_BIT
 from ...tape.tape import Origin, leaves
 from .graph_as_tape import GraphAsTape
 
