@@ -9,7 +9,7 @@ outcome is kept as digests, and an executor releases its memory before another r
 
 import math
 from collections.abc import Callable, Container, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 
@@ -29,7 +29,7 @@ from .digests import Digests, digests_of
 from .distances import distances_between, of_kinds, scales_of, whole_gradient_error, whole_gradient_norm
 from .local_check import LocalCheck
 from .outcome import StartingPoint, StepRunner
-from .perturbation import ROUNDING_ERROR, ResultPerturbation
+from .perturbation import ROUNDING_ERROR, ResultPerturbation, adds_in_any_order
 from .probes import run_with_probes
 from .verdict import TensorError, verdict
 from .zero_gradients import zero_gradients
@@ -258,18 +258,9 @@ def _with_attention_reordered(step: Step, tape: Tape, start: StartingPoint) -> I
     Its backward pass adds those up in the order in which its blocks finish. With nothing else on the GPU that order
     may be the same in every run, so repeats of the reference do not show what overlap does to it.
     """
-    if step.precision == "fp32" or not any(map(_adds_in_any_order, tape.operations)):
+    if step.precision == "fp32" or not any(map(adds_in_any_order, tape.operations)):
         return  # In fp32 the tolerance covers it.
-    yield from _with_perturbed_results(step, tape, start, _REORDERED_RUNS, _perturb_query_gradient)
-
-
-def _perturb_query_gradient(perturbation: ResultPerturbation, operation: Operation, buffers: Buffers) -> None:
-    if _adds_in_any_order(operation):
-        perturbation.apply(replace(operation, results=operation.results[:1]), buffers)
-
-
-def _adds_in_any_order(operation: Operation) -> bool:
-    return "scaled_dot_product" in operation.kind and "backward" in operation.kind and "cpu" not in operation.kind
+    yield from _with_perturbed_results(step, tape, start, _REORDERED_RUNS, ResultPerturbation.apply_to_query_gradient)
 
 
 def _max_noise(outcome: Digests) -> float:

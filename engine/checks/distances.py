@@ -1,6 +1,7 @@
 """Norms of the tensors that a step leaves behind, and distances between two sets of them."""
 
 import math
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
@@ -40,9 +41,14 @@ def distances_between(actual: Digests, expected: Digests) -> dict[Key, float]:
 
 def exact_distance(tensor: Tensor, other: Tensor) -> float:
     """Return the norm of the difference of two floating-point tensors of one shape."""
-    pairs = zip(chunks_of(tensor), chunks_of(other), strict=True)
-    norms = [torch.linalg.vector_norm(difference(one.float(), two), dtype=torch.float64) for one, two in pairs]
-    return math.hypot(*torch.stack(norms).tolist())
+
+    def distance_by(subtract: Callable[[Tensor, Tensor], Tensor]) -> float:
+        pairs = zip(chunks_of(tensor), chunks_of(other), strict=True)
+        norms = [torch.linalg.vector_norm(subtract(one.float(), two), dtype=torch.float64) for one, two in pairs]
+        return math.hypot(*torch.stack(norms).tolist())
+
+    distance = distance_by(torch.sub)
+    return distance if math.isfinite(distance) else distance_by(difference)
 
 
 def difference(tensor: Tensor, other: Tensor) -> Tensor:

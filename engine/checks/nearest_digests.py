@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..tape.tape import Key
 from .digests import Digest, Digests
 
 _MIN_NORM = 1e-30
-_SLACK = 1e-12  # Far more than the rounding error of a squared relative distance in float64.
+_SLACK = 1e-4  # Far more than the rounding error of a squared relative distance in float32.
 
 
 class NearestDigests:
@@ -30,17 +31,22 @@ class _Group:
 
     def __init__(self, digests: Digests) -> None:
         self._items = list(digests.items())
-        self._sketches = np.stack([digest.sketch for digest in digests.values()])
+        self._norms = np.array([digest.norm or _MIN_NORM for digest in digests.values()])
+        self._sketches = np.stack([_normalised_sketch(digest) for digest in digests.values()])
         self._squared_sketches = np.einsum("ij,ij->i", self._sketches, self._sketches)
-        self._squared_norms = np.square([digest.norm or _MIN_NORM for digest in digests.values()])
 
     def find(self, digest: Digest) -> list[Key]:
         # Expanding |a - b|² takes one product for all, but it cancels. So it only makes a shortlist.
         with np.errstate(all="ignore"):
-            sizes = (self._squared_sketches + np.square(digest.sketch).sum()) / self._squared_norms
-            rough = sizes - 2 * np.einsum("ij,j->i", self._sketches, digest.sketch) / self._squared_norms
+            sketch, ratios = _normalised_sketch(digest), (digest.norm or _MIN_NORM) / self._norms
+            sizes = self._squared_sketches + np.square(sketch).sum() * np.square(ratios)
+            rough = sizes - 2 * np.einsum("ij,j->i", self._sketches, sketch) * ratios
             is_too_far = rough - _SLACK * sizes > np.min(rough + _SLACK * sizes)
         shortlist = (self._items[index] for index in np.flatnonzero(~is_too_far))
         errors = {key: digest.distance_to(other) / (other.norm or _MIN_NORM) for key, other in shortlist}
         least = min(errors.values())
         return [key for key, error in errors.items() if error == least]
+
+
+def _normalised_sketch(digest: Digest) -> NDArray[np.float32]:
+    return (digest.sketch / (digest.norm or _MIN_NORM)).astype(np.float32)

@@ -23,6 +23,7 @@ ROUNDING_ERROR = {
 }
 # Small fp16 gradients are subnormal. Their spacing is constant, and is one rounding error of a value of this size.
 _FP16_SUBNORMAL_SCALE = 2**-13
+_MAX_KEY_CANCELLATION = 16
 _CONVOLUTION = torch.ops.aten.convolution.default
 
 
@@ -45,6 +46,13 @@ class ResultPerturbation:
         self._generator = torch.Generator(step.device).manual_seed(run_number // 2)
         self._sign = (-1) ** run_number
         self._exact_buffers = _exact_buffers(tape)
+        results = (view for operation in tape.operations for view in operation.results if view)
+        self._largest_elements = max((view.count for view in results), default=0)
+
+    def apply_to_query_gradient(self, operation: Operation, buffers: Buffers) -> None:
+        """If the operation is the backward of attention on a GPU, move its query gradient by one rounding error."""
+        if adds_in_any_order(operation) and (view := operation.results[0]) and can_overwrite(view):
+            self._perturb(buffers.tensor(view), buffers.tensor(view))
 
     def apply(self, operation: Operation, buffers: Buffers) -> None:
         """Perturb the results of an operation that has just run."""
@@ -54,6 +62,8 @@ class ResultPerturbation:
             result = buffers.tensor(view)
             if operation.operator is _CONVOLUTION and view.dtype == torch.float32:
                 self._perturb(result, self._with_perturbed_weight(operation, buffers))
+            elif _is_attention_backward(operation) and view == operation.results[0] and view.dtype in DTYPES_16_BIT:
+                self._perturb(result, result, result * _key_cancellation(buffers.tensor(operation.argument("key"))))
             else:
                 self._perturb(result, _unrounded(operation, buffers, result), _size_of_sum(operation, view, buffers))
 
@@ -62,14 +72,16 @@ class ResultPerturbation:
         error = self._sign * rounding_error(result.dtype, self._step)
         largest = torch.finfo(result.dtype).max
         tensors = result, unrounded, unrounded if magnitude is None else magnitude
-        for chunk, exact, scale in zip(*map(chunks_of, tensors), strict=True):
+        for chunk, exact, scale in zip(*(chunks_of(tensor, self._largest_elements) for tensor in tensors), strict=True):
             if result.dtype == torch.float16:
                 scale = scale.float().abs().clamp_min_(_FP16_SUBNORMAL_SCALE) * scale.sign()
-            noise = torch.rand(chunk.shape, device=result.device, generator=self._generator)
-            perturbed = exact + scale * (error * (2 * noise - 1))
+            noise = torch.empty(chunk.shape, device=result.device).uniform_(-1, 1, generator=self._generator)
+            perturbed = torch.addcmul(exact, scale, noise, value=error).clamp_(-largest, largest)
+            del noise
+            size = exact.abs()
             # Rounding never takes a value past ±1, and binary_cross_entropy asserts that its inputs are not.
-            perturbed = torch.where(exact.abs() <= 1, perturbed.clamp(-1, 1), perturbed.clamp(-largest, largest))
-            chunk.copy_(torch.where(exact.isfinite(), perturbed, exact))  # A mask's -inf must not become NaN.
+            perturbed = torch.where(size <= 1, perturbed.clamp(-1, 1), perturbed)
+            chunk.copy_(torch.where(size < math.inf, perturbed, exact))  # A mask's -inf must not become NaN.
 
     def _with_perturbed_weight(self, convolution: Operation, buffers: Buffers) -> Tensor:
         """Return an fp32 convolution's result with its weight rounded too, as TF32 rounds it.
@@ -81,6 +93,26 @@ class ResultPerturbation:
         self._perturb(perturbed, weight)
         result: Tensor = convolution.operator(images, perturbed, *rest, **convolution.kwargs)
         return result
+
+
+def _is_attention_backward(operation: Operation) -> bool:
+    return "scaled_dot_product" in operation.kind and "backward" in operation.kind
+
+
+def adds_in_any_order(operation: Operation) -> bool:
+    """Return whether the operation is a library's attention backward, which sums the query gradient with atomics."""
+    return _is_attention_backward(operation) and "cpu" not in operation.kind
+
+
+def _key_cancellation(keys: Tensor) -> float:
+    """Return how many times larger the terms of attention's query gradient are than their sum.
+
+    That gradient adds up the keys with 16-bit weights whose sum is zero. What all keys have in common cancels, but
+    its rounding errors do not.
+    """
+    spread = torch.linalg.vector_norm(keys - keys.mean(-2, keepdim=True), dtype=torch.float32)
+    ratio = torch.linalg.vector_norm(keys, dtype=torch.float32) / spread
+    return ratio.nan_to_num(1).clamp(1, _MAX_KEY_CANCELLATION).item()
 
 
 def _exact_buffers(tape: Tape) -> set[int]:

@@ -16,6 +16,7 @@ from ..tape.work import CONVOLUTIONS, MATRIX_PRODUCTS
 from .perturbation import can_overwrite
 
 _ATTENTION_INPUTS = ("query", "key", "value", "grad_out", "grad_out_")
+_OWN_PRODUCT_INPUTS = ("gradient", "source", "left", "right", *_ATTENTION_INPUTS)
 
 # It gets the probe's key, tensor, view and position on the tape. The tensor has no dimensions of size 1, so that a
 # 1-D convolution's input matches that of the 2-D one that replaces it.
@@ -70,8 +71,8 @@ def probed_inputs(operation: Operation) -> list[View]:
     elif operation.kind in CONVOLUTIONS:
         is_backward = "output_mask" in operation.named_arguments()
         inputs = operation.args[: 3 if is_backward else 2]
-    elif isinstance(operation.operator, OwnKernel) and operation.operator.flops:  # One of Lanework's convolutions.
-        inputs = operation.argument("gradient"), operation.argument("source")
+    elif isinstance(operation.operator, OwnKernel) and operation.operator.flops:
+        inputs = tuple(map(operation.argument, _OWN_PRODUCT_INPUTS))
     elif "scaled_dot_product" in operation.kind:
         inputs = tuple(map(operation.argument, _ATTENTION_INPUTS))
     elif operation.kind == "_grouped_mm":

@@ -13,6 +13,7 @@ from ..checks.agreement import FailedOverlapCheck
 from ..checks.suspects import FailedLocalCheck
 from ..errors import RunError
 from ..runs.run import Check
+from ..runtime.garbage import no_full_collections
 from ..schedules.recipe import Options
 from ..spec.schedules import AUTO, FUSED, OWN_KERNELS, ScheduleSpec
 from .compiled_program import CompiledProgram
@@ -27,7 +28,7 @@ def replaces_kernels(spec: ScheduleSpec, options: Options) -> bool:
 
 def compile_and_check(program: Program, spec: ScheduleSpec, options: Options) -> CompiledProgram:
     """Raise RunError if PyTorch's own kernels fail. The other ranks take no part, and may be doing anything else."""
-    with program.alone(), program.sharing_snapshots():
+    with program.alone(), no_full_collections, program.sharing_snapshots():
         compiled = Compiler.for_program(program).compile(spec, options)
         check = _check(compiled)
         if _may_be_due_to_overlap(check, compiled) and (AUTO in spec or replaces_kernels(spec, options)):

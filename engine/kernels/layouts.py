@@ -17,6 +17,11 @@ ALIGNMENT = 8  # 16 bytes of 16-bit elements. Fast kernels need rows whose lengt
 MAX_ELEMENTS = 2**30  # Offsets are 32-bit, and the last tile may reach past the end.
 
 
+def is_addressable(view: View) -> bool:
+    """Return whether a kernel can read the view's values as they are stored, with 32-bit offsets."""
+    return not view.negative and view.count > 0 and view.byte_range[1] <= MAX_ELEMENTS * view.dtype.itemsize
+
+
 def row_stride_of(sizes: Sequence[int], strides: Sequence[int]) -> int | None:
     """Return the row stride, or None unless dimension 1 is innermost and the rows are evenly spaced."""
     if len(sizes) < 2 or sizes[1] < 2 or strides[1] != 1 or 0 in sizes:

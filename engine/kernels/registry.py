@@ -9,20 +9,21 @@ from .chains import repeated_casts
 from .chains.launch import fused_chain
 from .channelwise import batch_norm, biases, concatenation, sums
 from .convolution import depthwise, patches, pointwise, slices, stem
-from .matmul import padding, siblings
+from .matmul import batched, padding, siblings
+from .matmul import biases as product_biases
 from .optimizers import casts, fused_optimizers, updates
 from .pooling import operators as pooling
 from .pooling import rules as pooling_rules
 from .rule import PyTorchBug
 from .tiling import TilingKey
-from .transformer import cross_entropy, gelu, layer_norm
+from .transformer import attention, cross_entropy, gelu, layer_norm
 
 # For the recorded tape, before Inductor or any other rule. Siblings have the same input only once it is cast once.
-LIBRARY_CALLS = (repeated_casts.RULE, siblings.RULE, padding.RULE, sorting.RULE)
+LIBRARY_CALLS = (repeated_casts.RULE, product_biases.RULE, siblings.RULE, padding.RULE, sorting.RULE)
 POOLING = pooling_rules.RULES  # These are bit-identical to PyTorch.
 # The backward rule comes first: once the backward pass needs no saved copy, the forward pass need not make one.
 BATCH_NORM = (batch_norm.BACKWARD_RULE, batch_norm.FORWARD_RULE)
-TRANSFORMER = (layer_norm.RULE, *gelu.RULES, cross_entropy.RULE)
+TRANSFORMER = (layer_norm.RULE, *gelu.RULES, cross_entropy.RULE, attention.RULE, batched.RULE)
 CONVOLUTIONS = (*stem.RULES, *patches.RULES, *depthwise.RULES)  # These match only once the bias has been split off.
 LAYERS = (
     *POOLING,
@@ -74,6 +75,8 @@ TUNABLE_KERNELS = {
     "layer_norm_backward": TunableKernel(layer_norm.layer_norm_backward, "layer norm backward"),
     "cross_entropy": TunableKernel(cross_entropy.cross_entropy, "cross-entropy"),
     "cross_entropy_backward": TunableKernel(cross_entropy.cross_entropy_backward, "cross-entropy"),
+    "attention_backward": TunableKernel(attention.attention_backward, "attention backward"),
+    "batched_product": TunableKernel(batched.batched_product, "batched product"),
     "fused_chain": TunableKernel(fused_chain, "chain"),
     "sgd_update": TunableKernel(updates.sgd_update, "update"),
     "adam_update": TunableKernel(updates.adam_update, "update"),

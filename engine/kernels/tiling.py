@@ -27,6 +27,8 @@ TilingKey = Literal[
     "gelu backward",
     "layer norm backward",
     "cross-entropy",
+    "attention backward",
+    "batched product",
     "chain",
     "chain sums",
     "chain rows",
@@ -70,10 +72,10 @@ class Tiling:
 
 
 # Each tiling serves sizes up to its key; every further entry is more to compile. Those of BatchNorm, LayerNorm with
-# short rows, GELU, cross-entropy and depthwise convolution won a sweep on an H200, and the pointwise convolution's on
-# an H100. The rest follow from each kernel's register use: its programs should all fit on the SMs at once, or be so
-# many that the last wave is short. With long rows, LayerNorm's prefetch stages would not fit in shared memory. A
-# chain's tile is widened to hold its whole rows.
+# short rows, GELU, cross-entropy and depthwise convolution won a sweep on an H200, and those of attention and the
+# pointwise convolution on an H100. The rest follow from each kernel's register use: its programs should all fit on the
+# SMs at once, or be so many that the last wave is short. With long rows, LayerNorm's prefetch stages would not fit in
+# shared memory. A chain's tile is widened to hold its whole rows.
 _TILINGS: dict[TilingKey, dict[float, Tiling]] = {
     "norm": {
         2**21: Tiling(elements=2048, warps=8, channels=32, reduce_per_sm=1, apply_per_sm=1, launches=2),
@@ -110,6 +112,8 @@ _TILINGS: dict[TilingKey, dict[float, Tiling]] = {
         math.inf: Tiling(elements=2048, warps=4, reduce_per_sm=3),
     },
     "cross-entropy": {math.inf: Tiling(elements=2048, warps=4)},
+    "attention backward": {math.inf: Tiling(elements=2048, warps=4, channels=32, stages=3)},
+    "batched product": {math.inf: Tiling(elements=4096, warps=4, channels=64)},
     "chain": {math.inf: Tiling(elements=1024, warps=4, channels=32)},
     "chain sums": {math.inf: Tiling(elements=1024, warps=4, channels=64, reduce_per_sm=8)},
     "chain rows": {math.inf: Tiling(elements=1024, warps=4)},
@@ -149,6 +153,9 @@ def candidates(key: TilingKey, size: int) -> list[Tiling]:
     if key in POINTWISE_KEYS:
         tiles = _tiles((2048, 4), (4096, 4), (8192, 4), channels=64) + _tiles((8192, 8), channels=128)
         return _with_programs_per_sm([replace(tile, stages=3) for tile in tiles], (2, 3, 4))
+    if key in ("attention backward", "batched product"):
+        tiles = _tiles((2048, 4), (4096, 8), channels=32) + _tiles((4096, 4), (8192, 8), channels=64)
+        return [replace(tile, stages=stages) for tile, stages in product(tiles, (1, 2, 3))]
     if key in ("depthwise", "depthwise backward", "depthwise weight gradient"):
         return _depthwise_candidates(key, size)
     if key == "layer norm backward":

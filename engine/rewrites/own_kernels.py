@@ -49,7 +49,7 @@ def use_own_memsets(tape: Tape) -> Tape:
 
 
 def with_faster_library_calls(tape: Tape) -> Tape:
-    """Return the tape with sibling linear layers merged, unaligned matrix products padded, and sort keys narrowed."""
+    """Return the tape with linear layers merged with their biases and siblings, products padded, and sorts narrowed."""
     return _with_rules(registry.LIBRARY_CALLS, tape, correct_bugs=False)
 
 

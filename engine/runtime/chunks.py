@@ -16,10 +16,13 @@ def chunk_elements(device: torch.device) -> int:
     return _CPU_CHUNK_ELEMENTS if device.type == "cpu" else _GPU_CHUNK_ELEMENTS
 
 
-def chunks_of(tensor: Tensor) -> Iterator[Tensor]:
-    """Yield views that cover the tensor in logical order. The cuts depend on its shape and device, not its strides."""
+def chunks_of(tensor: Tensor, largest_elements: int = 0) -> Iterator[Tensor]:
+    """Yield views that cover the tensor in logical order. The cuts do not depend on its strides.
+
+    If the same step has a tensor of `largest_elements`, the chunks may be as large as that one's, and so fewer.
+    """
     limit = chunk_elements(tensor.device)
-    if tensor.is_cuda and tensor.numel() <= _SMALL_GPU_TENSOR_ELEMENTS:
+    if tensor.is_cuda and max(tensor.numel(), largest_elements) <= _SMALL_GPU_TENSOR_ELEMENTS:
         limit = _SMALL_GPU_CHUNK_ELEMENTS
     if tensor.numel() <= limit:
         yield tensor
@@ -29,4 +32,4 @@ def chunks_of(tensor: Tensor) -> Iterator[Tensor]:
         yield from tensor.split(limit // row_elements)
         return
     for row in tensor:
-        yield from chunks_of(row)
+        yield from chunks_of(row, largest_elements)

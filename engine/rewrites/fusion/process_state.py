@@ -1,6 +1,5 @@
 """Process-wide state around a compilation: what Inductor must leave as it was, and what makes it faster."""
 
-import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,34 +8,22 @@ import torch
 from torch import Tensor
 
 from ...device.patches import SharedContext, intercept
+from ...runtime.garbage import rare_collections
 from ...runtime.snapshot import set_generator_state
 
-_GC_THRESHOLD = 200_000
 _COMPILER_VARIABLES = ("TORCHINDUCTOR_", "TRITON_")
 
 
 @contextmanager
 def compiling() -> Iterator[None]:
     """Return the context in which to compile, and to launch the compiled kernels for the first time."""
-    with intercept(torch.cuda, "set_rng_state", _restore_without_reseeding), _rare_collections, _kept_environment:
+    with intercept(torch.cuda, "set_rng_state", _restore_without_reseeding), rare_collections, _kept_environment:
         yield
 
 
 def _restore_without_reseeding(_original: object, state: Tensor) -> None:
     """Inductor saves and restores the current GPU's generator, which would reseed the dropout of cuDNN's RNNs."""
     set_generator_state(torch.cuda.default_generators[torch.cuda.current_device()], state)
-
-
-@contextmanager
-def _collecting_garbage_rarely() -> Iterator[None]:
-    """A compilation keeps millions of objects alive, and Python would spend a sixth of the time visiting them."""
-    thresholds = gc.get_threshold()
-    if thresholds[0]:  # Zero turns collection off.
-        gc.set_threshold(max(thresholds[0], _GC_THRESHOLD))
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 @contextmanager
@@ -53,5 +40,4 @@ def _keeping_environment() -> Iterator[None]:
                 del os.environ[name]
 
 
-_rare_collections = SharedContext(_collecting_garbage_rarely)
 _kept_environment = SharedContext(_keeping_environment)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from lanework.engine.checks import agreement
+from lanework.engine.checks import agreement, perturbation
 from lanework.engine.checks.agreement import check_other_kernels, check_same_kernels
 from lanework.engine.planning.placement import one_lane
 from lanework.engine.runtime.launcher import start_executor
@@ -114,7 +114,8 @@ def test_attention_may_round_its_query_gradient_differently_beside_other_kernels
     tape = replace(compiled.tape, operations=tuple(operations))
     with start_executor(tape, operation_graph(tape), one_lane(operation_graph(tape))) as executor:
         assert not check_same_kernels(compiled.segment, executor, compiled.tape).passed  # The CPU's has a fixed order.
-        monkeypatch.setattr(agreement, "_adds_in_any_order", is_attention_backward)
+        for module in (agreement, perturbation):
+            monkeypatch.setattr(module, "adds_in_any_order", is_attention_backward)
         assert check_same_kernels(compiled.segment, executor, compiled.tape).passed == passes
 
 

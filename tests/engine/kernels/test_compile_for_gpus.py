@@ -12,9 +12,10 @@ from lanework.engine.kernels import launching
 from lanework.engine.kernels.chains.definitions import MAX_ROW_LENGTH
 from lanework.engine.kernels.channelwise import batch_norm, biases, sums
 from lanework.engine.kernels.convolution import depthwise, pointwise, stem
+from lanework.engine.kernels.matmul import batched
 from lanework.engine.kernels.optimizers import casts, updates
 from lanework.engine.kernels.pooling import operators as pooling
-from lanework.engine.kernels.transformer import cross_entropy, gelu, layer_norm
+from lanework.engine.kernels.transformer import attention, cross_entropy, gelu, layer_norm
 from tests.engine.kernels.chain_steps import FunctionStep, rotary, tanh_gelu, written_out_rms_norm
 
 triton = pytest.importorskip("triton")
@@ -29,7 +30,7 @@ GPUS = {
     "B200": Gpu(capability=100, sm_count=148, shared_kib=227),
     "RTX 5060": Gpu(capability=120, sm_count=30, shared_kib=99),
 }
-STEM_KERNELS = {"copy_padded", "stem_convolution", "stem_wgrad", "reduce_stem_wgrad"}
+LARGE_KERNELS = {"stem_convolution", "stem_wgrad", "attention_query_gradient", "attention_key_gradients"}
 
 
 # No kernel runs, so these tensors' memory is never touched.
@@ -81,6 +82,13 @@ def launch_transformer():
         x, per_row, weight = torch.empty(512, row_length), torch.empty(512), torch.empty(row_length)
         gradients, partial_sums = [x] * layer_norm.MAX_TERMS, torch.empty(48, row_length)
         layer_norm.layer_norm_backward(gradients, x, per_row, per_row, weight, x, x, bf16(*x.shape), 3, partial_sums)
+
+
+def launch_attention():
+    """The widest heads and a mask need the most shared memory."""
+    x, mask, logsumexp = bf16(1, 2, 64, 128), bf16(64, 64), torch.empty(1, 2, 64)
+    attention.attention_backward(x, x, x, x, mask, x, logsumexp, True, 0.1, [x], [[0, 0, *x.stride()[:3]]] * 3)
+    batched.batched_product(bf16(4, 49, 49), bf16(4, 49, 64), bf16(4, 49, 64))
 
 
 def launch_optimizers():
@@ -140,13 +148,14 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(name, monkeypatch, tmp_
         launch_depthwise()
         launch_pointwise()
         launch_transformer()
+        launch_attention()
         launch_optimizers()
         launch_chains()
         launch_stem(only_largest=gpu.capability not in (90, 100))
 
     assert {kernel.name for kernel in driver.loaded} == all_kernel_names() | {"chain_pointwise", "chain_reduce"}
-    # The stem's tiles take more where Triton feeds the tensor cores from shared memory.
+    # Those kernels' tiles take more where Triton feeds the tensor cores from shared memory.
     smallest = min(other.shared_kib for other in GPUS.values())
     for kernel in driver.loaded:
         assert kernel.target.arch == gpu.capability
-        assert kernel.shared <= 1024 * (gpu.shared_kib if kernel.name in STEM_KERNELS else smallest), kernel.name
+        assert kernel.shared <= 1024 * (gpu.shared_kib if kernel.name in LARGE_KERNELS else smallest), kernel.name

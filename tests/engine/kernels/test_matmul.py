@@ -107,6 +107,27 @@ def test_weight_gradients_are_merged_when_the_update_reads_them_in_16_bits(drops
     assert [view.offset for view in gradients] == ([0, 256, 512] if drops_gradients else [0, 0, 0])
 
 
+def with_residual_use(m, x):
+    product = x @ m.layer.weight.mT
+    return (product + m.layer.bias.half()) * product
+
+
+@pytest.mark.parametrize(
+    ("body", "biased_products"),
+    [
+        pytest.param(lambda m, x: m.layer(x.transpose(0, 1)), 1, id="a transposed input"),
+        pytest.param(lambda m, x: m.layer(x.transpose(0, 1)).relu_(), 1, id="the result is changed in place"),
+        pytest.param(with_residual_use, 0, id="the product is read again"),
+        pytest.param(lambda m, x: (x @ m.layer.weight)[..., :15, :15].mT + m.layer.bias.half()[:15], 0, id="by rows"),
+        pytest.param(lambda m, x: x @ m.layer.weight + m.layer.bias, 0, id="an fp32 bias"),
+    ],
+)
+def test_a_separate_bias_moves_into_its_product(body, biased_products):
+    step, tape = restructured(lambda: Net(lambda m, images: body(m, tokens_of(images)), layer=nn.Linear(16, 16)))
+    step.assert_replays(tape, steps=1, **TOLERANCE)
+    assert (count_kinds(step.record())["addmm"], count_kinds(tape)["addmm"]) == (0, biased_products)
+
+
 def language_model(width=16, classes=21, bias=True, after=lambda logits: logits):
     def forward(m, images):
         logits = after(m.head(m.entry(tokens_of(images)).tanh())).float().flatten(0, 1)
