@@ -698,14 +698,6 @@ def fx_graph_so_far() -> fx.Graph:
     return mode.tracer.graph
 
 
-def stored_by_inductor(tensor: torch.Tensor) -> torch.Tensor:
-    """Return the same values, which Inductor must store instead of computing them again wherever they are read."""
-    from torch._inductor import inductor_prims
-
-    stored: torch.Tensor = inductor_prims.force_stride_order(tensor, tensor.stride())
-    return stored
-
-
 def compile_graph(
     module: fx.GraphModule, inputs: Sequence[torch.Tensor], options: dict[str, Any]
 ) -> Callable[..., Any]:

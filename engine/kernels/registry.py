@@ -7,7 +7,7 @@ from ..tape.tape import Tape
 from . import sorting
 from .chains import repeated_casts
 from .chains.launch import fused_chain
-from .channelwise import batch_norm, biases, concatenation, sums
+from .channelwise import batch_norm, biases, concatenation, group_norm_rule, sums
 from .convolution import depthwise, patches, pointwise, slices, stem
 from .matmul import batched, padding, siblings
 from .matmul import biases as product_biases
@@ -28,6 +28,7 @@ CONVOLUTIONS = (*stem.RULES, *patches.RULES, *depthwise.RULES)  # These match on
 LAYERS = (
     *POOLING,
     *BATCH_NORM,
+    group_norm_rule.RULE,
     *TRANSFORMER,
     *biases.RULES,
     slices.RULE,
@@ -41,7 +42,7 @@ BEFORE_CHAINS = (cross_entropy.RULE_AFTER_CAST,)
 AFTER_CHAINS = (biases.SUM_RULE,)  # A chain sums a bias gradient itself if it computes the terms.
 UPDATES = (fused_optimizers.RULE, *casts.RULES)
 # For the FX graph that Inductor compiles. Biases are left out, as Inductor fuses each into whatever follows it.
-BEFORE_INDUCTOR = (*POOLING, *BATCH_NORM, *TRANSFORMER, sums.RULE_BEFORE_INDUCTOR)
+BEFORE_INDUCTOR = (*POOLING, *BATCH_NORM, group_norm_rule.RULE, *TRANSFORMER, sums.RULE_BEFORE_INDUCTOR)
 AFTER_INDUCTOR = (*CONVOLUTIONS, concatenation.RULE, *pointwise.RULES)  # For the tape of the compiled code.
 
 

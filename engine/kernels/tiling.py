@@ -112,7 +112,10 @@ _TILINGS: dict[TilingKey, dict[float, Tiling]] = {
         math.inf: Tiling(elements=2048, warps=4, reduce_per_sm=3),
     },
     "cross-entropy": {math.inf: Tiling(elements=2048, warps=4)},
-    "attention backward": {math.inf: Tiling(elements=2048, warps=4, channels=32, stages=3)},
+    "attention backward": {
+        1: Tiling(elements=2048, warps=4, channels=32, stages=3),
+        math.inf: Tiling(elements=4096, warps=4, channels=64, stages=3),
+    },
     "batched product": {math.inf: Tiling(elements=4096, warps=4, channels=64)},
     "chain": {math.inf: Tiling(elements=1024, warps=4, channels=32)},
     "chain sums": {math.inf: Tiling(elements=1024, warps=4, channels=64, reduce_per_sm=8)},
@@ -126,7 +129,10 @@ _forced: ContextVar[Tiling | None] = ContextVar("forced", default=None)
 
 
 def tiling_for(key: TilingKey, size: int = 0) -> Tiling:
-    """Return the tiling to use. `size` is the element count, a depthwise window's side, or LayerNorm's row length."""
+    """Return the tiling to use.
+
+    `size` is the element count, a depthwise window's side, LayerNorm's row length, or attention's heads in a group.
+    """
     return _forced.get() or next(tiling for max_size, tiling in _TILINGS[key].items() if size <= max_size)
 
 

@@ -20,8 +20,8 @@ from ..tiling import tiling_for
 
 _MIN_BLOCK = 16  # Of a tensor core's operand.
 # Where the kernel beats cuBLAS on an H100.
-_MIN_SIZE = 8
-_MAX_SIZE = 256
+_SHORTEST_SIDES = range(8, 129)
+_MAX_SIDE = 600
 
 
 @kernel("result")
@@ -60,8 +60,9 @@ def _is_worthwhile(left: View, right: View, result: View, device: torch.device) 
     sizes = (*left.sizes[1:], right.sizes[2])
     return (
         any(map(_is_unaligned, (left, right, result)))
-        and all(_MIN_SIZE <= size <= _MAX_SIZE for size in sizes)
-        and left.sizes[0] >= sm_count(device)
+        and min(sizes) in _SHORTEST_SIDES
+        and max(sizes) <= _MAX_SIDE
+        and left.sizes[0] * math.ceil(max(sizes) / tiling_for("batched product").rows) >= sm_count(device)
     )
 
 

@@ -1,7 +1,7 @@
 """The backward pass of attention without dropout. The forward pass stays PyTorch's.
 
 PyTorch's libraries sum the query's gradient in fp32 with atomic adds, and need further kernels to clear and to cast
-it. With up to a few thousand tokens that costs more than recomputing the probabilities, as these two kernels do. They
+it. With up to about a thousand tokens that costs more than recomputing the probabilities, as these two kernels do. They
 also write straight into the joined gradient of a layer that computes query, key and value together.
 """
 
@@ -30,8 +30,8 @@ _BACKWARD_KINDS = {
     "_scaled_dot_product_flash_attention_for_cpu_backward",
 }
 # Where the kernels beat cuDNN on an H100.
-_MAX_TOKENS = 2048
-_MAX_HEAD_WIDTH = 128
+_HEAD_WIDTHS = {*range(8, 65, 8), 120, 128}  # The kernels round a width up to a power of two.
+_MAX_ELEMENTS_PER_QUERY = 768 * 64  # Of the keys that a query attends to, on average.
 _MIN_GROUPED_PROGRAMS_PER_SM = 0.9  # One program serves all the query heads of a group, which may leave SMs idle.
 
 
@@ -61,7 +61,7 @@ def attention_backward(
         results[index].as_strided(like.shape, (*strides, 1), results[index].storage_offset() + offset)
         for like, (index, offset, *strides) in zip((query, key, value), places, strict=True)
     )
-    tiling = tiling_for("attention backward")
+    tiling = tiling_for("attention backward", heads // key_heads if width <= 64 else 1)
     kept, streamed = tiling.rows, tiling.channels  # A program keeps one block of tokens, and loops over the others.
     query_blocks = math.ceil(queries / kept)
     shared: dict[str, Any] = {
@@ -133,11 +133,12 @@ def _is_supported(backward: Operation, inputs: Sequence[View]) -> bool:
     )
 
 
-def _is_worthwhile(query: View, key: View, device: torch.device) -> bool:
+def _is_worthwhile(query: View, key: View, causal: bool, device: torch.device) -> bool:
     samples, key_heads, keys, width = key.sizes
     programs = samples * key_heads * math.ceil(keys / tiling_for("attention backward").rows)
     fills_gpu = key_heads == query.sizes[1] or programs >= _MIN_GROUPED_PROGRAMS_PER_SM * sm_count(device)
-    return fills_gpu and width <= _MAX_HEAD_WIDTH and max(keys, query.sizes[2]) <= _MAX_TOKENS
+    attended_keys = keys / 2 if causal else keys
+    return fills_gpu and width in _HEAD_WIDTHS and attended_keys * max(width, 64) <= _MAX_ELEMENTS_PER_QUERY
 
 
 def _replacement(backward: Operation, inputs: Sequence[View], destinations: Destinations) -> Operation:
@@ -165,7 +166,9 @@ def _replacement(backward: Operation, inputs: Sequence[View], destinations: Dest
 def _replace_backward(flow: Flow, position: Position) -> None:
     backward = flow[position]
     inputs = [*backward.args[:4], backward.argument("out")]
-    if not _is_supported(backward, inputs) or not _is_worthwhile(inputs[1], inputs[2], flow.device):
+    if not _is_supported(backward, inputs):
+        return
+    if not _is_worthwhile(inputs[1], inputs[2], backward.argument("is_causal"), flow.device):
         return
     gradients = tuple(filter(None, backward.results))
     if not all(map(flow.fills_buffer, gradients)):

@@ -27,7 +27,7 @@ from .convolution_layouts import choose_convolution_layouts
 from .convolutions_1d import keep_channels_last, rewrite_1d_convolutions
 from .fx_graph import trace_graph
 from .graph_kernels import hide_marked_nodes, use_own_kernels
-from .group_norm import decompose_group_norms
+from .group_norm import decompose_group_norm_backward
 from .inductor_options import options_for
 from .normalised_biases import drop_normalised_biases
 from .opaque_ops import unwrap_opaque_ops
@@ -119,12 +119,12 @@ def _compile_stage(model: nn.Module, device: torch.device, function: Callable[[]
     protect_selections(graph, traced.origins, device)
     choose_convolution_layouts(graph, traced.origins, device)
     keep_channels_last(graph, traced.origins, made_2d)
-    decompose_group_norms(graph)
     if availability.supports_device(device):
         drop_normalised_biases(graph, traced.origins)
         use_own_kernels(graph, traced.origins, device)
     else:
         hide_marked_nodes(graph, traced.origins, device)
+    decompose_group_norm_backward(graph)
     graph_rewrites.read_back_from_concatenations(graph)
     graph_rewrites.sum_into_small_tables(graph, traced.origins)
     graph_rewrites.scatter_into_sums(graph, traced.origins)

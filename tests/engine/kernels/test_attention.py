@@ -180,7 +180,7 @@ def after_a_real_trial(*arguments, is_faster=attention.is_faster):
         pytest.param(attend, shapes(9), torch.float32, id="fp32"),
         pytest.param(attend, shapes(9, width=12), torch.float16, id="unaligned heads"),
         pytest.param(attend, shapes(9, width=136), torch.float16, id="wide heads"),
-        pytest.param(attend, shapes(2, 5000), torch.float16, id="long"),
+        pytest.param(attend, shapes(2, 1000), torch.float16, id="long"),
         pytest.param(partial(attend, is_causal=True), shapes(5, 9), torch.float16, id="causal with unequal lengths"),
         pytest.param(torch.bmm, [(2, 16, 8), (2, 8, 24)], torch.float16, id="aligned products"),
         pytest.param(torch.bmm, [(2, 9, 9), (2, 9, 1)], torch.float16, id="products with a vector"),

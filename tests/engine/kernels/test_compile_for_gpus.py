@@ -10,7 +10,7 @@ import torch
 from lanework.engine import kernels
 from lanework.engine.kernels import launching
 from lanework.engine.kernels.chains.definitions import MAX_ROW_LENGTH
-from lanework.engine.kernels.channelwise import batch_norm, biases, sums
+from lanework.engine.kernels.channelwise import batch_norm, biases, group_norm, sums
 from lanework.engine.kernels.convolution import depthwise, pointwise, stem
 from lanework.engine.kernels.matmul import batched
 from lanework.engine.kernels.optimizers import casts, updates
@@ -47,6 +47,9 @@ def launch_channelwise():
     batches = torch.empty((), dtype=torch.int64)
     batch_norm.batch_norm(x, x, vector, vector, vector, vector, batches, 0.1, 1e-5, "relu", x, vector, vector)
     batch_norm.batch_norm_backward([x], x, None, vector, vector, vector, vector, "silu", None, x, vector, vector)
+    statistics = torch.empty(16, 64)
+    group_norm.group_norm(x, [bf16(64), bf16(8, 64, 1, 1)], vector, vector, 32, 1e-5, "silu", x, statistics)
+    group_norm.group_norm_backward(x, x, statistics, vector, vector, 32, "silu", x, x, statistics)
     sums.add_up([x, x], bf16(64), "relu", x)
     biases.sum_partial(torch.empty(48, 64), [vector, bf16(64)])
 

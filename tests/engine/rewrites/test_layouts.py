@@ -1,18 +1,15 @@
 """The layouts that fusion gives a graph's tensors. Most of these tests run the graph as it is, without Inductor."""
 
-import copy
-
 import pytest
 import torch
 from torch import nn
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 from lanework.engine.capture.recorder import record_once
 from lanework.engine.rewrites.fusion.convolution_layouts import choose_convolution_layouts
 from lanework.engine.rewrites.fusion.convolutions_1d import keep_channels_last, rewrite_1d_convolutions
 from lanework.engine.rewrites.fusion.graph_kernels import hide_marked_nodes, use_own_kernels
-from lanework.engine.rewrites.fusion.group_norm import decompose_group_norms
+from lanework.engine.rewrites.fusion.group_norm import decompose_group_norm_backward
 from lanework.engine.rewrites.fusion.inductor_options import options_for
 from lanework.engine.rewrites.fusion.opaque_ops import unwrap_opaque_ops
 from lanework.engine.rewrites.fusion.random_order import pin_draws
@@ -182,27 +179,13 @@ def test_group_norm_s_decomposed_backward_is_pytorch_s(shape, affine):
     for parameter in norm.parameters():
         nn.init.normal_(parameter)
     passes, traced = traced_passes(model, torch.randn(shape, dtype=torch.float64))
-    decompose_group_norms(traced.module.graph)
+    decompose_group_norm_backward(traced.module.graph)
     traced.module.recompile()
     assert "native_group_norm_backward.default" not in traced.module.code
     torch.testing.assert_close(list(traced.module(*traced.inputs)), passes())
 
 
-@pytest.mark.parametrize(("affine", "mean"), [(True, 0), (False, 0), (True, 300)])
-def test_group_norm_s_decomposed_forward_is_pytorch_s_however_large_the_mean(affine, mean):
-    torch.manual_seed(0)
-    norm = nn.GroupNorm(2, 6, affine=affine)
-    for parameter in norm.parameters():
-        nn.init.normal_(parameter)
-    images = (mean + torch.randn(2, 6, 3, 4) + torch.randn(6, 1, 1)).contiguous(memory_format=torch.channels_last)
-    graph = make_fx(norm)(images)
-    decompose_group_norms(graph.graph)
-    graph.recompile()
-    assert "native_group_norm" not in str([node.target for node in graph.graph.nodes])
-    torch.testing.assert_close(graph(images), copy.deepcopy(norm).double()(images.double()).float(), rtol=0, atol=1e-4)
-
-
-@pytest.mark.parametrize(("norm", "recomputes"), [(nn.GroupNorm(2, 4), True), (nn.BatchNorm2d(4), False)])
+@pytest.mark.parametrize(("norm", "recomputes"), [(nn.GroupNorm(2, 4, affine=False), True), (nn.BatchNorm2d(4), False)])
 def test_inductor_recomputes_only_the_normalised_images_that_are_left_to_it(norm, recomputes):
     _, traced = traced_passes(nn.Sequential(conv(2), norm, nn.SiLU(), conv()), torch.randn(2, 2, 6, 6))
     for edit in (choose_convolution_layouts, use_own_kernels):
