@@ -5,13 +5,12 @@ call ─▶ does an entry accept it? ─ yes ─▶ replay
                                                                  └ yes ─▶ run and capture it; then compile an entry
 """
 
-import gc
 import logging
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -27,6 +26,7 @@ from ..capture.recorded_call import RecordedCall, record_call
 from ..capture.segment_step import replay_modes
 from ..capture.specialization import OTHER_SIGNATURE
 from ..capture.step_function import StepFunction
+from ..device.garbage import no_collections
 from ..device.hardware import has_room_for, is_out_of_memory
 from ..errors import RunError, UnreplayableError, first_line, type_and_message
 from ..runs.run import Check
@@ -207,20 +207,12 @@ class ReplayCache(AbstractContextManager["ReplayCache"]):
                 self._add_entry(call.observed)
         return call.result
 
-    @contextmanager
-    def _postponing_collections(self) -> Iterator[None]:
+    def _postponing_collections(self) -> AbstractContextManager[None]:
         """Keep the garbage collector from scanning the whole heap again and again for a further capture's objects.
 
         The first capture is left alone, and so is one with little memory, since garbage may hold tensors.
         """
-        if not (self.entries and gc.isenabled() and self._has_room_for_real_call()):
-            yield
-            return
-        gc.disable()
-        try:
-            yield
-        finally:
-            gc.enable()
+        return no_collections if self.entries and self._has_room_for_real_call() else nullcontext()
 
     def _call_without_lookup(self, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Any:
         self._note_miss(reason)

@@ -11,9 +11,9 @@ from dataclasses import replace
 from ..capture.program import Program
 from ..checks.agreement import FailedOverlapCheck
 from ..checks.suspects import FailedLocalCheck
+from ..device.garbage import no_full_collections
 from ..errors import RunError
 from ..runs.run import Check
-from ..runtime.garbage import no_full_collections
 from ..schedules.recipe import Options
 from ..spec.schedules import AUTO, FUSED, OWN_KERNELS, ScheduleSpec
 from .compiled_program import CompiledProgram

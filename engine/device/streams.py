@@ -19,6 +19,7 @@ import torch
 
 from ..errors import UnavailableError
 from .cuda_driver import Driver
+from .garbage import no_collections
 
 _log = logging.getLogger(__name__)
 _capture_lock = RLock()  # A stream can be in only one capture at a time.
@@ -39,10 +40,13 @@ def work_stream(device: torch.device, number: int = 0, *, priority: int = 0) -> 
 
 @contextmanager
 def capturing(graph: torch.cuda.CUDAGraph, device: torch.device, *, pool: Any = None) -> Iterator[None]:
-    """Capture the block into `graph`. Within the block, the current stream is `work_stream(device)`."""
+    """Capture the block into `graph`. Within the block, the current stream is `work_stream(device)`.
+
+    No garbage is collected meanwhile. It may hold a dropped model's CUDA graph, and freeing that would end the capture.
+    """
     origin = capture_stream(device)
     work = work_stream(device)
-    with _capture_lock, torch.cuda.stream(origin):
+    with _capture_lock, no_collections, torch.cuda.stream(origin):
         torch.cuda.synchronize(device)
         graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         try:

@@ -1,15 +1,15 @@
 """Compile and load Triton kernels ahead of their first launch, in parallel. Triton itself would do one at a time."""
 
-import gc
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
 import torch
 
+from ..device.garbage import no_collections
 from ..tape.tape import Operation, View, map_leaves, tensor_over
 from ..tape.triton_launches import intercepting_triton
 
@@ -53,17 +53,9 @@ def _compiles_for(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-@contextmanager
-def _parsing_safely() -> Iterator[None]:
+def _parsing_safely() -> AbstractContextManager[None]:
     """Let threads parse at once. On Python 3.11, a garbage collection makes that fail (CPython gh-106905)."""
-    must_pause = sys.version_info < (3, 12) and gc.isenabled()
-    if must_pause:
-        gc.disable()
-    try:
-        yield
-    finally:
-        if must_pause:
-            gc.enable()
+    return no_collections if sys.version_info < (3, 12) else nullcontext()
 
 
 def _finished(kernel: Any) -> Any:

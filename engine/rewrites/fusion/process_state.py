@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from ...device.garbage import rare_collections
 from ...device.patches import SharedContext, intercept
-from ...runtime.garbage import rare_collections
 from ...runtime.snapshot import set_generator_state
 
 _COMPILER_VARIABLES = ("TORCHINDUCTOR_", "TRITON_")

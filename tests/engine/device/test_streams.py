@@ -1,3 +1,5 @@
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -65,3 +67,22 @@ def test_a_failed_capture_leaves_the_streams_usable():
         counter += 1
     graph.replay()
     assert counter.item() == 1
+
+
+def test_a_dropped_graph_in_a_reference_cycle_outlasts_a_capture():
+    class Owner:
+        def __init__(self):
+            self.itself, self.graph = self, torch.cuda.CUDAGraph()
+            with capturing(self.graph, GPU):
+                counter.add_(1)
+
+    counter, graph, owners = torch.zeros((), device=GPU), torch.cuda.CUDAGraph(), [Owner()]
+    dropped = weakref.ref(owners[0])
+    with capturing(graph, GPU):
+        owners.clear()
+        many_objects = [[] for _ in range(1_000_000)]  # Enough to start collections of every generation.
+        counter.add_(len(many_objects))
+        assert dropped()
+    gc.collect()
+    graph.replay()
+    assert dropped() is None and counter.item() == 1_000_000

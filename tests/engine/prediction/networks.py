@@ -141,8 +141,13 @@ def describe(tape):
         strides = [stride if size > 1 else 0 for size, stride in zip(view.sizes, view.strides, strict=True)]
         return f"{str(view.dtype).removeprefix('torch.')}{list(view.sizes)}{strides}".replace(" ", "")
 
+    def inputs(operation):
+        """Once any RNN in the process has used dropout, PyTorch passes its state to those without dropout too."""
+        unused = None if operation.argument("dropout") else operation.argument("dropout_state")
+        return (view for view in operation.views() if view != unused)
+
     return [
-        " ".join([operation.kind, *map(layout, operation.views()), "->", *map(layout, filter(None, operation.results))])
+        " ".join([operation.kind, *map(layout, inputs(operation)), "->", *map(layout, filter(None, operation.results))])
         for operation in tape.operations
         if operation.kind not in _LAUNCH_NOTHING
     ]

@@ -25,6 +25,7 @@ def test_the_tape_is_the_one_that_an_h200_recorded(name):
 def test_the_tape_is_the_one_that_this_gpu_records(name):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("other GPUs choose other attention kernels")
+    torch.nn.LSTM(2, 2, num_layers=2, dropout=0.5).cuda()(torch.ones(1, 2, device="cuda"))  # As an earlier test may.
     settings = settings_for(name, "bf16")
     real = describe(real_tape(settings))
     allocations = torch.cuda.memory_stats()["allocation.all.allocated"]

@@ -1,10 +1,10 @@
-"""Keeps Python's garbage collector from visiting a large heap again and again."""
+"""Contexts that hold back Python's garbage collector, where it would be slow or unsafe."""
 
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..device.patches import SharedContext
+from .patches import SharedContext
 
 _YOUNG_THRESHOLD = 200_000
 _NEVER = 10**9
@@ -24,6 +24,18 @@ def _raising_threshold(generation: int, threshold: int) -> Iterator[None]:
         set_to(before)
 
 
+@contextmanager
+def _pausing_collector() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+no_collections = SharedContext(_pausing_collector)
 # A compilation keeps millions of objects alive, and Python would spend a sixth of the time visiting them.
 rare_collections = SharedContext(lambda: _raising_threshold(0, _YOUNG_THRESHOLD))
 # A full collection takes most of a second beside a large network. Young garbage, which may hold tensors, still goes.
