@@ -79,7 +79,9 @@ def _with_add(flow: Flow, backward: _Pass) -> tuple[_Pass, View | None]:
 def _with_shift(flow: Flow, forward: _Pass, backward: _Pass) -> tuple[_Pass, list[View]]:
     """Extend the forward pass back over an add of a value for each sample and channel, and return any such value."""
     add = flow.producer(forward.source, forward.members[0], {"add"})
-    if not add or flow[add].kwargs or flow.is_needed(forward.source, [add, *forward.members, *backward.members]):
+    if not add or flow[add].operator != _aten.add.Tensor or flow[add].kwargs:
+        return forward, []
+    if flow.is_needed(forward.source, ignoring=[add, *forward.members, *backward.members]):
         return forward, []
     images, shift = flow[add].args
     if not isinstance(shift, View) or not are_channel_rows(forward.source, images) or shift.dtype != images.dtype:

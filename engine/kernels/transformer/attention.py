@@ -121,7 +121,7 @@ def _is_supported(backward: Operation, inputs: Sequence[View]) -> bool:
         return False
     if any(len(view.sizes) != 4 or view.dtype != query.dtype for view in inputs) or query.dtype not in DTYPES_16_BIT:
         return False
-    if mask and not (mask.dtype.is_floating_point and mask.strides[-1] == 1 and is_addressable(mask)):
+    if mask and not (mask.sizes[-1] == key.sizes[2] and mask.strides[-1] == 1 and is_addressable(mask)):
         return False
     return (
         key.sizes == value.sizes

@@ -55,6 +55,7 @@ def _probabilities(products: tl.tensor, mask: tl.tensor, logsumexp: tl.tensor, s
         exponents = products * (scale * _LOG2_E) - logsumexp * _LOG2_E
     else:  # A mask may hold the lowest finite number, which must not be multiplied before L is subtracted.
         exponents = (products * scale + mask.to(tl.float32) - logsumexp) * _LOG2_E
+        exponents = tl.where(exponents > 0, 0.0, exponents)  # If a whole row is that low, L's rounding error is huge.
     return tl.exp2(exponents)
 
 

@@ -112,7 +112,8 @@ def assert_same_gradients(step, tape, tolerance):
     with start_executor(tape, graph, one_lane(graph)) as executor:
         actual = executor.run()
         for key, expected in step.run().items():
-            assert (actual[key].float() - expected).norm() <= tolerance * expected.float().norm(), key
+            error, norm = (actual[key].float() - expected).norm(), expected.float().norm()
+            assert error <= tolerance * norm, (key, error, norm)
 
 
 def assert_attention_matches(name, device="cpu"):
@@ -169,6 +170,27 @@ def test_the_kernels_continue_from_each_library_s_forward_pass(function, sizes, 
         assert_same_gradients(step, tape, 8e-3)
 
 
+def assert_left_padding_is_harmless(low, device="cpu"):
+    """The first queries have no key to attend to, and the loss ignores them."""
+    attend_with_mask = masked(lambda rows, columns: torch.where((columns <= rows) & (columns > 4), 0, low))
+    dtype = torch.float16 if low == LOWEST else torch.bfloat16
+    step, tape = rewritten(lambda *qkv: attend_with_mask(*qkv)[:, :, 5:], shapes(32, width=64), dtype, device)
+    assert count_kinds(tape)["attention_backward"] == 1
+    assert_same_gradients(step, tape, 8e-3)
+
+
+def test_left_padding_is_harmless(device):
+    call_on(device, assert_left_padding_is_harmless, LOWEST)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION], ids=str)
+@pytest.mark.parametrize("low", [-1e9, -1e30, torch.finfo(torch.bfloat16).min])
+def test_left_padding_is_harmless_however_low_the_mask(low, backend):
+    with sdpa_kernel(backend):
+        assert_left_padding_is_harmless(low, "cuda")
+
+
 def after_a_real_trial(*arguments, is_faster=attention.is_faster):
     is_faster(*arguments)
     return True
@@ -182,6 +204,7 @@ def after_a_real_trial(*arguments, is_faster=attention.is_faster):
         pytest.param(attend, shapes(9, width=136), torch.float16, id="wide heads"),
         pytest.param(attend, shapes(2, 1000), torch.float16, id="long"),
         pytest.param(partial(attend, is_causal=True), shapes(5, 9), torch.float16, id="causal with unequal lengths"),
+        pytest.param(masked(lambda rows, columns: rows * 0.1), shapes(9), torch.float16, id="one mask value per row"),
         pytest.param(torch.bmm, [(2, 16, 8), (2, 8, 24)], torch.float16, id="aligned products"),
         pytest.param(torch.bmm, [(2, 9, 9), (2, 9, 1)], torch.float16, id="products with a vector"),
         pytest.param(torch.bmm, [(2, 9, 9), (2, 9, 9)], torch.float32, id="fp32 products"),
