@@ -70,13 +70,15 @@ def test_a_failed_capture_leaves_the_streams_usable():
 
 
 def test_a_dropped_graph_in_a_reference_cycle_outlasts_a_capture():
+    counter = torch.zeros((), device=GPU)
+
     class Owner:
         def __init__(self):
             self.itself, self.graph = self, torch.cuda.CUDAGraph()
             with capturing(self.graph, GPU):
                 counter.add_(1)
 
-    counter, graph, owners = torch.zeros((), device=GPU), torch.cuda.CUDAGraph(), [Owner()]
+    graph, owners = torch.cuda.CUDAGraph(), [Owner()]
     dropped = weakref.ref(owners[0])
     with capturing(graph, GPU):
         owners.clear()

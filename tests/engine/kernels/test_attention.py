@@ -187,6 +187,8 @@ def test_left_padding_is_harmless(device):
 @pytest.mark.parametrize("backend", [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION], ids=str)
 @pytest.mark.parametrize("low", [-1e9, -1e30, torch.finfo(torch.bfloat16).min])
 def test_left_padding_is_harmless_however_low_the_mask(low, backend):
+    if (low, backend) == (-1e30, SDPBackend.EFFICIENT_ATTENTION):
+        pytest.skip("PyTorch's own gradient is NaN here, so there is nothing to compare with.")
     with sdpa_kernel(backend):
         assert_left_padding_is_harmless(low, "cuda")
 
