@@ -36,8 +36,10 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each process that a test s
 
 # Chromium and Triton's interpreter are slow to warm up, so the tests of each stay in one process.
 _INTERPRETER_FILES = {
-    "test_chains", "test_layouts", "test_networks", "test_optimizers", "test_pooling", "test_recorder", "test_rules",
-    "test_selections", "test_stages", "test_submodules", "test_unavailable", "test_zoo_fusion",
+    "test_activations", "test_attention", "test_chains", "test_group_norm", "test_layouts", "test_matmul",
+    "test_networks", "test_normalised_biases", "test_optimizers", "test_pointwise", "test_pooling", "test_recorder",
+    "test_repeated_blocks", "test_rules", "test_selections", "test_stages", "test_submodules", "test_unavailable",
+    "test_zoo_fusion",
 }  # fmt: skip
 # These groups start first, so that both processes end together.
 _LONGEST = [
