@@ -1,4 +1,4 @@
-"""The launch grid of the kernels in channels_triton.py: columns of programs over channels, and parts over rows."""
+"""The launch grid of the kernels that work on tiles: columns of programs over channels, and parts over rows."""
 
 import math
 from collections.abc import Mapping, Sequence

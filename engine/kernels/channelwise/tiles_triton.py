@@ -81,7 +81,7 @@ def store_partial(
 def load_norm_vectors(
     Mean_ptr: tl.tensor, Rstd_ptr: tl.tensor, W_ptr: tl.tensor, B_ptr: tl.tensor, cols: tl.tensor, col_mask: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """Return a BatchNorm's mean, rstd, weight and bias at these columns, for its backward pass."""
+    """Return a normalisation's mean, rstd, weight and bias at these columns."""
     mean = tl.load(Mean_ptr + cols, col_mask, 0.0)
     rstd = tl.load(Rstd_ptr + cols, col_mask, 0.0)
     weight = tl.load(W_ptr + cols, col_mask, 0.0)
